@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/bevel/core.h version_line REGEX "#define BEVEL_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(bevel VERSION ${version} LANGUAGES C DESCRIPTION "Fast, exact operators for deployed networks")
+
+option(BEVEL_TESTS "Build the C tests, which need cmocka and dlpack.h" OFF)
+option(BEVEL_WERROR "Treat warnings as errors" OFF)
+set(BEVEL_SANITIZE "" CACHE STRING "The argument of -fsanitize")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Without contraction, a float result is what the source says on every tier.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wvla
+  -Wno-unused-parameter $<$<BOOL:${BEVEL_WERROR}>:-Werror>)
+add_compile_definitions(_GNU_SOURCE=1)
+if(BEVEL_SANITIZE)
+  add_compile_options(-fsanitize=${BEVEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${BEVEL_SANITIZE})
+  string(REGEX MATCH address BEVEL_ADDRESS_SANITIZER ${BEVEL_SANITIZE})
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Kernels.cmake)
+find_package(Threads REQUIRED)
+
+add_subdirectory(src)
+if(SKBUILD)
+  add_subdirectory(python/extension)
+else()
+  add_subdirectory(cli)
+  add_subdirectory(examples)
+  include(cmake/Install.cmake)
+endif()
+if(BEVEL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()

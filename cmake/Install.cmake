@@ -1,0 +1,31 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/bevel)
+install(TARGETS bevel bevel_static EXPORT bevel-targets)
+install(TARGETS bevel_cli)
+install(DIRECTORY include/bevel TYPE INCLUDE)
+install(EXPORT bevel-targets NAMESPACE bevel:: DESTINATION ${package_dir})
+
+file(CONFIGURE OUTPUT bevel-config.cmake CONTENT [[
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+include(${CMAKE_CURRENT_LIST_DIR}/bevel-targets.cmake)
+]] @ONLY)
+write_basic_package_version_file(bevel-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/bevel-config.cmake ${PROJECT_BINARY_DIR}/bevel-config-version.cmake
+  DESTINATION ${package_dir})
+
+# Relative to the file itself, so that `cmake --install --prefix` and moving the tree both work.
+file(RELATIVE_PATH to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+file(CONFIGURE OUTPUT bevel.pc CONTENT [[
+libdir=${pcfiledir}/..
+includedir=${libdir}/@to_include@
+
+Name: bevel
+Description: @PROJECT_DESCRIPTION@
+Version: @PROJECT_VERSION@
+Cflags: -I${includedir}
+Libs: -L${libdir} -lbevel
+Libs.private: -pthread -lm
+]] @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/bevel.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -1,0 +1,8 @@
+/* Bevel: fast, exact operators for deployed neural networks. This header brings in every family. */
+#ifndef BEVEL_BEVEL_H
+#define BEVEL_BEVEL_H
+
+#include "bevel/core.h"
+#include "bevel/quantized.h"
+
+#endif

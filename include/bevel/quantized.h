@@ -1,0 +1,136 @@
+/* Quantized operators on plain uint8 and int8 tensors. A code q stands for (q - zero_point) *
+ * scale. Every result here is the same, bit for bit, on every tier and with any number of threads.
+ *
+ * "Float" means float32, float16, bfloat16 or float64. The arithmetic is float32 for all four. */
+#ifndef BEVEL_QUANTIZED_H
+#define BEVEL_QUANTIZED_H
+
+#include "bevel/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum bevel_convention {
+    BEVEL_CONVENTION_TORCH = 0, /* round(x * (1 / scale)) */
+    BEVEL_CONVENTION_ONNX = 1,  /* round(x / scale) */
+} bevel_convention;
+
+/* Scales must be positive, finite and normal, and zero points within the range of the codes. */
+typedef struct bevel_quantization {
+    size_t size;
+    float scale; /* for the whole tensor, when `scales` is NULL */
+    int32_t zero_point;
+    const bevel_tensor *scales;      /* float, one per index of `axis` */
+    const bevel_tensor *zero_points; /* integers, likewise; NULL uses `zero_point` throughout */
+    int32_t axis;                    /* negative counts from the end */
+    int32_t convention;              /* a bevel_convention; only bevel_quantize reads it */
+} bevel_quantization;
+
+static inline bevel_quantization bevel_per_tensor(float scale, int32_t zero_point) {
+    bevel_quantization q = {sizeof q, scale, zero_point, NULL, NULL, 0, BEVEL_CONVENTION_TORCH};
+    return q;
+}
+
+static inline bevel_quantization bevel_per_channel(const bevel_tensor *scales,
+                                                   const bevel_tensor *zero_points, int32_t axis) {
+    bevel_quantization q = {sizeof q, 1, 0, scales, zero_points, axis, BEVEL_CONVENTION_TORCH};
+    return q;
+}
+
+/* Whether `quantization` is valid for `codes`, which is not read. Every operator checks this too.
+ */
+BEVEL_API bevel_status bevel_check_quantization(bevel_context *context, const bevel_tensor *codes,
+                                                const bevel_quantization *quantization);
+
+/* Float `x` to uint8 or int8 `out` of the same shape. Ties round to even, values out of range
+ * (infinities too) saturate, and NaN gives the lowest code. */
+BEVEL_API bevel_status bevel_quantize(bevel_context *context, const bevel_tensor *x,
+                                      const bevel_quantization *quantization,
+                                      const bevel_tensor *out);
+
+/* uint8 or int8 `x` to float `out` of the same shape. */
+BEVEL_API bevel_status bevel_dequantize(bevel_context *context, const bevel_tensor *x,
+                                        const bevel_quantization *quantization,
+                                        const bevel_tensor *out);
+
+typedef struct bevel_choice_options {
+    size_t size;
+    bevel_dtype dtype; /* of the codes: uint8 or int8 */
+    bool symmetric;    /* scale = max|x| / 127, with the zero point in the middle of the range */
+    bool per_channel;
+    int32_t axis;
+    int32_t convention; /* whose rule for an asymmetric range: torch's or DynamicQuantizeLinear's */
+} bevel_choice_options;
+
+static inline bevel_choice_options bevel_choice_defaults(void) {
+    bevel_choice_options options = {sizeof options, BEVEL_UINT8, false,
+                                    false,          0,           BEVEL_CONVENTION_TORCH};
+    return options;
+}
+
+/* Chooses parameters that cover float `x` and 0. `scales` (float32) and `zero_points` (int32) have
+ * one element per channel, or one in all. `options` may be NULL.
+ * BEVEL_ERROR_VALUE: x holds a NaN or an infinity. */
+BEVEL_API bevel_status bevel_choose_quantization(bevel_context *context, const bevel_tensor *x,
+                                                 const bevel_choice_options *options,
+                                                 const bevel_tensor *scales,
+                                                 const bevel_tensor *zero_points);
+
+/* A linear layer with packed weights. It is immutable, so threads and contexts may share it, and it
+ * keeps the matrix kernel of the context that made it. */
+typedef struct bevel_linear bevel_linear;
+
+/* `weight` is int8 or uint8 [N, K], quantized per tensor or along axis 0. `bias` is float [N], or
+ * NULL. Both are copied.
+ * BEVEL_ERROR_OVERFLOW: some input would take a sum past int32, which needs K > 33,025. */
+BEVEL_API bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *weight,
+                                           const bevel_quantization *quantization,
+                                           const bevel_tensor *bias, bevel_linear **linear);
+BEVEL_API void bevel_linear_destroy(bevel_linear *linear);
+
+/* Copies out what the layer was made from: `weight` in its shape and type, and float32 `scales`,
+ * int32 `zero_points` and float32 `bias`, each [N]. A layer without a bias has zeros. */
+BEVEL_API bevel_status bevel_linear_unpack(bevel_context *context, const bevel_linear *linear,
+                                           const bevel_tensor *weight, const bevel_tensor *scales,
+                                           const bevel_tensor *zero_points,
+                                           const bevel_tensor *bias);
+
+/* [..., N] for an `x` of [..., K]. */
+BEVEL_API bevel_status bevel_linear_output_shape(bevel_context *context, const bevel_linear *linear,
+                                                 const bevel_tensor *x, bevel_shape *shape);
+
+typedef struct bevel_linear_options {
+    size_t size;
+    bool relu;
+} bevel_linear_options;
+
+static inline bevel_linear_options bevel_linear_defaults(void) {
+    bevel_linear_options options = {sizeof options, false};
+    return options;
+}
+
+/* `x` is uint8 or int8 [..., K], quantized per tensor. With the exact
+ *     sum = sum over k of (x - x_zero_point) * (weight - weight_zero_point)
+ *     y = float(sum) * (x_scale * weight_scale) + bias
+ * an int32 `out` gets sum, a float `out` gets y, and a uint8 or int8 `out` gets y quantized per
+ * tensor by `out_quantization`, which is NULL otherwise. `options` may be NULL. */
+BEVEL_API bevel_status bevel_linear_static(bevel_context *context, const bevel_linear *linear,
+                                           const bevel_tensor *x,
+                                           const bevel_quantization *x_quantization,
+                                           const bevel_linear_options *options,
+                                           const bevel_quantization *out_quantization,
+                                           const bevel_tensor *out);
+
+/* Float in, float out. Each row of `x` is quantized to 8 bits over its own range, so its result
+ * does not depend on the other rows. A row that holds a NaN or an infinity gives a row of NaN. */
+BEVEL_API bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_linear *linear,
+                                            const bevel_tensor *x,
+                                            const bevel_linear_options *options,
+                                            const bevel_tensor *out);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,42 @@
+add_library(bevel_internal INTERFACE)
+target_include_directories(bevel_internal INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/generated)
+target_compile_definitions(bevel_internal INTERFACE
+  BV_BUILT_TIERS=${BEVEL_BUILT_TIER_BITS}
+  $<$<BOOL:${BEVEL_ADDRESS_SANITIZER}>:BV_ADDRESS_SANITIZER>)
+
+add_library(bevel_scalar OBJECT
+  core/call.c core/context.c core/copy.c core/cpu.c core/os.c core/parallel.c core/pool.c
+  core/scratch.c core/view.c
+  gemm/gemm.c gemm/pack.c
+  quantized/choose.c quantized/linear.c quantized/linear_weights.c quantized/parameters.c
+  quantized/quantize.c)
+target_link_libraries(bevel_scalar PRIVATE bevel_internal)
+target_compile_definitions(bevel_scalar PRIVATE BV_TIER=scalar)
+set_property(GLOBAL APPEND PROPERTY BEVEL_OBJECTS $<TARGET_OBJECTS:bevel_scalar>)
+
+bevel_kernels(copy_kernels
+  core/copy_reference.c scalar
+  core/copy_kernels.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(int8_gemm
+  gemm/int8_reference.c scalar
+  gemm/int8_madd.c avx2 avx512
+  gemm/int8_vnni.c avx_vnni avx512_vnni
+  gemm/int8_neon.c neon neon_dot
+  gemm/int8_i8mm.c neon_i8mm)
+bevel_kernels(quantized_kernels
+  quantized/reference.c scalar
+  quantized/kernels.c ${BEVEL_VECTOR_TIERS})
+
+get_property(objects GLOBAL PROPERTY BEVEL_OBJECTS)
+add_library(bevel SHARED ${objects})
+add_library(bevel_static STATIC ${objects})
+foreach(library bevel bevel_static)
+  add_library(bevel::${library} ALIAS ${library})
+  target_include_directories(${library} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_libraries(${library} PRIVATE Threads::Threads m)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME bevel LINKER_LANGUAGE C
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endforeach()
+set_target_properties(bevel PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

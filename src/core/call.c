@@ -1,0 +1,86 @@
+#include "core/call.h"
+
+#include <stdlib.h>
+
+#include "core/context.h"
+#include "core/copy.h"
+
+bevel_status bv_call_begin(bevel_context *context) {
+    BV_TRY(bv_require(NULL, context, "context"));
+    context->message[0] = '\0';
+    context->call.borrowed_count = context->call.staged_count = 0;
+    bv_scratch_reset(context);
+    return BEVEL_OK;
+}
+
+bevel_status bv_call_end(bevel_context *context) {
+    const bv_call *call = &context->call;
+    for (int i = 0; i < call->staged_count; i++)
+        bv_copy(context, &call->staged[i].buffer, &call->staged[i].destination);
+    bv_scratch_reset(context);
+    return BEVEL_OK;
+}
+
+static struct bv_address_range range_of_dense(const bv_view *view) {
+    const uintptr_t begin = (uintptr_t)view->data;
+    return (struct bv_address_range){begin, begin + view->count * bv_type_size(view->type)};
+}
+
+static bevel_status borrow(bv_call *call, const bv_view *view, void *pointer) {
+    call->borrowed[call->borrowed_count++] = range_of_dense(view);
+    memcpy(pointer, &view->data, sizeof view->data);
+    return BEVEL_OK;
+}
+
+static bool overlaps_borrowed(const bv_call *call, const bv_view *view) {
+    const struct bv_address_range range = range_of_dense(view);
+    for (int i = 0; i < call->borrowed_count; i++)
+        if (range.begin < call->borrowed[i].end && call->borrowed[i].begin < range.end)
+            return true;
+    return false;
+}
+
+/* Each stride must step past all that the smaller ones reach, as in any sliced or transposed array.
+ */
+static bool may_repeat_elements(const bv_view *view) {
+    for (int d = 0; d < view->ndim && view->count > 0; d++) {
+        int64_t reach = 0;
+        for (int other = 0; other < view->ndim; other++)
+            if (other != d && llabs(view->strides[other]) <= llabs(view->strides[d]))
+                reach += llabs(view->strides[other]) * (view->shape[other] - 1);
+        if (view->shape[d] > 1 && llabs(view->strides[d]) <= reach)
+            return true;
+    }
+    return false;
+}
+
+static bevel_status take_buffer(bevel_context *context, const bv_view *like, bv_type type,
+                                bv_view *buffer, void *pointer) {
+    void *memory;
+    BV_TRY(bv_scratch_take(context, like->count, bv_type_size(type), &memory));
+    *buffer = bv_dense_view(like, type, memory);
+    memcpy(pointer, &memory, sizeof memory);
+    return BEVEL_OK;
+}
+
+bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer) {
+    if (view->type == type && bv_is_dense(view))
+        return borrow(&context->call, view, pointer);
+    bv_view buffer;
+    BV_TRY(take_buffer(context, view, type, &buffer, pointer));
+    bv_copy(context, view, &buffer);
+    return BEVEL_OK;
+}
+
+bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type, void *pointer) {
+    bv_call *call = &context->call;
+    if (view->type == type && bv_is_dense(view) && !overlaps_borrowed(call, view))
+        return borrow(call, view, pointer);
+    if (may_repeat_elements(view))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "%s has strides that make its elements overlap, as in a broadcast view",
+                       view->name);
+    struct bv_staged_output *staged = &call->staged[call->staged_count++];
+    staged->destination = *view;
+    return take_buffer(context, view, type, &staged->buffer, pointer);
+}

@@ -1,0 +1,33 @@
+/* The frame of a public call. It hands kernels dense, aligned, separate buffers of the type they
+ * work in, and copies through scratch only where the caller's tensors are not that already. */
+#ifndef BEVEL_CORE_CALL_H
+#define BEVEL_CORE_CALL_H
+
+#include "core/view.h"
+
+enum { BV_MOST_OPERANDS = 16, BV_MOST_OUTPUTS = 8 };
+
+typedef struct bv_call {
+    int borrowed_count, staged_count;
+    struct bv_address_range {
+        uintptr_t begin, end;
+    } borrowed[BV_MOST_OPERANDS]; /* callers' memory that kernels use in place */
+    struct bv_staged_output {
+        bv_view buffer, destination;
+    } staged[BV_MOST_OUTPUTS];
+} bv_call;
+
+/* Refuses a NULL context, and clears what its last call left. */
+bevel_status bv_call_begin(bevel_context *context);
+
+/* Copies staged outputs to the caller. A call that fails just returns. */
+bevel_status bv_call_end(bevel_context *context);
+
+/* The elements of `view` in C order, as `type`: bv_copy lists the conversions. `pointer` is the
+ * address of any object pointer. */
+bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
+
+/* A buffer for the elements of `view`, likewise. Call it after every bv_read. */
+bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
+
+#endif

@@ -1,0 +1,61 @@
+/* The context from inside: errors, options and allocation. */
+#ifndef BEVEL_CORE_CONTEXT_H
+#define BEVEL_CORE_CONTEXT_H
+
+#include <inttypes.h>
+
+#include "bevel/core.h"
+#include "core/base.h"
+#include "core/call.h"
+#include "core/cpu.h"
+#include "core/parallel.h"
+#include "core/pool.h"
+#include "core/scratch.h"
+
+/* No tensor or allocation is larger, so that a few such sizes add up without overflow. */
+#define BV_MAX_BYTES (INT64_C(1) << 60)
+
+enum { BV_MESSAGE_SIZE = 512 };
+
+struct bevel_context {
+    bv_tier_set tiers;
+    int threads;
+    bevel_allocator allocator;
+    bv_scratch scratch;
+    bv_call call;
+    bv_pool *pool;
+    bevel_executor executor;
+    void *executor_user;
+    unsigned executor_epoch;
+    char message[BV_MESSAGE_SIZE];
+    bv_task_queue queues[]; /* one per thread */
+};
+
+#define BV_TRY(call)                                                                               \
+    do {                                                                                           \
+        const bevel_status status_ = (call);                                                       \
+        if (status_ != BEVEL_OK)                                                                   \
+            return status_;                                                                        \
+    } while (0)
+
+/* Records a message and evaluates to `status`. A macro, so that analysers see which. */
+#define BV_FAIL(context, status, ...) (bv_set_message(context, __VA_ARGS__), (status))
+
+/* Without a context, sets the thread's own message. */
+__attribute__((cold, format(printf, 2, 3))) void bv_set_message(bevel_context *context,
+                                                                const char *format, ...);
+
+static inline bevel_status bv_require(bevel_context *context, const void *pointer,
+                                      const char *name) {
+    return pointer ? BEVEL_OK : BV_FAIL(context, BEVEL_ERROR_VALUE, "%s is NULL", name);
+}
+
+/* Lays a caller's option struct over `defaults`. It may be NULL, or older and shorter. */
+bevel_status bv_read_options(bevel_context *context, const void *given, const char *name,
+                             void *defaults, size_t size);
+
+/* Memory that outlives the call, from the context's allocator. `pointer` is the address of any
+ * object pointer. */
+bevel_status bv_allocate(bevel_context *context, int64_t bytes, void *pointer);
+
+#endif

@@ -1,0 +1,50 @@
+#include "core/copy.h"
+#include "simd/simd.h"
+
+BV_INLINE void widen_vector(bv_type half, const char *from, int64_t count, char *to) {
+    const vu16_half bits = vu16_half_load(from, count);
+    vf32_store_part(to, half == BV_F16 ? vf32_from_f16(bits) : vf32_from_bf16(bits), count);
+}
+
+static void widen(bv_type half, const void *from, int64_t count, void *to) {
+    for (int64_t i = 0; i < count; i += V_LANES)
+        widen_vector(half, (const char *)from + 2 * i, count - i, (char *)to + 4 * i);
+}
+
+BV_INLINE void narrow_vector(bv_type half, const char *from, int64_t count, char *to) {
+    const vf32 x = vf32_load_part(from, count);
+    vu16_half_store(to, half == BV_F16 ? vf32_to_f16(x) : vf32_to_bf16(x), count);
+}
+
+static void narrow(bv_type half, const void *from, int64_t count, void *to) {
+    for (int64_t i = 0; i < count; i += V_LANES)
+        narrow_vector(half, (const char *)from + 4 * i, count - i, (char *)to + 2 * i);
+}
+
+BV_INLINE void transpose_square(const char *from, int64_t from_stride, int64_t rows,
+                                int64_t columns, char *to, int64_t to_stride) {
+    vf32 square[V_LANES];
+    BV_UNROLL
+    for (int r = 0; r < V_LANES; r++)
+        square[r] = r < rows ? vf32_load_part(from + r * from_stride, columns) : vf32_splat(0);
+    vf32_transpose(square);
+    BV_UNROLL
+    for (int c = 0; c < V_LANES; c++)
+        if (c < columns)
+            vf32_store_part(to + c * to_stride, square[c], rows);
+}
+
+static void transpose(const void *from, int64_t from_stride, int64_t rows, int64_t columns,
+                      void *to, int64_t to_stride) {
+    for (int64_t c = 0; c < columns; c += V_LANES)
+        for (int64_t r = 0; r < rows; r += V_LANES) {
+            const char *source = (const char *)from + r * from_stride + 4 * c;
+            char *target = (char *)to + c * to_stride + 4 * r;
+            if (rows - r >= V_LANES && columns - c >= V_LANES)
+                transpose_square(source, from_stride, V_LANES, V_LANES, target, to_stride);
+            else
+                transpose_square(source, from_stride, rows - r, columns - c, target, to_stride);
+        }
+}
+
+const bv_copy_kernels BV_TIERED(bv_copy_kernels) = {widen, narrow, transpose};

@@ -1,0 +1,33 @@
+/* Processor features, and the tiers that they add up to. */
+#ifndef BEVEL_CORE_CPU_H
+#define BEVEL_CORE_CPU_H
+
+#include <stddef.h>
+
+/* In order of preference. cmake/Kernels.cmake has each tier's compiler flags. */
+typedef enum bv_tier {
+    BV_TIER_SCALAR,
+    BV_TIER_AVX2,
+    BV_TIER_AVX_VNNI,
+    BV_TIER_AVX512,
+    BV_TIER_AVX512_VNNI,
+    BV_TIER_AVX512_VBMI,
+    BV_TIER_AVX512_BF16,
+    BV_TIER_NEON,
+    BV_TIER_NEON_DOT,
+    BV_TIER_NEON_I8MM,
+    BV_TIER_COUNT
+} bv_tier;
+
+typedef unsigned bv_tier_set; /* one bit per bv_tier */
+
+/* The tiers that were built and that this processor and operating system can run. */
+bv_tier_set bv_cpu_tiers(void);
+
+/* The tier of that name, in any letter case, or BV_TIER_COUNT. */
+bv_tier bv_tier_named(const char *name, size_t length);
+
+/* The tiers that need no feature beyond those of `tiers`. */
+bv_tier_set bv_tiers_within(bv_tier_set tiers);
+
+#endif

@@ -1,0 +1,24 @@
+/* What the library asks of the operating system beyond POSIX. */
+#ifndef BEVEL_CORE_OS_H
+#define BEVEL_CORE_OS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* The processors that this process can keep busy: its affinity mask, cut to its cgroup's quota. */
+int bv_os_usable_cpus(void);
+
+/* The tightest CPU quota, rounded up, of the cgroups that the file `membership` names and of their
+ * ancestors under the folder `mount`. INT_MAX where there is none. */
+int bv_os_cgroup_cpus(const char *membership, const char *mount);
+
+/* Aligned to a cache line, and on huge pages if it is large. Release it with free(). */
+void *bv_os_allocate(size_t bytes);
+
+typedef struct bv_arm_features {
+    bool dot_product, i8mm;
+} bv_arm_features;
+
+bv_arm_features bv_os_arm_features(void);
+
+#endif

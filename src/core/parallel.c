@@ -1,0 +1,68 @@
+#include "core/parallel.h"
+
+#include "core/context.h"
+
+typedef struct task_loop {
+    bv_task_queue *queues;
+    int workers;
+    bv_task_function function;
+    void *job;
+} task_loop;
+
+static void drain(const task_loop *loop, bv_task_queue *queue, int worker) {
+    while (atomic_load_explicit(&queue->next, memory_order_relaxed) < queue->end) {
+        const int64_t task = atomic_fetch_add_explicit(&queue->next, 1, memory_order_relaxed);
+        if (task < queue->end)
+            loop->function(loop->job, task, worker);
+    }
+}
+
+/* One worker visits every queue, so it stands for all those of its range. */
+static void run_worker(int64_t begin, int64_t end, void *argument) {
+    const task_loop *loop = argument;
+    if (begin < end)
+        for (int i = 0; i < loop->workers; i++)
+            drain(loop, &loop->queues[(begin + i) % loop->workers], (int)begin);
+}
+
+int bv_workers(const bevel_context *context, int64_t work, int64_t grain) {
+    return (int)bv_clamp(work / grain, 1, context->threads);
+}
+
+void bv_parallel(bevel_context *context, int workers, int64_t tasks, bv_task_function function,
+                 void *job) {
+    workers = (int)bv_min(workers, tasks);
+    if (workers <= 1) {
+        for (int64_t task = 0; task < tasks; task++)
+            function(job, task, 0);
+        return;
+    }
+    for (int i = 0; i < workers; i++) {
+        atomic_init(&context->queues[i].next, bv_part_begin(tasks, workers, i));
+        context->queues[i].end = bv_part_begin(tasks, workers, i + 1);
+    }
+    task_loop loop = {context->queues, workers, function, job};
+    if (context->executor && context->executor_epoch == bv_fork_epoch())
+        context->executor(context->executor_user, workers, run_worker, &loop);
+    else
+        bv_pool_run(context->pool, workers, run_worker, &loop);
+}
+
+typedef struct range_loop {
+    int64_t count, grain;
+    bevel_range_function function;
+    void *job;
+} range_loop;
+
+static void run_range(void *job, int64_t task, int worker) {
+    const range_loop *loop = job;
+    const int64_t begin = task * loop->grain;
+    loop->function(begin, begin + bv_min(loop->grain, loop->count - begin), loop->job);
+}
+
+void bv_parallel_ranges(bevel_context *context, int64_t count, int64_t grain,
+                        bevel_range_function function, void *job) {
+    range_loop loop = {count, grain, function, job};
+    bv_parallel(context, bv_workers(context, count, grain), bv_ceil_div(count, grain), run_range,
+                &loop);
+}

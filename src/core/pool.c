@@ -1,0 +1,169 @@
+#include "core/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+
+#include "core/base.h"
+
+/* Long enough to bridge the gap between the layers of a model, since waking a thread costs tens of
+ * microseconds; short enough that an idle process is idle. */
+enum { SPIN_NANOSECONDS = 200000, SPINS_PER_CHECK = 64 };
+
+typedef enum helper_state { IDLE, OFFERED, RUNNING, QUIT } helper_state;
+
+typedef struct helper {
+    _Alignas(BV_CACHE_LINE) atomic_int state;
+    bevel_range_function body; /* beside the state, so that an offer moves one cache line */
+    void *argument;
+    bv_pool *pool;
+    pthread_t thread;
+} helper;
+
+struct bv_pool {
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+    atomic_int sleepers;
+    unsigned epoch;
+    int started;
+    helper helpers[];
+};
+
+static atomic_uint fork_epoch;
+
+static void count_fork(void) { atomic_fetch_add(&fork_epoch, 1); }
+static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+
+unsigned bv_fork_epoch(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    return atomic_load_explicit(&fork_epoch, memory_order_relaxed);
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Whether the helper left `state` within a short spin. */
+static bool spin_while(helper *self, int state) {
+    for (int spin = 0; spin < SPINS_PER_CHECK; spin++) {
+        if (atomic_load_explicit(&self->state, memory_order_acquire) != state)
+            return true;
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("isb");
+#endif
+    }
+    return false;
+}
+
+static void await_offer(helper *self) {
+    const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+    do {
+        if (spin_while(self, IDLE))
+            return;
+    } while (nanoseconds() < deadline);
+
+    /* One wait, not a loop: a helper that wakes too late for its offer spins for the next. */
+    bv_pool *pool = self->pool;
+    pthread_mutex_lock(&pool->mutex);
+    atomic_fetch_add(&pool->sleepers, 1);
+    if (atomic_load(&self->state) == IDLE)
+        pthread_cond_wait(&pool->wake, &pool->mutex);
+    atomic_fetch_sub(&pool->sleepers, 1);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+static void *helper_main(void *argument) {
+    helper *self = argument;
+    const int64_t index = self - self->pool->helpers + 1;
+    for (;;) {
+        await_offer(self);
+        int state = OFFERED;
+        if (atomic_compare_exchange_strong(&self->state, &state, RUNNING)) {
+            self->body(index, index + 1, self->argument);
+            atomic_store_explicit(&self->state, IDLE, memory_order_release);
+        } else if (state == QUIT) {
+            return NULL;
+        }
+    }
+}
+
+/* Also after fork(), when the threads are gone and one of them may have held the mutex. */
+static void reset(bv_pool *pool) {
+    pool->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    pool->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    atomic_init(&pool->sleepers, 0);
+    pool->epoch = bv_fork_epoch();
+    pool->started = 0;
+}
+
+static void start_helpers(bv_pool *pool, int wanted) {
+    sigset_t all, before; /* signals are the host's business */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (; pool->started < wanted; pool->started++) {
+        helper *next = &pool->helpers[pool->started];
+        atomic_init(&next->state, IDLE);
+        next->pool = pool;
+        if (pthread_create(&next->thread, NULL, helper_main, next) != 0)
+            break;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void wake_sleepers(bv_pool *pool) {
+    if (atomic_load(&pool->sleepers) == 0)
+        return;
+    pthread_mutex_lock(&pool->mutex); /* a helper that has counted itself is now in its wait */
+    pthread_mutex_unlock(&pool->mutex);
+    pthread_cond_broadcast(&pool->wake);
+}
+
+bv_pool *bv_pool_create(const bevel_allocator *allocator, int helpers) {
+    bv_pool *pool = allocator->allocate(allocator->user, sizeof *pool + helpers * sizeof(helper));
+    if (pool)
+        reset(pool);
+    return pool;
+}
+
+void bv_pool_destroy(const bevel_allocator *allocator, bv_pool *pool) {
+    if (pool->epoch != bv_fork_epoch())
+        reset(pool);
+    for (int i = 0; i < pool->started; i++)
+        atomic_store(&pool->helpers[i].state, QUIT);
+    wake_sleepers(pool);
+    for (int i = 0; i < pool->started; i++)
+        pthread_join(pool->helpers[i].thread, NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->mutex);
+    allocator->release(allocator->user, pool);
+}
+
+void bv_pool_run(bv_pool *pool, int count, bevel_range_function body, void *argument) {
+    if (pool->epoch != bv_fork_epoch())
+        reset(pool);
+    if (pool->started < count - 1)
+        start_helpers(pool, count - 1);
+    const int offers = (int)bv_min(count - 1, pool->started);
+    for (int i = 0; i < offers; i++) {
+        pool->helpers[i].body = body;
+        pool->helpers[i].argument = argument;
+        atomic_store(&pool->helpers[i].state, OFFERED);
+    }
+    wake_sleepers(pool);
+
+    body(0, 1, argument);
+
+    for (int i = 0; i < offers; i++) {
+        int state = OFFERED;
+        if (!atomic_compare_exchange_strong(&pool->helpers[i].state, &state, IDLE))
+            while (!spin_while(&pool->helpers[i], RUNNING))
+                sched_yield(); /* the helper may be waiting for this very core */
+    }
+}

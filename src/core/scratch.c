@@ -1,0 +1,77 @@
+#include "core/scratch.h"
+
+#include "core/context.h"
+
+/* Under AddressSanitizer only what was taken is addressable, and a gap follows each piece. */
+#ifdef BV_ADDRESS_SANITIZER
+#include <sanitizer/asan_interface.h>
+enum { GAP = BV_CACHE_LINE };
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size) ((void)0)
+enum { GAP = 0 };
+#endif
+
+enum { SMALLEST_BLOCK = 64 << 10, MOST_KEPT = 256 << 20 };
+
+typedef struct bv_scratch_block {
+    struct bv_scratch_block *older;
+    int64_t capacity, used;
+    _Alignas(BV_CACHE_LINE) char data[];
+} block;
+
+static void release_blocks(bevel_context *context) {
+    for (block *newest; (newest = context->scratch.blocks);) {
+        context->scratch.blocks = newest->older;
+        ASAN_UNPOISON_MEMORY_REGION(newest->data, newest->capacity);
+        context->allocator.release(context->allocator.user, newest);
+    }
+}
+
+bevel_status bv_scratch_take(bevel_context *context, int64_t count, int64_t item_size,
+                             void *pointer) {
+    bv_scratch *scratch = &context->scratch;
+    const int64_t bytes = bv_product(count, item_size);
+    if (bytes > BV_MAX_BYTES)
+        return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "the working memory would pass 2^60 bytes");
+    const int64_t padded = bv_round_up(bytes, BV_CACHE_LINE) + GAP;
+
+    block *newest = scratch->blocks;
+    if (!newest || newest->capacity - newest->used < padded) {
+        const int64_t capacity =
+            bv_max(padded, newest ? SMALLEST_BLOCK : bv_max(SMALLEST_BLOCK, scratch->largest_call));
+        BV_TRY(bv_allocate(context, (int64_t)sizeof(block) + capacity, &newest));
+        *newest = (block){.older = scratch->blocks, .capacity = capacity};
+        ASAN_POISON_MEMORY_REGION(newest->data, capacity);
+        scratch->blocks = newest;
+    }
+    void *memory = newest->data + newest->used;
+    ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
+    memcpy(pointer, &memory, sizeof memory);
+    newest->used += padded;
+    scratch->in_use += padded;
+    return BEVEL_OK;
+}
+
+void bv_scratch_reset(bevel_context *context) {
+    bv_scratch *scratch = &context->scratch;
+    block *newest = scratch->blocks;
+    if (scratch->in_use <= MOST_KEPT)
+        scratch->largest_call = bv_max(scratch->largest_call, scratch->in_use);
+    scratch->in_use = 0;
+    if (!newest)
+        return;
+    if (newest->older || newest->capacity > MOST_KEPT) {
+        release_blocks(context); /* the next call gets one block that fits all */
+    } else {
+        newest->used = 0;
+        ASAN_POISON_MEMORY_REGION(newest->data, newest->capacity);
+    }
+}
+
+void bevel_context_trim(bevel_context *context) {
+    if (!context)
+        return;
+    release_blocks(context);
+    context->scratch = (bv_scratch){0};
+}

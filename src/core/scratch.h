@@ -1,0 +1,21 @@
+/* Memory that lasts for one call. A context keeps it, so that a warm call allocates nothing. */
+#ifndef BEVEL_CORE_SCRATCH_H
+#define BEVEL_CORE_SCRATCH_H
+
+#include "bevel/core.h"
+
+typedef struct bv_scratch {
+    struct bv_scratch_block *blocks; /* the newest first */
+    int64_t in_use;                  /* by this call, over all blocks */
+    int64_t largest_call;            /* the size for a new first block */
+} bv_scratch;
+
+/* Uninitialised room for `count` items, aligned to a cache line. `pointer` is the address of any
+ * object pointer. */
+bevel_status bv_scratch_take(bevel_context *context, int64_t count, int64_t item_size,
+                             void *pointer);
+
+/* Ends the life of everything taken. */
+void bv_scratch_reset(bevel_context *context);
+
+#endif

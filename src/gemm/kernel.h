@@ -1,0 +1,41 @@
+/* What a matrix kernel is to the driver: C[rows][columns] = A[rows][depth] x B[depth][columns].
+ *
+ * A is row-major. B is packed in strips of `tile_columns` columns, each laid out as
+ * [depth / k_group][tile_columns][k_group] and padded with zeros. */
+#ifndef BEVEL_GEMM_KERNEL_H
+#define BEVEL_GEMM_KERNEL_H
+
+#include "core/base.h"
+
+/* One call's work: all the rows of a block against one strip of B. */
+typedef struct bv_gemm_strip {
+    int64_t rows, columns, depth; /* depth is a multiple of k_step */
+    const char *a;
+    int64_t a_stride; /* in bytes */
+    const char *b;
+    void *c;         /* [rows][tile_columns]; what lies past `columns` is unspecified */
+    bool accumulate; /* add to c instead of replacing it */
+} bv_gemm_strip;
+
+typedef struct bv_gemm_kernel {
+    void (*multiply)(const bv_gemm_strip *strip);
+    /* For products of at most `few_rows` rows, which reuse B too little to repay any preparing of
+     * it. Takes any depth. */
+    void (*multiply_few)(const bv_gemm_strip *strip);
+    int few_rows;
+    int tile_rows, tile_columns;
+    int k_group, k_step;
+    int block_depth;            /* the most that `multiply` takes: a strip that deep stays in L1 */
+    int a_size, b_size, c_size; /* bytes per element */
+} bv_gemm_kernel;
+
+/* 8-bit activations times int8 weights. Sums wrap modulo 2^32 and never saturate. */
+typedef struct bv_int8_gemm {
+    bv_gemm_kernel kernel;
+    bool signed_a; /* A holds int8 instead of uint8 */
+    /* Where A is wider than a byte: converts `depth` codes. It returns what `multiply`, though not
+     * `multiply_few`, adds to every sum of this row. */
+    uint32_t (*widen_row)(const uint8_t *codes, int64_t depth, void *row);
+} bv_int8_gemm;
+
+#endif

@@ -1,0 +1,91 @@
+/* The register tile that most kernels share: each step broadcasts one group of k from every row of
+ * A against the vectors of one row of B. A kernel's source defines the following, then includes
+ * this:
+ *
+ *   TILE_ROWS (at most 6), TILE_VECTORS (at most 4), K_GROUP, A_SIZE, B_SIZE
+ *   vu8 load_a(const char *group), vu8 load_b(const char *groups)
+ *   vu32 multiply_add(vu32 sums, vu8 a, vu8 b)
+ */
+#ifndef BEVEL_GEMM_OUTER_PRODUCT_H
+#define BEVEL_GEMM_OUTER_PRODUCT_H
+
+#include "gemm/kernel.h"
+#include "simd/simd.h"
+
+enum { TILE_COLUMNS = TILE_VECTORS * V_LANES, B_VECTOR_BYTES = V_LANES * K_GROUP * B_SIZE };
+
+BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int rows, int vectors) {
+    uint32_t *c = (uint32_t *)strip->c + row * TILE_COLUMNS;
+    vu32 sums[TILE_ROWS][TILE_VECTORS];
+    const char *a[TILE_ROWS];
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        a[r] = strip->a + (row + r) * strip->a_stride;
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] =
+                strip->accumulate ? vu32_load(c + r * TILE_COLUMNS + v * V_LANES) : (vu32){0};
+    }
+    const char *b = strip->b;
+    const int64_t a_bytes = strip->depth * A_SIZE;
+#pragma GCC unroll 2
+    for (int64_t at = 0; at < a_bytes; at += K_GROUP * A_SIZE, b += TILE_VECTORS * B_VECTOR_BYTES) {
+        vu8 weights[TILE_VECTORS];
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            weights[v] = load_b(b + v * B_VECTOR_BYTES);
+        BV_UNROLL
+        for (int r = 0; r < rows; r++) {
+            const vu8 group = load_a(a[r] + at);
+            BV_UNROLL
+            for (int v = 0; v < vectors; v++)
+                sums[r][v] = multiply_add(sums[r][v], group, weights[v]);
+        }
+    }
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            vu32_store(c + r * TILE_COLUMNS + v * V_LANES, sums[r][v]);
+    }
+}
+
+/* Edge tiles get code of their own, so that they cost no more than their size. */
+BV_INLINE void outer_product_rows(const bv_gemm_strip *strip, int vectors) {
+    int64_t row = 0;
+    for (; row + TILE_ROWS <= strip->rows; row += TILE_ROWS)
+        outer_product_tile(strip, row, TILE_ROWS, vectors);
+    const int64_t left = strip->rows - row;
+    if (left == 1)
+        outer_product_tile(strip, row, 1, vectors);
+    else if (left == 2)
+        outer_product_tile(strip, row, 2, vectors);
+    else if (left == 3)
+        outer_product_tile(strip, row, 3, vectors);
+    else if (left == 4 && TILE_ROWS > 4)
+        outer_product_tile(strip, row, 4, vectors);
+    else if (left == 5 && TILE_ROWS > 5)
+        outer_product_tile(strip, row, 5, vectors);
+}
+
+static void outer_product(const bv_gemm_strip *strip) {
+    const int64_t vectors = bv_ceil_div(strip->columns, V_LANES);
+    if (vectors == 1)
+        outer_product_rows(strip, 1);
+    else if (vectors == 2 && TILE_VECTORS > 2)
+        outer_product_rows(strip, 2);
+    else if (vectors == 3 && TILE_VECTORS > 3)
+        outer_product_rows(strip, 3);
+    else
+        outer_product_rows(strip, TILE_VECTORS);
+}
+
+/* The fields of a bv_gemm_kernel that follow from the tile. */
+#define OUTER_PRODUCT_KERNEL(depth)                                                                \
+    {                                                                                              \
+        .multiply = outer_product, .multiply_few = outer_product, .few_rows = TILE_ROWS,           \
+        .tile_rows = TILE_ROWS, .tile_columns = TILE_COLUMNS, .k_group = K_GROUP,                  \
+        .k_step = K_GROUP, .block_depth = (depth), .a_size = A_SIZE, .b_size = B_SIZE, .c_size = 4 \
+    }
+
+#endif

@@ -1,0 +1,96 @@
+#include "quantized/parameters.h"
+
+#include <float.h>
+#include <stdio.h>
+
+#include "core/context.h"
+#include "quantized/kernels.h"
+
+bv_channels bv_channels_of(const bv_view *view, int axis) {
+    bv_channels channels = {1, 1, 1};
+    for (int d = 0; d < view->ndim; d++)
+        *(d < axis    ? &channels.outer
+          : d == axis ? &channels.count
+                      : &channels.inner) *= view->shape[d];
+    return channels;
+}
+
+bevel_status bv_check_convention(bevel_context *context, int32_t convention) {
+    if (convention == BEVEL_CONVENTION_TORCH || convention == BEVEL_CONVENTION_ONNX)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "convention is %d, expected BEVEL_CONVENTION_TORCH or BEVEL_CONVENTION_ONNX",
+                   convention);
+}
+
+static bevel_status read_per_channel(bevel_context *context, const bevel_tensor *tensor,
+                                     const char *name, unsigned types, bv_type as, int64_t count,
+                                     void *pointer) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, tensor, name, types, &view));
+    BV_TRY(bv_expect_shape(context, &view, 1, &count, "one for each index of the axis"));
+    return bv_read(context, &view, as, pointer);
+}
+
+static bool is_usable_scale(float scale) { return scale >= FLT_MIN && scale <= FLT_MAX; }
+
+static bevel_status refuse_channel(bevel_context *context, const bv_view *codes, int64_t channel,
+                                   float scale, int64_t zero_point) {
+    char where[32] = "";
+    if (channel >= 0)
+        snprintf(where, sizeof where, "[%" PRId64 "]", channel);
+    if (!is_usable_scale(scale))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "scale%s of %s is %g, expected a positive, finite, normal float32", where,
+                       codes->name, (double)scale);
+    return BV_FAIL(context, BEVEL_ERROR_VALUE, "zero_point%s of %s is %" PRId64 ", expected %s",
+                   where, codes->name, zero_point,
+                   codes->type == BV_U8 ? "0 to 255 for uint8" : "-128 to 127 for int8");
+}
+
+bevel_status bv_read_parameters(bevel_context *context, const bevel_quantization *quantization,
+                                const char *name, const bv_view *codes, bv_parameters *parameters) {
+    bevel_quantization q = bevel_per_tensor(1, 0);
+    BV_TRY(bv_require(context, quantization, name));
+    BV_TRY(bv_read_options(context, quantization, name, &q, sizeof q));
+    BV_TRY(bv_check_convention(context, q.convention));
+    if (q.zero_points && !q.scales)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s has zero_points but no scales", name);
+
+    int axis = BV_NO_AXIS;
+    if (q.scales)
+        BV_TRY(bv_resolve_axis(context, codes, q.axis, &axis));
+    *parameters = (bv_parameters){.axis = axis,
+                                  .channels = bv_channels_of(codes, axis),
+                                  .divide = q.convention == BEVEL_CONVENTION_ONNX};
+    const int64_t count = parameters->channels.count;
+    const float *scales = &q.scale;
+    const int64_t *zero_points = NULL;
+    if (q.scales)
+        BV_TRY(read_per_channel(context, q.scales, "scale", BV_FLOATS, BV_F32, count, &scales));
+    if (q.zero_points)
+        BV_TRY(read_per_channel(context, q.zero_points, "zero_point", BV_INTEGERS, BV_I64, count,
+                                &zero_points));
+
+    BV_TRY(bv_scratch_take(context, count, sizeof(float), &parameters->scales));
+    BV_TRY(bv_scratch_take(context, count, sizeof(int32_t), &parameters->zero_points));
+    const int64_t lowest = -bv_flip_of(codes->type);
+    for (int64_t c = 0; c < count; c++) {
+        const int64_t zero_point = zero_points ? zero_points[c] : q.zero_point;
+        if (!is_usable_scale(scales[c]) || zero_point < lowest || zero_point > lowest + 255)
+            return refuse_channel(context, codes, q.scales ? c : -1, scales[c], zero_point);
+        parameters->scales[c] = scales[c];
+        parameters->zero_points[c] = (int32_t)(zero_point - lowest);
+    }
+    return BEVEL_OK;
+}
+
+bevel_status bevel_check_quantization(bevel_context *context, const bevel_tensor *codes,
+                                      const bevel_quantization *quantization) {
+    bv_view view;
+    bv_parameters parameters;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_view_of(context, codes, "values", BV_BYTES, &view));
+    BV_TRY(bv_read_parameters(context, quantization, "quantization", &view, &parameters));
+    return bv_call_end(context);
+}

@@ -1,0 +1,85 @@
+/* The vector layer on AVX2 with FMA and F16C. This header states each function's contract; those of
+ * the other tiers follow it. Include simd.h instead. */
+#ifndef BEVEL_SIMD_AVX2_H
+#define BEVEL_SIMD_AVX2_H
+
+#include <immintrin.h>
+
+#include "simd/short_by_copy.h" /* the masked moves have no byte form, and store slowly on AMD */
+
+/* a * b + c, rounded once. */
+BV_INLINE vf32 vf32_fma(vf32 a, vf32 b, vf32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+/* These give `b` where `a` is NaN. `b` is never NaN. */
+BV_INLINE vf32 vf32_min(vf32 a, vf32 b) { return _mm256_min_ps(a, b); }
+BV_INLINE vf32 vf32_max(vf32 a, vf32 b) { return _mm256_max_ps(a, b); }
+
+/* To nearest, ties to even. The result must fit. */
+BV_INLINE vi32 vf32_round(vf32 x) { return (vi32)_mm256_cvtps_epi32(x); }
+
+BV_INLINE vi32 vi32_max(vi32 a, vi32 b) { return (vi32)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+BV_INLINE vu32 vu32_max(vu32 a, vu32 b) { return (vu32)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+
+BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return _mm256_cvtph_ps((__m128i)bits); }
+BV_INLINE vu16_half vf32_to_f16(vf32 x) {
+    return (vu16_half)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+BV_INLINE vu32 vu32_from_u16(vu16_half x) { return (vu32)_mm256_cvtepu16_epi32((__m128i)x); }
+/* The lanes must fit. */
+BV_INLINE vu16_half vu32_to_u16(vu32 x) {
+    return (vu16_half)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                       _mm256_extracti128_si256((__m256i)x, 1));
+}
+
+/* A byte from memory for each lane. */
+BV_INLINE vi32 vi32_load_u8(const void *from) {
+    return (vi32)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
+/* The lanes of four vectors in order, saturated to [0, 255]. */
+BV_INLINE vu8 vu8_pack(const vi32 v[4]) {
+    const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
+                                              _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+    return (vu8)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+/* Lanes that add up to the sum of the bytes. */
+BV_INLINE vu32 vu8_partial_sums(vu8 bytes) {
+    return (vu32)_mm256_sad_epu8((__m256i)bytes, _mm256_setzero_si256());
+}
+
+BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
+    vf32 pairs[8], quads[8];
+    BV_UNROLL
+    for (int i = 0; i < 8; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    BV_UNROLL
+    for (int i = 0; i < 8; i += 2) {
+        const int first = (i & 4) + (i >> 1 & 1);
+        quads[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
+    }
+    BV_UNROLL
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+/* ---- On x86 only ---- */
+
+BV_INLINE vi16 vi16_load_i8(const void *from) {
+    return (vi16)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+}
+
+BV_INLINE vi16 vi16_load_u8(const void *from) {
+    return (vi16)_mm256_cvtepu8_epi16(_mm_loadu_si128(from));
+}
+
+/* In each lane, the sum of its two 16-bit products. */
+BV_INLINE vu32 vi16_dot(vi16 a, vi16 b) { return (vu32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+#endif

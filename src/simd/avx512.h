@@ -1,0 +1,72 @@
+/* The vector layer on AVX-512 F, BW, DQ and VL. avx2.h has the contracts. Include simd.h instead.
+ */
+#ifndef BEVEL_SIMD_AVX512_H
+#define BEVEL_SIMD_AVX512_H
+
+#include <immintrin.h>
+
+BV_INLINE vu8 vu8_load_short(const void *from, int64_t count) {
+    return (vu8)_mm512_maskz_loadu_epi8((UINT64_C(1) << count) - 1, from);
+}
+
+BV_INLINE void vu8_store_short(void *to, vu8 v, int64_t count) {
+    _mm512_mask_storeu_epi8(to, (UINT64_C(1) << count) - 1, (__m512i)v);
+}
+
+BV_INLINE vf32 vf32_fma(vf32 a, vf32 b, vf32 c) { return _mm512_fmadd_ps(a, b, c); }
+BV_INLINE vf32 vf32_min(vf32 a, vf32 b) { return _mm512_min_ps(a, b); }
+BV_INLINE vf32 vf32_max(vf32 a, vf32 b) { return _mm512_max_ps(a, b); }
+BV_INLINE vi32 vf32_round(vf32 x) { return (vi32)_mm512_cvtps_epi32(x); }
+BV_INLINE vi32 vi32_max(vi32 a, vi32 b) { return (vi32)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+BV_INLINE vu32 vu32_max(vu32 a, vu32 b) { return (vu32)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+
+BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return _mm512_cvtph_ps((__m256i)bits); }
+BV_INLINE vu16_half vf32_to_f16(vf32 x) {
+    return (vu16_half)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+BV_INLINE vu32 vu32_from_u16(vu16_half x) { return (vu32)_mm512_cvtepu16_epi32((__m256i)x); }
+BV_INLINE vu16_half vu32_to_u16(vu32 x) { return (vu16_half)_mm512_cvtepi32_epi16((__m512i)x); }
+
+BV_INLINE vi32 vi32_load_u8(const void *from) {
+    return (vi32)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+BV_INLINE vu8 vu8_pack(const vi32 v[4]) {
+    const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32((__m512i)v[0], (__m512i)v[1]),
+                                              _mm512_packs_epi32((__m512i)v[2], (__m512i)v[3]));
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return (vu8)_mm512_permutexvar_epi32(order, bytes);
+}
+
+BV_INLINE vu32 vu8_partial_sums(vu8 bytes) {
+    return (vu32)_mm512_sad_epu8((__m512i)bytes, _mm512_setzero_si512());
+}
+
+/* Interleaving the two halves of the square, once for each bit of a lane's index, transposes it. */
+BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
+    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const __m512i high = (__m512i)((vi32)low + 8);
+    BV_UNROLL
+    for (int round = 0; round < 4; round++) {
+        vf32 mixed[16];
+        BV_UNROLL
+        for (int i = 0; i < 16; i++)
+            mixed[i] = _mm512_permutex2var_ps(rows[i / 2], i % 2 ? high : low, rows[i / 2 + 8]);
+        BV_UNROLL
+        for (int i = 0; i < 16; i++)
+            rows[i] = mixed[i];
+    }
+}
+
+BV_INLINE vi16 vi16_load_i8(const void *from) {
+    return (vi16)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+}
+
+BV_INLINE vi16 vi16_load_u8(const void *from) {
+    return (vi16)_mm512_cvtepu8_epi16(_mm256_loadu_si256(from));
+}
+
+BV_INLINE vu32 vi16_dot(vi16 a, vi16 b) { return (vu32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+#endif

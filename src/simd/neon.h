@@ -1,0 +1,46 @@
+/* The vector layer on Armv8.0 NEON. avx2.h has the contracts. Include simd.h instead. */
+#ifndef BEVEL_SIMD_NEON_H
+#define BEVEL_SIMD_NEON_H
+
+#include <arm_neon.h>
+
+#include "simd/short_by_copy.h"
+
+BV_INLINE vf32 vf32_fma(vf32 a, vf32 b, vf32 c) { return vfmaq_f32(c, a, b); }
+
+/* Not fminnm and fmaxnm: they pass a signalling NaN on. */
+BV_INLINE vf32 vf32_min(vf32 a, vf32 b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
+BV_INLINE vf32 vf32_max(vf32 a, vf32 b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+
+BV_INLINE vi32 vf32_round(vf32 x) { return vcvtnq_s32_f32(x); }
+BV_INLINE vi32 vi32_max(vi32 a, vi32 b) { return vmaxq_s32(a, b); }
+BV_INLINE vu32 vu32_max(vu32 a, vu32 b) { return vmaxq_u32(a, b); }
+
+BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
+BV_INLINE vu16_half vf32_to_f16(vf32 x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+BV_INLINE vu32 vu32_from_u16(vu16_half x) { return vmovl_u16(x); }
+BV_INLINE vu16_half vu32_to_u16(vu32 x) { return vmovn_u32(x); }
+
+BV_INLINE vi32 vi32_load_u8(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (vi32)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
+}
+
+BV_INLINE vu8 vu8_pack(const vi32 v[4]) {
+    return vqmovun_high_s16(vqmovun_s16(vqmovn_high_s32(vqmovn_s32(v[0]), v[1])),
+                            vqmovn_high_s32(vqmovn_s32(v[2]), v[3]));
+}
+
+BV_INLINE vu32 vu8_partial_sums(vu8 bytes) { return vpaddlq_u16(vpaddlq_u8(bytes)); }
+
+BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
+    const vf32 a = vzip1q_f32(rows[0], rows[2]), b = vzip2q_f32(rows[0], rows[2]);
+    const vf32 c = vzip1q_f32(rows[1], rows[3]), d = vzip2q_f32(rows[1], rows[3]);
+    rows[0] = vzip1q_f32(a, c);
+    rows[1] = vzip2q_f32(a, c);
+    rows[2] = vzip1q_f32(b, d);
+    rows[3] = vzip2q_f32(b, d);
+}
+
+#endif
