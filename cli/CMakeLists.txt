@@ -1,0 +1,12 @@
+add_library(bevel_commands OBJECT
+  bench.c bench_quantized.c ceilings.c check.c check_quantized.c fixture.c main.c)
+target_link_libraries(bevel_commands PUBLIC bevel_static Threads::Threads m)
+
+add_executable(bevel_cli)
+target_link_libraries(bevel_cli PRIVATE bevel_commands)
+set_target_properties(bevel_cli PROPERTIES OUTPUT_NAME bevel
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# The same program without shared libraries, for emulators.
+add_executable(bevel_standalone EXCLUDE_FROM_ALL)
+target_link_libraries(bevel_standalone PRIVATE bevel_commands -static)

@@ -1,0 +1,75 @@
+#include "check.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const check *const families[] = {quantized_checks};
+
+void describe(trial *t, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(t->description, sizeof t->description, format, arguments);
+    va_end(arguments);
+}
+
+void expect_same(trial *t, const bevel_tensor *actual, const bevel_tensor *expected) {
+    if (memcmp(actual->data, expected->data, byte_count(expected)) == 0)
+        return;
+    const size_t size = expected->dtype.bits / 8;
+    const bool is_float32 = expected->dtype.code == BEVEL_CODE_FLOAT && size == 4;
+    for (int64_t i = 0, count = element_count(expected); i < count; i++) {
+        unsigned long long got = 0, wanted = 0;
+        memcpy(&got, (const char *)actual->data + i * size, size);
+        memcpy(&wanted, (const char *)expected->data + i * size, size);
+        if (got == wanted || (is_float32 && isnan(((float *)actual->data)[i]) &&
+                              isnan(((float *)expected->data)[i])))
+            continue;
+        printf("  %s: element %lld is 0x%llx, expected 0x%llx\n", t->description, (long long)i, got,
+               wanted);
+        t->failed = true;
+        return;
+    }
+}
+
+static bool passes(const check *which, bevel_context *tier, bevel_context *reference) {
+    for (int index = 0; index < which->trials; index++) {
+        trial t = {.index = index, .tier = tier, .reference = reference};
+        t.data.random_state = (uint64_t)index << 32 | (uint64_t)index;
+        t.data.guard = index % 4 == 3 ? GUARD_BEFORE : GUARD_AFTER;
+        which->run(&t);
+        clear_fixture(&t.data);
+        if (t.failed)
+            return false;
+    }
+    return true;
+}
+
+int run_check(const settings *chosen) {
+    bevel_context *reference = open_context("scalar", 1);
+    int passed = 0, failed = 0;
+    char not_run[200] = "";
+    for (int32_t index = 0; bevel_isa_name(index); index++) {
+        bevel_context *tier = open_tier(chosen, index);
+        if (!tier) {
+            const size_t used = strlen(not_run);
+            snprintf(not_run + used, sizeof not_run - used, " %s", bevel_isa_name(index));
+            continue;
+        }
+        for (int family = 0; family < COUNT(families); family++)
+            for (const check *which = families[family]; which->name; which++) {
+                if (!strstr(which->name, chosen->only))
+                    continue;
+                const bool ok = passes(which, tier, reference);
+                printf("%-12s %-24s %s\n", bevel_isa_name(index), which->name,
+                       ok ? "ok" : "FAILED");
+                ++*(ok ? &passed : &failed);
+            }
+        bevel_context_destroy(tier);
+    }
+    bevel_context_destroy(reference);
+    printf("tiers not run:%s\n%d passed, %d failed\n", not_run, passed, failed);
+    return failed == 0 && passed > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,25 @@
+/* The commands of the bevel program. Each returns its exit status. */
+#ifndef BEVEL_CLI_H
+#define BEVEL_CLI_H
+
+#include "bevel/bevel.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+
+typedef struct settings {
+    int32_t threads;  /* 0 for the default */
+    const char *isa;  /* run this tier alone, or NULL */
+    const char *only; /* run the operators whose names hold this */
+    bool json;
+} settings;
+
+int run_check(const settings *chosen);
+int run_bench(const settings *chosen);
+
+/* Ends the program with a message if it fails. */
+bevel_context *open_context(const char *isa, int32_t threads);
+
+/* A context for tier `index`, or NULL if it does not run here or was not asked for. */
+bevel_context *open_tier(const settings *chosen, int32_t index);
+
+#endif

@@ -1,0 +1,137 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "cli.h"
+
+enum { EXIT_USAGE = 2 };
+
+static const char usage[] =
+    "usage: bevel COMMAND [OPTIONS]\n"
+    "\n"
+    "  info    processor features, the chosen tier, threads and page sizes\n"
+    "  check   every kernel on every tier against the reference\n"
+    "  bench   each operator on each tier, as a share of this machine's ceiling\n"
+    "\n"
+    "  --isa TIER    use this tier alone\n"
+    "  --threads N   use N threads\n"
+    "  --only TEXT   check or bench the operators whose names hold TEXT\n"
+    "  --json        print the results of bench as JSON\n";
+
+bevel_context *open_context(const char *isa, int32_t threads) {
+    bevel_context_options options = bevel_context_defaults();
+    options.isa = isa;
+    options.threads = threads;
+    bevel_context *context;
+    if (bevel_context_create(&options, &context) != BEVEL_OK) {
+        fprintf(stderr, "bevel: %s\n", bevel_context_message(NULL));
+        exit(EXIT_USAGE);
+    }
+    return context;
+}
+
+bevel_context *open_tier(const settings *chosen, int32_t index) {
+    const char *name = bevel_isa_name(index);
+    if (chosen->isa && strcasecmp(chosen->isa, name) != 0)
+        return NULL;
+    bevel_context *context = open_context(name, chosen->threads);
+    if (bevel_context_has_isa(context, name))
+        return context;
+    bevel_context_destroy(context);
+    return NULL;
+}
+
+static int run_info(const settings *chosen) {
+    bevel_context *context = open_context(chosen->isa, chosen->threads);
+    printf("version:    %s\nfeatures:  ", bevel_version());
+    for (int32_t i = 0; bevel_cpu_feature(i); i++)
+        printf(" %s", bevel_cpu_feature(i));
+    printf("\ntier:       %s\ntiers:     ", bevel_context_isa(context));
+    for (int32_t i = 0; bevel_isa_name(i); i++)
+        if (bevel_context_has_isa(context, bevel_isa_name(i)))
+            printf(" %s", bevel_isa_name(i));
+    printf("\nthreads:    %d\npage:       %zu KiB\n", bevel_context_threads(context),
+           bevel_page_size() >> 10);
+    if (bevel_huge_page_size() > 0)
+        printf("huge page:  %zu KiB\n", bevel_huge_page_size() >> 10);
+    printf("devices:    cpu\n");
+    bevel_context_destroy(context);
+    return EXIT_SUCCESS;
+}
+
+static bool refuse(const char *problem, const char *word) {
+    fprintf(stderr, "bevel: %s '%s'\n\n%s", problem, word, usage);
+    return false;
+}
+
+static bool parse_options(char **words, settings *chosen) {
+    for (; *words; words++) {
+        const char *option = *words;
+        if (strcmp(option, "--json") == 0) {
+            chosen->json = true;
+            continue;
+        }
+        const char *threads = NULL;
+        const char **value = strcmp(option, "--isa") == 0       ? &chosen->isa
+                             : strcmp(option, "--only") == 0    ? &chosen->only
+                             : strcmp(option, "--threads") == 0 ? &threads
+                                                                : NULL;
+        if (!value)
+            return refuse("unknown option", option);
+        if (!(*value = *++words))
+            return refuse("a value must follow", option);
+        if (threads) {
+            char *rest;
+            const long count = strtol(threads, &rest, 10);
+            if (*rest || count < 1 || count > BEVEL_MAX_THREADS)
+                return refuse("--threads takes 1 to 1024, not", threads);
+            chosen->threads = (int32_t)count;
+        }
+    }
+    return true;
+}
+
+static bool tier_runs_here(const settings *chosen) {
+    bevel_context *context = open_context(chosen->isa, chosen->threads);
+    const bool runs = !chosen->isa || bevel_context_has_isa(context, chosen->isa);
+    bevel_context_destroy(context);
+    if (!runs)
+        fprintf(stderr, "bevel: the tier %s does not run here; see `bevel info`\n", chosen->isa);
+    return runs;
+}
+
+int main(int argc, char **argv) {
+    static const struct {
+        const char *name;
+        int (*run)(const settings *);
+    } commands[] = {{"info", run_info}, {"check", run_check}, {"bench", run_bench}};
+
+    if (argc < 2) {
+        fputs(usage, stderr);
+        return EXIT_USAGE;
+    }
+    if (strcmp(argv[argc - 1], "--help") == 0 || strcmp(argv[argc - 1], "-h") == 0) {
+        fputs(usage, stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        puts(bevel_version());
+        return EXIT_SUCCESS;
+    }
+    setvbuf(stdout, NULL, _IOLBF, 0); /* so that a log shows where a kernel crashed */
+    for (int i = 0; i < COUNT(commands); i++) {
+        if (strcmp(argv[1], commands[i].name) != 0)
+            continue;
+        settings chosen = {.only = ""};
+        if (!parse_options(argv + 2, &chosen) || !tier_runs_here(&chosen))
+            return EXIT_USAGE;
+        if (chosen.json && commands[i].run != run_bench) {
+            refuse("--json is not an option of", argv[1]);
+            return EXIT_USAGE;
+        }
+        return commands[i].run(&chosen);
+    }
+    refuse("unknown command", argv[1]);
+    return EXIT_USAGE;
+}
