@@ -1,0 +1,1 @@
+"""Bevel beside its peers. A family is a module with ``PACKAGES`` and ``run(threads, only)``."""

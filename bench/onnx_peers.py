@@ -1,0 +1,45 @@
+"""Builds small ONNX models and runs them on the ONNX peers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bench.harness import Prepared, Values
+
+
+def build_model(
+    nodes: Sequence[Any],
+    inputs: Mapping[str, Values],
+    constants: Mapping[str, Any],
+    output_type: Any,
+) -> bytes:
+    """A model whose output is called ``y``."""
+    from onnx import helper, numpy_helper
+
+    def describe(name: str, dtype: Any, shape: Sequence[int] | None) -> Any:
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+        )
+
+    graph = helper.make_graph(
+        nodes,
+        "case",
+        [describe(name, array.dtype, array.shape) for name, array in inputs.items()],
+        [describe("y", output_type, None)],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
+    )
+    opsets = [helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)]
+    return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString())
+
+
+def on_onnxruntime(model: bytes, inputs: Mapping[str, Values], threads: int) -> Prepared:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    # The compiled session itself, without the checks of its Python wrapper.
+    names = [output.name for output in session.get_outputs()]
+    return Prepared(lambda: session._sess.run(names, inputs, None)[0])

@@ -1,0 +1,104 @@
+"""The uncommon kinds of array, which the extension hands here to be made simple."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy array, a torch tensor or any DLPack producer."""
+
+DType: TypeAlias = Any
+"""A name such as ``"float32"``, or a NumPy or torch dtype."""
+
+_NUMPY, _TORCH, _OTHER = range(3)  # array_kind in extension.h
+_MAX_DIMS = 16
+
+
+def dtype_name(dtype: DType | None) -> str | None:
+    if dtype is None or type(dtype) is str:
+        return dtype
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype).name)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def _kind(array_type: type) -> int:
+    torch = sys.modules.get("torch")
+    if torch is not None and issubclass(array_type, torch.Tensor):
+        return _TORCH
+    is_foreign = hasattr(array_type, "__dlpack__") and not issubclass(array_type, np.ndarray)
+    return _OTHER if is_foreign else _NUMPY
+
+
+def traits(array_type: type) -> tuple[int, object]:
+    """The kind of a type, and its DLPack exchange table if it has one."""
+    return _kind(array_type), getattr(array_type, "__dlpack_c_exchange_api__", None)
+
+
+def simplify(array: Array, name: str, writable: int) -> tuple[object, bool]:
+    """A DLPack capsule or a plain NumPy array, and whether it stands for bfloat16."""
+    kind = _kind(type(array))
+    if kind == _NUMPY:
+        return _simplify_numpy(array, name, bool(writable))
+    try:
+        if kind == _TORCH:
+            array = array.detach() if writable else array.detach().resolve_neg()
+            if array.is_neg():
+                raise BufferError("it is a lazily negated view")
+        try:
+            return array.__dlpack__(max_version=(1, 0)), False
+        except TypeError:  # a producer from before DLPack 1.0
+            return array.__dlpack__(), False
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise TypeError(f"{name} cannot be shared as a dense array: {error}") from error
+
+
+def _simplify_numpy(given: Array, name: str, writable: bool) -> tuple[object, bool]:
+    if writable and not isinstance(given, np.ndarray):
+        raise TypeError(f"{name} is a {type(given).__name__}, expected an array")
+    if np.ma.is_masked(given):
+        raise ValueError(f"{name} has masked elements: fill them first")
+    array = np.asarray(given)
+    if array.dtype.kind == "O" and array.ndim == 0:
+        raise TypeError(f"{name} is a {type(given).__name__}, expected an array")
+    if array.ndim > _MAX_DIMS:
+        raise ValueError(f"{name} has {array.ndim} dimensions, expected 0 to {_MAX_DIMS}")
+    is_bfloat16 = array.dtype.name == "bfloat16"
+    if not is_bfloat16 and (array.dtype.kind not in "fiu" or array.itemsize > 8):
+        raise TypeError(f"{name} has type {array.dtype}, which Bevel does not take")
+    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+        if writable:
+            raise ValueError(f"{name} needs native byte order and strides of whole elements")
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return (array.view(np.uint16), True) if is_bfloat16 else (array, False)
+
+
+def empty_torch(shape: tuple[int, ...], dtype: str) -> Array:
+    torch = sys.modules["torch"]
+    try:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    except RuntimeError as error:
+        raise MemoryError(f"cannot allocate a {dtype} tensor of shape {shape}") from error
+
+
+def mark_written(tensor: Array) -> None:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out requires a gradient, which only bevel.torch provides")
+    torch.autograd.graph.increment_version(tensor)
+
+
+def convert_like(result: Array, like: Array) -> Array:
+    """``result`` in the library of ``like``, if that names one."""
+    if hasattr(like, "__array_namespace__"):
+        return like.__array_namespace__().asarray(result)
+    return result

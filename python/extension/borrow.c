@@ -1,0 +1,244 @@
+/* Python arrays to tensors, and new arrays for results. The common kinds take the fast routes here,
+ * and bevel/_arrays.py reduces the others to those. */
+#include "extension.h"
+
+#include <string.h>
+
+#include "dlpack_abi.h"
+
+static struct known_dtype {
+    const char *name;
+    uint8_t code, bits;
+    PyObject *python_name, *numpy_dtype;
+} dtypes[] = {
+    {.name = "float32", BEVEL_CODE_FLOAT, 32}, {.name = "uint8", BEVEL_CODE_UINT, 8},
+    {.name = "int8", BEVEL_CODE_INT, 8},       {.name = "int32", BEVEL_CODE_INT, 32},
+    {.name = "int64", BEVEL_CODE_INT, 64},     {.name = "float64", BEVEL_CODE_FLOAT, 64},
+    {.name = "float16", BEVEL_CODE_FLOAT, 16}, {.name = "bfloat16", BEVEL_CODE_BFLOAT, 16},
+};
+enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
+
+static PyObject *helpers, *numpy_empty, *ndarray_type, *empty_torch, *is_neg_name;
+static PyObject *type_traits; /* {type: (array_kind, exchange capsule or None)} */
+
+bool borrow_setup(void) {
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    bool ready = numpy && (numpy_empty = PyObject_GetAttrString(numpy, "empty")) &&
+                 (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
+                 (helpers = PyImport_ImportModule("bevel._arrays")) &&
+                 (empty_torch = PyObject_GetAttrString(helpers, "empty_torch")) &&
+                 (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
+                 (type_traits = PyDict_New());
+    for (int i = 0; i < DTYPE_COUNT && ready; i++)
+        ready = (dtypes[i].python_name = PyUnicode_InternFromString(dtypes[i].name)) != NULL;
+    Py_XDECREF(numpy);
+    return ready;
+}
+
+bool parse_dtype(PyObject *name, bevel_dtype *dtype) {
+    for (int i = 0; i < DTYPE_COUNT && PyUnicode_Check(name); i++)
+        if (name == dtypes[i].python_name || PyUnicode_Compare(name, dtypes[i].python_name) == 0) {
+            *dtype = bevel_dtype_of(dtypes[i].code, dtypes[i].bits);
+            return true;
+        }
+    PyErr_Format(PyExc_TypeError, "dtype is %R, which Bevel does not take", name);
+    return false;
+}
+
+static bool refuse_dimensions(const char *name, int ndim) {
+    PyErr_Format(PyExc_ValueError, "%s has %d dimensions, expected 0 to %d", name, ndim,
+                 BEVEL_MAX_DIMS);
+    return false;
+}
+
+static bool refuse_read_only(const char *name) {
+    PyErr_Format(PyExc_ValueError, "%s is read-only", name);
+    return false;
+}
+
+/* False, with no exception, for what a tensor cannot describe. */
+static bool describe_buffer(borrowed *array) {
+    const Py_buffer *buffer = &array->buffer;
+    const char *format = buffer->format ? buffer->format : "B";
+    format += strspn(format, PY_LITTLE_ENDIAN ? "@=<" : "@=>");
+    if (!format[0] || format[1] || !strchr("efdbhilqBHILQ", format[0]) ||
+        buffer->ndim > BEVEL_MAX_DIMS)
+        return false;
+    const uint8_t code = strchr("efd", format[0]) ? BEVEL_CODE_FLOAT
+                         : format[0] >= 'a'       ? BEVEL_CODE_INT
+                                                  : BEVEL_CODE_UINT;
+    for (int d = 0; d < buffer->ndim; d++) {
+        array->shape[d] = buffer->shape[d];
+        if (buffer->strides && buffer->strides[d] % buffer->itemsize != 0)
+            return false;
+        array->strides[d] = buffer->strides ? buffer->strides[d] / buffer->itemsize : 0;
+    }
+    array->tensor = bevel_dense(buffer->buf, bevel_dtype_of(code, (uint8_t)(8 * buffer->itemsize)),
+                                buffer->ndim, array->shape);
+    array->tensor.strides = buffer->strides ? array->strides : NULL;
+    return true;
+}
+
+static bool try_buffer(borrowed *array, PyObject *object) {
+    if (PyObject_GetBuffer(object, &array->buffer, PyBUF_RECORDS_RO) != 0) {
+        array->buffer.obj = NULL;
+        PyErr_Clear();
+        return false;
+    }
+    if (describe_buffer(array))
+        return true;
+    PyBuffer_Release(&array->buffer);
+    return false;
+}
+
+/* The sizes are copied, since another thread may reshape the producer's tensor during the call. */
+static bool describe_dlpack(borrowed *array, const bevel_tensor *tensor, const char *name) {
+    if (tensor->ndim > BEVEL_MAX_DIMS)
+        return refuse_dimensions(name, tensor->ndim);
+    array->tensor = *tensor;
+    for (int d = 0; d < tensor->ndim; d++) {
+        array->shape[d] = tensor->shape[d];
+        array->strides[d] = tensor->strides ? tensor->strides[d] : 0;
+    }
+    array->tensor.shape = array->shape;
+    array->tensor.strides = tensor->strides ? array->strides : NULL;
+    return true;
+}
+
+static bool describe_versioned(borrowed *array, const dlpack_versioned *managed, const char *name,
+                               bool writable) {
+    if (managed->major != DLPACK_MAJOR) {
+        PyErr_Format(PyExc_TypeError, "%s uses DLPack %u, expected 1", name, managed->major);
+        return false;
+    }
+    if (writable && managed->flags & DLPACK_READ_ONLY)
+        return refuse_read_only(name);
+    return describe_dlpack(array, &managed->tensor, name);
+}
+
+/* The capsule is held and never consumed, so that its own destructor releases the tensor. */
+static bool describe_capsule(borrowed *array, const char *name, bool writable) {
+    if (PyCapsule_IsValid(array->capsule, "dltensor_versioned"))
+        return describe_versioned(array, PyCapsule_GetPointer(array->capsule, "dltensor_versioned"),
+                                  name, writable);
+    const bevel_tensor *tensor = PyCapsule_GetPointer(array->capsule, "dltensor");
+    return tensor && describe_dlpack(array, tensor, name);
+}
+
+static bool borrow_slowly(borrowed *array, PyObject *object, const char *name, bool writable) {
+    PyObject *pair = PyObject_CallMethod(helpers, "simplify", "Osi", object, name, writable);
+    if (!pair)
+        return false;
+    PyObject *simple = PyTuple_GetItem(pair, 0);
+    bool described;
+    if (PyCapsule_CheckExact(simple)) {
+        array->capsule = Py_NewRef(simple);
+        described = describe_capsule(array, name, writable);
+    } else if (!(described = try_buffer(array, simple))) {
+        PyErr_Format(PyExc_TypeError, "%s cannot be read as an array", name);
+    }
+    if (PyTuple_GetItem(pair, 1) == Py_True)
+        array->tensor.dtype = BEVEL_BFLOAT16;
+    Py_DECREF(pair);
+    return described;
+}
+
+static PyObject *traits_of(PyObject *type) {
+    PyObject *traits = PyDict_GetItem(type_traits, type);
+    if (traits)
+        return traits;
+    traits = PyObject_CallMethod(helpers, "traits", "(O)", type);
+    const bool stored = traits && PyDict_SetItem(type_traits, type, traits) == 0;
+    Py_XDECREF(traits);
+    return stored ? traits : NULL;
+}
+
+/* torch can defer a negation, and then exports the memory without it. */
+static bool holds_its_values(PyObject *tensor) {
+    PyObject *negated = PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL);
+    Py_XDECREF(negated);
+    return negated == Py_False;
+}
+
+static bool try_exchange(borrowed *array, PyObject *object, PyObject *capsule) {
+    if (capsule == Py_None)
+        return false;
+    const dlpack_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    while (table && table->major != DLPACK_MAJOR)
+        table = table->older;
+    if (table && (array->kind != KIND_TORCH || holds_its_values(object)) &&
+        table->export_object(object, &array->exchanged) == 0)
+        return true;
+    array->exchanged = NULL;
+    PyErr_Clear(); /* the slow route words the error */
+    return false;
+}
+
+bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) {
+    array->kind = KIND_NUMPY;
+    array->buffer.obj = array->capsule = NULL;
+    array->exchanged = NULL;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type != ndarray_type) {
+        PyObject *traits = traits_of(type);
+        if (!traits)
+            return false;
+        array->kind = (array_kind)PyLong_AsLong(PyTuple_GetItem(traits, 0));
+        if (try_exchange(array, object, PyTuple_GetItem(traits, 1)))
+            return describe_versioned(array, array->exchanged, name, writable);
+    }
+    if (!(type == ndarray_type && try_buffer(array, object)) &&
+        !borrow_slowly(array, object, name, writable))
+        return false;
+    return writable && array->buffer.obj && array->buffer.readonly ? refuse_read_only(name) : true;
+}
+
+void give_back(borrowed *array) {
+    if (array->buffer.obj)
+        PyBuffer_Release(&array->buffer);
+    Py_XDECREF(array->capsule);
+    if (array->exchanged && array->exchanged->deleter)
+        array->exchanged->deleter(array->exchanged);
+}
+
+static PyObject *shape_tuple(int ndim, const int64_t *shape) {
+    PyObject *tuple = PyTuple_New(ndim);
+    for (int d = 0; d < ndim && tuple; d++) {
+        PyObject *size = PyLong_FromLongLong(shape[d]);
+        if (size)
+            PyTuple_SetItem(tuple, d, size);
+        else
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype dtype) {
+    /* For a type that no operator gives, any will do: the library is about to refuse the input. */
+    struct known_dtype *known = dtypes;
+    for (int i = 0; i < DTYPE_COUNT; i++)
+        if (dtypes[i].code == dtype.code && dtypes[i].bits == dtype.bits)
+            known = &dtypes[i];
+    if (kind != KIND_TORCH && !known->numpy_dtype &&
+        !(known->numpy_dtype = PyObject_CallMethod(helpers, "numpy_dtype", "s", known->name)))
+        return NULL;
+    PyObject *sizes = shape_tuple(ndim, shape);
+    if (!sizes)
+        return NULL;
+    PyObject *array =
+        kind == KIND_TORCH
+            ? PyObject_CallFunctionObjArgs(empty_torch, sizes, known->python_name, NULL)
+            : PyObject_CallFunctionObjArgs(numpy_empty, sizes, known->numpy_dtype, NULL);
+    Py_DECREF(sizes);
+    return array;
+}
+
+PyObject *convert_like(PyObject *result, PyObject *like) {
+    return PyObject_CallMethod(helpers, "convert_like", "NO", result, like);
+}
+
+bool mark_written(PyObject *tensor) {
+    PyObject *none = PyObject_CallMethod(helpers, "mark_written", "(O)", tensor);
+    Py_XDECREF(none);
+    return none != NULL;
+}

@@ -1,0 +1,156 @@
+/* The arguments and results of one binding. */
+#include "extension.h"
+
+static const int64_t no_sizes[BEVEL_MAX_DIMS];
+static const bevel_tensor no_tensor = {.shape = no_sizes};
+
+bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
+    c->failed = false;
+    c->kind = KIND_NUMPY;
+    c->first_input = NULL;
+    c->array_count = c->result_count = 0;
+    if (given != expected)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
+    return given == expected;
+}
+
+static const borrowed *hold(call *c, PyObject *object, const char *name, bool writable) {
+    if (c->failed)
+        return NULL;
+    borrowed *array = &c->arrays[c->array_count++];
+    c->failed = !borrow(array, object, name, writable);
+    return c->failed ? NULL : array;
+}
+
+const bevel_tensor *call_input(call *c, PyObject *object, const char *name) {
+    const borrowed *array = hold(c, object, name, false);
+    if (array && !c->first_input) {
+        c->first_input = object;
+        c->kind = array->kind;
+    }
+    return array ? &array->tensor : &no_tensor;
+}
+
+const bevel_tensor *call_optional_input(call *c, PyObject *object, const char *name) {
+    return object == Py_None ? NULL : call_input(c, object, name);
+}
+
+static void add_result(call *c, PyObject *result) {
+    c->failed |= !result;
+    c->results[c->result_count++] = result;
+}
+
+void call_add_result(call *c, PyObject *result) {
+    c->result_is_new[c->result_count] = false;
+    add_result(c, result);
+}
+
+const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
+                                bevel_dtype dtype) {
+    if (c->failed)
+        return &no_tensor;
+    const bool is_new = !out || out == Py_None;
+    PyObject *result = is_new ? new_array(c->kind, ndim, shape, dtype) : Py_NewRef(out);
+    c->result_is_new[c->result_count] = is_new;
+    add_result(c, result);
+    const borrowed *array = hold(c, result, "out", true);
+    if (array && !is_new && array->kind == KIND_TORCH)
+        c->failed = !mark_written(out);
+    return array ? &array->tensor : &no_tensor;
+}
+
+/* Python's own message would not say which argument it means. */
+static void refuse_number(call *c, PyObject *object, const char *name, const char *expected) {
+    c->failed = true;
+    if (!PyErr_ExceptionMatches(PyExc_Exception))
+        return;
+    PyErr_Clear();
+    PyErr_Format(PyExc_TypeError, "%s is %.100R, expected %s", name, object, expected);
+}
+
+static int64_t read_integer(call *c, PyObject *object, const char *name, int64_t most) {
+    if (c->failed)
+        return 0;
+    int overflow;
+    const long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (value == -1 && PyErr_Occurred()) {
+        refuse_number(c, object, name, "an integer");
+    } else if (overflow || value < -most || value > most) {
+        PyErr_Format(PyExc_ValueError, "%s is %.100R, which is far out of range", name, object);
+        c->failed = true;
+    }
+    return c->failed ? 0 : value;
+}
+
+int32_t call_int32(call *c, PyObject *object, const char *name) {
+    return (int32_t)read_integer(c, object, name, INT32_MAX);
+}
+
+int64_t call_int64(call *c, PyObject *object, const char *name) {
+    return read_integer(c, object, name, INT64_MAX);
+}
+
+double call_double(call *c, PyObject *object, const char *name) {
+    const double value = c->failed ? 0 : PyFloat_AsDouble(object);
+    if (value == -1 && PyErr_Occurred())
+        refuse_number(c, object, name, "a number");
+    return value;
+}
+
+bool call_bool(call *c, PyObject *object) {
+    const int truth = c->failed ? 0 : PyObject_IsTrue(object);
+    c->failed |= truth < 0;
+    return truth > 0;
+}
+
+bevel_dtype call_dtype(call *c, PyObject *name) {
+    bevel_dtype dtype = BEVEL_FLOAT32;
+    c->failed = c->failed || !parse_dtype(name, &dtype);
+    return dtype;
+}
+
+void *call_handle(call *c, PyObject *capsule, const char *name) {
+    void *handle = c->failed ? NULL : PyCapsule_GetPointer(capsule, name);
+    c->failed = !handle;
+    return handle;
+}
+
+/* The context is fetched last: reading arguments runs Python code, which may replace it. */
+bool call_ready(call *c) {
+    c->failed = c->failed || !(c->context = thread_context(c->kind == KIND_TORCH));
+    return !c->failed;
+}
+
+void call_check(call *c, bevel_status status) {
+    c->failed = status != BEVEL_OK;
+    if (c->failed)
+        raise_status(status, c->context);
+}
+
+/* A producer's deleter may run Python code, which must not meet a pending exception. */
+static void give_all_back(call *c) {
+    PyObject *type = NULL, *value = NULL, *traceback = NULL;
+    if (c->failed)
+        PyErr_Fetch(&type, &value, &traceback);
+    for (int i = 0; i < c->array_count; i++)
+        give_back(&c->arrays[i]);
+    if (c->failed)
+        PyErr_Restore(type, value, traceback);
+}
+
+PyObject *call_finish(call *c) {
+    give_all_back(c);
+    for (int i = 0; i < c->result_count && c->kind == KIND_OTHER && !c->failed; i++)
+        if (c->result_is_new[i])
+            c->failed = !(c->results[i] = convert_like(c->results[i], c->first_input));
+    if (!c->failed && c->result_count <= 1)
+        return c->result_count == 1 ? c->results[0] : Py_NewRef(Py_None);
+
+    PyObject *tuple = c->failed ? NULL : PyTuple_New(c->result_count);
+    for (int i = 0; i < c->result_count; i++)
+        if (tuple)
+            PyTuple_SetItem(tuple, i, c->results[i]);
+        else
+            Py_XDECREF(c->results[i]);
+    return tuple;
+}

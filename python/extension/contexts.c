@@ -1,0 +1,172 @@
+/* A context for each Python thread, so that callers never wait for each other. The GIL guards the
+ * settings. */
+#include "extension.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct thread_state {
+    bevel_context *context;
+    unsigned settings_version;
+} thread_state;
+
+static struct {
+    unsigned version;
+    int32_t threads;
+    char *isa;
+} settings;
+
+static pthread_key_t state_key;
+
+/* torch's workers spin after each of its operators, so ours would fight them for the cores. */
+static struct {
+    bool sought;
+    int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, bevel_range_function body,
+                            void *argument);
+} torch;
+
+/* OpenMP hangs in a forked child whose parent used it. */
+static void forget_torch(void) {
+    torch.sought = true;
+    torch.parallel_for = NULL;
+}
+
+static void seek_torch(void) {
+    torch.sought = true;
+    void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    void *symbol = library ? dlsym(library, "torch_parallel_for") : NULL; /* from torch 2.10 */
+    memcpy(&torch.parallel_for, &symbol, sizeof symbol);
+}
+
+static void run_on_torch(void *user, int64_t count, bevel_range_function body, void *argument) {
+    if (torch.parallel_for(0, count, 1, body, argument) != 0)
+        body(0, count, argument); /* finished tasks are not run again */
+}
+
+static void end_thread(void *argument) {
+    thread_state *state = argument;
+    bevel_context_destroy(state->context);
+    free(state);
+}
+
+bool contexts_setup(void) {
+    if (pthread_key_create(&state_key, end_thread) == 0 &&
+        pthread_atfork(NULL, NULL, forget_torch) == 0)
+        return true;
+    PyErr_NoMemory();
+    return false;
+}
+
+void raise_status(bevel_status status, const bevel_context *context) {
+    PyObject *type = status == BEVEL_ERROR_TYPE       ? PyExc_TypeError
+                     : status == BEVEL_ERROR_VALUE    ? PyExc_ValueError
+                     : status == BEVEL_ERROR_INDEX    ? PyExc_IndexError
+                     : status == BEVEL_ERROR_OVERFLOW ? PyExc_OverflowError
+                     : status == BEVEL_ERROR_MEMORY   ? PyExc_MemoryError
+                     : status == BEVEL_ERROR_OS       ? PyExc_OSError
+                                                      : PyExc_RuntimeError;
+    PyErr_Format(type, "%s", bevel_context_message(context)); /* tolerates text that is not UTF-8 */
+}
+
+static bevel_context *create_context(int32_t threads, const char *isa) {
+    bevel_context_options options = bevel_context_defaults();
+    options.threads = threads;
+    options.isa = isa;
+    bevel_context *context;
+    const bevel_status status = bevel_context_create(&options, &context);
+    if (status != BEVEL_OK)
+        raise_status(status, NULL);
+    return context;
+}
+
+bevel_context *thread_context(bool on_torch) {
+    thread_state *state = pthread_getspecific(state_key);
+    if (!state &&
+        (!(state = calloc(1, sizeof *state)) || pthread_setspecific(state_key, state) != 0)) {
+        free(state);
+        PyErr_NoMemory();
+        return NULL;
+    }
+    if (!state->context || state->settings_version != settings.version) {
+        bevel_context_destroy(state->context);
+        state->context = create_context(settings.threads, settings.isa);
+        state->settings_version = settings.version;
+    }
+    if (on_torch && !torch.sought)
+        seek_torch();
+    bevel_context_set_executor(state->context, on_torch && torch.parallel_for ? run_on_torch : NULL,
+                               NULL);
+    return state->context;
+}
+
+static PyObject *set_num_threads(PyObject *module, PyObject *args) {
+    long long threads;
+    if (!PyArg_ParseTuple(args, "L:set_num_threads", &threads))
+        return NULL;
+    if (threads < 1 || threads > BEVEL_MAX_THREADS)
+        return PyErr_Format(PyExc_ValueError, "threads is %lld, expected 1 to %d", threads,
+                            BEVEL_MAX_THREADS);
+    settings.threads = (int32_t)threads;
+    settings.version++;
+    Py_RETURN_NONE;
+}
+
+static PyObject *set_isa(PyObject *module, PyObject *args) {
+    const char *isa;
+    if (!PyArg_ParseTuple(args, "z:set_isa", &isa))
+        return NULL;
+    bevel_context *trial = create_context(1, isa);
+    if (!trial)
+        return NULL;
+    bevel_context_destroy(trial);
+    char *copy = isa ? strdup(isa) : NULL;
+    if (isa && !copy)
+        return PyErr_NoMemory();
+    free(settings.isa);
+    settings.isa = copy;
+    settings.version++;
+    Py_RETURN_NONE;
+}
+
+static PyObject *trim(PyObject *module, PyObject *unused) {
+    const thread_state *state = pthread_getspecific(state_key);
+    bevel_context_trim(state ? state->context : NULL);
+    Py_RETURN_NONE;
+}
+
+/* The names that `name_of` lists, or only those of them that are tiers of `filter`. */
+static PyObject *list_names(const char *(*name_of)(int32_t), const bevel_context *filter) {
+    PyObject *list = PyList_New(0);
+    for (int32_t i = 0; list && name_of(i); i++) {
+        if (filter && !bevel_context_has_isa(filter, name_of(i)))
+            continue;
+        PyObject *name = PyUnicode_FromString(name_of(i));
+        if (!name || PyList_Append(list, name) != 0)
+            Py_CLEAR(list);
+        Py_XDECREF(name);
+    }
+    return list;
+}
+
+static PyObject *info(PyObject *module, PyObject *unused) {
+    bevel_context *context = create_context(settings.threads, settings.isa);
+    if (!context)
+        return NULL;
+    PyObject *facts = Py_BuildValue(
+        "{ss ss sN sN si sn sn}", "version", bevel_version(), "isa", bevel_context_isa(context),
+        "available_isas", list_names(bevel_isa_name, context), "features",
+        list_names(bevel_cpu_feature, NULL), "threads", bevel_context_threads(context), "page_size",
+        (Py_ssize_t)bevel_page_size(), "huge_page_size", (Py_ssize_t)bevel_huge_page_size());
+    bevel_context_destroy(context);
+    return facts;
+}
+
+PyMethodDef context_methods[] = {
+    {"set_num_threads", set_num_threads, METH_VARARGS, NULL},
+    {"set_isa", set_isa, METH_VARARGS, NULL},
+    {"trim", trim, METH_NOARGS, NULL},
+    {"info", info, METH_NOARGS, NULL},
+    {0},
+};

@@ -1,0 +1,25 @@
+/* The parts of DLPack's binary interface that a consumer reads. A test holds them against the
+ * dlpack.h that torch ships. */
+#ifndef BEVEL_DLPACK_ABI_H
+#define BEVEL_DLPACK_ABI_H
+
+#include "bevel/core.h"
+
+enum { DLPACK_MAJOR = 1, DLPACK_READ_ONLY = 1 };
+
+typedef struct dlpack_versioned {
+    uint32_t major, minor;
+    void *manager;
+    void (*deleter)(struct dlpack_versioned *self);
+    uint64_t flags;
+    bevel_tensor tensor;
+} dlpack_versioned;
+
+typedef struct dlpack_exchange {
+    uint32_t major, minor;
+    const struct dlpack_exchange *older;
+    void (*allocate)(void);
+    int (*export_object)(void *object, dlpack_versioned **out);
+} dlpack_exchange;
+
+#endif

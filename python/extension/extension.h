@@ -1,0 +1,116 @@
+/* The Python extension's shared parts. A binding borrows its arguments, makes one library call
+ * without the GIL, and returns the outputs:
+ *
+ *     call c;
+ *     if (!call_begin(&c, count, 2))
+ *         return NULL;
+ *     const bevel_tensor *x = call_input(&c, args[0], "x");
+ *     const bevel_tensor *out = call_output(&c, args[1], x->ndim, x->shape, x->dtype);
+ *     CALL_RUN(&c, bevel_something(c.context, x, out));
+ *     return call_finish(&c);
+ *
+ * After a step fails the later ones do nothing, and call_finish raises its error. */
+#ifndef BEVEL_EXTENSION_H
+#define BEVEL_EXTENSION_H
+
+#include <Python.h>
+
+#include "bevel/bevel.h"
+
+/* ---- borrow.c ---- */
+
+typedef enum array_kind { KIND_NUMPY, KIND_TORCH, KIND_OTHER } array_kind;
+
+/* A Python array held as a tensor. */
+typedef struct borrowed {
+    bevel_tensor tensor;
+    array_kind kind;
+    int64_t shape[BEVEL_MAX_DIMS], strides[BEVEL_MAX_DIMS];
+    Py_buffer buffer; /* held if .obj is set */
+    PyObject *capsule;
+    struct dlpack_versioned *exchanged;
+} borrowed;
+
+bool borrow_setup(void);
+/* Whether or not it succeeds, give_back must follow. */
+bool borrow(borrowed *array, PyObject *object, const char *name, bool writable);
+void give_back(borrowed *array);
+/* A new array for a result: a torch tensor for KIND_TORCH, and NumPy's otherwise. */
+PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype dtype);
+/* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */
+PyObject *convert_like(PyObject *result, PyObject *like);
+/* Tells autograd that a torch tensor is about to change, or refuses one that it tracks. */
+bool mark_written(PyObject *tensor);
+/* From a name such as "float32". */
+bool parse_dtype(PyObject *name, bevel_dtype *dtype);
+
+/* ---- contexts.c ---- */
+
+bool contexts_setup(void);
+/* The calling thread's context, on torch's threads if `on_torch`. NULL with an exception set. */
+bevel_context *thread_context(bool on_torch);
+void raise_status(bevel_status status, const bevel_context *context);
+extern PyMethodDef context_methods[];
+
+/* ---- call.c ---- */
+
+enum { MOST_ARRAYS = 16, MOST_RESULTS = 8 };
+
+typedef struct call {
+    bool failed;
+    bevel_context *context; /* valid inside CALL_RUN and CALL_QUERY */
+    array_kind kind;        /* of the first input, which the results follow */
+    PyObject *first_input;
+    int array_count, result_count;
+    PyObject *results[MOST_RESULTS];
+    bool result_is_new[MOST_RESULTS];
+    borrowed arrays[MOST_ARRAYS];
+} call;
+
+/* False, with an exception set, if the binding was not given `expected` arguments. */
+bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected);
+/* Returns the results: None, the one, or a tuple. */
+PyObject *call_finish(call *c);
+
+/* After a failure these give an empty tensor, never NULL. */
+const bevel_tensor *call_input(call *c, PyObject *object, const char *name);
+/* Makes a result, unless the caller gave one as `out`. `out` may be NULL or None. */
+const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
+                                bevel_dtype dtype);
+/* Steals a result that is not an array. NULL fails the call. */
+void call_add_result(call *c, PyObject *result);
+/* NULL for None. */
+const bevel_tensor *call_optional_input(call *c, PyObject *object, const char *name);
+
+int32_t call_int32(call *c, PyObject *object, const char *name);
+int64_t call_int64(call *c, PyObject *object, const char *name);
+double call_double(call *c, PyObject *object, const char *name);
+bool call_bool(call *c, PyObject *object);
+bevel_dtype call_dtype(call *c, PyObject *name);
+/* What a capsule of that name holds. */
+void *call_handle(call *c, PyObject *capsule, const char *name);
+
+bool call_ready(call *c);
+void call_check(call *c, bevel_status status);
+
+#define CALL_RUN(c, expression)                                                                    \
+    do {                                                                                           \
+        if (call_ready(c)) {                                                                       \
+            PyThreadState *thread = PyEval_SaveThread();                                           \
+            const bevel_status status = (expression);                                              \
+            PyEval_RestoreThread(thread);                                                          \
+            call_check(c, status);                                                                 \
+        }                                                                                          \
+    } while (0)
+
+/* For calls too short to be worth letting go of the GIL. */
+#define CALL_QUERY(c, expression) (call_ready(c) ? call_check(c, (expression)) : (void)0)
+
+#define FAST_METHOD(function)                                                                      \
+    { #function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL }
+
+/* ---- One file per family ---- */
+
+extern PyMethodDef quantized_methods[];
+
+#endif
