@@ -6,6 +6,7 @@ the one being timed are stopped, so that no library's spinning threads slow anot
 
 import math
 import multiprocessing
+import operator
 import os
 import signal
 import statistics
@@ -36,14 +37,23 @@ Contender = Callable[[Any, int], Prepared | None]
 
 @dataclass
 class Result:
-    """One case: each contender's output and median seconds a call, or why it has none."""
+    """One case: each contender's output and seconds a call in each round, or why it has none."""
 
     outputs: dict[str, Values] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)
+    rounds: dict[str, list[float]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
-    def fastest(self, names: Iterable[str]) -> float:
-        return min((self.seconds[name] for name in names if name in self.seconds), default=math.nan)
+    def seconds(self, name: str) -> float:
+        return statistics.median(self.rounds[name]) if name in self.rounds else math.nan
+
+    def speedup(self, name: str, peers: Iterable[str]) -> float:
+        """Over the peer that does best. Rounds are compared in pairs, as a machine's pace drifts."""
+        ratios = [
+            statistics.median(map(operator.truediv, self.rounds[peer], self.rounds[name]))
+            for peer in peers
+            if peer in self.rounds
+        ]
+        return min(ratios, default=math.nan)
 
 
 def _time_block(run: Callable[[], Any], duration: float) -> float:
@@ -103,7 +113,7 @@ class Race:
         contenders: Mapping[str, Contender],
         threads: int,
         rounds: int = 15,
-        block: float = 0.02,
+        block: float = 0.012,
     ) -> None:
         self._contenders, self._threads = contenders, threads
         self._rounds, self._block = rounds, block
@@ -139,9 +149,7 @@ class Race:
                 slow_enough = len(times) >= 3 and sum(times) > 3  # seconds
                 if name not in result.failures and not slow_enough:
                     times.append(self._ask(name, "time", self._block, result))
-        for name, times in blocks.items():
-            if name not in result.failures:
-                result.seconds[name] = statistics.median(times)
+        result.rounds = {name: blocks[name] for name in blocks if name not in result.failures}
         for name, reason in result.failures.items():
             print(f"<!-- {name} failed on {case}: {reason} -->")
         return result

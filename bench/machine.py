@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import platform
 import subprocess
 from collections.abc import Iterable
@@ -22,10 +23,12 @@ def describe(packages: Iterable[str]) -> str:
 
 def ceiling(name: str, threads: int) -> float:
     """One of the ceilings that ``bevel bench`` measures, in operations or bytes a second."""
-    command = [str(_CLI), "bench", "--json", "--only", "ceiling", "--threads", str(threads)]
-    rows = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["results"]
-    rates = [row["rate"] for row in rows if row["case"] == name]
-    return float(max(rates)) * 1e9
+    options = ["--only", f"ceiling {name}", "--isa", bevel.info()["isa"], "--threads", str(threads)]
+    output = subprocess.run(
+        [str(_CLI), "bench", "--json", *options], capture_output=True, check=False
+    )
+    rows = json.loads(output.stdout)["results"]
+    return float(rows[0]["rate"]) * 1e9 if rows else math.nan
 
 
 def limit_torch(threads: int) -> None:

@@ -171,10 +171,9 @@ def _as_real(case: Case, d: Data, output: Values) -> Values:
 
 
 def _race_layers(race: Race, dynamic: bool, threads: int, only: str) -> None:
-    peak = machine.ceiling("int8", threads)
     ratios, exact_ratios, shares = [], [], []
     print(f"\n### {'Dynamic' if dynamic else 'Static'}, {threads} thread(s)")
-    print(f"\nMicroseconds a call; * marks a saturated result. Ceiling: {peak / 1e9:.0f} GOP/s.")
+    print("\nMicroseconds a call; * marks a saturated result.")
     print_header("Layer", "M x N x K", "Bevel", *PEERS, "vs fastest", "vs exact", "of ceiling")
     for model, sizes in LAYERS.items():
         for case in (Case(dynamic, m, n, k) for n, k in sizes for m in BATCHES):
@@ -182,14 +181,15 @@ def _race_layers(race: Race, dynamic: bool, threads: int, only: str) -> None:
             if only not in f"{model} {shape}":
                 continue
             result = race.run(case)
-            wrong, ours = _saturating(case, result), result.seconds["Bevel"]
-            ratios.append(result.fastest(PEERS) / ours)
-            exact_ratios.append(result.fastest(PEERS.keys() - wrong) / ours)
-            share = 2 * case.m * case.n * case.k / ours / peak
+            peak = machine.ceiling("int8", threads)
+            wrong = _saturating(case, result)
+            ratios.append(result.speedup("Bevel", PEERS))
+            exact_ratios.append(result.speedup("Bevel", PEERS.keys() - wrong))
+            share = 2 * case.m * case.n * case.k / result.seconds("Bevel") / peak
             if case.m * case.n * case.k >= LARGE_PRODUCT:
                 shares.append(share)
             times = (
-                three_digits(result.fastest([name]) * 1e6) + "*" * (name in wrong)
+                three_digits(result.seconds(name) * 1e6) + "*" * (name in wrong)
                 for name in ["Bevel", *PEERS]
             )
             print_row(

@@ -64,7 +64,11 @@ void bench_report(bench *b, const char *name, const char *description, resource 
 }
 
 static void bench_ceilings(bench *b) {
-    for (resource kind = 0; kind < RESOURCE_COUNT && bench_wants(b, "ceiling"); kind++) {
+    for (resource kind = 0; kind < RESOURCE_COUNT; kind++) {
+        char name[32];
+        snprintf(name, sizeof name, "ceiling %s", resources[kind].name);
+        if (!bench_wants(b, name))
+            continue;
         double rates[ROUNDS];
         for (int round = 0; round < ROUNDS; round++)
             rates[round] = measure_ceiling(b->context, kind);

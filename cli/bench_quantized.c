@@ -52,7 +52,7 @@ static void bench_linear(bench *b, bool dynamic, int64_t m, int64_t n, int64_t k
              .q = bevel_per_tensor(0.05F, 120)};
     const bevel_quantization weight_q =
         bevel_per_channel(random_floats(f, 1e-4F, 1e-3F, SHAPE(n)), NULL, 0);
-    must(b->context, bevel_linear_create(b->context, random_bytes(f, BEVEL_INT8, SHAPE(n, k)),
+    must(b->context, bevel_linear_create(b->context, random_weights(f, BEVEL_INT8, SHAPE(n, k)),
                                          &weight_q, random_floats(f, -1, 1, SHAPE(n)), &j.linear));
     char description[80];
     snprintf(description, sizeof description, "M %" PRId64 ", N %" PRId64 ", K %" PRId64, m, n, k);

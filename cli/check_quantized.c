@@ -155,12 +155,13 @@ static linear_case draw_linear(trial *t) {
         {13, 70, 1100}, {2, 130, 1100}, {7, 19, 2100}, {203, 67, 35}};
     fixture *f = &t->data;
     linear_case c = {
-        .m = t->index % 20, .n = draw(f, 1, t->index % 3 ? 35 : 135), .k = draw(f, 0, 70)};
-    if (t->index < COUNT(large))
+        .m = t->index / 2 % 20, .n = draw(f, 1, t->index % 3 ? 35 : 135), .k = draw(f, 0, 70)};
+    if (t->index / 2 < COUNT(large))
         c = (linear_case){
-            .m = large[t->index][0], .n = large[t->index][1], .k = large[t->index][2]};
+            .m = large[t->index / 2][0], .n = large[t->index / 2][1], .k = large[t->index / 2][2]};
     describe(t, "M %" PRId64 ", N %" PRId64 ", K %" PRId64, c.m, c.n, c.k);
-    c.weight = draw_codes(f, c.n, c.k);
+    c.weight = t->index % 2 ? draw_codes(f, c.n, c.k)
+                            : random_weights(f, draw_code_type(f), SHAPE(c.n, c.k));
     c.weight_q = draw_quantization(f, c.weight, (int32_t)draw(f, -1, 0));
     if (draw(f, 0, 1)) { /* symmetric, which skips the row sums */
         c.weight_q.zero_points = NULL;

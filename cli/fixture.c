@@ -60,6 +60,18 @@ bevel_tensor *random_bytes(fixture *f, bevel_dtype dtype, int ndim, const int64_
     return tensor;
 }
 
+bevel_tensor *random_weights(fixture *f, bevel_dtype dtype, int ndim, const int64_t *shape) {
+    bevel_tensor *tensor = blank(f, dtype, ndim, shape);
+    for (size_t i = 0, count = byte_count(tensor); i < count; i++) {
+        int64_t sum = 0;
+        for (int term = 0; term < 4; term++)
+            sum += draw(f, -34, 34);
+        sum = sum < -128 ? -128 : sum > 127 ? 127 : sum;
+        ((uint8_t *)tensor->data)[i] = (uint8_t)(dtype.code == BEVEL_CODE_UINT ? sum + 128 : sum);
+    }
+    return tensor;
+}
+
 bevel_tensor *random_floats(fixture *f, float low, float high, int ndim, const int64_t *shape) {
     bevel_tensor *tensor = blank(f, BEVEL_FLOAT32, ndim, shape);
     for (int64_t i = 0, count = element_count(tensor); i < count; i++)

@@ -30,6 +30,8 @@ float draw_float(fixture *f, float low, float high);
 bevel_tensor *blank(fixture *f, bevel_dtype dtype, int ndim, const int64_t *shape);
 bevel_tensor *blank_like(fixture *f, const bevel_tensor *like);
 bevel_tensor *random_bytes(fixture *f, bevel_dtype dtype, int ndim, const int64_t *shape);
+/* Bell-shaped about the middle code, like trained weights, and reaching both ends. */
+bevel_tensor *random_weights(fixture *f, bevel_dtype dtype, int ndim, const int64_t *shape);
 bevel_tensor *random_floats(fixture *f, float low, float high, int ndim, const int64_t *shape);
 
 int64_t element_count(const bevel_tensor *tensor);

@@ -20,6 +20,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(BEVEL_FLAGS_neon_i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
+# These two passes of GCC lengthen the lives of values until a full register tile spills.
+set(BEVEL_KERNEL_FLAGS $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns -fno-tree-pre>)
+
 set(BEVEL_BUILT_TIERS scalar)
 set(BEVEL_BUILT_TIER_BITS 1)
 foreach(tier IN LISTS BEVEL_ALL_TIERS)
@@ -36,16 +39,20 @@ foreach(tier IN LISTS BEVEL_ALL_TIERS)
   endif()
 endforeach()
 
-# bevel_kernels(<table> <source> <tier>... [<source> <tier>...]...)
+# bevel_kernels(<table> <source>... <tier>... [<source>... <tier>...]...)
 #
-# Each source defines `const bv_<table> BV_TIERED(bv_<table>)`, and one of them is for `scalar`.
+# Each group of sources defines `const bv_<table> BV_TIERED(bv_<table>)`, and one is for `scalar`.
 # The generated dispatch/<table>.h has bv_<table>_for(tiers), which returns the best of them.
 function(bevel_kernels table)
   foreach(word IN LISTS ARGN)
     if(word IN_LIST BEVEL_ALL_TIERS)
-      set(source_${word} ${source})
+      set(source_${word} ${sources})
+      set(after_tier ON)
+    elseif(after_tier OR NOT sources)
+      set(sources ${word})
+      set(after_tier OFF)
     else()
-      set(source ${word})
+      list(APPEND sources ${word})
     endif()
   endforeach()
 
@@ -58,7 +65,7 @@ function(bevel_kernels table)
     if(NOT TARGET bevel_${tier})
       add_library(bevel_${tier} OBJECT)
       target_link_libraries(bevel_${tier} PRIVATE bevel_internal)
-      target_compile_options(bevel_${tier} PRIVATE ${BEVEL_FLAGS_${tier}})
+      target_compile_options(bevel_${tier} PRIVATE ${BEVEL_FLAGS_${tier}} ${BEVEL_KERNEL_FLAGS})
       target_compile_definitions(bevel_${tier} PRIVATE BV_TIER=${tier})
       set_property(GLOBAL APPEND PROPERTY BEVEL_OBJECTS $<TARGET_OBJECTS:bevel_${tier}>)
     endif()

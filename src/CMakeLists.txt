@@ -8,7 +8,7 @@ target_compile_definitions(bevel_internal INTERFACE
 add_library(bevel_scalar OBJECT
   core/call.c core/context.c core/copy.c core/cpu.c core/os.c core/parallel.c core/pool.c
   core/scratch.c core/view.c
-  gemm/gemm.c gemm/pack.c
+  gemm/gemm.c gemm/int8_weights.c gemm/pack.c gemm/pairing.c
   quantized/choose.c quantized/linear.c quantized/linear_weights.c quantized/parameters.c
   quantized/quantize.c)
 target_link_libraries(bevel_scalar PRIVATE bevel_internal)
@@ -20,7 +20,7 @@ bevel_kernels(copy_kernels
   core/copy_kernels.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(int8_gemm
   gemm/int8_reference.c scalar
-  gemm/int8_madd.c avx2 avx512
+  gemm/int8_madd.c gemm/int8_paired.c avx2 avx512
   gemm/int8_vnni.c avx_vnni avx512_vnni
   gemm/int8_neon.c neon neon_dot
   gemm/int8_i8mm.c neon_i8mm)

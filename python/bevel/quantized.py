@@ -6,8 +6,6 @@ processor and with any number of threads.
 
 from typing import Any, overload
 
-import numpy as np
-
 from bevel import _native
 from bevel._arrays import Array, DType, dtype_name
 
@@ -53,12 +51,15 @@ class QTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(np.shape(self.values))
+        return self._describe()[0]
 
     @property
     def dtype(self) -> str:
         """``"uint8"`` or ``"int8"``."""
-        return str(dtype_name(self.values.dtype))
+        return "int8" if self._describe()[1] else "uint8"
+
+    def _describe(self) -> tuple[tuple[int, ...], bool]:
+        return _native.check_quantization(self.values, 1.0, 0, None)
 
     def dequantize(self, dtype: DType | None = None, *, out: Array | None = None) -> Array:
         """The values that the codes stand for, as float32 unless ``dtype`` or ``out`` differ."""

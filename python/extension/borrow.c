@@ -201,7 +201,7 @@ void give_back(borrowed *array) {
         array->exchanged->deleter(array->exchanged);
 }
 
-static PyObject *shape_tuple(int ndim, const int64_t *shape) {
+PyObject *shape_tuple(int ndim, const int64_t *shape) {
     PyObject *tuple = PyTuple_New(ndim);
     for (int d = 0; d < ndim && tuple; d++) {
         PyObject *size = PyLong_FromLongLong(shape[d]);

@@ -35,6 +35,7 @@ bool borrow_setup(void);
 /* Whether or not it succeeds, give_back must follow. */
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable);
 void give_back(borrowed *array);
+PyObject *shape_tuple(int ndim, const int64_t *shape);
 /* A new array for a result: a torch tensor for KIND_TORCH, and NumPy's otherwise. */
 PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype dtype);
 /* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */

@@ -46,6 +46,7 @@ static const bevel_tensor *typed_output(call *c, PyObject *dtype_name, PyObject 
     return tensor;
 }
 
+/* Returns what it has found out, since a DLPack producer need not have a shape or a dtype. */
 static PyObject *check_quantization(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 4))
@@ -53,6 +54,10 @@ static PyObject *check_quantization(PyObject *module, PyObject *const *args, Py_
     const bevel_tensor *values = call_input(&c, args[0], "values");
     const bevel_quantization q = read_quantization(&c, args + 1);
     CALL_QUERY(&c, bevel_check_quantization(c.context, values, &q));
+    if (!c.failed) {
+        call_add_result(&c, shape_tuple(values->ndim, values->shape));
+        call_add_result(&c, PyBool_FromLong(values->dtype.code == BEVEL_CODE_INT));
+    }
     return call_finish(&c);
 }
 

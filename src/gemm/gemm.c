@@ -20,7 +20,7 @@ typedef struct worker_state {
 
 typedef struct plan {
     const bv_gemm *gemm;
-    void (*multiply)(const bv_gemm_strip *strip);
+
     int64_t padded_depth, block_depth, block_rows, a_stride;
     int64_t strips, column_parts;
     worker_state **workers;
@@ -42,7 +42,7 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
     const bv_gemm_kernel *kernel = gemm->kernel;
     const int64_t column = index * kernel->tile_columns;
     const int64_t b_stride = (int64_t)kernel->tile_columns * kernel->b_size;
-    const char *b = (const char *)gemm->packed_b + index * p->padded_depth * b_stride;
+    const char *b = (const char *)gemm->packed_b + index * gemm->strip_bytes;
     bv_gemm_strip strip = {.rows = state->block.rows,
                            .columns = bv_min(kernel->tile_columns, gemm->columns - column),
                            .a_stride = p->a_stride,
@@ -53,7 +53,7 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
         strip.a = state->a + k * kernel->a_size;
         strip.b = b + k * b_stride;
         strip.accumulate = k > 0;
-        p->multiply(&strip);
+        kernel->multiply(&strip);
     } while ((k += p->block_depth) < p->padded_depth);
     gemm->sink(gemm->job, &state->block, column, strip.columns, strip.c);
 }
@@ -96,14 +96,16 @@ bevel_status bv_gemm_run(bevel_context *context, const bv_gemm *gemm) {
     if (gemm->rows == 0 || gemm->columns == 0)
         return BEVEL_OK;
     const bv_gemm_kernel *kernel = gemm->kernel;
-    const bool few = bv_gemm_has_few_rows(kernel, gemm->rows);
+
     plan p = {.gemm = gemm,
-              .multiply = few ? kernel->multiply_few : kernel->multiply,
+
               .padded_depth = bv_round_up(gemm->depth, kernel->k_step),
               .strips = bv_ceil_div(gemm->columns, kernel->tile_columns)};
-    const bool one_tile = few && gemm->rows <= kernel->tile_rows; /* then B is read just once */
-    p.block_depth =
-        bv_even_block(p.padded_depth, one_tile ? INT64_MAX : kernel->block_depth, kernel->k_step);
+    /* Very few rows are a single tile. It reads each weight once, so nothing is gained by keeping
+     * B in cache: it runs the whole depth in registers while the workers share out the columns. */
+    const bool whole_depth = gemm->rows <= kernel->tile_rows || kernel->block_depth == 0;
+    p.block_depth = bv_even_block(p.padded_depth, whole_depth ? INT64_MAX : kernel->block_depth,
+                                  kernel->k_step);
     /* An odd number of cache lines, or the rows of a tile could share one set of the cache. */
     p.a_stride = (bv_ceil_div(p.padded_depth * kernel->a_size, BV_CACHE_LINE) | 1) * BV_CACHE_LINE;
 

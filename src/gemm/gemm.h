@@ -17,6 +17,7 @@ typedef struct bv_gemm {
     const bv_gemm_kernel *kernel;
     int64_t rows, columns, depth;
     const void *packed_b;
+    int64_t strip_bytes;
     int64_t row_note_size, workspace_size;
     /* Writes the block's rows of A. The driver pads them with zeros to a multiple of k_step. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);
@@ -28,19 +29,9 @@ typedef struct bv_gemm {
 
 bevel_status bv_gemm_run(bevel_context *context, const bv_gemm *gemm);
 
-static inline bool bv_gemm_has_few_rows(const bv_gemm_kernel *kernel, int64_t rows) {
-    return rows <= kernel->few_rows;
-}
-
 static inline int64_t bv_gemm_strip_bytes(const bv_gemm_kernel *kernel, int64_t depth) {
     return bv_product(bv_round_up(depth, kernel->k_step),
                       (int64_t)kernel->tile_columns * kernel->b_size);
-}
-
-static inline int64_t bv_gemm_packed_bytes(const bv_gemm_kernel *kernel, int64_t columns,
-                                           int64_t depth) {
-    return bv_product(bv_ceil_div(columns, kernel->tile_columns),
-                      bv_gemm_strip_bytes(kernel, depth));
 }
 
 /* Between packed B and `weights`, a dense [columns][depth] matrix. */

@@ -55,8 +55,7 @@ static void multiply(const bv_gemm_strip *strip) {
 
 const bv_int8_gemm BV_TIERED(bv_int8_gemm) = {
     .kernel = {.multiply = multiply,
-               .multiply_few = multiply,
-               .few_rows = 2 * ROW_PAIRS,
+
                .tile_rows = 2 * ROW_PAIRS,
                .tile_columns = TILE_COLUMNS,
                .k_group = K_GROUP,

@@ -17,8 +17,7 @@ static void multiply(const bv_gemm_strip *strip) {
 
 const bv_int8_gemm bv_int8_gemm_scalar = {
     .kernel = {.multiply = multiply,
-               .multiply_few = multiply,
-               .few_rows = 1,
+
                .tile_rows = 1,
                .tile_columns = COLUMNS,
                .k_group = 1,

@@ -19,13 +19,9 @@ typedef struct bv_gemm_strip {
 
 typedef struct bv_gemm_kernel {
     void (*multiply)(const bv_gemm_strip *strip);
-    /* For products of at most `few_rows` rows, which reuse B too little to repay any preparing of
-     * it. Takes any depth. */
-    void (*multiply_few)(const bv_gemm_strip *strip);
-    int few_rows;
     int tile_rows, tile_columns;
     int k_group, k_step;
-    int block_depth;            /* the most that `multiply` takes: a strip that deep stays in L1 */
+    int block_depth;            /* a strip this deep stays in L1; 0 if strips cannot be cut */
     int a_size, b_size, c_size; /* bytes per element */
 } bv_gemm_kernel;
 
@@ -33,9 +29,8 @@ typedef struct bv_gemm_kernel {
 typedef struct bv_int8_gemm {
     bv_gemm_kernel kernel;
     bool signed_a; /* A holds int8 instead of uint8 */
-    /* Where A is wider than a byte: converts `depth` codes. It returns what `multiply`, though not
-     * `multiply_few`, adds to every sum of this row. */
-    uint32_t (*widen_row)(const uint8_t *codes, int64_t depth, void *row);
+    void (*widen_row)(const uint8_t *codes, int64_t depth, void *row); /* if A holds int16 */
+    const struct bv_int8_gemm *paired; /* a faster kernel for weights that pair up: see pairing.h */
 } bv_int8_gemm;
 
 #endif

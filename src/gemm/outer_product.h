@@ -28,7 +28,6 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
     }
     const char *b = strip->b;
     const int64_t a_bytes = strip->depth * A_SIZE;
-#pragma GCC unroll 2
     for (int64_t at = 0; at < a_bytes; at += K_GROUP * A_SIZE, b += TILE_VECTORS * B_VECTOR_BYTES) {
         vu8 weights[TILE_VECTORS];
         BV_UNROLL
@@ -83,9 +82,9 @@ static void outer_product(const bv_gemm_strip *strip) {
 /* The fields of a bv_gemm_kernel that follow from the tile. */
 #define OUTER_PRODUCT_KERNEL(depth)                                                                \
     {                                                                                              \
-        .multiply = outer_product, .multiply_few = outer_product, .few_rows = TILE_ROWS,           \
-        .tile_rows = TILE_ROWS, .tile_columns = TILE_COLUMNS, .k_group = K_GROUP,                  \
-        .k_step = K_GROUP, .block_depth = (depth), .a_size = A_SIZE, .b_size = B_SIZE, .c_size = 4 \
+        .multiply = outer_product, .tile_rows = TILE_ROWS, .tile_columns = TILE_COLUMNS,           \
+        .k_group = K_GROUP, .k_step = K_GROUP, .block_depth = (depth), .a_size = A_SIZE,           \
+        .b_size = B_SIZE, .c_size = 4                                                              \
     }
 
 #endif

@@ -131,7 +131,7 @@ static uint32_t sum_codes(const uint8_t *codes, int64_t count, uint8_t flip) {
 
 BV_INLINE vi32 true_sums(const bv_column_terms *columns, const bv_row_terms *row,
                          const uint32_t *raw, int64_t column) {
-    vu32 sums = vu32_load(raw) - row->zero_point * vu32_load(columns->sums + column) - row->excess;
+    vu32 sums = vu32_load(raw) - row->zero_point * vu32_load(columns->sums + column);
     if (columns->zero_points)
         sums -= vu32_load(columns->zero_points + column) * row->centred_sum;
     return (vi32)sums;

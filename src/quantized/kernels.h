@@ -25,13 +25,12 @@ typedef struct bv_range {
 } bv_range;
 
 /* What turns the raw sums of a matrix kernel into those of a layer:
- *     sum = raw - row.zero_point * column_sum - column_zero_point * row.centred_sum - row.excess
+ *     sum = raw - row.zero_point * column_sum - column_zero_point * row.centred_sum
  * with zero points as the kernel sees them, modulo 2^32. */
 typedef struct bv_row_terms {
     float scale;
     uint32_t zero_point;
     uint32_t centred_sum; /* of code - zero point over the row */
-    uint32_t excess;      /* see bv_int8_gemm */
 } bv_row_terms;
 
 /* Each array is padded to whole strips. */

@@ -13,7 +13,7 @@ typedef struct linear_job {
     const uint8_t *codes; /* static input, */
     uint8_t flip;
     bv_choice choice; /* with these parameters */
-    bool few_rows;
+
     bv_output_stage stage;
 } linear_job;
 
@@ -33,12 +33,12 @@ static void load_rows(const void *argument, const bv_gemm_block *block, char *a,
     const bevel_linear *linear = job->linear;
     const bv_quantized_kernels *kernels = linear->kernels;
     const int64_t depth = linear->in_features;
-    const uint8_t kernel_flip = linear->gemm->signed_a ? 0x80 : 0;
+    const uint8_t kernel_flip = linear->weights.gemm->signed_a ? 0x80 : 0;
     bv_row_terms *terms = block->row_notes;
 
     for (int64_t r = 0; r < block->rows; r++, a += a_stride) {
         const int64_t at = (block->row + r) * depth;
-        uint8_t *codes = linear->gemm->widen_row ? block->workspace : (uint8_t *)a;
+        uint8_t *codes = linear->weights.gemm->widen_row ? block->workspace : (uint8_t *)a;
         bv_choice choice = job->choice;
         if (job->floats)
             choice = quantize_row(kernels, job->floats + at, depth, kernel_flip, codes);
@@ -50,10 +50,8 @@ static void load_rows(const void *argument, const bv_gemm_block *block, char *a,
         if (linear->columns.zero_points)
             terms[r].centred_sum =
                 kernels->sum_codes(codes, depth, kernel_flip) - (uint32_t)depth * choice.zero_point;
-        if (linear->gemm->widen_row) {
-            const uint32_t excess = linear->gemm->widen_row(codes, depth, a);
-            terms[r].excess = job->few_rows ? 0 : excess;
-        }
+        if (linear->weights.gemm->widen_row)
+            linear->weights.gemm->widen_row(codes, depth, a);
     }
 }
 
@@ -61,7 +59,7 @@ static void finish_strip(const void *argument, const bv_gemm_block *block, int64
                          int64_t columns, const void *c) {
     const linear_job *job = argument;
     const bv_raw_sums raw = {.sums = c,
-                             .stride = job->linear->gemm->kernel.tile_columns,
+                             .stride = job->linear->weights.gemm->kernel.tile_columns,
                              .row = block->row,
                              .rows = block->rows,
                              .column = column,
@@ -121,17 +119,18 @@ static bevel_status run(bevel_context *context, linear_job *job, const bevel_lin
     job->stage.out_stride = linear->out_features;
     BV_TRY(bv_write(context, out, job->stage.type, &job->stage.out));
 
-    const bv_gemm gemm = {.kernel = &linear->gemm->kernel,
+    const bv_gemm gemm = {.kernel = &linear->weights.gemm->kernel,
                           .rows = out->count / bv_max(linear->out_features, 1),
                           .columns = linear->out_features,
                           .depth = linear->in_features,
                           .packed_b = linear->packed,
+                          .strip_bytes = linear->weights.strip_bytes,
                           .row_note_size = sizeof(bv_row_terms),
                           .workspace_size = linear->in_features,
                           .source = load_rows,
                           .sink = finish_strip,
                           .job = job};
-    job->few_rows = bv_gemm_has_few_rows(gemm.kernel, gemm.rows);
+
     BV_TRY(bv_gemm_run(context, &gemm));
     return bv_call_end(context);
 }

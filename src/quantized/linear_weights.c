@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "core/context.h"
-#include "dispatch/int8_gemm.h"
+
 #include "dispatch/quantized_kernels.h"
 #include "quantized/linear.h"
 #include "quantized/parameters.h"
@@ -73,28 +73,30 @@ bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *wei
     BV_TRY(bv_read(context, &view, view.type, &codes));
     BV_TRY(check_sums_fit(context, &view, codes, &parameters));
 
-    const bevel_linear header = {.allocator = context->allocator,
-                                 .gemm = bv_int8_gemm_for(context->tiers),
-                                 .kernels = bv_quantized_kernels_for(context->tiers),
-                                 .out_features = view.shape[0],
-                                 .in_features = view.shape[1],
-                                 .weight_type = view.type};
+    bevel_linear header = {.allocator = context->allocator,
+
+                           .kernels = bv_quantized_kernels_for(context->tiers),
+                           .out_features = view.shape[0],
+                           .in_features = view.shape[1],
+                           .weight_type = view.type};
     if (view.type == BV_U8) {
         uint8_t *flipped;
         BV_TRY(bv_scratch_take(context, view.count, 1, &flipped));
         header.kernels->flip_codes(codes, view.count, 0x80, flipped);
         codes = flipped;
     }
-    const bv_gemm_kernel *kernel = &header.gemm->kernel;
-    const int64_t packed_bytes = bv_round_up(
-        bv_min(bv_gemm_packed_bytes(kernel, view.shape[0], view.shape[1]), BV_MAX_BYTES),
-        BV_CACHE_LINE);
-    const int64_t padded = bv_round_up(view.shape[0], kernel->tile_columns);
+    header.weights =
+        bv_int8_choose_layout(context, view.shape[0], view.shape[1], (const int8_t *)codes);
+    const int64_t width = header.weights.gemm->kernel.tile_columns;
+    const int64_t padded = bv_round_up(view.shape[0], width);
+    const int64_t packed_bytes =
+        bv_round_up(bv_min(bv_product(padded / width, header.weights.strip_bytes), BV_MAX_BYTES),
+                    BV_CACHE_LINE);
     const int64_t term_bytes = 4 * padded * (int64_t)sizeof(float);
     bevel_linear *linear;
     BV_TRY(bv_allocate(context, (int64_t)sizeof header + packed_bytes + term_bytes, &linear));
     *linear = header;
-    bv_gemm_pack(context, kernel, view.shape[0], view.shape[1], codes, linear->packed);
+    bv_int8_pack(context, &linear->weights, (const int8_t *)codes, linear->packed);
     memset(linear->packed + packed_bytes, 0, term_bytes);
     fill_column_terms(linear, codes, &parameters, bias_values, linear->packed + packed_bytes,
                       padded);
@@ -131,7 +133,7 @@ bevel_status bevel_linear_unpack(bevel_context *context, const bevel_linear *lin
     BV_TRY(open_output(context, bias, "bias", BV_F32, 1, shape, &bias_values));
 
     const uint8_t flip = linear->weight_type == BV_U8 ? 0x80 : 0;
-    bv_gemm_unpack(&linear->gemm->kernel, shape[0], shape[1], linear->packed, codes);
+    bv_int8_unpack(&linear->weights, linear->packed, (int8_t *)codes);
     linear->kernels->flip_codes(codes, shape[0] * shape[1], flip, codes);
     const bv_column_terms *columns = &linear->columns;
     for (int64_t n = 0; n < shape[0]; n++) {

@@ -59,7 +59,7 @@ static void finish_one(const bv_output_stage *stage, uint32_t raw, const bv_row_
     const bv_column_terms *columns = &stage->columns;
     const uint32_t weight_zero_point = columns->zero_points ? columns->zero_points[column] : 0;
     const int32_t sum = (int32_t)(raw - row->zero_point * columns->sums[column] -
-                                  weight_zero_point * row->centred_sum - row->excess);
+                                  weight_zero_point * row->centred_sum);
     if (stage->type == BV_I32) {
         ((int32_t *)stage->out)[at] = stage->relu && sum < 0 ? 0 : sum;
         return;

@@ -79,6 +79,16 @@ BV_INLINE vi16 vi16_load_u8(const void *from) {
     return (vi16)_mm256_cvtepu8_epi16(_mm_loadu_si128(from));
 }
 
+/* Sixteen bytes from memory, in each 128 bits. */
+BV_INLINE vu8 vu8_broadcast_16(const void *from) {
+    return (vu8)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+}
+
+/* bytes[indices], within each 128 bits. */
+BV_INLINE vu8 vu8_shuffle_16(vu8 bytes, vu8 indices) {
+    return (vu8)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)indices);
+}
+
 /* In each lane, the sum of its two 16-bit products. */
 BV_INLINE vu32 vi16_dot(vi16 a, vi16 b) { return (vu32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 

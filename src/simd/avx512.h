@@ -67,6 +67,14 @@ BV_INLINE vi16 vi16_load_u8(const void *from) {
     return (vi16)_mm512_cvtepu8_epi16(_mm256_loadu_si256(from));
 }
 
+BV_INLINE vu8 vu8_broadcast_16(const void *from) {
+    return (vu8)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
+}
+
+BV_INLINE vu8 vu8_shuffle_16(vu8 bytes, vu8 indices) {
+    return (vu8)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)indices);
+}
+
 BV_INLINE vu32 vi16_dot(vi16 a, vi16 b) { return (vu32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 #endif

@@ -1,0 +1,20 @@
+/* Packed int8 weights, in the layout of the fastest kernel that is exact for them. */
+#ifndef BEVEL_GEMM_INT8_WEIGHTS_H
+#define BEVEL_GEMM_INT8_WEIGHTS_H
+
+#include "gemm/gemm.h"
+
+typedef struct bv_int8_layout {
+    const bv_int8_gemm *gemm;
+    bool paired;
+    int64_t columns, depth, strip_bytes;
+} bv_int8_layout;
+
+/* `weights` is dense [columns][depth] throughout. `packed` has `strip_bytes` for each strip. */
+bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t columns, int64_t depth,
+                                     const int8_t *weights);
+void bv_int8_pack(bevel_context *context, const bv_int8_layout *layout, const int8_t *weights,
+                  void *packed);
+void bv_int8_unpack(const bv_int8_layout *layout, const void *packed, int8_t *weights);
+
+#endif

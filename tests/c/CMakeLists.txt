@@ -1,0 +1,11 @@
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+
+foreach(name context tensors threads quantized)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE
+    bevel_static bevel_internal ${CMOCKA_LIBRARY} Threads::Threads m)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+
+add_test(NAME check COMMAND bevel_cli check --threads 3)
+add_test(NAME demo COMMAND demo)

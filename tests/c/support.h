@@ -1,0 +1,51 @@
+#ifndef BEVEL_TESTS_SUPPORT_H
+#define BEVEL_TESTS_SUPPORT_H
+
+/* cmocka.h needs these first. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <string.h>
+
+#include "bevel/bevel.h"
+
+/* A pointer to a dense view of `data`, with the sizes listed. */
+#define TENSOR(data, dtype, ...)                                                                   \
+    ((bevel_tensor[]){bevel_dense(data, dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), \
+                                  (int64_t[]){__VA_ARGS__})})
+#define PER_TENSOR(scale, zero_point) ((bevel_quantization[]){bevel_per_tensor(scale, zero_point)})
+
+#define assert_ok(call) assert_int_equal(call, BEVEL_OK)
+
+/* The call gives `status`, and a message that holds `words`. */
+#define assert_refused(context, call, status, words)                                               \
+    do {                                                                                           \
+        assert_int_equal(call, status);                                                            \
+        if (!strstr(bevel_context_message(context), words))                                        \
+            fail_msg("'%s' does not hold '%s'", bevel_context_message(context), words);            \
+    } while (0)
+
+static inline bevel_context *new_context(const char *isa, int32_t threads) {
+    bevel_context_options options = bevel_context_defaults();
+    options.isa = isa;
+    options.threads = threads;
+    bevel_context *context = NULL;
+    assert_ok(bevel_context_create(&options, &context));
+    return context;
+}
+
+/* Give a group's tests a context as their state. */
+static inline int open_group(void **state) {
+    *state = new_context(NULL, 2);
+    return 0;
+}
+
+static inline int close_group(void **state) {
+    bevel_context_destroy(*state);
+    return 0;
+}
+
+#endif

@@ -1,0 +1,196 @@
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core/cpu.h"
+#include "core/os.h"
+#include "support.h"
+
+static int clear_environment(void **state) {
+    return unsetenv("BEVEL_ISA") | unsetenv("BEVEL_NUM_THREADS");
+}
+
+static void caps_only_take_features_away(void **state) {
+    bevel_context *full = new_context(NULL, 1);
+    for (int32_t cap = 0; bevel_isa_name(cap); cap++) {
+        bevel_context *capped = new_context(bevel_isa_name(cap), 1);
+        assert_true(bevel_context_has_isa(capped, "scalar"));
+        for (int32_t i = 0; bevel_isa_name(i); i++)
+            assert_true(bevel_context_has_isa(capped, bevel_isa_name(i)) <=
+                        bevel_context_has_isa(full, bevel_isa_name(i)));
+        if (bevel_context_has_isa(full, bevel_isa_name(cap)))
+            assert_string_equal(bevel_context_isa(capped), bevel_isa_name(cap));
+        bevel_context_destroy(capped);
+    }
+    assert_false(bevel_context_has_isa(full, "pentium"));
+
+    setenv("BEVEL_ISA", " Scalar\r\n", 1);
+    bevel_context *lowest = new_context(bevel_context_isa(full), 1);
+    assert_string_equal(bevel_context_isa(lowest), "scalar");
+    bevel_context_destroy(lowest);
+    bevel_context_destroy(full);
+}
+
+static void a_tier_is_a_set_of_features(void **state) {
+    assert_int_equal(bv_tiers_within(1U << BV_TIER_AVX512_VNNI),
+                     1U << BV_TIER_SCALAR | 1U << BV_TIER_AVX2 | 1U << BV_TIER_AVX512 |
+                         1U << BV_TIER_AVX512_VNNI);
+    assert_false(bv_tiers_within(1U << BV_TIER_AVX512_BF16) & 1U << BV_TIER_AVX512_VBMI);
+}
+
+static void bad_settings_are_named(void **state) {
+    bevel_context *context;
+    bevel_context_options options = bevel_context_defaults();
+    options.isa = "avx2,sse9";
+    assert_refused(NULL, bevel_context_create(&options, &context), BEVEL_ERROR_VALUE,
+                   "'sse9'; the tiers are scalar, avx2,");
+    assert_null(context);
+    options = bevel_context_defaults();
+    options.threads = -1;
+    assert_refused(NULL, bevel_context_create(&options, &context), BEVEL_ERROR_VALUE,
+                   "threads is -1");
+    options.size += 8;
+    assert_refused(NULL, bevel_context_create(&options, &context), BEVEL_ERROR_VALUE,
+                   "options.size");
+    setenv("BEVEL_NUM_THREADS", "2x", 1);
+    assert_refused(NULL, bevel_context_create(NULL, &context), BEVEL_ERROR_VALUE,
+                   "BEVEL_NUM_THREADS is '2x'");
+    setenv("BEVEL_ISA", "avx", 1);
+    assert_refused(NULL, bevel_context_create(NULL, &context), BEVEL_ERROR_VALUE, "BEVEL_ISA");
+    assert_refused(NULL, bevel_quantize(NULL, NULL, NULL, NULL), BEVEL_ERROR_VALUE,
+                   "context is NULL");
+}
+
+static void an_older_option_struct_gets_the_later_defaults(void **state) {
+    setenv("BEVEL_NUM_THREADS", "5", 1);
+    bevel_context_options options = {.size = offsetof(bevel_context_options, threads),
+                                     .threads = -7};
+    bevel_context *context;
+    assert_ok(bevel_context_create(&options, &context));
+    assert_int_equal(bevel_context_threads(context), 5);
+    bevel_context_destroy(context);
+}
+
+static void the_default_thread_count_follows_affinity(void **state) {
+    cpu_set_t all, one;
+    assert_int_equal(sched_getaffinity(0, sizeof all, &all), 0);
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
+    bevel_context *context = new_context(NULL, 0);
+    assert_int_equal(sched_setaffinity(0, sizeof all, &all), 0);
+    assert_int_equal(bevel_context_threads(context), 1);
+    bevel_context_destroy(context);
+}
+
+static void write_file(const char *path, const char *text) {
+    FILE *file = fopen(path, "w");
+    assert_non_null(file);
+    fputs(text, file);
+    fclose(file);
+}
+
+static void the_tightest_cgroup_quota_counts(void **state) {
+    const char *folders[] = {"groups", "groups/pod", "groups/pod/job", "groups/cpu,cpuacct"};
+    for (int i = 0; i < 4; i++)
+        mkdir(folders[i], 0700);
+    write_file("groups/pod/cpu.max", "250000 100000\n");
+    write_file("groups/pod/job/cpu.max", "max 100000\n");
+    write_file("groups/member", "0::/pod/job\n");
+    assert_int_equal(bv_os_cgroup_cpus("groups/member", "groups"), 3);
+    write_file("groups/member", "0::/\n");
+    assert_int_equal(bv_os_cgroup_cpus("groups/member", "groups"), INT_MAX);
+
+    write_file("groups/cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
+    write_file("groups/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+    write_file("groups/member", "5:memory:/x\n4:cpu,cpuacct:/docker/hidden\n");
+    assert_int_equal(bv_os_cgroup_cpus("groups/member", "groups"), 2);
+}
+
+typedef struct budget {
+    int left, live;
+} budget;
+
+static void *allocate_from(void *user, size_t bytes) {
+    budget *b = user;
+    if (b->left-- == 0)
+        return NULL;
+    b->live++;
+    return aligned_alloc(64, (bytes + 63) / 64 * 64);
+}
+
+static void release_to(void *user, void *memory) {
+    ((budget *)user)->live--;
+    free(memory);
+}
+
+static bevel_status run_a_layer(bevel_context *context) {
+    static uint8_t weight[300 * 300];
+    static double x[200 * 300], y[200 * 300];
+    bevel_linear *linear;
+    bevel_status status = bevel_linear_create(context, TENSOR(weight, BEVEL_UINT8, 300, 300),
+                                              PER_TENSOR(1, 0), NULL, &linear);
+    if (status == BEVEL_OK)
+        status = bevel_linear_dynamic(context, linear, TENSOR(x, BEVEL_FLOAT64, 200, 300), NULL,
+                                      TENSOR(y, BEVEL_FLOAT64, 200, 300));
+    bevel_linear_destroy(linear);
+    return status;
+}
+
+static void each_allocation_may_fail(void **state) {
+    int failures = 0;
+    for (bool failed = true; failed; failures += failed) {
+        budget b = {.left = failures};
+        bevel_context_options options = bevel_context_defaults();
+        options.allocator = &(bevel_allocator){allocate_from, release_to, &b};
+        bevel_context *context;
+        bevel_status status = bevel_context_create(&options, &context);
+        if (status == BEVEL_OK)
+            status = run_a_layer(context);
+        failed = b.left < 0;
+        assert_int_equal(status, failed ? BEVEL_ERROR_MEMORY : BEVEL_OK);
+        b.left = INT_MAX;
+        if (context)
+            assert_ok(run_a_layer(context));
+        bevel_context_destroy(context);
+        assert_int_equal(b.live, 0);
+    }
+    assert_true(failures > 4);
+}
+
+static void a_warm_call_allocates_nothing(void **state) {
+    static double x[100000];
+    static uint8_t codes[100000];
+    budget b = {.left = 1000};
+    bevel_context_options options = bevel_context_defaults();
+    options.allocator = &(bevel_allocator){allocate_from, release_to, &b};
+    bevel_context *context;
+    assert_ok(bevel_context_create(&options, &context));
+    for (int call = 0; call < 4; call++) {
+        if (call == 2)
+            b.left = 0;
+        assert_ok(bevel_quantize(context, TENSOR(x, BEVEL_FLOAT64, 100000), PER_TENSOR(1, 0),
+                                 TENSOR(codes, BEVEL_UINT8, 100000)));
+    }
+    const int live = b.live;
+    bevel_context_trim(context);
+    assert_int_equal(b.live, live - 1);
+    bevel_context_destroy(context);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup(caps_only_take_features_away, clear_environment),
+        cmocka_unit_test(a_tier_is_a_set_of_features),
+        cmocka_unit_test_setup(bad_settings_are_named, clear_environment),
+        cmocka_unit_test_setup(an_older_option_struct_gets_the_later_defaults, clear_environment),
+        cmocka_unit_test_setup(the_default_thread_count_follows_affinity, clear_environment),
+        cmocka_unit_test(the_tightest_cgroup_quota_counts),
+        cmocka_unit_test(each_allocation_may_fail),
+        cmocka_unit_test(a_warm_call_allocates_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

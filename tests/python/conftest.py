@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import bevel
+
+hypothesis.settings.register_profile(
+    "bevel",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    # The tier fixture holds for all the examples of a test, which is what we want.
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.too_slow,
+    ],
+)
+hypothesis.settings.load_profile("bevel")
+
+TIERS = bevel.info()["available_isas"]
+THREADS = bevel.info()["threads"]
+
+
+def pytest_report_header():
+    return f"bevel tiers: {', '.join(TIERS)}; `make test-emulated` runs the others"
+
+
+@pytest.fixture(autouse=True)
+def _restore_settings():
+    yield
+    bevel.set_isa(None)
+    bevel.set_num_threads(THREADS)
+
+
+@pytest.fixture(params=TIERS)
+def tier(request):
+    bevel.set_isa(request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def root():
+    return Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("BEVEL_DATA"):
+        pytest.skip("BEVEL_DATA does not name the folder of public data")
+    return Path(os.environ["BEVEL_DATA"])

@@ -1,0 +1,44 @@
+"""Runs clang-tidy on every C source, once for each set of flags that it is built with."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+GCC_ONLY_FLAGS = ["-fno-schedule-insns", "-fno-tree-pre"]
+
+
+def commands(build: str) -> list[dict[str, str]]:
+    return list(json.loads((ROOT / build / "compile_commands.json").read_text()))
+
+
+def tidy(entry: dict[str, str]) -> bool:
+    for flag in GCC_ONLY_FLAGS:
+        entry["command"] = entry["command"].replace(flag, "")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "compile_commands.json").write_text(json.dumps([entry]))
+        command = ["clang-tidy", "--quiet", "-p", folder, entry["file"]]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr)
+    return result.returncode == 0
+
+
+def main() -> None:
+    entries = commands("build")
+    entries += [entry for entry in commands("build/aarch64") if "BV_TIER=neon" in entry["command"]]
+    entries += [entry for entry in commands("build/python") if "/extension/" in entry["file"]]
+    init = str(ROOT / "tests/emulate/init.c")  # bochs.sh builds it
+    entries.append({"directory": str(ROOT), "file": init, "command": f"cc -c {init!r}"})
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(tidy, entries))
+    print(f"clang-tidy: {results.count(False)} of {len(results)} compilations have findings")
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
