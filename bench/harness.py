@@ -47,7 +47,7 @@ class Result:
         return statistics.median(self.rounds[name]) if name in self.rounds else math.nan
 
     def speedup(self, name: str, peers: Iterable[str]) -> float:
-        """Over the peer that does best. Rounds are compared in pairs, as a machine's pace drifts."""
+        """Over the best peer. Rounds are compared in pairs, since a machine's pace drifts."""
         ratios = [
             statistics.median(map(operator.truediv, self.rounds[peer], self.rounds[name]))
             for peer in peers

@@ -98,7 +98,7 @@ static void *run(void *argument) {
     self->start = seconds_now();
     if (self->loop)
         self->loop();
-    else /* the C library's search reads as fast as any loop of ours */
+    else if (self->memory) /* the C library's search reads as fast as any loop of ours */
         self->found = memchr(self->memory, 0, self->bytes) != NULL;
     self->end = seconds_now();
     return NULL;

@@ -23,7 +23,7 @@ def dtype_name(dtype: DType | None) -> str | None:
     return str(np.dtype(dtype).name)
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> DType:
     if name == "bfloat16":
         import ml_dtypes
 

@@ -12,6 +12,7 @@ from bevel._arrays import Array, DType, dtype_name
 __all__ = ["Linear", "QTensor", "choose_parameters", "quantize"]
 
 _PICKLE_FORMAT = 1
+_allocate = object.__new__
 
 
 def _check_format(version: int, what: str) -> None:
@@ -83,7 +84,7 @@ class QTensor:
 
 def _checked_qtensor(values: Array, scale: Any, zero_point: Any, axis: int | None) -> QTensor:
     """A QTensor of parts that an operator has just accepted."""
-    result = object.__new__(QTensor)
+    result: QTensor = _allocate(QTensor)
     result.values = values
     result.scale = scale
     result.zero_point = zero_point

@@ -51,6 +51,7 @@ typedef union tile_buffer {
     double f64[TILE_ELEMENTS];
 } tile_buffer;
 
+// NOLINTBEGIN(clang-analyzer-core.uninitialized.Assign): it cannot see that move_tile fills `from`
 static void convert(const copy_job *job, const tile_buffer *from, int64_t count, tile_buffer *to) {
     const bv_type source = job->from->type, target = job->to->type;
     if (source & BV_HALVES)
@@ -70,6 +71,7 @@ static void convert(const copy_job *job, const tile_buffer *from, int64_t count,
                          : source == BV_I8  ? from->i8[i]
                                             : from->u8[i];
 }
+// NOLINTEND(clang-analyzer-core.uninitialized.Assign)
 
 static void move_tile(const copy_job *job, const char *from, axis rows, axis columns, char *to,
                       int64_t size) {

@@ -111,7 +111,8 @@ BV_INLINE vf32 vf32_from_bf16(vu16_half bits) { return (vf32)(vu32_from_u16(bits
 /* As bv_to_bf16. */
 BV_INLINE vu16_half vf32_to_bf16(vf32 x) {
     const vu32 bits = (vu32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return vu32_to_u16((vu32)vi32_select(x != x, (vi32)(bits >> 16 | 0x40), (vi32)rounded));
+    const vi32 is_nan = (bits & 0x7fffffff) > 0x7f800000;
+    return vu32_to_u16((vu32)vi32_select(is_nan, (vi32)(bits >> 16 | 0x40), (vi32)rounded));
 }
 
 BV_INLINE uint32_t vu32_sum(vu32 v) {

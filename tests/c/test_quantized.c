@@ -53,7 +53,7 @@ static bool pairs_exactly(bevel_context *context, int8_t even, int8_t odd) {
         x[k] = 255;
     }
     bevel_linear *linear;
-    int32_t sum;
+    int32_t sum = 0;
     assert_ok(bevel_linear_create(context, TENSOR(weight, BEVEL_INT8, 1, K), PER_TENSOR(1, 0), NULL,
                                   &linear));
     assert_ok(bevel_linear_static(context, linear, TENSOR(x, BEVEL_UINT8, K), PER_TENSOR(1, 0),

@@ -1,6 +1,6 @@
 /* Process 1 of the guest that bochs.sh boots. Runs /prog with the NUL-separated
  * arguments in /args, relays its output and reports how it ended. */
-#define _GNU_SOURCE
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier)
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
