@@ -92,11 +92,11 @@ class _Worker:
 
     def ask(self, command: str, argument: Any) -> Any:
         assert self.process.pid is not None
-        os.kill(self.process.pid, signal.SIGCONT)
         try:
+            os.kill(self.process.pid, signal.SIGCONT)
             self.pipe.send((command, argument))
             answer = self.pipe.recv()
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError, ProcessLookupError):
             self.process.join()
             raise RuntimeError(f"crashed with status {self.process.exitcode}") from None
         os.kill(self.process.pid, signal.SIGSTOP)

@@ -1,6 +1,7 @@
 /* The machine's ceilings: loops of nothing but a tier's multiply-add, and a plain read of memory.
  * They are assembly, so that no compiler can shorten them and no flag is needed to build them. */
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -104,6 +105,26 @@ static void *run(void *argument) {
     return NULL;
 }
 
+/* On a processor of its own: a run is over before the scheduler would spread the threads. */
+static bool start(runner *self, int index) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+#ifdef __linux__
+    cpu_set_t allowed, one;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+        int cpu = sched_getcpu();
+        while (index > 0)
+            index -= CPU_ISSET(cpu = (cpu + 1) % CPU_SETSIZE, &allowed) != 0;
+        CPU_ZERO(&one);
+        CPU_SET(cpu, &one);
+        pthread_attr_setaffinity_np(&attributes, sizeof one, &one);
+    }
+#endif
+    const bool started = pthread_create(&self->thread, &attributes, run, self) == 0;
+    pthread_attr_destroy(&attributes);
+    return started;
+}
+
 /* The rate of all the threads together, if each does `work`. */
 static double run_on_threads(int threads, void (*loop)(void), const char *memory, double work) {
     static runner runners[BEVEL_MAX_THREADS];
@@ -112,8 +133,7 @@ static double run_on_threads(int threads, void (*loop)(void), const char *memory
         runners[i] =
             (runner){.loop = loop, .memory = memory ? memory + i * share : NULL, .bytes = share};
     int started = 1;
-    while (started < threads &&
-           pthread_create(&runners[started].thread, NULL, run, &runners[started]) == 0)
+    while (started < threads && start(&runners[started], started))
         started++;
     run(&runners[0]);
     double first_start = runners[0].start, last_end = runners[0].end;
