@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ class Result:
 
     outputs: dict[str, Values] = field(default_factory=dict)
     rounds: dict[str, list[float]] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     def seconds(self, name: str) -> float:
@@ -50,6 +52,8 @@ class Result:
         """Over the best peer. Rounds are compared in pairs, since a machine's pace drifts."""
         ratios = [
             statistics.median(map(operator.truediv, self.rounds[peer], self.rounds[name]))
+            if len(self.rounds[peer]) == len(self.rounds[name])
+            else self.seconds(peer) / self.seconds(name)
             for peer in peers
             if peer in self.rounds
         ]
@@ -67,6 +71,20 @@ def _time_block(run: Callable[[], Any], duration: float) -> float:
     return statistics.median(times[len(times) // 4 :])
 
 
+def _memory(name: str) -> int:
+    """A size from the kernel's account of this process, in bytes."""
+    return int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024
+
+
+def _first_call(prepared: Prepared) -> tuple[Values, float, int]:
+    """Its output, its seconds, and how far it raised the resident memory."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    resident, start = _memory("VmRSS"), time.perf_counter()
+    output = prepared.run()
+    seconds, peak = time.perf_counter() - start, _memory("VmHWM") - resident
+    return prepared.to_numpy(output), seconds, peak
+
+
 def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
     warnings.simplefilter("ignore")
     prepared = None
@@ -74,8 +92,9 @@ def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
         command, argument = pipe.recv()
         try:
             if command == "prepare":
+                prepared = None  # frees the last case first
                 prepared = contender(argument, threads)
-                pipe.send(prepared and prepared.to_numpy(prepared.run()))
+                pipe.send(prepared and _first_call(prepared))
             elif prepared:
                 pipe.send(_time_block(prepared.run, argument))
         except Exception as error:  # a peer's failure is a result
@@ -106,7 +125,10 @@ class _Worker:
 
 
 class Race:
-    """A set of contenders at one thread count. Use it as a context manager."""
+    """A set of contenders at one thread count. Use it as a context manager.
+
+    One that uses up ``seconds_a_case`` gets fewer rounds, and a very slow one just its first call.
+    """
 
     def __init__(
         self,
@@ -114,9 +136,10 @@ class Race:
         threads: int,
         rounds: int = 15,
         block: float = 0.012,
+        seconds_a_case: float = 3,
     ) -> None:
         self._contenders, self._threads = contenders, threads
-        self._rounds, self._block = rounds, block
+        self._rounds, self._block, self._budget = rounds, block, seconds_a_case
         self._workers = {
             name: _Worker(contender, threads) for name, contender in contenders.items()
         }
@@ -140,14 +163,14 @@ class Race:
 
     def run(self, case: Any) -> Result:
         result = Result()
+        blocks: dict[str, list[float]] = {}
         for name in self._workers:
-            if (output := self._ask(name, "prepare", case, result)) is not None:
-                result.outputs[name] = output
-        blocks: dict[str, list[float]] = {name: [] for name in result.outputs}
+            if answer := self._ask(name, "prepare", case, result):
+                result.outputs[name], seconds, result.peak_bytes[name] = answer
+                blocks[name] = [seconds] if seconds > self._budget else []
         for _ in range(self._rounds):
             for name, times in blocks.items():
-                slow_enough = len(times) >= 3 and sum(times) > 3  # seconds
-                if name not in result.failures and not slow_enough:
+                if name not in result.failures and sum(times) < self._budget:
                     times.append(self._ask(name, "time", self._block, result))
         result.rounds = {name: blocks[name] for name in blocks if name not in result.failures}
         for name, reason in result.failures.items():

@@ -43,3 +43,20 @@ def on_onnxruntime(model: bytes, inputs: Mapping[str, Values], threads: int) -> 
     # The compiled session itself, without the checks of its Python wrapper.
     names = [output.name for output in session.get_outputs()]
     return Prepared(lambda: session._sess.run(names, inputs, None)[0])
+
+
+def on_openvino(model: bytes, inputs: Mapping[str, Values], threads: int) -> Prepared:
+    import openvino
+
+    core = openvino.Core()
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    graph = core.read_model(model)
+    for node in graph.get_ops():  # its importer leaves the border rule that ONNX does not have
+        if node.get_type_name() == "DeformableConvolution":
+            node.set_attribute("bilinear_interpolation_pad", True)
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return Prepared(lambda: request.infer(dict(inputs), share_inputs=True, share_outputs=True)[0])

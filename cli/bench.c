@@ -93,6 +93,7 @@ int run_bench(const settings *chosen) {
             continue;
         bench_ceilings(&b);
         bench_quantized(&b);
+        bench_deform(&b);
         bevel_context_destroy(b.context);
     }
     if (chosen->json)

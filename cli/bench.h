@@ -30,6 +30,7 @@ bool bench_wants(const bench *b, const char *name);
 void bench_report(bench *b, const char *name, const char *description, resource kind, double work,
                   bevel_status (*run)(bevel_context *context, const void *job), const void *job);
 
+void bench_deform(bench *b);
 void bench_quantized(bench *b);
 
 #endif

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const check *const families[] = {quantized_checks};
+static const check *const families[] = {quantized_checks, deform_checks};
 
 void describe(trial *t, const char *format, ...) {
     va_list arguments;
@@ -32,6 +32,26 @@ void expect_same(trial *t, const bevel_tensor *actual, const bevel_tensor *expec
         t->failed = true;
         return;
     }
+}
+
+void expect_close(trial *t, const bevel_tensor *actual, const bevel_tensor *expected,
+                  double roundings) {
+    const int bits = actual->dtype.bits;
+    const int64_t count = element_count(expected);
+    double largest = 1;
+    for (int64_t i = 0; i < count; i++)
+        largest = fmax(largest, fabs(value_at(expected, i)));
+    const double bound = roundings * largest *
+                         (bits == 64   ? 0x1p-53
+                          : bits == 32 ? 0x1p-24
+                                       : 0x1p-8);
+    for (int64_t i = 0; i < count; i++)
+        if (!(fabs(value_at(actual, i) - value_at(expected, i)) <= bound)) {
+            printf("  %s: element %lld is %.9g, expected %.9g\n", t->description, (long long)i,
+                   value_at(actual, i), value_at(expected, i));
+            t->failed = true;
+            return;
+        }
 }
 
 static bool passes(const check *which, bevel_context *tier, bevel_context *reference) {

@@ -25,7 +25,11 @@ __attribute__((format(printf, 2, 3))) void describe(trial *t, const char *format
 /* Bit for bit, except that one float32 NaN is as good as another. */
 void expect_same(trial *t, const bevel_tensor *actual, const bevel_tensor *expected);
 
+/* Within that many roundings, in the type of `actual`, of the largest value expected. */
+void expect_close(trial *t, const bevel_tensor *actual, const bevel_tensor *expected,
+                  double roundings);
+
 /* Each list ends with a check without a name. */
-extern const check quantized_checks[];
+extern const check deform_checks[], quantized_checks[];
 
 #endif

@@ -20,6 +20,28 @@ float draw_float(fixture *f, float low, float high) {
     return low + (high - low) * (float)(next_random(f) >> 8) * 0x1p-24F;
 }
 
+double value_at(const bevel_tensor *tensor, int64_t i) {
+    if (tensor->dtype.bits == 64)
+        return ((const double *)tensor->data)[i];
+    float value;
+    const uint32_t bits = tensor->dtype.bits == 32
+                              ? ((const uint32_t *)tensor->data)[i]
+                              : (uint32_t)((const uint16_t *)tensor->data)[i] << 16;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+void set_value(const bevel_tensor *tensor, int64_t i, double value) {
+    uint32_t bits;
+    memcpy(&bits, &(float){(float)value}, sizeof bits);
+    if (tensor->dtype.bits == 64)
+        ((double *)tensor->data)[i] = value;
+    else if (tensor->dtype.bits == 32)
+        ((uint32_t *)tensor->data)[i] = bits;
+    else
+        ((uint16_t *)tensor->data)[i] = (uint16_t)(bits >> 16);
+}
+
 int64_t element_count(const bevel_tensor *tensor) {
     int64_t count = 1;
     for (int d = 0; d < tensor->ndim; d++)

@@ -39,12 +39,27 @@ foreach(tier IN LISTS BEVEL_ALL_TIERS)
   endif()
 endforeach()
 
-# bevel_kernels(<table> <source>... <tier>... [<source>... <tier>...]...)
+# bevel_kernels(<table> [TYPE <type>] [REAL <bits>] <source>... <tier>... [<source>... <tier>...]...)
 #
-# Each group of sources defines `const bv_<table> BV_TIERED(bv_<table>)`, and one is for `scalar`.
-# The generated dispatch/<table>.h has bv_<table>_for(tiers), which returns the best of them.
+# Each group of sources defines `const bv_<table> BV_TIERED(bv_<table>)`.
+# The generated dispatch/<table>.h has bv_<table>_for(tiers), which returns the best of them, or NULL
+# if none runs.
+#
+# TYPE names the table's struct, if that is not bv_<table>. REAL builds sources that are written on
+# core/real.h for floats of that width, and they name their table BV_TIERED(BV_REAL(bv_<stem>)).
 function(bevel_kernels table)
-  foreach(word IN LISTS ARGN)
+  cmake_parse_arguments(arg "" "TYPE;REAL" "" ${ARGN})
+  set(type bv_${table})
+  if(arg_TYPE)
+    set(type bv_${arg_TYPE})
+  endif()
+  foreach(word IN LISTS arg_UNPARSED_ARGUMENTS)
+    if(arg_REAL AND NOT word IN_LIST BEVEL_ALL_TIERS)
+      set(wrapper ${PROJECT_BINARY_DIR}/generated/f${arg_REAL}/${word})
+      file(CONFIGURE OUTPUT ${wrapper} CONTENT
+        "#define BV_REAL_BITS @arg_REAL@\n#include \"@word@\" // NOLINT\n" @ONLY)
+      set(word ${wrapper})
+    endif()
     if(word IN_LIST BEVEL_ALL_TIERS)
       set(source_${word} ${sources})
       set(after_tier ON)
@@ -57,7 +72,10 @@ function(bevel_kernels table)
   endforeach()
 
   set(name bv_${table})
-  set(choices "    return &${name}_scalar;\n")
+  set(choices "    return NULL;\n")
+  if(source_scalar)
+    set(choices "    return &${name}_scalar;\n")
+  endif()
   foreach(tier IN LISTS BEVEL_BUILT_TIERS)
     if(NOT source_${tier})
       continue()
@@ -70,7 +88,7 @@ function(bevel_kernels table)
       set_property(GLOBAL APPEND PROPERTY BEVEL_OBJECTS $<TARGET_OBJECTS:bevel_${tier}>)
     endif()
     target_sources(bevel_${tier} PRIVATE ${source_${tier}})
-    string(APPEND declarations "extern const struct ${name} ${name}_${tier};\n")
+    string(APPEND declarations "extern const struct ${type}  ${name}_${tier};\n")
     if(NOT tier STREQUAL "scalar")
       string(TOUPPER ${tier} upper)
       string(PREPEND choices "    if (tiers >> BV_TIER_${upper} & 1)\n        return &${name}_${tier};\n")
@@ -83,7 +101,7 @@ function(bevel_kernels table)
 #include "core/cpu.h"
 
 @declarations@
-static inline const struct @name@ *bv_@table@_for(bv_tier_set tiers) {
+static inline const struct @type@ *bv_@table@_for(bv_tier_set tiers) {
 @choices@}
 ]] @ONLY)
 endfunction()

@@ -6,8 +6,11 @@ target_compile_definitions(bevel_internal INTERFACE
   $<$<BOOL:${BEVEL_ADDRESS_SANITIZER}>:BV_ADDRESS_SANITIZER>)
 
 add_library(bevel_scalar OBJECT
-  core/call.c core/context.c core/copy.c core/cpu.c core/os.c core/parallel.c core/pool.c
+  core/call.c core/context.c core/copy.c core/copy_matrix.c core/cpu.c core/os.c core/parallel.c core/pool.c
   core/scratch.c core/view.c
+  deform/aggregate.c deform/attention.c deform/backward.c deform/conv.c deform/conv_backward.c
+  deform/conv_forward.c deform/conv_weights.c deform/dcn.c deform/depthwise.c deform/field.c deform/sampler.c
+  deform/window.c
   gemm/gemm.c gemm/int8_weights.c gemm/pack.c gemm/pairing.c
   quantized/choose.c quantized/linear.c quantized/linear_weights.c quantized/parameters.c
   quantized/quantize.c)
@@ -27,6 +30,16 @@ bevel_kernels(int8_gemm
 bevel_kernels(quantized_kernels
   quantized/reference.c scalar
   quantized/kernels.c ${BEVEL_VECTOR_TIERS})
+
+foreach(bits 32 64)
+  bevel_kernels(float_gemm_f${bits} TYPE float_gemm REAL ${bits}
+    gemm/float_reference.c scalar
+    gemm/float.c ${BEVEL_VECTOR_TIERS})
+  bevel_kernels(deform_kernels_f${bits} TYPE deform_kernels REAL ${bits}
+    deform/reference.c scalar
+    deform/kernels.c ${BEVEL_VECTOR_TIERS})
+endforeach()
+bevel_kernels(bfloat16_gemm TYPE float_gemm gemm/bfloat16.c avx512_bf16)
 
 get_property(objects GLOBAL PROPERTY BEVEL_OBJECTS)
 add_library(bevel SHARED ${objects})

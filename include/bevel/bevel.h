@@ -3,6 +3,7 @@
 #define BEVEL_BEVEL_H
 
 #include "bevel/core.h"
+#include "bevel/deform.h"
 #include "bevel/quantized.h"
 
 #endif

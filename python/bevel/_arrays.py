@@ -82,6 +82,14 @@ def _simplify_numpy(given: Array, name: str, writable: bool) -> tuple[object, bo
     return (array.view(np.uint16), True) if is_bfloat16 else (array, False)
 
 
+def sliceable(array: Array) -> Array:
+    """The same memory as something with NumPy's ``shape``, ``reshape`` and indexing."""
+    kind = _kind(type(array))
+    return (
+        array if kind == _TORCH else np.from_dlpack(array) if kind == _OTHER else np.asarray(array)
+    )
+
+
 def empty_torch(shape: tuple[int, ...], dtype: str) -> Array:
     torch = sys.modules["torch"]
     try:

@@ -233,6 +233,17 @@ PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype
     return array;
 }
 
+PyObject *new_channels_last(array_kind kind, const int64_t shape[4], bevel_dtype dtype) {
+    PyObject *memory =
+        new_array(kind, 4, (int64_t[]){shape[0], shape[2], shape[3], shape[1]}, dtype);
+    if (!memory)
+        return NULL;
+    PyObject *array = PyObject_CallMethod(memory, kind == KIND_TORCH ? "permute" : "transpose",
+                                          "iiii", 0, 3, 1, 2);
+    Py_DECREF(memory);
+    return array;
+}
+
 PyObject *convert_like(PyObject *result, PyObject *like) {
     return PyObject_CallMethod(helpers, "convert_like", "NO", result, like);
 }

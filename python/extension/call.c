@@ -45,18 +45,32 @@ void call_add_result(call *c, PyObject *result) {
     add_result(c, result);
 }
 
+/* Steals `result`. */
+static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_new) {
+    c->result_is_new[c->result_count] = is_new;
+    add_result(c, result);
+    const borrowed *array = hold(c, result, "out", true);
+    if (array && !is_new && array->kind == KIND_TORCH)
+        c->failed = !mark_written(result);
+    return array ? &array->tensor : &no_tensor;
+}
+
 const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
                                 bevel_dtype dtype) {
     if (c->failed)
         return &no_tensor;
     const bool is_new = !out || out == Py_None;
-    PyObject *result = is_new ? new_array(c->kind, ndim, shape, dtype) : Py_NewRef(out);
-    c->result_is_new[c->result_count] = is_new;
-    add_result(c, result);
-    const borrowed *array = hold(c, result, "out", true);
-    if (array && !is_new && array->kind == KIND_TORCH)
-        c->failed = !mark_written(out);
-    return array ? &array->tensor : &no_tensor;
+    return add_array_result(c, is_new ? new_array(c->kind, ndim, shape, dtype) : Py_NewRef(out),
+                            is_new);
+}
+
+const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shape[4],
+                                      const bevel_tensor *like) {
+    const bool channels_last = like->ndim == 4 && like->strides && like->strides[1] == 1 &&
+                               like->shape[1] > 1 && like->shape[2] * like->shape[3] > 1;
+    if (c->failed || out != Py_None || !channels_last)
+        return call_output(c, out, 4, shape, like->dtype);
+    return add_array_result(c, new_channels_last(c->kind, shape, like->dtype), true);
 }
 
 /* Python's own message would not say which argument it means. */

@@ -38,6 +38,8 @@ void give_back(borrowed *array);
 PyObject *shape_tuple(int ndim, const int64_t *shape);
 /* A new array for a result: a torch tensor for KIND_TORCH, and NumPy's otherwise. */
 PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype dtype);
+/* A new array of NCHW shape that is channels-last in memory. */
+PyObject *new_channels_last(array_kind kind, const int64_t shape[4], bevel_dtype dtype);
 /* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */
 PyObject *convert_like(PyObject *result, PyObject *like);
 /* Tells autograd that a torch tensor is about to change, or refuses one that it tracks. */
@@ -78,6 +80,9 @@ const bevel_tensor *call_input(call *c, PyObject *object, const char *name);
 /* Makes a result, unless the caller gave one as `out`. `out` may be NULL or None. */
 const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
                                 bevel_dtype dtype);
+/* Likewise for an NCHW result of the type of `like`, and channels-last in memory if that is. */
+const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shape[4],
+                                      const bevel_tensor *like);
 /* Steals a result that is not an array. NULL fails the call. */
 void call_add_result(call *c, PyObject *result);
 /* NULL for None. */
@@ -112,6 +117,6 @@ void call_check(call *c, bevel_status status);
 
 /* ---- One file per family ---- */
 
-extern PyMethodDef quantized_methods[];
+extern PyMethodDef deform_methods[], quantized_methods[];
 
 #endif

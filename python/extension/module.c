@@ -13,6 +13,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "version", bevel_version()) != 0 ||
+                   PyModule_AddFunctions(module, deform_methods) != 0 ||
                    PyModule_AddFunctions(module, quantized_methods) != 0))
         Py_CLEAR(module);
     return module;

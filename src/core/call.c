@@ -21,19 +21,29 @@ bevel_status bv_call_end(bevel_context *context) {
     return BEVEL_OK;
 }
 
-static struct bv_address_range range_of_dense(const bv_view *view) {
-    const uintptr_t begin = (uintptr_t)view->data;
-    return (struct bv_address_range){begin, begin + view->count * bv_type_size(view->type)};
+static struct bv_address_range range_of(const bv_view *view) {
+    const uintptr_t first = (uintptr_t)view->data;
+    if (view->count == 0)
+        return (struct bv_address_range){0, 0};
+    struct bv_address_range range = {first, first + bv_type_size(view->type)};
+    for (int d = 0; d < view->ndim; d++)
+        *(view->strides[d] < 0 ? &range.begin : &range.end) +=
+            view->strides[d] * (view->shape[d] - 1);
+    return range;
 }
 
-static bevel_status borrow(bv_call *call, const bv_view *view, void *pointer) {
-    call->borrowed[call->borrowed_count++] = range_of_dense(view);
+void bv_read_in_place(bevel_context *context, const bv_view *view) {
+    context->call.borrowed[context->call.borrowed_count++] = range_of(view);
+}
+
+static bevel_status borrow(bevel_context *context, const bv_view *view, void *pointer) {
+    bv_read_in_place(context, view);
     memcpy(pointer, &view->data, sizeof view->data);
     return BEVEL_OK;
 }
 
 static bool overlaps_borrowed(const bv_call *call, const bv_view *view) {
-    const struct bv_address_range range = range_of_dense(view);
+    const struct bv_address_range range = range_of(view);
     for (int i = 0; i < call->borrowed_count; i++)
         if (range.begin < call->borrowed[i].end && call->borrowed[i].begin < range.end)
             return true;
@@ -65,7 +75,7 @@ static bevel_status take_buffer(bevel_context *context, const bv_view *like, bv_
 
 bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer) {
     if (view->type == type && bv_is_dense(view))
-        return borrow(&context->call, view, pointer);
+        return borrow(context, view, pointer);
     bv_view buffer;
     BV_TRY(take_buffer(context, view, type, &buffer, pointer));
     bv_copy(context, view, &buffer);
@@ -73,9 +83,14 @@ bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, 
 }
 
 bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type, void *pointer) {
+    if (view->type == type && bv_is_dense(view) && !overlaps_borrowed(&context->call, view))
+        return borrow(context, view, pointer);
+    return bv_write_later(context, view, type, pointer);
+}
+
+bevel_status bv_write_later(bevel_context *context, const bv_view *view, bv_type type,
+                            void *pointer) {
     bv_call *call = &context->call;
-    if (view->type == type && bv_is_dense(view) && !overlaps_borrowed(call, view))
-        return borrow(call, view, pointer);
     if (may_repeat_elements(view))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%s has strides that make its elements overlap, as in a broadcast view",
@@ -83,4 +98,13 @@ bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type,
     struct bv_staged_output *staged = &call->staged[call->staged_count++];
     staged->destination = *view;
     return take_buffer(context, view, type, &staged->buffer, pointer);
+}
+
+bevel_status bv_write_in_place(bevel_context *context, bv_view *view) {
+    void *data;
+    if (!overlaps_borrowed(&context->call, view) && !may_repeat_elements(view))
+        return borrow(context, view, &data);
+    BV_TRY(bv_write_later(context, view, view->type, &data));
+    *view = bv_dense_view(view, view->type, data);
+    return BEVEL_OK;
 }

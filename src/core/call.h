@@ -27,7 +27,17 @@ bevel_status bv_call_end(bevel_context *context);
  * address of any object pointer. */
 bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
 
+/* Notes that the operator reads `view` where it is, through its strides. */
+void bv_read_in_place(bevel_context *context, const bv_view *view);
+
+/* Likewise for an output. If it may overlap an input, `view` is changed to a dense buffer. */
+bevel_status bv_write_in_place(bevel_context *context, bv_view *view);
+
 /* A buffer for the elements of `view`, likewise. Call it after every bv_read. */
 bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
+
+/* Likewise, but never the caller's own memory: that is written only if the call succeeds. */
+bevel_status bv_write_later(bevel_context *context, const bv_view *view, bv_type type,
+                            void *pointer);
 
 #endif

@@ -21,6 +21,23 @@ static void narrow(bv_type half, const void *from, int64_t count, void *to) {
         narrow_vector(half, (const char *)from + 4 * i, count - i, (char *)to + 2 * i);
 }
 
+/* For short rows, where a call to memcpy would cost more than the copy. */
+static void copy_rows(const void *from, int64_t from_stride, int64_t rows, int64_t bytes, void *to,
+                      int64_t to_stride) {
+    for (int64_t r = 0; r < rows; r++) {
+        const char *source = (const char *)from + r * from_stride;
+        char *target = (char *)to + r * to_stride;
+        if (bytes < V_BYTES) {
+            vu8_store_short(target, vu8_load_short(source, bytes), bytes);
+            continue;
+        }
+        for (int64_t at = 0; at < bytes; at += V_BYTES) {
+            const int64_t within = bv_min(at, bytes - V_BYTES); /* the last vector overlaps */
+            vu8_store(target + within, vu8_load(source + within));
+        }
+    }
+}
+
 BV_INLINE void transpose_square(const char *from, int64_t from_stride, int64_t rows,
                                 int64_t columns, char *to, int64_t to_stride) {
     vf32 square[V_LANES];
@@ -47,4 +64,4 @@ static void transpose(const void *from, int64_t from_stride, int64_t rows, int64
         }
 }
 
-const bv_copy_kernels BV_TIERED(bv_copy_kernels) = {widen, narrow, transpose};
+const bv_copy_kernels BV_TIERED(bv_copy_kernels) = {widen, narrow, copy_rows, transpose};

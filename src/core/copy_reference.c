@@ -18,6 +18,12 @@ static void narrow(bv_type half, const void *from, int64_t count, void *to) {
     }
 }
 
+static void copy_rows(const void *from, int64_t from_stride, int64_t rows, int64_t bytes, void *to,
+                      int64_t to_stride) {
+    for (int64_t r = 0; r < rows; r++)
+        memcpy((char *)to + r * to_stride, (const char *)from + r * from_stride, bytes);
+}
+
 static void transpose(const void *from, int64_t from_stride, int64_t rows, int64_t columns,
                       void *to, int64_t to_stride) {
     for (int64_t c = 0; c < columns; c++)
@@ -26,4 +32,4 @@ static void transpose(const void *from, int64_t from_stride, int64_t rows, int64
                    4);
 }
 
-const bv_copy_kernels bv_copy_kernels_scalar = {widen, narrow, transpose};
+const bv_copy_kernels bv_copy_kernels_scalar = {widen, narrow, copy_rows, transpose};

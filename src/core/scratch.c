@@ -1,6 +1,7 @@
 #include "core/scratch.h"
 
 #include "core/context.h"
+#include "core/copy.h"
 
 /* Under AddressSanitizer only what was taken is addressable, and a gap follows each piece. */
 #ifdef BV_ADDRESS_SANITIZER
@@ -20,12 +21,11 @@ typedef struct bv_scratch_block {
     _Alignas(BV_CACHE_LINE) char data[];
 } block;
 
-static void release_blocks(bevel_context *context) {
-    for (block *newest; (newest = context->scratch.blocks);) {
-        context->scratch.blocks = newest->older;
-        ASAN_UNPOISON_MEMORY_REGION(newest->data, newest->capacity);
-        context->allocator.release(context->allocator.user, newest);
-    }
+static void release_newest(bevel_context *context) {
+    block *newest = context->scratch.blocks;
+    context->scratch.blocks = newest->older;
+    ASAN_UNPOISON_MEMORY_REGION(newest->data, newest->capacity);
+    context->allocator.release(context->allocator.user, newest);
 }
 
 bevel_status bv_scratch_take(bevel_context *context, int64_t count, int64_t item_size,
@@ -53,25 +53,43 @@ bevel_status bv_scratch_take(bevel_context *context, int64_t count, int64_t item
     return BEVEL_OK;
 }
 
-void bv_scratch_reset(bevel_context *context) {
+bevel_status bv_scratch_take_zeroed(bevel_context *context, int64_t count, int64_t item_size,
+                                    void *pointer) {
+    void *memory;
+    BV_TRY(bv_scratch_take(context, count, item_size, &memory));
+    bv_zero(context, memory, count * item_size);
+    memcpy(pointer, &memory, sizeof memory);
+    return BEVEL_OK;
+}
+
+void bv_scratch_rewind(bevel_context *context, int64_t mark) {
     bv_scratch *scratch = &context->scratch;
-    block *newest = scratch->blocks;
     if (scratch->in_use <= MOST_KEPT)
         scratch->largest_call = bv_max(scratch->largest_call, scratch->in_use);
-    scratch->in_use = 0;
-    if (!newest)
-        return;
-    if (newest->older || newest->capacity > MOST_KEPT) {
-        release_blocks(context); /* the next call gets one block that fits all */
-    } else {
-        newest->used = 0;
-        ASAN_POISON_MEMORY_REGION(newest->data, newest->capacity);
+    while (scratch->in_use > mark) {
+        block *newest = scratch->blocks;
+        const int64_t freed = bv_min(newest->used, scratch->in_use - mark);
+        newest->used -= freed;
+        scratch->in_use -= freed;
+        ASAN_POISON_MEMORY_REGION(newest->data + newest->used, freed);
+        if (newest->used == 0 && newest->older)
+            release_newest(context);
     }
+}
+
+void bv_scratch_reset(bevel_context *context) {
+    bv_scratch *scratch = &context->scratch;
+    bv_scratch_rewind(context, 0);
+    /* A call that needed more than the first block gets one that fits all next time. */
+    while (scratch->blocks && (scratch->blocks->older || scratch->blocks->capacity > MOST_KEPT ||
+                               scratch->blocks->capacity < scratch->largest_call))
+        release_newest(context);
 }
 
 void bevel_context_trim(bevel_context *context) {
     if (!context)
         return;
-    release_blocks(context);
+    while (context->scratch.blocks)
+        release_newest(context);
     context->scratch = (bv_scratch){0};
 }

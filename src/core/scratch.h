@@ -15,6 +15,12 @@ typedef struct bv_scratch {
 bevel_status bv_scratch_take(bevel_context *context, int64_t count, int64_t item_size,
                              void *pointer);
 
+bevel_status bv_scratch_take_zeroed(bevel_context *context, int64_t count, int64_t item_size,
+                                    void *pointer);
+
+/* Ends the life of what was taken after `mark` was read from `in_use`. */
+void bv_scratch_rewind(bevel_context *context, int64_t mark);
+
 /* Ends the life of everything taken. */
 void bv_scratch_reset(bevel_context *context);
 

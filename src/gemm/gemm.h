@@ -4,29 +4,38 @@
 #define BEVEL_GEMM_GEMM_H
 
 #include "bevel/core.h"
+#include "core/copy.h"
 #include "gemm/kernel.h"
 
 /* The rows that a worker is multiplying. */
 typedef struct bv_gemm_block {
-    int64_t row, rows;
-    void *row_notes; /* `row_note_size` bytes a row, for the source to leave to the sink */
-    void *workspace; /* `workspace_size` bytes */
+    int64_t group, row, rows;
+    int64_t k, depth; /* the part that the source is asked for */
+    void *row_notes;  /* `row_note_size` bytes a row, for the source to leave to the sink */
+    void *workspace;  /* `workspace_size` bytes */
 } bv_gemm_block;
+
+enum { BV_MOST_BLOCK_ROWS = 192 };
 
 typedef struct bv_gemm {
     const bv_gemm_kernel *kernel;
+    int64_t groups; /* separate products of this size, whose strips follow each other */
     int64_t rows, columns, depth;
+    /* How much depth to ask of the source at a time: a multiple of k_step, or 0 for all. In parts,
+     * A stays in cache at any depth, but a worker keeps the sums of all its columns meanwhile. */
+    int64_t source_depth;
     const void *packed_b;
     int64_t strip_bytes;
     int64_t row_note_size, workspace_size;
-    /* Writes the block's rows of A. The driver pads them with zeros to a multiple of k_step. */
+    /* Writes the block's part of A, and may spill a cache line past the end of each row. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);
-    /* Takes finished sums, as [block->rows][tile_columns]. */
+    /* Takes finished sums, as [block->rows][tile_columns], and may change them. */
     void (*sink)(const void *job, const bv_gemm_block *block, int64_t column, int64_t columns,
-                 const void *c);
+                 void *c);
     const void *job;
 } bv_gemm;
 
+/* Each sum runs along k in order, so its bits depend on neither the blocking nor the threads. */
 bevel_status bv_gemm_run(bevel_context *context, const bv_gemm *gemm);
 
 static inline int64_t bv_gemm_strip_bytes(const bv_gemm_kernel *kernel, int64_t depth) {
@@ -39,5 +48,11 @@ void bv_gemm_pack(bevel_context *context, const bv_gemm_kernel *kernel, int64_t 
                   int64_t depth, const void *weights, void *packed);
 void bv_gemm_unpack(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
                     const void *packed, void *weights);
+
+/* Packs B[depth][columns] from any matrix, on the calling thread, for a kernel of `type` whose
+ * k_group is 1. It fills rows `k` onwards of strips that are `strip_bytes` apart. */
+void bv_gemm_pack_rows(const bevel_context *context, const bv_gemm_kernel *kernel, bv_type type,
+                       int64_t k, int64_t depth, int64_t columns, bv_matrix b, void *packed,
+                       int64_t strip_bytes);
 
 #endif

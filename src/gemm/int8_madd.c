@@ -2,7 +2,7 @@
  * cannot saturate. Weights stay 8 bits wide in memory. */
 #include "simd/simd.h"
 
-enum { TILE_ROWS = 6, TILE_VECTORS = 2, K_GROUP = 2, A_SIZE = 2, B_SIZE = 1 };
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, K_GROUP = 2, A_SIZE = 2, B_SIZE = 1, C_SIZE = 4 };
 
 BV_INLINE vu8 load_a(const char *group) { return (vu8)vi32_broadcast(group); }
 BV_INLINE vu8 load_b(const char *groups) { return (vu8)vi16_load_i8(groups); }

@@ -1,7 +1,7 @@
 /* int8 products on NEON, with sdot where the tier has it. */
 #include "simd/simd.h"
 
-enum { TILE_VECTORS = 4, A_SIZE = 1, B_SIZE = 1 };
+enum { TILE_VECTORS = 4, A_SIZE = 1, B_SIZE = 1, C_SIZE = 4 };
 
 #ifdef __ARM_FEATURE_DOTPROD
 

@@ -2,7 +2,14 @@
 #include "simd/simd.h"
 
 /* 12 sums in 16 registers, or 24 in 32. */
-enum { TILE_ROWS = 6, TILE_VECTORS = V_REGISTERS / 8, K_GROUP = 4, A_SIZE = 1, B_SIZE = 1 };
+enum {
+    TILE_ROWS = 6,
+    TILE_VECTORS = V_REGISTERS / 8,
+    K_GROUP = 4,
+    A_SIZE = 1,
+    B_SIZE = 1,
+    C_SIZE = 4
+};
 
 BV_INLINE vu8 load_a(const char *group) { return (vu8)vi32_broadcast(group); }
 BV_INLINE vu8 load_b(const char *groups) { return vu8_load(groups); }

@@ -25,6 +25,11 @@ typedef struct bv_gemm_kernel {
     int a_size, b_size, c_size; /* bytes per element */
 } bv_gemm_kernel;
 
+/* The tables of the float kernels have nothing else to hold. */
+typedef struct bv_float_gemm {
+    bv_gemm_kernel kernel;
+} bv_float_gemm;
+
 /* 8-bit activations times int8 weights. Sums wrap modulo 2^32 and never saturate. */
 typedef struct bv_int8_gemm {
     bv_gemm_kernel kernel;

@@ -2,7 +2,7 @@
  * A against the vectors of one row of B. A kernel's source defines the following, then includes
  * this:
  *
- *   TILE_ROWS (at most 6), TILE_VECTORS (at most 4), K_GROUP, A_SIZE, B_SIZE
+ *   TILE_ROWS (at most 6), TILE_VECTORS (at most 4), K_GROUP, A_SIZE, B_SIZE, C_SIZE
  *   vu8 load_a(const char *group), vu8 load_b(const char *groups)
  *   vu32 multiply_add(vu32 sums, vu8 a, vu8 b)
  */
@@ -12,10 +12,14 @@
 #include "gemm/kernel.h"
 #include "simd/simd.h"
 
-enum { TILE_COLUMNS = TILE_VECTORS * V_LANES, B_VECTOR_BYTES = V_LANES * K_GROUP * B_SIZE };
+enum {
+    C_LANES = V_BYTES / C_SIZE,
+    TILE_COLUMNS = TILE_VECTORS * C_LANES,
+    B_VECTOR_BYTES = C_LANES * K_GROUP * B_SIZE
+};
 
 BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int rows, int vectors) {
-    uint32_t *c = (uint32_t *)strip->c + row * TILE_COLUMNS;
+    char *c = (char *)strip->c + row * TILE_VECTORS * V_BYTES;
     vu32 sums[TILE_ROWS][TILE_VECTORS];
     const char *a[TILE_ROWS];
     BV_UNROLL
@@ -24,7 +28,7 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
             sums[r][v] =
-                strip->accumulate ? vu32_load(c + r * TILE_COLUMNS + v * V_LANES) : (vu32){0};
+                strip->accumulate ? vu32_load(c + (r * TILE_VECTORS + v) * V_BYTES) : (vu32){0};
     }
     const char *b = strip->b;
     const int64_t a_bytes = strip->depth * A_SIZE;
@@ -45,7 +49,7 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
     for (int r = 0; r < rows; r++) {
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            vu32_store(c + r * TILE_COLUMNS + v * V_LANES, sums[r][v]);
+            vu32_store(c + (r * TILE_VECTORS + v) * V_BYTES, sums[r][v]);
     }
 }
 
@@ -68,7 +72,7 @@ BV_INLINE void outer_product_rows(const bv_gemm_strip *strip, int vectors) {
 }
 
 static void outer_product(const bv_gemm_strip *strip) {
-    const int64_t vectors = bv_ceil_div(strip->columns, V_LANES);
+    const int64_t vectors = bv_ceil_div(strip->columns, C_LANES);
     if (vectors == 1)
         outer_product_rows(strip, 1);
     else if (vectors == 2 && TILE_VECTORS > 2)
@@ -84,7 +88,7 @@ static void outer_product(const bv_gemm_strip *strip) {
     {                                                                                              \
         .multiply = outer_product, .tile_rows = TILE_ROWS, .tile_columns = TILE_COLUMNS,           \
         .k_group = K_GROUP, .k_step = K_GROUP, .block_depth = (depth), .a_size = A_SIZE,           \
-        .b_size = B_SIZE, .c_size = 4                                                              \
+        .b_size = B_SIZE, .c_size = C_SIZE                                                         \
     }
 
 #endif

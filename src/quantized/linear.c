@@ -56,7 +56,7 @@ static void load_rows(const void *argument, const bv_gemm_block *block, char *a,
 }
 
 static void finish_strip(const void *argument, const bv_gemm_block *block, int64_t column,
-                         int64_t columns, const void *c) {
+                         int64_t columns, void *c) {
     const linear_job *job = argument;
     const bv_raw_sums raw = {.sums = c,
                              .stride = job->linear->weights.gemm->kernel.tile_columns,
@@ -120,6 +120,7 @@ static bevel_status run(bevel_context *context, linear_job *job, const bevel_lin
     BV_TRY(bv_write(context, out, job->stage.type, &job->stage.out));
 
     const bv_gemm gemm = {.kernel = &linear->weights.gemm->kernel,
+                          .groups = 1,
                           .rows = out->count / bv_max(linear->out_features, 1),
                           .columns = linear->out_features,
                           .depth = linear->in_features,
@@ -128,6 +129,7 @@ static bevel_status run(bevel_context *context, linear_job *job, const bevel_lin
                           .row_note_size = sizeof(bv_row_terms),
                           .workspace_size = linear->in_features,
                           .source = load_rows,
+
                           .sink = finish_strip,
                           .job = job};
 

@@ -14,6 +14,7 @@ BV_INLINE void vu8_store_short(void *to, vu8 v, int64_t count) {
 }
 
 BV_INLINE vf32 vf32_fma(vf32 a, vf32 b, vf32 c) { return _mm512_fmadd_ps(a, b, c); }
+BV_INLINE vf64 vf64_fma(vf64 a, vf64 b, vf64 c) { return _mm512_fmadd_pd(a, b, c); }
 BV_INLINE vf32 vf32_min(vf32 a, vf32 b) { return _mm512_min_ps(a, b); }
 BV_INLINE vf32 vf32_max(vf32 a, vf32 b) { return _mm512_max_ps(a, b); }
 BV_INLINE vi32 vf32_round(vf32 x) { return (vi32)_mm512_cvtps_epi32(x); }

@@ -19,6 +19,7 @@ enum { V_BYTES = 16, V_REGISTERS = 32 };
 enum { V_LANES = V_BYTES / 4 };
 
 typedef float vf32 __attribute__((vector_size(sizeof(char[V_BYTES]))));
+typedef double vf64 __attribute__((vector_size(sizeof(vf32))));
 typedef int32_t vi32 __attribute__((vector_size(sizeof(vf32))));
 typedef uint32_t vu32 __attribute__((vector_size(sizeof(vf32))));
 typedef int16_t vi16 __attribute__((vector_size(sizeof(vf32))));

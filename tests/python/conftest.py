@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -31,6 +32,8 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def _restore_settings():
     yield
+    if "bevel.torch" in sys.modules:
+        bevel.torch.disable()
     bevel.set_isa(None)
     bevel.set_num_threads(THREADS)
 

@@ -1,5 +1,18 @@
 """Bevel under PyTorch models."""
 
+from bevel.torch._deform import dcn_v3, dcn_v4, multi_scale_attention
+from bevel.torch._dropin import disable, enable, stats
 from bevel.torch._linear import Linear, quantize_dynamic
+from bevel.torch._onnx import export_onnx
 
-__all__ = ["Linear", "quantize_dynamic"]
+__all__ = [
+    "Linear",
+    "dcn_v3",
+    "dcn_v4",
+    "disable",
+    "enable",
+    "export_onnx",
+    "multi_scale_attention",
+    "quantize_dynamic",
+    "stats",
+]

@@ -1,0 +1,155 @@
+/* Deformable convolution, deformable attention and DCNv3/v4 aggregation.
+ *
+ * All of them sample an image bilinearly, and count each corner outside it as zero. A sample whose
+ * position is NaN, infinite or outside the image is 0, and so are the gradients that it passes on.
+ *
+ * Tensors are float32, float16 or bfloat16 in any mix, with coordinates and sums in float32, or
+ * else all float64. Any strides are read and written in place. Results, gradients too, have the
+ * same bits with any number of threads. An image's sides, padding and dilated kernel are at most
+ * 2^24, and a batch has under 2^31 pixels. */
+#ifndef BEVEL_DEFORM_H
+#define BEVEL_DEFORM_H
+
+#include "bevel/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Each pair is {vertical, horizontal}. */
+typedef struct bevel_window {
+    size_t size;
+    int32_t stride[2];
+    int32_t padding_before[2], padding_after[2];
+    int32_t dilation[2];
+} bevel_window;
+
+static inline bevel_window bevel_window_defaults(void) {
+    bevel_window window = {sizeof window, {1, 1}, {0, 0}, {0, 0}, {1, 1}};
+    return window;
+}
+
+/* Where gradients go. Each has the shape of its input, and NULL skips the work for it. */
+typedef struct bevel_deform_gradients {
+    size_t size;
+    const bevel_tensor *input;         /* or attention's value */
+    const bevel_tensor *offset;        /* or attention's locations */
+    const bevel_tensor *mask;          /* or attention's weights */
+    const bevel_tensor *weight, *bias; /* for convolution only */
+} bevel_deform_gradients;
+
+static inline bevel_deform_gradients bevel_deform_no_gradients(void) {
+    bevel_deform_gradients gradients = {sizeof gradients, NULL, NULL, NULL, NULL, NULL};
+    return gradients;
+}
+
+/* ---- Convolution, as torchvision's deform_conv2d and ONNX's DeformConv ----
+ *
+ *     input [N, C, H, W]            weight [O, C / G, kh, kw]        bias [O], or NULL
+ *     offset [N, 2 D K, Ho, Wo]     mask [N, D K, Ho, Wo], or NULL   out [N, O, Ho, Wo]
+ *
+ * with K = kh * kw taps in C order, G groups and D offset groups, which follow from the shapes. Tap
+ * k of offset group d has its dy in channel 2 (d K + k) and its dx in the next. `window` may be
+ * NULL. bfloat16 input and weight use bfloat16 dot products where the processor has them. */
+
+BEVEL_API bevel_status bevel_deform_conv2d_output_shape(bevel_context *context,
+                                                        const bevel_tensor *input,
+                                                        const bevel_tensor *weight,
+                                                        const bevel_window *window,
+                                                        bevel_shape *shape);
+
+BEVEL_API bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *input,
+                                           const bevel_tensor *offset, const bevel_tensor *mask,
+                                           const bevel_tensor *weight, const bevel_tensor *bias,
+                                           const bevel_window *window, const bevel_tensor *out);
+
+/* At a whole position the gradient of an offset is the difference towards the next pixel. */
+BEVEL_API bevel_status bevel_deform_conv2d_backward(
+    bevel_context *context, const bevel_tensor *grad_out, const bevel_tensor *input,
+    const bevel_tensor *offset, const bevel_tensor *mask, const bevel_tensor *weight,
+    const bevel_window *window, const bevel_deform_gradients *gradients);
+
+/* A convolution with packed weights. It is immutable, so threads and contexts may share it. */
+typedef struct bevel_deform_conv bevel_deform_conv;
+
+/* `weight` and `bias` are copied. bfloat16 weights then take only bfloat16 input. */
+BEVEL_API bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor *weight,
+                                                const bevel_tensor *bias, int64_t groups,
+                                                int64_t offset_groups, const bevel_window *window,
+                                                bevel_deform_conv **conv);
+BEVEL_API void bevel_deform_conv_destroy(bevel_deform_conv *conv);
+
+BEVEL_API bevel_status bevel_deform_conv_output_shape(bevel_context *context,
+                                                      const bevel_deform_conv *conv,
+                                                      const bevel_tensor *input,
+                                                      bevel_shape *shape);
+
+BEVEL_API bevel_status bevel_deform_conv_run(bevel_context *context, const bevel_deform_conv *conv,
+                                             const bevel_tensor *input, const bevel_tensor *offset,
+                                             const bevel_tensor *mask, const bevel_tensor *out);
+
+/* ---- Multi-scale deformable attention, as in Deformable DETR ----
+ *
+ *     value [N, S, heads, dim]                      spatial_shapes [levels, 2], integers (H, W)
+ *     locations [N, Q, heads, levels, points, 2]    weights [N, Q, heads, levels, points]
+ *     out [N, Q, heads * dim]
+ *
+ * S is the sum of H * W over the levels. A location is (x, y), and its pixel is location * size -
+ * 0.5. */
+
+BEVEL_API bevel_status bevel_deform_attention_output_shape(bevel_context *context,
+                                                           const bevel_tensor *value,
+                                                           const bevel_tensor *locations,
+                                                           bevel_shape *shape);
+
+BEVEL_API bevel_status bevel_deform_attention(bevel_context *context, const bevel_tensor *value,
+                                              const bevel_tensor *spatial_shapes,
+                                              const bevel_tensor *locations,
+                                              const bevel_tensor *weights, const bevel_tensor *out);
+
+BEVEL_API bevel_status bevel_deform_attention_backward(
+    bevel_context *context, const bevel_tensor *grad_out, const bevel_tensor *value,
+    const bevel_tensor *spatial_shapes, const bevel_tensor *locations, const bevel_tensor *weights,
+    const bevel_deform_gradients *gradients);
+
+/* ---- Aggregation, as DCNv3 and DCNv4 ----
+ *
+ *     input [N, H, W, C]    offset [N, Ho, Wo, G, K, 2]    mask [N, Ho, Wo, G, K]
+ *     out [N, Ho, Wo, C]
+ *
+ * Each group of channels is the sum of K samples weighted by `mask`. Offsets are (x, y), and the
+ * taps go down each column of the kernel. DCNv4's packed tensor is two such views of one buffer. */
+
+typedef struct bevel_dcn_options {
+    size_t size;
+    int32_t kernel[2];
+    double offset_scale; /* of the offsets and of each tap's distance from the centre */
+    bool remove_center;  /* K is then kernel[0] * kernel[1] - 1 */
+} bevel_dcn_options;
+
+static inline bevel_dcn_options bevel_dcn_defaults(void) {
+    bevel_dcn_options options = {sizeof options, {3, 3}, 1, false};
+    return options;
+}
+
+/* `window` and `options` may be NULL. */
+BEVEL_API bevel_status bevel_dcn_output_shape(bevel_context *context, const bevel_tensor *input,
+                                              const bevel_window *window,
+                                              const bevel_dcn_options *options, bevel_shape *shape);
+
+BEVEL_API bevel_status bevel_dcn(bevel_context *context, const bevel_tensor *input,
+                                 const bevel_tensor *offset, const bevel_tensor *mask,
+                                 const bevel_window *window, const bevel_dcn_options *options,
+                                 const bevel_tensor *out);
+
+BEVEL_API bevel_status bevel_dcn_backward(bevel_context *context, const bevel_tensor *grad_out,
+                                          const bevel_tensor *input, const bevel_tensor *offset,
+                                          const bevel_tensor *mask, const bevel_window *window,
+                                          const bevel_dcn_options *options,
+                                          const bevel_deform_gradients *gradients);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,135 @@
+"""Deformable convolution, deformable attention and DCNv3/v4 aggregation.
+
+All of them sample an image bilinearly and count what lies outside it as zero. A sample whose
+position is NaN or infinite is 0 too. Arrays are float32, float16 and bfloat16 in any mix, with
+float32 coordinates and sums, or else all float64. ``bevel.torch`` has the gradients.
+"""
+
+from typing import NoReturn
+
+from bevel import _native
+from bevel._arrays import Array, sliceable
+from bevel._windows import Pair, pair, split_v3, split_v4, window
+
+__all__ = ["Conv2d", "conv2d", "dcn_v3", "dcn_v4", "multi_scale_attention"]
+
+
+def conv2d(
+    input: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    mask: Array | None = None,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """Deformable convolution, with the arguments of ``torchvision.ops.deform_conv2d``.
+
+    ``input`` is ``[N, C, H, W]``, ``weight`` ``[O, C / groups, kh, kw]``, ``offset``
+    ``[N, 2 * offset_groups * kh * kw, Ho, Wo]`` with dy before dx, and ``mask`` has half as many
+    channels. ``padding`` may also be ONNX's (top, left, bottom, right). The result has the type of
+    ``input``, and is channels-last in memory if that is.
+    """
+    return _native.conv2d(
+        input, offset, mask, weight, bias, window(stride, padding, dilation), True, out
+    )
+
+
+class Conv2d:
+    """``conv2d`` with its weights packed once, for serving. Threads may share a layer."""
+
+    __slots__ = ("_handle",)
+
+    def __init__(
+        self,
+        weight: Array,
+        bias: Array | None = None,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        offset_groups: int = 1,
+    ) -> None:
+        self._handle = _native.conv_create(
+            weight, bias, groups, offset_groups, window(stride, padding, dilation)
+        )
+
+    def __call__(
+        self, input: Array, offset: Array, mask: Array | None = None, *, out: Array | None = None
+    ) -> Array:
+        return _native.conv_run(self._handle, input, offset, mask, out)
+
+    def __deepcopy__(self, memo: object) -> "Conv2d":
+        return self  # it is immutable
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Conv2d holds weights packed for this processor: save the weights instead"
+        )
+
+
+def multi_scale_attention(
+    value: Array,
+    spatial_shapes: Array,
+    locations: Array,
+    weights: Array,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """The deformable attention of Deformable DETR, RT-DETR and Grounding DINO.
+
+    ``value`` is ``[N, pixels, heads, dim]``, holding the levels whose (height, width) are the rows
+    of ``spatial_shapes``. ``locations`` is ``[N, queries, heads, levels, points, 2]``, as (x, y)
+    from 0 to 1, and each has one of ``weights``. The result is ``[N, queries, heads * dim]``.
+    """
+    return _native.attention(value, spatial_shapes, locations, weights, out)
+
+
+def dcn_v3(
+    input: Array,
+    offset: Array,
+    mask: Array,
+    kernel_size: Pair = 3,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """InternImage's aggregation: each group of channels is a weighted sum of its samples.
+
+    ``input`` is ``[N, H, W, C]``, ``offset`` ``[N, Ho, Wo, groups * taps * 2]`` with x before y,
+    and ``mask`` ``[N, Ho, Wo, groups * taps]``, already through any softmax. Taps go down each
+    column of the kernel.
+    """
+    offset, mask = split_v3(sliceable(offset), sliceable(mask), kernel_size, remove_center, groups)
+    geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
+    return _native.dcn(input, offset, mask, *geometry, offset_scale, remove_center, out)
+
+
+def dcn_v4(
+    input: Array,
+    offset_mask: Array,
+    kernel_size: Pair = 3,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """``dcn_v3`` with each group's offsets, then its weights, packed in one array.
+
+    Its last dimension may be padded to a multiple of 8.
+    """
+    offset, mask = split_v4(sliceable(offset_mask), kernel_size, remove_center, groups)
+    geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
+    return _native.dcn(input, offset, mask, *geometry, offset_scale, remove_center, out)

@@ -1,0 +1,180 @@
+"""Deformable attention and DCN as differentiable torch operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bevel import _native
+from bevel._windows import Pair, pair, split_v3, split_v4, window
+
+_Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+def _stand_ins(gradients: Sequence[Tensor | None], like: Tensor) -> _Gradients:
+    """An operator cannot return None, so a gradient that was not wanted is empty."""
+    first, second, third = (like.new_empty(0) if g is None else g for g in gradients)
+    return first, second, third
+
+
+def _fake_gradients(inputs: Sequence[Tensor], wanted: Sequence[bool], like: Tensor) -> _Gradients:
+    return _stand_ins(
+        [x.new_empty(x.shape) if w else None for x, w in zip(inputs, wanted, strict=True)], like
+    )
+
+
+def _only_wanted(gradients: _Gradients, wanted: Sequence[bool]) -> list[Tensor | None]:
+    return [gradient if w else None for gradient, w in zip(gradients, wanted, strict=True)]
+
+
+@torch.library.custom_op("bevel::deform_attention", mutates_args=(), device_types="cpu")
+def _attention(value: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    result: Tensor = _native.attention(value, levels, locations, weights, None)
+    return result
+
+
+@_attention.register_fake
+def _(value: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    return value.new_empty((value.shape[0], locations.shape[1], value.shape[2] * value.shape[3]))
+
+
+@torch.library.custom_op("bevel::deform_attention_backward", mutates_args=(), device_types="cpu")
+def _attention_backward(
+    grad: Tensor,
+    value: Tensor,
+    levels: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _stand_ins(
+        _native.attention_backward(grad, value, levels, locations, weights, tuple(wanted)), grad
+    )
+
+
+@_attention_backward.register_fake
+def _(
+    grad: Tensor,
+    value: Tensor,
+    levels: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    wanted: Sequence[bool],
+) -> _Gradients:
+    return _fake_gradients((value, locations, weights), wanted, grad)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)))
+    ctx.settings = [x for x in inputs if not isinstance(x, Tensor)]
+
+
+def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = [ctx.needs_input_grad[i] for i in (0, 2, 3)]
+    value, *others = _only_wanted(_attention_backward(grad, *ctx.saved_tensors, wanted), wanted)
+    return value, None, *others
+
+
+_attention.register_autograd(_attention_gradients, setup_context=_save_inputs)
+
+
+def multi_scale_attention(
+    value: Tensor,
+    spatial_shapes: Tensor | Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """``bevel.deform.multi_scale_attention``, with gradients."""
+    result: Tensor = _attention(value, torch.as_tensor(spatial_shapes), locations, weights)
+    return result
+
+
+@torch.library.custom_op("bevel::dcn", mutates_args=(), device_types="cpu")
+def _dcn(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    geometry: Sequence[int],
+    kernel: Sequence[int],
+    scale: float,
+    remove_center: bool,
+) -> Tensor:
+    result: Tensor = _native.dcn(
+        input, offset, mask, tuple(geometry), tuple(kernel), scale, remove_center, None
+    )
+    return result
+
+
+@_dcn.register_fake
+def _(input: Tensor, offset: Tensor, *_: Any) -> Tensor:
+    return input.new_empty((*offset.shape[:3], input.shape[3]))
+
+
+@torch.library.custom_op("bevel::dcn_backward", mutates_args=(), device_types="cpu")
+def _dcn_backward(
+    grad: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    geometry: Sequence[int],
+    kernel: Sequence[int],
+    scale: float,
+    remove_center: bool,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = tuple(geometry), tuple(kernel), scale, remove_center
+    return _stand_ins(
+        _native.dcn_backward(grad, input, offset, mask, *settings, tuple(wanted)), grad
+    )
+
+
+@_dcn_backward.register_fake
+def _(grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor, *settings: Any) -> _Gradients:
+    return _fake_gradients((input, offset, mask), settings[-1], grad)
+
+
+def _dcn_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[:3]
+    gradients = _dcn_backward(grad, *ctx.saved_tensors, *ctx.settings, wanted)
+    return *_only_wanted(gradients, wanted), *[None] * len(ctx.settings)
+
+
+_dcn.register_autograd(_dcn_gradients, setup_context=_save_inputs)
+
+
+def dcn_v3(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: Pair = 3,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+) -> Tensor:
+    """``bevel.deform.dcn_v3``, with gradients."""
+    parts = split_v3(offset, mask, kernel_size, remove_center, groups)
+    geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
+    result: Tensor = _dcn(input, *parts, *geometry, offset_scale, remove_center)
+    return result
+
+
+def dcn_v4(
+    input: Tensor,
+    offset_mask: Tensor,
+    kernel_size: Pair = 3,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+) -> Tensor:
+    """``bevel.deform.dcn_v4``, with gradients."""
+    parts = split_v4(offset_mask, kernel_size, remove_center, groups)
+    geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
+    result: Tensor = _dcn(input, *parts, *geometry, offset_scale, remove_center)
+    return result

@@ -1,0 +1,67 @@
+"""Kernels with the signatures of torchvision's operators."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bevel import _native
+
+
+def _window(
+    input: Tensor, weight: Tensor, offset: Tensor, settings: tuple[int, ...]
+) -> tuple[int, ...]:
+    stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w, groups, offset_groups, _ = settings
+    # Bevel takes the groups from the shapes, as torchvision's own function does.
+    if input.ndim == weight.ndim == offset.ndim == 4 and (
+        input.shape[1] != groups * weight.shape[1]
+        or offset.shape[1] != 2 * offset_groups * weight.shape[2] * weight.shape[3]
+    ):
+        raise ValueError(
+            f"dimension 1 of input ({input.shape[1]}) and of offset ({offset.shape[1]}) do not "
+            f"suit {groups} groups, {offset_groups} offset groups and weight {list(weight.shape)}"
+        )
+    return stride_h, stride_w, pad_h, pad_w, pad_h, pad_w, dilation_h, dilation_w
+
+
+def _forward(
+    input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *settings: int
+) -> Tensor:
+    if input.dtype == torch.bfloat16 and weight.dtype == torch.float32:
+        weight = weight.bfloat16()  # what autocast does to an ordinary convolution
+    window, use_mask = _window(input, weight, offset, settings), settings[-1]
+    # Always NCHW, since compiled models hold the result to the stock kernel's strides.
+    result: Tensor = _native.conv2d(
+        input, offset, mask if use_mask else None, weight, bias, window, False, None
+    )
+    return result
+
+
+def _backward(
+    grad_out: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    bias: Tensor,
+    *settings: int,
+) -> tuple[Tensor, ...]:
+    window, use_mask = _window(input, weight, offset, settings), settings[-1]
+    grad_input, grad_offset, grad_mask, grad_weight, grad_bias = _native.conv2d_backward(
+        grad_out, input, offset, mask if use_mask else None, weight, window, (True,) * 5
+    )
+    if not use_mask:
+        grad_mask = mask.new_zeros(mask.shape)
+    return grad_input, grad_weight, grad_offset, grad_mask, grad_bias.to(bias.dtype)
+
+
+def kernels() -> dict[str, Callable[..., Any]]:
+    if importlib.util.find_spec("torchvision") is None:
+        return {}
+    importlib.import_module("torchvision")  # which defines the operators
+    return {
+        "torchvision::deform_conv2d": _forward,
+        "torchvision::_deform_conv2d_backward": _backward,
+    }

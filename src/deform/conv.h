@@ -1,0 +1,67 @@
+/* Deformable convolution from inside.
+ *
+ * A plane holds the channels that share both a group and an offset group. A group's depth runs over
+ * [planes][taps][channels of a plane], so that a sample fills a run of it. Depthwise layers have no
+ * matrix product, and their planes are whole offset groups. */
+#ifndef BEVEL_DEFORM_CONV_H
+#define BEVEL_DEFORM_CONV_H
+
+#include "bevel/deform.h"
+#include "deform/backward.h"
+#include "gemm/gemm.h"
+
+/* What the weights fix, whatever the image. */
+typedef struct bv_layer {
+    bevel_window window;
+    int64_t kernel[2], taps;
+    int64_t in_channels, out_channels, groups, offset_groups;
+    int64_t plane_channels;
+    int64_t depth, columns; /* of one group's product */
+    bool depthwise;
+    bv_type type; /* of the arithmetic */
+} bv_layer;
+
+struct bevel_deform_conv {
+    bevel_allocator allocator;
+    bv_layer layer;
+    bv_type weight_type;
+    const bv_gemm_kernel *gemm;
+    bv_type gemm_type; /* of its operands: the layer's type, or BV_BF16 */
+    void *weights;     /* the groups' strips; if depthwise, as bv_ordered_weights */
+    void *bias;        /* NULL, or one for each output; if depthwise, [columns][in_channels] */
+};
+
+const bv_gemm_kernel *bv_float_kernel(const bevel_context *context, bv_type type);
+
+/* `weight` [O, C / G, kh, kw], with its dimensions split and moved into the order that the work
+ * wants: [O][planes][kh][kw][channels], or if depthwise [outputs a channel][kh][kw][C]. */
+bv_view bv_ordered_weights(const bv_layer *layer, const bv_view *weight);
+/* Likewise for a bias: as it is, or if depthwise [outputs a channel][C]. */
+bv_view bv_ordered_bias(const bv_layer *layer, const bv_view *bias);
+
+/* Chooses the kernel of a `conv` whose layer is set, and returns how many bytes `weights` needs. */
+int64_t bv_conv_choose_kernel(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16);
+/* Fills `weights` and `bias`, which have their memory. */
+bevel_status bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
+                          const bv_view *weight, const bv_view *bias);
+
+bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv,
+                             const bv_sampler *sampler, const bv_field *out);
+bevel_status bv_depthwise_forward(bevel_context *context, const bevel_deform_conv *conv,
+                                  const bv_sampler *sampler, const bv_field *out);
+
+/* The weights and their gradients are dense, ordered and of the layer's type. */
+typedef struct bv_conv_backward {
+    const bv_layer *layer;
+    bv_field grad_out;
+    const char *weights;
+    char *grad_weights, *grad_bias; /* NULL, or zeroed */
+} bv_conv_backward;
+
+/* Both complete `backward` and run it. */
+bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *sampler,
+                                  const bv_conv_backward *conv, bv_backward backward);
+bevel_status bv_depthwise_backward_run(bevel_context *context, const bv_sampler *sampler,
+                                       const bv_conv_backward *conv, bv_backward backward);
+
+#endif

@@ -1,0 +1,229 @@
+/* The deformable family on the vector layer. reference.c has the formulas. Lanes are rows where
+ * positions are worked out, and channels where pixels are read. */
+#include "deform/samples.h"
+#include "simd/real.h"
+
+BV_INLINE vreal coordinate(const int32_t *origin, double tap, const real *offset, double scale) {
+    return (vreal_from_index(vindex_load(origin)) + (real)tap) + vreal_load(offset) * (real)scale;
+}
+
+BV_INLINE void locate_rows(bv_tap tap, const bv_origins *origins, const real *dy, const real *dx,
+                           const real *mask, int64_t rows, bool for_gradients,
+                           bv_samples *samples) {
+    const int32_t pitch = (int32_t)(samples->pitch = bv_pitch(tap.level));
+    for (int64_t r = 0; r < rows; r += R_LANES) {
+        vreal y = coordinate(origins->y + r, tap.y, dy + r, tap.scale_y);
+        vreal x = coordinate(origins->x + r, tap.x, dx + r, tap.scale_x);
+        const vmask inside = (for_gradients ? (y >= -1) & (x >= -1) : (y > -1) & (x > -1)) &
+                             (y < (real)tap.level.height) & (x < (real)tap.level.width);
+        y = vreal_where(inside, y);
+        x = vreal_where(inside, x);
+        const vindex top = vreal_floor(y), left = vreal_floor(x);
+        const vindex pixels =
+            vindex_load(origins->first_pixel + r) + tap.level.first_pixel +
+            (((top + 2) * pitch + left + 1) & __builtin_convertvector(inside, vindex));
+        memcpy(samples->pixels + r, &pixels, sizeof pixels);
+
+        const vreal down = y - vreal_from_index(top), right = x - vreal_from_index(left);
+        const vreal factor = mask ? vreal_load(mask + r) : vreal_splat(1);
+        const vreal upper = factor * (1 - down), lower = factor * down;
+        vreal_store(samples->weights[0] + r, upper * (1 - right));
+        vreal_store(samples->weights[1] + r, upper * right);
+        vreal_store(samples->weights[2] + r, lower * (1 - right));
+        vreal_store(samples->weights[3] + r, lower * right);
+        if (for_gradients) {
+            vreal_store(samples->down + r, down);
+            vreal_store(samples->right + r, right);
+            vreal_store(samples->mask + r, factor);
+        }
+    }
+}
+
+static void locate(const bv_tap *tap, const bv_origins *origins, const void *dy, const void *dx,
+                   const void *mask, int64_t rows, bool for_gradients, bv_samples *samples) {
+    if (for_gradients)
+        locate_rows(*tap, origins, dy, dx, mask, rows, true, samples);
+    else
+        locate_rows(*tap, origins, dy, dx, mask, rows, false, samples);
+}
+
+/* One sample, ready for any of its channels. */
+typedef struct corners {
+    real *at[4];
+    vreal weight[4];
+} corners;
+
+BV_INLINE corners corners_of(bv_plane plane, const bv_samples *samples, int64_t row_bytes,
+                             int64_t row) {
+    char *top = plane.data + samples->pixels[row] * plane.pixel_bytes;
+    corners c;
+    BV_UNROLL
+    for (int i = 0; i < 4; i++) {
+        c.at[i] = (real *)(top + i / 2 * row_bytes + i % 2 * plane.pixel_bytes);
+        c.weight[i] = vreal_splat(samples->weights[i][row]);
+    }
+    return c;
+}
+
+BV_INLINE vreal blend(const corners *c, int64_t channel) {
+    vreal sum = c->weight[0] * vreal_load(c->at[0] + channel);
+    BV_UNROLL
+    for (int i = 1; i < 4; i++)
+        sum = vreal_fma(c->weight[i], vreal_load(c->at[i] + channel), sum);
+    return sum;
+}
+
+BV_INLINE void sample_channels(bv_plane plane, int64_t channels, const bv_samples *samples,
+                               int64_t rows, bv_rows to) {
+    const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
+    for (int64_t r = 0; r < rows; r++) {
+        const corners c = corners_of(plane, samples, row_bytes, r);
+        for (int64_t channel = 0; channel < channels; channel += R_LANES)
+            vreal_store(row_of(to, r) + channel, blend(&c, channel));
+    }
+}
+
+/* Narrow planes get loops of their own, since there the bookkeeping costs as much as the work. */
+static void sample(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows to) {
+    if (plane.channels <= R_LANES)
+        sample_channels(plane, R_LANES, samples, rows, to);
+    else if (plane.channels <= 2 * R_LANES)
+        sample_channels(plane, 2 * R_LANES, samples, rows, to);
+    else
+        sample_channels(plane, plane.channels, samples, rows, to);
+}
+
+BV_INLINE void gather_vectors(bv_plane plane, int64_t channel, int vectors,
+                              const bv_samples *samples, int64_t taps, int64_t rows, bv_rows to) {
+    plane.data += channel * (int64_t)sizeof(real);
+    for (int64_t r = 0; r < rows; r++) {
+        real *out = row_of(to, r) + channel;
+        vreal sums[4];
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[v] = vreal_load(out + v * R_LANES);
+        for (const bv_samples *tap = samples; tap < samples + taps; tap++) {
+            const corners c = corners_of(plane, tap, tap->pitch * plane.pixel_bytes, r);
+            BV_UNROLL
+            for (int v = 0; v < vectors; v++)
+                sums[v] += blend(&c, v * R_LANES);
+        }
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            vreal_store(out + v * R_LANES, sums[v]);
+    }
+}
+
+static void gather(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
+                   bv_rows to) {
+    int64_t channel = 0;
+    for (; plane.channels - channel > 3 * R_LANES; channel += 4 * R_LANES)
+        gather_vectors(plane, channel, 4, samples, taps, rows, to);
+    for (; plane.channels - channel > R_LANES; channel += 2 * R_LANES)
+        gather_vectors(plane, channel, 2, samples, taps, rows, to);
+    if (channel < plane.channels)
+        gather_vectors(plane, channel, 1, samples, taps, rows, to);
+}
+
+BV_INLINE void scatter_vector(const corners *c, const real *gradient, int64_t channel,
+                              int64_t count) {
+    const vreal g = vreal_load_part(gradient + channel, count);
+    BV_UNROLL
+    for (int i = 0; i < 4; i++) {
+        real *at = c->at[i] + channel;
+        vreal_store_part(at, vreal_fma(c->weight[i], g, vreal_load_part(at, count)), count);
+    }
+}
+
+static void scatter(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient) {
+    const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
+    const int64_t whole = plane.channels / R_LANES * R_LANES;
+    for (int64_t r = 0; r < rows && whole > 0; r++) {
+        const corners c = corners_of(plane, samples, row_bytes, r);
+        for (int64_t channel = 0; channel < whole; channel += R_LANES)
+            scatter_vector(&c, row_of(gradient, r), channel, R_LANES);
+    }
+    for (int64_t r = 0; r < rows && whole < plane.channels; r++) {
+        const corners c = corners_of(plane, samples, row_bytes, r);
+        scatter_vector(&c, row_of(gradient, r), whole, plane.channels - whole);
+    }
+}
+
+/* Summing across lanes is slow, so the lanes of R_LANES rows are summed together. */
+static void dot_corners(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient,
+                        void *dots) {
+    real(*totals)[BV_TILE_ROWS] = dots;
+    const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
+    const int64_t whole = plane.channels / R_LANES * R_LANES;
+    vreal lane_numbers;
+    for (int lane = 0; lane < R_LANES; lane++)
+        lane_numbers[lane] = (real)lane;
+    const vmask in_tail = lane_numbers < (real)(plane.channels - whole);
+
+    for (int64_t first = 0; first < rows; first += R_LANES) {
+        vreal lanes[4][R_LANES];
+        for (int64_t i = 0; i < R_LANES; i++) {
+            const int64_t r = bv_min(first + i, rows - 1);
+            const corners c = corners_of(plane, samples, row_bytes, r);
+            const real *g = row_of(gradient, r);
+            vreal sums[4] = {0};
+            for (int64_t channel = 0; channel < whole; channel += R_LANES) {
+                BV_UNROLL
+                for (int corner = 0; corner < 4; corner++)
+                    sums[corner] = vreal_fma(vreal_load(g + channel),
+                                             vreal_load(c.at[corner] + channel), sums[corner]);
+            }
+            BV_UNROLL
+            for (int corner = 0; corner < 4; corner++) {
+                if (whole < plane.channels)
+                    sums[corner] += vreal_where(in_tail, vreal_load(g + whole) *
+                                                             vreal_load(c.at[corner] + whole));
+                lanes[corner][i] = sums[corner];
+            }
+        }
+        for (int corner = 0; corner < 4; corner++)
+            vreal_store(totals[corner] + first,
+                        vreal_load(totals[corner] + first) + vreal_row_sums(lanes[corner]));
+    }
+}
+
+static void differentiate(const bv_tap *tap, const bv_samples *samples, const void *dots,
+                          int64_t rows, void *grad_dy, void *grad_dx, void *grad_mask) {
+    for (int64_t r = 0; r < rows; r += R_LANES) {
+        vreal dot[4];
+        BV_UNROLL
+        for (int corner = 0; corner < 4; corner++)
+            dot[corner] = vreal_load((const real *)dots + corner * BV_TILE_ROWS + r);
+        const vreal down = vreal_load(samples->down + r), right = vreal_load(samples->right + r);
+        const vreal mask = vreal_load(samples->mask + r);
+        const vreal top = (1 - right) * dot[0] + right * dot[1];
+        const vreal bottom = (1 - right) * dot[2] + right * dot[3];
+        const vreal across = (1 - down) * (dot[1] - dot[0]) + down * (dot[3] - dot[2]);
+        vreal_store((real *)grad_dy + r, mask * (real)tap->scale_y * (bottom - top));
+        vreal_store((real *)grad_dx + r, mask * (real)tap->scale_x * across);
+        vreal_store((real *)grad_mask + r, (1 - down) * top + down * bottom);
+    }
+}
+
+BV_INLINE void multiply_add_vector(const real *a, const real *b, real *to, int64_t at,
+                                   int64_t count) {
+    const vreal x = vreal_load_part(a + at, count), sum = vreal_load_part(to + at, count);
+    vreal_store_part(to + at, b ? vreal_fma(x, vreal_load_part(b + at, count), sum) : x + sum,
+                     count);
+}
+
+static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_rows to) {
+    for (int64_t r = 0; r < rows; r++) {
+        const real *factors = b.data ? row_of(b, r) : NULL;
+        int64_t at = 0;
+        for (; at + R_LANES <= count; at += R_LANES)
+            multiply_add_vector(row_of(a, r), factors, row_of(to, r), at, R_LANES);
+        if (at < count)
+            multiply_add_vector(row_of(a, r), factors, row_of(to, r), at, count - at);
+    }
+}
+
+const bv_deform_kernels BV_TIERED(BV_REAL(bv_deform_kernels)) = {
+    sizeof(bv_samples), R_LANES,       locate,       sample, gather, scatter,
+    dot_corners,        differentiate, multiply_add,
+};

@@ -1,0 +1,150 @@
+#include "deform/sampler.h"
+
+#include "core/context.h"
+
+#include "dispatch/deform_kernels_f32.h"
+#include "dispatch/deform_kernels_f64.h"
+
+enum { BYTES_PER_TASK = 128 << 10 };
+
+bevel_status bv_place_levels(bevel_context *context, bv_sampler *sampler, const int64_t *sizes) {
+    BV_TRY(bv_scratch_take(context, sampler->level_count, sizeof(bv_level), &sampler->levels));
+    sampler->image_pixels = 0;
+    for (int64_t i = 0; i < sampler->level_count; i++) {
+        sampler->levels[i] = (bv_level){(int32_t)sizes[2 * i], (int32_t)sizes[2 * i + 1],
+                                        (int32_t)sampler->image_pixels};
+        sampler->image_pixels += bv_padded_pixels(sampler->levels[i]);
+        if (bv_product(sampler->image_pixels, bv_max(sampler->images, 1)) > INT32_MAX)
+            return BV_FAIL(
+                context, BEVEL_ERROR_OVERFLOW,
+                "the batch has over 2^31 pixels, counting a border around each image: split it");
+    }
+    return BEVEL_OK;
+}
+
+/* Moves one level between a tensor and planes, a padded row of one plane of one image at a time. */
+typedef struct relay_job {
+    const bv_sampler *sampler;
+    const bv_field *field;
+    char *planes;
+    bool to_planes;
+    bv_level level;
+    int64_t first_position;
+} relay_job;
+
+static void relay_rows(int64_t begin, int64_t end, void *argument) {
+    const relay_job *job = argument;
+    const bv_sampler *s = job->sampler;
+    const bv_level level = job->level;
+    const int64_t padded_height = level.height + 3, pixel_bytes = s->plane_channels * s->size;
+    const int64_t row_bytes = bv_pitch(level) * pixel_bytes;
+    for (int64_t index = begin; index < end; index++) {
+        const int64_t padded_y = index % padded_height, y = padded_y - 2;
+        const int64_t image = index / padded_height % s->images,
+                      plane = index / padded_height / s->images;
+        char *row = job->planes + plane * s->plane_bytes +
+                    (image * s->image_pixels + level.first_pixel) * pixel_bytes +
+                    padded_y * row_bytes;
+        if (y < 0 || y >= level.height) {
+            memset(row, 0, row_bytes);
+            continue;
+        }
+        memset(row, 0, pixel_bytes);
+        memset(row + row_bytes - pixel_bytes, 0, pixel_bytes);
+        const bv_field_tile tile = {.row = image * job->field->positions + job->first_position +
+                                           y * level.width,
+                                    .rows = level.width,
+                                    .group = plane,
+                                    .channels = s->plane_channels};
+        (job->to_planes ? bv_field_load : bv_field_store)(
+            s->context, job->field, tile, bv_row_major(row + pixel_bytes, s->type, pixel_bytes));
+    }
+}
+
+static void relay(bevel_context *context, relay_job job) {
+    const bv_sampler *s = job.sampler;
+    for (int64_t i = 0; i < s->level_count && s->plane_channels > 0; i++) {
+        job.level = s->levels[i];
+        const int64_t rows = s->groups * s->planes_per_group * s->images * (job.level.height + 3);
+        const int64_t row_bytes = bv_pitch(job.level) * s->plane_channels * s->size;
+        bv_parallel_ranges(context, rows, bv_ceil_div(BYTES_PER_TASK, row_bytes), relay_rows, &job);
+        job.first_position += (int64_t)job.level.height * job.level.width;
+    }
+}
+
+static const bv_deform_kernels *kernels_for(bv_type type, bv_tier_set tiers) {
+    return type == BV_F64 ? bv_deform_kernels_f64_for(tiers) : bv_deform_kernels_f32_for(tiers);
+}
+
+bevel_status bv_sampler_open(bevel_context *context, bv_sampler *s) {
+    s->context = context;
+    s->rows = s->images * s->positions;
+    s->size = bv_type_size(s->type);
+    s->kernels = kernels_for(s->type, context->tiers);
+    /* A plane of half a vector is better served by vectors half as wide. */
+    if (2 * s->plane_channels <= s->kernels->lanes)
+        s->kernels = kernels_for(s->type, context->tiers & ~(1U << BV_TIER_AVX512));
+
+    const int64_t bytes = bv_product(s->images * s->image_pixels, s->plane_channels * s->size);
+    s->plane_bytes = bv_round_up(bv_min(bytes, BV_MAX_BYTES), BV_CACHE_LINE) + BV_CACHE_LINE;
+    BV_TRY(bv_scratch_take(context, s->groups * s->planes_per_group, s->plane_bytes, &s->planes));
+    /* A spare line for the kernels that overrun. They drop it, but a subnormal would slow them. */
+    for (int64_t plane = 0; plane < s->groups * s->planes_per_group; plane++)
+        memset(s->planes + plane * s->plane_bytes + bytes, 0, s->plane_bytes - bytes);
+    relay(context,
+          (relay_job){.sampler = s, .field = &s->input, .planes = s->planes, .to_planes = true});
+    return BEVEL_OK;
+}
+
+void bv_store_planes(bevel_context *context, const bv_sampler *sampler, char *planes,
+                     const bv_field *to) {
+    relay(context, (relay_job){.sampler = sampler, .field = to, .planes = planes});
+}
+
+void bv_tile_at(const bv_sampler *s, int64_t row, int64_t end, bv_tile *tile) {
+    tile->row = row;
+    tile->rows = bv_min(BV_TILE_ROWS, end - row);
+    if (tile->rows < BV_TILE_ROWS)
+        tile->origins = (bv_origins){0};
+    for (int64_t done = 0, run; done < tile->rows;
+         done += run) { /* a run stays in one output row */
+        const int64_t image = (row + done) / s->positions, position = (row + done) % s->positions;
+        const int64_t y = position / s->out_width, x = position % s->out_width;
+        run = bv_min(tile->rows - done, s->out_width - x);
+        const int32_t top = (int32_t)(y * s->stride[0]), left = (int32_t)(x * s->stride[1]),
+                      step = s->stride[1];
+        const int32_t first_pixel = (int32_t)(image * s->image_pixels);
+        for (int32_t i = 0; i < run; i++) {
+            tile->origins.y[done + i] = top;
+            tile->origins.x[done + i] = left + i * step;
+            tile->origins.first_pixel[done + i] = first_pixel;
+        }
+    }
+}
+
+void bv_locate(const bv_sampler *s, const bv_tile *tile, int64_t group, int64_t tap, int64_t taps,
+               bool for_gradients, void *samples) {
+    const bool masked = s->mask.matrix.data != NULL;
+    bv_tap_lines lines;
+    if (tile->rows < BV_TILE_ROWS) { /* kernels compute on whole vectors of rows */
+        const int64_t bytes = bv_min(taps, BV_TAP_BATCH) * BV_TILE_ROWS * s->size;
+        memset(lines.offsets, 0, 2 * bytes);
+        memset(lines.masks, 0, bytes);
+    }
+    for (int64_t done = 0; done < taps; done += BV_TAP_BATCH) {
+        const int64_t first = tap + done, count = bv_min(BV_TAP_BATCH, taps - done);
+        bv_field_load(s->context, &s->offset,
+                      (bv_field_tile){tile->row, tile->rows, group, 2 * first, 2 * count},
+                      bv_lines_matrix(s, lines.offsets));
+        if (masked)
+            bv_field_load(s->context, &s->mask,
+                          (bv_field_tile){tile->row, tile->rows, group, first, count},
+                          bv_lines_matrix(s, lines.masks));
+        for (int64_t t = 0; t < count; t++)
+            s->kernels->locate(&s->taps[first + t], &tile->origins,
+                               bv_line(s, lines.offsets, 2 * t + s->x_first),
+                               bv_line(s, lines.offsets, 2 * t + !s->x_first),
+                               masked ? bv_line(s, lines.masks, t) : NULL, tile->rows,
+                               for_gradients, bv_samples_at(s, samples, done + t));
+    }
+}
