@@ -1,3 +1,5 @@
+#include <stdlib.h>
+
 #include "core/copy.h"
 #include "simd/simd.h"
 
@@ -53,14 +55,19 @@ BV_INLINE void transpose_square(const char *from, int64_t from_stride, int64_t r
 
 static void transpose(const void *from, int64_t from_stride, int64_t rows, int64_t columns,
                       void *to, int64_t to_stride) {
-    for (int64_t c = 0; c < columns; c += V_LANES)
-        for (int64_t r = 0; r < rows; r += V_LANES) {
+    /* The inner loop follows the lines of the side with the longer stride, since those are the ones
+     * that evict each other. A last square overlaps its neighbour if it can. */
+    const bool along_source = llabs(from_stride) > llabs(to_stride);
+    for (int64_t outer = 0; outer < (along_source ? rows : columns); outer += V_LANES)
+        for (int64_t inner = 0; inner < (along_source ? columns : rows); inner += V_LANES) {
+            const int64_t r = bv_max(0, bv_min(along_source ? outer : inner, rows - V_LANES));
+            const int64_t c = bv_max(0, bv_min(along_source ? inner : outer, columns - V_LANES));
             const char *source = (const char *)from + r * from_stride + 4 * c;
             char *target = (char *)to + c * to_stride + 4 * r;
-            if (rows - r >= V_LANES && columns - c >= V_LANES)
+            if (rows >= V_LANES && columns >= V_LANES)
                 transpose_square(source, from_stride, V_LANES, V_LANES, target, to_stride);
             else
-                transpose_square(source, from_stride, rows - r, columns - c, target, to_stride);
+                transpose_square(source, from_stride, rows, columns, target, to_stride);
         }
 }
 

@@ -18,7 +18,7 @@ static bevel_status read_fields(bevel_context *context, bv_aggregation *a) {
     BV_TRY(bv_field_to_read(context, &a->input, a->input_layout, &s->input));
     BV_TRY(bv_field_to_read(context, &a->offset, a->offset_layout, &s->offset));
     BV_TRY(bv_field_to_read(context, &a->mask, a->mask_layout, &s->mask));
-    s->input = bv_field_in_groups(s->input, s->plane_channels);
+
     return BEVEL_OK;
 }
 
@@ -101,7 +101,7 @@ bevel_status bv_aggregate_backward(bevel_context *context, bv_aggregation *a,
     BV_TRY(bv_gradient_field(context, &input, a->input_layout, &backward.input));
     BV_TRY(bv_gradient_field(context, &offset, a->offset_layout, &backward.offset));
     BV_TRY(bv_gradient_field(context, &mask, a->mask_layout, &backward.mask));
-    backward.input = bv_field_in_groups(backward.input, a->sampler.plane_channels);
+
     BV_TRY(bv_sampler_open(context, &a->sampler));
     BV_TRY(bv_sampler_backward(context, &a->sampler, &backward));
     return bv_call_end(context);

@@ -7,8 +7,9 @@ enum { WAVE_BYTES = 4 << 20, SAMPLED_PER_WORKER = 16 << 10 };
 typedef struct wave_job {
     const bv_backward *backward;
     bv_wave wave;
-    char *grad_planes;
-    int64_t slice_channels, slices;
+    bv_sampler
+        sums; /* for the gradient of the image: each of its planes is a slice of one of ours */
+    int64_t slices;
 } wave_job;
 
 static void locate_task(void *argument, int64_t task, int worker) {
@@ -53,22 +54,37 @@ static void differentiate_task(void *argument, int64_t task, int worker) {
     }
 }
 
-/* Any row may sample any pixel, so workers share out the channels. */
 static void scatter_task(void *argument, int64_t task, int worker) {
     const wave_job *job = argument;
     const bv_wave *wave = &job->wave;
     const bv_sampler *s = wave->sampler;
-    const int64_t index = task / job->slices, channel = task % job->slices * job->slice_channels;
-    const bv_plane plane = bv_plane_of(s, job->grad_planes, index, channel,
-                                       bv_min(job->slice_channels, s->plane_channels - channel));
-    for (int64_t tile = 0; tile < bv_wave_tiles(wave); tile++)
-        for (int64_t tap = 0; tap < s->tap_count; tap++) {
-            bv_rows gradient = bv_wave_gradient(wave, tile, index, tap);
-            gradient.data = (char *)gradient.data + channel * s->size;
-            s->kernels->scatter(plane,
-                                bv_wave_samples(wave, tile, index / s->planes_per_group, tap),
-                                bv_wave_tile_rows(wave, tile), gradient);
-        }
+    const bv_plane slice = bv_whole_plane(&job->sums, task);
+    const int64_t plane = task / job->slices;
+    for (int64_t tile = 0; tile < bv_wave_tiles(wave); tile++) {
+        bv_rows gradient = bv_wave_gradient(wave, tile, plane, 0);
+        gradient.data = (char *)gradient.data + task % job->slices * slice.pixel_bytes;
+        s->kernels->scatter(slice, bv_wave_samples(wave, tile, plane / s->planes_per_group, 0),
+                            s->tap_count, bv_wave_tile_rows(wave, tile), gradient,
+                            wave->tap_stride);
+    }
+}
+
+/* Any row may sample any pixel, so workers share out the channels. Each slice of them is a plane of
+ * its own, or workers would take cache lines from each other as they prefetch. */
+static bevel_status open_sums(bevel_context *context, wave_job *job) {
+    const bv_sampler *s = job->wave.sampler;
+    const int64_t planes = s->groups * s->planes_per_group;
+    bv_sampler *sums = &job->sums;
+    *sums = *s;
+    job->slices = 1;
+    while (planes > 0 && planes * job->slices < context->threads && sums->plane_channels > 0 &&
+           sums->plane_channels % (2 * s->kernels->lanes) == 0) {
+        job->slices *= 2;
+        sums->plane_channels /= 2;
+    }
+    sums->planes_per_group *= job->slices;
+    sums->plane_bytes = bv_round_up(s->plane_bytes / job->slices, BV_CACHE_LINE);
+    return bv_scratch_take_zeroed(context, planes * job->slices, sums->plane_bytes, &sums->planes);
 }
 
 static bevel_status run_wave(bevel_context *context, wave_job *job) {
@@ -83,12 +99,8 @@ static bevel_status run_wave(bevel_context *context, wave_job *job) {
     BV_TRY(backward->on_wave(context, backward->job, &job->wave));
     if (backward->offset.matrix.data || backward->mask.matrix.data)
         bv_parallel(context, workers, tasks, differentiate_task, job);
-    if (job->grad_planes && planes * s->plane_channels > 0) {
-        job->slice_channels = bv_round_up(
-            bv_ceil_div(s->plane_channels, bv_ceil_div(workers, planes)), BV_CACHE_LINE / s->size);
-        job->slices = bv_ceil_div(s->plane_channels, job->slice_channels);
+    if (backward->input.matrix.data)
         bv_parallel(context, workers, planes * job->slices, scatter_task, job);
-    }
     return BEVEL_OK;
 }
 
@@ -115,15 +127,14 @@ bevel_status bv_sampler_backward(bevel_context *context, const bv_sampler *s,
         BV_TRY(bv_scratch_take(context, bv_min(wave_rows, s->rows), wave->row_stride,
                                &wave->gradient));
     if (backward->input.matrix.data)
-        BV_TRY(bv_scratch_take_zeroed(context, s->groups * s->planes_per_group, s->plane_bytes,
-                                      &job.grad_planes));
+        BV_TRY(open_sums(context, &job));
 
     for (wave->row = 0; wave->row < s->rows; wave->row += wave_rows) {
         wave->rows = bv_min(wave_rows, s->rows - wave->row);
         BV_TRY(run_wave(context, &job));
     }
-    if (job.grad_planes)
-        bv_store_planes(context, s, job.grad_planes, &backward->input);
+    if (backward->input.matrix.data)
+        bv_store_planes(context, &job.sums, &backward->input);
     return BEVEL_OK;
 }
 

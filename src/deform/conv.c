@@ -129,8 +129,8 @@ static bevel_status check_positions(bevel_context *context, const bv_layer *laye
     return bv_expect_shape(context, &o->out, 4, sizes, "[N, O, Ho, Wo]");
 }
 
-static void group_fields(const bv_layer *layer, bv_field *input, bv_field *offset, bv_field *mask) {
-    *input = bv_field_in_groups(*input, layer->plane_channels);
+static void group_fields(const bv_layer *layer, bv_field *offset, bv_field *mask) {
+
     *offset = bv_field_in_groups(*offset, 2 * layer->taps);
     *mask = bv_field_in_groups(*mask, layer->taps);
 }
@@ -162,7 +162,7 @@ static bevel_status set_up_sampler(bevel_context *context, const bv_layer *layer
     BV_TRY(bv_field_to_read(context, &o->offset, BV_CHANNELS_FIRST, &s->offset));
     if (o->mask.data)
         BV_TRY(bv_field_to_read(context, &o->mask, BV_CHANNELS_FIRST, &s->mask));
-    group_fields(layer, &s->input, &s->offset, &s->mask);
+    group_fields(layer, &s->offset, &s->mask);
     return BEVEL_OK;
 }
 
@@ -251,7 +251,7 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
     BV_TRY(bv_gradient_field(context, &grad.input, BV_CHANNELS_FIRST, &backward.input));
     BV_TRY(bv_gradient_field(context, &grad.offset, BV_CHANNELS_FIRST, &backward.offset));
     BV_TRY(bv_gradient_field(context, &grad.mask, BV_CHANNELS_FIRST, &backward.mask));
-    group_fields(&layer, &backward.input, &backward.offset, &backward.mask);
+    group_fields(&layer, &backward.offset, &backward.mask);
     if (grad.weight.data)
         BV_TRY(open_sums(context, (bv_view[]){bv_ordered_weights(&layer, &grad.weight)}, layer.type,
                          &conv.grad_weights));

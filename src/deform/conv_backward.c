@@ -91,15 +91,20 @@ static void sample_transposed(const void *argument, const bv_gemm_block *block, 
     for (int64_t done = 0; done < block->depth; done += BV_TILE_ROWS) {
         const int64_t tile = (block->k + done) / BV_TILE_ROWS,
                       rows = bv_wave_tile_rows(job->wave, tile);
-        for (int64_t at = 0, channels; at < block->rows; at += channels) {
+        for (int64_t at = 0; at < block->rows;) {
             const int64_t unit = (first + at) / s->plane_channels,
                           channel = (first + at) % s->plane_channels;
             const int64_t plane = unit / s->tap_count;
-            channels = bv_min(s->plane_channels - channel, block->rows - at);
-            s->kernels->sample(
-                bv_plane_of(s, s->planes, plane, channel, channels),
-                bv_wave_samples(job->wave, tile, plane / s->planes_per_group, unit % s->tap_count),
-                rows, (bv_rows){(char *)block->workspace + at * s->size, stride});
+            const int64_t channels = bv_min(s->plane_channels - channel, block->rows - at),
+                          tap = unit % s->tap_count;
+            const int64_t taps = channels < s->plane_channels
+                                     ? 1
+                                     : bv_min(s->tap_count - tap, (block->rows - at) / channels);
+            s->kernels->sample(bv_plane_part(s, plane, channel, channels),
+                               bv_wave_samples(job->wave, tile, plane / s->planes_per_group, tap),
+                               taps, rows,
+                               (bv_rows){(char *)block->workspace + at * s->size, stride});
+            at += taps * channels;
         }
         bv_copy_matrix(s->context, rows, block->rows,
                        bv_row_major(block->workspace, s->type, stride),

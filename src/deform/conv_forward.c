@@ -2,7 +2,7 @@
 #include "core/context.h"
 #include "deform/conv.h"
 
-enum { SOURCE_BYTES = 1024 }; /* of a row of A at a time */
+enum { SOURCE_BYTES = 2560 }; /* of a row of A at a time */
 
 typedef struct forward_job {
     const bevel_deform_conv *conv;
@@ -18,11 +18,8 @@ static void sample_units(const bv_sampler *s, const bv_tile *tile, int64_t unit,
         const int64_t plane = unit / s->tap_count, tap = unit % s->tap_count;
         const int64_t taps = bv_min(bv_min(s->tap_count - tap, end - unit), BV_TAP_BATCH);
         bv_locate(s, tile, plane / s->planes_per_group, tap, taps, false, samples);
-        for (int64_t t = 0; t < taps; t++) { /* in order, since each may overrun into the next */
-            s->kernels->sample(bv_whole_plane(s, plane), bv_samples_at(s, samples, t), tile->rows,
-                               to);
-            to.data = (char *)to.data + s->plane_channels * s->size;
-        }
+        s->kernels->sample(bv_whole_plane(s, plane), samples, taps, tile->rows, to);
+        to.data = (char *)to.data + taps * s->plane_channels * s->size;
         unit += taps;
     }
 }
@@ -67,8 +64,10 @@ bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *co
     const bv_gemm_kernel *kernel = conv->gemm;
     const int64_t units = layer->depth / layer->plane_channels;
     const int64_t fitting = bv_max(1, SOURCE_BYTES / kernel->a_size / layer->plane_channels);
+    /* Whole planes where they fit, so that their pixels are fetched once. */
+    const int64_t step = (fitting >= layer->taps ? layer->taps : 1) * kernel->k_step;
     const int64_t source_depth =
-        bv_even_block(units, fitting, kernel->k_step) * layer->plane_channels;
+        bv_even_block(units, bv_max(step, fitting / step * step), step) * layer->plane_channels;
     const forward_job job = {conv, sampler, out,
                              conv->gemm_type == BV_BF16 ? bv_padded_stride(sampler, source_depth)
                                                         : 0};

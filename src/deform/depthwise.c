@@ -28,9 +28,8 @@ static int64_t slices_per_plane(const bv_sampler *s) {
 
 static slice slice_at(const bv_sampler *s, int64_t plane, int64_t index) {
     const int64_t most = SLICE_BYTES / s->size, within = index * most;
-    return (slice){
-        plane, plane * s->plane_channels + within,
-        bv_plane_of(s, s->planes, plane, within, bv_min(most, s->plane_channels - within))};
+    return (slice){plane, plane * s->plane_channels + within,
+                   bv_plane_part(s, plane, within, bv_min(most, s->plane_channels - within))};
 }
 
 /* One column of every channel. */
@@ -63,7 +62,8 @@ static void forward_task(void *argument, int64_t task, int worker) {
             const int64_t channels = part.pixels.channels;
             memset(sum_tile, 0, tile.rows * STRIDE);
             for (int64_t tap = 0; tap < s->tap_count; tap++) {
-                s->kernels->sample(part.pixels, bv_samples_at(s, samples, tap), tile.rows, sampled);
+                s->kernels->sample(part.pixels, bv_samples_at(s, samples, tap), 1, tile.rows,
+                                   sampled);
                 s->kernels->multiply_add(
                     tile.rows, channels, sampled,
                     line_of(job, job->forward->weights, column * s->tap_count + tap, part), sums);
@@ -121,7 +121,7 @@ static void backward_tile(const depthwise_job *job, slice part, int64_t tile, in
     for (int64_t tap = 0; tap < s->tap_count; tap++) {
         const int64_t line = column * s->tap_count + tap;
         if (conv->grad_weights) {
-            s->kernels->sample(part.pixels, bv_wave_samples(wave, tile, part.plane, tap), rows,
+            s->kernels->sample(part.pixels, bv_wave_samples(wave, tile, part.plane, tap), 1, rows,
                                sampled);
             add_column_sums(s, rows, channels, sampled, grad_out,
                             line_of(job, conv->grad_weights, line, part));

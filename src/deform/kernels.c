@@ -73,24 +73,29 @@ BV_INLINE vreal blend(const corners *c, int64_t channel) {
     return sum;
 }
 
+/* Row by row, since the taps of a row read neighbouring pixels. */
 BV_INLINE void sample_channels(bv_plane plane, int64_t channels, const bv_samples *samples,
-                               int64_t rows, bv_rows to) {
+                               int64_t taps, int64_t rows, bv_rows to) {
     const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
     for (int64_t r = 0; r < rows; r++) {
-        const corners c = corners_of(plane, samples, row_bytes, r);
-        for (int64_t channel = 0; channel < channels; channel += R_LANES)
-            vreal_store(row_of(to, r) + channel, blend(&c, channel));
+        real *out = row_of(to, r);
+        for (const bv_samples *tap = samples; tap < samples + taps; tap++, out += plane.channels) {
+            const corners c = corners_of(plane, tap, row_bytes, r);
+            for (int64_t channel = 0; channel < channels; channel += R_LANES)
+                vreal_store(out + channel, blend(&c, channel));
+        }
     }
 }
 
 /* Narrow planes get loops of their own, since there the bookkeeping costs as much as the work. */
-static void sample(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows to) {
+static void sample(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
+                   bv_rows to) {
     if (plane.channels <= R_LANES)
-        sample_channels(plane, R_LANES, samples, rows, to);
+        sample_channels(plane, R_LANES, samples, taps, rows, to);
     else if (plane.channels <= 2 * R_LANES)
-        sample_channels(plane, 2 * R_LANES, samples, rows, to);
+        sample_channels(plane, 2 * R_LANES, samples, taps, rows, to);
     else
-        sample_channels(plane, plane.channels, samples, rows, to);
+        sample_channels(plane, plane.channels, samples, taps, rows, to);
 }
 
 BV_INLINE void gather_vectors(bv_plane plane, int64_t channel, int vectors,
@@ -135,18 +140,28 @@ BV_INLINE void scatter_vector(const corners *c, const real *gradient, int64_t ch
     }
 }
 
-static void scatter(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient) {
-    const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
+/* The channels from `first`, `count` at a time. */
+BV_INLINE void scatter_channels(bv_plane plane, int64_t first, int64_t end, int64_t count,
+                                const bv_samples *samples, int64_t taps, int64_t rows,
+                                bv_rows gradient, int64_t tap_stride) {
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t t = 0; t < taps; t++) {
+            const corners c =
+                corners_of(plane, &samples[t], samples[t].pitch * plane.pixel_bytes, r);
+            const real *g = row_of((bv_rows){row_of(gradient, r), tap_stride}, t);
+            for (int64_t channel = first; channel < end; channel += count)
+                scatter_vector(&c, g, channel, count);
+        }
+}
+
+static void scatter(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
+                    bv_rows gradient, int64_t tap_stride) {
     const int64_t whole = plane.channels / R_LANES * R_LANES;
-    for (int64_t r = 0; r < rows && whole > 0; r++) {
-        const corners c = corners_of(plane, samples, row_bytes, r);
-        for (int64_t channel = 0; channel < whole; channel += R_LANES)
-            scatter_vector(&c, row_of(gradient, r), channel, R_LANES);
-    }
-    for (int64_t r = 0; r < rows && whole < plane.channels; r++) {
-        const corners c = corners_of(plane, samples, row_bytes, r);
-        scatter_vector(&c, row_of(gradient, r), whole, plane.channels - whole);
-    }
+    if (whole > 0)
+        scatter_channels(plane, 0, whole, R_LANES, samples, taps, rows, gradient, tap_stride);
+    if (whole < plane.channels)
+        scatter_channels(plane, whole, plane.channels, plane.channels - whole, samples, taps, rows,
+                         gradient, tap_stride);
 }
 
 /* Summing across lanes is slow, so the lanes of R_LANES rows are summed together. */
@@ -205,22 +220,30 @@ static void differentiate(const bv_tap *tap, const bv_samples *samples, const vo
     }
 }
 
-BV_INLINE void multiply_add_vector(const real *a, const real *b, real *to, int64_t at,
-                                   int64_t count) {
+BV_INLINE void multiply_add_vector(const real *a, const real *b, bool multiplies, real *to,
+                                   int64_t at, int64_t count) {
     const vreal x = vreal_load_part(a + at, count), sum = vreal_load_part(to + at, count);
-    vreal_store_part(to + at, b ? vreal_fma(x, vreal_load_part(b + at, count), sum) : x + sum,
-                     count);
+    vreal_store_part(
+        to + at, multiplies ? vreal_fma(x, vreal_load_part(b + at, count), sum) : x + sum, count);
+}
+
+BV_INLINE void multiply_add_rows(int64_t rows, int64_t count, bv_rows a, bv_rows b, bool multiplies,
+                                 bv_rows to) {
+    const int64_t whole = count / R_LANES * R_LANES;
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t at = 0; at < whole; at += R_LANES)
+            multiply_add_vector(row_of(a, r), multiplies ? row_of(b, r) : NULL, multiplies,
+                                row_of(to, r), at, R_LANES);
+    for (int64_t r = 0; r < rows && whole < count; r++)
+        multiply_add_vector(row_of(a, r), multiplies ? row_of(b, r) : NULL, multiplies,
+                            row_of(to, r), whole, count - whole);
 }
 
 static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_rows to) {
-    for (int64_t r = 0; r < rows; r++) {
-        const real *factors = b.data ? row_of(b, r) : NULL;
-        int64_t at = 0;
-        for (; at + R_LANES <= count; at += R_LANES)
-            multiply_add_vector(row_of(a, r), factors, row_of(to, r), at, R_LANES);
-        if (at < count)
-            multiply_add_vector(row_of(a, r), factors, row_of(to, r), at, count - at);
-    }
+    if (b.data)
+        multiply_add_rows(rows, count, a, b, true, to);
+    else
+        multiply_add_rows(rows, count, a, b, false, to);
 }
 
 const bv_deform_kernels BV_TIERED(BV_REAL(bv_deform_kernels)) = {

@@ -53,13 +53,16 @@ typedef struct bv_deform_kernels {
      * is 0 but has a slope, so it is inside only `for_gradients`. */
     void (*locate)(const bv_tap *tap, const bv_origins *origins, const void *dy, const void *dx,
                    const void *mask, int64_t rows, bool for_gradients, bv_samples *samples);
-    /* to = sample. May read and write up to a vector past the channels. */
-    void (*sample)(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows to);
-    /* to += the sum of the samples of several taps. May overrun likewise. */
+    /* Each row of `to` gets its samples, tap after tap; the taps are of one level. May read and
+     * write up to a vector past the channels. */
+    void (*sample)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
+                   bv_rows to);
+    /* to += the sum of a row's samples. May overrun likewise. */
     void (*gather)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
                    bv_rows to);
-    /* plane += each sample's gradient, shared among its corners. */
-    void (*scatter)(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient);
+    /* plane += each sample's gradient, shared among its corners; row by row, then tap by tap. */
+    void (*scatter)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
+                    bv_rows gradient, int64_t tap_stride);
     /* dots[corner][row] += gradient . corner, with dots as [4][BV_TILE_ROWS]. May read past the
      * channels. */
     void (*dot_corners)(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient,

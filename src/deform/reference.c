@@ -35,10 +35,12 @@ static real blend(bv_plane plane, const bv_samples *samples, int64_t row, int64_
     return sum;
 }
 
-static void sample(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows to) {
+static void sample(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
+                   bv_rows to) {
     for (int64_t r = 0; r < rows; r++)
-        for (int64_t c = 0; c < plane.channels; c++)
-            row_of(to, r)[c] = blend(plane, samples, r, c);
+        for (int64_t t = 0; t < taps; t++)
+            for (int64_t c = 0; c < plane.channels; c++)
+                row_of(to, r)[t * plane.channels + c] = blend(plane, &samples[t], r, c);
 }
 
 static void gather(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
@@ -49,12 +51,16 @@ static void gather(bv_plane plane, const bv_samples *samples, int64_t taps, int6
                 row_of(to, r)[c] += blend(plane, &samples[t], r, c);
 }
 
-static void scatter(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient) {
+static void scatter(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
+                    bv_rows gradient, int64_t tap_stride) {
     for (int64_t r = 0; r < rows; r++)
-        for (int corner = 0; corner < 4; corner++)
-            for (int64_t c = 0; c < plane.channels; c++)
-                corner_of(plane, samples, r, corner)[c] +=
-                    samples->weights[corner][r] * row_of(gradient, r)[c];
+        for (int64_t t = 0; t < taps; t++) {
+            const real *g = row_of((bv_rows){row_of(gradient, r), tap_stride}, t);
+            for (int corner = 0; corner < 4; corner++)
+                for (int64_t c = 0; c < plane.channels; c++)
+                    corner_of(plane, &samples[t], r, corner)[c] +=
+                        samples[t].weights[corner][r] * g[c];
+        }
 }
 
 static void dot_corners(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient,

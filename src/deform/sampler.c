@@ -26,7 +26,6 @@ bevel_status bv_place_levels(bevel_context *context, bv_sampler *sampler, const 
 typedef struct relay_job {
     const bv_sampler *sampler;
     const bv_field *field;
-    char *planes;
     bool to_planes;
     bv_level level;
     int64_t first_position;
@@ -42,7 +41,7 @@ static void relay_rows(int64_t begin, int64_t end, void *argument) {
         const int64_t padded_y = index % padded_height, y = padded_y - 2;
         const int64_t image = index / padded_height % s->images,
                       plane = index / padded_height / s->images;
-        char *row = job->planes + plane * s->plane_bytes +
+        char *row = s->planes + plane * s->plane_bytes +
                     (image * s->image_pixels + level.first_pixel) * pixel_bytes +
                     padded_y * row_bytes;
         if (y < 0 || y >= level.height) {
@@ -54,7 +53,7 @@ static void relay_rows(int64_t begin, int64_t end, void *argument) {
         const bv_field_tile tile = {.row = image * job->field->positions + job->first_position +
                                            y * level.width,
                                     .rows = level.width,
-                                    .group = plane,
+                                    .channel = plane * s->plane_channels,
                                     .channels = s->plane_channels};
         (job->to_planes ? bv_field_load : bv_field_store)(
             s->context, job->field, tile, bv_row_major(row + pixel_bytes, s->type, pixel_bytes));
@@ -91,14 +90,12 @@ bevel_status bv_sampler_open(bevel_context *context, bv_sampler *s) {
     /* A spare line for the kernels that overrun. They drop it, but a subnormal would slow them. */
     for (int64_t plane = 0; plane < s->groups * s->planes_per_group; plane++)
         memset(s->planes + plane * s->plane_bytes + bytes, 0, s->plane_bytes - bytes);
-    relay(context,
-          (relay_job){.sampler = s, .field = &s->input, .planes = s->planes, .to_planes = true});
+    relay(context, (relay_job){.sampler = s, .field = &s->input, .to_planes = true});
     return BEVEL_OK;
 }
 
-void bv_store_planes(bevel_context *context, const bv_sampler *sampler, char *planes,
-                     const bv_field *to) {
-    relay(context, (relay_job){.sampler = sampler, .field = to, .planes = planes});
+void bv_store_planes(bevel_context *context, const bv_sampler *sampler, const bv_field *to) {
+    relay(context, (relay_job){.sampler = sampler, .field = to});
 }
 
 void bv_tile_at(const bv_sampler *s, int64_t row, int64_t end, bv_tile *tile) {

@@ -21,7 +21,7 @@ typedef struct bv_sampler {
     int64_t image_pixels;
     bv_tap *taps;
     bool x_first;
-    bv_field input;  /* each group is a plane, and its positions are all the levels' pixels */
+    bv_field input;  /* without groups; its positions are all the levels' pixels */
     bv_field offset; /* two channels a tap */
     bv_field mask;   /* one channel a tap; may be absent */
 
@@ -44,19 +44,17 @@ bevel_status bv_place_levels(bevel_context *context, bv_sampler *sampler, const 
 /* Relays the input. */
 bevel_status bv_sampler_open(bevel_context *context, bv_sampler *sampler);
 
-/* Copies memory laid out as the planes to a tensor laid out as the input. */
-void bv_store_planes(bevel_context *context, const bv_sampler *sampler, char *planes,
-                     const bv_field *to);
+/* Copies the planes to a tensor laid out as the input. */
+void bv_store_planes(bevel_context *context, const bv_sampler *sampler, const bv_field *to);
 
-/* Some channels of one plane of `planes`. */
-static inline bv_plane bv_plane_of(const bv_sampler *sampler, char *planes, int64_t index,
-                                   int64_t channel, int64_t channels) {
-    return (bv_plane){planes + index * sampler->plane_bytes + channel * sampler->size,
+static inline bv_plane bv_plane_part(const bv_sampler *sampler, int64_t index, int64_t channel,
+                                     int64_t channels) {
+    return (bv_plane){sampler->planes + index * sampler->plane_bytes + channel * sampler->size,
                       sampler->plane_channels * sampler->size, channels};
 }
 
 static inline bv_plane bv_whole_plane(const bv_sampler *sampler, int64_t index) {
-    return bv_plane_of(sampler, sampler->planes, index, 0, sampler->plane_channels);
+    return bv_plane_part(sampler, index, 0, sampler->plane_channels);
 }
 
 static inline bv_samples *bv_samples_at(const bv_sampler *sampler, void *array, int64_t index) {

@@ -1,6 +1,8 @@
 /* The quantized family on the vector layer. reference.c has the formulas. */
 #include "quantized/kernels.h"
 
+#include <math.h>
+
 #include "simd/simd.h"
 
 enum { INFINITY_BITS = 0x7f800000, MAGNITUDE_BITS = 0x7fffffff };
@@ -141,7 +143,7 @@ BV_INLINE vf32 real_values(const bv_output_stage *stage, const bv_row_terms *row
                            int64_t column) {
     const vf32 scale = row->scale * vf32_load(stage->columns.scales + column);
     const vf32 y = vf32_from_i32(sums) * scale + vf32_load(stage->columns.bias + column);
-    return stage->relu ? (vf32)((vi32)y & ~(y < 0)) : y;
+    return vf32_max(vf32_splat(stage->relu ? 0 : -INFINITY), y);
 }
 
 /* One row of a strip, which is at most four vectors wide. */
@@ -177,10 +179,13 @@ BV_INLINE void finish_rows(bv_output_stage stage, bv_type type, bv_raw_sums raw,
 }
 
 BV_INLINE void finish_as(const bv_output_stage *stage, bv_type type, const bv_raw_sums *raw) {
-    if (raw->columns == 2 * V_LANES) /* the two widths of a whole strip */
-        finish_rows(*stage, type, *raw, 2 * V_LANES);
-    else if (raw->columns == 4 * V_LANES)
-        finish_rows(*stage, type, *raw, 4 * V_LANES);
+    /* Symmetric weights in a strip of either whole width are what matters. */
+    bv_output_stage symmetric = *stage;
+    symmetric.columns.zero_points = NULL;
+    if (!stage->columns.zero_points && raw->columns == 2 * V_LANES)
+        finish_rows(symmetric, type, *raw, 2 * V_LANES);
+    else if (!stage->columns.zero_points && raw->columns == 4 * V_LANES)
+        finish_rows(symmetric, type, *raw, 4 * V_LANES);
     else
         finish_rows(*stage, type, *raw, raw->columns);
 }
