@@ -1,6 +1,8 @@
 /* The arguments and results of one binding. */
 #include "extension.h"
 
+#include <sys/mman.h>
+
 static const int64_t no_sizes[BEVEL_MAX_DIMS];
 static const bevel_tensor no_tensor = {.shape = no_sizes};
 
@@ -45,11 +47,28 @@ void call_add_result(call *c, PyObject *result) {
     add_result(c, result);
 }
 
+/* NumPy does this for its large arrays and torch does not, though faulting in base pages can take
+ * longer than the operator that fills them. */
+static void advise_huge_pages(const bevel_tensor *dense) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = bevel_huge_page_size();
+    size_t bytes = dense->dtype.bits / 8;
+    for (int d = 0; d < dense->ndim; d++)
+        bytes *= (size_t)dense->shape[d];
+    if (huge == 0 || bytes < 2 * huge)
+        return;
+    const size_t skipped = -(uintptr_t)dense->data % huge;
+    madvise((char *)dense->data + skipped, (bytes - skipped) / huge * huge, MADV_HUGEPAGE);
+#endif
+}
+
 /* Steals `result`. */
 static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_new) {
     c->result_is_new[c->result_count] = is_new;
     add_result(c, result);
     const borrowed *array = hold(c, result, "out", true);
+    if (array && is_new && array->kind == KIND_TORCH)
+        advise_huge_pages(&array->tensor);
     if (array && !is_new && array->kind == KIND_TORCH)
         c->failed = !mark_written(result);
     return array ? &array->tensor : &no_tensor;
