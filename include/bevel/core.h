@@ -32,6 +32,10 @@ typedef enum bevel_status {
     BEVEL_ERROR_DEVICE = 7,
 } bevel_status;
 
+/* An option struct begins with its size up to the end of its last field, so that a later version
+ * can add fields, even where this one has padding. Its initialiser sets that. */
+#define BEVEL_SIZE_THROUGH(type, last) (offsetof(type, last) + sizeof(((type *)0)->last))
+
 /* ---- Tensors ---- */
 
 #define BEVEL_MAX_DIMS 16

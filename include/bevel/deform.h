@@ -1,12 +1,13 @@
 /* Deformable convolution, deformable attention and DCNv3/v4 aggregation.
  *
  * All of them sample an image bilinearly, and count each corner outside it as zero. A sample whose
- * position is NaN, infinite or outside the image is 0, and so are the gradients that it passes on.
+ * position is NaN, infinite or outside the image is 0 before its mask, and so is the slope it
+ * passes on.
  *
  * Tensors are float32, float16 or bfloat16 in any mix, with coordinates and sums in float32, or
- * else all float64. Any strides are read and written in place. Results, gradients too, have the
- * same bits with any number of threads. An image's sides, padding and dilated kernel are at most
- * 2^24, and a batch has under 2^31 pixels. */
+ * else all float64. Only a tensor whose positions have no single stride, as a crop, is copied.
+ * Results, gradients too, have the same bits with any number of threads. An image's sides, padding
+ * and dilated kernel are at most 2^24, and a batch has under 2^31 pixels. */
 #ifndef BEVEL_DEFORM_H
 #define BEVEL_DEFORM_H
 
@@ -128,7 +129,8 @@ typedef struct bevel_dcn_options {
 } bevel_dcn_options;
 
 static inline bevel_dcn_options bevel_dcn_defaults(void) {
-    bevel_dcn_options options = {sizeof options, {3, 3}, 1, false};
+    bevel_dcn_options options = {
+        BEVEL_SIZE_THROUGH(bevel_dcn_options, remove_center), {3, 3}, 1, false};
     return options;
 }
 

@@ -106,7 +106,7 @@ typedef struct bevel_linear_options {
 } bevel_linear_options;
 
 static inline bevel_linear_options bevel_linear_defaults(void) {
-    bevel_linear_options options = {sizeof options, false};
+    bevel_linear_options options = {BEVEL_SIZE_THROUGH(bevel_linear_options, relu), false};
     return options;
 }
 

@@ -22,27 +22,40 @@ static pthread_key_t state_key;
 
 /* torch's workers spin after each of its operators, so ours would fight them for the cores. */
 static struct {
-    bool sought;
+    bool sought, forked; /* OpenMP hangs in a forked child whose parent used it */
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, bevel_range_function body,
                             void *argument);
+    int32_t (*get_threads)(uint32_t *threads);
 } torch;
 
-/* OpenMP hangs in a forked child whose parent used it. */
-static void forget_torch(void) {
-    torch.sought = true;
-    torch.parallel_for = NULL;
-}
+static void note_fork(void) { torch.forked = true; }
 
+/* torch exports these from version 2.10. */
 static void seek_torch(void) {
     torch.sought = true;
     void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    void *symbol = library ? dlsym(library, "torch_parallel_for") : NULL; /* from torch 2.10 */
-    memcpy(&torch.parallel_for, &symbol, sizeof symbol);
+    void *parallel_for = library ? dlsym(library, "torch_parallel_for") : NULL;
+    void *get_threads = library ? dlsym(library, "torch_get_num_threads") : NULL;
+    memcpy(&torch.parallel_for, &parallel_for, sizeof parallel_for);
+    memcpy(&torch.get_threads, &get_threads, sizeof get_threads);
+}
+
+static void run_here(void *user, int64_t count, bevel_range_function body, void *argument) {
+    body(0, count, argument);
 }
 
 static void run_on_torch(void *user, int64_t count, bevel_range_function body, void *argument) {
     if (torch.parallel_for(0, count, 1, body, argument) != 0)
-        body(0, count, argument); /* finished tasks are not run again */
+        run_here(user, count, body, argument); /* finished tasks are not run again */
+}
+
+static bevel_executor executor_for_torch(void) {
+    if (!torch.sought)
+        seek_torch();
+    if (!torch.forked)
+        return torch.parallel_for ? run_on_torch : NULL;
+    uint32_t threads; /* a data loader's workers set one */
+    return torch.get_threads && torch.get_threads(&threads) == 0 && threads == 1 ? run_here : NULL;
 }
 
 static void end_thread(void *argument) {
@@ -53,7 +66,7 @@ static void end_thread(void *argument) {
 
 bool contexts_setup(void) {
     if (pthread_key_create(&state_key, end_thread) == 0 &&
-        pthread_atfork(NULL, NULL, forget_torch) == 0)
+        pthread_atfork(NULL, NULL, note_fork) == 0)
         return true;
     PyErr_NoMemory();
     return false;
@@ -94,10 +107,8 @@ bevel_context *thread_context(bool on_torch) {
         state->context = create_context(settings.threads, settings.isa);
         state->settings_version = settings.version;
     }
-    if (on_torch && !torch.sought)
-        seek_torch();
-    bevel_context_set_executor(state->context, on_torch && torch.parallel_for ? run_on_torch : NULL,
-                               NULL);
+
+    bevel_context_set_executor(state->context, on_torch ? executor_for_torch() : NULL, NULL);
     return state->context;
 }
 

@@ -40,7 +40,8 @@ static const bevel_tensor *typed_output(call *c, PyObject *dtype_name, PyObject 
     const bevel_tensor *tensor = call_output(c, out, ndim, shape, dtype);
     if (!c->failed && dtype_name != Py_None &&
         (tensor->dtype.code != dtype.code || tensor->dtype.bits != dtype.bits)) {
-        PyErr_Format(PyExc_TypeError, "out does not have the type asked for, dtype=%R", dtype_name);
+        PyErr_Format(PyExc_TypeError,
+                     "out does not have the type of dtype=%R: pass its type as dtype", dtype_name);
         c->failed = true;
     }
     return tensor;

@@ -10,11 +10,13 @@ static _Thread_local char thread_message[BV_MESSAGE_SIZE];
 
 const char *bevel_version(void) { return BEVEL_VERSION; }
 
-void bv_set_message(bevel_context *context, const char *format, ...) {
+void bv_record_failure(bevel_context *context, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(context ? context->message : thread_message, BV_MESSAGE_SIZE, format, arguments);
     va_end(arguments);
+    if (context)
+        bv_scratch_reset(context);
 }
 
 const char *bevel_context_message(const bevel_context *context) {
@@ -22,10 +24,10 @@ const char *bevel_context_message(const bevel_context *context) {
 }
 
 bevel_status bv_read_options(bevel_context *context, const void *given, const char *name,
-                             void *defaults, size_t size) {
+                             void *defaults) {
     if (!given)
         return BEVEL_OK;
-    const size_t given_size = *(const size_t *)given;
+    const size_t given_size = *(const size_t *)given, size = *(const size_t *)defaults;
     if (given_size < sizeof given_size || given_size > size)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%s.size is %zu, expected %zu: start from the struct's initialiser, and use "
@@ -96,7 +98,7 @@ bevel_status bevel_context_create(const bevel_context_options *given, bevel_cont
     BV_TRY(bv_require(NULL, created, "context"));
     *created = NULL;
     bevel_context_options options = bevel_context_defaults();
-    BV_TRY(bv_read_options(NULL, given, "options", &options, sizeof options));
+    BV_TRY(bv_read_options(NULL, given, "options", &options));
 
     bv_tier_set tiers = bv_cpu_tiers();
     int threads;

@@ -39,11 +39,11 @@ struct bevel_context {
     } while (0)
 
 /* Records a message and evaluates to `status`. A macro, so that analysers see which. */
-#define BV_FAIL(context, status, ...) (bv_set_message(context, __VA_ARGS__), (status))
+#define BV_FAIL(context, status, ...) (bv_record_failure(context, __VA_ARGS__), (status))
 
-/* Without a context, sets the thread's own message. */
-__attribute__((cold, format(printf, 2, 3))) void bv_set_message(bevel_context *context,
-                                                                const char *format, ...);
+/* Also ends the life of the scratch memory. Without a context, sets the thread's own message. */
+__attribute__((cold, format(printf, 2, 3))) void bv_record_failure(bevel_context *context,
+                                                                   const char *format, ...);
 
 static inline bevel_status bv_require(bevel_context *context, const void *pointer,
                                       const char *name) {
@@ -52,7 +52,7 @@ static inline bevel_status bv_require(bevel_context *context, const void *pointe
 
 /* Lays a caller's option struct over `defaults`. It may be NULL, or older and shorter. */
 bevel_status bv_read_options(bevel_context *context, const void *given, const char *name,
-                             void *defaults, size_t size);
+                             void *defaults);
 
 /* Memory that outlives the call, from the context's allocator. `pointer` is the address of any
  * object pointer. */

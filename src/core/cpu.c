@@ -92,7 +92,20 @@ static unsigned probe_features(void) {
            if_bit(later.eax, 5, AVX512_BF16);
 }
 
+uint64_t bv_float_mode(void) {
+    return __builtin_ia32_stmxcsr() & ~0x3fU;
+} /* less the sticky flags */
+void bv_set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+
 #elif defined(__aarch64__)
+
+uint64_t bv_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+void bv_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
 
 static unsigned probe_features(void) {
     const bv_arm_features arm = bv_os_arm_features();
@@ -102,6 +115,8 @@ static unsigned probe_features(void) {
 #else
 
 static unsigned probe_features(void) { return 0; }
+uint64_t bv_float_mode(void) { return 0; }
+void bv_set_float_mode(uint64_t mode) {}
 
 #endif
 

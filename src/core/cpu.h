@@ -3,6 +3,7 @@
 #define BEVEL_CORE_CPU_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 /* In order of preference. cmake/Kernels.cmake has each tier's compiler flags. */
 typedef enum bv_tier {
@@ -29,5 +30,9 @@ bv_tier bv_tier_named(const char *name, size_t length);
 
 /* The tiers that need no feature beyond those of `tiers`. */
 bv_tier_set bv_tiers_within(bv_tier_set tiers);
+
+/* The thread's rounding and flush-to-zero settings. */
+uint64_t bv_float_mode(void);
+void bv_set_float_mode(uint64_t mode);
 
 #endif

@@ -7,6 +7,7 @@ typedef struct task_loop {
     int workers;
     bv_task_function function;
     void *job;
+    uint64_t float_mode; /* the caller's, so that no result depends on which thread took a task */
 } task_loop;
 
 static void drain(const task_loop *loop, bv_task_queue *queue, int worker) {
@@ -20,9 +21,13 @@ static void drain(const task_loop *loop, bv_task_queue *queue, int worker) {
 /* One worker visits every queue, so it stands for all those of its range. */
 static void run_worker(int64_t begin, int64_t end, void *argument) {
     const task_loop *loop = argument;
-    if (begin < end)
-        for (int i = 0; i < loop->workers; i++)
-            drain(loop, &loop->queues[(begin + i) % loop->workers], (int)begin);
+    const uint64_t own_mode = bv_float_mode();
+    if (own_mode != loop->float_mode)
+        bv_set_float_mode(loop->float_mode);
+    for (int i = 0; i < loop->workers && begin < end; i++)
+        drain(loop, &loop->queues[(begin + i) % loop->workers], (int)begin);
+    if (own_mode != loop->float_mode)
+        bv_set_float_mode(own_mode);
 }
 
 int bv_workers(const bevel_context *context, int64_t work, int64_t grain) {
@@ -41,7 +46,7 @@ void bv_parallel(bevel_context *context, int workers, int64_t tasks, bv_task_fun
         atomic_init(&context->queues[i].next, bv_part_begin(tasks, workers, i));
         context->queues[i].end = bv_part_begin(tasks, workers, i + 1);
     }
-    task_loop loop = {context->queues, workers, function, job};
+    task_loop loop = {context->queues, workers, function, job, bv_float_mode()};
     if (context->executor && context->executor_epoch == bv_fork_epoch())
         context->executor(context->executor_user, workers, run_worker, &loop);
     else

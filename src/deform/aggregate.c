@@ -86,7 +86,7 @@ bevel_status bv_aggregate_backward(bevel_context *context, bv_aggregation *a,
     bevel_deform_gradients gradients = bevel_deform_no_gradients();
     bv_view input, offset, mask;
     BV_TRY(bv_require(context, given, "gradients"));
-    BV_TRY(bv_read_options(context, given, "gradients", &gradients, sizeof gradients));
+    BV_TRY(bv_read_options(context, given, "gradients", &gradients));
     if (gradients.weight || gradients.bias)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "gradients.weight and .bias are for convolution only");

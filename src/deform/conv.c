@@ -230,7 +230,7 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
     BV_TRY(infer_layer(context, input, offset, weight, NULL, window, &o, &layer));
     BV_TRY(check_positions(context, &layer, mask, grad_out, "grad_out", &o));
     BV_TRY(bv_require(context, given, "gradients"));
-    BV_TRY(bv_read_options(context, given, "gradients", &gradients, sizeof gradients));
+    BV_TRY(bv_read_options(context, given, "gradients", &gradients));
     o.bias = o.weight; /* stands for the bias, which is not needed here, in its first dimension */
     o.bias.ndim = 1;
     BV_TRY(bv_view_gradient(context, gradients.input, "gradients.input", &o.input, &grad.input));

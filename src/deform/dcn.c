@@ -20,7 +20,7 @@ static bevel_status read_geometry(bevel_context *context, const bevel_tensor *in
     BV_TRY(bv_view_of(context, input, "input", BV_FLOATS, view));
     BV_TRY(bv_expect_ndim(context, view, 4, "[N, H, W, C]"));
     g->options = bevel_dcn_defaults();
-    BV_TRY(bv_read_options(context, options, "options", &g->options, sizeof g->options));
+    BV_TRY(bv_read_options(context, options, "options", &g->options));
     if (!isfinite(g->options.offset_scale))
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "offset_scale is %g, expected a finite number",
                        g->options.offset_scale);

@@ -20,7 +20,7 @@ static int64_t span(const bevel_window *window, const int64_t kernel[2], int axi
 bevel_status bv_read_window(bevel_context *context, const bevel_window *given,
                             const int64_t kernel[2], bevel_window *window) {
     *window = bevel_window_defaults();
-    BV_TRY(bv_read_options(context, given, "window", window, sizeof *window));
+    BV_TRY(bv_read_options(context, given, "window", window));
     for (int axis = 0; axis < 2; axis++) {
         BV_TRY(check_range(context, "the kernel", axis, kernel[axis], 1));
         BV_TRY(check_range(context, "stride", axis, window->stride[axis], 1));

@@ -128,7 +128,7 @@ bevel_status bevel_choose_quantization(bevel_context *context, const bevel_tenso
     bv_type codes;
     int axis = BV_NO_AXIS;
     BV_TRY(bv_call_begin(context));
-    BV_TRY(bv_read_options(context, given, "options", &options, sizeof options));
+    BV_TRY(bv_read_options(context, given, "options", &options));
     BV_TRY(bv_type_of(context, options.dtype, "dtype", BV_BYTES, &codes));
     BV_TRY(bv_check_convention(context, options.convention));
     BV_TRY(bv_view_of(context, x, "x", BV_FLOATS, &x_view));

@@ -112,7 +112,7 @@ static bevel_status run(bevel_context *context, linear_job *job, const bevel_lin
                         const bv_view *out) {
     const bevel_linear *linear = job->linear;
     bevel_linear_options options = bevel_linear_defaults();
-    BV_TRY(bv_read_options(context, given, "options", &options, sizeof options));
+    BV_TRY(bv_read_options(context, given, "options", &options));
     job->stage.columns = linear->columns;
     job->stage.type = out->type & BV_FLOATS ? BV_F32 : out->type;
     job->stage.relu = options.relu;
@@ -157,6 +157,9 @@ bevel_status bevel_linear_static(bevel_context *context, const bevel_linear *lin
     linear_job job = {.linear = linear, .flip = bv_flip_of(x_view.type)};
     BV_TRY(read_per_tensor(context, x_quantization, "x_quantization", &x_view, &job.choice));
     if (out_view.type & BV_BYTES) {
+        if (!out_quantization)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "an 8-bit output needs its scale and zero point");
         bv_choice choice;
         BV_TRY(read_per_tensor(context, out_quantization, "out_quantization", &out_view, &choice));
         job.stage.inverse_scale = 1 / choice.scale;

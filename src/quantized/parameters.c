@@ -34,17 +34,19 @@ static bevel_status read_per_channel(bevel_context *context, const bevel_tensor 
 
 static bool is_usable_scale(float scale) { return scale >= FLT_MIN && scale <= FLT_MAX; }
 
-static bevel_status refuse_channel(bevel_context *context, const bv_view *codes, int64_t channel,
-                                   float scale, int64_t zero_point) {
-    char where[32] = "";
+static bevel_status refuse_channel(bevel_context *context, const char *name, const bv_view *codes,
+                                   int64_t channel, float scale, int64_t zero_point) {
+    char where[32] = "", owner[32] = "";
+    if (strcmp(name, "quantization") != 0) /* the call has more than one */
+        snprintf(owner, sizeof owner, " of %s", codes->name);
     if (channel >= 0)
         snprintf(where, sizeof where, "[%" PRId64 "]", channel);
     if (!is_usable_scale(scale))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "scale%s of %s is %g, expected a positive, finite, normal float32", where,
-                       codes->name, (double)scale);
-    return BV_FAIL(context, BEVEL_ERROR_VALUE, "zero_point%s of %s is %" PRId64 ", expected %s",
-                   where, codes->name, zero_point,
+                       "scale%s%s is %g, expected a positive, finite, normal float32", where, owner,
+                       (double)scale);
+    return BV_FAIL(context, BEVEL_ERROR_VALUE, "zero_point%s%s is %" PRId64 ", expected %s", where,
+                   owner, zero_point,
                    codes->type == BV_U8 ? "0 to 255 for uint8" : "-128 to 127 for int8");
 }
 
@@ -52,7 +54,7 @@ bevel_status bv_read_parameters(bevel_context *context, const bevel_quantization
                                 const char *name, const bv_view *codes, bv_parameters *parameters) {
     bevel_quantization q = bevel_per_tensor(1, 0);
     BV_TRY(bv_require(context, quantization, name));
-    BV_TRY(bv_read_options(context, quantization, name, &q, sizeof q));
+    BV_TRY(bv_read_options(context, quantization, name, &q));
     BV_TRY(bv_check_convention(context, q.convention));
     if (q.zero_points && !q.scales)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s has zero_points but no scales", name);
@@ -78,7 +80,7 @@ bevel_status bv_read_parameters(bevel_context *context, const bevel_quantization
     for (int64_t c = 0; c < count; c++) {
         const int64_t zero_point = zero_points ? zero_points[c] : q.zero_point;
         if (!is_usable_scale(scales[c]) || zero_point < lowest || zero_point > lowest + 255)
-            return refuse_channel(context, codes, q.scales ? c : -1, scales[c], zero_point);
+            return refuse_channel(context, name, codes, q.scales ? c : -1, scales[c], zero_point);
         parameters->scales[c] = scales[c];
         parameters->zero_points[c] = (int32_t)(zero_point - lowest);
     }

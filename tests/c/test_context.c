@@ -161,6 +161,37 @@ static void each_allocation_may_fail(void **state) {
     assert_true(failures > 4);
 }
 
+static void a_failed_call_keeps_no_more_than_one_that_succeeds(void **state) {
+    budget b = {.left = 1000};
+    bevel_context_options options = bevel_context_defaults();
+    options.allocator = &(bevel_allocator){allocate_from, release_to, &b};
+    bevel_context *context;
+    assert_ok(bevel_context_create(&options, &context));
+    const int live = b.live;
+    uint16_t nan = 0x7e00;
+    float scale;
+    int32_t zero_point;
+    bevel_tensor *x = TENSOR(&nan, BEVEL_FLOAT16, 70 << 20); /* over 256 MiB as float32 */
+    x->strides = (int64_t[]){0};
+    assert_refused(context,
+                   bevel_choose_quantization(context, x, NULL, TENSOR(&scale, BEVEL_FLOAT32, 1),
+                                             TENSOR(&zero_point, BEVEL_INT32, 1)),
+                   BEVEL_ERROR_VALUE, "nan");
+    assert_int_equal(b.live, live);
+    bevel_context_destroy(context);
+}
+
+static void padding_is_not_part_of_an_option_struct(void **state) {
+    assert_int_equal(bevel_linear_defaults().size, sizeof(size_t) + 1);
+    assert_int_equal(bevel_dcn_defaults().size,
+                     BEVEL_SIZE_THROUGH(bevel_dcn_options, remove_center));
+    assert_int_equal(bevel_choice_defaults().size,
+                     BEVEL_SIZE_THROUGH(bevel_choice_options, convention));
+    assert_int_equal(bevel_per_tensor(1, 0).size,
+                     BEVEL_SIZE_THROUGH(bevel_quantization, convention));
+    assert_int_equal(bevel_window_defaults().size, BEVEL_SIZE_THROUGH(bevel_window, dilation));
+}
+
 static void a_warm_call_allocates_nothing(void **state) {
     static double x[100000];
     static uint8_t codes[100000];
@@ -190,6 +221,8 @@ int main(void) {
         cmocka_unit_test_setup(the_default_thread_count_follows_affinity, clear_environment),
         cmocka_unit_test(the_tightest_cgroup_quota_counts),
         cmocka_unit_test(each_allocation_may_fail),
+        cmocka_unit_test(a_failed_call_keeps_no_more_than_one_that_succeeds),
+        cmocka_unit_test(padding_is_not_part_of_an_option_struct),
         cmocka_unit_test(a_warm_call_allocates_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -27,7 +27,7 @@ static void misused_arguments_are_named(void **state) {
     assert_refused(
         context,
         bevel_linear_static(context, linear, in, &q, NULL, NULL, TENSOR(codes, BEVEL_UINT8, 2)),
-        BEVEL_ERROR_VALUE, "out_quantization is NULL");
+        BEVEL_ERROR_VALUE, "needs its scale and zero point");
     assert_refused(
         context,
         bevel_linear_static(context, linear, in, &q, NULL, &q, TENSOR(y, BEVEL_FLOAT32, 2)),

@@ -180,7 +180,7 @@ def test_bad_arguments_are_named():
         (lambda: layer(np.ones(3), 1.0, 0), TypeError, "needs a QTensor"),
         (lambda: layer(x, 1.0), TypeError, "both scale and zero_point"),
         (lambda: layer(x, -1.0, 0), ValueError, "scale of out is -1"),
-        (lambda: layer(x, dtype="int8"), ValueError, "out_quantization"),
+        (lambda: layer(x, dtype="int8"), ValueError, "needs its scale and zero point"),
         (lambda: layer(QTensor(codes, np.ones(2), 0, axis=0)), ValueError, "per channel"),
         (lambda: layer(np.ones(3), out=np.ones(3)), ValueError, r"out has shape \[3\]"),
     ]:

@@ -159,11 +159,8 @@ X = np.zeros((2, 3), np.float32)
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        *[
-            ((X, s, 0), ValueError, "scale of out is")
-            for s in (0.0, -1, np.nan, np.inf, 1e-42, 1e60)
-        ],
-        ((X, 1.0, 256), ValueError, "zero_point of out is 256, expected 0 to 255"),
+        *[((X, s, 0), ValueError, "scale is") for s in (0.0, -1, np.nan, np.inf, 1e-42, 1e60)],
+        ((X, 1.0, 256), ValueError, "zero_point is 256, expected 0 to 255"),
         ((X, 1.0, 128, "int8"), ValueError, "expected -128 to 127"),
         ((X, 1.0, 2**70), ValueError, "zero_point"),
         ((X, 1.0, 0.5), TypeError, "zero_point is 0.5, expected an integer"),
@@ -187,7 +184,7 @@ def test_bad_arguments_are_named(arguments, error, words):
 def test_a_qtensor_is_checked_when_it_is_made():
     with pytest.raises(TypeError, match="values has type float32"):
         QTensor(X, 1.0, 0)
-    with pytest.raises(ValueError, match="scale of values is 0"):
+    with pytest.raises(ValueError, match="scale is 0"):
         QTensor(np.zeros(3, np.uint8), 0.0, 0)
 
 

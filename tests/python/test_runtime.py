@@ -91,8 +91,31 @@ def works(): return all((np.asarray(layer(a)) == 255 * 256).all() for a in (x, t
 assert works()
 if os.fork() == 0:
     signal.alarm(60)
-    os._exit(0 if works() else 1)
+    torch.set_num_threads(1)
+    layer(torch.from_numpy(x))
+    alone = len(os.listdir('/proc/self/task')) == 1
+    torch.set_num_threads(2)
+    os._exit(0 if alone and works() else 1)
 assert os.wait()[1] == 0 and works()
 """
     result = run_python(source)
     assert result.returncode == 0, result.stderr
+
+
+def test_every_worker_follows_the_callers_flush_to_zero():
+    import torch
+
+    bevel.set_num_threads(4)
+    x, weight = (
+        np.full((1, 64, 64, 64), 1e-20, np.float32),
+        np.full((64, 64, 1, 1), 1e-20, np.float32),
+    )
+    offset = np.zeros((1, 2, 64, 64), np.float32)
+    assert bevel.deform.conv2d(x, offset, weight).all()  # starts the workers without it
+    torch.set_flush_denormal(True)
+    try:
+        flushed = [bevel.deform.conv2d(x, offset, weight) for _ in range(10)]
+    finally:
+        torch.set_flush_denormal(False)
+    assert not np.any(flushed)
+    assert bevel.deform.conv2d(x, offset, weight).all()

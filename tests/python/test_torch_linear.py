@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import bevel.torch
 from bevel.torch import _linear, quantize_dynamic
@@ -73,7 +74,7 @@ def test_copies_are_equal_and_separate():
         through_torch_save(model, weights_only=False),
     ):
         assert torch.equal(twin(X), expected)
-        twin[2][0].weight_scale.mul_(2)
+        twin[2][0].scale.mul_(2)
         assert torch.equal(twin(X), 2 * expected)
     assert torch.equal(model(X), expected)
 
@@ -82,7 +83,7 @@ def test_packed_weights_go_with_their_layer():
     gc.collect()
     before = len(_linear._packed)
     model = quantize_dynamic(make_model())
-    codes = weakref.ref(model[0].weight_codes)
+    codes = weakref.ref(model[0].codes)
     assert len(_linear._packed) == before + 2
     del model
     assert codes() is None
@@ -92,13 +93,13 @@ def test_packed_weights_go_with_their_layer():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_compile_export_and_trace_pack_only_once():
     model = quantize_dynamic(make_model())
-    packed = _linear._packed[id(model[0].weight_codes)]
+    packed = _linear._packed[id(model[0].codes)]
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for x in (X, X[:2], X.transpose(0, 1)):
         assert torch.equal(compiled(x), model(x))
     assert torch.equal(torch.export.export(model, (X,)).module()(-X), model(-X))
     assert torch.equal(torch.jit.trace(model, X)(-X), model(-X))
-    assert _linear._packed[id(model[0].weight_codes)] is packed
+    assert _linear._packed[id(model[0].codes)] is packed
     model.load_state_dict(quantize_dynamic(make_model(1)).state_dict())
     assert torch.equal(compiled(X), model(X))
 
@@ -110,9 +111,7 @@ def test_gradients_pass_through():
     layer = quantize_dynamic(model)
     [actual] = torch.autograd.grad(layer(x).square().sum(), x)
     assert error(actual, expected) < 0.02
-    torch.library.opcheck(
-        torch.ops.bevel.linear_dynamic, (x, layer.weight_codes, layer.weight_scale, layer.bias)
-    )
+    torch.library.opcheck(torch.ops.bevel.linear_dynamic, (x, layer.codes, layer.scale, layer.bias))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -122,8 +121,8 @@ def test_other_float_types(dtype):
         quantize_dynamic(make_model().to(dtype)),
         quantize_dynamic(make_model()).to(dtype),
     ):
-        assert model[0].weight_scale.dtype == torch.float32
-        assert model(X.to(dtype)).dtype == dtype
+        assert model[0].scale.dtype == torch.float32
+        assert model(X.to(dtype)).dtype == model[0].weight.dtype == dtype
         assert error(model(X.to(dtype)), expected) < 0.03
 
 
@@ -156,5 +155,41 @@ def test_torchs_own_transformer_uses_the_int8_layers():
     padding = torch.zeros(5, 3, dtype=torch.bool)
     assert error(converted(X, src_key_padding_mask=padding), model(X)) < 0.02
     layer = converted.layers[0].linear1
-    assert _linear._pack(layer.weight_codes, layer.weight_scale, layer.bias).float_weight is None
+    assert _linear._pack(layer.codes, layer.scale, layer.bias).float_weight is None
     assert error(layer.weight, model.layers[0].linear1.weight) < 0.01
+
+
+def test_a_new_tensor_at_an_old_address_is_seen():
+    layer, x = quantize_dynamic(nn.Linear(8, 256)), torch.zeros(1, 8)
+    for i in range(20):
+        assert (
+            torch.func.functional_call(layer, {"bias": torch.full((256,), float(i))}, x)[0, 0] == i
+        )
+    layer.bias = nn.Parameter(torch.ones(256))
+    assert (layer(x) == 1).all()
+
+
+def test_a_dispatch_mode_sees_the_layer():
+    model = quantize_dynamic(make_model())
+    assert torch.equal(make_fx(model)(X)(-X), model(-X))
+
+
+class Watched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hooked, self.patched, self.seen = nn.Linear(40, 4), nn.Linear(4, 4), None
+        self.hooked.register_forward_hook(self.watch)
+        self.hooked.note = "kept"
+        self.patched.forward = torch.neg
+
+    def watch(self, module, inputs, output):
+        self.seen = output
+
+
+def test_hooks_and_attributes_belong_to_the_copy():
+    model = Watched()
+    converted = quantize_dynamic(model)
+    assert converted.hooked(X) is converted.seen
+    assert model.seen is None
+    assert converted.hooked.note == "kept"
+    assert converted.patched(torch.ones(4)).tolist() == [-1] * 4

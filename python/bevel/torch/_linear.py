@@ -23,6 +23,7 @@ class _Packed:
     stamp: tuple[int, ...]
     layer: quantized.Linear
     watcher: object
+    storages: list[object]  # held so that no other tensor can get their addresses
     float_weight: Tensor | None = None
 
 
@@ -45,14 +46,16 @@ def _pack(codes: Tensor, scale: Tensor, bias: Tensor | None) -> _Packed:
     if packed is None or packed.stamp != stamp:
         layer = quantized.Linear(quantized.QTensor(codes, scale, 0, axis=0), bias)
         forget = _packed.pop
-        packed = _packed[key] = _Packed(
-            stamp, layer, weakref.ref(codes, lambda _: forget(key, None))
-        )
+        watcher = weakref.ref(codes, lambda _: forget(key, None))
+        storages: list[object] = [
+            t.untyped_storage() for t in (codes, scale, bias) if t is not None
+        ]
+        packed = _packed[key] = _Packed(stamp, layer, watcher, storages)
     return packed
 
 
-def _dequantize(codes: Tensor, scale: Tensor) -> Tensor:
-    return codes.to(scale.dtype) * scale.unsqueeze(1)
+def _dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return (codes * scale.unsqueeze(1)).to(dtype)
 
 
 @torch.library.custom_op("bevel::linear_dynamic", mutates_args=(), device_types="cpu")
@@ -71,7 +74,12 @@ def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _pass_straight_through(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return grad @ _dequantize(*ctx.saved_tensors).to(grad.dtype), None, None, None
+    return (
+        grad @ _dequantize(ctx.saved_tensors[0], ctx.saved_tensors[1], grad.dtype),
+        None,
+        None,
+        None,
+    )
 
 
 _linear_dynamic.register_autograd(_pass_straight_through, setup_context=_save_weight)
@@ -83,19 +91,20 @@ class Linear(nn.Module):
     The weights are frozen. Gradients reach the input as if the rounding were not there.
     """
 
-    weight_codes: Tensor
-    weight_scale: Tensor
+    codes: Tensor
+    scale: Tensor
     bias: Tensor | None
+    _float_type: Tensor
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
         self.in_features = in_features
         self.out_features = out_features
-        self.register_buffer(
-            "weight_codes", torch.zeros(out_features, in_features, dtype=torch.int8)
-        )
-        self.register_buffer("weight_scale", torch.ones(out_features, dtype=torch.float32))
+        self.register_buffer("codes", torch.zeros(out_features, in_features, dtype=torch.int8))
+        self.register_buffer("scale", torch.ones(out_features, dtype=torch.float32))
         self.register_buffer("bias", torch.zeros(out_features) if bias else None)
+        # Empty: it only follows the model through to(dtype).
+        self.register_buffer("_float_type", torch.empty(0), persistent=False)
         # A tensor, since safetensors keeps nothing else of a state_dict.
         self.register_buffer("format_version", torch.tensor(_FORMAT_VERSION))
 
@@ -104,29 +113,30 @@ class Linear(nn.Module):
         """Quantize a float layer, symmetrically and per output."""
         weight = linear.weight.detach()
         layer = cls(linear.in_features, linear.out_features, bias=False)
-        layer.weight_scale, _ = quantized.choose_parameters(weight, "int8", axis=0, symmetric=True)
-        layer.weight_codes = quantized.quantize(
-            weight, layer.weight_scale, 0, "int8", axis=0
-        ).values
+        layer.scale, _ = quantized.choose_parameters(weight, "int8", axis=0, symmetric=True)
+        layer.codes = quantized.quantize(weight, layer.scale, 0, "int8", axis=0).values
+        layer._float_type = weight.new_empty(0)
         if linear.bias is not None:
             layer.bias = linear.bias.detach().clone()
-        _pack(layer.weight_codes, layer.weight_scale, layer.bias)  # so that errors come now
+        _pack(layer.codes, layer.scale, layer.bias)  # so that errors come now
         return layer.train(linear.training)
 
     @property
     def weight(self) -> Tensor:
-        """The weights in float32, for models that read them. Kept once it has been asked for."""
+        """The weights as floats, for models that read them. Kept once they have been asked for."""
+        dtype = self._float_type.dtype
         if _is_capturing():
-            return _dequantize(self.weight_codes, self.weight_scale)
-        packed = _pack(self.weight_codes, self.weight_scale, self.bias)
-        if packed.float_weight is None:
+            return _dequantize(self.codes, self.scale, dtype)
+        packed = _pack(self.codes, self.scale, self.bias)
+        if packed.float_weight is None or packed.float_weight.dtype != dtype:
             with torch.inference_mode(False):
-                packed.float_weight = _dequantize(self.weight_codes, self.weight_scale)
+                packed.float_weight = _dequantize(self.codes, self.scale, dtype)
         return packed.float_weight
 
     def forward(self, input: Tensor) -> Tensor:
         buffers: dict[str, Any] = self._buffers  # attribute lookup on a module takes a microsecond
-        tensors = buffers["weight_codes"], buffers["weight_scale"], buffers["bias"]
+        bias = buffers.get("bias")
+        tensors = buffers["codes"], buffers["scale"], self.bias if bias is None else bias
         result: Tensor
         if type(input) is not Tensor or input.requires_grad or _is_capturing():
             result = _linear_dynamic(input, *tensors)
@@ -142,16 +152,16 @@ class Linear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep the scales in float32 through ``half()`` and ``to(dtype)``."""
-        scale = self.weight_scale
+        scale = self.scale
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self.weight_scale.dtype != scale.dtype:
-            self.weight_scale = scale.to(self.weight_scale.device)
+        if self.scale.dtype != scale.dtype:
+            self.scale = scale.to(self.scale.device)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         _check_version(state_dict.get(prefix + "format_version", _FORMAT_VERSION))
         super()._load_from_state_dict(state_dict, prefix, *args)
-        _packed.pop(id(self.weight_codes), None)
+        _packed.pop(id(self.codes), None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _check_version(state["_buffers"]["format_version"])
@@ -162,9 +172,11 @@ Linear.__module__ = "bevel.torch"  # pickles then name the public path
 
 
 def _is_capturing() -> bool:
+    """Whether something watches torch's operators, and would miss a direct call."""
     return (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
     )
 
@@ -176,10 +188,11 @@ def _check_version(version: Tensor | int) -> None:
         )
 
 
-def _copy_hooks(source: nn.Module, target: nn.Module) -> None:
-    for name, value in vars(source).items():
-        if name.startswith("_forward_") and "hooks" in name:
-            setattr(target, name, copy.copy(value))
+def _carry_over(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> None:
+    """Hooks and other attributes, which then refer to the copy of the model."""
+    tensors = "_parameters", "_buffers", "_non_persistent_buffers_set", "_compiled_call_impl"
+    state = {name: value for name, value in vars(source).items() if name not in tensors}
+    vars(target).update(copy.deepcopy(state, memo))
 
 
 def quantize_dynamic(model: Model, *, skip: Collection[str] = ()) -> Model:
@@ -197,15 +210,18 @@ def quantize_dynamic(model: Model, *, skip: Collection[str] = ()) -> Model:
     skipped = {id(inner) for name in names for inner in modules[name].modules()}
 
     # deepcopy takes these in place of the float layers, whose weights it then never copies.
-    replacements: dict[int, Any] = {}
+    memo: dict[int, Any] = {}
+    replaced = []
     for name, module in model.named_modules():
-        if type(module) is nn.Linear and id(module) not in skipped and _holds_its_weight(module):
+        if type(module) is nn.Linear and id(module) not in skipped and _is_plain(module):
             try:
-                replacements[id(module)] = Linear.from_float(module)
+                memo[id(module)] = Linear.from_float(module)
             except (TypeError, ValueError, OverflowError, RuntimeError) as error:
                 raise type(error)(f"cannot quantize the weight of {name!r}: {error}") from error
-            _copy_hooks(module, replacements[id(module)])
-    result = copy.deepcopy(model, replacements)
+            replaced.append(module)
+    result = copy.deepcopy(model, memo)
+    for module in replaced:
+        _carry_over(module, memo[id(module)], memo)
 
     # These have a fused float path that reads the weights and would pass our layers by.
     for module in result.modules():
@@ -216,6 +232,6 @@ def quantize_dynamic(model: Model, *, skip: Collection[str] = ()) -> Model:
     return result
 
 
-def _holds_its_weight(linear: nn.Linear) -> bool:
-    """False under pruning and the old weight norm, whose hooks set the weight before each call."""
-    return isinstance(linear.weight, nn.Parameter)
+def _is_plain(linear: nn.Linear) -> bool:
+    """False if its forward is patched, or a hook sets its weight, as pruning does."""
+    return isinstance(linear.weight, nn.Parameter) and "forward" not in vars(linear)
