@@ -18,6 +18,7 @@ demo: build
 	@tools/require.sh python
 	$(PYTHON) -m venv .venv
 	$(VENV)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(VENV)/pip install --quiet --no-compile --no-deps torchrec==1.9.2
 	touch $@
 
 python: .venv/ready

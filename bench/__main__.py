@@ -2,7 +2,7 @@ import argparse
 import importlib
 import os
 
-FAMILIES = ["quantized", "deform", "deform_models"]
+FAMILIES = ["quantized", "deform", "deform_models", "jagged"]
 
 # What caps each peer like Bevel. ONNX Runtime has no such switch.
 PEER_CAPS = {

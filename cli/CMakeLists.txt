@@ -1,6 +1,6 @@
 add_library(bevel_commands OBJECT
-  bench.c bench_deform.c bench_quantized.c ceilings.c check.c check_deform.c check_quantized.c
-  fixture.c main.c)
+  bench.c bench_deform.c bench_jagged.c bench_quantized.c ceilings.c
+  check.c check_deform.c check_jagged.c check_quantized.c fixture.c main.c)
 target_link_libraries(bevel_commands PUBLIC bevel_static Threads::Threads m)
 
 add_executable(bevel_cli)

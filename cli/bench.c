@@ -94,6 +94,7 @@ int run_bench(const settings *chosen) {
         bench_ceilings(&b);
         bench_quantized(&b);
         bench_deform(&b);
+        bench_jagged(&b);
         bevel_context_destroy(b.context);
     }
     if (chosen->json)

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const check *const families[] = {quantized_checks, deform_checks};
+static const check *const families[] = {quantized_checks, deform_checks, jagged_checks};
 
 void describe(trial *t, const char *format, ...) {
     va_list arguments;

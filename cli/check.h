@@ -30,6 +30,6 @@ void expect_close(trial *t, const bevel_tensor *actual, const bevel_tensor *expe
                   double roundings);
 
 /* Each list ends with a check without a name. */
-extern const check deform_checks[], quantized_checks[];
+extern const check deform_checks[], jagged_checks[], quantized_checks[];
 
 #endif

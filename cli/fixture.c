@@ -21,6 +21,9 @@ float draw_float(fixture *f, float low, float high) {
 }
 
 double value_at(const bevel_tensor *tensor, int64_t i) {
+    if (tensor->dtype.code == BEVEL_CODE_INT)
+        return tensor->dtype.bits == 64 ? (double)((const int64_t *)tensor->data)[i]
+                                        : ((const int32_t *)tensor->data)[i];
     if (tensor->dtype.bits == 64)
         return ((const double *)tensor->data)[i];
     float value;
@@ -34,7 +37,11 @@ double value_at(const bevel_tensor *tensor, int64_t i) {
 void set_value(const bevel_tensor *tensor, int64_t i, double value) {
     uint32_t bits;
     memcpy(&bits, &(float){(float)value}, sizeof bits);
-    if (tensor->dtype.bits == 64)
+    if (tensor->dtype.code == BEVEL_CODE_INT && tensor->dtype.bits == 64)
+        ((int64_t *)tensor->data)[i] = (int64_t)value;
+    else if (tensor->dtype.code == BEVEL_CODE_INT)
+        ((int32_t *)tensor->data)[i] = (int32_t)value;
+    else if (tensor->dtype.bits == 64)
         ((double *)tensor->data)[i] = value;
     else if (tensor->dtype.bits == 32)
         ((uint32_t *)tensor->data)[i] = bits;

@@ -34,7 +34,7 @@ bevel_tensor *random_bytes(fixture *f, bevel_dtype dtype, int ndim, const int64_
 bevel_tensor *random_weights(fixture *f, bevel_dtype dtype, int ndim, const int64_t *shape);
 bevel_tensor *random_floats(fixture *f, float low, float high, int ndim, const int64_t *shape);
 
-/* For float64, float32 and bfloat16. A value that is set must be exact in the tensor's type. */
+/* For int32, int64, float64, float32 and bfloat16, which set_value truncates to. */
 double value_at(const bevel_tensor *tensor, int64_t i);
 void set_value(const bevel_tensor *tensor, int64_t i, double value);
 

@@ -39,25 +39,25 @@ foreach(tier IN LISTS BEVEL_ALL_TIERS)
   endif()
 endforeach()
 
-# bevel_kernels(<table> [TYPE <type>] [REAL <bits>] <source>... <tier>... [<source>... <tier>...]...)
+# bevel_kernels(<table> [TYPE <type>] [ELEMENT <element>] <source>... <tier>... [<source>... <tier>...]...)
 #
 # Each group of sources defines `const bv_<table> BV_TIERED(bv_<table>)`.
 # The generated dispatch/<table>.h has bv_<table>_for(tiers), which returns the best of them, or NULL
 # if none runs.
 #
-# TYPE names the table's struct, if that is not bv_<table>. REAL builds sources that are written on
-# core/real.h for floats of that width, and they name their table BV_TIERED(BV_REAL(bv_<stem>)).
+# TYPE names the table's struct, if that is not bv_<table>. ELEMENT, one of f32, f64, i32 and i64,
+# builds sources that are written on core/element.h. They name their table with BV_TYPED.
 function(bevel_kernels table)
-  cmake_parse_arguments(arg "" "TYPE;REAL" "" ${ARGN})
+  cmake_parse_arguments(arg "" "TYPE;ELEMENT" "" ${ARGN})
   set(type bv_${table})
   if(arg_TYPE)
     set(type bv_${arg_TYPE})
   endif()
   foreach(word IN LISTS arg_UNPARSED_ARGUMENTS)
-    if(arg_REAL AND NOT word IN_LIST BEVEL_ALL_TIERS)
-      set(wrapper ${PROJECT_BINARY_DIR}/generated/f${arg_REAL}/${word})
+    if(arg_ELEMENT AND NOT word IN_LIST BEVEL_ALL_TIERS)
+      set(wrapper ${PROJECT_BINARY_DIR}/generated/${arg_ELEMENT}/${word})
       file(CONFIGURE OUTPUT ${wrapper} CONTENT
-        "#define BV_REAL_BITS @arg_REAL@\n#include \"@word@\" // NOLINT\n" @ONLY)
+        "#define BV_ELEMENT @arg_ELEMENT@\n#define BV_ELEMENT_IS_@arg_ELEMENT@\n#include \"@word@\" // NOLINT\n" @ONLY)
       set(word ${wrapper})
     endif()
     if(word IN_LIST BEVEL_ALL_TIERS)

@@ -12,6 +12,8 @@ add_library(bevel_scalar OBJECT
   deform/conv_forward.c deform/conv_weights.c deform/dcn.c deform/depthwise.c deform/field.c deform/sampler.c
   deform/window.c
   gemm/gemm.c gemm/int8_weights.c gemm/pack.c gemm/pairing.c
+  jagged/bounds.c jagged/bucketize.c jagged/indices.c jagged/offsets.c jagged/padded.c
+  jagged/partition.c jagged/reduce.c jagged/regroup.c jagged/select.c
   quantized/choose.c quantized/linear.c quantized/linear_weights.c quantized/parameters.c
   quantized/quantize.c)
 target_link_libraries(bevel_scalar PRIVATE bevel_internal)
@@ -31,14 +33,24 @@ bevel_kernels(quantized_kernels
   quantized/reference.c scalar
   quantized/kernels.c ${BEVEL_VECTOR_TIERS})
 
-foreach(bits 32 64)
-  bevel_kernels(float_gemm_f${bits} TYPE float_gemm REAL ${bits}
+foreach(element f32 f64)
+  bevel_kernels(float_gemm_${element} TYPE float_gemm ELEMENT ${element}
     gemm/float_reference.c scalar
     gemm/float.c ${BEVEL_VECTOR_TIERS})
-  bevel_kernels(deform_kernels_f${bits} TYPE deform_kernels REAL ${bits}
+  bevel_kernels(deform_kernels_${element} TYPE deform_kernels ELEMENT ${element}
     deform/reference.c scalar
     deform/kernels.c ${BEVEL_VECTOR_TIERS})
 endforeach()
+foreach(element f32 f64 i32 i64)
+  bevel_kernels(reduce_kernels_${element} TYPE reduce_kernels ELEMENT ${element}
+    jagged/reduce_reference.c scalar
+    jagged/reduce_kernels.c ${BEVEL_VECTOR_TIERS})
+endforeach()
+foreach(element i32 i64)
+  bevel_kernels(index_kernels_${element} TYPE index_kernels ELEMENT ${element}
+    jagged/index_kernels.c scalar ${BEVEL_VECTOR_TIERS})
+endforeach()
+bevel_kernels(move_kernels jagged/move_kernels.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(bfloat16_gemm TYPE float_gemm gemm/bfloat16.c avx512_bf16)
 
 get_property(objects GLOBAL PROPERTY BEVEL_OBJECTS)

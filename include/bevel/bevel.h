@@ -4,6 +4,7 @@
 
 #include "bevel/core.h"
 #include "bevel/deform.h"
+#include "bevel/jagged.h"
 #include "bevel/quantized.h"
 
 #endif

@@ -41,7 +41,13 @@ typedef enum bevel_status {
 #define BEVEL_MAX_DIMS 16
 
 enum { BEVEL_DEVICE_CPU = 1 };
-enum { BEVEL_CODE_INT = 0, BEVEL_CODE_UINT = 1, BEVEL_CODE_FLOAT = 2, BEVEL_CODE_BFLOAT = 4 };
+enum {
+    BEVEL_CODE_INT = 0,
+    BEVEL_CODE_UINT = 1,
+    BEVEL_CODE_FLOAT = 2,
+    BEVEL_CODE_BFLOAT = 4,
+    BEVEL_CODE_BOOL = 6
+};
 
 typedef struct bevel_device {
     int32_t type;

@@ -6,9 +6,9 @@ the kind that came in. ``bevel.torch`` is imported on its own, since it needs to
 
 from typing import Any
 
-from bevel import _native, deform, quantized
+from bevel import _native, deform, jagged, quantized
 
-__all__ = ["deform", "info", "quantized", "set_isa", "set_num_threads", "trim"]
+__all__ = ["deform", "info", "jagged", "quantized", "set_isa", "set_num_threads", "trim"]
 __version__: str = _native.version
 
 

@@ -1,6 +1,7 @@
 """The uncommon kinds of array, which the extension hands here to be made simple."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,8 @@ DType: TypeAlias = Any
 
 _NUMPY, _TORCH, _OTHER = range(3)  # array_kind in extension.h
 _MAX_DIMS = 16
+# NumPy would take an empty list for one of floats.
+_INTEGER_LISTS = {"block_sizes", "ids", "indices", "lengths", "offsets", "rows", "stride_per_key"}
 
 
 def dtype_name(dtype: DType | None) -> str | None:
@@ -68,12 +71,14 @@ def _simplify_numpy(given: Array, name: str, writable: bool) -> tuple[object, bo
     if np.ma.is_masked(given):
         raise ValueError(f"{name} has masked elements: fill them first")
     array = np.asarray(given)
+    if array.size == 0 and isinstance(given, list | tuple) and name in _INTEGER_LISTS:
+        array = array.astype(np.int64)
     if array.dtype.kind == "O" and array.ndim == 0:
         raise TypeError(f"{name} is a {type(given).__name__}, expected an array")
     if array.ndim > _MAX_DIMS:
         raise ValueError(f"{name} has {array.ndim} dimensions, expected 0 to {_MAX_DIMS}")
     is_bfloat16 = array.dtype.name == "bfloat16"
-    if not is_bfloat16 and (array.dtype.kind not in "fiu" or array.itemsize > 8):
+    if not is_bfloat16 and (array.dtype.kind not in "fiub" or array.itemsize > 8):
         raise TypeError(f"{name} has type {array.dtype}, which Bevel does not take")
     if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
         if writable:
@@ -88,6 +93,11 @@ def sliceable(array: Array) -> Array:
     return (
         array if kind == _TORCH else np.from_dlpack(array) if kind == _OTHER else np.asarray(array)
     )
+
+
+def concatenate(arrays: Sequence[Array]) -> Array:
+    join = sys.modules["torch"].cat if _kind(type(arrays[0])) == _TORCH else np.concatenate
+    return join(list(arrays))
 
 
 def empty_torch(shape: tuple[int, ...], dtype: str) -> Array:

@@ -8,16 +8,12 @@ from typing import Any, overload
 
 from bevel import _native
 from bevel._arrays import Array, DType, dtype_name
+from bevel._formats import check_format
 
 __all__ = ["Linear", "QTensor", "choose_parameters", "quantize"]
 
 _PICKLE_FORMAT = 1
 _allocate = object.__new__
-
-
-def _check_format(version: int, what: str) -> None:
-    if version != _PICKLE_FORMAT:
-        raise ValueError(f"this {what} was saved in format {version}: load it with a later Bevel")
 
 
 def _plain_number(value: Any) -> Any:
@@ -78,7 +74,7 @@ class QTensor:
         return _PICKLE_FORMAT, self.values, self.scale, self.zero_point, self.axis
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _check_format(state[0], "QTensor")
+        check_format(state[0], _PICKLE_FORMAT, "QTensor")
         _, self.values, self.scale, self.zero_point, self.axis = state
 
 
@@ -247,5 +243,5 @@ class Linear:
         return _PICKLE_FORMAT, *self.unpack()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _check_format(state[0], "Linear")
+        check_format(state[0], _PICKLE_FORMAT, "Linear")
         Linear.__init__(self, *state[1:])

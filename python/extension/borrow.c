@@ -15,6 +15,9 @@ static struct known_dtype {
     {.name = "int8", BEVEL_CODE_INT, 8},       {.name = "int32", BEVEL_CODE_INT, 32},
     {.name = "int64", BEVEL_CODE_INT, 64},     {.name = "float64", BEVEL_CODE_FLOAT, 64},
     {.name = "float16", BEVEL_CODE_FLOAT, 16}, {.name = "bfloat16", BEVEL_CODE_BFLOAT, 16},
+    {.name = "int16", BEVEL_CODE_INT, 16},     {.name = "uint16", BEVEL_CODE_UINT, 16},
+    {.name = "uint32", BEVEL_CODE_UINT, 32},   {.name = "uint64", BEVEL_CODE_UINT, 64},
+    {.name = "bool", BEVEL_CODE_BOOL, 8},
 };
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
@@ -61,10 +64,11 @@ static bool describe_buffer(borrowed *array) {
     const Py_buffer *buffer = &array->buffer;
     const char *format = buffer->format ? buffer->format : "B";
     format += strspn(format, PY_LITTLE_ENDIAN ? "@=<" : "@=>");
-    if (!format[0] || format[1] || !strchr("efdbhilqBHILQ", format[0]) ||
+    if (!format[0] || format[1] || !strchr("efdbhilqBHILQ?", format[0]) ||
         buffer->ndim > BEVEL_MAX_DIMS)
         return false;
     const uint8_t code = strchr("efd", format[0]) ? BEVEL_CODE_FLOAT
+                         : format[0] == '?'       ? BEVEL_CODE_BOOL
                          : format[0] >= 'a'       ? BEVEL_CODE_INT
                                                   : BEVEL_CODE_UINT;
     for (int d = 0; d < buffer->ndim; d++) {
@@ -193,12 +197,21 @@ bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) 
     return writable && array->buffer.obj && array->buffer.readonly ? refuse_read_only(name) : true;
 }
 
-void give_back(borrowed *array) {
+static void give_back(borrowed *array) {
     if (array->buffer.obj)
         PyBuffer_Release(&array->buffer);
     Py_XDECREF(array->capsule);
     if (array->exchanged && array->exchanged->deleter)
         array->exchanged->deleter(array->exchanged);
+}
+
+/* A producer's deleter may run Python code, which must not meet a pending exception. */
+void give_all_back(borrowed *arrays, Py_ssize_t count) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    for (Py_ssize_t i = 0; i < count; i++)
+        give_back(&arrays[i]);
+    PyErr_Restore(type, value, traceback);
 }
 
 PyObject *shape_tuple(int ndim, const int64_t *shape) {

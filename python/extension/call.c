@@ -33,6 +33,15 @@ const bevel_tensor *call_input(call *c, PyObject *object, const char *name) {
     return array ? &array->tensor : &no_tensor;
 }
 
+const bevel_tensor *call_in_place(call *c, PyObject *object, const char *name) {
+    const borrowed *array = hold(c, object, name, true);
+    if (array && array->kind == KIND_TORCH) {
+        c->kind = KIND_TORCH;
+        c->failed = !mark_written(object);
+    }
+    return array ? &array->tensor : &no_tensor;
+}
+
 const bevel_tensor *call_optional_input(call *c, PyObject *object, const char *name) {
     return object == Py_None ? NULL : call_input(c, object, name);
 }
@@ -81,6 +90,19 @@ const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t 
     const bool is_new = !out || out == Py_None;
     return add_array_result(c, is_new ? new_array(c->kind, ndim, shape, dtype) : Py_NewRef(out),
                             is_new);
+}
+
+const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+                                      const int64_t *shape, bevel_dtype usual) {
+    const bevel_dtype dtype = dtype_name == Py_None ? usual : call_dtype(c, dtype_name);
+    const bevel_tensor *tensor = call_output(c, out, ndim, shape, dtype);
+    if (!c->failed && dtype_name != Py_None &&
+        (tensor->dtype.code != dtype.code || tensor->dtype.bits != dtype.bits)) {
+        PyErr_Format(PyExc_TypeError,
+                     "out does not have the type of dtype=%R: pass its type as dtype", dtype_name);
+        c->failed = true;
+    }
+    return tensor;
 }
 
 const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shape[4],
@@ -160,19 +182,8 @@ void call_check(call *c, bevel_status status) {
         raise_status(status, c->context);
 }
 
-/* A producer's deleter may run Python code, which must not meet a pending exception. */
-static void give_all_back(call *c) {
-    PyObject *type = NULL, *value = NULL, *traceback = NULL;
-    if (c->failed)
-        PyErr_Fetch(&type, &value, &traceback);
-    for (int i = 0; i < c->array_count; i++)
-        give_back(&c->arrays[i]);
-    if (c->failed)
-        PyErr_Restore(type, value, traceback);
-}
-
 PyObject *call_finish(call *c) {
-    give_all_back(c);
+    give_all_back(c->arrays, c->array_count);
     for (int i = 0; i < c->result_count && c->kind == KIND_OTHER && !c->failed; i++)
         if (c->result_is_new[i])
             c->failed = !(c->results[i] = convert_like(c->results[i], c->first_input));

@@ -32,9 +32,9 @@ typedef struct borrowed {
 } borrowed;
 
 bool borrow_setup(void);
-/* Whether or not it succeeds, give_back must follow. */
+/* Whether or not it succeeds, give_all_back must follow. */
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable);
-void give_back(borrowed *array);
+void give_all_back(borrowed *arrays, Py_ssize_t count);
 PyObject *shape_tuple(int ndim, const int64_t *shape);
 /* A new array for a result: a torch tensor for KIND_TORCH, and NumPy's otherwise. */
 PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype dtype);
@@ -80,11 +80,18 @@ const bevel_tensor *call_input(call *c, PyObject *object, const char *name);
 /* Makes a result, unless the caller gave one as `out`. `out` may be NULL or None. */
 const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
                                 bevel_dtype dtype);
-/* Likewise for an NCHW result of the type of `like`, and channels-last in memory if that is. */
+/* A result of the type named `dtype_name`, which a given `out` must have too. None stands for the
+ * type of `out`, or without one for `usual`. */
+const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+                                      const int64_t *shape, bevel_dtype usual);
+/* As call_output, for an NCHW result of the type of `like`, and channels-last in memory if that is.
+ */
 const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shape[4],
                                       const bevel_tensor *like);
 /* Steals a result that is not an array. NULL fails the call. */
 void call_add_result(call *c, PyObject *result);
+/* An input that the call may change. */
+const bevel_tensor *call_in_place(call *c, PyObject *object, const char *name);
 /* NULL for None. */
 const bevel_tensor *call_optional_input(call *c, PyObject *object, const char *name);
 
@@ -117,6 +124,6 @@ void call_check(call *c, bevel_status status);
 
 /* ---- One file per family ---- */
 
-extern PyMethodDef deform_methods[], quantized_methods[];
+extern PyMethodDef deform_methods[], jagged_methods[], quantized_methods[];
 
 #endif

@@ -14,6 +14,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "version", bevel_version()) != 0 ||
                    PyModule_AddFunctions(module, deform_methods) != 0 ||
+                   PyModule_AddFunctions(module, jagged_methods) != 0 ||
                    PyModule_AddFunctions(module, quantized_methods) != 0))
         Py_CLEAR(module);
     return module;

@@ -32,21 +32,6 @@ static int32_t read_convention(call *c, PyObject *name) {
     return BEVEL_CONVENTION_ONNX;
 }
 
-/* A result of the type named `dtype_name`, which a given `out` must have too. None stands for the
- * type of `out`, or without one for `usual`. */
-static const bevel_tensor *typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
-                                        const int64_t *shape, bevel_dtype usual) {
-    const bevel_dtype dtype = dtype_name == Py_None ? usual : call_dtype(c, dtype_name);
-    const bevel_tensor *tensor = call_output(c, out, ndim, shape, dtype);
-    if (!c->failed && dtype_name != Py_None &&
-        (tensor->dtype.code != dtype.code || tensor->dtype.bits != dtype.bits)) {
-        PyErr_Format(PyExc_TypeError,
-                     "out does not have the type of dtype=%R: pass its type as dtype", dtype_name);
-        c->failed = true;
-    }
-    return tensor;
-}
-
 /* Returns what it has found out, since a DLPack producer need not have a shape or a dtype. */
 static PyObject *check_quantization(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
@@ -69,7 +54,8 @@ static PyObject *quantize(PyObject *module, PyObject *const *args, Py_ssize_t co
     const bevel_tensor *x = call_input(&c, args[0], "x");
     bevel_quantization q = read_quantization(&c, args + 1);
     q.convention = read_convention(&c, args[4]);
-    const bevel_tensor *out = typed_output(&c, args[5], args[6], x->ndim, x->shape, BEVEL_UINT8);
+    const bevel_tensor *out =
+        call_typed_output(&c, args[5], args[6], x->ndim, x->shape, BEVEL_UINT8);
     CALL_RUN(&c, bevel_quantize(c.context, x, &q, out));
     return call_finish(&c);
 }
@@ -80,7 +66,8 @@ static PyObject *dequantize(PyObject *module, PyObject *const *args, Py_ssize_t 
         return NULL;
     const bevel_tensor *x = call_input(&c, args[0], "values");
     const bevel_quantization q = read_quantization(&c, args + 1);
-    const bevel_tensor *out = typed_output(&c, args[4], args[5], x->ndim, x->shape, BEVEL_FLOAT32);
+    const bevel_tensor *out =
+        call_typed_output(&c, args[4], args[5], x->ndim, x->shape, BEVEL_FLOAT32);
     CALL_RUN(&c, bevel_dequantize(c.context, x, &q, out));
     return call_finish(&c);
 }
@@ -153,8 +140,8 @@ static PyObject *linear_static(PyObject *module, PyObject *const *args, Py_ssize
     options.relu = call_bool(&c, args[7]);
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_linear_output_shape(c.context, linear, x, &shape));
-    const bevel_tensor *out = typed_output(&c, args[8], args[9], shape.ndim, shape.sizes,
-                                           requantize ? x->dtype : BEVEL_FLOAT32);
+    const bevel_tensor *out = call_typed_output(&c, args[8], args[9], shape.ndim, shape.sizes,
+                                                requantize ? x->dtype : BEVEL_FLOAT32);
     CALL_RUN(&c, bevel_linear_static(c.context, linear, x, &x_q, &options,
                                      requantize ? &out_q : NULL, out));
     return call_finish(&c);
@@ -170,7 +157,8 @@ static PyObject *linear_dynamic(PyObject *module, PyObject *const *args, Py_ssiz
     options.relu = call_bool(&c, args[2]);
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_linear_output_shape(c.context, linear, x, &shape));
-    const bevel_tensor *out = typed_output(&c, args[3], args[4], shape.ndim, shape.sizes, x->dtype);
+    const bevel_tensor *out =
+        call_typed_output(&c, args[3], args[4], shape.ndim, shape.sizes, x->dtype);
     CALL_RUN(&c, bevel_linear_dynamic(c.context, linear, x, &options, out));
     return call_finish(&c);
 }

@@ -33,7 +33,12 @@ static struct bv_address_range range_of(const bv_view *view) {
 }
 
 void bv_read_in_place(bevel_context *context, const bv_view *view) {
-    context->call.borrowed[context->call.borrowed_count++] = range_of(view);
+    bv_call *call = &context->call;
+    struct bv_address_range range = range_of(view);
+    if (call->borrowed_count == BV_MOST_OPERANDS) /* then assume that any output overlaps */
+        call->borrowed[0] = (struct bv_address_range){0, UINTPTR_MAX};
+    else
+        call->borrowed[call->borrowed_count++] = range;
 }
 
 static bevel_status borrow(bevel_context *context, const bv_view *view, void *pointer) {

@@ -5,7 +5,7 @@
 
 #include "core/view.h"
 
-enum { BV_MOST_OPERANDS = 16, BV_MOST_OUTPUTS = 8 };
+enum { BV_MOST_OPERANDS = 64, BV_MOST_OUTPUTS = 8 };
 
 typedef struct bv_call {
     int borrowed_count, staged_count;

@@ -15,6 +15,11 @@ typedef enum bv_type {
     BV_BF16 = 1 << 6,
     BV_F32 = 1 << 7,
     BV_F64 = 1 << 8,
+    /* Only ever copied. */
+    BV_BOOL = 1 << 9,
+    BV_U16 = 1 << 10,
+    BV_U32 = 1 << 11,
+    BV_U64 = 1 << 12,
 } bv_type;
 
 enum {
@@ -22,10 +27,15 @@ enum {
     BV_INTEGERS = BV_BYTES | BV_I16 | BV_I32 | BV_I64,
     BV_HALVES = BV_F16 | BV_BF16,
     BV_FLOATS = BV_HALVES | BV_F32 | BV_F64,
+    BV_INDICES = BV_I32 | BV_I64,
+    BV_ANY = BV_INTEGERS | BV_FLOATS | BV_BOOL | BV_U16 | BV_U32 | BV_U64,
 };
 
 static inline int64_t bv_type_size(bv_type type) {
-    return type & BV_BYTES ? 1 : type & (BV_I16 | BV_HALVES) ? 2 : type & (BV_I32 | BV_F32) ? 4 : 8;
+    return type & (BV_BYTES | BV_BOOL)            ? 1
+           : type & (BV_I16 | BV_U16 | BV_HALVES) ? 2
+           : type & (BV_I32 | BV_U32 | BV_F32)    ? 4
+                                                  : 8;
 }
 
 static inline uint32_t bv_float_bits(float x) {

@@ -26,7 +26,8 @@ static void append_dtype(text *to, int code, int bits) {
     static const char *const kinds[] = {"int",    "uint",    "float", "handle",
                                         "bfloat", "complex", "bool"};
     append(to, code < BV_COUNT(kinds) ? kinds[code] : "unknown");
-    append_number(to, bits);
+    if (code != BEVEL_CODE_BOOL)
+        append_number(to, bits);
 }
 
 static text shape_text(int ndim, const int64_t *shape) {
@@ -48,7 +49,9 @@ static const struct {
     {BV_F16, BEVEL_CODE_FLOAT, 16}, {BV_BF16, BEVEL_CODE_BFLOAT, 16},
     {BV_U8, BEVEL_CODE_UINT, 8},    {BV_I8, BEVEL_CODE_INT, 8},
     {BV_I16, BEVEL_CODE_INT, 16},   {BV_I32, BEVEL_CODE_INT, 32},
-    {BV_I64, BEVEL_CODE_INT, 64},
+    {BV_I64, BEVEL_CODE_INT, 64},   {BV_BOOL, BEVEL_CODE_BOOL, 8},
+    {BV_U16, BEVEL_CODE_UINT, 16},  {BV_U32, BEVEL_CODE_UINT, 32},
+    {BV_U64, BEVEL_CODE_UINT, 64},
 };
 
 static bevel_status refuse_type(bevel_context *context, bevel_dtype dtype, const char *name,

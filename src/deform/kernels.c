@@ -246,7 +246,7 @@ static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_r
         multiply_add_rows(rows, count, a, b, false, to);
 }
 
-const bv_deform_kernels BV_TIERED(BV_REAL(bv_deform_kernels)) = {
+const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
     sizeof(bv_samples), R_LANES,       locate,       sample, gather, scatter,
     dot_corners,        differentiate, multiply_add,
 };

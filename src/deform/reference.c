@@ -94,7 +94,7 @@ static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_r
             row_of(to, r)[i] += row_of(a, r)[i] * (b.data ? row_of(b, r)[i] : 1);
 }
 
-const bv_deform_kernels BV_TIERED(BV_REAL(bv_deform_kernels)) = {
+const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
     sizeof(bv_samples), 1, locate, sample, gather, scatter, dot_corners, differentiate,
     multiply_add,
 };

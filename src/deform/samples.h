@@ -2,7 +2,7 @@
 #ifndef BEVEL_DEFORM_SAMPLES_H
 #define BEVEL_DEFORM_SAMPLES_H
 
-#include "core/real.h"
+#include "core/element.h"
 #include "deform/kernels.h"
 
 struct bv_samples {

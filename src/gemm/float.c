@@ -13,6 +13,6 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 
 #include "gemm/outer_product.h"
 
-const bv_float_gemm BV_TIERED(BV_REAL(bv_float_gemm)) = {
+const bv_float_gemm BV_TIERED(BV_TYPED(bv_float_gemm)) = {
     OUTER_PRODUCT_KERNEL((24 << 10) / (TILE_VECTORS * V_BYTES)),
 };

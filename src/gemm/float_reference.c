@@ -1,4 +1,4 @@
-#include "core/real.h"
+#include "core/element.h"
 #include "gemm/kernel.h"
 
 enum { COLUMNS = 16 };
@@ -17,7 +17,7 @@ static void multiply(const bv_gemm_strip *strip) {
     }
 }
 
-const bv_float_gemm BV_TIERED(BV_REAL(bv_float_gemm)) = {{
+const bv_float_gemm BV_TIERED(BV_TYPED(bv_float_gemm)) = {{
     .multiply = multiply,
     .tile_rows = 1,
     .tile_columns = COLUMNS,

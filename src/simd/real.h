@@ -2,7 +2,7 @@
 #ifndef BEVEL_SIMD_REAL_H
 #define BEVEL_SIMD_REAL_H
 
-#include "core/real.h"
+#include "core/element.h"
 #include "simd/simd.h"
 
 enum { R_LANES = V_BYTES / sizeof(real) };
@@ -50,7 +50,7 @@ BV_INLINE vreal vreal_fma(vreal a, vreal b, vreal c) {
 /* Lane i gets the sum of the lanes of rows[i]. */
 BV_INLINE vreal vreal_row_sums(const vreal rows[R_LANES]) {
     vreal sums = {0};
-#if BV_REAL_BITS == 64
+#ifdef BV_ELEMENT_IS_f64
     for (int i = 0; i < R_LANES; i++)
         for (int lane = 0; lane < R_LANES; lane++)
             sums[i] += rows[i][lane];

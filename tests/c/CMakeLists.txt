@@ -1,6 +1,6 @@
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 
-foreach(name context tensors threads quantized)
+foreach(name context tensors threads quantized jagged)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE
     bevel_static bevel_internal ${CMOCKA_LIBRARY} Threads::Threads m)

@@ -92,8 +92,9 @@ assert works()
 if os.fork() == 0:
     signal.alarm(60)
     torch.set_num_threads(1)
+    before = os.listdir('/proc/self/task')
     layer(torch.from_numpy(x))
-    alone = len(os.listdir('/proc/self/task')) == 1
+    alone = os.listdir('/proc/self/task') == before
     torch.set_num_threads(2)
     os._exit(0 if alone and works() else 1)
 assert os.wait()[1] == 0 and works()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bevel import quantized
+from bevel._formats import check_format
 
 _FORMAT_VERSION = 1
 
@@ -159,12 +160,13 @@ class Linear(nn.Module):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        _check_version(state_dict.get(prefix + "format_version", _FORMAT_VERSION))
+        version = state_dict.get(prefix + "format_version", _FORMAT_VERSION)
+        check_format(int(version), _FORMAT_VERSION, "layer")
         super()._load_from_state_dict(state_dict, prefix, *args)
         _packed.pop(id(self.codes), None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _check_version(state["_buffers"]["format_version"])
+        check_format(int(state["_buffers"]["format_version"]), _FORMAT_VERSION, "layer")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
@@ -179,13 +181,6 @@ def _is_capturing() -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
     )
-
-
-def _check_version(version: Tensor | int) -> None:
-    if int(version) != _FORMAT_VERSION:
-        raise ValueError(
-            f"this layer was saved in format {int(version)}: load it with a later Bevel"
-        )
 
 
 def _carry_over(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> None:

@@ -1,0 +1,49 @@
+"""Jagged arrays: segments of different lengths, one after another along the first axis.
+
+Segment ``i`` is ``values[offsets[i]:offsets[i + 1]]``, so there is one more offset than there are
+segments. Offsets, lengths and indices are int32 or int64. An operator's cost follows the number of
+values and segments, not how they are distributed.
+"""
+
+from bevel.jagged._keyed import KeyedJagged
+from bevel.jagged._operators import (
+    Buckets,
+    Jagged,
+    Regroup,
+    block_bucketize,
+    check_bounds,
+    from_padded_dense,
+    index_select,
+    lengths_to_offsets,
+    offsets_to_lengths,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_positions,
+    segment_softmax,
+    segment_sum,
+    to_padded_dense,
+)
+
+__all__ = [
+    "Buckets",
+    "Jagged",
+    "KeyedJagged",
+    "Regroup",
+    "block_bucketize",
+    "check_bounds",
+    "from_padded_dense",
+    "index_select",
+    "lengths_to_offsets",
+    "offsets_to_lengths",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_positions",
+    "segment_softmax",
+    "segment_sum",
+    "to_padded_dense",
+]
+
+for _class in (Buckets, Jagged, KeyedJagged, Regroup):
+    _class.__module__ = __name__  # pickles then name the public path

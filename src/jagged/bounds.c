@@ -1,0 +1,132 @@
+/* bevel_check_bounds. */
+#include "core/context.h"
+#include "core/copy.h"
+#include "jagged/partition.h"
+
+typedef struct bounds_job {
+    bv_indices ids, rows;
+    bool repair;
+    _Atomic int64_t faults;
+} bounds_job;
+
+static bool is_bad_id(const bounds_job *job, int64_t key, int64_t i) {
+    return bv_index_at(&job->ids, i) < -1 ||
+           bv_index_at(&job->ids, i) >= bv_index_at(&job->rows, key);
+}
+
+static void check_keys(void *argument, const bv_run *run) {
+    bounds_job *job = argument;
+    int64_t faults = 0;
+    for (int64_t k = 0; k < run->count; k++) {
+        const int64_t key = run->segment + k, begin = run->bounds[k], end = run->bounds[k + 1];
+        if (job->ids.kernels->within(bv_index_address(&job->ids, begin), end - begin, -1,
+                                     bv_index_at(&job->rows, key) - 1))
+            continue;
+        for (int64_t i = begin; i < end; i++)
+            if (is_bad_id(job, key, i)) {
+                faults++;
+                if (job->repair)
+                    bv_set_index(&job->ids, i, 0);
+            }
+    }
+    if (faults > 0)
+        atomic_fetch_add(&job->faults, faults);
+}
+
+static bevel_status refuse_first_id(bevel_context *context, const bounds_job *job,
+                                    const bv_indices *key_offsets) {
+    for (int64_t key = 0; key < job->rows.count; key++)
+        for (int64_t i = bv_index_at(key_offsets, key); i < bv_index_at(key_offsets, key + 1); i++)
+            if (is_bad_id(job, key, i))
+                return BV_FAIL(context, BEVEL_ERROR_INDEX,
+                               "ids[%" PRId64 "] is %" PRId64 ", but the table of key %" PRId64
+                               " has %" PRId64 " rows",
+                               i, bv_index_at(&job->ids, i), key, bv_index_at(&job->rows, key));
+    return BV_FAIL(context, BEVEL_ERROR_INDEX, "ids changed while they were being checked");
+}
+
+static int64_t repair_offsets(const bv_indices *offsets, int64_t total) {
+    const int64_t last = offsets->count - 1;
+    if (offsets->kernels->ascends(offsets->data, last) && bv_index_at(offsets, 0) >= 0 &&
+        bv_index_at(offsets, last) == total)
+        return 0;
+    int64_t repairs = 0;
+    for (int64_t i = 0, before = 0; i <= last; i++) {
+        before = i == last ? total : bv_clamp(bv_index_at(offsets, i), before, total);
+        repairs += before != bv_index_at(offsets, i);
+        bv_set_index(offsets, i, before);
+    }
+    return repairs;
+}
+
+static bevel_status read_list(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                              bv_view *view, bv_indices *list) {
+    BV_TRY(bv_view_of(context, tensor, name, BV_INDICES, view));
+    BV_TRY(bv_expect_ndim(context, view, 1, "a list of integers"));
+    return bv_indices_to_read(context, view, list);
+}
+
+/* A list that had to be copied to be read gets its repairs copied back. */
+static void write_back(bevel_context *context, const bv_view *view, const bv_indices *list) {
+    const bv_view repaired = bv_dense_view(view, view->type, list->data);
+    if (list->data != view->data)
+        bv_copy(context, &repaired, view);
+}
+
+static bevel_status check_sizes(bevel_context *context, const bounds_job *job,
+                                const bv_indices *offsets) {
+    const int64_t keys = job->rows.count, bags = offsets->count - 1;
+    if (bags < 0 || (keys == 0 ? bags : bags % keys) != 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "offsets has %" PRId64
+                       " entries, expected one more than a multiple of the %" PRId64 " keys",
+                       offsets->count, keys);
+    if (!offsets->wide && job->ids.count > INT32_MAX)
+        return BV_FAIL(context, BEVEL_ERROR_OVERFLOW,
+                       "the number of ids overflows the int32 of offsets");
+    for (int64_t key = 0; key < keys; key++) /* a repair needs a row 0 to point at */
+        if (bv_index_at(&job->rows, key) < job->repair)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "rows[%" PRId64 "] is %" PRId64 ", expected %d or more", key,
+                           bv_index_at(&job->rows, key), job->repair);
+    if (job->repair)
+        return BEVEL_OK;
+    BV_TRY(bv_check_offsets(context, offsets, job->ids.count));
+    if (bv_index_at(offsets, bags) == job->ids.count)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "offsets[%" PRId64 "] is %" PRId64 ", expected the last to be the %" PRId64
+                   " of ids",
+                   bags, bv_index_at(offsets, bags), job->ids.count);
+}
+
+bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
+                                const bevel_tensor *offsets, const bevel_tensor *rows,
+                                int64_t *repairs) {
+    bounds_job job = {.repair = repairs != NULL};
+    bv_view ids_view, offsets_view;
+    bv_indices bags, key_offsets;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(read_list(context, ids, "ids", &ids_view, &job.ids));
+    BV_TRY(read_list(context, offsets, "offsets", &offsets_view, &bags));
+    BV_TRY(bv_read_indices(context, rows, "rows", &job.rows));
+    BV_TRY(check_sizes(context, &job, &bags));
+    const int64_t keys = job.rows.count, samples = (bags.count - 1) / bv_max(keys, 1);
+    BV_TRY(bv_take_indices(context, "offsets", keys + 1, true, &key_offsets));
+
+    if (job.repair)
+        job.faults = repair_offsets(&bags, job.ids.count);
+    for (int64_t key = 0; key <= keys; key++)
+        bv_set_index(&key_offsets, key, bv_index_at(&bags, key * samples));
+    const bv_partition partition = bv_partition_of(&key_offsets, bv_type_size(ids_view.type));
+    bv_for_each_run(context, &partition, check_keys, &job);
+    if (repairs)
+        *repairs = job.faults;
+    if (job.faults > 0 && !repairs)
+        return refuse_first_id(context, &job, &key_offsets);
+    if (job.faults > 0) {
+        write_back(context, &ids_view, &job.ids);
+        write_back(context, &offsets_view, &bags);
+    }
+    return bv_call_end(context);
+}

@@ -1,0 +1,209 @@
+/* bevel_block_bucketize: a stable counting sort by shard. Each task counts what it has for each
+ * shard, and the running totals of those counts say where it then writes. */
+#include "core/copy.h"
+#include "jagged/operands.h"
+#include "jagged/partition.h"
+
+enum { MOST_SHARDS = 1 << 16, ID_COST = 32 };
+
+typedef struct bucket_job {
+    int64_t shards, samples, segments;
+    bv_indices block_sizes, out_lengths;
+    bv_payload ids, weights;
+    bv_indices inverse, positions; /* either may have no data */
+    uint16_t *shard_of;            /* each id */
+    int64_t *cursors;              /* [tasks][cursor_stride] */
+    int64_t cursor_stride;
+} bucket_job;
+
+/* One key's rule. */
+typedef struct rule {
+    uint64_t block, limit, shards;
+} rule;
+
+static rule rule_of(const bucket_job *job, int64_t segment) {
+    rule r = {.block = (uint64_t)bv_index_at(&job->block_sizes, segment / job->samples),
+              .shards = (uint64_t)job->shards};
+    if (__builtin_mul_overflow(r.block, r.shards, &r.limit))
+        r.limit = UINT64_MAX;
+    return r;
+}
+
+BV_INLINE uint64_t id_at(const char *ids, bool wide, int64_t i) {
+    return wide ? ((const uint64_t *)ids)[i] : ((const uint32_t *)ids)[i];
+}
+
+/* Only the pieces of one long segment can meet in a length. */
+static void add_length(const bv_indices *lengths, int64_t at, int64_t count) {
+    if (lengths->wide)
+        __atomic_fetch_add((int64_t *)lengths->data + at, count, __ATOMIC_RELAXED);
+    else
+        __atomic_fetch_add((int32_t *)lengths->data + at, (int32_t)count, __ATOMIC_RELAXED);
+}
+
+/* Calls `visit` on the parts of a run that belong to one key each. */
+BV_INLINE void for_each_key(const bucket_job *job, const bv_run *run,
+                            void (*visit)(const bucket_job *, const bv_run *, rule)) {
+    for (bv_run part = *run; part.segment < run->segment + run->count;
+         part.segment += part.count, part.bounds += part.count) {
+        part.count = bv_min(run->segment + run->count - part.segment,
+                            job->samples - part.segment % job->samples);
+        visit(job, &part, rule_of(job, part.segment));
+    }
+}
+
+static void find_shards(const bucket_job *job, const bv_run *run, rule r) {
+    const bool wide = job->ids.row_bytes == 8;
+    const char *ids = job->ids.from;
+    uint16_t *shard_of = job->shard_of;
+    for (int64_t i = run->bounds[0], end = run->bounds[run->count]; i < end; i++) {
+        const uint64_t id = id_at(ids, wide, i);
+        shard_of[i] = (uint16_t)(id < r.limit ? id / r.block : id % r.shards);
+    }
+}
+
+static void count_run(void *argument, const bv_run *run) {
+    const bucket_job *job = argument;
+    const bv_indices lengths = job->out_lengths;
+    const uint16_t *shard_of = job->shard_of;
+    const int64_t segments = job->segments;
+    int64_t *counts = job->cursors + run->task * job->cursor_stride;
+    for_each_key(job, run, find_shards);
+    if (run->is_piece) {
+        int64_t *here = counts + job->shards; /* zeros, before and after */
+        for (int64_t i = run->bounds[0]; i < run->bounds[1]; i++)
+            here[shard_of[i]]++;
+        for (int64_t shard = 0; shard < job->shards; shard++) {
+            add_length(&lengths, shard * segments + run->segment, here[shard]);
+            counts[shard] += here[shard];
+            here[shard] = 0;
+        }
+        return;
+    }
+    for (int64_t s = 0; s < run->count; s++)
+        for (int64_t i = run->bounds[s], end = run->bounds[s + 1]; i < end; i++) {
+            const int64_t at = shard_of[i] * segments + run->segment + s;
+            bv_set_index(&lengths, at, bv_index_at(&lengths, at) + 1);
+            counts[shard_of[i]]++;
+        }
+}
+
+static void deal_ids(const bucket_job *job, const bv_run *run, rule r) {
+    const bv_indices out = {.data = job->ids.to, .wide = job->ids.row_bytes == 8};
+    const bv_indices inverse = job->inverse, positions = job->positions;
+    const char *ids = job->ids.from, *weights = job->weights.from;
+    char *out_weights = job->weights.to;
+    const int64_t weight_bytes = job->weights.row_bytes;
+    const uint16_t *shard_of = job->shard_of;
+    int64_t *cursors = job->cursors + run->task * job->cursor_stride;
+    const int64_t *segment = run->bounds;
+    for (int64_t i = run->bounds[0], end = run->bounds[run->count]; i < end; i++) {
+        const uint64_t id = id_at(ids, out.wide, i);
+        const int64_t to = cursors[shard_of[i]]++;
+        bv_set_index(&out, to,
+                     (int64_t)(id < r.limit ? id - shard_of[i] * r.block : id / r.shards));
+        if (weight_bytes == 4)
+            memcpy(out_weights + to * 4, weights + i * 4, 4);
+        else if (weight_bytes > 0)
+            memcpy(out_weights + to * weight_bytes, weights + i * weight_bytes, weight_bytes);
+        if (inverse.data)
+            bv_set_index(&inverse, i, to);
+        if (positions.data) {
+            while (segment[1] <= i)
+                segment++;
+            bv_set_index(&positions, to, run->skipped + i - segment[0]);
+        }
+    }
+}
+
+static void deal_run(void *job, const bv_run *run) { for_each_key(job, run, deal_ids); }
+
+static bevel_status open_per_id(bevel_context *context, const bevel_tensor *tensor,
+                                const char *name, const bv_view *ids, bv_indices *list) {
+    bv_view view;
+    *list = (bv_indices){0};
+    if (!tensor)
+        return BEVEL_OK;
+    if (ids->type == BV_I32 && ids->count > INT32_MAX)
+        return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "%s overflows int32: use int64 ids", name);
+    BV_TRY(bv_view_rows_like(context, tensor, name, ids->type, ids, ids->count, &view));
+    return bv_indices_to_write(context, &view, list);
+}
+
+static bevel_status read_sizes(bevel_context *context, const bevel_jagged *input,
+                               const bevel_tensor *block_sizes, const bevel_jagged *out,
+                               bucket_job *job, bv_indices *offsets, bv_view *out_lengths) {
+    bv_view view;
+    bv_indices lengths;
+    int64_t unused;
+    BV_TRY(bv_view_of(context, input->lengths, "lengths", BV_INDICES, &view));
+    BV_TRY(bv_expect_ndim(context, &view, 2, "[keys, samples]"));
+    BV_TRY(bv_view_of(context, out->lengths, "out.lengths", view.type, out_lengths));
+    job->shards = out_lengths->ndim > 0 ? out_lengths->shape[0] : 0;
+    BV_TRY(bv_expect_shape(context, out_lengths, 3,
+                           (int64_t[]){job->shards, view.shape[0], view.shape[1]},
+                           "[shards, keys, samples]"));
+    if (job->shards < 1 || job->shards > MOST_SHARDS)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "there are %" PRId64 " shards, expected 1 to %d",
+                       job->shards, MOST_SHARDS);
+    BV_TRY(bv_read_indices(context, block_sizes, "block_sizes", &job->block_sizes));
+    if (job->block_sizes.count != view.shape[0])
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "block_sizes has %" PRId64 " entries, expected one for each of %" PRId64
+                       " keys",
+                       job->block_sizes.count, view.shape[0]);
+    if (!job->block_sizes.kernels->within(job->block_sizes.data, job->block_sizes.count, 0,
+                                          INT64_MAX))
+        BV_TRY(bv_total_length(context, &job->block_sizes,
+                               &unused)); /* which names the negative one */
+    job->samples = view.shape[1];
+    job->segments = view.count;
+    BV_TRY(bv_indices_to_read(context, &view, &lengths));
+    BV_TRY(bv_take_indices(context, "offsets", lengths.count + 1, true, offsets));
+    return bv_accumulate(context, &lengths, offsets);
+}
+
+bevel_status bevel_block_bucketize(bevel_context *context, const bevel_jagged *input,
+                                   const bevel_tensor *block_sizes, const bevel_jagged *out,
+                                   const bevel_tensor *inverse, const bevel_tensor *positions) {
+    bucket_job job = {0};
+    bv_indices offsets;
+    bv_view out_lengths;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_require(context, input, "input"));
+    BV_TRY(bv_require(context, out, "out"));
+    BV_TRY(bv_require(context, input->values, "values"));
+    BV_TRY(read_sizes(context, input, block_sizes, out, &job, &offsets, &out_lengths));
+    const int64_t total = bv_index_at(&offsets, job.segments);
+    BV_TRY(bv_read_payload(context, input->values, "values", BV_INDICES, total, out->values,
+                           "out.values", total, &job.ids));
+    BV_TRY(bv_expect_ndim(context, &job.ids.input, 1, "a list of ids"));
+    BV_TRY(bv_read_payload(context, input->weights, "weights", BV_ANY, total, out->weights,
+                           "out.weights", total, &job.weights));
+    BV_TRY(bv_write_payload(context, &job.ids));
+    BV_TRY(bv_write_payload(context, &job.weights));
+    BV_TRY(bv_indices_to_write(context, &out_lengths, &job.out_lengths));
+    BV_TRY(open_per_id(context, inverse, "inverse", &job.ids.input, &job.inverse));
+    BV_TRY(open_per_id(context, positions, "positions", &job.ids.input, &job.positions));
+
+    /* With many shards, tasks and pieces grow, so that their counters stay small beside their ids.
+     */
+    bv_partition partition = bv_partition_of(&offsets, ID_COST);
+    partition.block = bv_max(partition.block, 8 * job.shards);
+    partition.task_cost = 4 * partition.block * ID_COST;
+    const int64_t tasks = bv_partition_tasks(&partition);
+    job.cursor_stride = bv_round_up(2 * job.shards, 2 * BV_CACHE_LINE / sizeof(int64_t));
+    BV_TRY(bv_scratch_take(context, total, sizeof *job.shard_of, &job.shard_of));
+    BV_TRY(
+        bv_scratch_take_zeroed(context, tasks * job.cursor_stride, sizeof(int64_t), &job.cursors));
+    bv_zero(context, job.out_lengths.data, out_lengths.count * bv_type_size(out_lengths.type));
+    bv_for_each_run(context, &partition, count_run, &job);
+    for (int64_t shard = 0, next = 0; shard < job.shards; shard++)
+        for (int64_t task = 0; task < tasks; task++) {
+            int64_t *cursor = &job.cursors[task * job.cursor_stride + shard];
+            next += *cursor;
+            *cursor = next - *cursor;
+        }
+    bv_for_each_run(context, &partition, deal_run, &job);
+    return bv_call_end(context);
+}

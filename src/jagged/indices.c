@@ -1,0 +1,179 @@
+#include "jagged/indices.h"
+
+#include "core/context.h"
+#include "dispatch/index_kernels_i32.h"
+#include "dispatch/index_kernels_i64.h"
+
+enum { INDICES_PER_TASK = 32 << 10 };
+
+static bv_indices describe(const bevel_context *context, const char *name, int64_t count,
+                           bool wide) {
+    return (bv_indices){name, NULL, count, wide,
+                        wide ? bv_index_kernels_i64_for(context->tiers)
+                             : bv_index_kernels_i32_for(context->tiers)};
+}
+
+bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_indices *indices) {
+    *indices = describe(context, view->name, view->count, view->type == BV_I64);
+    return bv_read(context, view, view->type, &indices->data);
+}
+
+bevel_status bv_indices_to_write(bevel_context *context, const bv_view *view, bv_indices *indices) {
+    *indices = describe(context, view->name, view->count, view->type == BV_I64);
+    return bv_write(context, view, view->type, &indices->data);
+}
+
+bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t count, bool wide,
+                             bv_indices *indices) {
+    *indices = describe(context, name, count, wide);
+    return bv_scratch_take(context, count, wide ? 8 : 4, &indices->data);
+}
+
+bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                             bv_indices *indices) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, tensor, name, BV_INDICES, &view));
+    BV_TRY(bv_expect_ndim(context, &view, 1, "a list of integers"));
+    return bv_indices_to_read(context, &view, indices);
+}
+
+typedef struct ascent_job {
+    const bv_indices *offsets;
+    atomic_bool falls;
+} ascent_job;
+
+static void check_ascent(int64_t begin, int64_t end, void *argument) {
+    ascent_job *job = argument;
+    if (!job->offsets->kernels->ascends(bv_index_address(job->offsets, begin), end - begin))
+        atomic_store(&job->falls, true);
+}
+
+bevel_status bv_check_offsets(bevel_context *context, const bv_indices *offsets, int64_t limit) {
+    if (offsets->count == 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "%s is empty, expected one more entry than there are segments",
+                       offsets->name);
+    ascent_job job = {offsets, false};
+    bv_parallel_ranges(context, offsets->count - 1, INDICES_PER_TASK, check_ascent, &job);
+    if (!job.falls && bv_index_at(offsets, 0) >= 0 &&
+        bv_index_at(offsets, offsets->count - 1) <= limit)
+        return BEVEL_OK;
+    int64_t i = 0, before = 0, offset;
+    while ((offset = bv_index_at(offsets, i)) >= before && offset <= limit &&
+           i + 1 < offsets->count) {
+        before = offset;
+        i++;
+    }
+    return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s[%" PRId64 "] is %" PRId64 ", %s %" PRId64,
+                   offsets->name, i, offset,
+                   offset > limit ? "past the end of the values at"
+                   : i > 0        ? "less than the one before it,"
+                                  : "less than",
+                   offset > limit ? limit : before);
+}
+
+bevel_status bv_read_offsets(bevel_context *context, const bevel_tensor *tensor, int64_t limit,
+                             bv_indices *offsets) {
+    BV_TRY(bv_read_indices(context, tensor, "offsets", offsets));
+    return bv_check_offsets(context, offsets, limit);
+}
+
+bevel_status bv_expect_cover(bevel_context *context, const bv_indices *offsets, int64_t total,
+                             const char *name) {
+    const int64_t first = bv_index_at(offsets, 0), last = bv_index_at(offsets, offsets->count - 1);
+    if (first == 0 && last == total)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "%s run from %" PRId64 " to %" PRId64 ", expected 0 to the %" PRId64
+                   " rows of %s",
+                   offsets->name, first, last, total, name);
+}
+
+typedef struct length_job {
+    const bv_indices *lengths, *offsets;
+    bv_length_sum *sums; /* for each task; then `sum` is that of all before it */
+} length_job;
+
+static void sum_lengths(int64_t begin, int64_t end, void *argument) {
+    const length_job *job = argument;
+    job->sums[begin / INDICES_PER_TASK] =
+        job->lengths->kernels->sum(bv_index_address(job->lengths, begin), end - begin);
+}
+
+static void write_offsets(int64_t begin, int64_t end, void *argument) {
+    const length_job *job = argument;
+    job->lengths->kernels->accumulate(bv_index_address(job->lengths, begin), end - begin,
+                                      (int64_t)job->sums[begin / INDICES_PER_TASK].sum,
+                                      job->offsets->wide,
+                                      bv_index_address(job->offsets, begin + 1));
+}
+
+/* One by one, to find the position. */
+static bevel_status check_lengths(bevel_context *context, const bv_indices *lengths,
+                                  int64_t limit) {
+    int64_t total = 0;
+    for (int64_t i = 0; i < lengths->count; i++) {
+        const int64_t length = bv_index_at(lengths, i);
+        if (length < 0)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "%s[%" PRId64 "] is %" PRId64 ", expected 0 or more", lengths->name, i,
+                           length);
+        if (length > limit - total)
+            return BV_FAIL(context, BEVEL_ERROR_OVERFLOW,
+                           "the sum of %s overflows int%d at position %" PRId64, lengths->name,
+                           limit == INT32_MAX ? 32 : 64, i);
+        total += length;
+    }
+    return BEVEL_OK;
+}
+
+static bevel_status sum_by_task(bevel_context *context, length_job *job, int64_t limit,
+                                int64_t *total) {
+    const int64_t count = job->lengths->count, tasks = bv_ceil_div(count, INDICES_PER_TASK);
+    BV_TRY(bv_scratch_take(context, tasks, sizeof *job->sums, &job->sums));
+    bv_parallel_ranges(context, count, INDICES_PER_TASK, sum_lengths, job);
+    bv_length_sum all = {0, 0};
+    for (int64_t task = 0; task < tasks; task++) {
+        const bv_length_sum part = job->sums[task];
+        job->sums[task].sum = all.sum;
+        all = (bv_length_sum){all.sum + part.sum, all.bits | part.bits};
+    }
+    *total = (int64_t)all.sum;
+    return bv_is_plain_sum(all, count) && *total <= limit
+               ? BEVEL_OK
+               : check_lengths(context, job->lengths, limit);
+}
+
+bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, int64_t *total) {
+    return sum_by_task(context, &(length_job){.lengths = lengths}, INT64_MAX, total);
+}
+
+bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
+                           const bv_indices *offsets) {
+    length_job job = {.lengths = lengths, .offsets = offsets};
+    int64_t total;
+    BV_TRY(sum_by_task(context, &job, offsets->wide ? INT64_MAX : INT32_MAX, &total));
+    bv_set_index(offsets, 0, 0);
+    bv_parallel_ranges(context, lengths->count, INDICES_PER_TASK, write_offsets, &job);
+    return BEVEL_OK;
+}
+
+bevel_status bv_view_rows(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                          unsigned types, bv_view *view, int64_t *width) {
+    BV_TRY(bv_view_of(context, tensor, name, types, view));
+    if (view->ndim == 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s is a scalar, expected [rows, ...]", name);
+    *width = 1;
+    for (int d = 1; d < view->ndim; d++)
+        *width *= view->shape[d];
+    return BEVEL_OK;
+}
+
+bevel_status bv_view_rows_like(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                               unsigned types, const bv_view *like, int64_t rows, bv_view *view) {
+    int64_t shape[BEVEL_MAX_DIMS];
+    memcpy(shape, like->shape, like->ndim * sizeof *shape);
+    shape[0] = rows;
+    BV_TRY(bv_view_of(context, tensor, name, types, view));
+    return bv_expect_shape(context, view, like->ndim, shape, "the rows of the result");
+}

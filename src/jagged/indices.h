@@ -1,0 +1,70 @@
+/* Offsets, lengths and indices of either width, and their checks. */
+#ifndef BEVEL_JAGGED_INDICES_H
+#define BEVEL_JAGGED_INDICES_H
+
+#include "core/view.h"
+#include "jagged/kernels.h"
+
+typedef struct bv_indices {
+    const char *name;
+    char *data; /* dense */
+    int64_t count;
+    bool wide; /* int64, or else int32 */
+    const bv_index_kernels *kernels;
+} bv_indices;
+
+static inline int64_t bv_index_at(const bv_indices *x, int64_t i) {
+    return x->wide ? ((const int64_t *)x->data)[i] : ((const int32_t *)x->data)[i];
+}
+
+static inline void bv_set_index(const bv_indices *x, int64_t i, int64_t value) {
+    if (x->wide)
+        ((int64_t *)x->data)[i] = value;
+    else
+        ((int32_t *)x->data)[i] = (int32_t)value;
+}
+
+static inline char *bv_index_address(const bv_indices *x, int64_t i) {
+    return x->data + i * (x->wide ? 8 : 4);
+}
+static inline bv_type bv_index_type(const bv_indices *x) { return x->wide ? BV_I64 : BV_I32; }
+
+/* All the elements of a view of BV_INDICES, in C order. */
+bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_indices *indices);
+bevel_status bv_indices_to_write(bevel_context *context, const bv_view *view, bv_indices *indices);
+bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t count, bool wide,
+                             bv_indices *indices);
+
+/* Views and reads a one-dimensional argument. */
+bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                             bv_indices *indices);
+
+/* Checks that there is at least one offset, and that they rise from 0 or more to `limit` or less.
+ */
+bevel_status bv_check_offsets(bevel_context *context, const bv_indices *offsets, int64_t limit);
+bevel_status bv_read_offsets(bevel_context *context, const bevel_tensor *tensor, int64_t limit,
+                             bv_indices *offsets);
+/* For operators that give a result for every value: the offsets must run from 0 to `total`. */
+bevel_status bv_expect_cover(bevel_context *context, const bv_indices *offsets, int64_t total,
+                             const char *name);
+
+/* Checks the lengths, and only then writes `offsets`, which has one more element. */
+bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
+                           const bv_indices *offsets);
+
+/* Checks that the lengths are not negative and add up within int64. */
+bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, int64_t *total);
+
+/* Whether `sum`, over `count` lengths, shows that none is negative and that it has not wrapped. */
+static inline bool bv_is_plain_sum(bv_length_sum sum, int64_t count) {
+    return sum.bits >= 0 && bv_product(sum.bits, count) < INT64_MAX;
+}
+
+/* A view of [rows, ...], and how many elements a row has. */
+bevel_status bv_view_rows(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                          unsigned types, bv_view *view, int64_t *width);
+/* Checks that `tensor` is as `like`, but with that many rows and one of `types`. */
+bevel_status bv_view_rows_like(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                               unsigned types, const bv_view *like, int64_t rows, bv_view *view);
+
+#endif

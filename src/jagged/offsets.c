@@ -1,0 +1,165 @@
+/* Between lengths, offsets and positions. */
+#include "core/context.h"
+#include "jagged/keys.h"
+
+static bevel_status open_list(bevel_context *context, const bevel_tensor *out, const char *name,
+                              unsigned types, int64_t count, const char *meaning,
+                              bv_indices *indices) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, out, name, types, &view));
+    BV_TRY(bv_expect_shape(context, &view, 1, &count, meaning));
+    return bv_indices_to_write(context, &view, indices);
+}
+
+bevel_status bevel_lengths_to_offsets(bevel_context *context, const bevel_tensor *lengths,
+                                      const bevel_tensor *out) {
+    bv_indices from, to;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_read_indices(context, lengths, "lengths", &from));
+    BV_TRY(
+        open_list(context, out, "out", BV_INDICES, from.count + 1, "one more than lengths", &to));
+    BV_TRY(bv_accumulate(context, &from, &to));
+    return bv_call_end(context);
+}
+
+typedef struct list_job {
+    bv_indices from, to;
+} list_job;
+
+static void subtract_run(void *argument, const bv_run *run) {
+    const list_job *job = argument;
+    job->from.kernels->differences(bv_index_address(&job->from, run->bounds[0]),
+                                   run->bounds[run->count] - run->bounds[0],
+                                   bv_index_address(&job->to, run->bounds[0]));
+}
+
+bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor *offsets,
+                                      const bevel_tensor *out) {
+    list_job job;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &job.from));
+    BV_TRY(open_list(context, out, "out", bv_index_type(&job.from), job.from.count - 1,
+                     "one fewer than offsets", &job.to));
+    const bv_partition all = bv_even_partition(1, job.to.count, sizeof(int64_t));
+    bv_for_each_run(context, &all, subtract_run, &job);
+    return bv_call_end(context);
+}
+
+bevel_status bevel_offsets_total(bevel_context *context, const bevel_tensor *offsets,
+                                 int64_t *total) {
+    bv_indices list;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_require(context, total, "total"));
+    BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &list));
+    *total = bv_index_at(&list, list.count - 1);
+    return bv_call_end(context);
+}
+
+static void number_run(void *argument, const bv_run *run) {
+    const bv_indices *to = argument;
+    to->kernels->number(run->bounds, run->count, run->skipped, to->data);
+}
+
+bevel_status bevel_segment_positions(bevel_context *context, const bevel_tensor *offsets,
+                                     const bevel_tensor *out) {
+    bv_indices from, to;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &from));
+    const int64_t total = bv_index_at(&from, from.count - 1);
+    BV_TRY(bv_expect_cover(context, &from, total, "the result"));
+    BV_TRY(open_list(context, out, "out", total > INT32_MAX ? BV_I64 : BV_INDICES, total,
+                     "the last offset", &to));
+    const bv_partition partition = bv_partition_of(&from, to.wide ? 8 : 4);
+    bv_for_each_run(context, &partition, number_run, &to);
+    return bv_call_end(context);
+}
+
+bevel_status bv_partition_keys(bevel_context *context, const bv_indices *lengths,
+                               const bv_indices *strides, int64_t keys, bv_indices *storage,
+                               bv_partition *partition) {
+    const int64_t size = lengths->wide ? 8 : 4;
+    if (!strides) {
+        const int64_t stride = keys > 0 ? lengths->count / keys : 0;
+        *partition = bv_even_partition(keys, stride, size);
+        if (stride * keys == lengths->count)
+            return BEVEL_OK;
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "lengths has %" PRId64 " entries, which %" PRId64
+                       " keys cannot share equally",
+                       lengths->count, keys);
+    }
+    if (strides->count != keys)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "stride_per_key has %" PRId64 " entries, expected one for each of %" PRId64
+                       " keys",
+                       strides->count, keys);
+    BV_TRY(bv_take_indices(context, "stride_per_key", keys + 1, true, storage));
+    BV_TRY(bv_accumulate(context, strides, storage));
+    *partition = bv_partition_of(storage, size);
+    if (bv_index_at(storage, keys) == lengths->count)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "stride_per_key adds up to %" PRId64 ", but lengths has %" PRId64 " entries",
+                   bv_index_at(storage, keys), lengths->count);
+}
+
+typedef struct key_job {
+    const bv_indices *lengths;
+    _Atomic uint64_t *sums; /* integers, so the order in which pieces arrive does not matter */
+    _Atomic int64_t bits;
+} key_job;
+
+static void sum_keys(void *argument, const bv_run *run) {
+    key_job *job = argument;
+    int64_t bits = 0;
+    for (int64_t i = 0; i < run->count; i++) {
+        const bv_length_sum sum = job->lengths->kernels->sum(
+            bv_index_address(job->lengths, run->bounds[i]), run->bounds[i + 1] - run->bounds[i]);
+        bits |= sum.bits;
+        if (run->is_piece)
+            atomic_fetch_add_explicit(&job->sums[run->segment], sum.sum, memory_order_relaxed);
+        else
+            atomic_store_explicit(&job->sums[run->segment + i], sum.sum, memory_order_relaxed);
+    }
+    atomic_fetch_or_explicit(&job->bits, bits, memory_order_relaxed);
+}
+
+bevel_status bv_offset_per_key(bevel_context *context, const bv_indices *lengths,
+                               const bv_partition *keys, bv_indices *offsets) {
+    key_job job = {.lengths = lengths};
+    int64_t total = 0;
+    BV_TRY(bv_take_indices(context, "offset_per_key", keys->segments + 1, true, offsets));
+    BV_TRY(bv_scratch_take_zeroed(context, keys->segments, sizeof *job.sums, &job.sums));
+    bv_for_each_run(context, keys, sum_keys, &job);
+    if (!bv_is_plain_sum((bv_length_sum){.bits = job.bits}, lengths->count))
+        BV_TRY(bv_total_length(context, lengths, &total));
+    bv_set_index(offsets, 0, total = 0);
+    for (int64_t key = 0; key < keys->segments; key++)
+        bv_set_index(offsets, key + 1,
+                     total += (int64_t)atomic_load_explicit(&job.sums[key], memory_order_relaxed));
+    return BEVEL_OK;
+}
+
+bevel_status bevel_length_per_key(bevel_context *context, const bevel_tensor *lengths,
+                                  const bevel_tensor *stride_per_key,
+                                  const bevel_tensor *length_per_key,
+                                  const bevel_tensor *offset_per_key) {
+    bv_view view;
+    bv_indices list, strides, storage, offsets, out_lengths, out_offsets;
+    bv_partition keys;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_read_indices(context, lengths, "lengths", &list));
+    if (stride_per_key)
+        BV_TRY(bv_read_indices(context, stride_per_key, "stride_per_key", &strides));
+    BV_TRY(bv_view_of(context, length_per_key, "length_per_key", BV_I64, &view));
+    BV_TRY(open_list(context, length_per_key, "length_per_key", BV_I64, view.count, "[keys]",
+                     &out_lengths));
+    BV_TRY(open_list(context, offset_per_key, "offset_per_key", BV_I64, view.count + 1,
+                     "[keys + 1]", &out_offsets));
+    BV_TRY(bv_partition_keys(context, &list, stride_per_key ? &strides : NULL, view.count, &storage,
+                             &keys));
+    BV_TRY(bv_offset_per_key(context, &list, &keys, &offsets));
+    memcpy(out_offsets.data, offsets.data, offsets.count * sizeof(int64_t));
+    offsets.kernels->differences(offsets.data, view.count, out_lengths.data);
+    return bv_call_end(context);
+}

@@ -1,0 +1,49 @@
+/* The values and weights of a bevel_jagged, on their way from an input to an output. */
+#ifndef BEVEL_JAGGED_OPERANDS_H
+#define BEVEL_JAGGED_OPERANDS_H
+
+#include "core/context.h"
+#include "jagged/indices.h"
+
+typedef struct bv_payload {
+    bv_view input, output;
+    int64_t row_bytes; /* 0 where it is absent */
+    const char *from;
+    char *to;
+} bv_payload;
+
+static inline bevel_status bv_view_payload(bevel_context *context, const bevel_tensor *input,
+                                           const char *name, unsigned types, int64_t rows,
+                                           bv_view *view, int64_t *width) {
+    BV_TRY(bv_view_rows(context, input, name, types, view, width));
+    if (view->shape[0] == rows)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "lengths add up to %" PRId64 ", but %s has %" PRId64 " rows", rows, name,
+                   view->shape[0]);
+}
+
+/* Reads an input of `rows` rows, and checks an output of `out_rows`. Both are NULL, or neither. */
+static inline bevel_status bv_read_payload(bevel_context *context, const bevel_tensor *input,
+                                           const char *name, unsigned types, int64_t rows,
+                                           const bevel_tensor *out, const char *out_name,
+                                           int64_t out_rows, bv_payload *payload) {
+    payload->row_bytes = 0;
+    if (!input && !out)
+        return BEVEL_OK;
+    int64_t width;
+    BV_TRY(bv_view_payload(context, input, name, types, rows, &payload->input, &width));
+    BV_TRY(bv_view_rows_like(context, out, out_name, payload->input.type, &payload->input, out_rows,
+                             &payload->output));
+    payload->row_bytes = width * bv_type_size(payload->input.type);
+    return bv_read(context, &payload->input, payload->input.type, &payload->from);
+}
+
+/* Once every input has been read. */
+static inline bevel_status bv_write_payload(bevel_context *context, bv_payload *payload) {
+    return payload->row_bytes
+               ? bv_write(context, &payload->output, payload->output.type, &payload->to)
+               : BEVEL_OK;
+}
+
+#endif

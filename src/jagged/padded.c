@@ -1,0 +1,99 @@
+/* Between jagged and padded dense tensors. Both directions share out the rows that they write. */
+#include "core/context.h"
+#include "dispatch/move_kernels.h"
+#include "jagged/partition.h"
+
+typedef struct pad_job {
+    const bv_move_kernels *kernels;
+    const char *from;
+    char *to;
+    int64_t row_bytes, from_rows;
+    uint64_t pattern;
+    bv_partition source; /* where each segment lies in `from` */
+} pad_job;
+
+static void pad_run(void *argument, const bv_run *run) {
+    const pad_job *job = argument;
+    int64_t starts[BV_MOST_RUN_SEGMENTS], held[BV_MOST_RUN_SEGMENTS];
+    bool all_held = true;
+    for (int64_t i = 0; i < run->count; i++) {
+        const int64_t end = bv_segment_start(&job->source, run->segment + i + 1),
+                      wanted = run->bounds[i + 1] - run->bounds[i];
+        starts[i] = bv_min(bv_segment_start(&job->source, run->segment + i) + run->skipped, end);
+        held[i] = bv_min(end - starts[i], wanted);
+        all_held &= held[i] == wanted;
+    }
+    if (all_held) {
+        job->kernels->gather(job->from, job->from_rows, job->row_bytes, starts, run->bounds,
+                             run->count, job->to);
+        return;
+    }
+    for (int64_t i = 0; i < run->count; i++)
+        job->kernels->copy_padded(job->from + starts[i] * job->row_bytes, held[i] * job->row_bytes,
+                                  job->pattern,
+                                  (run->bounds[i + 1] - run->bounds[i]) * job->row_bytes,
+                                  job->to + run->bounds[i] * job->row_bytes);
+}
+
+static bevel_status read_pattern(bevel_context *context, const bevel_tensor *padding, bv_type type,
+                                 uint64_t *pattern) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, padding, "padding", type, &view));
+    if (view.count != 1)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "padding has %" PRId64 " elements, expected 1",
+                       view.count);
+    for (int64_t at = 0; at < 8; at += bv_type_size(type))
+        memcpy((char *)pattern + at, view.data, bv_type_size(type));
+    return BEVEL_OK;
+}
+
+/* Checks `dense` [segments, max_length, ...] against `jagged` [rows, ...], and ends the call. */
+static bevel_status convert(bevel_context *context, const bv_view *jagged, int64_t width,
+                            const bv_indices *offsets, const bv_view *dense, bool to_dense,
+                            uint64_t pattern) {
+    int64_t shape[BEVEL_MAX_DIMS + 1] = {offsets->count - 1, dense->ndim > 1 ? dense->shape[1] : 0};
+    memcpy(shape + 2, jagged->shape + 1, (jagged->ndim - 1) * sizeof *shape);
+    BV_TRY(bv_expect_shape(context, dense, jagged->ndim + 1, shape, "[segments, max_length, ...]"));
+    if ((to_dense ? dense : jagged)->count == 0)
+        return bv_call_end(context);
+    pad_job job = {.kernels = bv_move_kernels_for(context->tiers),
+                   .row_bytes = width * bv_type_size(dense->type),
+                   .pattern = pattern};
+    const bv_partition uneven = bv_partition_of(offsets, job.row_bytes),
+                       even = bv_even_partition(shape[0], shape[1], job.row_bytes);
+    job.source = to_dense ? uneven : even;
+    job.from_rows = to_dense ? jagged->shape[0] : shape[0] * shape[1];
+    BV_TRY(bv_read(context, to_dense ? jagged : dense, dense->type, &job.from));
+    BV_TRY(bv_write(context, to_dense ? dense : jagged, dense->type, &job.to));
+    bv_for_each_run(context, to_dense ? &even : &uneven, pad_run, &job);
+    return bv_call_end(context);
+}
+
+bevel_status bevel_to_padded_dense(bevel_context *context, const bevel_tensor *values,
+                                   const bevel_tensor *offsets, const bevel_tensor *padding,
+                                   const bevel_tensor *out) {
+    bv_view jagged, dense;
+    bv_indices bounds;
+    int64_t width;
+    uint64_t pattern = 0;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_view_rows(context, values, "values", BV_ANY, &jagged, &width));
+    BV_TRY(bv_read_offsets(context, offsets, jagged.shape[0], &bounds));
+    if (padding)
+        BV_TRY(read_pattern(context, padding, jagged.type, &pattern));
+    BV_TRY(bv_view_of(context, out, "out", jagged.type, &dense));
+    return convert(context, &jagged, width, &bounds, &dense, true, pattern);
+}
+
+bevel_status bevel_from_padded_dense(bevel_context *context, const bevel_tensor *dense,
+                                     const bevel_tensor *offsets, const bevel_tensor *out) {
+    bv_view jagged, padded;
+    bv_indices bounds;
+    int64_t width;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_view_of(context, dense, "dense", BV_ANY, &padded));
+    BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &bounds));
+    BV_TRY(bv_view_rows(context, out, "out", padded.type, &jagged, &width));
+    BV_TRY(bv_expect_cover(context, &bounds, jagged.shape[0], "the result"));
+    return convert(context, &jagged, width, &bounds, &padded, false, 0);
+}

@@ -1,0 +1,122 @@
+#include "jagged/partition.h"
+
+#include "core/context.h"
+
+enum { TASK_COST = 128 << 10, MOVE_BLOCK_BYTES = 64 << 10, SEGMENT_COST = 48 };
+
+bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes) {
+    row_bytes = bv_max(row_bytes, 1);
+    return (bv_partition){.segments = segments,
+                          .scale = length,
+                          .block = bv_ceil_div(MOVE_BLOCK_BYTES, row_bytes),
+                          .value_cost = row_bytes,
+                          .segment_cost = SEGMENT_COST};
+}
+
+bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes) {
+    bv_partition p = bv_even_partition(offsets->count - 1, 1, row_bytes);
+    p.offsets = offsets;
+    return p;
+}
+
+static int64_t cost_before(const bv_partition *p, int64_t segment) {
+    return (bv_segment_start(p, segment) - bv_segment_start(p, 0)) * p->value_cost +
+           segment * p->segment_cost;
+}
+
+static int64_t task_cost(const bv_partition *p) { return bv_max(p->task_cost, TASK_COST); }
+
+int64_t bv_partition_tasks(const bv_partition *p) {
+    return bv_ceil_div(cost_before(p, p->segments), task_cost(p));
+}
+
+typedef struct cut {
+    int64_t segment, skipped;
+} cut;
+
+/* The first segment or piece that starts at `cost` or later. */
+static cut cut_at(const bv_partition *p, int64_t cost) {
+    int64_t low = 0, high = p->segments;
+    while (low < high) {
+        const int64_t middle = low + (high - low) / 2;
+        if (cost_before(p, middle) < cost)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    if (low == 0)
+        return (cut){0, 0};
+    const int64_t length = bv_segment_start(p, low) - bv_segment_start(p, low - 1);
+    const int64_t skipped =
+        bv_round_up(bv_ceil_div(cost - cost_before(p, low - 1), p->value_cost), p->block);
+    return skipped < length ? (cut){low - 1, skipped} : (cut){low, 0};
+}
+
+typedef struct walk {
+    const bv_partition *partition;
+    void (*function)(void *job, const bv_run *run);
+    void *job;
+} walk;
+
+/* Those that begin in [skipped, stop) of the segment. */
+static void visit_pieces(const walk *w, int64_t task, int64_t segment, int64_t skipped,
+                         int64_t stop) {
+    const bv_partition *p = w->partition;
+    const int64_t start = bv_segment_start(p, segment),
+                  length = bv_segment_start(p, segment + 1) - start;
+    for (; skipped < bv_min(stop, length); skipped += p->block) {
+        const int64_t bounds[] = {start + skipped, start + bv_min(skipped + p->block, length)};
+        /* Two slots a block are enough, since a long segment has under twice as many pieces. */
+        const int64_t slot = start / p->block * 2 + skipped / p->block;
+        w->function(w->job, &(bv_run){task, segment, 1, bounds, true, skipped, slot});
+    }
+}
+
+static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t count) {
+    const bv_partition *p = w->partition;
+    int64_t bounds[BV_MOST_RUN_SEGMENTS + 1];
+    if (p->offsets)
+        p->offsets->kernels->widen(bv_index_address(p->offsets, segment), count + 1, p->scale,
+                                   bounds);
+    else
+        for (int64_t i = 0; i <= count; i++)
+            bounds[i] = (segment + i) * p->scale;
+
+    for (int64_t first = 0, end; first < count; first = end + 1) {
+        end = bounds[count] - bounds[first] <= p->block ? count : first;
+        while (end < count && bounds[end + 1] - bounds[end] <= p->block)
+            end++;
+        if (end > first)
+            w->function(w->job, &(bv_run){.task = task,
+                                          .segment = segment + first,
+                                          .count = end - first,
+                                          .bounds = bounds + first});
+        if (end < count)
+            visit_pieces(w, task, segment + end, 0, INT64_MAX);
+    }
+}
+
+static void visit_task(void *argument, int64_t task, int worker) {
+    const walk *w = argument;
+    const bv_partition *p = w->partition;
+    const cut begin = cut_at(p, task * task_cost(p)), end = cut_at(p, (task + 1) * task_cost(p));
+    if (begin.segment == end.segment) {
+        if (begin.skipped < end.skipped)
+            visit_pieces(w, task, begin.segment, begin.skipped, end.skipped);
+        return;
+    }
+    if (begin.skipped > 0)
+        visit_pieces(w, task, begin.segment, begin.skipped, INT64_MAX);
+    for (int64_t at = begin.segment + (begin.skipped > 0); at < end.segment;
+         at += BV_MOST_RUN_SEGMENTS)
+        visit_segments(w, task, at, bv_min(BV_MOST_RUN_SEGMENTS, end.segment - at));
+    if (end.skipped > 0)
+        visit_pieces(w, task, end.segment, 0, end.skipped);
+}
+
+void bv_for_each_run(bevel_context *context, const bv_partition *p,
+                     void (*function)(void *job, const bv_run *run), void *job) {
+    const int64_t tasks = bv_partition_tasks(p);
+    bv_parallel(context, bv_workers(context, tasks, 1), tasks, visit_task,
+                &(walk){p, function, job});
+}

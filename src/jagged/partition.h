@@ -1,0 +1,51 @@
+/* The one way to share segments among threads. It balances values and segments together, by cutting
+ * the path that takes a step for each value and a step for each segment into equal parts.
+ *
+ * A segment longer than `block` is always handed out in pieces, cut at multiples of `block` from
+ * its own start. So what an operator computes for it depends on neither the threads nor its
+ * neighbours. */
+#ifndef BEVEL_JAGGED_PARTITION_H
+#define BEVEL_JAGGED_PARTITION_H
+
+#include "jagged/indices.h"
+
+enum { BV_MOST_RUN_SEGMENTS = 256 };
+
+/* Some whole segments, or one piece of a long one. */
+typedef struct bv_run {
+    int64_t task;
+    int64_t segment, count;
+    const int64_t *bounds; /* count + 1 */
+    bool is_piece;
+    int64_t skipped; /* the values of the segment before this piece */
+    int64_t slot;    /* below bv_piece_slots; a segment's pieces have consecutive ones */
+} bv_run;
+
+typedef struct bv_partition {
+    /* Checked offsets, multiplied by `scale`; or NULL, for segments that are all `scale` long. */
+    const bv_indices *offsets;
+    int64_t segments, scale;
+    int64_t block;
+    int64_t value_cost, segment_cost; /* about the bytes that each moves; at least 1 */
+    int64_t task_cost;                /* the least that a task should have, if not the usual */
+} bv_partition;
+
+/* For work that only moves rows of `row_bytes`, and so may cut them anywhere. */
+bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes);
+bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes);
+
+static inline int64_t bv_segment_start(const bv_partition *p, int64_t segment) {
+    return (p->offsets ? bv_index_at(p->offsets, segment) : segment) * p->scale;
+}
+
+static inline int64_t bv_piece_slots(const bv_partition *p) {
+    return 2 * (bv_segment_start(p, p->segments) / p->block) + 1;
+}
+
+/* Tasks cover the segments in order, and do not depend on the number of threads. */
+int64_t bv_partition_tasks(const bv_partition *p);
+
+void bv_for_each_run(bevel_context *context, const bv_partition *p,
+                     void (*function)(void *job, const bv_run *run), void *job);
+
+#endif

@@ -1,0 +1,231 @@
+/* Reductions on the vector layer. Lanes count from a segment's own start, so that its result does
+ * not depend on where it lies. */
+#include <math.h>
+
+#include "core/element.h"
+#include "jagged/kernels.h"
+#include "simd/simd.h"
+
+enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element) };
+
+typedef element vec __attribute__((vector_size(sizeof(vf32))));
+typedef element_bits vbits __attribute__((vector_size(sizeof(vf32))));
+
+/* A block of integers that are each within this of 0 cannot overflow. */
+static const element_bits safe_magnitude = (element_bits)1 << (BITS - BV_LONGEST_BLOCK_BITS - 2);
+
+typedef struct reducer {
+    bevel_reduction reduction; /* a constant after inlining; a mean is a sum here */
+    const element *end;        /* of the values */
+    vbits magnitudes;          /* of the integers summed, ORed */
+} reducer;
+
+BV_INLINE vec choose(vbits mask, vec yes, vec no) {
+    return (vec)((mask & (vbits)yes) | (~mask & (vbits)no));
+}
+
+BV_INLINE vec identity(bevel_reduction reduction) {
+#if BV_ELEMENT_IS_FLOAT
+    const element highest = INFINITY, lowest = -INFINITY;
+#else
+    const element highest = (element_bits)-1 / 2, lowest = -highest - 1;
+#endif
+    return (vec){0} + (reduction == BEVEL_REDUCE_MIN   ? highest
+                       : reduction == BEVEL_REDUCE_MAX ? lowest
+                                                       : 0);
+}
+
+BV_INLINE vec combine(bevel_reduction reduction, vec a, vec b) {
+    if (reduction == BEVEL_REDUCE_SUM)
+        return BV_ELEMENT_IS_FLOAT ? a + b : (vec)((vbits)a + (vbits)b);
+    const vec same = a;
+    const vbits is_nan = (vbits)(a != same);
+    return choose((vbits)(reduction == BEVEL_REDUCE_MIN ? a < b : a > b) | is_nan, a, b);
+}
+
+BV_INLINE vec noted(reducer *r, vec x) {
+    if (!BV_ELEMENT_IS_FLOAT && r->reduction == BEVEL_REDUCE_SUM)
+        r->magnitudes |= (vbits)x + safe_magnitude;
+    return x;
+}
+
+/* A mask of the first `count` lanes, from 0 to LANES. */
+BV_INLINE vbits first_lanes(int64_t count) {
+    static const uint64_t ones_then_zeros[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    return (vbits)vu8_load((const char *)ones_then_zeros + 64 - count * sizeof(element));
+}
+
+BV_INLINE vec load(reducer *r, const element *x) { return noted(r, (vec)vu8_load(x)); }
+
+/* Reads on into whatever follows, unless the values end there. */
+BV_INLINE vec load_first(reducer *r, const element *x, int64_t count) {
+    const vec loaded = (vec)vu8_load_part(x, (const char *)r->end - (const char *)x);
+    return noted(r, choose(first_lanes(count), loaded, identity(r->reduction)));
+}
+
+/* A segment of up to LANES values takes no branch. */
+BV_INLINE vec reduce_to_lanes(reducer *r, const element *x, int64_t length) {
+    vec total = load_first(r, x, bv_min(length, LANES));
+    if (length <= LANES)
+        return total;
+    int64_t at = LANES;
+    if (length >= 5 * LANES) {
+        vec parts[4] = {total, identity(r->reduction), identity(r->reduction),
+                        identity(r->reduction)};
+        for (; at + 4 * LANES <= length; at += 4 * LANES) {
+            BV_UNROLL
+            for (int v = 0; v < 4; v++)
+                parts[v] = combine(r->reduction, parts[v], load(r, x + at + v * LANES));
+        }
+        total = combine(r->reduction, combine(r->reduction, parts[0], parts[1]),
+                        combine(r->reduction, parts[2], parts[3]));
+    }
+    for (; at + LANES < length; at += LANES)
+        total = combine(r->reduction, total, load(r, x + at));
+    return combine(r->reduction, total, load_first(r, x + at, length - at));
+}
+
+/* Lane i gets the reduction of the lanes of rows[i]. */
+BV_INLINE vec reduce_across(bevel_reduction reduction, const vec rows[LANES]) {
+    vec columns[LANES];
+    if (BITS == 32) {
+        vf32 square[V_LANES];
+        memcpy(square, rows, sizeof columns);
+        vf32_transpose(square);
+        memcpy(columns, square, sizeof columns);
+    } else {
+        BV_UNROLL
+        for (int lane = 0; lane < LANES; lane++) {
+            vec column = {0};
+            BV_UNROLL
+            for (int i = 0; i < LANES; i++)
+                column[i] = rows[i][lane];
+            columns[lane] = column;
+        }
+    }
+    BV_UNROLL
+    for (int i = 0; i < LANES - 1; i++) /* a tree, whose nodes queue up behind the leaves */
+        columns[i] = combine(reduction, columns[2 * i % LANES], columns[(2 * i + 1) % LANES]);
+    return columns[LANES - 2];
+}
+
+BV_INLINE void reduce_values(reducer *r, const element *x, const int64_t *bounds, int64_t count,
+                             element *out) {
+    for (int64_t first = 0; first < count; first += LANES) {
+        vec rows[LANES];
+        const int64_t here = bv_min(LANES, count - first);
+        for (int64_t i = 0; i < here; i++)
+            rows[i] = reduce_to_lanes(r, x + bounds[first + i],
+                                      bounds[first + i + 1] - bounds[first + i]);
+        for (int64_t i = here; i < LANES; i++)
+            rows[i] = (vec){0};
+        vu8_store_part(out + first, (vu8)reduce_across(r->reduction, rows),
+                       here * (int64_t)sizeof(element));
+    }
+}
+
+/* `columns` is vectors * LANES, or less in a last single vector. */
+BV_INLINE void reduce_columns(reducer *r, const element *x, int64_t width, int64_t length,
+                              int vectors, int64_t columns, element *out) {
+    vec totals[4];
+    BV_UNROLL
+    for (int v = 0; v < vectors; v++)
+        totals[v] = identity(r->reduction);
+    for (int64_t row = 0; row < length; row++, x += width) {
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            totals[v] =
+                combine(r->reduction, totals[v],
+                        columns < LANES ? load_first(r, x, columns) : load(r, x + v * LANES));
+    }
+    BV_UNROLL
+    for (int v = 0; v < vectors; v++)
+        vu8_store_part(out + v * LANES, (vu8)totals[v],
+                       (columns - v * LANES) * (int64_t)sizeof(element));
+}
+
+BV_INLINE void reduce_rows(reducer *r, const element *x, int64_t width, int64_t length,
+                           element *out) {
+    int64_t c = 0;
+    for (; c + 4 * LANES <= width; c += 4 * LANES)
+        reduce_columns(r, x + c, width, length, 4, 4 * LANES, out + c);
+    for (; c + LANES <= width; c += LANES)
+        reduce_columns(r, x + c, width, length, 1, LANES, out + c);
+    if (c < width)
+        reduce_columns(r, x + c, width, length, 1, (width - c) % LANES, out + c);
+}
+
+BV_INLINE bool reduce_with(bevel_reduction reduction, bv_values values, const int64_t *bounds,
+                           int64_t count, element *out) {
+    const element *x = values.data;
+    reducer r = {.reduction = reduction, .end = x + values.rows * values.width};
+    if (values.width == 1)
+        reduce_values(&r, x, bounds, count, out);
+    else
+        for (int64_t i = 0; i < count; i++)
+            reduce_rows(&r, x + bounds[i] * values.width, values.width, bounds[i + 1] - bounds[i],
+                        out + i * values.width);
+    element_bits magnitudes = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        magnitudes |= r.magnitudes[lane];
+    return magnitudes < 2 * safe_magnitude;
+}
+
+/* Divides for a mean, and otherwise puts 0 where a minimum or maximum had nothing to take. */
+BV_INLINE void finish(bool mean, int64_t width, const int64_t *bounds, int64_t count,
+                      element *restrict out) {
+    for (int64_t i = 0; i < count; i++) {
+        const int32_t length = (int32_t)(bounds[i + 1] - bounds[i]);
+        for (int64_t at = i * width; at < (i + 1) * width; at++)
+            out[at] = mean ? out[at] / (element)(length + (length == 0)) : length ? out[at] : 0;
+    }
+}
+
+static bool reduce(bevel_reduction reduction, bv_values values, const int64_t *bounds,
+                   int64_t count, void *out) {
+    const bool exact =
+        reduction == BEVEL_REDUCE_MIN   ? reduce_with(BEVEL_REDUCE_MIN, values, bounds, count, out)
+        : reduction == BEVEL_REDUCE_MAX ? reduce_with(BEVEL_REDUCE_MAX, values, bounds, count, out)
+                                        : reduce_with(BEVEL_REDUCE_SUM, values, bounds, count, out);
+    if (reduction != BEVEL_REDUCE_SUM && values.width == 1)
+        finish(reduction == BEVEL_REDUCE_MEAN, 1, bounds, count, out);
+    else if (reduction != BEVEL_REDUCE_SUM)
+        finish(reduction == BEVEL_REDUCE_MEAN, values.width, bounds, count, out);
+    return exact;
+}
+
+#if BV_ELEMENT_IS_FLOAT
+#include "jagged/softmax_loops.h"
+
+/* For x <= 0, within two roundings. It splits off the nearest power of two and sums the Taylor
+ * series of the rest. Results below the normal range are 0. */
+BV_INLINE vf32 exp_of_negative(vf32 x) {
+    const vi32 power = vf32_round(vf32_max(x, vf32_splat(-87.3F)) * 1.442695041F);
+    const vf32 whole = vf32_from_i32(power);
+    const vf32 rest =
+        vf32_fma(whole, vf32_splat(2.12194440e-4F), vf32_fma(whole, vf32_splat(-0.693359375F), x));
+    static const float inverse_factorials[] = {1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6,
+                                               1.F / 2,   1,         1};
+    vf32 sum = vf32_splat(1.F / 5040);
+    BV_UNROLL
+    for (int i = 0; i < BV_COUNT(inverse_factorials); i++)
+        sum = vf32_fma(sum, rest, vf32_splat(inverse_factorials[i]));
+    return (vf32)((vi32)(sum * (vf32)((power + 127) << 23)) & ~(x < -87.3F));
+}
+
+static void exponentiate(bv_values values, const int64_t *bounds, int64_t count,
+                         const void *of_segments, void *out) {
+    element *x = out;
+    apply_per_segment(values.data, values.width, bounds, count, of_segments, false, x);
+    const int64_t end = bounds[count] * values.width;
+    for (int64_t at = bounds[0] * values.width; at < end; at += BITS == 32 ? LANES : 1)
+        if (BITS == 32)
+            vf32_store_part(x + at, exp_of_negative(vf32_load_part(x + at, end - at)), end - at);
+        else
+            x[at] = (element)exp((double)x[at]);
+}
+
+const bv_reduce_kernels BV_TIERED(BV_TYPED(bv_reduce_kernels)) = {reduce, exponentiate, divide};
+#else
+const bv_reduce_kernels BV_TIERED(BV_TYPED(bv_reduce_kernels)) = {.reduce = reduce};
+#endif
