@@ -1,7 +1,8 @@
 """The uncommon kinds of array, which the extension hands here to be made simple."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -100,12 +101,12 @@ def concatenate(arrays: Sequence[Array]) -> Array:
     return join(list(arrays))
 
 
-def empty_torch(shape: tuple[int, ...], dtype: str) -> Array:
+def allocator(for_torch: int, dtype: str) -> Callable[[tuple[int, ...]], Array]:
+    """What makes new arrays of a type, from their shape."""
+    if not for_torch:
+        return partial(np.empty, dtype=numpy_dtype(dtype))
     torch = sys.modules["torch"]
-    try:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-    except RuntimeError as error:
-        raise MemoryError(f"cannot allocate a {dtype} tensor of shape {shape}") from error
+    return partial(torch.empty, dtype=getattr(torch, dtype), device=torch.device("cpu"))
 
 
 def mark_written(tensor: Array) -> None:

@@ -9,7 +9,7 @@
 static struct known_dtype {
     const char *name;
     uint8_t code, bits;
-    PyObject *python_name, *numpy_dtype;
+    PyObject *python_name, *allocators[2]; /* NumPy's and torch's */
 } dtypes[] = {
     {.name = "float32", BEVEL_CODE_FLOAT, 32}, {.name = "uint8", BEVEL_CODE_UINT, 8},
     {.name = "int8", BEVEL_CODE_INT, 8},       {.name = "int32", BEVEL_CODE_INT, 32},
@@ -21,15 +21,14 @@ static struct known_dtype {
 };
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
-static PyObject *helpers, *numpy_empty, *ndarray_type, *empty_torch, *is_neg_name;
+static PyObject *helpers, *ndarray_type, *is_neg_name;
 static PyObject *type_traits; /* {type: (array_kind, exchange capsule or None)} */
 
 bool borrow_setup(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
-    bool ready = numpy && (numpy_empty = PyObject_GetAttrString(numpy, "empty")) &&
-                 (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
+    bool ready = numpy && (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
                  (helpers = PyImport_ImportModule("bevel._arrays")) &&
-                 (empty_torch = PyObject_GetAttrString(helpers, "empty_torch")) &&
+
                  (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
                  (type_traits = PyDict_New());
     for (int i = 0; i < DTYPE_COUNT && ready; i++)
@@ -232,16 +231,20 @@ PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype
     for (int i = 0; i < DTYPE_COUNT; i++)
         if (dtypes[i].code == dtype.code && dtypes[i].bits == dtype.bits)
             known = &dtypes[i];
-    if (kind != KIND_TORCH && !known->numpy_dtype &&
-        !(known->numpy_dtype = PyObject_CallMethod(helpers, "numpy_dtype", "s", known->name)))
+    const int for_torch = kind == KIND_TORCH;
+    PyObject **allocator = &known->allocators[for_torch];
+    if (!*allocator &&
+        !(*allocator = PyObject_CallMethod(helpers, "allocator", "is", for_torch, known->name)))
         return NULL;
     PyObject *sizes = shape_tuple(ndim, shape);
     if (!sizes)
         return NULL;
-    PyObject *array =
-        kind == KIND_TORCH
-            ? PyObject_CallFunctionObjArgs(empty_torch, sizes, known->python_name, NULL)
-            : PyObject_CallFunctionObjArgs(numpy_empty, sizes, known->numpy_dtype, NULL);
+    PyObject *array = PyObject_CallFunctionObjArgs(*allocator, sizes, NULL);
+    if (!array && PyErr_ExceptionMatches(PyExc_RuntimeError)) { /* which is how torch says it */
+        PyErr_Clear();
+        PyErr_Format(PyExc_MemoryError, "cannot allocate a %s tensor of shape %R", known->name,
+                     sizes);
+    }
     Py_DECREF(sizes);
     return array;
 }

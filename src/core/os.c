@@ -78,6 +78,26 @@ int bv_os_usable_cpus(void) {
     return (int)bv_clamp(cpus, 1, BEVEL_MAX_THREADS);
 }
 
+int bv_os_current_cpu(void) {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return -1;
+#endif
+}
+
+void bv_os_leave_cpu(int cpu) {
+#ifdef __linux__
+    cpu_set_t allowed, others;
+    if (cpu < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    others = allowed;
+    CPU_CLR(cpu, &others);
+    if (CPU_COUNT(&others) > 0 && sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
 size_t bevel_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
 static size_t huge_page_size;

@@ -12,6 +12,12 @@ int bv_os_usable_cpus(void);
  * ancestors under the folder `mount`. INT_MAX where there is none. */
 int bv_os_cgroup_cpus(const char *membership, const char *mount);
 
+/* The processor that runs this thread, or -1 if that is unknown. */
+int bv_os_current_cpu(void);
+
+/* Moves this thread to any other processor that it may use. It is not pinned there. */
+void bv_os_leave_cpu(int cpu);
+
 /* Aligned to a cache line, and on huge pages if it is large. Release it with free(). */
 void *bv_os_allocate(size_t bytes);
 

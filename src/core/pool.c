@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "core/base.h"
+#include "core/os.h"
 
 /* Long enough to bridge the gap between the layers of a model, since waking a thread costs tens of
  * microseconds; short enough that an idle process is idle. */
@@ -25,7 +26,7 @@ typedef struct helper {
 struct bv_pool {
     pthread_mutex_t mutex;
     pthread_cond_t wake;
-    atomic_int sleepers;
+    atomic_int sleepers, caller_cpu;
     unsigned epoch;
     int started;
     helper helpers[];
@@ -84,6 +85,10 @@ static void *helper_main(void *argument) {
     const int64_t index = self - self->pool->helpers + 1;
     for (;;) {
         await_offer(self);
+        /* Linux may wake a thread on its waker's core and leave it there, above all in a guest. */
+        const int cpu = bv_os_current_cpu();
+        if (cpu == atomic_load_explicit(&self->pool->caller_cpu, memory_order_relaxed))
+            bv_os_leave_cpu(cpu);
         int state = OFFERED;
         if (atomic_compare_exchange_strong(&self->state, &state, RUNNING)) {
             self->body(index, index + 1, self->argument);
@@ -99,6 +104,7 @@ static void reset(bv_pool *pool) {
     pool->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     pool->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     atomic_init(&pool->sleepers, 0);
+    atomic_init(&pool->caller_cpu, -1);
     pool->epoch = bv_fork_epoch();
     pool->started = 0;
 }
@@ -150,6 +156,9 @@ void bv_pool_run(bv_pool *pool, int count, bevel_range_function body, void *argu
         reset(pool);
     if (pool->started < count - 1)
         start_helpers(pool, count - 1);
+    const int cpu = bv_os_current_cpu();
+    if (cpu != atomic_load_explicit(&pool->caller_cpu, memory_order_relaxed))
+        atomic_store_explicit(&pool->caller_cpu, cpu, memory_order_relaxed);
     const int offers = (int)bv_min(count - 1, pool->started);
     for (int i = 0; i < offers; i++) {
         pool->helpers[i].body = body;

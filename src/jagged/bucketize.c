@@ -159,8 +159,7 @@ static bevel_status read_sizes(bevel_context *context, const bevel_jagged *input
     job->samples = view.shape[1];
     job->segments = view.count;
     BV_TRY(bv_indices_to_read(context, &view, &lengths));
-    BV_TRY(bv_take_indices(context, "offsets", lengths.count + 1, true, offsets));
-    return bv_accumulate(context, &lengths, offsets);
+    return bv_offsets_of(context, &lengths, offsets);
 }
 
 bevel_status bevel_block_bucketize(bevel_context *context, const bevel_jagged *input,

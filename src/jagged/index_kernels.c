@@ -1,6 +1,10 @@
-/* Plain loops, in forms that compilers vectorise, so this one source serves every tier. */
+/* Mostly plain loops, in forms that compilers vectorise, so this one source serves every tier. */
 #include "core/element.h"
 #include "jagged/kernels.h"
+
+#ifdef BV_HAS_VECTORS
+#include "simd/simd.h"
+#endif
 
 static bv_length_sum sum(const void *lengths, int64_t count) {
     const element *x = lengths;
@@ -41,13 +45,22 @@ static void widen(const void *indices, int64_t count, int64_t factor, int64_t *r
 static void accumulate(const void *lengths, int64_t count, int64_t start, bool wide,
                        void *restrict ends) {
     const element *x = lengths;
+    int64_t i = 0;
+#if defined(BV_HAS_VECTORS) && defined(BV_ELEMENT_IS_i32)
+    vu32 before = (vu32){0} + (uint32_t)start;
+    for (; !wide && i + V_LANES <= count; i += V_LANES) {
+        const vu32 sums = vu32_running_sums(vu32_load(x + i));
+        vu32_store((int32_t *)ends + i, before + sums);
+        before += sums[V_LANES - 1];
+    }
+    start = i > 0 ? before[0] : start;
+#endif
     if (wide) {
 #pragma GCC unroll 8
-        for (int64_t i = 0; i < count; i++)
+        for (; i < count; i++)
             ((int64_t *)ends)[i] = start += x[i];
     } else {
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < count; i++)
+        for (; i < count; i++)
             ((int32_t *)ends)[i] = (int32_t)(start += x[i]);
     }
 }
@@ -58,22 +71,35 @@ static void differences(const void *offsets, int64_t count, void *restrict lengt
         ((element *)lengths)[i] = x[i + 1] - x[i];
 }
 
+static void look_up(const void *list, const int64_t *items, int64_t count, void *restrict to,
+                    bool wide) {
+    const element *x = list;
+    for (int64_t i = 0; i < count; i++)
+        if (wide)
+            ((int64_t *)to)[i] = x[items[i]];
+        else
+            ((element *)to)[i] = x[items[i]];
+}
+
+BV_INLINE void count_up(element first, element count, element *to) {
+    for (element j = 0; j < count; j++)
+        to[j] = first + j;
+}
+
 /* A short segment is written as a whole stretch, whose excess the next ones overwrite. That spares
  * a branch on its length, which no processor can predict. */
 static void number(const int64_t *bounds, int64_t count, int64_t first, void *out) {
-    enum { STRETCH = 16 };
+    enum { STRETCH = 128 / sizeof(element) };
+    const int64_t end = bounds[count];
     for (int64_t i = 0; i < count; i++) {
         element *to = (element *)out + bounds[i];
         const int64_t length = bounds[i + 1] - bounds[i];
-        if (first == 0 && length <= STRETCH && bounds[i] + STRETCH <= bounds[count])
-            memcpy(to,
-                   (const element[STRETCH]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15},
-                   sizeof(element[STRETCH]));
+        if (first == 0 && length <= STRETCH && bounds[i] + STRETCH <= end)
+            count_up(0, STRETCH, to);
         else
-            for (element j = 0; j < (element)length; j++)
-                to[j] = (element)first + j;
+            count_up((element)first, (element)length, to);
     }
 }
 
 const bv_index_kernels BV_TIERED(BV_TYPED(bv_index_kernels)) = {
-    sum, ascends, within, widen, accumulate, differences, number};
+    sum, ascends, within, widen, accumulate, differences, look_up, number};

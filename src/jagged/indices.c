@@ -4,7 +4,7 @@
 #include "dispatch/index_kernels_i32.h"
 #include "dispatch/index_kernels_i64.h"
 
-enum { INDICES_PER_TASK = 32 << 10 };
+enum { INDICES_PER_TASK = 16 << 10 };
 
 static bv_indices describe(const bevel_context *context, const char *name, int64_t count,
                            bool wide) {
@@ -148,14 +148,27 @@ bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, 
     return sum_by_task(context, &(length_job){.lengths = lengths}, INT64_MAX, total);
 }
 
+static bevel_status finish_offsets(bevel_context *context, length_job *job) {
+    bv_set_index(job->offsets, 0, 0);
+    bv_parallel_ranges(context, job->lengths->count, INDICES_PER_TASK, write_offsets, job);
+    return BEVEL_OK;
+}
+
 bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
                            const bv_indices *offsets) {
     length_job job = {.lengths = lengths, .offsets = offsets};
     int64_t total;
     BV_TRY(sum_by_task(context, &job, offsets->wide ? INT64_MAX : INT32_MAX, &total));
-    bv_set_index(offsets, 0, 0);
-    bv_parallel_ranges(context, lengths->count, INDICES_PER_TASK, write_offsets, &job);
-    return BEVEL_OK;
+    return finish_offsets(context, &job);
+}
+
+bevel_status bv_offsets_of(bevel_context *context, const bv_indices *lengths, bv_indices *offsets) {
+    length_job job = {.lengths = lengths, .offsets = offsets};
+    int64_t total;
+    BV_TRY(sum_by_task(context, &job, INT64_MAX, &total));
+    BV_TRY(bv_take_indices(context, lengths->name, lengths->count + 1,
+                           lengths->wide || total > INT32_MAX, offsets));
+    return finish_offsets(context, &job);
 }
 
 bevel_status bv_view_rows(bevel_context *context, const bevel_tensor *tensor, const char *name,

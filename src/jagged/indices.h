@@ -52,6 +52,9 @@ bevel_status bv_expect_cover(bevel_context *context, const bv_indices *offsets, 
 bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
                            const bv_indices *offsets);
 
+/* Likewise, into scratch, and as int32 where the lengths are and their total fits. */
+bevel_status bv_offsets_of(bevel_context *context, const bv_indices *lengths, bv_indices *offsets);
+
 /* Checks that the lengths are not negative and add up within int64. */
 bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, int64_t *total);
 

@@ -41,6 +41,8 @@ typedef struct bv_index_kernels {
     /* ends[i] = start + lengths[0] + ... + lengths[i], as int64 if `wide` and int32 otherwise. */
     void (*accumulate)(const void *lengths, int64_t count, int64_t start, bool wide, void *ends);
     void (*differences)(const void *offsets, int64_t count, void *lengths);
+    /* to[i] = list[items[i]], as int64 if `wide` and otherwise in the list's own type. */
+    void (*look_up)(const void *list, const int64_t *items, int64_t count, void *to, bool wide);
     /* Numbers the positions of each segment from `first`. */
     void (*number)(const int64_t *bounds, int64_t count, int64_t first, void *out);
 } bv_index_kernels;

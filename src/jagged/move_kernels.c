@@ -1,7 +1,7 @@
 /* Copies of constant size, which compilers turn into each tier's vector moves. */
 #include "jagged/kernels.h"
 
-#if defined(__AVX512F__) || defined(__AVX2__)
+#ifdef BV_HAS_VECTORS
 #include "simd/simd.h"
 enum { PIECE = V_BYTES };
 #else

@@ -93,8 +93,7 @@ bevel_status bv_partition_keys(bevel_context *context, const bv_indices *lengths
                        "stride_per_key has %" PRId64 " entries, expected one for each of %" PRId64
                        " keys",
                        strides->count, keys);
-    BV_TRY(bv_take_indices(context, "stride_per_key", keys + 1, true, storage));
-    BV_TRY(bv_accumulate(context, strides, storage));
+    BV_TRY(bv_offsets_of(context, strides, storage));
     *partition = bv_partition_of(storage, size);
     if (bv_index_at(storage, keys) == lengths->count)
         return BEVEL_OK;

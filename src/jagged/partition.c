@@ -2,7 +2,14 @@
 
 #include "core/context.h"
 
-enum { TASK_COST = 128 << 10, MOVE_BLOCK_BYTES = 64 << 10, SEGMENT_COST = 48 };
+enum {
+    TASK_COST = 128 << 10,
+    TASKS_PER_WORKER = 2,
+    MOST_TASKS = 256, /* each costs two searches of the offsets */
+
+    MOVE_BLOCK_BYTES = 64 << 10,
+    SEGMENT_COST = 48
+};
 
 bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes) {
     row_bytes = bv_max(row_bytes, 1);
@@ -24,7 +31,9 @@ static int64_t cost_before(const bv_partition *p, int64_t segment) {
            segment * p->segment_cost;
 }
 
-static int64_t task_cost(const bv_partition *p) { return bv_max(p->task_cost, TASK_COST); }
+static int64_t task_cost(const bv_partition *p) {
+    return bv_max(bv_max(p->task_cost, TASK_COST), cost_before(p, p->segments) / MOST_TASKS + 1);
+}
 
 int64_t bv_partition_tasks(const bv_partition *p) {
     return bv_ceil_div(cost_before(p, p->segments), task_cost(p));
@@ -83,9 +92,16 @@ static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t
             bounds[i] = (segment + i) * p->scale;
 
     for (int64_t first = 0, end; first < count; first = end + 1) {
+        /* Segments that hold no more than a block together are passed over together. */
         end = bounds[count] - bounds[first] <= p->block ? count : first;
-        while (end < count && bounds[end + 1] - bounds[end] <= p->block)
-            end++;
+        while (end < count) {
+            if (end + 16 <= count && bounds[end + 16] - bounds[end] <= p->block)
+                end += 16;
+            else if (bounds[end + 1] - bounds[end] <= p->block)
+                end++;
+            else
+                break;
+        }
         if (end > first)
             w->function(w->job, &(bv_run){.task = task,
                                           .segment = segment + first,
@@ -117,6 +133,6 @@ static void visit_task(void *argument, int64_t task, int worker) {
 void bv_for_each_run(bevel_context *context, const bv_partition *p,
                      void (*function)(void *job, const bv_run *run), void *job) {
     const int64_t tasks = bv_partition_tasks(p);
-    bv_parallel(context, bv_workers(context, tasks, 1), tasks, visit_task,
+    bv_parallel(context, bv_workers(context, tasks, TASKS_PER_WORKER), tasks, visit_task,
                 &(walk){p, function, job});
 }

@@ -6,7 +6,7 @@
 #include "jagged/kernels.h"
 #include "simd/simd.h"
 
-enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element) };
+enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element), PREFETCH_BYTES = 2048 };
 
 typedef element vec __attribute__((vector_size(sizeof(vf32))));
 typedef element_bits vbits __attribute__((vector_size(sizeof(vf32))));
@@ -49,40 +49,53 @@ BV_INLINE vec noted(reducer *r, vec x) {
     return x;
 }
 
-/* A mask of the first `count` lanes, from 0 to LANES. */
+/* A mask of the first `count` lanes, which is under 2 * LANES. */
 BV_INLINE vbits first_lanes(int64_t count) {
-    static const uint64_t ones_then_zeros[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
-    return (vbits)vu8_load((const char *)ones_then_zeros + 64 - count * sizeof(element));
+    static const int64_t ones_then_zeros[24] = {-1, -1, -1, -1, -1, -1, -1, -1,
+                                                -1, -1, -1, -1, -1, -1, -1, -1};
+    return (vbits)vu8_load((const char *)ones_then_zeros + 128 - count * sizeof(element));
 }
 
 BV_INLINE vec load(reducer *r, const element *x) { return noted(r, (vec)vu8_load(x)); }
 
-/* Reads on into whatever follows, unless the values end there. */
-BV_INLINE vec load_first(reducer *r, const element *x, int64_t count) {
-    const vec loaded = (vec)vu8_load_part(x, (const char *)r->end - (const char *)x);
-    return noted(r, choose(first_lanes(count), loaded, identity(r->reduction)));
+BV_INLINE vec keep_first(reducer *r, vec x, int64_t count) {
+    return noted(r, choose(first_lanes(count), x, identity(r->reduction)));
 }
 
-/* A segment of up to LANES values takes no branch. */
-BV_INLINE vec reduce_to_lanes(reducer *r, const element *x, int64_t length) {
-    vec total = load_first(r, x, bv_min(length, LANES));
-    if (length <= LANES)
-        return total;
-    int64_t at = LANES;
-    if (length >= 5 * LANES) {
-        vec parts[4] = {total, identity(r->reduction), identity(r->reduction),
-                        identity(r->reduction)};
-        for (; at + 4 * LANES <= length; at += 4 * LANES) {
-            BV_UNROLL
-            for (int v = 0; v < 4; v++)
-                parts[v] = combine(r->reduction, parts[v], load(r, x + at + v * LANES));
-        }
-        total = combine(r->reduction, combine(r->reduction, parts[0], parts[1]),
-                        combine(r->reduction, parts[2], parts[3]));
+/* Reads on into whatever follows, unless the values end there. */
+BV_INLINE vec load_first(reducer *r, const element *x, int64_t count) {
+    return keep_first(r, (vec)vu8_load_part(x, (const char *)r->end - (const char *)x), count);
+}
+
+BV_INLINE void prefetch_vectors(const element *x) {
+    BV_UNROLL
+    for (int at = 0; at < 4 * V_BYTES;
+         at += BV_CACHE_LINE) /* by number, as it may be past the end */
+        __builtin_prefetch((const void *)((uintptr_t)x + PREFETCH_BYTES +
+                                          at)); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* For a segment of more than LANES values. It prefetches, since every mispredicted length would
+ * otherwise interrupt the stream from memory. */
+BV_INLINE vec reduce_long(reducer *r, const element *x, int64_t length) {
+    vec parts[4] = {identity(r->reduction), identity(r->reduction), identity(r->reduction),
+                    identity(r->reduction)};
+    int64_t at = 0;
+    for (; at + 4 * LANES <= length; at += 4 * LANES) {
+        prefetch_vectors(x + at);
+        BV_UNROLL
+        for (int v = 0; v < 4; v++)
+            parts[v] = combine(r->reduction, parts[v], load(r, x + at + v * LANES));
     }
-    for (; at + LANES < length; at += LANES)
-        total = combine(r->reduction, total, load(r, x + at));
-    return combine(r->reduction, total, load_first(r, x + at, length - at));
+    prefetch_vectors(x + at);
+    BV_UNROLL
+    for (int v = 0; v < 4; v++) { /* masked, to spare a branch */
+        const int64_t from = bv_min(at + v * LANES, length);
+        parts[v] =
+            combine(r->reduction, parts[v], load_first(r, x + from, bv_min(length - from, LANES)));
+    }
+    return combine(r->reduction, combine(r->reduction, parts[0], parts[1]),
+                   combine(r->reduction, parts[2], parts[3]));
 }
 
 /* Lane i gets the reduction of the lanes of rows[i]. */
@@ -109,18 +122,61 @@ BV_INLINE vec reduce_across(bevel_reduction reduction, const vec rows[LANES]) {
     return columns[LANES - 2];
 }
 
+/* Of LANES segments, of which the first `count` are there. */
+BV_INLINE vec reduce_group(reducer *r, const element *x, const int64_t *bounds, int64_t count) {
+    vec rows[LANES];
+    for (int64_t i = 0; i < LANES; i++) {
+        const int64_t begin = bounds[bv_min(i, count)],
+                      length = bounds[bv_min(i + 1, count)] - begin;
+        rows[i] =
+            length <= LANES ? load_first(r, x + begin, length) : reduce_long(r, x + begin, length);
+    }
+    return reduce_across(r->reduction, rows);
+}
+
+/* The same, for whole groups away from the end of the values. It takes every segment for a short
+ * one, without a branch on its length, and then redoes those that are not. */
+BV_INLINE vec reduce_mostly_short(reducer *r, const element *x, const int64_t *bounds,
+                                  unsigned long_ones) {
+    vec rows[LANES];
+    BV_UNROLL
+    for (int i = 0; i < LANES; i++)
+        rows[i] = keep_first(r, (vec)vu8_load(x + bounds[i]),
+                             (bounds[i + 1] - bounds[i]) & (2 * LANES - 1));
+    if (long_ones == 0)
+        return reduce_across(r->reduction, rows);
+    vec mended[LANES];
+    memcpy(mended, rows, sizeof rows);
+    for (; long_ones != 0; long_ones &= long_ones - 1) {
+        const int i = __builtin_ctz(long_ones);
+        mended[i] = reduce_long(r, x + bounds[i], bounds[i + 1] - bounds[i]);
+    }
+    return reduce_across(r->reduction, mended);
+}
+
+/* A bit for each of LANES segments that does not fit one vector. */
+BV_INLINE unsigned find_long_ones(const int64_t *bounds) {
+    typedef int64_t vbounds __attribute__((vector_size(sizeof(vf32))));
+    unsigned bits = 0;
+    BV_UNROLL
+    for (int i = 0; i < LANES; i += V_BYTES / sizeof(int64_t))
+        bits |= vf64_signs((vf64)(LANES - ((vbounds)vu8_load(bounds + i + 1) -
+                                           (vbounds)vu8_load(bounds + i))))
+                << i;
+    return bits;
+}
+
 BV_INLINE void reduce_values(reducer *r, const element *x, const int64_t *bounds, int64_t count,
                              element *out) {
-    for (int64_t first = 0; first < count; first += LANES) {
-        vec rows[LANES];
-        const int64_t here = bv_min(LANES, count - first);
-        for (int64_t i = 0; i < here; i++)
-            rows[i] = reduce_to_lanes(r, x + bounds[first + i],
-                                      bounds[first + i + 1] - bounds[first + i]);
-        for (int64_t i = here; i < LANES; i++)
-            rows[i] = (vec){0};
-        vu8_store_part(out + first, (vu8)reduce_across(r->reduction, rows),
-                       here * (int64_t)sizeof(element));
+    const int64_t last_whole_load = r->end - x - LANES;
+    int64_t i = 0;
+    for (; i + LANES <= count && bounds[i + LANES] <= last_whole_load; i += LANES)
+        vu8_store(out + i, (vu8)reduce_mostly_short(r, x, bounds + i, find_long_ones(bounds + i)));
+    for (; i < count; i += LANES) {
+        const int64_t here = bv_min(LANES, count - i);
+        const vec results =
+            bounds[i + here] > bounds[i] ? reduce_group(r, x, bounds + i, here) : (vec){0};
+        vu8_store_part(out + i, (vu8)results, here * (int64_t)sizeof(element));
     }
 }
 

@@ -4,13 +4,13 @@
 #include "jagged/keys.h"
 #include "jagged/operands.h"
 
-enum { ITEMS_PER_TASK = 8 << 10 };
+enum { ITEMS_PER_TASK = 8 << 10, ITEMS_AT_ONCE = 256 };
 
 typedef struct plan {
     bv_indices lengths, indices;
     bool by_key;
     bv_partition keys;
-    bv_indices key_bounds;
+    bv_indices key_bounds, value_counts; /* of every key */
     int64_t
         samples;   /* what an index counts up to, and the distance between repeats of the indices */
     int64_t items; /* chosen */
@@ -68,25 +68,23 @@ static bevel_status read_selection(bevel_context *context, const bevel_tensor *l
 
 /* Fills those of the plan's lists that are there. */
 static void choose_items(int64_t begin, int64_t end, void *argument) {
-    const plan p = *(const plan *)argument;
-    int64_t base = begin / p.indices.count * p.samples, at = begin % p.indices.count;
-    for (int64_t i = begin; i < end; i++) {
-        const int64_t item = base + bv_index_at(&p.indices, at);
-        if (p.offsets.data) {
-            const int64_t start = bv_index_at(&p.offsets, item);
-            ((int64_t *)p.starts.data)[i] = start;
-            bv_set_index(&p.sizes, i, bv_index_at(&p.offsets, item + 1) - start);
-        } else {
-            bv_set_index(&p.sizes, i, bv_index_at(&p.lengths, item));
-        }
-        if (p.by_key) {
-            bv_set_index(&p.length_starts, i, bv_segment_start(&p.keys, item));
-            bv_set_index(&p.length_sizes, i,
-                         bv_segment_start(&p.keys, item + 1) - bv_segment_start(&p.keys, item));
-        }
-        if (++at == p.indices.count) {
-            at = 0;
-            base += p.samples;
+    const plan *p = argument;
+    const bv_indices *indices = &p->indices;
+    for (int64_t i = begin, count; i < end; i += count) {
+        int64_t items[ITEMS_AT_ONCE];
+        const int64_t base = i / indices->count * p->samples, at = i % indices->count;
+        count = bv_min(bv_min(ITEMS_AT_ONCE, end - i), indices->count - at);
+        indices->kernels->widen(bv_index_address(indices, at), count, 1, items);
+        if (p->offsets.data)
+            p->offsets.kernels->look_up(bv_index_address(&p->offsets, base), items, count,
+                                        (int64_t *)p->starts.data + i, true);
+        const bv_indices *sizes = p->by_key ? &p->value_counts : &p->lengths;
+        sizes->kernels->look_up(bv_index_address(sizes, base), items, count,
+                                bv_index_address(&p->sizes, i), sizes->wide);
+        for (int64_t j = 0; j < count && p->by_key; j++) {
+            const int64_t start = bv_segment_start(&p->keys, items[j]);
+            bv_set_index(&p->length_starts, i + j, start);
+            bv_set_index(&p->length_sizes, i + j, bv_segment_start(&p->keys, items[j] + 1) - start);
         }
     }
 }
@@ -99,11 +97,12 @@ static bevel_status make_plan(bevel_context *context, const bevel_tensor *length
     p->offsets.data = NULL;
     if (p->by_key) {
         BV_TRY(bv_offset_per_key(context, &p->lengths, &p->keys, &p->offsets));
+        BV_TRY(bv_take_indices(context, "", p->samples, true, &p->value_counts));
+        p->offsets.kernels->differences(p->offsets.data, p->samples, p->value_counts.data);
         BV_TRY(bv_take_indices(context, "", p->items, true, &p->length_starts));
         BV_TRY(bv_take_indices(context, "the chosen strides", p->items, true, &p->length_sizes));
     } else if (!for_shape) {
-        BV_TRY(bv_take_indices(context, "offsets", p->lengths.count + 1, true, &p->offsets));
-        BV_TRY(bv_accumulate(context, &p->lengths, &p->offsets));
+        BV_TRY(bv_offsets_of(context, &p->lengths, &p->offsets));
     }
     if (p->offsets.data)
         BV_TRY(bv_take_indices(context, "", p->items, true, &p->starts));
@@ -164,11 +163,6 @@ static void gather(bevel_context *context, const bv_indices *starts, const bv_in
         bv_for_each_run(context, &partition, gather_run, &job);
 }
 
-static bevel_status bounds_of(bevel_context *context, const bv_indices *sizes, bv_indices *bounds) {
-    BV_TRY(bv_take_indices(context, sizes->name, sizes->count + 1, true, bounds));
-    return bv_accumulate(context, sizes, bounds);
-}
-
 bevel_status bevel_jagged_select(bevel_context *context, const bevel_jagged *input,
                                  const bevel_selection *selection, const bevel_jagged *out) {
     plan p;
@@ -178,9 +172,9 @@ bevel_status bevel_jagged_select(bevel_context *context, const bevel_jagged *inp
     BV_TRY(bv_require(context, out, "out"));
     BV_TRY(bv_require(context, input->values, "values"));
     BV_TRY(make_plan(context, input->lengths, selection, false, &p));
-    BV_TRY(bounds_of(context, &p.sizes, &bounds));
+    BV_TRY(bv_offsets_of(context, &p.sizes, &bounds));
     if (p.by_key)
-        BV_TRY(bounds_of(context, &p.length_sizes, &length_bounds));
+        BV_TRY(bv_offsets_of(context, &p.length_sizes, &length_bounds));
     const int64_t rows = bv_index_at(&p.offsets, p.offsets.count - 1),
                   out_rows = bv_index_at(&bounds, p.items);
     BV_TRY(bv_read_payload(context, input->values, "values", BV_ANY, rows, out->values,

@@ -50,6 +50,17 @@ BV_INLINE vu32 vu8_partial_sums(vu8 bytes) {
     return (vu32)_mm256_sad_epu8((__m256i)bytes, _mm256_setzero_si256());
 }
 
+/* The lanes' sign bits, the first lowest. */
+BV_INLINE unsigned vf64_signs(vf64 x) { return (unsigned)_mm256_movemask_pd(x); }
+
+/* Each lane gets the sum of itself and those before it. */
+BV_INLINE vu32 vu32_running_sums(vu32 x) {
+    x += (vu32)_mm256_slli_si256((__m256i)x, 4);
+    x += (vu32)_mm256_slli_si256((__m256i)x, 8);
+    const __m256i last_of_half = _mm256_shuffle_epi32((__m256i)x, 0xff);
+    return x + (vu32)_mm256_permute2x128_si256(last_of_half, last_of_half, 0x08);
+}
+
 BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
     vf32 pairs[8], quads[8];
     BV_UNROLL

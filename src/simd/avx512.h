@@ -44,6 +44,16 @@ BV_INLINE vu32 vu8_partial_sums(vu8 bytes) {
     return (vu32)_mm512_sad_epu8((__m512i)bytes, _mm512_setzero_si512());
 }
 
+BV_INLINE unsigned vf64_signs(vf64 x) { return _mm512_movepi64_mask((__m512i)x); }
+
+BV_INLINE vu32 vu32_running_sums(vu32 x) {
+    const __m512i zeros = _mm512_setzero_si512();
+    x += (vu32)_mm512_alignr_epi32((__m512i)x, zeros, 15);
+    x += (vu32)_mm512_alignr_epi32((__m512i)x, zeros, 14);
+    x += (vu32)_mm512_alignr_epi32((__m512i)x, zeros, 12);
+    return x + (vu32)_mm512_alignr_epi32((__m512i)x, zeros, 8);
+}
+
 /* Interleaving the two halves of the square, once for each bit of a lane's index, transposes it. */
 BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
     const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);

@@ -35,6 +35,16 @@ BV_INLINE vu8 vu8_pack(const vi32 v[4]) {
 
 BV_INLINE vu32 vu8_partial_sums(vu8 bytes) { return vpaddlq_u16(vpaddlq_u8(bytes)); }
 
+BV_INLINE unsigned vf64_signs(vf64 x) {
+    const uint64x2_t signs = vshrq_n_u64((uint64x2_t)x, 63);
+    return (unsigned)(signs[0] | signs[1] << 1);
+}
+
+BV_INLINE vu32 vu32_running_sums(vu32 x) {
+    x += vextq_u32(vdupq_n_u32(0), x, 3);
+    return x + vextq_u32(vdupq_n_u32(0), x, 2);
+}
+
 BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
     const vf32 a = vzip1q_f32(rows[0], rows[2]), b = vzip2q_f32(rows[0], rows[2]);
     const vf32 c = vzip1q_f32(rows[1], rows[3]), d = vzip2q_f32(rows[1], rows[3]);
