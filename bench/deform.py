@@ -156,7 +156,7 @@ def _race_layers(backward: bool, threads: int, only: str) -> None:
     if not backward:
         peers["ONNX Runtime"] = partial(_onnx, onnx_peers.on_onnxruntime)
         peers["OpenVINO"] = partial(_onnx, onnx_peers.on_openvino)
-    contenders = {
+    contenders: dict[str, Contender] = {
         "Bevel": partial(_torchvision, True, backward),
         **peers,
         "dense": partial(_dense, backward),

@@ -57,7 +57,7 @@ class Sum:
             weights *= (1 - self.share) / self.segments
             weights[self.segments // 3] += self.share
         ends = np.rint(np.cumsum(weights) / weights.sum() * self.values).astype(np.int64)
-        return np.diff(ends, prepend=0)
+        return np.asarray(np.diff(ends, prepend=0))
 
 
 def _summer(name: str, case: Sum, threads: int) -> Prepared:

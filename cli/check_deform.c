@@ -38,7 +38,8 @@ typedef struct term {
 } term;
 
 static void add_to(const bevel_tensor *sums, int64_t i, double value) {
-    ((double *)sums->data)[i] += value;
+    if (sums)
+        ((double *)sums->data)[i] += value;
 }
 
 /* Returns the sample times its mask, and passes on `gradient`, which is that product's. */
@@ -59,24 +60,25 @@ static double apply(const tensors *given, const term *t, double gradient, const 
         add_to(sums->offset, t->dx,
                gradient * mask * t->scale_x * (i % 2 ? value : -value) * vertical);
     }
-    if (given->mask)
-        add_to(sums->mask, t->mask, gradient * sample);
+    add_to(sums->mask, t->mask, gradient * sample);
     return sample * mask;
 }
 
 static const bevel_tensor *result_for(fixture *f, const bevel_tensor *like, bool zeroed_doubles) {
-    if (!like || !zeroed_doubles)
-        return like ? blank_like(f, like) : NULL;
+    if (!zeroed_doubles)
+        return blank_like(f, like);
     const bevel_tensor *sums = blank(f, BEVEL_FLOAT64, like->ndim, like->shape);
     memset(sums->data, 0, byte_count(sums));
     return sums;
 }
 
 static tensors results_for(fixture *f, const tensors *given, bool zeroed_doubles) {
-    return (tensors){
-        result_for(f, given->input, zeroed_doubles), result_for(f, given->offset, zeroed_doubles),
-        result_for(f, given->mask, zeroed_doubles),  result_for(f, given->weight, zeroed_doubles),
-        result_for(f, given->bias, zeroed_doubles),  result_for(f, given->out, zeroed_doubles)};
+    return (tensors){result_for(f, given->input, zeroed_doubles),
+                     result_for(f, given->offset, zeroed_doubles),
+                     given->mask ? result_for(f, given->mask, zeroed_doubles) : NULL,
+                     given->weight ? result_for(f, given->weight, zeroed_doubles) : NULL,
+                     given->bias ? result_for(f, given->bias, zeroed_doubles) : NULL,
+                     result_for(f, given->out, zeroed_doubles)};
 }
 
 static bevel_deform_gradients as_gradients(const tensors *t) {

@@ -68,11 +68,10 @@ BV_INLINE vec load_first(reducer *r, const element *x, int64_t count) {
 }
 
 BV_INLINE void prefetch_vectors(const element *x) {
+    const uintptr_t ahead = (uintptr_t)x + PREFETCH_BYTES; /* a number, as it may be past the end */
     BV_UNROLL
-    for (int at = 0; at < 4 * V_BYTES;
-         at += BV_CACHE_LINE) /* by number, as it may be past the end */
-        __builtin_prefetch((const void *)((uintptr_t)x + PREFETCH_BYTES +
-                                          at)); // NOLINT(performance-no-int-to-ptr)
+    for (int at = 0; at < 4 * V_BYTES; at += BV_CACHE_LINE)
+        __builtin_prefetch((const void *)(ahead + at)); // NOLINT(performance-no-int-to-ptr)
 }
 
 /* For a segment of more than LANES values. It prefetches, since every mispredicted length would

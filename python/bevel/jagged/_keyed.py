@@ -72,6 +72,8 @@ class KeyedJagged:
         if self.lengths.ndim == 2 and self.lengths.shape[0] == len(self.keys):
             self.lengths = self.lengths.reshape(-1)
         self.weights = None if weights is None else sliceable(weights)
+        self._strides: list[int] | None
+        self._ranks: list[list[int]] | None
         self._strides, self._ranks = (
             (None, None) if stride_per_key is None else _read_strides(stride_per_key)
         )

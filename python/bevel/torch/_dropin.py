@@ -14,8 +14,9 @@ Kernel = Callable[..., Any]
 # Each gives {operator: kernel}, or nothing if its library is not installed.
 _PROVIDERS: list[Callable[[], dict[str, Kernel]]] = [_torchvision.kernels]
 
+_Library: Any = torch.library.Library  # which has no annotations
 _lock = threading.RLock()
-_libraries: list[torch.library.Library] = []  # their kernels last as long as they do
+_libraries: list[Any] = []  # their kernels last as long as they do
 _counts: dict[str, dict[str, int]] = {}
 
 
@@ -55,7 +56,7 @@ def enable() -> None:
         for provider in _PROVIDERS:
             for operator, kernel in provider().items():
                 _counts.setdefault(operator, {"served": 0, "fell_back": 0})
-                library = torch.library.Library(operator.partition("::")[0], "IMPL")
+                library = _Library(operator.partition("::")[0], "IMPL")
                 library.impl(operator, _with_fallback(operator, kernel), "CPU", with_keyset=True)
                 _libraries.append(library)
 

@@ -70,7 +70,6 @@ def export_onnx(
         ours = {torch.ops.torchvision.deform_conv2d.default: _translation(opset)}
         options["custom_translation_table"] = ours | (options.get("custom_translation_table") or {})
     else:
-        torch.onnx.register_custom_op_symbolic(
-            "torchvision::deform_conv2d", _symbolic, _FIRST_OPSET
-        )
+        exporter: Any = torch.onnx  # which does not declare this function
+        exporter.register_custom_op_symbolic("torchvision::deform_conv2d", _symbolic, _FIRST_OPSET)
     return torch.onnx.export(model, args, f, **options)
