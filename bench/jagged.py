@@ -215,9 +215,12 @@ def _operator(ours: bool, case: tuple[str, int, int], threads: int) -> Prepared:
     groups = [[f"{k % 2}.{k // 2}" for k in by_key.tolist()[g::2]] for g in range(2)]
     pooled = [torch.rand(samples, 32 * (keys // 2)) for _ in inputs]
     regroup = jagged.Regroup(inputs, groups)
-    plan = fbgemm.kt_regroup_arguments(
-        pooled[0], [list(i) for i in inputs], [list(i.values()) for i in inputs], groups
-    )
+
+    def regroup_by_cat() -> Any:
+        """FBGEMM's own permute_multi_embedding is many times slower than this on a CPU."""
+        parts = (block for matrix in pooled for block in matrix.split(32, 1))
+        by_name = dict(zip((name for blocks in inputs for name in blocks), parts, strict=True))
+        return [torch.cat([by_name[name] for name in group], 1) for group in groups]
 
     def check() -> Any:
         fbgemm.bounds_check_indices(rows, ids, offsets, 1, warnings)
@@ -257,7 +260,7 @@ def _operator(ours: bool, case: tuple[str, int, int], threads: int) -> Prepared:
             lambda: fbgemm.block_bucketize_sparse_features(lengths, ids, False, True, blocks, 8)[1],
         ),
         (lambda: jagged.check_bounds(ids, offsets, rows, repair=True), check),
-        (lambda: regroup(pooled)[0], lambda: fbgemm.permute_multi_embedding(pooled, *plan)[0]),
+        (lambda: regroup(pooled)[0], lambda: regroup_by_cat()[0]),
         (
             lambda: jagged.segment_softmax(vectors, bounds),
             lambda: fbgemm.jagged_softmax(vectors, bounds, 20)[0],

@@ -136,6 +136,7 @@ def main() -> None:
     for score, index in zip(best.values.tolist(), best.indices.tolist(), strict=True):
         # Control characters in the file must not reach the terminal.
         shown = "".join(letter if letter.isprintable() else " " for letter in texts[index])
+        shown = shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
         print(f"{score:.3f}  line {numbers[index]}: {shown}")
 
     sample = texts[:: -(-len(texts) // COMPARED_LINES)]
