@@ -140,7 +140,7 @@ BEVEL_API bevel_status bevel_block_bucketize(bevel_context *context, const bevel
                                              const bevel_tensor *positions);
 
 /* Checks `ids` against the `rows` [keys] of their tables, with `offsets` [keys * samples + 1] that
- * end at the number of ids. An id of -1 stands for a pruned row, and passes.
+ * run from 0 to the number of ids. An id of -1 stands for a pruned row, and passes.
  *
  * If `repairs` is NULL, a fault is refused. Otherwise it is mended in place and counted there: an
  * id becomes 0, and an offset is clamped between the one before it and the number of ids. */

@@ -96,6 +96,13 @@ def sliceable(array: Array) -> Array:
     )
 
 
+def as_ids(array: Array) -> Array:
+    """``sliceable``, except that an empty list holds integers."""
+    return (
+        np.zeros(0, np.int64) if isinstance(array, list | tuple) and not array else sliceable(array)
+    )
+
+
 def concatenate(arrays: Sequence[Array]) -> Array:
     join = sys.modules["torch"].cat if _kind(type(arrays[0])) == _TORCH else np.concatenate
     return join(list(arrays))

@@ -69,6 +69,14 @@ static bool may_repeat_elements(const bv_view *view) {
     return false;
 }
 
+bevel_status bv_check_writable(bevel_context *context, const bv_view *view) {
+    if (!may_repeat_elements(view))
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "%s has strides that make its elements overlap, as in a broadcast view",
+                   view->name);
+}
+
 static bevel_status take_buffer(bevel_context *context, const bv_view *like, bv_type type,
                                 bv_view *buffer, void *pointer) {
     void *memory;
@@ -96,10 +104,7 @@ bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type,
 bevel_status bv_write_later(bevel_context *context, const bv_view *view, bv_type type,
                             void *pointer) {
     bv_call *call = &context->call;
-    if (may_repeat_elements(view))
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "%s has strides that make its elements overlap, as in a broadcast view",
-                       view->name);
+    BV_TRY(bv_check_writable(context, view));
     struct bv_staged_output *staged = &call->staged[call->staged_count++];
     staged->destination = *view;
     return take_buffer(context, view, type, &staged->buffer, pointer);

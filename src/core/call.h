@@ -27,6 +27,9 @@ bevel_status bv_call_end(bevel_context *context);
  * address of any object pointer. */
 bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
 
+/* Refuses a view in which two elements may share memory. The calls that write do this. */
+bevel_status bv_check_writable(bevel_context *context, const bv_view *view);
+
 /* Notes that the operator reads `view` where it is, through its strides. */
 void bv_read_in_place(bevel_context *context, const bv_view *view);
 

@@ -47,12 +47,12 @@ static bevel_status refuse_first_id(bevel_context *context, const bounds_job *jo
 
 static int64_t repair_offsets(const bv_indices *offsets, int64_t total) {
     const int64_t last = offsets->count - 1;
-    if (offsets->kernels->ascends(offsets->data, last) && bv_index_at(offsets, 0) >= 0 &&
+    if (offsets->kernels->ascends(offsets->data, last) && bv_index_at(offsets, 0) == 0 &&
         bv_index_at(offsets, last) == total)
         return 0;
     int64_t repairs = 0;
     for (int64_t i = 0, before = 0; i <= last; i++) {
-        before = i == last ? total : bv_clamp(bv_index_at(offsets, i), before, total);
+        before = i == 0 ? 0 : i == last ? total : bv_clamp(bv_index_at(offsets, i), before, total);
         repairs += before != bv_index_at(offsets, i);
         bv_set_index(offsets, i, before);
     }
@@ -81,6 +81,8 @@ static bevel_status check_sizes(bevel_context *context, const bounds_job *job,
                        "offsets has %" PRId64
                        " entries, expected one more than a multiple of the %" PRId64 " keys",
                        offsets->count, keys);
+    if (bags == 0 && job->ids.count > 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "offsets has no segment to hold the ids");
     if (!offsets->wide && job->ids.count > INT32_MAX)
         return BV_FAIL(context, BEVEL_ERROR_OVERFLOW,
                        "the number of ids overflows the int32 of offsets");
@@ -92,12 +94,7 @@ static bevel_status check_sizes(bevel_context *context, const bounds_job *job,
     if (job->repair)
         return BEVEL_OK;
     BV_TRY(bv_check_offsets(context, offsets, job->ids.count));
-    if (bv_index_at(offsets, bags) == job->ids.count)
-        return BEVEL_OK;
-    return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                   "offsets[%" PRId64 "] is %" PRId64 ", expected the last to be the %" PRId64
-                   " of ids",
-                   bags, bv_index_at(offsets, bags), job->ids.count);
+    return bv_expect_cover(context, offsets, job->ids.count, "ids");
 }
 
 bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
@@ -111,6 +108,10 @@ bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
     BV_TRY(read_list(context, offsets, "offsets", &offsets_view, &bags));
     BV_TRY(bv_read_indices(context, rows, "rows", &job.rows));
     BV_TRY(check_sizes(context, &job, &bags));
+    if (job.repair) {
+        BV_TRY(bv_check_writable(context, &ids_view));
+        BV_TRY(bv_check_writable(context, &offsets_view));
+    }
     const int64_t keys = job.rows.count, samples = (bags.count - 1) / bv_max(keys, 1);
     BV_TRY(bv_take_indices(context, "offsets", keys + 1, true, &key_offsets));
 

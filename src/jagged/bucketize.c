@@ -135,7 +135,7 @@ static bevel_status read_sizes(bevel_context *context, const bevel_jagged *input
                                bucket_job *job, bv_indices *offsets, bv_view *out_lengths) {
     bv_view view;
     bv_indices lengths;
-    int64_t unused;
+
     BV_TRY(bv_view_of(context, input->lengths, "lengths", BV_INDICES, &view));
     BV_TRY(bv_expect_ndim(context, &view, 2, "[keys, samples]"));
     BV_TRY(bv_view_of(context, out->lengths, "out.lengths", view.type, out_lengths));
@@ -152,10 +152,11 @@ static bevel_status read_sizes(bevel_context *context, const bevel_jagged *input
                        "block_sizes has %" PRId64 " entries, expected one for each of %" PRId64
                        " keys",
                        job->block_sizes.count, view.shape[0]);
-    if (!job->block_sizes.kernels->within(job->block_sizes.data, job->block_sizes.count, 0,
-                                          INT64_MAX))
-        BV_TRY(bv_total_length(context, &job->block_sizes,
-                               &unused)); /* which names the negative one */
+    for (int64_t key = 0; key < job->block_sizes.count; key++)
+        if (bv_index_at(&job->block_sizes, key) < 0)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "block_sizes[%" PRId64 "] is %" PRId64 ", expected 0 or more", key,
+                           bv_index_at(&job->block_sizes, key));
     job->samples = view.shape[1];
     job->segments = view.count;
     BV_TRY(bv_indices_to_read(context, &view, &lengths));

@@ -9,7 +9,7 @@
 #include "jagged/partition.h"
 
 /* Rows are summed one after another, so their blocks are shorter than those of single values. */
-enum { ROW_BLOCK = 256 };
+enum { MOST_BLOCK_ROWS = 256, FEWEST_BLOCK_ROWS = 16, ROW_BLOCK_BYTES = 128 << 10 };
 
 __extension__ typedef __int128 int128;
 
@@ -171,7 +171,9 @@ static bevel_status prepare(bevel_context *context, const bv_view *values, int64
                         .values = {.rows = values->shape[0], .width = width},
                         .partition = bv_partition_of(offsets, width * bv_type_size(type))};
     job->partition.scale = scale;
-    job->partition.block = width == 1 ? BV_LONGEST_BLOCK : ROW_BLOCK;
+    job->partition.block =
+        width == 1 ? BV_LONGEST_BLOCK
+                   : bv_clamp(ROW_BLOCK_BYTES / row_bytes(job), FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS);
     job->partition.segment_cost += row_bytes(job);
     return bv_read(context, values, type, &job->values.data);
 }
@@ -192,7 +194,9 @@ bevel_status bevel_segment_reduce(bevel_context *context, bevel_reduction reduct
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "batch_size is %" PRId64 ", expected 1 or more",
                        options.batch_size);
     BV_TRY(bv_view_rows(context, values, "values", BV_FLOATS | BV_INDICES, &view, &width));
-    BV_TRY(bv_read_offsets(context, offsets, view.shape[0] / options.batch_size, &bounds));
+    BV_TRY(bv_read_indices(context, offsets, options.batch_size > 1 ? "batch offsets" : "offsets",
+                           &bounds));
+    BV_TRY(bv_check_offsets(context, &bounds, view.shape[0] / options.batch_size));
     const bv_type out_type =
         view.type & BV_INDICES && reduction == BEVEL_REDUCE_MEAN ? BV_F64 : view.type;
     BV_TRY(bv_view_rows_like(context, out, "out", out_type, &view, bounds.count - 1, &out_view));

@@ -60,6 +60,10 @@ static bevel_status read_selection(bevel_context *context, const bevel_tensor *l
     p->out_shape = (bevel_shape){view.ndim, {view.shape[0], view.ndim == 2 ? view.shape[1] : 0}};
     p->out_shape.sizes[selection.axis] = p->indices.count;
     BV_TRY(check_indices(context, &p->indices, p->samples));
+    if (view.ndim == 2 && view.count == 0) { /* nothing to move, however many keys */
+        p->by_key = false;
+        p->items = 0;
+    }
     if (!p->by_key)
         return BEVEL_OK;
     return bv_partition_keys(context, &p->lengths, selection.stride_per_key ? &strides : NULL,

@@ -275,6 +275,23 @@ def test_bucketize_matches_fbgemm(tier, seed, keys, samples, shards, dtype):
     assert_same([ours.lengths, ours.values, ours.weights, ours.positions, ours.inverse], theirs)
 
 
+def test_keys_without_samples_cost_nothing():
+    assert jagged.index_select(
+        np.zeros(0), np.zeros((2**40, 0), np.int64), [0, 5]
+    ).lengths.shape == (2, 0)
+
+
+def test_a_repair_leaves_no_id_unchecked():
+    ids, offsets = np.array([99, 99, 1]), np.array([77, 1, 3])
+    assert jagged.check_bounds(ids, offsets, [5], repair=True) == 3
+    assert (ids.tolist(), offsets.tolist()) == ([0, 0, 1], [0, 1, 3])
+
+
+def test_very_wide_rows_are_cut_sooner(tier):
+    values = np.arange(40 * 5000, dtype=np.float32).reshape(40, 5000)
+    assert_array_equal(jagged.segment_sum(values, [0, 40])[0], values.sum(0))
+
+
 def test_bucketize_small_cases():
     """FBGEMM#1122 and FBGEMM#3750"""
     buckets = jagged.block_bucketize([0, 7, 4, 5, 13], [[3, 2]], [5], 2)
@@ -284,7 +301,7 @@ def test_bucketize_small_cases():
     )
     nothing = np.zeros(0, np.int64)
     assert jagged.block_bucketize(nothing, nothing.reshape(1, 0), [5], 2).lengths.shape == (2, 1, 0)
-    assert jagged.block_bucketize(nothing, [[0, 0]], [5], 2).lengths.ravel().tolist() == [0] * 4
+    assert jagged.block_bucketize([], [[0, 0]], [5], 2).lengths.ravel().tolist() == [0] * 4
 
 
 @given(seeds, st.integers(1, 4), st.sampled_from([1, 7, 900]), index_types)
@@ -408,7 +425,21 @@ THREE, PAIR = np.ones(3), jagged.Regroup([{"a": 1}, {"b": 2}], [["b", "a"]])
         (jagged.block_bucketize, ([1], [[1]], [5, 5], 2), ValueError, "block_sizes has 2 entries"),
         (jagged.block_bucketize, ([1], [[1]], [-5], 2), ValueError, r"block_sizes\[0\] is -5"),
         (jagged.check_bounds, ([0, 1, 7], [0, 1, 3], [9, 7]), IndexError, r"ids\[2\] is 7.*key 1"),
-        (jagged.check_bounds, ([0, 1, 2], [0, 1, 2], [3]), ValueError, r"offsets\[2\] is 2"),
+        (jagged.check_bounds, ([0, 1, 2], [0, 1, 2], [3]), ValueError, "run from 0 to 2"),
+        (jagged.check_bounds, ([99, 99, 1], [2, 3], [5]), ValueError, "run from 2 to 3"),
+        (
+            jagged.check_bounds,
+            (torch.tensor([7]).expand(2), torch.arange(3), [5, 9], True),
+            ValueError,
+            "overlap",
+        ),
+        (
+            jagged.block_bucketize,
+            ([1], [[1], [0]], [2**63 - 1, -1], 2),
+            ValueError,
+            r"block_sizes\[1\]",
+        ),
+        (jagged.Regroup, ([{"a": 1}], ["a"]), TypeError, "holds a string"),
         (jagged.check_bounds, ([0], [0, 1], [3, 3]), ValueError, "multiple of the 2 keys"),
         (jagged.check_bounds, ([0], [0, 1], [3], True), TypeError, "ids is a list"),
         (jagged.Regroup, ([{"a": 1}], [["b"]]), ValueError, "which no input has"),

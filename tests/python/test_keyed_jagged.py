@@ -153,6 +153,21 @@ def test_arrow_arrays_as_people_have_them(make):
         assert as_lists(KeyedJagged.from_arrow(source).permute([0, 1])) == FEATURES
 
 
+def test_the_type_from_arrow_follows_the_schema():
+    columns = {
+        "a": pa.array([[]], pa.list_(pa.int64())),
+        "b": pa.array([[1]], pa.list_(pa.int32())),
+    }
+    assert KeyedJagged.from_arrow(columns).values.dtype == np.int64
+    assert KeyedJagged.from_arrow(columns | {"a": pa.array([[]])}).values.dtype == np.int32
+
+
+def test_torchrec_keeps_the_samples_of_inverse_indices():
+    assert (
+        KeyedJagged(["a"], [1, 2], [1, 1], inverse_indices=[[0, 1, 1]]).to_torchrec().stride() == 3
+    )
+
+
 def test_bad_arguments_are_named():
     ids, batch = np.arange(3), KeyedJagged.from_lists(FEATURES)
     for call, error, words in [
@@ -179,6 +194,13 @@ def test_bad_arguments_are_named():
         (lambda: batch["c"], KeyError, "c"),
         (lambda: batch.permute([0, 0])["a"], ValueError, "several keys"),
         (lambda: batch.permute([0, 2]), IndexError, r"indices\[1\] is 2"),
+        (lambda: batch.permute("ba"), TypeError, "a string or a mask"),
+        (lambda: batch.permute(np.array([True, False])), TypeError, "a string or a mask"),
+        (
+            lambda: KeyedJagged.from_lists({"a": [[1]]}, {"a": [[None]]}),
+            TypeError,
+            "value 0 is None",
+        ),
         (lambda: batch.select([3]), IndexError, r"indices\[0\] is 3"),
         (lambda: batch.split([1]), ValueError, "add up to 2 keys"),
         (lambda: KeyedJagged.concat([batch, batch.select([0])]), ValueError, "stride is 3"),

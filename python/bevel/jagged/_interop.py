@@ -12,6 +12,9 @@ _Flatten = Callable[[str, Any], tuple[Array, Array]]
 """From a key and its column to the values and the lengths."""
 
 
+_UNTYPED = np.zeros(0)  # the values of a column of Arrow's null type
+
+
 def _parts(
     features: Mapping[str, Any],
     flatten: _Flatten,
@@ -39,7 +42,7 @@ def _parts(
 
 def _join(arrays: Mapping[str, Array]) -> Array:
     """In a type that holds them all exactly, which NumPy's choice for int64 and floats does not."""
-    filled = {key: a for key, a in arrays.items() if a.size} or dict(list(arrays.items())[:1])
+    filled = {key: array for key, array in arrays.items() if array is not _UNTYPED}
     if not filled:
         return np.zeros(0, np.int64)
     dtype = np.result_type(*filled.values())
@@ -56,6 +59,9 @@ def _list_flattener(dtype: str) -> _Flatten:
         try:
             lengths = np.array([len(segment) for segment in segments], np.int64)
             flat = [value for segment in segments for value in segment]
+            for position, value in enumerate(flat):
+                if value is None or isinstance(value, str | bytes):
+                    raise TypeError(f"its value {position} is {value!r}")
             values = np.array(flat, numpy_dtype(dtype))
             if values.ndim > 1 or (values.dtype.kind in "iub" and values.tolist() != flat):
                 raise ValueError(f"{dtype} cannot hold them all")
@@ -88,7 +94,7 @@ def _flatten_arrow(key: str, column: Any) -> tuple[Array, Array]:
         position = compute.index(compute.is_null(values), True).as_py()
         raise ValueError(f"{key!r} has a null at position {position} of its values")
     lengths = np.asarray(compute.list_value_length(column).fill_null(0))
-    return np.zeros(0, np.int64) if arrow.types.is_null(inner) else np.asarray(values), lengths
+    return _UNTYPED if arrow.types.is_null(inner) else np.asarray(values), lengths
 
 
 def _arrow_columns(table: Any) -> Mapping[str, Any]:
@@ -117,7 +123,7 @@ def parts_of_torchrec(batch: Any) -> dict[str, Any]:
         "offsets": batch.offsets() if lengths is None else None,
         "weights": batch.weights_or_none(),
         "stride_per_key": batch.stride_per_key_per_rank()
-        if batch.variable_stride_per_key()
+        if batch.variable_stride_per_key() and batch.keys()
         else None,
         "inverse_indices": batch.inverse_indices_or_none(),
     }
@@ -146,7 +152,9 @@ def to_torchrec(batch: Any) -> Any:
         values=_tensor(batch.values),
         weights=_tensor(batch.weights),
         lengths=_tensor(batch.lengths),
-        stride_per_key_per_rank=batch.stride_per_key_per_rank if batch.variable_stride else None,
+        stride_per_key_per_rank=batch.stride_per_key_per_rank
+        if batch.variable_stride or inverse is not None
+        else None,
         length_per_key=list(batch.length_per_key),
         offset_per_key=list(batch.offset_per_key),
         inverse_indices=None if inverse is None else (list(batch.keys), _tensor(inverse)),

@@ -9,20 +9,13 @@ from typing import Any
 import numpy as np
 
 from bevel import _native
-from bevel._arrays import Array, DType, concatenate, dtype_name, sliceable
+from bevel._arrays import Array, DType, as_ids, concatenate, dtype_name, sliceable
 from bevel._formats import check_format
 from bevel.jagged import _interop
 from bevel.jagged._operators import Jagged, index_select
 
 _PICKLE_FORMAT = 1
 _SHOWN = 6  # keys, segments and values in a repr
-
-
-def _kept(array: Array) -> Array:
-    """An array that can be sliced. An empty list holds ids."""
-    if isinstance(array, list | tuple) and not array:
-        return np.zeros(0, np.int64)
-    return sliceable(array)
 
 
 def _read_strides(given: Any) -> tuple[list[int], list[list[int]] | None]:
@@ -62,13 +55,13 @@ class KeyedJagged:
         if (lengths is None) == (offsets is None):
             raise TypeError("give either lengths or offsets")
         if offsets is not None:
-            self.offsets = offsets = _kept(offsets)
+            self.offsets = offsets = as_ids(offsets)
             lengths = _native.offsets_to_lengths(offsets, None)
             if offsets[0] != 0:
                 raise ValueError(f"offsets[0] is {int(offsets[0])}, expected 0")
         self.keys = list(keys)
-        self.values = _kept(values)
-        self.lengths = _kept(lengths)
+        self.values = as_ids(values)
+        self.lengths = as_ids(lengths)
         if self.lengths.ndim == 2 and self.lengths.shape[0] == len(self.keys):
             self.lengths = self.lengths.reshape(-1)
         self.weights = None if weights is None else sliceable(weights)
@@ -232,6 +225,8 @@ class KeyedJagged:
     def permute(self, order: Sequence[int | str] | Array) -> "KeyedJagged":
         """The keys at these positions, or of these names. They may repeat and leave some out."""
         entries = order.tolist() if hasattr(order, "tolist") else order
+        if isinstance(order, str) or any(isinstance(entry, bool) for entry in entries):
+            raise TypeError("order is a string or a mask, expected a list of names or positions")
         positions = [
             self._position(e) if isinstance(e, str) else operator.index(e) for e in entries
         ]
@@ -255,7 +250,7 @@ class KeyedJagged:
     def select(self, samples: Array) -> "KeyedJagged":
         """The same samples from every key. With inverse indices, only those are selected from."""
         if self.inverse_indices is not None:
-            chosen = np.asarray(_kept(samples))
+            chosen = np.asarray(as_ids(samples))
             if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
                 raise TypeError(
                     f"samples has type {chosen.dtype} and shape {list(chosen.shape)}, "
@@ -308,7 +303,9 @@ class KeyedJagged:
         """What batches must share to be joined, as _TRAITS names it."""
         has_samples = self.inverse_indices is not None or not self.variable_stride
         return (
-            str(self.values.dtype),
+            f"{self.values.dtype}{list(self.values.shape[1:])}",
+            type(self.lengths).__name__,
+            len(self._ranks[0]) if self._ranks else 1,
             None if self.weights is None else str(self.weights.dtype),
             self.variable_stride,
             self.inverse_indices is not None,
@@ -357,6 +354,8 @@ class KeyedJagged:
 
 _TRAITS = (
     "the type of values",
+    "the kind of lengths",
+    "the number of ranks",
     "the type of weights",
     "variable_stride",
     "having inverse_indices",

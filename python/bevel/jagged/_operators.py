@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bevel import _native
-from bevel._arrays import Array, DType, dtype_name, numpy_dtype, sliceable
+from bevel._arrays import Array, DType, as_ids, dtype_name, numpy_dtype, sliceable
 from bevel._formats import check_format
 
 _SUM, _MEAN, _MIN, _MAX = range(4)  # bevel_reduction
@@ -145,14 +145,16 @@ def block_bucketize(
     ``id % b``, and any other, taken as unsigned, to shard ``id % shards`` as ``id // shards``.
     """
     return Buckets(
-        *_native.block_bucketize(values, lengths, weights, block_sizes, shards, inverse, positions)
+        *_native.block_bucketize(
+            as_ids(values), lengths, weights, block_sizes, shards, inverse, positions
+        )
     )
 
 
 def check_bounds(ids: Array, offsets: Array, rows: Array, repair: bool = False) -> int:
     """Check ids against the ``rows`` of each key's table. An id of -1 is a pruned row, and passes.
 
-    ``offsets`` has ``keys * samples + 1`` entries, and ends at the number of ids. A fault raises,
+    ``offsets`` has ``keys * samples + 1`` entries, from 0 to the number of ids. A fault raises,
     unless ``repair`` is set: then ids become 0 and offsets are clamped, in place. Returns how many
     entries were repaired.
     """
@@ -171,6 +173,8 @@ class Regroup:
     ) -> None:
         if not inputs:
             raise ValueError("inputs is empty, expected the blocks of at least one matrix")
+        if isinstance(groups, str) or any(isinstance(group, str) for group in groups):
+            raise TypeError("groups holds a string, expected a list of names for each result")
         self._arguments = [dict(widths) for widths in inputs], [list(group) for group in groups]
         blocks: dict[str, tuple[int, int, int]] = {}
         for matrix, widths in enumerate(inputs):
