@@ -80,7 +80,7 @@ int run_check(const settings *chosen) {
         }
         for (int family = 0; family < COUNT(families); family++)
             for (const check *which = families[family]; which->name; which++) {
-                if (!strstr(which->name, chosen->only))
+                if (!strstr(which->name, chosen->only) || strcmp(which->name, chosen->skip) == 0)
                     continue;
                 const bool ok = passes(which, tier, reference);
                 printf("%-12s %-24s %s\n", bevel_isa_name(index), which->name,

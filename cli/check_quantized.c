@@ -82,13 +82,12 @@ static void check_quantize(trial *t) {
     expect_same(t, actual, expected);
 }
 
-static void check_dequantize(trial *t) {
+static void check_dequantize_to(trial *t, bevel_dtype type) {
     fixture *f = &t->data;
     int64_t shape[3], strides[3];
     const int32_t axis = draw_layout(t, shape);
     const bevel_tensor *x = random_bytes(f, draw_code_type(f), 3, shape);
-    bevel_tensor *actual = blank(f, draw_float_type(f), 3, shape),
-                 *expected = blank_like(f, actual);
+    bevel_tensor *actual = blank(f, type, 3, shape), *expected = blank_like(f, actual);
     if (draw(f, 0, 2) == 0) {
         reverse_strides(actual, strides);
         expected->strides = strides;
@@ -99,6 +98,11 @@ static void check_dequantize(trial *t) {
     must(t->reference, bevel_dequantize(t->reference, x, &q, expected));
     expect_same(t, actual, expected);
 }
+
+static void check_dequantize(trial *t) {
+    check_dequantize_to(t, t->index % 3 ? BEVEL_FLOAT32 : BEVEL_BFLOAT16);
+}
+static void check_to_float16(trial *t) { check_dequantize_to(t, BEVEL_FLOAT16); }
 
 static void check_choose(trial *t) {
     fixture *f = &t->data;
@@ -249,6 +253,7 @@ static void check_linear_dynamic(trial *t) {
 const check quantized_checks[] = {
     {"quantize", 200, check_quantize},
     {"dequantize", 200, check_dequantize},
+    {"dequantize_float16", 200, check_to_float16},
     {"choose_quantization", 200, check_choose},
     {"linear_sums", 160, check_linear_sums},
     {"linear_static", 80, check_linear_static},

@@ -17,6 +17,7 @@ static const char usage[] =
     "  --isa TIER    use this tier alone\n"
     "  --threads N   use N threads\n"
     "  --only TEXT   check or bench the operators whose names hold TEXT\n"
+    "  --skip NAME   leave that check out\n"
     "  --json        print the results of bench as JSON\n";
 
 bevel_context *open_context(const char *isa, int32_t threads) {
@@ -75,6 +76,7 @@ static bool parse_options(char **words, settings *chosen) {
         const char *threads = NULL;
         const char **value = strcmp(option, "--isa") == 0       ? &chosen->isa
                              : strcmp(option, "--only") == 0    ? &chosen->only
+                             : strcmp(option, "--skip") == 0    ? &chosen->skip
                              : strcmp(option, "--threads") == 0 ? &threads
                                                                 : NULL;
         if (!value)
@@ -123,7 +125,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < COUNT(commands); i++) {
         if (strcmp(argv[1], commands[i].name) != 0)
             continue;
-        settings chosen = {.only = ""};
+        settings chosen = {.only = "", .skip = ""};
         if (!parse_options(argv + 2, &chosen) || !tier_runs_here(&chosen))
             return EXIT_USAGE;
         if (chosen.json && commands[i].run != run_bench) {
