@@ -218,7 +218,7 @@ def _operator(ours: bool, case: tuple[str, int, int], threads: int) -> Prepared:
 
     def regroup_by_cat() -> Any:
         """FBGEMM's own permute_multi_embedding is many times slower than this on a CPU."""
-        parts = (block for matrix in pooled for block in matrix.split(32, 1))
+        parts = (block for matrix in pooled for block in torch.split(matrix, 32, 1))
         by_name = dict(zip((name for blocks in inputs for name in blocks), parts, strict=True))
         return [torch.cat([by_name[name] for name in group], 1) for group in groups]
 
