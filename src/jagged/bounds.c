@@ -59,13 +59,6 @@ static int64_t repair_offsets(const bv_indices *offsets, int64_t total) {
     return repairs;
 }
 
-static bevel_status read_list(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                              bv_view *view, bv_indices *list) {
-    BV_TRY(bv_view_of(context, tensor, name, BV_INDICES, view));
-    BV_TRY(bv_expect_ndim(context, view, 1, "a list of integers"));
-    return bv_indices_to_read(context, view, list);
-}
-
 /* A list that had to be copied to be read gets its repairs copied back. */
 static void write_back(bevel_context *context, const bv_view *view, const bv_indices *list) {
     const bv_view repaired = bv_dense_view(view, view->type, list->data);
@@ -104,8 +97,8 @@ bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
     bv_view ids_view, offsets_view;
     bv_indices bags, key_offsets;
     BV_TRY(bv_call_begin(context));
-    BV_TRY(read_list(context, ids, "ids", &ids_view, &job.ids));
-    BV_TRY(read_list(context, offsets, "offsets", &offsets_view, &bags));
+    BV_TRY(bv_view_indices(context, ids, "ids", &ids_view, &job.ids));
+    BV_TRY(bv_view_indices(context, offsets, "offsets", &offsets_view, &bags));
     BV_TRY(bv_read_indices(context, rows, "rows", &job.rows));
     BV_TRY(check_sizes(context, &job, &bags));
     if (job.repair) {

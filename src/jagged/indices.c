@@ -29,12 +29,17 @@ bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t c
     return bv_scratch_take(context, count, wide ? 8 : 4, &indices->data);
 }
 
+bevel_status bv_view_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                             bv_view *view, bv_indices *indices) {
+    BV_TRY(bv_view_of(context, tensor, name, BV_INDICES, view));
+    BV_TRY(bv_expect_ndim(context, view, 1, "a list of integers"));
+    return bv_indices_to_read(context, view, indices);
+}
+
 bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
                              bv_indices *indices) {
     bv_view view;
-    BV_TRY(bv_view_of(context, tensor, name, BV_INDICES, &view));
-    BV_TRY(bv_expect_ndim(context, &view, 1, "a list of integers"));
-    return bv_indices_to_read(context, &view, indices);
+    return bv_view_indices(context, tensor, name, &view, indices);
 }
 
 typedef struct ascent_job {
@@ -148,10 +153,9 @@ bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, 
     return sum_by_task(context, &(length_job){.lengths = lengths}, INT64_MAX, total);
 }
 
-static bevel_status finish_offsets(bevel_context *context, length_job *job) {
+static void finish_offsets(bevel_context *context, length_job *job) {
     bv_set_index(job->offsets, 0, 0);
     bv_parallel_ranges(context, job->lengths->count, INDICES_PER_TASK, write_offsets, job);
-    return BEVEL_OK;
 }
 
 bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
@@ -159,7 +163,8 @@ bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
     length_job job = {.lengths = lengths, .offsets = offsets};
     int64_t total;
     BV_TRY(sum_by_task(context, &job, offsets->wide ? INT64_MAX : INT32_MAX, &total));
-    return finish_offsets(context, &job);
+    finish_offsets(context, &job);
+    return BEVEL_OK;
 }
 
 bevel_status bv_offsets_of(bevel_context *context, const bv_indices *lengths, bv_indices *offsets) {
@@ -168,7 +173,8 @@ bevel_status bv_offsets_of(bevel_context *context, const bv_indices *lengths, bv
     BV_TRY(sum_by_task(context, &job, INT64_MAX, &total));
     BV_TRY(bv_take_indices(context, lengths->name, lengths->count + 1,
                            lengths->wide || total > INT32_MAX, offsets));
-    return finish_offsets(context, &job);
+    finish_offsets(context, &job);
+    return BEVEL_OK;
 }
 
 bevel_status bv_view_rows(bevel_context *context, const bevel_tensor *tensor, const char *name,

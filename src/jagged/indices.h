@@ -39,6 +39,10 @@ bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t c
 bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
                              bv_indices *indices);
 
+/* Likewise, for a caller that needs the view too. */
+bevel_status bv_view_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                             bv_view *view, bv_indices *indices);
+
 /* Checks that there is at least one offset, and that they rise from 0 or more to `limit` or less.
  */
 bevel_status bv_check_offsets(bevel_context *context, const bv_indices *offsets, int64_t limit);
