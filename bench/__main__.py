@@ -2,7 +2,18 @@ import argparse
 import importlib
 import os
 
-FAMILIES = ["quantized", "deform", "deform_models", "jagged"]
+FAMILIES = [
+    "quantized",
+    "quantized_conv",
+    "quantized_operators",
+    "quantized_models",
+    "deform",
+    "deform_models",
+    "jagged",
+    "random",
+    "embedding",
+    "memory",
+]
 
 # What caps each peer like Bevel. ONNX Runtime has no such switch.
 PEER_CAPS = {

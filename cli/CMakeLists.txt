@@ -1,6 +1,7 @@
-add_library(bevel_commands OBJECT
-  bench.c bench_deform.c bench_jagged.c bench_quantized.c ceilings.c
-  check.c check_deform.c check_jagged.c check_quantized.c fixture.c main.c)
+add_library(bevel_commands OBJECT bench.c ceilings.c check.c fixture.c main.c)
+foreach(family deform embedding jagged quantized quantized_conv quantized_operators random)
+  target_sources(bevel_commands PRIVATE bench_${family}.c check_${family}.c)
+endforeach()
 target_link_libraries(bevel_commands PUBLIC bevel_static Threads::Threads m)
 
 add_executable(bevel_cli)

@@ -93,8 +93,12 @@ int run_bench(const settings *chosen) {
             continue;
         bench_ceilings(&b);
         bench_quantized(&b);
+        bench_quantized_conv(&b);
+        bench_quantized_operators(&b);
         bench_deform(&b);
         bench_jagged(&b);
+        bench_random(&b);
+        bench_embedding(&b);
         bevel_context_destroy(b.context);
     }
     if (chosen->json)

@@ -31,7 +31,11 @@ void bench_report(bench *b, const char *name, const char *description, resource 
                   bevel_status (*run)(bevel_context *context, const void *job), const void *job);
 
 void bench_deform(bench *b);
+void bench_embedding(bench *b);
 void bench_jagged(bench *b);
 void bench_quantized(bench *b);
+void bench_quantized_conv(bench *b);
+void bench_quantized_operators(bench *b);
+void bench_random(bench *b);
 
 #endif

@@ -6,7 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const check *const families[] = {quantized_checks, deform_checks, jagged_checks};
+static const check *const families[] = {
+    quantized_checks, quantized_conv_checks, quantized_operators_checks,
+    deform_checks,    jagged_checks,         random_checks,
+    embedding_checks};
 
 void describe(trial *t, const char *format, ...) {
     va_list arguments;

@@ -39,6 +39,12 @@ foreach(tier IN LISTS BEVEL_ALL_TIERS)
   endif()
 endforeach()
 
+# The sources of the calling file's folder that are built once, for the baseline.
+function(bevel_sources)
+  list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+  target_sources(bevel_scalar PRIVATE ${ARGN})
+endfunction()
+
 # bevel_kernels(<table> [TYPE <type>] [ELEMENT <element>] <source>... <tier>... [<source>... <tier>...]...)
 #
 # Each group of sources defines `const bv_<table> BV_TIERED(bv_<table>)`.

@@ -4,7 +4,12 @@
 
 #include "bevel/core.h"
 #include "bevel/deform.h"
+#include "bevel/embedding.h"
+#include "bevel/io.h"
 #include "bevel/jagged.h"
+#include "bevel/memory.h"
 #include "bevel/quantized.h"
+#include "bevel/quantized_operators.h"
+#include "bevel/random.h"
 
 #endif

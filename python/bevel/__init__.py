@@ -6,9 +6,21 @@ the kind that came in. ``bevel.torch`` is imported on its own, since it needs to
 
 from typing import Any
 
-from bevel import _native, deform, jagged, quantized
+from bevel import _native, deform, embedding, io, jagged, memory, quantized, random
 
-__all__ = ["deform", "info", "jagged", "quantized", "set_isa", "set_num_threads", "trim"]
+__all__ = [
+    "deform",
+    "embedding",
+    "info",
+    "io",
+    "jagged",
+    "memory",
+    "quantized",
+    "random",
+    "set_isa",
+    "set_num_threads",
+    "trim",
+]
 __version__: str = _native.version
 
 

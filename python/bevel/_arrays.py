@@ -13,6 +13,9 @@ Array: TypeAlias = Any
 DType: TypeAlias = Any
 """A name such as ``"float32"``, or a NumPy or torch dtype."""
 
+Handle: TypeAlias = object
+"""A capsule that owns something of the C library's."""
+
 _NUMPY, _TORCH, _OTHER = range(3)  # array_kind in extension.h
 _MAX_DIMS = 16
 # NumPy would take an empty list for one of floats.

@@ -1,4 +1,4 @@
-/* The bindings of bevel.deform. _native.pyi names their arguments. */
+/* The bindings of bevel.deform. _native/deform.pyi names their arguments. */
 #include "extension.h"
 
 static const char conv_name[] = "bevel.deform_conv";

@@ -1,4 +1,4 @@
-/* The bindings of bevel.jagged. _native.pyi names their arguments. */
+/* The bindings of bevel.jagged. _native/jagged.pyi names their arguments. */
 #include "extension.h"
 
 #include <string.h>

@@ -8,14 +8,24 @@ static struct PyModuleDef definition = {
     .m_methods = context_methods,
 };
 
+static PyMethodDef *const families[] = {deform_methods,
+                                        embedding_methods,
+                                        io_methods,
+                                        jagged_methods,
+                                        memory_methods,
+                                        quantized_methods,
+                                        quantized_conv_methods,
+                                        quantized_operators_methods,
+                                        random_methods};
+
 PyMODINIT_FUNC PyInit__native(void) {
     if (!borrow_setup() || !contexts_setup())
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddStringConstant(module, "version", bevel_version()) != 0 ||
-                   PyModule_AddFunctions(module, deform_methods) != 0 ||
-                   PyModule_AddFunctions(module, jagged_methods) != 0 ||
-                   PyModule_AddFunctions(module, quantized_methods) != 0))
+    if (module && PyModule_AddStringConstant(module, "version", bevel_version()) != 0)
         Py_CLEAR(module);
+    for (size_t i = 0; module && i < sizeof families / sizeof families[0]; i++)
+        if (PyModule_AddFunctions(module, families[i]) != 0)
+            Py_CLEAR(module);
     return module;
 }

@@ -1,4 +1,4 @@
-/* The bindings of bevel.quantized. _native.pyi names their arguments. */
+/* The bindings of bevel.quantized. _native/quantized.pyi names their arguments. */
 #include "extension.h"
 
 static const char linear_name[] = "bevel.linear";

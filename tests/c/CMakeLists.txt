@@ -1,6 +1,8 @@
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 
-foreach(name context tensors threads quantized jagged)
+file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+foreach(path IN LISTS tests)
+  string(REGEX REPLACE ".*/test_(.*)\\.c$" "\\1" name ${path})
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE
     bevel_static bevel_internal ${CMOCKA_LIBRARY} Threads::Threads m)

@@ -1,0 +1,3 @@
+#include "check.h"
+
+const check embedding_checks[] = {{0}};

@@ -1,0 +1,3 @@
+#include "check.h"
+
+const check quantized_conv_checks[] = {{0}};

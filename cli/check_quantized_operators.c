@@ -1,0 +1,3 @@
+#include "check.h"
+
+const check quantized_operators_checks[] = {{0}};

@@ -1,0 +1,3 @@
+#include "check.h"
+
+const check random_checks[] = {{0}};

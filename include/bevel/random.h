@@ -1,0 +1,6 @@
+#ifndef BEVEL_RANDOM_H
+#define BEVEL_RANDOM_H
+
+#include "bevel/core.h"
+
+#endif

@@ -1,0 +1,10 @@
+"""Quantized operators on plain uint8 and int8 arrays.
+
+A code ``q`` stands for ``(q - zero_point) * scale``. Results are the same, bit for bit, on every
+processor and with any number of threads.
+"""
+
+# ruff: noqa: F403
+from bevel.quantized._layers import *
+from bevel.quantized._operators import *
+from bevel.quantized._tensor import *

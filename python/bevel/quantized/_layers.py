@@ -1,0 +1,135 @@
+"""Layers with packed weights."""
+
+from typing import Any, overload
+
+from bevel import _native
+from bevel._arrays import Array, DType, dtype_name
+from bevel._formats import check_format
+from bevel.quantized._tensor import (
+    _PICKLE_FORMAT,
+    QTensor,
+    _checked_qtensor,
+    _tidy,
+)
+
+__all__ = ["Linear"]
+
+
+class Linear:
+    """``x @ weight.T + bias`` with exact integer sums. Threads may share a layer.
+
+    ``weight`` is ``[out_features, in_features]``, quantized per tensor or along axis 0. It is
+    packed once and, like the float ``bias``, not kept.
+    """
+
+    __slots__ = ("__weakref__", "_dtype", "_handle", "_has_bias", "_shape")
+
+    def __init__(self, weight: QTensor, bias: Array | None = None) -> None:
+        if not isinstance(weight, QTensor):
+            raise TypeError(f"weight is a {type(weight).__name__}, expected a QTensor")
+        self._handle = _native.linear_create(
+            weight.values, weight.scale, weight.zero_point, weight.axis, bias
+        )
+        self._shape = weight.shape
+        self._dtype = weight.dtype
+        self._has_bias = bias is not None
+
+    @property
+    def out_features(self) -> int:
+        return self._shape[0]
+
+    @property
+    def in_features(self) -> int:
+        return self._shape[1]
+
+    @overload
+    def __call__(
+        self,
+        x: QTensor,
+        scale: float,
+        zero_point: int,
+        relu: bool = False,
+        *,
+        dtype: DType | None = None,
+        out: Array | None = None,
+    ) -> QTensor: ...
+
+    @overload
+    def __call__(
+        self, x: Array, *, relu: bool = False, dtype: DType | None = None, out: Array | None = None
+    ) -> Array: ...
+
+    def __call__(
+        self,
+        x: Array,
+        scale: Any = None,
+        zero_point: Any = None,
+        relu: bool = False,
+        *,
+        dtype: DType | None = None,
+        out: Array | None = None,
+    ) -> Any:
+        """Apply the layer to ``x`` of shape ``[..., in_features]``.
+
+        - A QTensor, with the output's ``scale`` and ``zero_point``, gives a QTensor of its type.
+        - A QTensor alone gives float32, or with ``dtype="int32"`` the sums without the bias.
+        - Floats give floats of their type. Each row is quantized over its own range, so its
+          result does not depend on the batch. A row with a NaN or an infinity gives NaNs.
+        """
+        if dtype is not None:
+            dtype = dtype_name(dtype)
+        if type(scale) is not float or type(zero_point) is not int:
+            if scale is None and zero_point is None:
+                if isinstance(x, QTensor):
+                    return _native.linear_static(
+                        self._handle,
+                        x.values,
+                        x.scale,
+                        x.zero_point,
+                        x.axis,
+                        None,
+                        None,
+                        relu,
+                        dtype,
+                        out,
+                    )
+                return _native.linear_dynamic(self._handle, x, relu, dtype, out)
+            if scale is None or zero_point is None:
+                raise TypeError("a quantized output needs both scale and zero_point")
+            scale, zero_point = _tidy(scale, zero_point, None)
+        if not isinstance(x, QTensor):
+            raise TypeError(f"x is a {type(x).__name__}, but a quantized output needs a QTensor")
+        values = _native.linear_static(
+            self._handle,
+            x.values,
+            x.scale,
+            x.zero_point,
+            x.axis,
+            scale,
+            zero_point,
+            relu,
+            dtype,
+            out,
+        )
+        return _checked_qtensor(values, scale, zero_point, None)
+
+    def unpack(self) -> tuple[QTensor, Array | None]:
+        """The weight, with parameters along axis 0, and the bias, as new NumPy arrays."""
+        values, scales, zero_points, bias = _native.linear_unpack(
+            self._handle, self.out_features, self.in_features, self._dtype
+        )
+        return _checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
+
+    def __repr__(self) -> str:
+        return (
+            f"Linear(in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self._has_bias})"
+        )
+
+    # Packed weights suit one processor, so a pickle holds the plain ones.
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _PICKLE_FORMAT, *self.unpack()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_format(state[0], _PICKLE_FORMAT, "Linear")
+        Linear.__init__(self, *state[1:])

@@ -1,0 +1,1 @@
+"""Operators from QTensor to QTensor."""

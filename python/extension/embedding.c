@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef embedding_methods[] = {{0}};

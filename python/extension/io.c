@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef io_methods[] = {{0}};

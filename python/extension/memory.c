@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef memory_methods[] = {{0}};

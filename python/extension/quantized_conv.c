@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef quantized_conv_methods[] = {{0}};

@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef quantized_operators_methods[] = {{0}};

@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef random_methods[] = {{0}};

@@ -1,0 +1,5 @@
+bevel_sources(call.c context.c copy.c copy_matrix.c cpu.c os.c parallel.c pool.c scratch.c view.c)
+
+bevel_kernels(copy_kernels
+  core/copy_reference.c scalar
+  core/copy_kernels.c ${BEVEL_VECTOR_TIERS})

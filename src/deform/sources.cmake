@@ -1,0 +1,8 @@
+bevel_sources(aggregate.c attention.c backward.c conv.c conv_backward.c conv_forward.c
+  conv_weights.c dcn.c depthwise.c field.c sampler.c window.c)
+
+foreach(element f32 f64)
+  bevel_kernels(deform_kernels_${element} TYPE deform_kernels ELEMENT ${element}
+    deform/reference.c scalar
+    deform/kernels.c ${BEVEL_VECTOR_TIERS})
+endforeach()
