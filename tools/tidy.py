@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-GCC_ONLY_FLAGS = ["-fno-schedule-insns", "-fno-tree-pre"]
+GCC_ONLY_FLAGS = ["-fno-schedule-insns", "-fno-tree-pre", "-fno-tree-ter"]
 
 
 def commands(build: str) -> list[dict[str, str]]:

@@ -65,6 +65,7 @@ static inline bevel_dtype bevel_dtype_of(uint8_t code, uint8_t bits) {
     return dtype;
 }
 
+#define BEVEL_BOOL bevel_dtype_of(BEVEL_CODE_BOOL, 8)
 #define BEVEL_UINT8 bevel_dtype_of(BEVEL_CODE_UINT, 8)
 #define BEVEL_INT8 bevel_dtype_of(BEVEL_CODE_INT, 8)
 #define BEVEL_INT32 bevel_dtype_of(BEVEL_CODE_INT, 32)

@@ -1,0 +1,346 @@
+"""PyTorch's CUDA random numbers, on any processor.
+
+Elements are numbered in C order. Results are the same, bit for bit, on every processor and with any
+number of threads. The functions that take a seed and an offset keep no state, and return the
+increment beside their result.
+"""
+
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from bevel import _native
+from bevel._arrays import Array, DType, dtype_name, sliceable
+from bevel._formats import check_format
+
+__all__ = [
+    "PROFILES",
+    "Generator",
+    "Replay",
+    "bernoulli",
+    "dropout",
+    "dropout_backward",
+    "rand",
+    "randint",
+    "randn",
+]
+
+Like: TypeAlias = str | tuple[int, int]
+Shape: TypeAlias = int | Sequence[int]
+Part: TypeAlias = tuple[int, int]
+
+PROFILES = ("torch-2.10",)
+"""The sets of rules that can be imitated. A profile's numbers never change."""
+
+_PICKLE_FORMAT = 1
+_MOST_ELEMENTS = 2**60
+
+
+def _sizes(shape: Shape) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"shape is {shape!r}, expected an integer or several") from None
+    if sizes and min(sizes) < 0:
+        raise ValueError(f"shape is {shape!r}, expected no negative size")
+    return sizes
+
+
+def _locate(part: Part, sizes: tuple[int, ...]) -> tuple[int, int, int]:
+    """Its start and its length, and the size of the whole."""
+    total = math.prod(sizes)
+    try:
+        start, stop = map(operator.index, part)
+    except (TypeError, ValueError):
+        raise TypeError(f"part is {part!r}, expected (start, stop)") from None
+    if not 0 <= start <= stop <= total:
+        raise ValueError(f"part is {part!r}, expected 0 <= start <= stop <= {total}")
+    if total > _MOST_ELEMENTS:
+        raise ValueError(f"shape has {total} elements, expected at most 2**60")
+    return start, stop - start, total
+
+
+def _check_length(array: Array, name: str, length: int) -> None:
+    if (actual := math.prod(sliceable(array).shape)) != length:
+        raise ValueError(f"{name} has {actual} elements, but the part has {length}")
+
+
+def _plan(
+    shape: Shape | None, part: Part | None, out: Array | None
+) -> tuple[tuple[int, int] | None, tuple[int, ...] | None]:
+    """The part and the shape, as the extension takes them."""
+    if shape is None:
+        if out is None or part is not None:
+            raise TypeError("shape is needed, unless out is given and holds the whole draw")
+        return None, None
+    sizes = (shape,) if type(shape) is int and shape >= 0 else _sizes(shape)
+    if part is None:
+        if out is not None and (actual := tuple(sliceable(out).shape)) != sizes:
+            raise ValueError(f"out has shape {actual}, expected {sizes}")
+        return None, sizes
+    start, length, total = _locate(part, sizes)
+    if out is not None:
+        _check_length(out, "out", length)
+    return (start, total), (length,)
+
+
+def _probabilities(p: Array, sizes: tuple[int, ...], part: Part | None) -> Array:
+    """``p`` broadcast to the whole draw, and cut to the part in time that follows the part."""
+    start, length, _ = _locate(part, sizes) if part else (0, 0, 0)
+    if tuple(p.shape) == sizes and not part:
+        return p
+    is_numpy = isinstance(p, np.ndarray)
+    try:
+        whole = np.broadcast_to(p, sizes) if is_numpy else p.detach().expand(sizes)
+    except (ValueError, RuntimeError):
+        raise ValueError(
+            f"p has shape {tuple(p.shape)}, which does not broadcast to {sizes}"
+        ) from None
+    if not part:
+        return whole
+    if is_numpy:
+        return whole.flat[start : start + length]
+    return whole.take(sys.modules["torch"].arange(start, start + length, device="cpu"))
+
+
+@dataclass(frozen=True)
+class Replay:
+    """All that it takes to make a dropout mask again, in place of the mask."""
+
+    seed: int
+    offset: int
+    like: tuple[int, int]
+    profile: str
+    width: int
+    shape: tuple[int, ...]
+    part: tuple[int, int] | None
+    """Where the input starts in the whole draw, and the size of that."""
+
+
+class Generator(_native.GeneratorState):
+    """The state of ``torch.cuda``'s generator: a seed and an offset. Threads may share one.
+
+    ``like`` is the GPU to imitate, as a name or as (SMs, threads per SM), and by default an A100.
+
+    Each draw takes ``part=(start, stop)`` to give only those flat elements, in time that follows
+    their number; the offset advances as for the whole. ``out`` gives the shape and the type where
+    those are left out. With a part it may have any shape with that many elements.
+    """
+
+    __slots__ = ("_like", "_profile")
+
+    def __init__(
+        self,
+        seed: int,
+        offset: int = 0,
+        like: Like | None = None,
+        device: str | None = None,
+        *,
+        profile: str = "torch-2.10",
+    ) -> None:
+        if device is not None and str(device) != "cpu":
+            raise RuntimeError(f"device is {device!r}, but Bevel draws on the CPU only: use like=")
+        if profile not in PROFILES:
+            raise ValueError(f"profile is {profile!r}, expected one of {PROFILES}")
+        if like is None or isinstance(like, str):
+            like = _native.gpu_geometry("A100" if like is None else like)
+        try:
+            multiprocessors, threads = map(operator.index, like)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"like is {like!r}, expected a GPU's name or (SMs, threads per SM)"
+            ) from None
+        self._imitate(multiprocessors, threads, PROFILES.index(profile) + 1)
+        self._like, self._profile = (multiprocessors, threads), profile
+        self.seed = seed
+        self.offset = offset
+
+    @property
+    def like(self) -> tuple[int, int]:
+        """The SMs and the threads per SM of the GPU that is imitated."""
+        return self._like
+
+    @property
+    def profile(self) -> str:
+        return self._profile
+
+    def __repr__(self) -> str:
+        return f"Generator({self.seed}, {self.offset}, like={self.like}, profile={self.profile!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (0,), (_PICKLE_FORMAT, self.seed, self.offset, self.like, self.profile)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_format(state[0], _PICKLE_FORMAT, "Generator")
+        Generator.__init__(self, *state[1:4], profile=state[4])
+
+    def manual_seed(self, seed: int) -> Self:
+        """Start again from offset 0 with this seed. A negative one wraps modulo 2**64."""
+        self.seed = seed
+        return self
+
+    def get_state(self) -> Array:
+        """The 16 bytes of ``torch.cuda.get_rng_state()``, as a uint8 array."""
+        return np.frombuffer(self._get_state(), np.uint8)
+
+    def set_state(self, state: Array) -> None:
+        """Load 16 bytes, or 8 for a seed alone, from ``bytes``, a list or a uint8 array."""
+        if not isinstance(state, bytes | bytearray | memoryview | list | tuple):
+            array = sliceable(state)
+            if dtype_name(array.dtype) != "uint8" or array.ndim != 1:
+                raise TypeError(
+                    f"state is {array.dtype} of shape {tuple(array.shape)}, expected a row of bytes"
+                )
+            state = array.tolist()
+        self._set_state(bytes(state))
+
+    def rand(
+        self,
+        shape: Shape | None = None,
+        dtype: DType | None = None,
+        low: float = 0.0,
+        high: float = 1.0,
+        part: Part | None = None,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """Uniform floats in [low, high), by default float32."""
+        where, sizes = _plan(shape, part, out)
+        return _native.random_uniform(self, where, sizes, dtype_name(dtype), out, low, high)
+
+    def randn(
+        self,
+        shape: Shape | None = None,
+        dtype: DType | None = None,
+        mean: float = 0.0,
+        std: float = 1.0,
+        part: Part | None = None,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """Normal floats, by default float32. They differ from the GPU's in the last digits."""
+        where, sizes = _plan(shape, part, out)
+        return _native.random_normal(self, where, sizes, dtype_name(dtype), out, mean, std)
+
+    def randint(
+        self,
+        low: int,
+        high: int,
+        shape: Shape | None = None,
+        dtype: DType | None = None,
+        part: Part | None = None,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """Integers in [low, high), by default int64."""
+        try:
+            low, high = operator.index(low), operator.index(high)
+        except TypeError:
+            raise TypeError(f"low is {low!r} and high is {high!r}, expected integers") from None
+        if low >= high:
+            raise ValueError(f"the range from low {low} to high {high} is empty")
+        where, sizes = _plan(shape, part, out)
+        return _native.random_integers(self, where, sizes, dtype_name(dtype), out, low, high - 1)
+
+    def bernoulli(
+        self,
+        p: float | Array,
+        shape: Shape | None = None,
+        dtype: DType | None = None,
+        part: Part | None = None,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """1 with probability ``p`` and otherwise 0, by default as float32.
+
+        ``p`` is a number, or an array that broadcasts to the shape and is the default for it. As on
+        the GPU, an array takes other words than a number does, even if it has no dimensions.
+        """
+        if type(p) is float or isinstance(p, numbers.Real):
+            where, sizes = _plan(shape, part, out)
+            return _native.random_bernoulli(self, where, sizes, dtype_name(dtype), out, float(p))
+        each = sliceable(p)
+        if shape is None:
+            shape = (each if out is None or part else sliceable(out)).shape
+        where, sizes = _plan(shape, part, out)
+        cut = _probabilities(each, _sizes(shape), part)
+        if part and out is not None:
+            cut = cut.reshape(sliceable(out).shape)
+        p = p if cut is each else cut  # a foreign array decides the kind of the result
+        return _native.random_bernoulli(self, where, sizes, dtype_name(dtype), out, p)
+
+    def dropout(
+        self,
+        x: Array,
+        p: float,
+        shape: Shape | None = None,
+        part: Part | None = None,
+        *,
+        store_mask: bool = True,
+        width: int = 8,
+        out: Array | None = None,
+    ) -> tuple[Array, Array | Replay]:
+        """Zero each element with probability ``p`` and scale the rest: (output, bool mask).
+
+        Without ``store_mask`` a small ``Replay`` stands for the mask. With a part, ``x`` holds just
+        those elements of an input of that ``shape``. A ``width`` of 4, 2 or 1 imitates an input
+        that on the GPU is aligned to only that many elements; one with gaps has 1.
+        """
+        where = None
+        if shape is not None and part is not None:
+            start, length, total = _locate(part, _sizes(shape))
+            _check_length(x, "x", length)
+            where = start, total
+        elif shape is not None or part is not None:
+            raise TypeError("shape and part go together")
+        result, mask = _native.dropout(self, where, width, x, p, out, None if store_mask else False)
+        if store_mask:
+            return result, mask
+        seed, offset = mask
+        sizes = tuple(sliceable(result).shape)
+        return result, Replay(seed, offset, self.like, self.profile, width, sizes, where)
+
+
+def dropout_backward(
+    grad_out: Array, mask: Array | Replay, p: float, *, out: Array | None = None
+) -> Array:
+    """The gradient of dropout's input, from the mask or the ``Replay`` that it returned."""
+    if not isinstance(mask, Replay):
+        if mask is None:
+            raise TypeError("mask is None, expected an array or a Replay")
+        return _native.dropout_backward(None, None, 1, grad_out, p, out, mask)
+    if (actual := tuple(sliceable(grad_out).shape)) != mask.shape:
+        raise ValueError(f"grad_out has shape {actual}, expected the input's {mask.shape}")
+    generator = Generator(mask.seed, mask.offset, mask.like, profile=mask.profile)
+    return _native.dropout_backward(generator, mask.part, mask.width, grad_out, p, out, None)
+
+
+def _stateless(method: Callable[..., Any]) -> Callable[..., tuple[Any, int]]:
+    def draw(
+        seed: int,
+        offset: int,
+        *args: Any,
+        like: Like | None = None,
+        profile: str = "torch-2.10",
+        **options: Any,
+    ) -> tuple[Any, int]:
+        generator = Generator(seed, offset, like, profile=profile)
+        result = method(generator, *args, **options)
+        return result, (generator.offset - operator.index(offset)) % 2**64
+
+    draw.__name__ = draw.__qualname__ = method.__name__
+    draw.__doc__ = f"``Generator.{method.__name__}`` at a seed and offset: (its result, increment)."
+    return draw
+
+
+rand = _stateless(Generator.rand)
+randn = _stateless(Generator.randn)
+randint = _stateless(Generator.randint)
+bernoulli = _stateless(Generator.bernoulli)
+dropout = _stateless(Generator.dropout)

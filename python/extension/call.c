@@ -78,8 +78,10 @@ static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_n
     const borrowed *array = hold(c, result, "out", true);
     if (array && is_new && array->kind == KIND_TORCH)
         advise_huge_pages(&array->tensor);
-    if (array && !is_new && array->kind == KIND_TORCH)
+    if (array && !is_new && array->kind == KIND_TORCH) {
         c->failed = !mark_written(result);
+        c->kind = c->first_input ? c->kind : KIND_TORCH;
+    }
     return array ? &array->tensor : &no_tensor;
 }
 
@@ -130,7 +132,7 @@ static int64_t read_integer(call *c, PyObject *object, const char *name, int64_t
     const long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
     if (value == -1 && PyErr_Occurred()) {
         refuse_number(c, object, name, "an integer");
-    } else if (overflow || value < -most || value > most) {
+    } else if (overflow || value < -most - 1 || value > most) {
         PyErr_Format(PyExc_ValueError, "%s is %.100R, which is far out of range", name, object);
         c->failed = true;
     }

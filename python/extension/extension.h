@@ -124,6 +124,8 @@ void call_check(call *c, bevel_status status);
 
 /* ---- One file per family ---- */
 
+bool add_generator_type(PyObject *module);
+
 extern PyMethodDef deform_methods[], embedding_methods[], io_methods[], jagged_methods[],
     memory_methods[], quantized_methods[], quantized_conv_methods[], quantized_operators_methods[],
     random_methods[];

@@ -22,7 +22,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!borrow_setup() || !contexts_setup())
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddStringConstant(module, "version", bevel_version()) != 0)
+    if (module && (PyModule_AddStringConstant(module, "version", bevel_version()) != 0 ||
+                   !add_generator_type(module)))
         Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof families / sizeof families[0]; i++)
         if (PyModule_AddFunctions(module, families[i]) != 0)

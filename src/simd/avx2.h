@@ -15,11 +15,33 @@ BV_INLINE vf64 vf64_fma(vf64 a, vf64 b, vf64 c) { return _mm256_fmadd_pd(a, b, c
 BV_INLINE vf32 vf32_min(vf32 a, vf32 b) { return _mm256_min_ps(a, b); }
 BV_INLINE vf32 vf32_max(vf32 a, vf32 b) { return _mm256_max_ps(a, b); }
 
+BV_INLINE vf32 vf32_sqrt(vf32 x) { return _mm256_sqrt_ps(x); }
+
+/* Each half goes under an exponent that makes it exact, so that only their sum rounds. */
+BV_INLINE vf32 vf32_from_u32(vu32 x) {
+    const vf32 low = (vf32)_mm256_blend_epi16((__m256i)x, (__m256i)_mm256_set1_ps(0x1p23F), 0xaa);
+    const vf32 high =
+        (vf32)_mm256_blend_epi16((__m256i)(x >> 16), (__m256i)_mm256_set1_ps(0x1p39F), 0xaa);
+    return (high - (0x1p39F + 0x1p23F)) + low;
+}
+
 /* To nearest, ties to even. The result must fit. */
 BV_INLINE vi32 vf32_round(vf32 x) { return (vi32)_mm256_cvtps_epi32(x); }
 
 BV_INLINE vi32 vi32_max(vi32 a, vi32 b) { return (vi32)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 BV_INLINE vu32 vu32_max(vu32 a, vu32 b) { return (vu32)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+
+/* An exchange of lanes that undoes itself: whichever the next function makes for free. */
+BV_INLINE vu32 vu32_cross(vu32 x) { return (vu32)_mm256_shuffle_epi32((__m256i)x, 0xd8); }
+
+/* The high halves of the 64-bit products, crossed. The low halves keep their order. */
+BV_INLINE vu32 vu32_multiply_crossed(vu32 x, uint32_t factor, vu32 *low) {
+    const __m256i factors = _mm256_set1_epi32((int32_t)factor);
+    const __m256i even = _mm256_mul_epu32((__m256i)x, factors);
+    const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64((__m256i)x, 32), factors);
+    *low = (vu32)_mm256_mullo_epi32((__m256i)x, factors);
+    return (vu32)_mm256_shuffle_ps((__m256)even, (__m256)odd, 0xdd);
+}
 
 BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return _mm256_cvtph_ps((__m128i)bits); }
 BV_INLINE vu16_half vf32_to_f16(vf32 x) {

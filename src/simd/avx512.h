@@ -17,9 +17,21 @@ BV_INLINE vf32 vf32_fma(vf32 a, vf32 b, vf32 c) { return _mm512_fmadd_ps(a, b, c
 BV_INLINE vf64 vf64_fma(vf64 a, vf64 b, vf64 c) { return _mm512_fmadd_pd(a, b, c); }
 BV_INLINE vf32 vf32_min(vf32 a, vf32 b) { return _mm512_min_ps(a, b); }
 BV_INLINE vf32 vf32_max(vf32 a, vf32 b) { return _mm512_max_ps(a, b); }
+BV_INLINE vf32 vf32_sqrt(vf32 x) { return _mm512_sqrt_ps(x); }
+BV_INLINE vf32 vf32_from_u32(vu32 x) { return _mm512_cvtepu32_ps((__m512i)x); }
 BV_INLINE vi32 vf32_round(vf32 x) { return (vi32)_mm512_cvtps_epi32(x); }
 BV_INLINE vi32 vi32_max(vi32 a, vi32 b) { return (vi32)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 BV_INLINE vu32 vu32_max(vu32 a, vu32 b) { return (vu32)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+
+BV_INLINE vu32 vu32_cross(vu32 x) { return x; }
+
+BV_INLINE vu32 vu32_multiply_crossed(vu32 x, uint32_t factor, vu32 *low) {
+    const __m512i factors = _mm512_set1_epi32((int32_t)factor);
+    const __m512i even = _mm512_mul_epu32((__m512i)x, factors);
+    const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64((__m512i)x, 32), factors);
+    *low = (vu32)_mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CDAB);
+    return (vu32)_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB);
+}
 
 BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return _mm512_cvtph_ps((__m256i)bits); }
 BV_INLINE vu16_half vf32_to_f16(vf32 x) {

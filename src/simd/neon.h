@@ -13,9 +13,20 @@ BV_INLINE vf64 vf64_fma(vf64 a, vf64 b, vf64 c) { return vfmaq_f64(c, a, b); }
 BV_INLINE vf32 vf32_min(vf32 a, vf32 b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 BV_INLINE vf32 vf32_max(vf32 a, vf32 b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 
+BV_INLINE vf32 vf32_sqrt(vf32 x) { return vsqrtq_f32(x); }
+BV_INLINE vf32 vf32_from_u32(vu32 x) { return vcvtq_f32_u32(x); }
 BV_INLINE vi32 vf32_round(vf32 x) { return vcvtnq_s32_f32(x); }
 BV_INLINE vi32 vi32_max(vi32 a, vi32 b) { return vmaxq_s32(a, b); }
 BV_INLINE vu32 vu32_max(vu32 a, vu32 b) { return vmaxq_u32(a, b); }
+
+BV_INLINE vu32 vu32_cross(vu32 x) { return x; }
+
+BV_INLINE vu32 vu32_multiply_crossed(vu32 x, uint32_t factor, vu32 *low) {
+    const vu32 first = (vu32)vmull_n_u32(vget_low_u32(x), factor);
+    const vu32 second = (vu32)vmull_high_n_u32(x, factor);
+    *low = vuzp1q_u32(first, second);
+    return vuzp2q_u32(first, second);
+}
 
 BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
 BV_INLINE vu16_half vf32_to_f16(vf32 x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }

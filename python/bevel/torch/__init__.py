@@ -4,12 +4,16 @@ from bevel.torch._deform import dcn_v3, dcn_v4, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
+from bevel.torch._random import UnmatchedDrawWarning, cuda_random, dropout
 
 __all__ = [
     "Linear",
+    "UnmatchedDrawWarning",
+    "cuda_random",
     "dcn_v3",
     "dcn_v4",
     "disable",
+    "dropout",
     "enable",
     "export_onnx",
     "multi_scale_attention",

@@ -1,22 +1,18 @@
 """Serves other libraries' CPU operators in place of their own kernels."""
 
 import threading
-import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
-
 from bevel.torch import _torchvision
-
-Kernel = Callable[..., Any]
+from bevel.torch._overrides import Kernel, Overrides
 
 # Each gives {operator: kernel}, or nothing if its library is not installed.
 _PROVIDERS: list[Callable[[], dict[str, Kernel]]] = [_torchvision.kernels]
 
-_Library: Any = torch.library.Library  # which has no annotations
 _lock = threading.RLock()
-_libraries: list[Any] = []  # their kernels last as long as they do
+_overrides: list[Overrides] = []
 _counts: dict[str, dict[str, int]] = {}
 
 
@@ -25,22 +21,17 @@ def _count(operator: str, outcome: str) -> None:
         _counts[operator][outcome] += 1
 
 
-def _with_fallback(operator: str, kernel: Kernel) -> Kernel:
-    stock = torch.library.get_kernel(operator, "CPU")
-
-    def serve(keys: Any, *args: Any) -> Any:
+def _serve(operator: str, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
+    try:
+        result = kernel(*args)
+    except (TypeError, ValueError, OverflowError) as refusal:
+        _count(operator, "fell_back")
         try:
-            result = kernel(*args)
-        except (TypeError, ValueError, OverflowError) as refusal:
-            _count(operator, "fell_back")
-            try:
-                return stock.call_boxed(keys, *args)
-            except RuntimeError as error:  # the type that callers expect, with both reasons
-                raise type(error)(f"{error} (Bevel: {refusal})") from None
-        _count(operator, "served")
-        return result
-
-    return serve
+            return stock(*args)
+        except RuntimeError as error:  # the type that callers expect, with both reasons
+            raise type(error)(f"{error} (Bevel: {refusal})") from None
+    _count(operator, "served")
+    return result
 
 
 def enable() -> None:
@@ -49,23 +40,22 @@ def enable() -> None:
     Models need no change, even those that are compiled or scripted already. A call that Bevel does
     not cover goes to the stock kernel, and ``stats`` counts it.
     """
-    with _lock, warnings.catch_warnings():
-        if _libraries:
+    with _lock:
+        if _overrides:
             return
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for provider in _PROVIDERS:
-            for operator, kernel in provider().items():
-                _counts.setdefault(operator, {"served": 0, "fell_back": 0})
-                library = _Library(operator.partition("::")[0], "IMPL")
-                library.impl(operator, _with_fallback(operator, kernel), "CPU", with_keyset=True)
-                _libraries.append(library)
+        kernels = {name: kernel for provider in _PROVIDERS for name, kernel in provider().items()}
+        for name in kernels:
+            _counts.setdefault(name, {"served": 0, "fell_back": 0})
+        _overrides.append(
+            Overrides({name: partial(_serve, name, kernel) for name, kernel in kernels.items()})
+        )
 
 
 def disable() -> None:
     """Put the stock kernels back."""
     with _lock:
-        while _libraries:
-            _libraries.pop()._destroy()
+        while _overrides:
+            _overrides.pop().remove()
 
 
 def stats(reset: bool = False) -> dict[str, dict[str, int]]:

@@ -1,0 +1,35 @@
+"""Puts Python kernels in the place of torch's own, for the whole process."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+Kernel = Callable[..., Any]
+
+_Library: Any = torch.library.Library  # which has no annotations
+
+
+class Overrides:
+    """Kernels that stay until ``remove``. Each takes the stock one as its first argument."""
+
+    def __init__(self, kernels: dict[str, Kernel], keys: tuple[str, ...] = ("CPU",)) -> None:
+        self._libraries: list[Any] = []
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for operator, kernel in kernels.items():
+                library = _Library(operator.partition("::")[0], "IMPL")
+                self._libraries.append(library)
+                # All are looked up first, since one key's kernel can hide another's.
+                for key, stock in [(key, torch.library.get_kernel(operator, key)) for key in keys]:
+                    library.impl(operator, partial(_call, kernel, stock), key, with_keyset=True)
+
+    def remove(self) -> None:
+        while self._libraries:
+            self._libraries.pop()._destroy()
+
+
+def _call(kernel: Kernel, stock: Any, keys: Any, /, *args: Any, **options: Any) -> Any:
+    return kernel(partial(stock.call_boxed, keys), *args, **options)

@@ -1,0 +1,214 @@
+"""torch's CPU draws, made as a GPU would make them."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bevel import random
+from bevel.torch._overrides import Kernel, Overrides
+from bevel.torch._random_kernels import KERNELS, UnmatchedError, dropout_layout
+
+
+class UnmatchedDrawWarning(UserWarning):
+    """A draw under ``cuda_random`` whose numbers are not the GPU's. Nor may later ones be."""
+
+
+_stock_generator = torch.default_generator
+_lock = threading.Lock()
+_generators: list[random.Generator] = []  # of the open contexts, the innermost last
+_overrides: list[Overrides] = []
+
+# Operators whose GPU kernels drop out with numbers of their own.
+_FUSED_DROPOUT = ["aten::scaled_dot_product_attention"] + [
+    f"aten::{cell}.{form}"
+    for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for form in ("input", "data")
+]
+
+
+class _DefaultGenerator:
+    """Stands where ``torch.manual_seed``, ``get_rng_state`` and their kin look for the CPU's."""
+
+    def manual_seed(self, seed: int) -> torch.Generator:
+        _generators[-1].seed = seed
+        return _stock_generator.manual_seed(seed)
+
+    def seed(self) -> int:
+        _generators[-1].seed = _stock_generator.seed()
+        return self.initial_seed()
+
+    def initial_seed(self) -> int:
+        return _generators[-1].seed
+
+    def get_state(self) -> Tensor:
+        state: Any = torch.from_numpy(_generators[-1].get_state())
+        # Another library's C++ operator still draws from this, and checkpointing must restore it.
+        state.cpu_generator_state = _stock_generator.get_state()
+        return state  # type: ignore[no-any-return]
+
+    def set_state(self, state: Tensor) -> None:
+        _generators[-1].set_state(state)
+        if hasattr(state, "cpu_generator_state"):
+            _stock_generator.set_state(state.cpu_generator_state)
+
+
+@functools.cache
+def _schemas() -> dict[str, Any]:
+    return {
+        f"{schema.name}.{schema.overload_name}".rstrip("."): schema
+        for schema in torch._C._jit_get_all_schemas()
+        if schema.name.startswith("aten::")
+    }
+
+
+def _position(operator: str, argument: str) -> int | None:
+    names = [each.name for each in _schemas()[operator].arguments]
+    return names.index(argument) if argument in names else None
+
+
+@functools.cache
+def _drawing_operators() -> list[str]:
+    """All that draw on the CPU themselves. The others are made of these."""
+    registered = set(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
+    takers = [name for name in _schemas() if _position(name, "generator") is not None]
+    return [name for name in takers if name in registered] + ["aten::native_dropout"]
+
+
+def _warn(operator: str, detail: str = "") -> None:
+    call = f"{operator} {detail}".rstrip()
+    warnings.warn(f"{call} does not draw what a GPU would", UnmatchedDrawWarning, stacklevel=5)
+
+
+def _derived_generator(g: random.Generator) -> torch.Generator:
+    """A CPU generator that the 16 bytes decide, so that restoring those repeats its numbers too."""
+    return torch.Generator().manual_seed(int(g.randint(0, 2**63, ())))
+
+
+def _draw(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
+    given = options.pop("generator", None)
+    schema = _schemas()[operator]
+    if (at := _position(operator, "generator")) is not None and not schema.arguments[at].kwarg_only:
+        given = args[at] if at < len(args) else given
+        args = args[:at]  # it is the last that may go by position
+    if given is not None and given._cdata != _stock_generator._cdata:
+        _warn(operator, "with a generator of its own")
+        return stock(*args, **options, generator=given)
+    g, detail = _generators[-1], ""
+    try:
+        if operator in KERNELS:
+            return KERNELS[operator](g, *args, **options)
+    except UnmatchedError as error:
+        detail = str(error)
+    except (TypeError, ValueError) as error:  # callers expect torch's type
+        raise RuntimeError(f"{operator}: {error}") from None
+    _warn(operator, detail)
+    return stock(*args, **options, generator=_derived_generator(g))
+
+
+def _fuses_on_gpu(x: Tensor, p: float, train: bool) -> bool:
+    return train and 0 < p < 1 and x.layout == torch.strided and x.numel() > 0
+
+
+def _dropout(stock: Kernel, x: Tensor, p: float, train: bool) -> Any:
+    return torch.native_dropout(x, p, True)[0] if _fuses_on_gpu(x, p, train) else stock(x, p, train)
+
+
+def _warn_of_dropout(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
+    given = dict(zip((each.name for each in _schemas()[operator].arguments), args, strict=False))
+    if given.get("dropout_p") or (
+        given.get("dropout") and given["train"] and given["num_layers"] > 1
+    ):
+        _warn(operator, "with dropout")
+    return stock(*args, **options)
+
+
+def _install() -> None:
+    draws: dict[str, Kernel] = {
+        name: functools.partial(_draw, name) for name in _drawing_operators()
+    }
+    composites: dict[str, Kernel] = {
+        name: functools.partial(_warn_of_dropout, name) for name in _FUSED_DROPOUT
+    }
+    _overrides.append(Overrides(draws))
+    _overrides.append(Overrides({**composites, "aten::dropout": _dropout}, ("AutogradCPU", "CPU")))
+    vars(torch.random)["default_generator"] = _DefaultGenerator()
+
+
+def _uninstall() -> None:
+    vars(torch.random)["default_generator"] = _stock_generator
+    while _overrides:
+        _overrides.pop().remove()
+
+
+@contextlib.contextmanager
+def cuda_random(
+    seed: int | random.Generator | None = None, like: random.Like | None = None
+) -> Iterator[random.Generator]:
+    """Make the CPU's draws in this whole process as the GPU ``like`` would, and give the generator.
+
+    It starts from ``seed``, by default ``torch.initial_seed()``; pass a ``Generator`` to go on
+    with it. ``torch.manual_seed``, ``get_rng_state``, ``set_rng_state``, ``fork_rng`` and
+    checkpointing act on it. A draw that cannot be matched gives an ``UnmatchedDrawWarning``.
+    """
+    if not isinstance(seed, random.Generator):
+        g = random.Generator(torch.initial_seed() if seed is None else seed, like=like)
+    elif like is None:
+        g = seed
+    else:
+        raise TypeError("like is given beside a Generator, which has its own")
+    try:
+        with _lock:
+            _generators.append(g)
+            if len(_generators) == 1:
+                _install()
+        yield g
+    finally:
+        with _lock:
+            if len(_generators) == 1:
+                _uninstall()
+            del _generators[len(_generators) - 1 - _generators[::-1].index(g)]
+
+
+class _Replayed(torch.autograd.Function):
+    """Dropout's backward, which is linear, and so its own."""
+
+    @staticmethod
+    def forward(context: Any, grad: Tensor, replay: random.Replay, p: float) -> Any:
+        context.settings = replay, p
+        return random.dropout_backward(grad, replay, p)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> Any:
+        return _Replayed.apply(grad, *context.settings), None, None  # type: ignore[no-untyped-call]
+
+
+class _Dropout(_Replayed):
+    @staticmethod
+    def forward(context: Any, x: Tensor, width: int, p: float) -> Any:  # type: ignore[override]
+        # Without a context the seed comes from torch, so that checkpointing restores it.
+        g = (
+            _generators[-1]
+            if _generators
+            else random.Generator(int(torch.randint(2**63 - 1, (), device="cpu")))
+        )
+        out, replay = g.dropout(x, p, store_mask=False, width=width)
+        context.settings = replay, p
+        return out
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """``torch.nn.functional.dropout`` that keeps no mask, and makes it again for the backward pass.
+
+    Under ``cuda_random`` it draws the same numbers as that.
+    """
+    if not _fuses_on_gpu(input, p, training):
+        return torch.nn.functional.dropout(input, p, training)
+    order, width = dropout_layout(input)
+    out: Tensor = _Dropout.apply(input if order is None else input.permute(order), width, p)  # type: ignore[no-untyped-call]
+    return out if order is None else out.permute([order.index(d) for d in range(out.ndim)])

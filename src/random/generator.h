@@ -1,0 +1,14 @@
+#ifndef BEVEL_RANDOM_GENERATOR_H
+#define BEVEL_RANDOM_GENERATOR_H
+
+#include "bevel/random.h"
+
+/* An offset counts the words of each GPU thread, and a draw always takes whole blocks. */
+enum { BV_WORDS_PER_BLOCK = 4 };
+
+bevel_status bv_check_offset(bevel_context *context, const char *name, uint64_t offset);
+
+/* Moves the offset on, and gives where it was. */
+uint64_t bv_reserve(bevel_generator *generator, uint64_t increment);
+
+#endif

@@ -1,0 +1,181 @@
+/* Plain loops without branches, which the compiler vectorises for each tier. */
+#include "random/transforms.h"
+
+#include "random/formulas.h"
+
+enum { NEXT = BV_MOST_BLOCKS };
+
+static void uniform_float(const uint32_t *restrict words, int64_t count, const bv_affine *map,
+                          float *restrict out) {
+    const float scale = (float)map->scale, shift = (float)map->shift, end = (float)map->end;
+    for (int64_t i = 0; i < count; i++) {
+        const float x = fmaf(bv_unit_float(words[i]), scale, shift);
+        out[i] = x == end ? shift : x;
+    }
+}
+
+static void uniform_double(const uint32_t *restrict words, int64_t count, const bv_affine *map,
+                           double *restrict out) {
+    const bv_affine m = *map;
+    for (int64_t i = 0; i < count; i++) {
+        const double x = fma(bv_unit_double(words[i], words[i + NEXT]), m.scale, m.shift);
+        out[i] = x == m.end ? m.shift : x;
+    }
+}
+
+static void wrap_halves(uint16_t *values, int64_t count, uint16_t end, uint16_t start) {
+    const uint16_t compared = end & 0x7fff ? 0xffff : 0x7fff; /* the two zeros are equal */
+    for (int64_t i = 0; i < count; i++)
+        values[i] = (uint16_t)((values[i] ^ end) & compared) ? values[i] : start;
+}
+
+/* The radii get a loop of their own, since shorter chains overlap better. */
+static void normal_double(const uint32_t *restrict words, int64_t count, const bv_affine *map,
+                          double *restrict sines, double *restrict cosines) {
+    const bv_affine m = *map;
+    _Alignas(BV_CACHE_LINE) double radii[BV_MOST_BLOCKS];
+    for (int64_t i = 0; i < count; i++)
+        radii[i] = bv_radius_double(bv_unit_double(words[i], words[i + NEXT]));
+    for (int64_t i = 0; i < count; i++) {
+        double sine, cosine;
+        bv_rotate_double(radii[i], bv_unit_double(words[i + 2 * NEXT], words[i + 3 * NEXT]), &sine,
+                         &cosine);
+        sines[i] = fma(sine, m.scale, m.shift);
+        cosines[i] = fma(cosine, m.scale, m.shift);
+    }
+}
+
+/* Multiplying by the reciprocal gives the quotient or one less. */
+static void narrow_integers(const uint32_t *restrict words, int64_t count, bv_integer_range range,
+                            int64_t *restrict out) {
+    const uint32_t divisor = (uint32_t)range.span + 1, reciprocal = UINT32_MAX / divisor;
+    for (int64_t i = 0; i < count; i++) {
+        const uint32_t rest =
+            words[i] - (uint32_t)((uint64_t)words[i] * reciprocal >> 32) * divisor;
+        out[i] = range.lowest + (rest < rest - divisor ? rest : rest - divisor);
+    }
+}
+
+/* Likewise. The whole range of 2^64 has a divisor of 0, which changes nothing. */
+static void wide_integers(const uint32_t *restrict words, int64_t count, bv_integer_range range,
+                          int64_t *restrict out) {
+    const uint64_t divisor = range.span + 1, reciprocal = divisor ? UINT64_MAX / divisor : 0;
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t x = (uint64_t)words[i] << 32 | words[i + NEXT];
+        const uint64_t rest = x - (uint64_t)((__uint128_t)x * reciprocal >> 64) * divisor;
+        out[i] = (int64_t)((uint64_t)range.lowest + (rest >= divisor ? rest - divisor : rest));
+    }
+}
+
+BV_INLINE void store_bits(void *out, int64_t i, int64_t size, uint64_t bits) {
+    if (size == 1)
+        ((uint8_t *)out)[i] = (uint8_t)bits;
+    else if (size == 2)
+        ((uint16_t *)out)[i] = (uint16_t)bits;
+    else if (size == 4)
+        ((uint32_t *)out)[i] = (uint32_t)bits;
+    else
+        ((uint64_t *)out)[i] = bits;
+}
+
+BV_INLINE void truncate_to(const int64_t *values, int64_t count, int64_t size, void *out) {
+    for (int64_t i = 0; i < count; i++)
+        store_bits(out, i, size, values[i]);
+}
+
+static void convert_integers(const int64_t *restrict values, int64_t count, bv_type type,
+                             void *restrict out) {
+    if (type == BV_F32)
+        for (int64_t i = 0; i < count; i++)
+            ((float *)out)[i] = (float)values[i];
+    else if (type == BV_F64)
+        for (int64_t i = 0; i < count; i++)
+            ((double *)out)[i] = (double)values[i];
+    else if (bv_type_size(type) == 1)
+        truncate_to(values, count, 1, out);
+    else if (bv_type_size(type) == 2)
+        truncate_to(values, count, 2, out);
+    else if (bv_type_size(type) == 4)
+        truncate_to(values, count, 4, out);
+    else
+        truncate_to(values, count, 8, out);
+}
+
+static void mark_below(const uint32_t *restrict words, int64_t count, uint32_t threshold,
+                       int64_t size, uint64_t one, void *restrict out) {
+    if (size == 1)
+        for (int64_t i = 0; i < count; i++)
+            ((uint8_t *)out)[i] = words[i] < threshold;
+    else if (size == 2)
+        for (int64_t i = 0; i < count; i++)
+            ((uint16_t *)out)[i] = (uint16_t)one & -(words[i] < threshold);
+    else if (size == 4)
+        for (int64_t i = 0; i < count; i++)
+            ((uint32_t *)out)[i] = (uint32_t)one & -(words[i] < threshold);
+    else
+        for (int64_t i = 0; i < count; i++)
+            ((uint64_t *)out)[i] = words[i] < threshold ? one : 0;
+}
+
+static void try_double(uint32_t *words, int64_t count, double p) {
+    for (int64_t i = 0; i < count; i++)
+        words[i] = bv_unit_double(words[i], words[i + NEXT]) >= p;
+}
+
+static void try_each(uint32_t *restrict words, int64_t count, bv_type type,
+                     const void *restrict p) {
+    if (type == BV_F32)
+        for (int64_t i = 0; i < count; i++)
+            words[i] = bv_unit_float(words[i]) > ((const float *)p)[i];
+    else
+        for (int64_t i = 0; i < count; i++)
+            words[i] = bv_unit_float(words[i]) > ((const double *)p)[i];
+}
+
+static bool are_probabilities(bv_type type, const void *p, int64_t count) {
+    int all = 1;
+    if (type == BV_F32)
+        for (int64_t i = 0; i < count; i++)
+            all &= (((const float *)p)[i] >= 0) & (((const float *)p)[i] <= 1);
+    else
+        for (int64_t i = 0; i < count; i++)
+            all &= (((const double *)p)[i] >= 0) & (((const double *)p)[i] <= 1);
+    return all;
+}
+
+/* A factor of 0 does what multiplying by the mask first would, NaN and the sign of zero included.
+ */
+static void scale_masked(bv_type type, const void *x, const uint8_t *restrict mask, int64_t count,
+                         double scale, void *out) {
+    const uint32_t float_bits = bv_float_bits((float)scale);
+    if (type == BV_F32)
+        for (int64_t i = 0; i < count; i++)
+            ((float *)out)[i] = ((const float *)x)[i] * bv_bits_float(float_bits & -(mask[i] != 0));
+    else
+        for (int64_t i = 0; i < count; i++)
+            ((double *)out)[i] = ((const double *)x)[i] *
+                                 bits_double(double_bits(scale) & -(uint64_t)(mask[i] != 0));
+}
+
+BV_INLINE void interleave_by(const bv_blocks *blocks, int64_t count, int width, uint32_t *out) {
+    for (int64_t i = 0; i < count; i++) {
+        BV_UNROLL
+        for (int word = 0; word < width; word++)
+            out[i * width + word] = blocks[word / 4].lanes[word % 4][i];
+    }
+}
+
+static void interleave(const bv_blocks *restrict blocks, int64_t count, int width,
+                       uint32_t *restrict out) {
+    if (width == 2)
+        interleave_by(blocks, count, 2, out);
+    else if (width == 4)
+        interleave_by(blocks, count, 4, out);
+    else
+        interleave_by(blocks, count, 8, out);
+}
+
+const bv_transform_kernels BV_TIERED(bv_transform_kernels) = {
+    uniform_float,     uniform_double,   wrap_halves, normal_double, narrow_integers,
+    wide_integers,     convert_integers, mark_below,  try_double,    try_each,
+    are_probabilities, scale_masked,     interleave};
