@@ -44,7 +44,7 @@ _MOST_ELEMENTS = 2**60
 
 def _sizes(shape: Shape) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore[arg-type]
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     except TypeError:
         raise TypeError(f"shape is {shape!r}, expected an integer or several") from None
     if sizes and min(sizes) < 0:

@@ -90,7 +90,8 @@ def test_normals_are_the_same_on_every_tier_and_thread_count(tier, dtype):
 RANGES = [
     (0, 1, "int64"), (0, 2, "bool"), (-128, 128, "int8"), (3, 256, "uint8"), (-7, 999, "int16"),
     (0, 2**28 - 1, "int32"), (0, 2**28, "int32"), (0, 2**32, "uint32"), (-50, 50, "float16"),
-    (-9, 256, "bfloat16"), (0, 2**24, "float32"), (-(2**53), 2**53, "float64"), (0, 2**63, "uint64"),
+    (-9, 256, "bfloat16"), (0, 2**24, "float32"), (-(2**53), 2**53, "float64"),
+    (0, 2**63, "uint64"),
     (-(2**63), 2**63, "int64"), (-(2**63), 5 - 2**63, "int64"), (2**63 - 9, 2**63, "int64"),
 ]  # fmt: skip
 
@@ -116,6 +117,7 @@ def test_integers(tier, state, size, bounds):
         (2**25 + 1, 2**25 + 40, "float32"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is out of bounds")
 def test_float_integers_have_the_bounds_of_torch(low, high, dtype):
     """Its CPU generator moves them by the same rule."""
     ours = Generator(0).randint(low, high, 500_000, dtype).astype(np.float64)

@@ -19,7 +19,7 @@ class UnmatchedDrawWarning(UserWarning):
     """A draw under ``cuda_random`` whose numbers are not the GPU's. Nor may later ones be."""
 
 
-_stock_generator = torch.default_generator
+_stock_generator: Any = torch.default_generator
 _lock = threading.Lock()
 _generators: list[random.Generator] = []  # of the open contexts, the innermost last
 _overrides: list[Overrides] = []
@@ -35,7 +35,7 @@ _FUSED_DROPOUT = ["aten::scaled_dot_product_attention"] + [
 class _DefaultGenerator:
     """Stands where ``torch.manual_seed``, ``get_rng_state`` and their kin look for the CPU's."""
 
-    def manual_seed(self, seed: int) -> torch.Generator:
+    def manual_seed(self, seed: int) -> Any:
         _generators[-1].seed = seed
         return _stock_generator.manual_seed(seed)
 
@@ -91,7 +91,7 @@ def _derived_generator(g: random.Generator) -> torch.Generator:
 
 
 def _draw(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
-    given = options.pop("generator", None)
+    given: Any = options.pop("generator", None)
     schema = _schemas()[operator]
     if (at := _position(operator, "generator")) is not None and not schema.arguments[at].kwarg_only:
         given = args[at] if at < len(args) else given
@@ -185,7 +185,7 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
-        return _Replayed.apply(grad, *context.settings), None, None  # type: ignore[no-untyped-call]
+        return _Replayed.apply(grad, *context.settings), None, None
 
 
 class _Dropout(_Replayed):
@@ -210,5 +210,5 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     if not _fuses_on_gpu(input, p, training):
         return torch.nn.functional.dropout(input, p, training)
     order, width = dropout_layout(input)
-    out: Tensor = _Dropout.apply(input if order is None else input.permute(order), width, p)  # type: ignore[no-untyped-call]
+    out: Tensor = _Dropout.apply(input if order is None else input.permute(order), width, p)
     return out if order is None else out.permute([order.index(d) for d in range(out.ndim)])

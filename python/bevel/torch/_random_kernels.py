@@ -16,7 +16,7 @@ class UnmatchedError(Exception):
 
 
 def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.ndim), key=lambda d: -x.stride(d))
+    return sorted(range(x.ndim), key=lambda d: -x.stride()[d])
 
 
 def _target(x: Tensor) -> Tensor:
