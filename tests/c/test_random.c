@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "dispatch/philox_kernels.h"
+#include "random/philox.h"
 
 static void philox_matches_random123(void **state) {
     static bv_blocks blocks;
@@ -17,8 +18,8 @@ static void philox_matches_random123(void **state) {
         bv_philox_kernels_for(trial % 2 ? bv_cpu_tiers() : 0)
             ->generate(given[0], given[1], given[2], count, &nothing, &blocks);
         for (int64_t i = 0; i < count; i++) {
-            const philox4x32_ctr_t expected = philox4x32(
-                (philox4x32_ctr_t){{given[1], given[1] >> 32, given[2] + i, given[2] >> 32}},
+            const philox4x32_ctr_t expected = philox4x32_R(
+                10, (philox4x32_ctr_t){{given[1], given[1] >> 32, given[2] + i, given[2] >> 32}},
                 (philox4x32_key_t){{given[0], given[0] >> 32}});
             for (int word = 0; word < 4; word++)
                 assert_int_equal(blocks.lanes[word][i], expected.v[word]);
@@ -38,8 +39,9 @@ static void subsequences_carry(void **state) {
                                           TENSOR(out, BEVEL_FLOAT32, 16), NULL));
     for (int i = 0; i < 16; i++) {
         const uint64_t subsequence = (draw.start + i) / 4;
-        const philox4x32_ctr_t block = philox4x32(
-            (philox4x32_ctr_t){{2, 0, subsequence, subsequence >> 32}}, (philox4x32_key_t){{7, 0}});
+        const philox4x32_ctr_t block =
+            philox4x32_R(10, (philox4x32_ctr_t){{2, 0, subsequence, subsequence >> 32}},
+                         (philox4x32_key_t){{7, 0}});
         assert_int_equal(out[i], block.v[i % 4] < 0x80000000);
     }
 }
