@@ -3,6 +3,7 @@
 #include "extension.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,13 +73,24 @@ bool contexts_setup(void) {
     return false;
 }
 
+/* Given the number, OSError picks its subclass. */
+static void raise_os_error(int number, const char *message) {
+    PyObject *arguments = Py_BuildValue("(iN)", number, PyUnicode_FromFormat("%s", message));
+    if (arguments)
+        PyErr_SetObject(PyExc_OSError, arguments);
+    Py_XDECREF(arguments);
+}
+
 void raise_status(bevel_status status, const bevel_context *context) {
+    if (status == BEVEL_ERROR_OS) { /* taking the GIL back keeps errno */
+        raise_os_error(errno, bevel_context_message(context));
+        return;
+    }
     PyObject *type = status == BEVEL_ERROR_TYPE       ? PyExc_TypeError
                      : status == BEVEL_ERROR_VALUE    ? PyExc_ValueError
                      : status == BEVEL_ERROR_INDEX    ? PyExc_IndexError
                      : status == BEVEL_ERROR_OVERFLOW ? PyExc_OverflowError
                      : status == BEVEL_ERROR_MEMORY   ? PyExc_MemoryError
-                     : status == BEVEL_ERROR_OS       ? PyExc_OSError
                                                       : PyExc_RuntimeError;
     PyErr_Format(type, "%s", bevel_context_message(context)); /* tolerates text that is not UTF-8 */
 }

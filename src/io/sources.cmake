@@ -1,0 +1,1 @@
+bevel_sources(format.c header.c json.c open.c replace.c save.c)

@@ -1,0 +1,12 @@
+/* Regions over files that are never changed through them. */
+#ifndef BEVEL_MEMORY_REGION_H
+#define BEVEL_MEMORY_REGION_H
+
+#include "bevel/memory.h"
+
+/* Maps the first `bytes` of a file, read-only or copy-on-write. It does not keep `descriptor`. */
+bevel_status bv_region_view_file(bevel_context *context, int descriptor, int64_t bytes,
+                                 bool copy_on_write, const bevel_region_options *options,
+                                 bevel_region **region);
+
+#endif
