@@ -1,0 +1,76 @@
+"""Named arrays in safetensors files, saved in one step and mapped without a copy."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from bevel import _native, _regions
+from bevel._arrays import Array, numpy_dtype
+from bevel._regions import Path, Region
+
+__all__ = ["Contents", "load", "save"]
+
+
+class Contents(NamedTuple):
+    arrays: dict[str, Array]
+    metadata: dict[str, str]
+
+
+def save(
+    path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Replace the file in one step, and return once it is on disk.
+
+    After a failure or a crash the old file is whole. Arrays may have any strides, and may be
+    mapped from the file that they replace.
+    """
+    metadata = {} if metadata is None else metadata
+    for name, given in ("arrays", arrays), ("metadata", metadata):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
+    _native.file_save(
+        os.fsencode(path),
+        tuple(arrays),
+        tuple(arrays.values()),
+        tuple(metadata),
+        tuple(metadata.values()),
+    )
+
+
+def load(
+    path: Path,
+    mode: str = "copy_on_write",
+    *,
+    pages: str = "auto",
+    prefault: bool = False,
+    pin: bool = False,
+    numa: str | None = None,
+    nodes: int | Iterable[int] | None = None,
+    shared: bool = False,
+    exclude_from_forks: bool = False,
+    exclude_from_dumps: bool = False,
+) -> Contents:
+    """The file's NumPy arrays, which keep their memory alive, and its metadata.
+
+    ``mode`` is "copy_on_write" or "read_only", which map the file, or "copy", which reads it into
+    a new region. No write reaches the file. The other arguments are those of ``memory.empty``,
+    and only a copy takes ``numa`` and ``shared``. A damaged file raises ValueError.
+    """
+    mode_code = _regions.choose("mode", mode, ("read_only", "copy_on_write", "copy"))
+    options = _regions.options(
+        pages=pages,
+        prefault=prefault or mode == "copy",
+        pin=pin,
+        numa=numa,
+        nodes=nodes,
+        shared=shared,
+        exclude_from_forks=exclude_from_forks,
+        exclude_from_dumps=exclude_from_dumps,
+    )
+    file, extent, tensors, metadata = _native.file_open(os.fsencode(path), mode_code, options)
+    region = Region(file, extent, is_file=mode != "copy", read_only=mode == "read_only")
+    arrays = {
+        name: region.array(shape, numpy_dtype(dtype), offset)
+        for name, shape, dtype, offset in tensors
+    }
+    return Contents(arrays, dict(metadata))

@@ -110,6 +110,48 @@ static void the_tightest_cgroup_quota_counts(void **state) {
     assert_int_equal(bv_os_cgroup_cpus("groups/member", "groups"), 2);
 }
 
+static void the_tightest_cgroup_memory_limit_counts(void **state) {
+    const char *folders[] = {"limits", "limits/pod", "limits/pod/job", "limits/memory"};
+    for (int i = 0; i < 4; i++)
+        mkdir(folders[i], 0700);
+    write_file("limits/member", "0::/pod/job\n");
+    write_file("limits/pod/memory.max", "10000\n");
+    write_file("limits/pod/memory.current", "7000\n");
+    write_file("limits/pod/memory.stat", "anon 1\nfile 5000\ninactive_file 300\nactive_file 20\n");
+    write_file("limits/pod/job/memory.max", "max\n");
+    write_file("limits/pod/job/memory.high", "max\n");
+    write_file("limits/pod/job/memory.current", "500\n");
+    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 3320);
+    write_file("limits/pod/job/memory.high", "2000\n");
+    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 1500);
+    write_file("limits/pod/job/memory.max", "0\n");
+    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 0);
+    write_file("limits/member", "0::/\n");
+    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), INT64_MAX);
+
+    write_file("limits/member", "5:memory:/docker/hidden\n4:cpu:/pod\n");
+    write_file("limits/memory/memory.limit_in_bytes", "9223372036854771712\n");
+    write_file("limits/memory/memory.usage_in_bytes", "5000000000\n");
+    write_file("limits/memory/memory.stat",
+               "inactive_file 1\ntotal_inactive_file 40\ntotal_active_file 2\n");
+    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), INT64_MAX);
+    write_file("limits/memory/memory.limit_in_bytes", "8000000000\n");
+    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 3000000042);
+    assert_int_equal(bv_os_cgroup_memory("limits/missing", "limits"), INT64_MAX);
+}
+
+static void the_machine_and_its_nodes_say_what_is_left(void **state) {
+    mkdir("machine", 0700);
+    mkdir("machine/node1", 0700);
+    write_file("machine/meminfo", "MemTotal: 900 kB\nMemFree: 5 kB\nMemAvailable:     70 kB\n");
+    write_file("machine/node1/meminfo",
+               "Node 1 MemFree:  100 kB\nNode 1 Active(anon): 4000 kB\n"
+               "Node 1 Active(file): 20 kB\nNode 1 Inactive(file): 3 kB\n");
+    assert_int_equal(bv_os_machine_memory("machine"), 70 * 1024);
+    assert_int_equal(bv_os_node_memory("machine", 1), 123 * 1024);
+    assert_int_equal(bv_os_machine_memory("missing"), INT64_MAX);
+}
+
 typedef struct budget {
     int left, live;
 } budget;
@@ -140,6 +182,18 @@ static bevel_status run_a_layer(bevel_context *context) {
     return status;
 }
 
+static bevel_status save_and_open(bevel_context *context) {
+    static float values[1 << 15];
+    const bevel_named_tensor named = {"x", *TENSOR(values, BEVEL_FLOAT32, 1 << 15)};
+    bevel_status status = bevel_file_save(context, "budget.safetensors", &named, 1, NULL, 0);
+    bevel_file *file = NULL;
+    if (status == BEVEL_OK)
+        status = bevel_file_open(context, "budget.safetensors", NULL, &file);
+    bevel_file_close(file);
+    remove("budget.safetensors");
+    return status;
+}
+
 static void each_allocation_may_fail(void **state) {
     int failures = 0;
     for (bool failed = true; failed; failures += failed) {
@@ -150,6 +204,9 @@ static void each_allocation_may_fail(void **state) {
         bevel_status status = bevel_context_create(&options, &context);
         if (status == BEVEL_OK)
             status = run_a_layer(context);
+        bevel_context_trim(context);
+        if (status == BEVEL_OK)
+            status = save_and_open(context);
         failed = b.left < 0;
         assert_int_equal(status, failed ? BEVEL_ERROR_MEMORY : BEVEL_OK);
         b.left = INT_MAX;
@@ -189,6 +246,7 @@ static void padding_is_not_part_of_an_option_struct(void **state) {
                      BEVEL_SIZE_THROUGH(bevel_choice_options, convention));
     assert_int_equal(bevel_per_tensor(1, 0).size,
                      BEVEL_SIZE_THROUGH(bevel_quantization, convention));
+    assert_int_equal(bevel_region_defaults().size, offsetof(bevel_region_options, prefault) + 5);
     assert_int_equal(bevel_window_defaults().size, BEVEL_SIZE_THROUGH(bevel_window, dilation));
 }
 
@@ -220,6 +278,8 @@ int main(void) {
         cmocka_unit_test_setup(an_older_option_struct_gets_the_later_defaults, clear_environment),
         cmocka_unit_test_setup(the_default_thread_count_follows_affinity, clear_environment),
         cmocka_unit_test(the_tightest_cgroup_quota_counts),
+        cmocka_unit_test(the_tightest_cgroup_memory_limit_counts),
+        cmocka_unit_test(the_machine_and_its_nodes_say_what_is_left),
         cmocka_unit_test(each_allocation_may_fail),
         cmocka_unit_test(a_failed_call_keeps_no_more_than_one_that_succeeds),
         cmocka_unit_test(padding_is_not_part_of_an_option_struct),

@@ -25,6 +25,13 @@ check_tier neon qemu-aarch64 -cpu cortex-a72 $arm
 check_tier neon_dot qemu-aarch64 -cpu neoverse-n1 $arm
 check_tier neon_i8mm qemu-aarch64 -cpu max $arm
 
+# qemu reports the page size that it is given, and ignores the advice to populate.
+aarch64-linux-gnu-gcc -std=c11 -O1 -Wall -Wextra -Werror -static -Iinclude tests/emulate/pages.c \
+    build/aarch64/libbevel.a -pthread -lm -o build/aarch64/pages
+for size in 4096 16384 65536; do
+    qemu-aarch64 -p $size build/aarch64/pages $size build/aarch64/pages.safetensors
+done
+
 [ "$(uname -m)" = x86_64 ] || { echo "tiers not run: those of x86"; exit 0; }
 check_tier scalar qemu-x86_64 -cpu Nehalem $x86
 expect_tier avx2 qemu-x86_64 -cpu Haswell $x86

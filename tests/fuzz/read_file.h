@@ -1,0 +1,86 @@
+/* Opens any bytes as a file, and holds the reader to its promises. */
+#ifndef BEVEL_TESTS_READ_FILE_H
+#define BEVEL_TESTS_READ_FILE_H
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "bevel/bevel.h"
+
+#define PROMISE(condition) (void)((condition) || broken_promise(#condition))
+
+static inline bool broken_promise(const char *condition) {
+    fprintf(stderr, "the reader broke a promise: %s\n", condition);
+    abort();
+}
+
+static inline void check_contents(const bevel_file *file, const uint8_t *bytes, size_t size) {
+    uint64_t header;
+    memcpy(&header, bytes, sizeof header);
+    const uint8_t *region = bevel_region_data(bevel_file_region(file));
+    const int64_t region_bytes = bevel_region_bytes(bevel_file_region(file));
+    int64_t count, total = 0;
+    const bevel_named_tensor *tensors = bevel_file_tensors(file, &count);
+    for (int64_t i = 0; i < count; i++) {
+        const bevel_tensor *tensor = &tensors[i].tensor;
+        int64_t length = tensor->dtype.bits / 8;
+        for (int d = 0; d < tensor->ndim; d++)
+            length *= tensor->shape[d];
+        const int64_t to_end = region + region_bytes - (const uint8_t *)tensor->data;
+        PROMISE(length >= 0 && length <= to_end && to_end <= (int64_t)(size - 8 - header));
+        PROMISE(memcmp(tensor->data, bytes + size - to_end, length) == 0);
+        PROMISE(bevel_file_find(file, tensors[i].name) == tensor);
+        total += length;
+    }
+    PROMISE(8 + header + total == size);
+    const bevel_metadata *metadata = bevel_file_metadata(file, &count);
+    for (int64_t i = 0; i < count; i++)
+        PROMISE(bevel_file_find_metadata(file, metadata[i].key) == metadata[i].value);
+}
+
+/* Gives whether the file was accepted. */
+static inline bool read_file(bevel_context *context, const uint8_t *bytes, size_t size) {
+    const int descriptor = memfd_create("input", MFD_CLOEXEC);
+    PROMISE(descriptor >= 0 && (size == 0 || write(descriptor, bytes, size) == (ssize_t)size));
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    bevel_file_options options = bevel_file_defaults();
+    options.mode = (int32_t)(size % 3);
+    bevel_file *file;
+    const bevel_status status = bevel_file_open(context, path, &options, &file);
+    close(descriptor);
+    if (status == BEVEL_OK)
+        check_contents(file, bytes, size);
+    else
+        PROMISE(!file && (status == BEVEL_ERROR_VALUE || status == BEVEL_ERROR_TYPE) &&
+                strstr(bevel_context_message(context), path));
+    bevel_file_close(file);
+    return status == BEVEL_OK;
+}
+
+/* As a file: the header, and 16 bytes of data. */
+static const char sample_header[] =
+    "{\"__metadata__\":{\"k\\u00e9\\n\":\"\\ud83d\\ude00 \xc3\xa9\xe2\x82\xac\",\"\":\"\"},"
+    "\"a\":{\"dtype\":\"F32\",\"shape\":[1,2],\"data_offsets\":[0,8]},"
+    "\"b\":{\"shape\":[8],\"x\":[{\"y\":-1.5e+3},null,true],\"dtype\":\"U8\",\"data_offsets\":[8,"
+    "16]},"
+    "\"c\":{\"dtype\":\"BF16\",\"shape\":[0,9007199254740992],\"data_offsets\":[8,8]}}  ";
+enum { SAMPLE_DATA_BYTES = 16 };
+
+/* Gives the text a true size and the sample's data, so that a change to it reaches the parser. */
+static inline bool read_header(bevel_context *context, const void *text, uint64_t length) {
+    uint8_t *bytes = malloc(8 + length + SAMPLE_DATA_BYTES);
+    PROMISE(bytes);
+    memcpy(bytes, &length, 8);
+    memcpy(bytes + 8, text, length);
+    for (int i = 0; i < SAMPLE_DATA_BYTES; i++)
+        bytes[8 + length + i] = (uint8_t)i;
+    const bool accepted = read_file(context, bytes, 8 + length + SAMPLE_DATA_BYTES);
+    free(bytes);
+    return accepted;
+}
+
+#endif
