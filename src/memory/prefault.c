@@ -91,7 +91,8 @@ bevel_status bv_prefault(bevel_context *context, char *begin, int64_t bytes, boo
                         .populates = bv_pages_can_populate()};
     bv_parallel(context, bv_workers(context, bytes, TASK_BYTES),
                 bv_ceil_div(job.lead + bytes, task_bytes), prefault_task, &job);
-    switch (job.error) {
+    const bv_error error = job.error;
+    switch (error) {
     case 0:
         return BEVEL_OK;
     case ENOMEM:
@@ -106,7 +107,7 @@ bevel_status bv_prefault(bevel_context *context, char *begin, int64_t bytes, boo
                           "prefault a file that has shrunk, or whose disk is full or failing",
                           NULL);
     default:
-        return BV_FAIL_OS(context, job.error, "prefault the memory", NULL);
+        return BV_FAIL_OS(context, error, "prefault the memory", NULL);
     }
 }
 
