@@ -40,7 +40,9 @@ static void check_region(int64_t page, int64_t bytes, bevel_region_options optio
 }
 
 static void check_file(const char *path) {
-    static char values[300001];
+    /* With its header the file fills whole pages, since qemu does not map the rest of a last one.
+     */
+    static char values[5 * 65536 - 128];
     const int64_t count = sizeof values;
     for (int64_t i = 0; i < count; i++)
         values[i] = (char)(i % 101);
