@@ -1,6 +1,5 @@
 """Regions as the bases of NumPy arrays, and their passage to other processes."""
 
-import operator
 import os
 import struct
 from collections.abc import Iterable, Sequence
@@ -9,19 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from bevel import _native
+from bevel._arguments import choose, integers
 from bevel._arrays import Array, DType, Handle
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Options: TypeAlias = tuple[int, int, bytes | None, bool, bool, bool, bool, bool]
 Extent: TypeAlias = tuple[int, int, int]
 """An address, a size in bytes, and a descriptor or -1."""
-
-
-def choose(name: str, given: str | None, choices: Sequence[str | None]) -> int:
-    """The C constant for a word."""
-    if given not in choices:
-        raise ValueError(f"{name} is {given!r}, expected one of {', '.join(map(repr, choices))}")
-    return choices.index(given)
 
 
 def options(
@@ -52,14 +45,6 @@ def options(
         exclude_from_forks,
         exclude_from_dumps,
     )
-
-
-def integers(name: str, given: Any) -> tuple[int, ...]:
-    """One integer or several, as a tuple."""
-    try:
-        return tuple(map(operator.index, given if np.iterable(given) else [given]))
-    except TypeError:
-        raise TypeError(f"{name} is {given!r}, expected an integer or several") from None
 
 
 class Region:

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from bevel import _native, _regions
-from bevel._arrays import Array, numpy_dtype
-from bevel._regions import Path, Region
+from bevel import _native
+from bevel._arrays import Array
+from bevel._files import flatten, open_file
+from bevel._regions import Path
 
 __all__ = ["Contents", "load", "save"]
 
@@ -24,17 +25,7 @@ def save(
     After a failure or a crash the old file is whole. Arrays may have any strides, and may be
     mapped from the file that they replace.
     """
-    metadata = {} if metadata is None else metadata
-    for name, given in ("arrays", arrays), ("metadata", metadata):
-        if not isinstance(given, Mapping):
-            raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
-    _native.file_save(
-        os.fsencode(path),
-        tuple(arrays),
-        tuple(arrays.values()),
-        tuple(metadata),
-        tuple(metadata.values()),
-    )
+    _native.file_save(os.fsencode(path), *flatten(arrays, metadata))
 
 
 def load(
@@ -56,10 +47,11 @@ def load(
     a new region. No write reaches the file. The other arguments are those of ``memory.empty``,
     and only a copy takes ``numa`` and ``shared``. A damaged file raises ValueError.
     """
-    mode_code = _regions.choose("mode", mode, ("read_only", "copy_on_write", "copy"))
-    options = _regions.options(
+    _, arrays, metadata = open_file(
+        path,
+        mode,
+        prefault,
         pages=pages,
-        prefault=prefault or mode == "copy",
         pin=pin,
         numa=numa,
         nodes=nodes,
@@ -67,10 +59,4 @@ def load(
         exclude_from_forks=exclude_from_forks,
         exclude_from_dumps=exclude_from_dumps,
     )
-    file, extent, tensors, metadata = _native.file_open(os.fsencode(path), mode_code, options)
-    region = Region(file, extent, is_file=mode != "copy", read_only=mode == "read_only")
-    arrays = {
-        name: region.array(shape, numpy_dtype(dtype), offset)
-        for name, shape, dtype, offset in tensors
-    }
-    return Contents(arrays, dict(metadata))
+    return Contents(arrays, metadata)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bevel import _native, _regions
+from bevel._arguments import choose, integers
 from bevel._arrays import Array, DType, dtype_name, numpy_dtype
 from bevel._regions import Path, Region
 
@@ -27,7 +28,7 @@ class Report(NamedTuple):
 
 def _layout(shape: int | Sequence[int], dtype: DType) -> tuple[tuple[int, ...], DType, int]:
     """The checked shape and type, and the bytes that they need."""
-    sizes = _regions.integers("shape", shape)
+    sizes = integers("shape", shape)
     if any(size < 0 for size in sizes):
         raise ValueError(f"shape is {sizes}, expected no negative size")
     name = dtype_name(dtype)
@@ -65,7 +66,7 @@ def empty(
     Raises MemoryError, before any page is touched, if the machine, the cgroup or the lock limit
     has too little left.
     """
-    _regions.choose("kind", kind, ("host", "host_mapped", "managed"))
+    choose("kind", kind, ("host", "host_mapped", "managed"))
     if kind != "host" or device is not None:
         asked = f"kind={kind!r}" if kind != "host" else f"device={device!r}"
         raise RuntimeError(

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from bevel import _native
+from bevel._arguments import integers
 from bevel._arrays import Array, DType, dtype_name, sliceable
 from bevel._formats import check_format
 
@@ -43,10 +44,7 @@ _MOST_ELEMENTS = 2**60
 
 
 def _sizes(shape: Shape) -> tuple[int, ...]:
-    try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-    except TypeError:
-        raise TypeError(f"shape is {shape!r}, expected an integer or several") from None
+    sizes = integers("shape", shape)
     if sizes and min(sizes) < 0:
         raise ValueError(f"shape is {shape!r}, expected no negative size")
     return sizes
@@ -92,8 +90,8 @@ def _plan(
 
 def _probabilities(p: Array, sizes: tuple[int, ...], part: Part | None) -> Array:
     """``p`` broadcast to the whole draw, and cut to the part in time that follows the part."""
-    start, length, _ = _locate(part, sizes) if part else (0, 0, 0)
-    if tuple(p.shape) == sizes and not part:
+    start, length, _ = _locate(part, sizes) if part is not None else (0, 0, 0)
+    if tuple(p.shape) == sizes and part is None:
         return p
     is_numpy = isinstance(p, np.ndarray)
     try:
@@ -102,11 +100,16 @@ def _probabilities(p: Array, sizes: tuple[int, ...], part: Part | None) -> Array
         raise ValueError(
             f"p has shape {tuple(p.shape)}, which does not broadcast to {sizes}"
         ) from None
-    if not part:
+    if part is None:
         return whole
     if is_numpy:
         return whole.flat[start : start + length]
     return whole.take(sys.modules["torch"].arange(start, start + length, device="cpu"))
+
+
+def _form(given: Array) -> tuple[str, tuple[int, ...]]:
+    array = sliceable(given)
+    return str(dtype_name(array.dtype)), tuple(array.shape)
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class Replay:
     like: tuple[int, int]
     profile: str
     width: int
+    dtype: str
     shape: tuple[int, ...]
     part: tuple[int, int] | None
     """Where the input starts in the whole draw, and the size of that."""
@@ -243,6 +247,8 @@ class Generator(_native.GeneratorState):
             low, high = operator.index(low), operator.index(high)
         except TypeError:
             raise TypeError(f"low is {low!r} and high is {high!r}, expected integers") from None
+        if low < -(2**63) or high > 2**63:
+            raise ValueError(f"low is {low} and high is {high}, expected -2**63 to 2**63")
         if low >= high:
             raise ValueError(f"the range from low {low} to high {high} is empty")
         where, sizes = _plan(shape, part, out)
@@ -267,10 +273,10 @@ class Generator(_native.GeneratorState):
             return _native.random_bernoulli(self, where, sizes, dtype_name(dtype), out, float(p))
         each = sliceable(p)
         if shape is None:
-            shape = (each if out is None or part else sliceable(out)).shape
+            shape = (each if out is None or part is not None else sliceable(out)).shape
         where, sizes = _plan(shape, part, out)
         cut = _probabilities(each, _sizes(shape), part)
-        if part and out is not None:
+        if part is not None and out is not None:
             cut = cut.reshape(sliceable(out).shape)
         p = p if cut is each else cut  # a foreign array decides the kind of the result
         return _native.random_bernoulli(self, where, sizes, dtype_name(dtype), out, p)
@@ -303,8 +309,7 @@ class Generator(_native.GeneratorState):
         if store_mask:
             return result, mask
         seed, offset = mask
-        sizes = tuple(sliceable(result).shape)
-        return result, Replay(seed, offset, self.like, self.profile, width, sizes, where)
+        return result, Replay(seed, offset, self.like, self.profile, width, *_form(result), where)
 
 
 def dropout_backward(
@@ -315,8 +320,10 @@ def dropout_backward(
         if mask is None:
             raise TypeError("mask is None, expected an array or a Replay")
         return _native.dropout_backward(None, None, 1, grad_out, p, out, mask)
-    if (actual := tuple(sliceable(grad_out).shape)) != mask.shape:
-        raise ValueError(f"grad_out has shape {actual}, expected the input's {mask.shape}")
+    if _form(grad_out) != (mask.dtype, mask.shape):  # both decide which words an element takes
+        raise ValueError(
+            f"grad_out is {_form(grad_out)}, but the input was {mask.dtype, mask.shape}"
+        )
     generator = Generator(mask.seed, mask.offset, mask.like, profile=mask.profile)
     return _native.dropout_backward(generator, mask.part, mask.width, grad_out, p, out, None)
 

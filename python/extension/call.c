@@ -1,6 +1,7 @@
 /* The arguments and results of one binding. */
 #include "extension.h"
 
+#include <string.h>
 #include <sys/mman.h>
 
 static const int64_t no_sizes[BEVEL_MAX_DIMS];
@@ -10,16 +11,63 @@ bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
     c->failed = false;
     c->kind = KIND_NUMPY;
     c->first_input = NULL;
+    c->blocks = NULL;
     c->array_count = c->result_count = 0;
     if (given != expected)
         PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
     return given == expected;
 }
 
+typedef struct call_block {
+    struct call_block *next;
+    bool is_array;
+    borrowed memory[];
+} call_block;
+
+static void *add_block(call *c, size_t bytes, bool is_array) {
+    call_block *block = c->failed ? NULL : PyMem_Malloc(sizeof *block + bytes);
+    if (!block) {
+        c->failed = c->failed || !PyErr_NoMemory();
+        return NULL;
+    }
+    *block = (call_block){c->blocks, is_array};
+    c->blocks = block;
+    return block->memory;
+}
+
+void *call_allocate(call *c, Py_ssize_t count, size_t size) {
+    void *memory = add_block(c, count * size, false);
+    return memory ? memset(memory, 0, count * size) : NULL;
+}
+
+Py_ssize_t call_count(call *c, PyObject *tuple) {
+    const Py_ssize_t count = c->failed ? -1 : PyTuple_Size(tuple);
+    c->failed = count < 0;
+    return c->failed ? 0 : count;
+}
+
+const char *call_text(call *c, PyObject *object, const char *name) {
+    if (c->failed)
+        return "";
+    Py_ssize_t length = 0;
+    const char *text = PyUnicode_Check(object) ? PyUnicode_AsUTF8AndSize(object, &length) : NULL;
+    if (text && strlen(text) == (size_t)length)
+        return text;
+    if (text)
+        PyErr_Format(PyExc_ValueError, "%s is %.100R, expected text without NUL", name, object);
+    else if (!PyUnicode_Check(object))
+        PyErr_Format(PyExc_TypeError, "%s is %.100R, expected a str", name, object);
+    c->failed = true;
+    return "";
+}
+
 static const borrowed *hold(call *c, PyObject *object, const char *name, bool writable) {
     if (c->failed)
         return NULL;
-    borrowed *array = &c->arrays[c->array_count++];
+    borrowed *array = c->array_count < MOST_ARRAYS ? &c->arrays[c->array_count++]
+                                                   : add_block(c, sizeof *array, true);
+    if (!array)
+        return NULL;
     c->failed = !borrow(array, object, name, writable);
     return c->failed ? NULL : array;
 }
@@ -186,6 +234,11 @@ void call_check(call *c, bevel_status status) {
 
 PyObject *call_finish(call *c) {
     give_all_back(c->arrays, c->array_count);
+    for (call_block *block = c->blocks, *next; block; block = next) {
+        next = block->next;
+        give_all_back(block->memory, block->is_array);
+        PyMem_Free(block);
+    }
     for (int i = 0; i < c->result_count && c->kind == KIND_OTHER && !c->failed; i++)
         if (c->result_is_new[i])
             c->failed = !(c->results[i] = convert_like(c->results[i], c->first_input));

@@ -68,6 +68,7 @@ typedef struct call {
     PyObject *results[MOST_RESULTS];
     bool result_is_new[MOST_RESULTS];
     borrowed arrays[MOST_ARRAYS];
+    struct call_block *blocks; /* any further arrays, and other memory */
 } call;
 
 /* False, with an exception set, if the binding was not given `expected` arguments. */
@@ -88,6 +89,12 @@ const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *o
  */
 const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shape[4],
                                       const bevel_tensor *like);
+/* Zeroed memory that lasts until call_finish. NULL after a failure. */
+void *call_allocate(call *c, Py_ssize_t count, size_t size);
+/* The length of a tuple. 0 after a failure. */
+Py_ssize_t call_count(call *c, PyObject *tuple);
+/* The UTF-8 of a str without NUL, which lives as long as the str. */
+const char *call_text(call *c, PyObject *object, const char *name);
 /* Steals a result that is not an array. NULL fails the call. */
 void call_add_result(call *c, PyObject *result);
 /* An input that the call may change. */

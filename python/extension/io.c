@@ -1,8 +1,6 @@
 /* The bindings of bevel.io. _native/io.pyi names their arguments. */
 #include "regions.h"
 
-#include <string.h>
-
 static const char file_name[] = "bevel.file";
 
 static void close_file(PyObject *capsule) {
@@ -75,37 +73,33 @@ static PyObject *file_open(PyObject *module, PyObject *const *args, Py_ssize_t c
     return call_finish(&c);
 }
 
-/* The UTF-8 of an item of a tuple, which lives as long as the tuple. */
-static const char *read_text(call *c, PyObject *tuple, Py_ssize_t index, const char *what) {
-    PyObject *item = c->failed ? NULL : PyTuple_GetItem(tuple, index);
-    Py_ssize_t length = 0;
-    const char *text =
-        item && PyUnicode_Check(item) ? PyUnicode_AsUTF8AndSize(item, &length) : NULL;
-    if (item && !PyUnicode_Check(item))
-        PyErr_Format(PyExc_TypeError, "%s is %.100R, expected a str", what, item);
-    else if (text && strlen(text) != (size_t)length)
-        PyErr_Format(PyExc_ValueError, "%s is %.100R, expected text without NUL", what, item);
-    c->failed = !text || PyErr_Occurred();
-    return c->failed ? "" : text;
+const bevel_file *call_file(call *c, PyObject *capsule) {
+    return call_handle(c, capsule, file_name);
 }
 
-/* Gives the number of arrays to give back. */
-static Py_ssize_t borrow_named(call *c, PyObject *names, PyObject *arrays, Py_ssize_t count,
-                               borrowed *held, bevel_named_tensor *tensors) {
-    Py_ssize_t taken = 0;
-    for (; taken < count; taken++) {
-        const char *name = read_text(c, names, taken, "an array's name");
-        PyObject *array = c->failed ? NULL : PyTuple_GetItem(arrays, taken);
-        PyObject *label =
-            array ? PyUnicode_FromFormat("array %.100R", PyTuple_GetItem(names, taken)) : NULL;
-        const char *label_text = label ? PyUnicode_AsUTF8AndSize(label, NULL) : NULL;
-        c->failed = !label_text || !borrow(&held[taken], array, label_text, false);
-        Py_XDECREF(label);
-        if (c->failed)
-            return taken + (label_text != NULL);
-        tensors[taken] = (bevel_named_tensor){name, held[taken].tensor};
+/* An item of a tuple, or None after a failure. */
+static PyObject *item_of(call *c, PyObject *tuple, Py_ssize_t index) {
+    PyObject *item = c->failed ? NULL : PyTuple_GetItem(tuple, index);
+    c->failed = !item;
+    return item ? item : Py_None;
+}
+
+file_contents call_contents(call *c, PyObject *const args[4]) {
+    file_contents f = {.tensor_count = call_count(c, args[0]),
+                       .metadata_count = call_count(c, args[2])};
+    f.tensors = call_allocate(c, f.tensor_count, sizeof *f.tensors);
+    f.metadata = call_allocate(c, f.metadata_count, sizeof *f.metadata);
+    for (Py_ssize_t i = 0; i < f.metadata_count && !c->failed; i++) {
+        f.metadata[i].key = call_text(c, item_of(c, args[2], i), "a metadata key");
+        f.metadata[i].value = call_text(c, item_of(c, args[3], i), "a metadata value");
     }
-    return taken;
+    for (Py_ssize_t i = 0; i < f.tensor_count && !c->failed; i++) {
+        char label[128];
+        f.tensors[i].name = call_text(c, item_of(c, args[0], i), "an array's name");
+        PyOS_snprintf(label, sizeof label, "array '%.100s'", f.tensors[i].name);
+        f.tensors[i].tensor = *call_input(c, item_of(c, args[1], i), label);
+    }
+    return f;
 }
 
 static PyObject *file_save(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -113,28 +107,9 @@ static PyObject *file_save(PyObject *module, PyObject *const *args, Py_ssize_t c
     if (!call_begin(&c, count, 5))
         return NULL;
     const char *path = call_path(&c, args[0]);
-    const Py_ssize_t tensor_count = c.failed ? -1 : PyTuple_Size(args[1]);
-    const Py_ssize_t metadata_count = tensor_count < 0 ? -1 : PyTuple_Size(args[3]);
-    if (metadata_count < 0)
-        return NULL;
-    borrowed *held = PyMem_Calloc(tensor_count, sizeof *held);
-    bevel_named_tensor *tensors = PyMem_Calloc(tensor_count, sizeof *tensors);
-    bevel_metadata *metadata = PyMem_Calloc(metadata_count, sizeof *metadata);
-    if (held && tensors && metadata) {
-        for (Py_ssize_t i = 0; i < metadata_count; i++) {
-            metadata[i].key = read_text(&c, args[3], i, "a metadata key");
-            metadata[i].value = read_text(&c, args[4], i, "a metadata value");
-        }
-        const Py_ssize_t taken = borrow_named(&c, args[1], args[2], tensor_count, held, tensors);
-        CALL_RUN(&c,
-                 bevel_file_save(c.context, path, tensors, tensor_count, metadata, metadata_count));
-        give_all_back(held, taken);
-    } else {
-        call_add_result(&c, PyErr_NoMemory());
-    }
-    PyMem_Free(held);
-    PyMem_Free(tensors);
-    PyMem_Free(metadata);
+    const file_contents f = call_contents(&c, args + 1);
+    CALL_RUN(&c, bevel_file_save(c.context, path, f.tensors, f.tensor_count, f.metadata,
+                                 f.metadata_count));
     return call_finish(&c);
 }
 

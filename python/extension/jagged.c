@@ -242,30 +242,21 @@ static PyObject *check_bounds(PyObject *module, PyObject *const *args, Py_ssize_
     return call_finish(&c);
 }
 
-/* Takes a tuple of any number of matrices, which may be more than a call has room for. */
 static PyObject *regroup(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 3))
         return NULL;
-    const Py_ssize_t given = PyTuple_Size(args[0]);
-    PyObject *first = PyTuple_GetItem(args[0], 0);
-    borrowed *arrays =
-        first ? PyMem_Malloc(given * (sizeof(borrowed) + sizeof(bevel_tensor))) : NULL;
-    if (!arrays)
-        return first ? PyErr_NoMemory() : NULL;
-    bevel_tensor *matrices = (bevel_tensor *)(arrays + given);
-    matrices[0] = *call_input(&c, first, "a matrix");
-    Py_ssize_t held = 1;
-    for (; held < given && !c.failed; held++) {
-        c.failed = !borrow(&arrays[held], PyTuple_GetItem(args[0], held), "a matrix", false);
-        matrices[held] = arrays[held].tensor;
-    }
+    const Py_ssize_t given = call_count(&c, args[0]);
+    bevel_tensor *matrices = call_allocate(&c, given + 1, sizeof *matrices);
+    if (!matrices)
+        return call_finish(&c);
+    for (Py_ssize_t i = 0; i < given; i++)
+        matrices[i] = *call_input(&c, PyTuple_GetItem(args[0], i), "a matrix");
     const bevel_tensor *blocks = call_input(&c, args[1], "blocks");
     const int64_t shape[] = {rows_of(matrices), call_int64(&c, args[2], "width")};
     const bevel_tensor *out = call_output(&c, NULL, 2, shape, matrices->dtype);
     CALL_RUN(&c, bevel_regroup(c.context, matrices, given, blocks, out));
-    give_all_back(arrays + 1, held - 1);
-    PyMem_Free(arrays);
+
     return call_finish(&c);
 }
 

@@ -47,10 +47,18 @@ static bevel_status borrow(bevel_context *context, const bv_view *view, void *po
     return BEVEL_OK;
 }
 
+static bool ranges_meet(struct bv_address_range a, struct bv_address_range b) {
+    return a.begin < b.end && b.begin < a.end;
+}
+
+bool bv_overlap(const bv_view *a, const bv_view *b) {
+    return ranges_meet(range_of(a), range_of(b));
+}
+
 static bool overlaps_borrowed(const bv_call *call, const bv_view *view) {
     const struct bv_address_range range = range_of(view);
     for (int i = 0; i < call->borrowed_count; i++)
-        if (range.begin < call->borrowed[i].end && call->borrowed[i].begin < range.end)
+        if (ranges_meet(range, call->borrowed[i]))
             return true;
     return false;
 }
@@ -92,6 +100,16 @@ bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, 
     bv_view buffer;
     BV_TRY(take_buffer(context, view, type, &buffer, pointer));
     bv_copy(context, view, &buffer);
+    return BEVEL_OK;
+}
+
+bevel_status bv_set_apart(bevel_context *context, bv_view *input, const bv_view *written) {
+    if (!bv_overlap(input, written))
+        return BEVEL_OK;
+    const bv_view original = *input;
+    void *data;
+    BV_TRY(take_buffer(context, &original, original.type, input, &data));
+    bv_copy(context, &original, input);
     return BEVEL_OK;
 }
 

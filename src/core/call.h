@@ -30,6 +30,12 @@ bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, 
 /* Refuses a view in which two elements may share memory. The calls that write do this. */
 bevel_status bv_check_writable(bevel_context *context, const bv_view *view);
 
+/* Whether the spans of memory that two views reach have any byte in common. */
+bool bv_overlap(const bv_view *a, const bv_view *b);
+
+/* For an operator that changes `written` in place: if `input` may overlap it, it becomes a copy. */
+bevel_status bv_set_apart(bevel_context *context, bv_view *input, const bv_view *written);
+
 /* Notes that the operator reads `view` where it is, through its strides. */
 void bv_read_in_place(bevel_context *context, const bv_view *view);
 

@@ -17,6 +17,13 @@ typedef struct bv_task_queue {
     int64_t end;
 } bv_task_queue;
 
+/* For workers that report the first place where something is wrong. */
+static inline void bv_atomic_min(_Atomic int64_t *least, int64_t x) {
+    int64_t seen = atomic_load(least);
+    while (x < seen && !atomic_compare_exchange_weak(least, &seen, x)) {
+    }
+}
+
 /* How many workers `work` units deserve, if `grain` units repay the cost of one more. */
 int bv_workers(const bevel_context *context, int64_t work, int64_t grain);
 

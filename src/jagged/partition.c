@@ -65,6 +65,7 @@ typedef struct walk {
     const bv_partition *partition;
     void (*function)(void *job, const bv_run *run);
     void *job;
+    int worker;
 } walk;
 
 /* Those that begin in [skipped, stop) of the segment. */
@@ -77,7 +78,7 @@ static void visit_pieces(const walk *w, int64_t task, int64_t segment, int64_t s
         const int64_t bounds[] = {start + skipped, start + bv_min(skipped + p->block, length)};
         /* Two slots a block are enough, since a long segment has under twice as many pieces. */
         const int64_t slot = start / p->block * 2 + skipped / p->block;
-        w->function(w->job, &(bv_run){task, segment, 1, bounds, true, skipped, slot});
+        w->function(w->job, &(bv_run){task, segment, 1, bounds, true, skipped, slot, w->worker});
     }
 }
 
@@ -106,14 +107,17 @@ static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t
             w->function(w->job, &(bv_run){.task = task,
                                           .segment = segment + first,
                                           .count = end - first,
-                                          .bounds = bounds + first});
+                                          .bounds = bounds + first,
+                                          .worker = w->worker});
         if (end < count)
             visit_pieces(w, task, segment + end, 0, INT64_MAX);
     }
 }
 
 static void visit_task(void *argument, int64_t task, int worker) {
-    const walk *w = argument;
+    walk own = *(const walk *)argument;
+    own.worker = worker;
+    const walk *w = &own;
     const bv_partition *p = w->partition;
     const cut begin = cut_at(p, task * task_cost(p)), end = cut_at(p, (task + 1) * task_cost(p));
     if (begin.segment == end.segment) {
@@ -134,5 +138,5 @@ void bv_for_each_run(bevel_context *context, const bv_partition *p,
                      void (*function)(void *job, const bv_run *run), void *job) {
     const int64_t tasks = bv_partition_tasks(p);
     bv_parallel(context, bv_workers(context, tasks, TASKS_PER_WORKER), tasks, visit_task,
-                &(walk){p, function, job});
+                &(walk){p, function, job, 0});
 }

@@ -19,6 +19,7 @@ typedef struct bv_run {
     bool is_piece;
     int64_t skipped; /* the values of the segment before this piece */
     int64_t slot;    /* below bv_piece_slots; a segment's pieces have consecutive ones */
+    int worker;      /* below the context's threads: see bv_task_function */
 } bv_run;
 
 typedef struct bv_partition {

@@ -57,9 +57,7 @@ static void store_integer_sum(reduce_job *job, int64_t segment, int64_t column, 
     } else if (job->type == BV_I32 && sum == (int32_t)sum) {
         ((int32_t *)job->out)[at] = (int32_t)sum;
     } else {
-        int64_t first = atomic_load(&job->overflowed);
-        while (segment < first && !atomic_compare_exchange_weak(&job->overflowed, &first, segment))
-            continue;
+        bv_atomic_min(&job->overflowed, segment);
     }
 }
 

@@ -156,7 +156,8 @@ static bevel_status check_probabilities(bevel_context *context, const bernoulli_
                                                   : ((const double *)job->each)[i];
         if (!(p >= 0 && p <= 1))
             return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                           "element %" PRId64 " of p is %.9g, expected 0 to 1", i, p);
+                           "element %" PRId64 " of p is %.9g, expected 0 to 1",
+                           job->fill.draw.given.start + i, p);
     }
     return BEVEL_OK;
 }

@@ -36,6 +36,8 @@ typedef struct bv_philox_kernels {
      * of 2^32. A counter is the step and then the subsequence, low halves first. */
     void (*generate)(uint64_t key, uint64_t step, uint64_t subsequence, int64_t count,
                      const bv_lookahead *ahead, bv_blocks *blocks);
+    /* Turns any counters into their blocks, in place. */
+    void (*scramble)(uint64_t key, int64_t count, bv_blocks *blocks);
     /* float32 normals from two neighbouring lanes of a bv_blocks. */
     void (*box_muller)(const uint32_t *words, int64_t count, const bv_affine *map, float *sines,
                        float *cosines);

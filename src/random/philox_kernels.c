@@ -30,19 +30,42 @@ BV_INLINE void fetch_ahead(const bv_lookahead *ahead, int64_t first) {
             __builtin_prefetch(s->data + first * s->bytes_per_block + at);
 }
 
+typedef struct schedule {
+    vu32 keys[BV_PHILOX_ROUNDS][2];
+} schedule;
+
+BV_INLINE void expand_key(uint64_t key, schedule *s) {
+    for (uint32_t round = 0; round < BV_PHILOX_ROUNDS; round++) {
+        s->keys[round][0] = (vu32){0} + ((uint32_t)key + round * BV_PHILOX_KEY_STEP_0);
+        s->keys[round][1] = (vu32){0} + ((uint32_t)(key >> 32) + round * BV_PHILOX_KEY_STEP_1);
+    }
+}
+
+/* `b` and `d` come in crossed. */
+BV_INLINE void finish_group(words x[CHAINS], const schedule *s, int64_t first, bv_blocks *blocks) {
+    BV_UNROLL
+    for (int round = 0; round < BV_PHILOX_ROUNDS; round++) {
+        EACH_CHAIN(i) { x[i] = next_round(x[i], s->keys[round][0], s->keys[round][1]); }
+    }
+    EACH_CHAIN(i) {
+        const int64_t at = first + i * V_LANES;
+        vu32_store(&blocks->lanes[0][at], x[i].a);
+        vu32_store(&blocks->lanes[1][at], vu32_cross(x[i].b));
+        vu32_store(&blocks->lanes[2][at], x[i].c);
+        vu32_store(&blocks->lanes[3][at], vu32_cross(x[i].d));
+    }
+}
+
 static void generate(uint64_t key, uint64_t step, uint64_t subsequence, int64_t count,
                      const bv_lookahead *ahead, bv_blocks *blocks) {
-    vu32 keys[BV_PHILOX_ROUNDS][2], numbers;
-    for (uint32_t round = 0; round < BV_PHILOX_ROUNDS; round++) {
-        keys[round][0] = (vu32){0} + ((uint32_t)key + round * BV_PHILOX_KEY_STEP_0);
-        keys[round][1] = (vu32){0} + ((uint32_t)(key >> 32) + round * BV_PHILOX_KEY_STEP_1);
-    }
+    schedule s;
+    vu32 numbers;
+    expand_key(key, &s);
     for (int lane = 0; lane < V_LANES; lane++)
         numbers[lane] = lane;
     /* Only `c` varies, so the compiler lifts half of the first two rounds out of the loop. */
     words counter = {(vu32){0} + (uint32_t)step, (vu32){0} + (uint32_t)(step >> 32),
                      numbers + (uint32_t)subsequence, (vu32){0} + (uint32_t)(subsequence >> 32)};
-
     for (int64_t first = 0; first < count; first += GROUP) {
         words x[CHAINS];
         fetch_ahead(ahead, first);
@@ -50,17 +73,22 @@ static void generate(uint64_t key, uint64_t step, uint64_t subsequence, int64_t 
             x[i] = counter;
             counter.c += V_LANES;
         }
-        BV_UNROLL
-        for (int round = 0; round < BV_PHILOX_ROUNDS; round++) {
-            EACH_CHAIN(i) { x[i] = next_round(x[i], keys[round][0], keys[round][1]); }
-        }
+        finish_group(x, &s, first, blocks);
+    }
+}
+
+static void scramble(uint64_t key, int64_t count, bv_blocks *blocks) {
+    schedule s;
+    expand_key(key, &s);
+    for (int64_t first = 0; first < count; first += GROUP) {
+        words x[CHAINS];
         EACH_CHAIN(i) {
             const int64_t at = first + i * V_LANES;
-            vu32_store(&blocks->lanes[0][at], x[i].a);
-            vu32_store(&blocks->lanes[1][at], vu32_cross(x[i].b));
-            vu32_store(&blocks->lanes[2][at], x[i].c);
-            vu32_store(&blocks->lanes[3][at], vu32_cross(x[i].d));
+            x[i] = (words){
+                vu32_load(&blocks->lanes[0][at]), vu32_cross(vu32_load(&blocks->lanes[1][at])),
+                vu32_load(&blocks->lanes[2][at]), vu32_cross(vu32_load(&blocks->lanes[3][at]))};
         }
+        finish_group(x, &s, first, blocks);
     }
 }
 
@@ -135,4 +163,4 @@ static void box_muller(const uint32_t *from, int64_t count, const bv_affine *map
         rotate(from + at, radii + at, scale, shift, count - at, sines + at, cosines + at);
 }
 
-const bv_philox_kernels BV_TIERED(bv_philox_kernels) = {generate, box_muller};
+const bv_philox_kernels BV_TIERED(bv_philox_kernels) = {generate, scramble, box_muller};

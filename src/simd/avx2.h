@@ -60,6 +60,20 @@ BV_INLINE vi32 vi32_load_u8(const void *from) {
     return (vi32)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
 }
 
+/* A field of 2 or 4 bits from memory for each lane, the lowest first. */
+BV_INLINE vi32 vi32_load_fields(const void *from, int bits) {
+    const __m256i word = bits == 4 ? _mm256_set1_epi32((int32_t)load_bits(from, 4))
+                                   : _mm256_set1_epi16((int16_t)load_bits(from, 2));
+    return (vi32)word >> (vi32){0, 1, 2, 3, 4, 5, 6, 7} * bits & ((1 << bits) - 1);
+}
+
+/* Two float16 from memory, each in every lane. */
+BV_INLINE void vf32_broadcast_f16_pair(const void *from, vf32 *first, vf32 *second) {
+    const vf32 pairs = _mm256_cvtph_ps(_mm_set1_epi32((int32_t)load_bits(from, 4)));
+    *first = _mm256_moveldup_ps(pairs);
+    *second = _mm256_movehdup_ps(pairs);
+}
+
 /* The lanes of four vectors in order, saturated to [0, 255]. */
 BV_INLINE vu8 vu8_pack(const vi32 v[4]) {
     const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),

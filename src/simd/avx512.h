@@ -45,6 +45,21 @@ BV_INLINE vi32 vi32_load_u8(const void *from) {
     return (vi32)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
 }
 
+BV_INLINE vi32 vi32_load_fields(const void *from, int bits) {
+    __m512i words = _mm512_set1_epi32((int32_t)load_bits(from, 4));
+    if (bits == 4)
+        words =
+            _mm512_mask_set1_epi32(words, 0xff00, (int32_t)load_bits((const char *)from + 4, 4));
+    const vi32 lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vi32)words >> (lanes * bits & 31) & ((1 << bits) - 1);
+}
+
+BV_INLINE void vf32_broadcast_f16_pair(const void *from, vf32 *first, vf32 *second) {
+    const vf32 pairs = _mm512_cvtph_ps(_mm256_set1_epi32((int32_t)load_bits(from, 4)));
+    *first = _mm512_moveldup_ps(pairs);
+    *second = _mm512_movehdup_ps(pairs);
+}
+
 BV_INLINE vu8 vu8_pack(const vi32 v[4]) {
     const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32((__m512i)v[0], (__m512i)v[1]),
                                               _mm512_packs_epi32((__m512i)v[2], (__m512i)v[3]));

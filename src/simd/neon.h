@@ -34,9 +34,18 @@ BV_INLINE vu32 vu32_from_u16(vu16_half x) { return vmovl_u16(x); }
 BV_INLINE vu16_half vu32_to_u16(vu32 x) { return vmovn_u32(x); }
 
 BV_INLINE vi32 vi32_load_u8(const void *from) {
-    uint32_t word;
-    memcpy(&word, from, sizeof word);
-    return (vi32)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
+    return (vi32)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load_bits(from, 4)))));
+}
+
+BV_INLINE vi32 vi32_load_fields(const void *from, int bits) {
+    return (vi32)vdupq_n_u32(load_bits(from, bits / 2)) >> (vi32){0, 1, 2, 3} * bits &
+           ((1 << bits) - 1);
+}
+
+BV_INLINE void vf32_broadcast_f16_pair(const void *from, vf32 *first, vf32 *second) {
+    const vf32 pair = vcvt_f32_f16(vcreate_f16(load_bits(from, 4)));
+    *first = vdupq_laneq_f32(pair, 0);
+    *second = vdupq_laneq_f32(pair, 1);
 }
 
 BV_INLINE vu8 vu8_pack(const vi32 v[4]) {

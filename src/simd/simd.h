@@ -35,6 +35,12 @@ BV_INLINE vu8 vu8_load(const void *from) {
 
 BV_INLINE void vu8_store(void *to, vu8 v) { memcpy(to, &v, sizeof v); }
 
+BV_INLINE uint32_t load_bits(const void *from, size_t bytes) {
+    uint32_t bits = 0;
+    memcpy(&bits, from, bytes);
+    return bits;
+}
+
 #if defined(__AVX512F__)
 #include "simd/avx512.h"
 #elif defined(__AVX2__)
@@ -96,11 +102,7 @@ BV_INLINE vf32 vf32_splat(float x) { return x - (vf32){0}; } /* adding would los
 BV_INLINE vi32 vi32_splat(int32_t x) { return x + (vi32){0}; }
 
 /* Four bytes from memory, in every lane. */
-BV_INLINE vi32 vi32_broadcast(const void *from) {
-    int32_t word;
-    memcpy(&word, from, sizeof word);
-    return vi32_splat(word);
-}
+BV_INLINE vi32 vi32_broadcast(const void *from) { return vi32_splat((int32_t)load_bits(from, 4)); }
 
 BV_INLINE vf32 vf32_from_i32(vi32 x) { return __builtin_convertvector(x, vf32); }
 

@@ -365,6 +365,14 @@ REFUSED = [
     (lambda g: g.dropout(X, -0.1), ValueError, "p is -0.1"),
     (lambda g: g.dropout(X, 0.5, width=3), ValueError, "width is 3"),
     (lambda g: g.dropout(X, 0.5, 9, (0, 3)), ValueError, "x has 4 elements"),
+    (lambda g: g.bernoulli([0.1, 0.2, 5], part=np.array([1, 3])), ValueError, "element 2 of p"),
+    (
+        lambda g: random.dropout_backward(
+            X, Generator(0).dropout(np.ones(4), 0.5, store_mask=False)[1], 0.5
+        ),
+        ValueError,
+        "input was.*float64",
+    ),
     (lambda g: random.dropout_backward(X, np.ones(3, bool), 0.5), ValueError, "mask"),
 ]
 

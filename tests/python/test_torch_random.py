@@ -153,6 +153,7 @@ def test_other_draws_warn_and_follow_the_16_bytes(name):
         with pytest.warns(UnmatchedDrawWarning):
             assert torch.equal(UNMATCHED[name](), first)
     assert not torch.equal(first, second)
+    assert len(caught) == 2
     assert "bevel/torch" not in caught[0].filename
 
 
@@ -199,6 +200,42 @@ def test_recomputing_after_the_context_fails_aloud():
         y = checkpoint(F.dropout, X.clone().requires_grad_(), use_reentrant=False)
     with pytest.raises(RuntimeError, match="size"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputing_with_other_numbers_fails_aloud(reentrant):
+    x, g = X.clone().requires_grad_(), Generator(3)
+
+    def enters(x):
+        with cuda_random(g):
+            return F.dropout(x).sin()
+
+    with pytest.raises(RuntimeError, match="cannot rewind"):
+        checkpoint(enters, x, use_reentrant=reentrant).sum().backward()
+    with cuda_random(like="H100"):
+        y = checkpoint(F.dropout, x, use_reentrant=reentrant)
+    with cuda_random(), pytest.raises(RuntimeError, match="forward pass drew like"):
+        y.sum().backward()
+
+
+@strict
+def test_the_default_generator_as_an_object():
+    with cuda_random(1) as g:
+        default = torch.manual_seed(5)
+        state = default.get_state()
+        first = torch.rand(2, generator=default)
+        np.testing.assert_array_equal(first, Generator(5).rand(2))
+        assert torch.equal(torch.rand(2, generator=default.set_state(state)), first)
+        torch.default_generator.manual_seed(5)
+        assert torch.equal(torch.rand(2), first)
+        nn.RReLU().eval()(X)
+        assert g.offset == 4
+    assert default.manual_seed(2).initial_seed() == 2
+
+
+def test_dropout_without_a_mask_works_wherever_torchs_does():
+    assert set(torch.func.grad(lambda x: bevel.torch.dropout(x).sum())(X).tolist()) == {0, 2}
+    assert bevel.torch.dropout(X.to("meta")).is_meta
 
 
 def test_dropout_without_a_mask():

@@ -1,0 +1,29 @@
+"""Embedding tables from float32 to 2 bits: lookups, fused training and files.
+
+Results are the same, bit for bit, on every processor and with any number of threads.
+"""
+
+from bevel.embedding._bag import bag, lookup
+from bevel.embedding._collection import Collection, Gradients
+from bevel.embedding._files import Checkpoint, load, save
+from bevel.embedding._optimizers import SGD, Adagrad, Optimizer, RowwiseAdagrad
+from bevel.embedding._table import Table
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Checkpoint",
+    "Collection",
+    "Gradients",
+    "Optimizer",
+    "RowwiseAdagrad",
+    "Table",
+    "bag",
+    "load",
+    "lookup",
+    "save",
+]
+
+# Pickles then name no private module.
+for _class in (SGD, Adagrad, Collection, RowwiseAdagrad, Table):
+    _class.__module__ = __name__

@@ -5,7 +5,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -32,30 +32,54 @@ _FUSED_DROPOUT = ["aten::scaled_dot_product_attention"] + [
 ]
 
 
-class _DefaultGenerator:
-    """Stands where ``torch.manual_seed``, ``get_rng_state`` and their kin look for the CPU's."""
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
-    def manual_seed(self, seed: int) -> Any:
-        _generators[-1].seed = seed
-        return _stock_generator.manual_seed(seed)
+
+class _DefaultGenerator(torch.Generator):
+    """Stands where ``torch.manual_seed``, ``get_rng_state`` and their kin look for the CPU's.
+
+    If it is kept after the last context, it is an ordinary generator.
+    """
+
+    def manual_seed(self, seed: int) -> Self:
+        if _generators:
+            _generators[-1].seed = seed
+            _stock_generator.manual_seed(seed)
+        super().manual_seed(seed)
+        return self
 
     def seed(self) -> int:
-        _generators[-1].seed = _stock_generator.seed()
-        return self.initial_seed()
+        return self.manual_seed(super().seed()).initial_seed()
 
     def initial_seed(self) -> int:
-        return _generators[-1].seed
+        return _generators[-1].seed if _generators else super().initial_seed()
 
-    def get_state(self) -> Tensor:
+    def get_state(self) -> Any:
+        if not _generators:
+            return super().get_state()
         state: Any = torch.from_numpy(_generators[-1].get_state())
+        state.like = _generators[-1].like
         # Another library's C++ operator still draws from this, and checkpointing must restore it.
         state.cpu_generator_state = _stock_generator.get_state()
-        return state  # type: ignore[no-any-return]
+        return state
 
-    def set_state(self, state: Tensor) -> None:
-        _generators[-1].set_state(state)
+    def set_state(self, state: Any) -> Any:
+        if not _generators:
+            return super().set_state(state)
+        g = _generators[-1]
+        if _in_backward() and getattr(state, "like", g.like) != g.like:
+            raise RuntimeError(
+                f"the forward pass drew like {state.like}, but this context {g.like}"
+            )
+        g.set_state(state)
         if hasattr(state, "cpu_generator_state"):
             _stock_generator.set_state(state.cpu_generator_state)
+        return self
+
+
+class _Derived(torch.Generator):
+    """A CPU generator that the 16 bytes decide, so that restoring those repeats its numbers too."""
 
 
 @functools.cache
@@ -85,20 +109,18 @@ def _warn(operator: str, detail: str = "") -> None:
     warnings.warn(f"{call} does not draw what a GPU would", UnmatchedDrawWarning, stacklevel=5)
 
 
-def _derived_generator(g: random.Generator) -> torch.Generator:
-    """A CPU generator that the 16 bytes decide, so that restoring those repeats its numbers too."""
-    return torch.Generator().manual_seed(int(g.randint(0, 2**63, ())))
-
-
 def _draw(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
     given: Any = options.pop("generator", None)
     schema = _schemas()[operator]
     if (at := _position(operator, "generator")) is not None and not schema.arguments[at].kwarg_only:
         given = args[at] if at < len(args) else given
         args = args[:at]  # it is the last that may go by position
-    if given is not None and given._cdata != _stock_generator._cdata:
-        _warn(operator, "with a generator of its own")
+    if given is not None and given is not _stock_generator and type(given) is not _DefaultGenerator:
+        if type(given) is not _Derived:  # as when one stock kernel calls another
+            _warn(operator, "with a generator of its own")
         return stock(*args, **options, generator=given)
+    if (at := _position(operator, "training")) is not None and not any(args[at : at + 1]):
+        return stock(*args, **options)
     g, detail = _generators[-1], ""
     try:
         if operator in KERNELS:
@@ -108,7 +130,9 @@ def _draw(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
     except (TypeError, ValueError) as error:  # callers expect torch's type
         raise RuntimeError(f"{operator}: {error}") from None
     _warn(operator, detail)
-    return stock(*args, **options, generator=_derived_generator(g))
+    derived = _Derived()
+    derived.manual_seed(int(g.randint(0, 2**63, ())))
+    return stock(*args, **options, generator=derived)
 
 
 def _fuses_on_gpu(x: Tensor, p: float, train: bool) -> bool:
@@ -128,6 +152,10 @@ def _warn_of_dropout(operator: str, stock: Kernel, *args: Any, **options: Any) -
     return stock(*args, **options)
 
 
+def _set_default(generator: torch.Generator) -> None:
+    vars(torch)["default_generator"] = vars(torch.random)["default_generator"] = generator
+
+
 def _install() -> None:
     draws: dict[str, Kernel] = {
         name: functools.partial(_draw, name) for name in _drawing_operators()
@@ -137,11 +165,11 @@ def _install() -> None:
     }
     _overrides.append(Overrides(draws))
     _overrides.append(Overrides({**composites, "aten::dropout": _dropout}, ("AutogradCPU", "CPU")))
-    vars(torch.random)["default_generator"] = _DefaultGenerator()
+    _set_default(_DefaultGenerator())
 
 
 def _uninstall() -> None:
-    vars(torch.random)["default_generator"] = _stock_generator
+    _set_default(_stock_generator)
     while _overrides:
         _overrides.pop().remove()
 
@@ -158,10 +186,15 @@ def cuda_random(
     """
     if not isinstance(seed, random.Generator):
         g = random.Generator(torch.initial_seed() if seed is None else seed, like=like)
-    elif like is None:
-        g = seed
-    else:
+    elif like is not None:
         raise TypeError("like is given beside a Generator, which has its own")
+    elif _in_backward():
+        raise RuntimeError(
+            "checkpointing cannot rewind a Generator that is entered inside the checkpointed "
+            "function: enter cuda_random around it, or give a seed"
+        )
+    else:
+        g = seed
     try:
         with _lock:
             _generators.append(g)
@@ -202,12 +235,21 @@ class _Dropout(_Replayed):
         return out
 
 
+def _is_traced(x: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    )
+
+
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """``torch.nn.functional.dropout`` that keeps no mask, and makes it again for the backward pass.
 
-    Under ``cuda_random`` it draws the same numbers as that.
+    Under ``cuda_random`` it draws the same numbers as that. On another device, and under
+    ``torch.compile``, ``torch.func`` or forward-mode gradients, it is that function.
     """
-    if not _fuses_on_gpu(input, p, training):
+    if _is_traced(input) or not (input.is_cpu and _fuses_on_gpu(input, p, training)):
         return torch.nn.functional.dropout(input, p, training)
     order, width = dropout_layout(input)
     out: Tensor = _Dropout.apply(input if order is None else input.permute(order), width, p)

@@ -1,0 +1,139 @@
+"""Lookups in one table."""
+
+import operator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bevel import _native
+from bevel._arguments import choose
+from bevel._arrays import Array, DType, as_ids, dtype_name, sliceable
+from bevel.embedding._table import Table, pack_numbers, parts_of
+
+if TYPE_CHECKING:
+    from bevel._native.embedding import BatchParts, FeatureParts
+
+MODES = ("sum", "mean", "max", "none")
+POLICIES = ("error", "skip", "row0")
+
+
+def feature_parts(
+    table: int,
+    key: int,
+    name: str | None,
+    mode: str,
+    count: int,
+    padding_idx: int | None,
+    pruned: bool,
+    remap: Array | None,
+) -> "FeatureParts":
+    """``count`` is the number of the table's rows."""
+    padding = -1
+    if padding_idx is not None:
+        count = count if remap is None else len(remap)
+        if not -count <= operator.index(padding_idx) < count:
+            raise IndexError(f"padding_idx is {padding_idx}, but there are {count} ids")
+        padding = padding_idx % count
+    return pack_numbers(table, key, choose("mode", mode, MODES), padding, bool(pruned)), name, remap
+
+
+def bag_parts(
+    ids: Array, offsets: Array | None, weights: Array | None, closed: bool
+) -> "BatchParts":
+    return (
+        1,
+        ids,
+        None,
+        offsets if closed else None,
+        None if closed else offsets,
+        weights,
+        None,
+        None,
+    )
+
+
+def _look_up(
+    table: Table | Array,
+    feature: "FeatureParts",
+    batch: "BatchParts",
+    bags: int | None,
+    dtype: DType | None,
+    out: Array | None,
+) -> Array:
+    like, name = None, dtype_name(dtype)
+    if not isinstance(table, Table):
+        like = table if not isinstance(table, np.ndarray) else None
+        table = sliceable(table)
+        if name is None and out is None and table.itemsize == 2:
+            name = dtype_name(table.dtype)
+    shape = () if bags is None else (bags, *table.shape[1:])
+    return _native.embedding_lookup(
+        (parts_of(table),), (feature,), 0, batch, like, shape, name, out
+    )[0]
+
+
+def _as_table(table: Table | Array) -> Table | Array:
+    if isinstance(table, list | tuple):
+        return np.asarray(table, np.float32)
+    if not hasattr(table, "shape") and not hasattr(table, "__dlpack__"):
+        raise TypeError(f"table is a {type(table).__name__}, expected a Table or a matrix")
+    return table
+
+
+def bag(
+    table: Table | Array,
+    indices: Array,
+    offsets: Array | None = None,
+    mode: str = "sum",
+    per_sample_weights: Array | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    *,
+    pruned: bool = False,
+    remap: Array | None = None,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The "sum", "mean" or "max" of each bag of rows, as ``torch.nn.functional.embedding_bag``.
+
+    ``offsets`` are where the bags start, and a matrix of indices is a bag for each row. An empty
+    bag gives zeros. ``padding_idx`` is left out. ``remap`` gives each id its row, or -1 if it is
+    pruned, and with ``pruned`` the id -1 is too. A pruned id adds nothing, but a mean counts it.
+    The arithmetic is float32, and so is the result unless the table is a 16-bit matrix.
+    """
+    table, ids = _as_table(table), as_ids(indices)
+    if mode == "none":
+        raise ValueError("mode is 'none': use lookup for rows that are not pooled")
+    if offsets is None:
+        bags = len(ids) if ids.ndim == 2 else None
+    else:
+        offsets = as_ids(offsets)
+        bags = max(len(offsets) - bool(include_last_offset), 0) if offsets.ndim == 1 else None
+    count = 0 if padding_idx is None else table.shape[0]
+    feature = feature_parts(0, 0, None, mode, count, padding_idx, pruned, remap)
+    if isinstance(per_sample_weights, list | tuple):
+        per_sample_weights = np.asarray(per_sample_weights, np.float32)
+    given = ids if isinstance(indices, list | tuple) else indices
+    batch = bag_parts(given, offsets, per_sample_weights, include_last_offset)
+    return _look_up(table, feature, batch, bags, dtype, out)
+
+
+def lookup(
+    table: Table | Array,
+    indices: Array,
+    padding_idx: int | None = None,
+    *,
+    pruned: bool = False,
+    remap: Array | None = None,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Array:
+    """A row for each of a list or a matrix of ids, and zeros for one that is padding or pruned."""
+    table, ids = _as_table(table), as_ids(indices)
+    if ids.ndim not in (1, 2):
+        raise ValueError(f"indices has shape {list(ids.shape)}, expected a list or a matrix")
+    count = 0 if padding_idx is None else table.shape[0]
+    feature = feature_parts(0, 0, None, "none", count, padding_idx, pruned, remap)
+    starts = np.zeros(1, np.int64) if ids.ndim == 1 else None
+    given = ids if isinstance(indices, list | tuple) else indices
+    return _look_up(table, feature, bag_parts(given, starts, None, False), None, dtype, out)

@@ -1,0 +1,251 @@
+"""All the tables of a batch in one call."""
+
+import threading
+from collections.abc import Container, Mapping
+from itertools import accumulate
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from bevel import _native
+from bevel._arguments import choose
+from bevel._arrays import Array, DType, as_ids, dtype_name
+from bevel._formats import check_format
+from bevel.embedding._bag import POLICIES, feature_parts
+from bevel.embedding._optimizers import Optimizer
+from bevel.embedding._table import Table
+from bevel.jagged import KeyedJagged
+
+if TYPE_CHECKING:
+    from bevel._native.embedding import BatchParts, FeatureParts
+
+_PICKLE_FORMAT = 1
+_counting = threading.Lock()
+
+
+class Gradients(NamedTuple):
+    tables: dict[str, tuple[Array, Array]]
+    """For each table its distinct rows, rising, and their float32 gradients, as NumPy arrays."""
+    weights: Array | None
+    """That of the batch's weights, if it was asked for."""
+
+
+def _by_name(given: Any, names: Mapping[str, Any], what: str, usual: Any) -> dict[str, Any]:
+    """One setting for all, or a dict with some of their own."""
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(names, given)
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(f"{what} names {unknown}, expected some of {list(names)}")
+    return {name: given.get(name, usual) for name in names}
+
+
+def _batch_parts(batch: KeyedJagged) -> "BatchParts":
+    strides = np.array(batch.stride_per_key, np.int64) if batch.variable_stride else None
+    return (
+        len(batch.keys),
+        batch.values,
+        batch.lengths,
+        None,
+        None,
+        batch.weights,
+        strides,
+        batch.inverse_indices,
+    )
+
+
+class Collection:
+    """Looks up a ``KeyedJagged`` batch. ``features`` maps each key that is wanted to its table.
+
+    The result is [samples, width], with the features side by side in their order: see ``columns``.
+    If keys differ in their number of bags and there are no inverse indices, it is flat, and holds
+    each feature's [bags, dim] in turn. With mode "none" it is a row for each of the batch's values.
+
+    ``mode`` and ``padding_idx`` may be dicts by feature. ``remap`` is one by table: see ``bag``.
+    A bad id is an "error", or with "skip" is left out, or with "row0" reads row 0. Then ``bad_ids``
+    counts it.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        features: Mapping[str, str],
+        mode: str | Mapping[str, str] = "sum",
+        on_bad_id: str = "error",
+        *,
+        padding_idx: int | Mapping[str, int] | None = None,
+        pruned: bool = False,
+        remap: Mapping[str, Array] | None = None,
+    ) -> None:
+        for name, given in ("tables", tables), ("features", features), ("remap", remap or {}):
+            if not isinstance(given, Mapping):
+                raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
+        self.tables = MappingProxyType(
+            {name: t if isinstance(t, Table) else Table.wrap(t) for name, t in tables.items()}
+        )
+        self.features = MappingProxyType(dict(features))
+        for feature, table in self.features.items():
+            if table not in self.tables:
+                raise ValueError(
+                    f"feature {feature!r} needs table {table!r}, which is not among {list(tables)}"
+                )
+        self._policy = choose("on_bad_id", on_bad_id, POLICIES)
+        self._modes = _by_name(mode, self.features, "mode", "sum")
+        self._paddings = _by_name(padding_idx, self.features, "padding_idx", None)
+        self._remaps = {
+            name: None if ids is None else as_ids(ids)
+            for name, ids in _by_name(remap, self.tables, "remap", None).items()
+        }
+        self._pruned = pruned
+        self.bad_ids = 0
+        """How many have been skipped or sent to row 0. It may be reset."""
+
+        # A table under several names is one table, and goes by the first that a feature uses.
+        first_names: dict[int, str] = {}
+        for name in self.features.values():
+            first_names.setdefault(id(tables[name]), name)
+        self._names = list(first_names.values())
+        positions = {identity: position for position, identity in enumerate(first_names)}
+        self._positions = {name: positions[id(tables[name])] for name in self.features.values()}
+        self._table_parts = tuple(self.tables[name]._parts(name) for name in self._names)
+        self._starts = list(
+            accumulate((self.tables[t].dim for t in self.features.values()), initial=0)
+        )
+        self._pooled = "none" not in self._modes.values()
+        self._plan: tuple[list[str] | None, tuple[FeatureParts, ...]] = None, ()
+        self._feature_parts(list(self.features))
+
+    @property
+    def width(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def columns(self) -> dict[str, slice]:
+        """Each feature's columns of the result."""
+        return {name: slice(*self._starts[i : i + 2]) for i, name in enumerate(self.features)}
+
+    def _feature_parts(self, keys: list[str]) -> "tuple[FeatureParts, ...]":
+        planned_keys, parts = self._plan
+        if keys == planned_keys:
+            return parts
+        places: dict[str, int] = {}
+        for place, key in enumerate(keys):
+            if places.setdefault(key, place) != place and key in self.features:
+                raise ValueError(f"the batch has the key {key!r} twice")
+        if missing := [name for name in self.features if name not in places]:
+            raise ValueError(f"the batch lacks the keys {missing}")
+        parts = tuple(
+            feature_parts(
+                self._positions[table],
+                places[name],
+                name,
+                self._modes[name],
+                len(self.tables[table]),
+                self._paddings[name],
+                self._pruned,
+                self._remaps[table],
+            )
+            for name, table in self.features.items()
+        )
+        self._plan = list(keys), parts
+        return parts
+
+    def _arguments(
+        self, batch: KeyedJagged
+    ) -> "tuple[Any, tuple[FeatureParts, ...], int, BatchParts]":
+        if not isinstance(batch, KeyedJagged):
+            raise TypeError(f"batch is a {type(batch).__name__}, expected a KeyedJagged")
+        return self._table_parts, self._feature_parts(batch.keys), self._policy, _batch_parts(batch)
+
+    def __call__(
+        self, batch: KeyedJagged, *, dtype: DType | None = None, out: Array | None = None
+    ) -> Array:
+        """The batch's rows, by default as float32."""
+        arguments = self._arguments(batch)
+        shape: tuple[int, ...] = ()
+        if (
+            self._pooled
+            and batch.keys
+            and not batch.variable_stride
+            and batch.inverse_indices is None
+        ):
+            shape = batch.lengths.shape[0] // len(batch.keys), self._starts[-1]
+        result, bad_ids = _native.embedding_lookup(*arguments, None, shape, dtype_name(dtype), out)
+        if bad_ids:
+            with _counting:
+                self.bad_ids += bad_ids
+        return result
+
+    def step(
+        self,
+        batch: KeyedJagged,
+        grad_out: Array,
+        optimizer: Optimizer,
+        *,
+        weights_gradient: bool = False,
+    ) -> Array | None:
+        """Update the tables in place from the gradient of the result. A refusal changes nothing.
+
+        Each distinct row's gradients are summed, and then applied once. With ``weights_gradient``
+        it returns that of the batch's weights.
+        """
+        if unknown := optimizer.frozen - self.tables.keys():
+            raise ValueError(f"the optimizer freezes {sorted(unknown)}, which are not tables here")
+        frozen = {self._positions.get(name) for name in optimizer.frozen}
+        states = tuple(
+            position not in frozen and optimizer._state_of(name, self.tables[name])
+            for position, name in enumerate(self._names)
+        )
+        result = _native.embedding_step(
+            *self._arguments(batch), grad_out, weights_gradient, optimizer._parts(), states
+        )
+        optimizer.steps += 1
+        return result
+
+    def gradients(
+        self,
+        batch: KeyedJagged,
+        grad_out: Array,
+        *,
+        weights_gradient: bool = False,
+        frozen: Container[str] = (),
+    ) -> Gradients:
+        """The backward pass alone, for all the tables that features use and that are not frozen."""
+        arguments = self._arguments(batch)
+        lengths, ids = (
+            dict(zip(batch.keys, batch.length_per_key, strict=True)),
+            [0] * len(self._names),
+        )
+        for feature, name in self.features.items():
+            ids[self._positions[name]] += lengths[feature]
+        room = tuple(
+            None if name in frozen else gradient_room(self.tables[name].shape, count)
+            for name, count in zip(self._names, ids, strict=True)
+        )
+        weights, counts = _native.embedding_backward(*arguments, grad_out, weights_gradient, room)
+        found = zip(self._names, room, counts, strict=True)
+        return Gradients(
+            {name: (pair[0][:n], pair[1][:n]) for name, pair, n in found if pair}, weights
+        )
+
+    def __repr__(self) -> str:
+        return f"Collection({len(self.tables)} tables, {len(self.features)} features)"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        options = {"padding_idx": self._paddings, "pruned": self._pruned, "remap": self._remaps}
+        return (
+            _PICKLE_FORMAT,
+            (dict(self.tables), dict(self.features), self._modes, POLICIES[self._policy]),
+            options,
+            self.bad_ids,
+        )
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_format(state[0], _PICKLE_FORMAT, "Collection")
+        Collection.__init__(self, *state[1], **state[2])
+        self.bad_ids = state[3]
+
+
+def gradient_room(shape: tuple[int, ...], ids: int) -> tuple[Array, Array]:
+    count = min(shape[0], ids)
+    return np.empty(count, np.int64), np.empty((count, shape[1]), np.float32)

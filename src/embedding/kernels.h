@@ -1,0 +1,77 @@
+/* The kernels of the embedding family. */
+#ifndef BEVEL_EMBEDDING_KERNELS_H
+#define BEVEL_EMBEDDING_KERNELS_H
+
+#include "core/types.h"
+
+typedef struct bv_row_format {
+    bv_type type; /* a float type, or BV_U8 for codes */
+    int bits;     /* of a float or a code */
+    bool half_scale;
+    int64_t dim, bytes;
+    int64_t step;               /* from float to float in bytes; vector kernels need no gaps */
+    int64_t codes_at, scale_at; /* the bias follows the scale */
+} bv_row_format;
+
+static inline bv_row_format bv_float_rows(bv_type type, int64_t dim) {
+    const int64_t size = bv_type_size(type);
+    return (bv_row_format){
+        .type = type, .bits = (int)(8 * size), .dim = dim, .bytes = dim * size, .step = size};
+}
+
+/* Kernels fetch rows this far ahead at most, so a list of rows has that many spare entries. */
+enum { BV_MOST_AHEAD = 32 };
+
+/* Bag i is rows[bounds[i]] up to rows[bounds[i + 1]], and goes to out + i * stride. */
+typedef struct bv_bags {
+    const char *const *rows;
+    const float *weights; /* beside the rows, or NULL */
+    const int64_t *bounds;
+    int64_t count;
+    float *out;
+    int64_t stride;
+    /* What a sum starts from: 0 as in torch, or -0, which lets a single row keep its bits. */
+    float zero;
+} bv_bags;
+
+/* Enough to keep about as many cache lines on their way as a core can wait for. */
+static inline int64_t bv_rows_ahead(const bv_row_format *format) {
+    return bv_clamp(3072 / (format->bytes + BV_CACHE_LINE), 4, BV_MOST_AHEAD);
+}
+
+/* The processor follows a longer row by itself. */
+BV_INLINE void bv_fetch_row(const void *row, int64_t bytes) {
+    const int64_t last = bv_min(bytes, 1024) - 1;
+    for (int64_t at = 0; at < last; at += BV_CACHE_LINE)
+        __builtin_prefetch((const char *)row + at);
+    __builtin_prefetch((const char *)row + last);
+}
+
+typedef struct bv_extent {
+    float least, most; /* one is NaN if any value is */
+} bv_extent;
+
+typedef struct bv_row_kernels {
+    /* A row of floats adds fma(weight, x, sum), and one of codes fma(weight * scale, q, sum +
+     * weight * bias). An empty bag gives 0. */
+    void (*sum)(const bv_row_format *format, const bv_bags *bags);
+    void (*max)(const bv_row_format *format, const bv_bags *bags);
+    bv_extent (*extent)(const float *values, int64_t count);
+    /* Packs round((x - bias) * inverse), clamped to the codes' range. */
+    void (*encode)(const float *values, int64_t count, float bias, float inverse, int bits,
+                   uint8_t *codes);
+} bv_row_kernels;
+
+/* On single rows of float32. */
+typedef struct bv_step_kernels {
+    void (*divide)(float *values, int64_t count, float divisor);
+    float (*dot)(const float *a, const float *b, int64_t count);
+    void (*descend)(float *weights, const float *gradient, int64_t count, float rate);
+    void (*adagrad)(float *weights, const float *gradient, float *state, int64_t count, float rate,
+                    float epsilon);
+    /* Moves each value to a neighbour of type `half`: the further from 0 with a chance of its own
+     * distance from the nearer. */
+    void (*dither)(bv_type half, float *values, const uint16_t *noise, int64_t count);
+} bv_step_kernels;
+
+#endif

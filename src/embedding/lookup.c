@@ -1,0 +1,280 @@
+/* Ids are checked and turned into a list of rows, which runs on across bags and features. Kernels
+ * fetch ahead along it, so even a batch of one sample has many rows on their way at once. */
+#include "embedding/plan.h"
+
+enum { MOST_LISTED = 2048, MOST_SHARES = 64, MOST_BOUNDS = BV_MOST_RUN_SEGMENTS + MOST_SHARES };
+
+/* What one piece of a long bag gives one feature. */
+typedef struct piece {
+    int32_t rows, counted;
+    float values[];
+} piece;
+
+typedef struct lookup_job {
+    bv_plan plan;
+    char *pieces;
+    int64_t piece_bytes, pieces_per_slot;
+    int64_t *first_of; /* for each slot, 1 + the segment whose first piece it holds, or 0 */
+} lookup_job;
+
+/* Some bags of one feature. */
+typedef struct share {
+    const bv_feature *feature;
+    bv_bags bags;
+    bool divides;
+} share;
+
+typedef struct row_list {
+    lookup_job *job;
+    int64_t count, bound_count, share_count, bad_count;
+    share shares[MOST_SHARES];
+    int64_t bounds[MOST_BOUNDS];
+    int32_t counted[MOST_BOUNDS]; /* for a mean, beside each bag's first bound */
+    const char *rows[MOST_LISTED + BV_MOST_AHEAD];
+    float weights[MOST_LISTED];
+} row_list;
+
+static piece *piece_at(const lookup_job *job, int64_t slot, const bv_feature *f) {
+    int64_t index = slot * job->pieces_per_slot;
+    while ((f = f->next))
+        index++;
+    return (piece *)(job->pieces + index * job->piece_bytes);
+}
+
+static void pool_listed(row_list *list) {
+    for (int i = 0; i < BV_MOST_AHEAD; i++)
+        list->rows[list->count + i] = (const char *)list->rows;
+    int64_t fetched = 0; /* a kernel leaves its own distance fetched, and the next may need more */
+    for (const share *s = list->shares; s < list->shares + list->share_count; s++) {
+        const bv_table *table = s->feature->table;
+        const bv_bags *bags = &s->bags;
+        const int64_t ahead = bv_rows_ahead(&table->format);
+        for (; fetched < bv_min(bags->bounds[0] + ahead, list->count); fetched++)
+            bv_fetch_row(list->rows[fetched], table->format.bytes);
+        fetched = bv_max(fetched, bags->bounds[bags->count] + ahead);
+
+        const bool takes_max = s->feature->given.pooling == BEVEL_POOL_MAX;
+        (takes_max ? table->kernels->max : table->kernels->sum)(&table->format, bags);
+        const int32_t *counted = list->counted + (bags->bounds - list->bounds);
+        for (int64_t i = 0; i < bags->count && s->divides; i++)
+            if (counted[i] > 1)
+                list->job->plan.steps->divide(bags->out + i * bags->stride, s->feature->dim,
+                                              (float)counted[i]);
+    }
+    list->count = list->bound_count = list->share_count = 0;
+}
+
+BV_INLINE bool find_rows(const bv_table *table, const bv_indices ids, int64_t begin, int64_t end,
+                         const char **rows) {
+    const char *data = table->view.data;
+    const int64_t stride = table->view.strides[0];
+    const uint64_t limit = table->count;
+    for (int64_t i = begin; i < end; i++) {
+        const int64_t id = bv_index_at(&ids, i);
+        if ((uint64_t)id >= limit)
+            return false;
+        *rows++ = data + id * stride;
+    }
+    return true;
+}
+
+/* The usual case, where every id is its own row. Otherwise it leaves the list as it was. */
+static bool list_plainly(row_list *list, const bv_feature *f, const int64_t *bounds,
+                         int64_t count) {
+    const bv_plan *plan = &list->job->plan;
+    const int64_t begin = bounds[0], end = bounds[count];
+    const char **rows = list->rows + list->count;
+    if (f->given.remap || f->given.padding >= 0 ||
+        !(plan->ids.wide
+              ? find_rows(f->table, (bv_indices){.data = plan->ids.data, .wide = true}, begin, end,
+                          rows)
+              : find_rows(f->table, (bv_indices){.data = plan->ids.data}, begin, end, rows)))
+        return false;
+    if (plan->weights)
+        memcpy(list->weights + list->count, plan->weights + begin, (end - begin) * sizeof(float));
+    for (int64_t i = 0; i < count; i++) {
+        list->bounds[list->bound_count + i] = list->count + bounds[i] - begin;
+        list->counted[list->bound_count + i] = (int32_t)(bounds[i + 1] - bounds[i]);
+    }
+    list->count += end - begin;
+    return true;
+}
+
+static void list_with_care(row_list *list, const bv_feature *f, const int64_t *bounds,
+                           int64_t count) {
+    bv_plan *plan = &list->job->plan;
+    int64_t listed = list->count, bad_count = 0;
+    for (int64_t i = 0; i < count; i++) {
+        int32_t counted = 0;
+        list->bounds[list->bound_count + i] = listed;
+        for (int64_t position = bounds[i]; position < bounds[i + 1]; position++) {
+            const int64_t row = bv_resolve(plan, f, position, &bad_count);
+            list->rows[listed] = bv_row(f->table, bv_max(row, 0));
+            list->weights[listed] = plan->weights ? plan->weights[position] : 1;
+            listed += row >= 0;
+            counted += row != BV_LEFT_OUT;
+        }
+        list->counted[list->bound_count + i] = counted;
+    }
+    list->count = listed;
+    list->bad_count += bad_count;
+}
+
+static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
+    row_list *list = argument;
+    const bv_plan *plan = &list->job->plan;
+    for (int64_t first = 0, count; first < run->count; first += count) {
+        const int64_t *bounds = run->bounds + first;
+        count = bv_min(run->count - first, MOST_BOUNDS - list->bound_count - 1);
+        if (count > 0 && bounds[count] - bounds[0] > MOST_LISTED - list->count)
+            for (count = 0; bounds[count + 1] - bounds[0] <= MOST_LISTED - list->count;)
+                count++;
+        if (count <= 0 || list->share_count == MOST_SHARES) {
+            pool_listed(list);
+            count = 0;
+            continue;
+        }
+        if (!list_plainly(list, f, bounds, count))
+            list_with_care(list, f, bounds, count);
+        share *s = &list->shares[list->share_count++];
+        *s = (share){f,
+                     {list->rows, plan->weights ? list->weights : NULL,
+                      list->bounds + list->bound_count, count,
+                      f->bags.data + (run->segment + first) * f->bags.stride, f->bags.stride,
+                      plan->pooled ? 0.0F : -0.0F},
+                     f->given.pooling == BEVEL_POOL_MEAN && !run->is_piece};
+        list->bounds[list->bound_count + count] = list->count;
+        if (run->is_piece) {
+            piece *p = piece_at(list->job, run->slot, f);
+            p->rows = (int32_t)(list->count - s->bags.bounds[0]);
+            p->counted = list->counted[list->bound_count];
+            s->bags.out = p->values;
+        }
+        list->bound_count += count + 1;
+    }
+}
+
+static void pool_run(void *argument, const bv_run *run) {
+    lookup_job *job = argument;
+    row_list list;
+    list.job = job;
+    list.count = list.bound_count = list.share_count = list.bad_count = 0;
+    bv_for_each_feature(&job->plan, run, list_share, &list);
+    pool_listed(&list);
+    if (list.bad_count)
+        job->plan.bad_count += list.bad_count;
+    if (run->is_piece && run->skipped == 0)
+        job->first_of[run->slot] = run->segment + 1;
+}
+
+/* Sums are joined in float64, so that the error does not grow with the number of pieces. */
+static void join_pieces(void *argument, const bv_feature *f, const bv_run *bag) {
+    enum { COLUMNS = 64 };
+    const lookup_job *job = argument;
+    const int64_t pieces = bv_ceil_div(bag->bounds[1] - bag->bounds[0], job->plan.partition.block);
+    const int pooling = f->given.pooling;
+    for (int64_t column = 0; column < f->dim; column += COLUMNS) {
+        const int64_t width = bv_min(COLUMNS, f->dim - column);
+        double joined[COLUMNS] = {0};
+        int64_t rows = 0, counted = 0;
+        for (int64_t i = 0; i < pieces; i++) {
+            const piece *p = piece_at(job, bag->slot + i, f);
+            for (int64_t c = 0; c < width && p->rows > 0; c++) {
+                const double x = p->values[column + c];
+                if (pooling != BEVEL_POOL_MAX)
+                    joined[c] += x;
+                else if (rows == 0 || x > joined[c] || x != x)
+                    joined[c] = x;
+            }
+            rows += p->rows;
+            counted += p->counted;
+        }
+        const double divisor = pooling == BEVEL_POOL_MEAN ? (double)bv_max(counted, 1) : 1;
+        for (int64_t c = 0; c < width; c++)
+            f->bags.data[bag->segment * f->bags.stride + column + c] = (float)(joined[c] / divisor);
+    }
+}
+
+static void join_slots(int64_t begin, int64_t end, void *argument) {
+    const lookup_job *job = argument;
+    const bv_partition *p = &job->plan.partition;
+    for (int64_t slot = begin; slot < end; slot++) {
+        const int64_t segment = job->first_of[slot] - 1;
+        if (segment < 0)
+            continue;
+        const int64_t bounds[] = {bv_segment_start(p, segment), bv_segment_start(p, segment + 1)};
+        const bv_run bag = {.segment = segment, .count = 1, .bounds = bounds, .slot = slot};
+        bv_for_each_feature(&job->plan, &bag, join_pieces, argument);
+    }
+}
+
+static bevel_status take_pieces(bevel_context *context, lookup_job *job, int64_t slots) {
+    const bv_plan *plan = &job->plan;
+    job->piece_bytes = job->pieces_per_slot = 0;
+    for (int64_t key = 0; key < plan->key_count; key++) {
+        int64_t sharing = 0;
+        for (const bv_feature *f = plan->readers[key]; f; f = f->next) {
+            job->piece_bytes =
+                bv_max(job->piece_bytes, (int64_t)(sizeof(piece) + f->dim * sizeof(float)));
+            job->pieces_per_slot = bv_max(job->pieces_per_slot, ++sharing);
+        }
+    }
+    BV_TRY(bv_scratch_take(context, slots, job->piece_bytes * job->pieces_per_slot, &job->pieces));
+    return bv_scratch_take_zeroed(context, slots, sizeof *job->first_of, &job->first_of);
+}
+
+static void expand_samples(int64_t begin, int64_t end, void *argument) {
+    const bv_plan *plan = argument;
+    for (const bv_feature *f = plan->features; f < plan->features + plan->feature_count; f++)
+        for (int64_t i = begin; i < end; i++) {
+            const int64_t bag =
+                bv_index_at(&plan->inverse, f->given.key * plan->shape.sizes[0] + i);
+            memcpy(f->samples.data + i * f->samples.stride, f->bags.data + bag * f->bags.stride,
+                   f->dim * sizeof(float));
+        }
+}
+
+static bevel_status open_output(bevel_context *context, bv_plan *plan, const bevel_tensor *out) {
+    bv_view view;
+    float *data;
+    BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, &view));
+    BV_TRY(
+        bv_expect_shape(context, &view, plan->shape.ndim, plan->shape.sizes, "the lookup's shape"));
+    bool overlaps = false; /* there may be more tables than the call frame keeps track of */
+    for (int64_t i = 0; i < plan->table_count; i++)
+        overlaps |= bv_overlap(&view, &plan->tables[i].view);
+    BV_TRY((overlaps ? bv_write_later : bv_write)(context, &view, BV_F32, &data));
+    return bv_place_rows(context, plan, data);
+}
+
+bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collection *collection,
+                                    const bevel_batch *batch, const bevel_tensor *out,
+                                    int64_t *bad_ids) {
+    enum { SLOTS_PER_TASK = 1024, VALUES_PER_TASK = 64 << 10 };
+    lookup_job job;
+    bv_plan *plan = &job.plan;
+    BV_TRY(bv_read_plan(context, collection, batch, plan));
+    BV_TRY(open_output(context, plan, out));
+    const int64_t slots = bv_piece_slots(&plan->partition);
+    BV_TRY(take_pieces(context, &job, slots));
+    bv_for_each_run(context, &plan->partition, pool_run, &job);
+    BV_TRY(bv_check_ids(context, plan));
+    bv_parallel_ranges(context, slots, SLOTS_PER_TASK, join_slots, &job);
+    if (plan->inverse.name && plan->feature_count > 0)
+        bv_parallel_ranges(context, plan->shape.sizes[0],
+                           bv_ceil_div(VALUES_PER_TASK, plan->shape.sizes[1]), expand_samples,
+                           plan);
+    if (bad_ids)
+        *bad_ids = plan->bad_count;
+    return bv_call_end(context);
+}
+
+bevel_status bevel_embedding_bag(bevel_context *context, const bevel_table *table,
+                                 const bevel_tensor *ids, const bevel_tensor *offsets,
+                                 bevel_pooling pooling, const bevel_tensor *out) {
+    const bevel_feature feature = bevel_feature_of(0, 0, pooling);
+    const bevel_collection collection = bevel_collection_of(table, 1, &feature, 1);
+    bevel_batch batch = bevel_batch_of(1, ids, NULL);
+    batch.offsets = offsets;
+    return bevel_embedding_lookup(context, &collection, &batch, out, NULL);
+}

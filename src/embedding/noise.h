@@ -1,0 +1,20 @@
+/* Random numbers by (seed, step, table, row, column). The key is the seed, and the counter is the
+ * row's low half, the step, the column's block under the row's high half, and the table's id. */
+#ifndef BEVEL_EMBEDDING_NOISE_H
+#define BEVEL_EMBEDDING_NOISE_H
+
+#include "embedding/table.h"
+#include "random/transforms.h"
+
+typedef struct bv_noise {
+    uint64_t seed;
+    uint32_t step; /* 0 for initial values */
+    enum { BV_NOISE_WORDS, BV_NOISE_UNIFORM, BV_NOISE_NORMAL } law;
+    bv_affine map;
+} bv_noise;
+
+/* For each of `count` rows, `blocks` times four words or floats. */
+void bv_draw_noise(const bevel_context *context, const bv_noise *noise, const bv_table *table,
+                   const int64_t *rows, int64_t count, int64_t blocks, void *out);
+
+#endif

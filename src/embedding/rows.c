@@ -1,0 +1,271 @@
+/* Whole rows: to and from floats, from another table, and at random. */
+#include <math.h>
+
+#include "embedding/noise.h"
+#include "jagged/indices.h"
+
+enum { VALUES_PER_TASK = 16 << 10, MOST_DRAWN_ROWS = 256 };
+
+typedef struct row_scale {
+    float scale, bias, inverse;
+} row_scale;
+
+static float to_half(float x) { return bv_from_f16(bv_to_f16(x)); }
+
+/* torch's and FBGEMM's two rules. Adding 0 makes the two zeros one. */
+static row_scale choose_scale(const bv_row_format *f, bv_extent e) {
+    const float top = (float)((1 << f->bits) - 1), least = e.least + 0.0F, most = e.most + 0.0F;
+    if (!f->half_scale)
+        return (row_scale){(most - least) / top, least, top / (most - least + 1e-8F)};
+    const float bias = to_half(least), scale = to_half((most - bias) / top);
+    return scale == 0 ? (row_scale){1, bias, 1} : (row_scale){scale, bias, 1 / scale};
+}
+
+static bool is_representable(const bv_row_format *f, bv_extent e) {
+    const row_scale s = choose_scale(f, e);
+    return isfinite(s.scale) && isfinite(s.bias);
+}
+
+static void store_scale(const bv_row_format *f, float scale, float bias, char *row) {
+    if (f->half_scale)
+        memcpy(row + f->scale_at, (uint16_t[]){bv_to_f16(scale), bv_to_f16(bias)}, 4);
+    else
+        memcpy(row + f->scale_at, (float[]){scale, bias}, 8);
+}
+
+static void store_row(const bevel_context *context, const bv_table *table, int64_t row,
+                      const float *values) {
+    const bv_row_format *f = &table->format;
+    if (f->type != BV_U8) {
+        bv_copy_matrix(context, 1, f->dim, bv_row_major(values, BV_F32, 0),
+                       bv_row_matrix(table, row));
+        return;
+    }
+    char *to = bv_row(table, row);
+    const row_scale s = choose_scale(f, table->kernels->extent(values, f->dim));
+    table->kernels->encode(values, f->dim, s.bias, s.inverse, f->bits, (uint8_t *)to + f->codes_at);
+    store_scale(f, s.scale, s.bias, to);
+}
+
+typedef struct write_job {
+    const bevel_context *context;
+    bv_table table;
+    int64_t count, rows_per_task, buffer_floats;
+    int workers;
+    float *buffers; /* one for each worker */
+
+    bv_view values;
+    bv_indices ids;
+    _Atomic int64_t first_unfit;
+
+    bv_noise noise;
+} write_job;
+
+static bevel_status begin_write(bevel_context *context, const bevel_table *table, write_job *job) {
+    BV_TRY(bv_call_begin(context));
+    job->context = context;
+
+    BV_TRY(bv_read_table(context, table, &job->table));
+    job->count = job->table.count;
+    job->rows_per_task = bv_ceil_div(VALUES_PER_TASK, job->table.format.dim);
+    return bv_check_writable(context, &job->table.view);
+}
+
+static int64_t task_count(const write_job *job) {
+    return bv_ceil_div(job->count, job->rows_per_task);
+}
+
+static bevel_status take_buffers(bevel_context *context, write_job *job, int64_t floats) {
+    job->workers = bv_workers(context, job->count, 2 * job->rows_per_task);
+    job->buffer_floats = bv_round_up(floats, BV_CACHE_LINE);
+    return bv_scratch_take(context, job->workers * job->buffer_floats, sizeof(float),
+                           &job->buffers);
+}
+
+static const float *values_of(const write_job *job, int64_t i, int worker) {
+    const bv_view *v = &job->values;
+    const bv_matrix row = {v->data + i * v->strides[0], v->type, 0, v->strides[1]};
+    if (row.type == BV_F32 && row.column_stride == sizeof(float) &&
+        (uintptr_t)row.data % sizeof(float) == 0)
+        return row.data;
+    float *buffer = job->buffers + worker * job->buffer_floats;
+    bv_copy_matrix(job->context, 1, v->shape[1], row, bv_row_major(buffer, BV_F32, 0));
+    return buffer;
+}
+
+static void check_rows(void *argument, int64_t task, int worker) {
+    write_job *job = argument;
+    const bv_row_format *f = &job->table.format;
+    const int64_t end = bv_min(job->count, (task + 1) * job->rows_per_task);
+    for (int64_t i = task * job->rows_per_task; i < end; i++)
+        if (!is_representable(f, job->table.kernels->extent(values_of(job, i, worker), f->dim))) {
+            bv_atomic_min(&job->first_unfit, i);
+            return;
+        }
+}
+
+static void write_in_turn(void *argument, int64_t task, int worker) {
+    const write_job *job = argument;
+    const int64_t end = bv_min(job->count, (task + 1) * job->rows_per_task);
+    for (int64_t i = task * job->rows_per_task; i < end; i++)
+        store_row(job->context, &job->table, i, values_of(job, i, worker));
+}
+
+/* Each task owns some rows, by a hash, and writes them in the order of the ids. */
+static void write_by_id(void *argument, int64_t task, int worker) {
+    const write_job *job = argument;
+    for (int64_t i = 0; i < job->count; i++) {
+        const int64_t row = bv_index_at(&job->ids, i);
+        const uint64_t hash = (uint32_t)((uint64_t)row * 0x9E3779B9);
+        if ((int64_t)(hash * job->workers >> 32) == task)
+            store_row(job->context, &job->table, row, values_of(job, i, worker));
+    }
+}
+
+static bevel_status read_ids(bevel_context *context, const bevel_tensor *ids, write_job *job) {
+    BV_TRY(bv_read_indices(context, ids, "ids", &job->ids));
+    job->count = job->ids.count;
+    for (int64_t i = 0; i < job->count; i++)
+        if ((uint64_t)bv_index_at(&job->ids, i) >= (uint64_t)job->table.count)
+            return BV_FAIL(context, BEVEL_ERROR_INDEX,
+                           "ids[%" PRId64 "] is %" PRId64 ", but the table has %" PRId64 " rows", i,
+                           bv_index_at(&job->ids, i), job->table.count);
+    return BEVEL_OK;
+}
+
+bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
+                               const bevel_tensor *ids, const bevel_tensor *values) {
+    write_job job;
+    BV_TRY(begin_write(context, table, &job));
+    const bv_row_format *f = &job.table.format;
+    if (ids)
+        BV_TRY(read_ids(context, ids, &job));
+    BV_TRY(bv_view_of(context, values, "values", BV_FLOATS, &job.values));
+    BV_TRY(
+        bv_expect_shape(context, &job.values, 2, (int64_t[]){job.count, f->dim}, "[rows, width]"));
+    BV_TRY(bv_set_apart(context, &job.values, &job.table.view));
+    BV_TRY(take_buffers(context, &job, f->dim));
+    job.first_unfit = INT64_MAX;
+    if (f->type == BV_U8)
+        bv_parallel(context, job.workers, task_count(&job), check_rows, &job);
+    if (job.first_unfit < INT64_MAX)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "row %" PRId64
+                       " of the values is not finite, or too large for a float%d scale and bias",
+                       (int64_t)job.first_unfit, f->half_scale ? 16 : 32);
+    bv_parallel(context, job.workers, ids ? job.workers : task_count(&job),
+                ids ? write_by_id : write_in_turn, &job);
+    return bv_call_end(context);
+}
+
+static void initialize_rows(void *argument, int64_t task, int worker) {
+    const write_job *job = argument;
+    const int64_t first = task * job->rows_per_task,
+                  count = bv_min(job->rows_per_task, job->count - first);
+    const int64_t blocks = bv_ceil_div(job->table.format.dim, 4);
+    float *values = job->buffers + worker * job->buffer_floats;
+    int64_t rows[MOST_DRAWN_ROWS];
+    for (int64_t i = 0; i < MOST_DRAWN_ROWS; i++)
+        rows[i] = first + i;
+    bv_draw_noise(job->context, &job->noise, &job->table, rows, count, blocks, values);
+    for (int64_t i = 0; i < count; i++)
+        store_row(job->context, &job->table, first + i, values + 4 * blocks * i);
+}
+
+bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *table, uint64_t seed,
+                                    bevel_initializer initializer, float first, float second) {
+    write_job job;
+    BV_TRY(begin_write(context, table, &job));
+    if ((unsigned)initializer > BEVEL_INITIALIZE_NORMAL)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "initializer is %d, expected a bevel_initializer", (int)initializer);
+    const bool normal = initializer == BEVEL_INITIALIZE_NORMAL;
+    const float farthest = 6.8F * second; /* that one word can draw */
+    const bv_extent range =
+        normal ? (bv_extent){first - farthest, first + farthest} : (bv_extent){first, second};
+    const bv_row_format *f = &job.table.format;
+    const float largest = fmaxf(-range.least, range.most);
+    if (!(range.least <= range.most) || !isfinite(range.most - range.least) ||
+        ((f->half_scale || f->type == BV_F16) && !isfinite(to_half(largest))))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "%s %g and %g give no values that the table can hold",
+                       normal ? "the mean and deviation" : "the bounds", first, second);
+    job.noise =
+        (bv_noise){seed,
+                   0,
+                   normal ? BV_NOISE_NORMAL : BV_NOISE_UNIFORM,
+                   {.scale = normal ? second : second - first, .shift = first, .end = second}};
+    job.rows_per_task = bv_min(job.rows_per_task, MOST_DRAWN_ROWS);
+    BV_TRY(take_buffers(context, &job, job.rows_per_task * bv_round_up(f->dim, 4)));
+    bv_parallel(context, job.workers, task_count(&job), initialize_rows, &job);
+    return bv_call_end(context);
+}
+
+typedef struct read_job {
+    bv_table table;
+    float *out;
+} read_job;
+
+static void decode_rows(int64_t begin, int64_t end, void *argument) {
+    const read_job *job = argument;
+    for (int64_t row = begin; row < end; row++)
+        bv_decode_row(&job->table, row, job->out + row * job->table.format.dim);
+}
+
+bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
+                              const bevel_tensor *out) {
+    read_job job;
+    bv_view view;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_read_table(context, table, &job.table));
+    const int64_t shape[] = {job.table.count, job.table.format.dim};
+    BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, &view));
+    BV_TRY(bv_expect_shape(context, &view, 2, shape, "[rows, width]"));
+    bv_read_in_place(context, &job.table.view);
+    BV_TRY(bv_write(context, &view, BV_F32, &job.out));
+    bv_parallel_ranges(context, shape[0], bv_ceil_div(VALUES_PER_TASK, shape[1]), decode_rows,
+                       &job);
+    return bv_call_end(context);
+}
+
+static void repack_rows(int64_t begin, int64_t end, void *argument) {
+    const bv_table *from = argument, *to = from + 1;
+    const bv_row_format *f = &from->format, *t = &to->format;
+    const int64_t scale_bytes = f->half_scale ? 4 : 8;
+    for (int64_t i = begin; i < end; i++) {
+        const char *source = bv_row(from, i);
+        char *target = bv_row(to, i);
+        memcpy(target + t->codes_at, source + f->codes_at, f->bytes - scale_bytes);
+        if (f->half_scale == t->half_scale) {
+            memcpy(target + t->scale_at, source + f->scale_at, scale_bytes);
+        } else {
+            uint16_t halves[2];
+            memcpy(halves, source + f->scale_at, sizeof halves);
+            store_scale(t, bv_from_f16(halves[0]), bv_from_f16(halves[1]), target);
+        }
+    }
+}
+
+bevel_status bevel_table_copy(bevel_context *context, const bevel_table *from,
+                              const bevel_table *to) {
+    bv_table tables[2];
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_read_table(context, from, &tables[0]));
+    BV_TRY(bv_read_table(context, to, &tables[1]));
+    BV_TRY(bv_check_writable(context, &tables[1].view));
+    const bv_row_format *f = &tables[0].format, *t = &tables[1].format;
+    if (f->type != t->type || f->bits != t->bits || f->dim != t->dim ||
+        tables[0].count != tables[1].count)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "the tables differ in their type or shape");
+    if (t->half_scale && !f->half_scale)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "torch's 8-bit rows have float32 scales, which float16 would change: "
+                       "quantize the floats again in the new layout");
+    BV_TRY(bv_set_apart(context, &tables[0].view, &tables[1].view));
+    if (f->type == BV_U8)
+        bv_parallel_ranges(context, tables[0].count, bv_ceil_div(8 * VALUES_PER_TASK, f->bytes),
+                           repack_rows, tables);
+    else
+        bv_copy(context, &tables[0].view, &tables[1].view);
+    return bv_call_end(context);
+}

@@ -1,0 +1,158 @@
+/* The optimizers, which update each distinct row as soon as its gradient is summed. */
+#include <math.h>
+
+#include "dispatch/copy_kernels.h"
+#include "embedding/backward.h"
+#include "embedding/noise.h"
+
+enum { NOISE_PER_BLOCK = 8 };
+
+typedef struct step_job {
+    const bevel_context *context;
+    bv_backward backward;
+    bevel_optimizer optimizer;
+    float **states; /* for each table */
+    /* For each worker, a row of floats and then a group's noise. */
+    char *buffers;
+    int64_t row_bytes, buffer_bytes;
+} step_job;
+
+static int64_t state_width(const step_job *job, const bv_table *table) {
+    const int kind = job->optimizer.kind;
+    return kind == BEVEL_ADAGRAD ? table->format.dim : kind == BEVEL_ROWWISE_ADAGRAD;
+}
+
+static void apply(const step_job *job, float *weights, const float *gradient, float *state,
+                  int64_t dim) {
+    const bv_step_kernels *steps = job->backward.plan.steps;
+    const bevel_optimizer *o = &job->optimizer;
+    if (o->kind == BEVEL_SGD) {
+        steps->descend(weights, gradient, dim, o->learning_rate);
+    } else if (o->kind == BEVEL_ADAGRAD) {
+        steps->adagrad(weights, gradient, state, dim, o->learning_rate, o->epsilon);
+    } else {
+        *state += steps->dot(gradient, gradient, dim) / (float)dim;
+        steps->descend(weights, gradient, dim, o->learning_rate / (sqrtf(*state) + o->epsilon));
+    }
+}
+
+/* Between a row of a table and float32. */
+static void convert_row(const step_job *job, const bv_table *table, int64_t row, float *values,
+                        bool stores) {
+    const bv_row_format *f = &table->format;
+    const bv_copy_kernels *copies = bv_copy_kernels_for(job->context->tiers);
+    const bv_matrix stored = bv_row_matrix(table, row), floats = bv_row_major(values, BV_F32, 0);
+    if (!(f->type & BV_HALVES) || f->step != sizeof(uint16_t))
+        bv_copy_matrix(job->context, 1, f->dim, stores ? floats : stored, stores ? stored : floats);
+    else if (stores)
+        copies->narrow(f->type, values, f->dim, stored.data);
+    else
+        copies->widen(f->type, stored.data, f->dim, values);
+}
+
+static void update_group(void *argument, const bv_row_group *group) {
+    const step_job *job = argument;
+    const bv_table *table = &job->backward.plan.tables[group->table];
+    const bv_row_format *f = &table->format;
+    const int64_t width = state_width(job, table), blocks = bv_ceil_div(f->dim, NOISE_PER_BLOCK);
+    const int64_t ahead = bv_rows_ahead(f);
+    float *states = job->states[group->table];
+    char *buffer = job->buffers + group->worker * job->buffer_bytes;
+    uint16_t *noise = (uint16_t *)(buffer + job->row_bytes);
+    const bool dithers = f->type & BV_HALVES && job->optimizer.stochastic_rounding;
+    if (dithers) {
+        const bv_noise words = {.seed = job->optimizer.seed,
+                                .step = (uint32_t)job->optimizer.step + 1};
+        bv_draw_noise(job->context, &words, table, group->rows, group->count, blocks, noise);
+    }
+    for (int64_t i = 0; i < group->count; i++) {
+        if (i + ahead < group->count + group->following) {
+            bv_fetch_row(bv_row(table, group->rows[i + ahead]), f->bytes);
+            if (width > 0)
+                bv_fetch_row(states + group->rows[i + ahead] * width,
+                             width * (int64_t)sizeof(float));
+        }
+        const int64_t row = group->rows[i];
+        const bool in_place = f->type == BV_F32 && f->step == sizeof(float) &&
+                              (uintptr_t)bv_row(table, row) % sizeof(float) == 0;
+        float *weights = (float *)(in_place ? bv_row(table, row) : buffer);
+        if (!in_place)
+            convert_row(job, table, row, weights, false);
+        apply(job, weights, group->sums + i * f->dim, width > 0 ? states + row * width : NULL,
+              f->dim);
+        if (dithers)
+            job->backward.plan.steps->dither(f->type, weights, noise + i * blocks * NOISE_PER_BLOCK,
+                                             f->dim);
+        if (!in_place)
+            convert_row(job, table, row, weights, true);
+    }
+}
+
+static bevel_status read_optimizer(bevel_context *context, const bevel_optimizer *given,
+                                   bevel_optimizer *o) {
+    *o = bevel_optimizer_of(BEVEL_SGD, 0);
+    BV_TRY(bv_require(context, given, "optimizer"));
+    BV_TRY(bv_read_options(context, given, "optimizer", o));
+    if ((unsigned)o->kind > BEVEL_ROWWISE_ADAGRAD)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the optimizer's kind is %d, expected a bevel_optimizer_kind", o->kind);
+    if (!(o->learning_rate >= 0 && isfinite(o->learning_rate)))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the learning rate is %g, expected a finite number from 0",
+                       o->learning_rate);
+    if (o->kind != BEVEL_SGD && !(o->epsilon > 0))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "epsilon is %g, expected more than 0",
+                       o->epsilon);
+    if (o->step < 0 || o->step >= UINT32_MAX)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "step is %" PRId64 ", expected 0 to 2^32 - 2",
+                       o->step);
+    return BEVEL_OK;
+}
+
+static bevel_status open_table(bevel_context *context, step_job *job, int64_t index) {
+    const bv_table *table = &job->backward.plan.tables[index];
+    if (!(table->format.type & (BV_F32 | BV_HALVES)))
+        return BV_FAIL(context, BEVEL_ERROR_TYPE,
+                       "only float32, float16 and bfloat16 tables can be trained: freeze this one");
+    BV_TRY(bv_check_writable(context, &table->view));
+    if (job->optimizer.kind == BEVEL_SGD)
+        return BEVEL_OK;
+    bv_view state;
+    const bool rowwise = job->optimizer.kind == BEVEL_ROWWISE_ADAGRAD;
+    BV_TRY(bv_require(context, job->optimizer.states, "optimizer.states"));
+    BV_TRY(bv_view_of(context, &job->optimizer.states[index], "the optimizer's state", BV_F32,
+                      &state));
+    BV_TRY(bv_expect_shape(context, &state, rowwise ? 1 : 2, table->view.shape,
+                           rowwise ? "[rows]" : "[rows, width]"));
+    if (!bv_is_dense(&state) || bv_overlap(&state, &table->view))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the optimizer's state must be dense, aligned and apart from the table");
+    job->states[index] = (float *)state.data;
+    return BEVEL_OK;
+}
+
+bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection *collection,
+                                  const bevel_batch *batch, const bevel_tensor *grad_out,
+                                  const bevel_optimizer *optimizer,
+                                  const bevel_tensor *grad_weights) {
+    step_job job;
+    job.context = context;
+    bv_backward *b = &job.backward;
+    BV_TRY(bv_read_plan(context, collection, batch, &b->plan));
+    BV_TRY(read_optimizer(context, optimizer, &job.optimizer));
+    const bool *frozen = job.optimizer.frozen;
+    BV_TRY(bv_scratch_take_zeroed(context, b->plan.table_count, sizeof *job.states, &job.states));
+    for (int64_t i = 0; i < b->plan.table_count; i++) {
+        const char *name = b->plan.tables[i].given.name; /* a failure ends the scratch memory */
+        if (!frozen || !frozen[i])
+            BV_TRY(bv_blame(context, open_table(context, &job, i), "table", name));
+    }
+    BV_TRY(bv_prepare_backward(context, grad_out, frozen, grad_weights, b));
+    const int64_t noise = bv_max(b->widest, BV_GROUP_VALUES) + BV_MOST_GROUP_ROWS * NOISE_PER_BLOCK;
+    job.row_bytes = bv_round_up(b->widest * (int64_t)sizeof(float), BV_CACHE_LINE);
+    job.buffer_bytes =
+        job.row_bytes + bv_round_up(noise * (int64_t)sizeof(uint16_t), BV_CACHE_LINE);
+    BV_TRY(bv_scratch_take(context, context->threads, job.buffer_bytes, &job.buffers));
+    bv_sum_gradients(context, b, update_group, &job);
+    return bv_call_end(context);
+}

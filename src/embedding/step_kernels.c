@@ -1,0 +1,66 @@
+/* Plain loops, which the compiler vectorises for each tier. */
+#include <math.h>
+
+#include "embedding/kernels.h"
+
+static void divide(float *values, int64_t count, float divisor) {
+    for (int64_t i = 0; i < count; i++)
+        values[i] /= divisor;
+}
+
+/* The same 16 partial sums on every tier. */
+static float dot(const float *a, const float *b, int64_t count) {
+    float sums[16] = {0}, rest = 0;
+    int64_t i = 0;
+    for (; i + 16 <= count; i += 16)
+#pragma GCC unroll 1 /* or else GCC would vectorise the outer loop, badly */
+        for (int lane = 0; lane < 16; lane++)
+            sums[lane] = fmaf(a[i + lane], b[i + lane], sums[lane]);
+    for (; i < count; i++)
+        rest = fmaf(a[i], b[i], rest);
+    BV_UNROLL
+    for (int half = 8; half > 0; half /= 2)
+        for (int lane = 0; lane < half; lane++)
+            sums[lane] += sums[lane + half];
+    return sums[0] + rest;
+}
+
+static void descend(float *restrict weights, const float *restrict gradient, int64_t count,
+                    float rate) {
+    for (int64_t i = 0; i < count; i++)
+        weights[i] = fmaf(-rate, gradient[i], weights[i]);
+}
+
+static void adagrad(float *restrict weights, const float *restrict gradient, float *restrict state,
+                    int64_t count, float rate, float epsilon) {
+    for (int64_t i = 0; i < count; i++) {
+        state[i] = fmaf(gradient[i], gradient[i], state[i]);
+        weights[i] = fmaf(-rate, gradient[i] / (sqrtf(state[i]) + epsilon), weights[i]);
+    }
+}
+
+/* Noise goes under the last bit that is kept, and the rest is cut off. */
+BV_INLINE uint32_t cut(uint32_t bits, uint32_t noise, int dropped) {
+    const uint32_t rounded = (bits + (noise >> (16 - dropped))) >> dropped << dropped;
+    return (int32_t)(bits & 0x7fffffff) < 0x7f800000 ? rounded : bits;
+}
+
+static void dither(bv_type half, float *restrict values, const uint16_t *restrict noise,
+                   int64_t count) {
+    const uint32_t least_normal = bv_float_bits(0x1p-14F);
+    if (half == BV_BF16)
+        for (int64_t i = 0; i < count; i++)
+            values[i] = bv_bits_float(cut(bv_float_bits(values[i]), noise[i], 16));
+    else /* a subnormal float16 is lifted to the least normal ones, which are spaced alike */
+        for (int64_t i = 0; i < count; i++) {
+            const uint32_t bits = bv_float_bits(values[i]), magnitude = bits & 0x7fffffff;
+            const float lift =
+                bv_bits_float(least_normal & -((int32_t)magnitude < (int32_t)least_normal));
+            const uint32_t lifted =
+                cut(bv_float_bits(bv_bits_float(magnitude) + lift), noise[i], 13);
+            values[i] =
+                bv_bits_float(bv_float_bits(bv_bits_float(lifted) - lift) | (bits ^ magnitude));
+        }
+}
+
+const bv_step_kernels BV_TIERED(bv_step_kernels) = {divide, dot, descend, adagrad, dither};
