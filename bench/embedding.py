@@ -1,10 +1,12 @@
 """Embedding lookups and training beside torch and FBGEMM."""
 
+import ctypes
 import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -179,6 +181,10 @@ def _bevel_model(dtype: str) -> Collection:
 
 @functools.lru_cache(1)
 def _fbgemm_model(dtype: str, optimizer: str) -> Any:
+    import torch
+
+    # Otherwise FBGEMM binds to a second, empty copy of cpuinfo, and runs its reference kernels.
+    ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch.so"), ctypes.RTLD_GLOBAL)
     from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
     from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType

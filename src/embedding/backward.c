@@ -21,7 +21,7 @@ static void find_distinct(bv_backward *b, const bv_contribution *items, int64_t 
     b->first_distinct[b->plan.table_count] = distinct;
     bounds[distinct] = i;
     b->bounds.count = distinct + 1;
-    for (int spare = 0; spare < BV_MOST_AHEAD; spare++)
+    for (int spare = 0; spare < BV_ROWS_AHEAD; spare++)
         b->gradients[i + spare] = (const char *)b;
 }
 
@@ -49,7 +49,7 @@ bevel_status bv_prepare_backward(bevel_context *context, const bevel_tensor *gra
     BV_TRY(bv_sort_contributions(context, &items, count, first_row[tables]));
     BV_TRY(bv_scratch_take(context, tables + 1, sizeof(int64_t), &b->first_distinct));
     BV_TRY(bv_scratch_take(context, count + 1, sizeof *b->rows, &b->rows));
-    BV_TRY(bv_scratch_take(context, count + BV_MOST_AHEAD, sizeof *b->gradients, &b->gradients));
+    BV_TRY(bv_scratch_take(context, count + BV_ROWS_AHEAD, sizeof *b->gradients, &b->gradients));
     BV_TRY(bv_scratch_take(context, count, sizeof *b->weights, &b->weights));
     BV_TRY(bv_take_indices(context, "bounds", count + 1, true, &b->bounds));
     find_distinct(b, items, count, first_row);

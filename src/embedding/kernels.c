@@ -1,22 +1,21 @@
-/* A bag is taken a few rows at a time across its whole width, with the sums in the output between
- * sweeps. So any width takes the same loop, and rows are fetched ahead at an even pace. */
+/* A bag is taken in strips of columns, whose sums stay in registers. Each pass fetches ahead only
+ * its own strip of the later rows, which keeps requests to memory at an even pace. */
 #include <math.h>
 
 #include "embedding/kernels.h"
 #include "simd/simd.h"
 
-enum { GROUP = 4, SIDE_BY_SIDE = 2 };
+enum { MOST_VECTORS = V_LANES > 4 ? 8 : 16, BAGS_AHEAD = 4 };
 
 /* The constants that select a variant. */
 typedef struct variant {
     bv_type type;
     int bits;
-    bool sums;
+    bool sums, weighted;
 } variant;
 
-/* `column` is a multiple of the lanes, and `count` may exceed them. */
-BV_INLINE vf32 load_values(variant v, const char *row, int64_t column, int64_t count) {
-    const char *from = row + (uint64_t)column / V_LANES * (V_LANES * v.bits / 8);
+/* `count` may exceed the lanes. */
+BV_INLINE vf32 load_values(variant v, const char *from, int64_t count) {
     if (v.type == BV_F32)
         return vf32_load_part(from, count);
     if (v.type & BV_HALVES)
@@ -30,116 +29,111 @@ BV_INLINE vf32 load_values(variant v, const char *row, int64_t column, int64_t c
     return vf32_from_i32(v.bits == 8 ? vi32_load_u8(from) : vi32_load_fields(from, v.bits));
 }
 
-typedef struct term {
-    const char *values;
-    vf32 factor, bias;
-} term;
-
-BV_INLINE term open_row(variant v, const bv_row_format *f, const bv_bags *bags, int64_t i) {
-    const char *row = bags->rows[i];
-    if (v.type != BV_U8)
-        return (term){row, vf32_splat(bags->weights ? bags->weights[i] : 1), {0}};
-    term t = {.values = row + f->codes_at};
-    if (f->half_scale) {
-        vf32_broadcast_f16_pair(row + f->scale_at, &t.factor, &t.bias);
+BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_bags *bags, int64_t i,
+                            vf32 *factor, vf32 *bias) {
+    const char *scale = bags->rows[i] + f->scale_at;
+    if (v.type != BV_U8) {
+        *factor = vf32_splat(1);
+    } else if (v.bits < 8 || f->half_scale) {
+        vf32_broadcast_f16_pair(scale, factor, bias);
     } else {
-        t.factor = (vf32)vi32_broadcast(row + f->scale_at);
-        t.bias = (vf32)vi32_broadcast(row + f->scale_at + sizeof(float));
+        *factor = (vf32)vi32_broadcast(scale);
+        *bias = (vf32)vi32_broadcast(scale + sizeof(float));
     }
-    if (bags->weights) {
-        t.factor *= bags->weights[i];
-        t.bias *= bags->weights[i];
+    if (v.weighted) {
+        *factor = v.type == BV_U8 ? *factor * bags->weights[i] : vf32_splat(bags->weights[i]);
+        *bias *= bags->weights[i];
     }
-    return t;
 }
 
-BV_INLINE vf32 add_term(variant v, term t, vf32 x, vf32 sum) {
-    return vf32_fma(t.factor, x, v.type == BV_U8 ? sum + t.bias : sum);
-}
-
-BV_INLINE void pool_columns(variant v, const term *terms, int rows, bool first, vf32 zero,
-                            int64_t column, int vectors, int64_t count, float *out) {
-    vf32 pooled[SIDE_BY_SIDE];
+/* `count` is less than the lanes only for a last single vector. */
+BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags, int64_t bag,
+                          int64_t column, int vectors, int64_t count) {
+    const int64_t vector_bytes = V_LANES * v.bits / 8;
+    const int64_t skipped = (int64_t)((uint64_t)column / V_LANES) * vector_bytes;
+    const int64_t ahead = bv_rows_ahead(f);
+    /* A row's last line goes with the strip that first needs it: for its scale, or for its values.
+     * Other strips name a line that is here already, since a second request for one costs time. */
+    const bool fetches_end = v.type == BV_U8 ? column == 0 : column + vectors * V_LANES >= f->dim;
+    const char *const *ends = bags->rows + (fetches_end ? ahead : 0);
+    const vf32 zero = vf32_splat(bags->zero);
+    vf32 pooled[MOST_VECTORS];
     BV_UNROLL
     for (int k = 0; k < vectors; k++)
-        pooled[k] = !first   ? vf32_load_part(out + column + k * V_LANES, count)
-                    : v.sums ? zero
-                             : vf32_splat(-INFINITY);
-    BV_UNROLL
-    for (int r = 0; r < rows; r++) {
+        pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
+    for (int64_t i = bags->bounds[bag]; i < bags->bounds[bag + 1]; i++) {
+        const char *values = bags->rows[i] + f->codes_at + skipped, *later = bags->rows[i + ahead];
+        BV_UNROLL
+        for (int64_t at = 0; at < vectors * vector_bytes; at += BV_CACHE_LINE)
+            __builtin_prefetch(later + skipped + at);
+        __builtin_prefetch(ends[i] + (fetches_end ? f->bytes - 1 : skipped));
+        vf32 factor, bias = {0};
+        load_factors(v, f, bags, i, &factor, &bias);
         BV_UNROLL
         for (int k = 0; k < vectors; k++) {
-            const vf32 loaded = load_values(v, terms[r].values, column + k * V_LANES, count);
-            const vf32 x = add_term(v, terms[r], loaded, v.sums ? pooled[k] : zero);
+            const vf32 start = v.sums ? pooled[k] : zero;
+            const vf32 x = vf32_fma(factor, load_values(v, values + k * vector_bytes, count),
+                                    v.type == BV_U8 ? start + bias : start);
             pooled[k] =
                 v.sums ? x : (vf32)vi32_select(x != x, (vi32)x, (vi32)vf32_max(x, pooled[k]));
         }
     }
+    float *out = bags->out + bag * bags->stride + column;
     BV_UNROLL
-    for (int k = 0; k < vectors; k++)
-        vf32_store_part(out + column + k * V_LANES, pooled[k], count);
-}
-
-BV_INLINE void pool_rows(variant v, const bv_row_format *f, const bv_bags *bags, int64_t ahead,
-                         int64_t i, int rows, bool first, float *out) {
-    const vf32 zero = vf32_splat(bags->zero);
-    term terms[GROUP];
-    BV_UNROLL
-    for (int r = 0; r < rows; r++) {
-        bv_fetch_row(bags->rows[i + r + ahead], f->bytes);
-        terms[r] = open_row(v, f, bags, i + r);
+    for (int k = 0; k < vectors; k++) {
+        vf32_store_part(out + k * V_LANES, pooled[k], count);
+        if (k * V_BYTES % BV_CACHE_LINE == 0)
+            __builtin_prefetch(out + k * V_LANES + BAGS_AHEAD * bags->stride, 1);
     }
-    int64_t column = 0;
-    for (; column + SIDE_BY_SIDE * V_LANES <= f->dim; column += SIDE_BY_SIDE * V_LANES)
-        pool_columns(v, terms, rows, first, zero, column, SIDE_BY_SIDE, V_LANES, out);
-    for (; column < f->dim; column += V_LANES)
-        pool_columns(v, terms, rows, first, zero, column, 1, f->dim - column, out);
 }
 
 BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_bags *given) {
     const bv_row_format f = *format; /* copies, which no store can change */
     const bv_bags bags = *given;
-    const int64_t ahead = bv_rows_ahead(&f), group = v.sums ? GROUP : 1;
     for (int64_t bag = 0; bag < bags.count; bag++) {
-        float *out = bags.out + bag * bags.stride;
-        int64_t i = bags.bounds[bag];
-        const int64_t end = bags.bounds[bag + 1], odd = (uint64_t)(end - i) % group;
-        if (bag + 2 < bags.count)
-            bv_fetch_row(out + 2 * bags.stride, f.dim * (int64_t)sizeof(float));
-        if (i == end) {
-            memset(out, 0, f.dim * sizeof(float));
+        if (bags.bounds[bag] == bags.bounds[bag + 1]) {
+            memset(bags.out + bag * bags.stride, 0, f.dim * sizeof(float));
             continue;
         }
-        if (odd == 0)
-            pool_rows(v, &f, &bags, ahead, i, group, true, out);
-        else if (odd == 1)
-            pool_rows(v, &f, &bags, ahead, i, 1, true, out);
-        else if (odd == 2)
-            pool_rows(v, &f, &bags, ahead, i, 2, true, out);
-        else
-            pool_rows(v, &f, &bags, ahead, i, 3, true, out);
-        for (i += odd ? odd : group; i < end; i += group)
-            pool_rows(v, &f, &bags, ahead, i, group, false, out);
+        int64_t column = 0;
+        for (; column + MOST_VECTORS * V_LANES <= f.dim; column += MOST_VECTORS * V_LANES)
+            pool_strip(v, &f, &bags, bag, column, MOST_VECTORS, V_LANES);
+        BV_UNROLL
+        for (int power = __builtin_ctz(MOST_VECTORS) - 1; power >= 0; power--)
+            if (f.dim & V_LANES << power) {
+                pool_strip(v, &f, &bags, bag, column, 1 << power, V_LANES);
+                column += V_LANES << power;
+            }
+        if (column < f.dim)
+            pool_strip(v, &f, &bags, bag, column, 1, f.dim - column);
     }
 }
 
-BV_INLINE void pool(const bv_row_format *f, const bv_bags *bags, bool sums) {
+BV_INLINE void pool(const bv_row_format *f, const bv_bags *bags, bool sums, bool weighted) {
     if (f->type == BV_F32)
-        pool_bags((variant){BV_F32, 32, sums}, f, bags);
+        pool_bags((variant){BV_F32, 32, sums, weighted}, f, bags);
     else if (f->type == BV_F16)
-        pool_bags((variant){BV_F16, 16, sums}, f, bags);
+        pool_bags((variant){BV_F16, 16, sums, weighted}, f, bags);
     else if (f->type == BV_BF16)
-        pool_bags((variant){BV_BF16, 16, sums}, f, bags);
+        pool_bags((variant){BV_BF16, 16, sums, weighted}, f, bags);
     else if (f->bits == 8)
-        pool_bags((variant){BV_U8, 8, sums}, f, bags);
+        pool_bags((variant){BV_U8, 8, sums, weighted}, f, bags);
     else if (f->bits == 4)
-        pool_bags((variant){BV_U8, 4, sums}, f, bags);
+        pool_bags((variant){BV_U8, 4, sums, weighted}, f, bags);
     else
-        pool_bags((variant){BV_U8, 2, sums}, f, bags);
+        pool_bags((variant){BV_U8, 2, sums, weighted}, f, bags);
 }
 
-static void sum(const bv_row_format *format, const bv_bags *bags) { pool(format, bags, true); }
-static void max(const bv_row_format *format, const bv_bags *bags) { pool(format, bags, false); }
+static void sum(const bv_row_format *format, const bv_bags *bags) {
+    if (bags->weights)
+        pool(format, bags, true, true);
+    else
+        pool(format, bags, true, false);
+}
+
+static void max(const bv_row_format *format, const bv_bags *bags) {
+    pool(format, bags, false, false);
+}
 
 static bv_extent extent(const float *values, int64_t count) {
     vf32 least = vf32_splat(values[0]), most = least;

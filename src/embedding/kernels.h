@@ -19,8 +19,13 @@ static inline bv_row_format bv_float_rows(bv_type type, int64_t dim) {
         .type = type, .bits = (int)(8 * size), .dim = dim, .bytes = dim * size, .step = size};
 }
 
-/* Kernels fetch rows this far ahead at most, so a list of rows has that many spare entries. */
-enum { BV_MOST_AHEAD = 32 };
+/* Kernels fetch up to this many rows ahead, so a list of rows has as many spare entries. That keeps
+ * a core's miss buffers full. Wide rows go half as far, so as to fit in its first cache. */
+enum { BV_ROWS_AHEAD = 32 };
+
+static inline int64_t bv_rows_ahead(const bv_row_format *format) {
+    return format->bytes < 512 ? BV_ROWS_AHEAD : BV_ROWS_AHEAD / 2;
+}
 
 /* Bag i is rows[bounds[i]] up to rows[bounds[i + 1]], and goes to out + i * stride. */
 typedef struct bv_bags {
@@ -33,11 +38,6 @@ typedef struct bv_bags {
     /* What a sum starts from: 0 as in torch, or -0, which lets a single row keep its bits. */
     float zero;
 } bv_bags;
-
-/* Enough to keep about as many cache lines on their way as a core can wait for. */
-static inline int64_t bv_rows_ahead(const bv_row_format *format) {
-    return bv_clamp(3072 / (format->bytes + BV_CACHE_LINE), 4, BV_MOST_AHEAD);
-}
 
 /* The processor follows a longer row by itself. */
 BV_INLINE void bv_fetch_row(const void *row, int64_t bytes) {

@@ -30,7 +30,7 @@ typedef struct row_list {
     share shares[MOST_SHARES];
     int64_t bounds[MOST_BOUNDS];
     int32_t counted[MOST_BOUNDS]; /* for a mean, beside each bag's first bound */
-    const char *rows[MOST_LISTED + BV_MOST_AHEAD];
+    const char *rows[MOST_LISTED + BV_ROWS_AHEAD];
     float weights[MOST_LISTED];
 } row_list;
 
@@ -42,17 +42,13 @@ static piece *piece_at(const lookup_job *job, int64_t slot, const bv_feature *f)
 }
 
 static void pool_listed(row_list *list) {
-    for (int i = 0; i < BV_MOST_AHEAD; i++)
+    for (int i = 0; i < BV_ROWS_AHEAD; i++)
         list->rows[list->count + i] = (const char *)list->rows;
-    int64_t fetched = 0; /* a kernel leaves its own distance fetched, and the next may need more */
+    for (int64_t i = 0; i < bv_min(list->count, BV_ROWS_AHEAD); i++)
+        bv_fetch_row(list->rows[i], list->shares->feature->table->format.bytes);
     for (const share *s = list->shares; s < list->shares + list->share_count; s++) {
         const bv_table *table = s->feature->table;
         const bv_bags *bags = &s->bags;
-        const int64_t ahead = bv_rows_ahead(&table->format);
-        for (; fetched < bv_min(bags->bounds[0] + ahead, list->count); fetched++)
-            bv_fetch_row(list->rows[fetched], table->format.bytes);
-        fetched = bv_max(fetched, bags->bounds[bags->count] + ahead);
-
         const bool takes_max = s->feature->given.pooling == BEVEL_POOL_MAX;
         (takes_max ? table->kernels->max : table->kernels->sum)(&table->format, bags);
         const int32_t *counted = list->counted + (bags->bounds - list->bounds);

@@ -6,7 +6,7 @@
 #include "jagged/keys.h"
 
 /* The cost of an id is in bytes, and a row's first miss weighs as much as many. */
-enum { BLOCK_IDS = 1024, MISS_COST = 128, MOST_PARTS = 1 << 24 };
+enum { BLOCK_IDS = 1024, MISS_COST = 128, TASKS_PER_THREAD = 8, MOST_PARTS = 1 << 24 };
 
 static bevel_status check_count(bevel_context *context, const void *array, int64_t count,
                                 const char *name) {
@@ -189,7 +189,7 @@ static void shape_bags(bv_plan *plan) {
                                             : 0;
 }
 
-static void set_costs(bv_plan *plan) {
+static void set_costs(const bevel_context *context, bv_plan *plan) {
     double bytes = 0, results = 0;
     for (const bv_feature *f = plan->features; f < plan->features + plan->feature_count; f++) {
         bytes += (double)bv_ids_of(plan, f) * (double)(f->table->format.bytes + f->dim);
@@ -199,6 +199,9 @@ static void set_costs(bv_plan *plan) {
     p->block = BLOCK_IDS;
     p->value_cost = MISS_COST + (int64_t)(bytes / (double)bv_max(plan->ids.count, 1));
     p->segment_cost += (int64_t)(results / (double)bv_max(p->segments, 1));
+    /* Few tasks, since each starts by waiting for memory. */
+    p->task_cost =
+        bv_product(p->value_cost, plan->ids.count) / (TASKS_PER_THREAD * context->threads);
 }
 
 bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_collection,
@@ -218,7 +221,7 @@ bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_
         shape_bags(plan);
     else
         BV_TRY(shape_sequence(context, plan));
-    set_costs(plan);
+    set_costs(context, plan);
     return BEVEL_OK;
 }
 

@@ -5,7 +5,7 @@
 #include "embedding/backward.h"
 #include "embedding/noise.h"
 
-enum { NOISE_PER_BLOCK = 8 };
+enum { NOISE_PER_BLOCK = 8, AHEAD = 6 };
 
 typedef struct step_job {
     const bevel_context *context;
@@ -55,7 +55,7 @@ static void update_group(void *argument, const bv_row_group *group) {
     const bv_table *table = &job->backward.plan.tables[group->table];
     const bv_row_format *f = &table->format;
     const int64_t width = state_width(job, table), blocks = bv_ceil_div(f->dim, NOISE_PER_BLOCK);
-    const int64_t ahead = bv_rows_ahead(f);
+
     float *states = job->states[group->table];
     char *buffer = job->buffers + group->worker * job->buffer_bytes;
     uint16_t *noise = (uint16_t *)(buffer + job->row_bytes);
@@ -66,10 +66,10 @@ static void update_group(void *argument, const bv_row_group *group) {
         bv_draw_noise(job->context, &words, table, group->rows, group->count, blocks, noise);
     }
     for (int64_t i = 0; i < group->count; i++) {
-        if (i + ahead < group->count + group->following) {
-            bv_fetch_row(bv_row(table, group->rows[i + ahead]), f->bytes);
+        if (i + AHEAD < group->count + group->following) {
+            bv_fetch_row(bv_row(table, group->rows[i + AHEAD]), f->bytes);
             if (width > 0)
-                bv_fetch_row(states + group->rows[i + ahead] * width,
+                bv_fetch_row(states + group->rows[i + AHEAD] * width,
                              width * (int64_t)sizeof(float));
         }
         const int64_t row = group->rows[i];

@@ -43,7 +43,7 @@ static inline int64_t bv_piece_slots(const bv_partition *p) {
     return 2 * (bv_segment_start(p, p->segments) / p->block) + 1;
 }
 
-/* Tasks cover the segments in order, and do not depend on the number of threads. */
+/* Tasks cover the segments in order, and follow from the partition alone. */
 int64_t bv_partition_tasks(const bv_partition *p);
 
 void bv_for_each_run(bevel_context *context, const bv_partition *p,
