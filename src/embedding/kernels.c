@@ -52,9 +52,12 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     const int64_t vector_bytes = V_LANES * v.bits / 8;
     const int64_t skipped = (int64_t)((uint64_t)column / V_LANES) * vector_bytes;
     const int64_t ahead = bv_rows_ahead(f);
-    /* A row's last line goes with the strip that first needs it: for its scale, or for its values.
-     * Other strips name a line that is here already, since a second request for one costs time. */
-    const bool fetches_end = v.type == BV_U8 ? column == 0 : column + vectors * V_LANES >= f->dim;
+    /* An unaligned row's last line goes with the strip that first needs it, for its scale or for
+     * its values. Other strips name a line that is here already: a second request for one costs
+     * time. */
+    const bool aligned = ((uintptr_t)bags->rows[bags->bounds[bag]] | f->bytes) % BV_CACHE_LINE == 0;
+    const bool fetches_end =
+        v.type == BV_U8 ? column == 0 : !aligned && column + vectors * V_LANES >= f->dim;
     const char *const *ends = bags->rows + (fetches_end ? ahead : 0);
     const vf32 zero = vf32_splat(bags->zero);
     vf32 pooled[MOST_VECTORS];

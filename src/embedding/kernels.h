@@ -20,11 +20,11 @@ static inline bv_row_format bv_float_rows(bv_type type, int64_t dim) {
 }
 
 /* Kernels fetch up to this many rows ahead, so a list of rows has as many spare entries. That keeps
- * a core's miss buffers full. Wide rows go half as far, so as to fit in its first cache. */
+ * a core's miss buffers full. Wider rows fill them from half as far. */
 enum { BV_ROWS_AHEAD = 32 };
 
 static inline int64_t bv_rows_ahead(const bv_row_format *format) {
-    return format->bytes < 512 ? BV_ROWS_AHEAD : BV_ROWS_AHEAD / 2;
+    return format->bytes < 128 || format->type == BV_U8 ? BV_ROWS_AHEAD : BV_ROWS_AHEAD / 2;
 }
 
 /* Bag i is rows[bounds[i]] up to rows[bounds[i + 1]], and goes to out + i * stride. */

@@ -3,6 +3,8 @@
 #include "embedding/plan.h"
 
 enum { MOST_LISTED = 2048, MOST_SHARES = 64, MOST_BOUNDS = BV_MOST_RUN_SEGMENTS + MOST_SHARES };
+/* Listing this many takes about as long as the rows on their way need to arrive. */
+enum { IDS_PER_SHARE = 96 };
 
 /* What one piece of a long bag gives one feature. */
 typedef struct piece {
@@ -27,6 +29,7 @@ typedef struct share {
 typedef struct row_list {
     lookup_job *job;
     int64_t count, bound_count, share_count, bad_count;
+    int64_t fetched, pooled; /* the rows asked for before any kernel ran, and the shares done */
     share shares[MOST_SHARES];
     int64_t bounds[MOST_BOUNDS];
     int32_t counted[MOST_BOUNDS]; /* for a mean, beside each bag's first bound */
@@ -41,14 +44,17 @@ static piece *piece_at(const lookup_job *job, int64_t slot, const bv_feature *f)
     return (piece *)(job->pieces + index * job->piece_bytes);
 }
 
-static void pool_listed(row_list *list) {
-    for (int i = 0; i < BV_ROWS_AHEAD; i++)
-        list->rows[list->count + i] = (const char *)list->rows;
-    for (int64_t i = 0; i < bv_min(list->count, BV_ROWS_AHEAD); i++)
-        bv_fetch_row(list->rows[i], list->shares->feature->table->format.bytes);
-    for (const share *s = list->shares; s < list->shares + list->share_count; s++) {
+/* Pools the shares that end by row `limit`. */
+static void pool_until(row_list *list, int64_t limit) {
+    for (; list->pooled == 0 && list->fetched < bv_min(list->count, BV_ROWS_AHEAD); list->fetched++)
+        bv_fetch_row(list->rows[list->fetched],
+                     list->shares[list->share_count - 1].feature->table->format.bytes);
+    for (; list->pooled < list->share_count; list->pooled++) {
+        const share *s = &list->shares[list->pooled];
         const bv_table *table = s->feature->table;
         const bv_bags *bags = &s->bags;
+        if (bags->bounds[bags->count] > limit)
+            return;
         const bool takes_max = s->feature->given.pooling == BEVEL_POOL_MAX;
         (takes_max ? table->kernels->max : table->kernels->sum)(&table->format, bags);
         const int32_t *counted = list->counted + (bags->bounds - list->bounds);
@@ -57,7 +63,17 @@ static void pool_listed(row_list *list) {
                 list->job->plan.steps->divide(bags->out + i * bags->stride, s->feature->dim,
                                               (float)counted[i]);
     }
-    list->count = list->bound_count = list->share_count = 0;
+}
+
+static void clear(row_list *list) {
+    list->count = list->bound_count = list->share_count = list->fetched = list->pooled = 0;
+}
+
+static void pool_listed(row_list *list) {
+    for (int i = 0; i < BV_ROWS_AHEAD; i++)
+        list->rows[list->count + i] = (const char *)list->rows;
+    pool_until(list, list->count);
+    clear(list);
 }
 
 BV_INLINE bool find_rows(const bv_table *table, const bv_indices ids, int64_t begin, int64_t end,
@@ -121,15 +137,15 @@ static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
     const bv_plan *plan = &list->job->plan;
     for (int64_t first = 0, count; first < run->count; first += count) {
         const int64_t *bounds = run->bounds + first;
-        count = bv_min(run->count - first, MOST_BOUNDS - list->bound_count - 1);
-        if (count > 0 && bounds[count] - bounds[0] > MOST_LISTED - list->count)
-            for (count = 0; bounds[count + 1] - bounds[0] <= MOST_LISTED - list->count;)
-                count++;
-        if (count <= 0 || list->share_count == MOST_SHARES) {
+        for (count = 1;
+             first + count < run->count && bounds[count + 1] - bounds[0] <= IDS_PER_SHARE;)
+            count++;
+        if (list->count + bounds[count] - bounds[0] > MOST_LISTED ||
+            list->bound_count + count >= MOST_BOUNDS || list->share_count == MOST_SHARES)
             pool_listed(list);
-            count = 0;
-            continue;
-        }
+        bv_fetch_row(
+            bv_index_address(&plan->ids, bv_min(bounds[count] + IDS_PER_SHARE, plan->ids.count)),
+            (bounds[count] - bounds[0]) * (plan->ids.wide ? 8 : 4));
         if (!list_plainly(list, f, bounds, count))
             list_with_care(list, f, bounds, count);
         share *s = &list->shares[list->share_count++];
@@ -147,6 +163,7 @@ static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
             s->bags.out = p->values;
         }
         list->bound_count += count + 1;
+        pool_until(list, list->count - BV_ROWS_AHEAD);
     }
 }
 
@@ -154,7 +171,8 @@ static void pool_run(void *argument, const bv_run *run) {
     lookup_job *job = argument;
     row_list list;
     list.job = job;
-    list.count = list.bound_count = list.share_count = list.bad_count = 0;
+    list.bad_count = 0;
+    clear(&list);
     bv_for_each_feature(&job->plan, run, list_share, &list);
     pool_listed(&list);
     if (list.bad_count)
