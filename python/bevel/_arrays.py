@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ Handle: TypeAlias = object
 
 _NUMPY, _TORCH, _OTHER = range(3)  # array_kind in extension.h
 _MAX_DIMS = 16
+_LISTS = (list, tuple)
 # NumPy would take an empty list for one of floats.
 _INTEGER_LISTS = {"block_sizes", "ids", "indices", "lengths", "offsets", "rows", "stride_per_key"}
 
@@ -38,6 +39,7 @@ def numpy_dtype(name: str) -> DType:
     return np.dtype(name)
 
 
+@cache
 def _kind(array_type: type) -> int:
     torch = sys.modules.get("torch")
     if torch is not None and issubclass(array_type, torch.Tensor):
@@ -101,9 +103,7 @@ def sliceable(array: Array) -> Array:
 
 def as_ids(array: Array) -> Array:
     """``sliceable``, except that an empty list holds integers."""
-    return (
-        np.zeros(0, np.int64) if isinstance(array, list | tuple) and not array else sliceable(array)
-    )
+    return np.zeros(0, np.int64) if isinstance(array, _LISTS) and not array else sliceable(array)
 
 
 def concatenate(arrays: Sequence[Array]) -> Array:

@@ -212,7 +212,7 @@ def test_dropout_of_special_values():
     out, mask = g.dropout(x, 1)
     assert (out.any(), mask.any(), g.offset) == (False, False, 4)
     _, replay = g.dropout(x, 1, store_mask=False)
-    assert not random.dropout_backward(np.ones(100), replay, 1).any()
+    assert not random.dropout_backward(np.ones_like(x), replay, 1).any()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -61,19 +61,24 @@ def _look_up(
     out: Array | None,
 ) -> Array:
     like, name = None, dtype_name(dtype)
-    if not isinstance(table, Table):
+    if isinstance(table, Table):
+        width = table.dim
+    else:
         like = table if not isinstance(table, np.ndarray) else None
         table = sliceable(table)
+        width = table.shape[-1] if table.ndim else 0
         if name is None and out is None and table.itemsize == 2:
             name = dtype_name(table.dtype)
-    shape = () if bags is None else (bags, *table.shape[1:])
+    shape = () if bags is None else (bags, width)
     return _native.embedding_lookup(
         (parts_of(table),), (feature,), 0, batch, like, shape, name, out
     )[0]
 
 
 def _as_table(table: Table | Array) -> Table | Array:
-    if isinstance(table, list | tuple):
+    if isinstance(table, Table):
+        return table
+    if isinstance(table, (list, tuple)):
         return np.asarray(table, np.float32)
     if not hasattr(table, "shape") and not hasattr(table, "__dlpack__"):
         raise TypeError(f"table is a {type(table).__name__}, expected a Table or a matrix")
@@ -105,15 +110,15 @@ def bag(
     if mode == "none":
         raise ValueError("mode is 'none': use lookup for rows that are not pooled")
     if offsets is None:
-        bags = len(ids) if ids.ndim == 2 else None
+        bags = ids.shape[0] if ids.ndim == 2 else None
     else:
         offsets = as_ids(offsets)
-        bags = max(len(offsets) - bool(include_last_offset), 0) if offsets.ndim == 1 else None
+        bags = max(offsets.shape[0] - bool(include_last_offset), 0) if offsets.ndim == 1 else None
     count = 0 if padding_idx is None else table.shape[0]
     feature = feature_parts(0, 0, None, mode, count, padding_idx, pruned, remap)
-    if isinstance(per_sample_weights, list | tuple):
+    if isinstance(per_sample_weights, (list, tuple)):
         per_sample_weights = np.asarray(per_sample_weights, np.float32)
-    given = ids if isinstance(indices, list | tuple) else indices
+    given = ids if isinstance(indices, (list, tuple)) else indices
     batch = bag_parts(given, offsets, per_sample_weights, include_last_offset)
     return _look_up(table, feature, batch, bags, dtype, out)
 
@@ -135,5 +140,5 @@ def lookup(
     count = 0 if padding_idx is None else table.shape[0]
     feature = feature_parts(0, 0, None, "none", count, padding_idx, pruned, remap)
     starts = np.zeros(1, np.int64) if ids.ndim == 1 else None
-    given = ids if isinstance(indices, list | tuple) else indices
+    given = ids if isinstance(indices, (list, tuple)) else indices
     return _look_up(table, feature, bag_parts(given, starts, None, False), None, dtype, out)

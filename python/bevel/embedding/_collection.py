@@ -40,17 +40,26 @@ def _by_name(given: Any, names: Mapping[str, Any], what: str, usual: Any) -> dic
     return {name: given.get(name, usual) for name in names}
 
 
-def _batch_parts(batch: KeyedJagged) -> "BatchParts":
+class Batch(NamedTuple):
+    """A batch as the extension takes it, and its number of samples where that is plain."""
+
+    keys: list[str]
+    parts: "BatchParts"
+    length_per_key: list[int]
+    samples: int | None
+
+
+def describe(batch: KeyedJagged | Batch) -> Batch:
+    if isinstance(batch, Batch):
+        return batch
+    if not isinstance(batch, KeyedJagged):
+        raise TypeError(f"batch is a {type(batch).__name__}, expected a KeyedJagged")
+    keys, lengths, inverse = batch.keys, batch.lengths, batch.inverse_indices
     strides = np.array(batch.stride_per_key, np.int64) if batch.variable_stride else None
-    return (
-        len(batch.keys),
-        batch.values,
-        batch.lengths,
-        None,
-        None,
-        batch.weights,
-        strides,
-        batch.inverse_indices,
+    parts = len(keys), batch.values, lengths, None, None, batch.weights, strides, inverse
+    is_plain = keys and strides is None and inverse is None
+    return Batch(
+        keys, parts, batch.length_per_key, lengths.shape[0] // len(keys) if is_plain else None
     )
 
 
@@ -150,26 +159,16 @@ class Collection:
         self._plan = list(keys), parts
         return parts
 
-    def _arguments(
-        self, batch: KeyedJagged
-    ) -> "tuple[Any, tuple[FeatureParts, ...], int, BatchParts]":
-        if not isinstance(batch, KeyedJagged):
-            raise TypeError(f"batch is a {type(batch).__name__}, expected a KeyedJagged")
-        return self._table_parts, self._feature_parts(batch.keys), self._policy, _batch_parts(batch)
+    def _arguments(self, batch: Batch) -> "tuple[Any, tuple[FeatureParts, ...], int, BatchParts]":
+        return self._table_parts, self._feature_parts(batch.keys), self._policy, batch.parts
 
     def __call__(
-        self, batch: KeyedJagged, *, dtype: DType | None = None, out: Array | None = None
+        self, batch: KeyedJagged | Batch, *, dtype: DType | None = None, out: Array | None = None
     ) -> Array:
         """The batch's rows, by default as float32."""
+        batch = describe(batch)
         arguments = self._arguments(batch)
-        shape: tuple[int, ...] = ()
-        if (
-            self._pooled
-            and batch.keys
-            and not batch.variable_stride
-            and batch.inverse_indices is None
-        ):
-            shape = batch.lengths.shape[0] // len(batch.keys), self._starts[-1]
+        shape = (batch.samples, self._starts[-1]) if self._pooled and batch.samples else ()
         result, bad_ids = _native.embedding_lookup(*arguments, None, shape, dtype_name(dtype), out)
         if bad_ids:
             with _counting:
@@ -178,7 +177,7 @@ class Collection:
 
     def step(
         self,
-        batch: KeyedJagged,
+        batch: KeyedJagged | Batch,
         grad_out: Array,
         optimizer: Optimizer,
         *,
@@ -197,20 +196,25 @@ class Collection:
             for position, name in enumerate(self._names)
         )
         result = _native.embedding_step(
-            *self._arguments(batch), grad_out, weights_gradient, optimizer._parts(), states
+            *self._arguments(describe(batch)),
+            grad_out,
+            weights_gradient,
+            optimizer._parts(),
+            states,
         )
         optimizer.steps += 1
         return result
 
     def gradients(
         self,
-        batch: KeyedJagged,
+        batch: KeyedJagged | Batch,
         grad_out: Array,
         *,
         weights_gradient: bool = False,
         frozen: Container[str] = (),
     ) -> Gradients:
         """The backward pass alone, for all the tables that features use and that are not frozen."""
+        batch = describe(batch)
         arguments = self._arguments(batch)
         lengths, ids = (
             dict(zip(batch.keys, batch.length_per_key, strict=True)),
@@ -219,7 +223,7 @@ class Collection:
         for feature, name in self.features.items():
             ids[self._positions[name]] += lengths[feature]
         room = tuple(
-            None if name in frozen else gradient_room(self.tables[name].shape, count)
+            None if name in frozen else _gradient_room(self.tables[name].shape, count)
             for name, count in zip(self._names, ids, strict=True)
         )
         weights, counts = _native.embedding_backward(*arguments, grad_out, weights_gradient, room)
@@ -246,6 +250,6 @@ class Collection:
         self.bad_ids = state[3]
 
 
-def gradient_room(shape: tuple[int, ...], ids: int) -> tuple[Array, Array]:
+def _gradient_room(shape: tuple[int, ...], ids: int) -> tuple[Array, Array]:
     count = min(shape[0], ids)
     return np.empty(count, np.int64), np.empty((count, shape[1]), np.float32)

@@ -73,7 +73,8 @@ class Table:
         values = _matrix(weights, "weights")
         if isinstance(weights, list | tuple):
             values = values.astype(np.float32)
-        self._allocate(*values.shape, dtype, layout, id, first_row, **memory_options)
+        count, dim = values.shape
+        self._allocate(count, dim, dtype, layout, id, first_row, **memory_options)
         _native.table_write(self._parts(), None, values)
 
     def _allocate(
@@ -178,12 +179,13 @@ class Table:
             raise ValueError(
                 f"rows have {given} bytes, but {dim} {name} values in layout {layout!r} take {size}"
             )
-        view = np.asarray(packed)[:, :size]
-        if view.strides[1] != 1 and view.size > 0:
+        view = packed if given == size else packed[:, :size]
+        is_tensor = not isinstance(view, np.ndarray)
+        if (view.stride() if is_tensor else view.strides)[1] != 1 and len(view) > 0:
             if not copy:
                 raise ValueError("the bytes of a row are not adjacent, so it needs copy=True")
             view = np.ascontiguousarray(view)
-        view = view if name in BITS else view.view(numpy_dtype(name))
+        view = view if name in BITS else np.asarray(view).view(numpy_dtype(name))
         table = cls.__new__(cls)._adopt(view, dim, name, layout, id, first_row)
         return table.copy(**memory_options) if copy else table
 

@@ -2,11 +2,15 @@
 
 from bevel.torch._deform import dcn_v3, dcn_v4, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
+from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection
+from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_random, dropout
 
 __all__ = [
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
     "Linear",
     "UnmatchedDrawWarning",
     "cuda_random",
@@ -16,6 +20,7 @@ __all__ = [
     "dropout",
     "enable",
     "export_onnx",
+    "fake_quantize",
     "multi_scale_attention",
     "quantize_dynamic",
     "stats",

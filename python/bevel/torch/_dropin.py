@@ -5,11 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bevel.torch import _torchvision
+from bevel.torch import _embedding_kernels, _torchvision
 from bevel.torch._overrides import Kernel, Overrides
 
 # Each gives {operator: kernel}, or nothing if its library is not installed.
-_PROVIDERS: list[Callable[[], dict[str, Kernel]]] = [_torchvision.kernels]
+_PROVIDERS: list[Callable[[], dict[str, Kernel]]] = [
+    _torchvision.kernels,
+    _embedding_kernels.kernels,
+]
 
 _lock = threading.RLock()
 _overrides: list[Overrides] = []
@@ -35,7 +38,7 @@ def _serve(operator: str, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
 
 
 def enable() -> None:
-    """Serve ``torchvision.ops.deform_conv2d`` on the CPU with Bevel, in this whole process.
+    """Serve torchvision's ``deform_conv2d`` and torch's embedding bags on the CPU, in this process.
 
     Models need no change, even those that are compiled or scripted already. A call that Bevel does
     not cover goes to the stock kernel, and ``stats`` counts it.
@@ -56,6 +59,7 @@ def disable() -> None:
     with _lock:
         while _overrides:
             _overrides.pop().remove()
+        _embedding_kernels.forget_copies()
 
 
 def stats(reset: bool = False) -> dict[str, dict[str, int]]:

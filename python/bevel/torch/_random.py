@@ -78,8 +78,8 @@ class _DefaultGenerator(torch.Generator):
         return self
 
 
-class _Derived(torch.Generator):
-    """A CPU generator that the 16 bytes decide, so that restoring those repeats its numbers too."""
+_default_generator: Any = _DefaultGenerator()
+_derived: set[int] = set()  # the generators that unmatched draws are using, by address
 
 
 @functools.cache
@@ -115,8 +115,11 @@ def _draw(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
     if (at := _position(operator, "generator")) is not None and not schema.arguments[at].kwarg_only:
         given = args[at] if at < len(args) else given
         args = args[:at]  # it is the last that may go by position
-    if given is not None and given is not _stock_generator and type(given) is not _DefaultGenerator:
-        if type(given) is not _Derived:  # as when one stock kernel calls another
+    if given is not None and given._cdata not in (
+        _stock_generator._cdata,
+        _default_generator._cdata,
+    ):
+        if given._cdata not in _derived:  # as when one stock kernel calls another
             _warn(operator, "with a generator of its own")
         return stock(*args, **options, generator=given)
     if (at := _position(operator, "training")) is not None and not any(args[at : at + 1]):
@@ -130,9 +133,13 @@ def _draw(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
     except (TypeError, ValueError) as error:  # callers expect torch's type
         raise RuntimeError(f"{operator}: {error}") from None
     _warn(operator, detail)
-    derived = _Derived()
-    derived.manual_seed(int(g.randint(0, 2**63, ())))
-    return stock(*args, **options, generator=derived)
+    # The 16 bytes decide this generator, so that restoring them repeats its numbers too.
+    derived: Any = torch.Generator().manual_seed(int(g.randint(0, 2**63, ())))
+    _derived.add(derived._cdata)
+    try:
+        return stock(*args, **options, generator=derived)
+    finally:
+        _derived.remove(derived._cdata)
 
 
 def _fuses_on_gpu(x: Tensor, p: float, train: bool) -> bool:
@@ -165,7 +172,7 @@ def _install() -> None:
     }
     _overrides.append(Overrides(draws))
     _overrides.append(Overrides({**composites, "aten::dropout": _dropout}, ("AutogradCPU", "CPU")))
-    _set_default(_DefaultGenerator())
+    _set_default(_default_generator)
 
 
 def _uninstall() -> None:
@@ -239,7 +246,7 @@ def _is_traced(x: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
     )
 
 

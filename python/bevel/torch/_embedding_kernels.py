@@ -1,0 +1,175 @@
+"""Kernels with the signatures of torch's embedding operators.
+
+A TypeError leaves a call to the stock kernel. Bad ids and offsets never get there, since some
+crash it.
+"""
+
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bevel import _native, embedding
+from bevel.embedding import Table
+
+_SUM, _MEAN = 0, 1
+_KINDS = {"byte": "int8", "4bit": "int4", "2bit": "int2"}
+_IDLE_SECONDS = 60
+
+_lock = threading.Lock()
+_unpacked: dict[int, list[Any]] = {}  # [torch's object, its table, when it was last used]
+
+
+def _bag(
+    table: Any,
+    ids: Tensor,
+    offsets: Tensor | None,
+    mode: str,
+    weights: Tensor | None,
+    closed: bool,
+    **options: Any,
+) -> Tensor:
+    try:
+        out: Tensor = embedding.bag(table, ids, offsets, mode, weights, closed, **options)
+    except (IndexError, ValueError) as error:
+        if closed and offsets is not None and offsets.ndim == 1 and len(offsets) > 0:
+            with_tail = 0 <= offsets[-1] < ids.numel() and bool((offsets.diff() >= 0).all())
+            if with_tail and offsets[0] == 0:
+                raise TypeError("the last offset is less than the number of ids") from None
+        raise RuntimeError(f"embedding_bag: {error}") from None
+    return out
+
+
+def _aten_bag(
+    for_backward: bool,
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_grad: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    closed: bool = False,
+    padding: int = -1,
+) -> tuple[Tensor, ...]:
+    """The other results are what torch's backward pass takes."""
+    if (
+        mode > _MEAN
+        or padding >= 0
+        or weight.dtype == torch.float64
+        or weight.ndim != 2
+        or weight.stride(1) != 1
+        or not weight.numel()
+    ):
+        raise TypeError("max, padding, float64, and empty or column-major tables are left to torch")
+    if ids.ndim != 1 or (
+        weights is not None
+        and (mode == _MEAN or weights.dtype != weight.dtype or weights.stride() != (1,))
+    ):
+        raise TypeError("the ids or the weights are of a form that is left to torch")
+    out = _bag(weight, ids, offsets, "mean" if mode else "sum", weights, closed)
+    offsets = offsets.to(torch.promote_types(ids.dtype, offsets.dtype))
+    if mode == _SUM:
+        sizes = offsets.new_zeros(len(out) if for_backward else len(offsets))
+        return out, offsets.new_empty(0), sizes, sizes.clone()
+    sizes = offsets.diff(append=None if closed else offsets.new_full((1,), len(ids)))
+    return out, torch.repeat_interleave(sizes, output_size=len(ids)), sizes, sizes.clone()
+
+
+def _in_place(dtype: str, rows: Tensor) -> Table:
+    if rows.ndim != 2:
+        raise TypeError("the packed rows are not a matrix")
+    dim = rows.shape[1] - 8 if dtype == "int8" else (rows.shape[1] - 4) * 8 // int(dtype[3:])
+    return Table.from_packed(rows, dim, dtype, copy=False)
+
+
+def _unpack(packed: Any) -> Table:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that quantized tensors are deprecated
+        weight = torch.ops.quantized.embedding_bag_unpack(packed)
+    scales = weight.q_per_channel_scales().float()
+    factors = torch.stack([scales, -weight.q_per_channel_zero_points().float() * scales], 1)
+    count, dim = weight.shape
+    is_byte = weight.dtype == torch.quint8
+    codes = weight.int_repr().reshape(count, -1)
+    rows = torch.cat([codes, (factors if is_byte else factors.half()).view(torch.uint8)], 1)
+    return Table.from_packed(rows, dim, "int8" if is_byte else "int4")
+
+
+def _copied(dtype: str, packed: Any) -> Table:
+    """torch's object hides its rows and its end, so a copy is kept until it has been idle."""
+    with _lock:
+        now = time.monotonic()
+        if hash(packed) not in _unpacked:
+            for key in [key for key, entry in _unpacked.items() if now - entry[2] > _IDLE_SECONDS]:
+                del _unpacked[key]
+            _unpacked[hash(packed)] = [packed, _unpack(packed), now]
+        entry = _unpacked[hash(packed)]
+        entry[2] = now
+    table: Table = entry[1]
+    if table.dtype != dtype:
+        raise TypeError(f"the rows are {table.dtype}")
+    return table
+
+
+def forget_copies() -> None:
+    with _lock:
+        _unpacked.clear()
+
+
+def _quantized_bag(
+    open_table: Callable[[Any], Table],
+    rows: Any,
+    ids: Tensor,
+    offsets: Tensor | None = None,
+    scale_grad: bool = False,
+    mode: int = _SUM,
+    pruned: bool = False,
+    weights: Tensor | None = None,
+    remap: Tensor | None = None,
+    closed: bool = False,
+) -> Tensor:
+    if mode != _SUM or (pruned and remap is None):
+        raise TypeError("torch sums whatever the mode, and needs a mapping for pruned rows")
+    is_pruned = pruned and remap is not None and remap.numel() != 1  # which stands for none
+    return _bag(
+        open_table(rows), ids, offsets, "sum", weights, closed, remap=remap if is_pruned else None
+    )
+
+
+def _prepack(dtype: str, weight: Tensor, searches: bool = False, *search_settings: Any) -> Tensor:
+    bits = int(dtype[3:])
+    if searches or weight.ndim != 2 or weight.dtype != torch.float32 or weight.shape[1] * bits % 8:
+        raise TypeError("only whole bytes of a float32 matrix, scaled by its extremes, are covered")
+    shape = len(weight), _native.row_bytes(bits, 0, weight.shape[1])
+    rows = weight.new_empty(shape, dtype=torch.uint8)
+    _native.table_write(_in_place(dtype, rows)._parts(), None, weight)
+    return rows
+
+
+def _dequantize(dtype: str, rows: Tensor) -> Tensor:
+    table = _in_place(dtype, rows)
+    out: Tensor = table.dequantize(out=rows.new_empty(table.shape, dtype=torch.float32))
+    return out
+
+
+def kernels() -> dict[str, Callable[..., Any]]:
+    found: dict[str, Callable[..., Any]] = {
+        "aten::_embedding_bag": partial(_aten_bag, True),
+        "aten::_embedding_bag_forward_only": partial(_aten_bag, False),
+    }
+    for kind, dtype in _KINDS.items():
+        name = f"embedding_bag_{kind}"
+        forms: dict[str, Callable[..., Any]] = {
+            name: partial(_quantized_bag, partial(_copied, dtype)),
+            f"{name}_rowwise_offsets": partial(_quantized_bag, partial(_in_place, dtype)),
+            f"{name}_prepack": partial(_prepack, dtype),
+            f"{name}_unpack": partial(_dequantize, dtype),
+        }
+        found |= {f"quantized::{n}": f for n, f in forms.items() if hasattr(torch.ops.quantized, n)}
+    return found

@@ -1,0 +1,197 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import bevel.torch
+from bevel.embedding import Adagrad, Table
+from bevel.jagged import KeyedJagged
+from bevel.torch import EmbeddingBag, EmbeddingBagCollection
+
+IDS, OFFSETS = torch.tensor([4, 1, 1, 0, 7, 2, 4]), torch.tensor([0, 3, 3, 5])
+GRAD = torch.linspace(-1, 2, 4 * 12).view(4, 12)
+
+
+@pytest.mark.parametrize(
+    ("mode", "sparse"), [("sum", False), ("sum", True), ("mean", True), ("max", False)]
+)
+def test_the_module_equals_torchs(mode, sparse):
+    theirs = nn.EmbeddingBag(8, 12, mode=mode, sparse=sparse, padding_idx=2)
+    ours = EmbeddingBag(8, 12, mode=mode, sparse=sparse, padding_idx=2)
+    assert not ours.weight[2].any()
+    ours.load_state_dict(theirs.state_dict(), assign=True)
+    results = []
+    for module in (copy.deepcopy(ours), theirs):
+        weights = torch.linspace(1, 2, 7).requires_grad_() if mode == "sum" else None
+        out = module(IDS, OFFSETS, weights)
+        out.backward(GRAD)
+        assert module.weight.grad.is_sparse == sparse
+        results.append(
+            (
+                out,
+                module.weight.grad.to_dense(),
+                weights is None or weights.grad,
+                module(IDS[:6].view(2, 3)),
+            )
+        )
+    torch.testing.assert_close(*results)
+
+
+def test_a_fused_optimizer_equals_torchs_and_resumes():
+    theirs = nn.EmbeddingBag(8, 12)
+    ours, optimizer = (
+        EmbeddingBag.from_torch(theirs, optimizer=Adagrad(0.1)),
+        torch.optim.Adagrad(theirs.parameters(), 0.1, eps=1e-8),
+    )
+    for _ in range(3):
+        for module in (ours, theirs):
+            module(IDS, OFFSETS).backward(GRAD)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert ours.weight.grad is None
+        state, ours = ours.state_dict(), EmbeddingBag(8, 12, optimizer=Adagrad(0.1))
+        ours.load_state_dict(state)
+    torch.testing.assert_close(ours.weight, theirs.weight)
+    assert ours.optimizer_steps == 3
+
+
+def test_quantized_modules():
+    theirs = nn.EmbeddingBag(8, 12)
+    ours, file = EmbeddingBag.from_torch(theirs, "int8"), io.BytesIO()
+    torch.testing.assert_close(ours(IDS, OFFSETS), theirs(IDS, OFFSETS), rtol=0, atol=0.02)
+    torch.save(ours, file)
+    file.seek(0)
+    assert torch.equal(
+        torch.load(file, weights_only=False).share_memory()(IDS, OFFSETS), ours(IDS, OFFSETS)
+    )
+    for other in (EmbeddingBag(8, 20), EmbeddingBag(8, 32, dtype="int4")):
+        with pytest.raises(ValueError, match="packed as"):
+            other.load_state_dict(ours.state_dict())
+
+
+def test_changed_ids_are_noticed():
+    ids = IDS.clone()
+    out = EmbeddingBag(8, 12)(ids, OFFSETS)
+    ids += 0
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.backward(GRAD)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_collection_equals_torchrecs():
+    import torchrec
+
+    configs = [
+        torchrec.EmbeddingBagConfig(
+            name="a", num_embeddings=8, embedding_dim=4, feature_names=["f", "g"]
+        ),
+        torchrec.EmbeddingBagConfig(
+            name="b", num_embeddings=8, embedding_dim=4, feature_names=["h"]
+        ),
+    ]
+    theirs = torchrec.EmbeddingBagCollection(configs, is_weighted=True)
+    ours = EmbeddingBagCollection(
+        {"a": (8, 4), "b": Table(torch.ones(8, 4))}, {"f": "a", "g": "a", "h": "b"}
+    )
+    ours.load_state_dict(theirs.state_dict())
+    results = []
+    for module in (ours, theirs):
+        weights = torch.linspace(1, 2, 7).requires_grad_()
+        out = module(
+            torchrec.KeyedJaggedTensor(
+                ["h", "f", "g"], IDS, weights, torch.tensor([1, 2, 0, 1, 2, 1])
+            )
+        )
+        out = out if module is ours else out.values()
+        out.backward(GRAD[:2])
+        results.append((out, weights.grad, [p.grad for p in module.parameters()]))
+    torch.testing.assert_close(*results)
+    assert ours(KeyedJagged.from_lists({key: [[1]] for key in "fgh"})).requires_grad
+
+
+def _with_and_without(function, operator, outcome="served"):
+    expected = function()
+    bevel.torch.enable()
+    bevel.torch.stats(reset=True)
+    actual = function()
+    assert bevel.torch.stats()[operator][outcome] > 0
+    bevel.torch.disable()
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("mode", [0, 1, 2])
+@pytest.mark.parametrize("closed", [False, True])
+def test_atens_operators(mode, closed):
+    weight, offsets = (
+        torch.randn(8, 12),
+        torch.tensor([0, 3, 3, 5, 7][: 4 + closed], dtype=torch.int32),
+    )
+
+    def trained():
+        leaf = weight.clone().requires_grad_()
+        results = torch.embedding_bag(leaf, IDS, offsets, False, mode, False, None, closed)
+        return results, torch.autograd.grad(results[0], leaf, GRAD)
+
+    outcome = "fell_back" if mode == 2 else "served"
+    _with_and_without(trained, "aten::_embedding_bag", outcome)
+    _with_and_without(
+        lambda: torch.embedding_bag(weight, IDS, offsets, False, mode, False, None, closed),
+        "aten::_embedding_bag_forward_only",
+        outcome,
+    )
+
+
+def test_bad_input_never_reaches_the_stock_kernel():
+    weight = torch.randn(8, 12)
+    _with_and_without(
+        lambda: F.embedding_bag(IDS, weight, OFFSETS, mode="sum", include_last_offset=True),
+        "aten::_embedding_bag_forward_only",
+        "fell_back",
+    )
+    bevel.torch.enable()
+    with pytest.raises(RuntimeError, match=r"offsets\[1\] is 2"):
+        F.embedding_bag(IDS[:0], weight, torch.tensor([0, 2, 0]))
+    with pytest.raises(RuntimeError, match="position 4 is 8"):
+        F.embedding_bag(IDS + 1, weight, OFFSETS)
+
+
+@pytest.mark.parametrize("kind", ["byte", "4bit", "2bit"])
+def test_quantized_operators(kind):
+    def call(suffix, *args):
+        name = f"embedding_bag_{kind}_{suffix}"
+        _with_and_without(lambda: getattr(torch.ops.quantized, name)(*args), f"quantized::{name}")
+        return getattr(torch.ops.quantized, name)(*args)
+
+    rows = call("prepack", torch.randn(8, 12))
+    call("unpack", rows)
+    call("rowwise_offsets", rows, IDS, OFFSETS)
+    call(
+        "rowwise_offsets",
+        rows,
+        IDS,
+        OFFSETS,
+        False,
+        0,
+        True,
+        torch.rand(7),
+        torch.arange(-1, 7).int(),
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("kind", "config"), [("byte", ""), ("4bit", "_4bit")])
+def test_torchs_quantized_modules(kind, config):
+    float_module = nn.EmbeddingBag(8, 12, mode="sum", include_last_offset=True)
+    float_module.qconfig = getattr(
+        torch.ao.quantization, f"float_qparams_weight_only_qconfig{config}"
+    )
+    module, offsets = (
+        torch.ao.nn.quantized.EmbeddingBag.from_float(float_module),
+        torch.tensor([0, 3, 7]),
+    )
+    _with_and_without(
+        lambda: [module(IDS, offsets), module(IDS, offsets)], f"quantized::embedding_bag_{kind}"
+    )
