@@ -16,6 +16,7 @@ static PyMethodDef *const families[] = {deform_methods,
                                         quantized_methods,
                                         quantized_conv_methods,
                                         quantized_operators_methods,
+                                        quantized_images_methods,
                                         random_methods};
 
 PyMODINIT_FUNC PyInit__native(void) {

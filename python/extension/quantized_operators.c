@@ -1,3 +1,199 @@
-#include "extension.h"
+/* The bindings of the elementwise operators of bevel.quantized, and of concatenation.
+ * _native/quantized_operators.pyi names their arguments. */
+#include "qtensor.h"
 
-PyMethodDef quantized_operators_methods[] = {{0}};
+#include <string.h>
+
+enum { CHANNEL_AXIS = 1 };
+
+static bevel_output_options read_relu(call *c, PyObject *relu) {
+    bevel_output_options options = bevel_output_defaults();
+    options.relu = call_bool(c, relu);
+    return options;
+}
+
+/* All that a table depends on, without padding. */
+typedef struct table_key {
+    int32_t function, relu;
+    float alpha, beta;
+    struct {
+        bevel_dtype type;
+        float scale;
+        int32_t zero_point;
+    } x, out;
+} table_key;
+
+enum { KEY_WORDS = sizeof(table_key) / 4, SLOT_BITS = 9 };
+
+/* A table can take longer to make than to use, so recent ones are kept. The GIL guards them. */
+static struct kept_table {
+    bool valid;
+    uint32_t key[KEY_WORDS];
+    uint8_t entries[BEVEL_TABLE_SIZE];
+} kept_tables[1 << SLOT_BITS];
+
+static void find_table(call *c, const table_key *key, uint8_t table[BEVEL_TABLE_SIZE]) {
+    uint32_t words[KEY_WORDS], hash = 0;
+    memcpy(words, key, sizeof words);
+    for (int i = 0; i < KEY_WORDS; i++)
+        hash = (hash ^ hash >> 15 ^ words[i]) * 0x9e3779b1U;
+    struct kept_table *kept = &kept_tables[hash >> (32 - SLOT_BITS)];
+    if (!kept->valid || memcmp(kept->key, words, sizeof words) != 0) {
+        bevel_activation activation = bevel_activation_of(key->function, key->alpha, key->beta);
+        activation.relu = key->relu;
+        const bevel_quantization x = bevel_per_tensor(key->x.scale, key->x.zero_point),
+                                 out = bevel_per_tensor(key->out.scale, key->out.zero_point);
+        CALL_QUERY(c, bevel_activation_table(c->context, &activation, key->x.type, &x,
+                                             key->out.type, &out, kept->entries));
+        if (c->failed)
+            return;
+        kept->valid = true;
+        memcpy(kept->key, words, sizeof words);
+    }
+    memcpy(table, kept->entries, BEVEL_TABLE_SIZE);
+}
+
+static PyObject *activate(call *c, qtensor x, table_key key, coding to, PyObject *dtype_name,
+                          PyObject *given_out) {
+    laid_out room;
+    const bevel_tensor *out =
+        given_out == Py_None
+            ? call_output_like(c, given_out, x.values->ndim, x.values->shape,
+                               dtype_name == Py_None ? x.values->dtype : call_dtype(c, dtype_name),
+                               x.values, CHANNEL_AXIS, &room)
+            : call_typed_output(c, dtype_name, given_out, 0, NULL, x.values->dtype);
+    key.x.type = x.values->dtype;
+    key.x.scale = x.coding.quantization.scale;
+    key.x.zero_point = x.coding.quantization.zero_point;
+    key.out.type = out->dtype;
+    key.out.scale = to.quantization.scale;
+    key.out.zero_point = to.quantization.zero_point;
+    uint8_t table[BEVEL_TABLE_SIZE];
+    find_table(c, &key, table);
+    CALL_RUN(c, bevel_quantized_lookup(c->context, x.values, table, out));
+    return call_finish_qtensor(c, to);
+}
+
+static PyObject *quantized_activation(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 8))
+        return NULL;
+    const qtensor x = call_qtensor(&c, args[0], "x");
+    table_key key = {.function = call_int32(&c, args[1], "function")};
+    key.alpha = (float)call_double(&c, args[2], "a parameter of the activation");
+    key.beta = (float)call_double(&c, args[3], "a parameter of the activation");
+    return activate(&c, x, key, call_coding(&c, args + 4, &x.coding), args[6], args[7]);
+}
+
+static PyObject *combine(PyObject *const *args, Py_ssize_t count, bool multiplies) {
+    call c;
+    if (!call_begin(&c, count, 6))
+        return NULL;
+    const coding to = call_coding(&c, args + 2, NULL);
+    const bevel_output_options options = read_relu(&c, args[4]);
+    const qtensor a = call_qtensor(&c, args[0], "a");
+    if (!is_qtensor(args[1])) {
+        const table_key key = {.function = multiplies ? BEVEL_FUNCTION_MUL : BEVEL_FUNCTION_ADD,
+                               .relu = options.relu,
+                               .alpha = (float)call_double(&c, args[1], "b (if not a QTensor)")};
+        return activate(&c, a, key, to, Py_None, args[5]);
+    }
+    const qtensor b = call_qtensor(&c, args[1], "b");
+    bevel_shape shape = {0};
+    CALL_QUERY(&c, bevel_broadcast_shape(c.context, a.values, b.values, &shape));
+    const bool a_is_whole = a.values->ndim == shape.ndim &&
+                            memcmp(a.values->shape, shape.sizes, shape.ndim * sizeof(int64_t)) == 0;
+    laid_out room;
+    const bevel_tensor *out = call_output_like(
+        &c, args[5], shape.ndim, shape.sizes, a.values->dtype,
+        a_is_whole || is_channels_last(a.values, CHANNEL_AXIS) ? a.values : b.values, CHANNEL_AXIS,
+        &room);
+    CALL_RUN(&c, (multiplies ? bevel_quantized_mul : bevel_quantized_add)(
+                     c.context, a.values, &a.coding.quantization, b.values, &b.coding.quantization,
+                     &options, &to.quantization, out));
+    return call_finish_qtensor(&c, to);
+}
+
+static PyObject *quantized_add(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return combine(args, count, false);
+}
+
+static PyObject *quantized_mul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return combine(args, count, true);
+}
+
+/* A call holds too few arrays for these. */
+typedef struct qtensor_list {
+    Py_ssize_t count, borrowed_count;
+    borrowed *arrays;
+    bevel_tensor *tensors;
+    coding *codings;
+    const bevel_quantization **quantizations;
+} qtensor_list;
+
+/* Whether or not it fails, `list->arrays` must be given back and freed. */
+static void read_list(call *c, PyObject *tuple, qtensor_list *list) {
+    const size_t each = sizeof(borrowed) + sizeof(bevel_tensor) + sizeof(coding) + sizeof(void *);
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    *list = (qtensor_list){.count = count, .arrays = count < 0 ? NULL : PyMem_Calloc(count, each)};
+    if ((c->failed = !list->arrays)) {
+        if (count >= 0)
+            PyErr_NoMemory();
+        return;
+    }
+    list->tensors = (bevel_tensor *)(list->arrays + count);
+    list->codings = (coding *)(list->tensors + count);
+    list->quantizations = (const bevel_quantization **)(list->codings + count);
+    for (Py_ssize_t i = 0; i < count && !c->failed; i++) {
+        list->quantizations[i] = &list->codings[i].quantization;
+        if (i == 0) { /* the result follows its kind */
+            const qtensor first = call_qtensor(c, PyTuple_GetItem(tuple, i), "an input");
+            list->tensors[i] = *first.values;
+            list->codings[i] = first.coding;
+            continue;
+        }
+        PyObject *values =
+            call_qtensor_parts(c, PyTuple_GetItem(tuple, i), "an input", &list->codings[i]);
+        if (values) {
+            borrowed *array = &list->arrays[list->borrowed_count++];
+            c->failed = !borrow(array, values, "an input", false);
+            list->tensors[i] = array->tensor;
+            Py_DECREF(values);
+        }
+    }
+}
+
+static PyObject *quantized_cat(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 6))
+        return NULL;
+    qtensor_list list;
+    read_list(&c, args[0], &list);
+    const int32_t axis = call_int32(&c, args[1], "dim");
+    const bevel_output_options options = read_relu(&c, args[4]);
+    bevel_shape shape = {0};
+    CALL_QUERY(&c, bevel_concat_output_shape(c.context, list.count, list.tensors, axis, &shape));
+    coding to = {0};
+    if (!c.failed) {
+        const bevel_tensor *like = list.tensors;
+        while (like + 1 < list.tensors + list.count && !is_channels_last(like, CHANNEL_AXIS))
+            like++;
+        to = call_coding(&c, args + 2, list.codings);
+        laid_out room;
+        const bevel_tensor *out = call_output_like(&c, args[5], shape.ndim, shape.sizes,
+                                                   list.tensors->dtype, like, CHANNEL_AXIS, &room);
+        CALL_RUN(&c, bevel_quantized_concat(c.context, list.count, list.tensors, list.quantizations,
+                                            axis, &options, &to.quantization, out));
+    }
+    give_all_back(list.arrays, list.borrowed_count);
+    PyMem_Free(list.arrays);
+    return call_finish_qtensor(&c, to);
+}
+
+PyMethodDef quantized_operators_methods[] = {
+    FAST_METHOD(quantized_activation),
+    FAST_METHOD(quantized_add),
+    FAST_METHOD(quantized_mul),
+    FAST_METHOD(quantized_cat),
+    {0},
+};

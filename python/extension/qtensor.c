@@ -1,0 +1,162 @@
+#include "qtensor.h"
+
+#include <stdlib.h>
+
+enum { VALUES, SCALE, ZERO_POINT, AXIS, FIELD_COUNT };
+
+static PyObject *qtensor_type, *plain_number, *fields[FIELD_COUNT], *permute_names[2];
+
+/* On first use, since the package imports this module before it defines the class. */
+static bool find_class(void) {
+    static const char *const names[] = {"values", "scale", "zero_point", "axis"};
+    if (qtensor_type)
+        return true;
+    PyObject *module = PyImport_ImportModule("bevel.quantized._tensor");
+    bool found = module && (plain_number = PyObject_GetAttrString(module, "_plain_number"));
+    for (int i = 0; i < FIELD_COUNT && found; i++)
+        found = (fields[i] = PyUnicode_InternFromString(names[i])) != NULL;
+    found = found && (qtensor_type = PyObject_GetAttrString(module, "QTensor"));
+    Py_XDECREF(module);
+    return found;
+}
+
+bool is_qtensor(PyObject *object) {
+    return qtensor_type && PyObject_TypeCheck(object, (PyTypeObject *)qtensor_type);
+}
+
+static coding read_numbers(call *c, PyObject *scale, PyObject *zero_point) {
+    const double given = call_double(c, scale, "scale");
+    return (coding){given, bevel_per_tensor((float)given, call_int32(c, zero_point, "zero_point"))};
+}
+
+PyObject *call_qtensor_parts(call *c, PyObject *object, const char *name, coding *parts) {
+    *parts = (coding){1, bevel_per_tensor(1, 0)};
+    if ((c->failed = c->failed || !find_class()))
+        return NULL;
+    if (!is_qtensor(object)) {
+        PyObject *type_name = PyType_GetName(Py_TYPE(object));
+        if (type_name)
+            PyErr_Format(PyExc_TypeError, "%s is a %U, expected a QTensor", name, type_name);
+        Py_XDECREF(type_name);
+        c->failed = true;
+        return NULL;
+    }
+    PyObject *held[FIELD_COUNT] = {0};
+    for (int i = 0; i < FIELD_COUNT && !c->failed; i++)
+        c->failed = !(held[i] = PyObject_GetAttr(object, fields[i]));
+    if (!c->failed && held[AXIS] != Py_None) {
+        PyErr_Format(PyExc_ValueError,
+                     "%s is quantized along an axis, expected one scale for the whole tensor",
+                     name);
+        c->failed = true;
+    }
+    *parts = read_numbers(c, held[SCALE], held[ZERO_POINT]);
+    for (int i = c->failed ? VALUES : SCALE; i < FIELD_COUNT; i++)
+        Py_XDECREF(held[i]);
+    return c->failed ? NULL : held[VALUES];
+}
+
+qtensor call_qtensor(call *c, PyObject *object, const char *name) {
+    qtensor x;
+    PyObject *values = call_qtensor_parts(c, object, name, &x.coding);
+    const bool is_first = !c->first_input;
+    x.values = call_input(c, values, name);
+    if (!is_first || c->failed)
+        Py_XDECREF(values);
+    return x;
+}
+
+coding call_coding(call *c, PyObject *const args[2], const coding *usual) {
+    if (usual && args[0] == Py_None && args[1] == Py_None)
+        return *usual;
+    if (c->failed || (PyFloat_CheckExact(args[0]) && PyLong_CheckExact(args[1])))
+        return read_numbers(c, args[0], args[1]);
+    PyObject *numbers[2] = {0};
+    for (int i = 0; i < 2 && !c->failed; i++)
+        c->failed = !find_class() ||
+                    !(numbers[i] = PyObject_CallFunctionObjArgs(plain_number, args[i], NULL));
+    const coding result = read_numbers(c, numbers[0], numbers[1]);
+    Py_XDECREF(numbers[0]);
+    Py_XDECREF(numbers[1]);
+    return result;
+}
+
+bool is_channels_last(const bevel_tensor *tensor, int channel_axis) {
+    if (!tensor->strides || channel_axis < 0 || channel_axis >= tensor->ndim ||
+        tensor->shape[channel_axis] <= 1 || tensor->strides[channel_axis] == 0)
+        return false;
+    for (int d = channel_axis + 1; d < tensor->ndim; d++)
+        if (tensor->shape[d] > 1 &&
+            llabs(tensor->strides[d]) > llabs(tensor->strides[channel_axis]))
+            return true;
+    return false;
+}
+
+/* Steals `array`, and returns the view of it that has its last dimension at `channel_axis`. */
+static PyObject *with_channels_at(PyObject *array, array_kind kind, int ndim, int channel_axis) {
+    const bool is_torch = kind == KIND_TORCH;
+    PyObject **method = &permute_names[is_torch];
+    int64_t order[BEVEL_MAX_DIMS];
+    for (int d = 0; d < ndim; d++)
+        order[d] = d < channel_axis ? d : d == channel_axis ? ndim - 1 : d - 1;
+    if (!*method)
+        *method = PyUnicode_InternFromString(is_torch ? "permute" : "transpose");
+    PyObject *axes = *method ? shape_tuple(ndim, order) : NULL;
+    PyObject *view = axes ? PyObject_CallMethodObjArgs(array, *method, axes, NULL) : NULL;
+    Py_XDECREF(axes);
+    Py_DECREF(array);
+    return view;
+}
+
+const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
+                                     bevel_dtype dtype, const bevel_tensor *like, int channel_axis,
+                                     laid_out *room) {
+    if (c->failed || out != Py_None || like->ndim != ndim || !is_channels_last(like, channel_axis))
+        return call_output(c, out, ndim, shape, dtype);
+    int64_t in_memory[BEVEL_MAX_DIMS];
+    for (int d = 0; d < ndim; d++)
+        in_memory[d] = shape[d < channel_axis ? d : d == ndim - 1 ? channel_axis : d + 1];
+    const bevel_tensor *memory = call_output(c, NULL, ndim, in_memory, dtype);
+    if (c->failed)
+        return memory;
+    PyObject **result = &c->results[c->result_count - 1];
+    c->failed = !(*result = with_channels_at(*result, c->kind, ndim, channel_axis));
+
+    uint64_t stride = 1; /* may wrap where the result is empty */
+    for (int d = ndim - 1; d >= 0; d--) {
+        const int axis = d < channel_axis ? d : d == ndim - 1 ? channel_axis : d + 1;
+        room->shape[axis] = in_memory[d];
+        room->strides[axis] = (int64_t)stride;
+        stride *= (uint64_t)in_memory[d];
+    }
+    room->tensor = *memory;
+    room->tensor.shape = room->shape;
+    room->tensor.strides = room->strides;
+    return &room->tensor;
+}
+
+/* Steals `values`. The parts have just been accepted, so the constructor's checks are left out. */
+static PyObject *new_qtensor(PyObject *values, coding parts) {
+    PyObject *held[FIELD_COUNT] = {values, PyFloat_FromDouble(parts.scale),
+                                   PyLong_FromLong(parts.quantization.zero_point),
+                                   Py_NewRef(Py_None)};
+    PyObject *result = PyType_GenericAlloc((PyTypeObject *)qtensor_type, 0);
+    for (int i = 0; i < FIELD_COUNT; i++) {
+        if (result && (!held[i] || PyObject_SetAttr(result, fields[i], held[i]) != 0))
+            Py_CLEAR(result);
+        Py_XDECREF(held[i]);
+    }
+    return result;
+}
+
+PyObject *call_finish_qtensor(call *c, coding parts) {
+    const bool several = c->result_count > 1;
+    PyObject *results = call_finish(c);
+    Py_XDECREF(c->first_input);
+    if (!results || !several)
+        return results ? new_qtensor(results, parts) : NULL;
+    PyObject *first = new_qtensor(Py_NewRef(PyTuple_GetItem(results, 0)), parts);
+    if (!first || PyTuple_SetItem(results, 0, first) != 0)
+        Py_CLEAR(results);
+    return results;
+}

@@ -1,0 +1,46 @@
+/* QTensors as the arguments and results of bindings, and results in an input's layout. */
+#ifndef BEVEL_EXTENSION_QTENSOR_H
+#define BEVEL_EXTENSION_QTENSOR_H
+
+#include "extension.h"
+
+/* The numbers of a QTensor that is quantized per tensor. The scale is as the caller gave it. */
+typedef struct coding {
+    double scale;
+    bevel_quantization quantization;
+} coding;
+
+typedef struct qtensor {
+    const bevel_tensor *values;
+    coding coding;
+} qtensor;
+
+bool is_qtensor(PyObject *object);
+
+/* A new reference to its values, or NULL after a failure. */
+PyObject *call_qtensor_parts(call *c, PyObject *object, const char *name, coding *parts);
+
+/* A binding whose first input is a QTensor ends with call_finish_qtensor. That array is kept until
+ * then, since another thread could give the QTensor other values. */
+qtensor call_qtensor(call *c, PyObject *object, const char *name);
+
+/* From a scale and a zero point. Both may be None if there is a `usual`. */
+coding call_coding(call *c, PyObject *const args[2], const coding *usual);
+
+/* Room for the description of a result. */
+typedef struct laid_out {
+    bevel_tensor tensor;
+    int64_t shape[BEVEL_MAX_DIMS], strides[BEVEL_MAX_DIMS];
+} laid_out;
+
+bool is_channels_last(const bevel_tensor *tensor, int channel_axis);
+
+/* As call_output. A new result is channels-last in memory if `like` is. */
+const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
+                                     bevel_dtype dtype, const bevel_tensor *like, int channel_axis,
+                                     laid_out *room);
+
+/* As call_finish, with the first result made a QTensor. */
+PyObject *call_finish_qtensor(call *c, coding parts);
+
+#endif

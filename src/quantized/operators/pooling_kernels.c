@@ -1,0 +1,192 @@
+/* Pooling on the vector layer. The input rows are first reduced to one, whatever the number of
+ * channels. Each output pixel then reduces its taps of that row. A pixel's last vector may run into
+ * the next pixel, which is written after it. */
+#include "quantized/operators/codes.h"
+
+BV_INLINE void maximum_down(const bv_pool_row *row, int64_t row_count, uint8_t *restrict highest) {
+    const int64_t count = row->width * row->channels;
+    const uint8_t flip = row->coding.flip;
+    for (int64_t next = 0; next < count; next += V_BYTES) {
+        const int64_t at = vector_start(next, count);
+        vu8 codes = {0};
+        for (int64_t r = 0; r < row_count; r++)
+            codes = vu8_max(codes, vu8_load_part(row->rows[r] + at, count) ^ flip);
+        vu8_store(highest + at, codes);
+    }
+}
+
+BV_INLINE void maximum_across(const bv_pool_row *row, const uint8_t *first, int64_t taps,
+                              uint8_t *out, int64_t room) {
+    for (int64_t c = 0; c < row->channels; c += V_BYTES) {
+        vu8 codes = {0};
+        for (int64_t tap = 0; tap < taps; tap++)
+            codes = vu8_max(codes, vu8_load(first + tap * row->dilation * row->channels + c));
+        vu8_store_part(out + c, codes ^ row->coding.flip, room - c);
+    }
+}
+
+static void maximum(const bv_pool_row *given, uint8_t *out) {
+    const bv_pool_row row = *given;
+    if (row.row_count == 2)
+        maximum_down(&row, 2, row.buffer);
+    else if (row.row_count == 3)
+        maximum_down(&row, 3, row.buffer);
+    else
+        maximum_down(&row, row.row_count, row.buffer);
+    int64_t room = row.out_width * row.channels;
+    for (const bv_span *span = row.spans; room > 0; span++) {
+        const uint8_t *first = (uint8_t *)row.buffer + span->first * row.channels;
+        if (span->count == 2)
+            maximum_across(&row, first, 2, out, room);
+        else if (span->count == 3)
+            maximum_across(&row, first, 3, out, room);
+        else
+            maximum_across(&row, first, span->count, out, room);
+        out += row.channels;
+        room -= row.channels;
+    }
+}
+
+BV_INLINE void sum_down(const bv_pool_row *row, int64_t row_count, uint16_t *restrict sums) {
+    const int64_t count = row->width * row->channels;
+    const uint8_t flip = row->coding.flip;
+    for (int64_t next = 0; next < count; next += V_BYTES) {
+        const int64_t at = vector_start(next, count);
+        vu16 low = {0}, high = {0}, words[2];
+        for (int64_t r = 0; r < row_count; r++) {
+            vu8_widen(vu8_spread_16(vu8_load_part(row->rows[r] + at, count) ^ flip), words);
+            low += words[0];
+            high += words[1];
+        }
+        vu8_store(sums + at, (vu8)low);
+        vu8_store(sums + at + V_BYTES / 2, (vu8)high);
+    }
+}
+
+/* Half a vector of channels: their sums, less `centre`. */
+BV_INLINE void sum_across(const uint16_t *first, int64_t taps, int64_t step, bool fits_16_bits,
+                          int32_t centre, vf32 steps[2]) {
+    if (fits_16_bits) {
+        vu16 sums = {0};
+        for (int64_t tap = 0; tap < taps; tap++)
+            sums += (vu16)vu8_load(first + tap * step);
+        words_to_steps(sums, biased(centre), steps);
+        return;
+    }
+    vi32 low = vi32_splat(-centre), high = low, halves[2];
+    for (int64_t tap = 0; tap < taps; tap++) {
+        vu16_interleave((vu16)vu8_load(first + tap * step), (vu16){0}, halves);
+        low += halves[0];
+        high += halves[1];
+    }
+    steps[0] = vf32_from_i32(low);
+    steps[1] = vf32_from_i32(high);
+}
+
+/* The pixels from `pixel` on whose windows are like its own. Returns the next. */
+BV_INLINE int64_t average_across(const bv_pool_row *row, int64_t pixel, int64_t taps,
+                                 bool fits_16_bits, uint8_t *out) {
+    const bv_span span = row->spans[pixel];
+    const int64_t channels = row->channels, step = row->dilation * channels;
+    const int32_t centre = (int32_t)(row->row_count * taps * row->coding.zero_point);
+    const float factor = bv_pool_factor(row, span);
+    do {
+        const uint16_t *first = (uint16_t *)row->buffer + row->spans[pixel].first * channels;
+        for (int64_t c = 0, at = pixel * channels; c < channels; c += V_BYTES, at += V_BYTES) {
+            vf32 steps[4];
+            sum_across(first + c, taps, step, fits_16_bits, centre, steps);
+            sum_across(first + c + V_BYTES / 2, taps, step, fits_16_bits, centre, steps + 2);
+            BV_UNROLL
+            for (int v = 0; v < 4; v++)
+                steps[v] *= factor;
+            const vu8 codes =
+                to_codes(steps, fits_16_bits, vu16_splat((uint16_t)row->coding.zero_point));
+            vu8_store_part(out + at, vu8_unspread_16(codes) ^ row->coding.flip,
+                           row->out_width * channels - at);
+        }
+    } while (++pixel < row->out_width && row->spans[pixel].count == taps &&
+             row->spans[pixel].share == span.share);
+    return pixel;
+}
+
+static void average(const bv_pool_row *given, uint8_t *out) {
+    const bv_pool_row row = *given;
+    if (row.row_count == 2)
+        sum_down(&row, 2, row.buffer);
+    else if (row.row_count == 3)
+        sum_down(&row, 3, row.buffer);
+    else
+        sum_down(&row, row.row_count, row.buffer);
+    for (int64_t pixel = 0; pixel < row.out_width;) {
+        const int64_t taps = row.spans[pixel].count;
+        if (taps * row.row_count > BV_MOST_TAPS_IN_16_BITS)
+            pixel = average_across(&row, pixel, taps, false, out);
+        else if (taps == 2)
+            pixel = average_across(&row, pixel, 2, true, out);
+        else if (taps == 3)
+            pixel = average_across(&row, pixel, 3, true, out);
+        else
+            pixel = average_across(&row, pixel, taps, true, out);
+    }
+}
+
+/* Interleaving the two halves of a square, once for each bit of an index, transposes it. Each quad
+ * of the vectors is such a square. */
+BV_INLINE void transpose_squares(vu8 rows[QUAD_BYTES]) {
+    BV_UNROLL
+    for (int round = 0; round < 4; round++) {
+        vu8 mixed[QUAD_BYTES];
+        BV_UNROLL
+        for (int i = 0; i < QUAD_BYTES / 2; i++)
+            vu8_interleave(rows[i], rows[i + QUAD_BYTES / 2], mixed + 2 * i);
+        BV_UNROLL
+        for (int i = 0; i < QUAD_BYTES; i++)
+            rows[i] = mixed[i];
+    }
+}
+
+BV_INLINE void transpose_block(const uint8_t *from, int64_t from_stride, int64_t columns,
+                               uint8_t *to, int64_t to_stride) {
+    vu8 rows[QUAD_BYTES];
+    BV_UNROLL
+    for (int r = 0; r < QUAD_BYTES; r++)
+        rows[r] = vu8_load(from + r * from_stride);
+    transpose_squares(rows);
+    BV_UNROLL
+    for (int q = 0; q < V_QUADS; q++) {
+        BV_UNROLL
+        for (int c = 0; c < QUAD_BYTES; c++)
+            if (q * QUAD_BYTES + c < columns)
+                quad_store(to + (q * QUAD_BYTES + c) * to_stride, vu8_quad(rows[c], q));
+    }
+}
+
+/* One that is too short, or too near the end of the input, goes through buffers. */
+static void transpose_edge(const uint8_t *from, int64_t from_stride, const uint8_t *from_end,
+                           int64_t rows, int64_t columns, uint8_t *to, int64_t to_stride) {
+    uint8_t before[QUAD_BYTES][V_BYTES] = {0}, after[V_BYTES][QUAD_BYTES];
+    for (int64_t r = 0; r < rows; r++, from += from_stride)
+        vu8_store(before[r], vu8_load_part(from, from_end - from));
+    transpose_block((uint8_t *)before, V_BYTES, V_BYTES, (uint8_t *)after, QUAD_BYTES);
+    for (int64_t c = 0; c < columns; c++)
+        memcpy(to + c * to_stride, after[c], rows);
+}
+
+static void transpose(const uint8_t *from, int64_t from_stride, const uint8_t *from_end,
+                      int64_t rows, int64_t columns, uint8_t *to, int64_t to_stride) {
+    const int64_t height = bv_min(rows, QUAD_BYTES), width = bv_min(columns, V_BYTES);
+    for (int64_t next_row = 0; next_row < rows; next_row += QUAD_BYTES)
+        for (int64_t next = 0; next < columns; next += V_BYTES) {
+            const int64_t r = bv_min(next_row, rows - height), c = vector_start(next, columns);
+            const uint8_t *block = from + r * from_stride + c;
+            uint8_t *turned = to + c * to_stride + r;
+            if (height < QUAD_BYTES || from_end - block < (height - 1) * from_stride + V_BYTES)
+                transpose_edge(block, from_stride, from_end, height, width, turned, to_stride);
+            else if (width < V_BYTES)
+                transpose_block(block, from_stride, width, turned, to_stride);
+            else
+                transpose_block(block, from_stride, V_BYTES, turned, to_stride);
+        }
+}
+
+const bv_pooling_kernels BV_TIERED(bv_pooling_kernels) = {maximum, average, transpose};
