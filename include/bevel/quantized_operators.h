@@ -181,6 +181,133 @@ BEVEL_API bevel_status bevel_quantized_resize(bevel_context *context, const beve
                                               const bevel_resizing *resizing,
                                               const bevel_tensor *out);
 
+/* ---- Normalisation ---- */
+
+typedef struct bevel_norm_options {
+    size_t size;
+    const bevel_tensor *weight, *bias; /* float; NULL for ones and for zeros */
+    float epsilon;
+    bool relu;
+} bevel_norm_options;
+
+/* NULL stands for these too. */
+static inline bevel_norm_options bevel_norm_defaults(void) {
+    bevel_norm_options options = {BEVEL_SIZE_THROUGH(bevel_norm_options, relu), NULL, NULL, 1e-5F,
+                                  false};
+    return options;
+}
+
+/* `x` is [N, C, ...]. `mean`, `variance`, the weight and the bias are float [C]. */
+BEVEL_API bevel_status bevel_quantized_batch_norm(
+    bevel_context *context, const bevel_tensor *x, const bevel_quantization *x_quantization,
+    const bevel_tensor *mean, const bevel_tensor *variance, const bevel_norm_options *options,
+    const bevel_quantization *out_quantization, const bevel_tensor *out);
+
+/* Likewise, with the mean and variance of each group of channels of each image. C groups make an
+ * instance norm. */
+BEVEL_API bevel_status bevel_quantized_group_norm(bevel_context *context, const bevel_tensor *x,
+                                                  const bevel_quantization *x_quantization,
+                                                  int64_t groups, const bevel_norm_options *options,
+                                                  const bevel_quantization *out_quantization,
+                                                  const bevel_tensor *out);
+
+/* Over the last `dims` dimensions, whose shape the weight and the bias have. */
+BEVEL_API bevel_status bevel_quantized_layer_norm(bevel_context *context, const bevel_tensor *x,
+                                                  const bevel_quantization *x_quantization,
+                                                  int32_t dims, const bevel_norm_options *options,
+                                                  const bevel_quantization *out_quantization,
+                                                  const bevel_tensor *out);
+
+/* A leaky ReLU whose float `slopes` are [C] for an `x` of [N, C, ...], or one in all. */
+BEVEL_API bevel_status bevel_quantized_prelu(bevel_context *context, const bevel_tensor *x,
+                                             const bevel_quantization *x_quantization,
+                                             const bevel_tensor *slopes,
+                                             const bevel_quantization *out_quantization,
+                                             const bevel_tensor *out);
+
+/* ---- Reductions ---- */
+
+/* `out` has the shape of `x`, but a size of 1 in each dimension to reduce. */
+BEVEL_API bevel_status bevel_quantized_mean(bevel_context *context, const bevel_tensor *x,
+                                            const bevel_quantization *x_quantization,
+                                            const bevel_quantization *out_quantization,
+                                            const bevel_tensor *out);
+
+/* Likewise. The sum of the n squared deviations is divided by n - correction. */
+BEVEL_API bevel_status bevel_quantized_std(bevel_context *context, const bevel_tensor *x,
+                                           const bevel_quantization *x_quantization,
+                                           double correction,
+                                           const bevel_quantization *out_quantization,
+                                           const bevel_tensor *out);
+
+BEVEL_API bevel_status bevel_quantized_softmax(bevel_context *context, const bevel_tensor *x,
+                                               const bevel_quantization *x_quantization,
+                                               int32_t axis,
+                                               const bevel_quantization *out_quantization,
+                                               const bevel_tensor *out);
+
+/* The `k` largest or smallest codes along an axis, in order, and equal ones by their index. `out`
+ * and the int64 `indices` have the shape of `x`, with `k` for that axis. */
+BEVEL_API bevel_status bevel_quantized_top_k(bevel_context *context, const bevel_tensor *x,
+                                             int64_t k, int32_t axis, bool largest,
+                                             const bevel_tensor *out, const bevel_tensor *indices);
+
+/* ---- Grids: any range of codes, and zero points that need not be whole ---- */
+
+typedef enum bevel_rounding {
+    BEVEL_ROUNDING_TORCH = 0,      /* round(x * (1 / scale)) + zero_point */
+    BEVEL_ROUNDING_ONNX = 1,       /* round(x / scale) + zero_point */
+    BEVEL_ROUNDING_FRACTIONAL = 2, /* round(x * (1 / scale) + zero_point) */
+    BEVEL_ROUNDING_LEARNED = 3,    /* as the first, once the zero point is rounded and clamped */
+} bevel_rounding;
+
+/* Scales must be positive, finite and normal, and zero points finite. The first two roundings need
+ * them whole, and within the range. */
+typedef struct bevel_grid {
+    size_t size;
+    float scale, zero_point;         /* for the whole tensor, when `scales` is NULL */
+    const bevel_tensor *scales;      /* float, one per index of `axis` */
+    const bevel_tensor *zero_points; /* floats or integers, likewise; NULL uses `zero_point` */
+    int32_t axis;
+    int32_t rounding;        /* a bevel_rounding */
+    int32_t lowest, highest; /* the range of the codes, within 2^23 of 0 */
+} bevel_grid;
+
+static inline bevel_grid bevel_grid_of(float scale, float zero_point, int32_t lowest,
+                                       int32_t highest) {
+    bevel_grid grid = {sizeof grid,          scale,  zero_point, NULL, NULL, 0,
+                       BEVEL_ROUNDING_TORCH, lowest, highest};
+    return grid;
+}
+
+/* Float `x` to codes of 2, 4 or 8 `bits`, which are signed if the grid's lowest is negative. `out`
+ * is uint8 [ceil(elements * bits / 8)]. It holds the codes in C order, the first of a byte lowest.
+ */
+BEVEL_API bevel_status bevel_quantize_packed(bevel_context *context, const bevel_tensor *x,
+                                             const bevel_grid *grid, int32_t bits,
+                                             const bevel_tensor *out);
+
+/* The reverse. Float `out` gives the shape. */
+BEVEL_API bevel_status bevel_dequantize_packed(bevel_context *context, const bevel_tensor *x,
+                                               const bevel_grid *grid, int32_t bits,
+                                               const bevel_tensor *out);
+
+/* Float `x` to the nearest floats of the grid. `mask` is NULL, or bool and true where no clamping
+ * was needed. */
+BEVEL_API bevel_status bevel_fake_quantize(bevel_context *context, const bevel_tensor *x,
+                                           const bevel_grid *grid, const bevel_tensor *out,
+                                           const bevel_tensor *mask);
+
+/* Its gradients, with the rounding taken for the identity. `grad_scales` and `grad_zero_points` are
+ * float, with one element per channel or one in all, and are multiplied by `factor`. Both may be
+ * NULL. */
+BEVEL_API bevel_status bevel_fake_quantize_backward(bevel_context *context, const bevel_tensor *x,
+                                                    const bevel_grid *grid,
+                                                    const bevel_tensor *grad_out, double factor,
+                                                    const bevel_tensor *grad_x,
+                                                    const bevel_tensor *grad_scales,
+                                                    const bevel_tensor *grad_zero_points);
+
 #ifdef __cplusplus
 }
 #endif

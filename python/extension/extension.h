@@ -126,6 +126,7 @@ void call_check(call *c, bevel_status status);
 
 extern PyMethodDef deform_methods[], embedding_methods[], io_methods[], jagged_methods[],
     memory_methods[], quantized_methods[], quantized_conv_methods[], quantized_operators_methods[],
-    quantized_images_methods[], random_methods[];
+    quantized_grids_methods[], quantized_images_methods[], quantized_statistics_methods[],
+    random_methods[];
 
 #endif

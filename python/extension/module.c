@@ -16,7 +16,9 @@ static PyMethodDef *const families[] = {deform_methods,
                                         quantized_methods,
                                         quantized_conv_methods,
                                         quantized_operators_methods,
+                                        quantized_grids_methods,
                                         quantized_images_methods,
+                                        quantized_statistics_methods,
                                         random_methods};
 
 PyMODINIT_FUNC PyInit__native(void) {

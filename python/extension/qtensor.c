@@ -1,6 +1,7 @@
 #include "qtensor.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { VALUES, SCALE, ZERO_POINT, AXIS, FIELD_COUNT };
 
@@ -18,6 +19,40 @@ static bool find_class(void) {
     found = found && (qtensor_type = PyObject_GetAttrString(module, "QTensor"));
     Py_XDECREF(module);
     return found;
+}
+
+void call_refuse(call *c, const char *format, PyObject *value) {
+    if (!c->failed)
+        PyErr_Format(PyExc_ValueError, format, value);
+    c->failed = true;
+}
+
+int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]) {
+    const Py_ssize_t count = !c->failed && PySequence_Check(given) ? PySequence_Size(given) : -1;
+    if (count < 0) {
+        if (!c->failed) /* an array without dimensions has no length */
+            PyErr_Clear();
+        values[0] = call_int64(c, given, name);
+        return 1;
+    }
+    if (count > BEVEL_MAX_DIMS)
+        call_refuse(c, "%.100R has more entries than a tensor has dimensions", given);
+    for (int i = 0; i < count && !c->failed; i++) {
+        PyObject *item = PySequence_GetItem(given, i);
+        c->failed = !item;
+        values[i] = call_int64(c, item, name);
+        Py_XDECREF(item);
+    }
+    return c->failed ? 0 : (int)count;
+}
+
+void call_expect_shape(call *c, const bevel_tensor *out, int ndim, const int64_t *shape) {
+    if (c->failed || (out->ndim == ndim && memcmp(out->shape, shape, ndim * sizeof *shape) == 0))
+        return;
+    PyObject *expected = shape_tuple(ndim, shape);
+    c->failed = !expected;
+    call_refuse(c, "out does not have the shape of the result, %R", expected);
+    Py_XDECREF(expected);
 }
 
 bool is_qtensor(PyObject *object) {
@@ -133,6 +168,11 @@ const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int
     room->tensor.shape = room->shape;
     room->tensor.strides = room->strides;
     return &room->tensor;
+}
+
+const bevel_tensor *call_same_output(call *c, PyObject *out, const bevel_tensor *like,
+                                     laid_out *room) {
+    return call_output_like(c, out, like->ndim, like->shape, like->dtype, like, 1, room);
 }
 
 /* Steals `values`. The parts have just been accepted, so the constructor's checks are left out. */

@@ -1,4 +1,5 @@
-/* QTensors as the arguments and results of bindings, and results in an input's layout. */
+/* What the bindings of the quantized operators share: QTensors as arguments and results, and
+ * results in an input's layout. */
 #ifndef BEVEL_EXTENSION_QTENSOR_H
 #define BEVEL_EXTENSION_QTENSOR_H
 
@@ -14,6 +15,15 @@ typedef struct qtensor {
     const bevel_tensor *values;
     coding coding;
 } qtensor;
+
+/* Fails the call, unless it has failed, with a ValueError that formats one object. */
+void call_refuse(call *c, const char *format, PyObject *value);
+
+/* An integer, or a sequence of them. Returns how many. */
+int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]);
+
+/* For an `out` whose shape the library would take for the one wanted. */
+void call_expect_shape(call *c, const bevel_tensor *out, int ndim, const int64_t *shape);
 
 bool is_qtensor(PyObject *object);
 
@@ -38,6 +48,10 @@ bool is_channels_last(const bevel_tensor *tensor, int channel_axis);
 /* As call_output. A new result is channels-last in memory if `like` is. */
 const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
                                      bevel_dtype dtype, const bevel_tensor *like, int channel_axis,
+                                     laid_out *room);
+
+/* The same, for a result of the shape and type of `like`, with its channels in dimension 1. */
+const bevel_tensor *call_same_output(call *c, PyObject *out, const bevel_tensor *like,
                                      laid_out *room);
 
 /* As call_finish, with the first result made a QTensor. */

@@ -39,16 +39,10 @@ static void read_sizes(call *c, PyObject *given, int dims, const char *name, con
     Py_XDECREF(tuple);
 }
 
-static void refuse(call *c, const char *format, PyObject *value) {
-    if (!c->failed)
-        PyErr_Format(PyExc_ValueError, format, value);
-    c->failed = true;
-}
-
 static int read_dims(call *c, PyObject *given) {
     const int dims = call_int32(c, given, "dims");
     if (dims < 1 || dims > 3)
-        refuse(c, "dims is %R, expected 1, 2 or 3", given);
+        call_refuse(c, "dims is %R, expected 1, 2 or 3", given);
     return c->failed ? 1 : dims;
 }
 
@@ -81,7 +75,8 @@ static bevel_pooling read_windows(call *c, PyObject *const args[5]) {
 
 static void refuse_indices(call *c, PyObject *return_indices) {
     if (call_bool(c, return_indices))
-        refuse(c, "return_indices is %R, but quantized pooling gives no indices", return_indices);
+        call_refuse(c, "return_indices is %R, but quantized pooling gives no indices",
+                    return_indices);
 }
 
 static PyObject *quantized_max_pool(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -103,7 +98,8 @@ static PyObject *quantized_avg_pool(PyObject *module, PyObject *const *args, Py_
     bevel_pooling pooling = read_windows(&c, args + 1);
     pooling.count_include_pad = call_bool(&c, args[6]);
     if (args[7] != Py_None && (pooling.divisor = call_int64(&c, args[7], "divisor_override")) == 0)
-        refuse(&c, "divisor_override is %R, expected None or an integer other than 0", args[7]);
+        call_refuse(&c, "divisor_override is %R, expected None or an integer other than 0",
+                    args[7]);
     return pool(&c, x, &pooling, true, args[8]);
 }
 
@@ -139,7 +135,8 @@ static bevel_resizing read_mode(call *c, PyObject *name, int ndim) {
                      modes[i].most_dims == 3 ? "3 to " : "", modes[i].most_dims + 2);
         c->failed = true;
     }
-    refuse(c, "mode is %.100R, expected 'nearest', 'nearest-exact', 'linear' or 'bilinear'", name);
+    call_refuse(c, "mode is %.100R, expected 'nearest', 'nearest-exact', 'linear' or 'bilinear'",
+                name);
     return bevel_resizing_of(1, BEVEL_RESIZE_NEAREST);
 }
 
@@ -149,7 +146,7 @@ static bevel_shape read_size(call *c, PyObject *size, const bevel_tensor *x, int
     bevel_shape shape = {.ndim = x->ndim};
     for (int d = 0; d < x->ndim && !c->failed; d++)
         if ((shape.sizes[d] = d < 2 ? x->shape[d] : sizes[d - 2]) < 1 && d >= 2)
-            refuse(c, "size is %.100R, expected 1 or more", size);
+            call_refuse(c, "size is %.100R, expected 1 or more", size);
     return shape;
 }
 
@@ -162,7 +159,7 @@ static PyObject *quantized_interpolate(PyObject *module, PyObject *const *args, 
     resizing.align_corners = call_bool(&c, args[4]);
     bevel_shape shape = {0};
     if ((args[1] == Py_None) == (args[2] == Py_None)) {
-        refuse(&c, "expected either size or scale_factor, and size is %.100R", args[1]);
+        call_refuse(&c, "expected either size or scale_factor, and size is %.100R", args[1]);
     } else if (args[1] != Py_None) {
         shape = read_size(&c, args[1], x.values, resizing.dims);
     } else {
@@ -178,10 +175,7 @@ static PyObject *quantized_interpolate(PyObject *module, PyObject *const *args, 
     laid_out room;
     const bevel_tensor *out =
         call_output_like(&c, args[6], shape.ndim, shape.sizes, x.values->dtype, x.values, 1, &room);
-    for (int d = 2; d < out->ndim && d < shape.ndim; d++)
-        if (out->shape[d] != shape.sizes[d])
-            refuse(&c, "the shape of out is not the one that %.100R gives",
-                   args[args[1] == Py_None ? 2 : 1]);
+    call_expect_shape(&c, out, shape.ndim, shape.sizes);
     CALL_RUN(&c,
              bevel_quantized_resize(c.context, x.values, &x.coding.quantization, &resizing, out));
     return call_finish_qtensor(&c, x.coding);

@@ -122,6 +122,20 @@ static PyObject *quantized_mul(PyObject *module, PyObject *const *args, Py_ssize
     return combine(args, count, true);
 }
 
+static PyObject *quantized_prelu(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 5))
+        return NULL;
+    const qtensor x = call_qtensor(&c, args[0], "x");
+    const bevel_tensor *slopes = call_input(&c, args[1], "weight");
+    const coding to = call_coding(&c, args + 2, NULL);
+    laid_out room;
+    const bevel_tensor *out = call_same_output(&c, args[4], x.values, &room);
+    CALL_RUN(&c, bevel_quantized_prelu(c.context, x.values, &x.coding.quantization, slopes,
+                                       &to.quantization, out));
+    return call_finish_qtensor(&c, to);
+}
+
 /* A call holds too few arrays for these. */
 typedef struct qtensor_list {
     Py_ssize_t count, borrowed_count;
@@ -191,9 +205,6 @@ static PyObject *quantized_cat(PyObject *module, PyObject *const *args, Py_ssize
 }
 
 PyMethodDef quantized_operators_methods[] = {
-    FAST_METHOD(quantized_activation),
-    FAST_METHOD(quantized_add),
-    FAST_METHOD(quantized_mul),
-    FAST_METHOD(quantized_cat),
-    {0},
+    FAST_METHOD(quantized_activation), FAST_METHOD(quantized_add), FAST_METHOD(quantized_mul),
+    FAST_METHOD(quantized_prelu),      FAST_METHOD(quantized_cat), {0},
 };

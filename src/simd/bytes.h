@@ -205,6 +205,17 @@ BV_INLINE void vu8_widen(vu8 bytes, vu16 halves[2]) {
     halves[1] = (vu16)pairs[1];
 }
 
+/* The sum of the lanes, which must fit. */
+BV_INLINE uint32_t vu32_total(vu32 v) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof(quad))));
+    pairs sums = {0};
+    BV_UNROLL
+    for (int i = 0; i < V_QUADS; i++)
+        sums += (pairs)vu8_quad((vu8)v, i);
+    const uint64_t pair = sums[0] + sums[1];
+    return (uint32_t)(pair + (pair >> 32));
+}
+
 /* 255 in the first `count` bytes, which may be more than all, and 0 in the others. */
 BV_INLINE vu8 vu8_first(int64_t count) {
     static const uint64_t ones_then_zeros[16] = {~0ULL, ~0ULL, ~0ULL, ~0ULL,

@@ -217,6 +217,7 @@ def test_cat_against_torch(tier, last, count):
     assert is_channels_last(result.values) == last
 
 
+CHANNELS = np.linspace(0.5, 2, 20)
 CALLS = {
     "add": lambda x, **out: q.add(x, x, 0.3, 9, **out),
     "gelu": lambda x, **out: q.gelu(x, 0.1, 9, **out),
@@ -226,6 +227,13 @@ CALLS = {
     "avg_pool2d": lambda x, **out: q.avg_pool2d(x, 3, 1, 1, **out),
     "nearest": lambda x, **out: q.interpolate(x, (7, 9), **out),
     "bilinear": lambda x, **out: q.interpolate(x, (7, 9), mode="bilinear", **out),
+    "adaptive_avg_pool2d": lambda x, **out: q.adaptive_avg_pool2d(x, 1, **out),
+    "prelu": lambda x, **out: q.prelu(x, CHANNELS, 0.3, 9, **out),
+    "batch_norm": lambda x, **out: q.batch_norm(x, CHANNELS, CHANNELS, 0.3, 9, **out),
+    "group_norm": lambda x, **out: q.group_norm(x, 4, 0.03, 9, CHANNELS, **out),
+    "layer_norm": lambda x, **out: q.layer_norm(x, x.shape[2:], 0.03, 9, **out),
+    "softmax": lambda x, **out: q.softmax(x, 1, 0.01, 9, **out),
+    "std": lambda x, **out: q.std(x, 2, True, **out),
 }
 
 

@@ -72,3 +72,75 @@ def quantized_interpolate(
     out: Array | None,
     /,
 ) -> QTensor: ...
+def quantized_prelu(
+    x: QTensor, weight: Array, scale: float, zero_point: int, out: Array | None, /
+) -> QTensor: ...
+def quantized_batch_norm(
+    x: QTensor,
+    scale: float,
+    zero_point: int,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    relu: bool,
+    out: Array | None,
+    mean: Array,
+    variance: Array,
+    /,
+) -> QTensor: ...
+def quantized_group_norm(
+    x: QTensor,
+    scale: float,
+    zero_point: int,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    relu: bool,
+    out: Array | None,
+    num_groups: int | None,
+    /,
+) -> QTensor: ...
+def quantized_layer_norm(
+    x: QTensor,
+    scale: float,
+    zero_point: int,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    relu: bool,
+    out: Array | None,
+    normalized_shape: Any,
+    /,
+) -> QTensor: ...
+def quantized_reduce(
+    x: QTensor,
+    dim: Any,
+    keepdim: bool,
+    scale: float | None,
+    zero_point: int | None,
+    correction: float | None,
+    out: Array | None,
+    /,
+) -> QTensor: ...
+def quantized_softmax(
+    x: QTensor, dim: int, scale: float, zero_point: int, out: Array | None, /
+) -> QTensor: ...
+def quantized_topk(x: QTensor, k: int, dim: int, largest: bool, /) -> tuple[QTensor, Array]: ...
+
+# A grid is scale, zero_point, axis, rounding, lowest and highest.
+def quantize_packed(
+    x: Array, bits: int, out: Array | None, /, *grid: Any
+) -> tuple[Array, tuple[int, ...]]: ...
+def dequantize_packed(
+    values: Array,
+    bits: int,
+    shape: tuple[int, ...],
+    dtype: str | None,
+    out: Array | None,
+    /,
+    *grid: Any,
+) -> Array: ...
+def fake_quantize(x: Array, return_mask: bool, out: Array | None, /, *grid: Any) -> Any: ...
+def fake_quantize_backward(
+    x: Array, grad_out: Array, grad_factor: float | None, out: Array | None, /, *grid: Any
+) -> Any: ...

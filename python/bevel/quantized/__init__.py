@@ -5,9 +5,11 @@ processor and with any number of threads.
 """
 
 # ruff: noqa: F403
+from bevel.quantized._grids import *
 from bevel.quantized._images import *
 from bevel.quantized._layers import *
 from bevel.quantized._operators import *
+from bevel.quantized._statistics import *
 from bevel.quantized._tensor import *
 
 # A pickle names the module of its class, and must outlive the private ones.

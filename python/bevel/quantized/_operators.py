@@ -21,6 +21,7 @@ __all__ = [
     "hardswish",
     "leaky_relu",
     "mul",
+    "prelu",
     "relu",
     "relu6",
     "requantize",
@@ -160,6 +161,13 @@ def leaky_relu(
 ) -> QTensor:
     """``x``, times ``negative_slope`` where it is negative."""
     return _activate(x, _LEAKY_RELU, negative_slope, 0.0, scale, zero_point, None, out)
+
+
+def prelu(
+    x: QTensor, weight: Array, scale: float, zero_point: int, *, out: Array | None = None
+) -> QTensor:
+    """``leaky_relu`` with a float slope for each channel of ``[N, C, ...]``, or one for all."""
+    return _native.quantized_prelu(x, weight, scale, zero_point, out)
 
 
 def elu(

@@ -27,13 +27,19 @@ BV_INLINE void to_steps(vu8 codes, vf32 biased_zero_point, vf32 steps[4]) {
 }
 
 /* Rounds, adds the zero point and saturates. `small` promises that the steps fit an int32. */
-BV_INLINE vu8 to_codes(const vf32 steps[4], bool small, vu16 zero_point) {
+BV_INLINE vu8 to_codes(const vf32 steps[4], bool small, int32_t zero_point) {
+    const vi16 shift = (vi16)vu16_splat((uint16_t)zero_point);
     vi32 whole[4];
     BV_UNROLL
     for (int v = 0; v < 4; v++)
         whole[v] = small ? vf32_round(steps[v]) : vf32_round_any(steps[v]);
-    return vu8_narrow(vi16_add(vi16_narrow(whole[0], whole[1]), (vi16)zero_point),
-                      vi16_add(vi16_narrow(whole[2], whole[3]), (vi16)zero_point));
+    return vu8_narrow(vi16_add(vi16_narrow(whole[0], whole[1]), shift),
+                      vi16_add(vi16_narrow(whole[2], whole[3]), shift));
+}
+
+/* With an output's ReLU and flip. */
+BV_INLINE vu8 finished(vu8 codes, bv_coding out) {
+    return vu8_max(codes, vu8_splat(out.lowest)) ^ out.flip;
 }
 
 /* Where the vector that covers `at` begins. The last of a run steps back to stay whole, which is

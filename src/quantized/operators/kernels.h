@@ -36,12 +36,27 @@ typedef struct bv_binary {
     float factor; /* from the sum of the values, or the product of the steps, to steps of out */
 } bv_binary;
 
+typedef struct bv_terms {
+    const float *gains, *offsets;
+} bv_terms;
+
+/* Steps of x go through fma(steps, gain, offset) with their row's terms, and then with their
+ * column's, which are padded. Either may be missing. If `rectifies`, the gains of one of the two
+ * are instead the slopes of a leaky ReLU. */
+typedef struct bv_scaling {
+    bv_coding x, out;
+    bv_terms of_rows, of_columns;
+    bool rectifies;
+} bv_scaling;
+
 typedef struct bv_arithmetic_kernels {
     void (*combine)(const bv_binary *binary, const uint8_t *a, const uint8_t *b, int64_t count,
                     uint8_t *out);
     /* Row r of `to`, which is padded, gets from[r] throughout if `fills`, and else a copy of
      * `from`. */
     void (*repeat)(const uint8_t *from, bool fills, int64_t rows, int64_t columns, uint8_t *to);
+    void (*scale)(const bv_scaling *scaling, const uint8_t *x, int64_t rows, int64_t columns,
+                  uint8_t *out);
 } bv_arithmetic_kernels;
 
 /* ---- Pooling ---- */
@@ -109,5 +124,78 @@ typedef struct bv_resize_kernels {
     void (*blend_steps)(const float *top, const float *bottom, float weight, int64_t count,
                         bv_coding coding, uint8_t *out, int64_t room);
 } bv_resize_kernels;
+
+/* ---- Reductions ---- */
+
+/* So that a kernel's sums of squares fit 32 bits, and those down a column fit 16. */
+enum { BV_MOST_SUMMED_COLUMNS = 16 << 10, BV_MOST_SUMMED_ROWS = 256 };
+
+/* Rows of a matrix. Memory may be read up to `end`. */
+typedef struct bv_rows {
+    const uint8_t *codes, *end;
+    int64_t count, columns, stride;
+    uint8_t flip;
+} bv_rows;
+
+/* Sums of codes ^ flip, and of their squares unless that is NULL. */
+typedef struct bv_moments {
+    int64_t *sums, *squares;
+} bv_moments;
+
+/* exp(x - highest) is 2^t, for t = steps * rate. It is scaled by 2^30, so that a sum of integers,
+ * which has no order, can stand for the sum of the terms. */
+typedef struct bv_softmax {
+    float rate, inverse_scale;
+    bv_coding out;
+    float *buffer; /* for a row, padded */
+} bv_softmax;
+
+enum { BV_SOFTMAX_POINT = 30, BV_SOFTMAX_FLOOR = -150 };
+
+/* The series of 2^f, for f within 1/2 of 0: ln(2)^n / n!, from n = 6 down. */
+static const float bv_exp2_series[] = {
+    1.5403530e-4F, 1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 2.4022651e-1F, 6.9314718e-1F, 1};
+
+typedef struct bv_reduce_kernels {
+    void (*sum_rows)(const bv_rows *rows, bv_moments of_rows);
+    /* Adds to what is there. */
+    void (*sum_columns)(const bv_rows *rows, bv_moments of_columns);
+    /* The rows are dense, as are those of `out`. */
+    void (*softmax)(const bv_rows *rows, const bv_softmax *softmax, uint8_t *out);
+    /* Lists in order the places of the `k` highest of one row, the earliest among equals. */
+    void (*select)(const bv_rows *row, int64_t k, int64_t *places);
+} bv_reduce_kernels;
+
+/* ---- Grids ---- */
+
+/* The parameters of a run of floats. */
+typedef struct bv_grid_run {
+    const float *scales, *zero_points;
+    bool per_element; /* otherwise the first of each serves the whole run */
+    bool divides, shifts_first;
+    float lowest, highest;
+    uint8_t code_mask, sign_bit; /* of packed codes */
+} bv_grid_run;
+
+/* Element i of a run adds to sum i % BV_GRADIENT_SUMS, on every tier. */
+enum { BV_GRADIENT_SUMS = 16 };
+
+typedef struct bv_gradient_sums {
+    float scale[BV_GRADIENT_SUMS];
+    float clamped[BV_GRADIENT_SUMS]; /* of the gradients that did not pass */
+} bv_gradient_sums;
+
+typedef struct bv_grid_kernels {
+    /* To and from a padded buffer with one code in each byte. */
+    void (*encode)(const bv_grid_run *run, const float *x, int64_t count, uint8_t *codes);
+    void (*decode)(const bv_grid_run *run, const uint8_t *codes, int64_t count, float *x);
+    /* Joins `count` pairs of bytes that hold `bits` bits each, and the reverse. */
+    void (*join)(const uint8_t *pairs, int64_t count, int bits, uint8_t *joined);
+    void (*split)(const uint8_t *joined, int64_t count, int bits, uint8_t *pairs);
+    /* `mask` and `sums` may be NULL. */
+    void (*snap)(const bv_grid_run *run, const float *x, int64_t count, float *out, uint8_t *mask);
+    void (*gradients)(const bv_grid_run *run, const float *x, const float *grad_out, int64_t count,
+                      float *grad_x, bv_gradient_sums *sums);
+} bv_grid_kernels;
 
 #endif

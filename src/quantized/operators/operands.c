@@ -37,6 +37,13 @@ bevel_status bv_output_of(bevel_context *context, const bevel_tensor *out,
     return bv_expect_shape(context, &codes->view, ndim, shape, "the shape of the result");
 }
 
+bv_order bv_plain_order(void) {
+    bv_order order;
+    for (int axis = 0; axis < BEVEL_MAX_DIMS; axis++)
+        order.axes[axis] = axis;
+    return order;
+}
+
 /* Dimensions of size 1 come first, since their strides mean nothing. */
 static int64_t slowness(const bv_view *view, int axis) {
     return view->shape[axis] == 1 ? INT64_MAX : llabs(view->strides[axis]);
@@ -97,7 +104,13 @@ static bv_images images_of(const bv_view *view, int dims, bool channels_last) {
     return images;
 }
 
-static bool is_channels_last(const bv_view *view, int channel_axis) {
+void bv_put_last(bv_view *view, int axis) {
+    bv_order order = bv_plain_order();
+    bv_move_place(&order, axis, view->ndim - 1);
+    bv_reorder(view, &order);
+}
+
+bool bv_is_channels_last(const bv_view *view, int channel_axis) {
     for (int d = channel_axis + 1; d < view->ndim; d++)
         if (view->shape[d] > 1 && slowness(view, d) > slowness(view, channel_axis))
             return true;
@@ -109,14 +122,12 @@ bevel_status bv_take_images(bevel_context *context, bv_view *x, bv_view *out, in
     const int channel_axis = x->ndim - dims - 1;
     /* Images of one pixel have both layouts. */
     const bool one_pixel = x->count == x->shape[channel_axis] * (channel_axis ? x->shape[0] : 1);
-    const bool channels_last = is_channels_last(one_pixel ? out : x, channel_axis);
+    const bool channels_last = bv_is_channels_last(one_pixel ? out : x, channel_axis);
     *from = images_of(x, dims, channels_last);
     *to = images_of(out, dims, channels_last);
     if (channels_last) {
-        bv_order order = {{0, 1, 2, 3, 4}};
-        bv_move_place(&order, channel_axis, x->ndim - 1);
-        bv_reorder(x, &order);
-        bv_reorder(out, &order);
+        bv_put_last(x, channel_axis);
+        bv_put_last(out, channel_axis);
     }
     BV_TRY(bv_read(context, x, x->type, &from->codes));
     return bv_write(context, out, out->type, &to->codes);
@@ -128,6 +139,15 @@ bevel_status bv_expect_like(bevel_context *context, const bv_view *out, const bv
         return BV_FAIL(context, BEVEL_ERROR_TYPE, "%s does not have the type of x, which is %s",
                        out->name, x->type == BV_U8 ? "uint8" : "int8");
     return bv_expect_shape(context, out, shape->ndim, shape->sizes, "the shape of the result");
+}
+
+bevel_status bv_read_floats(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                            int ndim, const int64_t *shape, const char *meaning,
+                            const float **floats) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, tensor, name, BV_FLOATS, &view));
+    BV_TRY(bv_expect_shape(context, &view, ndim, shape, meaning));
+    return bv_read(context, &view, BV_F32, floats);
 }
 
 bevel_shape bv_shape_of(const bv_view *view) {

@@ -30,6 +30,7 @@ typedef struct bv_order {
     int axes[BEVEL_MAX_DIMS];
 } bv_order;
 
+bv_order bv_plain_order(void);
 bv_order bv_memory_order(const bv_view *view);
 
 /* Where `axis` is in an order. */
@@ -39,6 +40,11 @@ int bv_place_of(const bv_order *order, int axis);
 void bv_move_place(bv_order *order, int from, int to);
 
 void bv_reorder(bv_view *view, const bv_order *order);
+
+bool bv_is_channels_last(const bv_view *view, int channel_axis);
+
+/* Makes `axis` the view's last. */
+void bv_put_last(bv_view *view, int axis);
 
 /* Dense codes as [count][depth][height][width][channels]. Planes are images of one channel. */
 typedef struct bv_images {
@@ -60,6 +66,11 @@ bevel_status bv_take_images(bevel_context *context, bv_view *x, bv_view *out, in
 /* Checks that `out` has the type of `x`, and the shape given. */
 bevel_status bv_expect_like(bevel_context *context, const bv_view *out, const bv_view *x,
                             const bevel_shape *shape);
+
+/* A float parameter of that shape, as float32. */
+bevel_status bv_read_floats(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                            int ndim, const int64_t *shape, const char *meaning,
+                            const float **floats);
 
 bevel_shape bv_shape_of(const bv_view *view);
 

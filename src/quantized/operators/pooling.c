@@ -1,6 +1,7 @@
 /* Pooling. The kernels work channels-last. Planes are transposed into that form and back, a group
  * of planes and a band of rows at a time, so that their vectors are full however small they are. */
 #include "dispatch/pooling_kernels.h"
+#include "quantized/operators/moments.h"
 #include "quantized/operators/windows.h"
 
 enum {
@@ -161,6 +162,15 @@ static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_poolin
                             .divisor = pooling.adaptive ? 0 : pooling.divisor,
                             .coding = x->coding};
     const int64_t rows = job.depth.most_taps * job.height.most_taps;
+    const int64_t pixels = bv_image_bytes(&job.x) / job.x.channels;
+    if (averages && bv_image_bytes(&job.out) == job.out.channels &&
+        rows * windows[2].most_taps == pixels) {
+        job.row.row_share = bv_product(job.depth.spans->share, job.height.spans->share);
+        BV_TRY(bv_average(context, job.x.codes, (bv_channels){job.x.count, pixels, job.x.channels},
+                          x->coding, bv_pool_factor(&job.row, *job.row.spans), x->coding,
+                          job.out.codes));
+        return bv_call_end(context);
+    }
     const bool sums_fit =
         rows <= BV_MOST_TAPS_IN_16_BITS && rows * windows[2].most_taps <= BV_MOST_TAPS_IN_32_BITS;
     job.pool_row = !averages  ? job.kernels->maximum

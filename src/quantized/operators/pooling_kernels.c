@@ -99,8 +99,7 @@ BV_INLINE int64_t average_across(const bv_pool_row *row, int64_t pixel, int64_t 
             BV_UNROLL
             for (int v = 0; v < 4; v++)
                 steps[v] *= factor;
-            const vu8 codes =
-                to_codes(steps, fits_16_bits, vu16_splat((uint16_t)row->coding.zero_point));
+            const vu8 codes = to_codes(steps, fits_16_bits, row->coding.zero_point);
             vu8_store_part(out + at, vu8_unspread_16(codes) ^ row->coding.flip,
                            row->out_width * channels - at);
         }

@@ -45,7 +45,25 @@ static void repeat(const uint8_t *from, bool fills, int64_t rows, int64_t column
             *to++ = from[fills ? r : c];
 }
 
-const bv_arithmetic_kernels bv_arithmetic_kernels_scalar = {combine, repeat};
+static float apply_terms(const bv_scaling *s, bv_terms terms, int64_t index, float steps) {
+    if (!terms.gains)
+        return steps;
+    if (!s->rectifies)
+        return fmaf(steps, terms.gains[index], terms.offsets[index]);
+    const float x = steps * s->x.scale;
+    return (x < 0 ? x * terms.gains[index] : x) * (1 / s->out.scale);
+}
+
+static void scale(const bv_scaling *s, const uint8_t *x, int64_t rows, int64_t columns,
+                  uint8_t *out) {
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t c = 0; c < columns; c++) {
+            const float steps = apply_terms(s, s->of_rows, r, steps_of(*x++, s->x));
+            *out++ = code_of(apply_terms(s, s->of_columns, c, steps), s->out);
+        }
+}
+
+const bv_arithmetic_kernels bv_arithmetic_kernels_scalar = {combine, repeat, scale};
 
 /* ---- Pooling ---- */
 
@@ -105,3 +123,142 @@ static void blend_steps(const float *top, const float *bottom, float weight, int
 }
 
 const bv_resize_kernels bv_resize_kernels_scalar = {gather, blend_codes, blend_steps};
+
+/* ---- Reductions ---- */
+
+static int code_at(const bv_rows *rows, int64_t r, int64_t c) {
+    return rows->codes[r * rows->stride + c] ^ rows->flip;
+}
+
+static void add_code(bv_moments moments, int64_t index, int code) {
+    moments.sums[index] += code;
+    if (moments.squares)
+        moments.squares[index] += code * code;
+}
+
+static void sum_rows(const bv_rows *rows, bv_moments of_rows) {
+    for (int64_t r = 0; r < rows->count; r++) {
+        of_rows.sums[r] = 0;
+        if (of_rows.squares)
+            of_rows.squares[r] = 0;
+        for (int64_t c = 0; c < rows->columns; c++)
+            add_code(of_rows, r, code_at(rows, r, c));
+    }
+}
+
+static void sum_columns(const bv_rows *rows, bv_moments of_columns) {
+    for (int64_t r = 0; r < rows->count; r++)
+        for (int64_t c = 0; c < rows->columns; c++)
+            add_code(of_columns, c, code_at(rows, r, c));
+}
+
+static float softmax_term(int steps, float rate) {
+    const float t = fmaxf((float)steps * rate, BV_SOFTMAX_FLOOR), whole = nearbyintf(t);
+    float power = bv_exp2_series[0];
+    for (int n = 1; n < BV_COUNT(bv_exp2_series); n++)
+        power = fmaf(power, t - whole, bv_exp2_series[n]);
+    return ldexpf(power, (int)whole + BV_SOFTMAX_POINT);
+}
+
+static void softmax(const bv_rows *rows, const bv_softmax *s, uint8_t *out) {
+    for (int64_t r = 0; r < rows->count; r++) {
+        int64_t highest = 0, sum = 0;
+        for (int64_t c = 0; c < rows->columns; c++)
+            highest = bv_max(highest, code_at(rows, r, c));
+        for (int64_t c = 0; c < rows->columns; c++) {
+            s->buffer[c] = softmax_term(code_at(rows, r, c) - (int)highest, s->rate);
+            sum += lrintf(s->buffer[c]);
+        }
+        for (int64_t c = 0; c < rows->columns; c++)
+            *out++ = code_of(s->buffer[c] * (s->inverse_scale / (float)sum), s->out);
+    }
+}
+
+static void select_highest(const bv_rows *row, int64_t k, int64_t *places) {
+    int64_t counts[256] = {0}, ties = k;
+    for (int64_t c = 0; c < row->columns; c++)
+        counts[code_at(row, 0, c)]++;
+    int least = 255;
+    for (; counts[least] < ties; least--)
+        ties -= counts[least];
+    for (int64_t c = 0; c < row->columns; c++)
+        if (code_at(row, 0, c) > least || (code_at(row, 0, c) == least && ties-- > 0))
+            *places++ = c;
+}
+
+const bv_reduce_kernels bv_reduce_kernels_scalar = {sum_rows, sum_columns, softmax, select_highest};
+
+/* ---- Grids ---- */
+
+typedef struct grid_point {
+    float scale, zero_point, code;
+    bool inside;
+} grid_point;
+
+static grid_point parameters_at(const bv_grid_run *run, int64_t i) {
+    const int64_t p = run->per_element ? i : 0;
+    return (grid_point){.scale = run->scales[p], .zero_point = run->zero_points[p]};
+}
+
+static grid_point nearest_point(const bv_grid_run *run, int64_t i, float x) {
+    grid_point p = parameters_at(run, i);
+    const float steps = run->divides ? x / p.scale : x * (1 / p.scale);
+    const float code =
+        run->shifts_first ? nearbyintf(steps + p.zero_point) : nearbyintf(steps) + p.zero_point;
+    p.inside = code >= run->lowest && code <= run->highest;
+    p.code = code >= run->highest ? run->highest : code > run->lowest ? code : run->lowest;
+    return p;
+}
+
+static float value_of(grid_point p) { return (p.code - p.zero_point) * p.scale; }
+
+static void encode(const bv_grid_run *run, const float *x, int64_t count, uint8_t *codes) {
+    for (int64_t i = 0; i < count; i++)
+        codes[i] = (int)nearest_point(run, i, x[i]).code & run->code_mask;
+}
+
+static void decode(const bv_grid_run *run, const uint8_t *codes, int64_t count, float *x) {
+    for (int64_t i = 0; i < count; i++) {
+        grid_point p = parameters_at(run, i);
+        p.code = (float)((codes[i] ^ run->sign_bit) - run->sign_bit);
+        x[i] = value_of(p);
+    }
+}
+
+static void join(const uint8_t *pairs, int64_t count, int bits, uint8_t *joined) {
+    for (int64_t i = 0; i < count; i++)
+        joined[i] = (uint8_t)(pairs[2 * i] | pairs[2 * i + 1] << bits);
+}
+
+static void split(const uint8_t *joined, int64_t count, int bits, uint8_t *pairs) {
+    for (int64_t i = 0; i < count; i++) {
+        pairs[2 * i] = joined[i] & ((1 << bits) - 1);
+        pairs[2 * i + 1] = joined[i] >> bits;
+    }
+}
+
+static void snap(const bv_grid_run *run, const float *x, int64_t count, float *out, uint8_t *mask) {
+    for (int64_t i = 0; i < count; i++) {
+        const grid_point p = nearest_point(run, i, x[i]);
+        out[i] = value_of(p);
+        if (mask)
+            mask[i] = p.inside;
+    }
+}
+
+static void gradients(const bv_grid_run *run, const float *x, const float *grad_out, int64_t count,
+                      float *grad_x, bv_gradient_sums *sums) {
+    if (sums)
+        *sums = (bv_gradient_sums){0};
+    for (int64_t i = 0; i < count; i++) {
+        const grid_point p = nearest_point(run, i, x[i]);
+        grad_x[i] = p.inside ? grad_out[i] : 0;
+        if (!sums)
+            continue;
+        const float slope = p.inside ? (value_of(p) - x[i]) * (1 / p.scale) : p.code - p.zero_point;
+        sums->scale[i % BV_GRADIENT_SUMS] += grad_out[i] * slope;
+        sums->clamped[i % BV_GRADIENT_SUMS] += p.inside ? 0 : grad_out[i];
+    }
+}
+
+const bv_grid_kernels bv_grid_kernels_scalar = {encode, decode, join, split, snap, gradients};

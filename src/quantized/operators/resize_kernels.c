@@ -70,7 +70,7 @@ static void blend_steps(const float *top, const float *bottom, float weight, int
         for (int v = 0; v < 4; v++)
             steps[v] = blend(vf32_load(top + at + v * V_LANES),
                              vf32_load(bottom + at + v * V_LANES), vf32_splat(weight));
-        const vu8 codes = to_codes(steps, true, vu16_splat((uint16_t)coding.zero_point));
+        const vu8 codes = to_codes(steps, true, coding.zero_point);
         vu8_store_part(out + at, vu8_unspread_32(codes) ^ coding.flip, room - at);
     }
 }

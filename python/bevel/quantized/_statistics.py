@@ -1,0 +1,136 @@
+"""Norms and reductions.
+
+``scale`` and ``zero_point`` are those of the result. Where they are optional, it keeps the input's.
+Weights, biases and running statistics are floats.
+"""
+
+from collections.abc import Sequence
+
+from bevel import _native
+from bevel._arrays import Array
+from bevel.quantized._tensor import QTensor
+
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "mean",
+    "softmax",
+    "std",
+    "topk",
+]
+
+
+def batch_norm(
+    x: QTensor,
+    running_mean: Array,
+    running_var: Array,
+    scale: float,
+    zero_point: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    relu: bool = False,
+    *,
+    out: Array | None = None,
+) -> QTensor:
+    """Normalize each channel of ``[N, C, ...]`` by the statistics given."""
+    return _native.quantized_batch_norm(
+        x, scale, zero_point, weight, bias, eps, relu, out, running_mean, running_var
+    )
+
+
+def group_norm(
+    x: QTensor,
+    num_groups: int,
+    scale: float,
+    zero_point: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    relu: bool = False,
+    *,
+    out: Array | None = None,
+) -> QTensor:
+    """Normalize each group of channels of each image of ``[N, C, ...]``."""
+    return _native.quantized_group_norm(
+        x, scale, zero_point, weight, bias, eps, relu, out, num_groups
+    )
+
+
+def instance_norm(
+    x: QTensor,
+    scale: float,
+    zero_point: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    relu: bool = False,
+    *,
+    out: Array | None = None,
+) -> QTensor:
+    """Normalize each channel of each image of ``[N, C, ...]``."""
+    return _native.quantized_group_norm(x, scale, zero_point, weight, bias, eps, relu, out, None)
+
+
+def layer_norm(
+    x: QTensor,
+    normalized_shape: int | Sequence[int],
+    scale: float,
+    zero_point: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    relu: bool = False,
+    *,
+    out: Array | None = None,
+) -> QTensor:
+    """Normalize over the last dimensions, whose sizes are ``normalized_shape``."""
+    return _native.quantized_layer_norm(
+        x, scale, zero_point, weight, bias, eps, relu, out, normalized_shape
+    )
+
+
+def softmax(
+    x: QTensor, dim: int, scale: float, zero_point: int, *, out: Array | None = None
+) -> QTensor:
+    """``exp(x)``, divided by its sum along ``dim``."""
+    return _native.quantized_softmax(x, dim, scale, zero_point, out)
+
+
+def mean(
+    x: QTensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    scale: float | None = None,
+    zero_point: int | None = None,
+    *,
+    out: Array | None = None,
+) -> QTensor:
+    """The mean along the dimensions in ``dim``, or along all."""
+    return _native.quantized_reduce(x, dim, keepdim, scale, zero_point, None, out)
+
+
+def std(
+    x: QTensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    scale: float | None = None,
+    zero_point: int | None = None,
+    *,
+    correction: float = 1,
+    out: Array | None = None,
+) -> QTensor:
+    """Likewise the standard deviation, with ``n - correction`` degrees of freedom."""
+    return _native.quantized_reduce(x, dim, keepdim, scale, zero_point, float(correction), out)
+
+
+def topk(
+    x: QTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[QTensor, Array]:
+    """The ``k`` largest or smallest values along ``dim``, and their int64 indices.
+
+    They are in order whatever ``sorted`` says, and equal values come in the order of their indices.
+    """
+    return _native.quantized_topk(x, k, dim, largest)

@@ -1,0 +1,143 @@
+/* Softmax and top-k, which take whole rows along an axis. */
+#include <math.h>
+
+#include "dispatch/reduce_kernels.h"
+#include "quantized/operators/operands.h"
+
+enum { WORK_PER_TASK = 8 << 10, WORK_PER_ROW = 48 };
+
+typedef struct rows_job {
+    const bv_reduce_kernels *kernels;
+    bv_rows rows;
+    uint8_t *out;
+    char *memory;
+    int64_t own_bytes;
+    bv_softmax softmax;
+    int64_t k, *indices;
+} rows_job;
+
+/* The order of `x` in memory, but with the axis last. */
+static bv_order order_for_rows(const bv_view *x, int axis) {
+    bv_order order = bv_memory_order(x);
+    bv_move_place(&order, bv_place_of(&order, axis), x->ndim - 1);
+    return order;
+}
+
+static bevel_status read_rows(bevel_context *context, bv_view *x, const bv_order *order,
+                              rows_job *job) {
+    bv_reorder(x, order);
+    job->kernels = bv_reduce_kernels_for(context->tiers);
+    job->rows.columns = job->rows.stride = x->shape[x->ndim - 1];
+    job->rows.count = x->count / job->rows.columns;
+    BV_TRY(bv_read(context, x, x->type, &job->rows.codes));
+    job->rows.end = job->rows.codes + x->count;
+    return BEVEL_OK;
+}
+
+/* Each worker gets zeroed room for `count` items. */
+static bevel_status run_rows(bevel_context *context, int64_t count, int64_t item_size,
+                             bv_range_task function, rows_job *job) {
+    const int64_t block = bv_ceil_div(WORK_PER_TASK, job->rows.columns + WORK_PER_ROW);
+    const int workers = bv_workers(context, job->rows.count, block);
+    job->own_bytes = bv_round_up(count * item_size, BV_CACHE_LINE);
+    BV_TRY(bv_scratch_take_zeroed(context, workers, job->own_bytes, &job->memory));
+    bv_parallel_blocks(context, workers, job->rows.count, block, function, job);
+    return bv_call_end(context);
+}
+
+static void softmax_rows(void *argument, int64_t begin, int64_t end, int worker) {
+    const rows_job *job = argument;
+    bv_rows rows = job->rows;
+    rows.codes += begin * rows.columns;
+    rows.count = end - begin;
+    bv_softmax softmax = job->softmax;
+    softmax.buffer = (float *)(job->memory + worker * job->own_bytes);
+    job->kernels->softmax(&rows, &softmax, job->out + begin * rows.columns);
+}
+
+bevel_status bevel_quantized_softmax(bevel_context *context, const bevel_tensor *x,
+                                     const bevel_quantization *x_quantization, int32_t axis,
+                                     const bevel_quantization *out_quantization,
+                                     const bevel_tensor *out) {
+    bv_codes from, to;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_codes_of(context, x, x_quantization, "x", &from));
+    BV_TRY(bv_resolve_axis(context, &from.view, axis, &axis));
+    BV_TRY(
+        bv_output_of(context, out, out_quantization, NULL, from.view.ndim, from.view.shape, &to));
+    if (from.view.count == 0)
+        return bv_call_end(context);
+
+    rows_job job = {
+        .rows.flip = from.coding.flip,
+        .softmax = {.rate = fminf(from.coding.scale * (float)M_LOG2E, -BV_SOFTMAX_FLOOR),
+                    .inverse_scale = 1 / to.coding.scale,
+                    .out = to.coding}};
+    const bv_order order = order_for_rows(&from.view, axis);
+    BV_TRY(read_rows(context, &from.view, &order, &job));
+    bv_reorder(&to.view, &order);
+    BV_TRY(bv_write(context, &to.view, to.view.type, &job.out));
+    return run_rows(context, job.rows.columns + BV_PADDING, sizeof(float), softmax_rows, &job);
+}
+
+/* A counting sort, from the highest code down. It keeps equal ones in order. */
+static void sort_places(const bv_rows *row, const int64_t *places, int64_t k, uint8_t *out,
+                        int64_t *indices) {
+    int64_t next[256], low = 255, high = 0;
+    for (int64_t i = 0; i < k; i++) {
+        low = bv_min(low, row->codes[places[i]] ^ row->flip);
+        high = bv_max(high, row->codes[places[i]] ^ row->flip);
+    }
+    memset(next + low, 0, (high + 1 - low) * sizeof *next);
+    for (int64_t i = 0; i < k; i++)
+        next[row->codes[places[i]] ^ row->flip]++;
+    for (int64_t code = high, before = 0; code >= low; code--) {
+        before += next[code];
+        next[code] = before - next[code];
+    }
+    for (int64_t i = 0; i < k; i++) {
+        const int64_t rank = next[row->codes[places[i]] ^ row->flip]++;
+        out[rank] = row->codes[places[i]];
+        indices[rank] = places[i];
+    }
+}
+
+static void top_rows(void *argument, int64_t begin, int64_t end, int worker) {
+    const rows_job *job = argument;
+    int64_t *places = (int64_t *)(job->memory + worker * job->own_bytes);
+    for (int64_t r = begin; r < end; r++) {
+        bv_rows row = job->rows;
+        row.codes += r * row.columns;
+        job->kernels->select(&row, job->k, places);
+        sort_places(&row, places, job->k, job->out + r * job->k, job->indices + r * job->k);
+    }
+}
+
+bevel_status bevel_quantized_top_k(bevel_context *context, const bevel_tensor *x, int64_t k,
+                                   int32_t axis, bool largest, const bevel_tensor *out,
+                                   const bevel_tensor *indices) {
+    bv_view from, to, places;
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &from));
+    BV_TRY(bv_resolve_axis(context, &from, axis, &axis));
+    if (k < 0 || k > from.shape[axis])
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "k is %" PRId64 ", expected 0 to %" PRId64, k,
+                       from.shape[axis]);
+    bevel_shape shape = bv_shape_of(&from);
+    shape.sizes[axis] = k;
+    BV_TRY(bv_view_of(context, out, "out", BV_BYTES, &to));
+    BV_TRY(bv_expect_like(context, &to, &from, &shape));
+    BV_TRY(bv_view_of(context, indices, "indices", BV_I64, &places));
+    BV_TRY(bv_expect_shape(context, &places, shape.ndim, shape.sizes, "the shape of out"));
+    if (to.count == 0)
+        return bv_call_end(context);
+
+    rows_job job = {.rows.flip = bv_flip_of(from.type) ^ (largest ? 0 : 0xff), .k = k};
+    const bv_order order = order_for_rows(&from, axis);
+    BV_TRY(read_rows(context, &from, &order, &job));
+    bv_reorder(&to, &order);
+    bv_reorder(&places, &order);
+    BV_TRY(bv_write(context, &to, to.type, &job.out));
+    BV_TRY(bv_write(context, &places, BV_I64, &job.indices));
+    return run_rows(context, k, sizeof(int64_t), top_rows, &job);
+}
