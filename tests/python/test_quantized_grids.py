@@ -124,6 +124,10 @@ def with_gradients(function, grad, *arrays):
 def test_fake_quantize_matches_torch(tier, random, axis, whole, limits):
     x = draw_floats(random)
     grid = draw_grid(random, x, axis, limits[0], limits[1] - 1, whole or axis is None)
+    if (
+        grid[1].dtype == f32
+    ):  # torch's AVX2 build then fuses a multiply and an add; the default does not
+        grid[0][:] = random.choice([0.125, 0.25], len(grid[0]))
     grad = random.standard_normal(x.shape, f32)
 
     def theirs(x, scale, zero_point):
@@ -151,9 +155,13 @@ def test_learnable_fake_quantize_matches_torch(tier, random, axis, limits):
     grad = random.standard_normal(x.shape, f32)
 
     def theirs(*leaves):
-        if axis is None:
+        per_channel = torch._fake_quantize_learnable_per_channel_affine
+        if axis is not None:
+            return per_channel(*leaves, axis % 3, *limits, 0.5)
+        if zero_point >= 0:
             return torch._fake_quantize_learnable_per_tensor_affine(*leaves, *limits, 0.5)
-        return torch._fake_quantize_learnable_per_channel_affine(*leaves, axis % 3, *limits, 0.5)
+        # The backward pass of that one takes a negative zero point for the next higher.
+        return per_channel(leaves[0][None], *leaves[1:], 0, *limits, 0.5)[0]
 
     def ours(*leaves):
         return fake_quantize(*leaves, *limits, axis, learnable=True, grad_factor=0.5)

@@ -13,7 +13,8 @@ __all__ = ["PackedTensor", "fake_quantize", "fake_quantize_backward", "quantize_
 
 _PICKLE_FORMAT = 1
 _TORCH, _ONNX, _FRACTIONAL, _LEARNED = range(4)  # bevel_rounding in quantized_operators.h
-_CONVENTIONS = {"torch": _FRACTIONAL, "onnx": _ONNX}
+# With None, the type of the zero point chooses between _TORCH and _FRACTIONAL.
+_CONVENTIONS = {"torch": None, "onnx": _ONNX}
 _WIDTHS = {  # bits, lowest and highest
     "uint2": (2, 0, 3),
     "int2": (2, -2, 1),
@@ -92,8 +93,8 @@ def quantize_packed(
 ) -> PackedTensor:
     """Round floats to ``"uint2"``, ``"int2"``, ``"uint4"``, ``"int4"``, ``"uint8"`` or ``"int8"``.
 
-    ``convention`` is ``"torch"``, ``round(x * (1 / scale) + zero_point)``, or ``"onnx"``,
-    ``round(x / scale) + zero_point``, which needs whole zero points.
+    An integer zero point is added after the rounding, as in ``quantize``. A float one is added
+    before, as torch does; ``convention="onnx"`` takes whole ones only.
     """
     if convention not in _CONVENTIONS:
         raise ValueError(f"convention is {convention!r}, expected 'torch' or 'onnx'")
