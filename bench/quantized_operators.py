@@ -1,5 +1,6 @@
 """The quantized operators beside torch's and ONNX Runtime's."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -246,13 +247,20 @@ def _arrays(case: Case) -> dict[str, Values]:
     }
 
 
+def _import_torch(threads: int) -> Any:
+    # Unbound, its threads at times wake on one core, and then each call takes a time slice.
+    os.environ["OMP_PROC_BIND"] = "true"
+    import torch
+
+    machine.limit_torch(threads)
+    return torch
+
+
 def _bevel(on_tensors: bool, case: Case, threads: int) -> Prepared:
     bevel.set_num_threads(threads)
     arrays: dict[str, Any] = _arrays(case)
     if on_tensors:
-        import torch
-
-        machine.limit_torch(threads)
+        torch = _import_torch(threads)
         arrays = {name: torch.from_numpy(array) for name, array in arrays.items()}
     arrays |= {name: quantized.QTensor(arrays[name], *IN) for name in ("x", "y", "gate")}
     return Prepared(
@@ -262,9 +270,7 @@ def _bevel(on_tensors: bool, case: Case, threads: int) -> Prepared:
 
 
 def _torch(case: Case, threads: int) -> Prepared:
-    import torch
-
-    machine.limit_torch(threads)
+    torch = _import_torch(threads)
     tensors = {name: torch.from_numpy(array) for name, array in _arrays(case).items()}
     for name in "x", "y", "gate":
         tensors[name] = torch._make_per_tensor_quantized_tensor(tensors[name], *IN)

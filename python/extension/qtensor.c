@@ -3,19 +3,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { SMALL_RESULT = 1 << 20 }; /* elements: too few for call_output to ask for huge pages */
 enum { VALUES, SCALE, ZERO_POINT, AXIS, FIELD_COUNT };
+enum { TRANSPOSE = FIELD_COUNT, PERMUTE, NEW_EMPTY_STRIDED, NAME_COUNT };
 
-static PyObject *qtensor_type, *plain_number, *fields[FIELD_COUNT], *permute_names[2];
+static PyObject *qtensor_type, *plain_number, *names[NAME_COUNT];
 
 /* On first use, since the package imports this module before it defines the class. */
-static bool find_class(void) {
-    static const char *const names[] = {"values", "scale", "zero_point", "axis"};
+static bool set_up(void) {
+    static const char *const texts[] = {"values",    "scale",   "zero_point",       "axis",
+                                        "transpose", "permute", "new_empty_strided"};
     if (qtensor_type)
         return true;
     PyObject *module = PyImport_ImportModule("bevel.quantized._tensor");
     bool found = module && (plain_number = PyObject_GetAttrString(module, "_plain_number"));
-    for (int i = 0; i < FIELD_COUNT && found; i++)
-        found = (fields[i] = PyUnicode_InternFromString(names[i])) != NULL;
+    for (int i = 0; i < NAME_COUNT && found; i++)
+        found = (names[i] = PyUnicode_InternFromString(texts[i])) != NULL;
     found = found && (qtensor_type = PyObject_GetAttrString(module, "QTensor"));
     Py_XDECREF(module);
     return found;
@@ -66,7 +69,7 @@ static coding read_numbers(call *c, PyObject *scale, PyObject *zero_point) {
 
 PyObject *call_qtensor_parts(call *c, PyObject *object, const char *name, coding *parts) {
     *parts = (coding){1, bevel_per_tensor(1, 0)};
-    if ((c->failed = c->failed || !find_class()))
+    if ((c->failed = c->failed || !set_up()))
         return NULL;
     if (!is_qtensor(object)) {
         PyObject *type_name = PyType_GetName(Py_TYPE(object));
@@ -78,7 +81,7 @@ PyObject *call_qtensor_parts(call *c, PyObject *object, const char *name, coding
     }
     PyObject *held[FIELD_COUNT] = {0};
     for (int i = 0; i < FIELD_COUNT && !c->failed; i++)
-        c->failed = !(held[i] = PyObject_GetAttr(object, fields[i]));
+        c->failed = !(held[i] = PyObject_GetAttr(object, names[i]));
     if (!c->failed && held[AXIS] != Py_None) {
         PyErr_Format(PyExc_ValueError,
                      "%s is quantized along an axis, expected one scale for the whole tensor",
@@ -108,8 +111,8 @@ coding call_coding(call *c, PyObject *const args[2], const coding *usual) {
         return read_numbers(c, args[0], args[1]);
     PyObject *numbers[2] = {0};
     for (int i = 0; i < 2 && !c->failed; i++)
-        c->failed = !find_class() ||
-                    !(numbers[i] = PyObject_CallFunctionObjArgs(plain_number, args[i], NULL));
+        c->failed =
+            !set_up() || !(numbers[i] = PyObject_CallFunctionObjArgs(plain_number, args[i], NULL));
     const coding result = read_numbers(c, numbers[0], numbers[1]);
     Py_XDECREF(numbers[0]);
     Py_XDECREF(numbers[1]);
@@ -129,41 +132,82 @@ bool is_channels_last(const bevel_tensor *tensor, int channel_axis) {
 
 /* Steals `array`, and returns the view of it that has its last dimension at `channel_axis`. */
 static PyObject *with_channels_at(PyObject *array, array_kind kind, int ndim, int channel_axis) {
-    const bool is_torch = kind == KIND_TORCH;
-    PyObject **method = &permute_names[is_torch];
     int64_t order[BEVEL_MAX_DIMS];
     for (int d = 0; d < ndim; d++)
         order[d] = d < channel_axis ? d : d == channel_axis ? ndim - 1 : d - 1;
-    if (!*method)
-        *method = PyUnicode_InternFromString(is_torch ? "permute" : "transpose");
-    PyObject *axes = *method ? shape_tuple(ndim, order) : NULL;
-    PyObject *view = axes ? PyObject_CallMethodObjArgs(array, *method, axes, NULL) : NULL;
+    PyObject *axes = shape_tuple(ndim, order),
+             *method = names[kind == KIND_TORCH ? PERMUTE : TRANSPOSE];
+    PyObject *view = axes ? PyObject_CallMethodObjArgs(array, method, axes, NULL) : NULL;
     Py_XDECREF(axes);
     Py_DECREF(array);
     return view;
 }
 
+/* The axis of a result that is at `place` in memory. */
+static int axis_at(int place, int ndim, int channel_axis) {
+    return place < channel_axis ? place : place == ndim - 1 ? channel_axis : place + 1;
+}
+
+/* Returns the number of elements, which may have wrapped. */
+static uint64_t lay_out(int ndim, const int64_t *shape, int channel_axis, laid_out *room) {
+    uint64_t stride = 1;
+    for (int place = ndim - 1; place >= 0; place--) {
+        const int axis = axis_at(place, ndim, channel_axis);
+        room->shape[axis] = shape[axis];
+        room->strides[axis] = (int64_t)stride;
+        stride *= (uint64_t)shape[axis];
+    }
+    return stride;
+}
+
+static bool is_plain_tensor(PyObject *object) {
+    static PyObject *tensor_type;
+    if (!tensor_type) {
+        PyObject *torch = PyImport_ImportModule("torch");
+        tensor_type = torch ? PyObject_GetAttrString(torch, "Tensor") : NULL;
+        Py_XDECREF(torch);
+        PyErr_Clear();
+    }
+    return (PyObject *)Py_TYPE(object) == tensor_type;
+}
+
+/* Asking an input for a tensor like itself takes a third of the time of torch.empty and permute,
+ * which is most of a small call. */
+static const bevel_tensor *new_small_tensor(call *c, int ndim, const laid_out *room) {
+    PyObject *shape = shape_tuple(ndim, room->shape);
+    PyObject *strides = shape ? shape_tuple(ndim, room->strides) : NULL;
+    PyObject *result = strides ? PyObject_CallMethodObjArgs(
+                                     c->first_input, names[NEW_EMPTY_STRIDED], shape, strides, NULL)
+                               : NULL;
+    Py_XDECREF(shape);
+    Py_XDECREF(strides);
+    call_add_result(c, result);
+    return call_input(c, result, "out");
+}
+
 const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
                                      bevel_dtype dtype, const bevel_tensor *like, int channel_axis,
                                      laid_out *room) {
-    if (c->failed || out != Py_None || like->ndim != ndim || !is_channels_last(like, channel_axis))
+    c->failed = c->failed || !set_up();
+    if (c->failed || out != Py_None)
         return call_output(c, out, ndim, shape, dtype);
+    if (like->ndim != ndim || !is_channels_last(like, channel_axis))
+        channel_axis = ndim - 1;
+    const bevel_dtype first = c->arrays[0].tensor.dtype;
+    if (lay_out(ndim, shape, channel_axis, room) - 1 < SMALL_RESULT && c->kind == KIND_TORCH &&
+        dtype.code == first.code && dtype.bits == first.bits && is_plain_tensor(c->first_input))
+        return new_small_tensor(c, ndim, room);
+    if (channel_axis == ndim - 1)
+        return call_output(c, out, ndim, shape, dtype);
+
     int64_t in_memory[BEVEL_MAX_DIMS];
-    for (int d = 0; d < ndim; d++)
-        in_memory[d] = shape[d < channel_axis ? d : d == ndim - 1 ? channel_axis : d + 1];
-    const bevel_tensor *memory = call_output(c, NULL, ndim, in_memory, dtype);
+    for (int place = 0; place < ndim; place++)
+        in_memory[place] = shape[axis_at(place, ndim, channel_axis)];
+    const bevel_tensor *memory = call_output(c, out, ndim, in_memory, dtype);
     if (c->failed)
         return memory;
     PyObject **result = &c->results[c->result_count - 1];
     c->failed = !(*result = with_channels_at(*result, c->kind, ndim, channel_axis));
-
-    uint64_t stride = 1; /* may wrap where the result is empty */
-    for (int d = ndim - 1; d >= 0; d--) {
-        const int axis = d < channel_axis ? d : d == ndim - 1 ? channel_axis : d + 1;
-        room->shape[axis] = in_memory[d];
-        room->strides[axis] = (int64_t)stride;
-        stride *= (uint64_t)in_memory[d];
-    }
     room->tensor = *memory;
     room->tensor.shape = room->shape;
     room->tensor.strides = room->strides;
@@ -182,7 +226,7 @@ static PyObject *new_qtensor(PyObject *values, coding parts) {
                                    Py_NewRef(Py_None)};
     PyObject *result = PyType_GenericAlloc((PyTypeObject *)qtensor_type, 0);
     for (int i = 0; i < FIELD_COUNT; i++) {
-        if (result && (!held[i] || PyObject_SetAttr(result, fields[i], held[i]) != 0))
+        if (result && (!held[i] || PyObject_SetAttr(result, names[i], held[i]) != 0))
             Py_CLEAR(result);
         Py_XDECREF(held[i]);
     }

@@ -5,7 +5,8 @@
 #include "quantized/operators/table.h"
 #include "quantized/parameters.h"
 
-enum { BYTES_PER_TASK = 24 << 10, TILE = 4 << 10, SHORTEST_DIRECT_ROW = 512 };
+enum { BYTES_PER_TASK = 24 << 10, TILE = 4 << 10, LONG_ROW = 512 };
+enum { WHOLE = 32 }; /* rows of a multiple of this waste no part of a vector */
 
 typedef struct band {
     bv_table table;
@@ -31,7 +32,10 @@ static void place_rows(const concat_job *job, const band *b, int64_t row, int64_
     uint8_t *to = job->out + row * job->columns + b->first;
     if (b->table.method == BV_TABLE_COPIES) {
         copy_rows(job, from, rows, b->columns, to);
-    } else if (b->columns >= SHORTEST_DIRECT_ROW) {
+    } else if (b->table.method == BV_TABLE_LOOKS_UP &&
+               (b->columns % WHOLE == 0 || b->columns >= 3 * WHOLE)) {
+        b->table.kernels->lookup(b->table.entries, from, rows, b->columns, to, job->columns);
+    } else if (b->columns >= LONG_ROW) {
         for (int64_t r = 0; r < rows; r++)
             bv_apply_table(&b->table, from + r * b->columns, b->columns, to + r * job->columns);
     } else {

@@ -23,7 +23,9 @@ typedef struct bv_clamping {
 } bv_clamping;
 
 typedef struct bv_lookup_kernels {
-    void (*lookup)(const uint8_t table[256], const uint8_t *x, int64_t count, uint8_t *out);
+    /* From dense rows to rows that are `out_stride` apart. */
+    void (*lookup)(const uint8_t table[256], const uint8_t *x, int64_t rows, int64_t columns,
+                   uint8_t *out, int64_t out_stride);
     /* What many tables come to. */
     void (*clamp)(bv_clamping clamping, const uint8_t *x, int64_t count, uint8_t *out);
 } bv_lookup_kernels;

@@ -67,15 +67,15 @@ BV_INLINE vu8 look_up(const loaded_table *t, vu8 x) {
 
 #endif
 
-static void lookup(const uint8_t table[256], const uint8_t *x, int64_t count, uint8_t *out) {
+static void lookup(const uint8_t table[256], const uint8_t *x, int64_t rows, int64_t columns,
+                   uint8_t *out, int64_t out_stride) {
     loaded_table loaded;
     load_table(table, &loaded);
-    int64_t at = 0;
-    for (; at + V_BYTES <= count; at += V_BYTES)
-        vu8_store(out + at, look_up(&loaded, vu8_load(x + at)));
-    if (at < count) {
-        at = vector_start(at, count);
-        vu8_store_part(out + at, look_up(&loaded, vu8_load_part(x + at, count)), count);
+    const int64_t last = vector_start(columns, columns);
+    for (int64_t r = 0; r < rows; r++, x += columns, out += out_stride) {
+        for (int64_t at = 0; at < last; at += V_BYTES)
+            vu8_store(out + at, look_up(&loaded, vu8_load(x + at)));
+        vu8_store_part(out + last, look_up(&loaded, vu8_load_part(x + last, columns)), columns);
     }
 }
 

@@ -16,9 +16,11 @@ static uint8_t code_of(float steps, bv_coding coding) {
 
 /* ---- Lookup ---- */
 
-static void lookup(const uint8_t table[256], const uint8_t *x, int64_t count, uint8_t *out) {
-    for (int64_t i = 0; i < count; i++)
-        out[i] = table[x[i]];
+static void lookup(const uint8_t table[256], const uint8_t *x, int64_t rows, int64_t columns,
+                   uint8_t *out, int64_t out_stride) {
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t c = 0; c < columns; c++)
+            out[r * out_stride + c] = table[*x++];
 }
 
 static void clamp(bv_clamping c, const uint8_t *x, int64_t count, uint8_t *out) {

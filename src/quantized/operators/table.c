@@ -90,7 +90,7 @@ void bv_make_table(const bevel_context *context, const bevel_activation *activat
 
 void bv_apply_table(const bv_table *table, const uint8_t *x, int64_t count, uint8_t *out) {
     if (table->method == BV_TABLE_LOOKS_UP)
-        table->kernels->lookup(table->entries, x, count, out);
+        table->kernels->lookup(table->entries, x, 1, count, out, count);
     else
         table->kernels->clamp(table->clamping, x, count, out);
 }
