@@ -5,14 +5,14 @@
 
 enum { SMALL_RESULT = 1 << 20 }; /* elements: too few for call_output to ask for huge pages */
 enum { VALUES, SCALE, ZERO_POINT, AXIS, FIELD_COUNT };
-enum { TRANSPOSE = FIELD_COUNT, PERMUTE, NEW_EMPTY_STRIDED, NAME_COUNT };
+enum { TRANSPOSE = FIELD_COUNT, PERMUTE, NEW_EMPTY_STRIDED, DATA_PTR, NAME_COUNT };
 
 static PyObject *qtensor_type, *plain_number, *names[NAME_COUNT];
 
 /* On first use, since the package imports this module before it defines the class. */
 static bool set_up(void) {
-    static const char *const texts[] = {"values",    "scale",   "zero_point",       "axis",
-                                        "transpose", "permute", "new_empty_strided"};
+    static const char *const texts[] = {"values",    "scale",   "zero_point",        "axis",
+                                        "transpose", "permute", "new_empty_strided", "data_ptr"};
     if (qtensor_type)
         return true;
     PyObject *module = PyImport_ImportModule("bevel.quantized._tensor");
@@ -173,7 +173,7 @@ static bool is_plain_tensor(PyObject *object) {
 
 /* Asking an input for a tensor like itself takes a third of the time of torch.empty and permute,
  * which is most of a small call. */
-static const bevel_tensor *new_small_tensor(call *c, int ndim, const laid_out *room) {
+static const bevel_tensor *new_small_tensor(call *c, int ndim, bevel_dtype dtype, laid_out *room) {
     PyObject *shape = shape_tuple(ndim, room->shape);
     PyObject *strides = shape ? shape_tuple(ndim, room->strides) : NULL;
     PyObject *result = strides ? PyObject_CallMethodObjArgs(
@@ -182,7 +182,13 @@ static const bevel_tensor *new_small_tensor(call *c, int ndim, const laid_out *r
     Py_XDECREF(shape);
     Py_XDECREF(strides);
     call_add_result(c, result);
-    return call_input(c, result, "out");
+    PyObject *address = result ? PyObject_CallMethodObjArgs(result, names[DATA_PTR], NULL) : NULL;
+    room->tensor =
+        bevel_dense(address ? PyLong_AsVoidPtr(address) : NULL, dtype, ndim, room->shape);
+    room->tensor.strides = room->strides;
+    c->failed = PyErr_Occurred() != NULL;
+    Py_XDECREF(address);
+    return &room->tensor;
 }
 
 const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
@@ -196,7 +202,7 @@ const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int
     const bevel_dtype first = c->arrays[0].tensor.dtype;
     if (lay_out(ndim, shape, channel_axis, room) - 1 < SMALL_RESULT && c->kind == KIND_TORCH &&
         dtype.code == first.code && dtype.bits == first.bits && is_plain_tensor(c->first_input))
-        return new_small_tensor(c, ndim, room);
+        return new_small_tensor(c, ndim, dtype, room);
     if (channel_axis == ndim - 1)
         return call_output(c, out, ndim, shape, dtype);
 

@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "dispatch/arithmetic_kernels.h"
-#include "quantized/operators/operands.h"
+#include "quantized/operators/transpose.h"
 
 enum { TILE = 8 << 10 };
 
@@ -85,7 +85,7 @@ static bevel_status read_operand(bevel_context *context, bv_view *view, const bv
         to->sizes[to->ndim - 1] *= out->shape[d];
         last_repeats = repeats;
     }
-    return bv_read(context, view, view->type, &to->codes);
+    return bv_read_codes(context, view, &to->codes);
 }
 
 static bevel_status broadcast(bevel_context *context, const bv_view *a, const bv_view *b,

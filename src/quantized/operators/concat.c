@@ -3,7 +3,7 @@
 
 #include "core/copy.h"
 #include "quantized/operators/table.h"
-#include "quantized/parameters.h"
+#include "quantized/operators/transpose.h"
 
 enum { BYTES_PER_TASK = 24 << 10, TILE = 4 << 10, LONG_ROW = 512 };
 enum { WHOLE = 32 }; /* rows of a multiple of this waste no part of a vector */
@@ -151,7 +151,7 @@ bevel_status bevel_quantized_concat(bevel_context *context, int64_t count,
             continue;
         band *next = &bands[job.band_count++];
         bv_reorder(&x.view, &order);
-        BV_TRY(bv_read(context, &x.view, x.view.type, &next->codes));
+        BV_TRY(bv_read_codes(context, &x.view, &next->codes));
         bv_make_table(context, &identity, x.coding, to.coding, &next->table);
         next->first = job.columns;
         next->columns = x.view.shape[place] * inner;

@@ -75,17 +75,18 @@ typedef struct bv_pool_row {
     int64_t row_count, row_share;
     int64_t width, channels;
     const bv_span *spans;
-    int64_t out_width, dilation;
+    int64_t out_width, dilation, most_taps;
     int64_t divisor; /* 0 for the product of the shares */
     bv_coding coding;
-    void *buffer; /* width * channels uint16, padded */
+    bool direct;     /* windows overlap so little that each had better be read on its own */
+    void *buffer;    /* width * channels uint16, padded */
+    int64_t *totals; /* as many, if a window has more than BV_MOST_TAPS_IN_16_BITS taps */
 } bv_pool_row;
 
 static inline float bv_pool_factor(const bv_pool_row *row, bv_span span) {
     return 1 / (float)(row->divisor ? row->divisor : bv_product(row->row_share, span.share));
 }
 
-/* The vector kernels sum a column of a window in 16 bits, and the window in 32. */
 enum { BV_MOST_TAPS_IN_16_BITS = 65535 / 255, BV_MOST_TAPS_IN_32_BITS = INT32_MAX / 255 };
 
 typedef struct bv_pooling_kernels {
@@ -149,10 +150,10 @@ typedef struct bv_moments {
 typedef struct bv_softmax {
     float rate, inverse_scale;
     bv_coding out;
-    float *buffer; /* for a row, padded */
+    float *buffer; /* a padded row, or BV_PADDING columns */
 } bv_softmax;
 
-enum { BV_SOFTMAX_POINT = 30, BV_SOFTMAX_FLOOR = -150 };
+enum { BV_SOFTMAX_POINT = 30, BV_SOFTMAX_FLOOR = -150, BV_LONGEST_SOFTMAX_COLUMN = 1000 };
 
 /* The series of 2^f, for f within 1/2 of 0: ln(2)^n / n!, from n = 6 down. */
 static const float bv_exp2_series[] = {
@@ -163,7 +164,9 @@ typedef struct bv_reduce_kernels {
     /* Adds to what is there. */
     void (*sum_columns)(const bv_rows *rows, bv_moments of_columns);
     /* The rows are dense, as are those of `out`. */
-    void (*softmax)(const bv_rows *rows, const bv_softmax *softmax, uint8_t *out);
+    void (*softmax_rows)(const bv_rows *rows, const bv_softmax *softmax, uint8_t *out);
+    /* Down the columns of up to BV_LONGEST_SOFTMAX_COLUMN rows. `out` has their stride. */
+    void (*softmax_columns)(const bv_rows *rows, const bv_softmax *softmax, uint8_t *out);
     /* Lists in order the places of the `k` highest of one row, the earliest among equals. */
     void (*select)(const bv_rows *row, int64_t k, int64_t *places);
 } bv_reduce_kernels;

@@ -3,6 +3,7 @@
 
 #include "quantized/operators/moments.h"
 #include "quantized/operators/scaling.h"
+#include "quantized/operators/transpose.h"
 
 enum { ROWS_PER_TASK = 1024 };
 
@@ -56,15 +57,22 @@ static bevel_status take_terms(bevel_context *context, int64_t count, float **ga
     return bv_scratch_take(context, count + BV_PADDING, sizeof(float), offsets);
 }
 
-/* The gains come in as variances, and the offsets as means. */
+static void invert_deviations(const norm *n, const float *variances, int64_t count,
+                              float *inverses) {
+    const float epsilon = n->options.epsilon;
+    for (int64_t i = 0; i < count; i++)
+        inverses[i] = 1 / sqrtf(variances[i] + epsilon);
+}
+
+/* The gains come in as inverse deviations, and the offsets as means. */
 static void fold_channels(const norm *n, int64_t channels, float *restrict gains,
                           float *restrict offsets) {
-    const float epsilon = n->options.epsilon, out_scale = n->out.coding.scale;
-    const float ratio = n->x.coding.scale / out_scale;
+    const float inverse = 1 / n->out.coding.scale, ratio = n->x.coding.scale * inverse;
+    const float *weight = n->weight, *bias = n->bias;
     for (int64_t c = 0; c < channels; c++) {
-        const float gain = (n->weight ? n->weight[c] : 1) / sqrtf(gains[c] + epsilon);
+        const float gain = gains[c] * (weight ? weight[c] : 1);
         gains[c] = gain * ratio;
-        offsets[c] = ((n->bias ? n->bias[c] : 0) - offsets[c] * gain) / out_scale;
+        offsets[c] = ((bias ? bias[c] : 0) - offsets[c] * gain) * inverse;
     }
 }
 
@@ -88,21 +96,11 @@ bevel_status bevel_quantized_batch_norm(bevel_context *context, const bevel_tens
     float *gains, *offsets;
     BV_TRY(bv_take_channels(context, &n.x, &n.out, &scaled));
     BV_TRY(take_terms(context, channels, &gains, &offsets));
-    memcpy(gains, variances, channels * sizeof(float));
+    invert_deviations(&n, variances, channels, gains);
     memcpy(offsets, means, channels * sizeof(float));
     fold_channels(&n, channels, gains, offsets);
     BV_TRY(bv_scale_channels(context, &scaled, (bv_terms){gains, offsets}, 1));
     return bv_call_end(context);
-}
-
-typedef struct statistics {
-    float mean, variance;
-} statistics;
-
-static statistics statistics_of(bv_coding x, int64_t count, int64_t sum, int64_t squares) {
-    const double step = x.scale / (double)count;
-    return (statistics){(float)((double)(sum - count * x.zero_point) * step),
-                        (float)(bv_spread(count, sum, squares) * (step * step))};
 }
 
 typedef struct statistics_job {
@@ -114,23 +112,46 @@ typedef struct statistics_job {
     float *gains, *offsets;
 } statistics_job;
 
-static void fold_images(int64_t begin, int64_t end, void *argument) {
-    const statistics_job *job = argument;
-    const int64_t members = job->channels / job->groups;
-    for (int64_t group = begin * job->groups; group < end * job->groups; group++) {
+typedef struct statistics {
+    float mean, variance;
+} statistics;
+
+static statistics statistics_of(const statistics_job *job, int64_t sum, int64_t squares) {
+    const bv_coding x = job->norm->x.coding;
+    const double step = x.scale / (double)job->count;
+    return (statistics){(float)((double)(sum - job->count * x.zero_point) * step),
+                        (float)(bv_spread(job->count, sum, squares) * (step * step))};
+}
+
+static void fold_image(const statistics_job *job, int64_t image) {
+    const int64_t members = job->channels / job->groups, each = job->sums_per_group;
+    float *gains = job->gains + image * job->channels,
+          *offsets = job->offsets + image * job->channels;
+    for (int64_t group = 0, first = image * job->groups * each; group < job->groups;
+         group++, first += each) {
         int64_t sum = 0, squares = 0;
-        for (int64_t i = group * job->sums_per_group; i < (group + 1) * job->sums_per_group; i++) {
+        for (int64_t i = first; i < first + each; i++) {
             sum += job->moments.sums[i];
             squares += job->moments.squares[i];
         }
-        const statistics s = statistics_of(job->norm->x.coding, job->count, sum, squares);
+        const statistics s = statistics_of(job, sum, squares);
+        gains[group] = s.variance;
+        offsets[group] = s.mean;
+    }
+    invert_deviations(job->norm, gains, job->groups, gains);
+    for (int64_t group = job->groups - 1; group >= 0 && members > 1; group--) {
+        const float gain = gains[group], offset = offsets[group];
         for (int64_t c = group * members; c < (group + 1) * members; c++) {
-            job->gains[c] = s.variance;
-            job->offsets[c] = s.mean;
+            gains[c] = gain;
+            offsets[c] = offset;
         }
     }
-    for (int64_t c = begin * job->channels; c < end * job->channels; c += job->channels)
-        fold_channels(job->norm, job->channels, job->gains + c, job->offsets + c);
+    fold_channels(job->norm, job->channels, gains, offsets);
+}
+
+static void fold_images(int64_t begin, int64_t end, void *argument) {
+    for (int64_t image = begin; image < end; image++)
+        fold_image(argument, image);
 }
 
 bevel_status bevel_quantized_group_norm(bevel_context *context, const bevel_tensor *x,
@@ -168,19 +189,17 @@ bevel_status bevel_quantized_group_norm(bevel_context *context, const bevel_tens
 }
 
 static void fold_rows(int64_t begin, int64_t end, void *argument) {
-    const statistics_job job = *(statistics_job *)argument;
-    const bv_coding x = job.norm->x.coding;
-    const float epsilon = job.norm->options.epsilon;
+    const statistics_job *job = argument;
+    float *restrict gains = job->gains, *restrict offsets = job->offsets;
     for (int64_t r = begin; r < end; r++) {
-        const statistics s =
-            statistics_of(x, job.count, job.moments.sums[r], job.moments.squares[r]);
-        job.gains[r] = s.variance;
-        job.offsets[r] = s.mean;
+        const statistics s = statistics_of(job, job->moments.sums[r], job->moments.squares[r]);
+        gains[r] = s.variance;
+        offsets[r] = s.mean;
     }
-    for (int64_t r = begin; r < end; r++) { /* apart, since this one can be vectorised */
-        const float gain = 1 / sqrtf(job.gains[r] + epsilon);
-        job.gains[r] = gain * x.scale;
-        job.offsets[r] *= -gain;
+    invert_deviations(job->norm, gains + begin, end - begin, gains + begin);
+    for (int64_t r = begin; r < end; r++) {
+        offsets[r] *= -gains[r];
+        gains[r] *= job->norm->x.coding.scale;
     }
 }
 
@@ -218,7 +237,7 @@ bevel_status bevel_quantized_layer_norm(bevel_context *context, const bevel_tens
     statistics_job job = {.norm = &n, .count = n.x.view.count / rows};
     bv_scaled scaled = {.scaling = {.x = n.x.coding, .out = n.out.coding},
                         .shape = {rows, job.count, 1}};
-    BV_TRY(bv_read(context, &n.x.view, n.x.view.type, &scaled.x));
+    BV_TRY(bv_read_codes(context, &n.x.view, &scaled.x));
     BV_TRY(bv_write(context, &n.out.view, n.out.view.type, &scaled.out));
     BV_TRY(bv_find_moments(context, scaled.x, scaled.shape, n.x.coding.flip, true, &job.moments));
     BV_TRY(take_terms(context, rows, &job.gains, &job.offsets));

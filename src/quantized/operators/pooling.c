@@ -7,9 +7,10 @@
 enum {
     FEWEST_PLANES = 16,
     MOST_PLANES = 64,
+    LONGEST_NARROW_WINDOW = 24,
     TILE_BYTES = 96 << 10,
     BYTES_PER_TASK = 16 << 10,
-    BYTES_PER_WORKER = 24 << 10
+    BYTES_PER_WORKER = 48 << 10
 };
 
 typedef struct pool_job {
@@ -22,7 +23,7 @@ typedef struct pool_job {
     int64_t band, bands; /* rows of output in a band, and bands in a slice */
     /* Each worker has `own_bytes`, with its list of rows first and then these. */
     char *memory;
-    int64_t own_bytes, buffer_at, tile_at, out_tile_at;
+    int64_t own_bytes, buffer_at, totals_at, tile_at, out_tile_at;
 } pool_job;
 
 /* The rows of input under some rows of output. */
@@ -75,6 +76,7 @@ static void pool_band(const pool_job *job, int64_t index, char *own) {
     bv_pool_row row = job->row;
     row.rows = (const uint8_t **)own;
     row.buffer = own + job->buffer_at;
+    row.totals = (int64_t *)(own + job->totals_at);
     if (!job->planes) {
         pool_rows(job, &row, x, slice_step, depth, 0, begin, end, out);
         return;
@@ -115,8 +117,9 @@ static bevel_status run_job(bevel_context *context, pool_job *job) {
     const int64_t row_work =
         (bv_max(job->depth.most_taps, 1) * rows_per_output * x->sizes[2] + out->sizes[2]) *
         channels;
-    const int workers =
-        bv_workers(context, bv_product(row_work, slices * out->sizes[1]), BYTES_PER_WORKER);
+    const bool is_quick = job->row.direct && x->channels >= FEWEST_PLANES;
+    const int workers = bv_workers(context, bv_product(row_work, slices * out->sizes[1]),
+                                   is_quick ? BYTES_PER_WORKER : BYTES_PER_WORKER / 3);
     const int64_t most_rows = bv_min((transposes ? TILE_BYTES : BYTES_PER_TASK) / row_work,
                                      bv_ceil_div(slices * out->sizes[1], workers));
     job->band = bv_even_block(out->sizes[1], bv_max(most_rows, 1), 1);
@@ -127,7 +130,10 @@ static bevel_status run_job(bevel_context *context, pool_job *job) {
         tile_rows =
             bv_max(tile_rows, rows_under(job, y, bv_min(y + job->band, out->sizes[1])).count);
     job->buffer_at = padded(job->depth.most_taps * job->height.most_taps, sizeof(uint8_t *));
-    job->tile_at = job->buffer_at + padded(x->sizes[2] * channels, sizeof(uint16_t));
+    job->totals_at = job->buffer_at + padded(x->sizes[2] * channels, sizeof(uint16_t));
+    const bool is_large =
+        job->depth.most_taps * job->height.most_taps * job->row.most_taps > BV_MOST_TAPS_IN_16_BITS;
+    job->tile_at = job->totals_at + padded(is_large ? x->sizes[2] * channels : 0, sizeof(int64_t));
     job->out_tile_at =
         job->tile_at + padded(job->depth.most_taps * tile_rows * x->sizes[2] * job->planes, 1);
     job->own_bytes = job->out_tile_at + padded(job->band * out->sizes[2] * job->planes, 1);
@@ -135,6 +141,24 @@ static bevel_status run_job(bevel_context *context, pool_job *job) {
     bv_parallel_blocks(context, workers, slices * job->bands,
                        BYTES_PER_TASK / (job->band * row_work), pool_bands, job);
     return BEVEL_OK;
+}
+
+/* Whether the windows take some neighbouring dimensions whole and leave the others alone, as in
+ * global pooling, and are large enough for the sums of a mean to be faster. */
+static bool is_long_mean(const pool_job *job, const bv_windows windows[3], bv_channels *shape) {
+    *shape = (bv_channels){job->x.count, 1, 1};
+    for (int axis = 0; axis < 3; axis++) {
+        const int64_t size = job->x.sizes[axis], count = job->out.sizes[axis];
+        if (count == 1 && windows[axis].most_taps == size && (shape->inner == 1 || size == 1))
+            shape->count *= size;
+        else if (count == size && windows[axis].is_identity)
+            *(shape->count == 1 ? &shape->outer : &shape->inner) *= size;
+        else
+            return false;
+    }
+    shape->inner *= job->x.channels;
+    return shape->count >
+           (job->x.channels < FEWEST_PLANES ? LONGEST_NARROW_WINDOW : BV_MOST_TAPS_IN_16_BITS);
 }
 
 static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_pooling *given,
@@ -159,24 +183,19 @@ static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_poolin
                             .spans = windows[2].spans,
                             .out_width = job.out.sizes[2],
                             .dilation = windows[2].dilation,
+                            .most_taps = windows[2].most_taps,
+                            .direct = windows[2].most_taps * job.out.sizes[2] <= 2 * job.x.sizes[2],
                             .divisor = pooling.adaptive ? 0 : pooling.divisor,
                             .coding = x->coding};
-    const int64_t rows = job.depth.most_taps * job.height.most_taps;
-    const int64_t pixels = bv_image_bytes(&job.x) / job.x.channels;
-    if (averages && bv_image_bytes(&job.out) == job.out.channels &&
-        rows * windows[2].most_taps == pixels) {
+    job.pool_row = averages ? job.kernels->average : job.kernels->maximum;
+    bv_channels summed;
+    if (averages && is_long_mean(&job, windows, &summed)) {
         job.row.row_share = bv_product(job.depth.spans->share, job.height.spans->share);
-        BV_TRY(bv_average(context, job.x.codes, (bv_channels){job.x.count, pixels, job.x.channels},
-                          x->coding, bv_pool_factor(&job.row, *job.row.spans), x->coding,
-                          job.out.codes));
-        return bv_call_end(context);
+        BV_TRY(bv_average(context, job.x.codes, summed, x->coding,
+                          bv_pool_factor(&job.row, *job.row.spans), x->coding, job.out.codes));
+    } else {
+        BV_TRY(run_job(context, &job));
     }
-    const bool sums_fit =
-        rows <= BV_MOST_TAPS_IN_16_BITS && rows * windows[2].most_taps <= BV_MOST_TAPS_IN_32_BITS;
-    job.pool_row = !averages  ? job.kernels->maximum
-                   : sums_fit ? job.kernels->average
-                              : bv_pooling_kernels_scalar.average;
-    BV_TRY(run_job(context, &job));
     return bv_call_end(context);
 }
 

@@ -1,7 +1,77 @@
-/* Pooling on the vector layer. The input rows are first reduced to one, whatever the number of
- * channels. Each output pixel then reduces its taps of that row. A pixel's last vector may run into
- * the next pixel, which is written after it. */
+/* Pooling on the vector layer. Windows that hardly overlap, and have a vector of channels, are read
+ * one by one. Otherwise the input rows are first reduced to one, whatever the number of channels,
+ * and each output pixel reduces its taps of that. A pixel's last vector may then run into the next
+ * pixel, which is written after it. */
 #include "quantized/operators/codes.h"
+
+BV_INLINE vu8 scaled_codes(vf32 steps[4], float factor, bool small, int32_t zero_point) {
+    BV_UNROLL
+    for (int v = 0; v < 4; v++)
+        steps[v] *= factor;
+    return to_codes(steps, small, zero_point);
+}
+
+BV_INLINE bool is_alike(const bv_pool_row *row, int64_t pixel, bv_span span) {
+    return pixel < row->out_width && row->spans[pixel].count == span.count &&
+           row->spans[pixel].share == span.share;
+}
+
+/* The pixels from `pixel` on whose windows are like its own. Returns the next. */
+BV_INLINE int64_t pool_directly(const bv_pool_row *row, bool averages, uint8_t flip, int64_t pixel,
+                                int64_t row_count, int64_t taps, uint8_t *restrict out) {
+    const bv_span span = row->spans[pixel];
+    const int64_t channels = row->channels, step = row->dilation * channels;
+    const vf32 centre = biased((int32_t)(row_count * taps * row->coding.zero_point));
+    const float factor = averages ? bv_pool_factor(row, span) : 0;
+    do {
+        const int64_t first = row->spans[pixel].first * channels;
+        for (int64_t next = 0; next < channels; next += V_BYTES) {
+            const int64_t c = bv_min(next, channels - V_BYTES);
+            vu8 codes = {0};
+            vu16 sums[2] = {0}, words[2];
+            for (int64_t r = 0; r < row_count; r++)
+                for (int64_t tap = 0; tap < taps; tap++) {
+                    const vu8 some = vu8_load(row->rows[r] + first + tap * step + c) ^ flip;
+                    codes = vu8_max(codes, some);
+                    vu8_widen(some, words);
+                    sums[0] += words[0];
+                    sums[1] += words[1];
+                }
+            if (averages) {
+                vf32 steps[4];
+                words_to_steps(sums[0], centre, steps);
+                words_to_steps(sums[1], centre, steps + 2);
+                codes = scaled_codes(steps, factor, true, row->coding.zero_point);
+            }
+            vu8_store(out + pixel * channels + c, codes ^ flip);
+        }
+    } while (is_alike(row, ++pixel, span));
+    return pixel;
+}
+
+BV_INLINE void pool_each_window(const bv_pool_row *row, bool averages, uint8_t flip, uint8_t *out) {
+    for (int64_t pixel = 0; pixel < row->out_width;) {
+        const int64_t taps = row->spans[pixel].count;
+        if (row->row_count == 2 && taps == 2)
+            pixel = pool_directly(row, averages, flip, pixel, 2, 2, out);
+        else if (row->row_count == 3 && taps == 3)
+            pixel = pool_directly(row, averages, flip, pixel, 3, 3, out);
+        else if (taps == 2)
+            pixel = pool_directly(row, averages, flip, pixel, row->row_count, 2, out);
+        else
+            pixel = pool_directly(row, averages, flip, pixel, row->row_count, taps, out);
+    }
+}
+
+BV_INLINE bool try_directly(const bv_pool_row *row, bool averages, uint8_t *out) {
+    if (!row->direct || row->channels < V_BYTES)
+        return false;
+    if (row->coding.flip)
+        pool_each_window(row, averages, 0x80, out);
+    else
+        pool_each_window(row, averages, 0, out);
+    return true;
+}
 
 BV_INLINE void maximum_down(const bv_pool_row *row, int64_t row_count, uint8_t *restrict highest) {
     const int64_t count = row->width * row->channels;
@@ -27,6 +97,8 @@ BV_INLINE void maximum_across(const bv_pool_row *row, const uint8_t *first, int6
 
 static void maximum(const bv_pool_row *given, uint8_t *out) {
     const bv_pool_row row = *given;
+    if (try_directly(&row, false, out))
+        return;
     if (row.row_count == 2)
         maximum_down(&row, 2, row.buffer);
     else if (row.row_count == 3)
@@ -83,7 +155,7 @@ BV_INLINE void sum_across(const uint16_t *first, int64_t taps, int64_t step, boo
     steps[1] = vf32_from_i32(high);
 }
 
-/* The pixels from `pixel` on whose windows are like its own. Returns the next. */
+/* Likewise, from the sums of the columns. */
 BV_INLINE int64_t average_across(const bv_pool_row *row, int64_t pixel, int64_t taps,
                                  bool fits_16_bits, uint8_t *out) {
     const bv_span span = row->spans[pixel];
@@ -96,20 +168,46 @@ BV_INLINE int64_t average_across(const bv_pool_row *row, int64_t pixel, int64_t 
             vf32 steps[4];
             sum_across(first + c, taps, step, fits_16_bits, centre, steps);
             sum_across(first + c + V_BYTES / 2, taps, step, fits_16_bits, centre, steps + 2);
-            BV_UNROLL
-            for (int v = 0; v < 4; v++)
-                steps[v] *= factor;
-            const vu8 codes = to_codes(steps, fits_16_bits, row->coding.zero_point);
+            const vu8 codes = scaled_codes(steps, factor, fits_16_bits, row->coding.zero_point);
             vu8_store_part(out + at, vu8_unspread_16(codes) ^ row->coding.flip,
                            row->out_width * channels - at);
         }
-    } while (++pixel < row->out_width && row->spans[pixel].count == taps &&
-             row->spans[pixel].share == span.share);
+    } while (is_alike(row, ++pixel, span));
     return pixel;
+}
+
+/* For windows that would overflow those sums. They are so tall that only the way down matters. */
+static void average_huge(bv_pool_row row, uint8_t *out) {
+    const int64_t count = row.width * row.channels;
+    int64_t *restrict totals = row.totals;
+    memset(totals, 0, count * sizeof *totals);
+    for (int64_t left = row.row_count; left > 0; left -= BV_MOST_TAPS_IN_16_BITS) {
+        sum_down(&row, bv_min(left, BV_MOST_TAPS_IN_16_BITS), row.buffer);
+        row.rows += bv_min(left, BV_MOST_TAPS_IN_16_BITS);
+        for (int64_t i = 0; i < count; i++)
+            totals[i] += ((uint16_t *)row.buffer)[i];
+    }
+    for (const bv_span *span = row.spans; span < row.spans + row.out_width; span++)
+        for (int64_t c = 0; c < row.channels; c++) {
+            int64_t sum = -row.row_count * span->count * row.coding.zero_point;
+            for (int64_t tap = 0; tap < span->count; tap++)
+                sum += totals[(span->first + tap * row.dilation) * row.channels + c];
+            vf32 steps[4] = {vf32_splat((float)sum)};
+            *out++ =
+                scaled_codes(steps, bv_pool_factor(&row, *span), false, row.coding.zero_point)[0] ^
+                row.coding.flip;
+        }
 }
 
 static void average(const bv_pool_row *given, uint8_t *out) {
     const bv_pool_row row = *given;
+    const int64_t most_taps = row.row_count * row.most_taps;
+    if (row.row_count > BV_MOST_TAPS_IN_16_BITS || most_taps > BV_MOST_TAPS_IN_32_BITS) {
+        average_huge(row, out);
+        return;
+    }
+    if (most_taps <= BV_MOST_TAPS_IN_16_BITS && try_directly(&row, true, out))
+        return;
     if (row.row_count == 2)
         sum_down(&row, 2, row.buffer);
     else if (row.row_count == 3)
@@ -167,8 +265,16 @@ static void transpose_edge(const uint8_t *from, int64_t from_stride, const uint8
     for (int64_t r = 0; r < rows; r++, from += from_stride)
         vu8_store(before[r], vu8_load_part(from, from_end - from));
     transpose_block((uint8_t *)before, V_BYTES, V_BYTES, (uint8_t *)after, QUAD_BYTES);
+    /* Dense short rows may run into the next, which are written after them. */
+    const int64_t whole = rows == QUAD_BYTES  ? columns
+                          : rows == to_stride ? columns - QUAD_BYTES / rows
+                                              : 0;
     for (int64_t c = 0; c < columns; c++)
-        memcpy(to + c * to_stride, after[c], rows);
+        if (c < whole)
+            quad_store(to + c * to_stride, quad_load(after[c]));
+        else
+            for (int64_t r = 0; r < rows; r++)
+                to[c * to_stride + r] = after[c][r];
 }
 
 static void transpose(const uint8_t *from, int64_t from_stride, const uint8_t *from_end,

@@ -121,7 +121,7 @@ BV_INLINE int64_t sum_terms(const bv_rows *rows, const uint8_t *codes, int64_t c
     return vu32_total(lows) + ((int64_t)vu32_total(highs) << 16);
 }
 
-static void softmax(const bv_rows *given, const bv_softmax *parameters, uint8_t *out) {
+static void softmax_rows(const bv_rows *given, const bv_softmax *parameters, uint8_t *out) {
     const bv_rows rows = *given;
     const bv_softmax s = *parameters;
     for (int64_t at = 0, end = rows.count * rows.columns; at < end; at += rows.columns) {
@@ -139,6 +139,45 @@ static void softmax(const bv_rows *given, const bv_softmax *parameters, uint8_t 
                 steps[v] = vf32_load(s.buffer + c + v * V_LANES) * factor;
             const vu8 codes = vu8_unspread_32(to_codes(steps, false, s.out.zero_point));
             vu8_store_part(out + at + c, codes ^ s.out.flip, end - at - c);
+        }
+    }
+}
+
+/* A vector of columns at a time, each in a lane of its own. */
+static void softmax_columns(const bv_rows *given, const bv_softmax *parameters, uint8_t *out) {
+    const bv_rows rows = *given;
+    const bv_softmax s = *parameters;
+    for (int64_t next = 0; next < rows.columns; next += V_BYTES) {
+        const int64_t c = vector_start(next, rows.columns), end = c + rows.count * rows.stride;
+        vu8 highest = {0};
+        for (int64_t at = c; at < end; at += rows.stride)
+            highest = vu8_max(highest, load_codes(&rows, rows.codes + at, rows.columns));
+        vu32 lows[4] = {0}, highs[4] = {0};
+        vf32 steps[4], factors[4];
+        float *terms = s.buffer;
+        for (int64_t at = c; at < end; at += rows.stride, terms += V_BYTES) {
+            to_steps(load_codes(&rows, rows.codes + at, rows.columns) + ~highest, biased(255),
+                     steps);
+            BV_UNROLL
+            for (int v = 0; v < 4; v++) {
+                const vf32 some = softmax_terms(steps[v], s.rate);
+                lows[v] += (vu32)vf32_round(some) & 0xffff;
+                highs[v] += (vu32)vf32_round(some) >> 16;
+                vf32_store(terms + v * V_LANES, some);
+            }
+        }
+        BV_UNROLL
+        for (int v = 0; v < 4; v++) /* both halves are exact as floats, so their sum rounds once */
+            factors[v] =
+                s.inverse_scale / (vf32_from_i32((vi32)(highs[v] + (lows[v] >> 16))) * 0x1p16F +
+                                   vf32_from_i32((vi32)(lows[v] & 0xffff)));
+        terms = s.buffer;
+        for (int64_t at = c; at < end; at += rows.stride, terms += V_BYTES) {
+            BV_UNROLL
+            for (int v = 0; v < 4; v++)
+                steps[v] = vf32_load(terms + v * V_LANES) * factors[v];
+            vu8_store_part(out + at, to_codes(steps, false, s.out.zero_point) ^ s.out.flip,
+                           rows.columns);
         }
     }
 }
@@ -186,5 +225,5 @@ static void select_highest(const bv_rows *given, int64_t k, int64_t *places) {
     }
 }
 
-const bv_reduce_kernels BV_TIERED(bv_reduce_kernels) = {sum_rows, sum_columns, softmax,
-                                                        select_highest};
+const bv_reduce_kernels BV_TIERED(bv_reduce_kernels) = {sum_rows, sum_columns, softmax_rows,
+                                                        softmax_columns, select_highest};

@@ -162,18 +162,28 @@ static float softmax_term(int steps, float rate) {
     return ldexpf(power, (int)whole + BV_SOFTMAX_POINT);
 }
 
-static void softmax(const bv_rows *rows, const bv_softmax *s, uint8_t *out) {
-    for (int64_t r = 0; r < rows->count; r++) {
-        int64_t highest = 0, sum = 0;
-        for (int64_t c = 0; c < rows->columns; c++)
-            highest = bv_max(highest, code_at(rows, r, c));
-        for (int64_t c = 0; c < rows->columns; c++) {
-            s->buffer[c] = softmax_term(code_at(rows, r, c) - (int)highest, s->rate);
-            sum += lrintf(s->buffer[c]);
-        }
-        for (int64_t c = 0; c < rows->columns; c++)
-            *out++ = code_of(s->buffer[c] * (s->inverse_scale / (float)sum), s->out);
+/* Of `count` codes that are `step` apart. */
+static void softmax_line(const uint8_t *codes, int64_t count, int64_t step, uint8_t flip,
+                         const bv_softmax *s, uint8_t *out) {
+    int64_t highest = 0, sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        highest = bv_max(highest, codes[i * step] ^ flip);
+    for (int64_t i = 0; i < count; i++) {
+        s->buffer[i] = softmax_term((codes[i * step] ^ flip) - (int)highest, s->rate);
+        sum += lrintf(s->buffer[i]);
     }
+    for (int64_t i = 0; i < count; i++)
+        out[i * step] = code_of(s->buffer[i] * (s->inverse_scale / (float)sum), s->out);
+}
+
+static void softmax_rows(const bv_rows *rows, const bv_softmax *s, uint8_t *out) {
+    for (int64_t at = 0; at < rows->count * rows->columns; at += rows->columns)
+        softmax_line(rows->codes + at, rows->columns, 1, rows->flip, s, out + at);
+}
+
+static void softmax_columns(const bv_rows *rows, const bv_softmax *s, uint8_t *out) {
+    for (int64_t c = 0; c < rows->columns; c++)
+        softmax_line(rows->codes + c, rows->count, rows->stride, rows->flip, s, out + c);
 }
 
 static void select_highest(const bv_rows *row, int64_t k, int64_t *places) {
@@ -188,7 +198,8 @@ static void select_highest(const bv_rows *row, int64_t k, int64_t *places) {
             *places++ = c;
 }
 
-const bv_reduce_kernels bv_reduce_kernels_scalar = {sum_rows, sum_columns, softmax, select_highest};
+const bv_reduce_kernels bv_reduce_kernels_scalar = {sum_rows, sum_columns, softmax_rows,
+                                                    softmax_columns, select_highest};
 
 /* ---- Grids ---- */
 

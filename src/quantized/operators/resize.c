@@ -4,9 +4,10 @@
 #include <math.h>
 
 #include "dispatch/resize_kernels.h"
-#include "quantized/operators/operands.h"
+#include "quantized/operators/transpose.h"
 
 enum { COPIES_PER_TASK = 32 << 10, BLENDS_PER_TASK = 48 << 10, BLENDS_PER_WORKER = 8 << 10 };
+enum { NARROW_COPIES = 16, NARROW_BLENDS = 48, FEWEST_PLANES = 16, MOST_PLANES = 256 };
 enum { STRIP = 2048 }; /* elements of a row, so that the floats of the linear mode stay in cache */
 
 /* Where each index of the output lies in the input, along one dimension. */
@@ -211,6 +212,40 @@ static bevel_status resize_linear(bevel_context *context, resize_job *job,
     return BEVEL_OK;
 }
 
+static bevel_status resize_rows(bevel_context *context, const bevel_resizing *r, resize_job *job) {
+    axis_map of_columns;
+    job->rows = job->out.sizes[0] * job->out.sizes[1];
+    job->row_bytes = job->out.sizes[2] * job->out.channels;
+    BV_TRY(map_axis(context, r, job, 1, &job->of_rows));
+    BV_TRY(map_axis(context, r, job, 2, &of_columns));
+    return r->mode == BEVEL_RESIZE_LINEAR ? resize_linear(context, job, &of_columns)
+                                          : resize_nearest(context, r, job, &of_columns);
+}
+
+/* Narrow planes would spend their time between rows, so groups of them become channels. */
+static bevel_status resize(bevel_context *context, const bevel_resizing *r, resize_job *job) {
+    const bool is_narrow =
+        job->x.channels == 1 &&
+        job->out.sizes[2] < (r->mode == BEVEL_RESIZE_LINEAR ? NARROW_BLENDS : NARROW_COPIES);
+    int64_t group = is_narrow ? bv_min(job->x.count, MOST_PLANES) : 0;
+    while (group >= FEWEST_PLANES && job->x.count % group != 0)
+        group--;
+    if (group < FEWEST_PLANES)
+        return resize_rows(context, r, job);
+
+    const bv_images x = job->x, out = job->out;
+    job->x.channels = job->out.channels = group;
+    job->x.count = job->out.count = x.count / group;
+    BV_TRY(bv_scratch_take(context, x.count, bv_image_bytes(&x), &job->x.codes));
+    BV_TRY(bv_scratch_take(context, out.count, bv_image_bytes(&out), &job->out.codes));
+    bv_transpose_codes(context, x.codes, (bv_channels){job->x.count, group, bv_image_bytes(&x)},
+                       job->x.codes);
+    BV_TRY(resize_rows(context, r, job));
+    bv_transpose_codes(context, job->out.codes,
+                       (bv_channels){job->x.count, bv_image_bytes(&out), group}, out.codes);
+    return BEVEL_OK;
+}
+
 static bevel_status read_resizing(bevel_context *context, const bevel_resizing *given,
                                   const bv_view *x, bevel_resizing *r) {
     *r = bevel_resizing_of(2, BEVEL_RESIZE_NEAREST);
@@ -271,13 +306,10 @@ bevel_status bevel_quantized_resize(bevel_context *context, const bevel_tensor *
         return bv_call_end(context);
 
     resize_job job = {.kernels = bv_resize_kernels_for(context->tiers), .coding = from.coding};
-    axis_map of_columns;
     BV_TRY(bv_take_images(context, &from.view, &to, r.dims, &job.x, &job.out));
-    job.rows = job.out.sizes[0] * job.out.sizes[1];
-    job.row_bytes = job.out.sizes[2] * job.out.channels;
-    BV_TRY(map_axis(context, &r, &job, 1, &job.of_rows));
-    BV_TRY(map_axis(context, &r, &job, 2, &of_columns));
-    BV_TRY(r.mode == BEVEL_RESIZE_LINEAR ? resize_linear(context, &job, &of_columns)
-                                         : resize_nearest(context, &r, &job, &of_columns));
+    if (memcmp(job.x.sizes, job.out.sizes, sizeof job.x.sizes) == 0)
+        bv_copy_codes(context, job.x.codes, to.count, job.out.codes);
+    else
+        BV_TRY(resize(context, &r, &job));
     return bv_call_end(context);
 }

@@ -1,6 +1,8 @@
 /* Resizing on the vector layer. */
 #include "quantized/operators/codes.h"
 
+enum { LARGE_PIXEL = 384 }; /* worth a call to memcpy */
+
 /* Pixels of at least `unit` bytes, a quad or a vector. The last move of each steps back. */
 BV_INLINE void copy_pixels(bv_gather g, size_t unit, const uint8_t *row, uint8_t *out) {
     const int64_t last = g.channels - (int64_t)unit;
@@ -40,6 +42,9 @@ static void gather(const bv_gather *given, const uint8_t *x, const uint8_t *x_en
         const uint8_t *row = x + offsets[r];
         if (g.channels < QUAD_BYTES)
             shuffle_pixels(g, row, x_end - row, out, out_end - out);
+        else if (g.channels >= LARGE_PIXEL)
+            for (int64_t pixel = 0; pixel < g.pixels; pixel++)
+                memcpy(out + pixel * g.channels, row + g.sources[pixel], g.channels);
         else if (g.channels >= V_BYTES)
             copy_pixels(g, V_BYTES, row, out);
         else

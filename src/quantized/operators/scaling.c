@@ -3,7 +3,7 @@
 #include "dispatch/arithmetic_kernels.h"
 #include "quantized/operators/table.h"
 
-enum { ELEMENTS_PER_TASK = 12 << 10, WIDEST_VECTOR = 64, LONG_ROW = 256 };
+enum { ELEMENTS_PER_TASK = 12 << 10, WIDEST_VECTOR = 64, LONG_ROW = 256, SHORTEST_PLANE = 24 };
 
 /* The codes are a series of matrices, whose last row may be short. */
 typedef struct scaling_job {
@@ -48,41 +48,48 @@ void bv_scale_matrix(bevel_context *context, const bv_scaled *scaled) {
                                     .columns = scaled->shape.count});
 }
 
-/* Each set of terms `repeats` times over, and padded. */
-static bevel_status repeat_terms(bevel_context *context, int64_t sets, int64_t channels,
-                                 int64_t repeats, const float **terms) {
+/* A row for each set of terms: `repeats` times over, `inner` copies of each channel's. Padded. */
+static bevel_status write_rows(bevel_context *context, bv_channels shape, int64_t sets,
+                               int64_t repeats, const float **terms) {
+    const int64_t period = shape.count * shape.inner;
     const float *given = *terms;
-    float *repeated;
+    float *row;
     if (!given)
         return BEVEL_OK;
-    BV_TRY(
-        bv_scratch_take(context, sets * repeats * channels + BV_PADDING, sizeof(float), &repeated));
-    *terms = repeated;
-    for (int64_t set = 0; set < sets; set++)
-        for (int64_t i = 0; i < repeats; i++, repeated += channels)
-            memcpy(repeated, given + set * channels, channels * sizeof(float));
-    memset(repeated, 0, BV_PADDING * sizeof(float));
+    BV_TRY(bv_scratch_take(context, sets * repeats * period + BV_PADDING, sizeof(float), &row));
+    *terms = row;
+    for (int64_t set = 0; set < sets; set++, given += shape.count, row += repeats * period) {
+        if (shape.inner == 1)
+            memcpy(row, given, period * sizeof(float));
+        for (int64_t c = 0; c < shape.count && shape.inner > 1; c++)
+            for (int64_t i = 0; i < shape.inner; i++)
+                row[c * shape.inner + i] = given[c];
+        for (int64_t i = 1; i < repeats; i++)
+            memcpy(row + i * period, row, period * sizeof(float));
+    }
+    memset(row, 0, BV_PADDING * sizeof(float));
     return BEVEL_OK;
 }
 
 bevel_status bv_scale_channels(bevel_context *context, const bv_scaled *scaled, bv_terms terms,
                                int64_t sets) {
-    const int64_t channels = scaled->shape.count, pixels = scaled->shape.outer / sets;
+    const bv_channels shape = scaled->shape;
+    const int64_t period = shape.count * shape.inner, periods = shape.outer / sets;
     scaling_job job = {.scaled = *scaled};
-    if (scaled->shape.inner > 1) {
+    if (shape.inner > 1 && (shape.inner >= SHORTEST_PLANE || periods < 4)) {
         job.scaled.scaling.of_rows = terms;
-        job.columns = scaled->shape.inner;
-        job.matrix_size = sets * channels * job.columns;
+        job.columns = shape.inner;
+        job.matrix_size = sets * period;
     } else {
-        /* A row is as many pixels as make whole vectors. */
+        /* A row is as many periods as make whole vectors. */
         int64_t repeats = 1;
-        while (channels < LONG_ROW && channels * repeats % WIDEST_VECTOR && repeats * 8 <= pixels)
+        while (period < LONG_ROW && period * repeats % WIDEST_VECTOR && repeats * 8 <= periods)
             repeats *= 2;
-        BV_TRY(repeat_terms(context, sets, channels, repeats, &terms.gains));
-        BV_TRY(repeat_terms(context, sets, channels, repeats, &terms.offsets));
+        BV_TRY(write_rows(context, shape, sets, repeats, &terms.gains));
+        BV_TRY(write_rows(context, shape, sets, repeats, &terms.offsets));
         job.scaled.scaling.of_columns = terms;
-        job.step = job.columns = channels * repeats;
-        job.matrix_size = pixels * channels;
+        job.step = job.columns = period * repeats;
+        job.matrix_size = periods * period;
     }
     run_job(context, &job);
     return BEVEL_OK;

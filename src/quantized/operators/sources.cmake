@@ -1,5 +1,5 @@
 bevel_sources(binary.c concat.c fake_quantize.c grid.c moments.c norms.c operands.c packed.c pooling.c
-  ranks.c resize.c scaling.c table.c windows.c)
+  ranks.c resize.c scaling.c table.c transpose.c windows.c)
 
 bevel_kernels(lookup_kernels
   quantized/operators/reference.c scalar

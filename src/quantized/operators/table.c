@@ -5,6 +5,7 @@
 
 #include "dispatch/lookup_kernels.h"
 #include "dispatch/quantized_kernels.h"
+#include "quantized/operators/transpose.h"
 
 enum { LOOKUPS_PER_TASK = 12 << 10, CLAMPS_PER_TASK = 48 << 10 };
 
@@ -112,7 +113,7 @@ bevel_status bv_apply_table_to(bevel_context *context, const bv_table *table, bv
     bv_reorder(x, &order);
     bv_reorder(out, &order);
     table_job job = {.table = table};
-    BV_TRY(bv_read(context, x, x->type, &job.x));
+    BV_TRY(bv_read_codes(context, x, &job.x));
     BV_TRY(bv_write(context, out, out->type, &job.out));
     bv_parallel_ranges(context, x->count,
                        table->method == BV_TABLE_LOOKS_UP ? LOOKUPS_PER_TASK : CLAMPS_PER_TASK,

@@ -91,12 +91,15 @@ bevel_status bv_find_windows(bevel_context *context, const bevel_pooling *poolin
         const int64_t size = x->sizes[axis], count = out->sizes[axis];
         const bool slides = d >= 0 && !pooling->adaptive;
         bv_windows *w = &windows[axis];
-        *w = (bv_windows){.dilation = slides ? bv_min(pooling->dilation[d], size) : 1};
+        *w = (bv_windows){.dilation = slides ? bv_min(pooling->dilation[d], size) : 1,
+                          .is_identity = true};
         BV_TRY(bv_scratch_take(context, count, sizeof *w->spans, &w->spans));
         for (int64_t i = 0; i < count; i++) {
             w->spans[i] =
                 slides ? sliding_span(pooling, d, size, i) : adaptive_span(size, count, i);
             w->most_taps = bv_max(w->most_taps, w->spans[i].count);
+            w->is_identity &=
+                w->spans[i].first == i && w->spans[i].count == 1 && w->spans[i].share == 1;
         }
     }
     return BEVEL_OK;

@@ -13,6 +13,7 @@ typedef struct bv_windows {
     bv_span *spans; /* in scratch */
     int64_t dilation;
     int64_t most_taps;
+    bool is_identity; /* window i is element i, with a share of 1 */
 } bv_windows;
 
 /* For depth, height and width. */
