@@ -50,8 +50,8 @@ static void draw_input(trial *t, operands *o) {
     o->channels_last = t->index % 2;
     o->shape[1] = large ? 70 : channels[draw(f, 0, COUNT(channels) - 1)];
     o->shape[0] = o->shape[1] > 20 ? 1 : draw(f, 1, 2);
-    o->shape[2] = large ? 22 : draw(f, 1, 5);
-    o->shape[3] = large ? 23 : draw(f, 1, o->shape[1] < 16 ? 80 : 12);
+    o->shape[2] = large ? 26 : draw(f, 1, 5);
+    o->shape[3] = large ? 24 : draw(f, 1, o->shape[1] < 16 ? 80 : 12);
     describe(t, "%" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64 "%s", o->shape[0], o->shape[1],
              o->shape[2], o->shape[3], o->channels_last ? ", channels-last" : "");
     o->x = lay_out(random_bytes(f, draw_type(f), 4, o->shape), o->channels_last, o->x_strides);
@@ -130,6 +130,20 @@ static void check_pooling(trial *t) {
     COMPARE(t, o, bevel_quantized_average_pool(context, o.x, &o.of_x, &pooling, out));
 }
 
+/* A column of such a window overflows 16 bits. */
+static void check_tall_windows(trial *t) {
+    operands o = {.channels_last = t->index % 2};
+    o.x = lay_out(random_bytes(&t->data, draw_type(&t->data), SHAPE(1, 2, 600, 5)), o.channels_last,
+                  o.x_strides);
+    o.of_x = draw_quantization(&t->data, o.x->dtype);
+    describe(t, "a window of 599 x 3");
+    bevel_pooling pooling = bevel_pooling_of(2, 3);
+    pooling.kernel_size[0] = 599;
+    pooling.padding[1] = 1;
+    add_outputs(t, &o, o.x->dtype, (int64_t[]){1, 2, 1, 2});
+    COMPARE(t, o, bevel_quantized_average_pool(context, o.x, &o.of_x, &pooling, out));
+}
+
 static void check_resize(trial *t) {
     fixture *f = &t->data;
     operands o;
@@ -185,7 +199,7 @@ static void check_ranks(trial *t) {
     fixture *f = &t->data;
     operands o;
     draw_elementwise(t, &o);
-    const int32_t axis = o.channels_last ? 1 : 3;
+    const int32_t axis = t->index < 2 || draw(f, 0, 1) ? 1 : 3;
     o.of_out.scale = 0x1p-9F;
     COMPARE(t, o, bevel_quantized_softmax(context, o.x, &o.of_x, axis, &o.of_out, out));
     const int64_t k = o.shape[axis] = draw(f, 1, (o.shape[axis] + 3) / 4);
@@ -242,9 +256,15 @@ static void check_grids(trial *t) {
 }
 
 const check quantized_operators_checks[] = {
-    {"quantized_arithmetic", 48, check_arithmetic}, {"quantized_lookup", 32, check_lookup},
-    {"quantized_concat", 24, check_concat},         {"quantized_pooling", 96, check_pooling},
-    {"quantized_resize", 48, check_resize},         {"quantized_norms", 72, check_norms},
-    {"quantized_reductions", 48, check_reductions}, {"quantized_ranks", 32, check_ranks},
-    {"quantized_grids", 48, check_grids},           {0},
+    {"quantized_arithmetic", 48, check_arithmetic},
+    {"quantized_lookup", 32, check_lookup},
+    {"quantized_concat", 24, check_concat},
+    {"quantized_pooling", 80, check_pooling},
+    {"quantized_tall_windows", 2, check_tall_windows},
+    {"quantized_resize", 48, check_resize},
+    {"quantized_norms", 72, check_norms},
+    {"quantized_reductions", 48, check_reductions},
+    {"quantized_ranks", 48, check_ranks},
+    {"quantized_grids", 48, check_grids},
+    {0},
 };

@@ -71,6 +71,14 @@ def test_broadcasts_that_span_tiles(tier, other, last):
     assert is_channels_last(q.add(b, a, 1.0, 0).values) == last
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 150, 70), (1, 200, 3, 5), (3, 140, 13, 11)])
+def test_operands_in_different_layouts(tier, shape):
+    random = np.random.default_rng(1)
+    a, b = draw(random, shape, last=False), draw(random, shape, last=True)
+    check_arithmetic(random, a, b, False)
+    check_arithmetic(random, b, a, False)
+
+
 @given(randoms, st.sampled_from(DTYPES), st.booleans())
 def test_arithmetic_against_torch(random, dtype, relu):
     a, b = draw(random, (2, 9, 7, 11), dtype), draw(random, (2, 9, 7, 11), dtype)
@@ -179,8 +187,8 @@ def test_activations_against_torch(tier, random, dtype):
     assert_codes(q.relu(x), torch.relu(t))
     assert_codes(q.relu6(x), ops.relu6(t))
     assert_codes(q.clamp(x, -1.33, 2.21), torch.clamp(t, -1.33, 2.21))
-    assert_codes(q.threshold(x, 0.53, -2.01), torch.threshold(t, 0.53, -2.01), within=0)
-    # torch dequantizes with a fused multiply-add in its vector loops, and without in their tails.
+    assert_codes(q.threshold(x, 0.53, -2.01), torch.threshold(t, 0.53, -2.01))
+    # torch's vector loops dequantize with a fused multiply-add, as in its add.
     assert_codes(q.hardswish(x, *to), ops.hardswish(t, *to), within=1)
     assert_codes(q.leaky_relu(x, *to, 0.3), ops.leaky_relu(t, 0.3, False, *to), within=1)
     assert_codes(q.elu(x, *to), ops.elu(t, *to), within=1)
@@ -274,7 +282,7 @@ def test_every_operator_takes_arrays_as_users_have_them(name):
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("last", [False, True])
 def test_no_result_depends_on_threads_tier_or_layout(name, last):
-    x = draw(np.random.default_rng(5), (2, 20, 61, 67), "int8", last)
+    x = draw(np.random.default_rng(5), (2, 20, 83, 97), "int8", last)
     results = []
     for isa, threads, values in (
         ("scalar", 1, x.values.copy("C")),

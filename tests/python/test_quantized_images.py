@@ -123,6 +123,16 @@ def test_large_windows_do_not_overflow(tier, window, channels):
         assert_codes(q.adaptive_avg_pool2d(half, 1), expected[..., :1])
 
 
+@pytest.mark.parametrize(
+    "size", [(None, 1, 1), (1, 1, None), (1, None, 1), (None, None, 1), (None, 1, None)]
+)
+@pytest.mark.parametrize("last", [False, True])
+def test_pooling_of_whole_dimensions(tier, size, last):
+    x = draw(np.random.default_rng(0), (2, 3, 30, 31, 33), last=last)
+    expected = on_floats("adaptive_avg_pool3d", steps(x).astype(np.float64) * x.scale, size)
+    assert_rounds(q.adaptive_avg_pool3d(x, size), expected, slack=1e-4)
+
+
 def test_a_window_that_misses_the_image_gives_the_lowest_code(tier):
     x = QTensor(np.full((1, 20, 1, 1), 7, np.int8), 1.0, 0)
     assert set(q.max_pool2d(x, 2, 1, 1, dilation=2).values.ravel().tolist()) == {-128}
@@ -161,6 +171,14 @@ def test_linear(tier, random, dims, align_corners):
     assert_rounds(result, on_floats("interpolate", real(x), **options), slack=5e-3)
     if dims == 2:
         assert_codes(result, F.interpolate(to_torch(x), **options), within=1)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_factor_that_keeps_the_size(mode):
+    x = draw(np.random.default_rng(0), (1, 2, 9, 9))
+    result = q.interpolate(x, scale_factor=1.1, mode=mode)
+    assert (result.values == x.values).all() == (mode == "nearest")
+    assert_codes(result, F.interpolate(to_torch(x), scale_factor=1.1, mode=mode), within=1)
 
 
 @pytest.mark.parametrize("last", [False, True])

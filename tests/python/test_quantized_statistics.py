@@ -166,6 +166,16 @@ def test_softmax(tier, random, scale):
     assert_rounds(q.softmax(x, dim, step, np.iinfo(x.dtype).min), exact(x).softmax(dim))
 
 
+@pytest.mark.parametrize("length", [1, 10, 47, 48, 1000, 1001])
+def test_softmax_does_not_depend_on_layout_or_batch(tier, length):
+    x = draw(np.random.default_rng(0), (length, 300), "uint8")
+    x = QTensor(x.values, 0.004, 0)
+    to = 1 / (100 * length), 0
+    down = q.softmax(x, 0, *to).values
+    assert_codes(q.softmax(with_values(x, x.values.T.copy()), 1, *to), down.T)
+    assert_codes(q.softmax(with_values(x, x.values[:, 7]), 0, *to), down[:, 7])
+
+
 def test_softmax_counts_a_long_tail_of_small_terms(tier):
     values = np.zeros(200_000, np.uint8)
     values[77] = 255

@@ -6,7 +6,7 @@
 #include "dispatch/arithmetic_kernels.h"
 #include "quantized/operators/transpose.h"
 
-enum { TILE = 8 << 10 };
+enum { TILE = 16 << 10, ELEMENTS_PER_WORKER = 20 << 10 };
 
 /* Dense codes, and the output's dimensions from the fastest, joined so that the operand repeats
  * along every other one. */
@@ -141,7 +141,8 @@ static bevel_status combine(bevel_context *context, bool multiplies, const bevel
     BV_TRY(read_operand(context, &first.view, &to.view, &order, &job.a));
     BV_TRY(read_operand(context, &second.view, &to.view, &order, &job.b));
     BV_TRY(bv_write(context, &to.view, to.view.type, &job.out));
-    bv_parallel_ranges(context, to.view.count, TILE, combine_range, &job);
+    bv_share_out(context, to.view.count, ELEMENTS_PER_WORKER, TILE, BV_CACHE_LINE, combine_range,
+                 &job);
     return bv_call_end(context);
 }
 

@@ -6,6 +6,7 @@
 #include "quantized/operators/transpose.h"
 
 enum { BYTES_PER_TASK = 24 << 10, TILE = 4 << 10, LONG_ROW = 512 };
+enum { LOOKUPS_PER_WORKER = 24 << 10, COPIES_PER_WORKER = 64 << 10 };
 enum { WHOLE = 32 }; /* rows of a multiple of this waste no part of a vector */
 
 typedef struct band {
@@ -21,10 +22,29 @@ typedef struct concat_job {
     uint8_t *out;
 } concat_job;
 
+/* By two moves of `piece` bytes, which may overlap. */
+BV_INLINE void copy_in_pieces(const uint8_t *from, int64_t rows, int64_t columns, int64_t piece,
+                              uint8_t *to, int64_t stride) {
+    for (int64_t r = 0; r < rows; r++, from += columns, to += stride) {
+        memcpy(to, from, piece);
+        memcpy(to + columns - piece, from + columns - piece, piece);
+    }
+}
+
+/* Channels-last rows may be shorter than a vector, which bv_copy_matrix is slow for. */
 static void copy_rows(const concat_job *job, const uint8_t *from, int64_t rows, int64_t columns,
                       uint8_t *to) {
-    bv_copy_matrix(job->context, rows, columns, bv_row_major(from, BV_U8, columns),
-                   bv_row_major(to, BV_U8, job->columns));
+    if (columns > 32 || columns == 1)
+        bv_copy_matrix(job->context, rows, columns, bv_row_major(from, BV_U8, columns),
+                       bv_row_major(to, BV_U8, job->columns));
+    else if (columns >= 16)
+        copy_in_pieces(from, rows, columns, 16, to, job->columns);
+    else if (columns >= 8)
+        copy_in_pieces(from, rows, columns, 8, to, job->columns);
+    else if (columns >= 4)
+        copy_in_pieces(from, rows, columns, 4, to, job->columns);
+    else
+        copy_in_pieces(from, rows, columns, 2, to, job->columns);
 }
 
 static void place_rows(const concat_job *job, const band *b, int64_t row, int64_t rows) {
@@ -143,6 +163,7 @@ bevel_status bevel_quantized_concat(bevel_context *context, int64_t count,
     const int place = bv_place_of(&order, axis);
     const int64_t inner = bv_channels_of(&to.view, place).inner;
     const bevel_activation identity = bevel_activation_of(BEVEL_FUNCTION_IDENTITY, 0, 0);
+    bool looks_up = false;
     concat_job job = {.context = context, .bands = bands};
     for (int64_t i = 0; i < count; i++) {
         bv_codes x;
@@ -153,13 +174,15 @@ bevel_status bevel_quantized_concat(bevel_context *context, int64_t count,
         bv_reorder(&x.view, &order);
         BV_TRY(bv_read_codes(context, &x.view, &next->codes));
         bv_make_table(context, &identity, x.coding, to.coding, &next->table);
+        looks_up |= next->table.method == BV_TABLE_LOOKS_UP;
         next->first = job.columns;
         next->columns = x.view.shape[place] * inner;
         job.columns += next->columns;
     }
     BV_TRY(bv_write(context, &to.view, to.view.type, &job.out));
-    const int64_t whole_rows = job.columns ? BYTES_PER_TASK / job.columns * job.columns : 0;
-    bv_parallel_ranges(context, to.view.count, whole_rows ? whole_rows : BYTES_PER_TASK,
-                       concat_range, &job);
+    const int64_t share = looks_up ? LOOKUPS_PER_WORKER : COPIES_PER_WORKER;
+    bv_share_out(context, to.view.count, share, BYTES_PER_TASK,
+                 job.columns > 0 && job.columns < BYTES_PER_TASK ? job.columns : BV_CACHE_LINE,
+                 concat_range, &job);
     return bv_call_end(context);
 }

@@ -78,7 +78,7 @@ typedef struct bv_pool_row {
     int64_t out_width, dilation, most_taps;
     int64_t divisor; /* 0 for the product of the shares */
     bv_coding coding;
-    bool direct;     /* windows overlap so little that each had better be read on its own */
+    bool direct;     /* the windows are small and hardly overlap: read each on its own */
     void *buffer;    /* width * channels uint16, padded */
     int64_t *totals; /* as many, if a window has more than BV_MOST_TAPS_IN_16_BITS taps */
 } bv_pool_row;

@@ -7,7 +7,7 @@
 #include "dispatch/quantized_kernels.h"
 #include "dispatch/reduce_kernels.h"
 
-enum { BYTES_PER_TASK = 32 << 10, STRIP = 512, NARROWEST = 64, RESULTS_PER_TASK = 4 << 10 };
+enum { BYTES_PER_WORKER = 80 << 10, STRIP = 1024, NARROWEST = 64, RESULTS_PER_TASK = 4 << 10 };
 
 /* The summed axis is cut into `parts`. Narrow rows are taken `fold` at a time, as one. So the
  * kernels give [outer][parts * fold][inner], which is summed once more. */
@@ -104,7 +104,7 @@ bevel_status bv_find_moments(bevel_context *context, const uint8_t *codes, bv_ch
         if (shape.inner < NARROWEST)
             job.fold = bv_clamp(shape.count / 16, 1, 2 * NARROWEST / shape.inner);
         job.strips = bv_ceil_div(shape.inner, STRIP);
-        const int workers = bv_workers(context, bytes, BYTES_PER_TASK);
+        const int workers = bv_workers(context, bytes, BYTES_PER_WORKER);
         const int64_t wanted = workers > 1 ? bv_ceil_div(4 * workers, shape.outer * job.strips) : 1;
         job.parts = bv_clamp(shape.count / job.fold / 32, 1, wanted);
     }
@@ -113,8 +113,8 @@ bevel_status bv_find_moments(bevel_context *context, const uint8_t *codes, bv_ch
     if (with_squares)
         BV_TRY(bv_scratch_take(context, count, sizeof(int64_t), &job.partial.squares));
     const int64_t tasks = shape.outer * job.parts * job.strips;
-    bv_parallel_ranges(context, tasks, bv_ceil_div(BYTES_PER_TASK, bytes / tasks + BV_CACHE_LINE),
-                       function, &job);
+    const int64_t share = BYTES_PER_WORKER / (bytes / tasks + BV_CACHE_LINE);
+    bv_share_out(context, tasks, share, share, 1, function, &job);
     join_pieces(job.partial.sums, shape, job.parts * job.fold);
     join_pieces(job.partial.squares, shape, job.parts * job.fold);
     *moments = job.partial;

@@ -238,12 +238,19 @@ bevel_status bevel_quantized_layer_norm(bevel_context *context, const bevel_tens
     bv_scaled scaled = {.scaling = {.x = n.x.coding, .out = n.out.coding},
                         .shape = {rows, job.count, 1}};
     BV_TRY(bv_read_codes(context, &n.x.view, &scaled.x));
-    BV_TRY(bv_write(context, &n.out.view, n.out.view.type, &scaled.out));
+    bv_channels in_memory;
+    const bool turns = bv_is_transposed(&n.out.view, &in_memory);
+    BV_TRY(turns ? bv_scratch_take(context, n.x.view.count, 1, &scaled.out)
+                 : bv_write(context, &n.out.view, n.out.view.type, &scaled.out));
     BV_TRY(bv_find_moments(context, scaled.x, scaled.shape, n.x.coding.flip, true, &job.moments));
     BV_TRY(take_terms(context, rows, &job.gains, &job.offsets));
     BV_TRY(fold_columns(context, &n, job.count, &scaled.scaling.of_columns));
     bv_parallel_ranges(context, rows, ROWS_PER_TASK, fold_rows, &job);
     scaled.scaling.of_rows = (bv_terms){job.gains, job.offsets};
     bv_scale_matrix(context, &scaled);
+    if (turns)
+        bv_transpose_codes(context, scaled.out,
+                           (bv_channels){in_memory.outer, in_memory.inner, in_memory.count},
+                           (uint8_t *)n.out.view.data);
     return bv_call_end(context);
 }

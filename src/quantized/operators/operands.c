@@ -173,3 +173,22 @@ void bv_parallel_blocks(bevel_context *context, int workers, int64_t count, int6
     block_loop loop = {count, bv_max(block, 1), function, job};
     bv_parallel(context, workers, bv_ceil_div(count, loop.block), run_block, &loop);
 }
+
+typedef struct shared_loop {
+    bevel_range_function function;
+    void *job;
+} shared_loop;
+
+static void run_share(void *argument, int64_t begin, int64_t end, int worker) {
+    const shared_loop *loop = argument;
+    loop->function(begin, end, loop->job);
+}
+
+void bv_share_out(bevel_context *context, int64_t count, int64_t share, int64_t most, int64_t unit,
+                  bevel_range_function function, void *job) {
+    const int workers = bv_workers(context, count, bv_max(share, 1));
+    const int64_t units =
+        bv_even_block(bv_ceil_div(bv_ceil_div(count, unit), workers), bv_max(most / unit, 1), 1);
+    bv_parallel_blocks(context, workers, count, units * unit, run_share,
+                       &(shared_loop){function, job});
+}

@@ -74,6 +74,12 @@ bevel_status bv_read_floats(bevel_context *context, const bevel_tensor *tensor, 
 
 bevel_shape bv_shape_of(const bv_view *view);
 
+/* As bv_parallel_ranges, for work so quick that a second thread can cost more than it saves. A
+ * worker needs `share` items, and all get as many ranges: multiples of `unit`, of `most` at most
+ * unless that is less than one unit. */
+void bv_share_out(bevel_context *context, int64_t count, int64_t share, int64_t most, int64_t unit,
+                  bevel_range_function function, void *job);
+
 /* As bv_parallel_ranges, for a function that needs to know its worker. */
 typedef void (*bv_range_task)(void *job, int64_t begin, int64_t end, int worker);
 void bv_parallel_blocks(bevel_context *context, int workers, int64_t count, int64_t block,

@@ -7,10 +7,11 @@
 enum {
     FEWEST_PLANES = 16,
     MOST_PLANES = 64,
+    MOST_DIRECT_TAPS = 64,
     LONGEST_NARROW_WINDOW = 24,
     TILE_BYTES = 96 << 10,
     BYTES_PER_TASK = 16 << 10,
-    BYTES_PER_WORKER = 48 << 10
+    BYTES_PER_WORKER = 128 << 10
 };
 
 typedef struct pool_job {
@@ -117,9 +118,9 @@ static bevel_status run_job(bevel_context *context, pool_job *job) {
     const int64_t row_work =
         (bv_max(job->depth.most_taps, 1) * rows_per_output * x->sizes[2] + out->sizes[2]) *
         channels;
-    const bool is_quick = job->row.direct && x->channels >= FEWEST_PLANES;
+    const bool is_quick = (job->row.direct || rows_per_output > 1) && x->channels >= FEWEST_PLANES;
     const int workers = bv_workers(context, bv_product(row_work, slices * out->sizes[1]),
-                                   is_quick ? BYTES_PER_WORKER : BYTES_PER_WORKER / 3);
+                                   is_quick ? BYTES_PER_WORKER : BYTES_PER_WORKER / 5);
     const int64_t most_rows = bv_min((transposes ? TILE_BYTES : BYTES_PER_TASK) / row_work,
                                      bv_ceil_div(slices * out->sizes[1], workers));
     job->band = bv_even_block(out->sizes[1], bv_max(most_rows, 1), 1);
@@ -161,6 +162,10 @@ static bool is_long_mean(const pool_job *job, const bv_windows windows[3], bv_ch
            (job->x.channels < FEWEST_PLANES ? LONGEST_NARROW_WINDOW : BV_MOST_TAPS_IN_16_BITS);
 }
 
+static int64_t most_taps(const bv_windows windows[3]) {
+    return windows[0].most_taps * windows[1].most_taps * windows[2].most_taps;
+}
+
 static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_pooling *given,
                          bool averages, const bevel_tensor *out) {
     bevel_pooling pooling;
@@ -178,15 +183,17 @@ static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_poolin
     BV_TRY(bv_find_windows(context, &pooling, &job.x, &job.out, windows));
     job.depth = windows[0];
     job.height = windows[1];
-    job.row = (bv_pool_row){.width = job.x.sizes[2],
-                            .channels = job.x.channels,
-                            .spans = windows[2].spans,
-                            .out_width = job.out.sizes[2],
-                            .dilation = windows[2].dilation,
-                            .most_taps = windows[2].most_taps,
-                            .direct = windows[2].most_taps * job.out.sizes[2] <= 2 * job.x.sizes[2],
-                            .divisor = pooling.adaptive ? 0 : pooling.divisor,
-                            .coding = x->coding};
+    job.row =
+        (bv_pool_row){.width = job.x.sizes[2],
+                      .channels = job.x.channels,
+                      .spans = windows[2].spans,
+                      .out_width = job.out.sizes[2],
+                      .dilation = windows[2].dilation,
+                      .most_taps = windows[2].most_taps,
+                      .direct = windows[2].most_taps * job.out.sizes[2] <= 2 * job.x.sizes[2] &&
+                                most_taps(windows) <= MOST_DIRECT_TAPS,
+                      .divisor = pooling.adaptive ? 0 : pooling.divisor,
+                      .coding = x->coding};
     job.pool_row = averages ? job.kernels->average : job.kernels->maximum;
     bv_channels summed;
     if (averages && is_long_mean(&job, windows, &summed)) {

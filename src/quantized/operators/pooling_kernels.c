@@ -56,6 +56,8 @@ BV_INLINE void pool_each_window(const bv_pool_row *row, bool averages, uint8_t f
             pixel = pool_directly(row, averages, flip, pixel, 2, 2, out);
         else if (row->row_count == 3 && taps == 3)
             pixel = pool_directly(row, averages, flip, pixel, 3, 3, out);
+        else if (row->row_count == 1 && taps == 1)
+            pixel = pool_directly(row, averages, flip, pixel, 1, 1, out);
         else if (taps == 2)
             pixel = pool_directly(row, averages, flip, pixel, row->row_count, 2, out);
         else
@@ -206,7 +208,7 @@ static void average(const bv_pool_row *given, uint8_t *out) {
         average_huge(row, out);
         return;
     }
-    if (most_taps <= BV_MOST_TAPS_IN_16_BITS && try_directly(&row, true, out))
+    if (try_directly(&row, true, out))
         return;
     if (row.row_count == 2)
         sum_down(&row, 2, row.buffer);

@@ -6,7 +6,7 @@
 #include "dispatch/resize_kernels.h"
 #include "quantized/operators/transpose.h"
 
-enum { COPIES_PER_TASK = 32 << 10, BLENDS_PER_TASK = 48 << 10, BLENDS_PER_WORKER = 8 << 10 };
+enum { COPIES_PER_WORKER = 96 << 10, BLENDS_PER_TASK = 48 << 10, BLENDS_PER_WORKER = 12 << 10 };
 enum { NARROW_COPIES = 16, NARROW_BLENDS = 48, FEWEST_PLANES = 16, MOST_PLANES = 256 };
 enum { STRIP = 2048 }; /* elements of a row, so that the floats of the linear mode stay in cache */
 
@@ -124,9 +124,10 @@ static bevel_status resize_nearest(bevel_context *context, const bevel_resizing 
     BV_TRY(bv_scratch_take(context, 1, sizeof(strip), &job->strips));
     BV_TRY(plan_gather(context, of_columns->before, job->out.sizes[2], job->x.channels,
                        &job->strips->left));
-    bv_parallel_ranges(context, job->out.count * job->rows,
-                       bv_ceil_div(COPIES_PER_TASK, job->row_bytes + BV_CACHE_LINE), gather_rows,
-                       job);
+    const int64_t row_work =
+        job->row_bytes * (job->x.channels < BV_SHUFFLE_BYTES ? 3 : 1) + 2 * BV_CACHE_LINE;
+    const int64_t share = COPIES_PER_WORKER / row_work;
+    bv_share_out(context, job->out.count * job->rows, share, share, 1, gather_rows, job);
     return BEVEL_OK;
 }
 
@@ -307,7 +308,10 @@ bevel_status bevel_quantized_resize(bevel_context *context, const bevel_tensor *
 
     resize_job job = {.kernels = bv_resize_kernels_for(context->tiers), .coding = from.coding};
     BV_TRY(bv_take_images(context, &from.view, &to, r.dims, &job.x, &job.out));
-    if (memcmp(job.x.sizes, job.out.sizes, sizeof job.x.sizes) == 0)
+    bool copies = memcmp(job.x.sizes, job.out.sizes, sizeof job.x.sizes) == 0;
+    for (int d = 0; d < r.dims && r.mode == BEVEL_RESIZE_LINEAR; d++)
+        copies &= r.scale_factor[d] == 0 || r.scale_factor[d] == 1;
+    if (copies)
         bv_copy_codes(context, job.x.codes, to.count, job.out.codes);
     else
         BV_TRY(resize(context, &r, &job));

@@ -3,7 +3,7 @@
 #include "dispatch/arithmetic_kernels.h"
 #include "quantized/operators/table.h"
 
-enum { ELEMENTS_PER_TASK = 12 << 10, WIDEST_VECTOR = 64, LONG_ROW = 256, SHORTEST_PLANE = 24 };
+enum { ELEMENTS_PER_WORKER = 20 << 10, WIDEST_VECTOR = 64, LONG_ROW = 256, SHORTEST_PLANE = 24 };
 
 /* The codes are a series of matrices, whose last row may be short. */
 typedef struct scaling_job {
@@ -36,10 +36,12 @@ static void scale_range(int64_t begin, int64_t end, void *argument) {
 
 static void run_job(bevel_context *context, scaling_job *job) {
     const bv_channels shape = job->scaled.shape;
-    const int64_t rows = ELEMENTS_PER_TASK / bv_round_up(job->columns, WIDEST_VECTOR / 2);
     job->kernels = bv_arithmetic_kernels_for(context->tiers);
-    bv_parallel_ranges(context, shape.outer * shape.count * shape.inner,
-                       rows ? rows * job->columns : ELEMENTS_PER_TASK, scale_range, job);
+    /* A short row takes as long as a whole vector. */
+    const int64_t share =
+        ELEMENTS_PER_WORKER * bv_min(job->columns, SHORTEST_PLANE) / SHORTEST_PLANE;
+    bv_share_out(context, shape.outer * shape.count * shape.inner, share, share,
+                 job->columns < share ? job->columns : BV_CACHE_LINE, scale_range, job);
 }
 
 void bv_scale_matrix(bevel_context *context, const bv_scaled *scaled) {

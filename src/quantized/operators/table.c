@@ -7,7 +7,7 @@
 #include "dispatch/quantized_kernels.h"
 #include "quantized/operators/transpose.h"
 
-enum { LOOKUPS_PER_TASK = 12 << 10, CLAMPS_PER_TASK = 48 << 10 };
+enum { LOOKUPS_PER_WORKER = 24 << 10, CLAMPS_PER_WORKER = 128 << 10 };
 
 static float relu6(float x) { return x < 0 ? 0 : x > 6 ? 6 : x; }
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
@@ -115,9 +115,9 @@ bevel_status bv_apply_table_to(bevel_context *context, const bv_table *table, bv
     table_job job = {.table = table};
     BV_TRY(bv_read_codes(context, x, &job.x));
     BV_TRY(bv_write(context, out, out->type, &job.out));
-    bv_parallel_ranges(context, x->count,
-                       table->method == BV_TABLE_LOOKS_UP ? LOOKUPS_PER_TASK : CLAMPS_PER_TASK,
-                       apply_range, &job);
+    const int64_t share =
+        table->method == BV_TABLE_LOOKS_UP ? LOOKUPS_PER_WORKER : CLAMPS_PER_WORKER;
+    bv_share_out(context, x->count, share, share, BV_CACHE_LINE, apply_range, &job);
     return BEVEL_OK;
 }
 

@@ -2,7 +2,7 @@
 
 #include "dispatch/pooling_kernels.h"
 
-enum { TILE_SIDE = 128, TILE_BYTES = TILE_SIDE * TILE_SIDE, COPIES_PER_TASK = 64 << 10 };
+enum { TILE_SIDE = 128, TILE_BYTES = TILE_SIDE * TILE_SIDE, COPIES_PER_WORKER = 128 << 10 };
 
 typedef struct transpose_job {
     const bv_pooling_kernels *kernels;
@@ -32,8 +32,8 @@ static void copy_range(int64_t begin, int64_t end, void *argument) {
 }
 
 void bv_copy_codes(bevel_context *context, const uint8_t *from, int64_t count, uint8_t *to) {
-    bv_parallel_ranges(context, count, COPIES_PER_TASK, copy_range,
-                       &(transpose_job){.from = from, .to = to});
+    bv_share_out(context, count, COPIES_PER_WORKER, 4 * COPIES_PER_WORKER, BV_CACHE_LINE,
+                 copy_range, &(transpose_job){.from = from, .to = to});
 }
 
 void bv_transpose_codes(bevel_context *context, const uint8_t *from, bv_channels shape,
@@ -47,7 +47,7 @@ void bv_transpose_codes(bevel_context *context, const uint8_t *from, bv_channels
                        bv_ceil_div(2 * TILE_BYTES, job.height * job.width), transpose_tiles, &job);
 }
 
-bevel_status bv_read_codes(bevel_context *context, const bv_view *view, const uint8_t **codes) {
+bool bv_is_transposed(const bv_view *view, bv_channels *in_memory) {
     /* The view's dimensions from the fastest, joined where they step as one. */
     int64_t sizes[BEVEL_MAX_DIMS] = {1, 1, 1}, strides[BEVEL_MAX_DIMS] = {0};
     int ndim = 0;
@@ -60,13 +60,18 @@ bevel_status bv_read_codes(bevel_context *context, const bv_view *view, const ui
         }
         sizes[ndim - 1] *= view->shape[d];
     }
-    if (strides[1] != 1 || strides[0] != sizes[1] ||
-        (ndim != 2 && (ndim != 3 || strides[2] != sizes[0] * sizes[1])))
-        return bv_read(context, view, view->type, codes);
+    *in_memory = (bv_channels){sizes[2], sizes[0], sizes[1]};
+    return strides[1] == 1 && strides[0] == sizes[1] &&
+           (ndim == 2 || (ndim == 3 && strides[2] == sizes[0] * sizes[1]));
+}
+
+bevel_status bv_read_codes(bevel_context *context, const bv_view *view, const uint8_t **codes) {
+    bv_channels in_memory;
     uint8_t *buffer;
+    if (!bv_is_transposed(view, &in_memory))
+        return bv_read(context, view, view->type, codes);
     BV_TRY(bv_scratch_take(context, view->count, 1, &buffer));
-    bv_transpose_codes(context, (uint8_t *)view->data, (bv_channels){sizes[2], sizes[0], sizes[1]},
-                       buffer);
+    bv_transpose_codes(context, (uint8_t *)view->data, in_memory, buffer);
     *codes = buffer;
     return BEVEL_OK;
 }

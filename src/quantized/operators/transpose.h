@@ -11,7 +11,10 @@ void bv_copy_codes(bevel_context *context, const uint8_t *from, int64_t count, u
 void bv_transpose_codes(bevel_context *context, const uint8_t *from, bv_channels shape,
                         uint8_t *to);
 
-/* As bv_read, but fast for a view that is such a transposition of dense codes. */
+/* Whether a view is such a transposition of dense codes. */
+bool bv_is_transposed(const bv_view *view, bv_channels *in_memory);
+
+/* As bv_read, but fast for those. */
 bevel_status bv_read_codes(bevel_context *context, const bv_view *view, const uint8_t **codes);
 
 #endif
