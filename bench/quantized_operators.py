@@ -10,7 +10,16 @@ import numpy as np
 
 import bevel
 from bench import machine, onnx_peers
-from bench.harness import Prepared, Race, Values, print_header, print_row, summarise, three_digits
+from bench.harness import (
+    Contender,
+    Prepared,
+    Race,
+    Values,
+    print_header,
+    print_row,
+    summarise,
+    three_digits,
+)
 from bevel import quantized
 
 PACKAGES = ["torch", "onnxruntime"]
@@ -321,7 +330,7 @@ def _onnxruntime(case: Case, threads: int) -> Prepared | None:
     return Prepared(run, lambda y: np.moveaxis(y, -1, 1) if last else y)
 
 
-CONTENDERS = {
+CONTENDERS: dict[str, Contender] = {
     "Bevel": partial(_bevel, False),
     "Bevel on tensors": partial(_bevel, True),
     "torch": _torch,

@@ -188,7 +188,7 @@ static PyObject *quantized_cat(PyObject *module, PyObject *const *args, Py_ssize
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_concat_output_shape(c.context, list.count, list.tensors, axis, &shape));
     coding to = {0};
-    if (!c.failed) {
+    if (!c.failed && list.tensors) {
         const bevel_tensor *like = list.tensors;
         while (like + 1 < list.tensors + list.count && !is_channels_last(like, CHANNEL_AXIS))
             like++;

@@ -26,7 +26,7 @@ _WIDTHS = {  # bits, lowest and highest
 
 
 def _packed_dtype(dtype: DType) -> str:
-    name = dtype_name(dtype)
+    name = str(dtype) if isinstance(dtype, str) else dtype_name(dtype)
     if name not in _WIDTHS:
         raise TypeError(f"dtype is {dtype!r}, expected one of {', '.join(_WIDTHS)}")
     return name

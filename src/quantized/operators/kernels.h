@@ -146,14 +146,15 @@ typedef struct bv_moments {
 } bv_moments;
 
 /* exp(x - highest) is 2^t, for t = steps * rate. It is scaled by 2^30, so that a sum of integers,
- * which has no order, can stand for the sum of the terms. */
+ * which has no order, can stand for the sum of the terms. A floor under t keeps the products clear
+ * of subnormals. */
 typedef struct bv_softmax {
     float rate, inverse_scale;
     bv_coding out;
     float *buffer; /* a padded row, or BV_PADDING columns */
 } bv_softmax;
 
-enum { BV_SOFTMAX_POINT = 30, BV_SOFTMAX_FLOOR = -150, BV_LONGEST_SOFTMAX_COLUMN = 1000 };
+enum { BV_SOFTMAX_POINT = 30, BV_SOFTMAX_FLOOR = -100, BV_LONGEST_SOFTMAX_COLUMN = 1000 };
 
 /* The series of 2^f, for f within 1/2 of 0: ln(2)^n / n!, from n = 6 down. */
 static const float bv_exp2_series[] = {

@@ -144,8 +144,8 @@ bevel_status bevel_quantized_softmax(bevel_context *context, const bevel_tensor 
 /* A counting sort, from the highest code down. It keeps equal ones in order. */
 static void sort_places(const bv_rows *row, const int64_t *places, int64_t k, uint8_t *out,
                         int64_t *indices) {
-    int64_t next[256], low = 255, high = 0;
-    for (int64_t i = 0; i < k; i++) {
+    int64_t next[256], low = row->codes[places[0]] ^ row->flip, high = low;
+    for (int64_t i = 1; i < k; i++) {
         low = bv_min(low, row->codes[places[i]] ^ row->flip);
         high = bv_max(high, row->codes[places[i]] ^ row->flip);
     }

@@ -39,8 +39,9 @@ void bv_copy_codes(bevel_context *context, const uint8_t *from, int64_t count, u
 void bv_transpose_codes(bevel_context *context, const uint8_t *from, bv_channels shape,
                         uint8_t *to) {
     transpose_job job = {bv_pooling_kernels_for(context->tiers), from, to, .shape = shape};
-    job.height = bv_even_block(shape.count, TILE_BYTES / bv_min(shape.inner, TILE_SIDE), 16);
-    job.width = bv_even_block(shape.inner, TILE_BYTES / bv_min(shape.count, TILE_SIDE), 64);
+    /* A thin matrix gets long tiles. */
+    job.height = bv_even_block(shape.count, TILE_BYTES / bv_clamp(shape.inner, 1, TILE_SIDE), 16);
+    job.width = bv_even_block(shape.inner, TILE_BYTES / bv_clamp(shape.count, 1, TILE_SIDE), 64);
     job.down = bv_ceil_div(shape.count, job.height);
     job.across = bv_ceil_div(shape.inner, job.width);
     bv_parallel_ranges(context, shape.outer * job.down * job.across,
