@@ -20,13 +20,13 @@ static bevel_status run_lookup(bevel_context *context, const void *argument) {
 
 static bevel_status run_max_pool(bevel_context *context, const void *argument) {
     const job *j = argument;
-    const bevel_pooling pooling = bevel_pooling_of(2, 2);
+    const bevel_pool_windows pooling = bevel_pool_windows_of(2, 2);
     return bevel_quantized_max_pool(context, j->x, &pooling, j->out);
 }
 
 static bevel_status run_average_pool(bevel_context *context, const void *argument) {
     const job *j = argument;
-    const bevel_pooling pooling = bevel_pooling_of(2, 2);
+    const bevel_pool_windows pooling = bevel_pool_windows_of(2, 2);
     return bevel_quantized_average_pool(context, j->x, &j->q, &pooling, j->out);
 }
 

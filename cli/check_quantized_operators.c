@@ -113,7 +113,7 @@ static void check_pooling(trial *t) {
     fixture *f = &t->data;
     operands o;
     draw_input(t, &o);
-    bevel_pooling pooling = bevel_pooling_of(2, 1);
+    bevel_pool_windows pooling = bevel_pool_windows_of(2, 1);
     pooling.adaptive = t->index % 8 < 2;
     pooling.ceil_mode = draw(f, 0, 1);
     pooling.count_include_pad = draw(f, 0, 1);
@@ -124,7 +124,7 @@ static void check_pooling(trial *t) {
         pooling.padding[d] = draw(f, 0, pooling.kernel_size[d] / 2);
     }
     bevel_shape shape;
-    must(t->tier, bevel_pooling_output_shape(t->tier, o.x, &pooling, &shape));
+    must(t->tier, bevel_pool_output_shape(t->tier, o.x, &pooling, &shape));
     add_outputs(t, &o, o.x->dtype, shape.sizes);
     COMPARE(t, o, bevel_quantized_max_pool(context, o.x, &pooling, out));
     COMPARE(t, o, bevel_quantized_average_pool(context, o.x, &o.of_x, &pooling, out));
@@ -137,7 +137,7 @@ static void check_tall_windows(trial *t) {
                   o.x_strides);
     o.of_x = draw_quantization(&t->data, o.x->dtype);
     describe(t, "a window of 599 x 3");
-    bevel_pooling pooling = bevel_pooling_of(2, 3);
+    bevel_pool_windows pooling = bevel_pool_windows_of(2, 3);
     pooling.kernel_size[0] = 599;
     pooling.padding[1] = 1;
     add_outputs(t, &o, o.x->dtype, (int64_t[]){1, 2, 1, 2});

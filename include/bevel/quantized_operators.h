@@ -112,7 +112,7 @@ BEVEL_API bevel_status bevel_quantized_concat(bevel_context *context, int64_t co
  * They work on the last `dims` dimensions, 1 to 3, of `x`, which is [N, C, ...] or [C, ...]. The
  * arrays have an entry for each of those dimensions. The fields mean what they do in torch. */
 
-typedef struct bevel_pooling {
+typedef struct bevel_pool_windows {
     size_t size;
     int32_t dims;
     bool adaptive; /* then `output_size` sets the windows, and the other fields are not read */
@@ -120,34 +120,35 @@ typedef struct bevel_pooling {
     bool count_include_pad;
     int64_t output_size[3], kernel_size[3], stride[3], padding[3], dilation[3];
     int64_t divisor; /* 0 divides an average by the size of its window */
-} bevel_pooling;
+} bevel_pool_windows;
 
 /* Windows of one size in each dimension, side by side. */
-static inline bevel_pooling bevel_pooling_of(int32_t dims, int64_t window) {
-    bevel_pooling pooling = {sizeof pooling,
-                             dims,
-                             false,
-                             false,
-                             true,
-                             {1, 1, 1},
-                             {window, window, window},
-                             {window, window, window},
-                             {0, 0, 0},
-                             {1, 1, 1},
-                             0};
+static inline bevel_pool_windows bevel_pool_windows_of(int32_t dims, int64_t window) {
+    bevel_pool_windows pooling = {sizeof pooling,
+                                  dims,
+                                  false,
+                                  false,
+                                  true,
+                                  {1, 1, 1},
+                                  {window, window, window},
+                                  {window, window, window},
+                                  {0, 0, 0},
+                                  {1, 1, 1},
+                                  0};
     return pooling;
 }
 
-BEVEL_API bevel_status bevel_pooling_output_shape(bevel_context *context, const bevel_tensor *x,
-                                                  const bevel_pooling *pooling, bevel_shape *shape);
+BEVEL_API bevel_status bevel_pool_output_shape(bevel_context *context, const bevel_tensor *x,
+                                               const bevel_pool_windows *pooling,
+                                               bevel_shape *shape);
 
 BEVEL_API bevel_status bevel_quantized_max_pool(bevel_context *context, const bevel_tensor *x,
-                                                const bevel_pooling *pooling,
+                                                const bevel_pool_windows *pooling,
                                                 const bevel_tensor *out);
 
 BEVEL_API bevel_status bevel_quantized_average_pool(bevel_context *context, const bevel_tensor *x,
                                                     const bevel_quantization *quantization,
-                                                    const bevel_pooling *pooling,
+                                                    const bevel_pool_windows *pooling,
                                                     const bevel_tensor *out);
 
 typedef enum bevel_resize_mode {
@@ -171,9 +172,9 @@ static inline bevel_resizing bevel_resizing_of(int32_t dims, int32_t mode) {
 }
 
 /* The shape of `x` with each size multiplied by its scale factor, and rounded down. */
-BEVEL_API bevel_status bevel_resizing_output_shape(bevel_context *context, const bevel_tensor *x,
-                                                   const bevel_resizing *resizing,
-                                                   bevel_shape *shape);
+BEVEL_API bevel_status bevel_resize_output_shape(bevel_context *context, const bevel_tensor *x,
+                                                 const bevel_resizing *resizing,
+                                                 bevel_shape *shape);
 
 /* To the sizes of `out`, whatever the scale factors. */
 BEVEL_API bevel_status bevel_quantized_resize(bevel_context *context, const bevel_tensor *x,

@@ -46,10 +46,10 @@ static int read_dims(call *c, PyObject *given) {
     return c->failed ? 1 : dims;
 }
 
-static PyObject *pool(call *c, qtensor x, const bevel_pooling *pooling, bool averages,
+static PyObject *pool(call *c, qtensor x, const bevel_pool_windows *pooling, bool averages,
                       PyObject *given_out) {
     bevel_shape shape = {0};
-    CALL_QUERY(c, bevel_pooling_output_shape(c->context, x.values, pooling, &shape));
+    CALL_QUERY(c, bevel_pool_output_shape(c->context, x.values, pooling, &shape));
     laid_out room;
     const bevel_tensor *out =
         call_output_like(c, given_out, shape.ndim, shape.sizes, x.values->dtype, x.values,
@@ -61,8 +61,8 @@ static PyObject *pool(call *c, qtensor x, const bevel_pooling *pooling, bool ave
 }
 
 /* From dims, kernel_size, stride, padding and ceil_mode. */
-static bevel_pooling read_windows(call *c, PyObject *const args[5]) {
-    bevel_pooling p = bevel_pooling_of(read_dims(c, args[0]), 1);
+static bevel_pool_windows read_windows(call *c, PyObject *const args[5]) {
+    bevel_pool_windows p = bevel_pool_windows_of(read_dims(c, args[0]), 1);
     read_sizes(c, args[1], p.dims, "kernel_size", NULL, p.kernel_size);
     const bool side_by_side =
         args[2] == Py_None ||
@@ -84,7 +84,7 @@ static PyObject *quantized_max_pool(PyObject *module, PyObject *const *args, Py_
     if (!call_begin(&c, count, 9))
         return NULL;
     const qtensor x = call_qtensor(&c, args[0], "x");
-    bevel_pooling pooling = read_windows(&c, args + 1);
+    bevel_pool_windows pooling = read_windows(&c, args + 1);
     read_sizes(&c, args[6], pooling.dims, "dilation", NULL, pooling.dilation);
     refuse_indices(&c, args[7]);
     return pool(&c, x, &pooling, false, args[8]);
@@ -95,7 +95,7 @@ static PyObject *quantized_avg_pool(PyObject *module, PyObject *const *args, Py_
     if (!call_begin(&c, count, 9))
         return NULL;
     const qtensor x = call_qtensor(&c, args[0], "x");
-    bevel_pooling pooling = read_windows(&c, args + 1);
+    bevel_pool_windows pooling = read_windows(&c, args + 1);
     pooling.count_include_pad = call_bool(&c, args[6]);
     if (args[7] != Py_None && (pooling.divisor = call_int64(&c, args[7], "divisor_override")) == 0)
         call_refuse(&c, "divisor_override is %R, expected None or an integer other than 0",
@@ -109,7 +109,7 @@ static PyObject *quantized_adaptive_pool(PyObject *module, PyObject *const *args
     if (!call_begin(&c, count, 6))
         return NULL;
     const qtensor x = call_qtensor(&c, args[0], "x");
-    bevel_pooling pooling = bevel_pooling_of(read_dims(&c, args[1]), 1);
+    bevel_pool_windows pooling = bevel_pool_windows_of(read_dims(&c, args[1]), 1);
     pooling.adaptive = true;
     const int leading = x.values->ndim - pooling.dims;
     read_sizes(&c, args[2], pooling.dims, "output_size",
@@ -168,7 +168,7 @@ static PyObject *quantized_interpolate(PyObject *module, PyObject *const *args, 
         for (int d = 0; d < scaled.dims && factors; d++)
             scaled.scale_factor[d] = call_double(&c, entry(factors, d), "scale_factor");
         Py_XDECREF(factors);
-        CALL_QUERY(&c, bevel_resizing_output_shape(c.context, x.values, &scaled, &shape));
+        CALL_QUERY(&c, bevel_resize_output_shape(c.context, x.values, &scaled, &shape));
         if (!call_bool(&c, args[5]))
             resizing = scaled;
     }

@@ -28,7 +28,7 @@ static void misused_arguments_are_named(void **state) {
         BEVEL_ERROR_VALUE, "function is 99");
     assert_refused(context, bevel_quantized_concat(context, 1, x, NULL, 0, NULL, unit(), out),
                    BEVEL_ERROR_VALUE, "quantizations is NULL");
-    const bevel_pooling four = bevel_pooling_of(4, 1);
+    const bevel_pool_windows four = bevel_pool_windows_of(4, 1);
     assert_refused(context, bevel_quantized_max_pool(context, x, &four, out), BEVEL_ERROR_VALUE,
                    "dims is 4");
     assert_refused(context, bevel_quantized_max_pool(context, x, NULL, out), BEVEL_ERROR_VALUE,

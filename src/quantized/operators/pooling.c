@@ -166,9 +166,9 @@ static int64_t most_taps(const bv_windows windows[3]) {
     return windows[0].most_taps * windows[1].most_taps * windows[2].most_taps;
 }
 
-static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_pooling *given,
+static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_pool_windows *given,
                          bool averages, const bevel_tensor *out) {
-    bevel_pooling pooling;
+    bevel_pool_windows pooling;
     bevel_shape shape;
     bv_view to;
     BV_TRY(bv_read_pooling(context, given, &x->view, &pooling, &shape));
@@ -207,7 +207,7 @@ static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_poolin
 }
 
 bevel_status bevel_quantized_max_pool(bevel_context *context, const bevel_tensor *x,
-                                      const bevel_pooling *pooling, const bevel_tensor *out) {
+                                      const bevel_pool_windows *pooling, const bevel_tensor *out) {
     bv_codes from;
     BV_TRY(bv_call_begin(context));
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &from.view));
@@ -217,7 +217,8 @@ bevel_status bevel_quantized_max_pool(bevel_context *context, const bevel_tensor
 
 bevel_status bevel_quantized_average_pool(bevel_context *context, const bevel_tensor *x,
                                           const bevel_quantization *quantization,
-                                          const bevel_pooling *pooling, const bevel_tensor *out) {
+                                          const bevel_pool_windows *pooling,
+                                          const bevel_tensor *out) {
     bv_codes from;
     BV_TRY(bv_call_begin(context));
     BV_TRY(bv_codes_of(context, x, quantization, "x", &from));

@@ -268,8 +268,8 @@ static bevel_status read_resizing(bevel_context *context, const bevel_resizing *
     return BEVEL_OK;
 }
 
-bevel_status bevel_resizing_output_shape(bevel_context *context, const bevel_tensor *x,
-                                         const bevel_resizing *resizing, bevel_shape *shape) {
+bevel_status bevel_resize_output_shape(bevel_context *context, const bevel_tensor *x,
+                                       const bevel_resizing *resizing, bevel_shape *shape) {
     bv_view view;
     bevel_resizing r;
     BV_TRY(bv_call_begin(context));

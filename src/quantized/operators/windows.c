@@ -8,7 +8,7 @@ static bevel_status check_range(bevel_context *context, const char *name, int64_
                    "%s is %" PRId64 ", expected %" PRId64 " to 2^31 - 1", name, value, least);
 }
 
-static bevel_status count_windows(bevel_context *context, const bevel_pooling *p, int d,
+static bevel_status count_windows(bevel_context *context, const bevel_pool_windows *p, int d,
                                   int64_t size, int64_t *count) {
     if (p->adaptive) {
         *count = p->output_size[d];
@@ -35,9 +35,9 @@ static bevel_status count_windows(bevel_context *context, const bevel_pooling *p
     return BEVEL_OK;
 }
 
-bevel_status bv_read_pooling(bevel_context *context, const bevel_pooling *given, const bv_view *x,
-                             bevel_pooling *pooling, bevel_shape *shape) {
-    *pooling = bevel_pooling_of(2, 1);
+bevel_status bv_read_pooling(bevel_context *context, const bevel_pool_windows *given,
+                             const bv_view *x, bevel_pool_windows *pooling, bevel_shape *shape) {
+    *pooling = bevel_pool_windows_of(2, 1);
     BV_TRY(bv_require(context, given, "pooling"));
     BV_TRY(bv_read_options(context, given, "pooling", pooling));
     BV_TRY(bv_check_images(context, x, pooling->dims));
@@ -48,10 +48,10 @@ bevel_status bv_read_pooling(bevel_context *context, const bevel_pooling *given,
     return BEVEL_OK;
 }
 
-bevel_status bevel_pooling_output_shape(bevel_context *context, const bevel_tensor *x,
-                                        const bevel_pooling *pooling, bevel_shape *shape) {
+bevel_status bevel_pool_output_shape(bevel_context *context, const bevel_tensor *x,
+                                     const bevel_pool_windows *pooling, bevel_shape *shape) {
     bv_view view;
-    bevel_pooling checked;
+    bevel_pool_windows checked;
     BV_TRY(bv_call_begin(context));
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &view));
@@ -68,13 +68,13 @@ static bv_span adaptive_span(int64_t size, int64_t count, int64_t i) {
 }
 
 /* How many of a window's taps lie before `limit`. */
-static int64_t taps_before(const bevel_pooling *p, int d, int64_t start, int64_t limit) {
+static int64_t taps_before(const bevel_pool_windows *p, int d, int64_t start, int64_t limit) {
     if (start + (p->kernel_size[d] - 1) * p->dilation[d] < limit)
         return p->kernel_size[d];
     return start >= limit ? 0 : bv_ceil_div(limit - start, p->dilation[d]);
 }
 
-static bv_span sliding_span(const bevel_pooling *p, int d, int64_t size, int64_t i) {
+static bv_span sliding_span(const bevel_pool_windows *p, int d, int64_t size, int64_t i) {
     const int64_t start = i * p->stride[d] - p->padding[d];
     const int64_t skipped = taps_before(p, d, start, 0);
     const int64_t taps = taps_before(p, d, start, size) - skipped;
@@ -84,7 +84,7 @@ static bv_span sliding_span(const bevel_pooling *p, int d, int64_t size, int64_t
     return (bv_span){taps ? start + skipped * p->dilation[d] : 0, taps, bv_max(share, 1)};
 }
 
-bevel_status bv_find_windows(bevel_context *context, const bevel_pooling *pooling,
+bevel_status bv_find_windows(bevel_context *context, const bevel_pool_windows *pooling,
                              const bv_images *x, const bv_images *out, bv_windows windows[3]) {
     for (int axis = 0; axis < 3; axis++) {
         const int d = axis - 3 + pooling->dims;

@@ -5,8 +5,8 @@
 #include "quantized/operators/operands.h"
 
 /* Checks a caller's `given` against `x`, and finds the shape of the result. */
-bevel_status bv_read_pooling(bevel_context *context, const bevel_pooling *given, const bv_view *x,
-                             bevel_pooling *pooling, bevel_shape *shape);
+bevel_status bv_read_pooling(bevel_context *context, const bevel_pool_windows *given,
+                             const bv_view *x, bevel_pool_windows *pooling, bevel_shape *shape);
 
 /* The windows along one dimension. */
 typedef struct bv_windows {
@@ -17,7 +17,7 @@ typedef struct bv_windows {
 } bv_windows;
 
 /* For depth, height and width. */
-bevel_status bv_find_windows(bevel_context *context, const bevel_pooling *pooling,
+bevel_status bv_find_windows(bevel_context *context, const bevel_pool_windows *pooling,
                              const bv_images *x, const bv_images *out, bv_windows windows[3]);
 
 #endif
