@@ -132,6 +132,24 @@ def test_infinities_saturate_and_nan_is_lowest(tier, dtype):
     assert set(q.add(x, math.nan, 1.0, 5, relu=True).values.tolist()) == {5}
 
 
+@pytest.mark.large
+def test_more_than_2_to_the_31_elements():  # pytorch #71736
+    x = QTensor(np.ones((1, 2, 2**15, 2**15 + 1), np.uint8), 1.0, 0)
+    x.values[0, -1, -1, -1] = 9
+    out, unit = np.empty_like(x.values), np.ones(2)
+    for call in (
+        lambda: q.add(x, x, 1.0, 0, out=out),
+        lambda: q.relu(x, 0.5, 0, out=out),
+        lambda: q.batch_norm(x, 0 * unit, unit, 0.5, 0, out=out),
+    ):
+        out.fill(0)
+        call()
+        assert (out.min(), out[0, -1, -1, -2], out[0, -1, -1, -1]) == (2, 2, 18)
+    assert q.adaptive_max_pool2d(x, 2).values.ravel().tolist() == [1] * 7 + [9]
+    assert q.interpolate(x, (2, 2), mode="bilinear", align_corners=True).values[0, 1, 1, 1] == 9
+    assert q.mean(x).values == 1
+
+
 def in_double(function, **options):
     return lambda x: function(x.double(), **options).float()
 

@@ -6,7 +6,7 @@
 #include "dispatch/arithmetic_kernels.h"
 #include "quantized/operators/transpose.h"
 
-enum { TILE = 16 << 10, ELEMENTS_PER_WORKER = 20 << 10 };
+enum { TILE = 8 << 10, ELEMENTS_PER_WORKER = 20 << 10 };
 
 /* Dense codes, and the output's dimensions from the fastest, joined so that the operand repeats
  * along every other one. */
