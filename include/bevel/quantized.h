@@ -5,7 +5,10 @@
 #ifndef BEVEL_QUANTIZED_H
 #define BEVEL_QUANTIZED_H
 
+#include <math.h>
+
 #include "bevel/core.h"
+#include "bevel/deform.h" /* for bevel_window */
 
 #ifdef __cplusplus
 extern "C" {
@@ -128,6 +131,78 @@ BEVEL_API bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_
                                             const bevel_tensor *x,
                                             const bevel_linear_options *options,
                                             const bevel_tensor *out);
+
+/* The product of two quantized tensors: `a` [..., M, K] times `b` [..., K, N]. Their leading
+ * dimensions broadcast, and a vector stands for a row of `a` or a column of `b`, as in NumPy. `a`
+ * is quantized per tensor, and `b` per tensor or along N. The formula and the choice of output are
+ * those of bevel_linear_static, without a bias.
+ * BEVEL_ERROR_OVERFLOW: some codes would take a sum past int32, which needs K > 33,025. */
+BEVEL_API bevel_status bevel_matmul(bevel_context *context, const bevel_tensor *a,
+                                    const bevel_quantization *a_quantization, const bevel_tensor *b,
+                                    const bevel_quantization *b_quantization,
+                                    const bevel_linear_options *options,
+                                    const bevel_quantization *out_quantization,
+                                    const bevel_tensor *out);
+
+BEVEL_API bevel_status bevel_matmul_output_shape(bevel_context *context, const bevel_tensor *a,
+                                                 const bevel_tensor *b, bevel_shape *shape);
+
+/* ---- Convolution ----
+ *
+ *     x [N, C, H, W]     weight [O, C / groups, kh, kw]     out and residual [N, O, Ho, Wo]
+ *
+ * A weight of [O, C / groups, kw] makes a layer for [N, C, W]. Tensors whose channels are last in
+ * memory are used where they lie, and others are copied. Padding stands for the value 0. An image's
+ * sides, padding and dilated kernel are at most 2^24. */
+
+/* Immutable, like a bevel_linear. */
+typedef struct bevel_conv bevel_conv;
+
+/* The weight and bias are as for bevel_linear_create, with C / groups * kh * kw in the place of K.
+ * `window` may be NULL. In one dimension, its vertical entries must keep their defaults. */
+BEVEL_API bevel_status bevel_conv_create(bevel_context *context, const bevel_tensor *weight,
+                                         const bevel_quantization *quantization,
+                                         const bevel_tensor *bias, const bevel_window *window,
+                                         int64_t groups, bevel_conv **conv);
+BEVEL_API void bevel_conv_destroy(bevel_conv *conv);
+
+/* As bevel_linear_unpack. */
+BEVEL_API bevel_status bevel_conv_unpack(bevel_context *context, const bevel_conv *conv,
+                                         const bevel_tensor *weight, const bevel_tensor *scales,
+                                         const bevel_tensor *zero_points, const bevel_tensor *bias);
+
+BEVEL_API bevel_status bevel_conv_output_shape(bevel_context *context, const bevel_conv *conv,
+                                               const bevel_tensor *x, bevel_shape *shape);
+
+/* What follows the bias, in this order. An int32 output takes only `relu`. */
+typedef struct bevel_conv_options {
+    size_t size;
+    const bevel_tensor *residual; /* uint8 or int8, whose values are added; NULL for none */
+    const bevel_quantization *residual_quantization; /* per tensor */
+    bool relu;
+    float low, high; /* a clamp of the values: 0 and 6 for ReLU6 */
+} bevel_conv_options;
+
+static inline bevel_conv_options bevel_conv_defaults(void) {
+    bevel_conv_options options = {
+        BEVEL_SIZE_THROUGH(bevel_conv_options, high), NULL, NULL, false, -INFINITY, INFINITY};
+    return options;
+}
+
+/* As bevel_linear_static, with the sum over a window of the group's channels, and
+ *     y = clamp(float(sum) * (x_scale * weight_scale) + bias + dequantized residual) */
+BEVEL_API bevel_status bevel_conv_static(bevel_context *context, const bevel_conv *conv,
+                                         const bevel_tensor *x,
+                                         const bevel_quantization *x_quantization,
+                                         const bevel_conv_options *options,
+                                         const bevel_quantization *out_quantization,
+                                         const bevel_tensor *out);
+
+/* Float in, float out. Each image is quantized to 8 bits over its own range, so its result does not
+ * depend on the batch. An image that holds a NaN or an infinity gives an image of NaN. */
+BEVEL_API bevel_status bevel_conv_dynamic(bevel_context *context, const bevel_conv *conv,
+                                          const bevel_tensor *x, const bevel_conv_options *options,
+                                          const bevel_tensor *out);
 
 #ifdef __cplusplus
 }

@@ -1,25 +1,7 @@
 /* The bindings of bevel.quantized. _native/quantized.pyi names their arguments. */
-#include "extension.h"
+#include "quantized.h"
 
 static const char linear_name[] = "bevel.linear";
-
-static bevel_quantization read_per_tensor(call *c, PyObject *const args[2]) {
-    const double scale = call_double(c, args[0], "scale (without an axis)");
-    return bevel_per_tensor((float)scale, call_int32(c, args[1], "zero_point"));
-}
-
-/* From a scale, a zero point and an axis. */
-static bevel_quantization read_quantization(call *c, PyObject *const args[3]) {
-    if (args[2] == Py_None)
-        return read_per_tensor(c, args);
-    const bevel_tensor *scales = call_input(c, args[0], "scale");
-    bevel_quantization q = bevel_per_channel(scales, NULL, call_int32(c, args[2], "axis"));
-    if (PyLong_Check(args[1]))
-        q.zero_point = call_int32(c, args[1], "zero_point");
-    else
-        q.zero_points = call_input(c, args[1], "zero_point");
-    return q;
-}
 
 static int32_t read_convention(call *c, PyObject *name) {
     const bool is_text = PyUnicode_Check(name);

@@ -1,3 +1,122 @@
-#include "extension.h"
+/* The bindings of quantized convolutions and matrix products. _native/quantized_conv.pyi names
+ * their arguments. */
+#include "quantized.h"
 
-PyMethodDef quantized_conv_methods[] = {{0}};
+static const char conv_name[] = "bevel.conv";
+
+static void destroy_conv(PyObject *capsule) {
+    bevel_conv_destroy(PyCapsule_GetPointer(capsule, conv_name));
+}
+
+static bevel_window read_window(call *c, PyObject *const args[8]) {
+    bevel_window w = bevel_window_defaults();
+    for (int axis = 0; axis < 2; axis++) {
+        w.stride[axis] = call_int32(c, args[axis], "stride");
+        w.padding_before[axis] = call_int32(c, args[2 + axis], "padding");
+        w.padding_after[axis] = call_int32(c, args[4 + axis], "padding");
+        w.dilation[axis] = call_int32(c, args[6 + axis], "dilation");
+    }
+    return w;
+}
+
+static PyObject *conv_create(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 14))
+        return NULL;
+    const bevel_tensor *weight = call_input(&c, args[0], "weight");
+    const bevel_quantization q = read_quantization(&c, args + 1);
+    const bevel_tensor *bias = call_optional_input(&c, args[4], "bias");
+    const int64_t groups = call_int64(&c, args[5], "groups");
+    const bevel_window window = read_window(&c, args + 6);
+    bevel_conv *conv = NULL;
+    CALL_RUN(&c, bevel_conv_create(c.context, weight, &q, bias, &window, groups, &conv));
+    PyObject *capsule = conv ? PyCapsule_New(conv, conv_name, destroy_conv) : NULL;
+    if (!capsule)
+        bevel_conv_destroy(conv);
+    call_add_result(&c, capsule);
+    return call_finish(&c);
+}
+
+static PyObject *conv_unpack(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 2))
+        return NULL;
+    const bevel_conv *conv = call_handle(&c, args[0], conv_name);
+    const bevel_tensor *weight = call_in_place(&c, args[1], "weight");
+    const int64_t channels = weight->ndim > 0 ? weight->shape[0] : 0;
+    const bevel_tensor *scales = call_output(&c, NULL, 1, &channels, BEVEL_FLOAT32);
+    const bevel_tensor *zero_points = call_output(&c, NULL, 1, &channels, BEVEL_INT32);
+    const bevel_tensor *bias = call_output(&c, NULL, 1, &channels, BEVEL_FLOAT32);
+    CALL_RUN(&c, bevel_conv_unpack(c.context, conv, weight, scales, zero_points, bias));
+    return call_finish(&c);
+}
+
+/* A result whose channels are last in memory, unless the caller gave `out`. */
+typedef struct image_output {
+    bevel_tensor tensor;
+    bevel_shape shape;
+    int64_t strides[4];
+} image_output;
+
+static void make_output(call *c, PyObject *dtype, PyObject *out, bevel_dtype usual,
+                        image_output *o) {
+    const int ndim = o->shape.ndim;
+    const int64_t *s = o->shape.sizes;
+    if (c->failed || out != Py_None) {
+        o->tensor = *call_typed_output(c, dtype, out, ndim, s, usual);
+        return;
+    }
+    const int64_t in_memory[] = {s[0], s[2], s[ndim == 4 ? 3 : 1], s[1]};
+    o->tensor = *call_typed_output(c, dtype, out, ndim, in_memory, usual);
+    if (c->failed)
+        return;
+    o->strides[1] = 1;
+    o->strides[ndim - 1] = s[1];
+    o->strides[2] = ndim == 4 ? s[1] * s[3] : s[1];
+    o->strides[0] = o->strides[2] * s[2];
+    o->tensor.shape = s;
+    o->tensor.strides = o->strides;
+
+    PyObject *memory = c->results[0];
+    const char *method = c->kind == KIND_TORCH ? "permute" : "transpose";
+    c->results[0] = ndim == 4 ? PyObject_CallMethod(memory, method, "iiii", 0, 3, 1, 2)
+                              : PyObject_CallMethod(memory, method, "iii", 0, 2, 1);
+    c->failed = !c->results[0];
+    Py_DECREF(memory);
+}
+
+static PyObject *conv_run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 16))
+        return NULL;
+    const bevel_conv *conv = call_handle(&c, args[0], conv_name);
+    const bevel_tensor *x = call_input(&c, args[1], "x");
+    const bool dynamic = args[2] == Py_None, requantize = args[9] != Py_None;
+    const bevel_quantization none = bevel_per_tensor(1, 0);
+    const bevel_quantization x_q = dynamic ? none : read_quantization(&c, args + 2);
+    bevel_conv_options options = bevel_conv_defaults();
+    options.residual = call_optional_input(&c, args[5], "residual");
+    const bevel_quantization residual_q = options.residual ? read_quantization(&c, args + 6) : none;
+    options.residual_quantization = &residual_q;
+    const bevel_quantization out_q = requantize ? read_per_tensor(&c, args + 9) : none;
+    options.relu = call_bool(&c, args[11]);
+    if (args[12] != Py_None)
+        options.low = (float)call_double(&c, args[12], "the low end of clamp");
+    if (args[13] != Py_None)
+        options.high = (float)call_double(&c, args[13], "the high end of clamp");
+
+    image_output out = {0};
+    CALL_QUERY(&c, bevel_conv_output_shape(c.context, conv, x, &out.shape));
+    make_output(&c, args[14], args[15], dynamic || requantize ? x->dtype : BEVEL_FLOAT32, &out);
+    CALL_RUN(&c, dynamic ? bevel_conv_dynamic(c.context, conv, x, &options, &out.tensor)
+                         : bevel_conv_static(c.context, conv, x, &x_q, &options,
+                                             requantize ? &out_q : NULL, &out.tensor));
+    return call_finish(&c);
+}
+
+PyMethodDef quantized_conv_methods[] = {
+    FAST_METHOD(conv_create),
+    FAST_METHOD(conv_unpack),
+    FAST_METHOD(conv_run),
+    {0},
+};

@@ -1,7 +1,7 @@
 /* The entry points of multi-scale deformable attention. */
 #include "core/context.h"
+#include "core/window.h"
 #include "deform/aggregate.h"
-#include "deform/window.h"
 
 static const char locations_meaning[] = "[N, queries, heads, levels, points, 2]";
 

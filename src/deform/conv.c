@@ -2,7 +2,7 @@
 #include "deform/conv.h"
 
 #include "core/context.h"
-#include "deform/window.h"
+#include "core/window.h"
 
 static const char offset_meaning[] = "[N, 2 * offset groups * taps, Ho, Wo]";
 

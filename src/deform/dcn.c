@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "core/context.h"
+#include "core/window.h"
 #include "deform/aggregate.h"
-#include "deform/window.h"
 
 static const char offset_meaning[] = "[N, Ho, Wo, groups, taps, 2]";
 

@@ -1,5 +1,5 @@
 bevel_sources(aggregate.c attention.c backward.c conv.c conv_backward.c conv_forward.c
-  conv_weights.c dcn.c depthwise.c field.c sampler.c window.c)
+  conv_weights.c dcn.c depthwise.c field.c sampler.c)
 
 foreach(element f32 f64)
   bevel_kernels(deform_kernels_${element} TYPE deform_kernels ELEMENT ${element}

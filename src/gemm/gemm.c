@@ -16,6 +16,7 @@ enum {
 typedef struct worker_state {
     bv_gemm_block block;
     char *a, *c;
+    bool ready; /* the block is not in `a`, but where the operator has it */
 } worker_state;
 
 /* A task is one block of rows of one group, against one part of the strips. */
@@ -38,6 +39,9 @@ static void load_block(const plan *p, worker_state *state, int64_t group, int64_
     block->rows = bv_min(p->block_rows, gemm->rows - row);
     block->k = k;
     block->depth = bv_min(p->source_depth, gemm->depth - k);
+    state->ready = row + block->rows <= gemm->ready_rows;
+    if (state->ready)
+        return;
     gemm->source(gemm->job, block, state->a, p->a_stride);
     const int64_t size = gemm->kernel->a_size;
     const int64_t padding = bv_round_up(block->depth, gemm->kernel->k_step) - block->depth;
@@ -51,16 +55,17 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
     const bv_gemm_block *block = &state->block;
     const int64_t column = index * kernel->tile_columns;
     const int64_t depth = bv_round_up(block->depth, kernel->k_step);
-    const char *b =
-        (const char *)gemm->packed_b + (block->group * p->strips + index) * gemm->strip_bytes;
+    const char *a = state->ready ? gemm->ready_a + block->row * gemm->ready_stride : state->a;
+    const int64_t matrix = gemm->b_of_group ? gemm->b_of_group[block->group] : block->group;
+    const char *b = (const char *)gemm->packed_b + (matrix * p->strips + index) * gemm->strip_bytes;
     bv_gemm_strip strip = {.rows = block->rows,
                            .columns = bv_min(kernel->tile_columns, gemm->columns - column),
-                           .a_stride = p->a_stride,
+                           .a_stride = state->ready ? gemm->ready_stride : p->a_stride,
                            .c = c};
     int64_t k = 0;
     do { /* once even without depth, to clear C */
         strip.depth = bv_min(p->block_depth, depth - k);
-        strip.a = state->a + k * kernel->a_size;
+        strip.a = a + k * kernel->a_size;
         strip.b = b + (block->k + k) * kernel->tile_columns * kernel->b_size;
         strip.accumulate = block->k + k > 0;
         kernel->multiply(&strip);

@@ -26,6 +26,12 @@ typedef struct bv_gemm {
     int64_t source_depth;
     const void *packed_b;
     int64_t strip_bytes;
+    const int64_t *b_of_group; /* whose strips each group takes; NULL for its own */
+    /* Where one group's A lies in memory already, the source is asked only for the blocks that go
+     * past `ready_rows`. Those rows must be readable up to a multiple of k_step, and whatever lies
+     * past the depth meets weights of zero. */
+    const char *ready_a;
+    int64_t ready_stride, ready_rows;
     int64_t row_note_size, workspace_size;
     /* Writes the block's part of A, and may spill a cache line past the end of each row. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);

@@ -15,19 +15,10 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 
 #include "gemm/outer_product.h"
 
-static void widen_row(const uint8_t *codes, int64_t depth, void *row) {
-    int16_t *wide = row;
-    int64_t k = 0;
-    for (; k + V_BYTES / 2 <= depth; k += V_BYTES / 2)
-        vu8_store(wide + k, (vu8)vi16_load_u8(codes + k));
-    for (; k < depth; k++)
-        wide[k] = codes[k];
-}
-
 extern const bv_int8_gemm BV_TIERED(bv_int8_paired);
 
 const bv_int8_gemm BV_TIERED(bv_int8_gemm) = {
     .kernel = OUTER_PRODUCT_KERNEL((16 << 10) / TILE_COLUMNS),
-    .widen_row = widen_row,
+
     .paired = &BV_TIERED(bv_int8_paired),
 };

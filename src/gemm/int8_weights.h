@@ -7,12 +7,21 @@
 typedef struct bv_int8_layout {
     const bv_int8_gemm *gemm;
     bool paired;
-    int64_t columns, depth, strip_bytes;
+    int64_t groups, columns, depth, strip_bytes; /* each group has strips of its own */
 } bv_int8_layout;
 
-/* `weights` is dense [columns][depth] throughout. `packed` has `strip_bytes` for each strip. */
-bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t columns, int64_t depth,
-                                     const int8_t *weights);
+static inline int64_t bv_int8_strips(const bv_int8_layout *layout) {
+    return layout->groups * bv_ceil_div(layout->columns, layout->gemm->kernel.tile_columns);
+}
+
+/* The layout that suits any weights. */
+bv_int8_layout bv_int8_plain_layout(const bevel_context *context, int64_t groups, int64_t columns,
+                                    int64_t depth);
+
+/* `weights` is dense [groups][columns][depth] throughout. `packed` has `strip_bytes` for each
+ * strip. */
+bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t groups, int64_t columns,
+                                     int64_t depth, const int8_t *weights);
 void bv_int8_pack(bevel_context *context, const bv_int8_layout *layout, const int8_t *weights,
                   void *packed);
 void bv_int8_unpack(const bv_int8_layout *layout, const void *packed, int8_t *weights);

@@ -33,8 +33,7 @@ typedef struct bv_float_gemm {
 /* 8-bit activations times int8 weights. Sums wrap modulo 2^32 and never saturate. */
 typedef struct bv_int8_gemm {
     bv_gemm_kernel kernel;
-    bool signed_a; /* A holds int8 instead of uint8 */
-    void (*widen_row)(const uint8_t *codes, int64_t depth, void *row); /* if A holds int16 */
+    bool signed_a; /* A holds int8. Otherwise it holds uint8, as int16 if `a_size` is 2. */
     const struct bv_int8_gemm *paired; /* a faster kernel for weights that pair up: see pairing.h */
 } bv_int8_gemm;
 

@@ -12,4 +12,9 @@ typedef struct bv_choice {
 /* The rule of ONNX's DynamicQuantizeLinear, except that the scale stays normal and finite. */
 bv_choice bv_choose_as_onnx(float low, float high);
 
+/* A dynamic layer's rule. A range that is not finite gets a scale that makes every output NaN. */
+static inline bv_choice bv_choose_dynamically(bv_range range) {
+    return range.finite ? bv_choose_as_onnx(range.low, range.high) : (bv_choice){NAN, 0};
+}
+
 #endif

@@ -1,8 +1,6 @@
 /* The quantized family on the vector layer. reference.c has the formulas. */
 #include "quantized/kernels.h"
 
-#include <math.h>
-
 #include "simd/simd.h"
 
 enum { INFINITY_BITS = 0x7f800000, MAGNITUDE_BITS = 0x7fffffff };
@@ -131,74 +129,6 @@ static uint32_t sum_codes(const uint8_t *codes, int64_t count, uint8_t flip) {
     return vu32_sum(sums) - (uint32_t)(-count & (V_BYTES - 1)) * flip; /* the tail's padding */
 }
 
-BV_INLINE vi32 true_sums(const bv_column_terms *columns, const bv_row_terms *row,
-                         const uint32_t *raw, int64_t column) {
-    vu32 sums = vu32_load(raw) - row->zero_point * vu32_load(columns->sums + column);
-    if (columns->zero_points)
-        sums -= vu32_load(columns->zero_points + column) * row->centred_sum;
-    return (vi32)sums;
-}
-
-BV_INLINE vf32 real_values(const bv_output_stage *stage, const bv_row_terms *row, vi32 sums,
-                           int64_t column) {
-    const vf32 scale = row->scale * vf32_load(stage->columns.scales + column);
-    const vf32 y = vf32_from_i32(sums) * scale + vf32_load(stage->columns.bias + column);
-    return vf32_max(vf32_splat(stage->relu ? 0 : -INFINITY), y);
-}
-
-/* One row of a strip, which is at most four vectors wide. */
-BV_INLINE void finish_row(const bv_output_stage *stage, bv_type type, bv_row_terms row,
-                          const uint32_t *raw, int64_t column, int64_t columns, char *out) {
-    vi32 codes[4] = {0};
-    BV_UNROLL
-    for (int v = 0; v < 4; v++) {
-        const int64_t n = v * V_LANES;
-        if (n >= columns)
-            break;
-        const vi32 sums = true_sums(&stage->columns, &row, raw + n, column + n);
-        if (type == BV_I32)
-            vf32_store_part(out + 4 * n, (vf32)(stage->relu ? vi32_max(sums, (vi32){0}) : sums),
-                            columns - n);
-        else if (type == BV_F32)
-            vf32_store_part(out + 4 * n, real_values(stage, &row, sums, column + n), columns - n);
-        else
-            codes[v] = to_codes(real_values(stage, &row, sums, column + n) * stage->inverse_scale,
-                                vi32_splat(stage->zero_point));
-    }
-    if (type == BV_U8)
-        vu8_store_part(out, vu8_pack(codes) ^ bv_flip_of(stage->type), columns);
-}
-
-/* The structs come by value, so that stores to the output cannot be thought to change them. */
-BV_INLINE void finish_rows(bv_output_stage stage, bv_type type, bv_raw_sums raw, int64_t columns) {
-    for (int64_t r = 0; r < raw.rows; r++) {
-        const int64_t at = (raw.row + r) * stage.out_stride + raw.column;
-        finish_row(&stage, type, raw.row_terms[r], raw.sums + r * raw.stride, raw.column, columns,
-                   stage.out + at * bv_type_size(type));
-    }
-}
-
-BV_INLINE void finish_as(const bv_output_stage *stage, bv_type type, const bv_raw_sums *raw) {
-    /* Symmetric weights in a strip of either whole width are what matters. */
-    bv_output_stage symmetric = *stage;
-    symmetric.columns.zero_points = NULL;
-    if (!stage->columns.zero_points && raw->columns == 2 * V_LANES)
-        finish_rows(symmetric, type, *raw, 2 * V_LANES);
-    else if (!stage->columns.zero_points && raw->columns == 4 * V_LANES)
-        finish_rows(symmetric, type, *raw, 4 * V_LANES);
-    else
-        finish_rows(*stage, type, *raw, raw->columns);
-}
-
-static void finish(const bv_output_stage *stage, const bv_raw_sums *raw) {
-    if (stage->type == BV_F32)
-        finish_as(stage, BV_F32, raw);
-    else if (stage->type == BV_I32)
-        finish_as(stage, BV_I32, raw);
-    else
-        finish_as(stage, BV_U8, raw);
-}
-
 const bv_quantized_kernels BV_TIERED(bv_quantized_kernels) = {
-    quantize, dequantize, range, cover, flip_codes, sum_codes, finish,
+    quantize, dequantize, range, cover, flip_codes, sum_codes,
 };

@@ -5,9 +5,18 @@
 #ifndef BEVEL_QUANTIZED_KERNELS_H
 #define BEVEL_QUANTIZED_KERNELS_H
 
+#include <math.h>
+
 #include "core/types.h"
 
 static inline uint8_t bv_flip_of(bv_type codes) { return codes == BV_I8 ? 0x80 : 0; }
+
+/* The rounding of every reference kernel. */
+static inline uint8_t bv_to_code(float steps, int32_t zero_point, uint8_t flip) {
+    const float low = (float)-zero_point, high = (float)(255 - zero_point);
+    const float clamped = steps > high ? high : steps > low ? steps : low; /* NaN is neither */
+    return (uint8_t)((lrintf(clamped) + zero_point) ^ flip);
+}
 
 /* The parameters of a run of elements. */
 typedef struct bv_affine {
@@ -24,40 +33,6 @@ typedef struct bv_range {
     bool finite;
 } bv_range;
 
-/* What turns the raw sums of a matrix kernel into those of a layer:
- *     sum = raw - row.zero_point * column_sum - column_zero_point * row.centred_sum
- * with zero points as the kernel sees them, modulo 2^32. */
-typedef struct bv_row_terms {
-    float scale;
-    uint32_t zero_point;
-    uint32_t centred_sum; /* of code - zero point over the row */
-} bv_row_terms;
-
-/* Each array is padded to whole strips. */
-typedef struct bv_column_terms {
-    const uint32_t *sums;
-    const uint32_t *zero_points; /* NULL if all are 0 */
-    const float *scales, *bias;
-} bv_column_terms;
-
-typedef struct bv_output_stage {
-    bv_column_terms columns;
-    bv_type type; /* BV_I32, BV_F32, BV_U8 or BV_I8 */
-    bool relu;
-    float inverse_scale; /* these two for 8-bit outputs */
-    int32_t zero_point;
-    char *out;
-    int64_t out_stride; /* in elements */
-} bv_output_stage;
-
-/* Raw sums, and where in the output they belong. */
-typedef struct bv_raw_sums {
-    const uint32_t *sums;
-    int64_t stride; /* a multiple of the vector width, like `column` */
-    int64_t row, rows, column, columns;
-    const bv_row_terms *row_terms;
-} bv_raw_sums;
-
 typedef struct bv_quantized_kernels {
     void (*quantize)(const float *x, int64_t count, const bv_affine *affine, uint8_t *codes);
     void (*dequantize)(const uint8_t *codes, int64_t count, const bv_affine *affine, float *x);
@@ -68,7 +43,7 @@ typedef struct bv_quantized_kernels {
     void (*flip_codes)(const uint8_t *from, int64_t count, uint8_t flip, uint8_t *to);
     /* The sum of codes ^ flip, modulo 2^32. */
     uint32_t (*sum_codes)(const uint8_t *codes, int64_t count, uint8_t flip);
-    void (*finish)(const bv_output_stage *stage, const bv_raw_sums *raw);
+
 } bv_quantized_kernels;
 
 #endif

@@ -1,71 +1,53 @@
 /* Running a bevel_linear: the source and the sink that it gives the matrix driver. */
 #include "quantized/linear.h"
 
-#include <math.h>
-
 #include "core/context.h"
-#include "quantized/choose.h"
-#include "quantized/parameters.h"
 
 typedef struct linear_job {
-    const bevel_linear *linear;
-    const float *floats;  /* dynamic input, or else: */
-    const uint8_t *codes; /* static input, */
-    uint8_t flip;
-    bv_choice choice; /* with these parameters */
-
-    bv_output_stage stage;
+    bv_layer_job layer;
+    const float *floats; /* a dynamic layer's input */
 } linear_job;
 
 static bv_choice quantize_row(const bv_quantized_kernels *kernels, const float *x, int64_t depth,
                               uint8_t flip, uint8_t *codes) {
-    const bv_range range = kernels->range(x, depth);
-    const bv_choice choice =
-        range.finite ? bv_choose_as_onnx(range.low, range.high) : (bv_choice){NAN, 0};
+    const bv_choice choice = bv_choose_dynamically(kernels->range(x, depth));
     const bv_affine affine = {
         .scales = &choice.scale, .zero_points = &choice.zero_point, .flip = flip};
     kernels->quantize(x, depth, &affine, codes);
     return choice;
 }
 
+static void quantize_rows(const void *argument, const bv_gemm_block *block, char *a,
+                          int64_t a_stride) {
+    const linear_job *job = argument;
+    const bv_layer_job *layer = &job->layer;
+    const int64_t depth = block->depth;
+    const bool widen = layer->weights->gemm->kernel.a_size == 2;
+    for (int64_t r = 0; r < block->rows; r++, a += a_stride) {
+        uint8_t *codes = widen ? block->workspace : (uint8_t *)a;
+        const bv_choice choice = quantize_row(layer->codes, job->floats + (block->row + r) * depth,
+                                              depth, layer->kernel_flip, codes);
+        if (widen)
+            bv_layer_gather(layer,
+                            (bv_runs){.from = codes,
+                                      .end = codes + depth + BV_CACHE_LINE,
+                                      .rows = 1,
+                                      .bytes = depth,
+                                      .to = a},
+                            0);
+        bv_layer_note_row(layer, block, r, choice, a);
+    }
+}
+
 static void load_rows(const void *argument, const bv_gemm_block *block, char *a, int64_t a_stride) {
     const linear_job *job = argument;
-    const bevel_linear *linear = job->linear;
-    const bv_quantized_kernels *kernels = linear->kernels;
-    const int64_t depth = linear->in_features;
-    const uint8_t kernel_flip = linear->weights.gemm->signed_a ? 0x80 : 0;
-    bv_row_terms *terms = block->row_notes;
-
-    for (int64_t r = 0; r < block->rows; r++, a += a_stride) {
-        const int64_t at = (block->row + r) * depth;
-        uint8_t *codes = linear->weights.gemm->widen_row ? block->workspace : (uint8_t *)a;
-        bv_choice choice = job->choice;
-        if (job->floats)
-            choice = quantize_row(kernels, job->floats + at, depth, kernel_flip, codes);
-        else
-            kernels->flip_codes(job->codes + at, depth, job->flip ^ kernel_flip, codes);
-
-        terms[r] = (bv_row_terms){.scale = choice.scale,
-                                  .zero_point = (uint32_t)(choice.zero_point - kernel_flip)};
-        if (linear->columns.zero_points)
-            terms[r].centred_sum =
-                kernels->sum_codes(codes, depth, kernel_flip) - (uint32_t)depth * choice.zero_point;
-        if (linear->weights.gemm->widen_row)
-            linear->weights.gemm->widen_row(codes, depth, a);
-    }
+    bv_layer_load_rows(&job->layer, block, job->layer.x, a, a_stride);
 }
 
 static void finish_strip(const void *argument, const bv_gemm_block *block, int64_t column,
                          int64_t columns, void *c) {
     const linear_job *job = argument;
-    const bv_raw_sums raw = {.sums = c,
-                             .stride = job->linear->weights.gemm->kernel.tile_columns,
-                             .row = block->row,
-                             .rows = block->rows,
-                             .column = column,
-                             .columns = columns,
-                             .row_terms = block->row_notes};
-    job->linear->kernels->finish(&job->stage, &raw);
+    bv_layer_finish(&job->layer, &job->layer.stage, block, block->row, column, columns, c);
 }
 
 static bevel_status view_input(bevel_context *context, const bevel_linear *linear,
@@ -95,44 +77,22 @@ static bevel_status view_operands(bevel_context *context, const bevel_linear *li
     return bv_expect_shape(context, out_view, shape.ndim, shape.sizes, "[..., out_features]");
 }
 
-static bevel_status read_per_tensor(bevel_context *context, const bevel_quantization *quantization,
-                                    const char *name, const bv_view *codes, bv_choice *choice) {
-    bv_parameters parameters;
-    BV_TRY(bv_read_parameters(context, quantization, name, codes, &parameters));
-    if (parameters.axis != BV_NO_AXIS)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "%s is quantized per channel, expected one scale for the tensor",
-                       codes->name);
-    *choice = (bv_choice){parameters.scales[0], parameters.zero_points[0]};
-    return BEVEL_OK;
-}
-
 /* Completes a job whose input is set, and ends the call. */
-static bevel_status run(bevel_context *context, linear_job *job, const bevel_linear_options *given,
-                        const bv_view *out) {
-    const bevel_linear *linear = job->linear;
+static bevel_status run(bevel_context *context, const bevel_linear *linear, linear_job *job,
+                        const bevel_linear_options *given,
+                        const bevel_quantization *out_quantization, const bv_view *out) {
     bevel_linear_options options = bevel_linear_defaults();
     BV_TRY(bv_read_options(context, given, "options", &options));
-    job->stage.columns = linear->columns;
-    job->stage.type = out->type & BV_FLOATS ? BV_F32 : out->type;
-    job->stage.relu = options.relu;
-    job->stage.out_stride = linear->out_features;
-    BV_TRY(bv_write(context, out, job->stage.type, &job->stage.out));
+    if (options.relu)
+        job->layer.stage.low = 0;
+    BV_TRY(bv_layer_write(context, &job->layer, out, out_quantization));
 
-    const bv_gemm gemm = {.kernel = &linear->weights.gemm->kernel,
-                          .groups = 1,
-                          .rows = out->count / bv_max(linear->out_features, 1),
-                          .columns = linear->out_features,
-                          .depth = linear->in_features,
-                          .packed_b = linear->packed,
-                          .strip_bytes = linear->weights.strip_bytes,
-                          .row_note_size = sizeof(bv_row_terms),
-                          .workspace_size = linear->in_features,
-                          .source = load_rows,
-
-                          .sink = finish_strip,
-                          .job = job};
-
+    bv_gemm gemm = bv_layer_gemm(&job->layer, linear->packed,
+                                 out->count / bv_max(linear->out_features, 1), true);
+    gemm.workspace_size = linear->in_features + BV_CACHE_LINE;
+    gemm.source = job->layer.dynamic ? quantize_rows : load_rows;
+    gemm.sink = finish_strip;
+    gemm.job = job;
     BV_TRY(bv_gemm_run(context, &gemm));
     return bv_call_end(context);
 }
@@ -153,20 +113,12 @@ bevel_status bevel_linear_static(bevel_context *context, const bevel_linear *lin
     bv_view x_view, out_view;
     BV_TRY(bv_call_begin(context));
     BV_TRY(view_operands(context, linear, x, BV_BYTES, &x_view, out,
-                         out_quantization ? BV_BYTES : BV_BYTES | BV_I32 | BV_FLOATS, &out_view));
-    linear_job job = {.linear = linear, .flip = bv_flip_of(x_view.type)};
-    BV_TRY(read_per_tensor(context, x_quantization, "x_quantization", &x_view, &job.choice));
-    if (out_view.type & BV_BYTES) {
-        if (!out_quantization)
-            return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                           "an 8-bit output needs its scale and zero point");
-        bv_choice choice;
-        BV_TRY(read_per_tensor(context, out_quantization, "out_quantization", &out_view, &choice));
-        job.stage.inverse_scale = 1 / choice.scale;
-        job.stage.zero_point = choice.zero_point;
-    }
-    BV_TRY(bv_read(context, &x_view, x_view.type, &job.codes));
-    return run(context, &job, options, &out_view);
+                         bv_static_outputs(out_quantization), &out_view));
+    linear_job job = {.layer = bv_layer_job_for(linear->tiers, &linear->weights, linear->columns)};
+    BV_TRY(
+        bv_read_per_tensor(context, x_quantization, "x_quantization", &x_view, &job.layer.choice));
+    BV_TRY(bv_layer_read(context, &job.layer, &x_view));
+    return run(context, linear, &job, options, out_quantization, &out_view);
 }
 
 bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_linear *linear,
@@ -175,7 +127,8 @@ bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_linear *li
     bv_view x_view, out_view;
     BV_TRY(bv_call_begin(context));
     BV_TRY(view_operands(context, linear, x, BV_FLOATS, &x_view, out, BV_FLOATS, &out_view));
-    linear_job job = {.linear = linear};
+    linear_job job = {.layer = bv_layer_job_for(linear->tiers, &linear->weights, linear->columns)};
+    job.layer.dynamic = true;
     BV_TRY(bv_read(context, &x_view, BV_F32, &job.floats));
-    return run(context, &job, options, &out_view);
+    return run(context, linear, &job, options, NULL, &out_view);
 }

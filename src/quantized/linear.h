@@ -1,20 +1,51 @@
+/* Packed weights with their terms. A convolution keeps its own in a bevel_linear too. */
 #ifndef BEVEL_QUANTIZED_LINEAR_H
 #define BEVEL_QUANTIZED_LINEAR_H
 
-#include "bevel/quantized.h"
 #include "gemm/int8_weights.h"
-#include "quantized/kernels.h"
+#include "quantized/layer.h"
+#include "quantized/parameters.h"
 
 /* One allocation: this header, the packed weights, then the arrays of `columns`. */
 struct bevel_linear {
     bevel_allocator allocator;
     bv_int8_layout weights;
-    const bv_quantized_kernels
-        *kernels; /* of the same tiers, since `finish` must suit the strips */
+    bv_tier_set tiers; /* for the other kernels too, since `finish` must suit the strips */
     int64_t out_features, in_features;
     bv_type weight_type; /* as given; packed weights are int8 */
     bv_column_terms columns;
     _Alignas(BV_CACHE_LINE) char packed[];
 };
+
+/* A layer's arguments, checked. They last for the call. */
+typedef struct bv_weights {
+    bv_type type; /* as given */
+    int64_t columns, depth;
+    const int8_t *codes; /* [columns][depth] */
+    bv_parameters parameters;
+    const float *bias; /* or NULL */
+} bv_weights;
+
+/* Dimension 0 of `view` is the columns. Depth runs over the others, channels last. */
+bevel_status bv_read_weights(bevel_context *context, const bv_view *view,
+                             const bevel_quantization *quantization, const bevel_tensor *bias,
+                             bv_weights *weights);
+
+/* As an int8. */
+static inline int32_t bv_weight_zero_point(const bv_weights *weights, int64_t column) {
+    return weights->parameters.zero_points[weights->parameters.axis == 0 ? column : 0] - 128;
+}
+
+/* The columns are cut into `groups` equal matrices. */
+bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
+                            bevel_linear **linear);
+
+/* Writes the outputs of bevel_linear_unpack but the weight. */
+bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,
+                             const bevel_tensor *scales, const bevel_tensor *zero_points,
+                             const bevel_tensor *bias);
+
+/* [out_features][in_features], in the type that was given. */
+void bv_unpack_codes(const bevel_linear *linear, uint8_t *codes);
 
 #endif

@@ -2,22 +2,19 @@
 #include <stdlib.h>
 
 #include "core/context.h"
-
 #include "dispatch/quantized_kernels.h"
 #include "quantized/linear.h"
-#include "quantized/parameters.h"
 
 /* An activation is at most 255 steps from its zero point. */
 enum { MOST_WEIGHT_STEPS = INT32_MAX / 255 };
 
-static bevel_status check_sums_fit(bevel_context *context, const bv_view *view,
-                                   const uint8_t *codes, const bv_parameters *parameters) {
-    const int64_t depth = view->shape[1];
-    for (int64_t n = 0; n < view->shape[0] && depth > MOST_WEIGHT_STEPS / 255; n++) {
-        const int32_t zero_point = parameters->zero_points[parameters->axis == 0 ? n : 0];
+static bevel_status check_sums_fit(bevel_context *context, const bv_weights *weights) {
+    const int64_t depth = weights->depth;
+    for (int64_t n = 0; n < weights->columns && depth > MOST_WEIGHT_STEPS / 255; n++) {
+        const int32_t zero_point = bv_weight_zero_point(weights, n);
         int64_t steps = 0;
         for (int64_t k = 0; k < depth && steps <= MOST_WEIGHT_STEPS; k++)
-            steps += abs((codes[n * depth + k] ^ bv_flip_of(view->type)) - zero_point);
+            steps += abs(weights->codes[n * depth + k] - zero_point);
         if (steps > MOST_WEIGHT_STEPS)
             return BV_FAIL(context, BEVEL_ERROR_OVERFLOW,
                            "row %" PRId64
@@ -28,24 +25,78 @@ static bevel_status check_sums_fit(bevel_context *context, const bv_view *view,
     return BEVEL_OK;
 }
 
+bevel_status bv_read_weights(bevel_context *context, const bv_view *view,
+                             const bevel_quantization *quantization, const bevel_tensor *bias,
+                             bv_weights *weights) {
+    const bv_channels sizes = bv_channels_of(view, 0);
+    *weights = (bv_weights){.type = view->type, .columns = sizes.count, .depth = sizes.inner};
+    BV_TRY(bv_read_parameters(context, quantization, "quantization", view, &weights->parameters));
+    if (weights->parameters.axis > 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "weight is quantized along axis %d, expected axis 0 or per tensor",
+                       weights->parameters.axis);
+    if (bias) {
+        bv_view bias_view;
+        BV_TRY(bv_view_of(context, bias, "bias", BV_FLOATS, &bias_view));
+        BV_TRY(bv_expect_shape(context, &bias_view, 1, view->shape,
+                               view->ndim == 2 ? "[out_features]" : "[out_channels]"));
+        BV_TRY(bv_read(context, &bias_view, BV_F32, &weights->bias));
+    }
+    const bv_view ordered = bv_channels_last(view);
+    BV_TRY(bv_read(context, &ordered, view->type, &weights->codes));
+    if (view->type == BV_U8) {
+        uint8_t *flipped;
+        BV_TRY(bv_scratch_take(context, view->count, 1, &flipped));
+        bv_quantized_kernels_for(context->tiers)
+            ->flip_codes((const uint8_t *)weights->codes, view->count, 0x80, flipped);
+        weights->codes = (const int8_t *)flipped;
+    }
+    return check_sums_fit(context, weights);
+}
+
 /* `memory` holds four zeroed arrays of `padded` elements. */
-static void fill_column_terms(bevel_linear *linear, const uint8_t *int8_codes,
-                              const bv_parameters *parameters, const float *bias, void *memory,
+static void fill_column_terms(bevel_linear *linear, const bv_weights *weights, void *memory,
                               int64_t padded) {
+    const bv_quantized_kernels *kernels = bv_quantized_kernels_for(linear->tiers);
     uint32_t *sums = memory, *zero_points = sums + padded;
     float *scales = (float *)(zero_points + padded), *biases = scales + padded;
     linear->columns = (bv_column_terms){.sums = sums, .scales = scales, .bias = biases};
-    const int64_t depth = linear->in_features;
-    for (int64_t n = 0; n < linear->out_features; n++) {
-        const int64_t channel = parameters->axis == 0 ? n : 0;
-        sums[n] =
-            linear->kernels->sum_codes(int8_codes + n * depth, depth, 0x80) - 128 * (uint32_t)depth;
-        zero_points[n] = (uint32_t)(parameters->zero_points[channel] - 128);
-        scales[n] = parameters->scales[channel];
-        biases[n] = bias ? bias[n] : 0;
+    const int64_t depth = weights->depth;
+    for (int64_t n = 0; n < weights->columns; n++) {
+        zero_points[n] = (uint32_t)bv_weight_zero_point(weights, n);
+        sums[n] = kernels->sum_codes((const uint8_t *)weights->codes + n * depth, depth, 0x80) -
+                  (zero_points[n] + 128) * (uint32_t)depth;
+        scales[n] = weights->parameters.scales[weights->parameters.axis == 0 ? n : 0];
+        biases[n] = weights->bias ? weights->bias[n] : 0;
         if (zero_points[n] != 0)
             linear->columns.zero_points = zero_points;
     }
+}
+
+bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
+                            bevel_linear **made) {
+    const bevel_linear header = {.allocator = context->allocator,
+                                 .weights = bv_int8_choose_layout(context, groups,
+                                                                  weights->columns / groups,
+                                                                  weights->depth, weights->codes),
+                                 .tiers = context->tiers,
+                                 .out_features = weights->columns,
+                                 .in_features = weights->depth,
+                                 .weight_type = weights->type};
+    const int64_t packed_bytes =
+        bv_round_up(bv_min(bv_product(bv_int8_strips(&header.weights), header.weights.strip_bytes),
+                           BV_MAX_BYTES),
+                    BV_CACHE_LINE);
+    const int64_t padded = bv_padded_columns(weights->columns);
+    const int64_t term_bytes = 4 * padded * (int64_t)sizeof(float);
+    bevel_linear *linear;
+    BV_TRY(bv_allocate(context, (int64_t)sizeof header + packed_bytes + term_bytes, &linear));
+    *linear = header;
+    bv_int8_pack(context, &linear->weights, weights->codes, linear->packed);
+    memset(linear->packed + packed_bytes, 0, term_bytes);
+    fill_column_terms(linear, weights, linear->packed + packed_bytes, padded);
+    *made = linear;
+    return BEVEL_OK;
 }
 
 bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *weight,
@@ -53,54 +104,14 @@ bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *wei
                                  bevel_linear **created) {
     if (created)
         *created = NULL;
-    bv_view view, bias_view;
-    bv_parameters parameters;
-    const uint8_t *codes;
-    const float *bias_values = NULL;
+    bv_view view;
+    bv_weights weights;
     BV_TRY(bv_call_begin(context));
     BV_TRY(bv_require(context, created, "linear"));
     BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
     BV_TRY(bv_expect_ndim(context, &view, 2, "[out_features, in_features]"));
-    BV_TRY(bv_read_parameters(context, quantization, "quantization", &view, &parameters));
-    if (parameters.axis == 1)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "weight is quantized along axis 1, expected axis 0 or per tensor");
-    if (bias) {
-        BV_TRY(bv_view_of(context, bias, "bias", BV_FLOATS, &bias_view));
-        BV_TRY(bv_expect_shape(context, &bias_view, 1, view.shape, "[out_features]"));
-        BV_TRY(bv_read(context, &bias_view, BV_F32, &bias_values));
-    }
-    BV_TRY(bv_read(context, &view, view.type, &codes));
-    BV_TRY(check_sums_fit(context, &view, codes, &parameters));
-
-    bevel_linear header = {.allocator = context->allocator,
-
-                           .kernels = bv_quantized_kernels_for(context->tiers),
-                           .out_features = view.shape[0],
-                           .in_features = view.shape[1],
-                           .weight_type = view.type};
-    if (view.type == BV_U8) {
-        uint8_t *flipped;
-        BV_TRY(bv_scratch_take(context, view.count, 1, &flipped));
-        header.kernels->flip_codes(codes, view.count, 0x80, flipped);
-        codes = flipped;
-    }
-    header.weights =
-        bv_int8_choose_layout(context, view.shape[0], view.shape[1], (const int8_t *)codes);
-    const int64_t width = header.weights.gemm->kernel.tile_columns;
-    const int64_t padded = bv_round_up(view.shape[0], width);
-    const int64_t packed_bytes =
-        bv_round_up(bv_min(bv_product(padded / width, header.weights.strip_bytes), BV_MAX_BYTES),
-                    BV_CACHE_LINE);
-    const int64_t term_bytes = 4 * padded * (int64_t)sizeof(float);
-    bevel_linear *linear;
-    BV_TRY(bv_allocate(context, (int64_t)sizeof header + packed_bytes + term_bytes, &linear));
-    *linear = header;
-    bv_int8_pack(context, &linear->weights, (const int8_t *)codes, linear->packed);
-    memset(linear->packed + packed_bytes, 0, term_bytes);
-    fill_column_terms(linear, codes, &parameters, bias_values, linear->packed + packed_bytes,
-                      padded);
-    *created = linear;
+    BV_TRY(bv_read_weights(context, &view, quantization, bias, &weights));
+    BV_TRY(bv_linear_make(context, &weights, 1, created));
     return bv_call_end(context);
 }
 
@@ -118,6 +129,32 @@ static bevel_status open_output(bevel_context *context, const bevel_tensor *tens
     return bv_write(context, &view, type, pointer);
 }
 
+bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,
+                             const bevel_tensor *scales, const bevel_tensor *zero_points,
+                             const bevel_tensor *bias) {
+    const int64_t *shape = &linear->out_features;
+    float *scale_values, *bias_values;
+    int32_t *zero_point_values;
+    BV_TRY(open_output(context, scales, "scales", BV_F32, 1, shape, &scale_values));
+    BV_TRY(open_output(context, zero_points, "zero_points", BV_I32, 1, shape, &zero_point_values));
+    BV_TRY(open_output(context, bias, "bias", BV_F32, 1, shape, &bias_values));
+    const bv_column_terms *columns = &linear->columns;
+    for (int64_t n = 0; n < linear->out_features; n++) {
+        scale_values[n] = columns->scales[n];
+        zero_point_values[n] = (columns->zero_points ? (int32_t)columns->zero_points[n] : 0) +
+                               (linear->weight_type == BV_U8 ? 128 : 0);
+        bias_values[n] = columns->bias[n];
+    }
+    return BEVEL_OK;
+}
+
+void bv_unpack_codes(const bevel_linear *linear, uint8_t *codes) {
+    bv_int8_unpack(&linear->weights, linear->packed, (int8_t *)codes);
+    if (linear->weight_type == BV_U8)
+        bv_quantized_kernels_for(linear->tiers)
+            ->flip_codes(codes, linear->out_features * linear->in_features, 0x80, codes);
+}
+
 bevel_status bevel_linear_unpack(bevel_context *context, const bevel_linear *linear,
                                  const bevel_tensor *weight, const bevel_tensor *scales,
                                  const bevel_tensor *zero_points, const bevel_tensor *bias) {
@@ -125,21 +162,8 @@ bevel_status bevel_linear_unpack(bevel_context *context, const bevel_linear *lin
     BV_TRY(bv_require(context, linear, "linear"));
     const int64_t shape[] = {linear->out_features, linear->in_features};
     uint8_t *codes;
-    float *scale_values, *bias_values;
-    int32_t *zero_point_values;
     BV_TRY(open_output(context, weight, "weight", linear->weight_type, 2, shape, &codes));
-    BV_TRY(open_output(context, scales, "scales", BV_F32, 1, shape, &scale_values));
-    BV_TRY(open_output(context, zero_points, "zero_points", BV_I32, 1, shape, &zero_point_values));
-    BV_TRY(open_output(context, bias, "bias", BV_F32, 1, shape, &bias_values));
-
-    const uint8_t flip = linear->weight_type == BV_U8 ? 0x80 : 0;
-    bv_int8_unpack(&linear->weights, linear->packed, (int8_t *)codes);
-    linear->kernels->flip_codes(codes, shape[0] * shape[1], flip, codes);
-    const bv_column_terms *columns = &linear->columns;
-    for (int64_t n = 0; n < shape[0]; n++) {
-        scale_values[n] = columns->scales[n];
-        zero_point_values[n] = (columns->zero_points ? (int32_t)columns->zero_points[n] : 0) + flip;
-        bias_values[n] = columns->bias[n];
-    }
+    BV_TRY(bv_unpack_terms(context, linear, scales, zero_points, bias));
+    bv_unpack_codes(linear, codes);
     return bv_call_end(context);
 }

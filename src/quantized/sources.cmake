@@ -1,5 +1,12 @@
-bevel_sources(choose.c linear.c linear_weights.c parameters.c quantize.c)
+bevel_sources(choose.c conv.c conv_depthwise.c conv_matrix.c conv_runs.c conv_weights.c layer.c
+  linear.c linear_weights.c parameters.c quantize.c)
 
 bevel_kernels(quantized_kernels
   quantized/reference.c scalar
   quantized/kernels.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(layer_kernels
+  quantized/layer_reference.c scalar
+  quantized/layer_kernels.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(depthwise_kernel
+  quantized/depthwise_reference.c scalar
+  quantized/depthwise_kernel.c ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)

@@ -5,6 +5,7 @@ from typing import Any, overload
 from bevel import _native
 from bevel._arrays import Array, DType, dtype_name
 from bevel._formats import check_format
+from bevel.quantized._products import Conv1d, Conv2d, matmul
 from bevel.quantized._tensor import (
     _PICKLE_FORMAT,
     QTensor,
@@ -12,7 +13,7 @@ from bevel.quantized._tensor import (
     _tidy,
 )
 
-__all__ = ["Linear"]
+__all__ = ["Conv1d", "Conv2d", "Linear", "matmul"]
 
 
 class Linear:

@@ -1,6 +1,6 @@
 /* The geometry of a kernel that slides over an image. Pairs are {vertical, horizontal}. */
-#ifndef BEVEL_DEFORM_WINDOW_H
-#define BEVEL_DEFORM_WINDOW_H
+#ifndef BEVEL_CORE_WINDOW_H
+#define BEVEL_CORE_WINDOW_H
 
 #include "bevel/deform.h"
 

@@ -1,4 +1,4 @@
-#include "deform/window.h"
+#include "core/window.h"
 
 #include "core/context.h"
 

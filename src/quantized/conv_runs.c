@@ -1,0 +1,33 @@
+/* Cuts the output into runs of pixels, so that borders are dealt with once and not in kernels. */
+#include "quantized/conv.h"
+
+/* How many of the taps at origin, origin + dilation, ... lie before `limit`. */
+static int64_t taps_before(int64_t limit, int64_t origin, int64_t dilation, int64_t taps) {
+    if (origin >= limit)
+        return 0;
+    return origin + (taps - 1) * dilation < limit ? taps : bv_ceil_div(limit - origin, dilation);
+}
+
+bv_pixel_run bv_pixel_run_at(const bv_conv_job *job, int64_t row, int64_t end) {
+    const bevel_window *window = &job->conv->window;
+    const int64_t line = row / job->out[1], at[2] = {line % job->out[0], row % job->out[1]};
+    bv_pixel_run run = {.image = line / job->out[0],
+                        .pixels = bv_min(end - row, job->out[1] - at[1])};
+    int64_t origin[2];
+    for (int axis = 0; axis < 2; axis++) {
+        const int64_t dilation = window->dilation[axis], taps = job->conv->kernel[axis];
+        origin[axis] = at[axis] * window->stride[axis] - window->padding_before[axis];
+        run.first[axis] = taps_before(0, origin[axis], dilation, taps);
+        run.end[axis] = taps_before(job->image[axis], origin[axis], dilation, taps);
+    }
+    run.origin = (run.image * job->image[0] + origin[0]) * job->image[1] + origin[1];
+
+    /* It lasts until the last tap before either edge crosses that edge. */
+    const int64_t edges[2] = {0, job->image[1]}, before[2] = {run.first[1], run.end[1]};
+    for (int side = 0; side < 2; side++)
+        if (before[side] > 0) {
+            const int64_t last = origin[1] + (before[side] - 1) * window->dilation[1];
+            run.pixels = bv_min(run.pixels, bv_ceil_div(edges[side] - last, window->stride[1]));
+        }
+    return run;
+}

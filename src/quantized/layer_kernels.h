@@ -1,0 +1,71 @@
+/* The kernels on either side of a matrix product: they lay out its operands, and turn its raw sums
+ * into a layer's output. Like those of kernels.h they think in uint8. */
+#ifndef BEVEL_QUANTIZED_LAYER_KERNELS_H
+#define BEVEL_QUANTIZED_LAYER_KERNELS_H
+
+#include "quantized/kernels.h"
+
+/* What turns the raw sums of a matrix kernel into those of a layer:
+ *     sum = raw - row.zero_point * column_sum - column_zero_point * row.sum
+ * with codes and zero points as the kernel sees them, modulo 2^32. */
+typedef struct bv_row_terms {
+    float scale;
+    uint32_t zero_point;
+    uint32_t sum; /* of the row's codes */
+} bv_row_terms;
+
+/* Each array has bv_padded_columns entries. */
+typedef struct bv_column_terms {
+    const uint32_t *sums;        /* of code - zero point over the column */
+    const uint32_t *zero_points; /* NULL if all are 0 */
+    const float *scales, *bias;
+} bv_column_terms;
+
+/* Room for a whole vector from any column. */
+static inline int64_t bv_padded_columns(int64_t columns) { return bv_round_up(columns, 16) + 16; }
+
+/* Codes in the layout of the output, whose values are added to it. */
+typedef struct bv_residual {
+    const uint8_t *codes; /* NULL for none */
+    float scale;
+    int32_t zero_point;
+    uint8_t flip;
+} bv_residual;
+
+typedef struct bv_output_stage {
+    bv_column_terms columns;
+    bv_residual residual;
+    bv_type type;        /* BV_I32, BV_F32, BV_U8 or BV_I8 */
+    float low, high;     /* the clamp; sums take only a `low` of 0 */
+    float inverse_scale; /* these two for 8-bit outputs */
+    int32_t zero_point;
+    char *out;
+    int64_t out_stride; /* in elements */
+} bv_output_stage;
+
+/* Raw sums of at most four vectors of columns, and where in the output they belong. */
+typedef struct bv_raw_sums {
+    const uint32_t *sums;
+    int64_t stride; /* a multiple of the vector width */
+    int64_t row, rows, column, columns;
+    const bv_row_terms *row_terms;
+    bool uniform; /* the first of them serves every row; needs columns without zero points */
+} bv_raw_sums;
+
+/* Runs of bytes on their way to the rows of A. */
+typedef struct bv_runs {
+    const uint8_t *from, *end; /* anything from `from` up to `end` may be read */
+    int64_t from_stride, rows, bytes;
+    uint8_t flip;
+    bool widen; /* to int16 */
+    char *to;
+    int64_t to_stride;
+} bv_runs;
+
+typedef struct bv_layer_kernels {
+    void (*finish)(const bv_output_stage *stage, const bv_raw_sums *raw);
+    /* Copies from ^ flip, and may spill a cache line past the end of each run. */
+    void (*gather)(const bv_runs *runs);
+} bv_layer_kernels;
+
+#endif

@@ -1,0 +1,45 @@
+/* The formula of a layer's output, one element at a time. */
+#include "quantized/layer_kernels.h"
+
+static void finish_one(const bv_output_stage *stage, uint32_t raw, const bv_row_terms *row,
+                       int64_t column, int64_t at) {
+    const bv_column_terms *columns = &stage->columns;
+    const uint32_t weight_zero_point = columns->zero_points ? columns->zero_points[column] : 0;
+    const int32_t sum =
+        (int32_t)(raw - row->zero_point * columns->sums[column] - weight_zero_point * row->sum);
+    if (stage->type == BV_I32) {
+        ((int32_t *)stage->out)[at] = stage->low == 0 && sum < 0 ? 0 : sum;
+        return;
+    }
+    float y = (float)sum * (row->scale * columns->scales[column]) + columns->bias[column];
+    const bv_residual *residual = &stage->residual;
+    if (residual->codes)
+        y += (float)((residual->codes[at] ^ residual->flip) - residual->zero_point) *
+             residual->scale;
+    y = y < stage->low ? stage->low : y > stage->high ? stage->high : y;
+    if (stage->type == BV_F32)
+        ((float *)stage->out)[at] = y;
+    else
+        ((uint8_t *)stage->out)[at] =
+            bv_to_code(y * stage->inverse_scale, stage->zero_point, bv_flip_of(stage->type));
+}
+
+static void finish(const bv_output_stage *stage, const bv_raw_sums *raw) {
+    for (int64_t r = 0; r < raw->rows; r++)
+        for (int64_t n = 0; n < raw->columns; n++)
+            finish_one(stage, raw->sums[r * raw->stride + n], &raw->row_terms[raw->uniform ? 0 : r],
+                       raw->column + n, (raw->row + r) * stage->out_stride + raw->column + n);
+}
+
+static void gather(const bv_runs *runs) {
+    for (int64_t r = 0; r < runs->rows; r++)
+        for (int64_t i = 0; i < runs->bytes; i++) {
+            const uint8_t code = runs->from[r * runs->from_stride + i] ^ runs->flip;
+            if (runs->widen)
+                ((int16_t *)(runs->to + r * runs->to_stride))[i] = code;
+            else
+                ((uint8_t *)runs->to)[r * runs->to_stride + i] = code;
+        }
+}
+
+const bv_layer_kernels bv_layer_kernels_scalar = {finish, gather};
