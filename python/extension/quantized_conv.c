@@ -114,9 +114,31 @@ static PyObject *conv_run(PyObject *module, PyObject *const *args, Py_ssize_t co
     return call_finish(&c);
 }
 
+static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 13))
+        return NULL;
+    const bevel_tensor *a = call_input(&c, args[0], "a");
+    const bevel_quantization a_q = read_quantization(&c, args + 1);
+    const bevel_tensor *b = call_input(&c, args[4], "b");
+    const bevel_quantization b_q = read_quantization(&c, args + 5);
+    const bool requantize = args[8] != Py_None;
+    const bevel_quantization out_q = requantize ? read_per_tensor(&c, args + 8) : a_q;
+    bevel_linear_options options = bevel_linear_defaults();
+    options.relu = call_bool(&c, args[10]);
+    bevel_shape shape = {0};
+    CALL_QUERY(&c, bevel_matmul_output_shape(c.context, a, b, &shape));
+    const bevel_tensor *out = call_typed_output(&c, args[11], args[12], shape.ndim, shape.sizes,
+                                                requantize ? a->dtype : BEVEL_FLOAT32);
+    CALL_RUN(&c,
+             bevel_matmul(c.context, a, &a_q, b, &b_q, &options, requantize ? &out_q : NULL, out));
+    return call_finish(&c);
+}
+
 PyMethodDef quantized_conv_methods[] = {
     FAST_METHOD(conv_create),
     FAST_METHOD(conv_unpack),
     FAST_METHOD(conv_run),
+    FAST_METHOD(matmul),
     {0},
 };

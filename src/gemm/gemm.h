@@ -55,6 +55,13 @@ void bv_gemm_pack(bevel_context *context, const bv_gemm_kernel *kernel, int64_t 
 void bv_gemm_unpack(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
                     const void *packed, void *weights);
 
+/* Packs one strip on the calling thread: from dense [columns][depth], or from rows of bytes that
+ * lie `stride` apart. */
+void bv_gemm_pack_strip(const bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,
+                        int64_t depth, const void *weights, char *strip);
+void bv_gemm_interleave_strip(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
+                              const uint8_t *rows, int64_t stride, uint8_t *strip);
+
 /* Packs B[depth][columns] from any matrix, on the calling thread, for a kernel of `type` whose
  * k_group is 1. It fills rows `k` onwards of strips that are `strip_bytes` apart. */
 void bv_gemm_pack_rows(const bevel_context *context, const bv_gemm_kernel *kernel, bv_type type,

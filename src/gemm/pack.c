@@ -12,26 +12,60 @@ typedef struct pack_job {
 } pack_job;
 
 /* A strip is the transpose of its columns' weights, with each group of k as one element. */
+void bv_gemm_pack_strip(const bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,
+                        int64_t depth, const void *weights, char *strip) {
+    const int64_t bytes = depth * kernel->b_size, width = kernel->tile_columns;
+    const int64_t group = (int64_t)kernel->k_group * kernel->b_size;
+    const bv_type element = group == 1 ? BV_I8 : group == 2 ? BV_I16 : group == 4 ? BV_I32 : BV_I64;
+    const int64_t whole = bytes / group * group, filled = columns < width ? 0 : whole * width;
+    memset(strip + filled, 0, bv_gemm_strip_bytes(kernel, depth) - filled);
+    bv_copy_matrix(context, bytes / group, columns,
+                   bv_transposed(bv_row_major(weights, element, bytes)),
+                   bv_row_major(strip, element, width * group));
+    for (int64_t n = 0; n < columns && whole < bytes; n++)
+        memcpy(strip + whole * width + n * group, (const char *)weights + n * bytes + whole,
+               bytes - whole);
+}
+
 static void pack_strips(int64_t begin, int64_t end, void *argument) {
     const pack_job *job = argument;
     const bv_gemm_kernel *kernel = job->kernel;
-    const int64_t strip_bytes = bv_gemm_strip_bytes(kernel, job->depth);
-    const int64_t bytes = job->depth * kernel->b_size, width = kernel->tile_columns;
-    const int64_t group = (int64_t)kernel->k_group * kernel->b_size;
-    const bv_type element = group == 1 ? BV_I8 : group == 2 ? BV_I16 : group == 4 ? BV_I32 : BV_I64;
-    for (int64_t index = begin; index < end; index++) {
-        const char *weights = job->weights + index * width * bytes;
-        char *strip = job->packed + index * strip_bytes;
-        const int64_t columns = bv_min(width, job->columns - index * width);
-        const int64_t whole = bytes / group * group;
-        const int64_t filled = columns < width ? 0 : whole * width;
-        memset(strip + filled, 0, strip_bytes - filled);
-        bv_copy_matrix(job->context, bytes / group, columns,
-                       bv_transposed(bv_row_major(weights, element, bytes)),
-                       bv_row_major(strip, element, width * group));
-        for (int64_t n = 0; n < columns && whole < bytes; n++)
-            memcpy(strip + whole * width + n * group, weights + n * bytes + whole, bytes - whole);
-    }
+    const int64_t width = kernel->tile_columns;
+    for (int64_t index = begin; index < end; index++)
+        bv_gemm_pack_strip(job->context, kernel, bv_min(width, job->columns - index * width),
+                           job->depth, job->weights + index * width * job->depth * kernel->b_size,
+                           job->packed + index * bv_gemm_strip_bytes(kernel, job->depth));
+}
+
+/* With constant sizes, compilers turn this into a few shuffles. */
+BV_INLINE void interleave(const uint8_t *restrict rows, int64_t stride, int64_t count,
+                          int64_t columns, int64_t group, uint8_t *restrict to) {
+    for (int64_t n = 0; n < columns; n++)
+        for (int64_t k = 0; k < count; k++)
+            to[n * group + k] = rows[k * stride + n];
+}
+
+void bv_gemm_interleave_strip(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
+                              const uint8_t *rows, int64_t stride, uint8_t *strip) {
+    enum { PIECE = 16 };
+    const int64_t group = kernel->k_group, width = kernel->tile_columns;
+    if (columns < width || depth % kernel->k_step != 0)
+        memset(strip, 0, bv_gemm_strip_bytes(kernel, depth));
+    for (int64_t k = 0; k < depth; k += group)
+        for (int64_t n = 0; n < columns; n += PIECE) {
+            const uint8_t *from = rows + k * stride + n;
+            uint8_t *to = strip + k * width + n * group;
+            const bool whole = k + group <= depth && n + PIECE <= columns;
+            if (whole && group == 2)
+                interleave(from, stride, 2, PIECE, 2, to);
+            else if (whole && group == 4)
+                interleave(from, stride, 4, PIECE, 4, to);
+            else if (whole && group == 8)
+                interleave(from, stride, 8, PIECE, 8, to);
+            else
+                interleave(from, stride, bv_min(group, depth - k), bv_min(PIECE, columns - n),
+                           group, to);
+        }
 }
 
 void bv_gemm_pack(bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,

@@ -1,5 +1,5 @@
 bevel_sources(choose.c conv.c conv_depthwise.c conv_matrix.c conv_runs.c conv_weights.c layer.c
-  linear.c linear_weights.c parameters.c quantize.c)
+  linear.c linear_weights.c matmul.c parameters.c quantize.c)
 
 bevel_kernels(quantized_kernels
   quantized/reference.c scalar
