@@ -49,6 +49,10 @@ static void load_block(const plan *p, worker_state *state, int64_t group, int64_
         memset(state->a + r * p->a_stride + block->depth * size, 0, padding * size);
 }
 
+static int64_t strip_row_bytes(const bv_gemm_kernel *kernel) {
+    return (int64_t)kernel->tile_columns * kernel->c_size;
+}
+
 static void multiply_strip(const plan *p, const worker_state *state, int64_t index, char *c) {
     const bv_gemm *gemm = p->gemm;
     const bv_gemm_kernel *kernel = gemm->kernel;
@@ -61,7 +65,8 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
     bv_gemm_strip strip = {.rows = block->rows,
                            .columns = bv_min(kernel->tile_columns, gemm->columns - column),
                            .a_stride = state->ready ? gemm->ready_stride : p->a_stride,
-                           .c = c};
+                           .c = c,
+                           .c_stride = strip_row_bytes(kernel)};
     int64_t k = 0;
     do { /* once even without depth, to clear C */
         strip.depth = bv_min(p->block_depth, depth - k);
@@ -72,10 +77,6 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
     } while ((k += p->block_depth) < depth);
     if (block->k + block->depth == gemm->depth)
         gemm->sink(gemm->job, block, column, strip.columns, c);
-}
-
-static int64_t strip_row_bytes(const bv_gemm_kernel *kernel) {
-    return (int64_t)kernel->tile_columns * kernel->c_size;
 }
 
 static void run_task(void *job, int64_t task, int worker) {
@@ -114,9 +115,9 @@ static void plan_depth(plan *p) {
 static void plan_rows(plan *p, int workers) {
     const bv_gemm *gemm = p->gemm;
     const int64_t row_bytes = p->a_stride + p->held_strips * strip_row_bytes(gemm->kernel);
-    const int64_t most = bv_clamp(BLOCK_BYTES / row_bytes, FEWEST_BLOCK_ROWS, BV_MOST_BLOCK_ROWS);
-    const int64_t sharing =
-        bv_clamp(gemm->rows / FEWEST_BLOCK_ROWS, 1, bv_ceil_div(workers, gemm->groups));
+    const int64_t fewest = gemm->fewest_rows ? gemm->fewest_rows : FEWEST_BLOCK_ROWS;
+    const int64_t most = bv_clamp(BLOCK_BYTES / row_bytes, fewest, BV_MOST_BLOCK_ROWS);
+    const int64_t sharing = bv_clamp(gemm->rows / fewest, 1, bv_ceil_div(workers, gemm->groups));
     const int64_t blocks = bv_round_up(bv_ceil_div(gemm->rows, most), sharing);
     p->block_rows =
         bv_min(gemm->rows, bv_round_up(bv_ceil_div(gemm->rows, blocks), gemm->kernel->tile_rows));

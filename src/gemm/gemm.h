@@ -24,6 +24,7 @@ typedef struct bv_gemm {
     /* How much depth to ask of the source at a time: a multiple of k_step, or 0 for all. In parts,
      * A stays in cache at any depth, but a worker keeps the sums of all its columns meanwhile. */
     int64_t source_depth;
+    int64_t fewest_rows; /* that a block should have, if its rows are very long; or 0 */
     const void *packed_b;
     int64_t strip_bytes;
     const int64_t *b_of_group; /* whose strips each group takes; NULL for its own */

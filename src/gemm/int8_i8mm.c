@@ -6,7 +6,7 @@
 enum { ROW_PAIRS = 3, COLUMN_PAIRS = 8, K_GROUP = 8, TILE_COLUMNS = 2 * COLUMN_PAIRS };
 
 BV_INLINE void store_row(const bv_gemm_strip *strip, int64_t row, int column, uint64x2_t sums) {
-    uint32_t *c = (uint32_t *)strip->c + row * TILE_COLUMNS + column;
+    uint32_t *c = (uint32_t *)((char *)strip->c + row * strip->c_stride) + column;
     if (row < strip->rows)
         vu32_store(c, strip->accumulate ? vu32_load(c) + (vu32)sums : (vu32)sums);
 }

@@ -47,11 +47,12 @@ BV_INLINE void tile(const bv_gemm_strip *strip, int64_t row, int rows, int vecto
     for (int r = 0; r < rows; r++) {
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            vu32_store((uint32_t *)strip->c + (row + r) * TILE_COLUMNS + v * V_LANES, sums[r][v]);
+            vu32_store((char *)strip->c + (row + r) * strip->c_stride + v * V_BYTES, sums[r][v]);
     }
 }
 
-BV_INLINE void multiply_rows(const bv_gemm_strip *strip, int vectors) {
+BV_INLINE void multiply_rows(const bv_gemm_strip *given, int vectors) {
+    const bv_gemm_strip copy = *given, *strip = &copy; /* which no store to C can change */
     int64_t row = 0;
     for (; row + TILE_ROWS <= strip->rows; row += TILE_ROWS)
         tile(strip, row, TILE_ROWS, vectors);
@@ -66,6 +67,8 @@ static void multiply(const bv_gemm_strip *strip) {
         multiply_rows(strip, 1);
     else if (strip->columns <= 2 * V_LANES)
         multiply_rows(strip, 2);
+    else if (strip->columns <= 3 * V_LANES)
+        multiply_rows(strip, 3);
     else
         multiply_rows(strip, TILE_VECTORS);
 }

@@ -6,7 +6,7 @@ static void multiply(const bv_gemm_strip *strip) {
     for (int64_t row = 0; row < strip->rows; row++) {
         const uint8_t *a = (const uint8_t *)strip->a + row * strip->a_stride;
         const int8_t *b = (const int8_t *)strip->b;
-        uint32_t *c = (uint32_t *)strip->c + row * COLUMNS, sums[COLUMNS] = {0};
+        uint32_t *c = (uint32_t *)((char *)strip->c + row * strip->c_stride), sums[COLUMNS] = {0};
         for (int64_t k = 0; k < strip->depth; k++)
             for (int n = 0; n < COLUMNS; n++)
                 sums[n] += (uint32_t)(int16_t)(a[k] * b[k * COLUMNS + n]);

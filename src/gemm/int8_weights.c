@@ -22,7 +22,7 @@ typedef struct pairing_job {
     const bv_int8_layout *layout;
     const int8_t *weights;
     char *packed; /* NULL while counting */
-    _Atomic int64_t most_steps;
+    _Atomic int64_t most_steps, all_steps;
 } pairing_job;
 
 static void pair_strips(int64_t begin, int64_t end, void *argument) {
@@ -33,10 +33,12 @@ static void pair_strips(int64_t begin, int64_t end, void *argument) {
         const int8_t *weights = job->weights + s.first;
         if (job->packed) {
             bv_pack_paired(weights, s.columns, layout->depth, layout->gemm->kernel.tile_columns,
+                           layout->paired_steps,
                            (bv_paired_strip *)(job->packed + strip * layout->strip_bytes));
             continue;
         }
         const int64_t steps = bv_count_paired_steps(weights, s.columns, layout->depth);
+        job->all_steps += steps;
         int64_t most = atomic_load(&job->most_steps);
         while (most < steps && !atomic_compare_exchange_weak(&job->most_steps, &most, steps))
             continue;
@@ -51,7 +53,7 @@ static void run_pairing(bevel_context *context, pairing_job *job) {
 bv_int8_layout bv_int8_plain_layout(const bevel_context *context, int64_t groups, int64_t columns,
                                     int64_t depth) {
     const bv_int8_gemm *gemm = bv_int8_gemm_for(context->tiers);
-    return (bv_int8_layout){gemm,    false, groups,
+    return (bv_int8_layout){gemm,    0,     groups,
                             columns, depth, bv_gemm_strip_bytes(&gemm->kernel, depth)};
 }
 
@@ -60,17 +62,18 @@ bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t groups, int
     const bv_int8_layout plain = bv_int8_plain_layout(context, groups, columns, depth);
     if (!plain.gemm->paired || depth == 0 || depth > UINT32_MAX)
         return plain;
-    bv_int8_layout paired = {plain.gemm->paired, true, groups, columns, depth, 0};
+    bv_int8_layout paired = {plain.gemm->paired, 0, groups, columns, depth, 0};
     pairing_job job = {.layout = &paired, .weights = weights};
     run_pairing(context, &job);
+    paired.paired_steps = job.most_steps;
     paired.strip_bytes = bv_paired_strip_bytes(job.most_steps, paired.gemm->kernel.tile_columns);
-    /* With more than a third of extra steps, as for uniform noise, pairing gains nothing. */
-    return job.most_steps <= bv_ceil_div(depth, 3) ? paired : plain;
+    /* Past 1.3 steps for four k, as for uniform noise, pairing gains nothing. */
+    return job.all_steps <= bv_int8_strips(&paired) * (depth * 13 / 40 + 1) ? paired : plain;
 }
 
 void bv_int8_pack(bevel_context *context, const bv_int8_layout *layout, const int8_t *weights,
                   void *packed) {
-    if (layout->paired) {
+    if (layout->paired_steps) {
         run_pairing(context,
                     &(pairing_job){.layout = layout, .weights = weights, .packed = packed});
         return;
@@ -87,7 +90,7 @@ void bv_int8_unpack(const bv_int8_layout *layout, const void *packed, int8_t *we
     for (int64_t strip = 0; strip < bv_int8_strips(layout); strip++) {
         const span s = span_of(layout, strip);
         const void *from = (const char *)packed + strip * layout->strip_bytes;
-        if (layout->paired)
+        if (layout->paired_steps)
             bv_unpack_paired(from, kernel->tile_columns, s.columns, layout->depth,
                              weights + s.first);
         else

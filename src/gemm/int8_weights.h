@@ -6,7 +6,7 @@
 
 typedef struct bv_int8_layout {
     const bv_int8_gemm *gemm;
-    bool paired;
+    int64_t paired_steps; /* the most of any strip, or 0 if they are not paired */
     int64_t groups, columns, depth, strip_bytes; /* each group has strips of its own */
 } bv_int8_layout;
 

@@ -13,9 +13,29 @@ typedef struct bv_gemm_strip {
     const char *a;
     int64_t a_stride; /* in bytes */
     const char *b;
-    void *c;         /* [rows][tile_columns]; what lies past `columns` is unspecified */
-    bool accumulate; /* add to c instead of replacing it */
+    const char
+        *next_b;      /* as much of B as comes next, which a kernel may fetch meanwhile; or NULL */
+    void *c;          /* [rows][tile_columns]; what lies past `columns` is unspecified */
+    int64_t c_stride; /* in bytes */
+    bool accumulate;  /* add to c instead of replacing it */
 } bv_gemm_strip;
+
+/* The first tile of rows would wait for B to come from memory, and the others leave memory idle. So
+ * each step of each tile asks for its share of what comes next. */
+typedef struct bv_fetcher {
+    uintptr_t address; /* never read, so it may pass the end */
+    int64_t pace;
+} bv_fetcher;
+
+BV_INLINE bv_fetcher bv_fetcher_for(const bv_gemm_strip *strip, int tile_rows, int step_bytes) {
+    return (bv_fetcher){(uintptr_t)strip->next_b,
+                        bv_ceil_div(step_bytes, bv_ceil_div(strip->rows, tile_rows))};
+}
+
+BV_INLINE void bv_fetch(bv_fetcher *fetcher, int step_bytes) {
+    __builtin_prefetch((const void *)fetcher->address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+    fetcher->address += fetcher->pace;
+}
 
 typedef struct bv_gemm_kernel {
     void (*multiply)(const bv_gemm_strip *strip);

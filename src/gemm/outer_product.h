@@ -5,6 +5,8 @@
  *   TILE_ROWS (at most 6), TILE_VECTORS (at most 4), K_GROUP, A_SIZE, B_SIZE, C_SIZE
  *   vu8 load_a(const char *group), vu8 load_b(const char *groups)
  *   vu32 multiply_add(vu32 sums, vu8 a, vu8 b)
+ *
+ * With FETCHES_AHEAD defined, every strip must have a next_b.
  */
 #ifndef BEVEL_GEMM_OUTER_PRODUCT_H
 #define BEVEL_GEMM_OUTER_PRODUCT_H
@@ -18,8 +20,9 @@ enum {
     B_VECTOR_BYTES = C_LANES * K_GROUP * B_SIZE
 };
 
-BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int rows, int vectors) {
-    char *c = (char *)strip->c + row * TILE_VECTORS * V_BYTES;
+BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int rows, int vectors,
+                                  bv_fetcher *ahead) {
+    char *c = (char *)strip->c + row * strip->c_stride;
     vu32 sums[TILE_ROWS][TILE_VECTORS];
     const char *a[TILE_ROWS];
     BV_UNROLL
@@ -28,11 +31,14 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
             sums[r][v] =
-                strip->accumulate ? vu32_load(c + (r * TILE_VECTORS + v) * V_BYTES) : (vu32){0};
+                strip->accumulate ? vu32_load(c + r * strip->c_stride + v * V_BYTES) : (vu32){0};
     }
     const char *b = strip->b;
     const int64_t a_bytes = strip->depth * A_SIZE;
     for (int64_t at = 0; at < a_bytes; at += K_GROUP * A_SIZE, b += TILE_VECTORS * B_VECTOR_BYTES) {
+#ifdef FETCHES_AHEAD
+        bv_fetch(ahead, TILE_VECTORS * B_VECTOR_BYTES);
+#endif
         vu8 weights[TILE_VECTORS];
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
@@ -49,26 +55,28 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
     for (int r = 0; r < rows; r++) {
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            vu32_store(c + (r * TILE_VECTORS + v) * V_BYTES, sums[r][v]);
+            vu32_store(c + r * strip->c_stride + v * V_BYTES, sums[r][v]);
     }
 }
 
 /* Edge tiles get code of their own, so that they cost no more than their size. */
-BV_INLINE void outer_product_rows(const bv_gemm_strip *strip, int vectors) {
+BV_INLINE void outer_product_rows(const bv_gemm_strip *given, int vectors) {
+    const bv_gemm_strip copy = *given, *strip = &copy; /* which no store to C can change */
+    bv_fetcher ahead = bv_fetcher_for(strip, TILE_ROWS, TILE_VECTORS * B_VECTOR_BYTES);
     int64_t row = 0;
     for (; row + TILE_ROWS <= strip->rows; row += TILE_ROWS)
-        outer_product_tile(strip, row, TILE_ROWS, vectors);
+        outer_product_tile(strip, row, TILE_ROWS, vectors, &ahead);
     const int64_t left = strip->rows - row;
     if (left == 1)
-        outer_product_tile(strip, row, 1, vectors);
+        outer_product_tile(strip, row, 1, vectors, &ahead);
     else if (left == 2)
-        outer_product_tile(strip, row, 2, vectors);
+        outer_product_tile(strip, row, 2, vectors, &ahead);
     else if (left == 3)
-        outer_product_tile(strip, row, 3, vectors);
+        outer_product_tile(strip, row, 3, vectors, &ahead);
     else if (left == 4 && TILE_ROWS > 4)
-        outer_product_tile(strip, row, 4, vectors);
+        outer_product_tile(strip, row, 4, vectors, &ahead);
     else if (left == 5 && TILE_ROWS > 5)
-        outer_product_tile(strip, row, 5, vectors);
+        outer_product_tile(strip, row, 5, vectors, &ahead);
 }
 
 static void outer_product(const bv_gemm_strip *strip) {

@@ -75,7 +75,7 @@ static bevel_status read_options(bevel_context *context, const operands *o,
 
 static bevel_status make_padding(bevel_context *context, bv_conv_job *job) {
     const bevel_conv *conv = job->conv;
-    bool padded = false;
+    bool padded = conv->winograd != NULL; /* tiles hang over the edges */
     for (int axis = 0; axis < 2; axis++)
         padded |= conv->window.padding_before[axis] > 0 || conv->window.padding_after[axis] > 0;
     const int64_t images = job->layer.dynamic ? job->batch : 1;
@@ -100,7 +100,9 @@ static bevel_status run(bevel_context *context, bv_conv_job *job, const operands
     BV_TRY(bv_layer_write(context, &job->layer, &out, out_quantization));
     if (out.count > 0) {
         BV_TRY(make_padding(context, job));
-        BV_TRY((job->conv->depthwise ? bv_conv_depthwise : bv_conv_by_matrix)(context, job));
+        BV_TRY(job->conv->depthwise    ? bv_conv_depthwise(context, job)
+               : bv_winograd_pays(job) ? bv_conv_winograd(context, job)
+                                       : bv_conv_by_matrix(context, job));
     }
     return bv_call_end(context);
 }

@@ -5,6 +5,8 @@
 
 #include "quantized/linear.h"
 
+typedef struct bv_winograd bv_winograd;
+
 /* Pairs are {vertical, horizontal}. */
 struct bevel_conv {
     bevel_allocator allocator;
@@ -15,7 +17,8 @@ struct bevel_conv {
      * of 0 between them. A depthwise layer is one matrix, which it does not multiply. */
     bevel_linear *matrix;
     int64_t joined;
-    int16_t *depthwise; /* or NULL */
+    int16_t *depthwise;    /* or NULL */
+    bv_winograd *winograd; /* the weights once more, for the images where that is faster; or NULL */
 };
 
 typedef struct bv_conv_job {
@@ -59,7 +62,11 @@ static inline const uint8_t *bv_conv_padding(const bv_conv_job *job, int64_t ima
 /* The ways to run a layer. */
 bevel_status bv_conv_by_matrix(bevel_context *context, const bv_conv_job *job);
 bevel_status bv_conv_depthwise(bevel_context *context, const bv_conv_job *job);
+bevel_status bv_conv_winograd(bevel_context *context, const bv_conv_job *job);
+bool bv_winograd_pays(const bv_conv_job *job);
 
+/* Leaves a layer that does not suit as it is. */
+bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights, bevel_conv *conv);
 bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights, int16_t **packed);
 
 #endif

@@ -69,6 +69,7 @@ static bevel_status pack(bevel_context *context, bv_weights *weights, bevel_conv
         BV_TRY(bv_pack_depthwise(context, weights, &conv->depthwise));
         return bv_linear_make(context, weights, 1, &conv->matrix);
     }
+    BV_TRY(bv_pack_winograd(context, weights, conv));
     conv->joined = groups_to_join(conv->groups, weights->columns / conv->groups);
     if (conv->joined > 1)
         BV_TRY(join_groups(context, conv, weights));
@@ -107,6 +108,8 @@ void bevel_conv_destroy(bevel_conv *conv) {
     bevel_linear_destroy(conv->matrix);
     if (conv->depthwise)
         allocator.release(allocator.user, conv->depthwise);
+    if (conv->winograd)
+        allocator.release(allocator.user, conv->winograd);
     allocator.release(allocator.user, conv);
 }
 

@@ -2,6 +2,7 @@
 #include "quantized/layer_kernels.h"
 
 #include "simd/codes.h"
+#include "simd/words.h"
 
 /* What a strip's rows have in common, worked out once. */
 typedef struct strip_terms {
@@ -54,100 +55,113 @@ BV_INLINE void add_residual(const bv_residual *residual, int64_t at, int64_t col
     }
 }
 
-BV_INLINE void finish_row(const bv_output_stage *stage, bv_type type, const strip_terms *terms,
-                          const uint32_t *raw, int64_t at, int64_t columns, int vectors) {
-    char *out = stage->out + at * bv_type_size(type);
-    vf32 y[4] = {0};
-    BV_UNROLL
-    for (int v = 0; v < vectors; v++) {
-        const vi32 sums = (vi32)(vu32_load(raw + v * V_LANES) - terms->offsets[v]);
-        if (type == BV_I32)
-            y[v] = (vf32)(stage->low == 0 ? vi32_max(sums, (vi32){0}) : sums);
-        else
-            y[v] = vf32_from_i32(sums) * terms->scales[v] + terms->bias[v];
-    }
-    if (type != BV_I32 && stage->residual.codes)
-        add_residual(&stage->residual, at, columns, vectors, y);
-    BV_UNROLL
-    for (int v = 0; v < vectors && type == BV_U8; v++)
-        y[v] *= stage->inverse_scale;
-    if (type != BV_I32 && terms->clamps_low) {
-        BV_UNROLL
-        for (int v = 0; v < vectors; v++)
-            y[v] = vf32_max(terms->low, y[v]);
-    }
-    BV_UNROLL
-    for (int v = 0; v < vectors && type != BV_I32; v++)
-        y[v] = vf32_min(terms->high, y[v]);
+/* A row's values, or for BV_I32 the bits of its sums, go through a long chain of steps. Taking each
+ * step for a few rows before the next keeps the processor from waiting for one. */
+enum { MOST_ROWS = 4 };
+#define FOR_EACH_VECTOR(rows, vectors)                                                             \
+    BV_UNROLL                                                                                      \
+    for (int i = 0, r = 0, v = 0; i < (rows) * (vectors); i++, r = i / (vectors), v = i % (vectors))
 
-    if (type == BV_U8)
-        vu8_store_part(out, vu8_round_pack(y, (int16_t)stage->zero_point) ^ bv_flip_of(stage->type),
-                       columns);
+BV_INLINE void store_codes(const bv_output_stage *stage, vf32 y[][4], int rows, int64_t at,
+                           int64_t columns) {
+    const bool halves = rows > 1 && columns == 2 * V_LANES; /* then two rows share a vector */
     BV_UNROLL
-    for (int v = 0; v < vectors && type != BV_U8; v++)
-        if (v * V_LANES < columns)
-            vf32_store_part(out + v * V_BYTES, y[v], columns - v * V_LANES);
+    for (int r = 0; r < rows; r += 1 + halves) {
+        const vf32 steps[4] = {y[r][0], y[r][1], halves ? y[r + 1][0] : y[r][2],
+                               halves ? y[r + 1][1] : y[r][3]};
+        const vu8 codes =
+            vu8_round_pack(steps, (int16_t)stage->zero_point) ^ bv_flip_of(stage->type);
+        char *out = stage->out + at + r * stage->out_stride;
+        if (halves)
+            vu8_store_halves(out, out + stage->out_stride, codes);
+        else
+            vu8_store_part(out, codes, columns);
+    }
+}
+
+BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const strip_terms *terms,
+                           const bv_raw_sums *raw, int64_t row, int rows, int vectors) {
+    const int64_t at = (raw->row + row) * stage->out_stride + raw->column;
+    vf32 y[MOST_ROWS][4] = {0};
+    FOR_EACH_VECTOR(rows, vectors) {
+        const vi32 sums = (vi32)(vu32_load(raw->sums + (row + r) * raw->stride + v * V_LANES) -
+                                 terms->offsets[v]);
+        if (type == BV_I32)
+            y[r][v] = (vf32)(stage->low == 0 ? vi32_max(sums, (vi32){0}) : sums);
+        else
+            y[r][v] = vf32_now(vf32_from_i32(sums));
+    }
+    if (type != BV_I32) {
+        FOR_EACH_VECTOR(rows, vectors) y[r][v] = vf32_now(y[r][v] * terms->scales[v]);
+        FOR_EACH_VECTOR(rows, vectors) y[r][v] = vf32_now(y[r][v] + terms->bias[v]);
+        BV_UNROLL
+        for (int r = 0; r < rows; r++)
+            if (stage->residual.codes)
+                add_residual(&stage->residual, at + r * stage->out_stride, raw->columns, vectors,
+                             y[r]);
+        if (type == BV_U8)
+            FOR_EACH_VECTOR(rows, vectors) y[r][v] = vf32_now(y[r][v] * stage->inverse_scale);
+        if (terms->clamps_low)
+            FOR_EACH_VECTOR(rows, vectors) y[r][v] = vf32_max(terms->low, y[r][v]);
+        FOR_EACH_VECTOR(rows, vectors) y[r][v] = vf32_now(vf32_min(terms->high, y[r][v]));
+    }
+    if (type == BV_U8)
+        store_codes(stage, y, rows, at, raw->columns);
+    else
+        FOR_EACH_VECTOR(rows, vectors) {
+            if (v * V_LANES < raw->columns)
+                vf32_store_part(stage->out + 4 * (at + r * stage->out_stride) + v * V_BYTES,
+                                y[r][v], raw->columns - v * V_LANES);
+        }
 }
 
 /* The structs come by value, so that stores to the output cannot be thought to change them. */
-BV_INLINE void finish_rows(bv_output_stage stage, bv_type type, bv_raw_sums raw, bool uniform,
+BV_INLINE void finish_rows(bv_output_stage stage, bv_type type, bv_raw_sums raw, bool tiled,
                            int64_t columns, int vectors) {
+    const int rows = !tiled ? 1 : vectors > 2 ? 2 : MOST_ROWS;
+    raw.columns = columns;
     strip_terms terms;
     set_bounds(&stage, type, &terms);
-    if (uniform)
-        scale_terms(&stage.columns, raw.row_terms, raw.column, vectors, &terms);
-    for (int64_t r = 0; r < raw.rows; r++) {
-        if (!uniform)
+    scale_terms(&stage.columns, raw.row_terms, raw.column, vectors, &terms);
+    for (int64_t r = 0; r < raw.rows; r += rows) {
+        if (!tiled && !raw.uniform)
             scale_terms(&stage.columns, &raw.row_terms[r], raw.column, vectors, &terms);
-        finish_row(&stage, type, &terms, raw.sums + r * raw.stride,
-                   (raw.row + r) * stage.out_stride + raw.column, columns, vectors);
+        /* The last tile may overlap the one before. */
+        finish_tile(&stage, type, &terms, &raw, bv_min(r, raw.rows - rows), rows, vectors);
     }
 }
 
 BV_INLINE void finish_strip(const bv_output_stage *stage, bv_type type, const bv_raw_sums *raw,
-                            bool uniform) {
+                            bool tiled) {
     if (raw->columns == 4 * V_LANES)
-        finish_rows(*stage, type, *raw, uniform, 4 * V_LANES, 4);
+        finish_rows(*stage, type, *raw, tiled, 4 * V_LANES, 4);
     else if (raw->columns == 2 * V_LANES)
-        finish_rows(*stage, type, *raw, uniform, 2 * V_LANES, 2);
+        finish_rows(*stage, type, *raw, tiled, 2 * V_LANES, 2);
     else if (raw->columns > 3 * V_LANES)
-        finish_rows(*stage, type, *raw, uniform, raw->columns, 4);
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 4);
     else if (raw->columns > 2 * V_LANES)
-        finish_rows(*stage, type, *raw, uniform, raw->columns, 3);
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 3);
     else if (raw->columns > V_LANES)
-        finish_rows(*stage, type, *raw, uniform, raw->columns, 2);
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 2);
     else
-        finish_rows(*stage, type, *raw, uniform, raw->columns, 1);
-}
-
-BV_INLINE void finish_as(const bv_output_stage *stage, bv_type type, const bv_raw_sums *raw) {
-    if (raw->uniform)
-        finish_strip(stage, type, raw, true);
-    else
-        finish_strip(stage, type, raw, false);
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 1);
 }
 
 static void finish(const bv_output_stage *stage, const bv_raw_sums *raw) {
     if (stage->type == BV_F32)
-        finish_as(stage, BV_F32, raw);
+        finish_strip(stage, BV_F32, raw, false);
     else if (stage->type == BV_I32)
-        finish_as(stage, BV_I32, raw);
+        finish_strip(stage, BV_I32, raw, false);
+    else if (raw->uniform && raw->rows >= MOST_ROWS)
+        finish_strip(stage, BV_U8, raw, true);
     else
-        finish_as(stage, BV_U8, raw);
+        finish_strip(stage, BV_U8, raw, false);
 }
 
 /* `bytes` may be fewer than a step's only at the end of the tensor. */
 BV_INLINE void gather_step(const uint8_t *from, int64_t bytes, uint8_t flip, bool widen, char *to) {
-    if (!widen) {
-        vu8_store(to, vu8_load_part(from, bytes) ^ flip);
-        return;
-    }
-    uint8_t copy[V_BYTES];
-    if (bytes < V_BYTES / 2) {
-        vu8_store(copy, vu8_load_short(from, bytes));
-        from = copy;
-    }
-    vu8_store(to, (vu8)(vi16_load_u8(from) ^ flip));
+    vu8_store(to, widen ? (vu8)(vi16_load_u8_part(from, bytes) ^ flip)
+                        : vu8_load_part(from, bytes) ^ flip);
 }
 
 /* Short runs, such as a stem's rows of 3 channels, are one load and one store each. */

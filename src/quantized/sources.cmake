@@ -1,4 +1,5 @@
-bevel_sources(choose.c conv.c conv_depthwise.c conv_matrix.c conv_runs.c conv_weights.c layer.c
+bevel_sources(choose.c conv.c conv_depthwise.c conv_matrix.c conv_runs.c conv_weights.c
+  conv_winograd.c layer.c
   linear.c linear_weights.c matmul.c parameters.c quantize.c)
 
 bevel_kernels(quantized_kernels
@@ -10,3 +11,4 @@ bevel_kernels(layer_kernels
 bevel_kernels(depthwise_kernel
   quantized/depthwise_reference.c scalar
   quantized/depthwise_kernel.c ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)
+bevel_kernels(winograd_kernels quantized/winograd_kernels.c avx2 avx_vnni avx512 avx512_vnni)

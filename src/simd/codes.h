@@ -4,9 +4,27 @@
 
 #include "simd/simd.h"
 
+/* `x`, worked out here: the compiler may not put that off until its first use. */
+BV_INLINE vf32 vf32_now(vf32 x) {
 #if defined(__aarch64__)
-BV_INLINE vi16 vi16_load_u8(const void *from) { return (vi16)vmovl_u8(vld1_u8(from)); }
+    __asm__ volatile("" : "+w"(x));
+#else
+    __asm__ volatile("" : "+v"(x));
 #endif
+    return x;
+}
+
+BV_INLINE void vu8_store_halves(void *low, void *high, vu8 v) {
+#if defined(__AVX512F__)
+    _mm256_storeu_si256(low, _mm512_castsi512_si256((__m512i)v));
+    _mm256_storeu_si256(high, _mm512_extracti64x4_epi64((__m512i)v, 1));
+#elif defined(__AVX2__)
+    _mm256_storeu2_m128i(high, low, (__m256i)v);
+#else
+    vst1_u8(low, vget_low_u8(v));
+    vst1_u8(high, vget_high_u8(v));
+#endif
+}
 
 /* round(steps) + zero_point for the lanes of four vectors in order, saturated to [0, 255]. NaN
  * gives 0. Steps may be as low as they like, but must be below 2^31. */

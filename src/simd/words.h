@@ -59,6 +59,20 @@ BV_INLINE void vu32_store_unzipped(uint32_t *to, const vu32 v[4]) {
 
 #endif
 
+/* Up to half a vector of bytes, widened. */
+BV_INLINE vi16 vi16_load_u8_part(const uint8_t *from, int64_t count) {
+    uint8_t copy[V_BYTES];
+    if (__builtin_expect(count < V_BYTES / 2, 0)) {
+        vu8_store(copy, vu8_load_short(from, count));
+        from = copy;
+    }
+#ifdef __x86_64__
+    return vi16_load_u8(from);
+#else
+    return (vi16)vmovl_u8(vld1_u8(from));
+#endif
+}
+
 #ifdef __x86_64__
 /* sums + vi16_dot(a, b). In assembly, or GCC computes all of a tile's products first and spills. */
 BV_INLINE vu32 vi16_dot_add(vu32 sums, vi16 a, vi16 b) {

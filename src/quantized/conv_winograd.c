@@ -1,0 +1,228 @@
+/* 3x3 layers of stride 1 on the matrix driver, as winograd_kernels.h describes. */
+#include <stdlib.h>
+
+#include "core/context.h"
+#include "dispatch/winograd_kernels.h"
+#include "quantized/conv.h"
+#include "quantized/winograd_kernels.h"
+
+enum {
+    FEWEST_CHANNELS = 16,
+    /* The larger tile has 8 times the bytes of the plain weights, and the smaller 3.6 times. Layers
+     * with more filters than this have small images, which would not repay reading them. */
+    MOST_FILTERS_FOR_4 = 1 << 16,
+    MOST_FILTERS = 1 << 20,
+    LARGEST_WEIGHT_FOR_4 = INT16_MAX / 144,
+    FEWEST_BLOCK_TILES = 18,
+    TILES_PER_RUN = 8,
+    /* Costs count products of int8, in percent. */
+    TRANSFORM_COST = 1500, /* of a point of one channel, in or out */
+    BYTE_COST = 400,       /* of fetching weights, which overlaps the products */
+};
+
+struct bv_winograd {
+    const bv_winograd_kernels *kernels;
+    int64_t m, points, channels; /* the last rounded up to channel_step */
+    int64_t strip_bytes;
+    _Alignas(BV_CACHE_LINE) char packed[];
+};
+
+static const bv_winograd_form *form_of(const bv_winograd *w) {
+    return &w->kernels->forms[w->m / 4];
+}
+
+/* The largest m that is exact for these weights with any input, or 0. */
+static int64_t exact_tile(const bv_weights *weights) {
+    int64_t largest = 0, largest_sum = 0;
+    for (int64_t n = 0; n < weights->columns; n++) {
+        const int32_t zero_point = bv_weight_zero_point(weights, n);
+        int64_t sum = 0, magnitude = 0;
+        for (int64_t k = 0; k < weights->depth; k++) {
+            const int32_t weight = weights->codes[n * weights->depth + k] - zero_point;
+            largest = bv_max(largest, abs(weight));
+            magnitude += abs(weight);
+            sum += weight;
+        }
+        /* Kernels see codes, which are never negative: the worst meet the weights of one sign. */
+        largest_sum = bv_max(largest_sum, 255 * (magnitude + llabs(sum)) / 2);
+    }
+    if (largest <= LARGEST_WEIGHT_FOR_4 && largest_sum <= INT32_MAX >> 6)
+        return 4;
+    return largest_sum <= INT32_MAX >> 2 ? 2 : 0;
+}
+
+typedef struct pack_job {
+    bv_winograd *winograd;
+    const bv_weights *weights;
+} pack_job;
+
+static void transform_filter(int64_t m, const int32_t taps[9], int32_t points[BV_MOST_POINTS]) {
+    /* The last point for m = 4 has a quarter of its weight, which the output's transform makes up.
+     */
+    static const int32_t matrices[2][6][3] = {
+        {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}},
+        {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}}};
+    const int32_t(*g)[3] = matrices[m / 4];
+    for (int64_t y = 0; y < m + 2; y++) {
+        int32_t row[3];
+        for (int x = 0; x < 3; x++)
+            row[x] = g[y][0] * taps[x] + g[y][1] * taps[3 + x] + g[y][2] * taps[6 + x];
+        for (int64_t x = 0; x < m + 2; x++)
+            *points++ = g[x][0] * row[0] + g[x][1] * row[1] + g[x][2] * row[2];
+    }
+}
+
+static void pack_strip(void *argument, int64_t index, int worker) {
+    const pack_job *job = argument;
+    const bv_winograd *w = job->winograd;
+    const bv_weights *weights = job->weights;
+    const int64_t width = form_of(w)->kernel.tile_columns, part = w->kernels->part_columns;
+    const int64_t channels = weights->depth / 9, first = index * width;
+    int16_t *strip = memset(job->winograd->packed + index * w->strip_bytes, 0, w->strip_bytes);
+    for (int64_t c = 0; c < channels; c++)
+        for (int64_t n = 0; n < bv_min(width, weights->columns - first); n++) {
+            int32_t taps[9], points[BV_MOST_POINTS];
+            for (int tap = 0; tap < 9; tap++)
+                taps[tap] = weights->codes[((first + n) * 9 + tap) * channels + c] -
+                            bv_weight_zero_point(weights, first + n);
+            transform_filter(w->m, taps, points);
+            int16_t *to =
+                strip + (n / part * w->channels + c / 2 * 2) * part + n % part * 2 + c % 2;
+            for (int64_t point = 0; point < w->points; point++)
+                to[point * w->channels * width] = (int16_t)points[point];
+        }
+}
+
+bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights, bevel_conv *conv) {
+    const bv_winograd_kernels *kernels = bv_winograd_kernels_for(context->tiers);
+    const int64_t filters = conv->in_channels * weights->columns;
+    bool suits = kernels && conv->groups == 1 && filters <= MOST_FILTERS &&
+                 bv_min(conv->in_channels, weights->columns) >= FEWEST_CHANNELS;
+    for (int axis = 0; axis < 2; axis++)
+        suits &= conv->kernel[axis] == 3 && conv->window.stride[axis] == 1 &&
+                 conv->window.dilation[axis] == 1;
+    const int64_t m =
+        suits ? bv_min(exact_tile(weights), filters <= MOST_FILTERS_FOR_4 ? 4 : 2) : 0;
+    if (m == 0 || (m + 2) * (m + 2) * kernels->product_cost > m * m * 9 * 80)
+        return BEVEL_OK; /* not exact, or it could never save a fifth */
+
+    bv_winograd header = {kernels, m, (m + 2) * (m + 2),
+                          bv_round_up(conv->in_channels, kernels->channel_step), 0};
+    const bv_gemm_kernel *kernel = &form_of(&header)->kernel;
+    const int64_t strips = bv_ceil_div(weights->columns, kernel->tile_columns);
+    header.strip_bytes = bv_gemm_strip_bytes(kernel, header.points * header.channels);
+    BV_TRY(bv_allocate(context, (int64_t)sizeof header + strips * header.strip_bytes,
+                       &conv->winograd));
+    *conv->winograd = header;
+    bv_parallel(context, context->threads, strips, pack_strip,
+                &(pack_job){conv->winograd, weights});
+    return BEVEL_OK;
+}
+
+typedef struct winograd_job {
+    const bv_conv_job *conv;
+    const bv_winograd *winograd;
+    bv_output_stage stage;
+    int64_t tiles[2]; /* down and across an image */
+} winograd_job;
+
+/* The first output of a tile. */
+typedef struct corner {
+    int64_t image, y, x;
+} corner;
+
+static corner corner_of(const winograd_job *job, int64_t tile) {
+    const int64_t line = tile / job->tiles[1], m = job->winograd->m;
+    return (corner){line / job->tiles[0], line % job->tiles[0] * m, tile % job->tiles[1] * m};
+}
+
+static void transform_tiles(const void *argument, const bv_gemm_block *block, char *a,
+                            int64_t a_stride) {
+    const winograd_job *job = argument;
+    const bv_conv_job *conv = job->conv;
+    const int32_t *padding = conv->conv->window.padding_before;
+    const int64_t side = job->winograd->m + 2, channels = conv->conv->in_channels;
+    const int64_t height = conv->image[0], width = conv->image[1];
+    for (int64_t r = 0; r < block->rows; r++) {
+        const corner at = corner_of(job, block->row + r);
+        const uint8_t *pixels[BV_MOST_POINTS], **next = pixels;
+        const uint8_t *image = conv->layer.x + at.image * height * width * channels,
+                      *outside = bv_conv_padding(conv, at.image);
+        for (int64_t y = at.y - padding[0]; y < at.y - padding[0] + side; y++)
+            for (int64_t x = at.x - padding[1]; x < at.x - padding[1] + side; x++)
+                *next++ = y >= 0 && y < height && x >= 0 && x < width
+                              ? image + (y * width + x) * channels
+                              : outside;
+        form_of(job->winograd)
+            ->transform_input(pixels, channels, conv->layer.flip, (int16_t *)(a + r * a_stride),
+                              job->winograd->channels);
+    }
+}
+
+static void finish_tiles(const void *argument, const bv_gemm_block *block, int64_t column,
+                         int64_t columns, void *c) {
+    const winograd_job *job = argument;
+    const bv_conv_job *conv = job->conv;
+    const bv_winograd_form *form = form_of(job->winograd);
+    const int64_t m = job->winograd->m, width = form->kernel.tile_columns;
+    for (int64_t r = 0, tiles; r < block->rows; r += tiles) {
+        const corner at = corner_of(job, block->row + r);
+        tiles = bv_min(bv_min(block->rows - r, TILES_PER_RUN), job->tiles[1] - at.x / m);
+        form->transform_output((uint32_t *)c + r * job->winograd->points * width, tiles,
+                               block->workspace, tiles * m * width);
+        const bv_row_terms terms = bv_row_terms_of(bv_conv_choice(conv, at.image), 0);
+        bv_raw_sums raw = {.sums = block->workspace,
+                           .stride = width,
+                           .row = (at.image * conv->out[0] + at.y) * conv->out[1] + at.x,
+                           .rows = bv_min(tiles * m, conv->out[1] - at.x),
+                           .column = column,
+                           .columns = columns,
+                           .row_terms = &terms,
+                           .uniform = true};
+        for (int64_t y = at.y; y < bv_min(at.y + m, conv->out[0]); y++) {
+            conv->layer.kernels->finish(&job->stage, &raw);
+            raw.sums += tiles * m * width;
+            raw.row += conv->out[1];
+        }
+    }
+}
+
+bool bv_winograd_pays(const bv_conv_job *conv) {
+    const bv_winograd *w = conv->conv->winograd;
+    if (!w)
+        return false;
+    /* For one filter. Tiles that hang over an edge cost as much as the others. */
+    const double channels = (double)conv->conv->in_channels,
+                 columns = (double)conv->conv->matrix->out_features;
+    const double pixels = (double)(conv->batch * conv->out[0] * conv->out[1]);
+    const double tiles =
+        (double)(conv->batch * bv_ceil_div(conv->out[0], w->m) * bv_ceil_div(conv->out[1], w->m));
+    const double point = w->kernels->product_cost * (double)w->channels / channels +
+                         TRANSFORM_COST * (1 / channels + 1 / columns);
+    return (double)w->points * fmax(tiles * point, 2 * BYTE_COST) <
+           9 * fmax(pixels * 100, BYTE_COST);
+}
+
+bevel_status bv_conv_winograd(bevel_context *context, const bv_conv_job *conv) {
+    const bv_winograd *w = conv->conv->winograd;
+    const bv_gemm_kernel *kernel = &form_of(w)->kernel;
+    winograd_job job = {conv,
+                        w,
+                        conv->layer.stage,
+                        {bv_ceil_div(conv->out[0], w->m), bv_ceil_div(conv->out[1], w->m)}};
+    job.stage.columns.zero_points = NULL; /* the weights have lost theirs */
+    const bv_gemm gemm = {.kernel = kernel,
+                          .groups = 1,
+                          .rows = conv->batch * job.tiles[0] * job.tiles[1],
+                          .columns = conv->conv->matrix->out_features,
+                          .depth = w->points * w->channels,
+                          .fewest_rows = FEWEST_BLOCK_TILES,
+                          .packed_b = w->packed,
+                          .strip_bytes = w->strip_bytes,
+                          .workspace_size = TILES_PER_RUN * w->m * w->m * kernel->tile_columns *
+                                            (int64_t)sizeof(uint32_t),
+                          .source = transform_tiles,
+                          .sink = finish_tiles,
+                          .job = &job};
+    return bv_gemm_run(context, &gemm);
+}
