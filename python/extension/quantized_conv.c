@@ -58,6 +58,16 @@ typedef struct image_output {
     int64_t strides[4];
 } image_output;
 
+static PyObject *channels_first(PyObject *array, bool of_torch, int ndim) {
+    static PyObject *methods[2], *orders[2]; /* made once, since a call may be short */
+    PyObject **method = &methods[of_torch], **order = &orders[ndim == 4];
+    if (!*method)
+        *method = PyUnicode_InternFromString(of_torch ? "permute" : "transpose");
+    if (*method && !*order)
+        *order = shape_tuple(ndim, (int64_t[]){0, ndim - 1, 1, 2});
+    return *method && *order ? PyObject_CallMethodObjArgs(array, *method, *order, NULL) : NULL;
+}
+
 static void make_output(call *c, PyObject *dtype, PyObject *out, bevel_dtype usual,
                         image_output *o) {
     const int ndim = o->shape.ndim;
@@ -78,9 +88,7 @@ static void make_output(call *c, PyObject *dtype, PyObject *out, bevel_dtype usu
     o->tensor.strides = o->strides;
 
     PyObject *memory = c->results[0];
-    const char *method = c->kind == KIND_TORCH ? "permute" : "transpose";
-    c->results[0] = ndim == 4 ? PyObject_CallMethod(memory, method, "iiii", 0, 3, 1, 2)
-                              : PyObject_CallMethod(memory, method, "iii", 0, 2, 1);
+    c->results[0] = channels_first(memory, c->kind == KIND_TORCH, ndim);
     c->failed = !c->results[0];
     Py_DECREF(memory);
 }

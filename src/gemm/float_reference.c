@@ -7,7 +7,7 @@ static void multiply(const bv_gemm_strip *strip) {
     for (int64_t row = 0; row < strip->rows; row++) {
         const real *a = (const real *)(strip->a + row * strip->a_stride),
                    *b = (const real *)strip->b;
-        real *c = (real *)strip->c + row * COLUMNS, sums[COLUMNS] = {0};
+        real *c = (real *)((char *)strip->c + row * strip->c_stride), sums[COLUMNS] = {0};
         if (strip->accumulate)
             memcpy(sums, c, sizeof sums);
         for (int64_t k = 0; k < strip->depth; k++)

@@ -7,6 +7,8 @@ enum {
     FEWEST_BLOCK_ROWS = 48,  /* fewer would not repay streaming B once more */
     MOST_HELD_COLUMNS = 512,
     TASKS_PER_WORKER = 8, /* enough to even out a worker that starts late or shares its core */
+    FINE_TASKS_PER_WORKER = 32, /* where a worker that takes over a task loses little by it */
+    FEWEST_SPLIT_ROWS = 24,
     /* Costs count multiply-adds of bytes, and reading a weight as that of LOAD_COST rows. */
     LOAD_COST = 2,
     COST_PER_WORKER = 192 << 10,
@@ -23,20 +25,24 @@ typedef struct worker_state {
 typedef struct plan {
     const bv_gemm *gemm;
     int64_t source_depth, block_depth, a_stride;
-    int64_t block_rows, blocks;
+    int64_t tiles, blocks,
+        block_rows; /* blocks share out the tiles of rows; the most that one has */
     int64_t strips, column_parts;
     int64_t held_strips; /* whose sums a worker keeps at once */
     worker_state **workers;
 } plan;
 
-static void load_block(const plan *p, worker_state *state, int64_t group, int64_t row, int64_t k) {
+static void load_block(const plan *p, worker_state *state, int64_t group, int64_t index,
+                       int64_t k) {
     const bv_gemm *gemm = p->gemm;
     bv_gemm_block *block = &state->block;
+    const int64_t row = bv_part_begin(p->tiles, p->blocks, index) * gemm->kernel->tile_rows;
+    const int64_t end = bv_part_begin(p->tiles, p->blocks, index + 1) * gemm->kernel->tile_rows;
     if (block->group == group && block->row == row && block->k == k)
         return;
     block->group = group;
     block->row = row;
-    block->rows = bv_min(p->block_rows, gemm->rows - row);
+    block->rows = bv_min(end, gemm->rows) - row;
     block->k = k;
     block->depth = bv_min(p->source_depth, gemm->depth - k);
     state->ready = row + block->rows <= gemm->ready_rows;
@@ -45,7 +51,7 @@ static void load_block(const plan *p, worker_state *state, int64_t group, int64_
     gemm->source(gemm->job, block, state->a, p->a_stride);
     const int64_t size = gemm->kernel->a_size;
     const int64_t padding = bv_round_up(block->depth, gemm->kernel->k_step) - block->depth;
-    for (int64_t r = 0; r < block->rows && padding > 0; r++)
+    for (int64_t r = 0; r < block->rows && padding > 0 && !gemm->unpadded_a; r++)
         memset(state->a + r * p->a_stride + block->depth * size, 0, padding * size);
 }
 
@@ -89,7 +95,7 @@ static void run_task(void *job, int64_t task, int worker) {
         p->held_strips > 1 ? p->block_rows * strip_row_bytes(p->gemm->kernel) : 0;
     int64_t k = 0;
     do {
-        load_block(p, state, block / p->blocks, block % p->blocks * p->block_rows, k);
+        load_block(p, state, block / p->blocks, block % p->blocks, k);
         for (int64_t index = first; index < end; index++)
             multiply_strip(p, state, index, state->c + (index - first) * c_step);
     } while ((k += p->source_depth) < p->gemm->depth);
@@ -108,7 +114,7 @@ static void plan_depth(plan *p) {
                            : bv_even_block(p->source_depth, kernel->block_depth, kernel->k_step);
     /* An odd number of cache lines, or the rows of a tile could share one set of the cache. */
     const int64_t lines = bv_ceil_div(p->source_depth * kernel->a_size, BV_CACHE_LINE) + 1;
-    p->a_stride = (lines | 1) * BV_CACHE_LINE;
+    p->a_stride = (lines > 4 ? lines | 1 : lines) * BV_CACHE_LINE;
 }
 
 /* Workers share out rows where each gets enough of them, so that no row is prepared twice. */
@@ -117,11 +123,15 @@ static void plan_rows(plan *p, int workers) {
     const int64_t row_bytes = p->a_stride + p->held_strips * strip_row_bytes(gemm->kernel);
     const int64_t fewest = gemm->fewest_rows ? gemm->fewest_rows : FEWEST_BLOCK_ROWS;
     const int64_t most = bv_clamp(BLOCK_BYTES / row_bytes, fewest, BV_MOST_BLOCK_ROWS);
-    const int64_t sharing = bv_clamp(gemm->rows / fewest, 1, bv_ceil_div(workers, gemm->groups));
-    const int64_t blocks = bv_round_up(bv_ceil_div(gemm->rows, most), sharing);
-    p->block_rows =
-        bv_min(gemm->rows, bv_round_up(bv_ceil_div(gemm->rows, blocks), gemm->kernel->tile_rows));
-    p->blocks = bv_ceil_div(gemm->rows, p->block_rows);
+    /* A few strips cannot be shared out evenly, and are not much to read twice. */
+    const bool few_strips = gemm->cheap_source && p->strips < (int64_t)workers * TASKS_PER_WORKER;
+    const int64_t sharing = bv_clamp(gemm->rows / (few_strips ? FEWEST_SPLIT_ROWS : fewest), 1,
+                                     bv_ceil_div(workers, gemm->groups));
+    const int64_t tile_rows = gemm->kernel->tile_rows;
+    p->tiles = bv_ceil_div(gemm->rows, tile_rows);
+    p->blocks =
+        bv_min(p->tiles, bv_round_up(bv_ceil_div(p->tiles, bv_ceil_div(most, tile_rows)), sharing));
+    p->block_rows = bv_min(gemm->rows, bv_ceil_div(p->tiles, p->blocks) * tile_rows);
 }
 
 /* Returns how many workers have something to do. */
@@ -140,7 +150,8 @@ static int plan_tasks(const bevel_context *context, plan *p) {
     if (in_parts) {
         p->column_parts = bv_max(workers / blocks, bv_ceil_div(p->strips, p->held_strips));
     } else {
-        const int64_t tasks = bv_min((int64_t)workers * TASKS_PER_WORKER, cost / COST_PER_WORKER);
+        const int64_t each = gemm->cheap_source ? FINE_TASKS_PER_WORKER : TASKS_PER_WORKER;
+        const int64_t tasks = bv_min(workers * each, cost / COST_PER_WORKER);
         p->column_parts = workers == 1 ? 1 : bv_ceil_div(tasks, blocks);
     }
     p->column_parts = bv_min(p->column_parts, p->strips);

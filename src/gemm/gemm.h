@@ -28,9 +28,10 @@ typedef struct bv_gemm {
     const void *packed_b;
     int64_t strip_bytes;
     const int64_t *b_of_group; /* whose strips each group takes; NULL for its own */
-    /* Where one group's A lies in memory already, the source is asked only for the blocks that go
-     * past `ready_rows`. Those rows must be readable up to a multiple of k_step, and whatever lies
-     * past the depth meets weights of zero. */
+    bool cheap_source;         /* it only copies */
+    bool unpadded_a; /* what lies past the depth needs no clearing, as for integers against zeros */
+    /* Where one group's unpadded A lies in memory already, the source is asked only for the blocks
+     * that go past `ready_rows`. Those rows must be readable up to a multiple of k_step. */
     const char *ready_a;
     int64_t ready_stride, ready_rows;
     int64_t row_note_size, workspace_size;

@@ -32,7 +32,7 @@ BV_INLINE bv_fetcher bv_fetcher_for(const bv_gemm_strip *strip, int tile_rows, i
                         bv_ceil_div(step_bytes, bv_ceil_div(strip->rows, tile_rows))};
 }
 
-BV_INLINE void bv_fetch(bv_fetcher *fetcher, int step_bytes) {
+BV_INLINE void bv_fetch(bv_fetcher *fetcher) {
     __builtin_prefetch((const void *)fetcher->address, 0, 2); // NOLINT(performance-no-int-to-ptr)
     fetcher->address += fetcher->pace;
 }

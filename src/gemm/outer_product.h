@@ -37,7 +37,7 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
     const int64_t a_bytes = strip->depth * A_SIZE;
     for (int64_t at = 0; at < a_bytes; at += K_GROUP * A_SIZE, b += TILE_VECTORS * B_VECTOR_BYTES) {
 #ifdef FETCHES_AHEAD
-        bv_fetch(ahead, TILE_VECTORS * B_VECTOR_BYTES);
+        bv_fetch(ahead);
 #endif
         vu8 weights[TILE_VECTORS];
         BV_UNROLL

@@ -4,7 +4,7 @@
 #include "core/context.h"
 #include "core/window.h"
 
-enum { FLOATS_PER_TASK = 16 << 10 };
+enum { FLOATS_PER_TASK = 16 << 10, PADDING_BYTES = 2 << 10 };
 
 typedef struct operands {
     bv_view x, out;
@@ -79,8 +79,10 @@ static bevel_status make_padding(bevel_context *context, bv_conv_job *job) {
     for (int axis = 0; axis < 2; axis++)
         padded |= conv->window.padding_before[axis] > 0 || conv->window.padding_after[axis] > 0;
     const int64_t images = job->layer.dynamic ? job->batch : 1;
-    const int64_t row =
-        conv->depthwise ? conv->in_channels : conv->matrix->in_features / conv->kernel[0];
+    const int64_t step = bv_product(conv->window.stride[1], bv_max(conv->in_channels, 1));
+    job->padding_pixels = bv_clamp(PADDING_BYTES / step, 1, job->out[1]);
+    const int64_t row = conv->depthwise ? (job->padding_pixels - 1) * step + conv->in_channels
+                                        : conv->matrix->in_features / conv->kernel[0];
     job->padding_bytes = padded ? row + BV_CACHE_LINE : 0;
     uint8_t *padding;
     BV_TRY(bv_scratch_take(context, images, job->padding_bytes, &padding));

@@ -26,10 +26,10 @@ typedef struct bv_conv_job {
     const bevel_conv *conv;
     int64_t batch, image[2], out[2];
     const bv_choice *choices; /* of each image, for a dynamic layer */
-    /* The zero point, as often as a row of the kernel has codes and a cache line more: see
-     * bv_conv_padding. */
+    /* For each choice, `padding_bytes` of its zero point: a row of the kernel, or for a depthwise
+     * layer what one tap of `padding_pixels` outputs reads, and a cache line more. */
     const uint8_t *padding;
-    int64_t padding_bytes;
+    int64_t padding_bytes, padding_pixels;
 } bv_conv_job;
 
 /* Output pixels side by side, for which the same taps fall inside the image. */

@@ -6,7 +6,8 @@
 #include "quantized/depthwise_kernel.h"
 
 enum {
-    BLOCK_BYTES = 12 << 10, /* of sums and pointers, which stay in L1 */
+    MOST_BLOCK_ROWS = 128,
+    MOST_POINTERS = 8 << 10,
     TASKS_PER_WORKER = 4,
     PRODUCTS_PER_WORKER = 48 << 10,
 };
@@ -36,29 +37,34 @@ typedef struct depthwise_job {
     const bv_conv_job *conv;
     const bv_depthwise_kernel *kernel;
     bv_output_stage stage;
-    int64_t taps, block_rows, blocks; /* of an image */
+    int64_t taps, step;
+    int64_t blocks, block_rows; /* of an image */
     /* A strip read from `tail` onwards could pass the end of x, so it reads a copy with room. */
     const uint8_t *tail, *tail_copy;
     char *workspaces;
     int64_t workspace_bytes;
 } depthwise_job;
 
-static void list_run(const depthwise_job *job, const bv_pixel_run *run, int64_t rows,
-                     const uint8_t **pixels) {
-    const bevel_conv *conv = job->conv->conv;
-    const int64_t count = run->pixels, stride = conv->window.stride[1] * conv->in_channels;
-    for (int64_t y = 0; y < conv->kernel[0]; y++)
-        for (int64_t x = 0; x < conv->kernel[1]; x++, pixels += rows) {
-            const bool inside =
-                y >= run->first[0] && y < run->end[0] && x >= run->first[1] && x < run->end[1];
-            const uint8_t *first =
-                inside ? bv_run_tap(job->conv, run, y, x) : bv_conv_padding(job->conv, run->image);
-            const int64_t step = inside ? stride : 0;
-            for (int64_t i = 0; i < count; i++)
-                pixels[i] = first + i * step;
-            for (int64_t i = count - 1; inside && i >= 0 && pixels[i] >= job->tail; i--)
-                pixels[i] = job->tail_copy + (pixels[i] - job->tail);
+/* Returns how many of the run's pixels these pointers can serve. */
+static int64_t point_at_taps(const depthwise_job *job, const bv_pixel_run *run,
+                             const uint8_t **taps) {
+    const bv_conv_job *conv = job->conv;
+    const int64_t height = conv->conv->kernel[0], width = conv->conv->kernel[1];
+    int64_t pixels = run->pixels;
+    if ((run->end[0] - run->first[0]) * (run->end[1] - run->first[1]) < job->taps) {
+        for (int64_t tap = 0; tap < height * width; tap++)
+            taps[tap] = bv_conv_padding(conv, run->image);
+        pixels = bv_min(pixels, conv->padding_pixels);
+    }
+    for (int64_t y = run->first[0]; y < run->end[0]; y++)
+        for (int64_t x = run->first[1]; x < run->end[1]; x++) {
+            const uint8_t *first = bv_run_tap(conv, run, y, x);
+            const int64_t room = job->tail - first;
+            if (room <= (pixels - 1) * job->step)
+                pixels = room > 0 ? bv_ceil_div(room, job->step) : 1;
+            taps[y * width + x] = room > 0 ? first : job->tail_copy - room;
         }
+    return pixels;
 }
 
 static void run_block(void *argument, int64_t task, int worker) {
@@ -68,22 +74,28 @@ static void run_block(void *argument, int64_t task, int worker) {
     const int64_t image_rows = conv->out[0] * conv->out[1], row = image * image_rows + first;
     const int64_t rows = bv_min(job->block_rows, image_rows - first), width = job->kernel->width;
     uint32_t *sums = (uint32_t *)(job->workspaces + worker * job->workspace_bytes);
-    const uint8_t **pixels = (const uint8_t **)(sums + job->block_rows * width);
-    for (int64_t r = 0; r < rows;) {
+    int64_t *run_pixels = (int64_t *)(sums + job->block_rows * width), runs = 0;
+    const uint8_t **run_taps = (const uint8_t **)(run_pixels + job->block_rows);
+    for (int64_t r = 0; r < rows; r += run_pixels[runs++]) {
         const bv_pixel_run run = bv_pixel_run_at(conv, row + r, row + rows);
-        list_run(job, &run, rows, pixels + r);
-        r += run.pixels;
+        run_pixels[runs] = point_at_taps(job, &run, run_taps + runs * job->taps);
     }
 
     const bv_row_terms terms = bv_row_terms_of(bv_conv_choice(conv, image), 0);
-    bv_depthwise_strip strip = {pixels, job->taps, rows, 0, conv->layer.flip, conv->conv->depthwise,
-                                sums};
+    const bool at_once =
+        job->kernel->to_codes && job->stage.type & BV_BYTES && !job->stage.residual.codes;
+    bv_depthwise_strip strip = {runs,     job->taps, job->step,        run_pixels,
+                                run_taps, 0,         conv->layer.flip, conv->conv->depthwise};
     bv_raw_sums raw = {sums, width, row, rows, .row_terms = &terms, .uniform = true};
     for (; strip.channel < conv->conv->in_channels; strip.channel += width) {
-        job->kernel->sum(&strip);
         raw.column = strip.channel;
         raw.columns = bv_min(width, conv->conv->in_channels - strip.channel);
-        conv->layer.kernels->finish(&job->stage, &raw);
+        if (at_once) {
+            job->kernel->to_codes(&strip, &job->stage, &raw);
+        } else {
+            job->kernel->sum(&strip, sums);
+            conv->layer.kernels->finish(&job->stage, &raw);
+        }
         strip.weights += strip_weights(job->kernel, job->taps);
     }
 }
@@ -104,7 +116,8 @@ bevel_status bv_conv_depthwise(bevel_context *context, const bv_conv_job *conv) 
     depthwise_job job = {.conv = conv,
                          .kernel = bv_depthwise_kernel_for(conv->conv->matrix->tiers),
                          .stage = conv->layer.stage,
-                         .taps = conv->conv->matrix->in_features};
+                         .taps = conv->conv->matrix->in_features,
+                         .step = conv->conv->window.stride[1] * conv->conv->in_channels};
     job.stage.columns.zero_points = NULL; /* the weights have lost theirs */
     BV_TRY(copy_tail(context, &job));
 
@@ -112,10 +125,13 @@ bevel_status bv_conv_depthwise(bevel_context *context, const bv_conv_job *conv) 
     const int64_t outputs = conv->batch * image_rows * conv->conv->in_channels;
     const int workers = bv_workers(context, bv_product(outputs, job.taps), PRODUCTS_PER_WORKER);
     const int64_t row_bytes =
-        job.kernel->width * (int64_t)sizeof(uint32_t) + job.taps * (int64_t)sizeof(void *);
+        job.kernel->width * (int64_t)sizeof(uint32_t) + (job.taps + 1) * (int64_t)sizeof(int64_t);
     const int64_t wanted = workers == 1 ? 1 : bv_ceil_div(workers * TASKS_PER_WORKER, conv->batch);
-    job.block_rows = bv_even_block(
-        image_rows, bv_clamp(BLOCK_BYTES / row_bytes, 1, bv_ceil_div(image_rows, wanted)), 1);
+    job.block_rows =
+        bv_even_block(image_rows,
+                      bv_clamp(MOST_POINTERS / job.taps, 1,
+                               bv_min(MOST_BLOCK_ROWS, bv_ceil_div(image_rows, wanted))),
+                      1);
     job.blocks = bv_ceil_div(image_rows, job.block_rows);
     job.workspace_bytes = bv_round_up(job.block_rows * row_bytes, BV_CACHE_LINE);
     BV_TRY(bv_scratch_take(context, workers, job.workspace_bytes, &job.workspaces));

@@ -10,13 +10,11 @@ static void gather_run(const bv_conv_job *job, const bv_pixel_run *run, int64_t 
     /* Where taps touch, as in a stem, a row of the kernel is one copy. */
     const bool touching = channels == conv->in_channels && conv->window.dilation[1] == 1;
     const uint8_t *zeros = bv_conv_padding(job, run->image);
-    bv_runs padding = {.from = zeros,
-                       .end = zeros + job->padding_bytes,
-                       .rows = run->pixels,
-                       .to = a,
-                       .to_stride = a_stride};
-    bv_runs inside = padding;
-    inside.end = job->layer.x_end;
+    const int64_t size = job->layer.weights->gemm->kernel.a_size;
+    bv_runs padding = bv_layer_runs(&job->layer, run->pixels, a, a_stride);
+    bv_runs inside = bv_layer_runs(&job->layer, run->pixels, a, a_stride);
+    padding.from = zeros;
+    padding.end = zeros + job->padding_bytes;
     inside.from_stride = conv->window.stride[1] * conv->in_channels;
 
     /* In the order of k, since each copy may spill into the place of the next. */
@@ -31,7 +29,8 @@ static void gather_run(const bv_conv_job *job, const bv_pixel_run *run, int64_t 
                 inside.from = bv_run_tap(job, run, y, x) + group * channels;
             }
             runs->bytes = taps * channels;
-            bv_layer_gather(&job->layer, *runs, (y * width + x) * channels);
+            runs->to = a + (y * width + x) * channels * size;
+            job->layer.kernels->gather(runs);
         }
     }
 }

@@ -1,6 +1,7 @@
 /* Depthwise sums of a vector of bytes. Products are of 16-bit values, so none saturates. */
 #include "quantized/depthwise_kernel.h"
 
+#include "quantized/output_tile.h"
 #include "simd/words.h"
 
 #ifdef __aarch64__
@@ -24,7 +25,7 @@ BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *we
 
 BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *weights) {
     const vu8 zeros = {0};
-    const vu8 halves[2] = {vu8_zip_low(a, both ? b : zeros), vu8_zip_high(a, both ? b : zeros)};
+    const vu8 halves[2] = {vu8_zip_low(a, b), vu8_zip_high(a, b)};
     BV_UNROLL
     for (int v = 0; v < 4; v++) {
         const vu8 pairs =
@@ -35,36 +36,60 @@ BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *we
 
 #endif
 
-BV_INLINE void add_taps_at(const bv_depthwise_strip *strip, int64_t r, int64_t tap, bool both,
-                           vu32 sums[4]) {
-    const uint8_t *const *pixels = strip->pixels + tap * strip->rows + r;
-    const vu8 a = vu8_load(pixels[0] + strip->channel) ^ strip->flip;
-    const vu8 b = both ? vu8_load(pixels[strip->rows] + strip->channel) ^ strip->flip : a;
-    add_taps(sums, a, b, both, strip->weights + tap * V_BYTES);
+BV_INLINE void sum_pixel(const uint8_t *const *taps, int64_t count, int64_t at, uint8_t flip,
+                         const int16_t *weights, vu32 sums[4]) {
+#pragma GCC unroll 4
+    for (int64_t tap = 0; tap + 1 < count; tap += 2)
+        add_taps(sums, vu8_load(taps[tap] + at) ^ flip, vu8_load(taps[tap + 1] + at) ^ flip, true,
+                 weights + tap * V_BYTES);
+    if (count % 2)
+        add_taps(sums, vu8_load(taps[count - 1] + at) ^ flip, (vu8){0}, false,
+                 weights + (count - 1) * V_BYTES);
 }
 
-BV_INLINE void sum_rows(bv_depthwise_strip strip, int64_t taps, uint8_t flip) {
-    strip.flip = flip;
-    for (int64_t r = 0; r < strip.rows; r++) {
-        vu32 sums[4] = {0};
-#pragma GCC unroll 4
-        for (int64_t tap = 0; tap + 1 < taps; tap += 2)
-            add_taps_at(&strip, r, tap, true, sums);
-        if (taps % 2)
-            add_taps_at(&strip, r, taps - 1, false, sums);
-        vu32_store_unzipped(strip.sums + r * V_BYTES, sums);
+static void sum(const bv_depthwise_strip *strip, uint32_t *to) {
+    for (int64_t run = 0; run < strip->runs; run++)
+        for (int64_t pixel = 0; pixel < strip->run_pixels[run]; pixel++, to += V_BYTES) {
+            vu32 sums[4] = {0};
+            sum_pixel(strip->run_taps + run * strip->taps, strip->taps,
+                      strip->channel + pixel * strip->step, strip->flip, strip->weights, sums);
+            vu32_store_unzipped(to, sums);
+        }
+}
+
+/* The structs come by value, so that stores to the output cannot be thought to change them. */
+BV_INLINE void make_codes(bv_depthwise_strip strip, bv_output_stage stage, const strip_terms *terms,
+                          char *out, int64_t columns, int64_t taps, uint8_t flip) {
+    for (int64_t run = 0; run < strip.runs; run++, strip.run_taps += taps) {
+        const int64_t end = strip.channel + strip.run_pixels[run] * strip.step;
+        for (int64_t at = strip.channel; at < end; at += strip.step, out += stage.out_stride) {
+            vu32 sums[4] = {0};
+            vf32 y[4];
+            sum_pixel(strip.run_taps, taps, at, flip, strip.weights, sums);
+            to_values(terms, sums, 4, 4, y);
+            to_steps(&stage, terms, 4, y);
+            vu8_store_part(out,
+                           vu8_round_pack(y, (int16_t)stage.zero_point) ^ bv_flip_of(stage.type),
+                           columns);
+        }
     }
 }
 
-static void sum(const bv_depthwise_strip *strip) {
+static void to_codes(const bv_depthwise_strip *strip, const bv_output_stage *stage,
+                     const bv_raw_sums *place) {
+    strip_terms terms;
+    set_bounds(stage, BV_U8, &terms);
+    scale_terms(&stage->columns, place->row_terms, place->column, 4, &terms);
+    zip_lanes(terms.offsets);
+    zip_lanes(terms.scales);
+    zip_lanes(terms.bias);
+    char *out = stage->out + place->row * stage->out_stride + place->column;
     if (strip->taps == 9 && !strip->flip)
-        sum_rows(*strip, 9, 0);
-    else if (strip->taps == 9)
-        sum_rows(*strip, 9, 0x80);
+        make_codes(*strip, *stage, &terms, out, place->columns, 9, 0);
     else if (!strip->flip)
-        sum_rows(*strip, strip->taps, 0);
+        make_codes(*strip, *stage, &terms, out, place->columns, strip->taps, 0);
     else
-        sum_rows(*strip, strip->taps, 0x80);
+        make_codes(*strip, *stage, &terms, out, place->columns, strip->taps, 0x80);
 }
 
-const bv_depthwise_kernel BV_TIERED(bv_depthwise_kernel) = {sum, V_BYTES};
+const bv_depthwise_kernel BV_TIERED(bv_depthwise_kernel) = {sum, to_codes, V_BYTES};

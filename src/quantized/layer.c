@@ -43,6 +43,15 @@ bevel_status bv_layer_read(bevel_context *context, bv_layer_job *job, const bv_v
     return BEVEL_OK;
 }
 
+static bool saturation_suffices(const bv_output_stage *stage, float x_scale) {
+    const float largest = 0x1p31F * (x_scale * stage->columns.largest_scale) +
+                          stage->columns.largest_bias + 255 * stage->residual.scale;
+    const float inverse = stage->inverse_scale;
+    return largest * inverse < 0x1p31F &&
+           bv_to_code(stage->low * inverse, stage->zero_point, 0) == 0 &&
+           bv_to_code(stage->high * inverse, stage->zero_point, 0) == 255;
+}
+
 bevel_status bv_layer_write(bevel_context *context, bv_layer_job *job, const bv_view *out,
                             const bevel_quantization *out_quantization) {
     bv_output_stage *stage = &job->stage;
@@ -54,19 +63,11 @@ bevel_status bv_layer_write(bevel_context *context, bv_layer_job *job, const bv_
         BV_TRY(bv_read_per_tensor(context, out_quantization, "out_quantization", out, &choice));
         stage->inverse_scale = 1 / choice.scale;
         stage->zero_point = choice.zero_point;
+        stage->saturation_suffices = saturation_suffices(stage, job->choice.scale);
     }
     stage->type = out->type & BV_FLOATS ? BV_F32 : out->type;
     stage->out_stride = job->weights->groups * job->weights->columns;
     return bv_write(context, out, stage->type, &stage->out);
-}
-
-void bv_layer_gather(const bv_layer_job *job, bv_runs runs, int64_t k) {
-    const int size = job->weights->gemm->kernel.a_size;
-    runs.flip = job->flip ^ job->kernel_flip;
-    runs.widen = size == 2;
-    runs.to += k * size;
-    if (runs.bytes > 0)
-        job->kernels->gather(&runs);
 }
 
 void bv_layer_note_row(const bv_layer_job *job, const bv_gemm_block *block, int64_t r,
@@ -82,15 +83,10 @@ void bv_layer_note_row(const bv_layer_job *job, const bv_gemm_block *block, int6
 
 void bv_layer_load_rows(const bv_layer_job *job, const bv_gemm_block *block, const uint8_t *first,
                         char *a, int64_t a_stride) {
-    bv_layer_gather(job,
-                    (bv_runs){.from = first + block->row * block->depth,
-                              .end = job->x_end,
-                              .from_stride = block->depth,
-                              .rows = block->rows,
-                              .bytes = block->depth,
-                              .to = a,
-                              .to_stride = a_stride},
-                    0);
+    bv_runs runs = bv_layer_runs(job, block->rows, a, a_stride);
+    runs.from = first + block->row * block->depth;
+    runs.from_stride = runs.bytes = block->depth;
+    job->kernels->gather(&runs);
     for (int64_t r = 0; r < block->rows && bv_layer_notes_rows(job); r++)
         bv_layer_note_row(job, block, r, job->choice, a + r * a_stride);
 }
@@ -120,6 +116,8 @@ bv_gemm bv_layer_gemm(const bv_layer_job *job, const void *packed, int64_t rows,
                     .depth = weights->depth,
                     .packed_b = packed,
                     .strip_bytes = weights->strip_bytes,
+                    .cheap_source = !job->dynamic,
+                    .unpadded_a = true,
                     .row_note_size = sizeof(bv_row_terms)};
     if (x_is_a && gemm.depth > 0 && gemm.kernel->a_size == 1 && job->flip == job->kernel_flip &&
         !bv_layer_notes_rows(job)) {

@@ -40,12 +40,21 @@ static inline unsigned bv_static_outputs(const bevel_quantization *out_quantizat
     return out_quantization ? BV_BYTES : BV_BYTES | BV_I32 | BV_FLOATS;
 }
 
-/* Sets the job's output to `out` in C order, which has the columns of all groups in each row. */
+/* Sets the job's output to `out` in C order, which has the columns of all groups in each row. The
+ * rest of the stage must be set by now. */
 bevel_status bv_layer_write(bevel_context *context, bv_layer_job *job, const bv_view *out,
                             const bevel_quantization *out_quantization);
 
-/* Copies runs of the input's type into A, from column `k` of `a`. */
-void bv_layer_gather(const bv_layer_job *job, bv_runs runs, int64_t k);
+/* Runs of the input on their way to `rows` rows of A, but for where they come from. */
+static inline bv_runs bv_layer_runs(const bv_layer_job *job, int64_t rows, char *a,
+                                    int64_t a_stride) {
+    return (bv_runs){.end = job->x_end,
+                     .rows = rows,
+                     .flip = job->flip ^ job->kernel_flip,
+                     .widen = job->weights->gemm->kernel.a_size == 2,
+                     .to = a,
+                     .to_stride = a_stride};
+}
 
 /* The terms of a row whose sum nothing needs. */
 static inline bv_row_terms bv_row_terms_of(bv_choice choice, uint8_t kernel_flip) {

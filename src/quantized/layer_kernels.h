@@ -19,10 +19,11 @@ typedef struct bv_column_terms {
     const uint32_t *sums;        /* of code - zero point over the column */
     const uint32_t *zero_points; /* NULL if all are 0 */
     const float *scales, *bias;
+    float largest_scale, largest_bias; /* in magnitude; the latter is infinite for a NaN */
 } bv_column_terms;
 
-/* Room for a whole vector from any column. */
-static inline int64_t bv_padded_columns(int64_t columns) { return bv_round_up(columns, 16) + 16; }
+/* Room for a whole strip from any column. */
+static inline int64_t bv_padded_columns(int64_t columns) { return bv_round_up(columns, 16) + 64; }
 
 /* Codes in the layout of the output, whose values are added to it. */
 typedef struct bv_residual {
@@ -39,6 +40,7 @@ typedef struct bv_output_stage {
     float low, high;     /* the clamp; sums take only a `low` of 0 */
     float inverse_scale; /* these two for 8-bit outputs */
     int32_t zero_point;
+    bool saturation_suffices; /* no value has 2^31 steps, and the clamp spans all the codes */
     char *out;
     int64_t out_stride; /* in elements */
 } bv_output_stage;

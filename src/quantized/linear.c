@@ -28,13 +28,12 @@ static void quantize_rows(const void *argument, const bv_gemm_block *block, char
         const bv_choice choice = quantize_row(layer->codes, job->floats + (block->row + r) * depth,
                                               depth, layer->kernel_flip, codes);
         if (widen)
-            bv_layer_gather(layer,
-                            (bv_runs){.from = codes,
-                                      .end = codes + depth + BV_CACHE_LINE,
-                                      .rows = 1,
-                                      .bytes = depth,
-                                      .to = a},
-                            0);
+            layer->kernels->gather(&(bv_runs){.from = codes,
+                                              .end = codes + depth + BV_CACHE_LINE,
+                                              .rows = 1,
+                                              .bytes = depth,
+                                              .widen = true,
+                                              .to = a});
         bv_layer_note_row(layer, block, r, choice, a);
     }
 }

@@ -68,6 +68,9 @@ static void fill_column_terms(bevel_linear *linear, const bv_weights *weights, v
                   (zero_points[n] + 128) * (uint32_t)depth;
         scales[n] = weights->parameters.scales[weights->parameters.axis == 0 ? n : 0];
         biases[n] = weights->bias ? weights->bias[n] : 0;
+        linear->columns.largest_scale = fmaxf(linear->columns.largest_scale, scales[n]);
+        linear->columns.largest_bias =
+            fmaxf(linear->columns.largest_bias, isnan(biases[n]) ? INFINITY : fabsf(biases[n]));
         if (zero_points[n] != 0)
             linear->columns.zero_points = zero_points;
     }

@@ -123,6 +123,7 @@ static bevel_status make_column_terms(bevel_context *context, const bv_parameter
         const int64_t channel = parameters->axis == BV_NO_AXIS ? 0 : n;
         scales[n] = parameters->scales[channel];
         zero_points[n] = (uint32_t)(parameters->zero_points[channel] - 128);
+        terms->largest_scale = fmaxf(terms->largest_scale, scales[n]);
         if (zero_points[n] != 0)
             terms->zero_points = zero_points;
     }
@@ -221,6 +222,7 @@ static bevel_status multiply(bevel_context *context, const operands *o, int64_t 
     BV_TRY(pack_b(context, job, matrices));
     bv_gemm gemm = bv_layer_gemm(&job->layer, job->packed, job->rows, false);
     gemm.groups = products;
+    gemm.unpadded_a = false; /* see pack_strip */
     gemm.b_of_group = job->b_of_product;
     gemm.source = load_rows;
     gemm.sink = finish_strip;
@@ -262,10 +264,10 @@ bevel_status bevel_matmul(bevel_context *context, const bevel_tensor *a,
     BV_TRY(read_b_parameters(context, &o, b_quantization, job.layer.choice, &of_b));
     BV_TRY(bv_layer_read(context, &job.layer, &o.a));
     BV_TRY(read_b(context, &o.b, &job));
+    BV_TRY(make_column_terms(context, &of_b, out_view.count > 0 ? o.columns : 0,
+                             &job.layer.stage.columns));
     BV_TRY(bv_layer_write(context, &job.layer, &out_view, out_quantization));
-    if (out_view.count > 0) {
-        BV_TRY(make_column_terms(context, &of_b, o.columns, &job.layer.stage.columns));
+    if (out_view.count > 0)
         BV_TRY(multiply(context, &o, out_view.count, &job));
-    }
     return bv_call_end(context);
 }

@@ -26,36 +26,46 @@ BV_INLINE void vu8_store_halves(void *low, void *high, vu8 v) {
 #endif
 }
 
-/* round(steps) + zero_point for the lanes of four vectors in order, saturated to [0, 255]. NaN
- * gives 0. Steps may be as low as they like, but must be below 2^31. */
+/* round(steps) + zero_point for the lanes of four vectors, saturated to [0, 255]. NaN gives 0.
+ * Steps may be as low as they like, but must be below 2^31. Each 128 bits of the result come from
+ * the same 128 bits of the four, which undoes two rounds of zips (words.h). */
 BV_INLINE vu8 vu8_round_pack(const vf32 steps[4], int16_t zero_point) {
-    vi32 whole[4];
-#if defined(__aarch64__)
+    const vi16 offset = zero_point + (vi16){0};
+    vi16 halves[2];
     BV_UNROLL
-    for (int v = 0; v < 4; v++)
-        whole[v] = vf32_round(vmaxnmq_f32(steps[v], vf32_splat(-256)));
-    const int16x8_t offset = vdupq_n_s16(zero_point);
-    const int16x8_t low = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(whole[0]), whole[1]), offset);
-    const int16x8_t high = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(whole[2]), whole[3]), offset);
-    return vqmovun_high_s16(vqmovun_s16(low), high);
+    for (int i = 0; i < 2; i++) {
+        const vf32 a = steps[2 * i], b = steps[2 * i + 1];
+#if defined(__AVX512F__) /* on x86, what does not fit rounds to the lowest int32 */
+        halves[i] = (vi16)_mm512_adds_epi16(
+            _mm512_packs_epi32((__m512i)vf32_round(a), (__m512i)vf32_round(b)), (__m512i)offset);
+#elif defined(__AVX2__)
+        halves[i] = (vi16)_mm256_adds_epi16(
+            _mm256_packs_epi32((__m256i)vf32_round(a), (__m256i)vf32_round(b)), (__m256i)offset);
 #else
-    BV_UNROLL
-    for (int v = 0; v < 4; v++)
-        whole[v] = vf32_round(steps[v]); /* what does not fit becomes the lowest int32 */
-#if defined(__AVX512F__)
-    const __m512i offset = _mm512_set1_epi16(zero_point);
-    const __m512i bytes = _mm512_packus_epi16(
-        _mm512_adds_epi16(_mm512_packs_epi32((__m512i)whole[0], (__m512i)whole[1]), offset),
-        _mm512_adds_epi16(_mm512_packs_epi32((__m512i)whole[2], (__m512i)whole[3]), offset));
-    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    return (vu8)_mm512_permutexvar_epi32(order, bytes);
-#else
-    const __m256i offset = _mm256_set1_epi16(zero_point);
-    const __m256i bytes = _mm256_packus_epi16(
-        _mm256_adds_epi16(_mm256_packs_epi32((__m256i)whole[0], (__m256i)whole[1]), offset),
-        _mm256_adds_epi16(_mm256_packs_epi32((__m256i)whole[2], (__m256i)whole[3]), offset));
-    return (vu8)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        const vf32 floor = vf32_splat(-256);
+        const int16x4_t low = vqmovn_s32(vf32_round(vmaxnmq_f32(a, floor)));
+        halves[i] = vqaddq_s16(vqmovn_high_s32(low, vf32_round(vmaxnmq_f32(b, floor))), offset);
 #endif
+    }
+#if defined(__AVX512F__)
+    return (vu8)_mm512_packus_epi16((__m512i)halves[0], (__m512i)halves[1]);
+#elif defined(__AVX2__)
+    return (vu8)_mm256_packus_epi16((__m256i)halves[0], (__m256i)halves[1]);
+#else
+    return vqmovun_high_s16(vqmovun_s16(halves[0]), halves[1]);
+#endif
+}
+
+/* Puts the bytes of vu8_round_pack in the order of the four vectors, one after another. */
+BV_INLINE vu8 vu8_unzip(vu8 bytes) {
+#if defined(__AVX512F__)
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return (vu8)_mm512_permutexvar_epi32(order, (__m512i)bytes);
+#elif defined(__AVX2__)
+    return (vu8)_mm256_permutevar8x32_epi32((__m256i)bytes,
+                                            _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+#else
+    return bytes;
 #endif
 }
 

@@ -14,17 +14,6 @@ BV_INLINE vu8 vu8_zip_high(vu8 a, vu8 b) {
     return (vu8)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b);
 }
 
-BV_INLINE void vu32_store_unzipped(uint32_t *to, const vu32 v[4]) {
-    const __m512i a = _mm512_shuffle_i32x4((__m512i)v[0], (__m512i)v[1], 0x44);
-    const __m512i b = _mm512_shuffle_i32x4((__m512i)v[2], (__m512i)v[3], 0x44);
-    const __m512i c = _mm512_shuffle_i32x4((__m512i)v[0], (__m512i)v[1], 0xee);
-    const __m512i d = _mm512_shuffle_i32x4((__m512i)v[2], (__m512i)v[3], 0xee);
-    vu32_store(to, (vu32)_mm512_shuffle_i32x4(a, b, 0x88));
-    vu32_store(to + 16, (vu32)_mm512_shuffle_i32x4(a, b, 0xdd));
-    vu32_store(to + 32, (vu32)_mm512_shuffle_i32x4(c, d, 0x88));
-    vu32_store(to + 48, (vu32)_mm512_shuffle_i32x4(c, d, 0xdd));
-}
-
 #elif defined(__AVX2__)
 
 /* Within each 128 bits, bytes of `a` and `b` in turn: from the first eight, or from the last. */
@@ -35,29 +24,31 @@ BV_INLINE vu8 vu8_zip_high(vu8 a, vu8 b) {
     return (vu8)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b);
 }
 
-/* Stores the lanes that two rounds of zips made of one vector's bytes, in the bytes' order. */
-BV_INLINE void vu32_store_unzipped(uint32_t *to, const vu32 v[4]) {
-    BV_UNROLL
-    for (int i = 0; i < 4; i += 2) {
-        vu32_store(to + 4 * i,
-                   (vu32)_mm256_permute2x128_si256((__m256i)v[i], (__m256i)v[i + 1], 0x20));
-        vu32_store(to + 4 * i + 16,
-                   (vu32)_mm256_permute2x128_si256((__m256i)v[i], (__m256i)v[i + 1], 0x31));
-    }
-}
-
 #else
 
 BV_INLINE vu8 vu8_zip_low(vu8 a, vu8 b) { return vzip1q_u8(a, b); }
 BV_INLINE vu8 vu8_zip_high(vu8 a, vu8 b) { return vzip2q_u8(a, b); }
 
-BV_INLINE void vu32_store_unzipped(uint32_t *to, const vu32 v[4]) {
+#endif
+
+/* Two rounds of zips make four vectors of one vector's bytes. This is where they put lane `i` of 4
+ * * V_LANES, in pieces of four lanes. */
+BV_INLINE int zipped_lane(int i) { return i / 4 % 4 * V_LANES + i / 16 * 4; }
+
+/* From the order of the bytes to that of the zips, and back. */
+BV_INLINE void zip_lanes(void *four_vectors) {
+    char given[4 * V_BYTES];
+    memcpy(given, four_vectors, sizeof given);
     BV_UNROLL
-    for (int i = 0; i < 4; i++)
-        vu32_store(to + 4 * i, v[i]);
+    for (int i = 0; i < V_BYTES; i += 4)
+        memcpy((uint32_t *)four_vectors + zipped_lane(i), given + 4 * i, 16);
 }
 
-#endif
+BV_INLINE void vu32_store_unzipped(uint32_t *to, const vu32 v[4]) {
+    BV_UNROLL
+    for (int i = 0; i < V_BYTES; i += 4)
+        memcpy(to + i, (const uint32_t *)v + zipped_lane(i), 16);
+}
 
 /* Up to half a vector of bytes, widened. */
 BV_INLINE vi16 vi16_load_u8_part(const uint8_t *from, int64_t count) {
