@@ -1,81 +1,130 @@
-/* int8 products on x86 without VNNI, for weights that pair up as pairing.h describes. It takes
- * three instructions for four k, where int8_madd.c takes four. */
+/* int8 products on x86 without VNNI, for weights that pair up as pairing.h describes. Eight k take
+ * six instructions in pairs and five in pairs of pairs, where int8_madd.c takes eight. */
 #include "gemm/kernel.h"
 #include "gemm/pairing.h"
 #include "simd/simd.h"
 
-/* Wide, so that one shuffle serves many columns. Beside the sums, four registers are in use. */
+/* Wide, so that one shuffle serves many columns. Beside the sums, pairs need four registers and
+ * pairs of pairs seven. */
 enum {
     TILE_VECTORS = 4,
-    TILE_ROWS = V_REGISTERS == 16 ? 3 : 6,
-    TILE_COLUMNS = TILE_VECTORS * V_LANES
+    TILE_COLUMNS = TILE_VECTORS * V_LANES,
+    MOST_ROWS = 6,
+    L1_BYTES = 16 << 10, /* of a strip at a time, where tiles are too low to stream it from L2 */
 };
 
+BV_INLINE int tile_rows(bv_pairing form) { return V_REGISTERS == 32 ? MOST_ROWS : 4 - form.pairs; }
+
 /* Assembly, so that the weights stay a memory operand: no register is left to hold them. */
-BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, const vu8 *weights, vi16 ones) {
-    vu32 products;
-    __asm__("vpmaddubsw %3, %2, %1\n\t"
-            "vpmaddwd %4, %1, %1\n\t"
-            "vpaddd %1, %0, %0"
-            : "+v"(sums), "=&v"(products)
-            : "v"(a), "m"(*weights), "v"(ones));
+BV_INLINE vu32 multiply_add(vu32 sums, bool first, int pairs, const vu8 a[2], const vu8 *weights,
+                            vi16 ones) {
+    vi16 products, more;
+    __asm__("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(a[0]), "m"(weights[0]));
+    if (pairs == 2) {
+        __asm__("vpmaddubsw %2, %1, %0" : "=v"(more) : "v"(a[1]), "m"(weights[TILE_VECTORS + 1]));
+        products += more;
+    }
+    if (first)
+        return vi16_dot(products, ones);
+    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(vi16_dot(products, ones)));
     return sums;
 }
 
-BV_INLINE void tile(const bv_gemm_strip *strip, int64_t row, int rows, int vectors) {
-    const bv_paired_strip *paired = (const bv_paired_strip *)strip->b;
-    const bv_paired_step *step = bv_paired_steps(paired, TILE_COLUMNS), *end = step + paired->steps;
-    const vu8 *weights = (const vu8 *)paired->weights;
+/* Some steps of a strip. */
+typedef struct stretch {
+    const bv_paired_step *steps, *end;
+    const vu8 *loads;
+    bool accumulate;
+} stretch;
+
+BV_INLINE void take_step(bv_pairing form, const bv_paired_step *step, const vu8 *loads,
+                         const char *const *a, int rows, int vectors, bool first,
+                         vu32 sums[][TILE_VECTORS]) {
     const vi16 ones = (vi16){0} + 1;
-    vu32 sums[TILE_ROWS][TILE_VECTORS] = {0};
-    const char *a[TILE_ROWS];
+    const vu8 picks[2] = {form.by_lane ? loads[TILE_VECTORS] : (vu8)vi32_broadcast(step->picks),
+                          form.pairs == 2 ? loads[2 * TILE_VECTORS + 1] : (vu8){0}};
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        const vu8 window = vu8_broadcast_16(a[r] + step->window);
+        const vu8 picked[2] = {vu8_shuffle_16(window, picks[0]), vu8_shuffle_16(window, picks[1])};
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] = multiply_add(sums[r][v], first, form.pairs, picked, loads + v, ones);
+    }
+}
+
+BV_INLINE void tile(const bv_gemm_strip *strip, bv_pairing form, stretch s, int64_t row, int rows,
+                    int vectors, bv_fetcher *ahead) {
+    const int64_t step_vectors = form.pairs * bv_pair_bytes(form) / V_BYTES;
+    vu32 sums[MOST_ROWS][TILE_VECTORS] = {0};
+    const char *a[MOST_ROWS];
     BV_UNROLL
     for (int r = 0; r < rows; r++)
         a[r] = strip->a + (row + r) * strip->a_stride;
-
-    for (; step < end; step++, weights += TILE_VECTORS) {
-        const vu8 picks = (vu8)vi32_broadcast(step->picks);
-        BV_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const vu8 group = vu8_shuffle_16(vu8_broadcast_16(a[r] + step->window), picks);
-            BV_UNROLL
-            for (int v = 0; v < vectors; v++)
-                sums[r][v] = multiply_add(sums[r][v], group, weights + v, ones);
-        }
+    take_step(form, s.steps, s.loads, a, rows, vectors, true, sums);
+    while (++s.steps < s.end) {
+        s.loads += step_vectors;
+        take_step(form, s.steps, s.loads, a, rows, vectors, false, sums);
+        if (form.pairs == 2)
+            bv_fetch(ahead);
     }
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
+        vu32 *c = (vu32 *)((char *)strip->c + (row + r) * strip->c_stride);
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            vu32_store((char *)strip->c + (row + r) * strip->c_stride + v * V_BYTES, sums[r][v]);
+            c[v] = form.pairs == 2 && s.accumulate ? c[v] + sums[r][v] : sums[r][v];
     }
 }
 
-BV_INLINE void multiply_rows(const bv_gemm_strip *given, int vectors) {
-    const bv_gemm_strip copy = *given, *strip = &copy; /* which no store to C can change */
-    int64_t row = 0;
-    for (; row + TILE_ROWS <= strip->rows; row += TILE_ROWS)
-        tile(strip, row, TILE_ROWS, vectors);
-    for (; row + 2 <= strip->rows; row += 2)
-        tile(strip, row, 2, vectors);
-    if (row < strip->rows)
-        tile(strip, row, 1, vectors);
+/* The strip comes by value, so that stores to C cannot be thought to change it. */
+BV_INLINE void multiply_rows(bv_gemm_strip strip, bv_pairing form, int vectors) {
+    const bv_paired_strip *paired = (const bv_paired_strip *)strip.b;
+    const int64_t step_bytes = form.pairs * bv_pair_bytes(form), steps = paired->steps;
+    const int64_t most = form.pairs == 2 && V_REGISTERS == 16
+                             ? bv_even_block(steps, L1_BYTES / step_bytes, 1)
+                             : steps;
+    for (int64_t first = 0; first < steps; first += most) {
+        const int64_t end = bv_min(first + most, steps);
+        const stretch s = {bv_paired_steps(paired) + first, bv_paired_steps(paired) + end,
+                           (const vu8 *)(paired->loads + first * step_bytes), first > 0};
+        strip.next_b = (const char *)paired->loads + end * step_bytes;
+        bv_fetcher ahead = bv_fetcher_for(&strip, tile_rows(form), (int)step_bytes);
+        int64_t row = 0;
+        for (; row + tile_rows(form) <= strip.rows; row += tile_rows(form))
+            tile(&strip, form, s, row, tile_rows(form), vectors, &ahead);
+        for (; tile_rows(form) > 2 && row + 2 <= strip.rows; row += 2)
+            tile(&strip, form, s, row, 2, vectors, &ahead);
+        if (row < strip.rows)
+            tile(&strip, form, s, row, 1, vectors, &ahead);
+    }
+}
+
+BV_INLINE void multiply_as(const bv_gemm_strip *strip, int pairs, bool by_lane) {
+    const bv_pairing form = {TILE_COLUMNS, pairs, by_lane};
+    if (strip->columns <= V_LANES)
+        multiply_rows(*strip, form, 1);
+    else if (strip->columns <= 2 * V_LANES)
+        multiply_rows(*strip, form, 2);
+    else if (strip->columns <= 3 * V_LANES)
+        multiply_rows(*strip, form, 3);
+    else
+        multiply_rows(*strip, form, TILE_VECTORS);
 }
 
 static void multiply(const bv_gemm_strip *strip) {
-    if (strip->columns <= V_LANES)
-        multiply_rows(strip, 1);
-    else if (strip->columns <= 2 * V_LANES)
-        multiply_rows(strip, 2);
-    else if (strip->columns <= 3 * V_LANES)
-        multiply_rows(strip, 3);
+    const bv_pairing form = ((const bv_paired_strip *)strip->b)->form;
+    if (form.pairs == 2)
+        multiply_as(strip, 2, true);
+    else if (form.by_lane)
+        multiply_as(strip, 1, true);
     else
-        multiply_rows(strip, TILE_VECTORS);
+        multiply_as(strip, 1, false);
 }
 
 const bv_int8_gemm BV_TIERED(bv_int8_paired) = {
     .kernel = {.multiply = multiply,
-               .tile_rows = TILE_ROWS,
+               .tile_rows = MOST_ROWS, /* a multiple of each tile's */
                .tile_columns = TILE_COLUMNS,
                .k_group = 4,
                .k_step = BV_WINDOW,

@@ -2,7 +2,6 @@
 
 #include "core/context.h"
 #include "dispatch/int8_gemm.h"
-#include "gemm/pairing.h"
 
 enum { WEIGHTS_PER_TASK = 16 << 10 };
 
@@ -31,13 +30,12 @@ static void pair_strips(int64_t begin, int64_t end, void *argument) {
     for (int64_t strip = begin; strip < end; strip++) {
         const span s = span_of(layout, strip);
         const int8_t *weights = job->weights + s.first;
+        bv_paired_strip *packed = NULL;
         if (job->packed) {
-            bv_pack_paired(weights, s.columns, layout->depth, layout->gemm->kernel.tile_columns,
-                           layout->paired_steps,
-                           (bv_paired_strip *)(job->packed + strip * layout->strip_bytes));
-            continue;
+            packed = (bv_paired_strip *)(job->packed + strip * layout->strip_bytes);
+            *packed = (bv_paired_strip){.form = layout->form, .room = layout->paired_steps};
         }
-        const int64_t steps = bv_count_paired_steps(weights, s.columns, layout->depth);
+        const int64_t steps = bv_pair_up(layout->form, weights, s.columns, layout->depth, packed);
         job->all_steps += steps;
         int64_t most = atomic_load(&job->most_steps);
         while (most < steps && !atomic_compare_exchange_weak(&job->most_steps, &most, steps))
@@ -53,22 +51,54 @@ static void run_pairing(bevel_context *context, pairing_job *job) {
 bv_int8_layout bv_int8_plain_layout(const bevel_context *context, int64_t groups, int64_t columns,
                                     int64_t depth) {
     const bv_int8_gemm *gemm = bv_int8_gemm_for(context->tiers);
-    return (bv_int8_layout){gemm,    0,     groups,
-                            columns, depth, bv_gemm_strip_bytes(&gemm->kernel, depth)};
+    return (bv_int8_layout){.gemm = gemm,
+                            .groups = groups,
+                            .columns = columns,
+                            .depth = depth,
+                            .strip_bytes = bv_gemm_strip_bytes(&gemm->kernel, depth)};
+}
+
+/* Times, in percent of that of four k in pairs. The larger forms pay a little for their size. */
+enum { PLAIN_COST = 132, SHARED_COST = 100, BY_LANE_COST = 103, TWO_PAIRS_COST = 2 * 84 };
+
+static int64_t cost_of(bv_pairing form, int64_t steps) {
+    return steps * (form.pairs == 2 ? TWO_PAIRS_COST : form.by_lane ? BY_LANE_COST : SHARED_COST);
+}
+
+/* Judges by the first strip, and tries no form that could not win. */
+static bv_pairing choose_form(int width, int64_t columns, int64_t depth, const int8_t *weights,
+                              bv_int8_use use) {
+    const bv_pairing forms[] = {{width, 2, true}, {width, 1, false}, {width, 1, true}};
+    bv_pairing best = forms[1];
+    int64_t least = INT64_MAX;
+    for (int i = use == BV_FOR_MANY_ROWS ? 0 : 1; i < BV_COUNT(forms); i++) {
+        if (cost_of(forms[i], bv_ceil_div(depth, 4 * forms[i].pairs)) >= least)
+            continue;
+        const int64_t cost =
+            cost_of(forms[i], bv_pair_up(forms[i], weights, bv_min(columns, width), depth, NULL));
+        if (cost < least) {
+            best = forms[i];
+            least = cost;
+        }
+    }
+    return best;
 }
 
 bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t groups, int64_t columns,
-                                     int64_t depth, const int8_t *weights) {
+                                     int64_t depth, const int8_t *weights, bv_int8_use use) {
     const bv_int8_layout plain = bv_int8_plain_layout(context, groups, columns, depth);
-    if (!plain.gemm->paired || depth == 0 || depth > UINT32_MAX)
+    if (!plain.gemm->paired || use == BV_FOR_KEEPING || columns == 0 || depth == 0 ||
+        depth > UINT32_MAX)
         return plain;
-    bv_int8_layout paired = {plain.gemm->paired, 0, groups, columns, depth, 0};
+    bv_int8_layout paired = plain;
+    paired.gemm = plain.gemm->paired;
+    paired.form = choose_form(paired.gemm->kernel.tile_columns, columns, depth, weights, use);
     pairing_job job = {.layout = &paired, .weights = weights};
     run_pairing(context, &job);
     paired.paired_steps = job.most_steps;
-    paired.strip_bytes = bv_paired_strip_bytes(job.most_steps, paired.gemm->kernel.tile_columns);
-    /* Past 1.3 steps for four k, as for uniform noise, pairing gains nothing. */
-    return job.all_steps <= bv_int8_strips(&paired) * (depth * 13 / 40 + 1) ? paired : plain;
+    paired.strip_bytes = bv_paired_strip_bytes(paired.form, job.most_steps);
+    const int64_t plain_cost = bv_int8_strips(&paired) * bv_ceil_div(depth, 4) * PLAIN_COST;
+    return cost_of(paired.form, job.all_steps) <= plain_cost ? paired : plain;
 }
 
 void bv_int8_pack(bevel_context *context, const bv_int8_layout *layout, const int8_t *weights,
@@ -91,8 +121,7 @@ void bv_int8_unpack(const bv_int8_layout *layout, const void *packed, int8_t *we
         const span s = span_of(layout, strip);
         const void *from = (const char *)packed + strip * layout->strip_bytes;
         if (layout->paired_steps)
-            bv_unpack_paired(from, kernel->tile_columns, s.columns, layout->depth,
-                             weights + s.first);
+            bv_unpack_paired(from, s.columns, layout->depth, weights + s.first);
         else
             bv_gemm_unpack(kernel, s.columns, layout->depth, from, weights + s.first);
     }

@@ -3,9 +3,11 @@
 #define BEVEL_GEMM_INT8_WEIGHTS_H
 
 #include "gemm/gemm.h"
+#include "gemm/pairing.h"
 
 typedef struct bv_int8_layout {
     const bv_int8_gemm *gemm;
+    bv_pairing form;
     int64_t paired_steps; /* the most of any strip, or 0 if they are not paired */
     int64_t groups, columns, depth, strip_bytes; /* each group has strips of its own */
 } bv_int8_layout;
@@ -18,10 +20,16 @@ static inline int64_t bv_int8_strips(const bv_int8_layout *layout) {
 bv_int8_layout bv_int8_plain_layout(const bevel_context *context, int64_t groups, int64_t columns,
                                     int64_t depth);
 
+typedef enum bv_int8_use {
+    BV_FOR_FEW_ROWS,  /* or for any number: every byte of the weights counts */
+    BV_FOR_MANY_ROWS, /* every multiplication counts */
+    BV_FOR_KEEPING,   /* the time to pack them counts */
+} bv_int8_use;
+
 /* `weights` is dense [groups][columns][depth] throughout. `packed` has `strip_bytes` for each
  * strip. */
 bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t groups, int64_t columns,
-                                     int64_t depth, const int8_t *weights);
+                                     int64_t depth, const int8_t *weights, bv_int8_use use);
 void bv_int8_pack(bevel_context *context, const bv_int8_layout *layout, const int8_t *weights,
                   void *packed);
 void bv_int8_unpack(const bv_int8_layout *layout, const void *packed, int8_t *weights);

@@ -15,9 +15,6 @@ enum {
     LARGEST_WEIGHT_FOR_4 = INT16_MAX / 144,
     FEWEST_BLOCK_TILES = 18,
     TILES_PER_RUN = 8,
-    /* Costs count products of int8, in percent. */
-    TRANSFORM_COST = 1500, /* of a point of one channel, in or out */
-    BYTE_COST = 400,       /* of fetching weights, which overlaps the products */
 };
 
 struct bv_winograd {
@@ -197,10 +194,10 @@ bool bv_winograd_pays(const bv_conv_job *conv) {
     const double pixels = (double)(conv->batch * conv->out[0] * conv->out[1]);
     const double tiles =
         (double)(conv->batch * bv_ceil_div(conv->out[0], w->m) * bv_ceil_div(conv->out[1], w->m));
+    const double byte = w->kernels->byte_cost; /* fetching overlaps the products */
     const double point = w->kernels->product_cost * (double)w->channels / channels +
-                         TRANSFORM_COST * (1 / channels + 1 / columns);
-    return (double)w->points * fmax(tiles * point, 2 * BYTE_COST) <
-           9 * fmax(pixels * 100, BYTE_COST);
+                         w->kernels->transform_cost * (1 / channels + 1 / columns);
+    return (double)w->points * fmax(tiles * point, 2 * byte) < 9 * fmax(pixels * 100, byte);
 }
 
 bevel_status bv_conv_winograd(bevel_context *context, const bv_conv_job *conv) {

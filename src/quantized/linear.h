@@ -38,7 +38,7 @@ static inline int32_t bv_weight_zero_point(const bv_weights *weights, int64_t co
 
 /* The columns are cut into `groups` equal matrices. */
 bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
-                            bevel_linear **linear);
+                            bv_int8_use use, bevel_linear **linear);
 
 /* Writes the outputs of bevel_linear_unpack but the weight. */
 bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,

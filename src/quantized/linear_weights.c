@@ -77,15 +77,15 @@ static void fill_column_terms(bevel_linear *linear, const bv_weights *weights, v
 }
 
 bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
-                            bevel_linear **made) {
-    const bevel_linear header = {.allocator = context->allocator,
-                                 .weights = bv_int8_choose_layout(context, groups,
-                                                                  weights->columns / groups,
-                                                                  weights->depth, weights->codes),
-                                 .tiers = context->tiers,
-                                 .out_features = weights->columns,
-                                 .in_features = weights->depth,
-                                 .weight_type = weights->type};
+                            bv_int8_use use, bevel_linear **made) {
+    const bevel_linear header = {
+        .allocator = context->allocator,
+        .weights = bv_int8_choose_layout(context, groups, weights->columns / groups, weights->depth,
+                                         weights->codes, use),
+        .tiers = context->tiers,
+        .out_features = weights->columns,
+        .in_features = weights->depth,
+        .weight_type = weights->type};
     const int64_t packed_bytes =
         bv_round_up(bv_min(bv_product(bv_int8_strips(&header.weights), header.weights.strip_bytes),
                            BV_MAX_BYTES),
@@ -114,7 +114,7 @@ bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *wei
     BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
     BV_TRY(bv_expect_ndim(context, &view, 2, "[out_features, in_features]"));
     BV_TRY(bv_read_weights(context, &view, quantization, bias, &weights));
-    BV_TRY(bv_linear_make(context, &weights, 1, created));
+    BV_TRY(bv_linear_make(context, &weights, 1, BV_FOR_FEW_ROWS, created));
     return bv_call_end(context);
 }
 

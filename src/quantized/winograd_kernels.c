@@ -170,7 +170,11 @@ const bv_winograd_kernels BV_TIERED(bv_winograd_kernels) = {
     .part_columns = TILE_COLUMNS,
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
     .product_cost = 200,
+    .transform_cost = 2400,
+    .byte_cost = 2500,
 #else
     .product_cost = 125,
+    .transform_cost = 800,
+    .byte_cost = 500,
 #endif
 };

@@ -27,7 +27,9 @@ typedef struct bv_winograd_form {
 typedef struct bv_winograd_kernels {
     bv_winograd_form forms[2]; /* m = 2 and m = 4 */
     int channel_step, part_columns;
-    int product_cost; /* in percent of that of the tier's int8 kernel */
+    /* In percent of a product of the tier's int8 kernel: a product here, transforming one point of
+     * one channel in or out, and fetching a byte of weights from beyond L2. */
+    int product_cost, transform_cost, byte_cost;
 } bv_winograd_kernels;
 
 #endif
