@@ -7,7 +7,7 @@
 #include "quantized/winograd_kernels.h"
 
 enum {
-    FEWEST_CHANNELS = 16,
+    FEWEST_CHANNELS = 32,
     /* The larger tile has 8 times the bytes of the plain weights, and the smaller 3.6 times. Layers
      * with more filters than this have small images, which would not repay reading them. */
     MOST_FILTERS_FOR_4 = 1 << 16,

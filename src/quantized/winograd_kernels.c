@@ -175,6 +175,6 @@ const bv_winograd_kernels BV_TIERED(bv_winograd_kernels) = {
 #else
     .product_cost = 125,
     .transform_cost = 800,
-    .byte_cost = 500,
+    .byte_cost = 650,
 #endif
 };
