@@ -2,35 +2,11 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "check.h"
-
-static bevel_dtype draw_code_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_UINT8 : BEVEL_INT8; }
+#include "draw_quantized.h"
 
 static bevel_dtype draw_float_type(fixture *f) {
     const bevel_dtype types[] = {BEVEL_FLOAT32, BEVEL_FLOAT32, BEVEL_FLOAT16, BEVEL_BFLOAT16};
     return types[draw(f, 0, COUNT(types) - 1)];
-}
-
-static int32_t lowest_code(bevel_dtype type) { return type.code == BEVEL_CODE_INT ? -128 : 0; }
-
-static int32_t code_at(const bevel_tensor *codes, int64_t i) {
-    return lowest_code(codes->dtype) < 0 ? ((int8_t *)codes->data)[i] : ((uint8_t *)codes->data)[i];
-}
-
-static int32_t draw_zero_point(fixture *f, bevel_dtype type) {
-    return lowest_code(type) + (int32_t)(draw(f, 0, 2) ? draw(f, 0, 255) : 255 * draw(f, 0, 1));
-}
-
-/* Per tensor where `axis` is negative. */
-static bevel_quantization draw_quantization(fixture *f, const bevel_tensor *codes, int32_t axis) {
-    if (axis < 0)
-        return bevel_per_tensor(draw(f, 0, 1) ? 0.1F : draw_float(f, 0.01F, 2),
-                                draw_zero_point(f, codes->dtype));
-    const bevel_tensor *zero_points = blank(f, BEVEL_INT32, SHAPE(codes->shape[axis]));
-    for (int64_t c = 0; c < codes->shape[axis]; c++)
-        ((int32_t *)zero_points->data)[c] = draw_zero_point(f, codes->dtype);
-    return bevel_per_channel(random_floats(f, 0.01F, 0.2F, SHAPE(codes->shape[axis])), zero_points,
-                             axis);
 }
 
 /* The first trials take every length in turn, for the tails. One is large enough for threads. */
@@ -142,17 +118,6 @@ typedef struct linear_case {
     bevel_linear *on_tier, *on_reference;
 } linear_case;
 
-/* Some tensors hold only the ends of their range, where a 16-bit stage would saturate. */
-static const bevel_tensor *draw_codes(fixture *f, int64_t rows, int64_t columns) {
-    const bevel_tensor *codes = random_bytes(f, draw_code_type(f), SHAPE(rows, columns));
-    const int64_t style = draw(f, 0, 5);
-    for (int64_t i = 0; i < rows * columns && style < 3; i++) {
-        const bool highest = style == 2 ? draw(f, 0, 1) : style;
-        ((uint8_t *)codes->data)[i] = (uint8_t)(lowest_code(codes->dtype) + (highest ? 255 : 0));
-    }
-    return codes;
-}
-
 static linear_case draw_linear(trial *t) {
     /* Several blocks of depth, several of rows, and enough for threads with few rows and many. */
     static const int64_t large[][3] = {
@@ -164,13 +129,9 @@ static linear_case draw_linear(trial *t) {
         c = (linear_case){
             .m = large[t->index / 2][0], .n = large[t->index / 2][1], .k = large[t->index / 2][2]};
     describe(t, "M %" PRId64 ", N %" PRId64 ", K %" PRId64, c.m, c.n, c.k);
-    c.weight = t->index % 2 ? draw_codes(f, c.n, c.k)
+    c.weight = t->index % 2 ? draw_codes(f, SHAPE(c.n, c.k))
                             : random_weights(f, draw_code_type(f), SHAPE(c.n, c.k));
-    c.weight_q = draw_quantization(f, c.weight, (int32_t)draw(f, -1, 0));
-    if (draw(f, 0, 1)) { /* symmetric, which skips the row sums */
-        c.weight_q.zero_points = NULL;
-        c.weight_q.zero_point = lowest_code(c.weight->dtype) + 128;
-    }
+    c.weight_q = draw_weight_quantization(f, c.weight, 0);
     c.options = bevel_linear_defaults();
     c.options.relu = draw(f, 0, 2) == 0;
     const bevel_tensor *bias = draw(f, 0, 3) ? random_floats(f, -50, 50, SHAPE(c.n)) : NULL;
@@ -189,15 +150,13 @@ static void free_linear(const linear_case *c) {
 static void check_linear_sums(trial *t) {
     fixture *f = &t->data;
     const linear_case c = draw_linear(t);
-    const bevel_tensor *x = draw_codes(f, c.m, c.k);
+    const bevel_tensor *x = draw_codes(f, SHAPE(c.m, c.k));
     const bevel_quantization x_q = draw_quantization(f, x, -1);
     const bevel_tensor *actual = blank(f, BEVEL_INT32, SHAPE(c.m, c.n)),
                        *expected = blank_like(f, actual);
     must(t->tier, bevel_linear_static(t->tier, c.on_tier, x, &x_q, &c.options, NULL, actual));
     for (int64_t n = 0; n < c.n; n++) {
-        const int32_t zero_point = c.weight_q.zero_points
-                                       ? ((int32_t *)c.weight_q.zero_points->data)[n]
-                                       : c.weight_q.zero_point;
+        const int32_t zero_point = zero_point_at(&c.weight_q, n);
         for (int64_t m = 0; m < c.m; m++) {
             int32_t sum = 0;
             for (int64_t k = 0; k < c.k; k++)
@@ -219,7 +178,7 @@ static void check_linear_sums(trial *t) {
 static void check_linear_static(trial *t) {
     fixture *f = &t->data;
     const linear_case c = draw_linear(t);
-    const bevel_tensor *x = draw_codes(f, c.m, c.k);
+    const bevel_tensor *x = draw_codes(f, SHAPE(c.m, c.k));
     const bevel_quantization x_q = draw_quantization(f, x, -1);
     const bool to_codes = draw(f, 0, 3) > 0;
     const bevel_tensor *actual =

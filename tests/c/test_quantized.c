@@ -42,9 +42,9 @@ static void misused_arguments_are_named(void **state) {
     bevel_linear_destroy(linear);
 }
 
-/* Whether a layer whose weights alternate between two values takes the paired kernel. Either way
- * its sum must be exact for the largest activations. */
-static bool pairs_exactly(bevel_context *context, int8_t even, int8_t odd) {
+/* The steps that the paired kernel takes for weights that alternate between two values, or 0 for
+ * another kernel. Either way the sum must be exact for the largest activations. */
+static int64_t paired_steps(bevel_context *context, int8_t even, int8_t odd) {
     enum { K = 64 };
     int8_t weight[K];
     uint8_t x[K];
@@ -59,19 +59,20 @@ static bool pairs_exactly(bevel_context *context, int8_t even, int8_t odd) {
     assert_ok(bevel_linear_static(context, linear, TENSOR(x, BEVEL_UINT8, K), PER_TENSOR(1, 0),
                                   NULL, NULL, TENSOR(&sum, BEVEL_INT32, 1)));
     assert_int_equal(sum, 255 * (even + odd) * K / 2);
-    const bool paired = linear->weights.paired;
+    const int64_t steps = linear->weights.paired_steps;
     bevel_linear_destroy(linear);
-    return paired;
+    return steps;
 }
 
 static void weights_pair_up_to_the_edge_of_saturation(void **state) {
     bevel_context *context = new_context("avx2", 1);
-    const bool has_avx2 = bevel_context_has_isa(context, "avx2");
-    assert_int_equal(pairs_exactly(context, 127, 1), has_avx2);
-    assert_int_equal(pairs_exactly(context, -128, 0), has_avx2);
-    assert_int_equal(pairs_exactly(context, 127, -128), has_avx2);
-    assert_false(pairs_exactly(context, 127, 2));
-    assert_false(pairs_exactly(context, -128, -1));
+    const int64_t fewest = bevel_context_has_isa(context, "avx2") ? 16 : 0;
+    assert_int_equal(paired_steps(context, 127, 1), fewest);
+    assert_int_equal(paired_steps(context, -128, 0), fewest);
+    assert_int_equal(paired_steps(context, 127, -128), fewest);
+    assert_int_not_equal(paired_steps(context, 127, 2), 16);
+    assert_int_not_equal(paired_steps(context, -128, -1), 16);
+    assert_int_equal(paired_steps(context, 127, 127), 0);
     bevel_context_destroy(context);
 }
 
