@@ -26,7 +26,7 @@ static void draw_channels(fixture *f, conv_kind kind, conv_case *c) {
     c->channels = kind == STEM ? 3 : draw(f, 1, kind == POINTWISE ? 300 : 40 / c->groups);
     c->columns = draw(f, 1, 70 / c->groups);
     if (kind == NARROW) {
-        c->channels = c->columns = INT64_C(2) << draw(f, 0, 2);
+        c->channels = c->columns = INT64_C(2) << draw(f, 0, 3);
         c->groups = draw(f, 2, 72 / c->channels);
     } else if (kind == DEPTHWISE || kind == DEPTHWISE_3X3) {
         c->groups = draw(f, 0, 2) ? draw(f, 2, 140) : 64;

@@ -4,6 +4,7 @@
 
 enum {
     BLOCK_BYTES = 256 << 10, /* for a block of A and C: half of the smallest L2 that we aim at */
+    STRIP_BYTES = 24 << 10,  /* of C, which a sink with little depth to hide behind wants in L1 */
     FEWEST_BLOCK_ROWS = 48,  /* fewer would not repay streaming B once more */
     MOST_HELD_COLUMNS = 512,
     TASKS_PER_WORKER = 8, /* enough to even out a worker that starts late or shares its core */
@@ -78,6 +79,9 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
         strip.depth = bv_min(p->block_depth, depth - k);
         strip.a = a + k * kernel->a_size;
         strip.b = b + (block->k + k) * kernel->tile_columns * kernel->b_size;
+        /* A tile or two keep memory busy as it is. */
+        if (kernel->block_depth > 0 && block->rows > 2 * kernel->tile_rows)
+            strip.next_b = strip.b + strip.depth * kernel->tile_columns * kernel->b_size;
         strip.accumulate = block->k + k > 0;
         kernel->multiply(&strip);
     } while ((k += p->block_depth) < depth);
@@ -122,7 +126,10 @@ static void plan_rows(plan *p, int workers) {
     const bv_gemm *gemm = p->gemm;
     const int64_t row_bytes = p->a_stride + p->held_strips * strip_row_bytes(gemm->kernel);
     const int64_t fewest = gemm->fewest_rows ? gemm->fewest_rows : FEWEST_BLOCK_ROWS;
-    const int64_t most = bv_clamp(BLOCK_BYTES / row_bytes, fewest, BV_MOST_BLOCK_ROWS);
+    const int64_t in_l1 =
+        gemm->cheap_source ? STRIP_BYTES / strip_row_bytes(gemm->kernel) : INT64_MAX;
+    const int64_t most =
+        bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, BV_MOST_BLOCK_ROWS);
     /* A few strips cannot be shared out evenly, and are not much to read twice. */
     const bool few_strips = gemm->cheap_source && p->strips < (int64_t)workers * TASKS_PER_WORKER;
     const int64_t sharing = bv_clamp(gemm->rows / (few_strips ? FEWEST_SPLIT_ROWS : fewest), 1,

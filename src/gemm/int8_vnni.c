@@ -24,6 +24,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
     return sums;
 }
 
+#define FETCHES_AHEAD /* it can multiply as fast as memory can supply a small image's weights */
 #include "gemm/outer_product.h"
 
 const bv_int8_gemm BV_TIERED(bv_int8_gemm) = {

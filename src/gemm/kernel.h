@@ -28,6 +28,8 @@ typedef struct bv_fetcher {
 } bv_fetcher;
 
 BV_INLINE bv_fetcher bv_fetcher_for(const bv_gemm_strip *strip, int tile_rows, int step_bytes) {
+    if (!strip->next_b)
+        return (bv_fetcher){(uintptr_t)strip->a, 0};
     return (bv_fetcher){(uintptr_t)strip->next_b,
                         bv_ceil_div(step_bytes, bv_ceil_div(strip->rows, tile_rows))};
 }

@@ -6,7 +6,7 @@
  *   vu8 load_a(const char *group), vu8 load_b(const char *groups)
  *   vu32 multiply_add(vu32 sums, vu8 a, vu8 b)
  *
- * With FETCHES_AHEAD defined, every strip must have a next_b.
+ * With FETCHES_AHEAD defined, the tile also fetches the strip's next_b.
  */
 #ifndef BEVEL_GEMM_OUTER_PRODUCT_H
 #define BEVEL_GEMM_OUTER_PRODUCT_H

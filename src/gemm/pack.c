@@ -40,6 +40,7 @@ static void pack_strips(int64_t begin, int64_t end, void *argument) {
 /* With constant sizes, compilers turn this into a few shuffles. */
 BV_INLINE void interleave(const uint8_t *restrict rows, int64_t stride, int64_t count,
                           int64_t columns, int64_t group, uint8_t *restrict to) {
+#pragma GCC unroll 1
     for (int64_t n = 0; n < columns; n++)
         for (int64_t k = 0; k < count; k++)
             to[n * group + k] = rows[k * stride + n];

@@ -13,8 +13,8 @@ struct bevel_conv {
     int ndim;
     int64_t in_channels, groups, kernel[2];
     bevel_window window;
-    /* Depth runs over [kh][kw][channels]. Narrow groups are joined into wider ones, with weights
-     * of 0 between them. A depthwise layer is one matrix, which it does not multiply. */
+    /* Depth runs over [kh][kw][channels]. A layer for the depthwise kernel is one matrix, which it
+     * does not multiply. Other narrow groups are joined into wider ones, with weights of 0. */
     bevel_linear *matrix;
     int64_t joined;
     int16_t *depthwise;    /* or NULL */
@@ -65,8 +65,8 @@ bevel_status bv_conv_depthwise(bevel_context *context, const bv_conv_job *job);
 bevel_status bv_conv_winograd(bevel_context *context, const bv_conv_job *job);
 bool bv_winograd_pays(const bv_conv_job *job);
 
-/* Leaves a layer that does not suit as it is. */
+/* These leave a layer that does not suit them as it is. */
 bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights, bevel_conv *conv);
-bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights, int16_t **packed);
+bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights, bevel_conv *conv);
 
 #endif

@@ -1,5 +1,5 @@
-/* Depthwise convolution. A task lists the pixels that a block of outputs reads, and then takes the
- * block through the channels a strip at a time. */
+/* Depthwise convolution, and that of narrow groups. A task lists the pixels that a block of outputs
+ * reads, and then takes the block through the channels a strip at a time. */
 #include "core/context.h"
 #include "dispatch/depthwise_kernel.h"
 #include "quantized/conv.h"
@@ -12,24 +12,34 @@ enum {
     PRODUCTS_PER_WORKER = 48 << 10,
 };
 
-static int64_t strip_weights(const bv_depthwise_kernel *kernel, int64_t taps) {
-    return bv_round_up(taps, 2) * kernel->width;
+/* As the kernel sees it: two groups of 2 make one of 4. */
+static int group_of(const bevel_conv *conv) {
+    const int64_t channels = conv->in_channels / conv->groups;
+    return channels == 2 ? 4 : (int)channels;
 }
 
 bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights,
-                               int16_t **packed) {
+                               bevel_conv *conv) {
     const bv_depthwise_kernel *kernel = bv_depthwise_kernel_for(context->tiers);
-    const int64_t taps = weights->depth, each = strip_weights(kernel, taps);
+    const int64_t channels = conv->in_channels / conv->groups,
+                  taps = conv->kernel[0] * conv->kernel[1];
+    if (conv->groups == 1 || conv->in_channels != weights->columns ||
+        kernel->widest_group % channels != 0)
+        return BEVEL_OK;
+    const int width = kernel->width, group = group_of(conv);
+    const int64_t each = bv_depthwise_strip_weights(width, group, taps);
     const int64_t bytes =
-        bv_product(bv_ceil_div(weights->columns, kernel->width), each * (int64_t)sizeof(int16_t));
-    BV_TRY(bv_allocate(context, bytes, packed));
-    memset(*packed, 0, bytes);
-    for (int64_t c = 0; c < weights->columns; c++) {
-        int16_t *strip = *packed + c / kernel->width * each;
-        for (int64_t tap = 0; tap < taps; tap++)
-            strip[bv_depthwise_slot(kernel->width, tap, c % kernel->width)] =
-                (int16_t)(weights->codes[c * taps + tap] - bv_weight_zero_point(weights, c));
-    }
+        bv_product(bv_ceil_div(weights->columns, width), each * (int64_t)sizeof(int16_t));
+    BV_TRY(bv_allocate(context, bytes, &conv->depthwise));
+    memset(conv->depthwise, 0, bytes);
+    for (int64_t n = 0; n < weights->columns; n++)
+        for (int64_t k = 0; k < weights->depth; k++) {
+            const int64_t input = n / channels * channels + k % channels;
+            conv->depthwise[n / width * each + bv_depthwise_slot(width, group, k / channels,
+                                                                 input % width, n % width)] =
+                (int16_t)(weights->codes[n * weights->depth + k] -
+                          bv_weight_zero_point(weights, n));
+        }
     return BEVEL_OK;
 }
 
@@ -82,10 +92,12 @@ static void run_block(void *argument, int64_t task, int worker) {
     }
 
     const bv_row_terms terms = bv_row_terms_of(bv_conv_choice(conv, image), 0);
-    const bool at_once =
-        job->kernel->to_codes && job->stage.type & BV_BYTES && !job->stage.residual.codes;
-    bv_depthwise_strip strip = {runs,     job->taps, job->step,        run_pixels,
-                                run_taps, 0,         conv->layer.flip, conv->conv->depthwise};
+    const int group = group_of(conv->conv);
+    const bool at_once = job->kernel->to_codes && group == 1 && job->stage.type & BV_BYTES &&
+                         !job->stage.residual.codes;
+    bv_depthwise_strip strip = {runs,  job->taps,        job->step,
+                                group, run_pixels,       run_taps,
+                                0,     conv->layer.flip, conv->conv->depthwise};
     bv_raw_sums raw = {sums, width, row, rows, .row_terms = &terms, .uniform = true};
     for (; strip.channel < conv->conv->in_channels; strip.channel += width) {
         raw.column = strip.channel;
@@ -96,7 +108,7 @@ static void run_block(void *argument, int64_t task, int worker) {
             job->kernel->sum(&strip, sums);
             conv->layer.kernels->finish(&job->stage, &raw);
         }
-        strip.weights += strip_weights(job->kernel, job->taps);
+        strip.weights += bv_depthwise_strip_weights((int)width, group, job->taps);
     }
 }
 
@@ -116,14 +128,15 @@ bevel_status bv_conv_depthwise(bevel_context *context, const bv_conv_job *conv) 
     depthwise_job job = {.conv = conv,
                          .kernel = bv_depthwise_kernel_for(conv->conv->matrix->tiers),
                          .stage = conv->layer.stage,
-                         .taps = conv->conv->matrix->in_features,
+                         .taps = conv->conv->kernel[0] * conv->conv->kernel[1],
                          .step = conv->conv->window.stride[1] * conv->conv->in_channels};
     job.stage.columns.zero_points = NULL; /* the weights have lost theirs */
     BV_TRY(copy_tail(context, &job));
 
     const int64_t image_rows = conv->out[0] * conv->out[1];
     const int64_t outputs = conv->batch * image_rows * conv->conv->in_channels;
-    const int workers = bv_workers(context, bv_product(outputs, job.taps), PRODUCTS_PER_WORKER);
+    const int workers = bv_workers(context, bv_product(outputs, conv->conv->matrix->in_features),
+                                   PRODUCTS_PER_WORKER);
     const int64_t row_bytes =
         job.kernel->width * (int64_t)sizeof(uint32_t) + (job.taps + 1) * (int64_t)sizeof(int64_t);
     const int64_t wanted = workers == 1 ? 1 : bv_ceil_div(workers * TASKS_PER_WORKER, conv->batch);

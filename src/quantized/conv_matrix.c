@@ -10,27 +10,36 @@ static void gather_run(const bv_conv_job *job, const bv_pixel_run *run, int64_t 
     /* Where taps touch, as in a stem, a row of the kernel is one copy. */
     const bool touching = channels == conv->in_channels && conv->window.dilation[1] == 1;
     const uint8_t *zeros = bv_conv_padding(job, run->image);
-    const int64_t size = job->layer.weights->gemm->kernel.a_size;
+    const int64_t tap_bytes = channels * job->layer.weights->gemm->kernel.a_size;
+    void (*const gather)(const bv_runs *) = job->layer.kernels->gather;
     bv_runs padding = bv_layer_runs(&job->layer, run->pixels, a, a_stride);
     bv_runs inside = bv_layer_runs(&job->layer, run->pixels, a, a_stride);
     padding.from = zeros;
     padding.end = zeros + job->padding_bytes;
     inside.from_stride = conv->window.stride[1] * conv->in_channels;
+    inside.more_stride = conv->window.dilation[1] * conv->in_channels;
+    inside.more = touching ? 0 : run->end[1] - run->first[1] - 1;
+    inside.bytes = touching ? (run->end[1] - run->first[1]) * channels : channels;
 
     /* In the order of k, since each copy may spill into the place of the next. */
     for (int64_t y = 0; y < conv->kernel[0]; y++) {
         const bool within = y >= run->first[0] && y < run->end[0];
-        for (int64_t x = 0, taps; x < width; x += taps) {
-            bv_runs *runs = &padding;
-            taps = (within && x < run->first[1] ? run->first[1] : width) - x;
-            if (within && x >= run->first[1] && x < run->end[1]) {
-                runs = &inside;
-                taps = touching ? run->end[1] - x : 1;
-                inside.from = bv_run_tap(job, run, y, x) + group * channels;
-            }
-            runs->bytes = taps * channels;
-            runs->to = a + (y * width + x) * channels * size;
-            job->layer.kernels->gather(runs);
+        const int64_t first = within ? run->first[1] : width, end = within ? run->end[1] : width;
+        char *row = a + y * width * tap_bytes;
+        if (first > 0) {
+            padding.bytes = first * channels;
+            padding.to = row;
+            gather(&padding);
+        }
+        if (first < end) {
+            inside.from = bv_run_tap(job, run, y, first) + group * channels;
+            inside.to = row + first * tap_bytes;
+            gather(&inside);
+        }
+        if (end < width) {
+            padding.bytes = (width - end) * channels;
+            padding.to = row + end * tap_bytes;
+            gather(&padding);
         }
     }
 }

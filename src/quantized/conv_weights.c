@@ -65,10 +65,9 @@ static bevel_status join_groups(bevel_context *context, const bevel_conv *conv,
 }
 
 static bevel_status pack(bevel_context *context, bv_weights *weights, bevel_conv *conv) {
-    if (conv->groups > 1 && conv->groups == conv->in_channels && conv->groups == weights->columns) {
-        BV_TRY(bv_pack_depthwise(context, weights, &conv->depthwise));
+    BV_TRY(bv_pack_depthwise(context, weights, conv));
+    if (conv->depthwise)
         return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, &conv->matrix);
-    }
     BV_TRY(bv_pack_winograd(context, weights, conv));
     conv->joined = groups_to_join(conv->groups, weights->columns / conv->groups);
     if (conv->joined > 1)

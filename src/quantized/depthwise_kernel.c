@@ -6,6 +6,10 @@
 
 #ifdef __aarch64__
 
+enum { WIDEST_GROUP = 1 }; /* the matrix kernels have cheaper products here */
+
+BV_INLINE void add_group_tap(vu32 sums[4], vu8 x, int group, const int16_t *weights) {}
+
 BV_INLINE void add_tap(vu32 sums[4], vu8 x, int16x8_t low_weights, int16x8_t high_weights) {
     const int16x8_t low = (int16x8_t)vmovl_u8(vget_low_u8(x)), high = (int16x8_t)vmovl_high_u8(x);
     sums[0] = (vu32)vmlal_s16((int32x4_t)sums[0], vget_low_s16(low), vget_low_s16(low_weights));
@@ -23,6 +27,22 @@ BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *we
 
 #else
 
+enum { WIDEST_GROUP = 16 };
+
+/* Each two inputs are widened and broadcast within their 128 bits, by one shuffle. */
+BV_INLINE void add_group_tap(vu32 sums[4], vu8 x, int group, const int16_t *weights) {
+    BV_UNROLL
+    for (int input = 0; input < 16; input += 2) {
+        const vu8 picks = (vu8)((vu32){0} + (0x80018000U + 0x10001U * input));
+        const vi16 pair = (vi16)vu8_shuffle_16(x, picks);
+        BV_UNROLL
+        for (int v = 0; v < group / 4; v++, weights += V_BYTES / 2) {
+            vu32 *to = &sums[input / group * (group / 4) + v];
+            *to = vi16_dot_add(*to, pair, (vi16)vu8_load(weights));
+        }
+    }
+}
+
 BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *weights) {
     const vu8 zeros = {0};
     const vu8 halves[2] = {vu8_zip_low(a, b), vu8_zip_high(a, b)};
@@ -36,8 +56,13 @@ BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *we
 
 #endif
 
-BV_INLINE void sum_pixel(const uint8_t *const *taps, int64_t count, int64_t at, uint8_t flip,
-                         const int16_t *weights, vu32 sums[4]) {
+BV_INLINE void sum_pixel(const uint8_t *const *taps, int64_t count, int group, int64_t at,
+                         uint8_t flip, const int16_t *weights, vu32 sums[4]) {
+    if (WIDEST_GROUP > 1 && group > 1) {
+        for (int64_t tap = 0; tap < count; tap++, weights += group * V_BYTES)
+            add_group_tap(sums, vu8_load(taps[tap] + at) ^ flip, group, weights);
+        return;
+    }
 #pragma GCC unroll 4
     for (int64_t tap = 0; tap + 1 < count; tap += 2)
         add_taps(sums, vu8_load(taps[tap] + at) ^ flip, vu8_load(taps[tap + 1] + at) ^ flip, true,
@@ -47,14 +72,25 @@ BV_INLINE void sum_pixel(const uint8_t *const *taps, int64_t count, int64_t at, 
                  weights + (count - 1) * V_BYTES);
 }
 
-static void sum(const bv_depthwise_strip *strip, uint32_t *to) {
+BV_INLINE void sum_runs(const bv_depthwise_strip *strip, int group, uint32_t *to) {
     for (int64_t run = 0; run < strip->runs; run++)
         for (int64_t pixel = 0; pixel < strip->run_pixels[run]; pixel++, to += V_BYTES) {
             vu32 sums[4] = {0};
-            sum_pixel(strip->run_taps + run * strip->taps, strip->taps,
+            sum_pixel(strip->run_taps + run * strip->taps, strip->taps, group,
                       strip->channel + pixel * strip->step, strip->flip, strip->weights, sums);
             vu32_store_unzipped(to, sums);
         }
+}
+
+static void sum(const bv_depthwise_strip *strip, uint32_t *to) {
+    if (strip->group == 1)
+        sum_runs(strip, 1, to);
+    else if (strip->group == 4)
+        sum_runs(strip, 4, to);
+    else if (strip->group == 8)
+        sum_runs(strip, 8, to);
+    else
+        sum_runs(strip, 16, to);
 }
 
 /* The structs come by value, so that stores to the output cannot be thought to change them. */
@@ -65,7 +101,7 @@ BV_INLINE void make_codes(bv_depthwise_strip strip, bv_output_stage stage, const
         for (int64_t at = strip.channel; at < end; at += strip.step, out += stage.out_stride) {
             vu32 sums[4] = {0};
             vf32 y[4];
-            sum_pixel(strip.run_taps, taps, at, flip, strip.weights, sums);
+            sum_pixel(strip.run_taps, taps, 1, at, flip, strip.weights, sums);
             to_values(terms, sums, 4, 4, y);
             to_steps(&stage, terms, 4, y);
             vu8_store_part(out,
@@ -92,4 +128,4 @@ static void to_codes(const bv_depthwise_strip *strip, const bv_output_stage *sta
         make_codes(*strip, *stage, &terms, out, place->columns, strip->taps, 0x80);
 }
 
-const bv_depthwise_kernel BV_TIERED(bv_depthwise_kernel) = {sum, to_codes, V_BYTES};
+const bv_depthwise_kernel BV_TIERED(bv_depthwise_kernel) = {sum, to_codes, V_BYTES, WIDEST_GROUP};

@@ -10,10 +10,10 @@ static void sum(const bv_depthwise_strip *strip, uint32_t *sums) {
                 const uint8_t *x =
                     strip->run_taps[run * strip->taps + tap] + pixel * strip->step + strip->channel;
                 for (int c = 0; c < WIDTH; c++)
-                    sums[c] +=
-                        (x[c] ^ strip->flip) * strip->weights[bv_depthwise_slot(WIDTH, tap, c)];
+                    sums[c] += (x[c] ^ strip->flip) *
+                               strip->weights[bv_depthwise_slot(WIDTH, 1, tap, c, c)];
             }
         }
 }
 
-const bv_depthwise_kernel bv_depthwise_kernel_scalar = {sum, NULL, WIDTH};
+const bv_depthwise_kernel bv_depthwise_kernel_scalar = {sum, NULL, WIDTH, 1};

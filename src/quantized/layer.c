@@ -95,15 +95,15 @@ void bv_layer_finish(const bv_layer_job *job, const bv_output_stage *stage,
                      const bv_gemm_block *block, int64_t row, int64_t column, int64_t columns,
                      const void *c) {
     const bv_row_terms shared = bv_row_terms_of(job->choice, job->kernel_flip);
-    const bool uniform = !bv_layer_notes_rows(job);
+
     const bv_raw_sums raw = {.sums = c,
                              .stride = job->weights->gemm->kernel.tile_columns,
                              .row = row,
                              .rows = block->rows,
                              .column = column,
                              .columns = columns,
-                             .row_terms = uniform ? &shared : block->row_notes,
-                             .uniform = uniform};
+                             .row_terms = bv_layer_notes_rows(job) ? block->row_notes : &shared,
+                             .uniform = !job->dynamic};
     job->kernels->finish(stage, &raw);
 }
 

@@ -14,12 +14,12 @@ BV_INLINE void add_residual(const bv_residual *residual, int64_t at, int64_t col
         vu8_store(copy, vu8_load_part(codes, columns));
         codes = copy;
     }
+    /* Under this exponent a code is the float 2^23 + code, which saves converting it. */
+    const int32_t bits = (int32_t)bv_float_bits(0x1p23F) | residual->flip;
+    const float zero = 0x1p23F + (float)residual->zero_point;
     BV_UNROLL
-    for (int v = 0; v < vectors; v++) {
-        const vi32 steps =
-            (vi32_load_u8(codes + v * V_LANES) ^ residual->flip) - residual->zero_point;
-        y[v] += vf32_from_i32(steps) * residual->scale;
-    }
+    for (int v = 0; v < vectors; v++)
+        y[v] += ((vf32)(vi32_load_u8(codes + v * V_LANES) ^ bits) - zero) * residual->scale;
 }
 
 BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows, int vectors,
@@ -52,10 +52,18 @@ BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const str
     BV_UNROLL
     for (int i = 0; i < count; i++) {
         sums[i] = vu32_load(raw->sums + (row + i / vectors) * raw->stride + i % vectors * V_LANES);
+    }
+    if (stage->columns.zero_points) {
+        BV_UNROLL
+        for (int i = 0; i < count; i++)
+            sums[i] -= vu32_load(stage->columns.zero_points + raw->column + i % vectors * V_LANES) *
+                       raw->row_terms[row + i / vectors].sum;
+    }
+    BV_UNROLL
+    for (int i = 0; i < count; i++)
         if (type == BV_I32)
             y[i] = (vf32)vi32_max((vi32)(sums[i] - terms->offsets[i]),
                                   vi32_splat(stage->low == 0 ? 0 : INT32_MIN));
-    }
     if (type != BV_I32)
         to_values(terms, sums, count, vectors, y);
     if (type != BV_I32 && stage->residual.codes) {
@@ -150,13 +158,16 @@ BV_INLINE void gather_rows(bv_runs runs, bool widen) {
     }
 }
 
-static void gather(const bv_runs *runs) {
-    if (runs->bytes == 0)
-        return;
-    if (runs->widen)
-        gather_rows(*runs, true);
-    else
-        gather_rows(*runs, false);
+static void gather(const bv_runs *given) {
+    bv_runs runs = *given;
+    for (int64_t i = 0; i <= runs.more && runs.bytes > 0; i++) {
+        runs.from = given->from + i * runs.more_stride;
+        runs.to = given->to + i * runs.bytes * (runs.widen ? 2 : 1);
+        if (runs.widen)
+            gather_rows(runs, true);
+        else
+            gather_rows(runs, false);
+    }
 }
 
 const bv_layer_kernels BV_TIERED(bv_layer_kernels) = {finish, gather};

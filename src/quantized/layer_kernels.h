@@ -51,13 +51,14 @@ typedef struct bv_raw_sums {
     int64_t stride; /* a multiple of the vector width */
     int64_t row, rows, column, columns;
     const bv_row_terms *row_terms;
-    bool uniform; /* the first of them serves every row; needs columns without zero points */
+    bool uniform; /* they differ only in their sums; if nothing needs those, one is enough */
 } bv_raw_sums;
 
 /* Runs of bytes on their way to the rows of A. */
 typedef struct bv_runs {
     const uint8_t *from, *end; /* anything from `from` up to `end` may be read */
     int64_t from_stride, rows, bytes;
+    int64_t more, more_stride; /* further runs for each row, which follow each other in A */
     uint8_t flip;
     bool widen; /* to int16 */
     char *to;

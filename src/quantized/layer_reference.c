@@ -27,14 +27,17 @@ static void finish_one(const bv_output_stage *stage, uint32_t raw, const bv_row_
 static void finish(const bv_output_stage *stage, const bv_raw_sums *raw) {
     for (int64_t r = 0; r < raw->rows; r++)
         for (int64_t n = 0; n < raw->columns; n++)
-            finish_one(stage, raw->sums[r * raw->stride + n], &raw->row_terms[raw->uniform ? 0 : r],
+            finish_one(stage, raw->sums[r * raw->stride + n],
+                       &raw->row_terms[raw->uniform && !stage->columns.zero_points ? 0 : r],
                        raw->column + n, (raw->row + r) * stage->out_stride + raw->column + n);
 }
 
 static void gather(const bv_runs *runs) {
     for (int64_t r = 0; r < runs->rows; r++)
-        for (int64_t i = 0; i < runs->bytes; i++) {
-            const uint8_t code = runs->from[r * runs->from_stride + i] ^ runs->flip;
+        for (int64_t i = 0; i < (1 + runs->more) * runs->bytes; i++) {
+            const int64_t at =
+                r * runs->from_stride + i / runs->bytes * runs->more_stride + i % runs->bytes;
+            const uint8_t code = runs->from[at] ^ runs->flip;
             if (runs->widen)
                 ((int16_t *)(runs->to + r * runs->to_stride))[i] = code;
             else

@@ -5,7 +5,7 @@
 #include "quantized/layer_kernels.h"
 #include "simd/codes.h"
 
-/* What a strip's rows have in common, worked out once. */
+/* What a strip's rows have in common, worked out once. The columns' zero points are left out. */
 typedef struct strip_terms {
     vu32 offsets[4];
     vf32 scales[4], bias[4];
@@ -18,8 +18,6 @@ BV_INLINE void scale_terms(const bv_column_terms *columns, const bv_row_terms *r
     for (int v = 0; v < vectors; v++) {
         const int64_t n = column + v * V_LANES;
         terms->offsets[v] = row->zero_point * vu32_load(columns->sums + n);
-        if (columns->zero_points)
-            terms->offsets[v] += vu32_load(columns->zero_points + n) * row->sum;
         terms->scales[v] = row->scale * vf32_load(columns->scales + n);
         terms->bias[v] = vf32_load(columns->bias + n);
     }

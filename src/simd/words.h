@@ -45,9 +45,10 @@ BV_INLINE void zip_lanes(void *four_vectors) {
 }
 
 BV_INLINE void vu32_store_unzipped(uint32_t *to, const vu32 v[4]) {
+    const vu32 copy[4] = {v[0], v[1], v[2], v[3]}; /* or the caller's would live in memory */
     BV_UNROLL
     for (int i = 0; i < V_BYTES; i += 4)
-        memcpy(to + i, (const uint32_t *)v + zipped_lane(i), 16);
+        memcpy(to + i, (const uint32_t *)copy + zipped_lane(i), 16);
 }
 
 /* Up to half a vector of bytes, widened. */
