@@ -157,7 +157,8 @@ static int plan_tasks(const bevel_context *context, plan *p) {
     if (in_parts) {
         p->column_parts = bv_max(workers / blocks, bv_ceil_div(p->strips, p->held_strips));
     } else {
-        const int64_t each = gemm->cheap_source ? FINE_TASKS_PER_WORKER : TASKS_PER_WORKER;
+        const bool fine = gemm->cheap_source && gemm->rows >= FEWEST_SPLIT_ROWS;
+        const int64_t each = fine ? FINE_TASKS_PER_WORKER : TASKS_PER_WORKER;
         const int64_t tasks = bv_min(workers * each, cost / COST_PER_WORKER);
         p->column_parts = workers == 1 ? 1 : bv_ceil_div(tasks, blocks);
     }

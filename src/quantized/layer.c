@@ -63,7 +63,9 @@ bevel_status bv_layer_write(bevel_context *context, bv_layer_job *job, const bv_
         BV_TRY(bv_read_per_tensor(context, out_quantization, "out_quantization", out, &choice));
         stage->inverse_scale = 1 / choice.scale;
         stage->zero_point = choice.zero_point;
-        stage->saturation_suffices = saturation_suffices(stage, job->choice.scale);
+        stage->clamp_is_idle = saturation_suffices(stage, job->choice.scale);
+    } else {
+        stage->clamp_is_idle = stage->low == -INFINITY && stage->high == INFINITY;
     }
     stage->type = out->type & BV_FLOATS ? BV_F32 : out->type;
     stage->out_stride = job->weights->groups * job->weights->columns;
@@ -109,22 +111,21 @@ void bv_layer_finish(const bv_layer_job *job, const bv_output_stage *stage,
 
 bv_gemm bv_layer_gemm(const bv_layer_job *job, const void *packed, int64_t rows, bool x_is_a) {
     const bv_int8_layout *weights = job->weights;
-    bv_gemm gemm = {.kernel = &weights->gemm->kernel,
-                    .groups = weights->groups,
-                    .rows = rows,
-                    .columns = weights->columns,
-                    .depth = weights->depth,
-                    .packed_b = packed,
-                    .strip_bytes = weights->strip_bytes,
-                    .cheap_source = !job->dynamic,
-                    .unpadded_a = true,
-                    .row_note_size = sizeof(bv_row_terms)};
-    if (x_is_a && gemm.depth > 0 && gemm.kernel->a_size == 1 && job->flip == job->kernel_flip &&
-        !bv_layer_notes_rows(job)) {
-        const int64_t overhang = bv_round_up(gemm.depth, gemm.kernel->k_step) - gemm.depth;
-        gemm.ready_a = (const char *)job->x;
-        gemm.ready_stride = gemm.depth;
-        gemm.ready_rows = rows - bv_ceil_div(overhang, gemm.depth);
-    }
-    return gemm;
+    const bv_gemm_kernel *kernel = &weights->gemm->kernel;
+    const int64_t depth = weights->depth, overhang = bv_round_up(depth, kernel->k_step) - depth;
+    const bool ready = x_is_a && depth > 0 && kernel->a_size == 1 &&
+                       job->flip == job->kernel_flip && !bv_layer_notes_rows(job);
+    return (bv_gemm){.kernel = kernel,
+                     .groups = weights->groups,
+                     .rows = rows,
+                     .columns = weights->columns,
+                     .depth = depth,
+                     .packed_b = packed,
+                     .strip_bytes = weights->strip_bytes,
+                     .cheap_source = !job->dynamic,
+                     .unpadded_a = true,
+                     .ready_a = (const char *)job->x,
+                     .ready_stride = depth,
+                     .ready_rows = ready ? rows - bv_ceil_div(overhang, depth) : 0,
+                     .row_note_size = sizeof(bv_row_terms)};
 }

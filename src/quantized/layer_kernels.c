@@ -77,7 +77,7 @@ BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const str
         store_codes(stage, y, rows, vectors, at, raw->columns);
         return;
     }
-    if (type == BV_F32)
+    if (type == BV_F32 && !stage->clamp_is_idle)
         clamp_values(terms, count, y);
     BV_UNROLL
     for (int v = 0; v < vectors; v++)
@@ -91,21 +91,34 @@ BV_INLINE void finish_rows(bv_output_stage stage, bv_type type, bv_raw_sums raw,
     raw.columns = columns;
     strip_terms terms;
     set_bounds(&stage, type, &terms);
-    scale_terms(&stage.columns, raw.row_terms, raw.column, vectors, &terms);
+    if (tiled)
+        scale_terms(&stage.columns, raw.row_terms, raw.column, vectors, &terms);
     for (int64_t r = 0; r < raw.rows; r += rows) {
-        if (!tiled && !raw.uniform)
-            scale_terms(&stage.columns, &raw.row_terms[r], raw.column, vectors, &terms);
+        if (!tiled)
+            scale_terms(&stage.columns, &raw.row_terms[raw.uniform ? 0 : r], raw.column, vectors,
+                        &terms);
         /* The last tile may overlap the one before. */
         finish_tile(&stage, type, &terms, &raw, bv_min(r, raw.rows - rows), rows, vectors);
     }
 }
 
+/* Row by row, tests for what is seldom there would cost as much as a few vectors. */
+BV_INLINE void finish_whole(bv_output_stage stage, bv_type type, const bv_raw_sums *raw, bool tiled,
+                            int vectors) {
+    if (!tiled) {
+        stage.columns.zero_points = NULL;
+        stage.residual.codes = NULL;
+    }
+    finish_rows(stage, type, *raw, tiled, vectors * V_LANES, vectors);
+}
+
 BV_INLINE void finish_strip(const bv_output_stage *stage, bv_type type, const bv_raw_sums *raw,
                             bool tiled) {
-    if (raw->columns == 4 * V_LANES)
-        finish_rows(*stage, type, *raw, tiled, 4 * V_LANES, 4);
-    else if (raw->columns == 2 * V_LANES)
-        finish_rows(*stage, type, *raw, tiled, 2 * V_LANES, 2);
+    const bool usual = tiled || (!stage->columns.zero_points && !stage->residual.codes);
+    if (usual && raw->columns == 4 * V_LANES)
+        finish_whole(*stage, type, raw, tiled, 4);
+    else if (usual && raw->columns == 2 * V_LANES)
+        finish_whole(*stage, type, raw, tiled, 2);
     else if (raw->columns > 3 * V_LANES)
         finish_rows(*stage, type, *raw, tiled, raw->columns, 4);
     else if (raw->columns > 2 * V_LANES)

@@ -40,7 +40,7 @@ typedef struct bv_output_stage {
     float low, high;     /* the clamp; sums take only a `low` of 0 */
     float inverse_scale; /* these two for 8-bit outputs */
     int32_t zero_point;
-    bool saturation_suffices; /* no value has 2^31 steps, and the clamp spans all the codes */
+    bool clamp_is_idle; /* it spans all that the output can hold, and no code has 2^31 steps */
     char *out;
     int64_t out_stride; /* in elements */
 } bv_output_stage;

@@ -61,7 +61,7 @@ BV_INLINE void to_steps(const bv_output_stage *stage, const strip_terms *terms, 
     BV_UNROLL
     for (int i = 0; i < count; i++)
         y[i] = vf32_now(y[i] * stage->inverse_scale);
-    if (!stage->saturation_suffices)
+    if (!stage->clamp_is_idle)
         clamp_values(terms, count, y);
 }
 
