@@ -2,7 +2,7 @@
  * their arguments. */
 #include "quantized.h"
 
-static const char conv_name[] = "bevel.conv";
+static const char conv_name[] = "bevel.quantized_conv";
 
 static void destroy_conv(PyObject *capsule) {
     bevel_conv_destroy(PyCapsule_GetPointer(capsule, conv_name));
@@ -19,7 +19,7 @@ static bevel_window read_window(call *c, PyObject *const args[8]) {
     return w;
 }
 
-static PyObject *conv_create(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+static PyObject *quantized_conv_create(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 14))
         return NULL;
@@ -37,7 +37,7 @@ static PyObject *conv_create(PyObject *module, PyObject *const *args, Py_ssize_t
     return call_finish(&c);
 }
 
-static PyObject *conv_unpack(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+static PyObject *quantized_conv_unpack(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 2))
         return NULL;
@@ -93,7 +93,7 @@ static void make_output(call *c, PyObject *dtype, PyObject *out, bevel_dtype usu
     Py_DECREF(memory);
 }
 
-static PyObject *conv_run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+static PyObject *quantized_conv_run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 16))
         return NULL;
@@ -122,7 +122,7 @@ static PyObject *conv_run(PyObject *module, PyObject *const *args, Py_ssize_t co
     return call_finish(&c);
 }
 
-static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+static PyObject *quantized_matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 13))
         return NULL;
@@ -144,9 +144,9 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t coun
 }
 
 PyMethodDef quantized_conv_methods[] = {
-    FAST_METHOD(conv_create),
-    FAST_METHOD(conv_unpack),
-    FAST_METHOD(conv_run),
-    FAST_METHOD(matmul),
+    FAST_METHOD(quantized_conv_create),
+    FAST_METHOD(quantized_conv_unpack),
+    FAST_METHOD(quantized_conv_run),
+    FAST_METHOD(quantized_matmul),
     {0},
 };

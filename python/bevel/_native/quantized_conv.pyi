@@ -2,7 +2,7 @@ from typing import Any
 
 from bevel._arrays import Array, Handle
 
-def conv_create(
+def quantized_conv_create(
     weight: Array,
     scale: Any,
     zero_point: Any,
@@ -12,8 +12,8 @@ def conv_create(
     /,
     *window: int,
 ) -> Handle: ...
-def conv_unpack(conv: Handle, weight: Array, /) -> tuple[Array, Array, Array]: ...
-def conv_run(
+def quantized_conv_unpack(conv: Handle, weight: Array, /) -> tuple[Array, Array, Array]: ...
+def quantized_conv_run(
     conv: Handle,
     x: Array,
     x_scale: Any,
@@ -32,7 +32,7 @@ def conv_run(
     out: Array | None,
     /,
 ) -> Array: ...
-def matmul(
+def quantized_matmul(
     a: Array,
     a_scale: Any,
     a_zero_point: Any,

@@ -59,7 +59,7 @@ class _Conv:
                 f"weight has shape {list(self._shape)}, expected [O, C / groups, {kernel}]"
             )
         self._window = dense_window(self._shape[2:], stride, padding, dilation)
-        self._handle = _native.conv_create(*parts, bias, groups, *self._window)
+        self._handle = _native.quantized_conv_create(*parts, bias, groups, *self._window)
         self._groups = index(groups)
         self._dtype = weight.dtype
         self._has_bias = bias is not None
@@ -153,7 +153,7 @@ class _Conv:
             _NO_TENSOR if residual is None else _parts(residual, "residual")
         )
         low, high = (None, None) if clamp is None else _bounds(clamp)
-        values = _native.conv_run(
+        values = _native.quantized_conv_run(
             self._handle,
             x,
             x_scale,
@@ -176,7 +176,7 @@ class _Conv:
     def unpack(self) -> tuple[QTensor, Array | None]:
         """The weight, with parameters along axis 0, and the bias, as new NumPy arrays."""
         values = np.empty(self._shape, self._dtype)
-        scales, zero_points, bias = _native.conv_unpack(self._handle, values)
+        scales, zero_points, bias = _native.quantized_conv_unpack(self._handle, values)
         return _checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
 
     def __repr__(self) -> str:
@@ -259,7 +259,7 @@ def matmul(
     """
     if type(scale) is not float or type(zero_point) is not int:
         scale, zero_point = _output_parameters(scale, zero_point)
-    values = _native.matmul(
+    values = _native.quantized_matmul(
         *_parts(a, "a"), *_parts(b, "b"), scale, zero_point, relu, dtype_name(dtype), out
     )
     return values if scale is None else _checked_qtensor(values, scale, zero_point, None)
