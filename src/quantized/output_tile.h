@@ -3,6 +3,8 @@
 #define BEVEL_QUANTIZED_OUTPUT_TILE_H
 
 #include "quantized/layer_kernels.h"
+#include "simd/many_variants.h"
+
 #include "simd/codes.h"
 
 /* What a strip's rows have in common, worked out once. The columns' zero points are left out. */
