@@ -26,7 +26,9 @@ BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows
                            int64_t at, int64_t columns) {
     const bool halves = rows > 1 && vectors == 2 && columns == 2 * V_LANES; /* two rows a vector */
     BV_UNROLL
-    for (int r = 0; r < rows; r += 1 + halves) {
+    for (int r = 0; r < rows; r++) {
+        if (halves && r % 2)
+            continue;
         vf32 steps[4] = {0};
         BV_UNROLL
         for (int v = 0; v < 4; v++)
