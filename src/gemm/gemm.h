@@ -24,8 +24,16 @@ typedef struct bv_gemm {
     /* How much depth to ask of the source at a time: a multiple of k_step, or 0 for all. In parts,
      * A stays in cache at any depth, but a worker keeps the sums of all its columns meanwhile. */
     int64_t source_depth;
+    int64_t fewest_rows; /* that a block should have, if its rows are very long; or 0 */
     const void *packed_b;
     int64_t strip_bytes;
+    const int64_t *b_of_group; /* whose strips each group takes; NULL for its own */
+    bool cheap_source;         /* it only copies */
+    bool unpadded_a; /* what lies past the depth needs no clearing, as for integers against zeros */
+    /* Where one group's unpadded A lies in memory already, the source is asked only for the blocks
+     * that go past `ready_rows`. Those rows must be readable up to a multiple of k_step. */
+    const char *ready_a;
+    int64_t ready_stride, ready_rows;
     int64_t row_note_size, workspace_size;
     /* Writes the block's part of A, and may spill a cache line past the end of each row. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);
@@ -48,6 +56,13 @@ void bv_gemm_pack(bevel_context *context, const bv_gemm_kernel *kernel, int64_t 
                   int64_t depth, const void *weights, void *packed);
 void bv_gemm_unpack(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
                     const void *packed, void *weights);
+
+/* Packs one strip on the calling thread: from dense [columns][depth], or from rows of bytes that
+ * lie `stride` apart. */
+void bv_gemm_pack_strip(const bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,
+                        int64_t depth, const void *weights, char *strip);
+void bv_gemm_interleave_strip(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
+                              const uint8_t *rows, int64_t stride, uint8_t *strip);
 
 /* Packs B[depth][columns] from any matrix, on the calling thread, for a kernel of `type` whose
  * k_group is 1. It fills rows `k` onwards of strips that are `strip_bytes` apart. */

@@ -1,0 +1,188 @@
+/* layer_reference.c on the vector layer. */
+#include "quantized/layer_kernels.h"
+
+#include "quantized/output_tile.h"
+#include "simd/words.h"
+
+enum { MOST_ROWS = 4, MOST_VECTORS = 8 }; /* of a tile */
+
+BV_INLINE void add_residual(const bv_residual *residual, int64_t at, int64_t columns, int vectors,
+                            vf32 *y) {
+    uint8_t copy[V_BYTES];
+    const uint8_t *codes = residual->codes + at;
+    if (columns != vectors * V_LANES) {
+        vu8_store(copy, vu8_load_part(codes, columns));
+        codes = copy;
+    }
+    /* Under this exponent a code is the float 2^23 + code, which saves converting it. */
+    const int32_t bits = (int32_t)bv_float_bits(0x1p23F) | residual->flip;
+    const float zero = 0x1p23F + (float)residual->zero_point;
+    BV_UNROLL
+    for (int v = 0; v < vectors; v++)
+        y[v] += ((vf32)(vi32_load_u8(codes + v * V_LANES) ^ bits) - zero) * residual->scale;
+}
+
+BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows, int vectors,
+                           int64_t at, int64_t columns) {
+    const bool halves = rows > 1 && vectors == 2 && columns == 2 * V_LANES; /* two rows a vector */
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        if (halves && r % 2)
+            continue;
+        vf32 steps[4] = {0};
+        BV_UNROLL
+        for (int v = 0; v < 4; v++)
+            if (halves || v < vectors)
+                steps[v] = y[r * vectors + v];
+        const vu8 codes =
+            vu8_unzip(vu8_round_pack(steps, (int16_t)stage->zero_point)) ^ bv_flip_of(stage->type);
+        char *out = stage->out + at + r * stage->out_stride;
+        if (halves)
+            vu8_store_halves(out, out + stage->out_stride, codes);
+        else
+            vu8_store_part(out, codes, columns);
+    }
+}
+
+/* Only 8-bit outputs take more than one row at a time. */
+BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const strip_terms *terms,
+                           const bv_raw_sums *raw, int64_t row, int rows, int vectors) {
+    const int64_t at = (raw->row + row) * stage->out_stride + raw->column;
+    const int count = rows * vectors;
+    vu32 sums[MOST_VECTORS];
+    vf32 y[MOST_VECTORS];
+    BV_UNROLL
+    for (int i = 0; i < count; i++) {
+        sums[i] = vu32_load(raw->sums + (row + i / vectors) * raw->stride + i % vectors * V_LANES);
+    }
+    if (stage->columns.zero_points) {
+        BV_UNROLL
+        for (int i = 0; i < count; i++)
+            sums[i] -= vu32_load(stage->columns.zero_points + raw->column + i % vectors * V_LANES) *
+                       raw->row_terms[row + i / vectors].sum;
+    }
+    BV_UNROLL
+    for (int i = 0; i < count; i++)
+        if (type == BV_I32)
+            y[i] = (vf32)vi32_max((vi32)(sums[i] - terms->offsets[i]),
+                                  vi32_splat(stage->low == 0 ? 0 : INT32_MIN));
+    if (type != BV_I32)
+        to_values(terms, sums, count, vectors, y);
+    if (type != BV_I32 && stage->residual.codes) {
+        BV_UNROLL
+        for (int r = 0; r < rows; r++)
+            add_residual(&stage->residual, at + r * stage->out_stride, raw->columns, vectors,
+                         y + r * vectors);
+    }
+    if (type == BV_U8) {
+        to_steps(stage, terms, count, y);
+        store_codes(stage, y, rows, vectors, at, raw->columns);
+        return;
+    }
+    if (type == BV_F32 && !stage->clamp_is_idle)
+        clamp_values(terms, count, y);
+    BV_UNROLL
+    for (int v = 0; v < vectors; v++)
+        vf32_store_part(stage->out + 4 * at + v * V_BYTES, y[v], raw->columns - v * V_LANES);
+}
+
+/* The structs come by value, so that stores to the output cannot be thought to change them. */
+BV_INLINE void finish_rows(bv_output_stage stage, bv_type type, bv_raw_sums raw, bool tiled,
+                           int64_t columns, int vectors) {
+    const int rows = !tiled ? 1 : vectors > 2 ? 2 : MOST_ROWS;
+    raw.columns = columns;
+    strip_terms terms;
+    set_bounds(&stage, type, &terms);
+    if (tiled)
+        scale_terms(&stage.columns, raw.row_terms, raw.column, vectors, &terms);
+    for (int64_t r = 0; r < raw.rows; r += rows) {
+        if (!tiled)
+            scale_terms(&stage.columns, &raw.row_terms[raw.uniform ? 0 : r], raw.column, vectors,
+                        &terms);
+        /* The last tile may overlap the one before. */
+        finish_tile(&stage, type, &terms, &raw, bv_min(r, raw.rows - rows), rows, vectors);
+    }
+}
+
+/* Row by row, tests for what is seldom there would cost as much as a few vectors. */
+BV_INLINE void finish_whole(bv_output_stage stage, bv_type type, const bv_raw_sums *raw, bool tiled,
+                            int vectors) {
+    if (!tiled) {
+        stage.columns.zero_points = NULL;
+        stage.residual.codes = NULL;
+    }
+    finish_rows(stage, type, *raw, tiled, vectors * V_LANES, vectors);
+}
+
+BV_INLINE void finish_strip(const bv_output_stage *stage, bv_type type, const bv_raw_sums *raw,
+                            bool tiled) {
+    const bool usual = tiled || (!stage->columns.zero_points && !stage->residual.codes);
+    if (usual && raw->columns == 4 * V_LANES)
+        finish_whole(*stage, type, raw, tiled, 4);
+    else if (usual && raw->columns == 2 * V_LANES)
+        finish_whole(*stage, type, raw, tiled, 2);
+    else if (raw->columns > 3 * V_LANES)
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 4);
+    else if (raw->columns > 2 * V_LANES)
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 3);
+    else if (raw->columns > V_LANES)
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 2);
+    else
+        finish_rows(*stage, type, *raw, tiled, raw->columns, 1);
+}
+
+static void finish(const bv_output_stage *stage, const bv_raw_sums *raw) {
+    if (stage->type == BV_F32)
+        finish_strip(stage, BV_F32, raw, false);
+    else if (stage->type == BV_I32)
+        finish_strip(stage, BV_I32, raw, false);
+    else if (raw->uniform && raw->rows >= MOST_ROWS)
+        finish_strip(stage, BV_U8, raw, true);
+    else
+        finish_strip(stage, BV_U8, raw, false);
+}
+
+/* `bytes` may be fewer than a step's only at the end of the tensor. */
+BV_INLINE void gather_step(const uint8_t *from, int64_t bytes, uint8_t flip, bool widen, char *to) {
+    vu8_store(to, widen ? (vu8)(vi16_load_u8_part(from, bytes) ^ flip)
+                        : vu8_load_part(from, bytes) ^ flip);
+}
+
+/* Short runs, such as a stem's rows of 3 channels, are one load and one store each. */
+BV_INLINE void gather_rows(bv_runs runs, bool widen) {
+    const int64_t step = widen ? V_BYTES / 2 : V_BYTES, size = widen ? 2 : 1;
+    const int64_t reach = (runs.rows - 1) * runs.from_stride + bv_round_up(runs.bytes, step);
+    const bool room = reach <= runs.end - runs.from;
+    const uint8_t *from = runs.from;
+    char *to = runs.to;
+    if (room && runs.bytes <= step) {
+#pragma GCC unroll 4
+        for (int64_t r = 0; r < runs.rows; r++)
+            gather_step(from + r * runs.from_stride, step, runs.flip, widen,
+                        to + r * runs.to_stride);
+    } else if (room) {
+        for (int64_t r = 0; r < runs.rows; r++)
+            for (int64_t i = 0; i < runs.bytes; i += step)
+                gather_step(from + r * runs.from_stride + i, step, runs.flip, widen,
+                            to + r * runs.to_stride + i * size);
+    } else {
+        for (int64_t r = 0; r < runs.rows; r++)
+            for (int64_t i = 0, at = r * runs.from_stride; i < runs.bytes; i += step)
+                gather_step(from + at + i, runs.end - from - at - i, runs.flip, widen,
+                            to + r * runs.to_stride + i * size);
+    }
+}
+
+static void gather(const bv_runs *given) {
+    bv_runs runs = *given;
+    for (int64_t i = 0; i <= runs.more && runs.bytes > 0; i++) {
+        runs.from = given->from + i * runs.more_stride;
+        runs.to = given->to + i * runs.bytes * (runs.widen ? 2 : 1);
+        if (runs.widen)
+            gather_rows(runs, true);
+        else
+            gather_rows(runs, false);
+    }
+}
+
+const bv_layer_kernels BV_TIERED(bv_layer_kernels) = {finish, gather};
