@@ -12,23 +12,11 @@
 #define BEVEL_DEFORM_H
 
 #include "bevel/core.h"
+#include "bevel/window.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-/* Each pair is {vertical, horizontal}. */
-typedef struct bevel_window {
-    size_t size;
-    int32_t stride[2];
-    int32_t padding_before[2], padding_after[2];
-    int32_t dilation[2];
-} bevel_window;
-
-static inline bevel_window bevel_window_defaults(void) {
-    bevel_window window = {sizeof window, {1, 1}, {0, 0}, {0, 0}, {1, 1}};
-    return window;
-}
 
 /* Where gradients go. Each has the shape of its input, and NULL skips the work for it. */
 typedef struct bevel_deform_gradients {

@@ -8,7 +8,7 @@
 #include <math.h>
 
 #include "bevel/core.h"
-#include "bevel/deform.h" /* for bevel_window */
+#include "bevel/window.h"
 
 #ifdef __cplusplus
 extern "C" {

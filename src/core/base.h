@@ -8,13 +8,25 @@
 #include <stdint.h>
 #include <string.h>
 
-/* For kernel bodies whose constant arguments select a variant at compile time. */
+#ifdef __has_feature
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define BV_SANITIZED
+#endif
+#endif
+
+/* BV_INLINE is for kernel bodies whose constant arguments select a variant at compile time.
+ * BV_UNROLL is for loops over a register tile, which stays in registers only if they unroll
+ * completely. A sanitizer would instrument each copy, which takes clang many minutes. */
+#ifdef BV_SANITIZED
+#define BV_INLINE static inline
+#define BV_UNROLL
+#else
 #define BV_INLINE static inline __attribute__((always_inline))
-/* For loops over a register tile, which stays in registers only if they unroll completely. */
 #ifdef __clang__
 #define BV_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define BV_UNROLL _Pragma("GCC unroll 32")
+#endif
 #endif
 
 /* The name of a kernel table in the tier being compiled: `name` becomes `name_avx2`. */

@@ -2,7 +2,7 @@
 #ifndef BEVEL_CORE_WINDOW_H
 #define BEVEL_CORE_WINDOW_H
 
-#include "bevel/deform.h"
+#include "bevel/window.h"
 
 /* float32 holds every whole coordinate up to here. */
 enum { BV_LONGEST_SIDE = 1 << 24 };

@@ -2,7 +2,6 @@
  * six instructions in pairs and five in pairs of pairs, where int8_madd.c takes eight. */
 #include "gemm/kernel.h"
 #include "gemm/pairing.h"
-#include "simd/many_variants.h"
 #include "simd/simd.h"
 
 /* Wide, so that one shuffle serves many columns. Beside the sums, pairs need four registers and

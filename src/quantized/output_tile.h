@@ -3,7 +3,6 @@
 #define BEVEL_QUANTIZED_OUTPUT_TILE_H
 
 #include "quantized/layer_kernels.h"
-#include "simd/many_variants.h"
 
 #include "simd/codes.h"
 

@@ -1,7 +1,6 @@
 /* For x86, whose products of int16 come in pairs. */
 #include "quantized/winograd_kernels.h"
 
-#include "simd/many_variants.h"
 #include "simd/words.h"
 
 enum {

@@ -45,12 +45,13 @@ on_bochs() {
     local output status=0 skip=()
     # Bochs 2.7 rounds the ties of vcvtps2ph away from zero, where processors round them to even.
     [ -n "${BOCHS:-}" ] || skip=(--skip dequantize_float16)
-    output=$(tests/emulate/bochs.sh "$1" $x86 check --isa "$2" "${skip[@]}" 2>&1) || status=$?
+    output=$(tests/emulate/bochs.sh "$1" $x86 check --isa "${@:2}" "${skip[@]}" 2>&1) || status=$?
     printf '== bochs %s\n%s\n' "$1" "$output"
     return $status
 }
 on_bochs corei7_skylake_x avx512 &
 on_bochs tigerlake avx512_vnni
+on_bochs tigerlake avx512_vbmi --only quantized_lookup
 wait $!
 if [ -n "${BOCHS:-}" ]; then
     on_bochs arrow_lake avx_vnni &
