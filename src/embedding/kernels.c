@@ -53,12 +53,10 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     const int64_t skipped = (int64_t)((uint64_t)column / V_LANES) * vector_bytes;
     const int64_t ahead = bv_rows_ahead(f);
     /* An unaligned row's last line goes with the strip that first needs it, for its scale or for
-     * its values. Other strips name a line that is here already: a second request for one costs
-     * time. */
+     * its values. Asking twice for a line costs time. */
     const bool aligned = ((uintptr_t)bags->rows[bags->bounds[bag]] | f->bytes) % BV_CACHE_LINE == 0;
     const bool fetches_end =
         v.type == BV_U8 ? column == 0 : !aligned && column + vectors * V_LANES >= f->dim;
-    const char *const *ends = bags->rows + (fetches_end ? ahead : 0);
     const vf32 zero = vf32_splat(bags->zero);
     vf32 pooled[MOST_VECTORS];
     BV_UNROLL
@@ -69,7 +67,8 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
         BV_UNROLL
         for (int64_t at = 0; at < vectors * vector_bytes; at += BV_CACHE_LINE)
             __builtin_prefetch(later + skipped + at);
-        __builtin_prefetch(ends[i] + (fetches_end ? f->bytes - 1 : skipped));
+        if (fetches_end)
+            __builtin_prefetch(later + f->bytes - 1);
         vf32 factor, bias = {0};
         load_factors(v, f, bags, i, &factor, &bias);
         BV_UNROLL
@@ -85,7 +84,8 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     BV_UNROLL
     for (int k = 0; k < vectors; k++) {
         vf32_store_part(out + k * V_LANES, pooled[k], count);
-        if (k * V_BYTES % BV_CACHE_LINE == 0)
+        if (k * V_BYTES % BV_CACHE_LINE == 0 &&
+            bags->stride != f->dim) /* the processor cannot follow */
             __builtin_prefetch(out + k * V_LANES + BAGS_AHEAD * bags->stride, 1);
     }
 }
