@@ -200,7 +200,7 @@ static inline bevel_optimizer bevel_optimizer_of(bevel_optimizer_kind kind, floa
     return optimizer;
 }
 
-/* The backward pass and the update in one. Tables must not overlap each other. */
+/* The backward pass and the update in one. It refuses tables and states that overlap. */
 BEVEL_API bevel_status bevel_embedding_step(bevel_context *context,
                                             const bevel_collection *collection,
                                             const bevel_batch *batch, const bevel_tensor *grad_out,

@@ -21,7 +21,7 @@ bevel_status bv_call_end(bevel_context *context) {
     return BEVEL_OK;
 }
 
-static struct bv_address_range range_of(const bv_view *view) {
+struct bv_address_range bv_range_of(const bv_view *view) {
     const uintptr_t first = (uintptr_t)view->data;
     if (view->count == 0)
         return (struct bv_address_range){0, 0};
@@ -34,7 +34,7 @@ static struct bv_address_range range_of(const bv_view *view) {
 
 void bv_read_in_place(bevel_context *context, const bv_view *view) {
     bv_call *call = &context->call;
-    struct bv_address_range range = range_of(view);
+    struct bv_address_range range = bv_range_of(view);
     if (call->borrowed_count == BV_MOST_OPERANDS) /* then assume that any output overlaps */
         call->borrowed[0] = (struct bv_address_range){0, UINTPTR_MAX};
     else
@@ -52,11 +52,11 @@ static bool ranges_meet(struct bv_address_range a, struct bv_address_range b) {
 }
 
 bool bv_overlap(const bv_view *a, const bv_view *b) {
-    return ranges_meet(range_of(a), range_of(b));
+    return ranges_meet(bv_range_of(a), bv_range_of(b));
 }
 
 static bool overlaps_borrowed(const bv_call *call, const bv_view *view) {
-    const struct bv_address_range range = range_of(view);
+    const struct bv_address_range range = bv_range_of(view);
     for (int i = 0; i < call->borrowed_count; i++)
         if (ranges_meet(range, call->borrowed[i]))
             return true;

@@ -30,6 +30,9 @@ bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, 
 /* Refuses a view in which two elements may share memory. The calls that write do this. */
 bevel_status bv_check_writable(bevel_context *context, const bv_view *view);
 
+/* From the lowest address that a view reaches to just past the highest; {0, 0} if it is empty. */
+struct bv_address_range bv_range_of(const bv_view *view);
+
 /* Whether the spans of memory that two views reach have any byte in common. */
 bool bv_overlap(const bv_view *a, const bv_view *b);
 

@@ -1,6 +1,7 @@
 /* Tables in safetensors files. A table is the tensor of its name, with the metadata
  *
  *     "bevel.tables": "1"
+ *     "bevel.tables.count": "26"
  *     "bevel.table.<name>": "bits=4 layout=torch dim=128 id=0 first_row=0"
  *
  * where 1 is the format, and floats have 0 bits. */
@@ -12,6 +13,7 @@
 
 #define RESERVED "bevel.table"
 static const char format_key[] = RESERVED "s", format[] = "1", table_prefix[] = RESERVED ".";
+static const char count_key[] = RESERVED "s.count";
 static const char *const layouts[] = {"torch", "fbgemm", "sbhalf"};
 
 enum { DESCRIPTION_SIZE = 128, MOST_ENTRIES = 1 << 24 };
@@ -66,7 +68,7 @@ bevel_status bevel_tables_save(bevel_context *context, const char *path, const b
 
     /* Not scratch memory, since saving is a call of its own. */
     const int64_t tensor_count = table_count + other_count,
-                  entry_count = 1 + table_count + metadata_count;
+                  entry_count = 2 + table_count + metadata_count;
     bevel_named_tensor *tensors;
     BV_TRY(bv_allocate(context,
                        (int64_t)(tensor_count * sizeof *tensors + entry_count * sizeof *metadata) +
@@ -74,19 +76,22 @@ bevel_status bevel_tables_save(bevel_context *context, const char *path, const b
                        &tensors));
     bevel_metadata *entries = (bevel_metadata *)(tensors + tensor_count);
     char *text = (char *)(entries + entry_count);
+    char count_text[24];
+    snprintf(count_text, sizeof count_text, "%" PRId64, table_count);
     entries[0] = (bevel_metadata){format_key, format};
+    entries[1] = (bevel_metadata){count_key, count_text};
     for (int64_t i = 0; i < table_count; i++) {
         bv_table table;
         bv_read_table(context, bv_struct_at(tables, i), &table);
         tensors[i] = (bevel_named_tensor){table.given.name, table.given.rows};
-        entries[1 + i] = (bevel_metadata){text + DESCRIPTION_SIZE, text};
+        entries[2 + i] = (bevel_metadata){text + DESCRIPTION_SIZE, text};
         describe(&table, text);
         text = stpcpy(stpcpy(text + DESCRIPTION_SIZE, table_prefix), table.given.name) + 1;
     }
     for (int64_t i = 0; i < other_count; i++)
         tensors[table_count + i] = others[i];
     for (int64_t i = 0; i < metadata_count; i++)
-        entries[1 + table_count + i] = metadata[i];
+        entries[2 + table_count + i] = metadata[i];
     const bevel_status status =
         bevel_file_save(context, path, tensors, tensor_count, entries, entry_count);
     const int cause = errno;
@@ -158,5 +163,10 @@ bevel_status bevel_file_tables(bevel_context *context, const bevel_file *file, b
             memcpy((char *)tables + *count * probe.size, &table.given, probe.size);
         ++*count;
     }
-    return BEVEL_OK;
+    const char *saved_count = bevel_file_find_metadata(file, count_key);
+    if (saved_count && number_after(saved_count, "") == *count)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "the file is damaged: it describes %" PRId64 " tables, but '%s' is %.20s",
+                   *count, count_key, saved_count ? saved_count : "missing");
 }

@@ -22,6 +22,8 @@ static bevel_status close_starts(bevel_context *context, const bevel_tensor *giv
                                  bv_indices *offsets) {
     bv_indices starts;
     BV_TRY(bv_read_indices(context, given, "offsets", &starts));
+    if (starts.count == 0 && total > 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "offsets is empty, but there are ids");
     BV_TRY(bv_take_indices(context, "offsets", starts.count + 1, true, offsets));
     starts.kernels->widen(starts.data, starts.count, 1, (int64_t *)offsets->data);
     bv_set_index(offsets, starts.count, total);

@@ -1,5 +1,6 @@
 /* The optimizers, which update each distinct row as soon as its gradient is summed. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "dispatch/copy_kernels.h"
 #include "embedding/backward.h"
@@ -124,10 +125,41 @@ static bevel_status open_table(bevel_context *context, step_job *job, int64_t in
                       &state));
     BV_TRY(bv_expect_shape(context, &state, rowwise ? 1 : 2, table->view.shape,
                            rowwise ? "[rows]" : "[rows, width]"));
-    if (!bv_is_dense(&state) || bv_overlap(&state, &table->view))
+    if (!bv_is_dense(&state))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "the optimizer's state must be dense, aligned and apart from the table");
+                       "the optimizer's state must be dense and aligned");
     job->states[index] = (float *)state.data;
+    return BEVEL_OK;
+}
+
+static int compare_ranges(const void *a, const void *b) {
+    const struct bv_address_range *first = a, *second = b;
+    return (first->begin > second->begin) - (first->begin < second->begin);
+}
+
+/* Two workers would otherwise update one value at once. */
+static bevel_status check_apart(bevel_context *context, const step_job *job) {
+    const bv_plan *plan = &job->backward.plan;
+    struct bv_address_range *ranges;
+    BV_TRY(bv_scratch_take(context, 2 * plan->table_count, sizeof *ranges, &ranges));
+    int64_t count = 0;
+    for (int64_t i = 0; i < plan->table_count; i++) {
+        const bv_table *table = &plan->tables[i];
+        if (table->count == 0 || (job->optimizer.frozen && job->optimizer.frozen[i]))
+            continue;
+        ranges[count++] = bv_range_of(&table->view);
+        const uintptr_t state = (uintptr_t)job->states[i];
+        if (state)
+            ranges[count++] = (struct bv_address_range){
+                state, state + table->count * state_width(job, table) * sizeof(float)};
+    }
+    if (count > 1)
+        qsort(ranges, count, sizeof *ranges, compare_ranges);
+    for (int64_t i = 1; i < count; i++)
+        if (ranges[i].begin < ranges[i - 1].end)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "tables or optimizer states that are trained overlap in memory: let "
+                           "features share one table instead");
     return BEVEL_OK;
 }
 
@@ -147,6 +179,7 @@ bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection
         if (!frozen || !frozen[i])
             BV_TRY(bv_blame(context, open_table(context, &job, i), "table", name));
     }
+    BV_TRY(check_apart(context, &job));
     BV_TRY(bv_prepare_backward(context, grad_out, frozen, grad_weights, b));
     const int64_t noise = bv_max(b->widest, BV_GROUP_VALUES) + BV_MOST_GROUP_ROWS * NOISE_PER_BLOCK;
     job.row_bytes = bv_round_up(b->widest * (int64_t)sizeof(float), BV_CACHE_LINE);

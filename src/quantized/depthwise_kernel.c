@@ -44,13 +44,13 @@ BV_INLINE void add_group_tap(vu32 sums[4], vu8 x, int group, const int16_t *weig
 }
 
 BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *weights) {
-    const vu8 zeros = {0};
-    const vu8 halves[2] = {vu8_zip_low(a, b), vu8_zip_high(a, b)};
+    vu8 halves[2], pairs[2];
+    vu8_interleave(a, b, halves);
     BV_UNROLL
     for (int v = 0; v < 4; v++) {
-        const vu8 pairs =
-            v % 2 ? vu8_zip_high(halves[v / 2], zeros) : vu8_zip_low(halves[v / 2], zeros);
-        sums[v] = vi16_dot_add(sums[v], (vi16)pairs, (vi16)vu8_load(weights + v * V_BYTES / 2));
+        vu8_interleave(halves[v / 2], (vu8){0}, pairs);
+        sums[v] =
+            vi16_dot_add(sums[v], (vi16)pairs[v % 2], (vi16)vu8_load(weights + v * V_BYTES / 2));
     }
 }
 

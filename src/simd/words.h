@@ -3,33 +3,7 @@
 #ifndef BEVEL_SIMD_WORDS_H
 #define BEVEL_SIMD_WORDS_H
 
-#include "simd/simd.h"
-
-#if defined(__AVX512F__)
-
-BV_INLINE vu8 vu8_zip_low(vu8 a, vu8 b) {
-    return (vu8)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b);
-}
-BV_INLINE vu8 vu8_zip_high(vu8 a, vu8 b) {
-    return (vu8)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b);
-}
-
-#elif defined(__AVX2__)
-
-/* Within each 128 bits, bytes of `a` and `b` in turn: from the first eight, or from the last. */
-BV_INLINE vu8 vu8_zip_low(vu8 a, vu8 b) {
-    return (vu8)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b);
-}
-BV_INLINE vu8 vu8_zip_high(vu8 a, vu8 b) {
-    return (vu8)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b);
-}
-
-#else
-
-BV_INLINE vu8 vu8_zip_low(vu8 a, vu8 b) { return vzip1q_u8(a, b); }
-BV_INLINE vu8 vu8_zip_high(vu8 a, vu8 b) { return vzip2q_u8(a, b); }
-
-#endif
+#include "simd/bytes.h"
 
 /* Two rounds of zips make four vectors of one vector's bytes. This is where they put lane `i` of 4
  * * V_LANES, in pieces of four lanes. */

@@ -356,6 +356,17 @@ def test_refusals():
     assert tables["t"].rows[0].tolist() == [0, 1]
 
 
+def test_one_array_under_two_names_is_one_table():
+    rows, features = W.copy(), {"f": "a", "g": "b"}
+    batch, grad = KeyedJagged(["f", "g"], [0, 0], [1, 1]), np.ones((1, 4))
+    twin = pickle.loads(pickle.dumps(Collection({"a": rows, "b": rows}, features)))
+    twin.step(batch, grad, Adagrad(1))
+    assert twin.tables["b"].rows[0].tolist() == [0, 1]
+    assert not twin.gradients(batch, grad, frozen=["b"]).tables
+    with pytest.raises(ValueError, match="overlap"):
+        Collection({"a": rows, "b": rows[:2]}, features).step(batch, grad, SGD(1))
+
+
 def test_many_tables():
     tables = {str(i): Table([[i]]) for i in range(300)}
     batch = KeyedJagged(list(tables), np.zeros(300, int), np.ones(300, int))

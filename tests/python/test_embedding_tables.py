@@ -194,7 +194,11 @@ def test_files(tmp_path, mode):
         assert embedding.load(path)["strided"].rows[0].tolist() == [1, 2, 3]
 
 
-GOOD = {"bevel.tables": "1", "bevel.table.t": "bits=4 layout=torch dim=4 id=0 first_row=0"}
+GOOD = {
+    "bevel.tables": "1",
+    "bevel.tables.count": "1",
+    "bevel.table.t": "bits=4 layout=torch dim=4 id=0 first_row=0",
+}
 
 
 @pytest.mark.parametrize(
@@ -207,6 +211,7 @@ GOOD = {"bevel.tables": "1", "bevel.table.t": "bits=4 layout=torch dim=4 id=0 fi
         ({"bevel.table.t": "bits=0 layout=torch dim=6 id=0 first_row=0"}, "damaged"),
         ({"bevel.table.t": "bits=4 layout=other dim=4 id=0 first_row=0"}, "damaged"),
         ({"bevel.table.t": ""}, "damaged"),
+        ({"bevel.table.t": None}, "describes 0 tables"),
         ({"bevel.optimizer": "{"}, "optimizer.*damaged"),
         ({"bevel.optimizer": '{"format": 2}'}, "format 2"),
     ],

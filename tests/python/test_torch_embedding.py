@@ -58,6 +58,23 @@ def test_a_fused_optimizer_equals_torchs_and_resumes():
     assert ours.optimizer_steps == 3
 
 
+def test_the_optimizers_state_goes_in_and_out():
+    optimizer, batch = Adagrad(1), KeyedJagged(["f"], [0], [1])
+    optimizer.state["items"], optimizer.steps = torch.full((1, 1), 99.0), 99
+    module = EmbeddingBagCollection({"items": Table([[0]])}, {"f": "items"}, optimizer=optimizer)
+    module.half()(batch).sum().backward()
+    assert module.collection.tables["items"].copy().rows.item() == pytest.approx(-0.1, abs=1e-4)
+    assert (optimizer.steps, optimizer.state["items"].item()) == (100, 100)
+
+
+def test_a_fused_step_never_spoils_a_later_gradient_silently():
+    module = EmbeddingBag(8, 12, optimizer=Adagrad(1))
+    (module(IDS, OFFSETS) + module(IDS, OFFSETS)).backward(GRAD)
+    module.mode = "max"
+    with pytest.raises(RuntimeError, match="inplace"):
+        (module(IDS, OFFSETS) + module(IDS, OFFSETS)).backward(GRAD)
+
+
 def test_quantized_modules():
     theirs = nn.EmbeddingBag(8, 12)
     ours, file = EmbeddingBag.from_torch(theirs, "int8"), io.BytesIO()
@@ -168,6 +185,7 @@ def test_quantized_operators(kind):
     rows = call("prepack", torch.randn(8, 12))
     call("unpack", rows)
     call("rowwise_offsets", rows, IDS, OFFSETS)
+    call("rowwise_offsets", rows, IDS[:6].view(2, 3), None, False, 0, False, torch.rand(6))
     call(
         "rowwise_offsets",
         rows,

@@ -1,7 +1,7 @@
 """All the tables of a batch in one call."""
 
 import threading
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -89,9 +89,8 @@ class Collection:
         for name, given in ("tables", tables), ("features", features), ("remap", remap or {}):
             if not isinstance(given, Mapping):
                 raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
-        self.tables = MappingProxyType(
-            {name: t if isinstance(t, Table) else Table.wrap(t) for name, t in tables.items()}
-        )
+        wrapped = {id(t): t if isinstance(t, Table) else Table.wrap(t) for t in tables.values()}
+        self.tables = MappingProxyType({name: wrapped[id(t)] for name, t in tables.items()})
         self.features = MappingProxyType(dict(features))
         for feature, table in self.features.items():
             if table not in self.tables:
@@ -175,6 +174,16 @@ class Collection:
                 self.bad_ids += bad_ids
         return result
 
+    def _frozen_positions(self, names: Iterable[str]) -> set[int]:
+        if isinstance(names, str):
+            raise TypeError(f"frozen is the string {names!r}, expected a list of names")
+        if not (names := set(names)):
+            return set()
+        if unknown := names - self.tables.keys():
+            raise ValueError(f"frozen has {sorted(unknown)}, which are not tables here")
+        frozen = {id(self.tables[name]) for name in names}
+        return {i for i, name in enumerate(self._names) if id(self.tables[name]) in frozen}
+
     def step(
         self,
         batch: KeyedJagged | Batch,
@@ -188,9 +197,9 @@ class Collection:
         Each distinct row's gradients are summed, and then applied once. With ``weights_gradient``
         it returns that of the batch's weights.
         """
-        if unknown := optimizer.frozen - self.tables.keys():
-            raise ValueError(f"the optimizer freezes {sorted(unknown)}, which are not tables here")
-        frozen = {self._positions.get(name) for name in optimizer.frozen}
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer is {optimizer!r}, expected one of bevel.embedding's")
+        frozen = self._frozen_positions(optimizer.frozen)
         states = tuple(
             position not in frozen and optimizer._state_of(name, self.tables[name])
             for position, name in enumerate(self._names)
@@ -211,7 +220,7 @@ class Collection:
         grad_out: Array,
         *,
         weights_gradient: bool = False,
-        frozen: Container[str] = (),
+        frozen: Iterable[str] = (),
     ) -> Gradients:
         """The backward pass alone, for all the tables that features use and that are not frozen."""
         batch = describe(batch)
@@ -222,9 +231,10 @@ class Collection:
         )
         for feature, name in self.features.items():
             ids[self._positions[name]] += lengths[feature]
+        positions = self._frozen_positions(frozen)
         room = tuple(
-            None if name in frozen else _gradient_room(self.tables[name].shape, count)
-            for name, count in zip(self._names, ids, strict=True)
+            None if i in positions else _gradient_room(self.tables[name].shape, ids[i])
+            for i, name in enumerate(self._names)
         )
         weights, counts = _native.embedding_backward(*arguments, grad_out, weights_gradient, room)
         found = zip(self._names, room, counts, strict=True)

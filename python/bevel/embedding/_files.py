@@ -36,6 +36,8 @@ def save(
     """Replace the file in one step. After a failure or a crash the old one is whole."""
     if not isinstance(tables, Mapping) or not all(isinstance(t, Table) for t in tables.values()):
         raise TypeError("tables is not a dict of Table")
+    if len(set(map(id, tables.values()))) < len(tables):
+        raise ValueError("a table has several names, which the file would make separate tables")
     metadata, states = dict(metadata or {}), {}
     if _OPTIMIZER_KEY in metadata:
         raise ValueError(f"the metadata key {_OPTIMIZER_KEY!r} is taken")
@@ -48,6 +50,7 @@ def save(
                 "format": _OPTIMIZER_FORMAT,
                 "kind": list(_KINDS)[kind],
                 "steps": steps,
+                "states": list(optimizer.state),
                 "frozen": sorted(optimizer.frozen),
             }
             | dict(zip(_SETTINGS, settings, strict=True))
@@ -63,11 +66,10 @@ def _read_optimizer(text: str, arrays: dict[str, Array]) -> Optimizer:
             settings = {name: saved[name] for name in (*_SETTINGS, "frozen")}
             optimizer = _KINDS[saved["kind"]](**settings)
             optimizer.steps = int(saved["steps"])
+            optimizer.state = {name: arrays[_STATE_PREFIX + name] for name in saved["states"]}
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"the file's {_OPTIMIZER_KEY!r} is damaged: {error!r}") from None
     check_format(saved["format"], _OPTIMIZER_FORMAT, "optimizer")
-    states = (name for name in arrays if name.startswith(_STATE_PREFIX))
-    optimizer.state = {name.removeprefix(_STATE_PREFIX): arrays[name] for name in states}
     return optimizer
 
 

@@ -7,7 +7,7 @@ from bevel import memory
 from bevel._arguments import signed_seed
 from bevel._arrays import Array
 from bevel._formats import check_format
-from bevel.embedding._table import Table
+from bevel.embedding._table import BITS, Table
 
 if TYPE_CHECKING:
     from bevel._native.embedding import OptimizerParts
@@ -43,13 +43,13 @@ class Optimizer:
         self.frozen = set(frozen)
         self.steps = 0
         self.state: dict[str, Array] = {}
-        """The sums of squared gradients, by table. Each is made when it is first needed."""
+        """The sums of squared gradients, by table. One that is missing is made when needed."""
 
     def _parts(self) -> "OptimizerParts":
         return self._kind, self.lr, self.eps, self.stochastic_rounding, self.seed, self.steps
 
     def _state_of(self, name: str, table: Table) -> Array | None:
-        if self._state_dimensions and name not in self.state:
+        if self._state_dimensions and name not in self.state and table.dtype not in BITS:
             self.state[name] = memory.empty(table.shape[: self._state_dimensions], "float32")
         return self.state.get(name)
 

@@ -171,6 +171,8 @@ class Table:
 
         FBGEMM's rows may be padded to their ``row_alignment``.
         """
+        if memory_options and not copy:
+            raise TypeError(f"{list(memory_options)} apply only to a copy")
         name, packed = str(dtype_name(dtype)), _matrix(rows, "rows")
         size, given = _row_bytes(dim, name, layout), packed.shape[1]
         if dtype_name(packed.dtype) != "uint8":

@@ -54,6 +54,8 @@ def group_norm(
     out: Array | None = None,
 ) -> QTensor:
     """Normalize each group of channels of each image of ``[N, C, ...]``."""
+    if num_groups is None:
+        raise TypeError("num_groups is None, expected an integer")
     return _native.quantized_group_norm(
         x, scale, zero_point, weight, bias, eps, relu, out, num_groups
     )

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from bevel import memory
+from bevel._arguments import choose
 from bevel._arrays import Array, DType, dtype_name
 from bevel._formats import check_format
 from bevel.embedding import Collection, Optimizer, Table
@@ -41,7 +43,9 @@ class _Rows(nn.Module):
     format: Tensor
     optimizer_state: Tensor | None
 
-    def __init__(self, table: Table, optimizer: Optimizer | None) -> None:
+    def __init__(self, name: str, table: Table, optimizer: Optimizer | None) -> None:
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            raise TypeError("optimizer is not one of bevel.embedding's: give torch's the weights")
         super().__init__()
         is_read_only = not isinstance(table.rows, Tensor) and not table.rows.flags.writeable
         rows = _as_tensor((table.copy() if is_read_only else table).rows)
@@ -57,6 +61,8 @@ class _Rows(nn.Module):
             self.weight = nn.Parameter(rows)
             if optimizer and (dimensions := optimizer._state_dimensions):
                 state = torch.from_numpy(memory.empty(table.shape[:dimensions], "float32"))
+                if name in optimizer.state:
+                    state.numpy()[...] = np.asarray(optimizer.state[name]).reshape(state.shape)
         self.register_buffer("optimizer_state", state)
 
     @property
@@ -66,6 +72,13 @@ class _Rows(nn.Module):
         return Table.__new__(Table)._adopt(
             self.weight, self.embedding_dim, dtype, layout, *self._identity
         )
+
+    def _apply(self, function: Any, recurse: bool = True) -> Self:
+        state = self.optimizer_state
+        super()._apply(function, recurse)  # type: ignore[no-untyped-call]
+        if self.optimizer_state is not None and self.optimizer_state.dtype != torch.float32:
+            self.optimizer_state = state  # half() is for the weights
+        return self
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         saved, weight = state.get(prefix + "format"), state.get(prefix + "weight")
@@ -85,11 +98,12 @@ class _Rows(nn.Module):
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, lookup: "_Lookups", batch: Batch, dtype: Any, weights: Any, *tables: Tensor
+        context: Any, module: "_Lookups", batch: Batch, dtype: Any, weights: Any, *tables: Tensor
     ) -> Tensor:
-        context.lookup, context.batch, context.collection = lookup, batch, lookup.collection()
-        # These are saved only so that autograd notices a change. A fused step makes one itself.
-        watched = (*batch.parts, *(() if lookup.optimizer else tables))
+        context.module, context.batch, context.collection = module, batch, module.collection
+        # These are saved only so that autograd notices a change, such as an earlier fused step.
+        reads_rows = context.needs_input_grad[3] or "max" in module.collection._modes.values()
+        watched = (*batch.parts, *(tables if reads_rows else ()))
         context.save_for_backward(
             *(x for x in watched if isinstance(x, Tensor) and not x.is_inference())
         )
@@ -98,94 +112,89 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        lookup, collection, _ = context.lookup, context.collection, context.saved_tensors
+        module, collection, _ = context.module, context.collection, context.saved_tensors
         wants_weights, *wanted = context.needs_input_grad[3:]
-        frozen = {name for name, wants in zip(lookup.rows, wanted, strict=True) if not wants}
-        if lookup.optimizer:
-            weights = collection.step(
-                context.batch, grad, lookup.next_step(frozen), weights_gradient=wants_weights
-            )
-            lookup.owner.optimizer_steps += 1
+        rows = module._rows()
+        frozen = {name for name, wants in zip(rows, wanted, strict=True) if not wants}
+        if optimizer := module.optimizer:
+            step = copy.copy(optimizer)
+            step.frozen = step.frozen | frozen
+            weights = collection.step(context.batch, grad, step, weights_gradient=wants_weights)
+            optimizer.steps = int(module.optimizer_steps.add_(1))
             return None, None, None, weights, *[None] * len(wanted)
         tables, weights = collection.gradients(
             context.batch, grad, weights_gradient=wants_weights, frozen=frozen
         )
         grads = (
-            lookup.gradient(name, *tables[name]) if name in tables else None for name in lookup.rows
+            _gradient(each.weight, *tables[name], module.sparse) if name in tables else None
+            for name, each in rows.items()
         )
         return None, None, None, weights, *grads
 
 
-class _Lookups:
-    """What both modules do: it keeps a ``Collection`` over their present tensors."""
-
-    def __init__(
-        self,
-        owner: Any,
-        rows: dict[str, _Rows],
-        sparse: bool,
-        optimizer: Optimizer | None,
-        **settings: Any,
-    ) -> None:
-        if optimizer is not None and not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                "optimizer is not one of bevel.embedding's: give torch's the parameters"
-            )
-        self.owner, self.rows, self.sparse, self.optimizer, self.settings = (
-            owner,
-            rows,
-            sparse,
-            optimizer,
-            settings,
+def _gradient(weight: Tensor, ids: Array, values: Array, sparse: bool) -> Tensor:
+    rows, sums = torch.from_numpy(ids), torch.from_numpy(values).to(weight.dtype)
+    if sparse:
+        return torch.sparse_coo_tensor(
+            rows[None], sums, weight.shape, is_coalesced=True, check_invariants=False
         )
-        self._made: Collection | None = None
+    return torch.zeros_like(weight).index_copy_(0, rows, sums)
+
+
+class _Lookups(nn.Module):
+    """What both modules do. It keeps a ``Collection`` over their present tensors and settings."""
+
+    optimizer_steps: Tensor
+
+    def _rows(self) -> Mapping[str, _Rows]:
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _start(self, sparse: bool, optimizer: Optimizer | None) -> None:
+        self.sparse, self._optimizer = sparse, optimizer
+        self._made: tuple[Any, Collection] | None = None
         if optimizer:
-            owner.register_buffer("optimizer_steps", torch.tensor(optimizer.steps, device="cpu"))
-        self.collection()
+            self.register_buffer("optimizer_steps", torch.tensor(optimizer.steps, device="cpu"))
+        self.collection  # noqa: B018  (it checks the settings)
 
+    @property
     def collection(self) -> Collection:
-        made = self._made
-        if made is None or any(made.tables[n].rows is not r.weight for n, r in self.rows.items()):
-            tables = {name: rows.table for name, rows in self.rows.items()}
-            self._made = Collection(tables, **self.settings)
-            self._made.bad_ids = made.bad_ids if made else 0
-            return self._made
-        return made
+        """With the ``tables``, ``columns``, ``width`` and ``bad_ids``."""
+        rows, settings = self._rows(), self._settings()
+        signature = [(id(each.weight), each.weight.dtype) for each in rows.values()], settings
+        if self._made is None or self._made[0] != signature:
+            collection = Collection({name: each.table for name, each in rows.items()}, **settings)
+            collection.bad_ids = self._made[1].bad_ids if self._made else 0
+            self._made = signature, collection
+        return self._made[1]
 
-    def __call__(self, batch: Batch, weights: Any, dtype: torch.dtype | None) -> Tensor:
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The one that was given, holding this module's state."""
+        if optimizer := self._optimizer:
+            states = {name: each.optimizer_state for name, each in self._rows().items()}
+            optimizer.state = {name: state for name, state in states.items() if state is not None}
+            optimizer.steps = int(self.optimizer_steps)
+        return optimizer
+
+    def _look_up(self, batch: Batch, weights: Any, dtype: torch.dtype | None) -> Tensor:
         if not torch.is_grad_enabled():
-            return _as_tensor(self.collection()(batch, dtype=dtype))
-        tables = (rows.weight for rows in self.rows.values())
+            return _as_tensor(self.collection(batch, dtype=dtype))
+        tables = (each.weight for each in self._rows().values())
         out: Tensor = _Lookup.apply(self, batch, dtype, weights, *tables)
         return out
 
-    def next_step(self, frozen: set[str]) -> Optimizer:
-        """The caller's settings, with the module's own state."""
-        assert self.optimizer is not None
-        step = copy.copy(self.optimizer)
-        step.frozen, step.steps = step.frozen | frozen, int(self.owner.optimizer_steps)
-        step.state = {name: rows.optimizer_state for name, rows in self.rows.items()}
-        return step
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_made": None, "_format": _STATE_FORMAT}
 
-    def gradient(self, name: str, ids: Array, values: Array) -> Tensor:
-        weight = self.rows[name].weight
-        rows, sums = torch.from_numpy(ids), torch.from_numpy(values).to(weight.dtype)
-        if self.sparse:
-            return torch.sparse_coo_tensor(
-                rows[None], sums, weight.shape, is_coalesced=True, check_invariants=False
-            )
-        return torch.zeros_like(weight).index_copy_(0, rows, sums)
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        return _STATE_FORMAT, self.owner, self.rows, self.sparse, self.optimizer, self.settings
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        check_format(state[0], _STATE_FORMAT, "embedding module")
-        self.owner, self.rows, self.sparse, self.optimizer, self.settings = state[1:]
-        self._made = None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state.pop("_format"), _STATE_FORMAT, "embedding module")
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-class EmbeddingBag(_Rows):
+class EmbeddingBag(_Rows, _Lookups):
     """``torch.nn.EmbeddingBag``, with the same ``state_dict``, in any of ``Table``'s types.
 
     With one of ``bevel.embedding``'s optimizers, the backward pass updates the rows itself and
@@ -201,31 +210,27 @@ class EmbeddingBag(_Rows):
         sparse: bool = False,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        dtype: DType = "float32",
+        dtype: DType | None = None,
         optimizer: Optimizer | None = None,
         table: Table | None = None,
     ) -> None:
         shape, is_new = (num_embeddings, embedding_dim), table is None
-        table = _new_table(shape, dtype) if table is None else table
-        if table.shape != shape or mode == "none":
-            raise ValueError(f"table is {table} and mode is {mode!r}, expected {shape} and pooling")
-        super().__init__(table, optimizer)
-        self.mode, self.include_last_offset, self.padding_idx = (
-            mode,
-            include_last_offset,
-            padding_idx,
-        )
-        self._lookups = _Lookups(
-            self,
-            {"weight": self},
-            sparse,
-            optimizer,
-            features={"input": "weight"},
-            mode=mode,
-            padding_idx=padding_idx,
-        )
+        table = _new_table(shape, dtype or "float32") if table is None else table
+        if table.shape != shape:
+            raise ValueError(f"table is {table}, expected the shape {shape}")
+        super().__init__("weight", table, optimizer)
+        self.mode, self.include_last_offset = mode, include_last_offset
+        self.padding_idx = padding_idx
+        self._start(sparse, optimizer)
         if is_new and padding_idx is not None:
             table.set_rows([padding_idx % num_embeddings], [[0.0] * embedding_dim])
+
+    def _rows(self) -> Mapping[str, _Rows]:
+        return {"weight": self}
+
+    def _settings(self) -> dict[str, Any]:
+        choose("mode", self.mode, ("sum", "mean", "max"))
+        return {"features": {"input": "weight"}, "mode": self.mode, "padding_idx": self.padding_idx}
 
     @classmethod
     def from_torch(
@@ -252,7 +257,7 @@ class EmbeddingBag(_Rows):
         parts = bag_parts(input, offsets, per_sample_weights, self.include_last_offset)
         bags = len(input) if offsets is None else max(offsets.numel() - self.include_last_offset, 0)
         batch = Batch(["input"], parts, [input.numel()], bags)
-        return self._lookups(
+        return self._look_up(
             batch, per_sample_weights, None if self._packing else self.weight.dtype
         )
 
@@ -260,7 +265,7 @@ class EmbeddingBag(_Rows):
         return f"{self.table}, mode={self.mode!r}"
 
 
-class EmbeddingBagCollection(nn.Module):
+class EmbeddingBagCollection(_Lookups):
     """``bevel.embedding.Collection`` as a module, from a batch to float32 [samples, width].
 
     A table is a ``Table``, which is used in place, or (rows, width) for new rows in ``dtype``,
@@ -285,32 +290,32 @@ class EmbeddingBagCollection(nn.Module):
             isinstance(t, Table) for t in tables.values()
         ):
             raise ValueError("a table has several names: let the features share one")
-        rows = {}
+        self.embedding_bags = nn.ModuleDict()  # TorchRec's name, so that checkpoints carry over
         for name, table in tables.items():
-            if not isinstance(table, Table):
+            if isinstance(table, tuple | list):
                 bound = max(table[0], 1) ** -0.5
                 table = _new_table(table, dtype, uniform=(-bound, bound))
-            rows[name] = _Rows(table, optimizer)
-        self.embedding_bags = nn.ModuleDict(rows)  # TorchRec's name, so that checkpoints carry over
-        self._lookups = _Lookups(
-            self,
-            rows,
-            sparse,
-            optimizer,
-            features=dict(features),
-            mode=mode,
-            on_bad_id=on_bad_id,
+            elif not isinstance(table, Table):
+                table = Table.wrap(table)
+            # Not through the dict's own methods, which refuse such names as "items".
+            self.embedding_bags._modules[name] = _Rows(name, table, optimizer)
+        self._options = {
+            "features": dict(features),
+            "mode": mode,
+            "on_bad_id": on_bad_id,
             **options,
-        )
+        }
+        self._start(sparse, optimizer)
 
-    @property
-    def collection(self) -> Collection:
-        """With the ``tables``, ``columns``, ``width`` and ``bad_ids``."""
-        return self._lookups.collection()
+    def _rows(self) -> Any:
+        return self.embedding_bags._modules
+
+    def _settings(self) -> dict[str, Any]:
+        return self._options
 
     def forward(self, batch: Any) -> Tensor:
         if hasattr(batch, "weights_or_none"):
             weights, batch = batch.weights_or_none(), KeyedJagged.from_torchrec(batch)
         else:
             weights = getattr(batch, "weights", None)
-        return self._lookups(describe(batch), weights, None)
+        return self._look_up(describe(batch), weights, None)

@@ -136,6 +136,8 @@ def _quantized_bag(
 ) -> Tensor:
     if mode != _SUM or (pruned and remap is None):
         raise TypeError("torch sums whatever the mode, and needs a mapping for pruned rows")
+    if weights is not None and weights.numel() == ids.numel():
+        weights = weights.reshape(ids.shape)
     is_pruned = pruned and remap is not None and remap.numel() != 1  # which stands for none
     return _bag(
         open_table(rows), ids, offsets, "sum", weights, closed, remap=remap if is_pruned else None

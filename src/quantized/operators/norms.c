@@ -57,11 +57,13 @@ static bevel_status take_terms(bevel_context *context, int64_t count, float **ga
     return bv_scratch_take(context, count + BV_PADDING, sizeof(float), offsets);
 }
 
+/* For statistics of the input itself. Without variance it is its mean, and a gain of 0 says so
+ * exactly, where a huge one would leave the rounding of two huge terms. */
 static void invert_deviations(const norm *n, const float *variances, int64_t count,
                               float *inverses) {
     const float epsilon = n->options.epsilon;
     for (int64_t i = 0; i < count; i++)
-        inverses[i] = 1 / sqrtf(variances[i] + epsilon);
+        inverses[i] = (float)(variances[i] != 0) / sqrtf(variances[i] + epsilon);
 }
 
 /* The gains come in as inverse deviations, and the offsets as means. */
@@ -96,7 +98,13 @@ bevel_status bevel_quantized_batch_norm(bevel_context *context, const bevel_tens
     float *gains, *offsets;
     BV_TRY(bv_take_channels(context, &n.x, &n.out, &scaled));
     BV_TRY(take_terms(context, channels, &gains, &offsets));
-    invert_deviations(&n, variances, channels, gains);
+    for (int64_t c = 0; c < channels; c++) {
+        if (!(variances[c] >= 0))
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "the variance of channel %" PRId64 " is %g, expected 0 or more", c,
+                           variances[c]);
+        gains[c] = 1 / sqrtf(variances[c] + n.options.epsilon);
+    }
     memcpy(offsets, means, channels * sizeof(float));
     fold_channels(&n, channels, gains, offsets);
     BV_TRY(bv_scale_channels(context, &scaled, (bv_terms){gains, offsets}, 1));
