@@ -177,8 +177,9 @@ static void check_norms(trial *t) {
             t, o,
             bevel_quantized_group_norm(context, o.x, &o.of_x, groups, &options, &o.of_out, out));
     } else {
+        const bevel_tensor *variance = random_floats(f, 0, 4, SHAPE(channels));
         COMPARE(t, o,
-                bevel_quantized_batch_norm(context, o.x, &o.of_x, options.weight, options.bias,
+                bevel_quantized_batch_norm(context, o.x, &o.of_x, options.weight, variance,
                                            &options, &o.of_out, out));
         COMPARE(t, o, bevel_quantized_prelu(context, o.x, &o.of_x, options.weight, &o.of_out, out));
     }

@@ -22,7 +22,8 @@ def through_bevel(tensors, window):
     bevel.torch.enable()
     bevel.torch.stats(reset=True)
     results = with_gradients(deform_conv2d, tensors, **window)
-    assert all(counts == {"served": 1, "fell_back": 0} for counts in bevel.torch.stats().values())
+    for name in ("deform_conv2d", "_deform_conv2d_backward"):
+        assert bevel.torch.stats()[f"torchvision::{name}"] == {"served": 1, "fell_back": 0}
     bevel.torch.disable()
     return results
 
