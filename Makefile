@@ -4,7 +4,8 @@ VENV := .venv/bin
 SOURCES = $(shell find $(1) -name '*.[ch]')
 export BEVEL_DATA ?= $(wildcard $(CURDIR)/../shared/data)
 
-.PHONY: build demo python test test-c test-emulated test-python test-large bench lint format clean
+.PHONY: build strict-build arm-build demo python
+.PHONY: test test-c test-emulated test-python test-large bench lint format clean
 
 build:
 	@tools/require.sh build
@@ -27,23 +28,30 @@ python: .venv/ready
 	    --config-settings cmake.define.BEVEL_WERROR=ON \
 	    --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
 
-test: test-c test-emulated test-python
-
-test-c:
+# These are targets of their own so that `make -j` builds each once.
+strict-build:
 	@tools/require.sh build test
-	for preset in test asan tsan; do \
+	cmake --preset test --log-level WARNING
+	cmake --build build --target all bevel_standalone
+
+arm-build:
+	@tools/require.sh build emulate
+	cmake --preset aarch64 --log-level WARNING
+	cmake --build build/aarch64 --target bevel_standalone bevel_static
+
+test: test-python test-emulated test-c
+
+test-c: strict-build
+	ctest --preset test
+	for preset in asan tsan; do \
 	    cmake --preset $$preset --log-level WARNING && cmake --build --preset $$preset && \
 	    ctest --preset $$preset || exit; \
 	done
 
-test-emulated: build
-	@tools/require.sh emulate
-	cmake --preset aarch64 --log-level WARNING
-	cmake --build build --target bevel_standalone
-	cmake --build build/aarch64 --target bevel_standalone
+test-emulated: strict-build arm-build
 	tests/emulate/run.sh
 
-test-python: build python
+test-python: python strict-build
 	$(VENV)/pytest -m "not large"
 
 test-large: python
@@ -52,10 +60,8 @@ test-large: python
 bench: build python
 	$(VENV)/python -m bench $(FAMILY) $(ARGS)
 
-lint: python
-	@tools/require.sh build test emulate lint
-	cmake --preset test --log-level WARNING
-	cmake --preset aarch64 --log-level WARNING
+lint: python strict-build arm-build
+	@tools/require.sh lint
 	clang-format --dry-run --Werror $(call SOURCES,cli examples include python src tests)
 	$(VENV)/python tools/tidy.py
 	$(VENV)/ruff format --check .

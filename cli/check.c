@@ -70,6 +70,16 @@ static bool passes(const check *which, bevel_context *tier, bevel_context *refer
     return true;
 }
 
+/* `list` is names with commas between them. */
+static bool is_listed(const char *list, const char *name) {
+    for (size_t length; *list; list += length + (list[length] == ',')) {
+        length = strcspn(list, ",");
+        if (length == strlen(name) && strncmp(list, name, length) == 0)
+            return true;
+    }
+    return false;
+}
+
 int run_check(const settings *chosen) {
     bevel_context *reference = open_context("scalar", 1);
     int passed = 0, failed = 0;
@@ -83,7 +93,7 @@ int run_check(const settings *chosen) {
         }
         for (int family = 0; family < COUNT(families); family++)
             for (const check *which = families[family]; which->name; which++) {
-                if (!strstr(which->name, chosen->only) || strcmp(which->name, chosen->skip) == 0)
+                if (!strstr(which->name, chosen->only) || is_listed(chosen->skip, which->name))
                     continue;
                 const bool ok = passes(which, tier, reference);
                 printf("%-12s %-24s %s\n", bevel_isa_name(index), which->name,

@@ -32,10 +32,9 @@ static tables draw_tables(trial *t, int types) {
                                                bits <= 8 ? bits : 0, layout, s.dim);
     s.expected.rows = *blank_like(f, &s.actual.rows);
     bevel_context *writer = type == 5 ? t->reference : t->tier;
-    must(writer,
-         bevel_table_initialize(writer, &s.actual, t->index, BEVEL_INITIALIZE_NORMAL, 1, 2));
-    must(t->reference, bevel_table_initialize(t->reference, &s.expected, t->index,
-                                              BEVEL_INITIALIZE_NORMAL, 1, 2));
+    const bevel_tensor *values = random_floats(f, -3, 5, SHAPE(ROWS, s.dim));
+    must(writer, bevel_table_write(writer, &s.actual, NULL, values));
+    must(t->reference, bevel_table_write(t->reference, &s.expected, NULL, values));
     expect_same(t, &s.actual.rows, &s.expected.rows);
 
     int64_t total = 0;

@@ -47,6 +47,14 @@ static void check_floats(trial *t) {
     expect_same(t, c.actual, c.expected);
 }
 
+/* Looser than the last, for an emulator that misrounds a word on its way to a float. */
+static void check_normal(trial *t) {
+    const draw_case c = draw_part(t, t->index ? BEVEL_FLOAT32 : BEVEL_FLOAT64);
+    must(t->tier, bevel_random_normal(t->tier, &c.draw, 1, 3, c.actual, NULL));
+    must(t->reference, bevel_random_normal(t->reference, &c.draw, 1, 3, c.expected, NULL));
+    expect_close(t, c.actual, c.expected, 64);
+}
+
 static void check_integers(trial *t) {
     const bevel_dtype types[] = {BEVEL_INT64, BEVEL_INT32, BEVEL_UINT8, BEVEL_FLOAT64,
                                  BEVEL_BFLOAT16};
@@ -84,7 +92,10 @@ static void check_dropout(trial *t) {
     expect_same(t, c.actual, c.expected);
 }
 
-const check random_checks[] = {
-    {"random_known", 1, check_known},        {"random_floats", 8, check_floats},
-    {"random_integers", 10, check_integers}, {"random_bernoulli", 8, check_bernoulli},
-    {"random_dropout", 12, check_dropout},   {0}};
+const check random_checks[] = {{"random_known", 1, check_known},
+                               {"random_floats", 8, check_floats},
+                               {"random_normal", 3, check_normal},
+                               {"random_integers", 10, check_integers},
+                               {"random_bernoulli", 8, check_bernoulli},
+                               {"random_dropout", 12, check_dropout},
+                               {0}};

@@ -10,7 +10,7 @@ typedef struct settings {
     int32_t threads;  /* 0 for the default */
     const char *isa;  /* run this tier alone, or NULL */
     const char *only; /* run the operators whose names hold this */
-    const char *skip; /* but not the one of this name */
+    const char *skip; /* but not those in this list */
     bool json;
 } settings;
 

@@ -17,7 +17,7 @@ static const char usage[] =
     "  --isa TIER    use this tier alone\n"
     "  --threads N   use N threads\n"
     "  --only TEXT   check or bench the operators whose names hold TEXT\n"
-    "  --skip NAME   leave that check out\n"
+    "  --skip A,B    leave those checks out\n"
     "  --json        print the results of bench as JSON\n";
 
 bevel_context *open_context(const char *isa, int32_t threads) {

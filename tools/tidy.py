@@ -1,4 +1,8 @@
-"""Runs clang-tidy on every C source, once for each set of flags that it is built with."""
+"""Runs clang-tidy on every C source.
+
+Reading the intrinsics' headers takes it seconds, so a source that is built for several tiers is
+checked on the first, unless it has branches of its own for them.
+"""
 
 import json
 import os
@@ -10,6 +14,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 GCC_ONLY_FLAGS = ["-fno-schedule-insns", "-fno-tree-pre", "-fno-tree-ter"]
+
+
+# It includes all of the vector layer, and so stands for each tier's headers.
+EVERY_TIER = "depthwise_kernel.c"
 
 
 def commands(build: str) -> list[dict[str, str]]:
@@ -28,10 +36,20 @@ def tidy(entry: dict[str, str]) -> bool:
     return result.returncode == 0
 
 
+def without_repeats(entries: list[dict[str, str]]) -> list[dict[str, str]]:
+    def identity(entry: dict[str, str]) -> str:
+        path = Path(entry["file"])
+        differs = path.name == EVERY_TIER or "#if" in path.read_text()
+        return entry["command"] if differs else entry["file"]
+
+    return list({identity(entry): entry for entry in reversed(entries)}.values())
+
+
 def main() -> None:
     entries = commands("build")
     entries += [entry for entry in commands("build/aarch64") if "BV_TIER=neon" in entry["command"]]
     entries += [entry for entry in commands("build/python") if "/extension/" in entry["file"]]
+    entries = without_repeats(entries)
     init = str(ROOT / "tests/emulate/init.c")  # bochs.sh builds it
     entries.append({"directory": str(ROOT), "file": init, "command": f"cc -c {init!r}"})
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -81,7 +81,7 @@ static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
                 job->grad_weights[at] += plan->steps->dot(gradient, buffer, f->dim) * share;
             }
         }
-        if (lists->winnings)
+        if (lists->items && lists->winnings)
             award_columns(job, f, lists->items + (begin - first_id), end - begin, gradient,
                           lists->winnings + (begin - first_id) * f->dim, buffer);
     }

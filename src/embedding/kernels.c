@@ -14,6 +14,8 @@ typedef struct variant {
     bool sums, weighted;
 } variant;
 
+BV_INLINE vi32 are_nan(vf32 x) { return x != x; } // NOLINT(misc-redundant-expression)
+
 /* `count` may exceed the lanes. */
 BV_INLINE vf32 load_values(variant v, const char *from, int64_t count) {
     if (v.type == BV_F32)
@@ -77,7 +79,7 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
             const vf32 x = vf32_fma(factor, load_values(v, values + k * vector_bytes, count),
                                     v.type == BV_U8 ? start + bias : start);
             pooled[k] =
-                v.sums ? x : (vf32)vi32_select(x != x, (vi32)x, (vi32)vf32_max(x, pooled[k]));
+                v.sums ? x : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled[k]));
         }
     }
     float *out = bags->out + bag * bags->stride + column;
@@ -146,7 +148,7 @@ static bv_extent extent(const float *values, int64_t count) {
                                        : vf32_load(values + bv_min(i, count - V_LANES));
         least = vf32_min(x, least);
         most = vf32_max(x, most);
-        unordered |= x != x;
+        unordered |= are_nan(x);
     }
     bv_extent e = {least[0], most[0]};
     for (int lane = 1; lane < V_LANES; lane++) {

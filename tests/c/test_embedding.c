@@ -29,7 +29,7 @@ static void tables_come_back_from_a_file(void **state) {
     assert_int_equal(count, 2);
     for (int i = 0; i < 2; i++) {
         const int64_t ids[] = {0, 2}, offsets[] = {0, 2};
-        float sum[2];
+        float sum[2] = {0};
         assert_string_equal(loaded[i].name, saved[i].name);
         assert_ok(bevel_embedding_bag(context, &loaded[i], TENSOR(ids, BEVEL_INT64, 2),
                                       TENSOR(offsets, BEVEL_INT64, 2), BEVEL_POOL_SUM,
@@ -46,10 +46,10 @@ static void one_hot_row(void **state) {
     enum { IDS = 100000 };
     static int32_t ids[IDS];
     bevel_context *context = *state;
-    float rows[2] = {1, 2}, out, sums[1];
+    float rows[2] = {1, 2}, out = 0, sums[1] = {0};
     const float grad = 1;
     const int32_t length = IDS;
-    int64_t distinct[1], bad;
+    int64_t distinct[1] = {-1}, bad;
     const int64_t shape[] = {2, 1};
     const bevel_table table = bevel_float_table(bevel_dense(rows, BEVEL_FLOAT32, 2, shape));
     bevel_feature feature = bevel_feature_of(0, 0, BEVEL_POOL_SUM);

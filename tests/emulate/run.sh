@@ -43,8 +43,9 @@ expect_tier scalar qemu-x86_64 -cpu Haswell,-f16c $x86
 # qemu has no AVX-512. Skylake has no VNNI either, so an instruction that leaked would fault there.
 on_bochs() {
     local output status=0 skip=()
-    # Bochs 2.7 rounds the ties of vcvtps2ph away from zero, where processors round them to even.
-    [ -n "${BOCHS:-}" ] || skip=(--skip dequantize_float16)
+    # Bochs 2.7 rounds the ties of vcvtps2ph away from zero, where processors round them to even,
+    # and its vcvtudq2ps ignores the lowest bit of a word from 2^31 on.
+    [ -n "${BOCHS:-}" ] || skip=(--skip dequantize_float16,random_floats)
     output=$(tests/emulate/bochs.sh "$1" $x86 check --isa "${@:2}" "${skip[@]}" 2>&1) || status=$?
     printf '== bochs %s\n%s\n' "$1" "$output"
     return $status

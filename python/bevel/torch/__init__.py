@@ -7,11 +7,12 @@ from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_random, dropout
+from bevel.torch._static import LayerSummary, QuantizedModel, Summary, from_quantized, quantize_static
 
 __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
-    "Linear",
+    "Linear", "LayerSummary", "QuantizedModel", "Summary", "from_quantized", "quantize_static",
     "UnmatchedDrawWarning",
     "cuda_random",
     "dcn_v3",
