@@ -4,9 +4,12 @@
 
 enum {
     BLOCK_BYTES = 256 << 10, /* for a block of A and C: half of the smallest L2 that we aim at */
+    STRIP_BYTES = 24 << 10,  /* of C, which a sink with little depth to hide behind wants in L1 */
     FEWEST_BLOCK_ROWS = 48,  /* fewer would not repay streaming B once more */
     MOST_HELD_COLUMNS = 512,
     TASKS_PER_WORKER = 8, /* enough to even out a worker that starts late or shares its core */
+    FINE_TASKS_PER_WORKER = 32, /* where a worker that takes over a task loses little by it */
+    FEWEST_SPLIT_ROWS = 24,
     /* Costs count multiply-adds of bytes, and reading a weight as that of LOAD_COST rows. */
     LOAD_COST = 2,
     COST_PER_WORKER = 192 << 10,
@@ -16,33 +19,45 @@ enum {
 typedef struct worker_state {
     bv_gemm_block block;
     char *a, *c;
+    bool ready; /* the block is not in `a`, but where the operator has it */
 } worker_state;
 
 /* A task is one block of rows of one group, against one part of the strips. */
 typedef struct plan {
     const bv_gemm *gemm;
     int64_t source_depth, block_depth, a_stride;
-    int64_t block_rows, blocks;
+    int64_t tiles, blocks,
+        block_rows; /* blocks share out the tiles of rows; the most that one has */
     int64_t strips, column_parts;
     int64_t held_strips; /* whose sums a worker keeps at once */
     worker_state **workers;
 } plan;
 
-static void load_block(const plan *p, worker_state *state, int64_t group, int64_t row, int64_t k) {
+static void load_block(const plan *p, worker_state *state, int64_t group, int64_t index,
+                       int64_t k) {
     const bv_gemm *gemm = p->gemm;
     bv_gemm_block *block = &state->block;
+    const int64_t row = bv_part_begin(p->tiles, p->blocks, index) * gemm->kernel->tile_rows;
+    const int64_t end = bv_part_begin(p->tiles, p->blocks, index + 1) * gemm->kernel->tile_rows;
     if (block->group == group && block->row == row && block->k == k)
         return;
     block->group = group;
     block->row = row;
-    block->rows = bv_min(p->block_rows, gemm->rows - row);
+    block->rows = bv_min(end, gemm->rows) - row;
     block->k = k;
     block->depth = bv_min(p->source_depth, gemm->depth - k);
+    state->ready = row + block->rows <= gemm->ready_rows;
+    if (state->ready)
+        return;
     gemm->source(gemm->job, block, state->a, p->a_stride);
     const int64_t size = gemm->kernel->a_size;
     const int64_t padding = bv_round_up(block->depth, gemm->kernel->k_step) - block->depth;
-    for (int64_t r = 0; r < block->rows && padding > 0; r++)
+    for (int64_t r = 0; r < block->rows && padding > 0 && !gemm->unpadded_a; r++)
         memset(state->a + r * p->a_stride + block->depth * size, 0, padding * size);
+}
+
+static int64_t strip_row_bytes(const bv_gemm_kernel *kernel) {
+    return (int64_t)kernel->tile_columns * kernel->c_size;
 }
 
 static void multiply_strip(const plan *p, const worker_state *state, int64_t index, char *c) {
@@ -51,26 +66,27 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
     const bv_gemm_block *block = &state->block;
     const int64_t column = index * kernel->tile_columns;
     const int64_t depth = bv_round_up(block->depth, kernel->k_step);
-    const char *b =
-        (const char *)gemm->packed_b + (block->group * p->strips + index) * gemm->strip_bytes;
+    const char *a = state->ready ? gemm->ready_a + block->row * gemm->ready_stride : state->a;
+    const int64_t matrix = gemm->b_of_group ? gemm->b_of_group[block->group] : block->group;
+    const char *b = (const char *)gemm->packed_b + (matrix * p->strips + index) * gemm->strip_bytes;
     bv_gemm_strip strip = {.rows = block->rows,
                            .columns = bv_min(kernel->tile_columns, gemm->columns - column),
-                           .a_stride = p->a_stride,
-                           .c = c};
+                           .a_stride = state->ready ? gemm->ready_stride : p->a_stride,
+                           .c = c,
+                           .c_stride = strip_row_bytes(kernel)};
     int64_t k = 0;
     do { /* once even without depth, to clear C */
         strip.depth = bv_min(p->block_depth, depth - k);
-        strip.a = state->a + k * kernel->a_size;
+        strip.a = a + k * kernel->a_size;
         strip.b = b + (block->k + k) * kernel->tile_columns * kernel->b_size;
+        /* A tile or two keep memory busy as it is. */
+        if (kernel->block_depth > 0 && block->rows > 2 * kernel->tile_rows)
+            strip.next_b = strip.b + strip.depth * kernel->tile_columns * kernel->b_size;
         strip.accumulate = block->k + k > 0;
         kernel->multiply(&strip);
     } while ((k += p->block_depth) < depth);
     if (block->k + block->depth == gemm->depth)
         gemm->sink(gemm->job, block, column, strip.columns, c);
-}
-
-static int64_t strip_row_bytes(const bv_gemm_kernel *kernel) {
-    return (int64_t)kernel->tile_columns * kernel->c_size;
 }
 
 static void run_task(void *job, int64_t task, int worker) {
@@ -83,7 +99,7 @@ static void run_task(void *job, int64_t task, int worker) {
         p->held_strips > 1 ? p->block_rows * strip_row_bytes(p->gemm->kernel) : 0;
     int64_t k = 0;
     do {
-        load_block(p, state, block / p->blocks, block % p->blocks * p->block_rows, k);
+        load_block(p, state, block / p->blocks, block % p->blocks, k);
         for (int64_t index = first; index < end; index++)
             multiply_strip(p, state, index, state->c + (index - first) * c_step);
     } while ((k += p->source_depth) < p->gemm->depth);
@@ -102,20 +118,27 @@ static void plan_depth(plan *p) {
                            : bv_even_block(p->source_depth, kernel->block_depth, kernel->k_step);
     /* An odd number of cache lines, or the rows of a tile could share one set of the cache. */
     const int64_t lines = bv_ceil_div(p->source_depth * kernel->a_size, BV_CACHE_LINE) + 1;
-    p->a_stride = (lines | 1) * BV_CACHE_LINE;
+    p->a_stride = (lines > 4 ? lines | 1 : lines) * BV_CACHE_LINE;
 }
 
 /* Workers share out rows where each gets enough of them, so that no row is prepared twice. */
 static void plan_rows(plan *p, int workers) {
     const bv_gemm *gemm = p->gemm;
     const int64_t row_bytes = p->a_stride + p->held_strips * strip_row_bytes(gemm->kernel);
-    const int64_t most = bv_clamp(BLOCK_BYTES / row_bytes, FEWEST_BLOCK_ROWS, BV_MOST_BLOCK_ROWS);
-    const int64_t sharing =
-        bv_clamp(gemm->rows / FEWEST_BLOCK_ROWS, 1, bv_ceil_div(workers, gemm->groups));
-    const int64_t blocks = bv_round_up(bv_ceil_div(gemm->rows, most), sharing);
-    p->block_rows =
-        bv_min(gemm->rows, bv_round_up(bv_ceil_div(gemm->rows, blocks), gemm->kernel->tile_rows));
-    p->blocks = bv_ceil_div(gemm->rows, p->block_rows);
+    const int64_t fewest = gemm->fewest_rows ? gemm->fewest_rows : FEWEST_BLOCK_ROWS;
+    const int64_t in_l1 =
+        gemm->cheap_source ? STRIP_BYTES / strip_row_bytes(gemm->kernel) : INT64_MAX;
+    const int64_t most =
+        bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, BV_MOST_BLOCK_ROWS);
+    /* A few strips cannot be shared out evenly, and are not much to read twice. */
+    const bool few_strips = gemm->cheap_source && p->strips < (int64_t)workers * TASKS_PER_WORKER;
+    const int64_t sharing = bv_clamp(gemm->rows / (few_strips ? FEWEST_SPLIT_ROWS : fewest), 1,
+                                     bv_ceil_div(workers, gemm->groups));
+    const int64_t tile_rows = gemm->kernel->tile_rows;
+    p->tiles = bv_ceil_div(gemm->rows, tile_rows);
+    p->blocks =
+        bv_min(p->tiles, bv_round_up(bv_ceil_div(p->tiles, bv_ceil_div(most, tile_rows)), sharing));
+    p->block_rows = bv_min(gemm->rows, bv_ceil_div(p->tiles, p->blocks) * tile_rows);
 }
 
 /* Returns how many workers have something to do. */
@@ -134,7 +157,9 @@ static int plan_tasks(const bevel_context *context, plan *p) {
     if (in_parts) {
         p->column_parts = bv_max(workers / blocks, bv_ceil_div(p->strips, p->held_strips));
     } else {
-        const int64_t tasks = bv_min((int64_t)workers * TASKS_PER_WORKER, cost / COST_PER_WORKER);
+        const bool fine = gemm->cheap_source && gemm->rows >= FEWEST_SPLIT_ROWS;
+        const int64_t each = fine ? FINE_TASKS_PER_WORKER : TASKS_PER_WORKER;
+        const int64_t tasks = bv_min(workers * each, cost / COST_PER_WORKER);
         p->column_parts = workers == 1 ? 1 : bv_ceil_div(tasks, blocks);
     }
     p->column_parts = bv_min(p->column_parts, p->strips);

@@ -13,9 +13,31 @@ typedef struct bv_gemm_strip {
     const char *a;
     int64_t a_stride; /* in bytes */
     const char *b;
-    void *c;         /* [rows][tile_columns]; what lies past `columns` is unspecified */
-    bool accumulate; /* add to c instead of replacing it */
+    const char
+        *next_b;      /* as much of B as comes next, which a kernel may fetch meanwhile; or NULL */
+    void *c;          /* [rows][tile_columns]; what lies past `columns` is unspecified */
+    int64_t c_stride; /* in bytes */
+    bool accumulate;  /* add to c instead of replacing it */
 } bv_gemm_strip;
+
+/* The first tile of rows would wait for B to come from memory, and the others leave memory idle. So
+ * each step of each tile asks for its share of what comes next. */
+typedef struct bv_fetcher {
+    uintptr_t address; /* never read, so it may pass the end */
+    int64_t pace;
+} bv_fetcher;
+
+BV_INLINE bv_fetcher bv_fetcher_for(const bv_gemm_strip *strip, int tile_rows, int step_bytes) {
+    if (!strip->next_b)
+        return (bv_fetcher){(uintptr_t)strip->a, 0};
+    return (bv_fetcher){(uintptr_t)strip->next_b,
+                        bv_ceil_div(step_bytes, bv_ceil_div(strip->rows, tile_rows))};
+}
+
+BV_INLINE void bv_fetch(bv_fetcher *fetcher) {
+    __builtin_prefetch((const void *)fetcher->address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+    fetcher->address += fetcher->pace;
+}
 
 typedef struct bv_gemm_kernel {
     void (*multiply)(const bv_gemm_strip *strip);
@@ -33,8 +55,7 @@ typedef struct bv_float_gemm {
 /* 8-bit activations times int8 weights. Sums wrap modulo 2^32 and never saturate. */
 typedef struct bv_int8_gemm {
     bv_gemm_kernel kernel;
-    bool signed_a; /* A holds int8 instead of uint8 */
-    void (*widen_row)(const uint8_t *codes, int64_t depth, void *row); /* if A holds int16 */
+    bool signed_a; /* A holds int8. Otherwise it holds uint8, as int16 if `a_size` is 2. */
     const struct bv_int8_gemm *paired; /* a faster kernel for weights that pair up: see pairing.h */
 } bv_int8_gemm;
 
