@@ -80,6 +80,8 @@ class _Lowering:
         if rule.kind is Kind.WEIGHTED:
             del kwargs["weight"]
             kwargs |= self.weight_arguments(step)
+        if operator_name(step) == "pad" and kwargs["mode"] == "constant":
+            kwargs["value"] = grid.zero_point
         if step.clamp:
             kwargs |= {"clamp": step.clamp} if rule.op == "bevel.conv" else {"relu": True}
         if rule.kind in (Kind.EXACT, Kind.AVERAGING):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from bevel.torch._static.program import Grid, Program, Step, encode_step
+from bevel.torch._static.program import Grid, Program, Ref, Step, encode_step
 
 _QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
@@ -55,8 +55,11 @@ def read_roundings(program: Program) -> None:
         )
         if limits != (full.min, full.max):
             low, high = ((code - grid.zero_point) * grid.scale for code in limits)
-            source, bounds = f"{step.name}_clamped", {"min": low, "max": high}
-            steps.append(replace(step, name=source, op="aten.clamp.default", kwargs=bounds))
+            rounded, clamped = f"{step.name}_rounded", f"{step.name}_clamped"
+            steps.append(encode_step(source, rounded, grid, step))
+            clamp = Step(clamped, "aten.clamp.default", [Ref(rounded)], {"min": low, "max": high})
+            steps.append(replace(clamp, layer=step.layer, shape=step.shape))
+            source = clamped
         steps.append(encode_step(source, step.name, grid, step))
         aliases |= {user.name: step.name for user in users[step.name] if user}
     program.steps = steps

@@ -71,9 +71,8 @@ _RESIZES = {
     "upsample_bilinear2d": "bilinear",
 }
 TAKE_RELU = {
-    f"bevel.{name}"
-    for name in ("linear", "add", "mul", "cat")
-    + tuple(f"{kind}_norm" for kind in ("batch", "group", "instance", "layer"))
+    *("bevel.linear", "bevel.add", "bevel.mul", "bevel.cat"),
+    *("bevel.batch_norm", "bevel.group_norm", "bevel.instance_norm", "bevel.layer_norm"),
 }
 
 
@@ -113,7 +112,7 @@ def rule_for(step: Step, program: Program) -> Rule | None:
         return Rule(Kind.EXACT, step.op, given, operands)
     if not step.op.startswith("aten."):
         return None
-    if name in _MOVES:
+    if name in _MOVES or (name == "pad" and not given["value"]):
         return Rule(Kind.EXACT, f"codes.{step.op}", given, operands)
     if name in ("add", "sub", "mul", "div") and "other" in given:
         return _arithmetic(step, name, operands)

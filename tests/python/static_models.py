@@ -1,0 +1,79 @@
+"""Small models for the tests of static quantization."""
+
+from collections import namedtuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+Heads = namedtuple("Heads", "logits features")
+
+
+def images(batch=4, side=12, seed=0):
+    return torch.randn(batch, 3, side, side, generator=torch.Generator().manual_seed(seed))
+
+
+def batches(count=3):
+    return [images(seed=seed) for seed in range(count)]
+
+
+def error(value, exact):
+    assert value.shape == exact.shape
+    assert value.dtype == exact.dtype
+    return float((value - exact.detach()).norm() / exact.detach().norm())
+
+
+def trained(make, seed=0):
+    """With statistics that make a wrongly folded batch norm show."""
+    torch.manual_seed(seed)
+    model = make()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            module.running_mean.uniform_(-0.3, 0.3)
+            module.running_var.uniform_(0.3, 2)
+            module.weight.data.uniform_(0.5, 1.5)
+            module.bias.data.uniform_(-0.3, 0.3)
+    return model.eval()
+
+
+class Residual(nn.Module):
+    def __init__(self, classes=5):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+        )
+        self.conv, self.norm = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8)
+        self.head = nn.Linear(8, classes)
+
+    def forward(self, x):
+        skip = functional.max_pool2d(self.stem(x), 2)
+        y = self.norm(self.conv(skip))
+        y += skip
+        y = functional.adaptive_avg_pool2d(functional.relu(y), 1)
+        return self.head(y.view(x.size(0), -1))
+
+
+class Between(nn.Module):
+    """A function between two convolutions."""
+
+    def __init__(self, function, channels=8):
+        super().__init__()
+        self.first, self.function = nn.Conv2d(3, 8, 3, padding=1), function
+        self.last = nn.Conv2d(channels, 4, 1, bias=False)
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+class TwoWay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image, self.words = nn.Conv2d(3, 8, 3), nn.Embedding(10, 8)
+        self.head = nn.Sequential(
+            nn.Linear(16, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 5)
+        )
+
+    def forward(self, x, ids, gain=1.0):
+        features = self.image(x).relu()
+        logits = self.head(torch.cat([features.mean((2, 3)), self.words(ids)], 1) * gain)
+        return {"heads": Heads(logits, features), "ids": [ids + 1, None]}

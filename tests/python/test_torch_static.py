@@ -1,0 +1,324 @@
+"""quantize_static, against the float models that it is given."""
+
+import copy
+import io
+import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from static_models import Between, Heads, Residual, TwoWay, batches, error, images, trained
+from torch import nn
+from torch.nn import functional
+
+import bevel.torch
+from bevel.torch._static import QuantizedModel, quantize_static
+from bevel.torch._static.calibration import Histogram
+
+
+@pytest.fixture(scope="module")
+def model():
+    return trained(Residual)
+
+
+@pytest.fixture(scope="module")
+def converted(model):
+    return quantize_static(model, batches())
+
+
+def operators(converted):
+    return [layer.operator for layer in converted.summary()]
+
+
+def in_float(converted):
+    return {layer.operator: layer.reason for layer in converted.summary().float_layers}
+
+
+def test_a_residual_block_is_fused_and_stays_in_int8(converted):
+    assert operators(converted) == [
+        *("quantize", "conv+batch_norm+relu", "max_pool2d", "conv+batch_norm+add+relu"),
+        *("mean", "reshape", "linear"),
+    ]
+    assert not in_float(converted)
+
+
+@pytest.mark.parametrize(("batch", "side"), [(1, 12), (7, 12), (2, 19), (1, 2)])
+def test_any_size_follows_the_float_model(model, converted, batch, side):
+    x = images(batch, side, seed=9)
+    assert error(converted(x), model(x)) < 0.03
+
+
+def test_a_result_depends_on_no_batch_layout_or_thread(converted):
+    x = images(6)
+    expected = converted(x)
+    with ThreadPoolExecutor(3) as pool:
+        assert torch.equal(torch.cat(list(pool.map(converted, x.split(1)))), expected)
+    assert torch.equal(converted(x=x.to(memory_format=torch.channels_last)), expected)
+    assert not converted(x.requires_grad_()).requires_grad
+
+
+def test_the_original_and_the_batches_are_untouched_and_nothing_is_deprecated(capsys):
+    model = trained(lambda: nn.Sequential(nn.ReLU(inplace=True), Residual(), nn.Dropout())).train()
+    before, given = copy.deepcopy(model), [images(1, seed=seed) for seed in range(6)]
+    with warnings.catch_warnings(action="error"):
+        converted = quantize_static(model, iter(given))
+    assert "Calibrating" in capsys.readouterr().err
+    assert all(module.training for module in model.modules())
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert torch.equal(given[0], images(1))
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert error(converted(images(5)), before.eval()(images(5))) < 0.03
+
+
+def test_mobilenet_blocks_stay_in_int8():
+    settings = [[1, 8, 1, 1], [3, 8, 2, 2]]
+    model = trained(lambda: torchvision.models.MobileNetV2(5, 0.25, settings))
+    converted = quantize_static(model, [images(side=24)], progress=False)
+    assert not in_float(converted)
+    assert {"conv+batch_norm+clamp", "conv+batch_norm+add"} < set(operators(converted))
+    assert error(converted(images(2, 24, seed=5)), model(images(2, 24, seed=5))) < 0.05
+
+
+def _elementwise(x):
+    x = functional.leaky_relu(functional.hardswish(x) * 2 - 0.5, 0.2) + functional.silu(x) / 3
+    return functional.gelu(x, approximate="tanh") + functional.elu(x, 0.5).tanh().clamp(-0.2, 0.6)
+
+
+def _squeeze_and_shuffle(x):
+    a, b = (x * functional.hardsigmoid(x.mean((2, 3), keepdim=True))).chunk(2, 1)
+    y = torch.cat([b.sigmoid(), a], 1).relu()
+    return y.view(y.size(0), 2, 4, *y.shape[2:]).transpose(1, 2).contiguous().flatten(1, 2)
+
+
+def _resample(x):
+    x = functional.avg_pool2d(functional.pad(x, (0, 1, 2, 0)), 3, 2, 1)
+    x = functional.interpolate(x, scale_factor=2)
+    x = functional.interpolate(x, (7, 9), mode="bilinear", align_corners=True)
+    return functional.adaptive_avg_pool2d(x, (3, 4)).softmax(1)
+
+
+def _norms():
+    pool = nn.AdaptiveAvgPool2d(4)
+    norms = nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.ReLU(), nn.InstanceNorm2d(8), nn.LayerNorm(4)
+    return nn.Sequential(nn.PReLU(8), pool, *norms)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: _elementwise, lambda: _squeeze_and_shuffle, lambda: _resample, _norms]
+)
+def test_functions_between_layers_run_on_codes(make):
+    model = trained(lambda: Between(make()))
+    converted = quantize_static(model, batches(), progress=False)
+    assert not in_float(converted)
+    assert error(converted(images(3, seed=7)), model(images(3, seed=7))) < 0.07
+
+
+def _write_through_a_view(x):
+    x[:, :4] *= -2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [
+        (lambda x: x.sin().view(x.size(0), -1).view_as(x), "sin"),
+        (lambda x: torch.add(x, x.relu(), alpha=2), "add"),
+        (_write_through_a_view, "slice_scatter"),
+        (nn.ConvTranspose2d(8, 8, 2, 2), "conv_transpose2d"),
+    ],
+)
+def test_what_is_not_covered_stays_in_float(function, operator):
+    model = trained(lambda: Between(function))
+    converted = quantize_static(model, batches(), progress=False)
+    assert in_float(converted)[operator] == "no int8 operator"
+    assert "float (no int8 operator)" in str(converted.summary())
+    y = converted(images(3, seed=7))
+    assert y.is_contiguous()
+    assert error(y, model(images(3, seed=7))) < 0.04
+
+
+def test_several_inputs_and_outputs():
+    model, ids = trained(TwoWay), torch.tensor([1, 9, 4, 0])
+    given = [{"ids": ids, "gain": 2.0, "x": images()}, (images(seed=1), ids.flip(0), 2.0)]
+    converted = QuantizedModel(quantize_static(model, given, progress=False).state_dict())
+    y, exact = converted(images(3), ids[:3], gain=2.0), model(images(3), ids[:3], 2.0)
+    assert type(y["heads"]) is Heads
+    assert max(map(error, y["heads"], exact["heads"])) < 0.03
+    assert y["ids"][0].tolist() == [2, 10, 5]
+    assert "linear+batch_norm+relu" in operators(converted)
+    with pytest.raises(ValueError, match=r"captured with gain=2\.0"):
+        converted(images(), ids, 3.0)
+    with pytest.raises(ValueError, match=r"ids of shape \[3\]"):
+        converted(images(), ids[:3], 2.0)
+
+
+def test_sequences_and_attention():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(3, 16, 4, padding="same")
+            self.encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+        def forward(self, x):
+            return self.encoder(self.conv(x.flatten(2)).transpose(1, 2))
+
+    model = trained(Model)
+    converted = quantize_static(model, images(side=4), progress=False)
+    assert {"conv", "linear+relu"} < {row.operator for row in converted.summary() if row.int8}
+    assert error(converted(images(2, 5, seed=3)), model(images(2, 5, seed=3))) < 0.04
+
+
+def test_a_path_that_was_not_captured_is_refused():
+    model = trained(lambda: Between(lambda x: x.relu() if x.shape[2] > 8 else -x))
+    converted = quantize_static(model, batches(1), progress=False)
+    assert error(converted(images(side=9)), model(images(side=9))) < 0.04
+    with pytest.raises(ValueError, match="another path"):
+        converted(images(side=8))
+
+
+def test_the_summary_finds_the_layer_to_skip():
+    model = trained(lambda: Between(nn.Conv2d(8, 8, 1)))
+    model.first.weight.data[0] = model.first.bias.data[0] = 0
+    model.function.weight.data[:, 0] = 100  # meets only zeros, but coarsens all other weights
+    x = images()
+    converted = quantize_static(model, [x], progress=False)
+    assert max(converted.summary(), key=lambda layer: layer.error).name == "function"
+    assert converted.summary()[-1].total_error == pytest.approx(error(converted(x), model(x)))
+    mended = quantize_static(model, [x], skip=["function"], progress=False)
+    assert in_float(mended) == {"conv": "skipped"}
+    assert error(mended(x), model(x)) < 0.03 < error(converted(x), model(x))
+
+
+def test_least_squares_ranges_beat_the_extremes():
+    torch.manual_seed(0)
+    parts = [torch.zeros(9), *(torch.randn(100_000).pow(3) * gain for gain in (0.01, 0.3, 1))]
+    histogram, x = Histogram(), torch.cat(parts)
+    for part in parts:
+        histogram.add(part)
+    assert histogram.counts.sum() == 300_000
+    errors = {
+        ranges: error(bevel.quantized.quantize(x, *histogram.grid(ranges)).dequantize(), x)
+        for ranges in ("mse", "minmax")
+    }
+    assert errors["mse"] < errors["minmax"]
+    assert histogram.grid("minmax").scale == pytest.approx(float(x.max() - x.min()) / 255)
+
+
+def _through_torch_save(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def _through_safetensors(model):
+    return QuantizedModel(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        _through_torch_save,
+        _through_safetensors,
+    ],
+)
+def test_a_saved_model_gives_the_same_bits(converted, again):
+    loaded = again(converted)
+    assert torch.equal(loaded(images(3)), converted(images(3)))
+    assert loaded.summary() == converted.summary()
+
+
+def test_load_state_dict_takes_everything_or_nothing(converted):
+    other = nn.Sequential(quantize_static(trained(Residual, 1), [images() * 3], progress=False))
+    x, state = images(), nn.Sequential(converted).state_dict()
+    before = other(x)
+    bias = next(name for name in state if "bias" in name)
+    for broken, kind, message in [
+        ({k: v for k, v in state.items() if k != bias}, RuntimeError, "Missing key"),
+        (state | {bias: torch.zeros(99)}, RuntimeError, "size mismatch"),
+        (state | {"0.graph": state["0.graph"][:-9]}, ValueError, "cannot load"),
+        (state | {"0.format_version": torch.tensor(2)}, ValueError, "format 2"),
+    ]:
+        with pytest.raises(kind, match=message):
+            other.load_state_dict(broken)
+        assert torch.equal(other(x), before)
+    other.load_state_dict(state)
+    assert torch.equal(other(x), converted(x))
+    assert not torch.equal(before, converted(x))
+
+
+def test_a_saved_graph_can_name_no_python_function(converted):
+    state = converted.state_dict()
+    graph = state["graph"].numpy().tobytes().replace(b"bevel.max_pool2d", b"builtins.print")
+    with pytest.raises(ValueError, match=r"no operator builtins\.print"):
+        QuantizedModel(state | {"graph": torch.tensor(list(graph), dtype=torch.uint8)})
+
+
+def test_compile_runs_it_and_export_refuses_it(converted):
+    x = images()
+    assert torch.equal(torch.compile(converted, backend="eager")(x), converted(x))
+    with pytest.raises(RuntimeError, match="cannot be exported"):
+        torch.export.export(converted, (x,))
+    with pytest.raises(TypeError, match="takes float32 on the CPU"):
+        converted.half()
+
+
+@pytest.mark.parametrize(
+    ("args", "kind", "message"),
+    [
+        ((images().double(),), TypeError, "x is torch.float64, expected torch.float32"),
+        ((images().numpy(),), TypeError, "x is a ndarray"),
+        ((images()[0],), ValueError, r"shape \[3, 12, 12\].*\[any, 3, any, any\]"),
+        ((images()[:, :2],), ValueError, r"shape \[4, 2, 12, 12\]"),
+        ((images(), images()), TypeError, r"arguments \(x\)"),
+    ],
+)
+def test_a_bad_call_is_named(converted, args, kind, message):
+    with pytest.raises(kind, match=message):
+        converted(*args)
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "kind", "message"),
+    [
+        ([], {}, ValueError, "is empty"),
+        (None, {}, TypeError, "expected an iterable"),
+        ([np.zeros(3)], {}, TypeError, "batch 0 is a ndarray"),
+        ([(images(), torch.zeros(4))], {}, TypeError, "labels"),
+        ([images()[:0]], {}, ValueError, "empty tensor"),
+        ([images()[:, :2]], {}, ValueError, r"cannot capture .*\[4, 2, 12, 12\]"),
+        ([images(), images() / 0], {}, ValueError, "batch 1: 'x' holds a NaN or an infinity"),
+        ([images()], {"skip": ["tail"]}, ValueError, r"skip names \['tail'\]"),
+        ([images()], {"ranges": "kl"}, ValueError, "ranges is 'kl'"),
+    ],
+)
+def test_bad_calibration_is_named(model, given, options, kind, message):
+    with pytest.raises(kind, match=message):
+        quantize_static(model, given, progress=False, **options)
+
+
+class _Counting(Residual):
+    def forward(self, x):
+        self.norm.running_mean.add_(1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "message"),
+    [
+        (lambda: torch.relu, TypeError, "expected a torch.nn.Module"),
+        (lambda: Residual().half(), TypeError, r"float\(\)"),
+        (lambda: Residual().to("meta"), ValueError, "to the CPU"),
+        (lambda: Between(lambda x: x if x.sum() > 0 else -x), ValueError, "cannot capture"),
+        (_Counting, ValueError, "changes a buffer"),
+    ],
+)
+def test_a_bad_model_is_named(make, kind, message):
+    with pytest.raises(kind, match=message):
+        quantize_static(make(), batches(1), progress=False)
