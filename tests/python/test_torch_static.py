@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import runpy
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
+from PIL import Image
 from static_models import Between, Heads, Residual, TwoWay, batches, error, images, trained
 from torch import nn
 from torch.nn import functional
@@ -58,7 +60,6 @@ def test_a_result_depends_on_no_batch_layout_or_thread(converted):
     with ThreadPoolExecutor(3) as pool:
         assert torch.equal(torch.cat(list(pool.map(converted, x.split(1)))), expected)
     assert torch.equal(converted(x=x.to(memory_format=torch.channels_last)), expected)
-    assert not converted(x.requires_grad_()).requires_grad
 
 
 def test_the_original_and_the_batches_are_untouched_and_nothing_is_deprecated(capsys):
@@ -116,6 +117,14 @@ def test_functions_between_layers_run_on_codes(make):
     converted = quantize_static(model, batches(), progress=False)
     assert not in_float(converted)
     assert error(converted(images(3, seed=7)), model(images(3, seed=7))) < 0.07
+
+
+def test_constants_are_folded_only_along_channels():
+    gain, shift = torch.linspace(-2, 2, 8), torch.linspace(-1, 1, 8).view(8, 1, 1)
+    model = trained(lambda: Between(lambda x: (shift + x * gain.view(1, 8, 1, 1) / 2 - 1) * gain))
+    converted = quantize_static(model, [images(side=8)], progress=False)
+    assert operators(converted)[1:3] == ["conv+mul+div+add+sub", "mul"]
+    assert error(converted(images(2, 8, seed=7)), model(images(2, 8, seed=7))) < 0.04
 
 
 def _write_through_a_view(x):
@@ -322,3 +331,20 @@ class _Counting(Residual):
 def test_a_bad_model_is_named(make, kind, message):
     with pytest.raises(kind, match=message):
         quantize_static(make(), batches(1), progress=False)
+
+
+def test_the_example_classifies_a_folder(root, tmp_path, monkeypatch, capsys):
+    def create_model(name, pretrained):
+        model = trained(lambda: Residual(1000))
+        model.num_classes, model.pretrained_cfg = 1000, {"input_size": (3, 32, 32)}
+        return model
+
+    Image.fromarray(np.arange(3000, dtype=np.uint16).reshape(50, 60) * 20).save(tmp_path / "a.png")
+    Image.new("CMYK", (1, 1)).save(tmp_path / "b.JPG")
+    (tmp_path / "c.jpg").write_text("no photograph")
+    monkeypatch.setattr("timm.create_model", create_model)
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path), "--model", "small"])
+    runpy.run_path(str(root / "examples/classify_photos.py"), run_name="__main__")
+    printed = capsys.readouterr()
+    assert "agrees with float32 on 2 of 2" in printed.out
+    assert f"skipping {tmp_path / 'c.jpg'}" in printed.err

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from bevel.quantized import QTensor
 from bevel.torch._static.program import ENCODE, Program, Ref, Step
-from bevel.torch._static.rules import TAKE_RELU, operator_name, rule_for
+from bevel.torch._static.rules import TAKE_RELU, Kind, operator_name, rule_for
 from bevel.torch._static.runner import bind, torch_operator
 
+_ARITHMETIC = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")}
 _WINDOW = ("weight", "bias", "stride", "padding", "dilation", "groups")
 
 
@@ -92,32 +93,52 @@ def _unwrap_batch_norms(program: Program) -> None:
                 step.kwargs = norm.kwargs | {"training": False, "cudnn_enabled": False}
 
 
-def _fold_batch_norm(first: Step, norm: Step, program: Program) -> Step | None:
-    if operator_name(norm) != "batch_norm" or first.clamp or "residual" in first.kwargs:
-        return None
-    has_channels = first.op == "float.conv" or (
-        first.op == "aten.linear.default" and len(first.shape or ()) == 2
-    )
-    if not has_channels or not rule_for(first, program) or not rule_for(norm, program):
-        return None
-    if first.kwargs["weight"].name in program.weights:
-        return None
+def _constant(value: Ref | float | None, program: Program, absent: float = 0) -> Tensor:
+    if isinstance(value, Ref):
+        return program.constants[value.name].double()
+    return torch.tensor(absent if value is None else value, dtype=torch.float64)
 
-    def constant(step: Step, key: str, absent: float = 0) -> Tensor:
-        ref = step.kwargs[key]
-        return (program.constants[ref.name] if ref else torch.tensor(absent)).double()
 
-    gain = (
-        constant(norm, "weight", 1) * (constant(norm, "running_var") + norm.kwargs["eps"]).rsqrt()
-    )
-    weight = constant(first, "weight")
+def _affine(first: Step, step: Step, program: Program) -> tuple[Tensor, Tensor] | None:
+    """The gain and the shift, if all that ``step`` does is apply those to each output channel."""
+    name, given, rank = operator_name(step), step.kwargs, len(first.shape or ())
+    axis = 1 if first.op == "float.conv" else rank - 1
+    if name == "batch_norm" and axis == 1 and rule_for(step, program):
+        gain = (_constant(given["running_var"], program) + given["eps"]).rsqrt()
+        gain = gain * _constant(given["weight"], program, 1)
+        mean = _constant(given["running_mean"], program)
+        return gain, _constant(given["bias"], program) - mean * gain
+    if step.op not in _ARITHMETIC or step.shape != first.shape or given.get("alpha", 1) != 1:
+        return None
+    is_left = step.args[0] == Ref(first.name)
+    other = given["other"] if is_left else step.args[0]
+    if isinstance(other, Ref) and other.name not in program.constants:
+        return None
+    value = _constant(other, program)
+    sizes = (1,) * (rank - value.dim()) + value.shape
+    if sizes[axis] != value.numel() or not (is_left or name in ("add", "mul")):
+        return None
+    value = {"sub": -value, "div": 1 / value}.get(name, value).flatten()
+    if not value.isfinite().all():
+        return None
+    return (value, torch.zeros(1)) if name in ("mul", "div") else (torch.ones(1), value)
+
+
+def _fold_affine(first: Step, step: Step, program: Program) -> Step | None:
+    rule = rule_for(first, program)
+    if rule is None or rule.kind is not Kind.WEIGHTED or first.clamp or "residual" in first.kwargs:
+        return None
+    is_rounded = first.kwargs["weight"].name in program.weights
+    if is_rounded or (affine := _affine(first, step, program)) is None:
+        return None
+    (gain, shift), weight = affine, _constant(first.kwargs["weight"], program)
+    bias = _constant(first.kwargs["bias"], program).expand(len(weight))
     folded = {
         "weight": weight * gain.reshape(-1, *[1] * (weight.dim() - 1)),
-        "bias": (constant(first, "bias") - constant(norm, "running_mean")) * gain
-        + constant(norm, "bias"),
+        "bias": bias * gain + shift,
     }
-    program.constants |= {f"{norm.name}_folded_{k}": t.float() for k, t in folded.items()}
-    return replace(first, kwargs=first.kwargs | {k: Ref(f"{norm.name}_folded_{k}") for k in folded})
+    program.constants |= {f"{step.name}_folded_{k}": t.float() for k, t in folded.items()}
+    return replace(first, kwargs=first.kwargs | {k: Ref(f"{step.name}_folded_{k}") for k in folded})
 
 
 def _fuse_clamp(first: Step, step: Step, program: Program) -> Step | None:
@@ -151,7 +172,7 @@ def _fuse_residual(first: Step, add: Step, program: Program) -> Step | None:
 
 
 def fuse(program: Program, is_skipped: Callable[[Step], bool] = lambda _: False) -> None:
-    """Merge batch norms, residual adds and clamps into the step that alone feeds them."""
+    """Merge batch norms and the like, residual adds and clamps into the step that alone feeds them."""
     _unwrap_batch_norms(program)
     program.prune()
     program.steps = [_normalize(step, program) for step in program.steps]
@@ -163,7 +184,7 @@ def fuse(program: Program, is_skipped: Callable[[Step], bool] = lambda _: False)
             first = done.get(name)
             if first is None or len(users[name]) != 1 or is_skipped(step) > is_skipped(first):
                 continue
-            mergers = _fold_batch_norm, _fuse_residual, _fuse_clamp
+            mergers = _fold_affine, _fuse_residual, _fuse_clamp
             if merged := next(filter(None, (m(first, step, program) for m in mergers)), None):
                 del done[name]
                 fused = (*first.fused, operator_name(step))

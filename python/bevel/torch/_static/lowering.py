@@ -10,6 +10,8 @@ from typing import Any
 from bevel.torch._static.program import ENCODE, Grid, Program, Ref, Step, names_in
 from bevel.torch._static.rules import Kind, Rule, operator_name, rule_for
 
+_UNROUNDED = "not between int8 layers"
+
 
 class _Lowering:
     def __init__(self, program: Program, is_skipped: Callable[[Step], bool]) -> None:
@@ -56,12 +58,12 @@ class _Lowering:
         if rule.kind is Kind.WEIGHTED and rule.kwargs["weight"].name not in self.program.weights:
             return "float weights"
         if any(name not in self.grids for name in rule.operands):
-            return "float input"
+            return _UNROUNDED
         if rule.kind in (Kind.WEIGHTED, Kind.EXACT):
             return None
         source, target = self.grids[rule.operands[0]], self.target(step)
         if target is None or target.dtype != source.dtype:
-            return "float output"
+            return _UNROUNDED
         return (
             "its output has another grid"
             if rule.kind is Kind.AVERAGING and target != source

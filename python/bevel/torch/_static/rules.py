@@ -106,6 +106,9 @@ def rule_for(step: Step, program: Program) -> Rule | None:
     if step.op in ("float.conv", "aten.linear.default"):
         if not _are_constants(step, program, ["weight", "bias"]):
             return None
+        weight = program.constants[given["weight"].name]
+        if weight.dim() < 2 or weight.numel() == 0:
+            return None
         operands += names_in(given.get("residual"))
         return Rule(Kind.WEIGHTED, f"bevel.{name}", given, operands)
     if step.op == "operator.getitem":
