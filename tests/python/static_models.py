@@ -1,10 +1,14 @@
 """Small models for the tests of static quantization."""
 
+import logging
 from collections import namedtuple
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+# pytest attaches handlers to loggers that do not propagate, and torch.export then logs every stack.
+logging.getLogger("torch.__trace").propagate = True
 
 Heads = namedtuple("Heads", "logits features")
 

@@ -4,7 +4,8 @@ A model is captured as a program of ATen steps, and fused. Calibration, or the m
 then says where values are rounded, and lowering replaces the steps between two roundings.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -21,6 +22,12 @@ from bevel.torch._static.runner import Runner
 from bevel.torch._static.summary import LayerSummary, Summary, measure, summarize
 
 __all__ = ["LayerSummary", "QuantizedModel", "Summary", "from_quantized", "quantize_static"]
+
+
+@contextmanager
+def _in_plain_float32() -> Iterator[None]:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def _check_model(model: nn.Module) -> None:
@@ -57,8 +64,7 @@ def _copy(program: Program) -> Program:
     return replace(program, steps=steps, constants=dict(program.constants), weights={})
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
+@_in_plain_float32()
 def quantize_static(
     model: nn.Module,
     calibration_batches: Iterable[Any],
@@ -110,8 +116,7 @@ def quantize_static(
     return QuantizedModel(saved_form(program, summarize(program, reasons, errors)))
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
+@_in_plain_float32()
 def from_quantized(
     model: nn.Module | torch.export.ExportedProgram, example: Any = None
 ) -> QuantizedModel:

@@ -39,7 +39,7 @@ class Histogram:
             merged = self.counts.view(-1, 2).sum(1)
             self.counts = torch.nn.functional.pad(merged, (_BINS // 4, _BINS // 4))
             self.reach *= 2
-        for part in x.split(2**24):  # float32 counts no further
+        for part in torch.split(x, 2**24):  # float32 counts no further
             self.counts += torch.histc(part, _BINS, -self.reach, self.reach)
         self.nonzero += int(x.count_nonzero())
 
@@ -162,10 +162,9 @@ class Calibration:
             return
         total, count = self._sums[step.name]
         groups = step.kwargs.get("groups", 1)
-        error = (codes.dequantize() - weight).reshape(
-            groups, -1, *weight.shape[1:2], weight[0, 0].numel()
-        )
-        shift = (error.sum(3) @ (total / count).float().view(groups, -1, 1)).flatten()
+        excess = (codes.dequantize() - weight).reshape(*weight.shape[:2], -1).sum(2)
+        means = (total / count).float().view(groups, -1, 1)
+        shift = (excess.view(groups, -1, weight.shape[1]) @ means).flatten()
         bias = step.kwargs["bias"]
         corrected = f"{step.name}_corrected_bias"
         program.constants[corrected] = program.constants[bias.name] - shift if bias else -shift

@@ -166,7 +166,8 @@ def _formula(expression: Any) -> Any:
 
 def _inputs(values: dict[str, Tensor]) -> tuple[list[Input], list[Any]]:
     """The inputs, and the conditions on their sizes that the captured path depends on."""
-    nodes = [s.node for v in values.values() for s in v.shape if isinstance(s, torch.SymInt)]
+    sizes: list[Any] = [size for value in values.values() for size in value.shape]
+    nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     symbols = {node._expr for node in nodes if node._expr.is_Symbol}
     fixed = {node._expr: node.expr for node in nodes if node.expr.is_Integer}
     guards = []

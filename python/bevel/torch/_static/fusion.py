@@ -172,7 +172,7 @@ def _fuse_residual(first: Step, add: Step, program: Program) -> Step | None:
 
 
 def fuse(program: Program, is_skipped: Callable[[Step], bool] = lambda _: False) -> None:
-    """Merge batch norms and the like, residual adds and clamps into the step that alone feeds them."""
+    """Merge batch norms and the like, residual adds and clamps into the step before them."""
     _unwrap_batch_norms(program)
     program.prune()
     program.steps = [_normalize(step, program) for step in program.steps]

@@ -239,7 +239,7 @@ def _rewrite(module: fx.GraphModule) -> None:
         elif name in _FUNCTIONS or name.removesuffix("_relu") in _FUNCTIONS:
             node.target, node.args = _call, (name, *node.args)
         elif name.removesuffix("_relu") in ("linear", "conv1d", "conv2d", "conv3d"):
-            x, packed, *grid = (*node.args, *node.kwargs.values())
+            x, packed, *grid = list[Any]([*node.args, *node.kwargs.values()])
             layer = _Weighted(
                 attrgetter(packed.target)(module), 0 if "linear" in name else int(name[4])
             )

@@ -71,7 +71,7 @@ class QuantizedModel(nn.Module):
         if torch.compiler.is_exporting() or torch._C._is_tracing():
             raise RuntimeError("a QuantizedModel cannot be exported or traced: save its state_dict")
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(args, kwargs)
+            return torch.compiler.disable(self._run)(args, kwargs)  # type: ignore[no-untyped-call]
         return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

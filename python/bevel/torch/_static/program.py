@@ -40,9 +40,9 @@ class Record:
     def build(self, items: dict[str, Any]) -> Any:
         """Nothing is imported for this: without its class, a record becomes a named tuple."""
         kind: Any = getattr(sys.modules.get(self.module), self.name, None)
-        if not (isinstance(kind, type) and (is_dataclass(kind) or hasattr(kind, "_fields"))):
-            kind = namedtuple(self.name, items)  # type: ignore[misc]
-        return kind(**items)
+        if isinstance(kind, type) and (is_dataclass(kind) or hasattr(kind, "_fields")):
+            return kind(**items)
+        return namedtuple(self.name, items)(**items)
 
 
 @dataclass

@@ -30,14 +30,14 @@ _ON_SIZES = {
 
 def torch_operator(op: str) -> Callable[..., Any]:
     """An operator of the dispatcher, or a function that graphs apply to sizes."""
-    function: Callable[..., Any]
     match op.split("."):
         case [namespace, name, overload]:
             packet = getattr(getattr(torch.ops, namespace), name, None)
-            if isinstance(function := getattr(packet, overload, None), torch._ops.OpOverload):  # type: ignore[arg-type]
-                return function
+            found = getattr(packet, overload, None)
+            if isinstance(found, torch._ops.OpOverload):
+                return found
         case [module, name] if module in _ON_SIZES and name in _ON_SIZES[module][1].split():
-            function = getattr(_ON_SIZES[module][0], name)
+            function: Callable[..., Any] = getattr(_ON_SIZES[module][0], name)
             return function
         case ["builtins", "round"]:
             return round
@@ -67,7 +67,7 @@ def _dequantize(x: QTensor | list[QTensor]) -> Any:
 
 def _pack(op: str, options: dict[str, Any]) -> Callable[..., Any]:
     """The layer with a step's weights, whose arguments are taken out of ``options``."""
-    weight = QTensor(*(options.pop(key) for key in ("codes", "scales", "zero_points")), axis=0)
+    weight = QTensor(options.pop("codes"), options.pop("scales"), options.pop("zero_points"), 0)
     if op == "bevel.linear":
         return quantized.Linear(weight, options.pop("bias"))
     window = [options.pop(key) for key in ("bias", "stride", "padding", "dilation", "groups")]
@@ -76,13 +76,12 @@ def _pack(op: str, options: dict[str, Any]) -> Callable[..., Any]:
 
 def _function(op: str, options: dict[str, Any]) -> Callable[..., Any]:
     family, _, name = op.partition(".")
-    function: Callable[..., Any]
     if op in ("bevel.conv", "bevel.linear"):
         return _pack(op, options)
     if op == "bevel.dequantize":
         return _dequantize
     if family == "bevel" and name.islower() and name[0] != "_" and hasattr(quantized, name):
-        function = getattr(quantized, name)
+        function: Callable[..., Any] = getattr(quantized, name)
         return function
     if family == "codes":
         return partial(_on_codes, torch_operator(name))
