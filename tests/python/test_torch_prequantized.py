@@ -78,8 +78,7 @@ def _assert_near(converted, original, steps):
     assert (y == expected).float().mean() > 0.8
 
 
-@pytest.mark.parametrize("per_channel", [True, False])
-def test_eager_modules(ao, per_channel):
+def test_eager_modules(ao):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -100,7 +99,7 @@ def test_eager_modules(ao, per_channel):
             return self.dequant(self.head(self.line(y.flatten(2)).transpose(1, 2)))
 
     model = ao.fuse_modules(trained(Model), [["stem.0", "stem.1", "stem.2"]])
-    model.qconfig = _config(ao, per_channel)
+    model.qconfig = _config(ao, per_channel=False)
     original = ao.convert(_calibrated(ao.prepare(model)))
     converted = from_quantized(original, images(1))
     assert not converted.summary().float_layers

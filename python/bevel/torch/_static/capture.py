@@ -167,7 +167,7 @@ def _formula(expression: Any) -> Any:
 def _inputs(values: dict[str, Tensor]) -> tuple[list[Input], list[Any]]:
     """The inputs, and the conditions on their sizes that the captured path depends on."""
     sizes: list[Any] = [size for value in values.values() for size in value.shape]
-    nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    nodes: list[Any] = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     symbols = {node._expr for node in nodes if node._expr.is_Symbol}
     fixed = {node._expr: node.expr for node in nodes if node.expr.is_Integer}
     guards = []
