@@ -7,12 +7,21 @@ from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_random, dropout
-from bevel.torch._static import LayerSummary, QuantizedModel, Summary, from_quantized, quantize_static
+from bevel.torch._static import (
+    LayerSummary,
+    QuantizedModel,
+    Summary,
+    from_quantized,
+    quantize_static,
+)
 
 __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
-    "Linear", "LayerSummary", "QuantizedModel", "Summary", "from_quantized", "quantize_static",
+    "LayerSummary",
+    "Linear",
+    "QuantizedModel",
+    "Summary",
     "UnmatchedDrawWarning",
     "cuda_random",
     "dcn_v3",
@@ -22,7 +31,9 @@ __all__ = [
     "enable",
     "export_onnx",
     "fake_quantize",
+    "from_quantized",
     "multi_scale_attention",
     "quantize_dynamic",
+    "quantize_static",
     "stats",
 ]
