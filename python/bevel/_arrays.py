@@ -40,7 +40,7 @@ def numpy_dtype(name: str) -> DType:
 
 
 @cache
-def _kind(array_type: type) -> int:
+def _kind(array_type: Any) -> int:
     torch = sys.modules.get("torch")
     if torch is not None and issubclass(array_type, torch.Tensor):
         return _TORCH
@@ -55,7 +55,7 @@ def traits(array_type: type) -> tuple[int, object]:
 
 def simplify(array: Array, name: str, writable: int) -> tuple[object, bool]:
     """A DLPack capsule or a plain NumPy array, and whether it stands for bfloat16."""
-    kind = _kind(type(array))
+    kind = _kind(array.__class__)
     if kind == _NUMPY:
         return _simplify_numpy(array, name, bool(writable))
     try:
@@ -95,7 +95,7 @@ def _simplify_numpy(given: Array, name: str, writable: bool) -> tuple[object, bo
 
 def sliceable(array: Array) -> Array:
     """The same memory as something with NumPy's ``shape``, ``reshape`` and indexing."""
-    kind = _kind(type(array))
+    kind = _kind(array.__class__)
     return (
         array if kind == _TORCH else np.from_dlpack(array) if kind == _OTHER else np.asarray(array)
     )
@@ -107,7 +107,7 @@ def as_ids(array: Array) -> Array:
 
 
 def concatenate(arrays: Sequence[Array]) -> Array:
-    join = sys.modules["torch"].cat if _kind(type(arrays[0])) == _TORCH else np.concatenate
+    join = sys.modules["torch"].cat if _kind(arrays[0].__class__) == _TORCH else np.concatenate
     return join(list(arrays))
 
 

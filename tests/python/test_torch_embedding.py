@@ -141,7 +141,8 @@ def _with_and_without(function, operator, outcome="served"):
 
 @pytest.mark.parametrize("mode", [0, 1, 2])
 @pytest.mark.parametrize("closed", [False, True])
-def test_atens_operators(mode, closed):
+@pytest.mark.parametrize("padding", [None, 1])
+def test_atens_operators(mode, closed, padding):
     weight, offsets = (
         torch.randn(8, 12),
         torch.tensor([0, 3, 3, 5, 7][: 4 + closed], dtype=torch.int32),
@@ -149,13 +150,15 @@ def test_atens_operators(mode, closed):
 
     def trained():
         leaf = weight.clone().requires_grad_()
-        results = torch.embedding_bag(leaf, IDS, offsets, False, mode, False, None, closed)
+        results = torch.embedding_bag(leaf, IDS, offsets, False, mode, False, None, closed, padding)
         return results, torch.autograd.grad(results[0], leaf, GRAD)
 
     outcome = "fell_back" if mode == 2 else "served"
     _with_and_without(trained, "aten::_embedding_bag", outcome)
     _with_and_without(
-        lambda: torch.embedding_bag(weight, IDS, offsets, False, mode, False, None, closed),
+        lambda: torch.embedding_bag(
+            weight, IDS, offsets, False, mode, False, None, closed, padding
+        ),
         "aten::_embedding_bag_forward_only",
         outcome,
     )

@@ -136,3 +136,16 @@ def test_other_models_are_sent_elsewhere(ao):
         from_quantized(Residual(), images())
     with pytest.raises(ValueError, match="'head' is quantized dynamically"):
         from_quantized(ao.quantize_dynamic(Residual()), images())
+
+
+def test_a_hook_on_an_older_layer_is_kept():
+    ao, x = torch.ao.quantization, torch.linspace(-1, 1, 96).view(2, 3, 4, 4)
+    model = torch.nn.Sequential(ao.QuantStub(), torch.nn.Conv2d(3, 4, 3), ao.DeQuantStub()).eval()
+    model.qconfig = ao.get_default_qconfig()
+    model = ao.prepare(model)
+    model(x)
+    model = ao.convert(model)
+    model[1].register_forward_hook(lambda module, given, out: out.relu())
+    torch.testing.assert_close(
+        from_quantized(model, x)(x), model(x), rtol=0, atol=model[1].scale * 1.01
+    )

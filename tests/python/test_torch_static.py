@@ -348,3 +348,28 @@ def test_the_example_classifies_a_folder(root, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "agrees with float32 on 2 of 2" in printed.out
     assert f"skipping {tmp_path / 'c.jpg'}" in printed.err
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.gain = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3), 1.0
+
+    def train(self, mode=True):
+        self.gain = 1.0 if mode else 0.25
+        return super().train(mode)
+
+    def forward(self, x):
+        y = self.first(x)
+        functional.dropout(y[:, :2], 0.5, False).relu_()
+        y[:, 2:].type_as(y).mul_(3)
+        y = functional.avg_pool2d(y.relu(), 2, 1, divisor_override=1)
+        return self.second(functional.interpolate(y, scale_factor=2.05)) * self.gain
+
+
+def test_hidden_aliases_sums_fractional_factors_and_a_train_override():
+    torch.manual_seed(0)
+    model, x = Unusual(), images(4, seed=9)
+    converted = quantize_static(model, batches())
+    assert model.gain == 1
+    assert error(converted(x), model.eval()(x)) < 0.03

@@ -126,13 +126,14 @@ class _Lookup(torch.autograd.Function):
             context.batch, grad, weights_gradient=wants_weights, frozen=frozen
         )
         grads = (
-            _gradient(each.weight, *tables[name], module.sparse) if name in tables else None
+            _gradient(each.weight, tables[name], module.sparse) if name in tables else None
             for name, each in rows.items()
         )
         return None, None, None, weights, *grads
 
 
-def _gradient(weight: Tensor, ids: Array, values: Array, sparse: bool) -> Tensor:
+def _gradient(weight: Tensor, found: tuple[Array, Array], sparse: bool) -> Tensor:
+    ids, values = found
     rows, sums = torch.from_numpy(ids), torch.from_numpy(values).to(weight.dtype)
     if sparse:
         return torch.sparse_coo_tensor(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bevel import _native, embedding
+from bevel import _native, embedding, jagged
 from bevel.embedding import Table
 
 _SUM, _MEAN = 0, 1
@@ -60,25 +60,32 @@ def _aten_bag(
     """The other results are what torch's backward pass takes."""
     if (
         mode > _MEAN
-        or padding >= 0
         or weight.dtype == torch.float64
         or weight.ndim != 2
         or weight.stride(1) != 1
         or not weight.numel()
     ):
-        raise TypeError("max, padding, float64, and empty or column-major tables are left to torch")
+        raise TypeError("max, float64, and empty or column-major tables are left to torch")
     if ids.ndim != 1 or (
         weights is not None
         and (mode == _MEAN or weights.dtype != weight.dtype or weights.stride() != (1,))
     ):
         raise TypeError("the ids or the weights are of a form that is left to torch")
-    out = _bag(weight, ids, offsets, "mean" if mode else "sum", weights, closed)
+    skipped = padding if padding >= 0 else None
+    out = _bag(
+        weight, ids, offsets, "mean" if mode else "sum", weights, closed, padding_idx=skipped
+    )
     offsets = offsets.to(torch.promote_types(ids.dtype, offsets.dtype))
-    if mode == _SUM:
-        sizes = offsets.new_zeros(len(out) if for_backward else len(offsets))
+    sizes = offsets.new_zeros(len(out) if for_backward else len(offsets))
+    if mode == _SUM and skipped is None:
         return out, offsets.new_empty(0), sizes, sizes.clone()
-    sizes = offsets.diff(append=None if closed else offsets.new_full((1,), len(ids)))
-    return out, torch.repeat_interleave(sizes, output_size=len(ids)), sizes, sizes.clone()
+    bounds = offsets if closed else torch.cat([offsets, offsets.new_full((1,), len(ids))])
+    lengths = bounds.diff()
+    if mode == _MEAN and skipped is None:
+        sizes = lengths
+    elif mode == _MEAN:
+        sizes = jagged.segment_sum(ids.ne(padding).to(bounds.dtype), bounds)
+    return out, torch.repeat_interleave(lengths, output_size=len(ids)), sizes, sizes.clone()
 
 
 def _in_place(dtype: str, rows: Tensor) -> Table:

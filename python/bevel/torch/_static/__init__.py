@@ -127,7 +127,7 @@ def from_quantized(
     do not matter. ``model`` is not changed.
     """
     if isinstance(model, torch.export.ExportedProgram):
-        model = capture.functional_module(model)
+        model = capture.functional_module(model, is_callers=True)
     _check_model(model)
     if _is_pt2e(model) and capture.is_exported(model):
         program = capture.translate(model)  # type: ignore[arg-type]

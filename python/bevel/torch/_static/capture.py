@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -54,12 +55,17 @@ def copied(call: Call) -> Call:
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
+    overriders = [m for m, training in modes if training and type(m).train is not nn.Module.train]
     try:
+        for module in overriders:
+            module.train(False)
         for module, _ in modes:
             module.training = False
         with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
+        for module in overriders:
+            module.train(True)
         for module, training in modes:
             module.training = training
 
@@ -103,7 +109,22 @@ def capture(model: nn.Module, call: Call) -> Program:
         return translate(functional_module(exported))
 
 
-def functional_module(exported: torch.export.ExportedProgram) -> fx.GraphModule:
+def _returns_its_input(node: Any) -> bool:
+    """Though its schema declares no alias."""
+    name = str(node.target).removeprefix("aten.").removesuffix(".default")
+    if name == "type_as":
+        return bool(node.meta["val"].dtype == node.args[0].meta["val"].dtype)
+    return name in _DROPOUTS and not node.args[2]
+
+
+def functional_module(
+    exported: torch.export.ExportedProgram, is_callers: bool = False
+) -> fx.GraphModule:
+    if any(map(_returns_its_input, exported.graph.nodes)):
+        exported = deepcopy(exported) if is_callers else exported
+        for node in filter(_returns_its_input, exported.graph.nodes):
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+        exported.graph_module.recompile()
     module = exported.module()
     if any(map(_is_shared_write, module.graph.nodes)):  # the general way takes twice as long
         module = exported.run_decompositions({}).module()

@@ -268,7 +268,10 @@ def float_twin(model: nn.Module) -> nn.Module:
 
     def visit(module: nn.Module, path: str) -> None:
         if _is_legacy_class(type(module)):
-            memo[id(module)] = _twin(module, path)
+            twin = memo[id(module)] = _twin(module, path)
+            for key, hooks in vars(module).items():
+                if key.startswith("_forward_") and "hooks" in key:
+                    setattr(twin, key, hooks.copy())
             return
         memo.update({id(v): v for v in vars(module).values() if isinstance(v, torch.ScriptObject)})
         for name, child in module.named_children():

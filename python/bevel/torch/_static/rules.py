@@ -37,7 +37,7 @@ _ALIKE = {
     **_named_alike(
         Kind.AVERAGING,
         "avg_pool1d avg_pool2d avg_pool3d",
-        f"{_WINDOW} count_include_pad divisor_override",
+        f"{_WINDOW} count_include_pad",
     ),
     **_named_alike(
         Kind.AVERAGING, "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", "output_size"
@@ -120,6 +120,9 @@ def rule_for(step: Step, program: Program) -> Rule | None:
     if name in ("add", "sub", "mul", "div") and "other" in given:
         return _arithmetic(step, name, operands)
     if name in _RESIZES and step.op.endswith(".vec"):
+        # torch's float kernel ignores a factor that happens to keep or double a side.
+        if any(1 < factor < 1.5 or 2 < factor < 2.5 for factor in given["scale_factors"] or ()):
+            return None
         options = {
             "size": given["output_size"],
             "scale_factor": given["scale_factors"],
@@ -128,6 +131,8 @@ def rule_for(step: Step, program: Program) -> Rule | None:
         }
         kind = Kind.AVERAGING if "align_corners" in given else Kind.EXACT
         return Rule(kind, "bevel.interpolate", options, operands)
+    if given.get("divisor_override") is not None:  # a sum outgrows its input's grid
+        return None
     if name in _ALIKE and all(given.get(key, value) == value for key, value in _REQUIRED.items()):
         kind, keys = _ALIKE[name]
         options = {key: given[key] for key in keys if given.get(key) not in (None, [])}
