@@ -27,7 +27,8 @@ static void apply(const step_job *job, float *weights, const float *gradient, fl
                   int64_t dim) {
     const bv_step_kernels *steps = job->backward.plan.steps;
     const bevel_optimizer *o = &job->optimizer;
-    if (!state) { steps->descend(weights, gradient, dim, o->learning_rate);
+    if (!state) {
+        steps->descend(weights, gradient, dim, o->learning_rate);
     } else if (o->kind == BEVEL_ADAGRAD) {
         steps->adagrad(weights, gradient, state, dim, o->learning_rate, o->epsilon);
     } else {
