@@ -153,7 +153,7 @@ def test_atens_operators(mode, closed, padding):
         results = torch.embedding_bag(leaf, IDS, offsets, False, mode, False, None, closed, padding)
         return results, torch.autograd.grad(results[0], leaf, GRAD)
 
-    outcome = "fell_back" if mode == 2 else "served"
+    outcome = "fell_back" if mode == 2 or padding is None else "served"
     _with_and_without(trained, "aten::_embedding_bag", outcome)
     _with_and_without(
         lambda: torch.embedding_bag(
@@ -164,18 +164,20 @@ def test_atens_operators(mode, closed, padding):
     )
 
 
-def test_bad_input_never_reaches_the_stock_kernel():
+def test_a_served_call_refuses_bad_input():
     weight = torch.randn(8, 12)
     _with_and_without(
-        lambda: F.embedding_bag(IDS, weight, OFFSETS, mode="sum", include_last_offset=True),
+        lambda: F.embedding_bag(
+            IDS, weight, OFFSETS, mode="sum", include_last_offset=True, padding_idx=1
+        ),
         "aten::_embedding_bag_forward_only",
         "fell_back",
     )
     bevel.torch.enable()
     with pytest.raises(RuntimeError, match=r"offsets\[1\] is 2"):
-        F.embedding_bag(IDS[:0], weight, torch.tensor([0, 2, 0]))
+        F.embedding_bag(IDS[:0], weight, torch.tensor([0, 2, 0]), padding_idx=1)
     with pytest.raises(RuntimeError, match="position 4 is 8"):
-        F.embedding_bag(IDS + 1, weight, OFFSETS)
+        F.embedding_bag(IDS + 1, weight, OFFSETS, padding_idx=1)
 
 
 @pytest.mark.parametrize("kind", ["byte", "4bit", "2bit"])

@@ -1,7 +1,7 @@
 """Kernels with the signatures of torch's embedding operators.
 
-A TypeError leaves a call to the stock kernel. Bad ids and offsets never get there, since some
-crash it.
+A TypeError leaves a call to the stock kernel. Bad ids and offsets in a call that is served raise
+instead, since some would crash it.
 """
 
 import threading
@@ -58,6 +58,8 @@ def _aten_bag(
     padding: int = -1,
 ) -> tuple[Tensor, ...]:
     """The other results are what torch's backward pass takes."""
+    if padding < 0:
+        raise TypeError("without a padding index torch's kernel is as fast")
     if (
         mode > _MEAN
         or weight.dtype == torch.float64
@@ -71,21 +73,16 @@ def _aten_bag(
         and (mode == _MEAN or weights.dtype != weight.dtype or weights.stride() != (1,))
     ):
         raise TypeError("the ids or the weights are of a form that is left to torch")
-    skipped = padding if padding >= 0 else None
     out = _bag(
-        weight, ids, offsets, "mean" if mode else "sum", weights, closed, padding_idx=skipped
+        weight, ids, offsets, "mean" if mode else "sum", weights, closed, padding_idx=padding
     )
     offsets = offsets.to(torch.promote_types(ids.dtype, offsets.dtype))
-    sizes = offsets.new_zeros(len(out) if for_backward else len(offsets))
-    if mode == _SUM and skipped is None:
-        return out, offsets.new_empty(0), sizes, sizes.clone()
     bounds = offsets if closed else torch.cat([offsets, offsets.new_full((1,), len(ids))])
-    lengths = bounds.diff()
-    if mode == _MEAN and skipped is None:
-        sizes = lengths
-    elif mode == _MEAN:
+    if mode == _MEAN:
         sizes = jagged.segment_sum(ids.ne(padding).to(bounds.dtype), bounds)
-    return out, torch.repeat_interleave(lengths, output_size=len(ids)), sizes, sizes.clone()
+    else:
+        sizes = offsets.new_zeros(len(out) if for_backward else len(offsets))
+    return out, torch.repeat_interleave(bounds.diff(), output_size=len(ids)), sizes, sizes.clone()
 
 
 def _in_place(dtype: str, rows: Tensor) -> Table:
