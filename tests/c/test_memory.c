@@ -42,12 +42,13 @@ static double residency(bevel_context *context, const void *data, int64_t bytes)
 
 static _Atomic bool counting_ends;
 
-/* Adds one to the first byte of each page, again and again, and gives the number of rounds. */
+/* Adds one to the first byte of each page, again and again, and gives the number of rounds. The
+ * additions are atomic, since the prefault meets them on purpose. */
 static void *count_on_each_page(void *data) {
     static int rounds;
     for (; !counting_ends; rounds++)
         for (size_t at = 0; at < MIB; at += bevel_page_size())
-            ((volatile uint8_t *)data)[at]++;
+            __atomic_fetch_add((uint8_t *)data + at, 1, __ATOMIC_RELAXED);
     return &rounds;
 }
 
