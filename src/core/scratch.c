@@ -79,11 +79,20 @@ void bv_scratch_rewind(bevel_context *context, int64_t mark) {
 
 void bv_scratch_reset(bevel_context *context) {
     bv_scratch *scratch = &context->scratch;
-    bv_scratch_rewind(context, 0);
+    bv_scratch_rewind(context, scratch->held);
+    if (scratch->held > 0)
+        return;
     /* A call that needed more than the first block gets one that fits all next time. */
     while (scratch->blocks && (scratch->blocks->older || scratch->blocks->capacity > MOST_KEPT ||
                                scratch->blocks->capacity < scratch->largest_call))
         release_newest(context);
+}
+
+void bv_scratch_hold(bevel_context *context) { context->scratch.held = context->scratch.in_use; }
+
+void bv_scratch_release(bevel_context *context) {
+    context->scratch.held = 0;
+    bv_scratch_reset(context);
 }
 
 void bevel_context_trim(bevel_context *context) {

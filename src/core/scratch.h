@@ -7,6 +7,7 @@
 typedef struct bv_scratch {
     struct bv_scratch_block *blocks; /* the newest first */
     int64_t in_use;                  /* by this call, over all blocks */
+    int64_t held;                    /* of that, by a call that is making others */
     int64_t largest_call;            /* the size for a new first block */
 } bv_scratch;
 
@@ -21,7 +22,12 @@ bevel_status bv_scratch_take_zeroed(bevel_context *context, int64_t count, int64
 /* Ends the life of what was taken after `mark` was read from `in_use`. */
 void bv_scratch_rewind(bevel_context *context, int64_t mark);
 
-/* Ends the life of everything taken. */
+/* Ends the life of everything taken and not held. */
 void bv_scratch_reset(bevel_context *context);
+
+/* For a call that makes public calls: what it has taken so far outlives them and their failures. It
+ * must end with bv_scratch_release, whatever happens. */
+void bv_scratch_hold(bevel_context *context);
+void bv_scratch_release(bevel_context *context);
 
 #endif
