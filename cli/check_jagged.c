@@ -178,8 +178,10 @@ static void check_bucketize(trial *t) {
     const bevel_tensor *inverse = blank_like(f, &ids), *expected_inverse = blank_like(f, &ids);
     const bevel_tensor *expected_ids = blank_like(f, &ids),
                        *expected_lengths = blank_like(f, out.lengths);
+    bevel_bucketize_options options = bevel_bucketize_defaults();
+    options.inverse = inverse;
     must(t->tier, bevel_block_bucketize(t->tier, &(bevel_jagged){&ids, &lengths, NULL}, &blocks,
-                                        &out, inverse, NULL));
+                                        &options, &out));
     for (int64_t bucket = 0, to = 0; bucket < shards * s.count; bucket++) {
         const int64_t first = to, segment = bucket % s.count;
         for (int64_t i = index_at(s.offsets, segment); i < index_at(s.offsets, segment + 1); i++) {

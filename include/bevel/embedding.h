@@ -119,13 +119,16 @@ typedef struct bevel_collection {
     const bevel_feature *features;
     int64_t feature_count;
     int64_t on_bad_id; /* a bevel_bad_id_policy */
+    /* If not 0, a lookup's mean multiplies by the reciprocal of its count, and its bfloat16 result
+     * rounds ties away from zero. */
+    int64_t rounds_as_fbgemm;
 } bevel_collection;
 
 static inline bevel_collection bevel_collection_of(const bevel_table *tables, int64_t table_count,
                                                    const bevel_feature *features,
                                                    int64_t feature_count) {
-    bevel_collection collection = {sizeof collection, tables,        table_count,
-                                   features,          feature_count, BEVEL_BAD_ID_ERROR};
+    bevel_collection collection = {sizeof collection,  tables, table_count, features, feature_count,
+                                   BEVEL_BAD_ID_ERROR, 0};
     return collection;
 }
 

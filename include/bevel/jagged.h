@@ -127,17 +127,48 @@ BEVEL_API bevel_status bevel_jagged_select(bevel_context *context, const bevel_j
                                            const bevel_selection *selection,
                                            const bevel_jagged *out);
 
+/* Any of the tensors may be NULL. */
+typedef struct bevel_bucketize_options {
+    size_t size;
+    /* [keys] numbers of segments. The lengths are then [segments], and [shards, segments]. */
+    const bevel_tensor *stride_per_key;
+    /* [keys] multiples of `shards`, for n blocks of which each shard owns a run of m. An id below
+     * b * n then goes to shard id / (b * m) as id % (b * m), and any other to shard id % n / m as
+     * id / n. */
+    const bevel_tensor *block_counts;
+    /* For uneven shards, an array with a list for each key: each shard's first id, rising from 0,
+     * and then the end. An id goes to the shard that holds it, counted from that one's first, and
+     * one past the end to shard id % shards as id / shards. A key whose b is 0 has raw ids: the
+     * shard that holds id % n * end / n gets id / n. */
+    const bevel_tensor *boundaries;
+    /* Further outputs, [total] and of the ids' type: where each input went, the shard that it went
+     * to, and each output's place in its old segment. */
+    const bevel_tensor *inverse, *shard_of, *positions;
+    bool keeps_ids; /* deals them out unchanged */
+} bevel_bucketize_options;
+
+static inline bevel_bucketize_options bevel_bucketize_defaults(void) {
+    bevel_bucketize_options options = {BEVEL_SIZE_THROUGH(bevel_bucketize_options, keeps_ids),
+                                       NULL,
+                                       NULL,
+                                       NULL,
+                                       NULL,
+                                       NULL,
+                                       NULL,
+                                       false};
+    return options;
+}
+
 /* Deals ids to row-wise shards, keeping their order. `input` has lengths [keys, samples] and int32
  * or int64 values, and `out` has lengths [shards, keys, samples], with at most 65,536 shards.
  *
  * With its key's entry b of `block_sizes`, an id, taken as unsigned, goes to shard id / b as id % b
- * if it is below b * shards, and otherwise to shard id % shards as id / shards. `inverse` gets
- * where each input went, and `positions` each output's place in its old segment. Both are [total],
- * of the ids' type, and may be NULL. */
+ * if it is below b * shards, and otherwise to shard id % shards as id / shards. `options` may be
+ * NULL. */
 BEVEL_API bevel_status bevel_block_bucketize(bevel_context *context, const bevel_jagged *input,
                                              const bevel_tensor *block_sizes,
-                                             const bevel_jagged *out, const bevel_tensor *inverse,
-                                             const bevel_tensor *positions);
+                                             const bevel_bucketize_options *options,
+                                             const bevel_jagged *out);
 
 /* Checks `ids` against the `rows` [keys] of their tables, with `offsets` [keys * samples + 1] that
  * run from 0 to the number of ids. An id of -1 stands for a pruned row, and passes.

@@ -220,11 +220,10 @@ static PyObject *block_bucketize(PyObject *module, PyObject *const *args, Py_ssi
     out.values = rows_like(&c, total, input.values);
     out.lengths = output_like(&c, NULL, &shards, 1, input.lengths, 0, input.lengths->dtype);
     out.weights = rows_like(&c, total, input.weights);
-    const bevel_tensor *inverse =
-        rows_like(&c, total, call_bool(&c, args[5]) ? input.values : NULL);
-    const bevel_tensor *positions =
-        rows_like(&c, total, call_bool(&c, args[6]) ? input.values : NULL);
-    CALL_RUN(&c, bevel_block_bucketize(c.context, &input, block_sizes, &out, inverse, positions));
+    bevel_bucketize_options options = bevel_bucketize_defaults();
+    options.inverse = rows_like(&c, total, call_bool(&c, args[5]) ? input.values : NULL);
+    options.positions = rows_like(&c, total, call_bool(&c, args[6]) ? input.values : NULL);
+    CALL_RUN(&c, bevel_block_bucketize(c.context, &input, block_sizes, &options, &out));
     return call_finish(&c);
 }
 

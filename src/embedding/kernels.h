@@ -65,6 +65,7 @@ typedef struct bv_row_kernels {
 /* On single rows of float32. */
 typedef struct bv_step_kernels {
     void (*divide)(float *values, int64_t count, float divisor);
+    void (*multiply)(float *values, int64_t count, float factor);
     float (*dot)(const float *a, const float *b, int64_t count);
     void (*descend)(float *weights, const float *gradient, int64_t count, float rate);
     void (*adagrad)(float *weights, const float *gradient, float *state, int64_t count, float rate,

@@ -14,6 +14,8 @@ typedef struct piece {
 
 typedef struct lookup_job {
     bv_plan plan;
+    float *results;
+    int64_t tied_results; /* how many need break_ties: all or none */
     char *pieces;
     int64_t piece_bytes, pieces_per_slot;
     int64_t *first_of; /* for each slot, 1 + the segment whose first piece it holds, or 0 */
@@ -44,6 +46,13 @@ static piece *piece_at(const lookup_job *job, int64_t slot, const bv_feature *f)
     return (piece *)(job->pieces + index * job->piece_bytes);
 }
 
+static void take_mean(const bv_plan *plan, float *sums, int64_t dim, float count) {
+    if (plan->rounds_as_fbgemm)
+        plan->steps->multiply(sums, dim, 1 / count);
+    else
+        plan->steps->divide(sums, dim, count);
+}
+
 /* Pools the shares that end by row `limit`. */
 static void pool_until(row_list *list, int64_t limit) {
     for (; list->pooled == 0 && list->fetched < bv_min(list->count, BV_ROWS_AHEAD); list->fetched++)
@@ -60,8 +69,8 @@ static void pool_until(row_list *list, int64_t limit) {
         const int32_t *counted = list->counted + (bags->bounds - list->bounds);
         for (int64_t i = 0; i < bags->count && s->divides; i++)
             if (counted[i] > 1)
-                list->job->plan.steps->divide(bags->out + i * bags->stride, s->feature->dim,
-                                              (float)counted[i]);
+                take_mean(&list->job->plan, bags->out + i * bags->stride, s->feature->dim,
+                          (float)counted[i]);
     }
 }
 
@@ -248,17 +257,28 @@ static void expand_samples(int64_t begin, int64_t end, void *argument) {
         }
 }
 
-static bevel_status open_output(bevel_context *context, bv_plan *plan, const bevel_tensor *out) {
+/* A float32 that lies halfway between two bfloat16 moves just past that, away from zero. */
+static void break_ties(int64_t begin, int64_t end, void *values) {
+    for (int64_t i = begin; i < end; i++) {
+        uint32_t bits;
+        memcpy(&bits, (float *)values + i, sizeof bits);
+        bits |= (bits & 0xffff) == 0x8000;
+        memcpy((float *)values + i, &bits, sizeof bits);
+    }
+}
+
+static bevel_status open_output(bevel_context *context, lookup_job *job, const bevel_tensor *out) {
+    bv_plan *plan = &job->plan;
     bv_view view;
-    float *data;
     BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, &view));
     BV_TRY(
         bv_expect_shape(context, &view, plan->shape.ndim, plan->shape.sizes, "the lookup's shape"));
     bool overlaps = false; /* there may be more tables than the call frame keeps track of */
     for (int64_t i = 0; i < plan->table_count; i++)
         overlaps |= bv_overlap(&view, &plan->tables[i].view);
-    BV_TRY((overlaps ? bv_write_later : bv_write)(context, &view, BV_F32, &data));
-    return bv_place_rows(context, plan, data);
+    BV_TRY((overlaps ? bv_write_later : bv_write)(context, &view, BV_F32, &job->results));
+    job->tied_results = plan->rounds_as_fbgemm && view.type == BV_BF16 ? view.count : 0;
+    return bv_place_rows(context, plan, job->results);
 }
 
 bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collection *collection,
@@ -268,7 +288,7 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
     lookup_job job;
     bv_plan *plan = &job.plan;
     BV_TRY(bv_read_plan(context, collection, batch, plan));
-    BV_TRY(open_output(context, plan, out));
+    BV_TRY(open_output(context, &job, out));
     const int64_t slots = bv_piece_slots(&plan->partition);
     BV_TRY(take_pieces(context, &job, slots));
     bv_for_each_run(context, &plan->partition, pool_run, &job);
@@ -278,6 +298,7 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
         bv_parallel_ranges(context, plan->shape.sizes[0],
                            bv_ceil_div(VALUES_PER_TASK, plan->shape.sizes[1]), expand_samples,
                            plan);
+    bv_parallel_ranges(context, job.tied_results, VALUES_PER_TASK, break_ties, job.results);
     if (bad_ids)
         *bad_ids = plan->bad_count;
     return bv_call_end(context);

@@ -135,6 +135,7 @@ static bevel_status read_collection(bevel_context *context, const bevel_collecti
     BV_TRY(check_count(context, c->tables, c->table_count, "tables"));
     BV_TRY(check_count(context, c->features, c->feature_count, "features"));
     plan->on_bad_id = (int)c->on_bad_id;
+    plan->rounds_as_fbgemm = c->rounds_as_fbgemm != 0;
     plan->table_count = c->table_count;
     plan->feature_count = c->feature_count;
     BV_TRY(bv_scratch_take(context, c->table_count, sizeof *plan->tables, &plan->tables));

@@ -28,7 +28,7 @@ typedef struct bv_plan {
     const bv_feature **readers; /* the first feature of each key, or NULL */
     int64_t table_count, feature_count, key_count;
     int on_bad_id;
-    bool pooled;
+    bool pooled, rounds_as_fbgemm;
     bv_view id_view;
     bv_indices ids, offsets, inverse; /* one that is absent has no name */
     const float *weights;             /* or NULL */

@@ -8,6 +8,11 @@ static void divide(float *values, int64_t count, float divisor) {
         values[i] /= divisor;
 }
 
+static void multiply(float *values, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i++)
+        values[i] *= factor;
+}
+
 /* The same 16 partial sums on every tier. */
 static float dot(const float *a, const float *b, int64_t count) {
     float sums[16] = {0}, rest = 0;
@@ -63,4 +68,5 @@ static void dither(bv_type half, float *restrict values, const uint16_t *restric
         }
 }
 
-const bv_step_kernels BV_TIERED(bv_step_kernels) = {divide, dot, descend, adagrad, dither};
+const bv_step_kernels BV_TIERED(bv_step_kernels) = {divide,  multiply, dot,
+                                                    descend, adagrad,  dither};
