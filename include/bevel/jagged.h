@@ -127,6 +127,8 @@ BEVEL_API bevel_status bevel_jagged_select(bevel_context *context, const bevel_j
                                            const bevel_selection *selection,
                                            const bevel_jagged *out);
 
+#define BEVEL_MAX_SHARDS (1 << 16)
+
 /* Any of the tensors may be NULL. */
 typedef struct bevel_bucketize_options {
     size_t size;
@@ -160,7 +162,7 @@ static inline bevel_bucketize_options bevel_bucketize_defaults(void) {
 }
 
 /* Deals ids to row-wise shards, keeping their order. `input` has lengths [keys, samples] and int32
- * or int64 values, and `out` has lengths [shards, keys, samples], with at most 65,536 shards.
+ * or int64 values, and `out` has lengths [shards, keys, samples].
  *
  * With its key's entry b of `block_sizes`, an id, taken as unsigned, goes to shard id / b as id % b
  * if it is below b * shards, and otherwise to shard id % shards as id / shards. `options` may be

@@ -106,7 +106,7 @@ void call_add_result(call *c, PyObject *result) {
 
 /* NumPy does this for its large arrays and torch does not, though faulting in base pages can take
  * longer than the operator that fills them. */
-static void advise_huge_pages(const bevel_tensor *dense) {
+void advise_huge_pages(const bevel_tensor *dense) {
 #ifdef MADV_HUGEPAGE
     const size_t huge = bevel_huge_page_size();
     size_t bytes = dense->dtype.bits / 8;

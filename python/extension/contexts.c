@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +15,7 @@ typedef struct thread_state {
 } thread_state;
 
 static struct {
-    unsigned version;
+    atomic_uint version; /* which torch's kernels read without the GIL */
     int32_t threads;
     char *isa;
 } settings;
@@ -23,7 +24,8 @@ static pthread_key_t state_key;
 
 /* torch's workers spin after each of its operators, so ours would fight them for the cores. */
 static struct {
-    bool sought, forked; /* OpenMP hangs in a forked child whose parent used it */
+    atomic_bool sought;
+    bool forked; /* OpenMP hangs in a forked child whose parent used it */
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, bevel_range_function body,
                             void *argument);
     int32_t (*get_threads)(uint32_t *threads);
@@ -33,12 +35,12 @@ static void note_fork(void) { torch.forked = true; }
 
 /* torch exports these from version 2.10. */
 static void seek_torch(void) {
-    torch.sought = true;
     void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
     void *parallel_for = library ? dlsym(library, "torch_parallel_for") : NULL;
     void *get_threads = library ? dlsym(library, "torch_get_num_threads") : NULL;
     memcpy(&torch.parallel_for, &parallel_for, sizeof parallel_for);
     memcpy(&torch.get_threads, &get_threads, sizeof get_threads);
+    torch.sought = true;
 }
 
 static void run_here(void *user, int64_t count, bevel_range_function body, void *argument) {
@@ -122,6 +124,20 @@ bevel_context *thread_context(bool on_torch) {
 
     bevel_context_set_executor(state->context, on_torch ? executor_for_torch() : NULL, NULL);
     return state->context;
+}
+
+bevel_context *torch_kernel_context(void) {
+    const thread_state *state = pthread_getspecific(state_key);
+    if (state && state->context && state->settings_version == settings.version && torch.sought) {
+        bevel_context_set_executor(state->context, executor_for_torch(), NULL);
+        return state->context;
+    }
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    bevel_context *context = thread_context(true);
+    if (!context)
+        PyErr_Clear();
+    PyGILState_Release(gil);
+    return context;
 }
 
 static PyObject *set_num_threads(PyObject *module, PyObject *args) {

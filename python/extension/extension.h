@@ -52,6 +52,8 @@ bool parse_dtype(PyObject *name, bevel_dtype *dtype);
 bool contexts_setup(void);
 /* The calling thread's context, on torch's threads if `on_torch`. NULL with an exception set. */
 bevel_context *thread_context(bool on_torch);
+/* Likewise on torch's threads, for a caller without the GIL. NULL with no exception. */
+bevel_context *torch_kernel_context(void);
 void raise_status(bevel_status status, const bevel_context *context);
 extern PyMethodDef context_methods[];
 
@@ -110,6 +112,9 @@ bevel_dtype call_dtype(call *c, PyObject *name);
 /* What a capsule of that name holds. */
 void *call_handle(call *c, PyObject *capsule, const char *name);
 
+/* For a new result in torch's memory. */
+void advise_huge_pages(const bevel_tensor *dense);
+
 bool call_ready(call *c);
 void call_check(call *c, bevel_status status);
 
@@ -132,6 +137,8 @@ void call_check(call *c, bevel_status status);
 /* ---- One file per family ---- */
 
 bool add_generator_type(PyObject *module);
+
+extern PyMethodDef fbgemm_methods[];
 
 extern PyMethodDef deform_methods[], embedding_methods[], io_methods[], jagged_methods[],
     memory_methods[], quantized_methods[], quantized_conv_methods[], quantized_operators_methods[],

@@ -214,7 +214,7 @@ static PyObject *block_bucketize(PyObject *module, PyObject *const *args, Py_ssi
         return NULL;
     const bevel_jagged input = read_jagged(&c, args);
     const bevel_tensor *block_sizes = call_input(&c, args[3], "block_sizes");
-    const int64_t shards = read_size(&c, args[4], "shards", 1, 1 << 16),
+    const int64_t shards = read_size(&c, args[4], "shards", 1, BEVEL_MAX_SHARDS),
                   total = rows_of(input.values);
     bevel_jagged out;
     out.values = rows_like(&c, total, input.values);

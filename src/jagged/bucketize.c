@@ -4,7 +4,7 @@
 #include "jagged/keys.h"
 #include "jagged/operands.h"
 
-enum { MOST_SHARDS = 1 << 16, ID_COST = 32 };
+enum { ID_COST = 32 };
 
 /* Where one key's ids go. */
 typedef struct rule {
@@ -227,9 +227,9 @@ static bevel_status read_lengths(bevel_context *context, const bevel_jagged *inp
     BV_TRY(bv_expect_shape(context, out_lengths, view.ndim + 1,
                            (int64_t[]){job->shards, view.shape[0], view.shape[view.ndim - 1]},
                            "the lengths, for each shard"));
-    if (job->shards < 1 || job->shards > MOST_SHARDS)
+    if (job->shards < 1 || job->shards > BEVEL_MAX_SHARDS)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "there are %" PRId64 " shards, expected 1 to %d",
-                       job->shards, MOST_SHARDS);
+                       job->shards, BEVEL_MAX_SHARDS);
     job->segments = view.count;
     BV_TRY(bv_indices_to_read(context, &view, &lengths));
     if (stride_per_key)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bevel.torch import _embedding_kernels, _torchvision
+from bevel.torch import _embedding_kernels, _fbgemm, _torchvision
+from bevel.torch._imports import AfterImport
 from bevel.torch._overrides import Kernel, Overrides
 
 # Each gives {operator: kernel}, or nothing if its library is not installed.
@@ -15,56 +16,75 @@ _PROVIDERS: list[Callable[[], dict[str, Kernel]]] = [
 ]
 
 _lock = threading.RLock()
-_overrides: list[Overrides] = []
+_changes: list[Overrides | _fbgemm.NativeKernels | AfterImport] = []  # for disable() to undo
 _counts: dict[str, dict[str, int]] = {}
 
 
-def _count(operator: str, outcome: str) -> None:
+def _count(operator: str, served: int = 0, fell_back: int = 0) -> None:
     with _lock:
-        _counts[operator][outcome] += 1
+        counts = _counts.setdefault(operator, {"served": 0, "fell_back": 0})
+        counts["served"] += served
+        counts["fell_back"] += fell_back
 
 
 def _serve(operator: str, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
     try:
         result = kernel(*args)
     except (TypeError, ValueError, OverflowError) as refusal:
-        _count(operator, "fell_back")
+        _count(operator, fell_back=1)
         try:
             return stock(*args)
         except RuntimeError as error:  # the type that callers expect, with both reasons
             raise type(error)(f"{error} (Bevel: {refusal})") from None
-    _count(operator, "served")
+    _count(operator, served=1)
     return result
 
 
+def _override(kernels: dict[str, Kernel]) -> None:
+    for name in kernels:
+        _count(name)
+    _changes.append(
+        Overrides({name: partial(_serve, name, kernel) for name, kernel in kernels.items()})
+    )
+
+
+def _override_fbgemm() -> None:
+    with _lock:
+        if _changes:  # or else another thread has called disable()
+            _changes.append(_fbgemm.NativeKernels())
+            _override(_fbgemm.python_kernels())
+
+
 def enable() -> None:
-    """Serve torchvision's ``deform_conv2d`` and torch's embedding bags on the CPU, in this process.
+    """Serve torchvision's ``deform_conv2d``, torch's embedding bags and the FBGEMM operators under
+    TorchRec on the CPU, in this process.
 
     Models need no change, even those that are compiled or scripted already. A call that Bevel does
-    not cover goes to the stock kernel, and ``stats`` counts it.
+    not cover goes to the stock kernel, and ``stats`` counts it. FBGEMM may be imported later.
     """
     with _lock:
-        if _overrides:
+        if _changes:
             return
-        kernels = {name: kernel for provider in _PROVIDERS for name, kernel in provider().items()}
-        for name in kernels:
-            _counts.setdefault(name, {"served": 0, "fell_back": 0})
-        _overrides.append(
-            Overrides({name: partial(_serve, name, kernel) for name, kernel in kernels.items()})
-        )
+        _override({name: kernel for provider in _PROVIDERS for name, kernel in provider().items()})
+        if _fbgemm.is_loaded():
+            _override_fbgemm()
+        else:
+            _changes.append(AfterImport(_fbgemm.PACKAGE, _override_fbgemm))
 
 
 def disable() -> None:
     """Put the stock kernels back."""
     with _lock:
-        while _overrides:
-            _overrides.pop().remove()
+        while _changes:
+            _changes.pop().remove()
         _embedding_kernels.forget_copies()
 
 
 def stats(reset: bool = False) -> dict[str, dict[str, int]]:
     """``{operator: {"served": n, "fell_back": n}}``, since the start or the last ``reset``."""
     with _lock:
+        for operator, native_counts in _fbgemm.take_counts().items():
+            _count(operator, *native_counts)
         result = {operator: dict(counts) for operator, counts in _counts.items()}
         if reset:
             for counts in _counts.values():

@@ -1,7 +1,8 @@
 """Puts Python kernels in the place of torch's own, for the whole process."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,14 @@ import torch
 
 Kernel = Callable[..., Any]
 
-_Library: Any = torch.library.Library  # which has no annotations
+Library: Any = torch.library.Library  # which has no annotations
+
+
+@contextmanager
+def overriding() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        yield
 
 
 class Overrides:
@@ -17,10 +25,9 @@ class Overrides:
 
     def __init__(self, kernels: dict[str, Kernel], keys: tuple[str, ...] = ("CPU",)) -> None:
         self._libraries: list[Any] = []
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        with overriding():
             for operator, kernel in kernels.items():
-                library = _Library(operator.partition("::")[0], "IMPL")
+                library = Library(operator.partition("::")[0], "IMPL")
                 self._libraries.append(library)
                 # All are looked up first, since one key's kernel can hide another's.
                 for key, stock in [(key, torch.library.get_kernel(operator, key)) for key in keys]:

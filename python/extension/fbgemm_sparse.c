@@ -1,0 +1,176 @@
+/* FBGEMM's operators on lengths, offsets and ids. */
+#include "fbgemm.h"
+
+static void asynchronous_complete_cumsum(request *r, const slot *args) {
+    const bevel_tensor *lengths = request_tensor(r, args[0], 1);
+    const bevel_tensor *out =
+        request_output(r, 0, 1, (int64_t[]){lengths->shape[0] + 1}, lengths->dtype);
+    REQUEST_TRY(r, bevel_lengths_to_offsets(r->context, lengths, out));
+}
+SERVED_OPERATOR(asynchronous_complete_cumsum, "T", "T");
+
+static void segment_sum_csr(request *r, const slot *args) {
+    bevel_segment_options options = bevel_segment_defaults();
+    options.batch_size = (int64_t)args[0];
+    const bevel_tensor *offsets = request_tensor(r, args[1], 1),
+                       *values = request_tensor(r, args[2], 1);
+    /* FBGEMM rounds a sum of 16-bit floats after every step. */
+    request_covers(r, values->dtype.bits >= 32 && options.batch_size > 0);
+    const bevel_tensor *out =
+        request_output(r, 0, 1, (int64_t[]){offsets->shape[0] - 1}, values->dtype);
+    REQUEST_RUN(r,
+                bevel_segment_reduce(r->context, BEVEL_REDUCE_SUM, values, offsets, &options, out));
+}
+SERVED_OPERATOR(segment_sum_csr, "nTT", "T");
+
+static void offsets_range(request *r, const slot *args) {
+    const bevel_tensor *starts = request_tensor(r, args[0], 1);
+    const int64_t total = (int64_t)args[1], count = starts->shape[0] + 1;
+    int64_t *closed = request_elements(r, starts);
+    if (!closed)
+        return;
+    closed[count - 1] = total;
+    request_covers(r, closed[0] == 0);
+    const bevel_tensor offsets = bevel_dense(closed, BEVEL_INT64, 1, &count);
+    const bevel_tensor *out = request_output(r, 0, 1, &total, starts->dtype);
+    REQUEST_RUN(r, bevel_segment_positions(r->context, &offsets, out));
+}
+SERVED_OPERATOR(offsets_range, "Tn", "T");
+
+/* Sees a vector as a dense array of that shape, which has as many elements. */
+static const bevel_tensor *folded(request *r, const bevel_tensor *vector, int ndim,
+                                  const int64_t *shape) {
+    struct {
+        bevel_tensor tensor;
+        int64_t shape[3], strides[3];
+    } *view = request_allocate(r, 1, sizeof *view);
+    if (!view)
+        return vector;
+    view->tensor = bevel_dense(vector->data, vector->dtype, ndim, view->shape);
+    view->tensor.strides = view->strides;
+    for (int d = ndim - 1; d >= 0; d--) {
+        view->shape[d] = shape[d];
+        view->strides[d] = d == ndim - 1 ? vector->strides[0] : view->strides[d + 1] * shape[d + 1];
+    }
+    return &view->tensor;
+}
+
+/* As request_check, but FBGEMM's permutes allow values after those that the lengths count. */
+static void check_selection(request *r, const bevel_jagged *input, bevel_status status) {
+    const bevel_tensor *lengths = input->lengths;
+    const int64_t *each = status == BEVEL_ERROR_VALUE ? request_elements(r, lengths) : NULL;
+    if (each) {
+        const int64_t count = lengths->shape[0] * (lengths->ndim == 2 ? lengths->shape[1] : 1);
+        int64_t spare = input->values->shape[0];
+        for (int64_t i = 0; i < count && spare > 0; i++)
+            spare = each[i] < 0 ? 0 : spare - each[i];
+        request_covers(r, spare <= 0);
+    }
+    request_check(r, status);
+}
+
+/* NULL if `like` is. */
+static const bevel_tensor *vector_like(request *r, int result, int64_t count,
+                                       const bevel_tensor *like) {
+    return like ? request_output(r, result, 1, &count, like->dtype) : NULL;
+}
+
+/* `optional` is the weights and the caller's count of the chosen values. */
+static void permute(request *r, const slot *args, const bevel_tensor *lengths,
+                    const slot optional[2], bool flattens) {
+    const bevel_selection selection = bevel_selection_of(request_tensor(r, args[0], 1));
+    const bevel_jagged input = {request_tensor(r, args[2], 1), lengths,
+                                request_optional_tensor(r, optional[0], 1)};
+    bevel_shape shape;
+    int64_t total;
+    if (r->outcome != SERVED)
+        return;
+    check_selection(r, &input,
+                    bevel_jagged_select_shape(r->context, &input, &selection, &shape, &total));
+    if (r->outcome != SERVED)
+        return;
+    const int64_t promised = slot_integer_or(optional[1], total);
+    request_requires(r, promised >= total, "permuted_lengths_sum is less than the chosen values");
+    request_covers(r, promised == total);
+    bevel_jagged out = {vector_like(r, 1, total, input.values), NULL,
+                        vector_like(r, 2, total, input.weights)};
+    if (flattens) {
+        const int64_t count = shape.sizes[0] * shape.sizes[1];
+        out.lengths = folded(r, vector_like(r, 0, count, lengths), 2, shape.sizes);
+    } else {
+        out.lengths = request_output(r, 0, shape.ndim, shape.sizes, lengths->dtype);
+    }
+    REQUEST_RUN(r, bevel_jagged_select(r->context, &input, &selection, &out));
+}
+
+static void permute_1D_sparse_data(request *r, const slot *args) {
+    permute(r, args, request_tensor(r, args[1], 1), args + 3, false);
+}
+SERVED_OPERATOR(permute_1D_sparse_data, "TTT?T?n", "TT?T");
+
+static void permute_2D_sparse_data(request *r, const slot *args) {
+    permute(r, args, request_tensor(r, args[1], 2), args + 3, false);
+}
+SERVED_OPERATOR(permute_2D_sparse_data, "TTT?T?n", "TT?T");
+
+static void permute_2D_sparse_data_input1D(request *r, const slot *args) {
+    const bevel_tensor *lengths = request_tensor(r, args[1], 1);
+    const int64_t count = lengths->shape[0], samples = (int64_t)args[3];
+    if (request_covers(r, samples > 0 && count % samples == 0))
+        permute(r, args, folded(r, lengths, 2, (int64_t[]){count / samples, samples}), args + 4,
+                true);
+}
+SERVED_OPERATOR(permute_2D_sparse_data_input1D, "TTTn?T?n", "TT?T");
+
+static const bevel_tensor *read_boundaries(request *r, slot argument, int64_t keys) {
+    int64_t count = 0;
+    const bevel_tensor *lists =
+        argument ? request_tensors(r, *slot_inside(argument), 1, &count) : NULL;
+    request_requires(r, count == 0 || count >= keys, "block_bucketize_pos lacks a feature's list");
+    for (int64_t key = 0; key < count; key++)
+        request_covers(r, request_element(r, &lists[key], 0) == 0);
+    return count ? lists : NULL;
+}
+
+/* The two operators agree up to block_bucketize_pos. `last` is their last three arguments. */
+static void bucketize(request *r, const slot *args, const slot last[3], bool gives_shards) {
+    const bevel_tensor *lengths = request_tensor(r, args[0], 1),
+                       *ids = request_tensor(r, args[1], 1),
+                       *block_sizes = request_tensor(r, args[4], 1);
+    const bool gives_positions = args[2], gives_inverse = args[3], keeps_ids_of_some = last[2];
+    const int64_t shards = (int64_t)args[5], keys = block_sizes->shape[0],
+                  segments = lengths->shape[0], total = ids->shape[0];
+    bevel_bucketize_options options = bevel_bucketize_defaults();
+    options.stride_per_key = request_optional_tensor(r, args[7], 1);
+    options.boundaries = read_boundaries(r, args[9], keys);
+    options.keeps_ids = last[0];
+    options.block_counts = request_optional_tensor(r, last[1], 1);
+    int64_t count = 0;
+    if (!request_covers(r, !keeps_ids_of_some && shards <= BEVEL_MAX_SHARDS &&
+                               !__builtin_mul_overflow(shards, segments, &count)) ||
+        !request_requires(r, keys > 0, "block_sizes is empty") ||
+        !request_requires(r, shards > 0, "my_size is less than 1") ||
+        !request_covers(r, options.stride_per_key || segments % keys == 0))
+        return;
+    const int ndim = options.stride_per_key ? 1 : 2;
+    const int64_t shape[] = {shards, ndim == 1 ? segments : keys, segments / keys};
+    const bevel_jagged input = {ids, folded(r, lengths, ndim, shape + 1),
+                                request_optional_tensor(r, args[6], 1)};
+    const bevel_jagged out = {vector_like(r, 1, total, ids),
+                              folded(r, vector_like(r, 0, count, lengths), ndim + 1, shape),
+                              vector_like(r, 2, total, input.weights)};
+    options.positions = vector_like(r, 3, total, gives_positions ? ids : NULL);
+    options.inverse = vector_like(r, 4, total, gives_inverse ? ids : NULL);
+    options.shard_of = vector_like(r, 5, total, gives_shards ? ids : NULL);
+    REQUEST_RUN(r, bevel_block_bucketize(r->context, &input, block_sizes, &options, &out));
+}
+
+static void block_bucketize_sparse_features(request *r, const slot *args) {
+    bucketize(r, args, args + 10, false);
+}
+SERVED_OPERATOR(block_bucketize_sparse_features, "TTnnTn?T?Tn?[Tn?T?T", "TT?T?T?T");
+
+static void block_bucketize_sparse_features_inference(request *r, const slot *args) {
+    bucketize(r, args, args + 11, args[10]);
+}
+SERVED_OPERATOR(block_bucketize_sparse_features_inference, "TTnnTn?T?Tn?[Tnn?T?T", "TT?T?T?T?T");

@@ -1,0 +1,313 @@
+/* The arguments and results of one call from torch's dispatcher. */
+#include "request.h"
+
+#include <stdalign.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "torch_abi.h"
+
+enum { STACK_ROOM = 8 << 10 }; /* enough for a lookup in a few dozen tables */
+
+static const int64_t no_sizes[BEVEL_MAX_DIMS];
+static const bevel_tensor no_tensor = {.shape = no_sizes, .strides = no_sizes};
+
+/* ---- Outcomes ---- */
+
+bool request_covers(request *r, bool condition) {
+    if (!condition && r->outcome == SERVED)
+        r->outcome = DECLINED;
+    return r->outcome == SERVED;
+}
+
+bool request_requires(request *r, bool condition, const char *reason) {
+    if (!condition && r->outcome == SERVED) {
+        r->outcome = REFUSED;
+        r->reason = reason;
+    }
+    return r->outcome == SERVED;
+}
+
+void request_check(request *r, bevel_status status) {
+    request_requires(r, status != BEVEL_ERROR_VALUE && status != BEVEL_ERROR_INDEX,
+                     bevel_context_message(r->context));
+    request_covers(r, status == BEVEL_OK);
+}
+
+/* ---- Arguments ---- */
+
+typedef struct request_block {
+    struct request_block *next;
+    max_align_t memory[];
+} request_block;
+
+void *request_allocate(request *r, int64_t count, size_t size) {
+    if (!request_covers(r, (uint64_t)count < PTRDIFF_MAX / 2 / size))
+        return NULL;
+    const size_t bytes = (count * size + alignof(max_align_t) - 1) & -alignof(max_align_t);
+    if (bytes <= (size_t)(r->room_end - r->room)) {
+        r->room += bytes;
+        return r->room - bytes;
+    }
+    request_block *block = malloc(sizeof *block + bytes);
+    if (!block) {
+        r->outcome = DECLINED;
+        return NULL;
+    }
+    block->next = r->blocks;
+    r->blocks = block;
+    return block->memory;
+}
+
+static bool describe(slot handle, int expected_ndim, bevel_tensor *tensor) {
+    bool defined;
+    int64_t ndim;
+    int32_t dtype;
+    *tensor = bevel_dense(NULL, BEVEL_UINT8, 0, NULL);
+    if (torch_api.is_defined(handle, &defined) || !defined || torch_api.get_dim(handle, &ndim) ||
+        (expected_ndim == ANY_DIMS ? ndim < 1 || ndim >= BEVEL_MAX_DIMS : ndim != expected_ndim))
+        return false;
+    tensor->ndim = (int32_t)ndim;
+    return !torch_api.get_sizes(handle, &tensor->shape) &&
+           !torch_api.get_strides(handle, &tensor->strides) &&
+           !torch_api.get_data(handle, &tensor->data) && !torch_api.get_dtype(handle, &dtype) &&
+           dtype_from_torch(dtype, &tensor->dtype);
+}
+
+const bevel_tensor *request_tensor(request *r, slot argument, int ndim) {
+    bevel_tensor *tensor = request_allocate(r, 1, sizeof *tensor);
+    return tensor && request_covers(r, describe(argument, ndim, tensor)) ? tensor : &no_tensor;
+}
+
+const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim) {
+    return argument ? request_tensor(r, *slot_inside(argument), ndim) : NULL;
+}
+
+const int64_t *request_integers(request *r, slot list, int64_t *count) {
+    size_t size = 0;
+    torch_api.list_size(list, &size);
+    slot *items = request_allocate(r, (int64_t)size, sizeof *items);
+    *count = items ? (int64_t)size : 0;
+    for (int64_t i = 0; i < *count; i++)
+        torch_api.list_item(list, i, &items[i]);
+    return (const int64_t *)items;
+}
+
+const bevel_tensor *request_tensors(request *r, slot list, int ndim, int64_t *count) {
+    const int64_t *handles = request_integers(r, list, count);
+    bevel_tensor *tensors = request_allocate(r, *count, sizeof *tensors);
+    for (int64_t i = 0; i < *count && r->outcome == SERVED; i++)
+        request_covers(r, describe(handles[i], ndim, &tensors[i]));
+    if (r->outcome != SERVED)
+        *count = 0;
+    return *count ? tensors : &no_tensor;
+}
+
+static bool covers_integers(request *r, const bevel_tensor *tensor) {
+    return request_covers(r, has_dtype(tensor, BEVEL_INT32) || has_dtype(tensor, BEVEL_INT64) ||
+                                 has_dtype(tensor, BEVEL_UINT8));
+}
+
+static int64_t integer_at(const bevel_tensor *tensor, int64_t offset) {
+    int32_t narrow;
+    int64_t wide;
+    const uint8_t *from = (const uint8_t *)tensor->data + offset * (tensor->dtype.bits / 8);
+    if (tensor->dtype.bits == 8)
+        return *from;
+    if (tensor->dtype.bits == 32)
+        return memcpy(&narrow, from, sizeof narrow), narrow;
+    return memcpy(&wide, from, sizeof wide), wide;
+}
+
+int64_t request_element(request *r, const bevel_tensor *vector, int64_t index) {
+    return covers_integers(r, vector) && request_covers(r, index >= 0 && index < vector->shape[0])
+               ? integer_at(vector, index * vector->strides[0])
+               : 0;
+}
+
+int64_t *request_elements(request *r, const bevel_tensor *tensor) {
+    if (!covers_integers(r, tensor))
+        return NULL;
+    const int last = tensor->ndim - 1;
+    const int64_t rows = last > 0 ? tensor->shape[0] : 1, columns = tensor->shape[last];
+    int64_t *elements = request_allocate(r, rows * columns + 1, sizeof *elements);
+    for (int64_t row = 0; row < rows && elements && columns > 0; row++)
+        for (int64_t column = 0; column < columns; column++)
+            elements[row * columns + column] =
+                integer_at(tensor, row * tensor->strides[0] + column * tensor->strides[last]);
+    return elements;
+}
+
+void *request_writable(request *r, slot argument) {
+    void *data = NULL;
+    return request_covers(r, !torch_api.get_writable_data(argument, &data)) ? data : NULL;
+}
+
+/* ---- Results ---- */
+
+/* 0 after a failure. */
+static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype dtype) {
+    int64_t strides[BEVEL_MAX_DIMS], stride = 1;
+    int32_t number = 0;
+    slot handle = 0;
+    for (int d = ndim - 1; d >= 0; d--) {
+        strides[d] = stride;
+        request_covers(r, !__builtin_mul_overflow(stride, shape[d] ? shape[d] : 1, &stride));
+    }
+    if (request_covers(r, dtype_to_torch(dtype, &number)))
+        request_covers(
+            r, !torch_api.empty(ndim, shape, strides, number, torch_api.cpu(), -1, &handle));
+    return handle;
+}
+
+const bevel_tensor *request_scalar(request *r, double value, bevel_dtype dtype) {
+    struct {
+        bevel_tensor tensor;
+        int64_t bits;
+    } *scalar = request_allocate(r, 1, sizeof *scalar);
+    const slot handle = new_tensor(r, 0, no_sizes, dtype);
+    if (!scalar || !handle)
+        return &no_tensor;
+    const void *data = request_writable(r, handle);
+    if (request_covers(r, !torch_api.fill(handle, value)))
+        memcpy(&scalar->bits, data, dtype.bits / 8);
+    torch_api.delete_tensor(handle);
+    scalar->tensor = bevel_dense(&scalar->bits, dtype, 0, no_sizes);
+    return &scalar->tensor;
+}
+
+static const char *next_kind(const char *kinds) { return kinds + strspn(kinds, "?[") + 1; }
+
+static bool keep_result(const char *kind, slot *result, slot handle) {
+    if (*kind == '[')
+        return (*result || !torch_api.new_list(1, result)) && !torch_api.append(*result, handle);
+    if (*kind == '?') {
+        slot *inside;
+        if (torch_api.new_optional(&inside))
+            return false;
+        *result = (uintptr_t)inside;
+        result = inside;
+    }
+    *result = handle;
+    return true;
+}
+
+const bevel_tensor *request_output(request *r, int index, int ndim, const int64_t *shape,
+                                   bevel_dtype dtype) {
+    const char *kind = r->op->results;
+    for (int i = 0; i < index; i++)
+        kind = next_kind(kind);
+    const slot handle = new_tensor(r, ndim, shape, dtype);
+    if (handle && !request_covers(r, keep_result(kind, &r->results[index], handle)))
+        torch_api.delete_tensor(handle);
+    const bevel_tensor *out = request_tensor(r, handle, ndim);
+    advise_huge_pages(out);
+    return out;
+}
+
+/* ---- Serving ---- */
+
+static void release(const char *kind, slot value) { // NOLINT(misc-no-recursion): as deep as `kind`
+    if (!value)
+        return;
+    if (*kind == 'T') {
+        torch_api.delete_tensor(value);
+    } else if (*kind == '?') {
+        release(kind + 1, *slot_inside(value));
+        torch_api.delete_optional(slot_inside(value));
+    } else if (*kind == '[') {
+        size_t size = 0;
+        slot item;
+        torch_api.list_size(value, &size);
+        for (size_t i = 0; i < size && !torch_api.list_item(value, i, &item); i++)
+            release(kind + 1, item);
+        torch_api.delete_list(value);
+    }
+}
+
+static void release_all(const char *kinds, const slot *values) {
+    for (; *kinds; kinds = next_kind(kinds))
+        release(kinds, *values++);
+}
+
+static void run_kernel(request *r, const slot *arguments) {
+    alignas(max_align_t) char room[STACK_ROOM];
+    r->room = room;
+    r->room_end = room + sizeof room;
+    if (request_covers(r, r->context != NULL))
+        r->op->kernel(r, arguments);
+    r->room = r->room_end = NULL;
+    for (request_block *block = r->blocks, *next; block; block = next) {
+        next = block->next;
+        free(block);
+    }
+}
+
+/* The exception unwinds through our frames, so these must hold nothing by now. */
+static void throw_error(const char *message) {
+    torch_api.check(false, __func__, "bevel._native", 0, message);
+}
+
+/* It has been through Python, which added its type and a traceback. */
+static void throw_stock_error(void) {
+    static const char usual_type[] = "RuntimeError: ";
+    char text[2000];
+    snprintf(text, sizeof text, "%s", torch_api.last_error());
+    char *traceback = strstr(text, "\n\nAt:\n");
+    if (traceback)
+        *traceback = '\0';
+    throw_error(strstr(text, usual_type) == text ? text + strlen(usual_type) : text);
+}
+
+/* torch pairs a call's results with their types in reverse order. So the operator that stands for
+ * the stock kernel gives all its tensors as optional ones. */
+static void fall_back(const served_operator *op, slot *stack) {
+    char name[100];
+    snprintf(name, sizeof name, "bevel::stock_%s", op->name);
+    if (torch_api.call(name, "", stack, TORCH_ABI_VERSION))
+        throw_stock_error();
+    for (const char *kind = op->results; *kind; kind = next_kind(kind), stack++) {
+        if (*kind != 'T')
+            continue;
+        const slot *inside = slot_inside(*stack);
+        if (!inside)
+            throw_error("the stock kernel gave None in place of a tensor");
+        *stack = *inside;
+        torch_api.delete_optional(inside);
+    }
+}
+
+void request_serve(served_operator *op, slot *stack) {
+    request r = {.op = op, .context = torch_kernel_context()};
+    run_kernel(&r, stack);
+    if (r.outcome != SERVED)
+        release_all(op->results, r.results);
+    if (r.outcome == DECLINED) {
+        atomic_fetch_add_explicit(&op->fell_back, 1, memory_order_relaxed);
+        fall_back(op, stack);
+        return;
+    }
+    release_all(op->arguments, stack);
+    if (r.outcome == REFUSED) {
+        char text[600];
+        snprintf(text, sizeof text, "%s: %s", op->name, r.reason);
+        throw_error(text);
+    }
+    const slot *result = r.results;
+    for (const char *kinds = op->results; *kinds; kinds = next_kind(kinds))
+        *stack++ = *result++;
+    atomic_fetch_add_explicit(&op->served, 1, memory_order_relaxed);
+}
+
+void *request_register(const served_operator *op, const char *space) {
+    void *library;
+    if (torch_api.open_library(space, "CPU", "bevel._native", 0, &library))
+        return NULL;
+    if (!torch_api.add_kernel(library, op->name, op->entry, TORCH_ABI_VERSION))
+        return library;
+    request_unregister(library);
+    return NULL;
+}
+
+void request_unregister(void *registration) { torch_api.close_library(registration); }

@@ -1,0 +1,111 @@
+/* Kernels that torch's dispatcher calls directly, through its stable C interface. They run without
+ * the GIL, on any thread. A kernel reads its arguments, makes its results and calls the library:
+ *
+ *     const bevel_tensor *x = request_tensor(r, args[0], 1);
+ *     const bevel_tensor *out = request_output(r, 0, 1, x->shape, x->dtype);
+ *     REQUEST_RUN(r, bevel_something(r->context, x, out));
+ *
+ * After a step declines or refuses, the later ones do nothing. */
+#ifndef BEVEL_REQUEST_H
+#define BEVEL_REQUEST_H
+
+#include "extension.h"
+
+#include <stdatomic.h>
+
+/* One argument or result, as torch's StableIValue. An integer or a bool is the slot itself. */
+typedef uint64_t slot;
+
+typedef enum request_outcome {
+    SERVED,
+    DECLINED, /* the stock kernel gets the call */
+    REFUSED,  /* for bad input, which might crash the stock kernel: the call raises */
+} request_outcome;
+
+enum { MOST_REQUEST_RESULTS = 6, ANY_DIMS = -1 };
+
+typedef struct request {
+    struct served_operator *op;
+    bevel_context *context;
+    request_outcome outcome;
+    const char *reason; /* for a refusal */
+    slot results[MOST_REQUEST_RESULTS];
+    char *room, *room_end;
+    struct request_block *blocks;
+} request;
+
+typedef struct served_operator {
+    const char *name;
+    /* A letter for each: T is a tensor, and n a number or a bool. Before one, [ makes a list of
+     * them, and ? allows None. */
+    const char *arguments, *results;
+    void (*kernel)(request *r, const slot *args);
+    /* What torch calls, which must be request_serve on this struct. */
+    void (*entry)(slot *stack, uint64_t argument_count, uint64_t result_count);
+    _Atomic int64_t served, fell_back;
+} served_operator;
+
+/* torch passes its kernels no pointer of their own, so each needs an entry that knows its struct.
+ */
+#define SERVED_OPERATOR(name, arguments, results)                                                  \
+    static void enter_##name(slot *stack, uint64_t argument_count, uint64_t result_count) {        \
+        request_serve(&name##_operator, stack);                                                    \
+    }                                                                                              \
+    served_operator name##_operator = {#name, arguments, results, name, enter_##name, 0, 0}
+
+/* Makes `op` the CPU kernel of its name in a namespace. NULL if torch refuses. */
+void *request_register(const served_operator *op, const char *space);
+void request_unregister(void *registration);
+
+/* Runs the kernel, or else the operator bevel::stock_NAME. An error is thrown as torch's. */
+void request_serve(served_operator *op, slot *stack);
+
+/* Declines unless `condition` holds. Returns whether the request is still being served. */
+bool request_covers(request *r, bool condition);
+/* Likewise, but refuses. */
+bool request_requires(request *r, bool condition, const char *reason);
+/* A bad value or index refuses, and any other failure declines. */
+void request_check(request *r, bevel_status status);
+
+#define REQUEST_RUN(r, expression) ((r)->outcome == SERVED ? request_check(r, expression) : (void)0)
+/* Where the stock kernel is safe with any values. */
+#define REQUEST_TRY(r, expression)                                                                 \
+    ((void)request_covers(r, (r)->outcome == SERVED && (expression) == BEVEL_OK))
+
+/* Memory that lasts as long as the request. NULL after a failure. */
+void *request_allocate(request *r, int64_t count, size_t size);
+
+/* Declines a tensor that has not `ndim` dimensions. After a failure it gives an empty one. */
+const bevel_tensor *request_tensor(request *r, slot argument, int ndim);
+/* NULL for None. */
+const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim);
+/* An array of a list's tensors, and its length. */
+const bevel_tensor *request_tensors(request *r, slot list, int ndim, int64_t *count);
+const int64_t *request_integers(request *r, slot list, int64_t *count);
+/* The elements of an integer vector or matrix, with room for one more. NULL after a failure. */
+int64_t *request_elements(request *r, const bevel_tensor *tensor);
+/* One element of an integer vector, which must have it. */
+int64_t request_element(request *r, const bevel_tensor *vector, int64_t index);
+/* The memory of a tensor argument, for the kernel to change. */
+void *request_writable(request *r, slot argument);
+/* One element of that type, converted by torch. */
+const bevel_tensor *request_scalar(request *r, double value, bevel_dtype dtype);
+
+/* Makes result `index`, or one more tensor of it if that is a list. */
+const bevel_tensor *request_output(request *r, int index, int ndim, const int64_t *shape,
+                                   bevel_dtype dtype);
+
+/* What an optional argument holds, or NULL for None. */
+static inline const slot *slot_inside(slot optional) {
+    return (const slot *)(uintptr_t)optional; // NOLINT(performance-no-int-to-ptr)
+}
+
+static inline int64_t slot_integer_or(slot optional, int64_t otherwise) {
+    return optional ? (int64_t)*slot_inside(optional) : otherwise;
+}
+
+static inline bool has_dtype(const bevel_tensor *tensor, bevel_dtype dtype) {
+    return tensor->dtype.code == dtype.code && tensor->dtype.bits == dtype.bits;
+}
+
+#endif

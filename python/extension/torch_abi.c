@@ -1,0 +1,99 @@
+#include "extension.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "torch_abi.h"
+
+_Static_assert(sizeof(void *) == sizeof(uint64_t), "handles are passed as 64-bit integers");
+
+torch_abi torch_api;
+
+static const struct {
+    void *field;
+    const char *symbol;
+} functions[] = {
+    {&torch_api.open_library, "aoti_torch_library_init_impl"},
+    {&torch_api.add_kernel, "torch_library_impl"},
+    {&torch_api.close_library, "aoti_torch_delete_library_object"},
+    {&torch_api.call, "torch_call_dispatcher"},
+    {&torch_api.last_error, "torch_exception_get_what_without_backtrace"},
+    {&torch_api.check, "aoti_torch_check"},
+    {&torch_api.is_defined, "aoti_torch_is_defined"},
+    {&torch_api.get_dim, "aoti_torch_get_dim"},
+    {&torch_api.get_sizes, "aoti_torch_get_sizes"},
+    {&torch_api.get_strides, "aoti_torch_get_strides"},
+    {&torch_api.get_dtype, "aoti_torch_get_dtype"},
+    {&torch_api.get_data, "torch_get_const_data_ptr"},
+    {&torch_api.get_writable_data, "torch_get_mutable_data_ptr"},
+    {&torch_api.empty, "aoti_torch_empty_strided"},
+    {&torch_api.fill, "aoti_torch_aten_fill__Scalar"},
+    {&torch_api.delete_tensor, "aoti_torch_delete_tensor_object"},
+    {&torch_api.cpu, "aoti_torch_device_type_cpu"},
+    {&torch_api.new_list, "torch_new_list_reserve_size"},
+    {&torch_api.list_size, "torch_list_size"},
+    {&torch_api.list_item, "torch_list_get_item"},
+    {&torch_api.append, "torch_list_push_back"},
+    {&torch_api.delete_list, "torch_delete_list"},
+    {&torch_api.new_optional, "torch_new_stable_ivalue"},
+    {&torch_api.delete_optional, "torch_delete_stable_ivalue"},
+};
+
+static struct {
+    const char *name;
+    bevel_dtype dtype;
+    int32_t number;
+} dtypes[] = {{.name = "int32"},    {.name = "int64"},   {.name = "float32"}, {.name = "uint8"},
+              {.name = "bfloat16"}, {.name = "float16"}, {.name = "float64"}, {.name = "int8"},
+              {.name = "int16"},    {.name = "bool"}};
+enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
+
+static bool find(void *library, const char *symbol, void *function) {
+    void *address = dlsym(library, symbol);
+    memcpy(function, &address, sizeof address);
+    return address != NULL;
+}
+
+static bool load_dtype(void *library, int i) {
+    char symbol[40];
+    int32_t (*number)(void);
+    snprintf(symbol, sizeof symbol, "aoti_torch_dtype_%s", dtypes[i].name);
+    PyObject *name = PyUnicode_FromString(dtypes[i].name);
+    const bool known =
+        name && parse_dtype(name, &dtypes[i].dtype) && find(library, symbol, &number);
+    Py_XDECREF(name);
+    dtypes[i].number = known ? number() : -1;
+    return known;
+}
+
+bool torch_abi_load(void) {
+    static bool loaded;
+    if (loaded)
+        return true;
+    void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    loaded = library != NULL;
+    for (size_t i = 0; i < sizeof functions / sizeof functions[0] && loaded; i++)
+        loaded = find(library, functions[i].symbol, functions[i].field);
+    for (int i = 0; i < DTYPE_COUNT && loaded; i++)
+        loaded = load_dtype(library, i);
+    return loaded;
+}
+
+bool dtype_from_torch(int32_t number, bevel_dtype *dtype) {
+    for (int i = 0; i < DTYPE_COUNT; i++)
+        if (dtypes[i].number == number) {
+            *dtype = dtypes[i].dtype;
+            return true;
+        }
+    return false;
+}
+
+bool dtype_to_torch(bevel_dtype dtype, int32_t *number) {
+    for (int i = 0; i < DTYPE_COUNT; i++)
+        if (dtypes[i].dtype.code == dtype.code && dtypes[i].dtype.bits == dtype.bits) {
+            *number = dtypes[i].number;
+            return true;
+        }
+    return false;
+}
