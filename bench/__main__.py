@@ -12,6 +12,7 @@ FAMILIES = [
     "jagged",
     "random",
     "embedding",
+    "torchrec_dropin",
     "memory",
 ]
 

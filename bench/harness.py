@@ -60,7 +60,7 @@ class Result:
         return min(ratios, default=math.nan)
 
 
-def _time_block(run: Callable[[], Any], duration: float) -> float:
+def time_block(run: Callable[[], Any], duration: float) -> float:
     """The median of a block's calls. A short call is first repeated to warm caches and threads."""
     times: list[float] = []
     start = now = time.perf_counter()
@@ -96,7 +96,7 @@ def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
                 prepared = contender(argument, threads)
                 pipe.send(prepared and _first_call(prepared))
             elif prepared:
-                pipe.send(_time_block(prepared.run, argument))
+                pipe.send(time_block(prepared.run, argument))
         except Exception as error:  # a peer's failure is a result
             pipe.send(RuntimeError(f"{type(error).__name__}: {error}".splitlines()[0]))
 
