@@ -26,6 +26,7 @@ if(BEVEL_SANITIZE)
 endif()
 
 include(GNUInstallDirs)
+include(cmake/GpuSources.cmake)
 include(cmake/Kernels.cmake)
 find_package(Threads REQUIRED)
 

@@ -1,7 +1,7 @@
 # The front door. Each target first installs what it lacks.
 PYTHON ?= python3
 VENV := .venv/bin
-SOURCES = $(shell find $(1) -name '*.[ch]')
+SOURCES = $(shell find $(1) -name '*.[ch]' -o -name '*.cl' -o -name '*.cpp')
 export BEVEL_DATA ?= $(wildcard $(CURDIR)/../shared/data)
 
 .PHONY: build strict-build arm-build demo python

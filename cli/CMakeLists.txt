@@ -1,8 +1,10 @@
-add_library(bevel_commands OBJECT bench.c ceilings.c check.c fixture.c main.c)
+add_library(bevel_commands OBJECT bench.c ceilings.c check.c check_copy.c fixture.c info.c main.c twins.c)
 foreach(family deform embedding jagged quantized quantized_conv quantized_operators random)
   target_sources(bevel_commands PRIVATE bench_${family}.c check_${family}.c)
 endforeach()
 target_link_libraries(bevel_commands PUBLIC bevel_static Threads::Threads m)
+# Lists of checks leave out the fields that are 0.
+target_compile_options(bevel_commands PRIVATE -Wno-missing-field-initializers)
 
 add_executable(bevel_cli)
 target_link_libraries(bevel_cli PRIVATE bevel_commands)

@@ -7,9 +7,8 @@
 #include <string.h>
 
 static const check *const families[] = {
-    quantized_checks, quantized_conv_checks, quantized_operators_checks,
-    deform_checks,    jagged_checks,         random_checks,
-    embedding_checks};
+    copy_checks,   quantized_checks, quantized_conv_checks, quantized_operators_checks,
+    deform_checks, jagged_checks,    random_checks,         embedding_checks};
 
 void describe(trial *t, const char *format, ...) {
     va_list arguments;
@@ -57,9 +56,13 @@ void expect_close(trial *t, const bevel_tensor *actual, const bevel_tensor *expe
         }
 }
 
-static bool passes(const check *which, bevel_context *tier, bevel_context *reference) {
-    for (int index = 0; index < which->trials; index++) {
-        trial t = {.index = index, .tier = tier, .reference = reference};
+static bool passes(const check *which, const trial *start) {
+    const int trials = !on_gpu(start) ? which->trials
+                       : start->small ? (which->gpu_trials + 3) / 4
+                                      : which->gpu_trials;
+    for (int index = 0; index < trials; index++) {
+        trial t = *start;
+        t.index = index;
         t.data.random_state = (uint64_t)index << 32 | (uint64_t)index;
         t.data.guard = index % 4 == 3 ? GUARD_BEFORE : GUARD_AFTER;
         which->run(&t);
@@ -80,29 +83,59 @@ static bool is_listed(const char *list, const char *name) {
     return false;
 }
 
-int run_check(const settings *chosen) {
-    bevel_context *reference = open_context("scalar", 1);
-    int passed = 0, failed = 0;
+typedef struct tally {
+    int passed, failed;
+} tally;
+
+static void run_all(const settings *chosen, const trial *start, const char *label, tally *count) {
+    for (int family = 0; family < COUNT(families); family++)
+        for (const check *which = families[family]; which->name; which++) {
+            if (!strstr(which->name, chosen->only) || is_listed(chosen->skip, which->name) ||
+                (on_gpu(start) ? which->gpu_trials : which->trials) == 0)
+                continue;
+            const bool ok = passes(which, start);
+            printf("%-12s %-24s %s\n", label, which->name, ok ? "ok" : "FAILED");
+            ++*(ok ? &count->passed : &count->failed);
+        }
+}
+
+static void check_tiers(const settings *chosen, trial start, tally *count) {
     char not_run[200] = "";
     for (int32_t index = 0; bevel_isa_name(index); index++) {
-        bevel_context *tier = open_tier(chosen, index);
-        if (!tier) {
-            const size_t used = strlen(not_run);
+        const size_t used = strlen(not_run);
+        if ((start.tier = open_tier(chosen, index)))
+            run_all(chosen, &start, bevel_isa_name(index), count);
+        else
             snprintf(not_run + used, sizeof not_run - used, " %s", bevel_isa_name(index));
-            continue;
-        }
-        for (int family = 0; family < COUNT(families); family++)
-            for (const check *which = families[family]; which->name; which++) {
-                if (!strstr(which->name, chosen->only) || is_listed(chosen->skip, which->name))
-                    continue;
-                const bool ok = passes(which, tier, reference);
-                printf("%-12s %-24s %s\n", bevel_isa_name(index), which->name,
-                       ok ? "ok" : "FAILED");
-                ++*(ok ? &passed : &failed);
-            }
-        bevel_context_destroy(tier);
+        bevel_context_destroy(start.tier);
     }
-    bevel_context_destroy(reference);
-    printf("tiers not run:%s\n%d passed, %d failed\n", not_run, passed, failed);
-    return failed == 0 && passed > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+    printf("tiers not run:%s\n", not_run);
+}
+
+static void check_gpu(const settings *chosen, trial start, tally *count) {
+    char label[32];
+    snprintf(label, sizeof label, "%s:%d", bevel_device_type_name(start.device.type),
+             start.device.id);
+    start.tier = open_context(chosen->isa, chosen->threads);
+    start.small = chosen->small;
+    must(start.tier, bevel_context_set_stream(start.tier, start.device, NULL));
+    run_all(chosen, &start, label, count);
+    bevel_context_destroy(start.tier);
+}
+
+int run_check(const settings *chosen) {
+    trial start = {.reference = open_context("scalar", 1), .device = {BEVEL_DEVICE_CPU, 0}};
+    tally count = {0};
+    if (chosen->device)
+        must(start.reference, bevel_device_named(start.reference, chosen->device, &start.device));
+    (on_gpu(&start) ? check_gpu : check_tiers)(chosen, start, &count);
+    for (int i = 0; !chosen->device && !chosen->isa; i++) {
+        start.device = gpu_at(start.reference, i);
+        if (!on_gpu(&start))
+            break;
+        check_gpu(chosen, start, &count);
+    }
+    bevel_context_destroy(start.reference);
+    printf("%d passed, %d failed\n", count.passed, count.failed);
+    return count.failed == 0 && count.passed > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -7,18 +7,23 @@
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 typedef struct settings {
-    int32_t threads;  /* 0 for the default */
-    const char *isa;  /* run this tier alone, or NULL */
-    const char *only; /* run the operators whose names hold this */
-    const char *skip; /* but not those in this list */
-    bool json;
+    int32_t threads;    /* 0 for the default */
+    const char *isa;    /* run this tier alone, or NULL */
+    const char *only;   /* run the operators whose names hold this */
+    const char *skip;   /* but not those in this list */
+    const char *device; /* check this one alone, or NULL */
+    bool json, small;
 } settings;
 
+int run_info(const settings *chosen);
 int run_check(const settings *chosen);
 int run_bench(const settings *chosen);
 
 /* Ends the program with a message if it fails. */
 bevel_context *open_context(const char *isa, int32_t threads);
+
+/* Device `index` of all the back ends that work, from 0; the CPU past the last. */
+bevel_device gpu_at(bevel_context *context, int index);
 
 /* A context for tier `index`, or NULL if it does not run here or was not asked for. */
 bevel_context *open_tier(const settings *chosen, int32_t index);

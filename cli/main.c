@@ -10,11 +10,13 @@ enum { EXIT_USAGE = 2 };
 static const char usage[] =
     "usage: bevel COMMAND [OPTIONS]\n"
     "\n"
-    "  info    processor features, the chosen tier, threads and page sizes\n"
-    "  check   every kernel on every tier against the reference\n"
+    "  info    processor features, the chosen tier, threads, page sizes and devices\n"
+    "  check   every kernel on every tier and device against the reference\n"
     "  bench   each operator on each tier, as a share of this machine's ceiling\n"
     "\n"
     "  --isa TIER    use this tier alone\n"
+    "  --device NAME check this device alone, such as cpu or cuda:0\n"
+    "  --small       check a device on few and small cases, for a simulator\n"
     "  --threads N   use N threads\n"
     "  --only TEXT   check or bench the operators whose names hold TEXT\n"
     "  --skip A,B    leave those checks out\n"
@@ -43,24 +45,6 @@ bevel_context *open_tier(const settings *chosen, int32_t index) {
     return NULL;
 }
 
-static int run_info(const settings *chosen) {
-    bevel_context *context = open_context(chosen->isa, chosen->threads);
-    printf("version:    %s\nfeatures:  ", bevel_version());
-    for (int32_t i = 0; bevel_cpu_feature(i); i++)
-        printf(" %s", bevel_cpu_feature(i));
-    printf("\ntier:       %s\ntiers:     ", bevel_context_isa(context));
-    for (int32_t i = 0; bevel_isa_name(i); i++)
-        if (bevel_context_has_isa(context, bevel_isa_name(i)))
-            printf(" %s", bevel_isa_name(i));
-    printf("\nthreads:    %d\npage:       %zu KiB\n", bevel_context_threads(context),
-           bevel_page_size() >> 10);
-    if (bevel_huge_page_size() > 0)
-        printf("huge page:  %zu KiB\n", bevel_huge_page_size() >> 10);
-    printf("devices:    cpu\n");
-    bevel_context_destroy(context);
-    return EXIT_SUCCESS;
-}
-
 static bool refuse(const char *problem, const char *word) {
     fprintf(stderr, "bevel: %s '%s'\n\n%s", problem, word, usage);
     return false;
@@ -69,12 +53,16 @@ static bool refuse(const char *problem, const char *word) {
 static bool parse_options(char **words, settings *chosen) {
     for (; *words; words++) {
         const char *option = *words;
-        if (strcmp(option, "--json") == 0) {
-            chosen->json = true;
+        bool *flag = strcmp(option, "--json") == 0    ? &chosen->json
+                     : strcmp(option, "--small") == 0 ? &chosen->small
+                                                      : NULL;
+        if (flag) {
+            *flag = true;
             continue;
         }
         const char *threads = NULL;
         const char **value = strcmp(option, "--isa") == 0       ? &chosen->isa
+                             : strcmp(option, "--device") == 0  ? &chosen->device
                              : strcmp(option, "--only") == 0    ? &chosen->only
                              : strcmp(option, "--skip") == 0    ? &chosen->skip
                              : strcmp(option, "--threads") == 0 ? &threads
@@ -130,6 +118,10 @@ int main(int argc, char **argv) {
             return EXIT_USAGE;
         if (chosen.json && commands[i].run != run_bench) {
             refuse("--json is not an option of", argv[1]);
+            return EXIT_USAGE;
+        }
+        if ((chosen.device || chosen.small) && commands[i].run != run_check) {
+            refuse("--device and --small are not options of", argv[1]);
             return EXIT_USAGE;
         }
         return commands[i].run(&chosen);

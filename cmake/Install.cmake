@@ -26,6 +26,6 @@ Description: @PROJECT_DESCRIPTION@
 Version: @PROJECT_VERSION@
 Cflags: -I${includedir}
 Libs: -L${libdir} -lbevel
-Libs.private: -pthread -lm
+Libs.private: -pthread -lm -ldl
 ]] @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/bevel.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -10,7 +10,7 @@ target_link_libraries(bevel_scalar PRIVATE bevel_internal)
 target_compile_definitions(bevel_scalar PRIVATE BV_TIER=scalar)
 set_property(GLOBAL APPEND PROPERTY BEVEL_OBJECTS $<TARGET_OBJECTS:bevel_scalar>)
 
-foreach(part core gemm memory io quantized quantized/operators deform jagged random embedding)
+foreach(part core gemm memory io gpu quantized quantized/operators deform jagged random embedding)
   include(${part}/sources.cmake)
 endforeach()
 
@@ -21,7 +21,7 @@ foreach(library bevel bevel_static)
   add_library(bevel::${library} ALIAS ${library})
   target_include_directories(${library} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  target_link_libraries(${library} PRIVATE Threads::Threads m)
+  target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
   set_target_properties(${library} PROPERTIES OUTPUT_NAME bevel LINKER_LANGUAGE C
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endforeach()

@@ -5,6 +5,7 @@
 #include "bevel/core.h"
 #include "bevel/deform.h"
 #include "bevel/embedding.h"
+#include "bevel/gpu.h"
 #include "bevel/io.h"
 #include "bevel/jagged.h"
 #include "bevel/memory.h"

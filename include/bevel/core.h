@@ -40,7 +40,12 @@ typedef enum bevel_status {
 
 #define BEVEL_MAX_DIMS 16
 
-enum { BEVEL_DEVICE_CPU = 1 };
+enum {
+    BEVEL_DEVICE_CPU = 1,
+    BEVEL_DEVICE_CUDA = 2,
+    BEVEL_DEVICE_OPENCL = 4,
+    BEVEL_DEVICE_HIP = 10
+};
 enum {
     BEVEL_CODE_INT = 0,
     BEVEL_CODE_UINT = 1,
@@ -142,7 +147,8 @@ BEVEL_API const char *bevel_context_message(const bevel_context *context);
 BEVEL_API const char *bevel_context_isa(const bevel_context *context);
 BEVEL_API int32_t bevel_context_threads(const bevel_context *context);
 
-/* Frees the scratch memory that the context keeps between calls (256 MiB at most). */
+/* Frees the scratch memory that the context keeps between calls: 256 MiB at most on the host, and
+ * on a GPU what its largest calls needed. */
 BEVEL_API void bevel_context_trim(bevel_context *context);
 
 typedef void (*bevel_range_function)(int64_t begin, int64_t end, void *argument);

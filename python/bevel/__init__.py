@@ -6,11 +6,12 @@ the kind that came in. ``bevel.torch`` is imported on its own, since it needs to
 
 from typing import Any
 
-from bevel import _native, deform, embedding, io, jagged, memory, quantized, random
+from bevel import _native, deform, embedding, gpu, io, jagged, memory, quantized, random
 
 __all__ = [
     "deform",
     "embedding",
+    "gpu",
     "info",
     "io",
     "jagged",
@@ -46,5 +47,5 @@ def set_isa(isa: str | None) -> None:
 
 
 def trim() -> None:
-    """Free the scratch memory that this thread's calls keep (256 MiB at most)."""
+    """Free the scratch memory that this thread's calls keep, on the host and on GPUs."""
     _native.trim()

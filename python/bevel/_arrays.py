@@ -16,8 +16,14 @@ DType: TypeAlias = Any
 Handle: TypeAlias = object
 """A capsule that owns something of the C library's."""
 
-_NUMPY, _TORCH, _OTHER = range(3)  # array_kind in extension.h
+Device: TypeAlias = tuple[int, int]
+"""DLPack's type and number."""
+
+CPU: Device = (1, 0)
+
+_NUMPY, _TORCH, _OTHER, _DEVICE = range(4)  # array_kind in extension.h
 _MAX_DIMS = 16
+_HOST_TYPES = (1, 3, 11)  # DLPack's CPU, and memory that CUDA or ROCm has pinned
 _LISTS = (list, tuple)
 # NumPy would take an empty list for one of floats.
 _INTEGER_LISTS = {"block_sizes", "ids", "indices", "lengths", "offsets", "rows", "stride_per_key"}
@@ -44,6 +50,8 @@ def _kind(array_type: Any) -> int:
     torch = sys.modules.get("torch")
     if torch is not None and issubclass(array_type, torch.Tensor):
         return _TORCH
+    if array_type.__module__ == "bevel._device_array":
+        return _DEVICE
     is_foreign = hasattr(array_type, "__dlpack__") and not issubclass(array_type, np.ndarray)
     return _OTHER if is_foreign else _NUMPY
 
@@ -58,6 +66,8 @@ def simplify(array: Array, name: str, writable: int) -> tuple[object, bool]:
     kind = _kind(array.__class__)
     if kind == _NUMPY:
         return _simplify_numpy(array, name, bool(writable))
+    if kind == _DEVICE:
+        return array._export(), False
     try:
         if kind == _TORCH:
             array = array.detach() if writable else array.detach().resolve_neg()
@@ -93,12 +103,29 @@ def _simplify_numpy(given: Array, name: str, writable: bool) -> tuple[object, bo
     return (array.view(np.uint16), True) if is_bfloat16 else (array, False)
 
 
+def device_of(name: object) -> Device:
+    """From a name such as ``"cuda:0"``, or a torch device."""
+    from bevel import _native
+
+    if type(name).__module__ == "torch":
+        torch = sys.modules["torch"]
+        name = str(name).replace("cuda", "hip") if torch.version.hip else str(name)
+    return _native.device_named(name)  # type: ignore[arg-type]
+
+
+def is_on_gpu(array: Array) -> bool:
+    kind = _kind(array.__class__)
+    if kind == _TORCH:
+        return bool(array.is_cuda)
+    return kind != _NUMPY and array.__dlpack_device__()[0] not in _HOST_TYPES
+
+
 def sliceable(array: Array) -> Array:
     """The same memory as something with NumPy's ``shape``, ``reshape`` and indexing."""
     kind = _kind(array.__class__)
-    return (
-        array if kind == _TORCH else np.from_dlpack(array) if kind == _OTHER else np.asarray(array)
-    )
+    if kind == _NUMPY:
+        return np.asarray(array)
+    return np.from_dlpack(array) if kind == _OTHER and not is_on_gpu(array) else array
 
 
 def as_ids(array: Array) -> Array:
@@ -117,6 +144,16 @@ def allocator(for_torch: int, dtype: str) -> Callable[[tuple[int, ...]], Array]:
         return partial(np.empty, dtype=numpy_dtype(dtype))
     torch = sys.modules["torch"]
     return partial(torch.empty, dtype=getattr(torch, dtype), device=torch.device("cpu"))
+
+
+def new_on_gpu(for_torch: int, device: Device, shape: tuple[int, ...], dtype: str) -> Array:
+    if not for_torch:
+        return sys.modules["bevel._device_array"].empty(device, shape, dtype)
+    torch = sys.modules["torch"]
+    try:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=f"cuda:{device[1]}")
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(str(error)) from error
 
 
 def mark_written(tensor: Array) -> None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel import _native, _regions
+from bevel import _native, _regions, gpu
 from bevel._arguments import choose, integers
-from bevel._arrays import Array, DType, dtype_name, numpy_dtype
+from bevel._arrays import CPU, Array, Device, DType, device_of, dtype_name, numpy_dtype
 from bevel._regions import Path, Region
 
 __all__ = ["Report", "available", "empty", "flush", "map_file", "prefault", "report", "residency"]
@@ -63,15 +63,19 @@ def empty(
     Forked children see the writes to a ``shared`` array, and ``multiprocessing`` sends it and its
     views without a copy. A forked child must not touch an array that is excluded from forks.
 
+    ``kind`` "host_mapped" or "managed" lets calls on ``device``, by default the first GPU that has
+    that kind, use the array where it is. Host-mapped memory is always prefaulted.
+
     Raises MemoryError, before any page is touched, if the machine, the cgroup or the lock limit
     has too little left.
     """
-    choose("kind", kind, ("host", "host_mapped", "managed"))
-    if kind != "host" or device is not None:
-        asked = f"kind={kind!r}" if kind != "host" else f"device={device!r}"
-        raise RuntimeError(
-            f"{asked} needs a GPU back end, which Bevel lacks: use kind='host' and no device"
-        )
+    number = choose("kind", kind, ("host", "host_mapped", "managed"))
+    if kind == "host" and device is not None and device_of(device) != CPU:
+        raise ValueError(f"device is {device!r}, which needs kind 'host_mapped' or 'managed'")
+    if kind != "host" and shared:
+        raise ValueError(f"shared is set, but {kind} memory belongs to one process")
+    if kind == "managed" and (pin or numa or nodes is not None or pages != "auto"):
+        raise ValueError("the driver places managed memory, so it takes no pages, pin or numa")
     sizes, element, size = _layout(shape, dtype)
     options = _regions.options(
         pages=pages,
@@ -83,7 +87,19 @@ def empty(
         exclude_from_forks=exclude_from_forks,
         exclude_from_dumps=exclude_from_dumps,
     )
-    return Region(*_native.region_create(size, options)).array(sizes, element)
+    if kind == "host":
+        return Region(*_native.region_create(size, options)).array(sizes, element)
+    owner, address = _native.buffer_create(_gpu_for(kind, device), number, size, options)
+    return Region(owner, (address, size, -1)).array(sizes, element)
+
+
+def _gpu_for(kind: str, device: str | None) -> Device:
+    if device is not None:
+        return device_of(device)
+    for name in gpu.devices():
+        if getattr(gpu.describe(name), f"has_{kind}"):
+            return device_of(name)
+    raise RuntimeError(f"no GPU here has {kind} memory: `bevel info` says why")
 
 
 def map_file(

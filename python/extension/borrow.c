@@ -47,7 +47,12 @@ bool parse_dtype(PyObject *name, bevel_dtype *dtype) {
     return false;
 }
 
-static bool refuse_dimensions(const char *name, int ndim) {
+bool is_on_gpu(bevel_device device) {
+    return device.type != BEVEL_DEVICE_CPU && device.type != DLPACK_CUDA_HOST &&
+           device.type != DLPACK_ROCM_HOST;
+}
+
+bool refuse_dimensions(const char *name, int ndim) {
     PyErr_Format(PyExc_ValueError, "%s has %d dimensions, expected 0 to %d", name, ndim,
                  BEVEL_MAX_DIMS);
     return false;
@@ -121,9 +126,9 @@ static bool describe_versioned(borrowed *array, const dlpack_versioned *managed,
 
 /* The capsule is held and never consumed, so that its own destructor releases the tensor. */
 static bool describe_capsule(borrowed *array, const char *name, bool writable) {
-    if (PyCapsule_IsValid(array->capsule, "dltensor_versioned"))
-        return describe_versioned(array, PyCapsule_GetPointer(array->capsule, "dltensor_versioned"),
-                                  name, writable);
+    if (PyCapsule_IsValid(array->capsule, DLPACK_CAPSULE))
+        return describe_versioned(array, PyCapsule_GetPointer(array->capsule, DLPACK_CAPSULE), name,
+                                  writable);
     const bevel_tensor *tensor = PyCapsule_GetPointer(array->capsule, "dltensor");
     return tensor && describe_dlpack(array, tensor, name);
 }
@@ -163,12 +168,23 @@ static bool holds_its_values(PyObject *tensor) {
     return negated == Py_False;
 }
 
-static bool try_exchange(borrowed *array, PyObject *object, PyObject *capsule) {
-    if (capsule == Py_None)
-        return false;
-    const dlpack_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+static const dlpack_exchange *exchange_table(PyObject *capsule) {
+    const dlpack_exchange *table =
+        capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     while (table && table->major != DLPACK_MAJOR)
         table = table->older;
+    PyErr_Clear();
+    return table;
+}
+
+/* A producer without a table has made the default stream wait for the array. */
+static bool find_stream(borrowed *array, const dlpack_exchange *table) {
+    const bevel_device device = array->tensor.device;
+    return !table || !is_on_gpu(device) ||
+           table->current_stream(device.type, device.id, &array->stream) == 0;
+}
+
+static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchange *table) {
     if (table && (array->kind != KIND_TORCH || holds_its_values(object)) &&
         table->export_object(object, &array->exchanged) == 0)
         return true;
@@ -180,20 +196,24 @@ static bool try_exchange(borrowed *array, PyObject *object, PyObject *capsule) {
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) {
     array->kind = KIND_NUMPY;
     array->buffer.obj = array->capsule = NULL;
-    array->exchanged = NULL;
+    array->exchanged = array->stream = NULL;
+    const dlpack_exchange *table = NULL;
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (type != ndarray_type) {
         PyObject *traits = traits_of(type);
         if (!traits)
             return false;
         array->kind = (array_kind)PyLong_AsLong(PyTuple_GetItem(traits, 0));
-        if (try_exchange(array, object, PyTuple_GetItem(traits, 1)))
-            return describe_versioned(array, array->exchanged, name, writable);
+        table = exchange_table(PyTuple_GetItem(traits, 1));
+        if (try_exchange(array, object, table))
+            return describe_versioned(array, array->exchanged, name, writable) &&
+                   find_stream(array, table);
     }
     if (!(type == ndarray_type && try_buffer(array, object)) &&
         !borrow_slowly(array, object, name, writable))
         return false;
-    return writable && array->buffer.obj && array->buffer.readonly ? refuse_read_only(name) : true;
+    return writable && array->buffer.obj && array->buffer.readonly ? refuse_read_only(name)
+                                                                   : find_stream(array, table);
 }
 
 static void give_back(borrowed *array) {
@@ -225,13 +245,17 @@ PyObject *shape_tuple(int ndim, const int64_t *shape) {
     return tuple;
 }
 
-PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype dtype) {
+PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
+                    bevel_dtype dtype) {
     /* For a type that no operator gives, any will do: the library is about to refuse the input. */
     struct known_dtype *known = dtypes;
     for (int i = 0; i < DTYPE_COUNT; i++)
         if (dtypes[i].code == dtype.code && dtypes[i].bits == dtype.bits)
             known = &dtypes[i];
     const int for_torch = kind == KIND_TORCH;
+    if (is_on_gpu(device))
+        return PyObject_CallMethod(helpers, "new_on_gpu", "i(ii)Ns", for_torch, device.type,
+                                   device.id, shape_tuple(ndim, shape), known->name);
     PyObject **allocator = &known->allocators[for_torch];
     if (!*allocator &&
         !(*allocator = PyObject_CallMethod(helpers, "allocator", "is", for_torch, known->name)))
@@ -249,9 +273,10 @@ PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype
     return array;
 }
 
-PyObject *new_channels_last(array_kind kind, const int64_t shape[4], bevel_dtype dtype) {
+PyObject *new_channels_last(array_kind kind, bevel_device device, const int64_t shape[4],
+                            bevel_dtype dtype) {
     PyObject *memory =
-        new_array(kind, 4, (int64_t[]){shape[0], shape[2], shape[3], shape[1]}, dtype);
+        new_array(kind, device, 4, (int64_t[]){shape[0], shape[2], shape[3], shape[1]}, dtype);
     if (!memory)
         return NULL;
     PyObject *array = PyObject_CallMethod(memory, kind == KIND_TORCH ? "permute" : "transpose",

@@ -10,7 +10,8 @@ static const bevel_tensor no_tensor = {.shape = no_sizes};
 bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
     c->failed = false;
     c->kind = KIND_NUMPY;
-    c->first_input = NULL;
+    c->device = (bevel_device){BEVEL_DEVICE_CPU, 0};
+    c->first_input = c->stream = NULL;
     c->blocks = NULL;
     c->array_count = c->result_count = 0;
     if (given != expected)
@@ -68,8 +69,16 @@ static const borrowed *hold(call *c, PyObject *object, const char *name, bool wr
                                                    : add_block(c, sizeof *array, true);
     if (!array)
         return NULL;
-    c->failed = !borrow(array, object, name, writable);
-    return c->failed ? NULL : array;
+    if ((c->failed = !borrow(array, object, name, writable)))
+        return NULL;
+    if (is_on_gpu(array->tensor.device) && !is_on_gpu(c->device)) {
+        c->device = array->tensor.device;
+        c->kind = array->kind == KIND_TORCH ? KIND_TORCH : KIND_DEVICE;
+        c->first_input = object;
+    }
+    if (!c->stream && array->tensor.device.id == c->device.id)
+        c->stream = array->stream;
+    return array;
 }
 
 const bevel_tensor *call_input(call *c, PyObject *object, const char *name) {
@@ -84,7 +93,7 @@ const bevel_tensor *call_input(call *c, PyObject *object, const char *name) {
 const bevel_tensor *call_in_place(call *c, PyObject *object, const char *name) {
     const borrowed *array = hold(c, object, name, true);
     if (array && array->kind == KIND_TORCH) {
-        c->kind = KIND_TORCH;
+        c->kind = is_on_gpu(c->device) ? c->kind : KIND_TORCH;
         c->failed = !mark_written(object);
     }
     return array ? &array->tensor : &no_tensor;
@@ -124,7 +133,7 @@ static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_n
     c->result_is_new[c->result_count] = is_new;
     add_result(c, result);
     const borrowed *array = hold(c, result, "out", true);
-    if (array && is_new && array->kind == KIND_TORCH)
+    if (array && is_new && array->kind == KIND_TORCH && !is_on_gpu(array->tensor.device))
         advise_huge_pages(&array->tensor);
     if (array && !is_new && array->kind == KIND_TORCH) {
         c->failed = !mark_written(result);
@@ -138,8 +147,18 @@ const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t 
     if (c->failed)
         return &no_tensor;
     const bool is_new = !out || out == Py_None;
-    return add_array_result(c, is_new ? new_array(c->kind, ndim, shape, dtype) : Py_NewRef(out),
-                            is_new);
+    return add_array_result(
+        c, is_new ? new_array(c->kind, c->device, ndim, shape, dtype) : Py_NewRef(out), is_new);
+}
+
+const bevel_tensor *call_new_output(call *c, array_kind kind, bevel_device device, int ndim,
+                                    const int64_t *shape, bevel_dtype dtype) {
+    if (c->failed)
+        return &no_tensor;
+    const bevel_tensor *tensor =
+        add_array_result(c, new_array(kind, device, ndim, shape, dtype), true);
+    c->result_is_new[c->result_count - 1] = false; /* so that it stays of that kind */
+    return tensor;
 }
 
 const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
@@ -161,7 +180,7 @@ const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shap
                                like->shape[1] > 1 && like->shape[2] * like->shape[3] > 1;
     if (c->failed || out != Py_None || !channels_last)
         return call_output(c, out, 4, shape, like->dtype);
-    return add_array_result(c, new_channels_last(c->kind, shape, like->dtype), true);
+    return add_array_result(c, new_channels_last(c->kind, c->device, shape, like->dtype), true);
 }
 
 /* Python's own message would not say which argument it means. */
@@ -223,6 +242,8 @@ void *call_handle(call *c, PyObject *capsule, const char *name) {
 /* The context is fetched last: reading arguments runs Python code, which may replace it. */
 bool call_ready(call *c) {
     c->failed = c->failed || !(c->context = thread_context(c->kind == KIND_TORCH));
+    if (!c->failed && is_on_gpu(c->device))
+        call_check(c, bevel_context_set_stream(c->context, c->device, c->stream));
     return !c->failed;
 }
 

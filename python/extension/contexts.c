@@ -117,8 +117,12 @@ bevel_context *thread_context(bool on_torch) {
         return NULL;
     }
     if (!state->context || state->settings_version != settings.version) {
+        /* What the old one's kernels skipped would otherwise go unreported. */
+        const bevel_status status = state->context ? bevel_synchronize(state->context) : BEVEL_OK;
+        if (status != BEVEL_OK)
+            raise_status(status, state->context);
         bevel_context_destroy(state->context);
-        state->context = create_context(settings.threads, settings.isa);
+        state->context = status != BEVEL_OK ? NULL : create_context(settings.threads, settings.isa);
         state->settings_version = settings.version;
     }
 

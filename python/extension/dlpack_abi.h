@@ -5,7 +5,9 @@
 
 #include "bevel/core.h"
 
-enum { DLPACK_MAJOR = 1, DLPACK_READ_ONLY = 1 };
+#define DLPACK_CAPSULE "dltensor_versioned"
+
+enum { DLPACK_MAJOR = 1, DLPACK_READ_ONLY = 1, DLPACK_CUDA_HOST = 3, DLPACK_ROCM_HOST = 11 };
 
 typedef struct dlpack_versioned {
     uint32_t major, minor;
@@ -20,6 +22,8 @@ typedef struct dlpack_exchange {
     const struct dlpack_exchange *older;
     void (*allocate)(void);
     int (*export_object)(void *object, dlpack_versioned **out);
+    void (*import_object)(void), (*view_object)(void);
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } dlpack_exchange;
 
 #endif

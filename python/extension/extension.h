@@ -19,7 +19,7 @@
 
 /* ---- borrow.c ---- */
 
-typedef enum array_kind { KIND_NUMPY, KIND_TORCH, KIND_OTHER } array_kind;
+typedef enum array_kind { KIND_NUMPY, KIND_TORCH, KIND_OTHER, KIND_DEVICE } array_kind;
 
 /* A Python array held as a tensor. */
 typedef struct borrowed {
@@ -29,6 +29,7 @@ typedef struct borrowed {
     Py_buffer buffer; /* held if .obj is set */
     PyObject *capsule;
     struct dlpack_versioned *exchanged;
+    void *stream; /* on which its producer works */
 } borrowed;
 
 bool borrow_setup(void);
@@ -36,10 +37,15 @@ bool borrow_setup(void);
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable);
 void give_all_back(borrowed *arrays, Py_ssize_t count);
 PyObject *shape_tuple(int ndim, const int64_t *shape);
-/* A new array for a result: a torch tensor for KIND_TORCH, and NumPy's otherwise. */
-PyObject *new_array(array_kind kind, int ndim, const int64_t *shape, bevel_dtype dtype);
+bool refuse_dimensions(const char *name, int ndim);
+bool is_on_gpu(bevel_device device);
+/* A new array for a result: a torch tensor for KIND_TORCH, and otherwise NumPy's or a DeviceArray.
+ */
+PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
+                    bevel_dtype dtype);
 /* A new array of NCHW shape that is channels-last in memory. */
-PyObject *new_channels_last(array_kind kind, const int64_t shape[4], bevel_dtype dtype);
+PyObject *new_channels_last(array_kind kind, bevel_device device, const int64_t shape[4],
+                            bevel_dtype dtype);
 /* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */
 PyObject *convert_like(PyObject *result, PyObject *like);
 /* Tells autograd that a torch tensor is about to change, or refuses one that it tracks. */
@@ -64,8 +70,11 @@ enum { MOST_ARRAYS = 16, MOST_RESULTS = 8 };
 typedef struct call {
     bool failed;
     bevel_context *context; /* valid inside CALL_RUN and CALL_QUERY */
-    array_kind kind;        /* of the first input, which the results follow */
+    /* Results follow the first array on a GPU, or without one the first input. */
+    array_kind kind;
+    bevel_device device;
     PyObject *first_input;
+    void *stream; /* that of the first array on a GPU which has one */
     int array_count, result_count;
     PyObject *results[MOST_RESULTS];
     bool result_is_new[MOST_RESULTS];
@@ -83,6 +92,9 @@ const bevel_tensor *call_input(call *c, PyObject *object, const char *name);
 /* Makes a result, unless the caller gave one as `out`. `out` may be NULL or None. */
 const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
                                 bevel_dtype dtype);
+/* A new result of that kind and on that device, wherever the inputs are. */
+const bevel_tensor *call_new_output(call *c, array_kind kind, bevel_device device, int ndim,
+                                    const int64_t *shape, bevel_dtype dtype);
 /* A result of the type named `dtype_name`, which a given `out` must have too. None stands for the
  * type of `out`, or without one for `usual`. */
 const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
@@ -109,6 +121,8 @@ int64_t call_int64(call *c, PyObject *object, const char *name);
 double call_double(call *c, PyObject *object, const char *name);
 bool call_bool(call *c, PyObject *object);
 bevel_dtype call_dtype(call *c, PyObject *name);
+/* From DLPack's (type, number). */
+bevel_device call_device(call *c, PyObject *pair);
 /* What a capsule of that name holds. */
 void *call_handle(call *c, PyObject *capsule, const char *name);
 
@@ -140,9 +154,9 @@ bool add_generator_type(PyObject *module);
 
 extern PyMethodDef fbgemm_methods[];
 
-extern PyMethodDef deform_methods[], embedding_methods[], io_methods[], jagged_methods[],
-    memory_methods[], quantized_methods[], quantized_conv_methods[], quantized_operators_methods[],
-    quantized_grids_methods[], quantized_images_methods[], quantized_statistics_methods[],
-    random_methods[];
+extern PyMethodDef deform_methods[], embedding_methods[], gpu_methods[], io_methods[],
+    jagged_methods[], memory_methods[], quantized_methods[], quantized_conv_methods[],
+    quantized_operators_methods[], quantized_grids_methods[], quantized_images_methods[],
+    quantized_statistics_methods[], random_methods[];
 
 #endif

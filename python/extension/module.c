@@ -11,6 +11,7 @@ static struct PyModuleDef definition = {
 static PyMethodDef *const families[] = {deform_methods,
                                         embedding_methods,
                                         fbgemm_methods,
+                                        gpu_methods,
                                         io_methods,
                                         jagged_methods,
                                         memory_methods,

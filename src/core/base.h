@@ -8,6 +8,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "core/integers.h"
+
 #ifdef __has_feature
 #if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
 #define BV_SANITIZED
@@ -37,14 +39,6 @@
 #define BV_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 enum { BV_CACHE_LINE = 64 };
-
-static inline int64_t bv_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t bv_max(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t bv_clamp(int64_t x, int64_t low, int64_t high) {
-    return bv_min(bv_max(x, low), high);
-}
-static inline int64_t bv_ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-static inline int64_t bv_round_up(int64_t a, int64_t b) { return bv_ceil_div(a, b) * b; }
 
 /* A product of sizes. It saturates, so that an overflow ends as a refused allocation. */
 static inline int64_t bv_product(int64_t a, int64_t b) {

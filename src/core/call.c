@@ -8,15 +8,24 @@
 bevel_status bv_call_begin(bevel_context *context) {
     BV_TRY(bv_require(NULL, context, "context"));
     context->message[0] = '\0';
+    context->call.gpu = NULL;
+    context->call.leader = NULL;
     context->call.borrowed_count = context->call.staged_count = 0;
     bv_scratch_reset(context);
+    return BEVEL_OK;
+}
+
+static bevel_status copy(bevel_context *context, const bv_view *from, const bv_view *to) {
+    if (from->on_gpu)
+        return context->call.gpu->copy(context, from, to);
+    bv_copy(context, from, to);
     return BEVEL_OK;
 }
 
 bevel_status bv_call_end(bevel_context *context) {
     const bv_call *call = &context->call;
     for (int i = 0; i < call->staged_count; i++)
-        bv_copy(context, &call->staged[i].buffer, &call->staged[i].destination);
+        BV_TRY(copy(context, &call->staged[i].buffer, &call->staged[i].destination));
     bv_scratch_reset(context);
     return BEVEL_OK;
 }
@@ -88,7 +97,8 @@ bevel_status bv_check_writable(bevel_context *context, const bv_view *view) {
 static bevel_status take_buffer(bevel_context *context, const bv_view *like, bv_type type,
                                 bv_view *buffer, void *pointer) {
     void *memory;
-    BV_TRY(bv_scratch_take(context, like->count, bv_type_size(type), &memory));
+    BV_TRY((like->on_gpu ? context->call.gpu->take : bv_scratch_take)(context, like->count,
+                                                                      bv_type_size(type), &memory));
     *buffer = bv_dense_view(like, type, memory);
     memcpy(pointer, &memory, sizeof memory);
     return BEVEL_OK;
@@ -99,8 +109,7 @@ bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, 
         return borrow(context, view, pointer);
     bv_view buffer;
     BV_TRY(take_buffer(context, view, type, &buffer, pointer));
-    bv_copy(context, view, &buffer);
-    return BEVEL_OK;
+    return copy(context, view, &buffer);
 }
 
 bevel_status bv_set_apart(bevel_context *context, bv_view *input, const bv_view *written) {
@@ -109,8 +118,7 @@ bevel_status bv_set_apart(bevel_context *context, bv_view *input, const bv_view 
     const bv_view original = *input;
     void *data;
     BV_TRY(take_buffer(context, &original, original.type, input, &data));
-    bv_copy(context, &original, input);
-    return BEVEL_OK;
+    return copy(context, &original, input);
 }
 
 bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type, void *pointer) {

@@ -1,13 +1,17 @@
 /* The frame of a public call. It hands kernels dense, aligned, separate buffers of the type they
- * work in, and copies through scratch only where the caller's tensors are not that already. */
+ * work in, and copies through scratch only where the caller's tensors are not that already.
+ * A view that is on a GPU gets a buffer there, and its copies are enqueued. */
 #ifndef BEVEL_CORE_CALL_H
 #define BEVEL_CORE_CALL_H
 
+#include "core/device.h"
 #include "core/view.h"
 
 enum { BV_MOST_OPERANDS = 64, BV_MOST_OUTPUTS = 8 };
 
 typedef struct bv_call {
+    bv_gpu_frame *gpu;  /* NULL on the CPU */
+    const char *leader; /* the argument that chose the device; NULL if there is no choice */
     int borrowed_count, staged_count;
     struct bv_address_range {
         uintptr_t begin, end;
@@ -17,7 +21,7 @@ typedef struct bv_call {
     } staged[BV_MOST_OUTPUTS];
 } bv_call;
 
-/* Refuses a NULL context, and clears what its last call left. */
+/* Refuses a NULL context, and clears what its last call left. The call runs on the CPU. */
 bevel_status bv_call_begin(bevel_context *context);
 
 /* Copies staged outputs to the caller. A call that fails just returns. */

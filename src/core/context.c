@@ -128,6 +128,10 @@ bevel_status bevel_context_create(const bevel_context_options *given, bevel_cont
 void bevel_context_destroy(bevel_context *context) {
     if (!context)
         return;
+    for (bv_gpu_frame *gpu; (gpu = context->gpus);) {
+        context->gpus = gpu->next;
+        gpu->close(context, gpu);
+    }
     bevel_context_trim(context);
     bv_pool_destroy(&context->allocator, context->pool);
     context->allocator.release(context->allocator.user, context);

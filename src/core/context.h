@@ -23,6 +23,7 @@ struct bevel_context {
     bevel_allocator allocator;
     bv_scratch scratch;
     bv_call call;
+    bv_gpu_frame *gpus; /* a list of those that it has used */
     bv_pool *pool;
     bevel_executor executor;
     void *executor_user;

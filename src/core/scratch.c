@@ -101,4 +101,6 @@ void bevel_context_trim(bevel_context *context) {
     while (context->scratch.blocks)
         release_newest(context);
     context->scratch = (bv_scratch){0};
+    for (bv_gpu_frame *gpu = context->gpus; gpu; gpu = gpu->next)
+        gpu->trim(gpu);
 }

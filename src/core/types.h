@@ -1,4 +1,4 @@
-/* Element types, and the scalar conversions of the 16-bit floats. */
+/* Element types, and the scalar conversions of the 16-bit floats. GPU kernels include this too. */
 #ifndef BEVEL_CORE_TYPES_H
 #define BEVEL_CORE_TYPES_H
 
@@ -38,19 +38,24 @@ static inline int64_t bv_type_size(bv_type type) {
                                                   : 8;
 }
 
-static inline uint32_t bv_float_bits(float x) {
+typedef union bv_float_word {
+    float value;
     uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
+} bv_float_word;
+
+static inline uint32_t bv_float_bits(float x) {
+    bv_float_word word;
+    word.value = x;
+    return word.bits;
 }
 
 static inline float bv_bits_float(uint32_t bits) {
-    float x;
-    memcpy(&x, &bits, sizeof x);
-    return x;
+    bv_float_word word;
+    word.bits = bits;
+    return word.value;
 }
 
-static inline float bv_from_bf16(uint16_t half) { return bv_bits_float((uint32_t)half << 16); }
+static inline float bv_from_bf16(uint16_t bits16) { return bv_bits_float((uint32_t)bits16 << 16); }
 
 /* To nearest, ties to even. Rounding could turn a NaN into infinity, so it is made quiet instead.
  */
@@ -59,8 +64,8 @@ static inline uint16_t bv_to_bf16(float x) {
     return (uint16_t)(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-static inline float bv_from_f16(uint16_t half) {
-    const uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = half & 0x7fffU;
+static inline float bv_from_f16(uint16_t bits16) {
+    const uint32_t sign = (uint32_t)(bits16 & 0x8000) << 16, magnitude = bits16 & 0x7fffU;
     if (magnitude < 0x400) /* subnormal */
         return bv_bits_float(sign | bv_float_bits((float)magnitude * 0x1p-24F));
     const uint32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;

@@ -137,13 +137,9 @@ static bevel_status read_strides(bevel_context *context, const bevel_tensor *ten
     return BEVEL_OK;
 }
 
-bevel_status bv_view_of(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                        unsigned types, bv_view *view) {
+static bevel_status read_view(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                              unsigned types, bool host_will_do, bv_view *view) {
     BV_TRY(bv_require(context, tensor, name));
-    if (tensor->device.type != BEVEL_DEVICE_CPU)
-        return BV_FAIL(context, BEVEL_ERROR_DEVICE,
-                       "%s is on a device of DLPack type %d, expected the CPU", name,
-                       tensor->device.type);
     view->name = name;
     BV_TRY(bv_type_of(context, tensor->dtype, name, types, &view->type));
     BV_TRY(read_shape(context, tensor, view));
@@ -153,7 +149,20 @@ bevel_status bv_view_of(bevel_context *context, const bevel_tensor *tensor, cons
     /* An empty tensor gets an address too, so that no kernel does arithmetic on NULL. */
     static _Alignas(BV_CACHE_LINE) char nothing[1];
     view->data = view->count > 0 ? (char *)tensor->data + tensor->byte_offset : nothing;
-    return BEVEL_OK;
+    view->on_gpu = false;
+    if (tensor->device.type == BEVEL_DEVICE_CPU && !context->call.gpu)
+        return BEVEL_OK;
+    return bv_place_view(context, tensor->device, host_will_do, view);
+}
+
+bevel_status bv_view_of(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                        unsigned types, bv_view *view) {
+    return read_view(context, tensor, name, types, false, view);
+}
+
+bevel_status bv_view_here_or_on_host(bevel_context *context, const bevel_tensor *tensor,
+                                     const char *name, unsigned types, bv_view *view) {
+    return read_view(context, tensor, name, types, true, view);
 }
 
 bevel_status bv_expect_ndim(bevel_context *context, const bv_view *view, int ndim,

@@ -9,15 +9,21 @@ typedef struct bv_view {
     const char *name; /* of the argument, for messages */
     char *data;
     bv_type type;
+    bool on_gpu; /* then `data` is an address there */
     int ndim;
     int64_t count;
     int64_t shape[BEVEL_MAX_DIMS];
     int64_t strides[BEVEL_MAX_DIMS]; /* in bytes */
 } bv_view;
 
-/* Checks that `tensor` is in host memory, has one of `types` and has sizes that do not overflow. */
+/* Checks that `tensor` is where the call runs, has one of `types` and has sizes that do not
+ * overflow. */
 bevel_status bv_view_of(bevel_context *context, const bevel_tensor *tensor, const char *name,
                         unsigned types, bv_view *view);
+
+/* Likewise, but in a call on a GPU the tensor may be on the host instead. */
+bevel_status bv_view_here_or_on_host(bevel_context *context, const bevel_tensor *tensor,
+                                     const char *name, unsigned types, bv_view *view);
 
 /* Checks a type that is not a tensor's. */
 bevel_status bv_type_of(bevel_context *context, bevel_dtype dtype, const char *name, unsigned types,

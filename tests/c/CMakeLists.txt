@@ -9,5 +9,5 @@ foreach(path IN LISTS tests)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 
-add_test(NAME check COMMAND bevel_cli check --threads 3)
+add_test(NAME check COMMAND bevel_cli check --device cpu --threads 3)
 add_test(NAME demo COMMAND demo)

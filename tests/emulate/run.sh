@@ -3,6 +3,7 @@
 # must choose. Needs the bevel_standalone target in build/ and in build/aarch64/.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+export BEVEL_GPU=none # a static program cannot load a driver
 x86=build/cli/bevel_standalone
 arm=build/aarch64/cli/bevel_standalone
 

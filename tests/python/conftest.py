@@ -54,3 +54,9 @@ def data():
     if not os.environ.get("BEVEL_DATA"):
         pytest.skip("BEVEL_DATA does not name the folder of public data")
     return Path(os.environ["BEVEL_DATA"])
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The device that BEVEL_TEST_DEVICE names, or else the first of OpenCL, which PoCL provides."""
+    return os.environ.get("BEVEL_TEST_DEVICE", "opencl:0")

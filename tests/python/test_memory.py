@@ -163,9 +163,9 @@ def test_more_than_is_available_is_refused_untouched(options):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"kind": "managed"}, RuntimeError, "GPU back end"),
-        ({"kind": "host_mapped"}, RuntimeError, "GPU back end"),
-        ({"device": "cuda:0"}, RuntimeError, "device='cuda:0'"),
+        ({"kind": "managed", "pin": True}, ValueError, "takes no pages, pin or numa"),
+        ({"kind": "host_mapped", "shared": True}, ValueError, "belongs to one process"),
+        ({"device": "cuda:0"}, ValueError, "needs kind 'host_mapped' or 'managed'"),
         ({"kind": "gpu"}, ValueError, "kind is 'gpu'"),
         ({"pages": "large"}, ValueError, "pages is 'large'"),
         ({"numa": "bind"}, ValueError, "nodes is empty"),

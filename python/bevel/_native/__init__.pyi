@@ -5,6 +5,7 @@ from typing import Any
 from bevel._native.deform import *
 from bevel._native.embedding import *
 from bevel._native.fbgemm import *
+from bevel._native.gpu import *
 from bevel._native.io import *
 from bevel._native.jagged import *
 from bevel._native.memory import *

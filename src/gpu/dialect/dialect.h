@@ -1,0 +1,145 @@
+/* The dialect of GPU kernels: what C99, OpenCL C 1.2 and C++ have in common, and this header.
+ *
+ * A kernel is a BV_INLINE function. The launcher defines THREADS, the size of a group, and WAVE,
+ * both powers of two with WAVE <= THREADS, and adds an entry point that calls it. Any number of
+ * groups must give the same result, so a kernel loops over the grid. */
+#ifndef BEVEL_GPU_DIALECT_H
+#define BEVEL_GPU_DIALECT_H
+
+/* Macros, since some run-time compilers have these names already and some do not. */
+#define int8_t signed char
+#define uint8_t unsigned char
+#define int16_t short
+#define uint16_t unsigned short
+#define int32_t int
+#define uint32_t unsigned int
+#define int64_t long
+#define uint64_t unsigned long
+
+#define BV_UNROLL _Pragma("unroll")
+
+#ifdef __OPENCL_VERSION__
+
+#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define HAS_FLOAT64
+#endif
+
+#define BV_INLINE static inline __attribute__((always_inline))
+#define GLOBAL __global
+#define LOCAL __local
+#define RESTRICT restrict
+
+/* A pointer travels as a buffer and an offset. */
+#define ENTRY __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
+#define POINTER_PARAMETER(name) __global char *name, int64_t name##_offset
+#define POINTER(name) (__global void *)(name + name##_offset)
+#define DECLARE_LOCAL(name, bytes) __local uint4 name[(bytes) / 16]
+#define LOCAL_POINTER(name) (__local void *)name
+
+#define make_float2(x, y) ((float2)(x, y))
+#define make_float4(x, y, z, w) ((float4)(x, y, z, w))
+#define make_uint2(x, y) ((uint2)(x, y))
+#define make_uint4(x, y, z, w) ((uint4)(x, y, z, w))
+#define fabsf fabs
+#define floorf floor
+#define fmaf fma
+#define fmaxf fmax
+#define fminf fmin
+#define rintf rint
+#define sqrtf sqrt
+
+BV_INLINE int thread_in_group(void) { return (int)get_local_id(0); }
+BV_INLINE int64_t group_index(void) { return (int64_t)get_group_id(0); }
+BV_INLINE int64_t group_count(void) { return (int64_t)get_num_groups(0); }
+BV_INLINE void sync_group(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }
+
+BV_INLINE uint32_t fetch_add(GLOBAL uint32_t *to, uint32_t n) { return atomic_add(to, n); }
+BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return mul_hi(a, b); }
+
+BV_INLINE float from_f16(uint16_t bits) { return vload_half(0, (const half *)&bits); }
+BV_INLINE uint16_t to_f16(float x) {
+    uint16_t bits;
+    vstore_half_rte(x, 0, (half *)&bits);
+    return bits;
+}
+
+BV_INLINE uint32_t read_lane(uint32_t value, int lane, LOCAL uint32_t *exchange) {
+    exchange[thread_in_group()] = value;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    value = exchange[(thread_in_group() & -WAVE) + (lane & (WAVE - 1))];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return value;
+}
+
+#else /* CUDA and HIP */
+
+/* So that headers of the host's need no mark on each function. NVRTC has a flag for it. */
+#ifdef __HIP__
+#pragma clang force_cuda_host_device begin
+#endif
+
+#define HAS_FLOAT64
+#define BV_INLINE static __device__ inline __attribute__((always_inline))
+#define GLOBAL
+#define LOCAL
+#define RESTRICT __restrict__
+
+/* Converts as C's void pointer does. */
+struct any_pointer {
+    void *address;
+    template <class element> __device__ operator element *() const { return (element *)address; }
+};
+
+#define ENTRY extern "C" __global__ __launch_bounds__(THREADS) void
+#define POINTER_PARAMETER(name) void *name
+#define POINTER(name) (any_pointer{name})
+#define DECLARE_LOCAL(name, bytes) __shared__ uint4 name[(bytes) / 16]
+#define LOCAL_POINTER(name) (any_pointer{name})
+
+BV_INLINE int thread_in_group(void) { return (int)threadIdx.x; }
+BV_INLINE int64_t group_index(void) { return blockIdx.x; }
+BV_INLINE int64_t group_count(void) { return gridDim.x; }
+BV_INLINE void sync_group(void) { __syncthreads(); }
+
+BV_INLINE uint32_t fetch_add(uint32_t *to, uint32_t n) { return atomicAdd(to, n); }
+BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+
+#ifdef __CUDA_ARCH__ /* cuda_fp16.h is not part of NVRTC */
+BV_INLINE float from_f16(uint16_t bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+BV_INLINE uint16_t to_f16(float x) {
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+#else
+BV_INLINE float from_f16(uint16_t bits) { return (float)__builtin_bit_cast(_Float16, bits); }
+BV_INLINE uint16_t to_f16(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
+#endif
+
+BV_INLINE uint32_t read_lane(uint32_t value, int lane, uint32_t *exchange) {
+#ifdef __CUDACC_RTC__
+    return __shfl_sync(0xffffffffU, value, lane & (WAVE - 1));
+#else
+    return __shfl(value, lane & (WAVE - 1));
+#endif
+}
+
+#endif
+
+#include "core/integers.h"
+
+/* sync_group and read_lane must be reached by every thread of the group. read_lane gives the
+ * `value` of that lane of the thread's wave, and needs THREADS words of `exchange` where the
+ * hardware has no shuffle. */
+
+BV_INLINE int lane_in_wave(void) { return thread_in_group() & (WAVE - 1); }
+BV_INLINE int64_t thread_index(void) { return group_index() * THREADS + thread_in_group(); }
+BV_INLINE int64_t thread_count(void) { return group_count() * THREADS; }
+
+#endif

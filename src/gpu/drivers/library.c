@@ -1,0 +1,44 @@
+#include "gpu/drivers/library.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+
+bool bv_bind_symbols(void *library, const bv_symbol *symbols, int count) {
+    for (int i = 0; i < count; i++) {
+        void *function = dlsym(library, symbols[i].name);
+        if (!function)
+            return false;
+        memcpy(symbols[i].function, &function, sizeof function);
+    }
+    return true;
+}
+
+bool bv_load_library(const char *const *files, const char *folder, const bv_symbol *symbols,
+                     int count, char reason[BV_REASON_SIZE]) {
+    reason[0] = '\0';
+    for (int in_folder = 0; in_folder <= (folder != NULL); in_folder++)
+        for (const char *const *file = files; *file; file++) {
+            char path[PATH_MAX];
+            snprintf(path, sizeof path, "%s%s%s", in_folder ? folder : "", in_folder ? "/" : "",
+                     *file);
+            void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+            if (library && bv_bind_symbols(library, symbols, count))
+                return true;
+            const char *words = dlerror();
+            if (library || !reason[0]) /* one that is too old says more than one that is missing */
+                snprintf(reason, BV_REASON_SIZE, "%s", words ? words : *file);
+            if (library)
+                dlclose(library);
+        }
+    return false;
+}
+
+int bv_explain_absence(bv_outcome outcome, char reason[BV_REASON_SIZE]) {
+    if (outcome.failed)
+        snprintf(reason, BV_REASON_SIZE, "%s failed with error %d: %s", outcome.failed,
+                 outcome.code, outcome.words);
+    else
+        snprintf(reason, BV_REASON_SIZE, "its driver finds no device");
+    return 0;
+}

@@ -1,0 +1,107 @@
+/* What an operator needs to run on a GPU. Its entry point is the CPU's, with bv_call_begin_on.
+ * Views and the call frame then deal in addresses on the device, which the host may add to and
+ * compare, but not follow. */
+#ifndef BEVEL_GPU_GPU_H
+#define BEVEL_GPU_GPU_H
+
+#include "bevel/gpu.h"
+#include "core/context.h"
+
+bevel_status bv_gpu_enter(bevel_context *context, bevel_device device);
+
+/* As bv_call_begin, for a call that runs where the argument `leader` is. It may be NULL. */
+static inline bevel_status bv_call_begin_on(bevel_context *context, const bevel_tensor *leader,
+                                            const char *name) {
+    BV_TRY(bv_call_begin(context));
+    context->call.leader = name;
+    return leader && leader->device.type != BEVEL_DEVICE_CPU ? bv_gpu_enter(context, leader->device)
+                                                             : BEVEL_OK;
+}
+
+static inline bool bv_on_gpu(const bevel_context *context) { return context->call.gpu != NULL; }
+
+const bevel_gpu_info *bv_gpu_info(const bevel_context *context);
+
+/* ---- Memory. `pointer` is the address of any object pointer. ---- */
+
+/* Scratch on the device, aligned to 128 bytes or more. It lasts for the call. */
+bevel_status bv_gpu_take(bevel_context *context, int64_t count, int64_t item_size, void *pointer);
+/* A scratch copy of host memory, which may change as soon as this returns. */
+bevel_status bv_gpu_upload(bevel_context *context, const void *host, int64_t bytes, void *pointer);
+/* As bv_read, and then uploads a view that is on the host. */
+bevel_status bv_gpu_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
+bevel_status bv_gpu_zero(bevel_context *context, void *address, int64_t bytes);
+/* As bv_copy. */
+bevel_status bv_gpu_copy(bevel_context *context, const bv_view *from, const bv_view *to);
+/* Waits, and reports any fault. Up to 64 KiB cost a single copy to the host. */
+bevel_status bv_gpu_fetch(bevel_context *context, const void *address, int64_t bytes, void *host);
+/* Whether a kernel that is given `a` can reach `b` by adding to it. On OpenCL that takes one
+ * buffer. */
+bool bv_gpu_can_reach(const bevel_context *context, const void *a, const void *b);
+
+/* ---- Faults ---- */
+
+/* A constant. Its format takes up to three int64_t, in the order of report_fault's numbers. */
+typedef struct bv_fault {
+    bevel_status status;
+    const char *format;
+} bv_fault;
+
+/* The number by which kernels report `fault`. */
+int64_t bv_gpu_fault(bevel_context *context, const bv_fault *fault);
+/* The bv_faults that they report to. */
+void *bv_gpu_faults(bevel_context *context);
+
+/* ---- Launches ---- */
+
+enum { BV_MOST_CONSTANTS = 8, BV_MOST_ARGUMENTS = 28 };
+
+typedef struct bv_argument {
+    enum { BV_NO_ARGUMENT, BV_POINTER, BV_INTEGER, BV_REAL, BV_RECORD } kind;
+    int16_t size, alignment;
+    const char *type; /* as the kernel's source names it */
+    union {
+        const void *pointer;
+        int64_t integer;
+        float real;
+    };
+} bv_argument;
+
+/* For a GLOBAL pointer of any type. It may be NULL. */
+static inline bv_argument bv_pointer(const void *address) {
+    return (bv_argument){BV_POINTER, 8, 8, "void *", .pointer = address};
+}
+
+/* For a parameter of any integer type. */
+static inline bv_argument bv_integer(int64_t value) {
+    return (bv_argument){BV_INTEGER, 8, 8, "int64_t", .integer = value};
+}
+
+static inline bv_argument bv_real(float value) {
+    return (bv_argument){BV_REAL, 4, 4, "float", .real = value};
+}
+
+/* For a struct by value, from a header that both sides include. It holds no pointer and no bool.
+ * All the arguments together must stay under 1 KiB, with 16 bytes for a pointer. */
+#define bv_record(type, address)                                                                   \
+    ((bv_argument){BV_RECORD, sizeof(type), _Alignof(type), #type, .pointer = (address)})
+
+typedef struct bv_launch {
+    const char *source, *kernel;
+    /* Macros for the source. Each set of values is compiled apart, so keep them few. */
+    struct bv_constant {
+        const char *name;
+        int value;
+    } constants[BV_MOST_CONSTANTS];
+    /* Powers of two: the best size of a group, by default 256, and the least that works. */
+    int threads, fewest_threads;
+    /* Local memory for a group, aligned to 16 bytes. If there is any, the kernel gets it last. */
+    int local_bytes, local_bytes_per_thread;
+    /* The work, as either the threads or the groups that it can keep busy. It may be 0. */
+    int64_t items, groups;
+    bv_argument arguments[BV_MOST_ARGUMENTS];
+} bv_launch;
+
+bevel_status bv_gpu_launch(bevel_context *context, const bv_launch *launch);
+
+#endif
