@@ -7,6 +7,7 @@ from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_random, dropout
+from bevel.torch._sharded import ShardedEmbeddingBagCollection, ShardingPlan
 from bevel.torch._static import (
     LayerSummary,
     QuantizedModel,
@@ -21,6 +22,8 @@ __all__ = [
     "LayerSummary",
     "Linear",
     "QuantizedModel",
+    "ShardedEmbeddingBagCollection",
+    "ShardingPlan",
     "Summary",
     "UnmatchedDrawWarning",
     "cuda_random",

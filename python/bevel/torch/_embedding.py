@@ -30,10 +30,14 @@ def _as_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _new_table(shape: tuple[int, int], dtype: DType, **distribution: Any) -> Table:
-    """Seeded from torch's generator, so that ``torch.manual_seed`` decides it."""
+def _new_draw(rows: int | None = None) -> dict[str, Any]:
+    """``Table.random``'s keywords, which ``torch.manual_seed`` decides.
+
+    Values are normal, or with ``rows`` within 1 / sqrt(rows) of 0.
+    """
     seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-    return Table.random(*shape, dtype, seed=seed, id=seed % 2**32, **distribution)
+    bound = None if rows is None else max(rows, 1) ** -0.5
+    return {"seed": seed, "id": seed % 2**32, "uniform": bound and (-bound, bound)}
 
 
 class _Rows(nn.Module):
@@ -216,7 +220,7 @@ class EmbeddingBag(_Rows, _Lookups):
         table: Table | None = None,
     ) -> None:
         shape, is_new = (num_embeddings, embedding_dim), table is None
-        table = _new_table(shape, dtype or "float32") if table is None else table
+        table = Table.random(*shape, dtype or "float32", **_new_draw()) if table is None else table
         if table.shape != shape:
             raise ValueError(f"table is {table}, expected the shape {shape}")
         super().__init__("weight", table, optimizer)
@@ -294,8 +298,7 @@ class EmbeddingBagCollection(_Lookups):
         self.embedding_bags = nn.ModuleDict()  # TorchRec's name, so that checkpoints carry over
         for name, table in tables.items():
             if isinstance(table, tuple | list):
-                bound = max(table[0], 1) ** -0.5
-                table = _new_table(table, dtype, uniform=(-bound, bound))
+                table = Table.random(*table, dtype, **_new_draw(table[0]))
             elif not isinstance(table, Table):
                 table = Table.wrap(table)
             # Not through the dict's own methods, which refuse such names as "items".

@@ -1,0 +1,205 @@
+"""A folder with a file of tables from each rank, and an index that says which files count.
+
+A save writes files of new names, and then replaces the index. That one step is what commits it.
+"""
+
+import json
+import os
+import re
+import secrets
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from bevel import embedding, io
+from bevel._arguments import integers
+from bevel._arrays import Array
+from bevel._formats import check_format
+from bevel._regions import Path as PathName
+from bevel.embedding import Table
+from bevel.torch._sharded.holder import Holder, view
+from bevel.torch._sharded.link import Link
+from bevel.torch._sharded.plan import Form, Shard
+
+_FORMAT = 1
+_INDEX, _KEY = "index.safetensors", "bevel.sharded"
+_SHARD_FILE = re.compile(r"shard-([0-9a-f]{16})-\d+\.safetensors")
+
+
+class _Index(NamedTuple):
+    save: str
+    """Names the files of one save."""
+    steps: int
+    optimizer: str | None
+    forms: dict[str, Form]
+    shards: dict[str, list[Shard]]
+
+
+class _Piece(NamedTuple):
+    """Mapped rows of a file, and the rows of this rank's shard that they become."""
+
+    name: str
+    place: slice
+    table: Table
+    state: Array | None
+
+
+def _shard_file(folder: Path, save: str, rank: int) -> Path:
+    return folder / f"shard-{save}-{rank}.safetensors"
+
+
+def _read_index(folder: Path) -> tuple[_Index, Array]:
+    arrays, metadata = io.load(folder / _INDEX, "copy")
+    try:
+        saved = json.loads(metadata[_KEY])
+        if saved["format"] == _FORMAT:
+            forms = {name: Form(*form) for name, form in saved["forms"].items()}
+            shards = {
+                name: [Shard(*integers("a shard", shard)) for shard in saved["shards"][name]]
+                for name in forms
+            }
+            for name, own in shards.items():
+                starts, stops = [s.start for s in own], [s.stop for s in own]
+                if not own or stops != sorted(stops) or [*starts, forms[name].rows] != [0, *stops]:
+                    raise ValueError(f"the shards of {name!r} do not make up its rows")
+            if not re.fullmatch("[0-9a-f]{16}", saved["save"]) or not 0 <= saved["steps"] < 2**32:
+                raise ValueError("the save's name or its steps")
+            index = _Index(saved["save"], int(saved["steps"]), saved["optimizer"], forms, shards)
+            extra = arrays["extra"]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{folder / _INDEX} is damaged: {error!r}") from None
+    check_format(saved["format"], _FORMAT, "sharded checkpoint")
+    return index, extra
+
+
+def _sweep(folder: Path) -> None:
+    """Removes the files of other saves than the index's. With an index in doubt, it keeps all."""
+    with suppress(OSError, ValueError):
+        kept = _read_index(folder)[0].save if os.path.lexists(folder / _INDEX) else None
+        for path in list(folder.iterdir()):
+            if (match := _SHARD_FILE.fullmatch(path.name)) and match[1] != kept:
+                path.unlink()
+
+
+def _unpack_extra(packed: Array) -> Any:
+    return torch.load(BytesIO(packed), map_location="cpu", weights_only=True)
+
+
+def _pack_extra(extra: Any) -> Array:
+    torch.save(extra, file := BytesIO())
+    packed = np.frombuffer(file.getbuffer(), np.uint8)
+    try:
+        _unpack_extra(packed)
+    except UnpicklingError as error:
+        raise TypeError(
+            "extra would not load again: keep to tensors, numbers, strings, lists and dicts"
+        ) from error
+    return packed
+
+
+def _kind(holder: Holder) -> str | None:
+    optimizer = holder.optimizer
+    return optimizer and ("SGD", "Adagrad", "RowwiseAdagrad")[optimizer._kind]
+
+
+def save(link: Link, holder: Holder, path: PathName, extra: Any) -> None:
+    with link.round("the start of a save") as start:
+        folder = Path(os.fsdecode(path))
+        if link.rank == 0:
+            packed = _pack_extra(extra)
+            folder.mkdir(parents=True, exist_ok=True)
+            _sweep(folder)  # what a crash left may be taking the space
+        start.announce(secrets.token_hex(8))
+    name, plan = start.announcements()[0], holder.plan
+    try:
+        with link.round("a save"):
+            file = _shard_file(folder, name, link.rank)
+            embedding.save(file, holder.collection.tables, holder.optimizer)
+        with link.round("the end of a save"):
+            if link.rank == 0:
+                for rank in range(link.ranks):
+                    if not (file := _shard_file(folder, name, rank)).exists():
+                        raise FileNotFoundError(
+                            f"{file} of rank {rank} is not there: all ranks need the same folder, "
+                            "on a file system that they share"
+                        )
+                index = _Index(name, holder.steps, _kind(holder), plan._forms, plan.shards)
+                text = json.dumps({"format": _FORMAT, **index._asdict()})
+                io.save(folder / _INDEX, {"extra": packed}, {_KEY: text})
+                _sweep(folder)
+    except Exception:
+        if link.rank == 0:  # no other rank can know that no index will come
+            _sweep(folder)
+        raise
+
+
+def _check_fit(index: _Index, holder: Holder) -> None:
+    forms = holder.plan._forms
+    for name in index.forms | forms:
+        saved, own = (tuple(each.get(name, ())) or "missing" for each in (index.forms, forms))
+        if saved != own:
+            raise ValueError(f"table {name!r} is {saved} in the checkpoint, but {own} here")
+    if (kind := _kind(holder)) and index.optimizer not in (None, kind):
+        raise ValueError(f"the checkpoint has the state of {index.optimizer}, but this is {kind}")
+
+
+def _map_pieces(folder: Path, index: _Index, holder: Holder) -> list[_Piece]:
+    """Opens only the files that have some of this rank's rows, and reads none of those yet."""
+    files: dict[int, embedding.Checkpoint] = {}
+    pieces = []
+    for name, own in holder.held.items():
+        for rank, start, stop in index.shards[name]:
+            first, end = max(start, own.start), min(stop, own.stop)
+            if first >= end:
+                continue
+            path = _shard_file(folder, index.save, rank)
+            if rank not in files:
+                try:
+                    files[rank] = embedding.load(path, "read_only")
+                except ValueError as error:
+                    raise ValueError(f"{path} is damaged: {error}") from None
+            table, optimizer = files[rank].get(name), files[rank].optimizer
+            form = index.forms[name]._replace(rows=stop - start)
+            if table is None or (*table.shape, table.dtype, table.layout) != form:
+                raise ValueError(f"{path} has {table} for {name!r}, expected {tuple(form)}")
+            state = None
+            if index.optimizer and name in holder.states:
+                state = optimizer.state.get(name) if optimizer else None
+                shape = form.state_shape(holder.optimizer)
+                if state is None or (state.shape, state.dtype) != (shape, np.float32):
+                    raise ValueError(f"{path} lacks the optimizer's state for {name!r}")
+                state = state[first - start : end - start]
+            part = view(
+                table, first - start, end - start, table.id, table.first_row + first - start
+            )
+            pieces.append(_Piece(name, slice(first - own.start, end - own.start), part, state))
+    return pieces
+
+
+def load(link: Link, holder: Holder, path: PathName) -> Any:
+    with link.round("a load") as check:
+        folder = Path(os.fsdecode(path))
+        index, packed = _read_index(folder)
+        check.purpose = f"a load of save {index.save}"
+        _check_fit(index, holder)
+        try:
+            extra = _unpack_extra(packed)
+        except (UnpicklingError, RuntimeError, EOFError) as error:
+            raise ValueError(f"the extra in {folder / _INDEX} does not load: {error}") from None
+        pieces = _map_pieces(folder, index, holder)
+    with link.round("the end of a load"):
+        tables = dict(holder.collection.tables)
+        for name, place, saved, state in pieces:
+            tables[name].rows[place] = saved.rows
+            if name in holder.states:
+                holder.states[name][place] = 0 if state is None else state
+            if place.start == 0:  # rounding goes on by the saved table's random numbers
+                tables[name] = view(tables[name], 0, len(tables[name]), saved.id, saved.first_row)
+        holder.steps = index.steps
+        holder.adopt(tables)
+    return extra

@@ -1,0 +1,164 @@
+"""A rank's own rows, which serve the samples of all ranks."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bevel import jagged, memory
+from bevel._arrays import Array, sliceable
+from bevel.embedding import Collection, Optimizer, Table
+from bevel.embedding._table import BITS
+from bevel.jagged import KeyedJagged
+from bevel.torch._sharded.messages import Request, id_type, unpack
+from bevel.torch._sharded.plan import ShardingPlan
+
+
+class Served(NamedTuple):
+    """What a rank keeps of the requests until the backward pass."""
+
+    batch: KeyedJagged
+    """The samples of all ranks in their order, which is how one process would get them."""
+    samples: list[int]
+    ids: list[int]
+    wants_gradient: list[bool]
+    """Like the two above, for each rank."""
+    version: int
+
+
+def view(table: Table, start: int, stop: int, id: int, first_row: int) -> Table:
+    rows = table.rows[start:stop]
+    return Table.__new__(Table)._adopt(rows, table.dim, table.dtype, table.layout, id, first_row)
+
+
+def _transposed(rows: int, columns: int) -> Array:
+    return np.arange(rows * columns).reshape(rows, columns).T.reshape(-1)
+
+
+class Holder:
+    """``sources`` has a whole ``Table`` for each name, or the keywords of ``Table.random``."""
+
+    def __init__(
+        self,
+        plan: ShardingPlan,
+        rank: int,
+        sources: Mapping[str, Table | dict[str, Any]],
+        optimizer: Optimizer | None,
+    ) -> None:
+        self.plan, self.held, self._optimizer = plan, plan._held_by(rank), optimizer
+        self.steps = optimizer.steps if optimizer else 0
+        self.version = 0
+        """Counts the changes to the rows."""
+        self.states: dict[str, Array] = {}
+        self._id_type = id_type(plan, rank)
+        self._features = {key: name for key, name in plan.features.items() if name in self.held}
+        tables = {}
+        for name, (_, start, stop) in self.held.items():
+            form, source = plan._forms[name], sources[name]
+            if isinstance(source, Table):
+                tables[name] = view(source, start, stop, source.id, source.first_row + start).copy()
+            else:
+                tables[name] = Table.random(
+                    stop - start, form.dim, form.dtype, first_row=start, **source
+                )
+            if optimizer and (shape := form.state_shape(optimizer)):
+                self.states[name] = memory.empty((stop - start, *shape[1:]), "float32")
+                if name in optimizer.state:
+                    given = sliceable(optimizer.state[name])
+                    if tuple(given.shape) != shape:
+                        raise ValueError(
+                            f"the optimizer's state for {name!r} has shape {list(given.shape)}, "
+                            f"expected the whole table's {list(shape)}"
+                        )
+                    self.states[name][...] = np.asarray(given[start:stop])
+        self.adopt(tables)
+
+    def adopt(self, tables: Mapping[str, Table]) -> None:
+        modes = {
+            key: self.plan._modes[key] if len(self.plan.shards[name]) == 1 else "sum"
+            for key, name in self._features.items()
+        }
+        self.collection = Collection(tables, self._features, modes)
+        self.version += 1
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        if self._optimizer:
+            self._optimizer.state, self._optimizer.steps = dict(self.states), self.steps
+        return self._optimizer
+
+    def _merge(self, requests: Sequence[Request]) -> KeyedJagged:
+        keys, parts = list(self._features), [request.bags for request in requests]
+        weights = None
+        if any(part.weights is not None for part in parts):
+            weights = np.concatenate(
+                [np.ones(len(ids), np.float32) if own is None else own for ids, _, own in parts]
+            )
+        merged = jagged.index_select(
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.lengths for part in parts]),
+            _transposed(len(requests), len(keys)),
+            weights,
+            stride_per_key=np.repeat([request.samples for request in requests], len(keys)),
+        )
+        return KeyedJagged(keys, *merged)
+
+    def look_up(self, messages: Sequence[Array]) -> tuple[Array, Served]:
+        """[the samples of all ranks, this rank's columns]."""
+        requests = [unpack(message, len(self._features), self._id_type) for message in messages]
+        served = Served(
+            self._merge(requests),
+            [request.samples for request in requests],
+            [len(request.bags.values) for request in requests],
+            [request.wants_gradient for request in requests],
+            self.version,
+        )
+        return self.collection(served.batch), served
+
+    def _next_step(self) -> Optimizer | None:
+        """The optimizer as this rank's collection takes it."""
+        if (step := copy.copy(self.optimizer)) is None:
+            return None
+        if unknown := set(step.frozen) - self.plan.shards.keys():
+            raise ValueError(f"frozen has {sorted(unknown)}, which are not tables here")
+        tables = self.collection.tables
+        step.frozen = {name for name in tables if name in step.frozen or tables[name].dtype in BITS}
+        return step
+
+    def check_step(self, served: Served) -> None:
+        """Raises what ``step`` would, while the other ranks can still hold back."""
+        reads_rows = any(served.wants_gradient) or "max" in self.plan._modes.values()
+        if reads_rows and served.version != self.version:
+            raise RuntimeError(
+                "the rows have changed since this lookup, and the gradient of a maximum or of "
+                "weights needs the old ones"
+            )
+        if step := self._next_step():
+            nothing = np.empty(0, np.int32)
+            batch = KeyedJagged(list(self._features), nothing, nothing)
+            self.collection.step(batch, np.empty((0, self.collection.width), np.float32), step)
+
+    def step(self, served: Served, gradient: Array) -> tuple[Array, list[int]]:
+        """Updates the rows. Gives the weights' gradients, and how many go to each rank."""
+        batch, wanted, keys = served.batch, any(served.wants_gradient), len(self._features)
+        gradient = gradient.reshape(batch.stride, self.collection.width)
+        if step := self._next_step():
+            weights = self.collection.step(batch, gradient, step, weights_gradient=wanted)
+            self.steps, self.version = self.steps + 1, self.version + 1
+            self.optimizer  # noqa: B018  (it brings the user's object up to date)
+        else:
+            weights = self.collection.gradients(
+                batch, gradient, weights_gradient=wanted, frozen=self.collection.tables
+            ).weights
+        if not wanted:
+            return np.empty(0, np.float32), [0] * len(served.ids)
+        order = _transposed(keys, len(served.ids)).reshape(len(served.ids), keys)
+        by_rank = jagged.index_select(
+            weights,
+            batch.lengths,
+            order[served.wants_gradient].reshape(-1),
+            stride_per_key=np.tile(served.samples, keys),
+        )
+        asked = zip(served.ids, served.wants_gradient, strict=True)
+        return by_rank.values, [count if wants else 0 for count, wants in asked]

@@ -1,0 +1,232 @@
+"""The module: the order of the rounds, and their place in autograd."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from bevel._arguments import integers
+from bevel._arrays import DType
+from bevel._regions import Path
+from bevel.embedding import Optimizer, Table
+from bevel.jagged import KeyedJagged
+from bevel.memory import available
+from bevel.torch._embedding import _new_draw
+from bevel.torch._sharded import checkpoint
+from bevel.torch._sharded.holder import Holder, Served
+from bevel.torch._sharded.link import Link
+from bevel.torch._sharded.messages import pack
+from bevel.torch._sharded.plan import ShardingPlan, host_name, share_memory
+from bevel.torch._sharded.routing import Router, Sent
+
+
+class _Attach(torch.autograd.Function):
+    """Gives a finished lookup its backward pass. ``anchor`` stands for the rows of all ranks."""
+
+    @staticmethod
+    def forward(context: Any, out: Any, backward: Any, anchor: Tensor, weights: Any) -> Tensor:
+        context.run = backward
+        return torch.from_numpy(out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, context.run(grad)
+
+
+class ShardedEmbeddingBagCollection(nn.Module):
+    """``EmbeddingBagCollection`` with its tables spread over the ranks of ``group``.
+
+    Each rank gives its own batch and gets float32 [its samples, width]. All ranks must make the
+    same calls in the same order, backward passes included, and then an error on one is raised on
+    all. A rank that dies, or is silent for ``timeout`` seconds, gives the others a RuntimeError.
+
+    New rows are those that one process would draw with rank 0's ``torch.manual_seed``. Of a
+    ``Table``, each rank copies its own rows. ``memory`` is this rank's bytes for rows and state, by
+    default its share of what the host has left. ``placement`` is "auto", "table" or "row", or a
+    dict of those by table.
+
+    The rows are trained by ``optimizer`` alone, with the sum of the ranks' gradients, or with
+    ``average_gradients`` their mean. They are not parameters and not in the ``state_dict``, so a
+    model around them may be wrapped in ``DistributedDataParallel``. ``save`` keeps them.
+    """
+
+    plan: ShardingPlan
+    width: int
+    columns: dict[str, slice]
+    """Each feature's columns of the result."""
+    bad_ids: int
+    """How many of this rank's ids have been skipped or sent to row 0. It may be reset."""
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table | tuple[int, int]],
+        features: Mapping[str, str],
+        mode: str | Mapping[str, str] = "sum",
+        on_bad_id: str = "error",
+        *,
+        dtype: DType = "float32",
+        optimizer: Optimizer | None = None,
+        padding_idx: int | Mapping[str, int] | None = None,
+        average_gradients: bool = False,
+        placement: str | Mapping[str, str] = "auto",
+        memory: int | None = None,
+        group: Any = None,
+        timeout: float = 300,
+    ) -> None:
+        super().__init__()
+        self._link = link = Link(group, timeout)
+        with link.round("the survey of memory") as survey:
+            if memory is not None and len(integers("memory", memory)) != 1:
+                raise TypeError(f"memory is {memory}, expected the bytes of this rank alone")
+            own = None if memory is None else integers("memory", memory)[0]
+            survey.announce([host_name(), available(), own, secrets.token_hex(4)])
+        hosts, found, given, names = zip(*survey.announcements(), strict=True)
+        link.name = names[0]
+
+        with link.round("planning") as planning:
+            shares = zip(given, share_memory(hosts, found), strict=True)
+            self.plan = plan = ShardingPlan(
+                tables,
+                features,
+                mode,
+                memory=[share if own is None else own for own, share in shares],
+                dtype=dtype,
+                optimizer=optimizer,
+                placement=placement,
+            )
+            self._router = router = Router(plan, on_bad_id, padding_idx)
+            draws = {
+                name: _new_draw(plan._forms[name].rows)
+                for name, table in tables.items()
+                if isinstance(table, tuple | list)
+            }
+            settings = {
+                "tables": [[name, *form, name in draws] for name, form in plan._forms.items()],
+                "features": list(plan.features.items()),
+                "mode": plan._modes,
+                "optimizer": optimizer and [optimizer._kind, optimizer.steps],
+                "average_gradients": bool(average_gradients),
+                "placement": plan.shards,
+            }
+            planning.announce([settings, draws])
+        all_settings, all_draws = zip(*planning.announcements(), strict=True)
+        _check_alike(all_settings)
+
+        with link.round("the making of the rows"):
+            sources = {
+                name: all_draws[0].get(name) or (t if isinstance(t, Table) else Table.wrap(t))
+                for name, t in tables.items()
+            }
+            self._holder = Holder(plan, link.rank, sources, optimizer)
+        self.width, self.bad_ids = router.width, 0
+        self.columns = {route.key: route.columns for route in router.routes}
+        self._divisor = link.ranks if average_gradients else 1
+        self._lookups = 0
+
+    @property
+    def shards(self) -> Mapping[str, Table]:
+        """This rank's rows, of the tables of which it has any. See their ``first_row``."""
+        return self._holder.collection.tables
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The one that was given, holding the state of this rank's rows."""
+        return self._holder.optimizer
+
+    @property
+    def bytes_sent(self) -> int:
+        """To other ranks, so far."""
+        return self._link.bytes_sent
+
+    def forward(self, batch: Any) -> Tensor:
+        with self._link.round("a lookup") as ids:
+            if hasattr(batch, "weights_or_none"):
+                batch = KeyedJagged.from_torchrec(batch)
+            if not isinstance(batch, KeyedJagged):
+                raise TypeError(f"batch is a {type(batch).__name__}, expected a KeyedJagged")
+            learns = torch.is_grad_enabled() and getattr(batch.weights, "requires_grad", False)
+            requests, sent = self._router.deal(batch, learns)
+            ids.send(*pack(requests))
+        with self._link.round("the replies to a lookup") as replies:
+            pooled, served = self._holder.look_up(ids.parts())
+            replies.send(pooled, [count * pooled.shape[1] for count in served.samples])
+        self.bad_ids += sent.bad_ids
+        self._lookups = number = self._lookups + 1
+        out = self._router.combine(replies.data.view(np.float32), sent)
+        if self._holder.optimizer is None and not any(served.wants_gradient):
+            return torch.from_numpy(out)
+
+        weights = batch.weights if learns else None
+
+        def backward(grad: Tensor) -> Tensor | None:
+            return self._backward(number, sent, served, weights, grad)
+
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        attached: Tensor = _Attach.apply(out, backward, anchor, weights)
+        return attached
+
+    def _backward(
+        self, number: int, sent: Sent, served: Served, weights: Tensor | None, grad: Tensor
+    ) -> Tensor | None:
+        with self._link.round(f"the backward pass of lookup {number}") as gradients:
+            self._holder.check_step(served)
+            if optimizer := self._holder.optimizer:
+                gradients.purpose += (
+                    f" with lr={float(optimizer.lr)}, eps={float(optimizer.eps)} "
+                    f"and frozen={sorted(optimizer.frozen)}"
+                )
+            grad = grad if self._divisor == 1 else grad / self._divisor
+            gradients.send(*self._router.scatter(grad.numpy(force=True), sent))
+        with self._link.round("an update") as update:
+            update.send(*self._holder.step(served, gradients.data.view(np.float32)))
+        if weights is None:
+            return None
+        origins = torch.from_numpy(np.concatenate(sent.origins))
+        found = torch.from_numpy(update.data.view(np.float32))
+        # What made the weights is averaged by its own wrapper.
+        return found.new_zeros(len(weights)).index_add_(0, origins, found, alpha=self._divisor)
+
+    def save(self, path: Path, extra: Any = None) -> None:
+        """Replace the checkpoint in a folder that all ranks share, in one step.
+
+        It has the rows, the optimizer's state and steps, and rank 0's ``extra``, such as the
+        ``state_dict`` of the rest of the model. After a failure or a crash the old one is whole.
+        """
+        checkpoint.save(self._link, self._holder, path, extra)
+
+    def load(self, path: Path) -> Any:
+        """Read a checkpoint of any number of ranks, and return its ``extra``.
+
+        One that is damaged or has other tables is refused on all ranks, and changes nothing.
+        """
+        return checkpoint.load(self._link, self._holder, path)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._holder.steps, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if int(state) != self._holder.steps:
+            raise ValueError(
+                f"the state_dict is of step {int(state)}, but the sharded tables, which it does "
+                f"not hold, are at step {self._holder.steps}: call their load() first"
+            )
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a sharded collection cannot be pickled or copied: use save() and load()")
+
+    def extra_repr(self) -> str:
+        return f"rank {self._link.rank} of {self.plan!r}"
+
+
+def _check_alike(settings: tuple[dict[str, Any], ...]) -> None:
+    for rank, own in enumerate(settings):
+        for what, first in settings[0].items():
+            if own[what] != first:
+                raise ValueError(
+                    f"the ranks differ in {what}: rank 0 has {first}, and rank {rank} {own[what]}"
+                )
