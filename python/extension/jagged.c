@@ -210,7 +210,7 @@ static PyObject *jagged_select(PyObject *module, PyObject *const *args, Py_ssize
 
 static PyObject *block_bucketize(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
-    if (!call_begin(&c, count, 7))
+    if (!call_begin(&c, count, 8))
         return NULL;
     const bevel_jagged input = read_jagged(&c, args);
     const bevel_tensor *block_sizes = call_input(&c, args[3], "block_sizes");
@@ -223,6 +223,11 @@ static PyObject *block_bucketize(PyObject *module, PyObject *const *args, Py_ssi
     bevel_bucketize_options options = bevel_bucketize_defaults();
     options.inverse = rows_like(&c, total, call_bool(&c, args[5]) ? input.values : NULL);
     options.positions = rows_like(&c, total, call_bool(&c, args[6]) ? input.values : NULL);
+    const Py_ssize_t lists = call_count(&c, args[7]); /* none, or one for each block size */
+    bevel_tensor *boundaries = lists > 0 ? call_allocate(&c, lists, sizeof *boundaries) : NULL;
+    for (Py_ssize_t i = 0; boundaries && i < lists; i++)
+        boundaries[i] = *call_input(&c, PyTuple_GetItem(args[7], i), "boundaries");
+    options.boundaries = boundaries;
     CALL_RUN(&c, bevel_block_bucketize(c.context, &input, block_sizes, &options, &out));
     return call_finish(&c);
 }

@@ -292,6 +292,15 @@ def test_very_wide_rows_are_cut_sooner(tier):
     assert_array_equal(jagged.segment_sum(values, [0, 40])[0], values.sum(0))
 
 
+def test_bucketize_into_uneven_shards():
+    batch = [0, 7, 1, 9, 8], [[3], [2]], [1, 1], 2
+    buckets = jagged.block_bucketize(*batch, boundaries=[[0, 1, 8], [0, 9, 10]])
+    assert buckets.lengths.ravel().tolist() == [1, 1, 2, 1]
+    assert buckets.values.tolist() == [0, 8, 6, 0, 0]
+    with pytest.raises(ValueError, match="boundaries has 1 lists"):
+        jagged.block_bucketize(*batch, boundaries=[[0, 1, 8]])
+
+
 def test_bucketize_small_cases():
     """FBGEMM#1122 and FBGEMM#3750"""
     buckets = jagged.block_bucketize([0, 7, 4, 5, 13], [[3, 2]], [5], 2)

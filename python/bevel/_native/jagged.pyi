@@ -31,6 +31,7 @@ def block_bucketize(
     shards: int,
     inverse: bool,
     positions: bool,
+    boundaries: tuple[Array, ...],
     /,
 ) -> tuple[Array, Array, Array | None, Array | None, Array | None]: ...
 def check_bounds(ids: Array, offsets: Array, rows: Array, repair: bool, /) -> int: ...

@@ -138,15 +138,21 @@ def block_bucketize(
     *,
     inverse: bool = False,
     positions: bool = False,
+    boundaries: Sequence[Array] | None = None,
 ) -> Buckets:
     """Deal ids, whose ``lengths`` are ``[keys, samples]``, to row-wise shards in their order.
 
     With its key's block size ``b``, an id below ``b * shards`` goes to shard ``id // b`` as
     ``id % b``, and any other, taken as unsigned, to shard ``id % shards`` as ``id // shards``.
+    For uneven shards, ``boundaries`` has a list for each key: each shard's first id, and the end.
+    Then ``b`` only needs to be positive.
     """
+    lists = () if boundaries is None else tuple(boundaries)
+    if boundaries is not None and (len(lists),) != sliceable(block_sizes).shape:
+        raise ValueError(f"boundaries has {len(lists)} lists, expected one for each block size")
     return Buckets(
         *_native.block_bucketize(
-            as_ids(values), lengths, weights, block_sizes, shards, inverse, positions
+            as_ids(values), lengths, weights, block_sizes, shards, inverse, positions, lists
         )
     )
 
