@@ -11,6 +11,7 @@ import sys
 import tempfile
 import traceback
 
+import ml_dtypes  # noqa: F401  (once here, and not in every rank)
 import sharded_scenarios
 import torch
 import torch.distributed as dist

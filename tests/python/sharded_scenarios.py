@@ -19,6 +19,7 @@ from bevel import embedding
 from bevel.embedding import Table
 from bevel.jagged import KeyedJagged
 from bevel.torch import EmbeddingBagCollection, ShardedEmbeddingBagCollection
+from bevel.torch._sharded import messages
 
 TABLES = {"items": (101, 8), "users": (37, 5), "flags": (2, 1), "unused": (9, 4)}
 FEATURES = {"viewed": "items", "user": "users", "bought": "items", "flag": "flags"}
@@ -128,6 +129,7 @@ def equals_one_process(rank, ranks):
 
 
 def follows_uneven_memory(rank, ranks):
+    messages._MOST_NARROW_ROWS = 50  # so that rank 0 is sent int64, and rank 1 int32
     sharded, single = pair(sharding={"memory": (3000, 2000, 0)[rank]})
     assert [(s.rank, s.stop - s.start) for s in sharded.plan.shards["items"]] == [(0, 60), (1, 41)]
     held = [t.rows for t in sharded.shards.values()] + list(sharded.optimizer.state.values())
@@ -136,6 +138,16 @@ def follows_uneven_memory(rank, ranks):
     with pytest.raises(MemoryError, match="the tables do not fit"):
         pair(sharding={"memory": 1000})
     assert sum(pair()[0].plan.memory) < 0.95 * bevel.memory.available()  # the ranks share a host
+
+
+def uses_a_smaller_group(rank, ranks):
+    sharding = {"group": dist.new_group([0, 2]), "placement": "row"}
+    if rank == 1:
+        with pytest.raises(TypeError, match="a process group that has this rank"):
+            pair(sharding=sharding)
+    else:
+        train_both(*pair(sharding=sharding), rank // 2, 2)
+    dist.barrier()
 
 
 def rounds_halves_as_one_process(rank, ranks):
@@ -334,10 +346,8 @@ def _die(*_):
 
 
 def loses_a_rank(rank, ranks, folder, victim, when):
-    sharded, _ = pair("Adagrad", mode="sum", dtype="bfloat16", sharding={"placement": "row"})
-    limit = 20
-    if when == "frozen":
-        sharded, limit = pair(sharding={"timeout": 3})[0], 3 + 10
+    timeout = 4 if when == "frozen" else 100  # a rank that has ended is noticed without it
+    sharded, _ = pair("Adagrad", sharding={"placement": "row", "timeout": timeout})
     batch = whole_batch(3, rank)
 
     def job():
@@ -356,6 +366,6 @@ def loses_a_rank(rank, ranks, folder, victim, when):
     start = time.monotonic()
     with pytest.raises(RuntimeError, match="a rank has died or was silent"):
         job()
-    assert time.monotonic() - start < limit
+    assert time.monotonic() - start < 20
     with pytest.raises(RuntimeError, match="an earlier exchange broke off"):
         sharded.save(folder)

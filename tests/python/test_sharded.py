@@ -76,6 +76,10 @@ def test_ranks_with_little_or_no_memory(launch):
     launch(3, scenarios.follows_uneven_memory)
 
 
+def test_a_group_of_some_ranks(launch):
+    launch(3, scenarios.uses_a_smaller_group)
+
+
 def test_memory_follows_the_share(launch, tmp_path):
     launch(3, scenarios.holds_only_its_share, tmp_path)
 
@@ -174,6 +178,7 @@ def test_a_torchrec_batch():
 def test_the_example_under_torchrun(root, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    torchrun += ["--run-path", "--start-method", "fork"]  # which saves two imports of torch
     example = [root / "examples/train_sharded.py", tmp_path, "--steps", "30"]
     result = subprocess.run(
         torchrun + example, env=LOOPBACK, capture_output=True, text=True, timeout=300, check=False

@@ -22,6 +22,7 @@ from bevel._arrays import Array
 from bevel._formats import check_format
 from bevel._regions import Path as PathName
 from bevel.embedding import Table
+from bevel.embedding._files import _KINDS
 from bevel.torch._sharded.holder import Holder, view
 from bevel.torch._sharded.link import Link
 from bevel.torch._sharded.plan import Form, Shard
@@ -104,7 +105,7 @@ def _pack_extra(extra: Any) -> Array:
 
 def _kind(holder: Holder) -> str | None:
     optimizer = holder.optimizer
-    return optimizer and ("SGD", "Adagrad", "RowwiseAdagrad")[optimizer._kind]
+    return None if optimizer is None else list(_KINDS)[optimizer._kind]
 
 
 def save(link: Link, holder: Holder, path: PathName, extra: Any) -> None:

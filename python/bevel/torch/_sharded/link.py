@@ -78,7 +78,8 @@ class Link:
         if not 0.001 <= timeout <= 1e6:
             raise ValueError(f"timeout is {timeout}, expected 0.001 to 1e6 seconds")
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
-        self._group, self._timeout = group, timeout
+        self._group: Any = group
+        self._timeout = timeout
         self.name = ""
         """Tells apart the links of one group."""
         self.bytes_sent = 0
@@ -137,7 +138,7 @@ class Link:
             return data
         received = np.empty(sum(wanted), np.uint8)
         # The group's own method, since all_to_all_single cannot set a time limit.
-        options = dist.AllToAllOptions()  # type: ignore[attr-defined]
+        options = dist.AllToAllOptions()
         options.timeout = timedelta(seconds=self._timeout)
         tensors = torch.from_numpy(received), torch.from_numpy(data)
         try:

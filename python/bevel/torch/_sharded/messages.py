@@ -11,6 +11,7 @@ from bevel.jagged import Jagged
 from bevel.torch._sharded.link import split
 from bevel.torch._sharded.plan import ShardingPlan
 
+_MOST_NARROW_ROWS = 2**31
 _HEAD = struct.Struct("<qq??6x")  # samples, ids, whether weighted, whether those want a gradient
 
 
@@ -23,8 +24,8 @@ class Request(NamedTuple):
 
 
 def id_type(plan: ShardingPlan, rank: int) -> Any:
-    is_wide = any(stop - start > 2**31 for _, start, stop in plan._held_by(rank).values())
-    return np.int64 if is_wide else np.int32
+    rows = max((stop - start for _, start, stop in plan._held_by(rank).values()), default=0)
+    return np.int32 if rows <= _MOST_NARROW_ROWS else np.int64
 
 
 def pack(requests: Sequence[Request]) -> tuple[Array, list[int]]:

@@ -27,8 +27,9 @@ class Form(NamedTuple):
 
     def state_shape(self, optimizer: Optimizer | None) -> tuple[int, ...]:
         """Empty if the table has no state."""
-        has_state = optimizer is not None and self.dtype not in BITS
-        return (self.rows, self.dim)[: optimizer._state_dimensions if has_state else 0]
+        if optimizer is None or self.dtype in BITS:
+            return ()
+        return (self.rows, self.dim)[: optimizer._state_dimensions]
 
     def row_bytes(self, optimizer: Optimizer | None) -> int:
         state_floats = (0, 1, self.dim)[len(self.state_shape(optimizer))]
@@ -62,9 +63,9 @@ def _form_of(name: str, table: Any, dtype: DType) -> Form:
         shape = integers(f"table {name!r}", table)
         if len(shape) != 2 or shape[0] < 0:
             raise ValueError(f"table {name!r} is {table}, expected (rows, width)")
-        return Form(*shape, str(dtype_name(dtype)), "torch")
+        return Form(shape[0], shape[1], str(dtype_name(dtype)), "torch")
     table = table if isinstance(table, Table) else Table.wrap(table)
-    return Form(*table.shape, table.dtype.replace("float64", "float32"), table.layout)
+    return Form(len(table), table.dim, table.dtype.replace("float64", "float32"), table.layout)
 
 
 def _size(count: int) -> str:

@@ -56,13 +56,9 @@ def _bucketize(bags: Jagged, shards: list[Shard]) -> list[Jagged]:
     """Each shard's part of the bags, with ids that count from its first row."""
     if len(shards) == 1:
         return [bags]
-    ids, block = bags.values, max(stop - start for _, start, stop in shards)
-    starts = np.array([shard.start for shard in shards])
-    gaps = block * np.arange(len(shards)) - starts
-    if gaps.any():  # the blocks of block_bucketize are equal, so shorter shards are spaced out
-        ids = ids + gaps[np.searchsorted(starts[1:], ids, "right")]
+    bounds = [0, *(shard.stop for shard in shards)]
     ids, lengths, origins, *_ = jagged.block_bucketize(
-        ids, bags.lengths[None], [block], len(shards), bags.weights
+        bags.values, bags.lengths[None], [1], len(shards), bags.weights, boundaries=[bounds]
     )
     counts = lengths.sum((1, 2)).tolist()
     origins = [None] * len(shards) if origins is None else split(origins, counts)
