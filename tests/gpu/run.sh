@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Runs and compiles the GPU kernels without a GPU. Needs build/bevel. The arguments go to
+# `bevel check`, as in `--only deform`; STAGES picks from: pocl oclgrind doubles compilers.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+export BEVEL_CACHE_DIR= POCL_CACHE_DIR=$PWD/build/pocl
+programs=$PWD/build/doubles/programs
+
+wanted() { [[ ${STAGES:-$1} == *$1* ]]; }
+
+if wanted pocl; then
+    export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd
+    for limits in "" POCL_MAX_WORK_GROUP_SIZE=256 "POCL_MAX_WORK_GROUP_SIZE=64 BEVEL_GPU_MAX_GROUPS=2"; do
+        echo "== PoCL $limits"
+        env $limits build/bevel check --device opencl "$@"
+    done
+fi
+
+# Oclgrind reports to its log, and leaves the exit status alone.
+if wanted oclgrind; then
+    echo "== Oclgrind"
+    rm -f build/oclgrind.log
+    oclgrind --data-races --check-api --max-errors 5 --log build/oclgrind.log \
+        build/bevel check --device opencl --small "$@"
+    [ -e build/oclgrind.log ] && ! grep . build/oclgrind.log || exit 1
+fi
+
+if wanted doubles; then
+    tests/gpu/build_doubles.sh
+    rm -rf "$programs"
+    for vendor in cuda hip; do
+        echo "== the double of $vendor"
+        mkdir -p "$programs/$vendor"
+        DOUBLE_PROGRAMS=$programs/$vendor LD_LIBRARY_PATH=build/doubles/lib \
+            build/bevel check --device $vendor "$@"
+    done
+fi
+
+if wanted compilers; then
+    echo "== NVRTC, hipcc and hipRTC"
+    python3 tests/gpu/compile.py "$programs" "$(readlink build/doubles/cuda_root)"
+fi
