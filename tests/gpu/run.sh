@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs and compiles the GPU kernels without a GPU. Needs build/bevel. The arguments go to
-# `bevel check`, as in `--only deform`; STAGES picks from: pocl oclgrind doubles compilers.
+# `bevel check`, as in `--only deform`; STAGES picks from: pocl oclgrind doubles compilers drivers.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 export BEVEL_CACHE_DIR= POCL_CACHE_DIR=$PWD/build/pocl
@@ -39,4 +39,17 @@ fi
 if wanted compilers; then
     echo "== NVRTC, hipcc and hipRTC"
     python3 tests/gpu/compile.py "$programs" "$(readlink build/doubles/cuda_root)"
+fi
+
+# DRIVER_BUILDS names the builds whose host code is tested, such as a sanitizer's.
+if wanted drivers && [ $# = 0 ]; then
+    tests/gpu/build_doubles.sh
+    for vendor in cuda hip; do
+        mkdir -p "$programs/probes_$vendor"
+        for build in ${DRIVER_BUILDS:-build}; do
+            echo "== $build against the double of $vendor"
+            DOUBLE_PROGRAMS=$programs/probes_$vendor LD_LIBRARY_PATH=build/doubles/lib \
+                "$build/tests/gpu/test_drivers" $vendor
+        done
+    done
 fi

@@ -84,6 +84,12 @@ static bv_outcome open_device(bv_gpu *gpu) {
 
 /* ---- Memory ---- */
 
+static bv_outcome release_here(const bv_vendor *v, bevel_buffer *buffer) {
+    BV_PASS_ON(bv_vendor_outcome(v, v->name.wait_for_device, v->call.wait_for_device()));
+    return buffer->kind == BEVEL_MEMORY_HOST_MAPPED ? CALL(v, unmap, buffer->data)
+                                                    : CALL(v, release, buffer->data);
+}
+
 static bv_outcome allocate_here(const bv_vendor *v, bevel_buffer *buffer) {
     void *address = NULL;
     if (buffer->kind == BEVEL_MEMORY_HOST_MAPPED) {
@@ -91,7 +97,7 @@ static bv_outcome allocate_here(const bv_vendor *v, bevel_buffer *buffer) {
             CALL(v, map, buffer->data, buffer->bytes, v->number.portable | v->number.mapped));
         const bv_outcome outcome = CALL(v, mapped_address, &address, buffer->data, 0);
         if (outcome.failed)
-            return first_failure(outcome, CALL(v, unmap, buffer->data));
+            return first_failure(outcome, release_here(v, buffer));
     } else {
         BV_PASS_ON(buffer->kind == BEVEL_MEMORY_DEVICE
                        ? CALL(v, allocate, &address, buffer->bytes)
@@ -100,12 +106,6 @@ static bv_outcome allocate_here(const bv_vendor *v, bevel_buffer *buffer) {
     }
     buffer->device_address = address;
     return BV_DONE;
-}
-
-static bv_outcome release_here(const bv_vendor *v, bevel_buffer *buffer) {
-    BV_PASS_ON(bv_vendor_outcome(v, v->name.wait_for_device, v->call.wait_for_device()));
-    return buffer->kind == BEVEL_MEMORY_HOST_MAPPED ? CALL(v, unmap, buffer->data)
-                                                    : CALL(v, release, buffer->data);
 }
 
 static bv_outcome allocate(bevel_buffer *buffer) {

@@ -1,5 +1,5 @@
 /* The part of CUDA's driver API and NVRTC that Bevel calls, beside its twin in HIP and hipRTC.
- * tests/gpu/abi.cpp holds each column against its vendor's headers. */
+ * tests/gpu/double/abi.cpp holds each column against its vendor's headers. */
 #ifndef BEVEL_GPU_CUDA_HIP_API_H
 #define BEVEL_GPU_CUDA_HIP_API_H
 

@@ -1,0 +1,15 @@
+/* The kernel of drivers.c. */
+#include "gpu/dialect/dialect.h"
+
+#include "gpu/faults.h"
+
+BV_INLINE void add_one(GLOBAL const int64_t *x, GLOBAL int64_t *out, int64_t count,
+                       GLOBAL bv_faults *faults, int negative, LOCAL int64_t *staged) {
+    for (int64_t i = thread_index(); i < count; i += thread_count()) {
+        staged[thread_in_group()] = x[i] + 1;
+        if (x[i] < 0)
+            report_fault(faults, negative, i, x[i], 0);
+        else
+            out[i] = staged[thread_in_group()];
+    }
+}
