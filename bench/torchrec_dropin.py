@@ -21,16 +21,24 @@ from bench.harness import Result, print_header, print_row, three_digits, time_bl
 
 PACKAGES = ["torch", "torchrec", "fbgemm-gpu-cpu"]
 
-SAMPLES = [1, 16, 256, 2048]
-SIDES = {"FBGEMM": bevel.torch.disable, "Bevel": bevel.torch.enable}
+ROUNDS = {1: 120, 16: 30, 256: 20, 2048: 16}  # by samples: a small gain needs many to show
+SIDES = ["FBGEMM", "Bevel"]
 
 Call = Callable[[Any], Any]
 
 
+def _switch_to(side: str) -> None:
+    """With the same work for either, since the pause lets threads sleep and caches cool."""
+    bevel.torch.disable()
+    bevel.torch.enable()
+    if side == "FBGEMM":
+        bevel.torch.disable()
+
+
 def _race(call: Call, inputs: Sequence[Any], rounds: int, block: float) -> Result:
     outputs = []
-    for switch in SIDES.values():
-        switch()
+    for side in SIDES:
+        _switch_to(side)
         bevel.torch.stats(reset=True)
         outputs.append([x for x in tree_leaves(call(inputs[0])) if x is not None])
     counts = bevel.torch.stats().values()
@@ -42,7 +50,7 @@ def _race(call: Call, inputs: Sequence[Any], rounds: int, block: float) -> Resul
     for _ in range(rounds):
         sides.reverse()
         for side in sides:
-            SIDES[side]()
+            _switch_to(side)
             result.rounds.setdefault(side, []).append(time_block(lambda: call(next(turns)), block))
     return result
 
@@ -52,16 +60,16 @@ def _cells(result: Result) -> list[str]:
     return [*map(three_digits, [*times, result.speedup("Bevel", ["FBGEMM"])])]
 
 
-def _race_model(samples: Sequence[int], rounds: int) -> None:
+def _race_model(rounds_by_samples: dict[int, int]) -> None:
     model: Any = torchrec_models.quantize(torchrec_models.float_model())
     fresh = torchrec_models.fresh
     print_header(
         "Samples", "Model", "With Bevel", "Gain", "Rounds won", "Tables alone", "With Bevel", "Gain"
     )
-    for count in samples:
+    for count, rounds in rounds_by_samples.items():
         batches = torchrec_models.batches(count)
-        whole = _race(lambda b: model(b[0], fresh(b[1])), batches, rounds, 0.03)
-        tables = _race(lambda b: model.sparse_arch(fresh(b[1])), batches, rounds // 2, 0.02)
+        whole = _race(lambda b: model(b[0], fresh(b[1])), batches, rounds, 0.04)
+        tables = _race(lambda b: model.sparse_arch(fresh(b[1])), batches, 11, 0.02)
         won = sum(map(float.__lt__, whole.rounds["Bevel"], whole.rounds["FBGEMM"]))
         print_row(f"{count:,}", *_cells(whole), f"{won} of {rounds}", *_cells(tables))
 
@@ -94,7 +102,7 @@ def _race_operators() -> None:
     for cases in zip(_operators(1), _operators(2048), strict=True):
         name = cases[0][0]
         call = partial(lambda op, arguments: op(*arguments), getattr(torch.ops.fbgemm, name))
-        results = [_race(call, [case[1:]], 9, 0.01) for case in cases]
+        results = [_race(call, [case[1:]], 11, 0.012) for case in cases]
         print_row(f"`{name}`", *itertools.chain(*map(_cells, results)))
 
 
@@ -109,8 +117,12 @@ def _run_alone(race: Callable[[], None], threads: int, at_its_best: bool) -> Non
 def run(thread_counts: Sequence[int], only: str) -> None:
     for threads in thread_counts:
         for title, race, at_its_best in [
-            ("model, FBGEMM at its best", partial(_race_model, SAMPLES, 30), True),
-            ("model, FBGEMM as installed", partial(_race_model, SAMPLES, 10), False),
+            ("model, FBGEMM at its best", partial(_race_model, ROUNDS), True),
+            (
+                "model, FBGEMM as installed",
+                partial(_race_model, {**ROUNDS, 256: 9, 2048: 5}),
+                False,
+            ),
             ("operators", _race_operators, True),
         ]:
             if only not in title:

@@ -139,7 +139,7 @@ bevel_context *torch_kernel_context(void) {
     const PyGILState_STATE gil = PyGILState_Ensure();
     bevel_context *context = thread_context(true);
     if (!context)
-        PyErr_Clear();
+        PyErr_WriteUnraisable(NULL);
     PyGILState_Release(gil);
     return context;
 }

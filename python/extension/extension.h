@@ -58,7 +58,7 @@ bool parse_dtype(PyObject *name, bevel_dtype *dtype);
 bool contexts_setup(void);
 /* The calling thread's context, on torch's threads if `on_torch`. NULL with an exception set. */
 bevel_context *thread_context(bool on_torch);
-/* Likewise on torch's threads, for a caller without the GIL. NULL with no exception. */
+/* Likewise on torch's threads, for a caller without the GIL. NULL with the error printed. */
 bevel_context *torch_kernel_context(void);
 void raise_status(bevel_status status, const bevel_context *context);
 extern PyMethodDef context_methods[];

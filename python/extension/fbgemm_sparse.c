@@ -1,6 +1,8 @@
 /* FBGEMM's operators on lengths, offsets and ids. */
 #include "fbgemm.h"
 
+#include <string.h>
+
 static void asynchronous_complete_cumsum(request *r, const slot *args) {
     const bevel_tensor *lengths = request_tensor(r, args[0], 1);
     const bevel_tensor *out =
@@ -26,12 +28,19 @@ SERVED_OPERATOR(segment_sum_csr, "nTT", "T");
 static void offsets_range(request *r, const slot *args) {
     const bevel_tensor *starts = request_tensor(r, args[0], 1);
     const int64_t total = (int64_t)args[1], count = starts->shape[0] + 1;
-    int64_t *closed = request_elements(r, starts);
+    const bool wide = has_dtype(starts, BEVEL_INT64);
+    const size_t size = wide ? sizeof(int64_t) : sizeof(int32_t);
+    request_covers(r, wide || (has_dtype(starts, BEVEL_INT32) && total == (int32_t)total));
+    request_covers(r, count == 1 ? total == 0
+                                 : starts->strides[0] == 1 && request_element(r, starts, 0) == 0);
+    char *closed = request_allocate(r, count, size);
     if (!closed)
         return;
-    closed[count - 1] = total;
-    request_covers(r, closed[0] == 0);
-    const bevel_tensor offsets = bevel_dense(closed, BEVEL_INT64, 1, &count);
+    if (count > 1)
+        memcpy(closed, starts->data, (count - 1) * size);
+    memcpy(closed + (count - 1) * size, wide ? (const void *)&total : &(int32_t){(int32_t)total},
+           size);
+    const bevel_tensor offsets = bevel_dense(closed, starts->dtype, 1, &count);
     const bevel_tensor *out = request_output(r, 0, 1, &total, starts->dtype);
     REQUEST_RUN(r, bevel_segment_positions(r->context, &offsets, out));
 }

@@ -10,6 +10,8 @@
 
 enum { STACK_ROOM = 8 << 10 }; /* enough for a lookup in a few dozen tables */
 
+enum { LARGE_RESULT = 32 << 10 }; /* elements */
+
 static const int64_t no_sizes[BEVEL_MAX_DIMS];
 static const bevel_tensor no_tensor = {.shape = no_sizes, .strides = no_sizes};
 
@@ -146,6 +148,20 @@ void *request_writable(request *r, slot argument) {
 
 /* ---- Results ---- */
 
+/* glibc (its bug 30723) cuts small pieces off both ends of an aligned block, and keeps them in a
+ * cache if that has room, which the handles of our arguments have just made. The block cannot then
+ * be used again at its own size, so calls in a loop would grow the heap. This fills the cache
+ * first.
+ */
+static void fill_malloc_cache(void) {
+    enum { PIECE_SIZES = 7, CACHED = 7 };
+    void *volatile pieces[PIECE_SIZES * CACHED];
+    for (int i = 0; i < PIECE_SIZES * CACHED; i++)
+        pieces[i] = malloc(24 + 16 * (i % PIECE_SIZES));
+    for (int i = 0; i < PIECE_SIZES * CACHED; i++)
+        free(pieces[i]);
+}
+
 /* 0 after a failure. */
 static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype dtype) {
     int64_t strides[BEVEL_MAX_DIMS], stride = 1;
@@ -155,6 +171,8 @@ static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype d
         strides[d] = stride;
         request_covers(r, !__builtin_mul_overflow(stride, shape[d] ? shape[d] : 1, &stride));
     }
+    if (stride >= LARGE_RESULT)
+        fill_malloc_cache();
     if (request_covers(r, dtype_to_torch(dtype, &number)))
         request_covers(
             r, !torch_api.empty(ndim, shape, strides, number, torch_api.cpu(), -1, &handle));
@@ -288,12 +306,14 @@ void request_serve(served_operator *op, slot *stack) {
         fall_back(op, stack);
         return;
     }
-    release_all(op->arguments, stack);
     if (r.outcome == REFUSED) {
         char text[600];
         snprintf(text, sizeof text, "%s: %s", op->name, r.reason);
+        release_all(op->arguments, stack);
         throw_error(text);
+        return;
     }
+    release_all(op->arguments, stack);
     const slot *result = r.results;
     for (const char *kinds = op->results; *kinds; kinds = next_kind(kinds))
         *stack++ = *result++;

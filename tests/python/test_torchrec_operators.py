@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
     BoundsCheckMode,
@@ -134,6 +135,20 @@ def test_bad_ids_are_repaired_and_counted_as_before(mode):
     module.bounds_check_warning.fill_(7)
     assert run(3, 4, -1)[2] == (0 if mode == BoundsCheckMode.WARNING else 7)
     assert take_counts() == [{LOOKUP, "bounds_check_indices"}, set()]
+
+
+@pytest.mark.parametrize("samples", [None, [[3], [5]]], ids=["fixed", "variable"])
+def test_fbgemms_fused_training_has_its_bounds_checked(samples):
+    ids, offsets = bags(8, torch.int64, least=0)
+
+    def step():
+        torch.manual_seed(0)
+        specs = [(ROWS, 8, EmbeddingLocation.HOST, training.ComputeDevice.CPU)] * 2
+        module = training.SplitTableBatchedEmbeddingBagsCodegen(specs)
+        module(ids, offsets, batch_size_per_feature_per_rank=samples).square().sum().backward()
+        return module.split_embedding_weights()
+
+    assert "bounds_check_indices" in compare(step)
 
 
 def test_bounds_of_a_variable_batch():
@@ -371,6 +386,12 @@ def test_no_tensor_is_kept(count, boundaries, outcome):
     assert all(storage() is not None for storage in storages)
     del tensors
     assert all(storage() is None for storage in storages)
+
+
+def test_a_loop_reuses_the_memory_of_its_results():
+    bevel.torch.enable()
+    pad = partial(ops.jagged_to_padded_dense, torch.ones(1, 16), [integers([0, 1])], [1 << 16])
+    assert len({pad().data_ptr() for _ in range(100)}) < 12
 
 
 def test_many_threads_are_served_and_counted():
