@@ -115,16 +115,13 @@ def _run_alone(race: Callable[[], None], threads: int, at_its_best: bool) -> Non
 
 
 def run(thread_counts: Sequence[int], only: str) -> None:
+    races: list[tuple[str, Callable[[], None], bool]] = [
+        ("model, FBGEMM at its best", partial(_race_model, ROUNDS), True),
+        ("model, FBGEMM as installed", partial(_race_model, {**ROUNDS, 256: 9, 2048: 5}), False),
+        ("operators", _race_operators, True),
+    ]
     for threads in thread_counts:
-        for title, race, at_its_best in [
-            ("model, FBGEMM at its best", partial(_race_model, ROUNDS), True),
-            (
-                "model, FBGEMM as installed",
-                partial(_race_model, {**ROUNDS, 256: 9, 2048: 5}),
-                False,
-            ),
-            ("operators", _race_operators, True),
-        ]:
+        for title, race, at_its_best in races:
             if only not in title:
                 continue
             print(

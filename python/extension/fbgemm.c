@@ -21,7 +21,9 @@ static served_operator *const operators[] = {
     &jagged_to_padded_dense_backward_operator,
     &dense_to_jagged_forward_operator,
     &permute_pooled_embs_operator,
+    &permute_pooled_embs_split_operator,
     &permute_pooled_embs_auto_grad_operator,
+    &permute_pooled_embs_auto_grad_split_operator,
     &permute_multi_embedding_operator,
     &permute_multi_embedding_function_operator,
 };

@@ -17,7 +17,8 @@ extern served_operator asynchronous_complete_cumsum_operator, segment_sum_csr_op
 /* fbgemm_dense.c */
 extern served_operator jagged_to_padded_dense_forward_operator,
     jagged_to_padded_dense_backward_operator, dense_to_jagged_forward_operator,
-    permute_pooled_embs_operator, permute_pooled_embs_auto_grad_operator,
+    permute_pooled_embs_operator, permute_pooled_embs_split_operator,
+    permute_pooled_embs_auto_grad_operator, permute_pooled_embs_auto_grad_split_operator,
     permute_multi_embedding_operator, permute_multi_embedding_function_operator;
 
 #endif

@@ -93,12 +93,10 @@ static void permute_pooled_embs(request *r, const slot *args) {
     regroup(r, matrix, 1, blocks, count, width);
 }
 SERVED_OPERATOR(permute_pooled_embs, "TTTTT", "T");
-
-/* Autograd calls the one above, and inference this one. */
-static void permute_pooled_embs_auto_grad(request *r, const slot *args) {
-    permute_pooled_embs(r, args);
-}
-SERVED_OPERATOR(permute_pooled_embs_auto_grad, "TTTTT", "T");
+SERVED_OPERATOR_AS(permute_pooled_embs_split, permute_pooled_embs, "TTTTT", "T");
+/* Under autograd these call the two above. */
+SERVED_OPERATOR_AS(permute_pooled_embs_auto_grad, permute_pooled_embs, "TTTTT", "T");
+SERVED_OPERATOR_AS(permute_pooled_embs_auto_grad_split, permute_pooled_embs, "TTTTT", "T");
 
 /* A row of the plan that kt_regroup_arguments makes. */
 typedef struct move {

@@ -17,12 +17,6 @@ static const bevel_tensor no_tensor = {.shape = no_sizes, .strides = no_sizes};
 
 /* ---- Outcomes ---- */
 
-bool request_covers(request *r, bool condition) {
-    if (!condition && r->outcome == SERVED)
-        r->outcome = DECLINED;
-    return r->outcome == SERVED;
-}
-
 bool request_requires(request *r, bool condition, const char *reason) {
     if (!condition && r->outcome == SERVED) {
         r->outcome = REFUSED;
@@ -263,8 +257,9 @@ static void run_kernel(request *r, const slot *arguments) {
 }
 
 /* The exception unwinds through our frames, so these must hold nothing by now. */
-static void throw_error(const char *message) {
+static _Noreturn void throw_error(const char *message) {
     torch_api.check(false, __func__, "bevel._native", 0, message);
+    __builtin_unreachable();
 }
 
 /* It has been through Python, which added its type and a traceback. */
@@ -311,7 +306,6 @@ void request_serve(served_operator *op, slot *stack) {
         snprintf(text, sizeof text, "%s: %s", op->name, r.reason);
         release_all(op->arguments, stack);
         throw_error(text);
-        return;
     }
     release_all(op->arguments, stack);
     const slot *result = r.results;

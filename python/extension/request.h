@@ -47,11 +47,12 @@ typedef struct served_operator {
 
 /* torch passes its kernels no pointer of their own, so each needs an entry that knows its struct.
  */
-#define SERVED_OPERATOR(name, arguments, results)                                                  \
+#define SERVED_OPERATOR_AS(name, kernel, arguments, results)                                       \
     static void enter_##name(slot *stack, uint64_t argument_count, uint64_t result_count) {        \
         request_serve(&name##_operator, stack);                                                    \
     }                                                                                              \
-    served_operator name##_operator = {#name, arguments, results, name, enter_##name, 0, 0}
+    served_operator name##_operator = {#name, arguments, results, kernel, enter_##name, 0, 0}
+#define SERVED_OPERATOR(name, arguments, results) SERVED_OPERATOR_AS(name, name, arguments, results)
 
 /* Makes `op` the CPU kernel of its name in a namespace. NULL if torch refuses. */
 void *request_register(const served_operator *op, const char *space);
@@ -61,7 +62,12 @@ void request_unregister(void *registration);
 void request_serve(served_operator *op, slot *stack);
 
 /* Declines unless `condition` holds. Returns whether the request is still being served. */
-bool request_covers(request *r, bool condition);
+static inline bool request_covers(request *r, bool condition) {
+    if (!condition && r->outcome == SERVED)
+        r->outcome = DECLINED;
+    return condition && r->outcome == SERVED;
+}
+
 /* Likewise, but refuses. */
 bool request_requires(request *r, bool condition, const char *reason);
 /* A bad value or index refuses, and any other failure declines. */

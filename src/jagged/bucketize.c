@@ -41,6 +41,7 @@ BV_INLINE uint64_t shard_for(rule r, uint64_t id) {
     if (r.span == 0)
         id = id % r.blocks * r.boundaries[r.boundary_count - 1] / r.blocks;
     const uint64_t shard = boundary_below(r, id);
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): there is at least one shard
     return shard < r.shards ? shard : id % r.shards;
 }
 

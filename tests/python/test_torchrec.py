@@ -131,8 +131,10 @@ def test_sharded_bags(plan):
     floats, batch = bag_collection(weighted=True), batch_maker(weighted=True)
     expected, model = floats(batch()).to_dict(), sharded(floats, plan)
     torch.testing.assert_close(model(batch()).to_dict(), expected, rtol=0, atol=0.01)
-    served = compare(lambda: model(batch()).values())
+    with torch.inference_mode():
+        served = compare(lambda: model(batch()).values())
     assert served >= {PERMUTE, CUMSUM, LOOKUP}
+    assert ("permute_pooled_embs_auto_grad_split" in served) == (plan == "column-wise")
     assert (BUCKETIZE in served) == (plan in ("row-wise", "uneven"))
 
 

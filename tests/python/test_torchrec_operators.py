@@ -291,10 +291,10 @@ def test_gradients():
     )
     assert compare(permute) == {"permute_2D_sparse_data"}
     plan = [x.long() for x in (offsets, order, integers([0, 6, 9, 9]), integers([1, 2, 0]))]
-    reorder = with_gradients(
-        lambda x: [ops.permute_pooled_embs_auto_grad(x, *plan)], torch.randn(5, 9)
-    )
-    assert compare(reorder) == {"permute_pooled_embs"}
+    for form in "", "_split":
+        op = getattr(ops, f"permute_pooled_embs_auto_grad{form}")
+        reorder = with_gradients(lambda x, op=op: [op(x, *plan)], torch.randn(5, 9))
+        assert compare(reorder) == {f"permute_pooled_embs{form}"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

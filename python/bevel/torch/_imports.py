@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 
 class AfterImport:
@@ -28,7 +28,7 @@ class AfterImport:
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _ThenAct(spec.loader, self._act)
+            spec.loader = cast(Any, _ThenAct(spec.loader, self._act))
         return spec
 
     def _act(self) -> None:
