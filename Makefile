@@ -4,8 +4,16 @@ VENV := .venv/bin
 SOURCES = $(shell find $(1) -name '*.[ch]' -o -name '*.cl' -o -name '*.cpp')
 export BEVEL_DATA ?= $(wildcard $(CURDIR)/../shared/data)
 
-.PHONY: build strict-build arm-build demo python
-.PHONY: test test-c test-emulated test-python test-large bench lint format clean
+# The package's build lies beside build/ so that ccache finds their objects the same.
+export CMAKE_C_COMPILER_LAUNCHER := $(shell command -v ccache)
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_DIR ?= $(CURDIR)/build/ccache
+# Many tests start a Python, which would compile torch's sources anew each time.
+export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: build strict-build sanitized-builds arm-build doubles demo python
+.PHONY: test test-c test-emulated test-gpu test-python test-large gpu-check bench lint format clean
 
 build:
 	@tools/require.sh build
@@ -24,7 +32,7 @@ demo: build
 
 python: .venv/ready
 	PATH="$(CURDIR)/$(VENV):$$PATH" pip install --quiet --no-deps --no-build-isolation \
-	    --config-settings build-dir=build/python \
+	    --config-settings build-dir=build-python \
 	    --config-settings cmake.define.BEVEL_WERROR=ON \
 	    --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
 
@@ -39,20 +47,31 @@ arm-build:
 	cmake --preset aarch64 --log-level WARNING
 	cmake --build build/aarch64 --target bevel_standalone bevel_static
 
-test: test-python test-emulated test-c
-
-test-c: strict-build
-	ctest --preset test
+sanitized-builds: strict-build
 	for preset in asan tsan; do \
-	    cmake --preset $$preset --log-level WARNING && cmake --build --preset $$preset && \
-	    ctest --preset $$preset || exit; \
+	    cmake --preset $$preset --log-level WARNING && cmake --build --preset $$preset || exit; \
 	done
+
+doubles: .venv/ready
+	@tools/require.sh build gpu lint
+	tests/gpu/build_doubles.sh
+
+test: test-python test-gpu test-emulated test-c
+
+test-c: strict-build sanitized-builds
+	for preset in test asan tsan; do ctest --preset $$preset || exit; done
 
 test-emulated: strict-build arm-build
 	tests/emulate/run.sh
 
-test-python: python strict-build
-	$(VENV)/pytest -m "not large"
+test-gpu: strict-build sanitized-builds doubles
+	DRIVER_BUILDS="build build/asan" tests/gpu/run.sh
+
+test-python: strict-build python doubles
+	POCL_CACHE_DIR=$(CURDIR)/build/pocl $(VENV)/pytest -m "not large"
+
+gpu-check:
+	tools/gpu_check.sh $(or $(wildcard $(CURDIR)/$(VENV)/python),$(PYTHON))
 
 test-large: python
 	$(VENV)/pytest -m large
@@ -60,7 +79,7 @@ test-large: python
 bench: build python
 	$(VENV)/python -m bench $(FAMILY) $(ARGS)
 
-lint: python strict-build arm-build
+lint: python strict-build arm-build doubles
 	@tools/require.sh lint
 	clang-format --dry-run --Werror $(call SOURCES,cli examples include python src tests)
 	$(VENV)/python tools/tidy.py
@@ -74,4 +93,4 @@ format: .venv/ready
 	$(VENV)/ruff format .
 
 clean:
-	rm -rf build
+	rm -rf build build-python

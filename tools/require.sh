@@ -5,9 +5,10 @@ set -euo pipefail
 declare -A groups=(
     [build]="cmake ninja-build gcc libc6-dev"
     [python]="python3-venv python3-dev gcc libc6-dev g++"
-    [test]="clang libclang-rt-dev libcmocka-dev libdlpack-dev librandom123-dev pkg-config"
+    [test]="clang libclang-rt-dev libcmocka-dev libdlpack-dev librandom123-dev pkg-config ccache"
     [emulate]="qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
                bochs bochs-term vgabios binutils cpio lz4"
+    [gpu]="pocl-opencl-icd ocl-icd-libopencl1 opencl-c-headers oclgrind hipcc libamdhip64-dev g++ python3"
     [lint]="clang-format clang-tidy"
 )
 

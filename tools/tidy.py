@@ -1,7 +1,9 @@
-"""Runs clang-tidy on every C source.
+"""Runs clang-tidy on every C source. GPU kernels need their constants, so tests/gpu/compile.py
+runs it on those.
 
 Reading the intrinsics' headers takes it seconds, so a source that is built for several tiers is
-checked on the first, unless it has branches of its own for them.
+checked on the first, unless it has branches of its own for them. The analyzer explores a tenth of
+its usual number of paths through a function, unless ``--deep`` is given.
 """
 
 import json
@@ -15,6 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 GCC_ONLY_FLAGS = ["-fno-schedule-insns", "-fno-tree-pre", "-fno-tree-ter"]
 
+
+FEWER_PATHS = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=22500"]
 
 # It includes all of the vector layer, and so stands for each tier's headers.
 EVERY_TIER = "depthwise_kernel.c"
@@ -30,6 +34,8 @@ def tidy(entry: dict[str, str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "compile_commands.json").write_text(json.dumps([entry]))
         command = ["clang-tidy", "--quiet", "-p", folder, entry["file"]]
+        if "--deep" not in sys.argv:
+            command += [f"--extra-arg={word}" for word in FEWER_PATHS]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr)
@@ -48,8 +54,9 @@ def without_repeats(entries: list[dict[str, str]]) -> list[dict[str, str]]:
 def main() -> None:
     entries = commands("build")
     entries += [entry for entry in commands("build/aarch64") if "BV_TIER=neon" in entry["command"]]
-    entries += [entry for entry in commands("build/python") if "/extension/" in entry["file"]]
-    entries = without_repeats(entries)
+    entries += [entry for entry in commands("build-python") if "/extension/" in entry["file"]]
+    entries += commands("build/doubles")
+    entries = without_repeats([entry for entry in entries if "/gpu_sources/" not in entry["file"]])
     init = str(ROOT / "tests/emulate/init.c")  # bochs.sh builds it
     entries.append({"directory": str(ROOT), "file": init, "command": f"cc -c {init!r}"})
     with ThreadPoolExecutor(os.cpu_count()) as pool:

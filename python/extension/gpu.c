@@ -171,7 +171,8 @@ static PyObject *export_tensor(PyObject *module, PyObject *const *args, Py_ssize
     call c;
     if (!call_begin(&c, count, 6))
         return NULL;
-    exported e = {.managed = {DLPACK_MAJOR, 0, args[0], release_exported}};
+    exported e = {
+        .managed = {.major = DLPACK_MAJOR, .manager = args[0], .deleter = release_exported}};
     bevel_tensor *tensor = &e.managed.tensor;
     tensor->data = PyLong_AsVoidPtr(args[1]);
     c.failed = PyErr_Occurred() != NULL;

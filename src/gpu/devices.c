@@ -35,14 +35,6 @@ static bool began_in_a_parent(const backend *b) {
 
 bool bv_is_inherited(const bv_gpu *gpu) { return began_in_a_parent(backend_of(gpu->device.type)); }
 
-bevel_status bv_checked(bevel_context *context, const bv_gpu *gpu, bv_outcome outcome) {
-    if (!outcome.failed)
-        return BEVEL_OK;
-    return BV_FAIL(context, outcome.out_of_memory ? BEVEL_ERROR_MEMORY : BEVEL_ERROR_DEVICE,
-                   "%s: %s failed with error %d: %s", bv_name_of(gpu->device).text, outcome.failed,
-                   outcome.code, outcome.words);
-}
-
 /* A small grid makes every kernel loop over it, which tests want. */
 static void cap_groups(bv_gpu *gpu) {
     const char *text = getenv("BEVEL_GPU_MAX_GROUPS");

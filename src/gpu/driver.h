@@ -112,13 +112,21 @@ static inline const void *bv_value_of(const bv_argument *argument) {
     return argument->kind == BV_RECORD ? argument->pointer : &argument->integer;
 }
 
+/* The status of an outcome, with the driver's words as the message. */
+static inline bevel_status bv_checked(bevel_context *context, const bv_gpu *gpu,
+                                      bv_outcome outcome) {
+    if (!outcome.failed)
+        return BEVEL_OK;
+    return BV_FAIL(context, outcome.out_of_memory ? BEVEL_ERROR_MEMORY : BEVEL_ERROR_DEVICE,
+                   "%s: %s failed with error %d: %s", bv_name_of(gpu->device).text, outcome.failed,
+                   outcome.code, outcome.words);
+}
+
 /* ---- devices.c ---- */
 
 bevel_status bv_open_gpu(bevel_context *context, bevel_device device, bv_gpu **gpu);
 /* No driver survives a fork, so a child must not call one that its parent started. */
 bool bv_is_inherited(const bv_gpu *gpu);
-/* The status of an outcome, with the driver's words as the message. */
-bevel_status bv_checked(bevel_context *context, const bv_gpu *gpu, bv_outcome outcome);
 
 /* ---- buffers.c ---- */
 

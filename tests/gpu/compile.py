@@ -1,6 +1,7 @@
 """Compiles the programs that the doubles were given with the vendors' real compilers.
 
-Prints each kernel's registers and local memory, and fails if one does not compile or spills.
+Prints each kernel's registers and local memory, and fails if one does not compile, spills, or has
+findings of clang-tidy.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def number(pattern, text):
@@ -102,6 +105,13 @@ def check_hiprtc(source):
         raise RuntimeError(f"hipRTC cannot compile {source}")
 
 
+def tidy(path, *flags):
+    command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", path, "--", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise RuntimeError(result.stdout or result.stderr)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="holds the folders cuda and hip")
@@ -128,8 +138,27 @@ def main():
                 table.setdefault(name_of(source), {})[target] = report
         for source, report in zip(hip, for_hip.result(), strict=True):
             table.setdefault(name_of(source), {})["gfx90a"] = report
-    for source in {name_of(source).split()[0]: source for source in hip}.values():
+    # One program for each file of kernels, which begins with a comment of its own.
+    for source in {s.read_text().split("/*")[1].split("*/")[0]: s for s in hip}.values():
         check_hiprtc(source)
+        tidy(
+            source,
+            "-x",
+            "cl",
+            "-cl-std=CL1.2",
+            "-D__OPENCL_VERSION__=120",
+            "-Xclang",
+            "-analyzer-config",
+            "-Xclang",
+            "max-nodes=22500",
+        )
+    # This clang has _Float16 only for Arm.
+    tidy(
+        ROOT / "tests/gpu/double/program.cpp",
+        "-std=c++17",
+        "--target=aarch64",
+        f'-DPROGRAM="{hip[0].resolve()}"',
+    )
 
     print("registers / bytes of local memory / bytes of stack or spills")
     for name, reports in table.items():

@@ -21,6 +21,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("bevel")
 
+# Tests leave the user's cache of GPU kernels alone.
+os.environ.setdefault("BEVEL_CACHE_DIR", "")
+
 TIERS = bevel.info()["available_isas"]
 THREADS = bevel.info()["threads"]
 

@@ -18,6 +18,7 @@
 
 #define BV_UNROLL _Pragma("unroll")
 
+// NOLINTBEGIN(bugprone-macro-parentheses): some of these paste declarations
 #ifdef __OPENCL_VERSION__
 
 #pragma OPENCL FP_CONTRACT OFF
@@ -131,6 +132,7 @@ BV_INLINE uint32_t read_lane(uint32_t value, int lane, uint32_t *exchange) {
 }
 
 #endif
+// NOLINTEND(bugprone-macro-parentheses)
 
 #include "core/integers.h"
 

@@ -5,6 +5,7 @@ project(bevel_doubles LANGUAGES C CXX)
 
 set(CUDA_ROOT "" CACHE PATH "Holds include/cuda.h and include/nvrtc.h")
 set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-O1 -g -Wall -Wextra -Werror -Wno-unused-parameter)
@@ -12,6 +13,8 @@ add_compile_definitions(_GNU_SOURCE=1 __HIP_PLATFORM_AMD__ __HIP_DISABLE_CPP_FUN
 include_directories(SYSTEM ${CUDA_ROOT}/include)
 
 add_library(abi OBJECT abi.cpp)
+# With this, cuda.h declares each exported version of a function under its own name.
+target_compile_definitions(abi PRIVATE __CUDA_API_VERSION_INTERNAL)
 target_include_directories(abi PRIVATE ../../../include ../../../src)
 
 add_library(machine OBJECT machine.c memory.c modules.c streams.c threads.c)

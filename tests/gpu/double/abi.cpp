@@ -1,5 +1,4 @@
 // Holds Bevel's own declarations of the drivers against the vendors' headers. Compiling is the test.
-#define __CUDA_API_VERSION_INTERNAL // declares each exported version under its own name
 #include <cuda.h>
 #include <nvrtc.h>
 

@@ -23,4 +23,7 @@ typedef struct controls {
     int64_t last_bytes;
 } controls;
 
+/* For callers who cannot read this header. */
+int launches_on(int stream);
+
 #endif

@@ -19,8 +19,8 @@ static _Thread_local int depth;
 int current_device(void) { return depth > 0 ? (int)(stack[depth - 1] - contexts) : -1; }
 
 static void *pointer(CUdeviceptr address) {
-    return (void *)address;
-} // NOLINT(performance-no-int-to-ptr)
+    return (void *)address; // NOLINT(performance-no-int-to-ptr)
+}
 
 static int attribute(int *value, CUdevice_attribute which, CUdevice device) {
     const device_limits *limits = &double_controls.limits[device];
@@ -76,6 +76,8 @@ static int function_attribute(int *value, CUfunction_attribute which, const modu
 CUresult cuGetErrorString(CUresult error, const char **pStr) {
     return *pStr = describe_error(error), 0;
 }
+/* The real NVRTC asks for this, to find the driver's cache. */
+CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuInit(unsigned Flags) { SERVE(initialize(Flags)); }
 CUresult cuDriverGetVersion(int *driverVersion) { SERVE((*driverVersion = 13000, 0)); }
 CUresult cuDeviceGetCount(int *count) { SERVE((*count = DEVICE_COUNT, check_device(0))); }

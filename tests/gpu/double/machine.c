@@ -11,6 +11,8 @@ controls double_controls = {.limits = {{1024, 1024, INT32_MAX, 48 << 10, INT64_C
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool initialized;
 
+int launches_on(int stream) { return double_controls.launches[stream]; }
+
 void violation(const char *what) {
     fprintf(stderr, "driver double: %s\n", what);
     abort();

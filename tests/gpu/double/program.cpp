@@ -4,6 +4,7 @@
 
 static const scheduler *now;
 
+// NOLINTBEGIN(bugprone-reserved-identifier): the vendors' names
 struct coordinate {
     unsigned x;
 };
@@ -38,6 +39,8 @@ inline void __syncthreads() { now->sync_group(); }
 inline unsigned __shfl(unsigned value, int lane) { return now->shuffle(value, lane); }
 inline unsigned __shfl_sync(unsigned mask, unsigned value, int lane) { return __shfl(value, lane); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned)((unsigned long)a * b >> 32); }
+
+// NOLINTEND(bugprone-reserved-identifier)
 
 // One thread runs at a time.
 template <class word> word atomicAdd(word *to, word n) { return (*to += n) - n; }

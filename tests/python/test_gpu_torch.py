@@ -1,0 +1,57 @@
+"""torch's own GPU tensors. These need a GPU, so only `make gpu-check` runs them."""
+
+import pytest
+import torch
+
+import bevel
+import bevel.torch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU")
+
+
+def test_work_follows_the_current_stream():
+    lengths = torch.zeros(1 << 20, dtype=torch.int32, device="cuda")
+    bevel.jagged.lengths_to_offsets(lengths)  # compiles
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        lengths += 2
+        offsets = bevel.jagged.lengths_to_offsets(lengths)
+        assert not torch.cuda.current_stream().query()
+        assert offsets.device == lengths.device
+        assert offsets[-1].item() == 2 << 20
+
+
+def test_a_device_array_is_shared_without_a_copy():
+    there = bevel.gpu.to_device([1.0, 2.0], torch.device("cuda", 0))
+    torch.from_dlpack(there).mul_(3)
+    assert there.to_host().tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("count", [1, 1001, 3_000_001])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+def test_uniform_draws_are_torch_s(count, dtype):
+    theirs = torch.Generator("cuda").manual_seed(11)
+    ours = bevel.random.Generator(11, device=torch.device("cuda", 0))
+    for _ in range(2):
+        expected = torch.rand(count, dtype=dtype, device="cuda", generator=theirs)
+        assert torch.equal(ours.rand(count, dtype, out=torch.empty_like(expected)), expected)
+        assert ours.offset == theirs.get_offset()
+
+
+def test_a_host_mapped_table_serves_cuda_ids():
+    table = bevel.memory.empty(
+        (1000, 16), "float32", kind="host_mapped", device=torch.device("cuda", 0)
+    )
+    table[:] = torch.arange(1000.0)[:, None].numpy()
+    ids, starts = torch.tensor([5, 7, 999], device="cuda"), torch.tensor([0, 2], device="cuda")
+    assert bevel.embedding.bag(table, ids, starts)[:, 0].tolist() == [12, 999]
+
+
+def test_enable_takes_over_no_gpu_operator():
+    from torchvision.ops import deform_conv2d
+
+    bevel.torch.enable()
+    before = bevel.torch.stats()
+    deform_conv2d(*(torch.ones(1, channels, 1, 1, device="cuda") for channels in (1, 2, 1)))
+    assert bevel.torch.stats() == before
