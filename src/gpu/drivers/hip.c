@@ -51,9 +51,10 @@ int bv_hip_start(char reason[BV_REASON_SIZE]) {
                                       BV_HIPRTC_FUNCTIONS(BV_AS_OWN_SYMBOL)};
     /* Early releases of ROCm 5 keep the compiler in the runtime's library. */
     static const char *const runtimes[] = {"libamdhip64.so.7", "libamdhip64.so.6",
-                                           "libamdhip64.so.5", NULL},
-                             *const compilers[] = {"libhiprtc.so.7", "libhiprtc.so.6",
-                                                   "libhiprtc.so.5", "libamdhip64.so.5", NULL};
+                                           "libamdhip64.so.5", "libamdhip64.so", NULL},
+                             *const compilers[] = {"libhiprtc.so.7",   "libhiprtc.so.6",
+                                                   "libhiprtc.so.5",   "libhiprtc.so",
+                                                   "libamdhip64.so.5", NULL};
     char folder[PATH_MAX];
     const char *home = secure_getenv("ROCM_PATH");
     snprintf(folder, sizeof folder, "%s/lib", home && *home ? home : "/opt/rocm");

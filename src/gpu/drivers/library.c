@@ -17,16 +17,19 @@ bool bv_bind_symbols(void *library, const bv_symbol *symbols, int count) {
 bool bv_load_library(const char *const *files, const char *folder, const bv_symbol *symbols,
                      int count, char reason[BV_REASON_SIZE]) {
     reason[0] = '\0';
-    for (int in_folder = 0; in_folder <= (folder != NULL); in_folder++)
+    enum { LOADED, ON_PATH, IN_FOLDER };
+    for (int where = LOADED; where <= (folder ? IN_FOLDER : ON_PATH); where++)
         for (const char *const *file = files; *file; file++) {
+            const bool in_folder = where == IN_FOLDER;
             char path[PATH_MAX];
             snprintf(path, sizeof path, "%s%s%s", in_folder ? folder : "", in_folder ? "/" : "",
                      *file);
-            void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+            void *library = dlopen(path, RTLD_NOW | (where == LOADED ? RTLD_NOLOAD : 0));
             if (library && bv_bind_symbols(library, symbols, count))
                 return true;
             const char *words = dlerror();
-            if (library || !reason[0]) /* one that is too old says more than one that is missing */
+            /* One that is too old says more than one that is missing. */
+            if (library || (where != LOADED && !reason[0]))
                 snprintf(reason, BV_REASON_SIZE, "%s", words ? words : *file);
             if (library)
                 dlclose(library);

@@ -12,8 +12,9 @@ typedef struct bv_symbol {
 /* False if `library`, a handle as dlsym takes it, lacks one. */
 bool bv_bind_symbols(void *library, const bv_symbol *symbols, int count);
 
-/* Tries each of `files` up to a NULL: on the loader's path, and then in `folder`, if that is not
- * NULL. The first that has all the symbols stays loaded for good. */
+/* Tries each of `files` up to a NULL: among those loaded, so as to share a framework's copy; on the
+ * loader's path; and in `folder`, if that is not NULL. The first that has all the symbols stays
+ * loaded for good. */
 bool bv_load_library(const char *const *files, const char *folder, const bv_symbol *symbols,
                      int count, char reason[BV_REASON_SIZE]);
 
