@@ -11,9 +11,14 @@ enum {
     TILE_COLUMNS = TILE_VECTORS * V_LANES,
     MOST_ROWS = 6,
     L1_BYTES = 16 << 10, /* of a strip at a time, where tiles are too low to stream it from L2 */
+    LONE_TILE_AHEAD = 2 << 10, /* the bytes by which fetches lead a tile that has a strip alone */
 };
 
 BV_INLINE int tile_rows(bv_pairing form) { return V_REGISTERS == 32 ? MOST_ROWS : 4 - form.pairs; }
+
+BV_INLINE int step_lines(bv_pairing form) {
+    return (int)bv_ceil_div(form.pairs * bv_pair_bytes(form), BV_CACHE_LINE);
+}
 
 /* Assembly, so that the weights stay a memory operand: no register is left to hold them. */
 BV_INLINE vu32 multiply_add(vu32 sums, bool first, int pairs, const vu8 a[2], const vu8 *weights,
@@ -35,6 +40,7 @@ typedef struct stretch {
     const bv_paired_step *steps, *end;
     const vu8 *loads;
     bool accumulate;
+    bool has_few_tiles; /* so that one fetch a step would skip lines */
 } stretch;
 
 BV_INLINE void take_step(bv_pairing form, const bv_paired_step *step, const vu8 *loads,
@@ -53,27 +59,35 @@ BV_INLINE void take_step(bv_pairing form, const bv_paired_step *step, const vu8 
     }
 }
 
+/* All but the first. Even a test of `fetches` in this loop would cost 3%. */
+BV_INLINE void take_steps(bv_pairing form, stretch s, const char *const *a, int rows, int vectors,
+                          int fetches, bv_fetcher *ahead, vu32 sums[][TILE_VECTORS]) {
+    while (++s.steps < s.end) {
+        s.loads += form.pairs * bv_pair_bytes(form) / V_BYTES;
+        take_step(form, s.steps, s.loads, a, rows, vectors, false, sums);
+        for (int i = 0; i < fetches; i++) /* GCC would apply BV_UNROLL to the outer loop */
+            bv_fetch(ahead);
+    }
+}
+
 BV_INLINE void tile(const bv_gemm_strip *strip, bv_pairing form, stretch s, int64_t row, int rows,
                     int vectors, bv_fetcher *ahead) {
-    const int64_t step_vectors = form.pairs * bv_pair_bytes(form) / V_BYTES;
     vu32 sums[MOST_ROWS][TILE_VECTORS] = {0};
     const char *a[MOST_ROWS];
     BV_UNROLL
     for (int r = 0; r < rows; r++)
         a[r] = strip->a + (row + r) * strip->a_stride;
     take_step(form, s.steps, s.loads, a, rows, vectors, true, sums);
-    while (++s.steps < s.end) {
-        s.loads += step_vectors;
-        take_step(form, s.steps, s.loads, a, rows, vectors, false, sums);
-        if (form.pairs == 2)
-            bv_fetch(ahead);
-    }
+    if (s.has_few_tiles)
+        take_steps(form, s, a, rows, vectors, step_lines(form), ahead, sums);
+    else
+        take_steps(form, s, a, rows, vectors, 1, ahead, sums);
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
         vu32 *c = (vu32 *)((char *)strip->c + (row + r) * strip->c_stride);
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            c[v] = form.pairs == 2 && s.accumulate ? c[v] + sums[r][v] : sums[r][v];
+            c[v] = s.accumulate ? c[v] + sums[r][v] : sums[r][v];
     }
 }
 
@@ -81,17 +95,22 @@ BV_INLINE void tile(const bv_gemm_strip *strip, bv_pairing form, stretch s, int6
 BV_INLINE void multiply_rows(bv_gemm_strip strip, bv_pairing form, int vectors) {
     const bv_paired_strip *paired = (const bv_paired_strip *)strip.b;
     const int64_t step_bytes = form.pairs * bv_pair_bytes(form), steps = paired->steps;
-    const int64_t most = form.pairs == 2 && V_REGISTERS == 16
-                             ? bv_even_block(steps, L1_BYTES / step_bytes, 1)
-                             : steps;
+    const int64_t tiles = bv_ceil_div(strip.rows, tile_rows(form));
+    const bool has_few_tiles = tiles < step_lines(form);
+    const int64_t pace = bv_ceil_div(step_bytes, tiles * (has_few_tiles ? step_lines(form) : 1));
+    const int64_t most =
+        V_REGISTERS == 16 && tiles > 1 ? bv_even_block(steps, L1_BYTES / step_bytes, 1) : steps;
+    /* A tile of one row is bound by its loads, so four rows go as two and two. */
+    const int64_t spared = tile_rows(form) == 3 && strip.rows % 3 == 1 ? 4 : 0;
     for (int64_t first = 0; first < steps; first += most) {
         const int64_t end = bv_min(first + most, steps);
         const stretch s = {bv_paired_steps(paired) + first, bv_paired_steps(paired) + end,
-                           (const vu8 *)(paired->loads + first * step_bytes), first > 0};
-        strip.next_b = (const char *)paired->loads + end * step_bytes;
-        bv_fetcher ahead = bv_fetcher_for(&strip, tile_rows(form), (int)step_bytes);
+                           (const vu8 *)(paired->loads + first * step_bytes), first > 0,
+                           has_few_tiles};
+        bv_fetcher ahead = {
+            (uintptr_t)paired->loads + (tiles > 1 ? end * step_bytes : LONE_TILE_AHEAD), pace};
         int64_t row = 0;
-        for (; row + tile_rows(form) <= strip.rows; row += tile_rows(form))
+        for (; row + tile_rows(form) <= strip.rows - spared; row += tile_rows(form))
             tile(&strip, form, s, row, tile_rows(form), vectors, &ahead);
         for (; tile_rows(form) > 2 && row + 2 <= strip.rows; row += 2)
             tile(&strip, form, s, row, 2, vectors, &ahead);
