@@ -21,7 +21,8 @@ build:
 	cmake --build build
 
 demo: build
-	build/examples/demo
+	build/examples/demo build
+	build/bevel score build/model.safetensors build/batch.safetensors >build/scores.txt
 
 .venv/ready: requirements-dev.txt
 	@tools/require.sh python

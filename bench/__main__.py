@@ -13,6 +13,7 @@ FAMILIES = [
     "random",
     "embedding",
     "torchrec_dropin",
+    "model",
     "memory",
 ]
 

@@ -8,7 +8,8 @@
 
 static const check *const families[] = {
     copy_checks,   quantized_checks, quantized_conv_checks, quantized_operators_checks,
-    deform_checks, jagged_checks,    random_checks,         embedding_checks};
+    deform_checks, jagged_checks,    random_checks,         embedding_checks,
+    model_checks};
 
 void describe(trial *t, const char *format, ...) {
     va_list arguments;

@@ -54,6 +54,7 @@ void expect_close(trial *t, const bevel_tensor *actual, const bevel_tensor *expe
 
 /* Each list ends with a check without a name. */
 extern const check copy_checks[], deform_checks[], embedding_checks[], jagged_checks[],
-    quantized_checks[], quantized_conv_checks[], quantized_operators_checks[], random_checks[];
+    model_checks[], quantized_checks[], quantized_conv_checks[], quantized_operators_checks[],
+    random_checks[];
 
 #endif

@@ -18,6 +18,8 @@ typedef struct settings {
 int run_info(const settings *chosen);
 int run_check(const settings *chosen);
 int run_bench(const settings *chosen);
+/* It has options of its own. `words` ends with NULL. */
+int run_score(char **words);
 
 /* Ends the program with a message if it fails. */
 bevel_context *open_context(const char *isa, int32_t threads);

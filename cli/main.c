@@ -10,6 +10,7 @@ enum { EXIT_USAGE = 2 };
 static const char usage[] =
     "usage: bevel COMMAND [OPTIONS]\n"
     "\n"
+    "  score   a batch with a recommender, and time it: see `bevel score --help`\n"
     "  info    processor features, the chosen tier, threads, page sizes and devices\n"
     "  check   every kernel on every tier and device against the reference\n"
     "  bench   each operator on each tier, as a share of this machine's ceiling\n"
@@ -101,6 +102,8 @@ int main(int argc, char **argv) {
         fputs(usage, stderr);
         return EXIT_USAGE;
     }
+    if (strcmp(argv[1], "score") == 0)
+        return run_score(argv + 2);
     if (strcmp(argv[argc - 1], "--help") == 0 || strcmp(argv[argc - 1], "-h") == 0) {
         fputs(usage, stdout);
         return EXIT_SUCCESS;

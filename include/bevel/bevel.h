@@ -9,6 +9,7 @@
 #include "bevel/io.h"
 #include "bevel/jagged.h"
 #include "bevel/memory.h"
+#include "bevel/model.h"
 #include "bevel/quantized.h"
 #include "bevel/quantized_operators.h"
 #include "bevel/random.h"

@@ -6,9 +6,11 @@ the kind that came in. ``bevel.torch`` is imported on its own, since it needs to
 
 from typing import Any
 
-from bevel import _native, deform, embedding, gpu, io, jagged, memory, quantized, random
+from bevel import _native, deform, embedding, gpu, io, jagged, memory, model, quantized, random
+from bevel.model import Model
 
 __all__ = [
+    "Model",
     "deform",
     "embedding",
     "gpu",
@@ -16,6 +18,7 @@ __all__ = [
     "io",
     "jagged",
     "memory",
+    "model",
     "quantized",
     "random",
     "set_isa",

@@ -1,4 +1,5 @@
 /* The bindings of bevel.embedding. _native/embedding.pyi names their arguments. */
+#include "embedding.h"
 #include "regions.h"
 
 #include <string.h>
@@ -12,9 +13,8 @@ typedef struct feature_numbers {
     int64_t table, key, pooling, padding, pruned;
 } feature_numbers;
 
-/* Takes apart a tuple of `count` items, of which the first is `size` bytes to copy to `numbers`. */
-static bool unpack(call *c, PyObject *tuple, Py_ssize_t count, PyObject **items, void *numbers,
-                   size_t size) {
+bool unpack(call *c, PyObject *tuple, Py_ssize_t count, PyObject **items, void *numbers,
+            size_t size) {
     char *bytes = NULL;
     Py_ssize_t length = 0;
     for (Py_ssize_t i = 0; i < count && !c->failed; i++)
@@ -50,8 +50,7 @@ static bevel_table read_table(call *c, PyObject *tuple, bool writes) {
     return table;
 }
 
-/* `frozen` is NULL, or says which of them are not written. */
-static bevel_table *read_tables(call *c, PyObject *tuple, const bool *frozen, int64_t *count) {
+bevel_table *read_tables(call *c, PyObject *tuple, const bool *frozen, int64_t *count) {
     *count = call_count(c, tuple);
     bevel_table *tables = call_allocate(c, *count, sizeof *tables);
     for (Py_ssize_t i = 0; i < *count && !c->failed; i++)
@@ -80,8 +79,7 @@ static bevel_collection read_collection(call *c, PyObject *const args[3], const 
     return collection;
 }
 
-/* From the fields of bevel_batch, in their order. */
-static bevel_batch read_batch(call *c, PyObject *tuple) {
+bevel_batch read_batch(call *c, PyObject *tuple) {
     PyObject *items[8];
     bevel_batch batch = bevel_batch_of(0, NULL, NULL);
     if (!unpack(c, tuple, 8, items, NULL, 0))

@@ -155,8 +155,8 @@ bool add_generator_type(PyObject *module);
 extern PyMethodDef fbgemm_methods[];
 
 extern PyMethodDef deform_methods[], embedding_methods[], gpu_methods[], io_methods[],
-    jagged_methods[], memory_methods[], quantized_methods[], quantized_conv_methods[],
-    quantized_operators_methods[], quantized_grids_methods[], quantized_images_methods[],
-    quantized_statistics_methods[], random_methods[];
+    jagged_methods[], memory_methods[], model_methods[], quantized_methods[],
+    quantized_conv_methods[], quantized_operators_methods[], quantized_grids_methods[],
+    quantized_images_methods[], quantized_statistics_methods[], random_methods[];
 
 #endif

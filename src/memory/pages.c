@@ -24,6 +24,7 @@ bv_error bv_pages_advise(bv_pages pages, bv_advice advice) {
         [BV_ADVISE_NO_DUMP] = MADV_DONTDUMP,
         [BV_ADVISE_POPULATE_READ] = POPULATE_READ,
         [BV_ADVISE_POPULATE_WRITE] = POPULATE_WRITE,
+        [BV_ADVISE_DROP] = MADV_DONTNEED,
     };
     while (madvise(pages.begin, pages.bytes, codes[advice]) != 0)
         if (errno != EINTR)

@@ -22,6 +22,7 @@ typedef enum bv_advice {
     BV_ADVISE_NO_DUMP,
     BV_ADVISE_POPULATE_READ,
     BV_ADVISE_POPULATE_WRITE,
+    BV_ADVISE_DROP, /* of a file that is only read: its pages come back when they are touched */
 } bv_advice;
 
 bv_error bv_pages_advise(bv_pages pages, bv_advice advice);

@@ -67,14 +67,16 @@ static bevel_status join_groups(bevel_context *context, const bevel_conv *conv,
 static bevel_status pack(bevel_context *context, bv_weights *weights, bevel_conv *conv) {
     BV_TRY(bv_pack_depthwise(context, weights, conv));
     if (conv->depthwise)
-        return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, &conv->matrix);
+        return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, context->allocator,
+                              &conv->matrix);
     BV_TRY(bv_pack_winograd(context, weights, conv));
     conv->joined = groups_to_join(conv->groups, weights->columns / conv->groups);
     if (conv->joined > 1)
         BV_TRY(join_groups(context, conv, weights));
     /* Beside Winograd's weights, the matrix serves only the smallest images. */
     return bv_linear_make(context, weights, conv->groups / conv->joined,
-                          conv->winograd ? BV_FOR_FEW_ROWS : BV_FOR_MANY_ROWS, &conv->matrix);
+                          conv->winograd ? BV_FOR_FEW_ROWS : BV_FOR_MANY_ROWS, context->allocator,
+                          &conv->matrix);
 }
 
 bevel_status bevel_conv_create(bevel_context *context, const bevel_tensor *weight,

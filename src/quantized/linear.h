@@ -38,7 +38,13 @@ static inline int32_t bv_weight_zero_point(const bv_weights *weights, int64_t co
 
 /* The columns are cut into `groups` equal matrices. */
 bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
-                            bv_int8_use use, bevel_linear **linear);
+                            bv_int8_use use, bevel_allocator allocator, bevel_linear **linear);
+
+/* bevel_linear_create, for a caller that knows how the layer will be used and where it should lie.
+ */
+bevel_status bv_linear_create(bevel_context *context, const bevel_tensor *weight,
+                              const bevel_quantization *quantization, const bevel_tensor *bias,
+                              bv_int8_use use, bevel_allocator allocator, bevel_linear **linear);
 
 /* Writes the outputs of bevel_linear_unpack but the weight. */
 bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,

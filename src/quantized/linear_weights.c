@@ -77,9 +77,9 @@ static void fill_column_terms(bevel_linear *linear, const bv_weights *weights, v
 }
 
 bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
-                            bv_int8_use use, bevel_linear **made) {
+                            bv_int8_use use, bevel_allocator allocator, bevel_linear **made) {
     const bevel_linear header = {
-        .allocator = context->allocator,
+        .allocator = allocator,
         .weights = bv_int8_choose_layout(context, groups, weights->columns / groups, weights->depth,
                                          weights->codes, use),
         .tiers = context->tiers,
@@ -92,8 +92,10 @@ bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, i
                     BV_CACHE_LINE);
     const int64_t padded = bv_padded_columns(weights->columns);
     const int64_t term_bytes = 4 * padded * (int64_t)sizeof(float);
-    bevel_linear *linear;
-    BV_TRY(bv_allocate(context, (int64_t)sizeof header + packed_bytes + term_bytes, &linear));
+    const int64_t bytes = (int64_t)sizeof header + packed_bytes + term_bytes;
+    bevel_linear *linear = allocator.allocate(allocator.user, (size_t)bytes);
+    if (!linear)
+        return BV_FAIL(context, BEVEL_ERROR_MEMORY, "cannot allocate %" PRId64 " bytes", bytes);
     *linear = header;
     bv_int8_pack(context, &linear->weights, weights->codes, linear->packed);
     memset(linear->packed + packed_bytes, 0, term_bytes);
@@ -102,20 +104,27 @@ bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, i
     return BEVEL_OK;
 }
 
+bevel_status bv_linear_create(bevel_context *context, const bevel_tensor *weight,
+                              const bevel_quantization *quantization, const bevel_tensor *bias,
+                              bv_int8_use use, bevel_allocator allocator, bevel_linear **linear) {
+    bv_view view;
+    bv_weights weights;
+    BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
+    BV_TRY(bv_expect_ndim(context, &view, 2, "[out_features, in_features]"));
+    BV_TRY(bv_read_weights(context, &view, quantization, bias, &weights));
+    BV_TRY(bv_linear_make(context, &weights, 1, use, allocator, linear));
+    return bv_call_end(context);
+}
+
 bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *weight,
                                  const bevel_quantization *quantization, const bevel_tensor *bias,
                                  bevel_linear **created) {
     if (created)
         *created = NULL;
-    bv_view view;
-    bv_weights weights;
     BV_TRY(bv_call_begin(context));
     BV_TRY(bv_require(context, created, "linear"));
-    BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
-    BV_TRY(bv_expect_ndim(context, &view, 2, "[out_features, in_features]"));
-    BV_TRY(bv_read_weights(context, &view, quantization, bias, &weights));
-    BV_TRY(bv_linear_make(context, &weights, 1, BV_FOR_FEW_ROWS, created));
-    return bv_call_end(context);
+    return bv_linear_create(context, weight, quantization, bias, BV_FOR_FEW_ROWS,
+                            context->allocator, created);
 }
 
 void bevel_linear_destroy(bevel_linear *linear) {

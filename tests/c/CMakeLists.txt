@@ -10,4 +10,4 @@ foreach(path IN LISTS tests)
 endforeach()
 
 add_test(NAME check COMMAND bevel_cli check --device cpu --threads 3)
-add_test(NAME demo COMMAND demo)
+add_test(NAME demo COMMAND demo --small)

@@ -41,12 +41,20 @@ static inline void check_contents(const bevel_file *file, const uint8_t *bytes, 
         PROMISE(bevel_file_find_metadata(file, metadata[i].key) == metadata[i].value);
 }
 
-/* Gives whether the file was accepted. */
-static inline bool read_file(bevel_context *context, const uint8_t *bytes, size_t size) {
+enum { PATH_OF_INPUT = 32 };
+
+/* A file in memory, which has that path until its descriptor is closed. */
+static inline int write_input(const uint8_t *bytes, size_t size, char path[PATH_OF_INPUT]) {
     const int descriptor = memfd_create("input", MFD_CLOEXEC);
     PROMISE(descriptor >= 0 && (size == 0 || write(descriptor, bytes, size) == (ssize_t)size));
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    snprintf(path, PATH_OF_INPUT, "/proc/self/fd/%d", descriptor);
+    return descriptor;
+}
+
+/* Gives whether the file was accepted. */
+static inline bool read_file(bevel_context *context, const uint8_t *bytes, size_t size) {
+    char path[PATH_OF_INPUT];
+    const int descriptor = write_input(bytes, size, path);
     bevel_file_options options = bevel_file_defaults();
     options.mode = (int32_t)(size % 3);
     bevel_file *file;

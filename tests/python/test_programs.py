@@ -63,7 +63,7 @@ def test_a_program_builds_against_the_installed_library(root, tmp_path):
         ).returncode
         == 0
     )
-    assert run(tmp_path / "demo", env=environment).stdout.endswith("ok\n")
+    assert run(tmp_path / "demo", "--small", env=environment).stdout.endswith("ok\n")
 
 
 def test_minilm_ranks_lines_and_agrees_with_float32(root, tmp_path):

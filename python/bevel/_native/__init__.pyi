@@ -9,6 +9,7 @@ from bevel._native.gpu import *
 from bevel._native.io import *
 from bevel._native.jagged import *
 from bevel._native.memory import *
+from bevel._native.model import *
 from bevel._native.quantized import *
 from bevel._native.quantized_conv import *
 from bevel._native.quantized_operators import *

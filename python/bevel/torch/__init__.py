@@ -3,6 +3,7 @@
 from bevel.torch._deform import dcn_v3, dcn_v4, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
 from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection
+from bevel.torch._export import export_dlrm
 from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
@@ -32,6 +33,7 @@ __all__ = [
     "disable",
     "dropout",
     "enable",
+    "export_dlrm",
     "export_onnx",
     "fake_quantize",
     "from_quantized",

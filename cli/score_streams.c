@@ -1,0 +1,86 @@
+/* Concurrent callers on one model, each with a context of its own, as in a server. */
+#include <inttypes.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "score.h"
+
+/* Latencies are counted in bins a third of a percent wide, so a long run needs no more memory. */
+enum { BINS_PER_DOUBLING = 256, BINS = 44 * BINS_PER_DOUBLING };
+
+typedef struct stream {
+    const traffic *traffic;
+    pthread_t thread;
+    int64_t next; /* request */
+    double begin, end;
+    int64_t requests, samples;
+    int64_t bins[BINS];
+} stream;
+
+static int bin_of(double seconds) {
+    return (int)fmin(log2(fmax(seconds * 1e9, 1)) * BINS_PER_DOUBLING, BINS - 1);
+}
+
+/* The least latency, in milliseconds, that this share of the requests do not pass. */
+static double percentile(const stream *s, double share) {
+    int bin = 0;
+    for (int64_t seen = s->bins[0]; (double)seen < share * (double)s->requests;)
+        seen += s->bins[++bin];
+    return exp2((bin + 0.5) / BINS_PER_DOUBLING) * 1e-6;
+}
+
+static void *run_stream(void *argument) {
+    stream *s = argument;
+    const traffic *t = s->traffic;
+    const int64_t outputs = bevel_model_describe(t->model)->outputs;
+    bevel_context *context = open_context(t->isa, t->threads);
+    float *scores = allocate_or_give_up(t->requests->items[0].samples * outputs, sizeof *scores);
+    succeed(context, score_piece(context, t->model, t->requests->items, scores, NULL)); /* warms */
+    s->begin = clock_seconds();
+    do {
+        const piece *p = &t->requests->items[s->next++ % t->requests->count];
+        const double start = clock_seconds();
+        succeed(context, score_piece(context, t->model, p, scores, NULL));
+        s->end = clock_seconds();
+        s->bins[bin_of(s->end - start)]++;
+        s->requests++;
+        s->samples += p->samples;
+        if (memcmp(scores, t->scores + p->first * outputs, p->samples * outputs * sizeof *scores) !=
+            0)
+            give_up("a request got other scores than at first: was a mapped file rewritten?");
+    } while (s->end - s->begin < t->seconds);
+    free(scores);
+    bevel_context_destroy(context);
+    return NULL;
+}
+
+void measure_traffic(const traffic *t) {
+    stream *streams = allocate_or_give_up(t->streams, sizeof *streams), *all = streams;
+    for (int32_t i = 0; i < t->streams; i++) {
+        streams[i].traffic = t;
+        streams[i].next = t->requests->count * i / t->streams;
+        if (pthread_create(&streams[i].thread, NULL, run_stream, &streams[i]) != 0)
+            give_up("cannot start so many streams");
+    }
+    for (int32_t i = 0; i < t->streams; i++)
+        pthread_join(streams[i].thread, NULL);
+    for (const stream *s = streams + 1; s < streams + t->streams; s++) {
+        all->begin = fmin(all->begin, s->begin);
+        all->end = fmax(all->end, s->end);
+        all->requests += s->requests;
+        all->samples += s->samples;
+        for (int bin = 0; bin < BINS; bin++)
+            all->bins[bin] += s->bins[bin];
+    }
+    fprintf(stderr,
+            "requests:     %" PRId64 " of %" PRId64 " sample(s), in %d stream(s) of %d thread(s)\n"
+            "throughput:   %.0f samples/s\n"
+            "latency:      median %.4g ms, 99th percentile %.4g ms\n",
+            all->requests, t->requests->items[0].samples, t->streams, t->threads,
+            (double)all->samples / (all->end - all->begin), percentile(all, 0.5),
+            percentile(all, 0.99));
+    free(streams);
+}

@@ -1,0 +1,187 @@
+/* A whole recommender: a DLRM with embedding tables and int8 layers, and its files.
+ *
+ *     x = [bottom(dense), a pooled row for each feature]       all of one width
+ *     scores = top(interaction(x))
+ *
+ * A ReLU follows each layer of the bottom and the top but the very last, so scores are logits. A
+ * sample's score has the same bits on every tier, with any number of threads, and whatever else is
+ * in its request. */
+#ifndef BEVEL_MODEL_H
+#define BEVEL_MODEL_H
+
+#include "bevel/core.h"
+#include "bevel/embedding.h"
+#include "bevel/memory.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Scoring ---- */
+
+/* Immutable, so threads may share one, each with its own context. It may outlive its context. */
+typedef struct bevel_model bevel_model;
+
+/* Where the tables lie. While they are mapped, the file may be replaced but not rewritten. */
+enum {
+    BEVEL_TABLES_COPY = 0,     /* in the process's own resident memory, on huge pages if granted */
+    BEVEL_TABLES_PREFAULT = 1, /* mapped and read in now; processes share the pages */
+    BEVEL_TABLES_MAP = 2,      /* mapped and read as they are used, so they may exceed RAM */
+};
+
+typedef struct bevel_model_options {
+    size_t size;
+    int32_t tables;                     /* BEVEL_TABLES_* */
+    int32_t on_bad_id;                  /* a bevel_bad_id_policy */
+    const bevel_region_options *memory; /* only for a copy; or NULL */
+    /* Is told how many bytes are loaded, on the calling thread; or NULL. It must leave the context
+     * alone. */
+    void (*progress)(void *user, int64_t done, int64_t total);
+    void *user;
+} bevel_model_options;
+
+static inline bevel_model_options bevel_model_defaults(void) {
+    bevel_model_options options = {
+        sizeof options, BEVEL_TABLES_COPY, BEVEL_BAD_ID_ERROR, NULL, NULL, NULL};
+    return options;
+}
+
+/* Checks every name, type and shape, and that memory suffices, before it loads anything. `options`
+ * may be NULL. On failure *model is NULL. */
+BEVEL_API bevel_status bevel_model_open(bevel_context *context, const char *path,
+                                        const bevel_model_options *options, bevel_model **model);
+
+/* Takes NULL too, and keeps errno. */
+BEVEL_API void bevel_model_close(bevel_model *model);
+
+/* The model owns it. Later versions may add fields. */
+typedef struct bevel_model_info {
+    int64_t dense_width, outputs;
+    int64_t key_count;
+    const char *const *keys; /* that a request must have */
+    bool weighted;           /* a request must have weights; otherwise they are ignored */
+} bevel_model_info;
+
+BEVEL_API const bevel_model_info *bevel_model_describe(const bevel_model *model);
+
+typedef struct bevel_request {
+    size_t size;
+    const bevel_tensor *dense; /* float [samples, dense_width] */
+    /* The name of each of the batch's keys. Their order is free, and others may be among them. */
+    const char *const *keys;
+    /* Each of the model's keys has a bag for each sample, unless there are inverse indices. */
+    const bevel_batch *batch;
+} bevel_request;
+
+static inline bevel_request bevel_request_of(const bevel_tensor *dense, const char *const *keys,
+                                             const bevel_batch *batch) {
+    bevel_request request = {sizeof request, dense, keys, batch};
+    return request;
+}
+
+/* `out` is float [samples, outputs], or with one output also [samples]. A refused call leaves it
+ * alone. A sample with a NaN or an infinity scores NaN. `bad_ids` may be NULL.
+ *
+ * Once a context has scored a request, it allocates nothing for another of the same sizes. */
+BEVEL_API bevel_status bevel_model_score(bevel_context *context, const bevel_model *model,
+                                         const bevel_request *request, const bevel_tensor *out,
+                                         int64_t *bad_ids);
+
+/* ---- Requests in files ---- */
+
+/* As bevel_file_save. */
+BEVEL_API bevel_status bevel_request_save(bevel_context *context, const char *path,
+                                          const bevel_request *request);
+
+/* Maps the file and checks it. Its batch has ids of one dimension, and lengths. On failure
+ * *request is NULL. */
+BEVEL_API bevel_status bevel_request_open(bevel_context *context, const char *path,
+                                          const bevel_request **request);
+
+/* Only for what bevel_request_open gave. Takes NULL too, and keeps errno. */
+BEVEL_API void bevel_request_close(const bevel_request *request);
+
+/* ---- Writing a model ---- */
+
+#define BEVEL_MAX_MODEL_WIDTH (1 << 20) /* of x, and of a layer's input and output */
+#define BEVEL_MAX_MODEL_PARTS (1 << 16) /* tables, features, or layers of one list */
+
+typedef enum bevel_interaction {
+    /* The bottom's output, then the dot product of each two rows i < j of x, i changing slowest. */
+    BEVEL_INTERACTION_DOT = 0,
+    /* DCNv2 of low rank. From y = x, each cross layer makes y = x * up(down(y)) + y. */
+    BEVEL_INTERACTION_CROSS = 1,
+} bevel_interaction;
+
+typedef struct bevel_model_layer {
+    /* [outputs, inputs]: int8, or float, which is saved as int8 with a scale for each output. */
+    bevel_tensor weight;
+    const bevel_tensor *scales; /* float [outputs] for int8, and otherwise NULL */
+    const bevel_tensor *bias;   /* float [outputs], or NULL */
+} bevel_model_layer;
+
+typedef struct bevel_model_feature {
+    const char *key;   /* its own: no two features have the same */
+    const char *table; /* features may share one */
+    int32_t pooling;   /* BEVEL_POOL_SUM or BEVEL_POOL_MEAN */
+} bevel_model_feature;
+
+enum {
+    BEVEL_ROW_PRUNED = -1, /* adds nothing to a bag, but a mean counts it */
+    BEVEL_ROW_BAD = -2,    /* is treated as `on_bad_id` says */
+};
+
+/* Gives rows to the raw ids of all the features of one table. */
+typedef struct bevel_id_map {
+    const char *table;
+    bevel_tensor raw_ids; /* distinct integers [n], in any order */
+    /* Integers [n], which may repeat or be BEVEL_ROW_PRUNED; NULL for 0 to n - 1. */
+    const bevel_tensor *rows;
+    int64_t unknown; /* the row of any other id, or a BEVEL_ROW_* */
+} bevel_id_map;
+
+typedef struct bevel_model_parts {
+    size_t size;
+    const bevel_table *tables; /* with names; they are saved in the type that they have */
+    int64_t table_count;
+    const bevel_model_feature *features; /* in the order of x */
+    int64_t feature_count;
+    const bevel_id_map *maps;
+    int64_t map_count;
+    /* Two of `cross` make a cross layer: down, and then up. */
+    const bevel_model_layer *bottom, *cross, *top;
+    int64_t bottom_count, cross_count, top_count;
+    int32_t interaction; /* a bevel_interaction */
+    bool weighted;
+} bevel_model_parts;
+
+static inline bevel_model_parts bevel_model_parts_of(const bevel_table *tables, int64_t table_count,
+                                                     const bevel_model_feature *features,
+                                                     int64_t feature_count) {
+    bevel_model_parts parts = {BEVEL_SIZE_THROUGH(bevel_model_parts, weighted),
+                               tables,
+                               table_count,
+                               features,
+                               feature_count,
+                               NULL,
+                               0,
+                               NULL,
+                               NULL,
+                               NULL,
+                               0,
+                               0,
+                               0,
+                               BEVEL_INTERACTION_DOT,
+                               false};
+    return parts;
+}
+
+/* As bevel_file_save. It refuses parts that do not fit together, and layers that are not finite. */
+BEVEL_API bevel_status bevel_model_save(bevel_context *context, const char *path,
+                                        const bevel_model_parts *parts);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

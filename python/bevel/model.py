@@ -1,0 +1,162 @@
+"""A whole recommender in one file, which C scores without Python, and batches for it."""
+
+import operator
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from bevel import _native, _regions
+from bevel._arguments import choose
+from bevel._arrays import Array, DType, as_ids
+from bevel._regions import Path
+from bevel.embedding import Table
+from bevel.embedding._bag import POLICIES
+from bevel.embedding._collection import _by_name, describe
+from bevel.jagged import KeyedJagged
+
+if TYPE_CHECKING:
+    from bevel._native.embedding import BatchParts
+
+__all__ = ["IdMap", "Model", "save", "save_batch"]
+
+Layer: TypeAlias = tuple[Array, Array | None]
+"""A float weight [outputs, inputs], and a bias [outputs] or None."""
+
+CrossLayer: TypeAlias = tuple[Array, Array, Array | None]
+"""Float ``down`` [rank, width], ``up`` [width, rank], and a bias [width] or None."""
+
+_counting = threading.Lock()
+
+
+def _request(batch: Any) -> "tuple[tuple[str, ...], BatchParts]":
+    if hasattr(batch, "weights_or_none"):
+        batch = KeyedJagged.from_torchrec(batch)
+    described = describe(batch)
+    return tuple(described.keys), described.parts
+
+
+class Model:
+    """An exported DLRM. Threads may share one.
+
+    ``tables`` is "copy", into resident memory that takes the keywords of ``bevel.memory.empty``;
+    "prefault", mapped and read in now; or "map", read as they are used. A bad id is an "error", or
+    with "skip" is left out, or with "row0" reads row 0. Then ``bad_ids`` counts it.
+    """
+
+    keys: tuple[str, ...]
+    """Those that a batch must have."""
+    dense_width: int
+    outputs: int
+    weighted: bool
+    """Whether a batch must have weights. Otherwise they are ignored."""
+
+    def __init__(
+        self, path: Path, tables: str = "copy", on_bad_id: str = "error", **memory_options: Any
+    ) -> None:
+        self._handle, facts = _native.model_open(
+            os.fsencode(path),
+            choose("tables", tables, ("copy", "prefault", "map")),
+            choose("on_bad_id", on_bad_id, POLICIES),
+            _regions.options(**memory_options) if memory_options else None,
+        )
+        self.keys, self.dense_width, self.outputs, self.weighted = facts
+        self.bad_ids = 0
+
+    def score(self, dense: Array, batch: KeyedJagged, *, out: Array | None = None) -> Array:
+        """Float32 logits: [samples], or [samples, outputs] if there are several.
+
+        ``dense`` is [samples, dense_width]. The batch, which may be TorchRec's too, has the model's
+        keys in any order, and may have others.
+        """
+        scores, bad_ids = _native.model_score(self._handle, dense, *_request(batch), out)
+        if bad_ids:
+            with _counting:
+                self.bad_ids += bad_ids
+        return scores
+
+    def __repr__(self) -> str:
+        return f"Model({self.dense_width} dense features, {len(self.keys)} keys)"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Model cannot be pickled or copied: open its file in each process")
+
+
+class IdMap(NamedTuple):
+    """Gives a table's rows to raw ids, which may be any int64."""
+
+    raw_ids: Array
+    """Distinct, in any order."""
+    rows: Array | None = None
+    """One for each raw id, or -1 if it is pruned. By default 0, 1, 2 and so on."""
+    unknown: int | None = None
+    """The row of any other id, or -1 to prune it. By default it is a bad id."""
+
+
+def _map_parts(table: str, given: IdMap | Array) -> tuple[str, Array, Array | None, int]:
+    raw_ids, rows, unknown = given if isinstance(given, IdMap) else IdMap(given)
+    if unknown is not None and operator.index(unknown) < -1:
+        raise ValueError(f"the map of {table!r} has unknown={unknown}, expected a row, -1 or None")
+    rows = None if rows is None else as_ids(rows)
+    return table, as_ids(raw_ids), rows, -2 if unknown is None else unknown
+
+
+def _tuples(name: str, given: Iterable[Any], fields: Sequence[str]) -> tuple[Any, ...]:
+    items = tuple(given)
+    for position, item in enumerate(items):
+        if not isinstance(item, tuple | list) or len(item) != len(fields):
+            raise TypeError(f"{name}[{position}] is not ({', '.join(fields)})")
+    return tuple(map(tuple, items))
+
+
+def _table(name: str, given: Table | Array, dtype: DType) -> Table:
+    try:
+        return given if isinstance(given, Table) else Table(given, dtype)
+    except (TypeError, ValueError, MemoryError) as error:
+        raise type(error)(f"table {name!r}: {error}") from None
+
+
+def save(
+    path: Path,
+    tables: Mapping[str, Table | Array],
+    features: Mapping[str, str],
+    bottom: Iterable[Layer],
+    top: Iterable[Layer],
+    cross: Iterable[CrossLayer] | None = None,
+    *,
+    dtype: DType | Mapping[str, DType] = "int8",
+    mode: str | Mapping[str, str] = "sum",
+    weighted: bool = False,
+    id_maps: Mapping[str, IdMap | Array] | None = None,
+) -> None:
+    """Write a model from arrays, replacing the file in one step. Its layers become int8.
+
+    ``features`` maps each key to its table, in the order of the interaction. That is DCNv2's with
+    ``cross``, and otherwise dot products. A ``Table`` is saved as it is, and a float matrix as
+    ``dtype``, which may be a dict by table. ``mode`` is "sum" or "mean", or a dict by key.
+    ``id_maps`` has for some tables an ``IdMap``, or just the raw id of each row.
+    """
+    id_maps = {} if id_maps is None else id_maps
+    for name, given in ("tables", tables), ("features", features), ("id_maps", id_maps):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
+    modes = _by_name(mode, features, "mode", "sum")
+    dtypes = _by_name(dtype, tables, "dtype", "int8")
+    crossings = _tuples("cross", () if cross is None else cross, ("down", "up", "bias"))
+    parts = (
+        tuple(
+            (key, table, choose("mode", modes[key], ("sum", "mean")))
+            for key, table in features.items()
+        ),
+        tuple(_map_parts(table, given) for table, given in id_maps.items()),
+        _tuples("bottom", bottom, ("weight", "bias")),
+        tuple(layer for down, up, bias in crossings for layer in ((down, None), (up, bias))),
+        _tuples("top", top, ("weight", "bias")),
+    )
+    packed = tuple(_table(name, given, dtypes[name])._parts(name) for name, given in tables.items())
+    _native.model_save(os.fsencode(path), packed, *parts, cross is not None, weighted)
+
+
+def save_batch(path: Path, dense: Array, batch: KeyedJagged) -> None:
+    """Write the arguments of ``Model.score`` for ``bevel score``. It replaces the file whole."""
+    _native.request_save(os.fsencode(path), dense, *_request(batch))

@@ -1,0 +1,172 @@
+"""TorchRec's DLRM as a model for ``bevel.Model`` and for C."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bevel import model as files
+from bevel._arrays import Array, DType
+from bevel._regions import Path
+from bevel.embedding import Table
+from bevel.model import IdMap, Layer
+
+_ROW_TYPES = {"FP32": "float32", "FP16": "float16", "INT8": "int8", "INT4": "int4", "INT2": "int2"}
+
+
+def _expect(module: Any, place: str, *kinds: type) -> Any:
+    """A part that computes anything else would be exported as if it did not, so none passes."""
+    module = getattr(module, "_orig_mod", module)  # under torch.compile
+    if not any(isinstance(module, k) and type(module).forward is k.forward for k in kinds):  # type: ignore[attr-defined]
+        expected = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(
+            f"{place} is a {type(module).__qualname__}, expected the forward of {expected}"
+        )
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        raise ValueError(f"{place} has forward hooks, which cannot be exported: remove them")
+    return module
+
+
+def _on_host(tensor: Tensor, place: str) -> Tensor:
+    if tensor.is_meta:
+        raise ValueError(f"{place} is on the meta device, so it has no values")
+    return tensor.detach().cpu()
+
+
+def _layer(module: Any, place: str) -> Layer:
+    quantized = torch.ao.nn.quantized.dynamic.Linear
+    module = _expect(module, place, nn.Linear, quantized)
+    if isinstance(module, quantized):
+        packed: Any = module
+        return packed.weight().dequantize(), packed.bias()
+    bias = None if module.bias is None else _on_host(module.bias, place)
+    return _on_host(module.weight, place), bias
+
+
+def _perceptron_layers(module: Any, place: str) -> list[Layer]:
+    from torchrec.modules.mlp import MLP, Perceptron
+
+    layers = []
+    steps = _expect(_expect(module, place, MLP)._mlp, f"{place}._mlp", nn.Sequential)
+    for position, step in enumerate(steps):
+        name = f"{place}._mlp.{position}"
+        activation = _expect(step, name, Perceptron)._activation_fn
+        if activation not in (torch.relu, nn.functional.relu) and type(activation) is not nn.ReLU:
+            raise TypeError(f"{name} has the activation {activation}, expected ReLU")
+        layers.append(_layer(step._linear, f"{name}._linear"))
+    return layers
+
+
+def _top_layers(module: Any) -> list[Layer]:
+    from torchrec.models.dlrm import OverArch
+
+    steps = _expect(_expect(module, "over_arch", OverArch).model, "over_arch.model", nn.Sequential)
+    if len(steps) != 2:
+        raise TypeError(f"over_arch.model has {len(steps)} parts, expected an MLP and a Linear")
+    return [
+        *_perceptron_layers(steps[0], "over_arch.model.0"),
+        _layer(steps[1], "over_arch.model.1"),
+    ]
+
+
+def _cross_layers(module: Any) -> list[files.CrossLayer] | None:
+    from torchrec.models.dlrm import InteractionArch, InteractionDCNArch
+    from torchrec.modules.crossnet import LowRankCrossNet
+
+    module = _expect(module, "inter_arch", InteractionArch, InteractionDCNArch)
+    if isinstance(module, InteractionArch):
+        return None
+    place = "inter_arch.crossnet"
+    net = _expect(module.crossnet, place, LowRankCrossNet)
+    return [
+        (_on_host(down, place), _on_host(up, place), _on_host(bias, place))
+        for down, up, bias in zip(net.V_kernels, net.W_kernels, net.bias, strict=True)
+    ]
+
+
+def _tables(bags: Any, place: str) -> dict[str, Table | Array]:
+    """Float matrices, or the rows that TorchRec has quantized, as they are."""
+    if not hasattr(bags, "_emb_modules"):
+        return {
+            name: _on_host(
+                _expect(bag, f"{place}.{name}", nn.EmbeddingBag).weight, f"table {name!r}"
+            )
+            for name, bag in bags.embedding_bags.items()
+        }
+    tables: dict[str, Table | Array] = {}
+    for configs, lookup in zip(bags._key_to_tables.values(), bags._emb_modules, strict=True):
+        packed = lookup.split_embedding_weights(split_scale_shifts=False)
+        for config, (rows, _) in zip(configs, packed, strict=True):
+            if config.data_type.name not in _ROW_TYPES:
+                raise TypeError(f"table {config.name!r} has rows of type {config.data_type.name}")
+            tables[config.name] = Table.from_packed(
+                _on_host(rows, f"table {config.name!r}"),
+                config.embedding_dim,
+                _ROW_TYPES[config.data_type.name],
+                "fbgemm",
+                copy=False,
+            )
+    return tables
+
+
+def _collision_maps(collection: Any) -> dict[str, IdMap]:
+    from torchrec.modules.mc_modules import MCHManagedCollisionModule
+
+    maps = {}
+    for table, given in collection._managed_collision_modules.items():
+        place = f"the managed collision module of {table!r}"
+        module = _expect(given, place, MCHManagedCollisionModule)
+        if module._input_hash_func is not None:
+            raise ValueError(f"{place} hashes its ids in Python, which cannot be exported")
+        raw_ids = _on_host(module._mch_sorted_raw_ids, place)
+        rows = _on_host(module._mch_remapped_ids_mapping, place)
+        taken = raw_ids != torch.iinfo(torch.int64).max  # which marks a free slot
+        last_row = module._output_global_offset + module._zch_size - 1
+        maps[table] = IdMap(raw_ids[taken], rows[taken], last_row)
+    return maps
+
+
+def export_dlrm(
+    model: nn.Module,
+    path: Path,
+    dtype: DType | Mapping[str, DType] = "int8",
+    *,
+    id_maps: Mapping[str, IdMap | Array] | nn.Module | None = None,
+) -> None:
+    """Write TorchRec's ``DLRM`` or ``DLRM_DCN``, unsharded, for ``bevel.Model`` and for C.
+
+    Layers become int8, and float tables ``dtype``, which may be a dict by table. Tables that
+    TorchRec has quantized keep their rows. ``id_maps`` is as for ``bevel.model.save``, or the
+    ``ManagedCollisionCollection`` that batches pass through before the model.
+    """
+    from torchrec import EmbeddingBagCollection, quant
+    from torchrec.models import dlrm
+    from torchrec.modules.mc_modules import ManagedCollisionCollection
+
+    wrapped: Any = model.model if isinstance(model, dlrm.DLRMTrain) else model
+    network = _expect(wrapped, "model", dlrm.DLRM, dlrm.DLRMWrapper)
+    sparse = _expect(network.sparse_arch, "sparse_arch", dlrm.SparseArch)
+    place = "sparse_arch.embedding_bag_collection"
+    bags = _expect(
+        sparse.embedding_bag_collection, place, EmbeddingBagCollection, quant.EmbeddingBagCollection
+    )
+    configs = {key: c for c in bags.embedding_bag_configs() for key in c.feature_names}
+    keys = sparse.sparse_feature_names
+    if len(set(keys)) < len(keys) or not configs.keys() >= set(keys):
+        raise ValueError(f"the features are {keys}, expected each to belong to one table")
+    if isinstance(id_maps, nn.Module):
+        id_maps = _collision_maps(_expect(id_maps, "id_maps", ManagedCollisionCollection))
+    dense = _expect(network.dense_arch, "dense_arch", dlrm.DenseArch)
+    files.save(
+        path,
+        _tables(bags, f"{place}.embedding_bags"),
+        {key: configs[key].name for key in keys},
+        _perceptron_layers(dense.model, "dense_arch.model"),
+        _top_layers(network.over_arch),
+        _cross_layers(network.inter_arch),
+        dtype=dtype,
+        mode={key: configs[key].pooling.name.lower() for key in keys},
+        weighted=bags.is_weighted(),
+        id_maps=id_maps,
+    )

@@ -1,0 +1,101 @@
+#include "model/entries.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "memory/files.h"
+
+bv_name bv_make_name(const char *format, ...) {
+    bv_name name;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name.text, sizeof name.text, format, arguments);
+    va_end(arguments);
+    return name;
+}
+
+bevel_status bv_blame_file(bevel_context *context, bevel_status status, const char *path) {
+    if (status == BEVEL_OK)
+        return status;
+    char cause[BV_MESSAGE_SIZE];
+    memcpy(cause, context->message, sizeof cause);
+    return BV_FAIL(context, status, "'%s': %s", bv_path_tail(path), cause);
+}
+
+bevel_status bv_check_version(bevel_context *context, const bevel_file *file, const char *key,
+                              const char *version, const char *kind) {
+    const char *found = bevel_file_find_metadata(file, key);
+    if (!found)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "its metadata has no '%s', so it was not saved as a %s", key, kind);
+    if (strcmp(found, version) != 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "it was saved in format %.20s: load it with a later Bevel", found);
+    return BEVEL_OK;
+}
+
+bevel_status bv_get_tensor(bevel_context *context, const bevel_file *file, bv_name name,
+                           const bevel_tensor **tensor) {
+    *tensor = bevel_file_find(file, name.text);
+    return *tensor ? BEVEL_OK
+                   : BV_FAIL(context, BEVEL_ERROR_VALUE, "tensor '%s' is missing", name.text);
+}
+
+bevel_status bv_get_text(bevel_context *context, const bevel_file *file, bv_name key,
+                         const char **text) {
+    *text = bevel_file_find_metadata(file, key.text);
+    return *text ? BEVEL_OK
+                 : BV_FAIL(context, BEVEL_ERROR_VALUE, "the metadata '%s' is missing", key.text);
+}
+
+bevel_status bv_get_number(bevel_context *context, const bevel_file *file, bv_name key, int64_t low,
+                           int64_t high, int64_t *number) {
+    const char *text;
+    BV_TRY(bv_get_text(context, file, key, &text));
+    *number = strtoll(text, NULL, 10);
+    if (*number >= low && *number <= high &&
+        strcmp(text, bv_make_name("%" PRId64, *number).text) == 0)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "the metadata '%s' is '%.40s', expected %" PRId64 " to %" PRId64, key.text, text,
+                   low, high);
+}
+
+bevel_status bv_get_choice(bevel_context *context, const bevel_file *file, bv_name key,
+                           const char *const words[2], int32_t *choice) {
+    const char *text;
+    BV_TRY(bv_get_text(context, file, key, &text));
+    *choice = strcmp(text, words[0]) != 0;
+    if (strcmp(text, words[*choice]) == 0)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE, "the metadata '%s' is '%.40s', expected %s or %s",
+                   key.text, text, words[0], words[1]);
+}
+
+bevel_status bv_take_entries(bevel_context *context, int64_t tensors, int64_t metadata,
+                             bv_entries *entries) {
+    *entries = (bv_entries){0};
+    BV_TRY(bv_scratch_take(context, tensors, sizeof *entries->tensors, &entries->tensors));
+    BV_TRY(bv_scratch_take(context, metadata, sizeof *entries->metadata, &entries->metadata));
+    return bv_scratch_take(context, tensors + 2 * metadata, sizeof(bv_name), &entries->names);
+}
+
+static const char *keep(bv_entries *entries, bv_name name) {
+    entries->names[entries->name_count] = name;
+    return entries->names[entries->name_count++].text;
+}
+
+void bv_put_tensor(bv_entries *entries, bv_name name, const bevel_tensor *tensor) {
+    if (tensor)
+        entries->tensors[entries->tensor_count++] =
+            (bevel_named_tensor){keep(entries, name), *tensor};
+}
+
+void bv_put_text(bv_entries *entries, bv_name key, const char *text) {
+    entries->metadata[entries->metadata_count++] = (bevel_metadata){keep(entries, key), text};
+}
+
+void bv_put_number(bv_entries *entries, bv_name key, int64_t number) {
+    bv_put_text(entries, key, keep(entries, bv_make_name("%" PRId64, number)));
+}

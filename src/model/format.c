@@ -1,0 +1,158 @@
+/* A model's file is a file of tables with more tensors and metadata. docs/model.md lists them. */
+#include "model/parts.h"
+
+#define KEY "bevel.model"
+static const char version[] = "1";
+static const char *const stages[] = {"bottom", "cross", "top"};
+static const char *const interactions[] = {"dot", "cross"}, *const poolings[] = {"sum", "mean"};
+static const char *const truths[] = {"false", "true"};
+
+static int64_t layers_in(const bv_network *network, int stage) {
+    return network->first_layer[stage + 1] - network->first_layer[stage];
+}
+
+static bv_name name_in_stage(int stage, int64_t index, const char *field) {
+    if (stage == BV_CROSS)
+        return bv_make_name("cross.%" PRId64 ".%s.%s", index / 2, index % 2 ? "up" : "down", field);
+    return bv_make_name("%s.%" PRId64 ".%s", stages[stage], index, field);
+}
+
+bv_name bv_layer_name(const bv_network *network, int64_t layer, const char *field) {
+    int stage = BV_TOP;
+    while (stage > BV_BOTTOM && layer < network->first_layer[stage])
+        stage--;
+    return name_in_stage(stage, layer - network->first_layer[stage], field);
+}
+
+bv_name bv_map_name(int64_t map, const char *field) {
+    return bv_make_name("map.%" PRId64 ".%s", map, field);
+}
+
+static bv_name key_of(const char *field) { return bv_make_name(KEY ".%s", field); }
+
+static bv_name item_key(const char *list, int64_t index, const char *field) {
+    return bv_make_name(KEY ".%s.%" PRId64 ".%s", list, index, field);
+}
+
+/* ---- Reading ---- */
+
+static bevel_status read_count(bevel_context *context, const bevel_file *file, const char *list,
+                               int64_t *count) {
+    return bv_get_number(context, file, key_of(list), 0, BEVEL_MAX_MODEL_PARTS, count);
+}
+
+static bevel_status read_outline(bevel_context *context, const bevel_file *file, bv_parts *p) {
+    int32_t interaction, weighted;
+    BV_TRY(bv_check_version(context, file, KEY, version, "model"));
+    BV_TRY(bv_get_choice(context, file, key_of("interaction"), interactions, &interaction));
+    BV_TRY(bv_get_choice(context, file, key_of("weighted"), truths, &weighted));
+    *p = (bv_parts){.network.interaction = (bevel_interaction)interaction, .weighted = weighted};
+    for (int stage = 0; stage < BV_STAGES; stage++) {
+        int64_t count;
+        BV_TRY(read_count(context, file, stages[stage], &count));
+        p->network.first_layer[stage + 1] = p->network.first_layer[stage] + count;
+    }
+    BV_TRY(read_count(context, file, "features", &p->feature_count));
+    BV_TRY(read_count(context, file, "maps", &p->map_count));
+    return bevel_file_tables(context, file, NULL, 0, &p->table_count);
+}
+
+static bevel_status read_layer(bevel_context *context, const bevel_file *file, const bv_parts *p,
+                               int64_t index) {
+    bevel_model_layer *layer = &p->layers[index];
+    const bevel_tensor *weight;
+    BV_TRY(bv_get_tensor(context, file, bv_layer_name(&p->network, index, "weight"), &weight));
+    layer->weight = *weight;
+    BV_TRY(
+        bv_get_tensor(context, file, bv_layer_name(&p->network, index, "scales"), &layer->scales));
+    return bv_get_tensor(context, file, bv_layer_name(&p->network, index, "bias"), &layer->bias);
+}
+
+static bevel_status read_feature(bevel_context *context, const bevel_file *file, int64_t index,
+                                 bevel_model_feature *f) {
+    BV_TRY(bv_get_text(context, file, item_key("features", index, "key"), &f->key));
+    BV_TRY(bv_get_text(context, file, item_key("features", index, "table"), &f->table));
+    return bv_get_choice(context, file, item_key("features", index, "pooling"), poolings,
+                         &f->pooling);
+}
+
+static bevel_status get_int64s(bevel_context *context, const bevel_file *file, bv_name name,
+                               const bevel_tensor **tensor) {
+    bv_type type;
+    BV_TRY(bv_get_tensor(context, file, name, tensor));
+    return bv_type_of(context, (*tensor)->dtype, name.text, BV_I64, &type);
+}
+
+static bevel_status read_map(bevel_context *context, const bevel_file *file, int64_t index,
+                             bevel_id_map *map) {
+    const bevel_tensor *raw_ids;
+    BV_TRY(get_int64s(context, file, bv_map_name(index, "raw_ids"), &raw_ids));
+    map->raw_ids = *raw_ids;
+    BV_TRY(get_int64s(context, file, bv_map_name(index, "rows"), &map->rows));
+    BV_TRY(bv_get_text(context, file, item_key("maps", index, "table"), &map->table));
+    return bv_get_number(context, file, item_key("maps", index, "unknown"), BEVEL_ROW_BAD,
+                         INT64_MAX, &map->unknown);
+}
+
+/* A count that is too low would give another model, which might well run. */
+static bevel_status expect_absent(bevel_context *context, const bevel_file *file, bv_name name) {
+    if (!bevel_file_find(file, name.text))
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "it has the tensor '%s', which its metadata does not count", name.text);
+}
+
+bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_parts *p) {
+    BV_TRY(read_outline(context, file, p));
+    BV_TRY(bv_take_parts(context, p));
+    bv_scratch_hold(context);
+    if (p->table_count > 0)
+        p->tables[0] = bevel_float_table((bevel_tensor){0});
+    BV_TRY(bevel_file_tables(context, file, p->tables, p->table_count, &p->table_count));
+    for (int64_t i = 0; i < p->feature_count; i++)
+        BV_TRY(read_feature(context, file, i, &p->features[i]));
+    for (int64_t i = 0; i < p->map_count; i++)
+        BV_TRY(read_map(context, file, i, &p->maps[i]));
+    for (int64_t i = 0; i < bv_layer_count(&p->network); i++)
+        BV_TRY(read_layer(context, file, p, i));
+    for (int stage = 0; stage < BV_STAGES; stage++)
+        BV_TRY(expect_absent(context, file,
+                             name_in_stage(stage, layers_in(&p->network, stage), "weight")));
+    return expect_absent(context, file, bv_map_name(p->map_count, "raw_ids"));
+}
+
+/* ---- Writing ---- */
+
+bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_parts *p) {
+    enum { OUTLINE_ENTRIES = 5 + BV_STAGES };
+    const bv_network *network = &p->network;
+    bv_entries e;
+    BV_TRY(bv_take_entries(context, 3 * bv_layer_count(network) + 2 * p->map_count,
+                           OUTLINE_ENTRIES + 3 * p->feature_count + 2 * p->map_count, &e));
+    bv_put_text(&e, bv_make_name(KEY), version);
+    bv_put_text(&e, key_of("interaction"), interactions[network->interaction]);
+    bv_put_text(&e, key_of("weighted"), truths[p->weighted]);
+    bv_put_number(&e, key_of("features"), p->feature_count);
+    bv_put_number(&e, key_of("maps"), p->map_count);
+    for (int stage = 0; stage < BV_STAGES; stage++)
+        bv_put_number(&e, key_of(stages[stage]), layers_in(network, stage));
+    for (int64_t i = 0; i < p->feature_count; i++) {
+        bv_put_text(&e, item_key("features", i, "key"), p->features[i].key);
+        bv_put_text(&e, item_key("features", i, "table"), p->features[i].table);
+        bv_put_text(&e, item_key("features", i, "pooling"), poolings[p->features[i].pooling]);
+    }
+    for (int64_t i = 0; i < p->map_count; i++) {
+        bv_put_text(&e, item_key("maps", i, "table"), p->maps[i].table);
+        bv_put_number(&e, item_key("maps", i, "unknown"), p->maps[i].unknown);
+        bv_put_tensor(&e, bv_map_name(i, "raw_ids"), &p->maps[i].raw_ids);
+        bv_put_tensor(&e, bv_map_name(i, "rows"), p->maps[i].rows);
+    }
+    for (int64_t i = 0; i < bv_layer_count(network); i++) {
+        bv_put_tensor(&e, bv_layer_name(network, i, "weight"), &p->layers[i].weight);
+        bv_put_tensor(&e, bv_layer_name(network, i, "scales"), p->layers[i].scales);
+        bv_put_tensor(&e, bv_layer_name(network, i, "bias"), p->layers[i].bias);
+    }
+    bv_scratch_hold(context);
+    return bevel_tables_save(context, path, p->tables, p->table_count, e.tensors, e.tensor_count,
+                             e.metadata, e.metadata_count);
+}

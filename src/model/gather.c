@@ -1,0 +1,222 @@
+#include "model/gather.h"
+
+enum { IDS_PER_TASK = 32 << 10, RAW_IDS_PER_TASK = 1 << 10, SEARCHES = 16 };
+
+static bevel_status match_keys(bevel_context *context, const bv_gather *g) {
+    const bevel_model *m = g->model;
+    const bv_request *r = g->request;
+    for (int64_t i = 0; i < m->info.key_count; i++)
+        g->key_of_feature[i] = -1;
+    for (int64_t key = 0; key < r->batch.key_count; key++) {
+        const char *const *found = bv_find_name(m->key_index, m->info.key_count, r->keys[key]);
+        if (!found)
+            continue;
+        if (g->key_of_feature[found - m->keys] >= 0)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE, "the batch has the key '%.100s' twice",
+                           *found);
+        g->key_of_feature[found - m->keys] = key;
+        const int64_t bags = r->batch.first_segment[key + 1] - r->batch.first_segment[key];
+        if (bags != r->samples && !r->batch.inverse.name)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "dense has %" PRId64 " samples, but the key '%.100s' has %" PRId64
+                           " bags",
+                           r->samples, *found, bags);
+    }
+    for (int64_t i = 0; i < m->info.key_count; i++)
+        if (g->key_of_feature[i] < 0)
+            return BV_FAIL(context, BEVEL_ERROR_VALUE, "the batch lacks the key '%.100s'",
+                           m->keys[i]);
+    if (m->info.weighted && !r->weighted)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the model weights its ids, but the batch has no weights");
+    return BEVEL_OK;
+}
+
+static bevel_status take_int64s(bevel_context *context, int64_t count, int64_t **values) {
+    return bv_scratch_take(context, count, sizeof **values, values);
+}
+
+bevel_status bv_gather_begin(bevel_context *context, const bevel_model *model,
+                             const bv_request *request, int64_t most_samples, bv_gather *g) {
+    const int64_t keys = 1 + model->info.key_count, bags = keys * most_samples;
+    *g = (bv_gather){.model = model, .request = request};
+    BV_TRY(take_int64s(context, model->info.key_count, &g->key_of_feature));
+    BV_TRY(match_keys(context, g));
+    BV_TRY(bv_scratch_take(context, model->table_count + 1, sizeof *g->tables, &g->tables));
+    memcpy(g->tables, model->tables, model->table_count * sizeof *g->tables);
+    BV_TRY(take_int64s(context, keys + 1, &g->first_bag));
+    BV_TRY(take_int64s(context, keys, &g->bags_of_key));
+    BV_TRY(take_int64s(context, bags + 1, &g->offsets));
+    BV_TRY(take_int64s(context, bags, &g->sources));
+    if (!request->batch.inverse.name)
+        return BEVEL_OK;
+    BV_TRY(take_int64s(context, bags, &g->inverse));
+    return bv_scratch_take_zeroed(context, request->batch.partition.segments, sizeof *g->taken,
+                                  &g->taken);
+}
+
+/* ---- Which bags ---- */
+
+/* Lists those of the chunk's key `key`, from bag `count` on, and gives the new count. */
+static int64_t list_bags(const bv_gather *g, int64_t key, int64_t first, int64_t samples,
+                         int64_t count) {
+    const bv_plan *b = &g->request->batch;
+    const int64_t given = g->key_of_feature[key - 1];
+    for (int64_t i = 0; i < samples; i++) {
+        int64_t bag = b->first_segment[given] + first + i;
+        if (g->inverse) {
+            bag = b->first_segment[given] +
+                  bv_index_at(&b->inverse, given * g->request->samples + first + i);
+            const bool is_new = g->taken[bag] <= first;
+            if (is_new)
+                g->taken[bag] = 1 + first + count - g->first_bag[key];
+            g->inverse[key * samples + i] = g->taken[bag] - 1 - first;
+            if (!is_new)
+                continue;
+        }
+        g->sources[count] = bv_segment_start(&b->partition, bag);
+        g->offsets[count + 1] =
+            g->offsets[count] + bv_segment_start(&b->partition, bag + 1) - g->sources[count];
+        count++;
+    }
+    return count;
+}
+
+static void list_all_bags(const bv_gather *g, int64_t first, int64_t samples) {
+    for (int64_t i = 0; i <= samples; i++)
+        g->offsets[i] = i;
+    for (int64_t i = 0; i < samples && g->inverse; i++)
+        g->inverse[i] = i;
+    g->first_bag[0] = 0;
+    g->first_bag[1] = g->bags_of_key[0] = samples;
+    for (int64_t key = 1; key <= g->model->info.key_count; key++) {
+        g->first_bag[key + 1] = list_bags(g, key, first, samples, g->first_bag[key]);
+        g->bags_of_key[key] = g->first_bag[key + 1] - g->first_bag[key];
+    }
+}
+
+/* ---- Their ids ---- */
+
+static int64_t bag_count(const bv_gather *g) { return g->first_bag[1 + g->model->info.key_count]; }
+
+/* Several binary searches in step, so that their cache misses overlap. */
+static void map_ids(const bv_id_map *map, int64_t *ids, int64_t count) {
+    for (; count > 0; ids += SEARCHES, count -= SEARCHES) {
+        const int searches = (int)bv_min(count, SEARCHES);
+        int64_t low[SEARCHES] = {0};
+        for (int64_t left = map->count; left > 1; left -= left / 2)
+            for (int i = 0; i < searches; i++)
+                low[i] +=
+                    left / 2 & -(int64_t)(bv_int64_at(map->raw_ids, low[i] + left / 2) <= ids[i]);
+        for (int i = 0; i < searches; i++)
+            ids[i] = map->count > 0 && bv_int64_at(map->raw_ids, low[i]) == ids[i]
+                         ? bv_int64_at(map->rows, low[i])
+                         : map->unknown;
+        if (searches < SEARCHES)
+            return;
+    }
+}
+
+static void fill_ids(int64_t begin, int64_t end, void *argument) {
+    const bv_gather *g = argument;
+    const bv_plan *b = &g->request->batch;
+    const int64_t samples = g->first_bag[1];
+    int64_t at = begin;
+    for (; at < bv_min(end, samples); at++) {
+        g->ids[at] = at;
+        if (g->weights)
+            g->weights[at] = 1;
+    }
+    const bv_indices from = b->ids; /* which no store can be thought to change */
+    for (int64_t bag = bv_last_at_most(g->offsets, bag_count(g), at); at < end; bag++) {
+        const int64_t shift = g->sources[bag] - g->offsets[bag];
+        const int64_t stop = bv_min(end, g->offsets[bag + 1]);
+        if (g->weights && stop > at)
+            memcpy(g->weights + at, b->weights + at + shift, (stop - at) * sizeof(float));
+        for (; at < stop; at++)
+            g->ids[at] = bv_index_at(&from, at + shift);
+    }
+    for (int64_t key = 1; key <= g->model->info.key_count; key++) {
+        const bevel_feature *f = &g->model->features[key];
+        const int64_t first = bv_max(begin, g->offsets[g->first_bag[key]]);
+        if (f->pruned)
+            map_ids(&g->model->maps[f->table], g->ids + first,
+                    bv_min(end, g->offsets[g->first_bag[key + 1]]) - first);
+    }
+}
+
+static int64_t ids_per_task(const bevel_model *model) {
+    for (int64_t i = 0; i < model->table_count; i++)
+        if (model->maps[i].rows)
+            return RAW_IDS_PER_TASK;
+    return IDS_PER_TASK;
+}
+
+/* The lookup would speak of the chunk's rows, and the caller knows only the request's ids. */
+static bevel_status name_bad_id(bevel_context *context, const bv_gather *g) {
+    const bv_plan *b = &g->request->batch;
+    for (int64_t key = 1; key <= g->model->info.key_count; key++) {
+        const bevel_feature *f = &g->model->features[key];
+        const bevel_table *table = &g->tables[f->table];
+        const int64_t rows = table->rows.shape[0], end = g->offsets[g->first_bag[key + 1]];
+        int64_t at = g->offsets[g->first_bag[key]];
+        while (at < end && g->ids[at] >= (f->pruned ? BEVEL_ROW_PRUNED : 0) && g->ids[at] < rows)
+            at++;
+        if (at == end)
+            continue;
+        const int64_t bag = bv_last_at_most(g->offsets, bag_count(g), at);
+        const int64_t source = g->sources[bag] + at - g->offsets[bag];
+        return BV_FAIL(context, BEVEL_ERROR_INDEX,
+                       "the id at position %" PRId64 " of feature '%.100s' is %" PRId64
+                       ", but table '%.100s' has %s",
+                       source - bv_first_id_of(b, g->key_of_feature[key - 1]), f->name,
+                       bv_index_at(&b->ids, source), table->name,
+                       f->pruned ? "no such raw id" : bv_make_name("%" PRId64 " rows", rows).text);
+    }
+    return BEVEL_ERROR_INDEX;
+}
+
+static bevel_status look_up(bevel_context *context, bv_gather *g, int64_t samples,
+                            const float *bottom, float *x) {
+    const bevel_model *m = g->model;
+    const int64_t keys = 1 + m->info.key_count, bounds = bag_count(g) + 1;
+    const int64_t bottom_shape[] = {samples, m->network.dim}, inverse_shape[] = {keys, samples},
+                  x_shape[] = {samples, keys * m->network.dim}, *id_count = &g->offsets[bounds - 1];
+    g->tables[m->table_count] =
+        bevel_float_table(bevel_dense(bottom, BEVEL_FLOAT32, 2, bottom_shape));
+    bevel_collection collection =
+        bevel_collection_of(g->tables, m->table_count + 1, m->features, keys);
+    collection.on_bad_id = m->on_bad_id;
+
+    const bevel_tensor ids = bevel_dense(g->ids, BEVEL_INT64, 1, id_count),
+                       weights = bevel_dense(g->weights, BEVEL_FLOAT32, 1, id_count),
+                       offsets = bevel_dense(g->offsets, BEVEL_INT64, 1, &bounds),
+                       strides = bevel_dense(g->bags_of_key, BEVEL_INT64, 1, &keys),
+                       inverse = bevel_dense(g->inverse, BEVEL_INT64, 2, inverse_shape),
+                       out = bevel_dense(x, BEVEL_FLOAT32, 2, x_shape);
+    bevel_batch batch = bevel_batch_of(keys, &ids, NULL);
+    batch.offsets = &offsets;
+    batch.weights = g->weights ? &weights : NULL;
+    batch.stride_per_key = g->inverse ? &strides : NULL;
+    batch.inverse_indices = g->inverse ? &inverse : NULL;
+    int64_t bad_ids = 0;
+    const bevel_status status =
+        bevel_embedding_lookup(context, &collection, &batch, &out, &bad_ids);
+    g->bad_ids += bad_ids;
+    return status == BEVEL_ERROR_INDEX ? name_bad_id(context, g) : status;
+}
+
+bevel_status bv_gather_x(bevel_context *context, bv_gather *g, int64_t first, int64_t samples,
+                         const float *bottom, float *x) {
+    list_all_bags(g, first, samples);
+    const int64_t mark = context->scratch.in_use, count = g->offsets[bag_count(g)];
+    BV_TRY(take_int64s(context, count, &g->ids));
+    if (g->model->info.weighted)
+        BV_TRY(bv_scratch_take(context, count, sizeof *g->weights, &g->weights));
+    bv_scratch_hold(context);
+    bv_parallel_ranges(context, count, ids_per_task(g->model), fill_ids, g);
+    BV_TRY(look_up(context, g, samples, bottom, x));
+    bv_scratch_rewind(context, mark);
+    bv_scratch_hold(context);
+    return BEVEL_OK;
+}

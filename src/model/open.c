@@ -1,0 +1,307 @@
+/* bevel_model_open. The file is mapped and checked, and only then is anything large read. */
+#include "embedding/table.h"
+#include "memory/files.h"
+#include "memory/pages.h"
+#include "model/model.h"
+#include "quantized/linear.h"
+
+enum { SLICE_BYTES = 64 << 20 /* between two reports of progress */, COPY_TASK_BYTES = 4 << 20 };
+
+/* A tensor that the model reads as it scores, and the pointer by which it does. */
+typedef struct resident {
+    const void **data;
+    int64_t bytes;
+    const char *table; /* the name of the one that it is or maps to */
+} resident;
+
+typedef struct loader {
+    bevel_context *context;
+    bevel_model_options options;
+    bevel_region_options memory;
+    bevel_file *file; /* until the model has it */
+    bevel_model *model;
+    bv_parts parts;
+    resident *residents;
+    int64_t resident_count;
+    int64_t packed_bytes; /* about the most that the layers take */
+    int64_t done, total;
+} loader;
+
+static int64_t bytes_of_matrix(const bevel_tensor *matrix) {
+    return matrix->shape[0] * matrix->shape[1] * (matrix->dtype.bits / 8);
+}
+
+static void report(loader *l, int64_t bytes) {
+    l->done += bytes;
+    if (l->options.progress)
+        l->options.progress(l->options.user, l->done, l->total);
+}
+
+/* ---- The model's own arrays ---- */
+
+static void *carve(char **memory, int64_t count, size_t size) {
+    *memory += count * size;
+    return *memory - count * size;
+}
+
+static bevel_status allocate_model(loader *l) {
+    const bv_parts *p = &l->parts;
+    const int64_t layers = bv_layer_count(&p->network);
+    const size_t bytes =
+        sizeof(bevel_model) + p->table_count * (sizeof(bevel_table) + sizeof(bv_id_map)) +
+        (1 + p->feature_count) * sizeof(bevel_feature) +
+        p->feature_count * (sizeof(char *) + sizeof(bv_name_pointer)) + layers * sizeof(bv_layer);
+    char *memory;
+    BV_TRY(bv_allocate(l->context, (int64_t)bytes, &memory));
+    memset(memory, 0, bytes);
+    bevel_model *m = l->model = carve(&memory, 1, sizeof *m);
+    *m = (bevel_model){.allocator = l->context->allocator,
+                       .network = p->network,
+                       .on_bad_id = l->options.on_bad_id,
+                       .file = l->file,
+                       .table_count = p->table_count};
+    l->file = NULL;
+    m->tables = carve(&memory, p->table_count, sizeof *m->tables);
+    m->maps = carve(&memory, p->table_count, sizeof *m->maps);
+    m->features = carve(&memory, 1 + p->feature_count, sizeof *m->features);
+    m->keys = carve(&memory, p->feature_count, sizeof *m->keys);
+    m->key_index = carve(&memory, p->feature_count, sizeof *m->key_index);
+    m->layers = carve(&memory, layers, sizeof *m->layers);
+    return BEVEL_OK;
+}
+
+static void describe_lookup(const bv_parts *p, bevel_model *m) {
+    memcpy(m->tables, p->tables, p->table_count * sizeof *m->tables);
+    for (int64_t i = 0; i < p->map_count; i++) {
+        const bevel_id_map *map = &p->maps[i];
+        m->maps[p->table_of_map[i]] =
+            (bv_id_map){map->raw_ids.data, map->rows->data, map->raw_ids.shape[0], map->unknown};
+    }
+    m->features[0] = bevel_feature_of(p->table_count, 0, BEVEL_POOL_SUM);
+    for (int64_t i = 0; i < p->feature_count; i++) {
+        bevel_feature *f = &m->features[1 + i];
+        *f = bevel_feature_of(p->table_of_feature[i], 1 + i, (bevel_pooling)p->features[i].pooling);
+        f->name = m->keys[i] = p->features[i].key;
+        f->pruned = m->maps[f->table].rows != NULL;
+    }
+    bv_index_names(m->keys, p->feature_count, sizeof *m->keys, m->key_index);
+    m->info = (bevel_model_info){p->network.dense_width, p->network.outputs, p->feature_count,
+                                 m->keys, p->weighted};
+}
+
+/* ---- What will be in memory ---- */
+
+static bevel_status list_residents(loader *l) {
+    const bevel_model *m = l->model;
+    BV_TRY(bv_scratch_take(l->context, 3 * m->table_count, sizeof *l->residents, &l->residents));
+    bv_scratch_hold(l->context);
+    for (int64_t i = 0; i < m->table_count && l->options.tables != BEVEL_TABLES_MAP; i++) {
+        bevel_table *t = &m->tables[i];
+        bv_id_map *map = &m->maps[i];
+        const int64_t map_bytes = map->count * (int64_t)sizeof(int64_t);
+        const resident all[] = {{(const void **)&t->rows.data, bytes_of_matrix(&t->rows), t->name},
+                                {&map->raw_ids, map_bytes, t->name},
+                                {&map->rows, map_bytes, t->name}};
+        for (int j = 0; j < BV_COUNT(all); j++)
+            if (all[j].bytes > 0)
+                l->residents[l->resident_count++] = all[j];
+    }
+    return BEVEL_OK;
+}
+
+/* Packing pads a layer's sides, and a paired copy seldom takes more than a half more. */
+static int64_t packed_bytes_of(const bevel_tensor *weight) {
+    return bv_round_up(weight->shape[0], 64) * (weight->shape[1] + 32) * 5 / 2;
+}
+
+/* A refusal names the largest tensor. */
+static bevel_status check_memory(loader *l) {
+    const bv_parts *p = &l->parts;
+    int64_t needed = 0, largest = 0;
+    bv_name layer = {""};
+    const char *table = NULL;
+    for (int64_t i = 0; i < bv_layer_count(&p->network); i++) {
+        const int64_t bytes = packed_bytes_of(&p->layers[i].weight);
+        if (bytes > largest)
+            layer = bv_layer_name(&p->network, i, "weight");
+        largest = bv_max(largest, bytes);
+        needed += bytes;
+        l->total += bytes_of_matrix(&p->layers[i].weight);
+    }
+    l->packed_bytes = needed;
+    for (const resident *r = l->residents; r < l->residents + l->resident_count; r++) {
+        table = r->bytes > largest ? r->table : table;
+        largest = bv_max(largest, r->bytes);
+        needed += r->bytes;
+        l->total += r->bytes;
+    }
+    return bv_blame(l->context,
+                    bv_check_memory(l->context, needed, table ? ": map the tables instead" : ""),
+                    "it is too large, above all tensor", table ? table : layer.text);
+}
+
+/* ---- Loading ---- */
+
+/* Pages of the file that are no longer needed would count as this process's until memory is short.
+ */
+static void drop_pages(const void *begin, int64_t bytes) {
+    bv_pages_advise(bv_pages_around((char *)begin, bytes), BV_ADVISE_DROP);
+}
+
+/* Weights that pair up unusually badly may not fit the region. */
+static void *allocate_weights(void *user, size_t bytes) {
+    bevel_model *m = user;
+    const int64_t first = m->weight_bytes, end = first + bv_round_up((int64_t)bytes, BV_CACHE_LINE);
+    if (end > bevel_region_bytes(m->weights))
+        return m->allocator.allocate(m->allocator.user, bytes);
+    m->weight_bytes = end;
+    return (char *)bevel_region_data(m->weights) + first;
+}
+
+static void release_weights(void *user, void *memory) {
+    const bevel_model *m = user;
+    if ((uintptr_t)memory - (uintptr_t)bevel_region_data(m->weights) >= (uintptr_t)m->weight_bytes)
+        m->allocator.release(m->allocator.user, memory);
+}
+
+static bevel_status pack_layer(const loader *l, const bevel_model_layer *from, bv_layer *to) {
+    const bevel_allocator allocator = {allocate_weights, release_weights, l->model};
+    const bevel_quantization quantization = bevel_per_channel(from->scales, NULL, 0);
+    to->outputs = from->weight.shape[0];
+    to->inputs = from->weight.shape[1];
+    BV_TRY(bv_linear_create(l->context, &from->weight, &quantization, from->bias, BV_FOR_MANY_ROWS,
+                            allocator, &to->linear));
+    if (to->linear->weights.paired_steps == 0)
+        return BEVEL_OK;
+    return bv_linear_create(l->context, &from->weight, &quantization, from->bias, BV_FOR_KEEPING,
+                            allocator, &to->compact);
+}
+
+static bevel_status pack_layers(loader *l) {
+    const bv_parts *p = &l->parts;
+    bevel_region_options lazy = bevel_region_defaults();
+    lazy.prefault = false;
+    BV_TRY(bevel_region_create(l->context, l->packed_bytes, &lazy, &l->model->weights));
+    for (int64_t i = 0; i < bv_layer_count(&p->network); i++) {
+        const bevel_tensor *weight = &p->layers[i].weight;
+        BV_TRY(bv_blame(l->context, pack_layer(l, &p->layers[i], &l->model->layers[i]),
+                        "the layer of tensor", bv_layer_name(&p->network, i, "weight").text));
+        drop_pages(weight->data, bytes_of_matrix(weight));
+        report(l, bytes_of_matrix(weight));
+    }
+    return BEVEL_OK;
+}
+
+typedef struct copy_job {
+    const char *from;
+    char *to;
+} copy_job;
+
+static void copy_range(int64_t begin, int64_t end, void *argument) {
+    const copy_job *job = argument;
+    memcpy(job->to + begin, job->from + begin, end - begin);
+}
+
+/* Prefaulting comes first even for a copy: it reads ahead, and a failing disk gives an error. */
+static bevel_status load_resident(loader *l, const resident *r, char *copy) {
+    const char *from = *r->data;
+    for (int64_t at = 0; at < r->bytes; at += SLICE_BYTES) {
+        const int64_t bytes = bv_min(SLICE_BYTES, r->bytes - at);
+        BV_TRY(bv_prefault(l->context, (char *)from + at, bytes, false));
+        if (copy) {
+            bv_parallel_ranges(l->context, bytes, COPY_TASK_BYTES, copy_range,
+                               &(copy_job){from + at, copy + at});
+            drop_pages(from + at, bytes);
+        }
+        report(l, bytes);
+    }
+    *r->data = copy ? copy : from;
+    return BEVEL_OK;
+}
+
+static bevel_status load_residents(loader *l) {
+    const resident *end = l->residents + l->resident_count;
+    char *copy = NULL;
+    if (l->options.tables == BEVEL_TABLES_COPY) {
+        int64_t bytes = 0;
+        for (const resident *r = l->residents; r < end; r++)
+            bytes += bv_round_up(r->bytes, BV_CACHE_LINE);
+        l->memory.prefault = false; /* the copy touches every page, and reports its progress */
+        BV_TRY(bevel_region_create(l->context, bytes, &l->memory, &l->model->copies));
+        copy = bevel_region_data(l->model->copies);
+    }
+    for (const resident *r = l->residents; r < end; r++) {
+        BV_TRY(bv_blame(l->context, load_resident(l, r, copy), "table", r->table));
+        copy = copy ? copy + bv_round_up(r->bytes, BV_CACHE_LINE) : NULL;
+    }
+    return BEVEL_OK;
+}
+
+static bevel_status load(loader *l) {
+    BV_TRY(bv_read_parts(l->context, l->file, &l->parts));
+    BV_TRY(bv_check_parts(l->context, &l->parts));
+    BV_TRY(allocate_model(l));
+    describe_lookup(&l->parts, l->model);
+    BV_TRY(list_residents(l));
+    BV_TRY(check_memory(l));
+    report(l, 0);
+    for (int64_t i = 0; i < l->parts.map_count; i++)
+        BV_TRY(bv_check_map(l->context, &l->parts, i));
+    BV_TRY(pack_layers(l));
+    return load_residents(l);
+}
+
+static bevel_status read_options(bevel_context *context, const bevel_model_options *given,
+                                 loader *l) {
+    const bevel_model_options *o = &l->options;
+    BV_TRY(bv_read_options(context, given, "options", &l->options));
+    if ((unsigned)o->tables > BEVEL_TABLES_MAP)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "tables is %d, expected a BEVEL_TABLES_*",
+                       o->tables);
+    if ((unsigned)o->on_bad_id > BEVEL_BAD_ID_ROW_0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "on_bad_id is %d, expected a bevel_bad_id_policy", o->on_bad_id);
+    if (o->memory && o->tables != BEVEL_TABLES_COPY)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "memory options are given, but they apply only to a copy of the tables");
+    return bv_read_options(context, o->memory, "options.memory", &l->memory);
+}
+
+bevel_status bevel_model_open(bevel_context *context, const char *path,
+                              const bevel_model_options *options, bevel_model **model) {
+    if (model)
+        *model = NULL;
+    loader l = {
+        .context = context, .options = bevel_model_defaults(), .memory = bevel_region_defaults()};
+    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_require(context, model, "model"));
+    BV_TRY(read_options(context, options, &l));
+    BV_TRY(bevel_file_open(context, path, NULL, &l.file));
+    const bevel_status status = bv_blame_file(context, load(&l), path);
+    bv_scratch_release(context);
+    bevel_file_close(l.file);
+    if (status == BEVEL_OK)
+        *model = l.model;
+    else
+        bevel_model_close(l.model);
+    return status;
+}
+
+void bevel_model_close(bevel_model *model) {
+    if (!model)
+        return;
+    const int cause = errno;
+    for (int64_t i = 0; i < bv_layer_count(&model->network); i++) {
+        bevel_linear_destroy(model->layers[i].linear);
+        bevel_linear_destroy(model->layers[i].compact);
+    }
+    bevel_region_destroy(model->weights);
+    bevel_region_destroy(model->copies);
+    bevel_file_close(model->file);
+    model->allocator.release(model->allocator.user, model);
+    errno = cause;
+}
+
+const bevel_model_info *bevel_model_describe(const bevel_model *model) {
+    return model ? &model->info : NULL;
+}

@@ -1,0 +1,61 @@
+/* A model's parts, checked alike on their way into a file and out of one. */
+#ifndef BEVEL_MODEL_PARTS_H
+#define BEVEL_MODEL_PARTS_H
+
+#include "bevel/model.h"
+#include "core/context.h"
+#include "model/entries.h"
+
+typedef enum bv_stage { BV_BOTTOM, BV_CROSS, BV_TOP, BV_STAGES } bv_stage;
+
+/* Layers are numbered through all the stages. */
+typedef struct bv_network {
+    bevel_interaction interaction;
+    int64_t first_layer[BV_STAGES + 1];
+    int64_t dense_width, dim, outputs;
+    int64_t widest; /* of x and of all that a layer takes or gives */
+} bv_network;
+
+/* The arrays are in scratch memory. */
+typedef struct bv_parts {
+    bv_network network;
+    bool weighted;
+    int64_t table_count, feature_count, map_count;
+    bevel_table *tables;
+    bevel_model_feature *features;
+    bevel_id_map *maps;
+    bevel_model_layer *layers;
+    int64_t *table_of_feature, *table_of_map; /* these two are set by bv_check_parts */
+} bv_parts;
+
+static inline int64_t bv_layer_count(const bv_network *network) {
+    return network->first_layer[BV_STAGES];
+}
+
+/* Room for as many of each part as the counts say. */
+bevel_status bv_take_parts(bevel_context *context, bv_parts *parts);
+
+/* Checks names, types and shapes, and works out the network's widths. It reads no tensor. */
+bevel_status bv_check_parts(bevel_context *context, bv_parts *parts);
+
+/* Checks the values of a map as a file has it: dense int64, with the raw ids rising. */
+bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t index);
+
+/* Of a map's tensor, which another writer may have left unaligned. */
+static inline int64_t bv_int64_at(const void *values, int64_t index) {
+    int64_t value;
+    memcpy(&value, (const char *)values + index * (int64_t)sizeof value, sizeof value);
+    return value;
+}
+
+/* ---- format.c ---- */
+
+/* The tensors' names in a file, by which all messages go. */
+bv_name bv_layer_name(const bv_network *network, int64_t layer, const char *field);
+bv_name bv_map_name(int64_t map, const char *field);
+
+/* These two hold the scratch memory. The parts use the file's memory and its header. */
+bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_parts *parts);
+bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_parts *parts);
+
+#endif

@@ -1,0 +1,180 @@
+/* bevel_model_save: a caller's parts become what a file holds. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "bevel/quantized.h"
+#include "embedding/table.h"
+#include "model/parts.h"
+
+static bevel_status check_list(bevel_context *context, const void *items, int64_t count,
+                               const char *name) {
+    if (count < 0 || count > BEVEL_MAX_MODEL_PARTS)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s has %" PRId64 " entries, expected 0 to %d",
+                       name, count, BEVEL_MAX_MODEL_PARTS);
+    return count ? bv_require(context, items, name) : BEVEL_OK;
+}
+
+static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *g, bv_parts *p) {
+    const struct {
+        const bevel_model_layer *layers;
+        int64_t count;
+        const char *name;
+    } stages[BV_STAGES] = {{g->bottom, g->bottom_count, "bottom"},
+                           {g->cross, g->cross_count, "cross"},
+                           {g->top, g->top_count, "top"}};
+    if ((unsigned)g->interaction > BEVEL_INTERACTION_CROSS)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "interaction is %d, expected a bevel_interaction", g->interaction);
+    BV_TRY(check_list(context, g->tables, g->table_count, "tables"));
+    BV_TRY(check_list(context, g->features, g->feature_count, "features"));
+    BV_TRY(check_list(context, g->maps, g->map_count, "maps"));
+    *p = (bv_parts){.network.interaction = (bevel_interaction)g->interaction,
+                    .weighted = g->weighted,
+                    .table_count = g->table_count,
+                    .feature_count = g->feature_count,
+                    .map_count = g->map_count};
+    int64_t *first = p->network.first_layer;
+    for (int stage = 0; stage < BV_STAGES; stage++) {
+        BV_TRY(check_list(context, stages[stage].layers, stages[stage].count, stages[stage].name));
+        first[stage + 1] = first[stage] + stages[stage].count;
+    }
+    BV_TRY(bv_take_parts(context, p));
+    for (int64_t i = 0; i < p->table_count; i++) {
+        p->tables[i] = bevel_float_table((bevel_tensor){0});
+        BV_TRY(bv_read_options(context, bv_struct_at(g->tables, i), "table", &p->tables[i]));
+        p->tables[i].size = sizeof *p->tables;
+    }
+    for (int64_t i = 0; i < p->feature_count; i++)
+        p->features[i] = g->features[i];
+    for (int64_t i = 0; i < p->map_count; i++)
+        p->maps[i] = g->maps[i];
+    for (int stage = 0; stage < BV_STAGES; stage++)
+        for (int64_t i = 0; i < stages[stage].count; i++)
+            p->layers[first[stage] + i] = stages[stage].layers[i];
+    return BEVEL_OK;
+}
+
+/* A dense tensor of zeros in scratch memory, with the first `ndim` sizes of `like`. */
+static bevel_status take_tensor(bevel_context *context, bevel_dtype dtype, int ndim,
+                                const bevel_tensor *like, const bevel_tensor **tensor) {
+    bevel_tensor *made;
+    void *data;
+    BV_TRY(bv_scratch_take(context, 1, sizeof *made, &made));
+    BV_TRY(bv_scratch_take_zeroed(context, like->shape[0] * (ndim == 2 ? like->shape[1] : 1),
+                                  dtype.bits / 8, &data));
+    *made = bevel_dense(data, dtype, ndim, like->shape);
+    *tensor = made;
+    return BEVEL_OK;
+}
+
+/* Of a tensor that has been checked. */
+static bevel_status read_as(bevel_context *context, const bevel_tensor *tensor, bv_type type,
+                            void *pointer) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, tensor, "a tensor", BV_ANY, &view));
+    return bv_read(context, &view, type, pointer);
+}
+
+/* ---- Layers ---- */
+
+static bevel_status quantize_weight(bevel_context *context, bevel_model_layer *layer) {
+    const bevel_tensor *codes, *zero_points;
+    BV_TRY(take_tensor(context, BEVEL_INT8, 2, &layer->weight, &codes));
+    BV_TRY(take_tensor(context, BEVEL_FLOAT32, 1, codes, &layer->scales));
+    BV_TRY(take_tensor(context, BEVEL_INT32, 1, codes, &zero_points));
+    bv_scratch_hold(context);
+    bevel_choice_options choice = bevel_choice_defaults();
+    choice.dtype = BEVEL_INT8;
+    choice.symmetric = choice.per_channel = true;
+    BV_TRY(bevel_choose_quantization(context, &layer->weight, &choice, layer->scales, zero_points));
+    const bevel_quantization quantization = bevel_per_channel(layer->scales, NULL, 0);
+    BV_TRY(bevel_quantize(context, &layer->weight, &quantization, codes));
+    layer->weight = *codes;
+    return BEVEL_OK;
+}
+
+static bevel_status check_bias(bevel_context *context, const bevel_tensor *bias, bv_name name) {
+    const float *values;
+    BV_TRY(read_as(context, bias, BV_F32, &values));
+    for (int64_t i = 0; i < bias->shape[0]; i++)
+        if (!isfinite(values[i]))
+            return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s[%" PRId64 "] is %g", name.text, i,
+                           (double)values[i]);
+    return BEVEL_OK;
+}
+
+/* Gives it int8 weights and a bias. */
+static bevel_status finish_layer(bevel_context *context, const bv_parts *p, int64_t index) {
+    bevel_model_layer *layer = &p->layers[index];
+    if (!layer->bias)
+        BV_TRY(take_tensor(context, BEVEL_FLOAT32, 1, &layer->weight, &layer->bias));
+    bv_scratch_hold(context);
+    BV_TRY(check_bias(context, layer->bias, bv_layer_name(&p->network, index, "bias")));
+    if (!layer->scales)
+        return bv_blame(context, quantize_weight(context, layer), "tensor",
+                        bv_layer_name(&p->network, index, "weight").text);
+    const bevel_quantization quantization = bevel_per_channel(layer->scales, NULL, 0);
+    return bv_blame(context, bevel_check_quantization(context, &layer->weight, &quantization),
+                    "tensor", bv_layer_name(&p->network, index, "scales").text);
+}
+
+/* ---- Maps ---- */
+
+typedef struct mapped_id {
+    int64_t raw, row;
+} mapped_id;
+
+static int compare_raw_ids(const void *left, const void *right) {
+    const mapped_id *a = left, *b = right;
+    return (a->raw > b->raw) - (a->raw < b->raw);
+}
+
+static bevel_status sort_map(bevel_context *context, bevel_id_map *map) {
+    const int64_t count = map->raw_ids.shape[0];
+    const bevel_tensor *sorted_ids, *sorted_rows;
+    BV_TRY(take_tensor(context, BEVEL_INT64, 1, &map->raw_ids, &sorted_ids));
+    BV_TRY(take_tensor(context, BEVEL_INT64, 1, &map->raw_ids, &sorted_rows));
+    bv_scratch_hold(context);
+    const int64_t *raw_ids, *rows = NULL;
+    mapped_id *pairs;
+    BV_TRY(read_as(context, &map->raw_ids, BV_I64, &raw_ids));
+    if (map->rows)
+        BV_TRY(read_as(context, map->rows, BV_I64, &rows));
+    BV_TRY(bv_scratch_take(context, count, sizeof *pairs, &pairs));
+    for (int64_t i = 0; i < count; i++)
+        pairs[i] = (mapped_id){raw_ids[i], rows ? rows[i] : i};
+    qsort(pairs, count, sizeof *pairs, compare_raw_ids);
+    for (int64_t i = 0; i < count; i++) {
+        ((int64_t *)sorted_ids->data)[i] = pairs[i].raw;
+        ((int64_t *)sorted_rows->data)[i] = pairs[i].row;
+    }
+    map->raw_ids = *sorted_ids;
+    map->rows = sorted_rows;
+    bv_scratch_reset(context);
+    return BEVEL_OK;
+}
+
+static bevel_status save(bevel_context *context, const char *path, const bevel_model_parts *given) {
+    bevel_model_parts parts = bevel_model_parts_of(NULL, 0, NULL, 0);
+    bv_parts p;
+    BV_TRY(bv_require(context, given, "parts"));
+    BV_TRY(bv_read_options(context, given, "parts", &parts));
+    BV_TRY(copy_parts(context, &parts, &p));
+    bv_scratch_hold(context);
+    BV_TRY(bv_check_parts(context, &p));
+    for (int64_t i = 0; i < p.map_count; i++) {
+        BV_TRY(sort_map(context, &p.maps[i]));
+        BV_TRY(bv_check_map(context, &p, i));
+    }
+    for (int64_t i = 0; i < bv_layer_count(&p.network); i++)
+        BV_TRY(finish_layer(context, &p, i));
+    return bv_write_parts(context, path, &p);
+}
+
+bevel_status bevel_model_save(bevel_context *context, const char *path,
+                              const bevel_model_parts *parts) {
+    BV_TRY(bv_call_begin(context));
+    const bevel_status status = save(context, path, parts);
+    bv_scratch_release(context);
+    return status;
+}

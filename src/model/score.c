@@ -1,0 +1,183 @@
+/* bevel_model_score. A request goes through the whole network a chunk of samples at a time, so that
+ * what one layer gives the next is still in cache, and memory does not grow with the request. */
+#include "dispatch/interaction_kernels.h"
+#include "model/gather.h"
+#include "model/kernels.h"
+
+enum {
+    /* A worker's share of one buffer. With fewer samples, streaming the weights would show. */
+    BYTES_PER_WORKER = 1 << 20,
+    FEWEST_SAMPLES = 48,
+    MOST_SAMPLES = 192,
+    SAMPLE_STEP = 12, /* which fills the tiles of every matrix kernel */
+    MOST_BUFFER_BYTES = 32 << 20,
+    MOST_COMPACT_SAMPLES = 2,
+    CROSS_GRAIN = 16 << 10, /* values */
+    DOT_GRAIN = 128 << 10,  /* multiply-adds */
+};
+
+typedef struct scorer {
+    bevel_context *context;
+    const bevel_model *model;
+    const bv_interaction_kernels *kernels;
+    int64_t samples; /* of the chunk */
+    float *x, *mixed, *hidden[2];
+    float *panels; /* one for each thread */
+} scorer;
+
+static bevel_status run_layer(const scorer *s, int64_t index, bool relu, const float *from,
+                              float *to) {
+    const bv_layer *layer = &s->model->layers[index];
+    const int64_t from_shape[] = {s->samples, layer->inputs},
+                  to_shape[] = {s->samples, layer->outputs};
+    const bevel_tensor x = bevel_dense(from, BEVEL_FLOAT32, 2, from_shape),
+                       out = bevel_dense(to, BEVEL_FLOAT32, 2, to_shape);
+    bevel_linear_options options = bevel_linear_defaults();
+    options.relu = relu;
+    const bool is_compact = layer->compact && s->samples <= MOST_COMPACT_SAMPLES;
+    return bevel_linear_dynamic(s->context, is_compact ? layer->compact : layer->linear, &x,
+                                &options, &out);
+}
+
+static bevel_status run_perceptron(const scorer *s, bv_stage stage, const float *from, float *out) {
+    const int64_t *first_layer = s->model->network.first_layer, last = first_layer[stage + 1] - 1;
+    for (int64_t i = first_layer[stage]; i < last; from = s->hidden[i++ % 2])
+        BV_TRY(run_layer(s, i, true, from, s->hidden[i % 2]));
+    return run_layer(s, last, stage == BV_BOTTOM, from, out);
+}
+
+/* ---- The interactions, from x to `mixed` ---- */
+
+static void dot_sample(void *argument, int64_t sample, int worker) {
+    const scorer *s = argument;
+    const int64_t rows = 1 + s->model->info.key_count, dim = s->model->network.dim;
+    const float *x = s->x + sample * rows * dim;
+    float *out = s->mixed + sample * (dim + bv_pairs_before(rows, rows));
+    memcpy(out, x, dim * sizeof *x);
+    s->kernels->dot_pairs(x, rows, dim, s->panels + worker * dim * BV_DOT_PANEL, out + dim);
+}
+
+static void run_dot(scorer *s) {
+    const int64_t rows = 1 + s->model->info.key_count;
+    const int64_t work = s->samples * s->model->network.dim * rows * bv_max(rows / 2, BV_DOT_PANEL);
+    bv_parallel(s->context, bv_workers(s->context, work, DOT_GRAIN), s->samples, dot_sample, s);
+}
+
+typedef struct cross_job {
+    const scorer *s;
+    const float *gate, *y;
+} cross_job;
+
+static void cross_range(int64_t begin, int64_t end, void *argument) {
+    const cross_job *job = argument;
+    const scorer *s = job->s;
+    s->kernels->cross(s->x + begin, job->gate + begin, job->y + begin, end - begin,
+                      s->mixed + begin);
+}
+
+/* `y` is x at first, and `mixed` after any layer. */
+static bevel_status run_cross(const scorer *s, const float **y) {
+    const int64_t *first_layer = s->model->network.first_layer;
+    for (int64_t i = first_layer[BV_CROSS]; i < first_layer[BV_TOP]; i += 2) {
+        BV_TRY(run_layer(s, i, false, *y, s->hidden[0]));
+        BV_TRY(run_layer(s, i + 1, false, s->hidden[0], s->hidden[1]));
+        bv_parallel_ranges(s->context, s->samples * s->model->layers[i].inputs, CROSS_GRAIN,
+                           cross_range, &(cross_job){s, s->hidden[1], *y});
+        *y = s->mixed;
+    }
+    return BEVEL_OK;
+}
+
+/* ---- The request ---- */
+
+static bevel_status score_chunk(scorer *s, bv_gather *gather, int64_t first, const float *dense,
+                                float *scores) {
+    const bv_network *network = &s->model->network;
+    BV_TRY(run_perceptron(s, BV_BOTTOM, dense + first * network->dense_width, s->mixed));
+    BV_TRY(bv_gather_x(s->context, gather, first, s->samples, s->mixed, s->x));
+    const float *y = s->x;
+    if (network->interaction == BEVEL_INTERACTION_DOT) {
+        run_dot(s);
+        y = s->mixed;
+    } else {
+        BV_TRY(run_cross(s, &y));
+    }
+    return run_perceptron(s, BV_TOP, y, scores + first * network->outputs);
+}
+
+static int64_t chunk_samples(const bevel_context *context, const bv_network *network) {
+    const int64_t sample_bytes = network->widest * (int64_t)sizeof(float);
+    const int64_t each = bv_clamp(BYTES_PER_WORKER / sample_bytes, FEWEST_SAMPLES, MOST_SAMPLES);
+    return bv_min(each / SAMPLE_STEP * SAMPLE_STEP * context->threads,
+                  MOST_BUFFER_BYTES / sample_bytes);
+}
+
+static bevel_status take_buffers(scorer *s, int64_t samples) {
+    const bv_network *network = &s->model->network;
+    float **buffers[] = {&s->x, &s->mixed, &s->hidden[0], &s->hidden[1]};
+    for (int i = 0; i < BV_COUNT(buffers); i++)
+        BV_TRY(bv_scratch_take(s->context, samples * network->widest, sizeof(float), buffers[i]));
+    if (network->interaction != BEVEL_INTERACTION_DOT)
+        return BEVEL_OK;
+    return bv_scratch_take(s->context, bv_min(s->context->threads, samples) * network->dim,
+                           BV_DOT_PANEL * sizeof(float), &s->panels);
+}
+
+static bevel_status check_operands(bevel_context *context, const bv_network *network,
+                                   const bv_request *r, const bevel_tensor *out, bv_view *view) {
+    BV_TRY(bv_expect_shape(context, &r->dense, 2, (int64_t[]){r->samples, network->dense_width},
+                           "[samples, the model's dense features]"));
+    BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, view));
+    const bool is_flat = view->ndim == 1 && network->outputs == 1;
+    BV_TRY(bv_expect_shape(context, view, is_flat ? 1 : 2,
+                           (int64_t[]){r->samples, network->outputs},
+                           is_flat ? "[samples]" : "[samples, outputs]"));
+    return bv_check_writable(context, view);
+}
+
+static bevel_status score(bevel_context *context, const bevel_model *model, const bv_request *r,
+                          const bevel_tensor *out, int64_t *bad_ids) {
+    bv_view out_view;
+    BV_TRY(bv_require(context, model, "model"));
+    BV_TRY(check_operands(context, &model->network, r, out, &out_view));
+    const int64_t chunk = bv_min(r->samples, chunk_samples(context, &model->network));
+    scorer s = {
+        .context = context, .model = model, .kernels = bv_interaction_kernels_for(context->tiers)};
+    bv_gather gather;
+    const float *dense;
+    float *scores;
+    BV_TRY(bv_gather_begin(context, model, r, chunk, &gather));
+    BV_TRY(bv_read(context, &r->dense, BV_F32, &dense));
+    BV_TRY(bv_scratch_take(context, out_view.count, sizeof *scores, &scores));
+    BV_TRY(take_buffers(&s, chunk));
+    bv_scratch_hold(context);
+    for (int64_t first = 0; first < r->samples; first += chunk) {
+        s.samples = bv_min(chunk, r->samples - first);
+        BV_TRY(score_chunk(&s, &gather, first, dense, scores));
+    }
+    const bv_view finished = bv_dense_view(&out_view, BV_F32, scores);
+    bv_copy(context, &finished, &out_view);
+    if (bad_ids)
+        *bad_ids = gather.bad_ids;
+    return BEVEL_OK;
+}
+
+/* Scratch memory that outgrew its block has just been freed. Taking the larger one now, and not in
+ * the next request, makes that one warm. If this fails, the next request tries again. */
+static void renew_scratch(bevel_context *context) {
+    void *unused;
+    bv_scratch_take(context, 0, 1, &unused);
+    bv_call_begin(context);
+}
+
+bevel_status bevel_model_score(bevel_context *context, const bevel_model *model,
+                               const bevel_request *request, const bevel_tensor *out,
+                               int64_t *bad_ids) {
+    bv_request r;
+    BV_TRY(bv_read_request(context, request, &r));
+    const bevel_status status = score(context, model, &r, out, bad_ids);
+    bv_scratch_release(context);
+    if (status == BEVEL_OK)
+        renew_scratch(context);
+    return status;
+}
