@@ -8,12 +8,14 @@ export BEVEL_DATA ?= $(wildcard $(CURDIR)/../shared/data)
 export CMAKE_C_COMPILER_LAUNCHER := $(shell command -v ccache)
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
+export CC # or scikit-build-core would call the same compiler by another name
 # Many tests start a Python, which would compile torch's sources anew each time.
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build strict-build sanitized-builds arm-build doubles demo python
-.PHONY: test test-c test-emulated test-gpu test-python test-large gpu-check bench lint format clean
+.PHONY: test test-c test-emulated test-gpu test-python test-large test-install
+.PHONY: gpu-check bench lint format clean
 
 build:
 	@tools/require.sh build
@@ -76,6 +78,10 @@ gpu-check:
 
 test-large: python
 	$(VENV)/pytest -m large
+
+test-install: python
+	@tools/require.sh test
+	$(VENV)/pytest tests/install
 
 bench: build python
 	$(VENV)/python -m bench $(FAMILY) $(ARGS)

@@ -11,7 +11,7 @@ include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/bevel-targets.cmake)
 ]] @ONLY)
-write_basic_package_version_file(bevel-config-version.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(bevel-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/bevel-config.cmake ${PROJECT_BINARY_DIR}/bevel-config-version.cmake
   DESTINATION ${package_dir})
 
