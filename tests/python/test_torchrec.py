@@ -253,22 +253,24 @@ def test_disable_puts_fbgemm_back():
     assert take_counts() == [set(), set()]
 
 
-def test_fbgemm_may_be_imported_after_enable():
+def test_the_libraries_may_be_imported_after_enable():
     program = f"""
 import importlib.util, sys, torch, bevel.torch
-sys.modules["torchvision"] = None  # which takes seconds to import
 bevel.torch.enable()
 bevel.torch.disable()
 bevel.torch.enable()
-assert importlib.util.find_spec("fbgemm_gpu") and "fbgemm_gpu" not in sys.modules
-import fbgemm_gpu
+for package in "fbgemm_gpu", "torchvision":
+    assert importlib.util.find_spec(package) and package not in sys.modules
+import fbgemm_gpu, torchvision
 assert not any("bevel" in repr(x) for x in [*sys.meta_path, fbgemm_gpu.__spec__.loader])
 print(torch.ops.fbgemm.{CUMSUM}(torch.tensor([2, 3])).tolist())
-print(bevel.torch.stats()["fbgemm::{CUMSUM}"])
+torchvision.ops.deform_conv2d(*(torch.ones(1, channels, 1, 1) for channels in (1, 2, 1)))
+print(*(bevel.torch.stats()[name] for name in ("fbgemm::{CUMSUM}", "torchvision::deform_conv2d")))
 """
     result = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout == "[0, 2, 5]\n{'served': 1, 'fell_back': 0}\n"
+    once = {"served": 1, "fell_back": 0}
+    assert result.stdout == f"[0, 2, 5]\n{once} {once}\n"
     assert "Overriding" not in result.stderr

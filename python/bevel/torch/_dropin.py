@@ -9,12 +9,6 @@ from bevel.torch import _embedding_kernels, _fbgemm, _torchvision
 from bevel.torch._imports import AfterImport
 from bevel.torch._overrides import Kernel, Overrides
 
-# Each gives {operator: kernel}, or nothing if its library is not installed.
-_PROVIDERS: list[Callable[[], dict[str, Kernel]]] = [
-    _torchvision.kernels,
-    _embedding_kernels.kernels,
-]
-
 _lock = threading.RLock()
 _changes: list[Overrides | _fbgemm.NativeKernels | AfterImport] = []  # for disable() to undo
 _counts: dict[str, dict[str, int]] = {}
@@ -49,10 +43,21 @@ def _override(kernels: dict[str, Kernel]) -> None:
 
 
 def _override_fbgemm() -> None:
-    with _lock:
-        if _changes:  # or else another thread has called disable()
-            _changes.append(_fbgemm.NativeKernels())
-            _override(_fbgemm.python_kernels())
+    _changes.append(_fbgemm.NativeKernels())
+    _override(_fbgemm.python_kernels())
+
+
+def _once_loaded(package: str, is_loaded: Callable[[], bool], override: Callable[[], None]) -> None:
+    def after_import() -> None:
+        with _lock:
+            # Another thread may have called disable(), and a package may lack its extension.
+            if hook in _changes and is_loaded():
+                override()
+
+    if is_loaded():
+        override()
+    else:
+        _changes.append(hook := AfterImport(package, after_import))
 
 
 def enable() -> None:
@@ -60,16 +65,17 @@ def enable() -> None:
     TorchRec on the CPU, in this process.
 
     Models need no change, even those that are compiled or scripted already. A call that Bevel does
-    not cover goes to the stock kernel, and ``stats`` counts it. FBGEMM may be imported later.
+    not cover goes to the stock kernel, and ``stats`` counts it. torchvision and FBGEMM may be
+    imported later, or never.
     """
     with _lock:
         if _changes:
             return
-        _override({name: kernel for provider in _PROVIDERS for name, kernel in provider().items()})
-        if _fbgemm.is_loaded():
-            _override_fbgemm()
-        else:
-            _changes.append(AfterImport(_fbgemm.PACKAGE, _override_fbgemm))
+        _override(_embedding_kernels.kernels())
+        _once_loaded(
+            _torchvision.PACKAGE, _torchvision.is_loaded, lambda: _override(_torchvision.kernels())
+        )
+        _once_loaded(_fbgemm.PACKAGE, _fbgemm.is_loaded, _override_fbgemm)
 
 
 def disable() -> None:

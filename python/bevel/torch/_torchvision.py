@@ -1,6 +1,5 @@
 """Kernels with the signatures of torchvision's operators."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 
 from bevel import _native
+
+PACKAGE = "torchvision"
 
 
 def _window(
@@ -57,10 +58,11 @@ def _backward(
     return grad_input, grad_weight, grad_offset, grad_mask, grad_bias.to(bias.dtype)
 
 
+def is_loaded() -> bool:
+    return hasattr(torch.ops.torchvision, "deform_conv2d")
+
+
 def kernels() -> dict[str, Callable[..., Any]]:
-    if importlib.util.find_spec("torchvision") is None:
-        return {}
-    importlib.import_module("torchvision")  # which defines the operators
     return {
         "torchvision::deform_conv2d": _forward,
         "torchvision::_deform_conv2d_backward": _backward,
