@@ -141,6 +141,19 @@ static const bevel_tensor *read_boundaries(request *r, slot argument, int64_t ke
     return count ? lists : NULL;
 }
 
+/* FBGEMM works out the rows of all blocks in the ids' unsigned type, where they may wrap around. */
+static void cover_blocks(request *r, const bevel_tensor *ids, const bevel_tensor *block_sizes,
+                         const bevel_tensor *block_counts, int64_t shards) {
+    const uint64_t most = has_dtype(ids, BEVEL_INT32) ? UINT32_MAX : UINT64_MAX;
+    for (int64_t key = 0; key < block_sizes->shape[0] && r->outcome == SERVED; key++) {
+        const int64_t size = request_element(r, block_sizes, key),
+                      count = block_counts ? request_element(r, block_counts, key) : shards;
+        uint64_t rows = 0;
+        request_covers(r, size < 0 || count < 0 ||
+                              (!__builtin_mul_overflow(size, count, &rows) && rows <= most));
+    }
+}
+
 /* The two operators agree up to block_bucketize_pos. `last` is their last three arguments. */
 static void bucketize(request *r, const slot *args, const slot last[3], bool gives_shards) {
     const bevel_tensor *lengths = request_tensor(r, args[0], 1),
@@ -161,6 +174,9 @@ static void bucketize(request *r, const slot *args, const slot last[3], bool giv
         !request_requires(r, shards > 0, "my_size is less than 1") ||
         !request_covers(r, options.stride_per_key || segments % keys == 0))
         return;
+    request_requires(r, !options.block_counts || options.block_counts->shape[0] >= keys,
+                     "total_num_blocks lacks a feature's count");
+    cover_blocks(r, ids, block_sizes, options.block_counts, shards);
     const int ndim = options.stride_per_key ? 1 : 2;
     const int64_t shape[] = {shards, ndim == 1 ? segments : keys, segments / keys};
     const bevel_jagged input = {ids, folded(r, lengths, ndim, shape + 1),

@@ -1,6 +1,7 @@
 /* FBGEMM's operators on embedding tables. */
 #include "fbgemm.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* FBGEMM's numbers for these. */
@@ -63,8 +64,35 @@ static int64_t unpooled_width(const slot *args) {
     return width;
 }
 
+static int compare_starts(const void *left, const void *right) {
+    const int64_t a = *(const int64_t *)left, b = *(const int64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* Features may name their tables in any order, though they seldom do. NULL after a failure. */
+static int64_t *sorted_starts(request *r, const bevel_tensor *starts) {
+    int64_t *sorted = request_elements(r, starts), rising = 1;
+    while (sorted && rising < starts->shape[0] && sorted[rising - 1] <= sorted[rising])
+        rising++;
+    if (sorted && rising < starts->shape[0])
+        qsort(sorted, starts->shape[0], sizeof *sorted, compare_starts);
+    return sorted;
+}
+
+static int64_t next_start(const int64_t *sorted, int64_t count, int64_t start, int64_t otherwise) {
+    int64_t low = 0;
+    for (int64_t high = count; low < high;) {
+        const int64_t middle = low + (high - low) / 2;
+        if (sorted[middle] <= start)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low < count ? sorted[low] : otherwise;
+}
+
 /* Each feature gets a table of its own. FBGEMM passes no numbers of rows, so a table is taken to
- * reach the start of the next. */
+ * reach the start of the next in memory. */
 static bevel_collection read_collection(request *r, const slot *args, bevel_pooling pooling) {
     const bevel_tensor *memory = request_tensor(r, args[WEIGHTS], 1),
                        *placements = request_tensor(r, args[PLACEMENTS], 1),
@@ -79,20 +107,22 @@ static bevel_collection read_collection(request *r, const slot *args, bevel_pool
         request_covers(r, has_dtype(columns, BEVEL_INT32) && columns->shape[0] == count + 1 &&
                               request_element(r, columns, 0) == 0 &&
                               request_element(r, columns, count) == (int64_t)args[TOTAL_WIDTH]);
+    for (int64_t i = 0; i < count && r->outcome == SERVED; i++)
+        request_covers(r, request_element(r, placements, i) == PLACED_ON_HOST);
     table_layout *layouts = request_allocate(r, count, sizeof *layouts);
     bevel_table *tables = request_allocate(r, count, sizeof *tables);
     bevel_feature *features = request_allocate(r, count, sizeof *features);
-    for (int64_t i = count - 1, next = size, end = size; i >= 0 && r->outcome == SERVED; i--) {
+    const int64_t *sorted = sorted_starts(r, starts);
+    if (sorted)
+        request_requires(r, sorted[0] >= 0 && sorted[count - 1] <= size,
+                         "a table starts outside dev_weights");
+    for (int64_t i = 0; i < count && sorted && r->outcome == SERVED; i++) {
         const int64_t start = request_element(r, starts, i),
                       dim = pooling == BEVEL_POOL_NONE ? unpooled_width(args)
                                                        : request_element(r, columns, i + 1) -
                                                              request_element(r, columns, i);
-        request_covers(r, request_element(r, placements, i) == PLACED_ON_HOST);
-        if (!request_requires(r, start >= 0 && start <= size, "a table starts outside dev_weights"))
-            break;
-        end = next > start ? next : next == start ? end : size;
-        next = start;
-        tables[i] = table_in(r, (const char *)memory->data + start, end - start,
+        tables[i] = table_in(r, (const char *)memory->data + start,
+                             next_start(sorted, count, start, size) - start,
                              request_element(r, types, i), dim, alignment, &layouts[i]);
         features[i] = bevel_feature_of(i, i, pooling);
         features[i].pruned = true;

@@ -111,6 +111,22 @@ def test_a_long_bag_is_within_rounding():
     assert LOOKUP in compare(partial(module, ids, offsets), check=check)
 
 
+@pytest.mark.parametrize("features", [[0, 2, 1], [2, 1, 0], [1, 0, 2, 0]])
+def test_a_table_ends_where_the_next_starts_in_any_order_of_features(features):
+    module = tables(
+        [SparseType.FP32] * 3,
+        [32] * 3,
+        feature_table_map=features,
+        bounds_check_mode=BoundsCheckMode.NONE,
+    )
+    last = torch.full((len(features),), ROWS - 1, dtype=torch.int32)
+    offsets = offsets_of(torch.ones_like(last))
+    assert compare(partial(module, last, offsets)) == {LOOKUP}
+    for one_more in torch.eye(len(features), dtype=torch.int32):
+        with pytest.raises(RuntimeError, match=f"is {ROWS}, but the table has {ROWS}"):
+            module(last + one_more, offsets)
+
+
 def test_lookups_that_are_left_to_fbgemm():
     ids, offsets = bags(5, least=0)
     unchecked = partial(tables, dims=[16], bounds_check_mode=BoundsCheckMode.NONE)
@@ -249,6 +265,10 @@ def test_bucketize_an_empty_batch_and_what_is_left_to_fbgemm():
     batch = integers([2]), integers([7, 3])
     falls_back(name, *batch, *settings, keep_orig_idx_per_feature=torch.tensor([True]))
     falls_back(name, *batch, *settings, block_bucketize_pos=[integers([2, 5, 9])])
+    far = integers([1]), integers([2**31 - 2]), False, False, integers([2**30])
+    served(name, *far, 3)
+    falls_back(name, *far, 5)
+    falls_back(name, *far, 1, total_num_blocks=integers([5]))
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float16, torch.bfloat16])
@@ -338,6 +358,7 @@ BAD_CALLS = {
     "add up to 3": lambda: _bucketize([3], 2),
     "my_size": lambda: _bucketize([2], 0),
     "multiple of the 2 shards": lambda: _bucketize([2], 2, total_num_blocks=integers([3])),
+    "lacks a feature's count": lambda: _bucketize([2], 2, total_num_blocks=integers([])),
     "do not rise": lambda: _bucketize([2], 2, block_bucketize_pos=[integers([0, 5, 4])]),
     "past the end": lambda: ops.segment_sum_csr(2, integers([0, 2]), torch.ones(3)),
     "is 7": lambda: ops.jagged_to_padded_dense(torch.ones(3), [integers([0, 7])], [9]),
