@@ -341,6 +341,27 @@ def fails_to_save(rank, ranks, folder):
         sharded.save(folder)
 
 
+def fails_to_update(rank, ranks, folder):
+    def run_out(*_):
+        raise MemoryError
+
+    sharded, single = _trained(rank, ranks, "row", 1)
+    sharded.save(folder)
+    batch = whole_batch(3, rank)
+    outs = sharded(batch), sharded(batch)
+    with pytest.MonkeyPatch.context() as patch:
+        if rank == 1:
+            patch.setattr(sharded._holder, "step", run_out)
+        with pytest.raises(MemoryError, match="rank 1"):
+            outs[0].sum().backward()
+    for call in outs[1].sum().backward, lambda: sharded(batch), lambda: sharded.save(folder):
+        with pytest.raises(RuntimeError, match="left half done"):
+            call()
+    sharded.load(folder)
+    step_both(sharded, single, rank, [2] * ranks)
+    assert_same_rows(sharded, single, exact=True)
+
+
 def _die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 

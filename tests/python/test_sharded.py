@@ -15,6 +15,7 @@ import sharded_scenarios as scenarios
 import torch
 
 import bevel
+from bevel.embedding import SGD, Table
 from bevel.torch import ShardedEmbeddingBagCollection
 
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -117,6 +118,38 @@ def test_a_failed_save_leaves_the_folder_as_it_was(launch, saved):
     before = {path: path.read_bytes() for path in saved.iterdir()}
     launch(2, scenarios.fails_to_save, saved)
     assert {path: path.read_bytes() for path in saved.iterdir()} == before
+
+
+def test_half_an_update_is_neither_used_nor_saved(launch, tmp_path):
+    launch(2, scenarios.fails_to_update, tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["torch", "fbgemm", "sbhalf"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int2"])
+def test_every_kind_of_table_loads_again(tmp_path, dtype, layout):
+    tables = [Table.random(5, 8, dtype, seed=seed, layout=layout) for seed in range(2)]
+    first, second = (ShardedEmbeddingBagCollection({"t": table}, {"f": "t"}) for table in tables)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    assert second.shards["t"].rows.tobytes() == tables[0].rows.tobytes()
+
+
+def test_a_load_tells_the_given_optimizer_its_steps(tmp_path):
+    scenarios.saves(0, 1, tmp_path, "auto", "SGD")
+    optimizer = SGD(0.1)
+    options = {"dtype": "bfloat16", "optimizer": optimizer}
+    ShardedEmbeddingBagCollection(scenarios.TABLES, {}, **options).load(tmp_path)
+    assert optimizer.steps == 3
+
+
+def test_a_second_backward_pass_needs_retain_graph():
+    sharded = scenarios.pair()[0]
+    loss = sharded(scenarios.whole_batch(3, 0)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    assert sharded.optimizer.steps == 2
 
 
 def test_a_damaged_shard_changes_no_rank(launch, saved):

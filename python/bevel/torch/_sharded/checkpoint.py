@@ -110,6 +110,7 @@ def _kind(holder: Holder) -> str | None:
 
 def save(link: Link, holder: Holder, path: PathName, extra: Any) -> None:
     with link.round("the start of a save") as start:
+        holder.check_whole()
         folder = Path(os.fsdecode(path))
         if link.rank == 0:
             packed = _pack_extra(extra)
@@ -193,7 +194,7 @@ def load(link: Link, holder: Holder, path: PathName) -> Any:
         except (UnpicklingError, RuntimeError, EOFError) as error:
             raise ValueError(f"the extra in {folder / _INDEX} does not load: {error}") from None
         pieces = _map_pieces(folder, index, holder)
-    with link.round("the end of a load"):
+    with holder.changing(), link.round("the end of a load"):
         tables = dict(holder.collection.tables)
         for name, place, saved, state in pieces:
             tables[name].rows[place] = saved.rows
@@ -201,6 +202,6 @@ def load(link: Link, holder: Holder, path: PathName) -> Any:
                 holder.states[name][place] = 0 if state is None else state
             if place.start == 0:  # rounding goes on by the saved table's random numbers
                 tables[name] = view(tables[name], 0, len(tables[name]), saved.id, saved.first_row)
-        holder.steps = index.steps
         holder.adopt(tables)
+        holder.note_change(index.steps)
     return extra

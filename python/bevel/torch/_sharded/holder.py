@@ -1,7 +1,8 @@
 """A rank's own rows, which serve the samples of all ranks."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ class Holder:
         self.steps = optimizer.steps if optimizer else 0
         self.version = 0
         """Counts the changes to the rows."""
+        self._is_torn = False
         self.states: dict[str, Array] = {}
         self._id_type = id_type(plan, rank)
         self._features = {key: name for key, name in plan.features.items() if name in self.held}
@@ -80,7 +82,22 @@ class Holder:
             for key, name in self._features.items()
         }
         self.collection = Collection(tables, self._features, modes)
-        self.version += 1
+
+    def note_change(self, steps: int) -> None:
+        self.steps, self.version = steps, self.version + 1
+        if self._optimizer:
+            self._optimizer.steps = steps
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around a change that an error could leave half done, here or on another rank."""
+        self._is_torn = True
+        yield
+        self._is_torn = False
+
+    def check_whole(self) -> None:
+        if self._is_torn:
+            raise RuntimeError("an update or a load was left half done: load a checkpoint")
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -128,6 +145,7 @@ class Holder:
 
     def check_step(self, served: Served) -> None:
         """Raises what ``step`` would, while the other ranks can still hold back."""
+        self.check_whole()
         reads_rows = any(served.wants_gradient) or "max" in self.plan._modes.values()
         if reads_rows and served.version != self.version:
             raise RuntimeError(
@@ -145,8 +163,7 @@ class Holder:
         gradient = gradient.reshape(batch.stride, self.collection.width)
         if step := self._next_step():
             weights = self.collection.step(batch, gradient, step, weights_gradient=wanted)
-            self.steps, self.version = self.steps + 1, self.version + 1
-            self.optimizer  # noqa: B018  (it brings the user's object up to date)
+            self.note_change(self.steps + 1)
         else:
             weights = self.collection.gradients(
                 batch, gradient, weights_gradient=wanted, frozen=self.collection.tables

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,12 +31,14 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, out: Any, backward: Any, anchor: Tensor, weights: Any) -> Tensor:
         context.run = backward
+        context.save_for_backward(anchor)  # so that a second pass needs retain_graph
         return torch.from_numpy(out)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, context.run(grad)
+        run, _ = context.run, context.saved_tensors
+        return None, None, None, run(grad)
 
 
 class ShardedEmbeddingBagCollection(nn.Module):
@@ -145,6 +148,7 @@ class ShardedEmbeddingBagCollection(nn.Module):
 
     def forward(self, batch: Any) -> Tensor:
         with self._link.round("a lookup") as ids:
+            self._holder.check_whole()
             if hasattr(batch, "weights_or_none"):
                 batch = KeyedJagged.from_torchrec(batch)
             if not isinstance(batch, KeyedJagged):
@@ -182,7 +186,9 @@ class ShardedEmbeddingBagCollection(nn.Module):
                 )
             grad = grad if self._divisor == 1 else grad / self._divisor
             gradients.send(*self._router.scatter(grad.numpy(force=True), sent))
-        with self._link.round("an update") as update:
+        can_tear = optimizer and self._link.ranks > 1  # one rank's step is all or nothing
+        guard = self._holder.changing() if can_tear else nullcontext()
+        with guard, self._link.round("an update") as update:
             update.send(*self._holder.step(served, gradients.data.view(np.float32)))
         if weights is None:
             return None

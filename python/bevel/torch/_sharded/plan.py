@@ -65,7 +65,8 @@ def _form_of(name: str, table: Any, dtype: DType) -> Form:
             raise ValueError(f"table {name!r} is {table}, expected (rows, width)")
         return Form(shape[0], shape[1], str(dtype_name(dtype)), "torch")
     table = table if isinstance(table, Table) else Table.wrap(table)
-    return Form(len(table), table.dim, table.dtype.replace("float64", "float32"), table.layout)
+    layout = table.layout if table.dtype in BITS else "torch"  # a file keeps none for floats
+    return Form(len(table), table.dim, table.dtype.replace("float64", "float32"), layout)
 
 
 def _size(count: int) -> str:
