@@ -1,6 +1,7 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "draw_quantized.h"
 
@@ -9,13 +10,14 @@ static bevel_dtype draw_float_type(fixture *f) {
     return types[draw(f, 0, COUNT(types) - 1)];
 }
 
-/* The first trials take every length in turn, for the tails. One is large enough for threads. */
+/* On the CPU the first trials take every length in turn, for the tails, and one is large enough for
+ * threads. */
 static int32_t draw_layout(trial *t, int64_t shape[3]) {
     fixture *f = &t->data;
-    const bool one_run = t->index <= 130;
+    const bool one_run = !on_gpu(t) && t->index <= 130;
     shape[0] = one_run ? 1 : t->index == 131 ? 40 : draw(f, 1, 4);
     shape[1] = one_run ? 1 : t->index == 131 ? 37 : draw(f, 1, 20);
-    shape[2] = one_run ? t->index : t->index == 131 ? 67 : draw(f, 1, 80);
+    shape[2] = one_run ? t->index : t->index == 131 ? 67 : draw(f, 1, t->small ? 20 : 80);
     const int32_t axis = one_run ? -1 : (int32_t)draw(f, -1, 2);
     describe(t, "%" PRId64 " x %" PRId64 " x %" PRId64 ", axis %d", shape[0], shape[1], shape[2],
              axis);
@@ -41,19 +43,30 @@ static void reverse_strides(bevel_tensor *x, int64_t strides[3]) {
     x->strides = strides;
 }
 
+/* The scales and the zero points each stay on the host now and then. */
+static bevel_quantization placed_quantization(trial *t, bevel_quantization q) {
+    q.scales = draw(&t->data, 0, 2) ? placed(t, q.scales) : q.scales;
+    q.zero_points = draw(&t->data, 0, 2) ? placed(t, q.zero_points) : q.zero_points;
+    return q;
+}
+
 static void check_quantize(trial *t) {
     fixture *f = &t->data;
     int64_t shape[3], strides[3];
     const int32_t axis = draw_layout(t, shape);
-    const bevel_dtype type = draw_float_type(f);
+    const bevel_dtype type = on_gpu(t) && t->index % 5 == 4 ? BEVEL_FLOAT64 : draw_float_type(f);
     bevel_tensor *x = type.bits == 32 ? awkward_floats(f, shape) : random_bytes(f, type, 3, shape);
     if (draw(f, 0, 2) == 0)
         reverse_strides(x, strides);
-    const bevel_tensor *actual = blank(f, draw_code_type(f), 3, shape),
-                       *expected = blank_like(f, actual);
+    bevel_tensor *actual = blank(f, draw_code_type(f), 3, shape), *expected = blank_like(f, actual);
+    if (draw(f, 0, 1))
+        actual->strides = expected->strides = x->strides;
     bevel_quantization q = draw_quantization(f, actual, axis);
+    if (draw(f, 0, 3) == 0)
+        q.zero_points = NULL;
     q.convention = (int32_t)draw(f, 0, 1);
-    must(t->tier, bevel_quantize(t->tier, x, &q, actual));
+    const bevel_quantization there = placed_quantization(t, q);
+    finish(t, bevel_quantize(t->tier, placed(t, x), &there, placed(t, actual)));
     must(t->reference, bevel_quantize(t->reference, x, &q, expected));
     expect_same(t, actual, expected);
 }
@@ -70,15 +83,37 @@ static void check_dequantize_to(trial *t, bevel_dtype type) {
     }
     bevel_quantization q = draw_quantization(f, x, axis);
     q.scale = ldexpf(q.scale, (int)draw(f, -28, 12)); /* past both ends of float16 */
-    must(t->tier, bevel_dequantize(t->tier, x, &q, actual));
+    const bevel_quantization there = placed_quantization(t, q);
+    finish(t, bevel_dequantize(t->tier, placed(t, x), &there, placed(t, actual)));
     must(t->reference, bevel_dequantize(t->reference, x, &q, expected));
     expect_same(t, actual, expected);
 }
 
 static void check_dequantize(trial *t) {
-    check_dequantize_to(t, t->index % 3 ? BEVEL_FLOAT32 : BEVEL_BFLOAT16);
+    check_dequantize_to(t, on_gpu(t) && t->index % 5 == 4 ? BEVEL_FLOAT64
+                           : t->index % 3                 ? BEVEL_FLOAT32
+                                                          : BEVEL_BFLOAT16);
 }
 static void check_to_float16(trial *t) { check_dequantize_to(t, BEVEL_FLOAT16); }
+
+/* A GPU finds those in its own memory only while it works. */
+static void check_bad_parameters(trial *t) {
+    fixture *f = &t->data;
+    const bevel_tensor *x = random_floats(f, -1, 1, SHAPE(3, 70)),
+                       *out = blank(f, BEVEL_INT8, 2, x->shape);
+    const bevel_tensor *scales = random_floats(f, 1, 2, SHAPE(70));
+    const bevel_tensor *zero_points =
+        blank(f, t->index % 4 == 1 ? BEVEL_INT64 : BEVEL_INT32, SHAPE(70));
+    for (int64_t c = 0; c < 70; c++)
+        set_value(zero_points, c, c % 2 ? 127 : -128);
+    const double bad[] = {NAN, 0x1p32, 1e-40, 128, INFINITY, -129};
+    set_value(t->index % 2 ? zero_points : scales, 66, bad[t->index]);
+    const bevel_quantization q = bevel_per_channel(placed(t, scales), placed(t, zero_points), 1);
+    const bevel_status status =
+        outcome(t, bevel_quantize(t->tier, placed(t, x), &q, placed(t, out)));
+    t->failed |= status != BEVEL_ERROR_VALUE ||
+                 !strstr(t->message, t->index % 2 ? "zero_point[66]" : "scale[66]");
+}
 
 static void check_choose(trial *t) {
     fixture *f = &t->data;
@@ -210,9 +245,10 @@ static void check_linear_dynamic(trial *t) {
 }
 
 const check quantized_checks[] = {
-    {"quantize", 200, check_quantize},
-    {"dequantize", 200, check_dequantize},
-    {"dequantize_float16", 200, check_to_float16},
+    {"quantize", 200, check_quantize, .gpu_trials = 80},
+    {"dequantize", 200, check_dequantize, .gpu_trials = 48},
+    {"dequantize_float16", 200, check_to_float16, .gpu_trials = 24},
+    {"quantize_bad_channel", 6, check_bad_parameters, .gpu_trials = 6},
     {"choose_quantization", 200, check_choose},
     {"linear_sums", 160, check_linear_sums},
     {"linear_static", 80, check_linear_static},

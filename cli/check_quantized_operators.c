@@ -11,15 +11,25 @@ typedef struct operands {
     bevel_quantization of_x, of_out;
 } operands;
 
-/* Runs `call`, which names `context` and `out`, on the tier and on the reference. */
+/* Runs `call`, which names `context` and `out`, on the tier and on the reference. Where it may run
+ * on a GPU, it names its inputs with INPUT. */
 #define COMPARE(t, o, call)                                                                        \
     for (int side = 0; side < 2; side++) {                                                         \
         bevel_context *context = side ? (t)->reference : (t)->tier;                                \
-        const bevel_tensor *out = side ? (o).expected : (o).actual;                                \
-        must(context, call);                                                                       \
-        if (side)                                                                                  \
-            expect_same(t, (o).actual, (o).expected);                                              \
+        const bevel_tensor *out = side ? (o).expected : placed(t, (o).actual);                     \
+        conclude(t, side, call, (o).actual, (o).expected);                                         \
     }
+#define INPUT(t, tensor) (side ? (tensor) : placed(t, tensor))
+
+static void conclude(trial *t, bool is_reference, bevel_status status, const bevel_tensor *actual,
+                     const bevel_tensor *expected) {
+    if (is_reference) {
+        must(t->reference, status);
+        expect_same(t, actual, expected);
+    } else {
+        finish(t, status);
+    }
+}
 
 static bevel_dtype draw_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_UINT8 : BEVEL_INT8; }
 
@@ -46,7 +56,7 @@ static bevel_tensor *lay_out(bevel_tensor *images, bool channels_last, int64_t s
 static void draw_input(trial *t, operands *o) {
     static const int64_t channels[] = {1, 3, 8, 16, 20, 32, 47, 64, 70};
     fixture *f = &t->data;
-    const bool large = t->index < 2;
+    const bool large = t->index < 2 && !t->small;
     o->channels_last = t->index % 2;
     o->shape[1] = large ? 70 : channels[draw(f, 0, COUNT(channels) - 1)];
     o->shape[0] = o->shape[1] > 20 ? 1 : draw(f, 1, 2);
@@ -75,25 +85,29 @@ static void check_arithmetic(trial *t) {
     draw_elementwise(t, &o);
     int64_t shape[4], strides[4];
     for (int d = 0; d < 4; d++)
-        shape[d] = t->index % 4 < 2 && draw(f, 0, 1) ? 1 : o.shape[d];
-    const bevel_tensor *b =
-        lay_out(random_bytes(f, o.x->dtype, 4, shape), o.channels_last, strides);
+        shape[d] = t->index % 3 < 2 && draw(f, 0, 1) ? 1 : o.shape[d];
+    const bevel_tensor *b = lay_out(random_bytes(f, draw_type(f), 4, shape),
+                                    o.channels_last != (t->index % 5 == 4), strides);
     const bevel_quantization of_b = draw_quantization(f, b->dtype);
     bevel_output_options options = bevel_output_defaults();
     options.relu = draw(f, 0, 3) == 0;
-    COMPARE(t, o, bevel_quantized_add(context, o.x, &o.of_x, b, &of_b, &options, &o.of_out, out));
-    COMPARE(t, o, bevel_quantized_mul(context, o.x, &o.of_x, b, &of_b, &options, &o.of_out, out));
+    COMPARE(t, o,
+            bevel_quantized_add(context, INPUT(t, o.x), &o.of_x, INPUT(t, b), &of_b, &options,
+                                &o.of_out, out));
+    COMPARE(t, o,
+            bevel_quantized_mul(context, INPUT(t, o.x), &o.of_x, INPUT(t, b), &of_b, &options,
+                                &o.of_out, out));
 }
 
 static void check_lookup(trial *t) {
     operands o;
     draw_elementwise(t, &o);
     const bevel_tensor *table = random_bytes(&t->data, BEVEL_UINT8, SHAPE(BEVEL_TABLE_SIZE));
-    COMPARE(t, o, bevel_quantized_lookup(context, o.x, table->data, out));
+    COMPARE(t, o, bevel_quantized_lookup(context, INPUT(t, o.x), table->data, out));
     const bevel_activation clamp = bevel_activation_of(BEVEL_FUNCTION_CLAMP, -1, 3);
     must(t->tier, bevel_activation_table(t->tier, &clamp, o.x->dtype, &o.of_x, o.x->dtype, &o.of_x,
                                          table->data));
-    COMPARE(t, o, bevel_quantized_lookup(context, o.x, table->data, out));
+    COMPARE(t, o, bevel_quantized_lookup(context, INPUT(t, o.x), table->data, out));
 }
 
 static void check_concat(trial *t) {
@@ -257,8 +271,8 @@ static void check_grids(trial *t) {
 }
 
 const check quantized_operators_checks[] = {
-    {"quantized_arithmetic", 48, check_arithmetic},
-    {"quantized_lookup", 32, check_lookup},
+    {"quantized_arithmetic", 48, check_arithmetic, .gpu_trials = 48},
+    {"quantized_lookup", 32, check_lookup, .gpu_trials = 16},
     {"quantized_concat", 24, check_concat},
     {"quantized_pooling", 80, check_pooling},
     {"quantized_tall_windows", 2, check_tall_windows},

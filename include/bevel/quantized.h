@@ -1,7 +1,11 @@
 /* Quantized operators on plain uint8 and int8 tensors. A code q stands for (q - zero_point) *
  * scale. Every result here is the same, bit for bit, on every tier and with any number of threads.
  *
- * "Float" means float32, float16, bfloat16 or float64. The arithmetic is float32 for all four. */
+ * "Float" means float32, float16, bfloat16 or float64. The arithmetic is float32 for all four.
+ *
+ * bevel_quantize and bevel_dequantize also run on a GPU, with the same bits. Their scales and zero
+ * points may then be on the host or on that device. A bad one on the device is a fault, and leaves
+ * the results of its channel unspecified. */
 #ifndef BEVEL_QUANTIZED_H
 #define BEVEL_QUANTIZED_H
 
@@ -42,7 +46,7 @@ static inline bevel_quantization bevel_per_channel(const bevel_tensor *scales,
 }
 
 /* Whether `quantization` is valid for `codes`, which is not read. Every operator checks this too.
- */
+ * Of scales and zero points that are on a GPU, only the shape and the type are checked. */
 BEVEL_API bevel_status bevel_check_quantization(bevel_context *context, const bevel_tensor *codes,
                                                 const bevel_quantization *quantization);
 

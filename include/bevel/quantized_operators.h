@@ -4,7 +4,9 @@
  *
  * "Codes" are uint8 or int8, quantized per tensor, and a call may mix the two types. Images have
  * the shape [N, C, ...], in C order or channels-last in memory. A call is fastest where `out` has
- * the layout of its input. */
+ * the layout of its input.
+ *
+ * Add, mul and lookup also run on a GPU, with the same bits. A table is always on the host. */
 #ifndef BEVEL_QUANTIZED_OPERATORS_H
 #define BEVEL_QUANTIZED_OPERATORS_H
 

@@ -1,7 +1,10 @@
 /* PyTorch's CUDA random numbers, on any processor. The state is a seed and an offset. Elements are
  * numbered in C order, whatever their strides, and which Philox word an element takes depends on
  * the GPU that is imitated. Every result is the same, bit for bit, on every tier and with any
- * number of threads. A refused call leaves the generator as it was. */
+ * number of threads. A call that fails leaves the generator as it was.
+ *
+ * Every draw also runs on a GPU, where its tensors are, with the same bits. The generator stays on
+ * the host, and `like` alone says which GPU is imitated. */
 #ifndef BEVEL_RANDOM_H
 #define BEVEL_RANDOM_H
 
@@ -117,7 +120,8 @@ BEVEL_API bevel_status bevel_random_bernoulli(bevel_context *context, const beve
                                               double p, const bevel_tensor *out,
                                               bevel_drawn *drawn);
 
-/* Likewise, with float `p` of the shape of `out`. It takes other words than a single `p` does. */
+/* Likewise, with float `p` of the shape of `out`. It takes other words than a single `p` does.
+ * On a GPU an element outside [0, 1] gives 0 and a fault, and the generator has moved on. */
 BEVEL_API bevel_status bevel_random_bernoulli_each(bevel_context *context, const bevel_draw *draw,
                                                    const bevel_tensor *p, const bevel_tensor *out,
                                                    bevel_drawn *drawn);

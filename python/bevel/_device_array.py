@@ -68,6 +68,12 @@ class DeviceArray:
         shape, steps = (tuple(of[d] for d in order) for of in (self.shape, self._steps))
         return replace(self, shape=shape, _steps=steps)
 
+    def broadcast_to(self, shape: Sequence[int]) -> "DeviceArray":
+        """A view that repeats elements, by NumPy's rules."""
+        sizes = np.broadcast_to(self._stand_in(), shape).shape
+        kept = (0 if n == 1 else step for n, step in zip(self.shape, self._steps, strict=True))
+        return replace(self, shape=sizes, _steps=(0,) * (len(sizes) - self.ndim) + tuple(kept))
+
     def __getitem__(self, key: Any) -> "DeviceArray":
         keys = key if isinstance(key, tuple) else (key,)
         if not all(type(k) in _BASIC_INDICES or isinstance(k, np.integer) for k in keys):

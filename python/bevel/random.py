@@ -15,9 +15,10 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from bevel import _native
+from bevel import _native, gpu
 from bevel._arguments import integers
-from bevel._arrays import Array, DType, dtype_name, sliceable
+from bevel._arrays import CPU, Array, DType, device_of, dtype_name, sliceable
+from bevel._device_array import DeviceArray, device_name, empty
 from bevel._formats import check_format
 
 __all__ = [
@@ -88,14 +89,33 @@ def _plan(
     return (start, total), (length,)
 
 
+def _copy_flat(whole: DeviceArray, start: int, out: DeviceArray) -> None:
+    """Fills ``out`` with the flat elements from ``start`` on, in two copies for each dimension."""
+    row = math.prod(whole.shape[1:])
+    while out.size:
+        index, within = divmod(start, row)
+        rows = 0 if within else out.size // row
+        count = rows * row or min(row - within, out.size)
+        if rows:
+            gpu.copy(whole[index : index + rows], out[:count].reshape(rows, *whole.shape[1:]))
+        else:
+            _copy_flat(whole[index], within, out[:count])
+        start, out = start + count, out[count:]
+
+
 def _probabilities(p: Array, sizes: tuple[int, ...], part: Part | None) -> Array:
     """``p`` broadcast to the whole draw, and cut to the part in time that follows the part."""
     start, length, _ = _locate(part, sizes) if part is not None else (0, 0, 0)
     if tuple(p.shape) == sizes and part is None:
         return p
     is_numpy = isinstance(p, np.ndarray)
+    if not (is_numpy or isinstance(p, DeviceArray) or hasattr(p, "detach")):
+        raise TypeError(f"p is a {type(p).__name__} on a GPU, which Bevel cannot broadcast or cut")
     try:
-        whole = np.broadcast_to(p, sizes) if is_numpy else p.detach().expand(sizes)
+        if isinstance(p, DeviceArray):
+            whole: Array = p.broadcast_to(sizes)
+        else:
+            whole = np.broadcast_to(p, sizes) if is_numpy else p.detach().expand(sizes)
     except (ValueError, RuntimeError):
         raise ValueError(
             f"p has shape {tuple(p.shape)}, which does not broadcast to {sizes}"
@@ -104,7 +124,11 @@ def _probabilities(p: Array, sizes: tuple[int, ...], part: Part | None) -> Array
         return whole
     if is_numpy:
         return whole.flat[start : start + length]
-    return whole.take(sys.modules["torch"].arange(start, start + length, device="cpu"))
+    if isinstance(whole, DeviceArray):
+        cut = empty(whole.__dlpack_device__(), (length,), whole.dtype.name)
+        _copy_flat(whole[None], start, cut)
+        return cut
+    return whole.take(sys.modules["torch"].arange(start, start + length, device=whole.device))
 
 
 def _form(given: Array) -> tuple[str, tuple[int, ...]]:
@@ -130,26 +154,34 @@ class Replay:
 class Generator(_native.GeneratorState):
     """The state of ``torch.cuda``'s generator: a seed and an offset. Threads may share one.
 
-    ``like`` is the GPU to imitate, as a name or as (SMs, threads per SM), and by default an A100.
+    ``like`` is the GPU to imitate, as a name or as (SMs, threads per SM). By default it is
+    ``device`` if that is a CUDA device, and otherwise an A100.
+
+    A draw runs where its arrays are. Without any, it gives a ``DeviceArray`` on ``device``, a name
+    such as ``"cuda:0"`` or a torch device, or by default a NumPy array.
 
     Each draw takes ``part=(start, stop)`` to give only those flat elements, in time that follows
     their number; the offset advances as for the whole. ``out`` gives the shape and the type where
     those are left out. With a part it may have any shape with that many elements.
     """
 
-    __slots__ = ("_like", "_profile")
+    __slots__ = ("_device", "_like", "_profile")
 
     def __init__(
         self,
         seed: int,
         offset: int = 0,
         like: Like | None = None,
-        device: str | None = None,
+        device: object = None,
         *,
         profile: str = "torch-2.10",
     ) -> None:
-        if device is not None and str(device) != "cpu":
-            raise RuntimeError(f"device is {device!r}, but Bevel draws on the CPU only: use like=")
+        place = CPU if device is None else device_of(device)
+        self._device = device_name(place)
+        if place != CPU:
+            info = gpu.describe(self._device)
+            if like is None and self._device.startswith("cuda"):
+                like = info.multiprocessors, info.threads_per_multiprocessor
         if profile not in PROFILES:
             raise ValueError(f"profile is {profile!r}, expected one of {PROFILES}")
         if like is None or isinstance(like, str):
@@ -160,7 +192,7 @@ class Generator(_native.GeneratorState):
             raise TypeError(
                 f"like is {like!r}, expected a GPU's name or (SMs, threads per SM)"
             ) from None
-        self._imitate(multiprocessors, threads, PROFILES.index(profile) + 1)
+        self._imitate(multiprocessors, threads, PROFILES.index(profile) + 1, place)
         self._like, self._profile = (multiprocessors, threads), profile
         self.seed = seed
         self.offset = offset
@@ -174,15 +206,22 @@ class Generator(_native.GeneratorState):
     def profile(self) -> str:
         return self._profile
 
+    @property
+    def device(self) -> str:
+        return self._device
+
     def __repr__(self) -> str:
-        return f"Generator({self.seed}, {self.offset}, like={self.like}, profile={self.profile!r})"
+        device = "" if self.device == "cpu" else f", device={self.device!r}"
+        settings = f"like={self.like}{device}, profile={self.profile!r}"
+        return f"Generator({self.seed}, {self.offset}, {settings})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (0,), (_PICKLE_FORMAT, self.seed, self.offset, self.like, self.profile)
+        state = self.seed, self.offset, self.like, self.device, self.profile
+        return type(self), (0,), (_PICKLE_FORMAT, *state)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_format(state[0], _PICKLE_FORMAT, "Generator")
-        Generator.__init__(self, *state[1:4], profile=state[4])
+        Generator.__init__(self, *state[1:5], profile=state[5])
 
     def manual_seed(self, seed: int) -> Self:
         """Start again from offset 0 with this seed. A negative one wraps modulo 2**64."""
@@ -228,7 +267,7 @@ class Generator(_native.GeneratorState):
         *,
         out: Array | None = None,
     ) -> Array:
-        """Normal floats, by default float32. They differ from the GPU's in the last digits."""
+        """Normal floats, by default float32. They differ from torch's in the last digits."""
         where, sizes = _plan(shape, part, out)
         return _native.random_normal(self, where, sizes, dtype_name(dtype), out, mean, std)
 
@@ -334,10 +373,11 @@ def _stateless(method: Callable[..., Any]) -> Callable[..., tuple[Any, int]]:
         offset: int,
         *args: Any,
         like: Like | None = None,
+        device: object = None,
         profile: str = "torch-2.10",
         **options: Any,
     ) -> tuple[Any, int]:
-        generator = Generator(seed, offset, like, profile=profile)
+        generator = Generator(seed, offset, like, device, profile=profile)
         result = method(generator, *args, **options)
         return result, (generator.offset - operator.index(offset)) % 2**64
 

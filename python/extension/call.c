@@ -74,7 +74,7 @@ static const borrowed *hold(call *c, PyObject *object, const char *name, bool wr
     if (is_on_gpu(array->tensor.device) && !is_on_gpu(c->device)) {
         c->device = array->tensor.device;
         c->kind = array->kind == KIND_TORCH ? KIND_TORCH : KIND_DEVICE;
-        c->first_input = object;
+        c->first_input = c->first_input ? c->first_input : object;
     }
     if (!c->stream && array->tensor.device.id == c->device.id)
         c->stream = array->stream;
@@ -212,6 +212,25 @@ int32_t call_int32(call *c, PyObject *object, const char *name) {
 
 int64_t call_int64(call *c, PyObject *object, const char *name) {
     return read_integer(c, object, name, INT64_MAX);
+}
+
+int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]) {
+    const Py_ssize_t count = !c->failed && PySequence_Check(given) ? PySequence_Size(given) : -1;
+    if (count < 0) {
+        if (!c->failed) /* an array without dimensions has no length */
+            PyErr_Clear();
+        values[0] = call_int64(c, given, name);
+        return 1;
+    }
+    if (count > BEVEL_MAX_DIMS)
+        c->failed = !refuse_dimensions(name, (int)Py_MIN(count, INT_MAX));
+    for (int i = 0; i < count && !c->failed; i++) {
+        PyObject *item = PySequence_GetItem(given, i);
+        c->failed = !item;
+        values[i] = call_int64(c, item, name);
+        Py_XDECREF(item);
+    }
+    return c->failed ? 0 : (int)count;
 }
 
 double call_double(call *c, PyObject *object, const char *name) {

@@ -118,6 +118,8 @@ const bevel_tensor *call_optional_input(call *c, PyObject *object, const char *n
 
 int32_t call_int32(call *c, PyObject *object, const char *name);
 int64_t call_int64(call *c, PyObject *object, const char *name);
+/* An integer, or a sequence of them. Returns how many. */
+int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]);
 double call_double(call *c, PyObject *object, const char *name);
 bool call_bool(call *c, PyObject *object);
 bevel_dtype call_dtype(call *c, PyObject *name);

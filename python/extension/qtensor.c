@@ -30,25 +30,6 @@ void call_refuse(call *c, const char *format, PyObject *value) {
     c->failed = true;
 }
 
-int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]) {
-    const Py_ssize_t count = !c->failed && PySequence_Check(given) ? PySequence_Size(given) : -1;
-    if (count < 0) {
-        if (!c->failed) /* an array without dimensions has no length */
-            PyErr_Clear();
-        values[0] = call_int64(c, given, name);
-        return 1;
-    }
-    if (count > BEVEL_MAX_DIMS)
-        call_refuse(c, "%.100R has more entries than a tensor has dimensions", given);
-    for (int i = 0; i < count && !c->failed; i++) {
-        PyObject *item = PySequence_GetItem(given, i);
-        c->failed = !item;
-        values[i] = call_int64(c, item, name);
-        Py_XDECREF(item);
-    }
-    return c->failed ? 0 : (int)count;
-}
-
 void call_expect_shape(call *c, const bevel_tensor *out, int ndim, const int64_t *shape) {
     if (c->failed || (out->ndim == ndim && memcmp(out->shape, shape, ndim * sizeof *shape) == 0))
         return;
@@ -201,7 +182,8 @@ const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int
         channel_axis = ndim - 1;
     const bevel_dtype first = c->arrays[0].tensor.dtype;
     if (lay_out(ndim, shape, channel_axis, room) - 1 < SMALL_RESULT && c->kind == KIND_TORCH &&
-        dtype.code == first.code && dtype.bits == first.bits && is_plain_tensor(c->first_input))
+        !is_on_gpu(c->device) && dtype.code == first.code && dtype.bits == first.bits &&
+        is_plain_tensor(c->first_input))
         return new_small_tensor(c, ndim, dtype, room);
     if (channel_axis == ndim - 1)
         return call_output(c, out, ndim, shape, dtype);

@@ -19,9 +19,6 @@ typedef struct qtensor {
 /* Fails the call, unless it has failed, with a ValueError that formats one object. */
 void call_refuse(call *c, const char *format, PyObject *value);
 
-/* An integer, or a sequence of them. Returns how many. */
-int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]);
-
 /* For an `out` whose shape the library would take for the one wanted. */
 void call_expect_shape(call *c, const bevel_tensor *out, int ndim, const int64_t *shape);
 

@@ -1,6 +1,8 @@
 /* The bindings of bevel.quantized. _native/quantized.pyi names their arguments. */
 #include "quantized.h"
 
+#include "qtensor.h"
+
 static const char linear_name[] = "bevel.linear";
 
 static int32_t read_convention(call *c, PyObject *name) {
@@ -29,6 +31,15 @@ static PyObject *check_quantization(PyObject *module, PyObject *const *args, Py_
     return call_finish(&c);
 }
 
+/* On a GPU a new result is channels-last if `x` is, which spares a copy. */
+static const bevel_tensor *converted_output(call *c, PyObject *const args[2], const bevel_tensor *x,
+                                            bevel_dtype usual, laid_out *room) {
+    if (args[1] != Py_None || !is_on_gpu(c->device))
+        return call_typed_output(c, args[0], args[1], x->ndim, x->shape, usual);
+    return call_output_like(c, Py_None, x->ndim, x->shape,
+                            args[0] == Py_None ? usual : call_dtype(c, args[0]), x, 1, room);
+}
+
 static PyObject *quantize(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 7))
@@ -36,8 +47,8 @@ static PyObject *quantize(PyObject *module, PyObject *const *args, Py_ssize_t co
     const bevel_tensor *x = call_input(&c, args[0], "x");
     bevel_quantization q = read_quantization(&c, args + 1);
     q.convention = read_convention(&c, args[4]);
-    const bevel_tensor *out =
-        call_typed_output(&c, args[5], args[6], x->ndim, x->shape, BEVEL_UINT8);
+    laid_out room;
+    const bevel_tensor *out = converted_output(&c, args + 5, x, BEVEL_UINT8, &room);
     CALL_RUN(&c, bevel_quantize(c.context, x, &q, out));
     return call_finish(&c);
 }
@@ -48,8 +59,8 @@ static PyObject *dequantize(PyObject *module, PyObject *const *args, Py_ssize_t 
         return NULL;
     const bevel_tensor *x = call_input(&c, args[0], "values");
     const bevel_quantization q = read_quantization(&c, args + 1);
-    const bevel_tensor *out =
-        call_typed_output(&c, args[4], args[5], x->ndim, x->shape, BEVEL_FLOAT32);
+    laid_out room;
+    const bevel_tensor *out = converted_output(&c, args + 4, x, BEVEL_FLOAT32, &room);
     CALL_RUN(&c, bevel_dequantize(c.context, x, &q, out));
     return call_finish(&c);
 }

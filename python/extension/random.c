@@ -7,6 +7,7 @@ typedef struct generator_object {
     bevel_generator *generator;
     bevel_gpu_geometry like;
     int32_t profile;
+    bevel_device device; /* of new results */
 } generator_object;
 
 static PyObject *generator_type;
@@ -45,8 +46,10 @@ static bool read_unsigned(PyObject *object, const char *name, bool wraps, uint64
 static PyObject *new_generator(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     generator_object *self = (generator_object *)PyType_GenericNew(type, NULL, NULL);
     bevel_context *context = self ? thread_context(false) : NULL;
-    if (context && bevel_generator_create(context, 0, &self->generator) == BEVEL_OK)
+    if (context && bevel_generator_create(context, 0, &self->generator) == BEVEL_OK) {
+        self->device.type = BEVEL_DEVICE_CPU;
         return &self->head;
+    }
     Py_XDECREF((PyObject *)self);
     return context ? PyErr_NoMemory() : NULL;
 }
@@ -108,17 +111,19 @@ static PyObject *set_state(PyObject *self, PyObject *bytes) {
 /* An empty draw checks the settings. */
 static PyObject *imitate(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     call c;
-    if (!call_begin(&c, count, 3))
+    if (!call_begin(&c, count, 4))
         return NULL;
     bevel_draw draw = bevel_draw_at(0, 0);
     draw.like.multiprocessors = call_int32(&c, args[0], "the number of SMs");
     draw.like.threads_per_multiprocessor = call_int32(&c, args[1], "the number of threads per SM");
     draw.profile = call_int32(&c, args[2], "profile");
+    const bevel_device device = call_device(&c, args[3]);
     const bevel_tensor nothing = bevel_dense(NULL, BEVEL_UINT8, 1, (const int64_t[]){0});
     CALL_QUERY(&c, bevel_random_bernoulli(c.context, &draw, 0, &nothing, NULL));
     if (!c.failed) {
         ((generator_object *)self)->like = draw.like;
         ((generator_object *)self)->profile = draw.profile;
+        ((generator_object *)self)->device = device;
     }
     return call_finish(&c);
 }
@@ -153,17 +158,24 @@ static bevel_draw read_draw(call *c, PyObject *const args[2]) {
     return draw;
 }
 
-/* From a shape, a type and `out`. The shape is a tuple, or None to take `out` as it is. */
-static const bevel_tensor *read_output(call *c, PyObject *const args[3], bevel_dtype usual) {
+/* Where no array has chosen a GPU, a new result goes to the generator's. The library then refuses
+ * an input that is on the host. */
+static void place_result(call *c, PyObject *generator, PyObject *out) {
+    if (c->failed || out != Py_None || is_on_gpu(c->device))
+        return;
+    const bevel_device device = ((generator_object *)generator)->device;
+    if (is_on_gpu(device)) {
+        c->device = device;
+        c->kind = KIND_DEVICE;
+    }
+}
+
+/* From a generator, a part, a shape, a type and `out`. A shape of None takes `out` as it is. */
+static const bevel_tensor *read_output(call *c, PyObject *const args[5], bevel_dtype usual) {
     int64_t shape[BEVEL_MAX_DIMS];
-    const Py_ssize_t ndim = c->failed || args[0] == Py_None ? 0 : PyTuple_Size(args[0]);
-    if (ndim > BEVEL_MAX_DIMS)
-        PyErr_Format(PyExc_ValueError, "shape has %zd dimensions, expected 0 to %d", ndim,
-                     BEVEL_MAX_DIMS);
-    c->failed |= ndim < 0 || ndim > BEVEL_MAX_DIMS;
-    for (Py_ssize_t d = 0; d < ndim && !c->failed; d++)
-        shape[d] = call_int64(c, PyTuple_GetItem(args[0], d), "a size in shape");
-    return call_typed_output(c, args[1], args[2], (int)ndim, shape, usual);
+    const int ndim = args[2] == Py_None ? 0 : call_integers(c, args[2], "shape", shape);
+    place_result(c, args[0], args[4]);
+    return call_typed_output(c, args[3], args[4], ndim, shape, usual);
 }
 
 typedef bevel_status affine_function(bevel_context *context, const bevel_draw *draw, double first,
@@ -177,7 +189,7 @@ static PyObject *draw_affine(affine_function *function, const char *first_name,
     const bevel_draw draw = read_draw(&c, args);
     const double first = call_double(&c, args[5], first_name);
     const double second = call_double(&c, args[6], second_name);
-    const bevel_tensor *out = read_output(&c, args + 2, BEVEL_FLOAT32);
+    const bevel_tensor *out = read_output(&c, args, BEVEL_FLOAT32);
     CALL_RUN(&c, function(c.context, &draw, first, second, out, NULL));
     return call_finish(&c);
 }
@@ -197,7 +209,7 @@ static PyObject *random_integers(PyObject *module, PyObject *const *args, Py_ssi
     const bevel_draw draw = read_draw(&c, args);
     const int64_t lowest = call_int64(&c, args[5], "low");
     const int64_t highest = call_int64(&c, args[6], "high - 1");
-    const bevel_tensor *out = read_output(&c, args + 2, BEVEL_INT64);
+    const bevel_tensor *out = read_output(&c, args, BEVEL_INT64);
     CALL_RUN(&c, bevel_random_integers(c.context, &draw, lowest, highest, out, NULL));
     return call_finish(&c);
 }
@@ -209,7 +221,7 @@ static PyObject *random_bernoulli(PyObject *module, PyObject *const *args, Py_ss
     const bevel_draw draw = read_draw(&c, args);
     const bevel_tensor *each = PyFloat_Check(args[5]) ? NULL : call_input(&c, args[5], "p");
     const double p = each ? 0 : call_double(&c, args[5], "p");
-    const bevel_tensor *out = read_output(&c, args + 2, BEVEL_FLOAT32);
+    const bevel_tensor *out = read_output(&c, args, BEVEL_FLOAT32);
     CALL_RUN(&c, each ? bevel_random_bernoulli_each(c.context, &draw, each, out, NULL)
                       : bevel_random_bernoulli(c.context, &draw, p, out, NULL));
     return call_finish(&c);
@@ -223,6 +235,7 @@ static PyObject *dropout(PyObject *module, PyObject *const *args, Py_ssize_t cou
     draw.dropout_width = call_int32(&c, args[2], "width");
     const bevel_tensor *x = call_input(&c, args[3], "x");
     const double p = call_double(&c, args[4], "p");
+    place_result(&c, args[0], args[5]);
     const bevel_tensor *out = call_output(&c, args[5], x->ndim, x->shape, x->dtype);
     const bevel_tensor *mask =
         args[6] == Py_False ? NULL : call_output(&c, args[6], x->ndim, x->shape, BEVEL_BOOL);

@@ -7,16 +7,9 @@
 
 #include <math.h>
 
-#include "core/types.h"
+#include "quantized/formulas.h"
 
 static inline uint8_t bv_flip_of(bv_type codes) { return codes == BV_I8 ? 0x80 : 0; }
-
-/* The rounding of every reference kernel. */
-static inline uint8_t bv_to_code(float steps, int32_t zero_point, uint8_t flip) {
-    const float low = (float)-zero_point, high = (float)(255 - zero_point);
-    const float clamped = steps > high ? high : steps > low ? steps : low; /* NaN is neither */
-    return (uint8_t)((lrintf(clamped) + zero_point) ^ flip);
-}
 
 /* The parameters of a run of elements. */
 typedef struct bv_affine {

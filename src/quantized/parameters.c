@@ -1,9 +1,8 @@
 #include "quantized/parameters.h"
 
-#include <float.h>
 #include <stdio.h>
 
-#include "core/context.h"
+#include "gpu/gpu.h"
 #include "quantized/kernels.h"
 
 bv_channels bv_channels_of(const bv_view *view, int axis) {
@@ -23,16 +22,16 @@ bevel_status bv_check_convention(bevel_context *context, int32_t convention) {
                    convention);
 }
 
+/* A tensor on a GPU only goes to `unread`. */
 static bevel_status read_per_channel(bevel_context *context, const bevel_tensor *tensor,
                                      const char *name, unsigned types, bv_type as, int64_t count,
-                                     void *pointer) {
+                                     void *pointer, const bevel_tensor **unread) {
     bv_view view;
-    BV_TRY(bv_view_of(context, tensor, name, types, &view));
+    BV_TRY(bv_view_here_or_on_host(context, tensor, name, types, &view));
     BV_TRY(bv_expect_shape(context, &view, 1, &count, "one for each index of the axis"));
-    return bv_read(context, &view, as, pointer);
+    *unread = view.on_gpu ? tensor : NULL;
+    return view.on_gpu ? BEVEL_OK : bv_read(context, &view, as, pointer);
 }
-
-static bool is_usable_scale(float scale) { return scale >= FLT_MIN && scale <= FLT_MAX; }
 
 static bevel_status refuse_channel(bevel_context *context, const char *name, const bv_view *codes,
                                    int64_t channel, float scale, int64_t zero_point) {
@@ -41,7 +40,7 @@ static bevel_status refuse_channel(bevel_context *context, const char *name, con
         snprintf(owner, sizeof owner, " of %s", codes->name);
     if (channel >= 0)
         snprintf(where, sizeof where, "[%" PRId64 "]", channel);
-    if (!is_usable_scale(scale))
+    if (!bv_is_usable_scale(scale))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "scale%s%s is %g, expected a positive, finite, normal float32", where, owner,
                        (double)scale);
@@ -64,24 +63,31 @@ bevel_status bv_read_parameters(bevel_context *context, const bevel_quantization
         BV_TRY(bv_resolve_axis(context, codes, q.axis, &axis));
     *parameters = (bv_parameters){.axis = axis,
                                   .channels = bv_channels_of(codes, axis),
-                                  .divide = q.convention == BEVEL_CONVENTION_ONNX};
+                                  .divide = q.convention == BEVEL_CONVENTION_ONNX,
+                                  .one_zero_point = !q.zero_points};
     const int64_t count = parameters->channels.count;
-    const float *scales = &q.scale;
+    const float *scales = NULL;
     const int64_t *zero_points = NULL;
     if (q.scales)
-        BV_TRY(read_per_channel(context, q.scales, "scale", BV_FLOATS, BV_F32, count, &scales));
+        BV_TRY(read_per_channel(context, q.scales, "scale", BV_FLOATS, BV_F32, count, &scales,
+                                &parameters->gpu_scales));
     if (q.zero_points)
         BV_TRY(read_per_channel(context, q.zero_points, "zero_point", BV_INTEGERS, BV_I64, count,
-                                &zero_points));
+                                &zero_points, &parameters->gpu_zero_points));
 
     BV_TRY(bv_scratch_take(context, count, sizeof(float), &parameters->scales));
     BV_TRY(bv_scratch_take(context, count, sizeof(int32_t), &parameters->zero_points));
     const int64_t lowest = -bv_flip_of(codes->type);
+    if (parameters->gpu_scales)
+        q.scale = 1;
+    if (parameters->gpu_zero_points)
+        q.zero_point = 0;
     for (int64_t c = 0; c < count; c++) {
+        const float scale = scales ? scales[c] : q.scale;
         const int64_t zero_point = zero_points ? zero_points[c] : q.zero_point;
-        if (!is_usable_scale(scales[c]) || zero_point < lowest || zero_point > lowest + 255)
-            return refuse_channel(context, name, codes, q.scales ? c : -1, scales[c], zero_point);
-        parameters->scales[c] = scales[c];
+        if (!bv_is_usable_scale(scale) || zero_point < lowest || zero_point > lowest + 255)
+            return refuse_channel(context, name, codes, q.scales ? c : -1, scale, zero_point);
+        parameters->scales[c] = scale;
         parameters->zero_points[c] = (int32_t)(zero_point - lowest);
     }
     return BEVEL_OK;
@@ -91,7 +97,7 @@ bevel_status bevel_check_quantization(bevel_context *context, const bevel_tensor
                                       const bevel_quantization *quantization) {
     bv_view view;
     bv_parameters parameters;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, codes, "values"));
     BV_TRY(bv_view_of(context, codes, "values", BV_BYTES, &view));
     BV_TRY(bv_read_parameters(context, quantization, "quantization", &view, &parameters));
     return bv_call_end(context);

@@ -20,6 +20,9 @@ typedef struct bv_parameters {
     float *scales;        /* in scratch, one per channel */
     int32_t *zero_points; /* likewise, moved to [0, 255] as the kernels want */
     bool divide;
+    bool one_zero_point; /* for all channels */
+    /* Those that are on the call's GPU, unread and unchecked, or NULL. Scratch holds stand-ins. */
+    const bevel_tensor *gpu_scales, *gpu_zero_points;
 } bv_parameters;
 
 /* `codes` is the uint8 or int8 tensor, and `name` that of the quantization argument. */

@@ -1,8 +1,6 @@
 /* bevel_quantize and bevel_dequantize. */
-#include "core/context.h"
 #include "dispatch/quantized_kernels.h"
-#include "quantized/kernels.h"
-#include "quantized/parameters.h"
+#include "quantized/gpu.h"
 
 enum { ELEMENTS_PER_TASK = 32 << 10, SHORTEST_RUN = 64, PATTERN_ELEMENTS = 1024 };
 
@@ -63,7 +61,7 @@ static bevel_status convert(bevel_context *context, const bevel_tensor *x,
                             bool quantizing) {
     bv_view from, to;
     bv_parameters parameters;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, x, "x"));
     BV_TRY(bv_view_of(context, x, "x", quantizing ? BV_FLOATS : BV_BYTES, &from));
     BV_TRY(bv_view_of(context, out, "out", quantizing ? BV_BYTES : BV_FLOATS, &to));
     BV_TRY(bv_expect_shape(context, &to, from.ndim, from.shape, "the shape of x"));
@@ -71,6 +69,8 @@ static bevel_status convert(bevel_context *context, const bevel_tensor *x,
     BV_TRY(bv_read_parameters(context, quantization, "quantization", codes, &parameters));
     if (from.count == 0)
         return bv_call_end(context);
+    if (bv_on_gpu(context))
+        return bv_gpu_convert(context, &from, &parameters, &to);
 
     affine_job job = {.kernels = bv_quantized_kernels_for(context->tiers),
                       .quantizing = quantizing,

@@ -3,20 +3,19 @@
 
 #include "quantized/kernels.h"
 
+static bv_coding coding_at(const bv_affine *affine, int64_t i) {
+    const int64_t p = affine->per_element ? i : 0;
+    return bv_plain_coding(affine->scales[p], affine->zero_points[p], affine->flip);
+}
+
 static void quantize(const float *x, int64_t count, const bv_affine *affine, uint8_t *codes) {
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t p = affine->per_element ? i : 0;
-        const float scale = affine->scales[p];
-        codes[i] = bv_to_code(affine->divide ? x[i] / scale : x[i] * (1 / scale),
-                              affine->zero_points[p], affine->flip);
-    }
+    for (int64_t i = 0; i < count; i++)
+        codes[i] = bv_quantized(x[i], coding_at(affine, i), affine->divide);
 }
 
 static void dequantize(const uint8_t *codes, int64_t count, const bv_affine *affine, float *x) {
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t p = affine->per_element ? i : 0;
-        x[i] = (float)((codes[i] ^ affine->flip) - affine->zero_points[p]) * affine->scales[p];
-    }
+    for (int64_t i = 0; i < count; i++)
+        x[i] = bv_dequantized(codes[i], coding_at(affine, i));
 }
 
 static bool cover(const float *x, int64_t count, float *lows, float *highs) {

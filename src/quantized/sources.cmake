@@ -1,6 +1,7 @@
 bevel_sources(choose.c conv.c conv_depthwise.c conv_matrix.c conv_runs.c conv_weights.c
-  conv_winograd.c layer.c
+  conv_winograd.c gpu.c layer.c
   linear.c linear_weights.c matmul.c parameters.c quantize.c)
+bevel_gpu_sources(quantized_convert.cl quantized_elementwise.cl)
 
 bevel_kernels(quantized_kernels
   quantized/reference.c scalar

@@ -8,6 +8,17 @@ typedef struct affine_fill {
     bv_affine map;
 } affine_fill;
 
+static bevel_status finish_affine(bevel_context *context, affine_fill *job, int distribution,
+                                  void (*visit)(const void *job, const bv_tile *tile),
+                                  bevel_drawn *drawn) {
+    const bv_type type = job->fill.view.type;
+    bv_recipe recipe = {distribution, .scale = bv_working_bits(type, job->map.scale),
+                        .shift = bv_working_bits(type, job->map.shift),
+                        .end = bv_working_bits(type, job->map.end)};
+    return bv_finish_fill(context, &job->fill, bv_spread_mapping(type == BV_F64, type), visit,
+                          &recipe, drawn);
+}
+
 static void visit_uniform(const void *argument, const bv_tile *tile) {
     const affine_fill *job = argument;
     const bv_transform_kernels *transforms = job->fill.draw.transforms;
@@ -45,8 +56,7 @@ bevel_status bevel_random_uniform(bevel_context *context, const bevel_draw *draw
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "low %g, high %g or their difference is too large for the output's type",
                        low, high);
-    return bv_finish_fill(context, &job.fill, bv_spread_mapping(type == BV_F64, type),
-                          visit_uniform, drawn);
+    return finish_affine(context, &job, BV_UNIFORM, visit_uniform, drawn);
 }
 
 /* Rows come in pairs, of sines and of cosines. */
@@ -84,9 +94,7 @@ bevel_status bevel_random_normal(bevel_context *context, const bevel_draw *draw,
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the standard deviation is %g, expected 0 or more", deviation);
     job.map = (bv_affine){.scale = deviation, .shift = mean};
-    const bv_type type = job.fill.view.type;
-    return bv_finish_fill(context, &job.fill, bv_spread_mapping(type == BV_F64, type), visit_normal,
-                          drawn);
+    return finish_affine(context, &job, BV_NORMAL, visit_normal, drawn);
 }
 
 typedef struct bernoulli_fill {
@@ -129,8 +137,10 @@ bevel_status bevel_random_bernoulli(bevel_context *context, const bevel_draw *dr
     BV_TRY(bv_check_probability(context, p));
     const bv_type type = job.fill.view.type;
     job.threshold = type == BV_F64 ? 1 : bv_words_below((float)p);
+    bv_recipe recipe = {BV_BERNOULLI, .threshold = job.threshold, .p = bv_working_bits(type, p),
+                        .one = bits_of_one(type)};
     return bv_finish_fill(context, &job.fill, bv_spread_mapping(type == BV_F64, type),
-                          visit_bernoulli, drawn);
+                          visit_bernoulli, &recipe, drawn);
 }
 
 enum { CHECKED_PER_TASK = 1 << 16 };
@@ -173,8 +183,10 @@ bevel_status bevel_random_bernoulli_each(bevel_context *context, const bevel_dra
     BV_TRY(bv_expect_shape(context, &each, view->ndim, view->shape, "that of out"));
     job.each_type = each.type == BV_F64 && view->type == BV_F64 ? BV_F64 : BV_F32;
     BV_TRY(bv_read(context, &each, job.each_type, &job.each));
-    BV_TRY(check_probabilities(context, &job));
+    if (!bv_on_gpu(context)) /* whose kernel checks them */
+        BV_TRY(check_probabilities(context, &job));
     job.fill.input = (struct bv_array){job.each, bv_type_size(job.each_type)};
     const bv_mapping mapping = {.values = 4, .width = 4, .one_step = true};
-    return bv_finish_fill(context, &job.fill, mapping, visit_bernoulli, drawn);
+    bv_recipe recipe = {BV_BERNOULLI, .input_type = job.each_type, .one = bits_of_one(view->type)};
+    return bv_finish_fill(context, &job.fill, mapping, visit_bernoulli, &recipe, drawn);
 }

@@ -3,8 +3,6 @@
 #include "dispatch/copy_kernels.h"
 #include "dispatch/philox_kernels.h"
 #include "dispatch/transform_kernels.h"
-#include "random/formulas.h"
-#include "random/generator.h"
 
 enum { GPU_BLOCK = 256, ONE_STEP_INCREMENT = 12, BLOCKS_PER_TASK = 8 * BV_MOST_BLOCKS };
 
@@ -67,17 +65,7 @@ uint32_t bv_words_below(double p) {
 
 /* ---- One kernel launch ---- */
 
-typedef struct launch {
-    const bv_draw *draw;
-    bv_mapping mapping;
-    const bv_visitor *visitor;
-    uint64_t seed, first_step;
-    int64_t threads;
-    int64_t begin, end; /* the wanted elements, counted from the launch's first */
-    int64_t position;   /* of `begin` in the part */
-} launch;
-
-static int64_t threads_for(const launch *l, int64_t count) {
+static int64_t threads_for(const bv_piece *l, int64_t count) {
     const bevel_gpu_geometry like = l->draw->given.like;
     const int64_t most =
         (int64_t)like.multiprocessors * (like.threads_per_multiprocessor / GPU_BLOCK * GPU_BLOCK);
@@ -85,19 +73,19 @@ static int64_t threads_for(const launch *l, int64_t count) {
 }
 
 /* For widths of 2 and 8 this can be less than the steps taken, as it is on the GPU. */
-static uint64_t increment_for(const launch *l, int64_t count) {
+static uint64_t increment_for(const bv_piece *l, int64_t count) {
     if (count == 0 || l->mapping.one_step)
         return count ? ONE_STEP_INCREMENT : 0;
     return BV_WORDS_PER_BLOCK * bv_ceil_div(count, threads_for(l, count) * l->mapping.values);
 }
 
 /* How many of `most` threads from `thread` on one call of the Philox kernel can take. */
-static int64_t threads_in_tile(const launch *l, int64_t thread, int64_t most) {
+static int64_t threads_in_tile(const bv_piece *l, int64_t thread, int64_t most) {
     const int64_t before_carry = (INT64_C(1) << 32) - (uint32_t)thread;
     return bv_min(bv_min(most, before_carry), l->threads - thread);
 }
 
-static void look_ahead(const launch *l, const bv_tile *tile, bv_lookahead *ahead) {
+static void look_ahead(const bv_piece *l, const bv_tile *tile, bv_lookahead *ahead) {
     const struct bv_array *arrays = l->visitor->arrays;
     ahead->count = 0;
     for (int i = 0; i < BV_COUNT(l->visitor->arrays) && arrays[i].data; i++)
@@ -110,12 +98,12 @@ static void look_ahead(const launch *l, const bv_tile *tile, bv_lookahead *ahead
 
 /* The blocks that a step needs are those of its first wanted elements, one grid's worth at most.
  * They are numbered through all the steps, of which only the first may start within a grid. */
-static int64_t blocks_of_step(const launch *l, int64_t step) {
+static int64_t blocks_of_step(const bv_piece *l, int64_t step) {
     const int64_t span = l->threads * l->mapping.values;
     return bv_min(bv_min(l->end, (step + 1) * span) - bv_max(l->begin, step * span), l->threads);
 }
 
-static int64_t spread_blocks(const launch *l) {
+static int64_t spread_blocks(const bv_piece *l) {
     const int64_t span = l->threads * l->mapping.values;
     const int64_t first = l->begin / span, last = (l->end - 1) / span;
     return blocks_of_step(l, first) +
@@ -123,7 +111,7 @@ static int64_t spread_blocks(const launch *l) {
 }
 
 static void walk_spread(int64_t block, int64_t last_block, void *argument) {
-    const launch *l = argument;
+    const bv_piece *l = argument;
     const int64_t threads = l->threads, span = threads * l->mapping.values;
     const int64_t first_step = l->begin / span, leading = blocks_of_step(l, first_step);
     const int64_t edges[] = {l->begin % threads, l->end % threads};
@@ -154,7 +142,7 @@ static void walk_spread(int64_t block, int64_t last_block, void *argument) {
 
 /* A group is the neighbours that one thread takes at a time. */
 static void walk_groups(int64_t first, int64_t last, void *argument) {
-    const launch *l = argument;
+    const bv_piece *l = argument;
     const int width = l->mapping.width, steps = width > BV_WORDS_PER_BLOCK ? 2 : 1;
     bv_blocks blocks[2];
     bv_lookahead ahead;
@@ -177,25 +165,28 @@ static void walk_groups(int64_t first, int64_t last, void *argument) {
     }
 }
 
-static void run_launch(bevel_context *context, launch *l) {
+static bevel_status run_launch(bevel_context *context, bv_piece *l) {
+    if (bv_on_gpu(context))
+        return bv_gpu_draw(context, l);
     const int width = l->mapping.width;
     if (width == 1)
         bv_parallel_ranges(context, spread_blocks(l), BLOCKS_PER_TASK, walk_spread, l);
     else
         bv_parallel_ranges(context, bv_ceil_div(l->end, width) - l->begin / width, BLOCKS_PER_TASK,
                            walk_groups, l);
+    return BEVEL_OK;
 }
 
 /* ---- Draws that 32-bit indices cannot cover. They are halved until the pieces fit, and each is
  * a launch of its own, after the increment of the whole has been spent unused. ---- */
 
-static bool must_split(const launch *l, int64_t count) {
+static bool must_split(const bv_piece *l, int64_t count) {
     const int64_t size = l->mapping.split_size;
     return size > 0 && count - 1 > (INT32_MAX - 1) / size;
 }
 
 /* The pieces at any depth have two sizes that differ by 1, so they can be counted. */
-static uint64_t increments_of_pieces(const launch *l, int64_t count) {
+static uint64_t increments_of_pieces(const bv_piece *l, int64_t count) {
     uint64_t total = 0, smaller = 1, larger = 0;
     for (; must_split(l, count); count /= 2)
         if (count % 2)
@@ -209,10 +200,34 @@ static uint64_t increments_of_pieces(const launch *l, int64_t count) {
     return total + smaller * increment_for(l, count);
 }
 
-void bv_run_draw(bevel_context *context, const bv_draw *draw, bv_mapping mapping,
-                 const bv_visitor *visitor, bevel_drawn *drawn) {
+/* `offset` is that of the first piece. */
+static bevel_status run_pieces(bevel_context *context, bv_piece *l, uint64_t offset) {
+    const bv_draw *draw = l->draw;
+    for (; l->position < draw->count; l->position += l->end - l->begin) {
+        uint64_t piece_offset = offset;
+        int64_t piece = draw->given.total;
+        for (l->begin = draw->given.start + l->position; must_split(l, piece);) {
+            const int64_t half = piece / 2;
+            if (l->begin < half) {
+                piece = half;
+            } else {
+                piece_offset += increments_of_pieces(l, half);
+                l->begin -= half;
+                piece -= half;
+            }
+        }
+        l->end = bv_min(piece, l->begin + draw->count - l->position);
+        l->threads = threads_for(l, piece);
+        l->first_step = piece_offset / BV_WORDS_PER_BLOCK;
+        BV_TRY(run_launch(context, l));
+    }
+    return bv_call_end(context);
+}
+
+bevel_status bv_finish_draw(bevel_context *context, const bv_draw *draw, bv_mapping mapping,
+                            const bv_visitor *visitor, bevel_drawn *drawn) {
     const bevel_draw *d = &draw->given;
-    launch l = {.draw = draw, .mapping = mapping, .visitor = visitor, .seed = d->seed};
+    bv_piece l = {.draw = draw, .mapping = mapping, .visitor = visitor, .seed = d->seed};
     const uint64_t unused = must_split(&l, d->total) ? increment_for(&l, d->total) : 0;
     const uint64_t increment = unused + increments_of_pieces(&l, d->total);
     uint64_t offset = d->offset;
@@ -220,25 +235,10 @@ void bv_run_draw(bevel_context *context, const bv_draw *draw, bv_mapping mapping
         l.seed = bevel_generator_seed(d->generator);
         offset = bv_reserve(d->generator, increment);
     }
-    if (drawn)
+    const bevel_status status = run_pieces(context, &l, offset + unused);
+    if (status != BEVEL_OK && d->generator)
+        bv_unreserve(d->generator, offset, increment);
+    if (status == BEVEL_OK && drawn)
         *drawn = (bevel_drawn){l.seed, offset, increment};
-
-    for (; l.position < draw->count; l.position += l.end - l.begin) {
-        uint64_t piece_offset = offset + unused;
-        int64_t piece = d->total;
-        for (l.begin = d->start + l.position; must_split(&l, piece);) {
-            const int64_t half = piece / 2;
-            if (l.begin < half) {
-                piece = half;
-            } else {
-                piece_offset += increments_of_pieces(&l, half);
-                l.begin -= half;
-                piece -= half;
-            }
-        }
-        l.end = bv_min(piece, l.begin + draw->count - l.position);
-        l.threads = threads_for(&l, piece);
-        l.first_step = piece_offset / BV_WORDS_PER_BLOCK;
-        run_launch(context, &l);
-    }
+    return status;
 }

@@ -6,6 +6,10 @@
 #include "bevel/random.h"
 #include "core/context.h"
 #include "core/copy.h"
+#include "gpu/gpu.h"
+#include "random/formulas.h"
+#include "random/generator.h"
+#include "random/gpu_plan.h"
 #include "random/transforms.h"
 
 typedef struct bv_draw {
@@ -48,17 +52,37 @@ typedef struct bv_tile {
 typedef struct bv_visitor {
     void (*visit)(const void *job, const bv_tile *tile);
     const void *job;
-    /* The part's dense arrays, to be fetched ahead. Unused ones are NULL. */
+    const bv_recipe *recipe; /* what a GPU does in place of `visit` */
+    /* The part's dense output, input and mask, which the CPU fetches ahead. Unused ones are NULL.
+     */
     struct bv_array {
         const void *data;
         int64_t element_size;
     } arrays[3];
 } bv_visitor;
 
-/* Reserves the offsets and visits every element of the part once. It cannot fail, so call it after
- * all that can. `drawn` may be NULL. */
-void bv_run_draw(bevel_context *context, const bv_draw *draw, bv_mapping mapping,
-                 const bv_visitor *visitor, bevel_drawn *drawn);
+/* Reserves the offsets, visits every element of the part once, and ends the call. Only a GPU can
+ * fail here, and then the offsets are given back. `drawn` may be NULL. */
+bevel_status bv_finish_draw(bevel_context *context, const bv_draw *draw, bv_mapping mapping,
+                            const bv_visitor *visitor, bevel_drawn *drawn);
+
+/* What a part needs of one launch of the imitated GPU. */
+typedef struct bv_piece {
+    const bv_draw *draw;
+    bv_mapping mapping;
+    const bv_visitor *visitor;
+    uint64_t seed, first_step;
+    int64_t threads;
+    int64_t begin, end; /* the wanted elements, counted from the launch's first */
+    int64_t position;   /* of `begin` in the part */
+} bv_piece;
+
+bevel_status bv_gpu_draw(bevel_context *context, const bv_piece *piece);
+
+/* Of `x` as the float in which elements of `type` are computed. */
+static inline uint64_t bv_working_bits(bv_type type, double x) {
+    return type == BV_F64 ? double_bits(x) : bv_float_bits((float)x);
+}
 
 bevel_status bv_check_probability(bevel_context *context, double p);
 

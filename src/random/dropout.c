@@ -50,7 +50,7 @@ static bevel_status view_operands(bevel_context *context, const bevel_tensor *x,
                                   dropout_job *job) {
     const bv_view *like = &job->x_view;
     job->mask = NULL;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, x, x_name));
     BV_TRY(bv_view_of(context, x, x_name, BV_FLOATS, &job->x_view));
     BV_TRY(bv_view_of(context, out, "out", like->type, &job->out_view));
     BV_TRY(bv_expect_shape(context, &job->out_view, like->ndim, like->shape, "that of the input"));
@@ -65,16 +65,44 @@ static double keep_probability(const dropout_job *job, double p) {
     return job->x_view.type == BV_F64 ? 1 - p : (float)(1 - p);
 }
 
-static void run_dropout(bevel_context *context, dropout_job *job, double p, bevel_drawn *drawn) {
+static bevel_status finish(bevel_context *context, const dropout_job *job, bv_mapping mapping,
+                           int mask_use, bevel_drawn *drawn) {
+    const bv_type type = job->x_view.type;
+    const int64_t size = bv_type_size(type);
+    const bv_recipe recipe = {BV_DROPOUT,     type,
+                              type,           mask_use,
+                              job->threshold, .scale = bv_working_bits(type, job->scale)};
+    const bv_visitor visitor = {
+        visit_dropout, job, &recipe, {{job->out, size}, {job->x, size}, {job->mask, 1}}};
+    return bv_finish_draw(context, &job->draw, mapping, &visitor, drawn);
+}
+
+static bevel_status draw_mask(bevel_context *context, dropout_job *job, double p,
+                              bevel_drawn *drawn) {
     const bevel_draw *given = &job->draw.given;
-    const int64_t size = bv_type_size(job->x_view.type);
-    int width = (int)bv_min(given->dropout_width, GPU_VECTOR_BYTES / size);
+    int width =
+        (int)bv_min(given->dropout_width, GPU_VECTOR_BYTES / bv_type_size(job->x_view.type));
     while (given->total % width)
         width /= 2;
     job->threshold = bv_words_below(keep_probability(job, p));
-    const bv_visitor visitor = {
-        visit_dropout, job, {{job->x, size}, {job->out, size}, {job->mask, 1}}};
-    bv_run_draw(context, &job->draw, (bv_mapping){.values = 4, .width = width}, &visitor, drawn);
+    return finish(context, job, (bv_mapping){.values = 4, .width = width},
+                  job->mask ? BV_WRITES_MASK : BV_NO_MASK, drawn);
+}
+
+static bevel_status use_mask(bevel_context *context, dropout_job *job) {
+    job->threshold = 0;
+    if (bv_on_gpu(context)) /* the same kernel, which then makes no words */
+        return finish(context, job, (bv_mapping){.values = 4, .width = 4, .one_step = true},
+                      BV_READS_MASK, NULL);
+    bv_parallel_ranges(context, job->draw.count, ELEMENTS_PER_TASK, apply_stored_mask, job);
+    return bv_call_end(context);
+}
+
+static bevel_status zero(bevel_context *context, void *memory, int64_t bytes) {
+    if (bv_on_gpu(context))
+        return bv_gpu_zero(context, memory, bytes);
+    bv_zero(context, memory, bytes);
+    return BEVEL_OK;
 }
 
 bevel_status bevel_dropout(bevel_context *context, const bevel_draw *draw, const bevel_tensor *x,
@@ -90,13 +118,12 @@ bevel_status bevel_dropout(bevel_context *context, const bevel_draw *draw, const
     if (mask)
         BV_TRY(bv_write(context, &job.mask_view, job.mask_view.type, &job.mask));
     if (p == 1) { /* zeros even from infinities, and an empty draw */
-        bv_zero(context, job.out, job.draw.count * bv_type_size(type));
-        bv_zero(context, job.mask, mask ? job.draw.count : 0);
+        BV_TRY(zero(context, job.out, job.draw.count * bv_type_size(type)));
+        BV_TRY(zero(context, job.mask, mask ? job.draw.count : 0));
         job.draw.count = job.draw.given.total = 0;
     }
     job.scale = 1 / keep_probability(&job, p);
-    run_dropout(context, &job, p, drawn);
-    return bv_call_end(context);
+    return draw_mask(context, &job, p, drawn);
 }
 
 bevel_status bevel_dropout_backward(bevel_context *context, const bevel_tensor *mask,
@@ -118,9 +145,5 @@ bevel_status bevel_dropout_backward(bevel_context *context, const bevel_tensor *
     BV_TRY(bv_write(context, &job.out_view, job.x_view.type, &job.out));
     /* Unlike the forward pass, torch's backward rounds only after dividing. */
     job.scale = p == 1 ? 0 : 1 / (1 - p);
-    if (mask)
-        bv_parallel_ranges(context, job.draw.count, ELEMENTS_PER_TASK, apply_stored_mask, &job);
-    else
-        run_dropout(context, &job, p, NULL);
-    return bv_call_end(context);
+    return mask ? use_mask(context, &job) : draw_mask(context, &job, p, NULL);
 }

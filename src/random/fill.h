@@ -14,20 +14,20 @@ typedef struct bv_fill {
 static inline bevel_status bv_begin_fill(bevel_context *context, const bevel_draw *draw,
                                          const bevel_tensor *out, unsigned types, bv_fill *fill) {
     fill->input = (struct bv_array){0};
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, out, "the output"));
     BV_TRY(bv_view_of(context, out, "the output", types, &fill->view));
     return bv_read_draw(context, draw, &fill->view, &fill->draw);
 }
 
-/* `fill` is the first member of the job that `visit` is given. */
+/* `fill` is the first member of the job that `visit` is given. `recipe` needs no type. */
 static inline bevel_status bv_finish_fill(bevel_context *context, bv_fill *fill, bv_mapping mapping,
                                           void (*visit)(const void *job, const bv_tile *tile),
-                                          bevel_drawn *drawn) {
+                                          bv_recipe *recipe, bevel_drawn *drawn) {
     BV_TRY(bv_write(context, &fill->view, fill->view.type, &fill->out));
+    recipe->type = fill->view.type;
     const bv_visitor visitor = {
-        visit, fill, {{fill->out, bv_type_size(fill->view.type)}, fill->input}};
-    bv_run_draw(context, &fill->draw, mapping, &visitor, drawn);
-    return bv_call_end(context);
+        visit, fill, recipe, {{fill->out, bv_type_size(fill->view.type)}, fill->input}};
+    return bv_finish_draw(context, &fill->draw, mapping, &visitor, drawn);
 }
 
 static inline void *bv_fill_at(const bv_fill *fill, int64_t at) {

@@ -48,6 +48,11 @@ uint64_t bv_reserve(bevel_generator *generator, uint64_t increment) {
     return atomic_fetch_add(&generator->offset, increment);
 }
 
+void bv_unreserve(bevel_generator *generator, uint64_t offset, uint64_t increment) {
+    uint64_t reserved = offset + increment;
+    atomic_compare_exchange_strong(&generator->offset, &reserved, offset);
+}
+
 static bevel_status begin(bevel_context *context, const bevel_generator *generator) {
     if (context)
         BV_TRY(bv_call_begin(context));

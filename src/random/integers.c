@@ -86,7 +86,8 @@ bevel_status bevel_random_integers(bevel_context *context, const bevel_draw *dra
                        "the range from %" PRId64 " up to and including %" PRId64 " %s", lowest,
                        highest, fault);
     job.range = (bv_integer_range){(int64_t)first, (uint64_t)(last - first)};
+    bv_recipe recipe = {BV_WHOLE_NUMBERS, .lowest = job.range.lowest, .span = job.range.span};
     return bv_finish_fill(context, &job.fill,
                           bv_spread_mapping(job.range.span >= NARROW_RANGE - 1, type),
-                          visit_integers, drawn);
+                          visit_integers, &recipe, drawn);
 }

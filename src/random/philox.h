@@ -1,4 +1,5 @@
-/* Philox4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3". */
+/* Philox4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3". GPU kernels
+ * include this too. */
 #ifndef BEVEL_RANDOM_PHILOX_H
 #define BEVEL_RANDOM_PHILOX_H
 
@@ -9,38 +10,20 @@
 #define BV_PHILOX_KEY_STEP_0 0x9E3779B9U
 #define BV_PHILOX_KEY_STEP_1 0xBB67AE85U
 
-enum { BV_PHILOX_ROUNDS = 10, BV_MOST_BLOCKS = 512 };
+enum { BV_PHILOX_ROUNDS = 10 };
 
-/* Word w of block i is lanes[w][i]. */
-typedef struct bv_blocks {
-    _Alignas(BV_CACHE_LINE) uint32_t lanes[4][BV_MOST_BLOCKS];
-} bv_blocks;
-
-/* Memory that the caller will use next, in proportion to the blocks. Philox itself touches none, so
- * it can fetch this for free. */
-typedef struct bv_lookahead {
-    int count;
-    struct bv_stream {
-        const char *data;
-        int64_t bytes_per_block;
-    } streams[12];
-} bv_lookahead;
-
-/* fma(x, scale, shift). A uniform value equal to `end` becomes `shift`. */
-typedef struct bv_affine {
-    double scale, shift, end;
-} bv_affine;
-
-typedef struct bv_philox_kernels {
-    /* The blocks of one step in `count` neighbouring subsequences, which must not cross a multiple
-     * of 2^32. A counter is the step and then the subsequence, low halves first. */
-    void (*generate)(uint64_t key, uint64_t step, uint64_t subsequence, int64_t count,
-                     const bv_lookahead *ahead, bv_blocks *blocks);
-    /* Turns any counters into their blocks, in place. */
-    void (*scramble)(uint64_t key, int64_t count, bv_blocks *blocks);
-    /* float32 normals from two neighbouring lanes of a bv_blocks. */
-    void (*box_muller)(const uint32_t *words, int64_t count, const bv_affine *map, float *sines,
-                       float *cosines);
-} bv_philox_kernels;
+/* Turns a counter into its block. */
+BV_INLINE void bv_philox(uint64_t key, uint32_t words[4]) {
+    BV_UNROLL
+    for (uint32_t round = 0; round < BV_PHILOX_ROUNDS; round++) {
+        const uint64_t p = (uint64_t)words[0] * BV_PHILOX_MULTIPLIER_0;
+        const uint64_t q = (uint64_t)words[2] * BV_PHILOX_MULTIPLIER_1;
+        words[0] = (uint32_t)(q >> 32) ^ words[1] ^ ((uint32_t)key + round * BV_PHILOX_KEY_STEP_0);
+        words[2] =
+            (uint32_t)(p >> 32) ^ words[3] ^ ((uint32_t)(key >> 32) + round * BV_PHILOX_KEY_STEP_1);
+        words[1] = (uint32_t)q;
+        words[3] = (uint32_t)p;
+    }
+}
 
 #endif

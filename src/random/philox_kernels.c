@@ -1,5 +1,5 @@
+#include "random/blocks.h"
 #include "random/formulas.h"
-#include "random/philox.h"
 #include "simd/simd.h"
 
 /* Everything here is a long chain of multiplications, longer than a processor looks ahead. So
@@ -107,6 +107,7 @@ BV_INLINE void polynomials(const vf32 x[CHAINS], const float *coefficients, int 
 
 /* As bv_radius_float. */
 BV_INLINE void find_radii(const uint32_t *from, float *radii) {
+    static const float log_series[] = {BV_LOG_SERIES};
     vf32 f[CHAINS], whole[CHAINS], sums[CHAINS];
     EACH_CHAIN(i) { f[i] = vf32_from_u32(vu32_load(from + i * V_LANES)) + 0.5F; }
     EACH_CHAIN(i) {
@@ -114,33 +115,34 @@ BV_INLINE void find_radii(const uint32_t *from, float *radii) {
         f[i] = (vf32)(u - exponent) - 1;
         whole[i] = vf32_from_i32((vi32)exponent) * BV_LOG_OF_EXPONENT_BIT;
     }
-    polynomials(f, bv_log_series, BV_COUNT(bv_log_series), sums);
+    polynomials(f, log_series, BV_COUNT(log_series), sums);
     EACH_CHAIN(i) { vf32_store(radii + i * V_LANES, vf32_sqrt(vf32_fma(sums[i], f[i], whole[i]))); }
 }
 
 /* As bv_rotate_float. */
 BV_INLINE void rotate(const uint32_t *from, const float *radii, float scale, vf32 shift,
                       int64_t count, float *sines, float *cosines) {
+    static const float sine_series[] = {BV_SINE_SERIES}, cosine_series[] = {BV_COSINE_SERIES};
     vf32 x[CHAINS], radius[CHAINS], squares[CHAINS], sums[CHAINS];
     EACH_CHAIN(i) {
         x[i] = multiply_add(vf32_from_u32(vu32_load(from + i * V_LANES)), BV_ANGLE_STEP,
                             BV_ANGLE_STEP / 2);
     }
     EACH_CHAIN(i) {
-        const vf32 rounded = multiply_add(x[i], (float)M_1_PI, BV_ROUNDER),
+        const vf32 rounded = multiply_add(x[i], BV_INVERSE_PI, BV_ROUNDER),
                    half_turns = rounded - BV_ROUNDER;
         x[i] = vf32_fma(half_turns, vf32_splat(BV_PI_EXCESS),
-                        vf32_fma(half_turns, vf32_splat((float)-M_PI), x[i]));
+                        vf32_fma(half_turns, vf32_splat(-BV_PI), x[i]));
         radius[i] = (vf32)((vu32)(vf32_load(radii + i * V_LANES) * scale) ^ (vu32)rounded << 31);
     }
     EACH_CHAIN(i) { squares[i] = x[i] * x[i]; }
-    polynomials(squares, bv_sine_series, BV_COUNT(bv_sine_series), sums);
+    polynomials(squares, sine_series, BV_COUNT(sine_series), sums);
     EACH_CHAIN(i) {
         if (i * V_LANES < count)
             vf32_store_part(sines + i * V_LANES, vf32_fma(sums[i], radius[i] * x[i], shift),
                             count - i * V_LANES);
     }
-    polynomials(squares, bv_cosine_series, BV_COUNT(bv_cosine_series), sums);
+    polynomials(squares, cosine_series, BV_COUNT(cosine_series), sums);
     EACH_CHAIN(i) {
         if (i * V_LANES < count)
             vf32_store_part(cosines + i * V_LANES, vf32_fma(sums[i], radius[i], shift),

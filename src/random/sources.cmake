@@ -1,4 +1,5 @@
-bevel_sources(distributions.c draw.c dropout.c generator.c geometry.c integers.c)
+bevel_sources(distributions.c draw.c dropout.c generator.c geometry.c gpu.c integers.c)
+bevel_gpu_sources(random_draw.cl)
 
 bevel_kernels(philox_kernels
   random/philox_reference.c scalar

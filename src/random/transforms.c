@@ -8,19 +8,15 @@ enum { NEXT = BV_MOST_BLOCKS };
 static void uniform_float(const uint32_t *restrict words, int64_t count, const bv_affine *map,
                           float *restrict out) {
     const float scale = (float)map->scale, shift = (float)map->shift, end = (float)map->end;
-    for (int64_t i = 0; i < count; i++) {
-        const float x = fmaf(bv_unit_float(words[i]), scale, shift);
-        out[i] = x == end ? shift : x;
-    }
+    for (int64_t i = 0; i < count; i++)
+        out[i] = bv_uniform_float(words[i], scale, shift, end);
 }
 
 static void uniform_double(const uint32_t *restrict words, int64_t count, const bv_affine *map,
                            double *restrict out) {
     const bv_affine m = *map;
-    for (int64_t i = 0; i < count; i++) {
-        const double x = fma(bv_unit_double(words[i], words[i + NEXT]), m.scale, m.shift);
-        out[i] = x == m.end ? m.shift : x;
-    }
+    for (int64_t i = 0; i < count; i++)
+        out[i] = bv_uniform_double(words[i], words[i + NEXT], m.scale, m.shift, m.end);
 }
 
 static void wrap_halves(uint16_t *values, int64_t count, uint16_t end, uint16_t start) {
@@ -45,25 +41,20 @@ static void normal_double(const uint32_t *restrict words, int64_t count, const b
     }
 }
 
-/* Multiplying by the reciprocal gives the quotient or one less. */
 static void narrow_integers(const uint32_t *restrict words, int64_t count, bv_integer_range range,
                             int64_t *restrict out) {
     const uint32_t divisor = (uint32_t)range.span + 1, reciprocal = UINT32_MAX / divisor;
-    for (int64_t i = 0; i < count; i++) {
-        const uint32_t rest =
-            words[i] - (uint32_t)((uint64_t)words[i] * reciprocal >> 32) * divisor;
-        out[i] = range.lowest + (rest < rest - divisor ? rest : rest - divisor);
-    }
+    for (int64_t i = 0; i < count; i++)
+        out[i] = range.lowest + bv_narrow_rest(words[i], divisor, reciprocal);
 }
 
-/* Likewise. The whole range of 2^64 has a divisor of 0, which changes nothing. */
 static void wide_integers(const uint32_t *restrict words, int64_t count, bv_integer_range range,
                           int64_t *restrict out) {
-    const uint64_t divisor = range.span + 1, reciprocal = divisor ? UINT64_MAX / divisor : 0;
+    const uint64_t divisor = range.span + 1, reciprocal = bv_wide_reciprocal(divisor);
     for (int64_t i = 0; i < count; i++) {
         const uint64_t x = (uint64_t)words[i] << 32 | words[i + NEXT];
-        const uint64_t rest = x - (uint64_t)((__uint128_t)x * reciprocal >> 64) * divisor;
-        out[i] = (int64_t)((uint64_t)range.lowest + (rest >= divisor ? rest - divisor : rest));
+        const uint64_t estimate = (uint64_t)((__uint128_t)x * reciprocal >> 64);
+        out[i] = (int64_t)((uint64_t)range.lowest + bv_wide_rest(x, divisor, estimate));
     }
 }
 

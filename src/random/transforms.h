@@ -5,7 +5,7 @@
 #define BEVEL_RANDOM_TRANSFORMS_H
 
 #include "core/types.h"
-#include "random/philox.h"
+#include "random/blocks.h"
 
 /* lowest + x mod (span + 1) */
 typedef struct bv_integer_range {

@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 #include "dispatch/philox_kernels.h"
-#include "random/philox.h"
+#include "random/blocks.h"
 
 static void philox_matches_random123(void **state) {
     static bv_blocks blocks;

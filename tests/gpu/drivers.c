@@ -288,6 +288,21 @@ static void warm_calls_only_enqueue_and_follow_the_stream(void **state) {
                    "CPU");
 }
 
+static void a_failed_draw_leaves_the_generator(void **state) {
+    const numbers n = new_numbers(*state, roomy);
+    bevel_generator *generator;
+    assert_ok(bevel_generator_create(*state, 1, &generator));
+    assert_ok(bevel_generator_set_offset(NULL, generator, 40));
+    const bevel_draw draw = bevel_draw_from(generator);
+    driver->failure = 999; /* an unknown error, to both vendors */
+    driver->calls_until_failure = 1;
+    const bevel_status status = bevel_random_integers(*state, &draw, 0, 9, &n.tensor, NULL);
+    assert_refused(*state, status, BEVEL_ERROR_DEVICE, driver->failed_call);
+    assert_int_equal(bevel_generator_offset(generator), 40);
+    bevel_generator_destroy(generator);
+    expect_from(*state, n, 0);
+}
+
 static void a_fault_is_reported_once_by_the_next_wait(void **state) {
     const numbers n = new_numbers(*state, roomy), out = new_numbers(*state, roomy);
     int64_t values[COUNT];
@@ -448,6 +463,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_kernel_that_cannot_fit_is_refused),
         cmocka_unit_test(warm_calls_only_enqueue_and_follow_the_stream),
         cmocka_unit_test(a_fault_is_reported_once_by_the_next_wait),
+        cmocka_unit_test(a_failed_draw_leaves_the_generator),
         cmocka_unit_test(mixed_devices_are_refused),
         cmocka_unit_test(threads_share_a_device),
         cmocka_unit_test(host_mapped_memory_is_prefaulted_whatever_was_asked),

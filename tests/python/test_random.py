@@ -333,7 +333,7 @@ REFUSED = [
     (lambda g: Generator(0, like=(8, 255)), ValueError, "255 threads"),
     (lambda g: Generator(0, like=108), TypeError, "like is 108"),
     (lambda g: Generator(0, profile="torch-1.0"), ValueError, "profile"),
-    (lambda g: Generator(0, device="cuda:0"), RuntimeError, "device"),
+    (lambda g: Generator(0, device="cuda:99"), RuntimeError, "cuda"),
     (lambda g: g.manual_seed(2**64), ValueError, "seed is"),
     (lambda g: g.manual_seed(1.5), TypeError, "seed is 1.5"),
     (lambda g: setattr(g, "offset", -4), ValueError, "offset is -4"),

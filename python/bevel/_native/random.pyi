@@ -1,6 +1,6 @@
 from typing import SupportsIndex, TypeAlias
 
-from bevel._arrays import Array
+from bevel._arrays import Array, Device
 
 class GeneratorState:
     seed: int
@@ -8,7 +8,9 @@ class GeneratorState:
     def advance(self, increment: SupportsIndex, /) -> int: ...
     def _get_state(self) -> bytearray: ...
     def _set_state(self, state: bytes, /) -> None: ...
-    def _imitate(self, multiprocessors: int, threads: int, profile: int, /) -> None: ...
+    def _imitate(
+        self, multiprocessors: int, threads: int, profile: int, device: Device, /
+    ) -> None: ...
 
 # Where the arrays start in the whole draw, and its size.
 Part: TypeAlias = tuple[int, int] | None

@@ -4,6 +4,7 @@ from typing import Any
 
 from bevel import _native
 from bevel._arrays import Array, DType, dtype_name
+from bevel._device_array import DeviceArray
 from bevel._formats import check_format
 
 __all__ = ["QTensor", "choose_parameters", "quantize"]
@@ -15,7 +16,9 @@ _allocate = object.__new__
 def _plain_number(value: Any) -> Any:
     """A Python number for any array of one element, as other libraries hand out parameters."""
     shape = getattr(value, "shape", None)
-    return value.item() if shape is not None and tuple(shape) in ((), (1,)) else value
+    if shape is None or tuple(shape) not in ((), (1,)):
+        return value
+    return (value.to_host() if isinstance(value, DeviceArray) else value).item()
 
 
 def _tidy(scale: Any, zero_point: Any, axis: int | None) -> tuple[Any, Any]:

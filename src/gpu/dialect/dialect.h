@@ -17,6 +17,7 @@
 #define uint64_t unsigned long
 
 #define BV_UNROLL _Pragma("unroll")
+#define BV_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 // NOLINTBEGIN(bugprone-macro-parentheses): some of these paste declarations
 #ifdef __OPENCL_VERSION__
@@ -30,7 +31,7 @@
 #define BV_INLINE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
-#define RESTRICT restrict
+#define RESTRICT /* inlined, it becomes an intrinsic that Oclgrind cannot run */
 
 /* A pointer travels as a buffer and an offset. */
 #define ENTRY __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void

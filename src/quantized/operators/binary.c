@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "dispatch/arithmetic_kernels.h"
+#include "quantized/gpu.h"
 #include "quantized/operators/transpose.h"
 
 enum { TILE = 8 << 10, ELEMENTS_PER_WORKER = 20 << 10 };
@@ -61,12 +62,7 @@ static void combine_range(int64_t begin, int64_t end, void *argument) {
 /* `out` is in `order` already. */
 static bevel_status read_operand(bevel_context *context, bv_view *view, const bv_view *out,
                                  const bv_order *order, operand *to) {
-    const int missing = out->ndim - view->ndim;
-    for (int d = out->ndim - 1; d >= 0 && missing > 0; d--) {
-        view->shape[d] = d < missing ? 1 : view->shape[d - missing];
-        view->strides[d] = d < missing ? 0 : view->strides[d - missing];
-    }
-    view->ndim = out->ndim;
+    bv_align_dimensions(view, out->ndim);
     bv_reorder(view, order);
 
     to->ndim = 0;
@@ -107,7 +103,7 @@ static bevel_status broadcast(bevel_context *context, const bv_view *a, const bv
 bevel_status bevel_broadcast_shape(bevel_context *context, const bevel_tensor *a,
                                    const bevel_tensor *b, bevel_shape *shape) {
     bv_view first, second;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, a, "a"));
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(bv_view_of(context, a, "a", BV_ANY, &first));
     BV_TRY(bv_view_of(context, b, "b", BV_ANY, &second));
@@ -122,7 +118,7 @@ static bevel_status combine(bevel_context *context, bool multiplies, const bevel
                             const bevel_quantization *out_quantization, const bevel_tensor *out) {
     bv_codes first, second, to;
     bevel_shape shape;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, a, "a"));
     BV_TRY(bv_codes_of(context, a, a_quantization, "a", &first));
     BV_TRY(bv_codes_of(context, b, b_quantization, "b", &second));
     BV_TRY(broadcast(context, &first.view, &second.view, &shape));
@@ -136,6 +132,8 @@ static bevel_status combine(bevel_context *context, bool multiplies, const bevel
     if (multiplies) /* finite, so that a product of 0 stays 0 */
         job.binary.factor =
             fminf(first.coding.scale * second.coding.scale * job.binary.factor, FLT_MAX);
+    if (bv_on_gpu(context))
+        return bv_gpu_combine(context, &job.binary, &first.view, &second.view, &to.view);
     const bv_order order = bv_memory_order(&to.view);
     bv_reorder(&to.view, &order);
     BV_TRY(read_operand(context, &first.view, &to.view, &order, &job.a));

@@ -8,14 +8,6 @@
 /* A buffer that is called padded has this many more elements, which a kernel may read and write. */
 enum { BV_PADDING = 64 };
 
-/* How a tensor's bytes stand for values. */
-typedef struct bv_coding {
-    float scale;
-    int32_t zero_point; /* 0 to 255 */
-    uint8_t flip;
-    uint8_t lowest; /* of an output: 0, or under a ReLU its zero point */
-} bv_coding;
-
 /* ---- Lookup ---- */
 
 typedef struct bv_clamping {
@@ -31,12 +23,6 @@ typedef struct bv_lookup_kernels {
 } bv_lookup_kernels;
 
 /* ---- Arithmetic ---- */
-
-typedef struct bv_binary {
-    bv_coding a, b, out;
-    bool multiplies;
-    float factor; /* from the sum of the values, or the product of the steps, to steps of out */
-} bv_binary;
 
 typedef struct bv_terms {
     const float *gains, *offsets;

@@ -82,6 +82,15 @@ void bv_reorder(bv_view *view, const bv_order *order) {
     }
 }
 
+void bv_align_dimensions(bv_view *view, int ndim) {
+    const int missing = ndim - view->ndim;
+    for (int d = ndim - 1; d >= 0 && missing > 0; d--) {
+        view->shape[d] = d < missing ? 1 : view->shape[d - missing];
+        view->strides[d] = d < missing ? 0 : view->strides[d - missing];
+    }
+    view->ndim = ndim;
+}
+
 bevel_status bv_check_images(bevel_context *context, const bv_view *x, int32_t dims) {
     static const char *const meanings[] = {"[N, C, L], or without N", "[N, C, H, W], or without N",
                                            "[N, C, D, H, W], or without N"};

@@ -41,6 +41,9 @@ void bv_move_place(bv_order *order, int from, int to);
 
 void bv_reorder(bv_view *view, const bv_order *order);
 
+/* Puts dimensions of size 1 in front until there are `ndim`, as broadcasting does. */
+void bv_align_dimensions(bv_view *view, int ndim);
+
 bool bv_is_channels_last(const bv_view *view, int channel_axis);
 
 /* Makes `axis` the view's last. */

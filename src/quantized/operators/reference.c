@@ -3,17 +3,6 @@
 
 #include "quantized/operators/kernels.h"
 
-static float steps_of(uint8_t code, bv_coding coding) {
-    return (float)((code ^ coding.flip) - coding.zero_point);
-}
-
-static uint8_t code_of(float steps, bv_coding coding) {
-    const float low = (float)(coding.lowest - coding.zero_point);
-    const float high = (float)(255 - coding.zero_point);
-    const float clamped = steps > high ? high : steps > low ? steps : low; /* NaN is neither */
-    return (uint8_t)((lrintf(clamped) + coding.zero_point) ^ coding.flip);
-}
-
 /* ---- Lookup ---- */
 
 static void lookup(const uint8_t table[256], const uint8_t *x, int64_t rows, int64_t columns,
@@ -34,11 +23,8 @@ const bv_lookup_kernels bv_lookup_kernels_scalar = {lookup, clamp};
 
 static void combine(const bv_binary *binary, const uint8_t *a, const uint8_t *b, int64_t count,
                     uint8_t *out) {
-    for (int64_t i = 0; i < count; i++) {
-        const float p = steps_of(a[i], binary->a), q = steps_of(b[i], binary->b);
-        const float y = binary->multiplies ? p * q : p * binary->a.scale + q * binary->b.scale;
-        out[i] = code_of(y * binary->factor, binary->out);
-    }
+    for (int64_t i = 0; i < count; i++)
+        out[i] = bv_combined(*binary, a[i], b[i]);
 }
 
 static void repeat(const uint8_t *from, bool fills, int64_t rows, int64_t columns, uint8_t *to) {
@@ -60,8 +46,8 @@ static void scale(const bv_scaling *s, const uint8_t *x, int64_t rows, int64_t c
                   uint8_t *out) {
     for (int64_t r = 0; r < rows; r++)
         for (int64_t c = 0; c < columns; c++) {
-            const float steps = apply_terms(s, s->of_rows, r, steps_of(*x++, s->x));
-            *out++ = code_of(apply_terms(s, s->of_columns, c, steps), s->out);
+            const float steps = apply_terms(s, s->of_rows, r, bv_steps_of(*x++, s->x));
+            *out++ = bv_code_of(apply_terms(s, s->of_columns, c, steps), s->out);
         }
 }
 
@@ -78,7 +64,7 @@ static uint8_t pool_window(const bv_pool_row *row, bv_span span, int64_t channel
             highest = bv_max(highest, code);
             sum += code - row->coding.zero_point;
         }
-    return averages ? code_of((float)sum * bv_pool_factor(row, span), row->coding)
+    return averages ? bv_code_of((float)sum * bv_pool_factor(row, span), row->coding)
                     : (uint8_t)(highest ^ row->coding.flip);
 }
 
@@ -115,13 +101,13 @@ static float blend(float a, float b, float weight) { return fmaf(b - a, weight, 
 static void blend_codes(const uint8_t *left, const uint8_t *right, const float *weights,
                         int64_t count, bv_coding coding, float *steps) {
     for (int64_t i = 0; i < count; i++)
-        steps[i] = blend(steps_of(left[i], coding), steps_of(right[i], coding), weights[i]);
+        steps[i] = blend(bv_steps_of(left[i], coding), bv_steps_of(right[i], coding), weights[i]);
 }
 
 static void blend_steps(const float *top, const float *bottom, float weight, int64_t count,
                         bv_coding coding, uint8_t *out, int64_t room) {
     for (int64_t i = 0; i < count; i++)
-        out[i] = code_of(blend(top[i], bottom[i], weight), coding);
+        out[i] = bv_code_of(blend(top[i], bottom[i], weight), coding);
 }
 
 const bv_resize_kernels bv_resize_kernels_scalar = {gather, blend_codes, blend_steps};
@@ -173,7 +159,7 @@ static void softmax_line(const uint8_t *codes, int64_t count, int64_t step, uint
         sum += lrintf(s->buffer[i]);
     }
     for (int64_t i = 0; i < count; i++)
-        out[i * step] = code_of(s->buffer[i] * (s->inverse_scale / (float)sum), s->out);
+        out[i * step] = bv_code_of(s->buffer[i] * (s->inverse_scale / (float)sum), s->out);
 }
 
 static void softmax_rows(const bv_rows *rows, const bv_softmax *s, uint8_t *out) {

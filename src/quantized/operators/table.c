@@ -5,6 +5,7 @@
 
 #include "dispatch/lookup_kernels.h"
 #include "dispatch/quantized_kernels.h"
+#include "quantized/gpu.h"
 #include "quantized/operators/transpose.h"
 
 enum { LOOKUPS_PER_WORKER = 24 << 10, CLAMPS_PER_WORKER = 128 << 10 };
@@ -161,11 +162,13 @@ bevel_status bevel_quantized_lookup(bevel_context *context, const bevel_tensor *
                                     const uint8_t table[BEVEL_TABLE_SIZE],
                                     const bevel_tensor *out) {
     bv_view from, to;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, x, "x"));
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &from));
     BV_TRY(bv_view_of(context, out, "out", BV_BYTES, &to));
     BV_TRY(bv_expect_shape(context, &to, from.ndim, from.shape, "the shape of x"));
     BV_TRY(bv_require(context, table, "table"));
+    if (bv_on_gpu(context))
+        return bv_gpu_look_up(context, &from, table, &to);
     bv_table own;
     memcpy(own.entries, table, sizeof own.entries);
     choose_method(context, bv_flip_of(from.type), bv_flip_of(to.type), &own);
