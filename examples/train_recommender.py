@@ -117,7 +117,7 @@ class Recommender(nn.Module):
 
     def forward(self, samples: Samples) -> Tensor:
         bottom = self.bottom(torch.from_numpy(samples.dense))
-        x = torch.cat([bottom, self.bags(samples.batch)], 1).unflatten(1, (-1, DIM))
+        x = torch.cat([bottom, self.bags(samples.batch)], 1).view(len(bottom), -1, DIM)
         logits: Tensor = self.top(torch.cat([bottom, (x @ x.mT)[:, *self.pairs]], 1))
         return logits[:, 0]
 
