@@ -1,5 +1,6 @@
 add_library(bevel_commands OBJECT bench.c ceilings.c check.c check_copy.c fixture.c info.c main.c twins.c)
 target_sources(bevel_commands PRIVATE check_model.c score.c score_requests.c score_streams.c)
+target_sources(bevel_commands PRIVATE check_deform_cases.c)
 foreach(family deform embedding jagged quantized quantized_conv quantized_operators random)
   target_sources(bevel_commands PRIVATE bench_${family}.c check_${family}.c)
 endforeach()

@@ -23,6 +23,7 @@ typedef struct trial {
     int view_count;
 } trial;
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): lists leave out the last field */
 typedef struct check {
     const char *name;
     int trials;

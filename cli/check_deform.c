@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "check.h"
+#include "check_deform.h"
 
 /* Where one sample reads: four corners of an image, of which those outside have index -1. */
 typedef struct spot {
@@ -24,11 +24,6 @@ static spot spot_at(double y, double x, int64_t height, int64_t width) {
     }
     return s;
 }
-
-/* The tensors of an operator, or their gradients. */
-typedef struct tensors {
-    const bevel_tensor *input, *offset, *mask, *weight, *bias, *out;
-} tensors;
 
 /* One channel of one sample, by flat indices. */
 typedef struct term {
@@ -72,7 +67,7 @@ static const bevel_tensor *result_for(fixture *f, const bevel_tensor *like, bool
     return sums;
 }
 
-static tensors results_for(fixture *f, const tensors *given, bool zeroed_doubles) {
+tensors results_for(fixture *f, const tensors *given, bool zeroed_doubles) {
     return (tensors){result_for(f, given->input, zeroed_doubles),
                      result_for(f, given->offset, zeroed_doubles),
                      given->mask ? result_for(f, given->mask, zeroed_doubles) : NULL,
@@ -81,9 +76,25 @@ static tensors results_for(fixture *f, const tensors *given, bool zeroed_doubles
                      result_for(f, given->out, zeroed_doubles)};
 }
 
+static tensors all_placed(trial *t, const tensors *host) {
+    return (tensors){placed(t, host->input),  placed(t, host->offset), placed(t, host->mask),
+                     placed(t, host->weight), placed(t, host->bias),   placed(t, host->out)};
+}
+
 static bevel_deform_gradients as_gradients(const tensors *t) {
     return (bevel_deform_gradients){
         sizeof(bevel_deform_gradients), t->input, t->offset, t->mask, t->weight, t->bias};
+}
+
+void run_conv(trial *t, const tensors *given, const bevel_window *window, const tensors *results) {
+    const tensors in = all_placed(t, given), to = all_placed(t, results);
+    const bevel_deform_gradients gradients = as_gradients(&to);
+    bevel_status status = bevel_deform_conv2d(t->tier, in.input, in.offset, in.mask, in.weight,
+                                              in.bias, window, to.out);
+    if (status == BEVEL_OK && in.out)
+        status = bevel_deform_conv2d_backward(t->tier, in.out, in.input, in.offset, in.mask,
+                                              in.weight, window, &gradients);
+    finish(t, status);
 }
 
 /* bfloat16 products round each sample as well as the result, which makes two roundings. */
@@ -101,7 +112,8 @@ static void expect_all_close(trial *t, const tensors *actual, const tensors *exp
 static bevel_dtype draw_type(const trial *t) {
     const bevel_dtype types[] = {BEVEL_FLOAT32, BEVEL_FLOAT64, BEVEL_FLOAT32, BEVEL_BFLOAT16,
                                  BEVEL_FLOAT32};
-    return types[t->index % COUNT(types)];
+    const bevel_dtype type = types[t->index % COUNT(types)];
+    return on_gpu(t) && type.bits == 64 ? BEVEL_FLOAT32 : type;
 }
 
 /* Multiples of `step` up to `most` steps from 0, which every type holds exactly. */
@@ -131,6 +143,13 @@ static conv_case draw_conv(trial *t) {
         {1, 8, 4, 5, 83, 2, 1, 1, 1, 0, 0, {0}},  {1, 63, 3, 4, 5, 3, 3, 1, 3, 0, 0, {0}},
         {1, 3, 6, 6, 2, 5, 4, 1, 1, 0, 0, {0}},   {1, 67, 5, 4, 134, 2, 2, 67, 1, 0, 0, {0}},
     };
+    /* For a GPU: wide tiles, planes of two kinds of group, a split depth, depthwise with two
+     * outputs a channel, and split rows. A simulator runs only these. */
+    static const conv_case tiled[] = {
+        {1, 4, 2, 3, 68, 1, 2, 1, 1, 0, 0, {0}},  {2, 6, 2, 3, 4, 1, 2, 2, 3, 0, 0, {0}},
+        {1, 130, 2, 3, 3, 2, 2, 1, 1, 0, 0, {0}}, {2, 6, 3, 4, 12, 2, 1, 6, 2, 0, 0, {0}},
+        {1, 1, 23, 23, 1, 1, 1, 1, 1, 0, 0, {0}},
+    };
     static const int64_t widths[] = {1, 1, 2, 5, 8, 16, 19};
     fixture *f = &t->data;
     conv_case c = {.n = draw(f, 1, 2),
@@ -142,10 +161,11 @@ static conv_case draw_conv(trial *t) {
                    .offset_groups = draw(f, 1, 2)};
     c.c = c.groups * (c.groups == 2 ? 1 : c.offset_groups) * widths[draw(f, 0, COUNT(widths) - 1)];
     c.o = c.groups * draw(f, 1, c.c > 20 ? 3 : 20);
-    if (t->index < COUNT(large))
-        c = large[t->index];
+    const int index = t->index - (on_gpu(t) ? COUNT(tiled) : 0);
+    if (index < COUNT(large))
+        c = index < 0 ? tiled[t->index] : large[index];
     c.window = bevel_window_defaults();
-    for (int axis = 0; axis < 2 && t->index >= COUNT(large); axis++) {
+    for (int axis = 0; axis < 2 && index >= COUNT(large); axis++) {
         c.window.stride[axis] = (int32_t)draw(f, 1, 2);
         c.window.dilation[axis] = (int32_t)draw(f, 1, 2);
         c.window.padding_before[axis] = (int32_t)draw(f, 0, 2);
@@ -224,23 +244,22 @@ static void check_conv(trial *t) {
     add_wild_offsets(f, given.offset);
 
     const tensors actual = results_for(f, &given, false), expected = results_for(f, &given, true);
-    const bevel_deform_gradients gradients = as_gradients(&actual);
-    must(t->tier, bevel_deform_conv2d(t->tier, given.input, given.offset, given.mask, given.weight,
-                                      given.bias, &c.window, actual.out));
-    must(t->tier, bevel_deform_conv2d_backward(t->tier, given.out, given.input, given.offset,
-                                               given.mask, given.weight, &c.window, &gradients));
+    run_conv(t, &given, &c.window, &actual);
     for (int64_t row = 0; row < c.n * c.out_h * c.out_w; row++)
         define_conv(&c, &given, row / (c.out_h * c.out_w), row % (c.out_h * c.out_w), &expected);
     expect_all_close(t, &actual, &expected);
 
     bevel_deform_conv *packed;
     const bevel_tensor *again = blank_like(f, actual.out);
-    must(t->tier, bevel_deform_conv_create(t->tier, given.weight, given.bias, c.groups,
-                                           c.offset_groups, &c.window, &packed));
-    must(t->tier,
-         bevel_deform_conv_run(t->tier, packed, given.input, given.offset, given.mask, again));
+    must(t->tier, bevel_deform_conv_create(t->tier, placed(t, given.weight), placed(t, given.bias),
+                                           c.groups, c.offset_groups, &c.window, &packed));
+    finish(t,
+           bevel_deform_conv_run(t->tier, packed, placed(t, given.input), placed(t, given.offset),
+                                 placed(t, given.mask), placed(t, again)));
     bevel_deform_conv_destroy(packed);
     expect_same(t, again, actual.out);
+    if (on_gpu(t) && (!t->small || t->index == 3))
+        expect_same_channels_last(t, &given, &c.window, &actual);
 }
 
 static int64_t draw_group_width(fixture *f) {
@@ -249,19 +268,20 @@ static int64_t draw_group_width(fixture *f) {
 
 static void check_attention(trial *t) {
     fixture *f = &t->data;
-    const int64_t n = draw(f, 1, 2), queries = t->index == 0 ? 70 : draw(f, 1, 5),
+    const int64_t n = draw(f, 1, 2), queries = t->index == 0 && !t->small ? 70 : draw(f, 1, 5),
                   heads = draw(f, 1, 2);
     const int64_t levels = draw(f, 1, 3), points = draw(f, 1, 6),
                   dim = t->index == 0 ? 9 : draw_group_width(f);
     describe(t, "trial %d: %" PRId64 " heads of %" PRId64, t->index, heads, dim);
-    int64_t sizes[3][2], starts[4] = {0};
+    int64_t sizes[3][2] = {{0}}, starts[4] = {0};
     for (int64_t l = 0; l < levels; l++) {
         sizes[l][0] = draw(f, 1, 4);
         sizes[l][1] = draw(f, 1, 5);
         starts[l + 1] = starts[l] + sizes[l][0] * sizes[l][1];
     }
     const bevel_dtype type = draw_type(t);
-    const bevel_tensor shapes = bevel_dense(sizes, BEVEL_INT64, SHAPE(levels, 2));
+    const bevel_tensor *shapes = blank(f, BEVEL_INT64, SHAPE(levels, 2));
+    memcpy(shapes->data, sizes, byte_count(shapes));
     tensors given = {.input =
                          draw_values(f, type, 100, 0x1p-6, SHAPE(n, starts[levels], heads, dim))};
     given.offset = draw_values(f, type, 40, 0x1p-5, SHAPE(n, queries, heads, levels, points, 2));
@@ -270,11 +290,14 @@ static void check_attention(trial *t) {
     add_wild_offsets(f, given.offset);
 
     const tensors actual = results_for(f, &given, false), expected = results_for(f, &given, true);
-    const bevel_deform_gradients gradients = as_gradients(&actual);
-    must(t->tier, bevel_deform_attention(t->tier, given.input, &shapes, given.offset, given.mask,
-                                         actual.out));
-    must(t->tier, bevel_deform_attention_backward(t->tier, given.out, given.input, &shapes,
-                                                  given.offset, given.mask, &gradients));
+    const tensors in = all_placed(t, &given), to = all_placed(t, &actual);
+    const bevel_deform_gradients gradients = as_gradients(&to);
+    bevel_status status =
+        bevel_deform_attention(t->tier, in.input, shapes, in.offset, in.mask, to.out);
+    if (status == BEVEL_OK)
+        status = bevel_deform_attention_backward(t->tier, in.out, in.input, placed(t, shapes),
+                                                 in.offset, in.mask, &gradients);
+    finish(t, status);
     for (int64_t i = 0; i < element_count(given.mask); i++) {
         const int64_t level = i / points % levels, output = i / points / levels,
                       image = output / heads / queries;
@@ -315,11 +338,14 @@ static void check_dcn(trial *t) {
     given.out = draw_values(f, type, 100, 0x1p-6, SHAPE(1, h, w, groups * width));
 
     const tensors actual = results_for(f, &given, false), expected = results_for(f, &given, true);
-    const bevel_deform_gradients gradients = as_gradients(&actual);
-    must(t->tier,
-         bevel_dcn(t->tier, given.input, given.offset, given.mask, &window, &options, actual.out));
-    must(t->tier, bevel_dcn_backward(t->tier, given.out, given.input, given.offset, given.mask,
-                                     &window, &options, &gradients));
+    const tensors in = all_placed(t, &given), to = all_placed(t, &actual);
+    const bevel_deform_gradients gradients = as_gradients(&to);
+    bevel_status status =
+        bevel_dcn(t->tier, in.input, in.offset, in.mask, &window, &options, to.out);
+    if (status == BEVEL_OK)
+        status = bevel_dcn_backward(t->tier, in.out, in.input, in.offset, in.mask, &window,
+                                    &options, &gradients);
+    finish(t, status);
     for (int64_t i = 0; i < element_count(given.mask); i++) {
         const int64_t k = i % taps + (options.remove_center && i % taps >= 4), output = i / taps;
         const int64_t y = output / groups / w, x = output / groups % w, down = k % 3 - 1,
@@ -343,8 +369,11 @@ static void check_dcn(trial *t) {
 }
 
 const check deform_checks[] = {
-    {"deform_conv2d", 60, check_conv},
-    {"deform_attention", 25, check_attention},
-    {"dcn", 15, check_dcn},
+    {"deform_conv2d", 60, check_conv, .gpu_trials = 20},
+    {"deform_probes", 1, check_probes, .gpu_trials = 1},
+    {"deform_ones", 0, check_ones, .gpu_trials = 4},
+    {"deform_range", 0, check_range, .gpu_trials = 4},
+    {"deform_attention", 25, check_attention, .gpu_trials = 8},
+    {"dcn", 15, check_dcn, .gpu_trials = 4},
     {0},
 };

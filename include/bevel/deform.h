@@ -7,7 +7,10 @@
  * Tensors are float32, float16 or bfloat16 in any mix, with coordinates and sums in float32, or
  * else all float64. Only a tensor whose positions have no single stride, as a crop, is copied.
  * Results, gradients too, have the same bits with any number of threads. An image's sides, padding
- * and dilated kernel are at most 2^24, and a batch has under 2^31 pixels. */
+ * and dilated kernel are at most 2^24, and a batch has under 2^31 pixels.
+ *
+ * All of them run on a GPU, except in float64. Results repeat bit for bit there too, and a batch
+ * has at most 2^30 pixels and 2^30 output positions. */
 #ifndef BEVEL_DEFORM_H
 #define BEVEL_DEFORM_H
 
@@ -61,7 +64,8 @@ BEVEL_API bevel_status bevel_deform_conv2d_backward(
 /* A convolution with packed weights. It is immutable, so threads and contexts may share it. */
 typedef struct bevel_deform_conv bevel_deform_conv;
 
-/* `weight` and `bias` are copied. bfloat16 weights then take only bfloat16 input. */
+/* `weight` and `bias` are copied. bfloat16 weights then take only bfloat16 input. The layer runs
+ * on the device of `weight`, and this waits for it. */
 BEVEL_API bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor *weight,
                                                 const bevel_tensor *bias, int64_t groups,
                                                 int64_t offset_groups, const bevel_window *window,
@@ -84,7 +88,8 @@ BEVEL_API bevel_status bevel_deform_conv_run(bevel_context *context, const bevel
  *     out [N, Q, heads * dim]
  *
  * S is the sum of H * W over the levels. A location is (x, y), and its pixel is location * size -
- * 0.5. */
+ * 0.5. In a call on a GPU, spatial_shapes may be on the host; if it is not, the call waits for it.
+ */
 
 BEVEL_API bevel_status bevel_deform_attention_output_shape(bevel_context *context,
                                                            const bevel_tensor *value,

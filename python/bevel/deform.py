@@ -3,6 +3,7 @@
 All of them sample an image bilinearly and count what lies outside it as zero. A sample whose
 position is NaN or infinite is 0 too. Arrays are float32, float16 and bfloat16 in any mix, with
 float32 coordinates and sums, or else all float64. ``bevel.torch`` has the gradients.
+They run on the device of their arrays; a GPU takes no float64.
 """
 
 from typing import NoReturn
@@ -39,7 +40,10 @@ def conv2d(
 
 
 class Conv2d:
-    """``conv2d`` with its weights packed once, for serving. Threads may share a layer."""
+    """``conv2d`` with its weights packed once, for serving. Threads may share a layer.
+
+    It runs on the device of its weights.
+    """
 
     __slots__ = ("_handle",)
 

@@ -1,7 +1,7 @@
 #include "deform/aggregate.h"
 
 #include "core/context.h"
-#include "deform/backward.h"
+#include "deform/gpu.h"
 
 enum { SAMPLED_PER_WORKER = 16 << 10 };
 
@@ -18,7 +18,6 @@ static bevel_status read_fields(bevel_context *context, bv_aggregation *a) {
     BV_TRY(bv_field_to_read(context, &a->input, a->input_layout, &s->input));
     BV_TRY(bv_field_to_read(context, &a->offset, a->offset_layout, &s->offset));
     BV_TRY(bv_field_to_read(context, &a->mask, a->mask_layout, &s->mask));
-
     return BEVEL_OK;
 }
 
@@ -50,6 +49,10 @@ bevel_status bv_aggregate(bevel_context *context, bv_aggregation *a) {
         return bv_call_end(context);
     BV_TRY(read_fields(context, a));
     BV_TRY(bv_field_to_write(context, &a->out, a->out_layout, &job.out));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_aggregate(context, s, &job.out));
+        return bv_call_end(context);
+    }
     BV_TRY(bv_sampler_open(context, s));
     job.sums_stride = bv_padded_stride(s, s->plane_channels);
     job.workspace_bytes = BV_SAMPLE_BATCH_BYTES + BV_TILE_ROWS * job.sums_stride;
@@ -101,7 +104,10 @@ bevel_status bv_aggregate_backward(bevel_context *context, bv_aggregation *a,
     BV_TRY(bv_gradient_field(context, &input, a->input_layout, &backward.input));
     BV_TRY(bv_gradient_field(context, &offset, a->offset_layout, &backward.offset));
     BV_TRY(bv_gradient_field(context, &mask, a->mask_layout, &backward.mask));
-
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_aggregate_backward(context, &a->sampler, &job.out, &backward));
+        return bv_call_end(context);
+    }
     BV_TRY(bv_sampler_open(context, &a->sampler));
     BV_TRY(bv_sampler_backward(context, &a->sampler, &backward));
     return bv_call_end(context);

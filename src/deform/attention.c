@@ -2,6 +2,7 @@
 #include "core/context.h"
 #include "core/window.h"
 #include "deform/aggregate.h"
+#include "gpu/gpu.h"
 
 static const char locations_meaning[] = "[N, queries, heads, levels, points, 2]";
 
@@ -22,10 +23,16 @@ static bevel_status read_levels(bevel_context *context, const bevel_tensor *spat
                                 bv_aggregation *a) {
     bv_view view;
     const int64_t *sizes;
-    BV_TRY(bv_view_of(context, spatial_shapes, "spatial_shapes", BV_INTEGERS, &view));
+    BV_TRY(bv_view_here_or_on_host(context, spatial_shapes, "spatial_shapes", BV_INTEGERS, &view));
     BV_TRY(bv_expect_shape(context, &view, 2, (int64_t[]){a->sampler.level_count, 2},
                            "a height and a width for each level of locations"));
     BV_TRY(bv_read(context, &view, BV_I64, &sizes));
+    if (view.on_gpu) {
+        int64_t *fetched;
+        BV_TRY(bv_scratch_take(context, view.count, sizeof *fetched, &fetched));
+        BV_TRY(bv_gpu_fetch(context, sizes, view.count * (int64_t)sizeof *fetched, fetched));
+        sizes = fetched;
+    }
     int64_t pixels = 0;
     for (int64_t i = 0; i < view.count; i++) {
         if (sizes[i] < 0 || sizes[i] > BV_LONGEST_SIDE)
@@ -48,7 +55,7 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *value,
                             const bevel_tensor *weights, const bevel_tensor *out,
                             const char *out_name, bv_aggregation *a) {
     bevel_shape shape;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, value, "value"));
     BV_TRY(view_inputs(context, value, locations, a, &shape));
     const unsigned types = bv_types_beside(a->input.type);
     BV_TRY(bv_view_of(context, weights, "weights", types, &a->mask));
@@ -90,7 +97,7 @@ bevel_status bevel_deform_attention_output_shape(bevel_context *context, const b
                                                  const bevel_tensor *locations,
                                                  bevel_shape *shape) {
     bv_aggregation a;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, value, "value"));
     BV_TRY(bv_require(context, shape, "shape"));
     return view_inputs(context, value, locations, &a, shape);
 }

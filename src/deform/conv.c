@@ -3,6 +3,7 @@
 
 #include "core/context.h"
 #include "core/window.h"
+#include "deform/gpu.h"
 
 static const char offset_meaning[] = "[N, 2 * offset groups * taps, Ho, Wo]";
 
@@ -90,7 +91,7 @@ static bevel_status infer_layer(bevel_context *context, const bevel_tensor *inpu
                                 const bevel_tensor *offset, const bevel_tensor *weight,
                                 const bevel_tensor *bias, const bevel_window *window, operands *o,
                                 bv_layer *layer) {
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, input, "input"));
     BV_TRY(view_input(context, input, BV_FLOATS, o));
     BV_TRY(view_weight(context, weight, bias, bv_types_beside(o->input.type), window, o, layer));
     BV_TRY(view_offset(context, offset, o));
@@ -130,7 +131,6 @@ static bevel_status check_positions(bevel_context *context, const bv_layer *laye
 }
 
 static void group_fields(const bv_layer *layer, bv_field *offset, bv_field *mask) {
-
     *offset = bv_field_in_groups(*offset, 2 * layer->taps);
     *mask = bv_field_in_groups(*mask, layer->taps);
 }
@@ -174,6 +174,10 @@ static bevel_status run(bevel_context *context, const bevel_deform_conv *conv, c
         return bv_call_end(context);
     BV_TRY(set_up_sampler(context, &conv->layer, o, &sampler));
     BV_TRY(bv_field_to_write(context, &o->out, BV_CHANNELS_FIRST, &out));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_conv_forward(context, conv, &sampler, &out));
+        return bv_call_end(context);
+    }
     BV_TRY(bv_sampler_open(context, &sampler));
     BV_TRY((conv->layer.depthwise ? bv_depthwise_forward : bv_conv_forward)(context, conv, &sampler,
                                                                             &out));
@@ -185,7 +189,7 @@ bevel_status bevel_deform_conv2d_output_shape(bevel_context *context, const beve
                                               const bevel_window *window, bevel_shape *shape) {
     operands o;
     bv_layer layer;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, input, "input"));
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(view_input(context, input, BV_FLOATS, &o));
     BV_TRY(view_weight(context, weight, NULL, BV_FLOATS, window, &o, &layer));
@@ -202,6 +206,10 @@ bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *inp
     bevel_deform_conv conv = {0};
     BV_TRY(infer_layer(context, input, offset, weight, bias, window, &o, &conv.layer));
     BV_TRY(check_positions(context, &conv.layer, mask, out, "out", &o));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_conv_pack(context, &conv, &o.weight, bias ? &o.bias : NULL, false));
+        return run(context, &conv, &o);
+    }
     const int64_t bytes =
         bv_conv_choose_kernel(context, &conv, o.input.type == BV_BF16 && o.weight.type == BV_BF16);
     BV_TRY(bv_scratch_take(context, bytes, 1, &conv.weights));
@@ -247,11 +255,18 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
     const bv_view ordered = bv_ordered_weights(&layer, &o.weight);
     BV_TRY(set_up_sampler(context, &layer, &o, &sampler));
     BV_TRY(bv_field_to_read(context, &o.out, BV_CHANNELS_FIRST, &conv.grad_out));
-    BV_TRY(bv_read(context, &ordered, layer.type, &conv.weights));
+    bevel_deform_conv packed = {.layer = layer};
+    BV_TRY(bv_on_gpu(context) ? bv_gpu_conv_pack(context, &packed, &o.weight, NULL, false)
+                              : bv_read(context, &ordered, layer.type, &conv.weights));
     BV_TRY(bv_gradient_field(context, &grad.input, BV_CHANNELS_FIRST, &backward.input));
     BV_TRY(bv_gradient_field(context, &grad.offset, BV_CHANNELS_FIRST, &backward.offset));
     BV_TRY(bv_gradient_field(context, &grad.mask, BV_CHANNELS_FIRST, &backward.mask));
     group_fields(&layer, &backward.offset, &backward.mask);
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_conv_backward(context, &packed, &sampler, &conv.grad_out, &backward,
+                                    &grad.weight, &grad.bias));
+        return bv_call_end(context);
+    }
     if (grad.weight.data)
         BV_TRY(open_sums(context, (bv_view[]){bv_ordered_weights(&layer, &grad.weight)}, layer.type,
                          &conv.grad_weights));
@@ -272,24 +287,17 @@ bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor
         *created = NULL;
     operands o;
     bevel_deform_conv header = {0}, *conv;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, weight, "weight"));
     BV_TRY(bv_require(context, created, "conv"));
     BV_TRY(view_weight(context, weight, bias, BV_FLOATS, window, &o, &header.layer));
     BV_TRY(set_groups(context, &header.layer, groups, offset_groups));
     header.allocator = context->allocator;
     header.weight_type = o.weight.type;
-
-    const int64_t header_bytes = bv_round_up(sizeof header, BV_CACHE_LINE);
-    const int64_t weight_bytes = bv_round_up(
-        bv_conv_choose_kernel(context, &header, o.weight.type == BV_BF16), BV_CACHE_LINE);
-    BV_TRY(bv_allocate(context,
-                       header_bytes + weight_bytes +
-                           header.layer.out_channels * bv_type_size(header.layer.type),
-                       &conv));
-    *conv = header;
-    conv->weights = (char *)conv + header_bytes;
-    conv->bias = bias ? (char *)conv->weights + weight_bytes : NULL;
-    const bevel_status status = bv_conv_pack(context, conv, &o.weight, &o.bias);
+    header.device = bv_plain_device(weight->device);
+    BV_TRY(bv_conv_allocate(context, &header, bias != NULL, &conv));
+    const bevel_status status =
+        bv_on_gpu(context) ? bv_gpu_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL, true)
+                           : bv_conv_pack(context, conv, &o.weight, &o.bias);
     if (status != BEVEL_OK) {
         bevel_deform_conv_destroy(conv);
         return status;
@@ -299,18 +307,25 @@ bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor
 }
 
 void bevel_deform_conv_destroy(bevel_deform_conv *conv) {
-    if (conv)
-        conv->allocator.release(conv->allocator.user, conv);
+    if (!conv)
+        return;
+    bevel_buffer_destroy(conv->buffer);
+    conv->allocator.release(conv->allocator.user, conv);
 }
 
 static bevel_status view_input_of(bevel_context *context, const bevel_deform_conv *conv,
                                   const bevel_tensor *input, operands *o) {
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, input, "input"));
     BV_TRY(bv_require(context, conv, "conv"));
     /* Its products may be bfloat16, and whether they are must not decide what is accepted. */
     BV_TRY(view_input(context, input,
                       conv->weight_type == BV_BF16 ? BV_BF16 : bv_types_beside(conv->layer.type),
                       o));
+    const bevel_device device = bv_plain_device(input->device);
+    if (!bv_same_device(device, conv->device))
+        return BV_FAIL(context, BEVEL_ERROR_DEVICE,
+                       "input is on %s, but the layer was made from weights on %s",
+                       bv_name_of(device).text, bv_name_of(conv->device).text);
     if (o->input.shape[1] == conv->layer.in_channels)
         return BEVEL_OK;
     return BV_FAIL(context, BEVEL_ERROR_VALUE,

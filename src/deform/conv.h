@@ -7,6 +7,7 @@
 #define BEVEL_DEFORM_CONV_H
 
 #include "bevel/deform.h"
+#include "bevel/gpu.h"
 #include "deform/backward.h"
 #include "gemm/gemm.h"
 
@@ -26,9 +27,11 @@ struct bevel_deform_conv {
     bv_layer layer;
     bv_type weight_type;
     const bv_gemm_kernel *gemm;
-    bv_type gemm_type; /* of its operands: the layer's type, or BV_BF16 */
-    void *weights;     /* the groups' strips; if depthwise, as bv_ordered_weights */
-    void *bias;        /* NULL, or one for each output; if depthwise, [columns][in_channels] */
+    bv_type gemm_type;    /* of its operands: the layer's type, or BV_BF16 */
+    void *weights;        /* the groups' strips; if depthwise, as bv_ordered_weights */
+    void *bias;           /* NULL, or one for each output; if depthwise, [columns][in_channels] */
+    bevel_device device;  /* on a GPU, gpu_conv.c lays out the weights and the bias instead */
+    bevel_buffer *buffer; /* that holds them there */
 };
 
 const bv_gemm_kernel *bv_float_kernel(const bevel_context *context, bv_type type);
@@ -41,6 +44,9 @@ bv_view bv_ordered_bias(const bv_layer *layer, const bv_view *bias);
 
 /* Chooses the kernel of a `conv` whose layer is set, and returns how many bytes `weights` needs. */
 int64_t bv_conv_choose_kernel(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16);
+/* A copy of `header`. On the CPU it has its kernel, and memory for `weights` and any `bias`. */
+bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header, bool has_bias,
+                              bevel_deform_conv **conv);
 /* Fills `weights` and `bias`, which have their memory. */
 bevel_status bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
                           const bv_view *weight, const bv_view *bias);

@@ -55,6 +55,24 @@ int64_t bv_conv_choose_kernel(const bevel_context *context, bevel_deform_conv *c
     return bv_min(bv_product(layer->groups, group_bytes(conv)), BV_MAX_BYTES);
 }
 
+bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header, bool has_bias,
+                              bevel_deform_conv **conv) {
+    if (header->device.type != BEVEL_DEVICE_CPU) {
+        BV_TRY(bv_allocate(context, sizeof *header, conv));
+        **conv = *header;
+        return BEVEL_OK;
+    }
+    const int64_t header_bytes = bv_round_up(sizeof *header, BV_CACHE_LINE);
+    const int64_t weight_bytes = bv_round_up(
+        bv_conv_choose_kernel(context, header, header->weight_type == BV_BF16), BV_CACHE_LINE);
+    const int64_t bias_bytes = header->layer.out_channels * bv_type_size(header->layer.type);
+    BV_TRY(bv_allocate(context, header_bytes + weight_bytes + bias_bytes, conv));
+    header->weights = (char *)*conv + header_bytes;
+    header->bias = has_bias ? (char *)header->weights + weight_bytes : NULL;
+    **conv = *header;
+    return BEVEL_OK;
+}
+
 static void copy_dense(bevel_context *context, bv_view from, bv_type type, void *to) {
     const bv_view dense = bv_dense_view(&from, type, to);
     bv_copy(context, &from, &dense);

@@ -4,6 +4,7 @@
 #include "core/context.h"
 #include "core/window.h"
 #include "deform/aggregate.h"
+#include "gpu/gpu.h"
 
 static const char offset_meaning[] = "[N, Ho, Wo, groups, taps, 2]";
 
@@ -16,7 +17,7 @@ typedef struct geometry {
 static bevel_status read_geometry(bevel_context *context, const bevel_tensor *input,
                                   const bevel_window *window, const bevel_dcn_options *options,
                                   bv_view *view, geometry *g) {
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, input, "input"));
     BV_TRY(bv_view_of(context, input, "input", BV_FLOATS, view));
     BV_TRY(bv_expect_ndim(context, view, 4, "[N, H, W, C]"));
     g->options = bevel_dcn_defaults();

@@ -23,6 +23,8 @@ static bool describe(const bv_view *view, bv_field_layout layout, bv_field *fiel
                         .group_stride = layout.group ? view->strides[layout.group] : 0};
     for (int d = layout.position; d < layout.position + layout.position_count; d++)
         field->positions *= view->shape[d];
+    if (view->on_gpu && (uintptr_t)view->data % bv_type_size(view->type) != 0)
+        return false;
     return merge(view, layout.position, layout.position_count, &field->matrix.row_stride) &&
            merge(view, layout.channel, layout.channel_count, &field->matrix.column_stride);
 }

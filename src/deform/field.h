@@ -21,7 +21,8 @@ typedef struct bv_field_layout {
 static const bv_field_layout BV_CHANNELS_FIRST = {
     .position = 2, .position_count = 2, .channel = 1, .channel_count = 1};
 
-/* These copy the tensor only if its positions or its channels have no single stride. */
+/* These copy the tensor only if its positions or its channels have no single stride, or if it is on
+ * a GPU and not aligned to its elements. */
 bevel_status bv_field_to_read(bevel_context *context, const bv_view *view, bv_field_layout layout,
                               bv_field *field);
 bevel_status bv_field_to_write(bevel_context *context, const bv_view *view, bv_field_layout layout,

@@ -1,6 +1,6 @@
 """Bevel under PyTorch models."""
 
-from bevel.torch._deform import dcn_v3, dcn_v4, multi_scale_attention
+from bevel.torch._deform import dcn_v3, dcn_v4, deform_conv2d, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
 from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection
 from bevel.torch._export import export_dlrm
@@ -30,6 +30,7 @@ __all__ = [
     "cuda_random",
     "dcn_v3",
     "dcn_v4",
+    "deform_conv2d",
     "disable",
     "dropout",
     "enable",

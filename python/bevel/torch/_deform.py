@@ -1,4 +1,4 @@
-"""Deformable attention and DCN as differentiable torch operators."""
+"""Deformable convolution, deformable attention and DCN as differentiable torch operators."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,26 +9,94 @@ from torch import Tensor
 from bevel import _native
 from bevel._windows import Pair, pair, split_v3, split_v4, window
 
-_Gradients = tuple[Tensor, Tensor, Tensor]
+_DEVICES = ("cpu", "cuda")
 
 
-def _stand_ins(gradients: Sequence[Tensor | None], like: Tensor) -> _Gradients:
+def _stand_ins(gradients: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
     """An operator cannot return None, so a gradient that was not wanted is empty."""
-    first, second, third = (like.new_empty(0) if g is None else g for g in gradients)
-    return first, second, third
+    return [like.new_empty(0) if g is None else g for g in gradients]
 
 
-def _fake_gradients(inputs: Sequence[Tensor], wanted: Sequence[bool], like: Tensor) -> _Gradients:
+def _fake_gradients(inputs: Sequence[Tensor], wanted: Sequence[bool], like: Tensor) -> list[Tensor]:
     return _stand_ins(
         [x.new_empty(x.shape) if w else None for x, w in zip(inputs, wanted, strict=True)], like
     )
 
 
-def _only_wanted(gradients: _Gradients, wanted: Sequence[bool]) -> list[Tensor | None]:
+def _only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     return [gradient if w else None for gradient, w in zip(gradients, wanted, strict=True)]
 
 
-@torch.library.custom_op("bevel::deform_attention", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("bevel::deform_conv2d", mutates_args=(), device_types=_DEVICES)
+def _conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[int],
+) -> Tensor:
+    result: Tensor = _native.conv2d(input, offset, mask, weight, bias, tuple(geometry), False, None)
+    return result
+
+
+@_conv.register_fake
+def _(input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *_: Any) -> Tensor:
+    return input.new_empty((input.shape[0], weight.shape[0], *offset.shape[2:]))
+
+
+@torch.library.custom_op("bevel::deform_conv2d_backward", mutates_args=(), device_types=_DEVICES)
+def _conv_backward(
+    grad: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    geometry: Sequence[int],
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    settings = tuple(geometry), tuple(wanted)
+    return _stand_ins(_native.conv2d_backward(grad, input, offset, mask, weight, *settings), grad)
+
+
+@_conv_backward.register_fake
+def _(
+    grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *settings: Any
+) -> list[Tensor]:
+    inputs = input, offset, grad if mask is None else mask, weight, weight[:, 0, 0, 0]
+    return _fake_gradients(inputs, settings[-1], grad)
+
+
+def _save_conv(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.geometry = inputs[-1]
+
+
+def _conv_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[:5]
+    gradients = _conv_backward(grad, *ctx.saved_tensors, ctx.geometry, wanted)
+    return *_only_wanted(gradients, wanted), None
+
+
+_conv.register_autograd(_conv_gradients, setup_context=_save_conv)
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """``bevel.deform.conv2d``, with gradients. The result is NCHW in memory."""
+    result: Tensor = _conv(input, offset, mask, weight, bias, window(stride, padding, dilation))
+    return result
+
+
+@torch.library.custom_op("bevel::deform_attention", mutates_args=(), device_types=_DEVICES)
 def _attention(value: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     result: Tensor = _native.attention(value, levels, locations, weights, None)
     return result
@@ -39,7 +107,7 @@ def _(value: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tens
     return value.new_empty((value.shape[0], locations.shape[1], value.shape[2] * value.shape[3]))
 
 
-@torch.library.custom_op("bevel::deform_attention_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("bevel::deform_attention_backward", mutates_args=(), device_types=_DEVICES)
 def _attention_backward(
     grad: Tensor,
     value: Tensor,
@@ -47,7 +115,7 @@ def _attention_backward(
     locations: Tensor,
     weights: Tensor,
     wanted: Sequence[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     return _stand_ins(
         _native.attention_backward(grad, value, levels, locations, weights, tuple(wanted)), grad
     )
@@ -61,7 +129,7 @@ def _(
     locations: Tensor,
     weights: Tensor,
     wanted: Sequence[bool],
-) -> _Gradients:
+) -> list[Tensor]:
     return _fake_gradients((value, locations, weights), wanted, grad)
 
 
@@ -90,7 +158,7 @@ def multi_scale_attention(
     return result
 
 
-@torch.library.custom_op("bevel::dcn", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("bevel::dcn", mutates_args=(), device_types=_DEVICES)
 def _dcn(
     input: Tensor,
     offset: Tensor,
@@ -111,7 +179,7 @@ def _(input: Tensor, offset: Tensor, *_: Any) -> Tensor:
     return input.new_empty((*offset.shape[:3], input.shape[3]))
 
 
-@torch.library.custom_op("bevel::dcn_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("bevel::dcn_backward", mutates_args=(), device_types=_DEVICES)
 def _dcn_backward(
     grad: Tensor,
     input: Tensor,
@@ -122,7 +190,7 @@ def _dcn_backward(
     scale: float,
     remove_center: bool,
     wanted: Sequence[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     settings = tuple(geometry), tuple(kernel), scale, remove_center
     return _stand_ins(
         _native.dcn_backward(grad, input, offset, mask, *settings, tuple(wanted)), grad
@@ -130,7 +198,7 @@ def _dcn_backward(
 
 
 @_dcn_backward.register_fake
-def _(grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor, *settings: Any) -> _Gradients:
+def _(grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor, *settings: Any) -> list[Tensor]:
     return _fake_gradients((input, offset, mask), settings[-1], grad)
 
 

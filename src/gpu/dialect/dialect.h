@@ -31,7 +31,8 @@
 #define BV_INLINE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
-#define RESTRICT /* inlined, it becomes an intrinsic that Oclgrind cannot run */
+#define RESTRICT            /* inlined, it becomes an intrinsic that Oclgrind cannot run */
+#define BV_UNROLL_BY(count) /* a compiler that declines it warns on stderr */
 
 /* A pointer travels as a buffer and an offset. */
 #define ENTRY __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
@@ -60,6 +61,16 @@ BV_INLINE void sync_group(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_F
 BV_INLINE uint32_t fetch_add(GLOBAL uint32_t *to, uint32_t n) { return atomic_add(to, n); }
 BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return mul_hi(a, b); }
 
+BV_INLINE void raise_to(GLOBAL uint32_t *to, uint32_t n) { atomic_max(to, n); }
+/* 64-bit atomics are an extension. Two words and a carry are right once the kernel has ended. */
+BV_INLINE void add_wide(GLOBAL uint64_t *to, uint64_t n) {
+    const uint32_t low = (uint32_t)n, before = atomic_add((GLOBAL uint32_t *)to, low);
+    atomic_add((GLOBAL uint32_t *)to + 1, (uint32_t)(n >> 32) + (before + low < before));
+}
+BV_INLINE void set_bits(GLOBAL uint64_t *to, uint32_t bits) {
+    atomic_or((GLOBAL uint32_t *)to, bits);
+}
+
 BV_INLINE float from_f16(uint16_t bits) { return vload_half(0, (const half *)&bits); }
 BV_INLINE uint16_t to_f16(float x) {
     uint16_t bits;
@@ -87,6 +98,8 @@ BV_INLINE uint32_t read_lane(uint32_t value, int lane, LOCAL uint32_t *exchange)
 #define GLOBAL
 #define LOCAL
 #define RESTRICT __restrict__
+#define BV_PRAGMA(words) _Pragma(#words)
+#define BV_UNROLL_BY(count) BV_PRAGMA(unroll count)
 
 /* Converts as C's void pointer does. */
 struct any_pointer {
@@ -107,6 +120,14 @@ BV_INLINE void sync_group(void) { __syncthreads(); }
 
 BV_INLINE uint32_t fetch_add(uint32_t *to, uint32_t n) { return atomicAdd(to, n); }
 BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+
+BV_INLINE void raise_to(uint32_t *to, uint32_t n) { atomicMax(to, n); }
+BV_INLINE void add_wide(uint64_t *to, uint64_t n) {
+    atomicAdd((unsigned long long *)to, (unsigned long long)n);
+}
+BV_INLINE void set_bits(uint64_t *to, uint32_t bits) {
+    atomicOr((unsigned long long *)to, (unsigned long long)bits);
+}
 
 #ifdef __CUDA_ARCH__ /* cuda_fp16.h is not part of NVRTC */
 BV_INLINE float from_f16(uint16_t bits) {

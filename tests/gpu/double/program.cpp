@@ -44,6 +44,8 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned)((unsigned l
 
 // One thread runs at a time.
 template <class word> word atomicAdd(word *to, word n) { return (*to += n) - n; }
+template <class word> void atomicOr(word *to, word n) { *to |= n; }
+template <class word> void atomicMax(word *to, word n) { *to = *to > n ? *to : n; }
 
 #include PROGRAM
 
