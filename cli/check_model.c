@@ -99,4 +99,4 @@ static void check_scores(trial *t) {
     expect_same(t, actual, expected);
 }
 
-const check model_checks[] = {{"model_score", 12, check_scores}, {0}};
+const check model_checks[] = {{"model_score", 12, check_scores, 0}, {0}};
