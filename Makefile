@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build strict-build sanitized-builds arm-build doubles demo python
 .PHONY: test test-c test-emulated test-gpu test-python test-large test-install
-.PHONY: gpu-check bench lint format clean
+.PHONY: gpu-check record bench lint format clean
 
 build:
 	@tools/require.sh build
@@ -79,9 +79,12 @@ gpu-check:
 test-large: python
 	$(VENV)/pytest -m large
 
-test-install: python
+test-install: build python
 	@tools/require.sh test
 	$(VENV)/pytest tests/install
+
+record: build python
+	$(VENV)/python tests/compatibility/record.py $(ARGS)
 
 bench: build python
 	$(VENV)/python -m bench $(FAMILY) $(ARGS)

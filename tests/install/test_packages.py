@@ -21,18 +21,22 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
-OLDEST_PEERS = ["torchvision==0.25.0", "onnx", "onnxruntime", "onnxscript"]
-TEST_TOOLS = ["pytest", "hypothesis", "safetensors"]
+OLDEST_PEERS = ["torchao==0.16.0", "torchvision==0.25.0", "onnxruntime", "onnxscript", "timm"]
+TEST_TOOLS = ["array-api-strict", "hypothesis", "matplotlib", "pytest", "safetensors", "setuptools"]
 TORCH_TESTS = [
+    "compatibility/test_formats.py",
     "python/test_arrays.py",
+    "python/test_deform_reports.py",
     "python/test_dropin.py",
+    "python/test_sharded.py",
     "python/test_torch_embedding.py",
     "python/test_torch_linear.py",
     "python/test_torch_prequantized.py",
     "python/test_torch_random.py",
     "python/test_torch_static.py",
-    "python/test_sharded.py",
 ]
+# What the oldest torch lacks, as docs/installing.md says.
+LEFT_OUT = ["torchrec", "float_model[2-19]", "float_model[1-2]"]
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +146,7 @@ def test_the_wheel_with_the_tested_torch(run, install, wheel):
     assert version.startswith(importlib.metadata.version("torch"))
 
 
-def test_the_wheel_with_the_oldest_of_everything(run, install, tools, wheel, checkout):
+def test_the_wheel_with_the_oldest_of_everything(run, install, tools, wheel):
     requirements = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["torch"]
     oldest = [requirement.replace(">=", "==") for requirement in requirements]
     programs = install("oldest", "--no-deps", wheel)
@@ -152,8 +156,10 @@ def test_the_wheel_with_the_oldest_of_everything(run, install, tools, wheel, che
     run_job(run, programs)
     version = run(programs / "python", HERE / "torch_job.py")
     assert "torch==" + re.match(r"\d+\.\d+", version)[0] in oldest
-    tests = [checkout / "tests" / name for name in TORCH_TESTS]
-    run(programs / "pytest", "-q", "-m", "not large", *tests)
+    tests = [ROOT / "tests" / name for name in TORCH_TESTS]
+    run(
+        programs / "pytest", "-q", "-m", "not large", "-k", f"not ({' or '.join(LEFT_OUT)})", *tests
+    )
 
 
 def test_the_source_distribution(run, install, dist):

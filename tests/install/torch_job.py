@@ -18,7 +18,7 @@ exact = model(images)
 for int8 in bevel.torch.quantize_dynamic(model), bevel.torch.quantize_static(model, [images]):
     assert 0 < (int8(images) - exact).norm() < 0.05 * exact.norm()
 
-bags, ids = nn.EmbeddingBag(100, 16, mode="sum"), torch.randint(100, (32, 5))
+bags, ids = nn.EmbeddingBag(100, 16, padding_idx=0), torch.randint(100, (32, 5))
 stock = bags(ids)
 bevel.torch.enable()
 torch.testing.assert_close(bags(ids), stock)

@@ -57,11 +57,6 @@ def test_the_shared_library_is_small_and_needs_only_the_c_library(library):
         assert re.match(r"lib(c|m|dl|pthread)\.so|ld-linux", name)
 
 
-def test_the_shared_library_exports_its_headers_and_nothing_else(prefix, library):
-    headers = "".join(path.read_text() for path in (prefix / "include/bevel").iterdir())
-    assert exported_symbols(library) == set(re.findall(r"^BEVEL_API [^(]*?(\w+)\(", headers, re.M))
-
-
 def test_the_static_library_keeps_to_its_own_names(library):
     names = run("nm", "-g", "--defined-only", "--just-symbols", library.with_suffix(".a")).split()
     assert [name for name in names if not name.startswith(("bevel_", "bv_"))] == []

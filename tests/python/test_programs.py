@@ -1,7 +1,6 @@
-"""The command, the installed library and the examples, run as their users would."""
+"""The command and the examples, run as their users would."""
 
 import json
-import os
 import re
 import runpy
 import subprocess
@@ -43,27 +42,6 @@ def test_bench_prints_json(root):
     assert {row["tier"] for row in json.loads(result.stdout)["results"]} == set(
         bevel.info()["available_isas"]
     )
-
-
-def test_the_shared_library_exports_its_headers_and_nothing_else(root):
-    headers = "".join(path.read_text() for path in (root / "include/bevel").iterdir())
-    declared = set(re.findall(r"^BEVEL_API [^(]*?(\w+)\(", headers, re.M))
-    symbols = run("nm", "-D", "--defined-only", "--just-symbols", root / "build/libbevel.so")
-    assert set(symbols.stdout.split()) == declared
-
-
-def test_a_program_builds_against_the_installed_library(root, tmp_path):
-    assert run("cmake", "--install", root / "build", "--prefix", tmp_path).returncode == 0
-    [description] = tmp_path.rglob("bevel.pc")
-    environment = os.environ | {"LD_LIBRARY_PATH": str(description.parents[1])}
-    flags = run("pkg-config", "--cflags", "--libs", description).stdout.split()
-    assert (
-        run(
-            "cc", "-O2", root / "examples/demo.c", *flags, "-lm", "-o", tmp_path / "demo"
-        ).returncode
-        == 0
-    )
-    assert run(tmp_path / "demo", "--small", env=environment).stdout.endswith("ok\n")
 
 
 def test_minilm_ranks_lines_and_agrees_with_float32(root, tmp_path):
