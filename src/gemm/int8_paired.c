@@ -78,16 +78,16 @@ BV_INLINE void tile(const bv_gemm_strip *strip, bv_pairing form, stretch s, int6
     for (int r = 0; r < rows; r++)
         a[r] = strip->a + (row + r) * strip->a_stride;
     take_step(form, s.steps, s.loads, a, rows, vectors, true, sums);
-    if (s.has_few_tiles)
+    if (form.streams && s.has_few_tiles)
         take_steps(form, s, a, rows, vectors, step_lines(form), ahead, sums);
     else
-        take_steps(form, s, a, rows, vectors, 1, ahead, sums);
+        take_steps(form, s, a, rows, vectors, form.streams, ahead, sums);
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
         vu32 *c = (vu32 *)((char *)strip->c + (row + r) * strip->c_stride);
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            c[v] = s.accumulate ? c[v] + sums[r][v] : sums[r][v];
+            c[v] = form.streams && s.accumulate ? c[v] + sums[r][v] : sums[r][v];
     }
 }
 
@@ -98,10 +98,11 @@ BV_INLINE void multiply_rows(bv_gemm_strip strip, bv_pairing form, int vectors) 
     const int64_t tiles = bv_ceil_div(strip.rows, tile_rows(form));
     const bool has_few_tiles = tiles < step_lines(form);
     const int64_t pace = bv_ceil_div(step_bytes, tiles * (has_few_tiles ? step_lines(form) : 1));
-    const int64_t most =
-        V_REGISTERS == 16 && tiles > 1 ? bv_even_block(steps, L1_BYTES / step_bytes, 1) : steps;
+    const int64_t most = form.streams && V_REGISTERS == 16 && tiles > 1
+                             ? bv_even_block(steps, L1_BYTES / step_bytes, 1)
+                             : steps;
     /* A tile of one row is bound by its loads, so four rows go as two and two. */
-    const int64_t spared = tile_rows(form) == 3 && strip.rows % 3 == 1 ? 4 : 0;
+    const int64_t spared = form.streams && tile_rows(form) == 3 && strip.rows % 3 == 1 ? 4 : 0;
     for (int64_t first = 0; first < steps; first += most) {
         const int64_t end = bv_min(first + most, steps);
         const stretch s = {bv_paired_steps(paired) + first, bv_paired_steps(paired) + end,
@@ -119,8 +120,8 @@ BV_INLINE void multiply_rows(bv_gemm_strip strip, bv_pairing form, int vectors) 
     }
 }
 
-BV_INLINE void multiply_as(const bv_gemm_strip *strip, int pairs, bool by_lane) {
-    const bv_pairing form = {TILE_COLUMNS, pairs, by_lane};
+BV_INLINE void multiply_as(const bv_gemm_strip *strip, int pairs, bool by_lane, bool streams) {
+    const bv_pairing form = {TILE_COLUMNS, pairs, by_lane, streams};
     if (strip->columns <= V_LANES)
         multiply_rows(*strip, form, 1);
     else if (strip->columns <= 2 * V_LANES)
@@ -134,11 +135,15 @@ BV_INLINE void multiply_as(const bv_gemm_strip *strip, int pairs, bool by_lane) 
 static void multiply(const bv_gemm_strip *strip) {
     const bv_pairing form = ((const bv_paired_strip *)strip->b)->form;
     if (form.pairs == 2)
-        multiply_as(strip, 2, true);
+        multiply_as(strip, 2, true, true);
+    else if (form.by_lane && form.streams)
+        multiply_as(strip, 1, true, true);
     else if (form.by_lane)
-        multiply_as(strip, 1, true);
+        multiply_as(strip, 1, true, false);
+    else if (form.streams)
+        multiply_as(strip, 1, false, true);
     else
-        multiply_as(strip, 1, false);
+        multiply_as(strip, 1, false, false);
 }
 
 const bv_int8_gemm BV_TIERED(bv_int8_paired) = {

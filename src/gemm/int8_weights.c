@@ -68,10 +68,12 @@ static int64_t cost_of(bv_pairing form, int64_t steps) {
 /* Judges by the first strip, and tries no form that could not win. */
 static bv_pairing choose_form(int width, int64_t columns, int64_t depth, const int8_t *weights,
                               bv_int8_use use) {
-    const bv_pairing forms[] = {{width, 2, true}, {width, 1, false}, {width, 1, true}};
+    const bool streams = use == BV_FOR_STREAMING;
+    const bv_pairing forms[] = {
+        {width, 2, true, true}, {width, 1, false, streams}, {width, 1, true, streams}};
     bv_pairing best = forms[1];
     int64_t least = INT64_MAX;
-    for (int i = use == BV_FOR_MANY_ROWS ? 0 : 1; i < BV_COUNT(forms); i++) {
+    for (int i = use == BV_FOR_FEW_ROWS ? 1 : 0; i < BV_COUNT(forms); i++) {
         if (cost_of(forms[i], bv_ceil_div(depth, 4 * forms[i].pairs)) >= least)
             continue;
         const int64_t cost =

@@ -23,6 +23,7 @@ bv_int8_layout bv_int8_plain_layout(const bevel_context *context, int64_t groups
 typedef enum bv_int8_use {
     BV_FOR_FEW_ROWS,  /* or for any number: every byte of the weights counts */
     BV_FOR_MANY_ROWS, /* every multiplication counts */
+    BV_FOR_STREAMING, /* likewise, and other layers push the weights out of cache between calls */
     BV_FOR_KEEPING,   /* the time to pack them counts */
 } bv_int8_use;
 

@@ -169,7 +169,7 @@ static bevel_status pack_layer(const loader *l, const bevel_model_layer *from, b
     const bevel_quantization quantization = bevel_per_channel(from->scales, NULL, 0);
     to->outputs = from->weight.shape[0];
     to->inputs = from->weight.shape[1];
-    BV_TRY(bv_linear_create(l->context, &from->weight, &quantization, from->bias, BV_FOR_MANY_ROWS,
+    BV_TRY(bv_linear_create(l->context, &from->weight, &quantization, from->bias, BV_FOR_STREAMING,
                             allocator, &to->linear));
     if (to->linear->weights.paired_steps == 0)
         return BEVEL_OK;

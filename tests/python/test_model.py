@@ -148,6 +148,27 @@ def test_a_score_depends_on_its_sample_alone(path, kind):
             assert_same(model.score(dense[chosen], batch.select(chosen)), whole[chosen])
 
 
+@pytest.mark.parametrize("weights", ["light", "bell-shaped", "uniform"])
+def test_every_packing_of_deep_layers_is_exact(path, weights):
+    """Weights choose their packing, and the number of samples the kernel's way through it."""
+    random, (dense, bags) = np.random.default_rng(5), draw_request(22)
+    shape = 45, 1500
+    deep = {
+        "light": random.laplace(size=shape) ** 3,
+        "bell-shaped": np.clip(random.standard_normal(shape), -3, 3),
+        "uniform": random.uniform(-1, 1, shape),
+    }
+    top = [(random.standard_normal((1500, DIM + 6)), None), (deep[weights], None)]
+    save(path, **draw_parts("dot") | {"top": top})
+    batch, model = KeyedJagged.from_lists(bags), bevel.Model(path)
+    bevel.set_isa("scalar")
+    expected = bevel.Model(path).score(dense, batch)
+    bevel.set_isa(None)
+    for samples in range(1, 23):
+        scores = model.score(dense[:samples], batch.select(np.arange(samples)))
+        assert_same(scores, expected[:samples])
+
+
 def test_keys_are_matched_by_name(model):
     dense, bags = draw_request(9)
     expected = model.score(dense, KeyedJagged.from_lists(bags))

@@ -60,7 +60,7 @@ def test_minilm_ranks_lines_and_agrees_with_float32(root, tmp_path):
 
 def test_text_files_as_people_save_them(root, tmp_path):
     read_lines, file = (
-        runpy.run_path(root / "examples/rank_lines.py")["read_lines"],
+        runpy.run_path(str(root / "examples/rank_lines.py"))["read_lines"],
         tmp_path / "text",
     )
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):

@@ -127,7 +127,7 @@ def test_int8_keeps_the_auc_on_real_purchases(root, data, tmp_path, monkeypatch,
     options = ["--user", "household_id", "--item", "product_id", "--out", str(tmp_path)]
     monkeypatch.syspath_prepend(root / "examples")
     monkeypatch.setattr(sys, "argv", ["train", str(table), *options])
-    example = runpy.run_path(root / "examples/train_recommender.py")
+    example = runpy.run_path(str(root / "examples/train_recommender.py"))
     assert example["auc"](np.array([1, 2, 2, 3, 0]), np.array([0, 1, 0, 1, 0])) == 5.5 / 6
     example["main"]()
     aucs = dict(re.findall(r"^(float32|int8|int4)\D+(0\.\d+)", capsys.readouterr().out, re.M))
@@ -138,7 +138,7 @@ def test_int8_keeps_the_auc_on_real_purchases(root, data, tmp_path, monkeypatch,
 
 @pytest.fixture
 def read(root, tmp_path):
-    reader = runpy.run_path(root / "examples/interactions.py")["read"]
+    reader = runpy.run_path(str(root / "examples/interactions.py"))["read"]
 
     def run(content, name="table.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
