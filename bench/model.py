@@ -116,7 +116,8 @@ def _prepare(name: str, folder: Path, samples: int, threads: int) -> Prepared:
 
 def race(folder: Path, threads: int, sizes: Sequence[int]) -> None:
     print(f"\n### MLPerf DLRM-DCNv2, {threads} thread(s)\n\nMilliseconds a request.")
-    print_header("Samples", "Bevel", *PEERS, "vs fastest", "Bevel's error", "TorchRec's error")
+    titles = "vs TorchRec", "vs scripted", "Bevel's error", "TorchRec's error"
+    print_header("Samples", "Bevel", *PEERS, *titles)
     names = ["Bevel", *PEERS]
     contenders = {name: functools.partial(_prepare, name, folder) for name in names}
     with Race(contenders, threads, rounds=15, block=0.06, seconds_a_case=3) as contest:
@@ -127,7 +128,8 @@ def race(folder: Path, threads: int, sizes: Sequence[int]) -> None:
             if max(errors.values()) > 0.2:  # the logits' deviation is about 0.5
                 raise SystemExit(f"the scores of {samples} samples are off by {errors}")
             times = [result.seconds(name) * 1e3 for name in names]
-            figures = [*times, result.speedup("Bevel", PEERS), errors["Bevel"], errors[PEERS[0]]]
+            ratios = [result.speedup("Bevel", [peer]) for peer in PEERS]
+            figures = [*times, *ratios, errors["Bevel"], errors[PEERS[0]]]
             print_row(f"{samples:,}", *map(three_digits, figures))
 
 
