@@ -4,6 +4,7 @@ target_sources(bevel_commands PRIVATE check_deform_cases.c)
 foreach(family deform embedding jagged quantized quantized_conv quantized_operators random)
   target_sources(bevel_commands PRIVATE bench_${family}.c check_${family}.c)
 endforeach()
+target_sources(bevel_commands PRIVATE check_embedding_collections.c check_jagged_skew.c)
 target_link_libraries(bevel_commands PUBLIC bevel_static Threads::Threads m)
 # Lists of checks leave out the fields that are 0.
 target_compile_options(bevel_commands PRIVATE -Wno-missing-field-initializers)

@@ -6,10 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const check *const families[] = {
-    copy_checks,   quantized_checks, quantized_conv_checks, quantized_operators_checks,
-    deform_checks, jagged_checks,    random_checks,         embedding_checks,
-    model_checks};
+static const check *const families[] = {copy_checks,           quantized_checks,
+                                        quantized_conv_checks, quantized_operators_checks,
+                                        deform_checks,         jagged_checks,
+                                        jagged_skew_checks,    random_checks,
+                                        embedding_checks,      embedding_collections_checks,
+                                        model_checks};
 
 void describe(trial *t, const char *format, ...) {
     va_list arguments;

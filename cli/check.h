@@ -44,6 +44,9 @@ bevel_status outcome(trial *t, bevel_status status);
 /* Likewise, and fails the trial unless that is BEVEL_OK. */
 void finish(trial *t, bevel_status status);
 
+/* Likewise, unless it is `expected` with a message that holds `words`. */
+void expect_refusal(trial *t, bevel_status status, bevel_status expected, const char *words);
+
 __attribute__((format(printf, 2, 3))) void describe(trial *t, const char *format, ...);
 
 /* Bit for bit, except that one float32 NaN is as good as another. */
@@ -54,8 +57,8 @@ void expect_close(trial *t, const bevel_tensor *actual, const bevel_tensor *expe
                   double roundings);
 
 /* Each list ends with a check without a name. */
-extern const check copy_checks[], deform_checks[], embedding_checks[], jagged_checks[],
-    model_checks[], quantized_checks[], quantized_conv_checks[], quantized_operators_checks[],
-    random_checks[];
+extern const check copy_checks[], deform_checks[], embedding_checks[],
+    embedding_collections_checks[], jagged_checks[], jagged_skew_checks[], model_checks[],
+    quantized_checks[], quantized_conv_checks[], quantized_operators_checks[], random_checks[];
 
 #endif

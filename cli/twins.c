@@ -1,6 +1,7 @@
 /* A trial's tensors on the device that is being checked. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "check.h"
 
@@ -59,5 +60,12 @@ void finish(trial *t, bevel_status status) {
     if (outcome(t, status) == BEVEL_OK)
         return;
     printf("  %s: %s\n", t->description, t->message);
+    t->failed = true;
+}
+
+void expect_refusal(trial *t, bevel_status status, bevel_status expected, const char *words) {
+    if (outcome(t, status) == expected && strstr(t->message, words))
+        return;
+    printf("  %s: got \"%s\", expected \"%s\"\n", t->description, t->message, words);
     t->failed = true;
 }

@@ -1,6 +1,7 @@
 /* Ids are checked and turned into a list of rows, which runs on across bags and features. Kernels
  * fetch ahead along it, so even a batch of one sample has many rows on their way at once. */
 #include "embedding/plan.h"
+#include "gpu/gpu.h"
 
 enum { MOST_LISTED = 2048, MOST_SHARES = 64, MOST_BOUNDS = BV_MOST_RUN_SEGMENTS + MOST_SHARES };
 /* Listing this many takes about as long as the rows on their way need to arrive. */
@@ -15,7 +16,6 @@ typedef struct piece {
 typedef struct lookup_job {
     bv_plan plan;
     float *results;
-    int64_t tied_results; /* how many need break_ties: all or none */
     char *pieces;
     int64_t piece_bytes, pieces_per_slot;
     int64_t *first_of; /* for each slot, 1 + the segment whose first piece it holds, or 0 */
@@ -267,18 +267,17 @@ static void break_ties(int64_t begin, int64_t end, void *values) {
     }
 }
 
-static bevel_status open_output(bevel_context *context, lookup_job *job, const bevel_tensor *out) {
-    bv_plan *plan = &job->plan;
-    bv_view view;
-    BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, &view));
+/* The CPU's results are float32, and a GPU's have their final type. */
+static bevel_status open_output(bevel_context *context, const bv_plan *plan,
+                                const bevel_tensor *out, bv_view *view, void *results) {
+    BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, view));
     BV_TRY(
-        bv_expect_shape(context, &view, plan->shape.ndim, plan->shape.sizes, "the lookup's shape"));
+        bv_expect_shape(context, view, plan->shape.ndim, plan->shape.sizes, "the lookup's shape"));
     bool overlaps = false; /* there may be more tables than the call frame keeps track of */
     for (int64_t i = 0; i < plan->table_count; i++)
-        overlaps |= bv_overlap(&view, &plan->tables[i].view);
-    BV_TRY((overlaps ? bv_write_later : bv_write)(context, &view, BV_F32, &job->results));
-    job->tied_results = plan->rounds_as_fbgemm && view.type == BV_BF16 ? view.count : 0;
-    return bv_place_rows(context, plan, job->results);
+        overlaps |= bv_overlap(view, &plan->tables[i].view);
+    return (overlaps ? bv_write_later
+                     : bv_write)(context, view, bv_on_gpu(context) ? view->type : BV_F32, results);
 }
 
 bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collection *collection,
@@ -287,8 +286,14 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
     enum { SLOTS_PER_TASK = 1024, VALUES_PER_TASK = 64 << 10 };
     lookup_job job;
     bv_plan *plan = &job.plan;
-    BV_TRY(bv_read_plan(context, collection, batch, plan));
-    BV_TRY(open_output(context, &job, out));
+    bv_view view;
+    BV_TRY(bv_read_plan(context, collection, batch, false, plan));
+    BV_TRY(open_output(context, plan, out, &view, &job.results));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_look_up(context, plan, view.type, job.results, bad_ids));
+        return bv_call_end(context);
+    }
+    BV_TRY(bv_place_rows(context, plan, job.results));
     const int64_t slots = bv_piece_slots(&plan->partition);
     BV_TRY(take_pieces(context, &job, slots));
     bv_for_each_run(context, &plan->partition, pool_run, &job);
@@ -298,7 +303,8 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
         bv_parallel_ranges(context, plan->shape.sizes[0],
                            bv_ceil_div(VALUES_PER_TASK, plan->shape.sizes[1]), expand_samples,
                            plan);
-    bv_parallel_ranges(context, job.tied_results, VALUES_PER_TASK, break_ties, job.results);
+    if (plan->rounds_as_fbgemm && view.type == BV_BF16)
+        bv_parallel_ranges(context, view.count, VALUES_PER_TASK, break_ties, job.results);
     if (bad_ids)
         *bad_ids = plan->bad_count;
     return bv_call_end(context);

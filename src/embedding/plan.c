@@ -3,10 +3,12 @@
 #include <stdio.h>
 
 #include "dispatch/step_kernels.h"
+#include "embedding/gpu_lookup.h"
+#include "gpu/gpu.h"
 #include "jagged/keys.h"
 
 /* The cost of an id is in bytes, and a row's first miss weighs as much as many. */
-enum { BLOCK_IDS = 1024, MISS_COST = 128, TASKS_PER_THREAD = 8, MOST_PARTS = 1 << 24 };
+enum { MISS_COST = 128, TASKS_PER_THREAD = 8, MOST_PARTS = 1 << 24 };
 
 static bevel_status check_count(bevel_context *context, const void *array, int64_t count,
                                 const char *name) {
@@ -18,16 +20,37 @@ static bevel_status check_count(bevel_context *context, const void *array, int64
 
 /* ---- The batch ---- */
 
+static bevel_status read_starts(bevel_context *context, const bevel_tensor *given, int64_t total,
+                                bv_indices *starts) {
+    BV_TRY(bv_read_indices(context, given, "offsets", starts));
+    if (starts->count == 0 && total > 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "offsets is empty, but there are ids");
+    return BEVEL_OK;
+}
+
 static bevel_status close_starts(bevel_context *context, const bevel_tensor *given, int64_t total,
                                  bv_indices *offsets) {
     bv_indices starts;
-    BV_TRY(bv_read_indices(context, given, "offsets", &starts));
-    if (starts.count == 0 && total > 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "offsets is empty, but there are ids");
+    BV_TRY(read_starts(context, given, total, &starts));
     BV_TRY(bv_take_indices(context, "offsets", starts.count + 1, true, offsets));
     starts.kernels->widen(starts.data, starts.count, 1, (int64_t *)offsets->data);
     bv_set_index(offsets, starts.count, total);
     return bv_check_offsets(context, offsets, total);
+}
+
+/* Of the partition, the host knows only the number of bags. */
+static bevel_status read_bags_on_gpu(bevel_context *context, const bevel_batch *batch,
+                                     bv_plan *plan) {
+    const int64_t total = plan->id_view.count;
+    if (batch->lengths)
+        BV_TRY(bv_read_indices(context, batch->lengths, "lengths", &plan->lengths));
+    else if (batch->offsets)
+        BV_TRY(bv_read_offsets(context, batch->offsets, total, &plan->offsets));
+    else
+        BV_TRY(read_starts(context, batch->starts, total, &plan->offsets));
+    plan->partition.segments =
+        batch->lengths ? plan->lengths.count : plan->offsets.count - !!batch->offsets;
+    return BEVEL_OK;
 }
 
 static bevel_status read_bags(bevel_context *context, const bevel_batch *batch, bv_plan *plan) {
@@ -42,6 +65,8 @@ static bevel_status read_bags(bevel_context *context, const bevel_batch *batch, 
         plan->partition = bv_even_partition(ids->shape[0], ids->shape[1], 1);
         return BEVEL_OK;
     }
+    if (bv_on_gpu(context))
+        return read_bags_on_gpu(context, batch, plan);
     if (batch->lengths) {
         bv_indices lengths;
         BV_TRY(bv_read_indices(context, batch->lengths, "lengths", &lengths));
@@ -61,7 +86,7 @@ static bevel_status read_keys(bevel_context *context, const bevel_batch *batch, 
     plan->key_count = batch->keys;
     BV_TRY(check_count(context, batch, batch->keys, "keys"));
     if (batch->stride_per_key)
-        BV_TRY(bv_read_indices(context, batch->stride_per_key, "stride_per_key", &strides));
+        BV_TRY(bv_read_host_indices(context, batch->stride_per_key, "stride_per_key", &strides));
     BV_TRY(bv_partition_keys(context, &(bv_indices){.count = plan->partition.segments},
                              batch->stride_per_key ? &strides : NULL, batch->keys, &storage,
                              &keys));
@@ -79,7 +104,7 @@ static bevel_status read_inverse(bevel_context *context, const bevel_tensor *giv
     BV_TRY(bv_expect_shape(context, &view, 2, (int64_t[]){plan->key_count, samples},
                            "[keys, samples]"));
     BV_TRY(bv_indices_to_read(context, &view, &plan->inverse));
-    for (int64_t key = 0; key < plan->key_count; key++) {
+    for (int64_t key = 0; key < plan->key_count && !view.on_gpu; key++) {
         const int64_t bags = plan->first_segment[key + 1] - plan->first_segment[key];
         for (int64_t i = 0; i < samples; i++)
             if ((uint64_t)bv_index_at(&plan->inverse, key * samples + i) >= (uint64_t)bags)
@@ -164,12 +189,14 @@ static bevel_status shape_sequence(bevel_context *context, bv_plan *plan) {
             return BV_FAIL(context, BEVEL_ERROR_VALUE,
                            "an unpooled lookup needs one unpooled feature for each key of the "
                            "batch, tables of one width, and no inverse indices");
-    for (int64_t key = 0; key <= plan->key_count; key++)
-        plan->first_segment[key] = bv_first_id_of(plan, key);
-    plan->partition = bv_even_partition(plan->ids.count, 1, 1);
     plan->shape.ndim = plan->id_view.ndim + 1;
     memcpy(plan->shape.sizes, plan->id_view.shape, plan->id_view.ndim * sizeof(int64_t));
     plan->shape.sizes[plan->id_view.ndim] = plan->features->dim;
+    if (bv_on_gpu(context)) /* whose segments stay bags */
+        return BEVEL_OK;
+    for (int64_t key = 0; key <= plan->key_count; key++)
+        plan->first_segment[key] = bv_first_id_of(plan, key);
+    plan->partition = bv_even_partition(plan->ids.count, 1, 1);
     return BEVEL_OK;
 }
 
@@ -199,7 +226,7 @@ static void set_costs(const bevel_context *context, bv_plan *plan) {
         results += (double)bv_segments_of(plan, f) * (double)(f->dim * (int64_t)sizeof(float));
     }
     bv_partition *p = &plan->partition;
-    p->block = BLOCK_IDS;
+    p->block = BV_PIECE_IDS;
     p->value_cost = MISS_COST + (int64_t)(bytes / (double)bv_max(plan->ids.count, 1));
     p->segment_cost += (int64_t)(results / (double)bv_max(p->segments, 1));
     /* Few tasks, since each starts by waiting for memory. */
@@ -208,7 +235,7 @@ static void set_costs(const bevel_context *context, bv_plan *plan) {
 }
 
 bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_collection,
-                          const bevel_batch *given_batch, bv_plan *plan) {
+                          const bevel_batch *given_batch, bool trains, bv_plan *plan) {
     bevel_collection collection = bevel_collection_of(NULL, 0, NULL, 0);
     bevel_batch batch = bevel_batch_of(0, NULL, NULL);
     BV_TRY(bv_call_begin(context));
@@ -216,6 +243,11 @@ bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_
     BV_TRY(bv_require(context, given_batch, "batch"));
     BV_TRY(bv_read_options(context, given_collection, "collection", &collection));
     BV_TRY(bv_read_options(context, given_batch, "batch", &batch));
+    BV_TRY(bv_call_begin_on(context, batch.ids, "ids"));
+    if (trains && bv_on_gpu(context))
+        return BV_FAIL(context, BEVEL_ERROR_DEVICE,
+                       "ids is on %s, but tables are trained only on the CPU",
+                       bv_name_of(context->call.gpu->device).text);
     *plan = (bv_plan){
         .pooled = true, .steps = bv_step_kernels_for(context->tiers), .first_bad = INT64_MAX};
     BV_TRY(read_batch(context, &batch, plan));
@@ -224,14 +256,15 @@ bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_
         shape_bags(plan);
     else
         BV_TRY(shape_sequence(context, plan));
-    set_costs(context, plan);
+    if (!bv_on_gpu(context))
+        set_costs(context, plan);
     return BEVEL_OK;
 }
 
 bevel_status bevel_embedding_shape(bevel_context *context, const bevel_collection *collection,
                                    const bevel_batch *batch, bevel_shape *shape) {
     bv_plan plan;
-    BV_TRY(bv_read_plan(context, collection, batch, &plan));
+    BV_TRY(bv_read_plan(context, collection, batch, false, &plan));
     BV_TRY(bv_require(context, shape, "shape"));
     *shape = plan.shape;
     return bv_call_end(context);

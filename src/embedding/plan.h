@@ -31,7 +31,8 @@ typedef struct bv_plan {
     bool pooled, rounds_as_fbgemm;
     bv_view id_view;
     bv_indices ids, offsets, inverse; /* one that is absent has no name */
-    const float *weights;             /* or NULL */
+    bv_indices lengths;   /* only on a GPU, whose `offsets` are as the batch gave them */
+    const float *weights; /* or NULL */
     /* Its segments are the bags, or for unpooled features the single ids. */
     bv_partition partition;
     bevel_shape shape; /* of the result */
@@ -39,9 +40,13 @@ typedef struct bv_plan {
     _Atomic int64_t first_bad, bad_count;
 } bv_plan;
 
-/* Begins the call. */
+/* Begins the call: on the CPU for training, and otherwise where the ids are. */
 bevel_status bv_read_plan(bevel_context *context, const bevel_collection *collection,
-                          const bevel_batch *batch, bv_plan *plan);
+                          const bevel_batch *batch, bool trains, bv_plan *plan);
+
+/* `out` is dense, and has the result's shape. */
+bevel_status bv_gpu_look_up(bevel_context *context, const bv_plan *plan, bv_type out_type,
+                            void *out, int64_t *bad_ids);
 
 /* Gives the features their rows in `data`, which has the result's shape and is dense. Bags that
  * inverse indices name get zeroed scratch memory. */

@@ -1,4 +1,6 @@
 bevel_sources(backward.c files.c gradients.c lookup.c noise.c plan.c rows.c sort.c step.c table.c)
+bevel_sources(gpu.c)
+bevel_gpu_sources(embedding_lookup.cl)
 
 bevel_kernels(row_kernels
   embedding/reference.c scalar

@@ -1,25 +1,31 @@
 #include "jagged/indices.h"
 
-#include "core/context.h"
 #include "dispatch/index_kernels_i32.h"
 #include "dispatch/index_kernels_i64.h"
+#include "gpu/gpu.h"
 
 enum { INDICES_PER_TASK = 16 << 10 };
 
 static bv_indices describe(const bevel_context *context, const char *name, int64_t count,
                            bool wide) {
-    return (bv_indices){name, NULL, count, wide,
+    return (bv_indices){name,
+                        NULL,
+                        count,
+                        wide,
                         wide ? bv_index_kernels_i64_for(context->tiers)
-                             : bv_index_kernels_i32_for(context->tiers)};
+                             : bv_index_kernels_i32_for(context->tiers),
+                        false};
 }
 
 bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_indices *indices) {
     *indices = describe(context, view->name, view->count, view->type == BV_I64);
+    indices->on_gpu = view->on_gpu;
     return bv_read(context, view, view->type, &indices->data);
 }
 
 bevel_status bv_indices_to_write(bevel_context *context, const bv_view *view, bv_indices *indices) {
     *indices = describe(context, view->name, view->count, view->type == BV_I64);
+    indices->on_gpu = view->on_gpu;
     return bv_write(context, view, view->type, &indices->data);
 }
 
@@ -42,6 +48,19 @@ bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor,
     return bv_view_indices(context, tensor, name, &view, indices);
 }
 
+bevel_status bv_read_host_indices(bevel_context *context, const bevel_tensor *tensor,
+                                  const char *name, bv_indices *indices) {
+    bv_view view;
+    BV_TRY(bv_view_here_or_on_host(context, tensor, name, BV_INDICES, &view));
+    BV_TRY(bv_expect_ndim(context, &view, 1, "a list of integers"));
+    BV_TRY(bv_indices_to_read(context, &view, indices));
+    if (!view.on_gpu)
+        return BEVEL_OK;
+    const void *address = indices->data;
+    BV_TRY(bv_take_indices(context, name, view.count, indices->wide, indices));
+    return bv_gpu_fetch(context, address, view.count * bv_type_size(view.type), indices->data);
+}
+
 typedef struct ascent_job {
     const bv_indices *offsets;
     atomic_bool falls;
@@ -58,6 +77,8 @@ bevel_status bv_check_offsets(bevel_context *context, const bv_indices *offsets,
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%s is empty, expected one more entry than there are segments",
                        offsets->name);
+    if (offsets->on_gpu)
+        return BEVEL_OK;
     ascent_job job = {offsets, false};
     bv_parallel_ranges(context, offsets->count - 1, INDICES_PER_TASK, check_ascent, &job);
     if (!job.falls && bv_index_at(offsets, 0) >= 0 &&
@@ -85,6 +106,8 @@ bevel_status bv_read_offsets(bevel_context *context, const bevel_tensor *tensor,
 
 bevel_status bv_expect_cover(bevel_context *context, const bv_indices *offsets, int64_t total,
                              const char *name) {
+    if (offsets->on_gpu)
+        return BEVEL_OK;
     const int64_t first = bv_index_at(offsets, 0), last = bv_index_at(offsets, offsets->count - 1);
     if (first == 0 && last == total)
         return BEVEL_OK;

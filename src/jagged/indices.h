@@ -11,6 +11,7 @@ typedef struct bv_indices {
     int64_t count;
     bool wide; /* int64, or else int32 */
     const bv_index_kernels *kernels;
+    bool on_gpu; /* then the checks of its contents below are left to the kernels that use it */
 } bv_indices;
 
 static inline int64_t bv_index_at(const bv_indices *x, int64_t i) {
@@ -42,6 +43,10 @@ bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor,
 /* Likewise, for a caller that needs the view too. */
 bevel_status bv_view_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
                              bv_view *view, bv_indices *indices);
+
+/* Likewise, for a short list that the host needs. One that is on a GPU is fetched, which waits. */
+bevel_status bv_read_host_indices(bevel_context *context, const bevel_tensor *tensor,
+                                  const char *name, bv_indices *indices);
 
 /* Checks that there is at least one offset, and that they rise from 0 or more to `limit` or less.
  */

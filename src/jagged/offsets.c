@@ -1,5 +1,5 @@
 /* Between lengths, offsets and positions. */
-#include "core/context.h"
+#include "jagged/gpu.h"
 #include "jagged/keys.h"
 
 static bevel_status open_list(bevel_context *context, const bevel_tensor *out, const char *name,
@@ -14,11 +14,11 @@ static bevel_status open_list(bevel_context *context, const bevel_tensor *out, c
 bevel_status bevel_lengths_to_offsets(bevel_context *context, const bevel_tensor *lengths,
                                       const bevel_tensor *out) {
     bv_indices from, to;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, lengths, "lengths"));
     BV_TRY(bv_read_indices(context, lengths, "lengths", &from));
     BV_TRY(
         open_list(context, out, "out", BV_INDICES, from.count + 1, "one more than lengths", &to));
-    BV_TRY(bv_accumulate(context, &from, &to));
+    BV_TRY((bv_on_gpu(context) ? bv_gpu_accumulate : bv_accumulate)(context, &from, &to));
     return bv_call_end(context);
 }
 
@@ -36,10 +36,15 @@ static void subtract_run(void *argument, const bv_run *run) {
 bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor *offsets,
                                       const bevel_tensor *out) {
     list_job job;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, offsets, "offsets"));
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &job.from));
     BV_TRY(open_list(context, out, "out", bv_index_type(&job.from), job.from.count - 1,
                      "one fewer than offsets", &job.to));
+    if (bv_on_gpu(context)) {
+        const bv_gpu_offsets listed = bv_gpu_listed(context, &job.from, INT64_MAX, false);
+        BV_TRY(bv_gpu_differences(context, &listed, job.to.data));
+        return bv_call_end(context);
+    }
     const bv_partition all = bv_even_partition(1, job.to.count, sizeof(int64_t));
     bv_for_each_run(context, &all, subtract_run, &job);
     return bv_call_end(context);
@@ -48,10 +53,16 @@ bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor
 bevel_status bevel_offsets_total(bevel_context *context, const bevel_tensor *offsets,
                                  int64_t *total) {
     bv_indices list;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, offsets, "offsets"));
     BV_TRY(bv_require(context, total, "total"));
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &list));
-    *total = bv_index_at(&list, list.count - 1);
+    if (bv_on_gpu(context)) {
+        const bv_gpu_offsets listed = bv_gpu_listed(context, &list, INT64_MAX, false);
+        BV_TRY(bv_gpu_differences(context, &listed, NULL));
+        BV_TRY(bv_gpu_fetch_total(context, &listed, total));
+    } else {
+        *total = bv_index_at(&list, list.count - 1);
+    }
     return bv_call_end(context);
 }
 
@@ -139,26 +150,41 @@ bevel_status bv_offset_per_key(bevel_context *context, const bv_indices *lengths
     return BEVEL_OK;
 }
 
+static bevel_status view_on_host(bevel_context *context, const bevel_tensor *out, const char *name,
+                                 bv_view *view) {
+    BV_TRY(bv_view_here_or_on_host(context, out, name, BV_I64, view));
+    if (view->on_gpu)
+        return BV_FAIL(context, BEVEL_ERROR_DEVICE, "%s is on a GPU, expected the host", name);
+    return BEVEL_OK;
+}
+
 bevel_status bevel_length_per_key(bevel_context *context, const bevel_tensor *lengths,
                                   const bevel_tensor *stride_per_key,
                                   const bevel_tensor *length_per_key,
                                   const bevel_tensor *offset_per_key) {
-    bv_view view;
+    bv_view lengths_view, offsets_view;
     bv_indices list, strides, storage, offsets, out_lengths, out_offsets;
     bv_partition keys;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, lengths, "lengths"));
     BV_TRY(bv_read_indices(context, lengths, "lengths", &list));
     if (stride_per_key)
-        BV_TRY(bv_read_indices(context, stride_per_key, "stride_per_key", &strides));
-    BV_TRY(bv_view_of(context, length_per_key, "length_per_key", BV_I64, &view));
-    BV_TRY(open_list(context, length_per_key, "length_per_key", BV_I64, view.count, "[keys]",
-                     &out_lengths));
-    BV_TRY(open_list(context, offset_per_key, "offset_per_key", BV_I64, view.count + 1,
-                     "[keys + 1]", &out_offsets));
-    BV_TRY(bv_partition_keys(context, &list, stride_per_key ? &strides : NULL, view.count, &storage,
+        BV_TRY(bv_read_host_indices(context, stride_per_key, "stride_per_key", &strides));
+    BV_TRY(view_on_host(context, length_per_key, "length_per_key", &lengths_view));
+    BV_TRY(view_on_host(context, offset_per_key, "offset_per_key", &offsets_view));
+    const int64_t count = lengths_view.count;
+    BV_TRY(bv_expect_shape(context, &lengths_view, 1, &count, "[keys]"));
+    BV_TRY(bv_expect_shape(context, &offsets_view, 1, (int64_t[]){count + 1}, "[keys + 1]"));
+    BV_TRY(bv_indices_to_write(context, &lengths_view, &out_lengths));
+    BV_TRY(bv_indices_to_write(context, &offsets_view, &out_offsets));
+    BV_TRY(bv_partition_keys(context, &list, stride_per_key ? &strides : NULL, count, &storage,
                              &keys));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_length_per_key(context, &list, &keys, (int64_t *)out_lengths.data));
+        BV_TRY(bv_accumulate(context, &out_lengths, &out_offsets));
+        return bv_call_end(context);
+    }
     BV_TRY(bv_offset_per_key(context, &list, &keys, &offsets));
     memcpy(out_offsets.data, offsets.data, offsets.count * sizeof(int64_t));
-    offsets.kernels->differences(offsets.data, view.count, out_lengths.data);
+    offsets.kernels->differences(offsets.data, count, out_lengths.data);
     return bv_call_end(context);
 }

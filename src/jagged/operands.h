@@ -39,6 +39,16 @@ static inline bevel_status bv_read_payload(bevel_context *context, const bevel_t
     return bv_read(context, &payload->input, payload->input.type, &payload->from);
 }
 
+/* The values and then the weights. */
+static inline bevel_status bv_read_payloads(bevel_context *context, const bevel_jagged *input,
+                                            int64_t rows, const bevel_jagged *out, int64_t out_rows,
+                                            bv_payload payloads[2]) {
+    BV_TRY(bv_read_payload(context, input->values, "values", BV_ANY, rows, out->values,
+                           "out.values", out_rows, &payloads[0]));
+    return bv_read_payload(context, input->weights, "weights", BV_ANY, rows, out->weights,
+                           "out.weights", out_rows, &payloads[1]);
+}
+
 /* Once every input has been read. */
 static inline bevel_status bv_write_payload(bevel_context *context, bv_payload *payload) {
     return payload->row_bytes

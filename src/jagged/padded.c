@@ -1,7 +1,6 @@
 /* Between jagged and padded dense tensors. Both directions share out the rows that they write. */
-#include "core/context.h"
 #include "dispatch/move_kernels.h"
-#include "jagged/partition.h"
+#include "jagged/gpu.h"
 
 typedef struct pad_job {
     const bv_move_kernels *kernels;
@@ -38,13 +37,30 @@ static void pad_run(void *argument, const bv_run *run) {
 static bevel_status read_pattern(bevel_context *context, const bevel_tensor *padding, bv_type type,
                                  uint64_t *pattern) {
     bv_view view;
-    BV_TRY(bv_view_of(context, padding, "padding", type, &view));
+    BV_TRY(bv_view_here_or_on_host(context, padding, "padding", type, &view));
     if (view.count != 1)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "padding has %" PRId64 " elements, expected 1",
                        view.count);
-    for (int64_t at = 0; at < 8; at += bv_type_size(type))
-        memcpy((char *)pattern + at, view.data, bv_type_size(type));
+    const int64_t size = bv_type_size(type);
+    if (view.on_gpu)
+        BV_TRY(bv_gpu_fetch(context, view.data, size, pattern));
+    else
+        memcpy(pattern, view.data, size);
+    for (int64_t at = size; at < 8; at += size)
+        memcpy((char *)pattern + at, pattern, size);
     return BEVEL_OK;
+}
+
+static bevel_status convert_on_gpu(bevel_context *context, const pad_job *job,
+                                   const bv_indices *offsets, const bv_view *jagged,
+                                   int64_t max_length, bool to_dense) {
+    const bv_gpu_offsets uneven = bv_gpu_listed(context, offsets, jagged->shape[0], !to_dense),
+                         even = bv_gpu_even(offsets->count - 1, max_length);
+    if (!job->to || even.bounds.segments == 0)
+        return bv_gpu_differences(context, &uneven, NULL);
+    return bv_gpu_gather(context,
+                         (bv_gpu_move){job->from, job->to, job->row_bytes, to_dense ? uneven : even,
+                                       to_dense ? even : uneven, .pattern = job->pattern});
 }
 
 /* Checks `dense` [segments, max_length, ...] against `jagged` [rows, ...], and ends the call. */
@@ -54,18 +70,21 @@ static bevel_status convert(bevel_context *context, const bv_view *jagged, int64
     int64_t shape[BEVEL_MAX_DIMS + 1] = {offsets->count - 1, dense->ndim > 1 ? dense->shape[1] : 0};
     memcpy(shape + 2, jagged->shape + 1, (jagged->ndim - 1) * sizeof *shape);
     BV_TRY(bv_expect_shape(context, dense, jagged->ndim + 1, shape, "[segments, max_length, ...]"));
-    if ((to_dense ? dense : jagged)->count == 0)
-        return bv_call_end(context);
     pad_job job = {.kernels = bv_move_kernels_for(context->tiers),
                    .row_bytes = width * bv_type_size(dense->type),
                    .pattern = pattern};
     const bv_partition uneven = bv_partition_of(offsets, job.row_bytes),
                        even = bv_even_partition(shape[0], shape[1], job.row_bytes);
     job.source = to_dense ? uneven : even;
-    job.from_rows = to_dense ? jagged->shape[0] : shape[0] * shape[1];
-    BV_TRY(bv_read(context, to_dense ? jagged : dense, dense->type, &job.from));
-    BV_TRY(bv_write(context, to_dense ? dense : jagged, dense->type, &job.to));
-    bv_for_each_run(context, to_dense ? &even : &uneven, pad_run, &job);
+    if ((to_dense ? dense : jagged)->count > 0) {
+        job.from_rows = to_dense ? jagged->shape[0] : shape[0] * shape[1];
+        BV_TRY(bv_read(context, to_dense ? jagged : dense, dense->type, &job.from));
+        BV_TRY(bv_write(context, to_dense ? dense : jagged, dense->type, &job.to));
+    }
+    if (bv_on_gpu(context))
+        BV_TRY(convert_on_gpu(context, &job, offsets, jagged, shape[1], to_dense));
+    else if (job.to)
+        bv_for_each_run(context, to_dense ? &even : &uneven, pad_run, &job);
     return bv_call_end(context);
 }
 
@@ -76,7 +95,7 @@ bevel_status bevel_to_padded_dense(bevel_context *context, const bevel_tensor *v
     bv_indices bounds;
     int64_t width;
     uint64_t pattern = 0;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, values, "values"));
     BV_TRY(bv_view_rows(context, values, "values", BV_ANY, &jagged, &width));
     BV_TRY(bv_read_offsets(context, offsets, jagged.shape[0], &bounds));
     if (padding)
@@ -90,7 +109,7 @@ bevel_status bevel_from_padded_dense(bevel_context *context, const bevel_tensor 
     bv_view jagged, padded;
     bv_indices bounds;
     int64_t width;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, dense, "dense"));
     BV_TRY(bv_view_of(context, dense, "dense", BV_ANY, &padded));
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &bounds));
     BV_TRY(bv_view_rows(context, out, "out", padded.type, &jagged, &width));

@@ -1,12 +1,11 @@
 /* Segment reductions and softmax. */
 #include <math.h>
 
-#include "core/context.h"
 #include "dispatch/reduce_kernels_f32.h"
 #include "dispatch/reduce_kernels_f64.h"
 #include "dispatch/reduce_kernels_i32.h"
 #include "dispatch/reduce_kernels_i64.h"
-#include "jagged/partition.h"
+#include "jagged/gpu.h"
 
 /* Rows are summed one after another, so their blocks are shorter than those of single values. */
 enum { MOST_BLOCK_ROWS = 256, FEWEST_BLOCK_ROWS = 16, ROW_BLOCK_BYTES = 128 << 10 };
@@ -183,7 +182,7 @@ bevel_status bevel_segment_reduce(bevel_context *context, bevel_reduction reduct
     bv_view view, out_view;
     bv_indices bounds;
     int64_t width;
-    BV_TRY(bv_call_begin(context));
+    BV_TRY(bv_call_begin_on(context, values, "values"));
     BV_TRY(bv_read_options(context, given, "options", &options));
     if ((unsigned)reduction > BEVEL_REDUCE_MAX)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "reduction is %d, expected a bevel_reduction",
@@ -198,6 +197,13 @@ bevel_status bevel_segment_reduce(bevel_context *context, bevel_reduction reduct
     const bv_type out_type =
         view.type & BV_INDICES && reduction == BEVEL_REDUCE_MEAN ? BV_F64 : view.type;
     BV_TRY(bv_view_rows_like(context, out, "out", out_type, &view, bounds.count - 1, &out_view));
+    if (bv_on_gpu(context)) {
+        bv_gpu_offsets listed =
+            bv_gpu_listed(context, &bounds, view.shape[0] / options.batch_size, false);
+        listed.bounds.scale = options.batch_size;
+        BV_TRY(bv_gpu_reduce(context, reduction, &view, width, &listed, &out_view));
+        return bv_call_end(context);
+    }
     if (out_view.count == 0)
         return bv_call_end(context);
 

@@ -1,21 +1,17 @@
-/* Selecting and permuting segments, keys or samples. Each is a gather of items: runs of values that
- * stay together. An item is a key if keys are chosen, and otherwise a segment. */
+/* Selecting and permuting segments, keys or samples. */
+#include "jagged/select.h"
+
 #include "dispatch/move_kernels.h"
+#include "gpu/gpu.h"
 #include "jagged/keys.h"
 #include "jagged/operands.h"
 
 enum { ITEMS_PER_TASK = 8 << 10, ITEMS_AT_ONCE = 256 };
 
 typedef struct plan {
-    bv_indices lengths, indices;
-    bool by_key;
-    bv_partition keys;
-    bv_indices key_bounds, value_counts; /* of every key */
-    int64_t
-        samples;   /* what an index counts up to, and the distance between repeats of the indices */
-    int64_t items; /* chosen */
-    bevel_shape out_shape;
-    bv_indices offsets; /* of the values of every item there is */
+    bv_choice choice;
+    bv_indices value_counts; /* of every key */
+    bv_indices offsets;      /* of the values of every item there is */
     /* For each chosen item: where its values start and how many there are, and likewise its
      * lengths. */
     bv_indices starts, sizes, length_starts, length_sizes;
@@ -23,7 +19,7 @@ typedef struct plan {
 
 static bevel_status check_indices(bevel_context *context, const bv_indices *indices,
                                   int64_t limit) {
-    if (indices->kernels->within(indices->data, indices->count, 0, limit - 1))
+    if (indices->on_gpu || indices->kernels->within(indices->data, indices->count, 0, limit - 1))
         return BEVEL_OK;
     int64_t i = 0;
     while (i + 1 < indices->count && bv_index_at(indices, i) >= 0 &&
@@ -35,10 +31,11 @@ static bevel_status check_indices(bevel_context *context, const bv_indices *indi
 }
 
 static bevel_status read_selection(bevel_context *context, const bevel_tensor *lengths,
-                                   const bevel_selection *given, plan *p) {
+                                   const bevel_selection *given, bv_choice *c) {
     bevel_selection selection = bevel_selection_of(NULL);
-    bv_view view;
+    bv_view view, indices;
     bv_indices strides;
+    BV_TRY(bv_call_begin_on(context, lengths, "lengths"));
     BV_TRY(bv_require(context, given, "selection"));
     BV_TRY(bv_read_options(context, given, "selection", &selection));
     BV_TRY(bv_view_of(context, lengths, "lengths", BV_INDICES, &view));
@@ -49,72 +46,73 @@ static bevel_status read_selection(bevel_context *context, const bevel_tensor *l
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "axis is %" PRId64 ", but lengths has %d dimension(s)", selection.axis,
                        view.ndim);
-    BV_TRY(bv_indices_to_read(context, &view, &p->lengths));
-    BV_TRY(bv_read_indices(context, selection.indices, "indices", &p->indices));
+    BV_TRY(bv_indices_to_read(context, &view, &c->lengths));
+    BV_TRY(bv_view_here_or_on_host(context, selection.indices, "indices", BV_INDICES, &indices));
+    BV_TRY(bv_expect_ndim(context, &indices, 1, "a list of integers"));
+    BV_TRY(bv_indices_to_read(context, &indices, &c->indices));
     if (selection.stride_per_key)
-        BV_TRY(bv_read_indices(context, selection.stride_per_key, "stride_per_key", &strides));
+        BV_TRY(bv_read_host_indices(context, selection.stride_per_key, "stride_per_key", &strides));
 
-    p->by_key = selection.stride_per_key || (view.ndim == 2 && selection.axis == 0);
-    p->samples = selection.stride_per_key ? strides.count : view.shape[selection.axis];
-    p->items = bv_product(p->indices.count, selection.axis == 1 ? view.shape[0] : 1);
-    p->out_shape = (bevel_shape){view.ndim, {view.shape[0], view.ndim == 2 ? view.shape[1] : 0}};
-    p->out_shape.sizes[selection.axis] = p->indices.count;
-    BV_TRY(check_indices(context, &p->indices, p->samples));
+    c->by_key = selection.stride_per_key || (view.ndim == 2 && selection.axis == 0);
+    c->samples = selection.stride_per_key ? strides.count : view.shape[selection.axis];
+    c->items = bv_product(c->indices.count, selection.axis == 1 ? view.shape[0] : 1);
+    c->out_shape = (bevel_shape){view.ndim, {view.shape[0], view.ndim == 2 ? view.shape[1] : 0}};
+    c->out_shape.sizes[selection.axis] = c->indices.count;
+    BV_TRY(check_indices(context, &c->indices, c->samples));
     if (view.ndim == 2 && view.count == 0) { /* nothing to move, however many keys */
-        p->by_key = false;
-        p->items = 0;
+        c->by_key = false;
+        c->items = 0;
     }
-    if (!p->by_key)
+    if (!c->by_key)
         return BEVEL_OK;
-    return bv_partition_keys(context, &p->lengths, selection.stride_per_key ? &strides : NULL,
-                             p->samples, &p->key_bounds, &p->keys);
+    return bv_partition_keys(context, &c->lengths, selection.stride_per_key ? &strides : NULL,
+                             c->samples, &c->key_bounds, &c->keys);
 }
 
 /* Fills those of the plan's lists that are there. */
 static void choose_items(int64_t begin, int64_t end, void *argument) {
     const plan *p = argument;
-    const bv_indices *indices = &p->indices;
+    const bv_choice *c = &p->choice;
+    const bv_indices *indices = &c->indices;
     for (int64_t i = begin, count; i < end; i += count) {
         int64_t items[ITEMS_AT_ONCE];
-        const int64_t base = i / indices->count * p->samples, at = i % indices->count;
+        const int64_t base = i / indices->count * c->samples, at = i % indices->count;
         count = bv_min(bv_min(ITEMS_AT_ONCE, end - i), indices->count - at);
         indices->kernels->widen(bv_index_address(indices, at), count, 1, items);
         if (p->offsets.data)
             p->offsets.kernels->look_up(bv_index_address(&p->offsets, base), items, count,
                                         (int64_t *)p->starts.data + i, true);
-        const bv_indices *sizes = p->by_key ? &p->value_counts : &p->lengths;
+        const bv_indices *sizes = c->by_key ? &p->value_counts : &c->lengths;
         sizes->kernels->look_up(bv_index_address(sizes, base), items, count,
                                 bv_index_address(&p->sizes, i), sizes->wide);
-        for (int64_t j = 0; j < count && p->by_key; j++) {
-            const int64_t start = bv_segment_start(&p->keys, items[j]);
+        for (int64_t j = 0; j < count && c->by_key; j++) {
+            const int64_t start = bv_segment_start(&c->keys, items[j]);
             bv_set_index(&p->length_starts, i + j, start);
-            bv_set_index(&p->length_sizes, i + j, bv_segment_start(&p->keys, items[j] + 1) - start);
+            bv_set_index(&p->length_sizes, i + j, bv_segment_start(&c->keys, items[j] + 1) - start);
         }
     }
 }
 
 /* A shape query for segments needs no offsets. */
-static bevel_status make_plan(bevel_context *context, const bevel_tensor *lengths,
-                              const bevel_selection *selection, bool for_shape, plan *p) {
-    BV_TRY(bv_call_begin(context));
-    BV_TRY(read_selection(context, lengths, selection, p));
+static bevel_status make_plan(bevel_context *context, bool for_shape, plan *p) {
+    bv_choice *c = &p->choice;
     p->offsets.data = NULL;
-    if (p->by_key) {
-        BV_TRY(bv_offset_per_key(context, &p->lengths, &p->keys, &p->offsets));
-        BV_TRY(bv_take_indices(context, "", p->samples, true, &p->value_counts));
-        p->offsets.kernels->differences(p->offsets.data, p->samples, p->value_counts.data);
-        BV_TRY(bv_take_indices(context, "", p->items, true, &p->length_starts));
-        BV_TRY(bv_take_indices(context, "the chosen strides", p->items, true, &p->length_sizes));
+    if (c->by_key) {
+        BV_TRY(bv_offset_per_key(context, &c->lengths, &c->keys, &p->offsets));
+        BV_TRY(bv_take_indices(context, "", c->samples, true, &p->value_counts));
+        p->offsets.kernels->differences(p->offsets.data, c->samples, p->value_counts.data);
+        BV_TRY(bv_take_indices(context, "", c->items, true, &p->length_starts));
+        BV_TRY(bv_take_indices(context, "the chosen strides", c->items, true, &p->length_sizes));
     } else if (!for_shape) {
-        BV_TRY(bv_offsets_of(context, &p->lengths, &p->offsets));
+        BV_TRY(bv_offsets_of(context, &c->lengths, &p->offsets));
     }
     if (p->offsets.data)
-        BV_TRY(bv_take_indices(context, "", p->items, true, &p->starts));
-    BV_TRY(bv_take_indices(context, "the chosen lengths", p->items, p->by_key || p->lengths.wide,
+        BV_TRY(bv_take_indices(context, "", c->items, true, &p->starts));
+    BV_TRY(bv_take_indices(context, "the chosen lengths", c->items, c->by_key || c->lengths.wide,
                            &p->sizes));
-    bv_parallel_ranges(context, p->items, ITEMS_PER_TASK, choose_items, p);
-    if (p->by_key && p->out_shape.ndim == 1)
-        BV_TRY(bv_total_length(context, &p->length_sizes, &p->out_shape.sizes[0]));
+    bv_parallel_ranges(context, c->items, ITEMS_PER_TASK, choose_items, p);
+    if (c->by_key && c->out_shape.ndim == 1)
+        BV_TRY(bv_total_length(context, &p->length_sizes, &c->out_shape.sizes[0]));
     return BEVEL_OK;
 }
 
@@ -122,20 +120,26 @@ bevel_status bevel_jagged_select_shape(bevel_context *context, const bevel_jagge
                                        const bevel_selection *selection, bevel_shape *lengths_shape,
                                        int64_t *total) {
     plan p;
+    bv_choice *c = &p.choice;
     bv_view values;
     int64_t rows, width;
     BV_TRY(bv_require(context, input, "input"));
-    BV_TRY(make_plan(context, input->lengths, selection, true, &p));
+    BV_TRY(read_selection(context, input->lengths, selection, c));
     BV_TRY(bv_require(context, lengths_shape, "lengths_shape"));
     BV_TRY(bv_require(context, total, "total"));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_select_shape(context, c, input, lengths_shape, total));
+        return bv_call_end(context);
+    }
+    BV_TRY(make_plan(context, true, &p));
     /* Checked here too, or bad lengths would reach the caller's allocator first. */
-    if (p.by_key)
+    if (c->by_key)
         rows = bv_index_at(&p.offsets, p.offsets.count - 1);
     else
-        BV_TRY(bv_total_length(context, &p.lengths, &rows));
+        BV_TRY(bv_total_length(context, &c->lengths, &rows));
     BV_TRY(bv_view_payload(context, input->values, "values", BV_ANY, rows, &values, &width));
     BV_TRY(bv_total_length(context, &p.sizes, total));
-    *lengths_shape = p.out_shape;
+    *lengths_shape = c->out_shape;
     return bv_call_end(context);
 }
 
@@ -170,35 +174,38 @@ static void gather(bevel_context *context, const bv_indices *starts, const bv_in
 bevel_status bevel_jagged_select(bevel_context *context, const bevel_jagged *input,
                                  const bevel_selection *selection, const bevel_jagged *out) {
     plan p;
+    bv_choice *c = &p.choice;
     bv_indices bounds, length_bounds;
     bv_payload payloads[2], lengths;
     BV_TRY(bv_require(context, input, "input"));
     BV_TRY(bv_require(context, out, "out"));
     BV_TRY(bv_require(context, input->values, "values"));
-    BV_TRY(make_plan(context, input->lengths, selection, false, &p));
+    BV_TRY(read_selection(context, input->lengths, selection, c));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_select(context, c, input, out));
+        return bv_call_end(context);
+    }
+    BV_TRY(make_plan(context, false, &p));
     BV_TRY(bv_offsets_of(context, &p.sizes, &bounds));
-    if (p.by_key)
+    if (c->by_key)
         BV_TRY(bv_offsets_of(context, &p.length_sizes, &length_bounds));
     const int64_t rows = bv_index_at(&p.offsets, p.offsets.count - 1),
-                  out_rows = bv_index_at(&bounds, p.items);
-    BV_TRY(bv_read_payload(context, input->values, "values", BV_ANY, rows, out->values,
-                           "out.values", out_rows, &payloads[0]));
-    BV_TRY(bv_read_payload(context, input->weights, "weights", BV_ANY, rows, out->weights,
-                           "out.weights", out_rows, &payloads[1]));
-    BV_TRY(bv_view_of(context, out->lengths, "out.lengths", bv_index_type(&p.lengths),
+                  out_rows = bv_index_at(&bounds, c->items);
+    BV_TRY(bv_read_payloads(context, input, rows, out, out_rows, payloads));
+    BV_TRY(bv_view_of(context, out->lengths, "out.lengths", bv_index_type(&c->lengths),
                       &lengths.output));
-    BV_TRY(bv_expect_shape(context, &lengths.output, p.out_shape.ndim, p.out_shape.sizes,
+    BV_TRY(bv_expect_shape(context, &lengths.output, c->out_shape.ndim, c->out_shape.sizes,
                            "the chosen lengths"));
     lengths.row_bytes = bv_type_size(lengths.output.type);
-    lengths.from = p.lengths.data;
+    lengths.from = c->lengths.data;
     BV_TRY(bv_write_payload(context, &payloads[0]));
     BV_TRY(bv_write_payload(context, &payloads[1]));
     BV_TRY(bv_write_payload(context, &lengths));
 
     gather(context, &p.starts, &bounds, rows, payloads, 2);
-    if (p.by_key)
-        gather(context, &p.length_starts, &length_bounds, p.lengths.count, &lengths, 1);
+    if (c->by_key)
+        gather(context, &p.length_starts, &length_bounds, c->lengths.count, &lengths, 1);
     else
-        memcpy(lengths.to, p.sizes.data, p.items * lengths.row_bytes);
+        memcpy(lengths.to, p.sizes.data, c->items * lengths.row_bytes);
     return bv_call_end(context);
 }

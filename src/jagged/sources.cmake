@@ -1,5 +1,7 @@
 bevel_sources(bounds.c bucketize.c indices.c offsets.c padded.c partition.c reduce.c regroup.c
   select.c)
+bevel_sources(gpu.c gpu_reduce.c gpu_select.c)
+bevel_gpu_sources(jagged_gather.cl jagged_lists.cl jagged_reduce.cl jagged_scan.cl)
 
 foreach(element f32 f64 i32 i64)
   bevel_kernels(reduce_kernels_${element} TYPE reduce_kernels ELEMENT ${element}

@@ -7,6 +7,17 @@
 
 #include "core/types.h"
 
+#ifdef HAS_FLOAT64
+BV_INLINE double from_bits64(uint64_t bits) {
+    union {
+        uint64_t bits;
+        double value;
+    } word;
+    word.bits = bits;
+    return word.value;
+}
+#endif
+
 /* For BV_FLOATS. */
 BV_INLINE float load_float(GLOBAL const void *data, int type, int64_t i) {
 #ifdef HAS_FLOAT64

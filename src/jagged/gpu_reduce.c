@@ -1,0 +1,80 @@
+#include "jagged/gpu_reduce.h"
+
+#include "gpu_sources/jagged_reduce.h"
+#include "jagged/gpu.h"
+
+/* The bits of the greatest value of a type, or of the least. */
+static int64_t extreme_bits(bv_type type, bool greatest) {
+    const uint64_t sign = UINT64_C(1) << (8 * bv_type_size(type) - 1);
+    const uint64_t infinity = type == BV_F16    ? 0x7c00
+                              : type == BV_BF16 ? 0x7f80
+                              : type == BV_F32  ? 0x7f800000
+                                                : UINT64_C(0x7ff) << 52;
+    if (type & BV_INDICES)
+        return (int64_t)(sign - greatest);
+    return (int64_t)(greatest ? infinity : sign | infinity);
+}
+
+static bv_reduce_job describe(bevel_context *context, bevel_reduction reduction, bv_type type,
+                              int32_t width) {
+    static const bv_fault overflows = {BEVEL_ERROR_OVERFLOW,
+                                       "the sum of segment %" PRId64 " overflows int%" PRId64};
+    bv_reduce_job job = {.type = type,
+                         .row_bytes = width * (int32_t)bv_type_size(type),
+                         .width = width,
+                         .blocks = (int32_t)bv_ceil_div(width, BV_MOST_COLUMNS),
+                         .sums = reduction == BEVEL_REDUCE_SUM || reduction == BEVEL_REDUCE_MEAN,
+                         .divides = reduction == BEVEL_REDUCE_MEAN,
+                         .takes_least = reduction == BEVEL_REDUCE_MIN,
+                         .overflows = (int32_t)bv_gpu_fault(context, &overflows)};
+    job.neutral = job.sums ? 0 : extreme_bits(type, job.takes_least);
+    job.columns = (int32_t)bv_min(width, BV_MOST_COLUMNS);
+    job.piece_bits = 31 - __builtin_clz(BV_PIECE_VALUES / job.columns);
+    return job;
+}
+
+bevel_status bv_gpu_reduce(bevel_context *context, bevel_reduction reduction, const bv_view *values,
+                           int64_t width, const bv_gpu_offsets *offsets, const bv_view *out) {
+    if (out->count == 0)
+        return bv_gpu_differences(context, offsets, NULL);
+    if (width * bv_type_size(values->type) > INT32_MAX)
+        return BV_FAIL(context, BEVEL_ERROR_DEVICE,
+                       "a row of values has %" PRId64 " bytes, but a GPU reduces rows below 2 GiB",
+                       width * bv_type_size(values->type));
+    bv_reduce_job job = describe(context, reduction, values->type, (int32_t)width);
+    const int total_bytes = values->type & BV_INDICES ? 16 : values->type == BV_F64 ? 8 : 4;
+    const int steps = BV_TILE_PIECES << job.piece_bits;
+    void *from, *to, *partials;
+    int64_t *cuts, *owners;
+    BV_TRY(bv_read(context, values, values->type, &from));
+    BV_TRY(bv_write(context, out, out->type, &to));
+    BV_TRY(bv_gpu_tile(context, offsets, steps, (int)bv_ceil_div(steps, BV_TILE_SEGMENTS - 1),
+                       &job.tiling, &cuts));
+    const int64_t slots = job.tiling.tiles * BV_TILE_SLOTS;
+    BV_TRY(bv_gpu_take(context, slots, sizeof *owners, &owners));
+    BV_TRY(bv_gpu_take(context, slots, width * total_bytes, &partials));
+    void *faults = bv_gpu_faults(context);
+    BV_TRY(bv_gpu_launch(
+        context,
+        &(bv_launch){bv_jagged_reduce_source,
+                     "reduce_tiles",
+                     {{"TOTAL_BYTES", total_bytes}},
+                     .fewest_threads = BV_MOST_COLUMNS,
+                     .local_bytes = (int)sizeof(bv_reduce_memory) + BV_TILE_STRANDS * total_bytes,
+                     .groups = job.tiling.tiles * job.blocks,
+                     .arguments = {bv_record(bv_reduce_job, &job), bv_pointer(offsets->data),
+                                   bv_pointer(cuts), bv_pointer(from), bv_pointer(to),
+                                   bv_pointer(partials), bv_pointer(owners), bv_pointer(faults)}}));
+    const int64_t most_pieces = bv_ceil_div(values->shape[0], 1 << job.piece_bits);
+    for (int64_t stride = 1; stride < most_pieces; stride *= BV_JOINED_PIECES)
+        BV_TRY(bv_gpu_launch(
+            context,
+            &(bv_launch){bv_jagged_reduce_source,
+                         "join_pieces",
+                         {{"TOTAL_BYTES", total_bytes}},
+                         .items = slots * width,
+                         .arguments = {bv_record(bv_reduce_job, &job), bv_pointer(offsets->data),
+                                       bv_pointer(owners), bv_pointer(partials), bv_integer(stride),
+                                       bv_pointer(to), bv_pointer(faults)}}));
+    return BEVEL_OK;
+}

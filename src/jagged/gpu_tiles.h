@@ -1,0 +1,93 @@
+/* The one way to share segments among the groups of a GPU. As on the CPU, a path takes a step for
+ * each value, and some more after each segment. It is cut into tiles of equally many steps. Both
+ * sides include this. */
+#ifndef BEVEL_JAGGED_GPU_TILES_H
+#define BEVEL_JAGGED_GPU_TILES_H
+
+#include "jagged/gpu_bounds.h"
+
+/* With one that starts in an earlier tile. */
+enum { BV_TILE_SEGMENTS = 1024 + 1 };
+
+typedef struct bv_tiling {
+    bv_bounds bounds;
+    int64_t tiles;
+    int32_t steps, cost; /* of a tile, and after a segment; steps / cost < BV_TILE_SEGMENTS */
+    int32_t has_cuts;    /* a list gives the first segment that starts in each tile */
+} bv_tiling;
+
+typedef struct bv_tile_memory {
+    int64_t cuts[2];
+    int32_t is_bad;
+    /* The step at which each segment starts, from the tile's first, and clamped to 0 and 2 tiles.
+     */
+    int32_t starts[BV_TILE_SEGMENTS + 1];
+} bv_tile_memory;
+
+#ifdef BEVEL_GPU_DIALECT_H
+typedef struct tile {
+    int64_t begin;   /* on the path */
+    int64_t segment; /* the first */
+    int64_t lead;    /* the steps that it takes before the tile, if above 0 */
+    int count;       /* of segments; 0 if an offset is bad */
+} tile;
+
+/* Every thread of the group must call it, and sync_group when it has done with the tile. */
+BV_INLINE tile open_tile(bv_tiling tiling, GLOBAL const void *offsets, GLOBAL const int64_t *cuts,
+                         int64_t index, GLOBAL bv_faults *faults, LOCAL bv_tile_memory *memory) {
+    enum { AT_ONCE = 4 };
+    const bv_bounds b = tiling.bounds;
+    const int thread = thread_in_group();
+    if (thread < 2)
+        memory->cuts[thread] =
+            tiling.has_cuts
+                ? cuts[index + thread]
+                : first_segment_from(b, offsets, tiling.cost, (index + thread) * tiling.steps);
+    if (thread == 0)
+        memory->is_bad = 0;
+    sync_group();
+
+    tile t;
+    t.begin = index * tiling.steps;
+    t.segment = bv_max(memory->cuts[0] - 1, 0);
+    t.lead = t.begin - start_of(b, offsets, t.segment) - tiling.cost * t.segment;
+    const int64_t count = memory->cuts[1] - t.segment; /* too many only if some are bad */
+    for (int64_t first = thread; first < count; first += AT_ONCE * THREADS) {
+        int64_t begins[AT_ONCE], ends[AT_ONCE];
+        BV_UNROLL
+        for (int k = 0; k < AT_ONCE; k++) {
+            const int64_t i = t.segment + bv_min(first + k * THREADS, count - 1);
+            begins[k] = offset_at(b, offsets, i);
+            ends[k] = offset_at(b, offsets, i + 1);
+        }
+        BV_UNROLL
+        for (int k = 0; k < AT_ONCE; k++) {
+            const int64_t j = first + k * THREADS, i = t.segment + j;
+            if (j >= count)
+                break;
+            if (!check_segment(b, i, begins[k], ends[k], true, faults) || j >= BV_TILE_SEGMENTS)
+                memory->is_bad = 1;
+            else
+                memory->starts[j + 1] = (int32_t)bv_clamp(
+                    ends[k] * b.scale + tiling.cost * (i + 1) - t.begin, 0, 2 * tiling.steps);
+        }
+    }
+    if (thread == 0)
+        memory->starts[0] = (int32_t)bv_clamp(-t.lead, 0, 2 * tiling.steps);
+    sync_group();
+    t.count = memory->is_bad ? 0 : (int)count;
+    return t;
+}
+
+/* The last of a tile's segments whose start, less `cost` for each before it, is not past `x`. */
+BV_INLINE int segment_at(LOCAL const int32_t *starts, int count, int cost, int x) {
+    int low = 0;
+    for (; count > 1; count -= count >> 1) {
+        const int middle = low + (count >> 1);
+        low = starts[middle] - cost * middle <= x ? middle : low;
+    }
+    return low;
+}
+#endif
+
+#endif
