@@ -2,7 +2,11 @@
  *
  * A bag is summed in the order of its ids, in float32, in blocks of 1,024 ids that are joined in
  * order. So results are the same, bit for bit, on every tier and with any number of threads.
- * Many threads may read a table at once, but none while another changes it. */
+ * Many threads may read a table at once, but none while another changes it.
+ *
+ * A lookup runs where its ids are, with the same bits on a GPU (see gpu.h). Its tables may then be
+ * on the device, or in host-mapped or managed memory. `stride_per_key` may be on the host, and
+ * otherwise costs a wait. Everything else here runs only on the CPU. */
 #ifndef BEVEL_EMBEDDING_H
 #define BEVEL_EMBEDDING_H
 
@@ -161,7 +165,8 @@ BEVEL_API bevel_status bevel_embedding_shape(bevel_context *context,
                                              const bevel_batch *batch, bevel_shape *shape);
 
 /* `out` is float. Work is shared by ids, however they fall into bags and tables. Ids are checked as
- * they are used, so after BEVEL_ERROR_INDEX `out` is unspecified. `bad_ids` may be NULL. */
+ * they are used, so after BEVEL_ERROR_INDEX `out` is unspecified. `bad_ids` may be NULL;
+ * otherwise a lookup on a GPU waits for that count, unless bad ids are errors. */
 BEVEL_API bevel_status bevel_embedding_lookup(bevel_context *context,
                                               const bevel_collection *collection,
                                               const bevel_batch *batch, const bevel_tensor *out,

@@ -5,7 +5,12 @@
  * Offsets, lengths and indices are int32 or int64, in any mix. Offsets must not decrease or leave
  * the values, and lengths must not be negative: a refusal names the position. The cost of an
  * operator follows the number of values and segments, not how they are distributed, and the result
- * for a segment depends on neither its neighbours nor the number of threads. */
+ * for a segment depends on neither its neighbours nor the number of threads.
+ *
+ * These run on a GPU too (see gpu.h): the reductions but softmax, lengths to offsets and back,
+ * their total, length_per_key, padding and selection. Those that give numbers wait. There
+ * `stride_per_key`, `padding` and a selection's `indices` may be on the host; on the device the
+ * first two cost a wait. */
 #ifndef BEVEL_JAGGED_H
 #define BEVEL_JAGGED_H
 
@@ -70,7 +75,7 @@ BEVEL_API bevel_status bevel_segment_positions(bevel_context *context, const bev
 
 /* `lengths` holds the segments of several keys, key after key: `stride_per_key` [keys] of them, or
  * the same number for each if that is NULL. `length_per_key` is int64 [keys] and `offset_per_key`
- * int64 [keys + 1]. */
+ * int64 [keys + 1], both on the host: lengths on a GPU cost one copy back. */
 BEVEL_API bevel_status bevel_length_per_key(bevel_context *context, const bevel_tensor *lengths,
                                             const bevel_tensor *stride_per_key,
                                             const bevel_tensor *length_per_key,

@@ -287,7 +287,7 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
     lookup_job job;
     bv_plan *plan = &job.plan;
     bv_view view;
-    BV_TRY(bv_read_plan(context, collection, batch, false, plan));
+    BV_TRY(bv_read_plan_anywhere(context, collection, batch, plan));
     BV_TRY(open_output(context, plan, out, &view, &job.results));
     if (bv_on_gpu(context)) {
         BV_TRY(bv_gpu_look_up(context, plan, view.type, job.results, bad_ids));

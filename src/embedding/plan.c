@@ -234,8 +234,8 @@ static void set_costs(const bevel_context *context, bv_plan *plan) {
         bv_product(p->value_cost, plan->ids.count) / (TASKS_PER_THREAD * context->threads);
 }
 
-bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_collection,
-                          const bevel_batch *given_batch, bool trains, bv_plan *plan) {
+static bevel_status read_plan(bevel_context *context, const bevel_collection *given_collection,
+                              const bevel_batch *given_batch, bool anywhere, bv_plan *plan) {
     bevel_collection collection = bevel_collection_of(NULL, 0, NULL, 0);
     bevel_batch batch = bevel_batch_of(0, NULL, NULL);
     BV_TRY(bv_call_begin(context));
@@ -243,11 +243,8 @@ bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_
     BV_TRY(bv_require(context, given_batch, "batch"));
     BV_TRY(bv_read_options(context, given_collection, "collection", &collection));
     BV_TRY(bv_read_options(context, given_batch, "batch", &batch));
-    BV_TRY(bv_call_begin_on(context, batch.ids, "ids"));
-    if (trains && bv_on_gpu(context))
-        return BV_FAIL(context, BEVEL_ERROR_DEVICE,
-                       "ids is on %s, but tables are trained only on the CPU",
-                       bv_name_of(context->call.gpu->device).text);
+    if (anywhere)
+        BV_TRY(bv_call_begin_on(context, batch.ids, "ids"));
     *plan = (bv_plan){
         .pooled = true, .steps = bv_step_kernels_for(context->tiers), .first_bad = INT64_MAX};
     BV_TRY(read_batch(context, &batch, plan));
@@ -261,10 +258,20 @@ bevel_status bv_read_plan(bevel_context *context, const bevel_collection *given_
     return BEVEL_OK;
 }
 
+bevel_status bv_read_plan(bevel_context *context, const bevel_collection *collection,
+                          const bevel_batch *batch, bv_plan *plan) {
+    return read_plan(context, collection, batch, false, plan);
+}
+
+bevel_status bv_read_plan_anywhere(bevel_context *context, const bevel_collection *collection,
+                                   const bevel_batch *batch, bv_plan *plan) {
+    return read_plan(context, collection, batch, true, plan);
+}
+
 bevel_status bevel_embedding_shape(bevel_context *context, const bevel_collection *collection,
                                    const bevel_batch *batch, bevel_shape *shape) {
     bv_plan plan;
-    BV_TRY(bv_read_plan(context, collection, batch, false, &plan));
+    BV_TRY(bv_read_plan_anywhere(context, collection, batch, &plan));
     BV_TRY(bv_require(context, shape, "shape"));
     *shape = plan.shape;
     return bv_call_end(context);

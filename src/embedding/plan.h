@@ -40,9 +40,11 @@ typedef struct bv_plan {
     _Atomic int64_t first_bad, bad_count;
 } bv_plan;
 
-/* Begins the call: on the CPU for training, and otherwise where the ids are. */
+/* Begins the call: on the CPU, or where the ids are. */
 bevel_status bv_read_plan(bevel_context *context, const bevel_collection *collection,
-                          const bevel_batch *batch, bool trains, bv_plan *plan);
+                          const bevel_batch *batch, bv_plan *plan);
+bevel_status bv_read_plan_anywhere(bevel_context *context, const bevel_collection *collection,
+                                   const bevel_batch *batch, bv_plan *plan);
 
 /* `out` is dense, and has the result's shape. */
 bevel_status bv_gpu_look_up(bevel_context *context, const bv_plan *plan, bv_type out_type,

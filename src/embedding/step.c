@@ -170,7 +170,7 @@ bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection
     step_job job;
     job.context = context;
     bv_backward *b = &job.backward;
-    BV_TRY(bv_read_plan(context, collection, batch, true, &b->plan));
+    BV_TRY(bv_read_plan(context, collection, batch, &b->plan));
     BV_TRY(read_optimizer(context, optimizer, &job.optimizer));
     const bool *frozen = job.optimizer.frozen;
     BV_TRY(bv_scratch_take_zeroed(context, b->plan.table_count, sizeof *job.states, &job.states));

@@ -7,7 +7,7 @@ import numpy as np
 
 from bevel import _native
 from bevel._arguments import choose
-from bevel._arrays import Array, DType, as_ids, dtype_name, sliceable
+from bevel._arrays import Array, DType, as_ids, dtype_name, is_on_gpu, sliceable
 from bevel.embedding._table import Table, pack_numbers, parts_of
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _look_up(
         like = table if not isinstance(table, np.ndarray) else None
         table = sliceable(table)
         width = table.shape[-1] if table.ndim else 0
-        if name is None and out is None and table.itemsize == 2:
+        if name is None and out is None and table.dtype.itemsize == 2:
             name = dtype_name(table.dtype)
     shape = () if bags is None else (bags, width)
     return _native.embedding_lookup(
@@ -139,6 +139,10 @@ def lookup(
         raise ValueError(f"indices has shape {list(ids.shape)}, expected a list or a matrix")
     count = 0 if padding_idx is None else table.shape[0]
     feature = feature_parts(0, 0, None, "none", count, padding_idx, pruned, remap)
+    if ids.ndim == 1 and is_on_gpu(ids):  # as a matrix, it needs no offsets there
+        batch, room = bag_parts(ids[None], None, None, False), None if out is None else out[None]
+        rows = _look_up(table, feature, batch, None, dtype, room)
+        return rows[0] if out is None else out
     starts = np.zeros(1, np.int64) if ids.ndim == 1 else None
     given = ids if isinstance(indices, (list, tuple)) else indices
     return _look_up(table, feature, bag_parts(given, starts, None, False), None, dtype, out)

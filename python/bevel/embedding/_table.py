@@ -7,9 +7,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bevel import _native, memory
+from bevel import _native, gpu, memory
 from bevel._arguments import choose, signed_seed
-from bevel._arrays import Array, DType, as_ids, dtype_name, numpy_dtype, sliceable
+from bevel._arrays import (
+    CPU,
+    Array,
+    DType,
+    as_ids,
+    device_of,
+    dtype_name,
+    is_on_gpu,
+    numpy_dtype,
+    sliceable,
+)
+from bevel._device_array import device_name
 from bevel._formats import check_format
 
 if TYPE_CHECKING:
@@ -37,6 +48,10 @@ def _row_bytes(dim: int, dtype: str, layout: str) -> int:
     return size if dtype in BITS else dim * int(numpy_dtype(dtype).itemsize)
 
 
+def _place_of(array: Array) -> str:
+    return device_name(array.__dlpack_device__()) if is_on_gpu(array) else "cpu"
+
+
 def _table_id(given: int | str) -> int:
     number = zlib.crc32(given.encode()) if isinstance(given, str) else operator.index(given)
     if not 0 <= number < 2**32:
@@ -49,7 +64,7 @@ class Table:
 
     ``layout`` is "torch", "fbgemm" or "sbhalf", for quantized rows. Random numbers follow ``id``,
     which may be a name, and a row's number counted from ``first_row``. Other keywords go to
-    ``bevel.memory.empty``.
+    ``bevel.memory.empty``. Without any, a copy of rows that are on a GPU is there too.
     """
 
     rows: Array
@@ -75,7 +90,12 @@ class Table:
             values = values.astype(np.float32)
         count, dim = values.shape
         self._allocate(count, dim, dtype, layout, id, first_row, **memory_options)
-        _native.table_write(self._parts(), None, values)
+        place = _place_of(values)
+        _native.table_write(
+            self._parts(), None, values if place == "cpu" else gpu.to_device(values, "cpu")
+        )
+        if place != "cpu" and not memory_options:
+            self._adopt(gpu.to_device(self.rows, place), dim, self.dtype, layout, id, first_row)
 
     def _allocate(
         self,
@@ -106,6 +126,10 @@ class Table:
         numbers = pack_numbers(bits, LAYOUTS.index(layout), dim, self.id, first_row)
         self._head = numbers, rows
         return self
+
+    def _with_rows(self, rows: Array) -> Self:
+        twin = type(self).__new__(type(self))
+        return twin._adopt(rows, self.dim, self.dtype, self.layout, self.id, self.first_row)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Table.__annotations__:
@@ -182,8 +206,26 @@ class Table:
                 f"rows have {given} bytes, but {dim} {name} values in layout {layout!r} take {size}"
             )
         view = packed if given == size else packed[:, :size]
+        place = _place_of(view)
+        if place != "cpu" and name not in BITS:
+            if not copy:
+                raise ValueError(f"{name} rows on a GPU need copy=True: or use wrap")
+            table = cls.from_packed(
+                gpu.to_device(view, "cpu"),
+                dim,
+                name,
+                layout,
+                copy=False,
+                id=id,
+                first_row=first_row,
+            )
+            return table.copy(**memory_options) if memory_options else table.to(place)
         is_tensor = not isinstance(view, np.ndarray)
-        if (view.stride() if is_tensor else view.strides)[1] != 1 and len(view) > 0:
+        if (
+            place == "cpu"
+            and (view.stride() if is_tensor else view.strides)[1] != 1
+            and len(view) > 0
+        ):
             if not copy:
                 raise ValueError("the bytes of a row are not adjacent, so it needs copy=True")
             view = np.ascontiguousarray(view)
@@ -193,6 +235,10 @@ class Table:
 
     def copy(self, **memory_options: Any) -> Self:
         """The same rows in new memory."""
+        if self.device != "cpu":
+            rows = gpu.to_device(self.rows, "cpu" if memory_options else self.device)
+            moved = self._with_rows(rows)
+            return moved.copy(**memory_options) if memory_options else moved
         dtype = "float32" if self.dtype == "float64" else self.dtype
         twin = type(self).__new__(type(self))
         twin._allocate(
@@ -203,6 +249,18 @@ class Table:
         else:
             _native.table_write(twin._parts(), None, self.rows)
         return twin
+
+    def to(self, device: str, kind: str | None = None, **memory_options: Any) -> Self:
+        """A copy on that GPU, or on "cpu".
+
+        With ``kind`` "host_mapped" or "managed", it is in memory that both the host and that GPU
+        can read. Other keywords go to ``bevel.memory.empty``.
+        """
+        if kind is not None or device_of(device) == CPU:
+            return self.copy(kind=kind or "host", device=device, **memory_options)
+        if memory_options:
+            raise TypeError(f"{list(memory_options)} do not apply to a GPU's own memory")
+        return self._with_rows(gpu.to_device(self.rows, device))
 
     def to_packed(self, layout: str | None = None, row_alignment: int = 1) -> Array:
         """New uint8 rows in a layout, by default the table's, padded with zeros to align."""
@@ -229,15 +287,21 @@ class Table:
         return len(self), self.dim
 
     @property
+    def device(self) -> str:
+        """Where ``rows`` is. Host-mapped and managed memory is on "cpu"."""
+        return _place_of(self.rows)
+
+    @property
     def nbytes(self) -> int:
-        return int(self.rows.nbytes)
+        return int(len(self) * self.rows.shape[1] * self.rows.dtype.itemsize)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __repr__(self) -> str:
         layout = f", layout={self.layout!r}" if self.dtype in BITS else ""
-        return f"Table({len(self)} x {self.dim}, {self.dtype}{layout})"
+        device = "" if self.device == "cpu" else f", device={self.device!r}"
+        return f"Table({len(self)} x {self.dim}, {self.dtype}{layout}{device})"
 
     def __getstate__(self) -> tuple[Any, ...]:
         return _PICKLE_FORMAT, self.rows, self.dim, self.dtype, self.layout, self.id, self.first_row

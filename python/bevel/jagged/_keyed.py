@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bevel import _native
-from bevel._arrays import Array, DType, as_ids, concatenate, dtype_name, sliceable
+from bevel import _native, gpu
+from bevel._arrays import Array, DType, as_ids, concatenate, dtype_name, is_on_gpu, sliceable
 from bevel._formats import check_format
 from bevel.jagged import _interop
 from bevel.jagged._operators import Jagged, index_select
@@ -18,8 +18,20 @@ _PICKLE_FORMAT = 1
 _SHOWN = 6  # keys, segments and values in a repr
 
 
+def _on_host(array: Any) -> Any:
+    return gpu.to_device(array, "cpu") if is_on_gpu(array) else array
+
+
+def _take(matrix: Array, key: Any) -> Array:
+    """By lists of indices, which a DeviceArray does not take."""
+    if isinstance(matrix, gpu.DeviceArray):
+        return gpu.to_device(matrix.to_host()[key], matrix.device)
+    return matrix[key]
+
+
 def _read_strides(given: Any) -> tuple[list[int], list[list[int]] | None]:
     """The stride of each key, and its parts by rank if those were given."""
+    given = _on_host(given)
     strides = given.tolist() if hasattr(given, "tolist") else list(given)
     if not strides or not hasattr(strides[0], "__len__"):
         return strides, None
@@ -57,8 +69,8 @@ class KeyedJagged:
         if offsets is not None:
             self.offsets = offsets = as_ids(offsets)
             lengths = _native.offsets_to_lengths(offsets, None)
-            if offsets[0] != 0:
-                raise ValueError(f"offsets[0] is {int(offsets[0])}, expected 0")
+            if (first := int(_on_host(offsets[0]))) != 0:
+                raise ValueError(f"offsets[0] is {first}, expected 0")
         self.keys = list(keys)
         self.values = as_ids(values)
         self.lengths = as_ids(lengths)
@@ -101,7 +113,9 @@ class KeyedJagged:
             row_of = {name: row for row, name in enumerate(names)}
             if missing := [key for key in self.keys if key not in row_of]:
                 raise ValueError(f"inverse_indices has no row for {missing}")
-            matrix = matrix[[row_of[key] for key in self.keys]]
+            matrix = _take(matrix, [row_of[key] for key in self.keys])
+        if is_on_gpu(matrix):  # where a lookup checks it
+            return matrix
         indices = np.asarray(matrix)
         if indices.size and indices.dtype.kind not in "iu":
             raise TypeError(f"inverse_indices has type {indices.dtype}, expected integers")
@@ -216,7 +230,7 @@ class KeyedJagged:
             [self.keys[p] for p in positions],
             *parts,
             None if strides is None else [strides[p] for p in positions],
-            None if self.inverse_indices is None else self.inverse_indices[list(positions)],
+            None if self.inverse_indices is None else _take(self.inverse_indices, list(positions)),
         )
 
     def _lengths_by_key(self) -> Array:
@@ -224,6 +238,7 @@ class KeyedJagged:
 
     def permute(self, order: Sequence[int | str] | Array) -> "KeyedJagged":
         """The keys at these positions, or of these names. They may repeat and leave some out."""
+        order = _on_host(order)
         entries = order.tolist() if hasattr(order, "tolist") else order
         if isinstance(order, str) or any(isinstance(entry, bool) for entry in entries):
             raise TypeError("order is a string or a mask, expected a list of names or positions")
@@ -250,7 +265,7 @@ class KeyedJagged:
     def select(self, samples: Array) -> "KeyedJagged":
         """The same samples from every key. With inverse indices, only those are selected from."""
         if self.inverse_indices is not None:
-            chosen = np.asarray(as_ids(samples))
+            chosen = np.asarray(as_ids(_on_host(samples)))
             if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
                 raise TypeError(
                     f"samples has type {chosen.dtype} and shape {list(chosen.shape)}, "
@@ -261,7 +276,9 @@ class KeyedJagged:
                     f"indices[{at}] is {chosen[at]}, but there are {self.stride} to choose from"
                 )
             parts = self.values, self.lengths, self.weights, self._ranks or self._strides
-            return KeyedJagged(self.keys, *parts, self.inverse_indices[:, chosen.tolist()])
+            return KeyedJagged(
+                self.keys, *parts, _take(self.inverse_indices, np.s_[:, chosen.tolist()])
+            )
         if len(set(self.stride_per_key)) > 1:
             raise ValueError(
                 "the keys have different strides, and no inverse_indices to define a sample"
@@ -321,10 +338,12 @@ class KeyedJagged:
             values, lengths, _ = self._slice(position, position + 1)
             segments = [
                 listed(
-                    [repr(v) for v in values[start : min(end, start + _SHOWN)].tolist()],
+                    [repr(v) for v in _on_host(values[start : min(end, start + _SHOWN)]).tolist()],
                     end - start,
                 )
-                for start, end in pairwise(accumulate(lengths[:_SHOWN].tolist(), initial=0))
+                for start, end in pairwise(
+                    accumulate(_on_host(lengths[:_SHOWN]).tolist(), initial=0)
+                )
             ]
             lines.append(f"    {key!r}: {listed(segments, lengths.shape[0])},\n")
         if len(self.keys) > _SHOWN:
