@@ -175,7 +175,7 @@ static PyObject *from_padded_dense(PyObject *module, PyObject *const *args, Py_s
     const bevel_tensor *dense = call_input(&c, args[0], "dense");
     const bevel_tensor *offsets = call_input(&c, args[1], "offsets");
     int64_t total = 0;
-    CALL_QUERY(&c, bevel_offsets_total(c.context, offsets, &total));
+    CALL_RUN(&c, bevel_offsets_total(c.context, offsets, &total));
     const bevel_tensor *out = output_like(&c, args[2], &total, 1, dense, 2, dense->dtype);
     CALL_RUN(&c, bevel_from_padded_dense(c.context, dense, offsets, out));
     return call_finish(&c);

@@ -232,9 +232,10 @@ BV_INLINE void pool_bags(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *RESTRIC
             p = first_piece(job, features, offsets, item, faults);
         if (p.count < 0)
             continue;
-        const bv_gpu_feature f = feature_at(MANY, job, features, p.feature);
+        bv_gpu_feature f = feature_at(MANY, job, features, p.feature);
         const int column = p.lane * COLUMNS, columns = (int)bv_min(f.dim - column, COLUMNS);
         pooled result = pool_piece(job, &f, p, columns, ids, weights, tables, remaps);
+        f = feature_at(MANY, job, features, p.feature); /* so that the loop need not keep it all */
         if (result.bad_ids > 0 && p.lane == 0)
             note_bad_ids(job, &f, offsets, ids, p.begin + result.first_bad, result.bad_ids, bad_ids,
                          faults);
@@ -264,14 +265,14 @@ BV_INLINE void join_bags(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *RESTRIC
                          GLOBAL const void *RESTRICT offsets, GLOBAL const float *RESTRICT partials,
                          GLOBAL const bv_piece_counts *RESTRICT counts,
                          GLOBAL const bv_long_bag *RESTRICT long_bags, GLOBAL void *RESTRICT out) {
-    enum { AT_ONCE = 16 };
+    enum { AT_ONCE = 8 };
     const int width = job.most_lanes * COLUMNS;
     for (int64_t i = thread_index(); i < job.windows * job.layers * width; i += thread_count()) {
         const int64_t entry = i / width, bag = long_bags[entry].bag;
         if (bag < 0)
             continue;
         const bv_gpu_feature f =
-            feature_at(job.features > 1, job, features, (int)long_bags[entry].feature);
+            feature_at(MANY, job, features, (int)long_bags[entry].feature);
         const int column = (int)(i - entry * width);
         const int64_t begin = start_of(job.bags, offsets, bag), window = begin / BV_PIECE_IDS;
         const int64_t pieces =

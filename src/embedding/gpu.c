@@ -36,9 +36,9 @@ static bv_row_loads choose_loads(const bv_table *table) {
     const bv_row_format *f = &table->format;
     if (f->type == BV_U8)
         return is_multiple(places_of(table) | f->bytes, 4) ? BV_CODE_WORDS : BV_CODE_BYTES;
-    if (f->type == BV_F64 || !is_multiple(places_of(table), bv_type_size(f->type)))
+    if (f->type == BV_F64 || f->step != bv_type_size(f->type) || !is_multiple(places_of(table), f->step))
         return BV_OTHER_FLOATS;
-    if (f->step == bv_type_size(f->type) && is_multiple(places_of(table) | f->bytes, VECTOR_BYTES))
+    if (is_multiple(places_of(table) | f->bytes, VECTOR_BYTES))
         return f->type == BV_F32 ? BV_FLOAT32_VECTORS : BV_HALF_VECTORS;
     return f->type == BV_F32 ? BV_FLOAT32_ELEMENTS : BV_HALF_ELEMENTS;
 }
@@ -222,7 +222,7 @@ static bevel_status run_launch(bevel_context *context, const lookup *l, const la
     BV_TRY(bv_gpu_launch(
         context, &(bv_launch){bv_embedding_lookup_source,
                               "join_bags",
-                              {{"MANY", 1}},
+                              {{"MANY", next->count > 1}},
                               .items = job.windows * job.layers * job.most_lanes * BV_LANE_COLUMNS,
                               .arguments = {bv_record(bv_gpu_lookup, &job), bv_pointer(list),
                                             bv_pointer(l->bags.data), bv_pointer(l->partials),

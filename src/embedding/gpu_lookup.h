@@ -16,7 +16,7 @@ typedef enum bv_row_loads {
     BV_HALF_VECTORS,
     BV_FLOAT32_ELEMENTS,
     BV_HALF_ELEMENTS,
-    BV_OTHER_FLOATS, /* float64, and any that are not aligned */
+    BV_OTHER_FLOATS, /* float64, and any with gaps or not aligned */
     BV_CODE_WORDS,
     BV_CODE_BYTES,
 } bv_row_loads;

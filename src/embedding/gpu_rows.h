@@ -6,6 +6,8 @@
 
 #include "embedding/gpu_lookup.h"
 
+#define KEEP_ROLLED _Pragma("unroll 1")
+
 enum { COLUMNS = BV_LANE_COLUMNS, ROWS = 4 };
 
 /* Each loader asks for all the rows before it looks at any. A negative row is not read, and no
@@ -62,10 +64,10 @@ BV_INLINE void load_elements(int size, const bv_gpu_feature *f, GLOBAL const cha
     for (int r = 0; r < ROWS; r++) {
         GLOBAL const char *at = first + rows[r] * f->row_stride;
         BV_UNROLL
-        for (int c = 0; c < COLUMNS; c++, at += f->column_stride) {
+        for (int c = 0; c < COLUMNS; c++) {
             bits[r][c] = 0;
             if (rows[r] >= 0 && c < columns)
-                bits[r][c] = (uint32_t)load_bits(at, size, 0);
+                bits[r][c] = (uint32_t)load_bits(at, size, c);
         }
     }
     BV_UNROLL
@@ -83,6 +85,7 @@ BV_INLINE float load_any_float(int type, GLOBAL const char *at) {
     if (size == 8 && (uint64_t)at % 8 == 0)
         bits = load_bits(at, 8, 0);
     else
+        KEEP_ROLLED
         for (int i = size - 1; i >= 0; i--)
             bits = bits << 8 | (uint8_t)at[i];
 #ifdef HAS_FLOAT64
@@ -101,6 +104,7 @@ BV_INLINE void load_other_floats(const bv_gpu_feature *f, GLOBAL const char *fir
         BV_UNROLL
         for (int c = 0; c < COLUMNS; c++)
             values[c] = 0;
+        KEEP_ROLLED
         for (int c = rows[r] < 0 ? 0 : columns; c-- > 0;) {
             BV_UNROLL
             for (int to = COLUMNS - 1; to > 0; to--)
@@ -111,46 +115,46 @@ BV_INLINE void load_other_floats(const bv_gpu_feature *f, GLOBAL const char *fir
     }
 }
 
-/* The first `count` of the 8 bytes there. With `by_words`, a constant, whole words are read. */
-BV_INLINE uint2 load_bytes(bool by_words, GLOBAL const char *at, int count) {
-    uint32_t words[] = {0, 0};
+/* For each row, the first `count` of the 8 bytes at `first`. With `by_words`, whole words are read.
+ * Bytes come one of each row at a time, since each on its way holds a register. */
+BV_INLINE void load_bytes(bool by_words, const bv_gpu_feature *f, GLOBAL const char *first,
+                          int count, const int64_t *rows, uint64_t *to) {
     BV_UNROLL
-    for (int i = 0; i < 8; i += by_words ? 4 : 1) {
-        uint32_t part = 0;
-        if (i < count)
-            part = (uint32_t)load_bits(at + i, by_words ? 4 : 1, 0);
-        words[i / 4] |= part << i % 4 * 8;
+    for (int r = 0; r < ROWS; r++) {
+        GLOBAL const uint32_t *words = (GLOBAL const uint32_t *)(first + rows[r] * f->row_stride);
+        const uint32_t low = by_words && rows[r] >= 0 ? words[0] : 0,
+                       high = by_words && rows[r] >= 0 && count > 4 ? words[1] : 0;
+        to[r] = (uint64_t)high << 32 | low;
     }
-    return make_uint2(words[0], words[1]);
+    KEEP_ROLLED
+    for (int i = by_words ? 0 : count; i-- > 0;) {
+        BV_UNROLL
+        for (int r = 0; r < ROWS; r++)
+            to[r] = to[r] << 8 | (rows[r] >= 0 ? (uint8_t)first[rows[r] * f->row_stride + i] : 0);
+    }
 }
 
-BV_INLINE void load_codes(bool by_words, const bv_gpu_feature *f, GLOBAL const char *table,
+BV_INLINE void load_codes(const bv_gpu_feature *f, GLOBAL const char *table,
                           int lane, int columns, const int64_t *rows, fetched *got) {
+    const bool by_words = f->loads == BV_CODE_WORDS;
     const int bits = f->bits, skipped = by_words ? lane * bits % 4 : 0; /* two lanes share a word */
     const int codes_at = f->codes_at + lane * bits - skipped, bytes = (columns * bits + 7) / 8;
-    uint2 codes[ROWS], scales[ROWS];
+    uint64_t codes[ROWS], scales[ROWS];
+    load_bytes(by_words, f, table + codes_at, bytes, rows, codes);
+    load_bytes(by_words, f, table + f->scale_at, f->half_scale ? 4 : 8, rows, scales);
     BV_UNROLL
     for (int r = 0; r < ROWS; r++) {
-        GLOBAL const char *row = table + rows[r] * f->row_stride;
-        codes[r] = load_bytes(by_words, row + codes_at, rows[r] < 0 ? 0 : bytes);
-        scales[r] = load_bytes(by_words, row + f->scale_at,
-                               rows[r] < 0     ? 0
-                               : f->half_scale ? 4
-                                               : 8);
-    }
-    BV_UNROLL
-    for (int r = 0; r < ROWS; r++) {
-        const uint32_t low = codes[r].x >> 8 * skipped;
-        const uint32_t high = bits == 8 ? codes[r].y : low >> (4 * bits & 31);
+        const uint32_t low = (uint32_t)codes[r] >> 8 * skipped;
+        const uint32_t high = bits == 8 ? (uint32_t)(codes[r] >> 32) : low >> (4 * bits & 31);
         BV_UNROLL
         for (int c = 0; c < COLUMNS; c++) { /* as the low bits of 2^23: converting is slower */
             const uint32_t code = (c < 4 ? low : high) >> c % 4 * bits & ((1U << bits) - 1);
             got->values[r][c] = bv_bits_float(0x4b000000 | code) - 0x1p23F;
         }
         got->scales[r] =
-            f->half_scale ? from_half(BV_F16, scales[r].x) : bv_bits_float(scales[r].x);
+            f->half_scale ? from_half(BV_F16, (uint32_t)scales[r]) : bv_bits_float((uint32_t)scales[r]);
         got->biases[r] =
-            f->half_scale ? from_half(BV_F16, scales[r].x >> 16) : bv_bits_float(scales[r].y);
+            f->half_scale ? from_half(BV_F16, (uint32_t)scales[r] >> 16) : bv_bits_float((uint32_t)(scales[r] >> 32));
     }
 }
 
@@ -164,10 +168,8 @@ BV_INLINE void load_rows(const bv_gpu_feature *f, GLOBAL const char *table, int 
         load_float32_vectors(f, first, columns, rows, got);
     else if (f->loads == BV_HALF_VECTORS)
         load_half_vectors(f, first, rows, got);
-    else if (f->loads == BV_CODE_WORDS)
-        load_codes(true, f, table, lane, columns, rows, got);
-    else if (f->loads == BV_CODE_BYTES)
-        load_codes(false, f, table, lane, columns, rows, got);
+    else if (f->type == BV_U8)
+        load_codes(f, table, lane, columns, rows, got);
     else if (f->loads == BV_FLOAT32_ELEMENTS)
         load_elements(4, f, first, columns, rows, got);
     else if (f->loads == BV_HALF_ELEMENTS)

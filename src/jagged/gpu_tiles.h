@@ -49,8 +49,10 @@ BV_INLINE tile open_tile(bv_tiling tiling, GLOBAL const void *offsets, GLOBAL co
 
     tile t;
     t.begin = index * tiling.steps;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): other threads wrote it
     t.segment = bv_max(memory->cuts[0] - 1, 0);
     t.lead = t.begin - start_of(b, offsets, t.segment) - tiling.cost * t.segment;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult)
     const int64_t count = memory->cuts[1] - t.segment; /* too many only if some are bad */
     for (int64_t first = thread; first < count; first += AT_ONCE * THREADS) {
         int64_t begins[AT_ONCE], ends[AT_ONCE];
