@@ -271,8 +271,7 @@ BV_INLINE void join_bags(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *RESTRIC
         const int64_t entry = i / width, bag = long_bags[entry].bag;
         if (bag < 0)
             continue;
-        const bv_gpu_feature f =
-            feature_at(MANY, job, features, (int)long_bags[entry].feature);
+        const bv_gpu_feature f = feature_at(MANY, job, features, (int)long_bags[entry].feature);
         const int column = (int)(i - entry * width);
         const int64_t begin = start_of(job.bags, offsets, bag), window = begin / BV_PIECE_IDS;
         const int64_t pieces =

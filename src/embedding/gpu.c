@@ -36,7 +36,8 @@ static bv_row_loads choose_loads(const bv_table *table) {
     const bv_row_format *f = &table->format;
     if (f->type == BV_U8)
         return is_multiple(places_of(table) | f->bytes, 4) ? BV_CODE_WORDS : BV_CODE_BYTES;
-    if (f->type == BV_F64 || f->step != bv_type_size(f->type) || !is_multiple(places_of(table), f->step))
+    if (f->type == BV_F64 || f->step != bv_type_size(f->type) ||
+        !is_multiple(places_of(table), f->step))
         return BV_OTHER_FLOATS;
     if (is_multiple(places_of(table) | f->bytes, VECTOR_BYTES))
         return f->type == BV_F32 ? BV_FLOAT32_VECTORS : BV_HALF_VECTORS;
@@ -262,8 +263,8 @@ static bevel_status run_launches(bevel_context *context, const lookup *l) {
     return BEVEL_OK;
 }
 
-bevel_status bv_gpu_look_up(bevel_context *context, const bv_plan *plan, bv_type out_type,
-                            void *out, int64_t *bad_ids) {
+bevel_status bv_gpu_embedding_lookup(bevel_context *context, const bv_plan *plan, bv_type out_type,
+                                     void *out, int64_t *bad_ids) {
     lookup l = {.plan = plan,
                 .job = {.wide_ids = plan->ids.wide,
                         .weighted = plan->weights != NULL,

@@ -6,8 +6,6 @@
 
 #include "embedding/gpu_lookup.h"
 
-#define KEEP_ROLLED _Pragma("unroll 1")
-
 enum { COLUMNS = BV_LANE_COLUMNS, ROWS = 4 };
 
 /* Each loader asks for all the rows before it looks at any. A negative row is not read, and no
@@ -85,9 +83,9 @@ BV_INLINE float load_any_float(int type, GLOBAL const char *at) {
     if (size == 8 && (uint64_t)at % 8 == 0)
         bits = load_bits(at, 8, 0);
     else
-        KEEP_ROLLED
-        for (int i = size - 1; i >= 0; i--)
-            bits = bits << 8 | (uint8_t)at[i];
+        BV_ROLLED
+    for (int i = size - 1; i >= 0; i--)
+        bits = bits << 8 | (uint8_t)at[i];
 #ifdef HAS_FLOAT64
     if (size == 8)
         return (float)from_bits64(bits);
@@ -104,7 +102,7 @@ BV_INLINE void load_other_floats(const bv_gpu_feature *f, GLOBAL const char *fir
         BV_UNROLL
         for (int c = 0; c < COLUMNS; c++)
             values[c] = 0;
-        KEEP_ROLLED
+        BV_ROLLED
         for (int c = rows[r] < 0 ? 0 : columns; c-- > 0;) {
             BV_UNROLL
             for (int to = COLUMNS - 1; to > 0; to--)
@@ -126,7 +124,7 @@ BV_INLINE void load_bytes(bool by_words, const bv_gpu_feature *f, GLOBAL const c
                        high = by_words && rows[r] >= 0 && count > 4 ? words[1] : 0;
         to[r] = (uint64_t)high << 32 | low;
     }
-    KEEP_ROLLED
+    BV_ROLLED
     for (int i = by_words ? 0 : count; i-- > 0;) {
         BV_UNROLL
         for (int r = 0; r < ROWS; r++)
@@ -134,8 +132,8 @@ BV_INLINE void load_bytes(bool by_words, const bv_gpu_feature *f, GLOBAL const c
     }
 }
 
-BV_INLINE void load_codes(const bv_gpu_feature *f, GLOBAL const char *table,
-                          int lane, int columns, const int64_t *rows, fetched *got) {
+BV_INLINE void load_codes(const bv_gpu_feature *f, GLOBAL const char *table, int lane, int columns,
+                          const int64_t *rows, fetched *got) {
     const bool by_words = f->loads == BV_CODE_WORDS;
     const int bits = f->bits, skipped = by_words ? lane * bits % 4 : 0; /* two lanes share a word */
     const int codes_at = f->codes_at + lane * bits - skipped, bytes = (columns * bits + 7) / 8;
@@ -151,10 +149,10 @@ BV_INLINE void load_codes(const bv_gpu_feature *f, GLOBAL const char *table,
             const uint32_t code = (c < 4 ? low : high) >> c % 4 * bits & ((1U << bits) - 1);
             got->values[r][c] = bv_bits_float(0x4b000000 | code) - 0x1p23F;
         }
-        got->scales[r] =
-            f->half_scale ? from_half(BV_F16, (uint32_t)scales[r]) : bv_bits_float((uint32_t)scales[r]);
-        got->biases[r] =
-            f->half_scale ? from_half(BV_F16, (uint32_t)scales[r] >> 16) : bv_bits_float((uint32_t)(scales[r] >> 32));
+        got->scales[r] = f->half_scale ? from_half(BV_F16, (uint32_t)scales[r])
+                                       : bv_bits_float((uint32_t)scales[r]);
+        got->biases[r] = f->half_scale ? from_half(BV_F16, (uint32_t)scales[r] >> 16)
+                                       : bv_bits_float((uint32_t)(scales[r] >> 32));
     }
 }
 

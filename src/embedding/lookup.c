@@ -290,7 +290,7 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
     BV_TRY(bv_read_plan_anywhere(context, collection, batch, plan));
     BV_TRY(open_output(context, plan, out, &view, &job.results));
     if (bv_on_gpu(context)) {
-        BV_TRY(bv_gpu_look_up(context, plan, view.type, job.results, bad_ids));
+        BV_TRY(bv_gpu_embedding_lookup(context, plan, view.type, job.results, bad_ids));
         return bv_call_end(context);
     }
     BV_TRY(bv_place_rows(context, plan, job.results));

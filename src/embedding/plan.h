@@ -47,8 +47,8 @@ bevel_status bv_read_plan_anywhere(bevel_context *context, const bevel_collectio
                                    const bevel_batch *batch, bv_plan *plan);
 
 /* `out` is dense, and has the result's shape. */
-bevel_status bv_gpu_look_up(bevel_context *context, const bv_plan *plan, bv_type out_type,
-                            void *out, int64_t *bad_ids);
+bevel_status bv_gpu_embedding_lookup(bevel_context *context, const bv_plan *plan, bv_type out_type,
+                                     void *out, int64_t *bad_ids);
 
 /* Gives the features their rows in `data`, which has the result's shape and is dense. Bags that
  * inverse indices name get zeroed scratch memory. */

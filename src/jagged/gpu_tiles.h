@@ -32,6 +32,12 @@ typedef struct tile {
     int count;       /* of segments; 0 if an offset is bad */
 } tile;
 
+/* A tile's `segment`, for a kernel that cannot spare the registers. */
+BV_INLINE int64_t first_segment_of(LOCAL const bv_tile_memory *memory) {
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): another thread wrote it
+    return bv_max(memory->cuts[0] - 1, 0);
+}
+
 /* Every thread of the group must call it, and sync_group when it has done with the tile. */
 BV_INLINE tile open_tile(bv_tiling tiling, GLOBAL const void *offsets, GLOBAL const int64_t *cuts,
                          int64_t index, GLOBAL bv_faults *faults, LOCAL bv_tile_memory *memory) {
@@ -49,8 +55,7 @@ BV_INLINE tile open_tile(bv_tiling tiling, GLOBAL const void *offsets, GLOBAL co
 
     tile t;
     t.begin = index * tiling.steps;
-    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): other threads wrote it
-    t.segment = bv_max(memory->cuts[0] - 1, 0);
+    t.segment = first_segment_of(memory);
     t.lead = t.begin - start_of(b, offsets, t.segment) - tiling.cost * t.segment;
     // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult)
     const int64_t count = memory->cuts[1] - t.segment; /* too many only if some are bad */

@@ -53,19 +53,21 @@ BV_INLINE piece piece_at(bv_reduce_job job, const share *s, int j, int at) {
 }
 
 BV_INLINE void finish_piece(bv_reduce_job job, const share *s, int j, piece p, total t) {
+    const int64_t segment = first_segment_of(&s->memory->tile) + j;
     if (p.is_whole) {
-        store_result(job, s->out, s->t.segment + j, s->column, t, p.rows, s->faults);
+        store_result(job, s->out, segment, s->column, t, p.rows, s->faults);
         return;
     }
     const int64_t slot = 2 * ((s->t.begin + p.begin) >> job.piece_bits) + p.is_first;
     s->partials[slot * job.width + s->column] = t;
     if (s->column == 0)
-        s->owners[slot] = s->t.segment + j;
+        s->owners[slot] = segment;
 }
 
 /* `size` and `sums` are constants. */
 BV_INLINE void fold_as(int size, bool sums, bv_reduce_job job, GLOBAL const char *values,
                        strand *strands, total *totals) {
+    BV_ROLLED
     for (bool goes_on = true; goes_on;) {
         value_bits bits[STRANDS][DEPTH];
         goes_on = false;
@@ -180,6 +182,7 @@ BV_INLINE void join_strands(bv_reduce_job job, const share *s, int origin, int m
         LOCAL total *totals = s->totals + mark * job.columns + s->lane;
         const int end = count - which < span ? count - which : span, j = noted_segment(note);
         total t = totals[0];
+        BV_ROLLED
         for (int next = stride; next < end; next += stride)
             t = combine(job, job.sums, t, totals[next * job.columns]);
         if (count > span)
@@ -241,7 +244,7 @@ BV_INLINE void reduce_tiles(bv_reduce_job job, GLOBAL const void *offsets,
 BV_INLINE void join_pieces(bv_reduce_job job, GLOBAL const void *offsets,
                            GLOBAL const int64_t *owners, GLOBAL total *partials, int64_t stride,
                            GLOBAL void *out, GLOBAL bv_faults *faults) {
-    enum { AT_ONCE = 16 };
+    enum { AT_ONCE = 64 / TOTAL_BYTES };
     const int64_t span = BV_JOINED_PIECES * stride;
     for (int64_t i = thread_index(); i < job.tiling.tiles * BV_TILE_SLOTS * job.width;
          i += thread_count()) {

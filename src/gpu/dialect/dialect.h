@@ -17,6 +17,7 @@
 #define uint64_t unsigned long
 
 #define BV_UNROLL _Pragma("unroll")
+#define BV_ROLLED _Pragma("unroll 1") /* where unrolling would only cost registers */
 #define BV_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 // NOLINTBEGIN(bugprone-macro-parentheses): some of these paste declarations
