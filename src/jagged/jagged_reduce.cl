@@ -31,8 +31,10 @@ typedef struct piece {
     bool is_first, is_whole;
 } piece;
 
+/* Both are read first, or hipcc chooses between their addresses, and so needs a stack. */
 BV_INLINE int first_piece_of(const share *s, int j) {
-    return j > 0 ? s->memory->tile.starts[j] : s->first_piece;
+    const int start = s->memory->tile.starts[j], carried = s->first_piece;
+    return j > 0 ? start : carried;
 }
 
 BV_INLINE int end_of(bv_reduce_job job, const share *s, int j) {
