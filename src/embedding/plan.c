@@ -167,12 +167,15 @@ static bevel_status read_collection(bevel_context *context, const bevel_collecti
     BV_TRY(bv_scratch_take(context, c->feature_count, sizeof *plan->features, &plan->features));
     for (int64_t i = 0; i < c->table_count; i++)
         BV_TRY(bv_read_table(context, bv_struct_at(c->tables, i), &plan->tables[i]));
-    for (int64_t i = c->feature_count - 1; i >= 0; i--) {
+    for (int64_t i = 0; i < c->feature_count; i++) {
         bv_feature *f = &plan->features[i];
         f->given = bevel_feature_of(0, 0, BEVEL_POOL_SUM);
         BV_TRY(bv_read_options(context, bv_struct_at(c->features, i), "feature", &f->given));
         const char *name = f->given.name; /* a failure ends the scratch memory */
         BV_TRY(bv_blame(context, check_feature(context, plan, weighted, f), "feature", name));
+    }
+    for (int64_t i = c->feature_count - 1; i >= 0; i--) {
+        bv_feature *f = &plan->features[i];
         f->next = plan->readers[f->given.key];
         plan->readers[f->given.key] = f;
         plan->pooled &= f->given.pooling != BEVEL_POOL_NONE;

@@ -17,7 +17,8 @@ typedef struct bv_table {
 
 bevel_status bv_read_table(bevel_context *context, const bevel_table *given, bv_table *table);
 
-/* Element `index` of a caller's array of structs that begin with their size. */
+/* Element `index` of a caller's array of structs that begin with their size. Read element 0
+ * first, which checks that size. */
 static inline const void *bv_struct_at(const void *array, int64_t index) {
     return (const char *)array + index * *(const size_t *)array;
 }

@@ -85,8 +85,19 @@ static void one_hot_row(void **state) {
                    BEVEL_ERROR_VALUE, "feature 'clicks': table 0 and key 1");
 }
 
+static void the_size_of_a_feature_is_checked_before_it_leads_to_the_next(void **state) {
+    const bevel_table table = bevel_float_table(*TENSOR(weights, BEVEL_FLOAT32, 3, 2));
+    const bevel_feature features[] = {{.size = (size_t)1 << 40}, {0}};
+    const bevel_collection collection = bevel_collection_of(&table, 1, features, 2);
+    const bevel_batch batch = bevel_batch_of(1, TENSOR(NULL, BEVEL_INT32, 0, 1), NULL);
+    bevel_shape shape;
+    assert_refused(*state, bevel_embedding_shape(*state, &collection, &batch, &shape),
+                   BEVEL_ERROR_VALUE, "feature.size");
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(tables_come_back_from_a_file),
-                                       cmocka_unit_test(one_hot_row)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(tables_come_back_from_a_file), cmocka_unit_test(one_hot_row),
+        cmocka_unit_test(the_size_of_a_feature_is_checked_before_it_leads_to_the_next)};
     return cmocka_run_group_tests(tests, open_group, close_group);
 }

@@ -26,6 +26,11 @@ static void misused_arguments_are_named(void **state) {
         context,
         bevel_activation_table(context, &unknown, BEVEL_UINT8, unit(), BEVEL_INT8, unit(), table),
         BEVEL_ERROR_VALUE, "function is 99");
+    bevel_quantization older = along; /* which ends before its scales */
+    older.size = offsetof(bevel_quantization, scales);
+    const bevel_activation identity = bevel_activation_of(BEVEL_FUNCTION_IDENTITY, 0, 0);
+    assert_ok(
+        bevel_activation_table(context, &identity, BEVEL_UINT8, &older, BEVEL_INT8, unit(), table));
     assert_refused(context, bevel_quantized_concat(context, 1, x, NULL, 0, NULL, unit(), out),
                    BEVEL_ERROR_VALUE, "quantizations is NULL");
     const bevel_pool_windows four = bevel_pool_windows_of(4, 1);

@@ -127,7 +127,9 @@ static bevel_status coding_of_type(bevel_context *context, bevel_dtype dtype,
                                    bv_coding *coding) {
     bv_view scalar = {.name = name, .count = 1};
     BV_TRY(bv_type_of(context, dtype, name, BV_BYTES, &scalar.type));
-    if (quantization && quantization->scales)
+    bevel_quantization given = bevel_per_tensor(1, 0);
+    BV_TRY(bv_read_options(context, quantization, "quantization", &given));
+    if (given.scales)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%s is quantized along an axis, expected one scale for the whole tensor",
                        name);
