@@ -96,6 +96,8 @@ bevel_status bv_aggregate_backward(bevel_context *context, bv_aggregation *a,
     BV_TRY(bv_view_gradient(context, gradients.input, "gradients.input", &a->input, &input));
     BV_TRY(bv_view_gradient(context, gradients.offset, "gradients.offset", &a->offset, &offset));
     BV_TRY(bv_view_gradient(context, gradients.mask, "gradients.mask", &a->mask, &mask));
+    if (a->input.count == 0 && a->mask.count == 0) /* however vast their other sizes */
+        return bv_call_end(context);
 
     aggregate_job job = {.sampler = &a->sampler};
     bv_backward backward = {.taps_share_gradient = true, .on_wave = load_gradient, .job = &job};

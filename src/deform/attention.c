@@ -72,7 +72,7 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *value,
     a->out_layout =
         (bv_field_layout){.position = 1, .position_count = 1, .channel = 2, .channel_count = 1};
 
-    const int64_t *l = a->offset.shape, points = l[4];
+    const int64_t *l = a->offset.shape, points = a->offset.count > 0 ? l[4] : 0;
     bv_sampler *s = &a->sampler;
     *s = (bv_sampler){.type = bv_arithmetic_for(a->input.type),
                       .images = l[0],

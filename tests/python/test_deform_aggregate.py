@@ -201,3 +201,12 @@ def test_gradcheck_compile_and_partial_gradients(wanted):
             torch.autograd.grad(f(*inputs).sum(), inputs[1])[0] for f in (function, compiled)
         ]
         assert torch.equal(*gradients)
+
+
+def test_empty_attention_takes_no_time_however_vast_its_other_sizes():
+    shapes = (1, 4, 0, 8), (1, 2**40, 0, 1, 2**16, 2), (1, 2**40, 0, 1, 2**16)
+    value, locations, weights = (np.empty(shape, np.float32) for shape in shapes)
+    arguments = value, np.array([[2, 2]]), locations, weights
+    out = deform.multi_scale_attention(*arguments)
+    gradients = bevel._native.attention_backward(out, *arguments, (True,) * 3)
+    assert tuple(gradient.shape for gradient in gradients) == shapes
