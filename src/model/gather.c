@@ -51,6 +51,7 @@ bevel_status bv_gather_begin(bevel_context *context, const bevel_model *model,
     if (!request->batch.inverse.name)
         return BEVEL_OK;
     BV_TRY(take_int64s(context, bags, &g->inverse));
+    BV_TRY(bv_scratch_take(context, bags, sizeof *g->seen_before, &g->seen_before));
     return bv_scratch_take_zeroed(context, request->batch.partition.segments, sizeof *g->taken,
                                   &g->taken);
 }
@@ -68,8 +69,10 @@ static int64_t list_bags(const bv_gather *g, int64_t key, int64_t first, int64_t
             bag = b->first_segment[given] +
                   bv_index_at(&b->inverse, given * g->request->samples + first + i);
             const bool is_new = g->taken[bag] <= first;
-            if (is_new)
+            if (is_new) {
+                g->seen_before[count] = g->taken[bag] > 0;
                 g->taken[bag] = 1 + first + count - g->first_bag[key];
+            }
             g->inverse[key * samples + i] = g->taken[bag] - 1 - first;
             if (!is_new)
                 continue;
@@ -152,6 +155,23 @@ static int64_t ids_per_task(const bevel_model *model) {
     return IDS_PER_TASK;
 }
 
+static bool is_bad_id(const bv_gather *g, int64_t key, int64_t at) {
+    const bevel_feature *f = &g->model->features[key];
+    return g->ids[at] < (f->pruned ? BEVEL_ROW_PRUNED : 0) ||
+           g->ids[at] >= g->tables[f->table].rows.shape[0];
+}
+
+/* A bag counts once, however many chunks share it. */
+static int64_t bad_ids_seen_before(const bv_gather *g) {
+    int64_t count = 0;
+    for (int64_t key = 1; key <= g->model->info.key_count; key++)
+        for (int64_t bag = g->first_bag[key]; bag < g->first_bag[key + 1]; bag++)
+            for (int64_t at = g->offsets[bag]; g->seen_before[bag] && at < g->offsets[bag + 1];
+                 at++)
+                count += is_bad_id(g, key, at);
+    return count;
+}
+
 /* The lookup would speak of the chunk's rows, and the caller knows only the request's ids. */
 static bevel_status name_bad_id(bevel_context *context, const bv_gather *g) {
     const bv_plan *b = &g->request->batch;
@@ -160,7 +180,7 @@ static bevel_status name_bad_id(bevel_context *context, const bv_gather *g) {
         const bevel_table *table = &g->tables[f->table];
         const int64_t rows = table->rows.shape[0], end = g->offsets[g->first_bag[key + 1]];
         int64_t at = g->offsets[g->first_bag[key]];
-        while (at < end && g->ids[at] >= (f->pruned ? BEVEL_ROW_PRUNED : 0) && g->ids[at] < rows)
+        while (at < end && !is_bad_id(g, key, at))
             at++;
         if (at == end)
             continue;
@@ -202,7 +222,7 @@ static bevel_status look_up(bevel_context *context, bv_gather *g, int64_t sample
     int64_t bad_ids = 0;
     const bevel_status status =
         bevel_embedding_lookup(context, &collection, &batch, &out, &bad_ids);
-    g->bad_ids += bad_ids;
+    g->bad_ids += bad_ids > 0 && g->inverse ? bad_ids - bad_ids_seen_before(g) : bad_ids;
     return status == BEVEL_ERROR_INDEX ? name_bad_id(context, g) : status;
 }
 

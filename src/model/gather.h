@@ -14,6 +14,7 @@ typedef struct bv_gather {
     /* With inverse indices a chunk takes each bag once. For each of the request's bags this has
      * 1 + the first sample of the last chunk that took it + its number there. */
     int64_t *taken;
+    bool *seen_before; /* each of the chunk's bags, by an earlier chunk */
     bevel_table *tables;
     int64_t bad_ids;
 

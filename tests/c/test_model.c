@@ -68,6 +68,28 @@ static bevel_status score(bevel_context *context, const bevel_model *model, int6
                              NULL);
 }
 
+static void a_bad_id_counts_once_however_many_chunks_share_its_bag(void **state) {
+    static const int32_t inverse[FEATURES * SAMPLES];
+    const int64_t bags[] = {0, 5, 6, 7, raw_step, 0};
+    bevel_context *context = new_context(NULL, 1);
+    bevel_model_options options = bevel_model_defaults();
+    options.on_bad_id = BEVEL_BAD_ID_SKIP;
+    bevel_model *model;
+    assert_ok(save_model(context, BEVEL_INTERACTION_DOT));
+    assert_ok(bevel_model_open(context, path, &options, &model));
+    bevel_batch batch = bevel_batch_of(FEATURES, TENSOR(bags, BEVEL_INT64, FEATURES, 2), NULL);
+    batch.inverse_indices = TENSOR(inverse, BEVEL_INT32, FEATURES, SAMPLES);
+    const bevel_request request =
+        bevel_request_of(TENSOR(values, BEVEL_FLOAT32, SAMPLES, DENSE), keys, &batch);
+    float scores[SAMPLES];
+    int64_t bad_ids;
+    assert_ok(bevel_model_score(context, model, &request, TENSOR(scores, BEVEL_FLOAT32, SAMPLES),
+                                &bad_ids));
+    assert_int_equal(bad_ids, 3);
+    bevel_model_close(model);
+    bevel_context_destroy(context);
+}
+
 /* ---- Allocations ---- */
 
 typedef struct budget {
@@ -323,6 +345,7 @@ int main(void) {
     snprintf(path, sizeof path, "%s/sample0", folder);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_second_request_allocates_nothing),
+        cmocka_unit_test(a_bad_id_counts_once_however_many_chunks_share_its_bag),
         cmocka_unit_test(each_allocation_may_fail),
         cmocka_unit_test(many_threads_share_a_model_that_outlives_its_context),
         cmocka_unit_test(progress_rises_to_the_bytes_that_are_loaded),
