@@ -101,10 +101,11 @@ bv_error bv_pages_huge_and_locked(bv_pages pages, double *huge_bytes, double *lo
         return errno;
     const uintptr_t first = (uintptr_t)pages.begin, last = first + pages.bytes;
     double overlap = 0, size = 1; /* of the mapping that the lines describe */
-    char *line = NULL;
-    size_t capacity = 0;
+    char line[256];
     *huge_bytes = *locked_bytes = 0;
-    while (getline(&line, &capacity, mappings) > 0) {
+    while (fgets(line, sizeof line, mappings)) {
+        if (!strchr(line, '\n') && fscanf(mappings, "%*[^\n]") == EOF) /* the rest of a long path */
+            break;
         char *rest;
         const uintptr_t begin = strtoull(line, &rest, 16);
         if (*rest == '-') { /* "begin-end permissions ..." */
@@ -121,9 +122,9 @@ bv_error bv_pages_huge_and_locked(bv_pages pages, double *huge_bytes, double *lo
             *huge_bytes += huge_bytes_in(line) * (overlap / size);
         }
     }
-    free(line);
+    const bv_error error = ferror(mappings) ? errno : 0;
     fclose(mappings);
-    return 0;
+    return error;
 }
 
 bv_error bv_memory_file_create(int64_t bytes, int *descriptor) {

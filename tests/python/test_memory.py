@@ -242,3 +242,8 @@ def test_a_file_that_cannot_be_made_leaves_nothing(tmp_path):
     with pytest.raises(FileNotFoundError, match="missing"):
         memory.map_file(tmp_path / "missing" / "table", 1, "uint8")
     assert not os.listdir(tmp_path)
+
+
+def test_the_end_of_a_long_path_is_not_read_as_a_mapping(tmp_path):
+    array = memory.map_file(tmp_path / ("f" * 250 + "-f"), PAGE, "uint8", pin=True)
+    assert memory.report(array) == (1, 0, 1)
