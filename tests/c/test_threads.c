@@ -1,4 +1,5 @@
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -93,48 +94,102 @@ static void a_child_keeps_the_pool_and_drops_the_executor(void **state) {
     bevel_context_destroy(unused);
 }
 
+/* ---- Callers that share handles ---- */
+
+enum { CALLERS = 6, CHANNELS = 32, SIDE = 12, IMAGE = CHANNELS * SIDE * SIDE, IDS = 2000 };
+
+typedef struct shared {
+    bevel_linear *linear;
+    bevel_conv *conv, *depthwise;
+    bevel_deform_conv *deformable;
+    bevel_file *file; /* of a table */
+    int8_t weight[N * K];
+    float x[M * K];
+    int32_t ids[IDS];
+} shared;
+
 typedef struct caller {
     pthread_t thread;
     bevel_context *context;
-    const bevel_linear *linear;
-    const float *x;
-    float y[M * N];
+    const shared *shared;
+    struct {
+        float linear[M * N], images[3][IMAGE], bags[2 * K];
+    } results;
     bool failed;
 } caller;
 
-static void *call_layer(void *argument) {
+static bool call_each_handle(caller *c) {
+    const shared *s = c->shared;
+    const bevel_tensor *image = TENSOR(s->x, BEVEL_FLOAT32, 1, CHANNELS, SIDE, SIDE);
+    bevel_tensor out[3];
+    for (int i = 0; i < 3; i++)
+        out[i] = bevel_dense(c->results.images[i], BEVEL_FLOAT32, 4, image->shape);
+    bevel_table table = bevel_float_table((bevel_tensor){0});
+    int64_t tables;
+    return !bevel_linear_dynamic(c->context, s->linear, TENSOR(s->x, BEVEL_FLOAT32, M, K), NULL,
+                                 TENSOR(c->results.linear, BEVEL_FLOAT32, M, N)) &&
+           !bevel_conv_dynamic(c->context, s->conv, image, NULL, &out[0]) &&
+           !bevel_conv_dynamic(c->context, s->depthwise, image, NULL, &out[1]) &&
+           !bevel_deform_conv_run(c->context, s->deformable, image,
+                                  TENSOR(s->x, BEVEL_FLOAT32, 1, 18, SIDE, SIDE), NULL, &out[2]) &&
+           !bevel_file_tables(c->context, s->file, &table, 1, &tables) &&
+           !bevel_prefault(c->context, &table.rows, false) &&
+           !bevel_embedding_bag(c->context, &table, TENSOR(s->ids, BEVEL_INT32, IDS),
+                                TENSOR(((int32_t[]){0, 3, IDS}), BEVEL_INT32, 3), BEVEL_POOL_SUM,
+                                TENSOR(c->results.bags, BEVEL_FLOAT32, 2, K));
+}
+
+static void *call_repeatedly(void *argument) {
     caller *c = argument;
-    for (int call = 0; call < 20; call++)
-        c->failed |= bevel_linear_dynamic(c->context, c->linear, TENSOR(c->x, BEVEL_FLOAT32, M, K),
-                                          NULL, TENSOR(c->y, BEVEL_FLOAT32, M, N)) != BEVEL_OK;
+    for (int call = 0; call < 4; call++)
+        c->failed |= !call_each_handle(c);
     return NULL;
 }
 
-static void callers_share_a_layer_and_get_the_same_bits(void **state) {
-    static int8_t weight[N * K];
-    static float x[M * K];
-    static caller callers[6];
+static void make_handles(shared *s) {
     for (int i = 0; i < N * K; i++)
-        weight[i] = (int8_t)(i * 37);
+        s->weight[i] = (int8_t)(i * 37);
     for (int i = 0; i < M * K; i++)
-        x[i] = (float)(i * 13 % 101) - 30;
+        s->x[i] = (float)(i * 13 % 101) / 16 - 2;
+    for (int i = 0; i < IDS; i++)
+        s->ids[i] = i * 7 % M;
     bevel_context *maker = new_context(NULL, 1);
-    bevel_linear *linear;
-    assert_ok(bevel_linear_create(maker, TENSOR(weight, BEVEL_INT8, N, K), PER_TENSOR(0.1F, 3),
-                                  NULL, &linear));
+    const bevel_quantization *q = PER_TENSOR(0.1F, 3);
+    const bevel_window same = {sizeof same, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
+    assert_ok(bevel_linear_create(maker, TENSOR(s->weight, BEVEL_INT8, N, K), q, NULL, &s->linear));
+    assert_ok(bevel_conv_create(maker, TENSOR(s->weight, BEVEL_INT8, CHANNELS, CHANNELS, 3, 3), q,
+                                NULL, &same, 1, &s->conv));
+    assert_ok(bevel_conv_create(maker, TENSOR(s->weight, BEVEL_INT8, CHANNELS, 1, 3, 3), q, NULL,
+                                &same, CHANNELS, &s->depthwise));
+    assert_ok(bevel_deform_conv_create(maker, TENSOR(s->x, BEVEL_FLOAT32, CHANNELS, 4, 3, 3), NULL,
+                                       CHANNELS / 4, 1, &same, &s->deformable));
+    bevel_table table = bevel_float_table(*TENSOR(s->x, BEVEL_FLOAT32, M, K));
+    table.name = "items";
+    assert_ok(bevel_tables_save(maker, "shared.safetensors", &table, 1, NULL, 0, NULL, 0));
+    assert_ok(bevel_file_open(maker, "shared.safetensors", NULL, &s->file));
+    remove("shared.safetensors");
     bevel_context_destroy(maker);
+}
 
-    for (int i = 0; i < 6; i++) {
-        callers[i] = (caller){.context = new_context(NULL, i + 1), .linear = linear, .x = x};
-        assert_int_equal(pthread_create(&callers[i].thread, NULL, call_layer, &callers[i]), 0);
+static void callers_share_handles_and_get_the_same_bits(void **state) {
+    static shared s;
+    static caller callers[CALLERS];
+    make_handles(&s);
+    for (int i = 0; i < CALLERS; i++) {
+        callers[i] = (caller){.context = new_context(NULL, i + 1), .shared = &s};
+        assert_int_equal(pthread_create(&callers[i].thread, NULL, call_repeatedly, &callers[i]), 0);
     }
-    for (int i = 0; i < 6; i++) {
+    for (int i = 0; i < CALLERS; i++) {
         pthread_join(callers[i].thread, NULL);
         assert_false(callers[i].failed);
-        assert_memory_equal(callers[i].y, callers[0].y, sizeof callers[0].y);
+        assert_memory_equal(&callers[i].results, &callers[0].results, sizeof callers[0].results);
         bevel_context_destroy(callers[i].context);
     }
-    bevel_linear_destroy(linear);
+    bevel_linear_destroy(s.linear);
+    bevel_conv_destroy(s.conv);
+    bevel_conv_destroy(s.depthwise);
+    bevel_deform_conv_destroy(s.deformable);
+    bevel_file_close(s.file);
 }
 
 int main(void) {
@@ -143,7 +198,7 @@ int main(void) {
         cmocka_unit_test(each_task_runs_once),
         cmocka_unit_test(sleeping_helpers_wake),
         cmocka_unit_test(a_child_keeps_the_pool_and_drops_the_executor),
-        cmocka_unit_test(callers_share_a_layer_and_get_the_same_bits),
+        cmocka_unit_test(callers_share_handles_and_get_the_same_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
