@@ -159,7 +159,7 @@ static int plan_tasks(const bevel_context *context, plan *p) {
     } else {
         const bool fine = gemm->cheap_source && gemm->rows >= FEWEST_SPLIT_ROWS;
         const int64_t each = fine ? FINE_TASKS_PER_WORKER : TASKS_PER_WORKER;
-        const int64_t tasks = bv_min(workers * each, cost / COST_PER_WORKER);
+        const int64_t tasks = bv_clamp(cost / COST_PER_WORKER, workers, workers * each);
         p->column_parts = workers == 1 ? 1 : bv_ceil_div(tasks, blocks);
     }
     p->column_parts = bv_min(p->column_parts, p->strips);

@@ -9,13 +9,7 @@
 #include <unistd.h>
 
 #include "bevel/bevel.h"
-
-#define PROMISE(condition) (void)((condition) || broken_promise(#condition))
-
-static inline bool broken_promise(const char *condition) {
-    fprintf(stderr, "the reader broke a promise: %s\n", condition);
-    abort();
-}
+#include "promise.h"
 
 static inline void check_contents(const bevel_file *file, const uint8_t *bytes, size_t size) {
     uint64_t header;

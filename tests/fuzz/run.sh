@@ -1,20 +1,23 @@
 #!/usr/bin/env bash
-# Fuzzes under ASan and UBSan: run.sh [SECONDS [reader|model]]
-# The first target reads safetensors files, and the second models and batches.
+# Fuzzes under ASan and UBSan: run.sh [SECONDS [TARGET...]]
+# `calls` tries the entry points, `reader` safetensors files, and `model` models and batches.
+# A finding is saved in build/fuzz. To run it again: build/fuzz/tests/fuzz/fuzz_TARGET FILE
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-target=${2:-reader}
-corpus=build/fuzz/$target-corpus
-cmake --preset asan --log-level WARNING
-cmake --build --preset asan --target bevel_static
-mkdir -p "$corpus"
+seconds=${1:-60}
+targets=("${@:2}")
+((${#targets[@]})) || targets=(calls reader model)
+cmake --preset asan -B build/fuzz -DBEVEL_SANITIZE=address,undefined,fuzzer-no-link --log-level WARNING
+cmake --build build/fuzz --target "${targets[@]/#/fuzz_}"
+
+cd build/fuzz
+mkdir -p corpus/{calls,reader,model}
 printf '%s' '{"__metadata__":{"k\u00e9\n":"\ud83d\ude00é"},"a":{"dtype":"F32","shape":[1,2],' \
     '"data_offsets":[0,8]},"b":{"x":[{"y":-1.5e+3},null],"dtype":"U8","shape":[8],' \
-    '"data_offsets":[8,16]}}' >"$corpus/sample"
-# The readers are compiled again, for coverage, and take the place of the library's copies.
-clang -O1 -g -D_GNU_SOURCE -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-    -Iinclude -Isrc -Ibuild/asan/generated "tests/fuzz/$target.c" src/io/{format,header,json,open}.c \
-    src/embedding/{files,plan,table}.c src/model/{entries,format,gather,open,parts,request,score}.c \
-    build/asan/libbevel.a -lm -o "build/fuzz/$target"
-cd "$corpus"
-"../$target" -max_total_time="${1:-60}" -timeout=5 -artifact_prefix=../ .
+    '"data_offsets":[8,16]}}' >corpus/reader/sample
+for target in "${targets[@]}"; do
+    # A call takes a few hundred choices, so short inputs are no place to start.
+    [[ $target == calls ]] && lengths=(-len_control=0 -max_len=600) || lengths=()
+    env -C "corpus/$target" "$PWD/tests/fuzz/fuzz_$target" "${lengths[@]}" -timeout=10 \
+        -max_total_time="$seconds" -artifact_prefix="$PWD/$target-" .
+done
