@@ -1,4 +1,5 @@
 /* What is CUDA's own. Bevel works in a device's primary context, as torch and the runtime do. */
+#include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,6 +46,26 @@ bv_vendor bv_cuda = {.name = {BV_DRIVER_FUNCTIONS(AS_NAME) BV_COMPILER_FUNCTIONS
                      .leave = leave,
                      .options = list_options};
 
+/* NVRTC opens this library by name alone, and so misses the one beside it unless that folder is on
+ * the loader's path. If there is none, NVRTC's own message says so later. */
+static bv_outcome load_builtins(void) {
+    int major, minor;
+    const int code = bv_cuda.call.compiler_version(&major, &minor);
+    if (code)
+        return (bv_outcome){bv_cuda.name.compiler_version, compiler_words(code), code, false};
+    void *function;
+    Dl_info compiler;
+    memcpy(&function, &nvrtcGetErrorString, sizeof function);
+    const char *slash = dladdr(function, &compiler) ? strrchr(compiler.dli_fname, '/') : NULL;
+    if (slash) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d",
+                 (int)(slash - compiler.dli_fname), compiler.dli_fname, major, minor);
+        dlopen(path, RTLD_NOW);
+    }
+    return BV_DONE;
+}
+
 int bv_cuda_start(char reason[BV_REASON_SIZE]) {
     const bv_symbol driver[] = {BV_DRIVER_FUNCTIONS(AS_SYMBOL) BV_CUDA_FUNCTIONS(BV_AS_OWN_SYMBOL)};
     const bv_symbol compiler[] = {BV_COMPILER_FUNCTIONS(AS_SYMBOL)
@@ -68,7 +89,8 @@ int bv_cuda_start(char reason[BV_REASON_SIZE]) {
     if (!bv_load_library((const char *[]){files[0], files[1], NULL}, folder, compiler,
                          BV_COUNT(compiler), reason))
         return 0;
-    return bv_vendor_count(&bv_cuda, reason);
+    const bv_outcome loaded = load_builtins();
+    return loaded.failed ? bv_explain_absence(loaded, reason) : bv_vendor_count(&bv_cuda, reason);
 }
 
 bv_outcome bv_cuda_open(bv_gpu *gpu) {
