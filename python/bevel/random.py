@@ -17,7 +17,7 @@ import numpy as np
 
 from bevel import _native, gpu
 from bevel._arguments import integers
-from bevel._arrays import CPU, Array, DType, device_of, dtype_name, sliceable
+from bevel._arrays import CPU, Array, DType, device_of, dtype_name, is_on_gpu, sliceable
 from bevel._device_array import DeviceArray, device_name, empty
 from bevel._formats import check_format
 
@@ -240,7 +240,7 @@ class Generator(_native.GeneratorState):
                 raise TypeError(
                     f"state is {array.dtype} of shape {tuple(array.shape)}, expected a row of bytes"
                 )
-            state = array.tolist()
+            state = (gpu.to_device(array, "cpu") if is_on_gpu(array) else array).tolist()
         self._set_state(bytes(state))
 
     def rand(

@@ -8,7 +8,7 @@ static const int64_t no_sizes[BEVEL_MAX_DIMS];
 static const bevel_tensor no_tensor = {.shape = no_sizes};
 
 bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
-    c->failed = false;
+    c->failed = c->must_wait = false;
     c->kind = KIND_NUMPY;
     c->device = (bevel_device){BEVEL_DEVICE_CPU, 0};
     c->first_input = c->stream = NULL;
@@ -78,6 +78,7 @@ static const borrowed *hold(call *c, PyObject *object, const char *name, bool wr
     }
     if (!c->stream && array->tensor.device.id == c->device.id)
         c->stream = array->stream;
+    c->must_wait |= array->kind == KIND_OTHER && array->capsule && is_on_gpu(array->tensor.device);
     return array;
 }
 
@@ -264,6 +265,11 @@ bool call_ready(call *c) {
     if (!c->failed && is_on_gpu(c->device))
         call_check(c, bevel_context_set_stream(c->context, c->device, c->stream));
     return !c->failed;
+}
+
+/* Such a producer, as JAX is, may read or reuse the memory as soon as the call returns. */
+bevel_status call_settle(const call *c, bevel_status status) {
+    return status == BEVEL_OK && c->must_wait ? bevel_synchronize(c->context) : status;
 }
 
 void call_check(call *c, bevel_status status) {

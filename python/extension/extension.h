@@ -74,7 +74,8 @@ typedef struct call {
     array_kind kind;
     bevel_device device;
     PyObject *first_input;
-    void *stream; /* that of the first array on a GPU which has one */
+    void *stream;   /* that of the first array on a GPU which has one */
+    bool must_wait; /* an array's producer works on a stream that it does not name */
     int array_count, result_count;
     PyObject *results[MOST_RESULTS];
     bool result_is_new[MOST_RESULTS];
@@ -133,12 +134,14 @@ void advise_huge_pages(const bevel_tensor *dense);
 
 bool call_ready(call *c);
 void call_check(call *c, bevel_status status);
+/* Without the GIL. Gives `status`, once the device has done with any array that needs it. */
+bevel_status call_settle(const call *c, bevel_status status);
 
 #define CALL_RUN(c, expression)                                                                    \
     do {                                                                                           \
         if (call_ready(c)) {                                                                       \
             PyThreadState *thread = PyEval_SaveThread();                                           \
-            const bevel_status status = (expression);                                              \
+            const bevel_status status = call_settle(c, expression);                                \
             PyEval_RestoreThread(thread);                                                          \
             call_check(c, status);                                                                 \
         }                                                                                          \
