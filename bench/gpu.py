@@ -9,6 +9,7 @@ import operator
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -114,7 +115,7 @@ def segment_sums(place: Place) -> Iterator[Case]:
     """The peer copies as many bytes, read and written, as the sum must move."""
     values = torch.randn(place.size(1 << 27), device=place.device)
     for label, lengths in _segment_lengths(len(values)):
-        offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(place.device)
+        offsets = torch.from_numpy(np.pad(lengths, (1, 0)).cumsum(dtype=np.int32)).to(place.device)
         source = values[: (len(values) + 2 * len(lengths)) // 2]
         yield Case(
             label,
@@ -196,23 +197,32 @@ def _race(case: Case) -> tuple[float, float, float]:
     return statistics.median(ours), statistics.median(peer), ratio
 
 
+def _run_section(title: str, cases: Iterator[Case], timed: bool) -> bool:
+    print(f"\n### {title}")
+    print_header("Case", "Error", "Bevel, us", "Peer, us", "Ratio")
+    all_right, ratios = True, []
+    for case in cases:
+        error = relative_error(_on_host(case.ours()), _on_host((case.expected or case.peer)()))
+        is_right = error <= case.tolerance
+        all_right &= is_right
+        ours, peer, ratio = _race(case) if is_right and timed else [np.nan] * 3
+        figures = map(three_digits, (ours * 1e6, peer * 1e6, ratio))
+        print_row(case.label, f"{error:.1e}" + " WRONG" * (not is_right), *figures)
+        ratios.append(ratio)
+    summarise(title, ratios)
+    return all_right
+
+
 def run(place: Place) -> bool:
-    """Whether every output was right."""
+    """Whether every output was right. A section that raises does not cost the others."""
     torch.manual_seed(0)
     all_right = True
     for title, cases in SECTIONS.items():
-        print(f"\n### {title}")
-        print_header("Case", "Error", "Bevel, us", "Peer, us", "Ratio")
-        ratios = []
-        for case in cases(place):
-            error = relative_error(_on_host(case.ours()), _on_host((case.expected or case.peer)()))
-            is_right = error <= case.tolerance
-            all_right &= is_right
-            ours, peer, ratio = _race(case) if is_right and not place.rehearsal else [np.nan] * 3
-            figures = map(three_digits, (ours * 1e6, peer * 1e6, ratio))
-            print_row(case.label, f"{error:.1e}" + " WRONG" * (not is_right), *figures)
-            ratios.append(ratio)
-        summarise(title, ratios)
+        try:
+            all_right &= _run_section(title, cases(place), not place.rehearsal)
+        except Exception:
+            traceback.print_exc()
+            all_right = False
     return all_right
 
 

@@ -11,15 +11,16 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has
 
 def test_work_follows_the_current_stream():
     lengths = torch.zeros(1 << 20, dtype=torch.int32, device="cuda")
-    bevel.jagged.lengths_to_offsets(lengths)  # compiles
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(100_000_000)
-        lengths += 2
-        offsets = bevel.jagged.lengths_to_offsets(lengths)
+        # The first rounds may wait, since they load kernels and allocate.
+        for cycles in (1, 1, 1_000_000_000):
+            torch.cuda._sleep(cycles)
+            lengths += 1
+            offsets = bevel.jagged.lengths_to_offsets(lengths)
         assert not torch.cuda.current_stream().query()
         assert offsets.device == lengths.device
-        assert offsets[-1].item() == 2 << 20
+        assert offsets[-1].item() == 3 << 20
 
 
 def test_a_device_array_is_shared_without_a_copy():
