@@ -94,8 +94,8 @@ BEVEL_API bevel_status bevel_buffer_create(bevel_context *context, bevel_device 
 BEVEL_API void bevel_buffer_destroy(bevel_buffer *buffer);
 
 /* The address for a tensor's `data`, to which offsets may be added. That of host-mapped or managed
- * memory is also the host's: a CPU tensor there may be used in a call on the buffer's device. That
- * of OpenCL device memory means something only to Bevel. */
+ * memory is also the host's: a CPU tensor there may join a call that its first input or its ids
+ * put on the buffer's device. That of OpenCL device memory means something only to Bevel. */
 BEVEL_API void *bevel_buffer_data(const bevel_buffer *buffer);
 
 /* A view of dense memory on a device. It borrows `shape` as well as `data`. */

@@ -142,13 +142,14 @@ def test_too_large_an_array_is_a_memory_error(gpu):
 def test_host_mapped_memory_is_resident_and_read_in_place(gpu):
     if not bevel.gpu.describe(gpu).has_host_mapped:
         pytest.skip(f"{gpu} has no host-mapped memory")
-    lengths = bevel.memory.empty(1 << 20, "int32", prefault=False, kind="host_mapped", device=gpu)
-    assert bevel.memory.residency(lengths) == 1
-    out = to_device(np.zeros(4, np.int32), gpu)
-    for value in (2, 5):
-        lengths[100:103] = value
-        bevel.jagged.lengths_to_offsets(lengths[100:103], out=out)
-        assert out.to_host().tolist() == [0, value, 2 * value, 3 * value]
+    mapped = bevel.memory.empty(1 << 20, "int32", prefault=False, kind="host_mapped", device=gpu)
+    assert bevel.memory.residency(mapped) == 1
+    ones = to_device(np.ones(9, np.float32), gpu)
+    for cut in (2, 5):
+        mapped[100:103] = 0, cut, 9
+        assert bevel.jagged.segment_sum(ones, mapped[100:103]).to_host().tolist() == [cut, 9 - cut]
+    with pytest.raises(RuntimeError, match="values is on the CPU"):
+        bevel.jagged.segment_sum(mapped, to_device([0, 1], gpu))
 
 
 def test_opencl_has_no_managed_memory_and_shares_nothing(gpu):
@@ -188,6 +189,22 @@ def test_a_fault_outlives_a_change_of_settings(gpu):
     bevel.gpu.synchronize()
 
 
+class Foreign:
+    """A producer that has no exchange table, and so names no stream."""
+
+    def __init__(self, there):
+        self.__dlpack_device__ = there.__dlpack_device__
+        self.export = there._export
+
+    def __dlpack__(self, **options):
+        return self.export()
+
+
+def test_a_call_waits_for_an_array_whose_stream_is_unknown(gpu):
+    with pytest.raises(ValueError, match="-4"):
+        bevel.jagged.lengths_to_offsets(Foreign(to_device(np.int32([1, -4]), gpu)))
+
+
 def test_a_later_process_loads_the_compiled_kernel(gpu, tmp_path):
     code = f"print(bevel.gpu.to_device(np.arange(3), {gpu!r})[::-1].to_host())"
     assert python(code, BEVEL_CACHE_DIR=str(tmp_path)) == "[2 1 0]\n"
@@ -224,9 +241,14 @@ def test_a_framework_s_tensors_stay_in_place_and_on_its_stream(doubles, vendor):
 def test_the_real_nvrtc_takes_the_host_code_s_calls(doubles, root, tmp_path):
     """Its machine code gets as far as the double's loader, which cannot run it."""
     (tmp_path / "libcuda.so.1").symlink_to(root / "build/doubles/lib/libcuda.so.1")
-    compiler = next((root / "build/doubles/cuda_root").glob("lib*/libnvrtc.so.13")).parent
-    code = """
+    compiler = next((root / "build/doubles/cuda_root").glob("lib*/libnvrtc.so.13"))
+    # As torch loads it: from a folder that is not on the loader's path.
+    code = f"""
+import ctypes
+ctypes.CDLL({str(compiler)!r})
+bevel.gpu.describe("cuda:0")
+assert {str(compiler.parent.resolve() / "libnvrtc-builtins")!r} in open("/proc/self/maps").read()
 try: bevel.gpu.to_device(np.arange(3), "cuda:0")[::-1].to_host()
 except RuntimeError as error: print(error)"""
-    message = python(code, **doubles | {"LD_LIBRARY_PATH": f"{tmp_path}:{compiler}"})
+    message = python(code, **doubles | {"LD_LIBRARY_PATH": str(tmp_path)})
     assert "cuModuleLoadData failed with error 200" in message

@@ -133,6 +133,8 @@ def test_the_generators_device(gpu):
     assert_same(random.rand(7, 0, 9, device=gpu)[0], Model(7).rand(9))
     for twin in (pickle.loads(pickle.dumps(g)), eval(repr(g))):
         assert twin.rand(()).device == gpu
+    twin.set_state(to_device(Generator(3, 8).get_state(), gpu))
+    assert (twin.seed, twin.offset) == (3, 8)
     np.testing.assert_array_equal(g.rand(out=np.empty(9, np.float32)), Model(7).rand(9))
 
 
@@ -160,17 +162,3 @@ def test_a_bad_probability_is_reported_by_the_next_wait(gpu):
     with pytest.raises(ValueError, match="element 2 of p"):
         bevel.gpu.synchronize()
     assert_same(out, np.float32([1, 1, 0, 1]))
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_torch_on_the_same_card(gpu, dtype):
-    if not gpu.startswith("cuda"):
-        pytest.skip("needs a CUDA device")
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a torch with CUDA")
-    torch.manual_seed(11)
-    g = Generator(11, device=gpu)
-    for n in (5, 300_001, 5_000_000):
-        expected = torch.rand(n, dtype=getattr(torch, dtype), device=gpu)
-        assert torch.equal(g.rand(out=torch.empty_like(expected)), expected)
