@@ -1,7 +1,7 @@
 add_library(bevel_trials OBJECT trial.c choices.c tensors.c
   quantized.c operators.c deform.c jagged.c random.c embedding.c recommender.c memory.c)
 target_link_libraries(bevel_trials PUBLIC bevel_static bevel_internal Threads::Threads m)
-target_link_options(bevel_trials INTERFACE LINKER:--wrap=bv_workers)
+target_link_options(bevel_trials INTERFACE LINKER:--wrap=fsync,--wrap=bv_workers)
 
 target_link_libraries(test_survival PRIVATE bevel_trials)
 foreach(request posix_memalign bv_scratch_take bv_scratch_take_zeroed mmap pthread_create)

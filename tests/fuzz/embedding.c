@@ -39,11 +39,23 @@ static bevel_table table_of(trial *t, int role, format f) {
     return table;
 }
 
+/* As in a struct that was never initialised. */
+static void spoil_size(trial *t, size_t *size) {
+    if (one_in(t, 4) && spoils(t))
+        *size = ONE_OF(t, 0, 1, 1 << 20, -1);
+}
+
+/* Unlike `sized`, it never cuts the table's tensor short, which would describe other memory. */
+static const bevel_table *given(trial *t, bevel_table table) {
+    spoil_size(t, &table.size);
+    return pointer(t, keep(t, &table, sizeof table));
+}
+
 static void write_rows(trial *t) {
     const format f = any_format(t);
     const bevel_table table = table_of(t, CHANGED, f);
     if (one_in(t, 3)) {
-        accepted(t, bevel_table_initialize(t->context, sized(t, &table), 5,
+        accepted(t, bevel_table_initialize(t->context, given(t, table), 5,
                                            integer32(t, between(t, 0, 1)), (float)real(t, -1),
                                            (float)real(t, 1)));
         return;
@@ -52,21 +64,21 @@ static void write_rows(trial *t) {
     const bevel_tensor *ids =
         count == f.rows ? NULL : input(t, index_type(t), SHAPE(count), 0, (double)f.rows - 1);
     accepted(t,
-             bevel_table_write(t->context, sized(t, &table), ids, floats(t, SHAPE(count, f.dim))));
+             bevel_table_write(t->context, given(t, table), ids, floats(t, SHAPE(count, f.dim))));
 }
 
 static void read_rows(trial *t) {
     format f = any_format(t);
     const bevel_table table = table_of(t, READ, f);
     if (one_in(t, 2)) {
-        accepted(t, bevel_table_read(t->context, sized(t, &table),
+        accepted(t, bevel_table_read(t->context, given(t, table),
                                      output(t, float_type(t), SHAPE(f.rows, f.dim))));
         return;
     }
     if (f.layout != BEVEL_LAYOUT_TORCH || spoils(t))
         f.layout = between(t, 0, BEVEL_LAYOUT_SBHALF);
     const bevel_table to = table_of(t, CHANGED, f);
-    accepted(t, bevel_table_copy(t->context, sized(t, &table), sized(t, &to)));
+    accepted(t, bevel_table_copy(t->context, given(t, table), given(t, to)));
 }
 
 static void bag(trial *t) {
@@ -76,7 +88,7 @@ static void bag(trial *t) {
     const bevel_tensor *ids = input(t, index_type(t), SHAPE(offsets[bags]), 0, (double)f.rows - 1);
     const bevel_tensor *bounds = indices(t, SHAPE(bags + 1), offsets);
     t->late = BEVEL_ERROR_INDEX;
-    accepted(t, bevel_embedding_bag(t->context, sized(t, &table), ids, bounds,
+    accepted(t, bevel_embedding_bag(t->context, given(t, table), ids, bounds,
                                     integer32(t, between(t, 0, BEVEL_POOL_MAX)),
                                     output(t, float_type(t), SHAPE(bags, f.dim))));
 }
@@ -105,12 +117,6 @@ static bevel_feature any_feature(trial *t, const job *j, int64_t key) {
         f.remap = input(t, index_type(t), SHAPE(j->fewest_rows), -1,
                         (double)j->formats[table].rows - !j->tolerant);
     return f;
-}
-
-/* The first struct of an array that was never initialised. */
-static void spoil_size(trial *t, size_t *size) {
-    if (one_in(t, 4) && spoils(t))
-        *size = ONE_OF(t, 0, 1, 1 << 20, -1);
 }
 
 static const bevel_collection *any_collection(trial *t, job *j, int role) {

@@ -144,24 +144,51 @@ static void run_conv(trial *t, const bevel_conv *layer, bevel_shape shape) {
                                             sized(t, &options), out.quantization, y));
 }
 
+typedef struct geometry {
+    int dims;
+    int64_t groups, ins, outs; /* the channels of each group */
+    int64_t kernel[2], image[2];
+    const bevel_window *window;
+} geometry;
+
+static geometry any_geometry(trial *t) {
+    geometry g = {.dims = one_in(t, 6) ? 1 : 2};
+    g.groups = one_in(t, 2) ? 1 : extent(t, one_in(t, 2) ? 3 : 36);
+    g.ins = g.groups > 3 ? ONE_OF(t, 1, 1, 1, 2, 4, 8, 16, 3) : long_extent(t, 20, 70);
+    g.outs = g.groups > 3 ? ONE_OF(t, g.ins, g.ins, 2) : long_extent(t, 20, 70);
+    const bool common = one_in(t, 2);
+    g.kernel[0] = common ? 3 : extent(t, 4);
+    g.kernel[1] = common ? 3 : extent(t, 7);
+    g.window = any_window(t, g.dims, g.kernel, g.image);
+    return g;
+}
+
+/* Wide enough for Winograd's tiles to pay. */
+static geometry wide_geometry(trial *t) {
+    bevel_window w = bevel_window_defaults();
+    for (int d = 0; d < 2; d++)
+        w.padding_before[d] = w.padding_after[d] = integer32(t, between(t, 0, 1));
+    return (geometry){2,
+                      1,
+                      between(t, 60, 66),
+                      between(t, 48, 70),
+                      {3, 3},
+                      {between(t, 3, 9), between(t, 3, 9)},
+                      sized(t, &w)};
+}
+
 static void conv(trial *t) {
-    const int dims = one_in(t, 6) ? 1 : 2;
-    const int64_t groups = one_in(t, 2) ? 1 : extent(t, one_in(t, 2) ? 3 : 36);
-    const int64_t ins = groups > 3 ? ONE_OF(t, 1, 1, 1, 2, 4, 8, 16, 3) : long_extent(t, 20, 70);
-    const int64_t outs = groups > 3 ? ONE_OF(t, ins, ins, 2) : long_extent(t, 20, 70);
-    const bool common = one_in(t, 2); /* and so a candidate for Winograd's tiles */
-    const int64_t kernel[] = {common ? 3 : extent(t, 4), common ? 3 : extent(t, 7)};
-    int64_t image[2];
-    const bevel_window *window = any_window(t, dims, kernel, image);
-    const bevel_shape channels = SHAPE(bv_product(groups, outs));
-    const bevel_shape shape = dims == 1 ? SHAPE(channels.sizes[0], ins, kernel[1])
-                                        : SHAPE(channels.sizes[0], ins, kernel[0], kernel[1]);
+    const geometry g = one_in(t, 8) ? wide_geometry(t) : any_geometry(t);
+    const bevel_shape channels = SHAPE(bv_product(g.groups, g.outs));
+    const bevel_shape shape = g.dims == 1
+                                  ? SHAPE(channels.sizes[0], g.ins, g.kernel[1])
+                                  : SHAPE(channels.sizes[0], g.ins, g.kernel[0], g.kernel[1]);
     const bevel_dtype type = code_type(t);
     bevel_conv *layer = NULL;
     accepted(t, bevel_conv_create(t->context, codes(t, type, shape), along(t, type, shape, 0),
-                                  one_in(t, 2) ? floats(t, channels) : NULL, window,
-                                  integer(t, groups), pointer(t, &layer)));
-    const int64_t images = extent(t, 2), inputs = bv_product(groups, ins);
+                                  one_in(t, 2) ? floats(t, channels) : NULL, g.window,
+                                  integer(t, g.groups), pointer(t, &layer)));
+    const int64_t images = extent(t, 2), inputs = bv_product(g.groups, g.ins);
     if (one_in(t, 8))
         accepted(t, bevel_conv_unpack(t->context, layer, output(t, type, shape),
                                       output(t, BEVEL_FLOAT32, channels),
@@ -169,8 +196,8 @@ static void conv(trial *t) {
                                       output(t, BEVEL_FLOAT32, channels)));
     else
         run_conv(t, layer,
-                 dims == 1 ? SHAPE(images, inputs, image[1])
-                           : SHAPE(images, inputs, image[0], image[1]));
+                 g.dims == 1 ? SHAPE(images, inputs, g.image[1])
+                             : SHAPE(images, inputs, g.image[0], g.image[1]));
     bevel_conv_destroy(layer);
 }
 

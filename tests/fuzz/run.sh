@@ -15,8 +15,9 @@ mkdir -p corpus/{calls,reader,model}
 printf '%s' '{"__metadata__":{"k\u00e9\n":"\ud83d\ude00é"},"a":{"dtype":"F32","shape":[1,2],' \
     '"data_offsets":[0,8]},"b":{"x":[{"y":-1.5e+3},null],"dtype":"U8","shape":[8],' \
     '"data_offsets":[8,16]}}' >corpus/reader/sample
+# Any bytes make a call, which takes a few hundred choices.
+head -c $((600 * 5000)) /dev/urandom | split -b 600 -a 3 - corpus/calls/random-
 for target in "${targets[@]}"; do
-    # A call takes a few hundred choices, so short inputs are no place to start.
     [[ $target == calls ]] && lengths=(-len_control=0 -max_len=600) || lengths=()
     env -C "corpus/$target" "$PWD/tests/fuzz/fuzz_$target" "${lengths[@]}" -timeout=10 \
         -max_total_time="$seconds" -artifact_prefix="$PWD/$target-" .

@@ -147,7 +147,10 @@ outcome check_recipe(const recipe *r, bool real_threads) {
     return got;
 }
 
-/* The linker puts this in the place of bv_workers, so that small jobs are shared out too. */
+/* The linker puts these in the place of the real ones, so that no trial waits for a disk, and small
+ * jobs are shared out too. */
+int __wrap_fsync(int descriptor) { return 0; } // NOLINT
+
 int __wrap_bv_workers(const bevel_context *context, int64_t work, int64_t grain) { // NOLINT
     return bevel_context_threads(context);
 }
