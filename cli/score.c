@@ -99,6 +99,15 @@ static int32_t read_choice(const char *option, const char *text, const char *con
     refuse(option, problem);
 }
 
+/* Takes it from after an equals sign, or else from the next word. */
+static const char *take_value(char *option, char ***words) {
+    char *sign = strchr(option, '=');
+    if (!sign)
+        return **words ? *(*words)++ : "";
+    *sign = '\0';
+    return sign + 1;
+}
+
 /* A missing value comes as "", which no option takes. */
 static void read_option(const char *option, const char *value, arguments *a) {
     if (strcmp(option, "--streams") == 0)
@@ -123,13 +132,13 @@ static void read_option(const char *option, const char *value, arguments *a) {
 static arguments read_arguments(char **words) {
     arguments a = {.streams = 1, .seconds = 1, .options = bevel_model_defaults()};
     while (*words) {
-        const char *word = *words++;
+        char *word = *words++;
         if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
             fputs(usage, stdout);
             exit(EXIT_SUCCESS);
         }
-        if (strncmp(word, "--", 2) == 0)
-            read_option(word, *words ? *words++ : "", &a);
+        if (word[0] == '-' && word[1])
+            read_option(word, take_value(word, &words), &a);
         else if (a.batch)
             refuse(word, "is one file too many");
         else

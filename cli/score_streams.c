@@ -11,11 +11,33 @@
 /* Latencies are counted in bins a third of a percent wide, so a long run needs no more memory. */
 enum { BINS_PER_DOUBLING = 256, BINS = 44 * BINS_PER_DOUBLING };
 
+/* Streams start together, or with many the first would be done before the last exists. */
+typedef struct starting_line {
+    pthread_mutex_t lock;
+    pthread_cond_t full;
+    int32_t missing;
+    double start;
+} starting_line;
+
+/* Gives the time at which the last stream came. */
+static double wait_for_all(starting_line *line) {
+    pthread_mutex_lock(&line->lock);
+    if (--line->missing == 0) {
+        line->start = clock_seconds();
+        pthread_cond_broadcast(&line->full);
+    }
+    while (line->missing > 0)
+        pthread_cond_wait(&line->full, &line->lock);
+    pthread_mutex_unlock(&line->lock);
+    return line->start;
+}
+
 typedef struct stream {
     const traffic *traffic;
+    starting_line *line;
     pthread_t thread;
     int64_t next; /* request */
-    double begin, end;
+    double end;
     int64_t requests, samples;
     int64_t bins[BINS];
 } stream;
@@ -39,7 +61,7 @@ static void *run_stream(void *argument) {
     bevel_context *context = open_context(t->isa, t->threads);
     float *scores = allocate_or_give_up(t->requests->items[0].samples * outputs, sizeof *scores);
     succeed(context, score_piece(context, t->model, t->requests->items, scores, NULL)); /* warms */
-    s->begin = clock_seconds();
+    const double begin = wait_for_all(s->line);
     do {
         const piece *p = &t->requests->items[s->next++ % t->requests->count];
         const double start = clock_seconds();
@@ -51,7 +73,7 @@ static void *run_stream(void *argument) {
         if (memcmp(scores, t->scores + p->first * outputs, p->samples * outputs * sizeof *scores) !=
             0)
             give_up("a request got other scores than at first: was a mapped file rewritten?");
-    } while (s->end - s->begin < t->seconds);
+    } while (s->end - begin < t->seconds);
     free(scores);
     bevel_context_destroy(context);
     return NULL;
@@ -59,8 +81,10 @@ static void *run_stream(void *argument) {
 
 void measure_traffic(const traffic *t) {
     stream *streams = allocate_or_give_up(t->streams, sizeof *streams), *all = streams;
+    starting_line line = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, t->streams, 0};
     for (int32_t i = 0; i < t->streams; i++) {
         streams[i].traffic = t;
+        streams[i].line = &line;
         streams[i].next = t->requests->count * i / t->streams;
         if (pthread_create(&streams[i].thread, NULL, run_stream, &streams[i]) != 0)
             give_up("cannot start so many streams");
@@ -68,7 +92,6 @@ void measure_traffic(const traffic *t) {
     for (int32_t i = 0; i < t->streams; i++)
         pthread_join(streams[i].thread, NULL);
     for (const stream *s = streams + 1; s < streams + t->streams; s++) {
-        all->begin = fmin(all->begin, s->begin);
         all->end = fmax(all->end, s->end);
         all->requests += s->requests;
         all->samples += s->samples;
@@ -80,7 +103,7 @@ void measure_traffic(const traffic *t) {
             "throughput:   %.0f samples/s\n"
             "latency:      median %.4g ms, 99th percentile %.4g ms\n",
             all->requests, t->requests->items[0].samples, t->streams, t->threads,
-            (double)all->samples / (all->end - all->begin), percentile(all, 0.5),
+            (double)all->samples / (all->end - line.start), percentile(all, 0.5),
             percentile(all, 0.99));
     free(streams);
 }

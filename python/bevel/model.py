@@ -94,6 +94,10 @@ class IdMap(NamedTuple):
 
 
 def _map_parts(table: str, given: IdMap | Array) -> tuple[str, Array, Array | None, int]:
+    if isinstance(given, Mapping):
+        raise TypeError(
+            f"the map of {table!r} is a dict, expected an array or IdMap(raw_ids, rows)"
+        )
     raw_ids, rows, unknown = given if isinstance(given, IdMap) else IdMap(given)
     if unknown is not None and operator.index(unknown) < -1:
         raise ValueError(f"the map of {table!r} has unknown={unknown}, expected a row, -1 or None")

@@ -328,6 +328,7 @@ def test_a_request_that_does_not_fit_is_named(model):
         ({"id_maps": {"items": range(24)}}, "gives the id 23 row 23, but there are 23 rows"),
         ({"id_maps": {"items": IdMap([1], unknown=23)}}, "unknown ids get row 23"),
         ({"id_maps": {"items": [1.5]}}, "raw_ids has type float64"),
+        ({"id_maps": {"items": {5: 1}}}, "'items' is a dict, expected an array or IdMap"),
         ({"id_maps": {"item": [1]}}, "there is no table 'item'"),
     ],
 )
@@ -443,7 +444,7 @@ def printed(result):
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["--streams", "3", "--request-size", "7"], ["--tables", "map", "--threads", "3"]],
+    [[], ["--streams", "3", "--request-size=7"], ["--tables", "map", "--threads", "3"]],
 )
 def test_the_command_prints_scores_and_figures(command, path, options):
     save(path, **draw_parts("dot", outputs=2), weighted=True)
@@ -495,6 +496,8 @@ def test_the_command_names_what_is_wrong(command, path):
         "No such file": command(model="absent"),
         "--streams takes 1 to 1024": command("--streams", "0"),
         "--tables takes copy, prefault or map": command("--tables"),
+        "--seconds takes 0 to": command("--seconds=", "1"),
+        "-s is not an option": command("-s", "2"),
         "one file too many": command("third"),
     }
     rewrite(batch, {"lengths": np.array([1, 2])})
