@@ -6,14 +6,17 @@ python examples/interactions.py purchases.csv --user household_id --item product
 """
 
 import argparse
+import codecs
 import csv
 import hashlib
 import itertools
 import lzma
 import re
 import sys
+import tarfile
 import warnings
 import zipfile
+import zlib
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +34,11 @@ WHOLE = re.compile(r"[+-]?\d+([.,]0+)?|\d(\.\d\d?)?e\+\d\d", re.ASCII)
 GROUPED = re.compile(r"[+-]?\d{1,3}([.,' \xa0\u202f]\d{3})+([.,]\d+)?")
 ROUNDED = re.compile(r"[+-]?\d([.,]\d+)?[eE]\+\d+")
 MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n"}
+
+UNREADABLE = (
+    *(OSError, ValueError, LookupError, NotImplementedError, ImportError, pd.errors.ParserWarning),
+    *(EOFError, csv.Error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error),
+)
 
 
 class Interactions(NamedTuple):
@@ -96,7 +104,7 @@ def _read_parquet(path: Path, names: list[str]) -> Any:
     return table.iloc[:, positions].set_axis(names, axis="columns")
 
 
-def raw_id(value: object) -> int | None:
+def raw_id(value: object, float_digits: int = 53) -> int | None:
     """What a model is given for an id: a whole number itself, and for text a hash of it."""
     text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
     text = text.strip()
@@ -105,7 +113,7 @@ def raw_id(value: object) -> int | None:
     if GROUPED.fullmatch(text):
         raise ValueError("which may or may not have thousands separators: save ids as plain digits")
     if (
-        abs(value) >= 2**53
+        abs(value) >= 2**float_digits
         if isinstance(value, float)
         else ROUNDED.fullmatch(text) and not WHOLE.fullmatch(text)
     ):
@@ -125,11 +133,13 @@ def raw_id(value: object) -> int | None:
 def _raw_ids(column: Any) -> tuple[Ids, NDArray[np.bool_]]:
     """Each row's, and whether it has one."""
     codes, values = pd.factorize(column)
+    stored = getattr(values.dtype, "numpy_dtype", values.dtype)
+    float_digits = np.finfo(stored).nmant + 1 if stored.kind == "f" else 53
     ids: list[int | None] = []
     spellings: dict[int | None, str] = {}
     for code, value in enumerate(values.tolist()):
         try:
-            ids.append(number := raw_id(value))
+            ids.append(number := raw_id(value, float_digits))
             text = str(value).strip()
             other = spellings.setdefault(number, text)
             if other != text and any(re.match(r"0\d", spelling) for spelling in (text, other)):
@@ -145,8 +155,13 @@ def _raw_ids(column: Any) -> tuple[Ids, NDArray[np.bool_]]:
 def read(path: Path, user: str, item: str, encoding: str = "utf-8") -> Interactions:
     if _plain(user) == _plain(item):
         raise ValueError("--user and --item name the same column")
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
+    is_parquet = path.is_dir()  # of parts, as Spark writes them
+    if not is_parquet:
+        with path.open("rb") as file:
+            start = file.read(4)
+        is_parquet = start == b"PAR1"
+        if encoding == "utf-8" and start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            encoding = "utf-16"  # a spreadsheet's "Unicode text"
     names = [user, item]
     table = _read_parquet(path, names) if is_parquet else _read_csv(path, names, encoding)
     (users, has_user), (items, has_item) = (_raw_ids(table[name]) for name in names)
@@ -162,10 +177,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_or_exit(arguments: argparse.Namespace) -> Interactions:
-    damaged = EOFError, csv.Error, lzma.LZMAError, zipfile.BadZipFile, pd.errors.ParserWarning
     try:
         found = read(arguments.table, arguments.user, arguments.item, arguments.encoding)
-    except (OSError, ValueError, LookupError, NotImplementedError, *damaged) as error:
+    except UNREADABLE as error:
         sys.exit(f"cannot read {arguments.table}: {str(error).strip()}")
     print(
         f"{len(found.users):,} interactions of {len(np.unique(found.users)):,} users "

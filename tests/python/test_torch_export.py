@@ -4,6 +4,7 @@ import gzip
 import re
 import runpy
 import sys
+from argparse import Namespace
 
 import numpy as np
 import pandas as pd
@@ -64,7 +65,9 @@ def assert_near(scores, expected):
 def test_an_exported_model_scores_like_torchrec(tmp_path, arguments, options):
     model = build(*arguments, **options)
     request = draw_request(weighted="weighted" in options)
-    bevel.torch.export_dlrm(dlrm.DLRMTrain(model), tmp_path / "model")
+    wrapped = dlrm.DLRMTrain(model)
+    wrapped = torch.compile(wrapped, backend="eager") if options else wrapped
+    bevel.torch.export_dlrm(wrapped, tmp_path / "model")
     assert_near(bevel.Model(tmp_path / "model").score(*request), model(*request))
     bevel.model.save_batch(tmp_path / "batch", *request)
     assert bevel.io.load(tmp_path / "batch").arrays["ids"].tolist() == request[1].values().tolist()
@@ -107,6 +110,11 @@ def test_a_model_that_computes_something_else_is_refused(tmp_path):
     gelu, hooked = build(), build()
     gelu.dense_arch.model._mlp[1]._activation_fn = torch.nn.GELU()
     hooked.over_arch.register_forward_hook(lambda *_: None)
+    for name, value in ("padding_idx", 0), ("mode", "max"), ("max_norm", 1.0):
+        model = build()
+        setattr(model.sparse_arch.embedding_bag_collection.embedding_bags["users"], name, value)
+        with pytest.raises(ValueError, match=f"embedding_bags.users has {name}="):
+            bevel.torch.export_dlrm(model, tmp_path / "model")
     for model, words in [
         (build(Squashed), "model is a .*Squashed"),
         (build(dlrm.DLRM_Projection, [8], [8]), "inter_arch is a InteractionProjectionArch"),
@@ -134,6 +142,9 @@ def test_int8_keeps_the_auc_on_real_purchases(root, data, tmp_path, monkeypatch,
     assert float(aucs["float32"]) > 0.65
     assert abs(float(aucs["int8"]) - float(aucs["float32"])) <= 0.002
     assert float(aucs["int4"]) > 0.65
+    for dtype in "int8", "int4":
+        tables = bevel.embedding.load(tmp_path / f"{dtype}.safetensors")
+        assert {table.dtype for table in tables.values()} == {dtype}
 
 
 @pytest.fixture
@@ -154,6 +165,7 @@ def test_tables_as_people_save_them(read):
     frame = pd.DataFrame({"user_id": [7.0, 8, 9], "item_id": pd.array([100000, None, large])})
     for content in [
         plain,
+        plain.encode("utf-16"),
         "\ufeff" + plain.replace("\n", "\r\n").replace(",", "\t"),
         f'Sales, May\n\nnote; Item ID ;"User ID"\n"a;\nb";1e+05;7,0\n;;\n;N/A;8\n; {large} ;9;\n',
         f"user_id,item_id,shop\n7,100000,caf\xe9\nuser_id,item_id,shop\n8\n9,{large},".encode(
@@ -165,10 +177,23 @@ def test_tables_as_people_save_them(read):
     ]:
         assert read(content) == expected
     assert read(gzip.compress(plain.encode()), "table.csv.gz") == expected
-    assert read(plain.encode("utf-16"), encoding="utf-16") == expected
+    assert read(plain.encode("utf-16-le"), encoding="utf-16-le") == expected
     users, items, _ = read("user_id,item_id\nann,tea\nbob,tea\n ann ,1\n")
     assert users[0] == users[2] != users[1]
     assert items[0] == items[1] != items[2]
+
+
+def test_folders_are_read_and_damage_is_reported(root, tmp_path):
+    example = runpy.run_path(str(root / "examples/interactions.py"))
+    pd.DataFrame({"u": [1, 2], "i": [3, 4]}).to_parquet(tmp_path / "parts", partition_cols=["u"])
+    found = example["read"](tmp_path / "parts", "u", "i")
+    assert (found.users.tolist(), found.items.tolist()) == ([1, 2], [3, 4])
+    for name in "table.csv.gz", "table.tar", "table.csv.xz":
+        (tmp_path / name).write_bytes(gzip.compress(b"")[:10] + b"\xff" * 20)
+        with pytest.raises(SystemExit, match="cannot read"):
+            example["read_or_exit"](
+                Namespace(table=tmp_path / name, user="u", item="i", encoding="utf-8")
+            )
 
 
 @pytest.mark.parametrize(
@@ -182,8 +207,12 @@ def test_tables_as_people_save_them(read):
         ("user_id,item_id\n007,1\n7,1\n", "one id or two"),
         (b"user_id,item_id\n1,caf\xe9\n", "row 2, item_id .* --encoding"),
         (pd.DataFrame({"user_id": [1], "item_id": [2.0**60]}).to_parquet(), "lost digits"),
+        (
+            pd.DataFrame({"user_id": [1], "item_id": np.float32([2**24])}).to_parquet(),
+            "lost digits",
+        ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_ambiguous_tables_are_refused(read, content, words):
     with pytest.raises(ValueError, match=words):

@@ -15,9 +15,13 @@ from bevel.model import IdMap, Layer
 _ROW_TYPES = {"FP32": "float32", "FP16": "float16", "INT8": "int8", "INT4": "int4", "INT2": "int2"}
 
 
+def _uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
 def _expect(module: Any, place: str, *kinds: type) -> Any:
     """A part that computes anything else would be exported as if it did not, so none passes."""
-    module = getattr(module, "_orig_mod", module)  # under torch.compile
+    module = _uncompiled(module)
     if not any(isinstance(module, k) and type(module).forward is k.forward for k in kinds):  # type: ignore[attr-defined]
         expected = " or ".join(kind.__name__ for kind in kinds)
         raise TypeError(
@@ -85,14 +89,21 @@ def _cross_layers(module: Any) -> list[files.CrossLayer] | None:
     ]
 
 
+def _float_rows(module: Any, config: Any, place: str) -> Tensor:
+    bag = _expect(module, place, nn.EmbeddingBag)
+    built = {"mode": config.pooling.name.lower(), "padding_idx": None, "max_norm": None}
+    for name, expected in built.items():
+        if (found := getattr(bag, name)) != expected:
+            raise ValueError(f"{place} has {name}={found!r}, expected {expected!r}")
+    return _on_host(bag.weight, f"table {config.name!r}")
+
+
 def _tables(bags: Any, place: str) -> dict[str, Table | Array]:
     """Float matrices, or the rows that TorchRec has quantized, as they are."""
     if not hasattr(bags, "_emb_modules"):
         return {
-            name: _on_host(
-                _expect(bag, f"{place}.{name}", nn.EmbeddingBag).weight, f"table {name!r}"
-            )
-            for name, bag in bags.embedding_bags.items()
+            c.name: _float_rows(bags.embedding_bags[c.name], c, f"{place}.{c.name}")
+            for c in bags.embedding_bag_configs()
         }
     tables: dict[str, Table | Array] = {}
     for configs, lookup in zip(bags._key_to_tables.values(), bags._emb_modules, strict=True):
@@ -144,6 +155,7 @@ def export_dlrm(
     from torchrec.models import dlrm
     from torchrec.modules.mc_modules import ManagedCollisionCollection
 
+    model = _uncompiled(model)
     wrapped: Any = model.model if isinstance(model, dlrm.DLRMTrain) else model
     network = _expect(wrapped, "model", dlrm.DLRM, dlrm.DLRMWrapper)
     sparse = _expect(network.sparse_arch, "sparse_arch", dlrm.SparseArch)
