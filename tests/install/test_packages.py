@@ -21,6 +21,10 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
+OLDEST = [
+    requirement.replace(">=", "==")
+    for requirement in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["torch"]
+]
 OLDEST_PEERS = ["torchao==0.16.0", "torchvision==0.25.0", "onnxruntime", "onnxscript", "timm"]
 TEST_TOOLS = ["array-api-strict", "hypothesis", "matplotlib", "pytest", "safetensors", "setuptools"]
 TORCH_TESTS = [
@@ -106,7 +110,7 @@ def wheel(run, tools, dist, scratch):
 
 def run_job(run, programs):
     assert run(programs / "python", HERE / "job.py") == "ok\n"
-    run(programs / "bevel", "check", "--small")
+    run(programs / "bevel", "check", "--device", "cpu")
 
 
 def test_the_wheel_keeps_to_the_stable_abi(run, tools, wheel):
@@ -146,20 +150,24 @@ def test_the_wheel_with_the_tested_torch(run, install, wheel):
     assert version.startswith(importlib.metadata.version("torch"))
 
 
-def test_the_wheel_with_the_oldest_of_everything(run, install, tools, wheel):
-    requirements = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["torch"]
-    oldest = [requirement.replace(">=", "==") for requirement in requirements]
+@pytest.fixture(scope="module")
+def oldest(run, install, tools, wheel):
     programs = install("oldest", "--no-deps", wheel)
-    packages = *oldest, *OLDEST_PEERS, *TEST_TOOLS
+    packages = *OLDEST, *OLDEST_PEERS, *TEST_TOOLS
     run(tools / "uv", "pip", "install", "--python", programs / "python", *packages)
+    return programs
 
-    run_job(run, programs)
-    version = run(programs / "python", HERE / "torch_job.py")
-    assert "torch==" + re.match(r"\d+\.\d+", version)[0] in oldest
-    tests = [ROOT / "tests" / name for name in TORCH_TESTS]
-    run(
-        programs / "pytest", "-q", "-m", "not large", "-k", f"not ({' or '.join(LEFT_OUT)})", *tests
-    )
+
+def test_the_wheel_with_the_oldest_of_everything(run, oldest):
+    run_job(run, oldest)
+    version = run(oldest / "python", HERE / "torch_job.py")
+    assert "torch==" + re.match(r"\d+\.\d+", version)[0] in OLDEST
+
+
+@pytest.mark.parametrize("name", TORCH_TESTS)
+def test_the_oldest_torch_passes(run, oldest, name):
+    choice = "-m", "not large", "-k", f"not ({' or '.join(LEFT_OUT)})"
+    print(run(oldest / "pytest", "-q", *choice, ROOT / "tests" / name))
 
 
 def test_the_source_distribution(run, install, dist):
@@ -174,6 +182,6 @@ def test_clang_builds_a_release(run, checkout):
     settings = "--preset=release", "-DCMAKE_C_COMPILER=clang", "-DBEVEL_WERROR=ON"
     run("cmake", "-S", checkout, *settings)
     run("cmake", "--build", checkout / "build")
-    run(checkout / "build/bevel", "check")
+    run(checkout / "build/bevel", "check", "--device", "cpu")
     run("strip", checkout / "build/libbevel.so")
     assert (checkout / "build/libbevel.so").stat().st_size < 3_000_000
