@@ -75,7 +75,7 @@ def simplify(array: Array, name: str, writable: int) -> tuple[object, bool]:
                 raise BufferError("it is a lazily negated view")
         try:
             return array.__dlpack__(max_version=(1, 0)), False
-        except TypeError:  # a producer from before DLPack 1.0
+        except (TypeError, NotImplementedError):  # a producer from before DLPack 1.0
             return array.__dlpack__(), False
     except (BufferError, RuntimeError, ValueError) as error:
         raise TypeError(f"{name} cannot be shared as a dense array: {error}") from error
