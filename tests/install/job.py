@@ -29,5 +29,8 @@ scores = Linear(quantize(weight, *parameters, "int8", axis=0))(pooled)
 exact = wanted @ weight.T
 assert np.linalg.norm(scores - exact) < 0.02 * np.linalg.norm(exact)
 
+halves = embedding.Table(wanted).dequantize("bfloat16")
+np.testing.assert_allclose(embedding.Table(halves).rows, wanted, rtol=2**-8)
+
 assert "torch" not in sys.modules
 print("ok")

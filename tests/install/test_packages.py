@@ -151,17 +151,26 @@ def test_the_wheel_with_the_tested_torch(run, install, wheel):
 
 
 @pytest.fixture(scope="module")
-def oldest(run, install, tools, wheel):
-    programs = install("oldest", "--no-deps", wheel)
-    packages = *OLDEST, *OLDEST_PEERS, *TEST_TOOLS
-    run(tools / "uv", "pip", "install", "--python", programs / "python", *packages)
-    return programs
+def install_beside_wheel(run, install, tools, wheel):
+    def install_beside_wheel(name, *packages):  # uv keeps one copy of torch for all
+        programs = install(name, "--no-deps", wheel)
+        run(tools / "uv", "pip", "install", "--python", programs / "python", *packages)
+        return programs
+
+    return install_beside_wheel
 
 
-def test_the_wheel_with_the_oldest_of_everything(run, oldest):
-    run_job(run, oldest)
-    version = run(oldest / "python", HERE / "torch_job.py")
+def test_the_wheel_with_the_oldest_of_everything(run, install_beside_wheel):
+    programs = install_beside_wheel("oldest", *OLDEST)
+    run_job(run, programs)
+    version = run(programs / "python", HERE / "torch_job.py")
     assert "torch==" + re.match(r"\d+\.\d+", version)[0] in OLDEST
+
+
+@pytest.fixture(scope="module")
+def oldest(install_beside_wheel):
+    pins = [pin for pin in OLDEST if not pin.startswith("ml_dtypes")]  # onnx needs a later one
+    return install_beside_wheel("peers", *pins, *OLDEST_PEERS, *TEST_TOOLS)
 
 
 @pytest.mark.parametrize("name", TORCH_TESTS)
