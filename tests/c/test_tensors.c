@@ -47,7 +47,6 @@ static void bad_tensors_are_refused_before_anything_is_written(void **state) {
         {*TENSOR(NULL, BEVEL_FLOAT32, 2, 3), BEVEL_ERROR_VALUE, "x.data is NULL"},
         {bevel_dense(values, BEVEL_FLOAT32, 2, NULL), BEVEL_ERROR_VALUE, "x.shape is NULL"},
         {bevel_dense(values, BEVEL_FLOAT32, 17, good->shape), BEVEL_ERROR_VALUE, "17 dimensions"},
-        {{values, {kDLCUDA, 0}, 2, BEVEL_FLOAT32, good->shape, NULL, 0}, BEVEL_ERROR_DEVICE, "CPU"},
         {{values, good->device, 2, BEVEL_FLOAT32, good->shape, (int64_t[]){INT64_MIN, 1}, 0},
          BEVEL_ERROR_OVERFLOW,
          "stride"},
@@ -58,6 +57,10 @@ static void bad_tensors_are_refused_before_anything_is_written(void **state) {
                        cases[i].status, cases[i].words);
     assert_refused(context, bevel_quantize(context, NULL, PER_TENSOR(1, 0), out), BEVEL_ERROR_VALUE,
                    "x is NULL");
+    out->device.type = kDLCUDA;
+    assert_refused(context, bevel_quantize(context, good, PER_TENSOR(1, 0), out),
+                   BEVEL_ERROR_DEVICE, "out is on cuda:0, but x is on the CPU");
+    out->device = good->device;
     out->strides = (int64_t[]){1, 1};
     assert_refused(context, bevel_quantize(context, good, PER_TENSOR(1, 0), out), BEVEL_ERROR_VALUE,
                    "overlap");
