@@ -20,7 +20,7 @@ static bevel_status run_conv(bevel_context *context, const void *argument) {
 
 static bevel_status run_matmul(bevel_context *context, const void *argument) {
     const job *j = argument;
-    return bevel_matmul(context, &j->x, &j->q, &j->b, &j->q, NULL, &j->q, &j->out);
+    return bevel_quantized_matmul(context, &j->x, &j->q, &j->b, &j->q, NULL, &j->q, &j->out);
 }
 
 /* The work is that of the plain sums, so Winograd's tiles may pass the ceiling by far. */

@@ -76,7 +76,7 @@ void bench_quantized_operators(bench *b) {
             int64_t x_strides[4], out_strides[4];
             job j = {.x = images(f, cases[i].x_side, last, x_strides),
                      .out = images(f, cases[i].out_side, last, out_strides),
-                     .table = random_bytes(f, BEVEL_UINT8, SHAPE(BEVEL_TABLE_SIZE)),
+                     .table = random_bytes(f, BEVEL_UINT8, SHAPE(BEVEL_LOOKUP_SIZE)),
                      .q = bevel_per_tensor(0.05F, 120)};
             if (cases[i].inputs > 1)
                 j.other = images(f, cases[i].x_side, last, x_strides);

@@ -252,7 +252,7 @@ static void check_conv(trial *t) {
     bevel_deform_conv *packed;
     const bevel_tensor *again = blank_like(f, actual.out);
     must(t->tier, bevel_deform_conv_create(t->tier, placed(t, given.weight), placed(t, given.bias),
-                                           c.groups, c.offset_groups, &c.window, &packed));
+                                           &c.window, c.groups, c.offset_groups, &packed));
     finish(t,
            bevel_deform_conv_run(t->tier, packed, placed(t, given.input), placed(t, given.offset),
                                  placed(t, given.mask), placed(t, again)));

@@ -62,13 +62,13 @@ static void draw_collection(trial *t, lookup *l, bool pooled, bool weighted) {
         *feature = bevel_feature_of(
             i % TABLES, pooled && i > 0 ? draw(f, 0, KEYS - 1) : (i + 1) % KEYS, pooling);
         feature->padding = draw(f, 0, 2) ? -1 : draw(f, 0, ROWS - 1);
-        feature->pruned = (int32_t)draw(f, 0, 1);
+        feature->pruned = draw(f, 0, 1);
         feature->remap = draw(f, 0, 3) ? NULL : blank(f, draw_index_type(f), SHAPE(ROWS));
         for (int64_t id = 0; feature->remap && id < ROWS; id++)
             set_value(feature->remap, id, (double)draw(f, -1, ROWS - 1));
     }
     l->collection = bevel_collection_of(l->tables, TABLES, l->features, count);
-    l->collection.on_bad_id = draw(f, 0, 2);
+    l->collection.on_bad_id = (int32_t)draw(f, 0, 2);
     l->collection.rounds_as_fbgemm = draw(f, 0, 1);
 }
 
@@ -144,7 +144,8 @@ static bevel_status look_up(trial *t, const lookup *given, const bevel_tensor *o
     for (int i = 0; i < COUNT(parts); i++)
         *parts[i] = placed(t, *parts[i]);
     bevel_shape shape;
-    const bevel_status status = bevel_embedding_shape(t->tier, &l.collection, &l.batch, &shape);
+    const bevel_status status =
+        bevel_embedding_output_shape(t->tier, &l.collection, &l.batch, &shape);
     if (status != BEVEL_OK)
         return status;
     t->failed |= shape.ndim != out->ndim ||
@@ -159,7 +160,8 @@ static const bevel_tensor *draw_lookup(trial *t, lookup *l, bool pooled) {
     bevel_shape shape;
     draw_collection(t, l, pooled, weighted);
     draw_batch(t, l, pooled, weighted);
-    must(t->reference, bevel_embedding_shape(t->reference, &l->collection, &l->batch, &shape));
+    must(t->reference,
+         bevel_embedding_output_shape(t->reference, &l->collection, &l->batch, &shape));
     return blank(&t->data, types[draw(&t->data, 0, COUNT(types) - 1)], shape.ndim, shape.sizes);
 }
 

@@ -139,7 +139,7 @@ static void check_select(trial *t) {
     const bevel_jagged in = {s.values, s.lengths, NULL};
     bevel_shape shape;
     int64_t total;
-    must(t->tier, bevel_jagged_select_shape(t->tier, &in, &selection, &shape, &total));
+    must(t->tier, bevel_jagged_select_output_shape(t->tier, &in, &selection, &shape, &total));
     const bevel_jagged out = {blank(f, s.values->dtype, SHAPE(total, s.width)),
                               blank(f, s.lengths->dtype, shape.ndim, shape.sizes), NULL};
     const bevel_tensor *values = blank_like(f, out.values), *lengths = blank_like(f, out.lengths);

@@ -164,7 +164,8 @@ static void check_select(trial *t) {
                                        form == SAMPLES};
     bevel_shape shapes[2] = {0};
     int64_t totals[2] = {0};
-    must(t->reference, bevel_jagged_select_shape(t->reference, &in, &selection, shapes, totals));
+    must(t->reference,
+         bevel_jagged_select_output_shape(t->reference, &in, &selection, shapes, totals));
     const bevel_jagged actual = blank_jagged(f, &in, shapes, *totals),
                        expected = blank_jagged(f, &in, shapes, *totals);
     must(t->reference, bevel_jagged_select(t->reference, &in, &selection, &expected));
@@ -173,8 +174,8 @@ static void check_select(trial *t) {
     bevel_selection moved = selection; /* either side will do */
     moved.indices = placed(t, indices);
     moved.stride_per_key = placed(t, selection.stride_per_key);
-    must(t->tier, bevel_jagged_select_shape(t->tier, &from, t->index % 2 ? &moved : &selection,
-                                            &shapes[1], &totals[1]));
+    must(t->tier, bevel_jagged_select_output_shape(
+                      t->tier, &from, t->index % 2 ? &moved : &selection, &shapes[1], &totals[1]));
     finish(t, bevel_jagged_select(t->tier, &from, t->index % 2 ? &selection : &moved, &to));
     t->failed |= totals[0] != totals[1] || shapes[0].ndim != shapes[1].ndim ||
                  memcmp(shapes[0].sizes, shapes[1].sizes, shapes[0].ndim * sizeof(int64_t)) != 0;

@@ -30,8 +30,8 @@ static void make_temporary_file(char path[PATH_SIZE]) {
 }
 
 static bevel_model_layer draw_layer(fixture *f, int64_t outputs, int64_t inputs) {
-    return (bevel_model_layer){*random_floats(f, -1, 1, SHAPE(outputs, inputs)), NULL,
-                               random_floats(f, 0, 1, SHAPE(outputs))};
+    const bevel_tensor *weight = random_floats(f, -1, 1, SHAPE(outputs, inputs));
+    return bevel_model_layer_of(*weight, random_floats(f, 0, 1, SHAPE(outputs)));
 }
 
 static void save_model(trial *t, const char *path, drawn_model *m) {
@@ -49,7 +49,7 @@ static void save_model(trial *t, const char *path, drawn_model *m) {
     for (int i = 0; i < m->features; i++) {
         snprintf(m->names[i], sizeof m->names[i], "%d", i % MOST_FEATURES);
         m->keys[i] = m->names[i];
-        features[i] = (bevel_model_feature){m->keys[i], table.name, BEVEL_POOL_SUM};
+        features[i] = bevel_model_feature_of(m->keys[i], table.name, BEVEL_POOL_SUM);
     }
     const int64_t width = (1 + m->features) * dim, pairs = (1 + m->features) * m->features / 2;
     bevel_model_layer layers[4];

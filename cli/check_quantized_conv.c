@@ -194,7 +194,7 @@ static void check_matmul(trial *t) {
                              b_q = draw_weight_quantization(f, &b, 2);
     const bevel_tensor *actual = blank(f, BEVEL_INT32, SHAPE(batch, m, n)),
                        *expected = blank_like(f, actual);
-    must(t->tier, bevel_matmul(t->tier, a, &a_q, &b, &b_q, NULL, NULL, actual));
+    must(t->tier, bevel_quantized_matmul(t->tier, a, &a_q, &b, &b_q, NULL, NULL, actual));
     for (int64_t i = 0; i < batch * m * n; i++) {
         const int64_t row = i / n % (of_a * m),
                       first = i / n / m % of_b * strides[0] + i % n * strides[2];

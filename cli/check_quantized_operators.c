@@ -102,7 +102,7 @@ static void check_arithmetic(trial *t) {
 static void check_lookup(trial *t) {
     operands o;
     draw_elementwise(t, &o);
-    const bevel_tensor *table = random_bytes(&t->data, BEVEL_UINT8, SHAPE(BEVEL_TABLE_SIZE));
+    const bevel_tensor *table = random_bytes(&t->data, BEVEL_UINT8, SHAPE(BEVEL_LOOKUP_SIZE));
     COMPARE(t, o, bevel_quantized_lookup(context, INPUT(t, o.x), table->data, out));
     const bevel_activation clamp = bevel_activation_of(BEVEL_FUNCTION_CLAMP, -1, 3);
     must(t->tier, bevel_activation_table(t->tier, &clamp, o.x->dtype, &o.of_x, o.x->dtype, &o.of_x,
@@ -116,11 +116,11 @@ static void check_concat(trial *t) {
     const int32_t axis = (int32_t)draw(&t->data, 1, 3);
     const bevel_tensor inputs[] = {*o.x, *o.x};
     bevel_shape shape;
-    must(t->tier, bevel_concat_output_shape(t->tier, 2, inputs, axis, &shape));
+    must(t->tier, bevel_concat_output_shape(t->tier, inputs, 2, axis, &shape));
     add_outputs(t, &o, o.x->dtype, shape.sizes);
     const bevel_quantization *quantizations[] = {&o.of_x, &o.of_out};
     COMPARE(t, o,
-            bevel_quantized_concat(context, 2, inputs, quantizations, axis, NULL, &o.of_out, out));
+            bevel_quantized_concat(context, inputs, quantizations, 2, axis, NULL, &o.of_out, out));
 }
 
 static void check_pooling(trial *t) {
@@ -261,13 +261,13 @@ static void check_grids(trial *t) {
     const bevel_tensor *floats = o.actual;
     COMPARE(t, o, bevel_dequantize_packed(context, packed, &grid, bits, out));
     COMPARE(t, o, bevel_fake_quantize(context, x, &grid, out, NULL));
-    COMPARE(t, o, bevel_fake_quantize_backward(context, x, &grid, grad, 1, out, NULL, NULL));
+    COMPARE(t, o, bevel_fake_quantize_backward(context, grad, x, &grid, 1, out, NULL, NULL));
     draw_results(f, &o, bevel_dtype_of(BEVEL_CODE_BOOL, 8), 3, shape);
     COMPARE(t, o, bevel_fake_quantize(context, x, &grid, floats, out));
     draw_results(f, &o, BEVEL_FLOAT32, SHAPE(channels));
     const bevel_tensor *other = blank_like(f, o.actual);
-    COMPARE(t, o, bevel_fake_quantize_backward(context, x, &grid, grad, 0.5, floats, out, other));
-    COMPARE(t, o, bevel_fake_quantize_backward(context, x, &grid, grad, 0.5, floats, other, out));
+    COMPARE(t, o, bevel_fake_quantize_backward(context, grad, x, &grid, 0.5, floats, out, other));
+    COMPARE(t, o, bevel_fake_quantize_backward(context, grad, x, &grid, 0.5, floats, other, out));
 }
 
 const check quantized_operators_checks[] = {

@@ -124,13 +124,13 @@ static void check_dropout(trial *t) {
                             placed(t, mask), NULL));
     must(t->reference, bevel_dropout(t->reference, &c.draw, x, 0.2, c.expected, NULL, NULL));
     expect_same(t, c.actual, c.expected);
-    finish(t, bevel_dropout_backward(t->tier, placed(t, mask), NULL, placed(t, x), 0.2,
+    finish(t, bevel_dropout_backward(t->tier, NULL, placed(t, x), placed(t, mask), 0.2,
                                      placed(t, c.actual)));
-    must(t->reference, bevel_dropout_backward(t->reference, NULL, &c.draw, x, 0.2, c.expected));
+    must(t->reference, bevel_dropout_backward(t->reference, &c.draw, x, NULL, 0.2, c.expected));
     expect_same(t, c.actual, c.expected);
     const bevel_tensor *replayed = blank_like(&t->data, x);
     finish(t,
-           bevel_dropout_backward(t->tier, NULL, &c.draw, placed(t, x), 0.2, placed(t, replayed)));
+           bevel_dropout_backward(t->tier, &c.draw, placed(t, x), NULL, 0.2, placed(t, replayed)));
     expect_same(t, replayed, c.expected);
 }
 

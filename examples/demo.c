@@ -66,7 +66,7 @@ static void generate_model(void) {
         int64_t *shape = layer_shapes[i];
         shape[0] = (layer_outputs[i] + shrink - 1) / shrink;
         shape[1] = i == 0 ? DENSE : i == BOTTOM ? WIDTH / shrink : layer_shapes[i - 1][0];
-        layers[i].weight = new_matrix(BEVEL_FLOAT32, shape);
+        layers[i] = bevel_model_layer_of(new_matrix(BEVEL_FLOAT32, shape), NULL);
         const bool crosses = i >= BOTTOM && i < BOTTOM + CROSS;
         fill(bevel_float_table(layers[i].weight), sqrtf((crosses ? 0.5F : 2) / (float)shape[1]));
     }
@@ -75,7 +75,7 @@ static void generate_model(void) {
 static void save_model(const char *path) {
     bevel_model_feature features[FEATURES];
     for (int i = 0; i < FEATURES; i++)
-        features[i] = (bevel_model_feature){keys[i], tables[i].name, BEVEL_POOL_SUM};
+        features[i] = bevel_model_feature_of(keys[i], tables[i].name, BEVEL_POOL_SUM);
     bevel_model_parts parts = bevel_model_parts_of(tables, FEATURES, features, FEATURES);
     parts.interaction = BEVEL_INTERACTION_CROSS;
     parts.bottom = layers;

@@ -67,9 +67,9 @@ typedef struct bevel_deform_conv bevel_deform_conv;
 /* `weight` and `bias` are copied. bfloat16 weights then take only bfloat16 input. The layer runs
  * on the device of `weight`, and this waits for it. */
 BEVEL_API bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor *weight,
-                                                const bevel_tensor *bias, int64_t groups,
-                                                int64_t offset_groups, const bevel_window *window,
-                                                bevel_deform_conv **conv);
+                                                const bevel_tensor *bias,
+                                                const bevel_window *window, int64_t groups,
+                                                int64_t offset_groups, bevel_deform_conv **conv);
 BEVEL_API void bevel_deform_conv_destroy(bevel_deform_conv *conv);
 
 BEVEL_API bevel_status bevel_deform_conv_output_shape(bevel_context *context,

@@ -108,11 +108,12 @@ typedef struct bevel_feature {
      * to a bag, but a mean counts it, as FBGEMM's does. */
     const bevel_tensor *remap;
     int32_t pooling; /* a bevel_pooling */
-    int32_t pruned;  /* if not 0, the id -1 is pruned too, and not bad */
+    bool pruned;     /* the id -1 is pruned too, and not bad */
 } bevel_feature;
 
 static inline bevel_feature bevel_feature_of(int64_t table, int64_t key, bevel_pooling pooling) {
-    bevel_feature feature = {sizeof feature, table, key, NULL, -1, NULL, pooling, 0};
+    bevel_feature feature = {
+        BEVEL_SIZE_THROUGH(bevel_feature, pruned), table, key, NULL, -1, NULL, pooling, false};
     return feature;
 }
 
@@ -122,17 +123,22 @@ typedef struct bevel_collection {
     int64_t table_count;
     const bevel_feature *features;
     int64_t feature_count;
-    int64_t on_bad_id; /* a bevel_bad_id_policy */
-    /* If not 0, a lookup's mean multiplies by the reciprocal of its count, and its bfloat16 result
-     * rounds ties away from zero. */
-    int64_t rounds_as_fbgemm;
+    int32_t on_bad_id; /* a bevel_bad_id_policy */
+    /* A lookup's mean multiplies by the reciprocal of its count, and its bfloat16 result rounds
+     * ties away from zero. */
+    bool rounds_as_fbgemm;
 } bevel_collection;
 
 static inline bevel_collection bevel_collection_of(const bevel_table *tables, int64_t table_count,
                                                    const bevel_feature *features,
                                                    int64_t feature_count) {
-    bevel_collection collection = {sizeof collection,  tables, table_count, features, feature_count,
-                                   BEVEL_BAD_ID_ERROR, 0};
+    bevel_collection collection = {BEVEL_SIZE_THROUGH(bevel_collection, rounds_as_fbgemm),
+                                   tables,
+                                   table_count,
+                                   features,
+                                   feature_count,
+                                   BEVEL_BAD_ID_ERROR,
+                                   false};
     return collection;
 }
 
@@ -146,8 +152,8 @@ typedef struct bevel_batch {
     const bevel_tensor *lengths, *offsets, *starts;
     const bevel_tensor *weights;        /* floats with the shape of the ids, or NULL */
     const bevel_tensor *stride_per_key; /* [keys] numbers of bags; NULL if they are equal */
-    const bevel_tensor
-        *inverse_indices; /* [keys, samples]: each sample's bag of each key; or NULL */
+    /* [keys, samples]: each sample's bag of each key; or NULL. */
+    const bevel_tensor *inverse_indices;
 } bevel_batch;
 
 static inline bevel_batch bevel_batch_of(int64_t keys, const bevel_tensor *ids,
@@ -160,9 +166,9 @@ static inline bevel_batch bevel_batch_of(int64_t keys, const bevel_tensor *ids,
  * are no inverse indices, it is flat instead: each feature's [bags, width] in turn. Unpooled
  * features must be all there are, one for each key and of one width: the shape is then that of
  * the ids, and the width. */
-BEVEL_API bevel_status bevel_embedding_shape(bevel_context *context,
-                                             const bevel_collection *collection,
-                                             const bevel_batch *batch, bevel_shape *shape);
+BEVEL_API bevel_status bevel_embedding_output_shape(bevel_context *context,
+                                                    const bevel_collection *collection,
+                                                    const bevel_batch *batch, bevel_shape *shape);
 
 /* `out` is float. Work is shared by ids, however they fall into bags and tables. Ids are checked as
  * they are used, so after BEVEL_ERROR_INDEX `out` is unspecified. `bad_ids` may be NULL;

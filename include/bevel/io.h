@@ -26,15 +26,15 @@ typedef struct bevel_metadata {
 typedef struct bevel_file bevel_file;
 
 /* A mapped file may be replaced or removed, but not rewritten or cut short in place. */
-enum {
+typedef enum bevel_file_mode {
     BEVEL_FILE_READ_ONLY = 0,     /* mapped; a write to a tensor faults */
     BEVEL_FILE_COPY_ON_WRITE = 1, /* mapped; writes stay in this process */
     BEVEL_FILE_COPY = 2,          /* read into a new region */
-};
+} bevel_file_mode;
 
 typedef struct bevel_file_options {
     size_t size;
-    int32_t mode; /* BEVEL_FILE_* */
+    int32_t mode; /* a bevel_file_mode */
     /* For the mapping, which takes neither `shared` nor `numa`, or for the copy. With NULL a
      * mapping reads pages as they are used; with bevel_region_defaults() it is prefaulted. */
     const bevel_region_options *memory;

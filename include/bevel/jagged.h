@@ -113,18 +113,19 @@ typedef struct bevel_selection {
     size_t size;
     const bevel_tensor *indices;
     const bevel_tensor *stride_per_key;
-    int64_t axis;
+    int32_t axis;
 } bevel_selection;
 
 static inline bevel_selection bevel_selection_of(const bevel_tensor *indices) {
-    bevel_selection selection = {sizeof selection, indices, NULL, 0};
+    bevel_selection selection = {BEVEL_SIZE_THROUGH(bevel_selection, axis), indices, NULL, 0};
     return selection;
 }
 
 /* The shape of the selected lengths, and the number of selected values. */
-BEVEL_API bevel_status bevel_jagged_select_shape(bevel_context *context, const bevel_jagged *input,
-                                                 const bevel_selection *selection,
-                                                 bevel_shape *lengths_shape, int64_t *total);
+BEVEL_API bevel_status bevel_jagged_select_output_shape(bevel_context *context,
+                                                        const bevel_jagged *input,
+                                                        const bevel_selection *selection,
+                                                        bevel_shape *lengths_shape, int64_t *total);
 
 /* This is FBGEMM's jagged_index_select, permute_1D_sparse_data and permute_2D_sparse_data. Each
  * output has the type of its input. BEVEL_ERROR_INDEX: an index is out of range. */

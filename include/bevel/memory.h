@@ -15,22 +15,22 @@ typedef struct bevel_region bevel_region;
 
 /* Huge pages are a wish: bevel_memory_report says what was granted. A region smaller than one gets
  * base pages under every policy. */
-enum {
+typedef enum bevel_page_policy {
     BEVEL_PAGES_AUTO = 0, /* huge where whole ones fit; a file is left to the system */
     BEVEL_PAGES_BASE = 1,
     BEVEL_PAGES_HUGE = 2, /* rounds up to whole ones, and a prefault merges base pages into them */
-};
+} bevel_page_policy;
 
-enum {
+typedef enum bevel_numa_policy {
     BEVEL_NUMA_DEFAULT = 0, /* the process's policy: as a rule, the node of the faulting thread */
     BEVEL_NUMA_INTERLEAVE = 1,
     BEVEL_NUMA_BIND = 2,
-};
+} bevel_numa_policy;
 
 typedef struct bevel_region_options {
     size_t size;
-    int32_t pages;        /* BEVEL_PAGES_* */
-    int32_t numa;         /* BEVEL_NUMA_*; not for files */
+    int32_t pages;        /* a bevel_page_policy */
+    int32_t numa;         /* a bevel_numa_policy; not for files */
     const int32_t *nodes; /* NULL interleaves over all that the process may use */
     int32_t node_count;
     bool prefault;           /* make every page resident now, on the context's threads */

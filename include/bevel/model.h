@@ -23,15 +23,15 @@ extern "C" {
 typedef struct bevel_model bevel_model;
 
 /* Where the tables lie. While they are mapped, the file may be replaced but not rewritten. */
-enum {
+typedef enum bevel_table_placement {
     BEVEL_TABLES_COPY = 0,     /* in the process's own resident memory, on huge pages if granted */
     BEVEL_TABLES_PREFAULT = 1, /* mapped and read in now; processes share the pages */
     BEVEL_TABLES_MAP = 2,      /* mapped and read as they are used, so they may exceed RAM */
-};
+} bevel_table_placement;
 
 typedef struct bevel_model_options {
     size_t size;
-    int32_t tables;                     /* BEVEL_TABLES_* */
+    int32_t tables;                     /* a bevel_table_placement */
     int32_t on_bad_id;                  /* a bevel_bad_id_policy */
     const bevel_region_options *memory; /* only for a copy; or NULL */
     /* Is told how many bytes are loaded, on the calling thread; or NULL. It must leave the context
@@ -54,8 +54,9 @@ BEVEL_API bevel_status bevel_model_open(bevel_context *context, const char *path
 /* Takes NULL too, and keeps errno. */
 BEVEL_API void bevel_model_close(bevel_model *model);
 
-/* The model owns it. Later versions may add fields. */
+/* The model owns it. */
 typedef struct bevel_model_info {
+    size_t size; /* through the last field that the loaded library has */
     int64_t dense_width, outputs;
     int64_t key_count;
     const char *const *keys; /* that a request must have */
@@ -114,17 +115,32 @@ typedef enum bevel_interaction {
 } bevel_interaction;
 
 typedef struct bevel_model_layer {
+    size_t size;
     /* [outputs, inputs]: int8, or float, which is saved as int8 with a scale for each output. */
     bevel_tensor weight;
     const bevel_tensor *scales; /* float [outputs] for int8, and otherwise NULL */
     const bevel_tensor *bias;   /* float [outputs], or NULL */
 } bevel_model_layer;
 
+static inline bevel_model_layer bevel_model_layer_of(bevel_tensor weight,
+                                                     const bevel_tensor *bias) {
+    bevel_model_layer layer = {sizeof layer, weight, NULL, bias};
+    return layer;
+}
+
 typedef struct bevel_model_feature {
+    size_t size;
     const char *key;   /* its own: no two features have the same */
     const char *table; /* features may share one */
     int32_t pooling;   /* BEVEL_POOL_SUM or BEVEL_POOL_MEAN */
 } bevel_model_feature;
+
+static inline bevel_model_feature bevel_model_feature_of(const char *key, const char *table,
+                                                         bevel_pooling pooling) {
+    bevel_model_feature feature = {BEVEL_SIZE_THROUGH(bevel_model_feature, pooling), key, table,
+                                   pooling};
+    return feature;
+}
 
 enum {
     BEVEL_ROW_PRUNED = -1, /* adds nothing to a bag, but a mean counts it */
@@ -133,12 +149,19 @@ enum {
 
 /* Gives rows to the raw ids of all the features of one table. */
 typedef struct bevel_id_map {
+    size_t size;
     const char *table;
     bevel_tensor raw_ids; /* distinct integers [n], in any order */
     /* Integers [n], which may repeat or be BEVEL_ROW_PRUNED; NULL for 0 to n - 1. */
     const bevel_tensor *rows;
     int64_t unknown; /* the row of any other id, or a BEVEL_ROW_* */
 } bevel_id_map;
+
+static inline bevel_id_map bevel_id_map_of(const char *table, bevel_tensor raw_ids,
+                                           const bevel_tensor *rows) {
+    bevel_id_map map = {sizeof map, table, raw_ids, rows, BEVEL_ROW_BAD};
+    return map;
+}
 
 typedef struct bevel_model_parts {
     size_t size;

@@ -141,12 +141,13 @@ BEVEL_API bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_
  * is quantized per tensor, and `b` per tensor or along N. The formula and the choice of output are
  * those of bevel_linear_static, without a bias.
  * BEVEL_ERROR_OVERFLOW: some codes would take a sum past int32, which needs K > 33,025. */
-BEVEL_API bevel_status bevel_matmul(bevel_context *context, const bevel_tensor *a,
-                                    const bevel_quantization *a_quantization, const bevel_tensor *b,
-                                    const bevel_quantization *b_quantization,
-                                    const bevel_linear_options *options,
-                                    const bevel_quantization *out_quantization,
-                                    const bevel_tensor *out);
+BEVEL_API bevel_status bevel_quantized_matmul(bevel_context *context, const bevel_tensor *a,
+                                              const bevel_quantization *a_quantization,
+                                              const bevel_tensor *b,
+                                              const bevel_quantization *b_quantization,
+                                              const bevel_linear_options *options,
+                                              const bevel_quantization *out_quantization,
+                                              const bevel_tensor *out);
 
 BEVEL_API bevel_status bevel_matmul_output_shape(bevel_context *context, const bevel_tensor *a,
                                                  const bevel_tensor *b, bevel_shape *shape);

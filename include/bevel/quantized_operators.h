@@ -75,37 +75,37 @@ typedef struct bevel_activation {
     bool relu; /* after the function */
 } bevel_activation;
 
-static inline bevel_activation bevel_activation_of(int32_t function, float alpha, float beta) {
+static inline bevel_activation bevel_activation_of(bevel_function function, float alpha,
+                                                   float beta) {
     bevel_activation activation = {BEVEL_SIZE_THROUGH(bevel_activation, relu), function, alpha,
                                    beta, false};
     return activation;
 }
 
-enum { BEVEL_TABLE_SIZE = 256 };
+enum { BEVEL_LOOKUP_SIZE = 256 };
 
 /* table[b] becomes the byte of quantize(function(dequantize(the code whose byte is b))). */
 BEVEL_API bevel_status bevel_activation_table(
     bevel_context *context, const bevel_activation *activation, bevel_dtype x_type,
     const bevel_quantization *x_quantization, bevel_dtype out_type,
-    const bevel_quantization *out_quantization, uint8_t table[BEVEL_TABLE_SIZE]);
+    const bevel_quantization *out_quantization, uint8_t table[BEVEL_LOOKUP_SIZE]);
 
 /* Each byte b of `x` gives table[b]. The table may be any. */
 BEVEL_API bevel_status bevel_quantized_lookup(bevel_context *context, const bevel_tensor *x,
-                                              const uint8_t table[BEVEL_TABLE_SIZE],
+                                              const uint8_t table[BEVEL_LOOKUP_SIZE],
                                               const bevel_tensor *out);
 
 /* ---- Concatenation ---- */
 
 /* `inputs` is an array of `count` tensors, at least one. */
-BEVEL_API bevel_status bevel_concat_output_shape(bevel_context *context, int64_t count,
-                                                 const bevel_tensor *inputs, int32_t axis,
-                                                 bevel_shape *shape);
+BEVEL_API bevel_status bevel_concat_output_shape(bevel_context *context, const bevel_tensor *inputs,
+                                                 int64_t count, int32_t axis, bevel_shape *shape);
 
 /* `quantizations` has a pointer for each input. */
-BEVEL_API bevel_status bevel_quantized_concat(bevel_context *context, int64_t count,
-                                              const bevel_tensor *inputs,
+BEVEL_API bevel_status bevel_quantized_concat(bevel_context *context, const bevel_tensor *inputs,
                                               const bevel_quantization *const *quantizations,
-                                              int32_t axis, const bevel_output_options *options,
+                                              int64_t count, int32_t axis,
+                                              const bevel_output_options *options,
                                               const bevel_quantization *out_quantization,
                                               const bevel_tensor *out);
 
@@ -167,7 +167,7 @@ typedef struct bevel_resizing {
     bool align_corners;     /* for BEVEL_RESIZE_LINEAR */
 } bevel_resizing;
 
-static inline bevel_resizing bevel_resizing_of(int32_t dims, int32_t mode) {
+static inline bevel_resizing bevel_resizing_of(int32_t dims, bevel_resize_mode mode) {
     bevel_resizing resizing = {
         BEVEL_SIZE_THROUGH(bevel_resizing, align_corners), dims, mode, {0, 0, 0}, false};
     return resizing;
@@ -304,10 +304,10 @@ BEVEL_API bevel_status bevel_fake_quantize(bevel_context *context, const bevel_t
 /* Its gradients, with the rounding taken for the identity. `grad_scales` and `grad_zero_points` are
  * float, with one element per channel or one in all, and are multiplied by `factor`. Both may be
  * NULL. */
-BEVEL_API bevel_status bevel_fake_quantize_backward(bevel_context *context, const bevel_tensor *x,
-                                                    const bevel_grid *grid,
-                                                    const bevel_tensor *grad_out, double factor,
-                                                    const bevel_tensor *grad_x,
+BEVEL_API bevel_status bevel_fake_quantize_backward(bevel_context *context,
+                                                    const bevel_tensor *grad_out,
+                                                    const bevel_tensor *x, const bevel_grid *grid,
+                                                    double factor, const bevel_tensor *grad_x,
                                                     const bevel_tensor *grad_scales,
                                                     const bevel_tensor *grad_zero_points);
 

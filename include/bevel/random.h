@@ -136,9 +136,10 @@ BEVEL_API bevel_status bevel_dropout(bevel_context *context, const bevel_draw *d
 /* The gradient of bevel_dropout's input. Give either its `mask`, or its `draw` with no generator
  * and the seed and offset that were drawn, from which the mask is made again; `grad_out` must then
  * have the type of the input. */
-BEVEL_API bevel_status bevel_dropout_backward(bevel_context *context, const bevel_tensor *mask,
-                                              const bevel_draw *draw, const bevel_tensor *grad_out,
-                                              double p, const bevel_tensor *grad_x);
+BEVEL_API bevel_status bevel_dropout_backward(bevel_context *context, const bevel_draw *draw,
+                                              const bevel_tensor *grad_out,
+                                              const bevel_tensor *mask, double p,
+                                              const bevel_tensor *grad_x);
 
 #ifdef __cplusplus
 }

@@ -97,7 +97,7 @@ static PyObject *conv_create(PyObject *module, PyObject *const *args, Py_ssize_t
     const int64_t offset_groups = call_int64(&c, args[3], "offset_groups");
     const bevel_window window = read_window(&c, args[4]);
     bevel_deform_conv *conv = NULL;
-    CALL_RUN(&c, bevel_deform_conv_create(c.context, weight, bias, groups, offset_groups, &window,
+    CALL_RUN(&c, bevel_deform_conv_create(c.context, weight, bias, &window, groups, offset_groups,
                                           &conv));
     PyObject *capsule = conv ? PyCapsule_New(conv, conv_name, destroy_conv) : NULL;
     if (!capsule)

@@ -62,7 +62,7 @@ bevel_table *read_tables(call *c, PyObject *tuple, const bool *frozen, int64_t *
 static bevel_collection read_collection(call *c, PyObject *const args[3], const bool *frozen) {
     bevel_collection collection = bevel_collection_of(NULL, 0, NULL, call_count(c, args[1]));
     collection.tables = read_tables(c, args[0], frozen, &collection.table_count);
-    collection.on_bad_id = call_int64(c, args[2], "on_bad_id");
+    collection.on_bad_id = call_int32(c, args[2], "on_bad_id");
     bevel_feature *features = call_allocate(c, collection.feature_count, sizeof *features);
     collection.features = features;
     feature_numbers n;
@@ -72,7 +72,7 @@ static bevel_collection read_collection(call *c, PyObject *const args[3], const 
          i++) {
         features[i] = bevel_feature_of(n.table, n.key, (bevel_pooling)n.pooling);
         features[i].padding = n.padding;
-        features[i].pruned = (int32_t)n.pruned;
+        features[i].pruned = n.pruned;
         features[i].name = read_name(c, items[1], "a feature's name");
         features[i].remap = call_optional_input(c, items[2], "remap");
     }
@@ -108,7 +108,7 @@ static PyObject *embedding_lookup(PyObject *module, PyObject *const *args, Py_ss
         for (int d = 0; d < 2; d++)
             shape.sizes[d] = call_int64(&c, PyTuple_GetItem(args[5], d), "a size");
     else
-        CALL_QUERY(&c, bevel_embedding_shape(c.context, &collection, &batch, &shape));
+        CALL_QUERY(&c, bevel_embedding_output_shape(c.context, &collection, &batch, &shape));
     const bevel_tensor *out =
         call_typed_output(&c, args[6], args[7], shape.ndim, shape.sizes, BEVEL_FLOAT32);
     int64_t bad_ids = 0;

@@ -94,8 +94,9 @@ static void permute(request *r, const slot *args, const bevel_tensor *lengths,
     int64_t total;
     if (r->outcome != SERVED)
         return;
-    check_selection(r, &input,
-                    bevel_jagged_select_shape(r->context, &input, &selection, &shape, &total));
+    check_selection(
+        r, &input,
+        bevel_jagged_select_output_shape(r->context, &input, &selection, &shape, &total));
     if (r->outcome != SERVED)
         return;
     const int64_t promised = slot_integer_or(optional[1], total);

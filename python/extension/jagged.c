@@ -195,11 +195,11 @@ static PyObject *jagged_select(PyObject *module, PyObject *const *args, Py_ssize
         return NULL;
     const bevel_jagged input = read_jagged(&c, args);
     bevel_selection selection = bevel_selection_of(call_input(&c, args[3], "indices"));
-    selection.axis = call_int64(&c, args[4], "axis");
+    selection.axis = call_int32(&c, args[4], "axis");
     selection.stride_per_key = call_optional_input(&c, args[5], "stride_per_key");
     bevel_shape shape = {0};
     int64_t total = 0;
-    CALL_RUN(&c, bevel_jagged_select_shape(c.context, &input, &selection, &shape, &total));
+    CALL_RUN(&c, bevel_jagged_select_output_shape(c.context, &input, &selection, &shape, &total));
     bevel_jagged out;
     out.values = rows_like(&c, total, input.values);
     out.lengths = call_output(&c, NULL, shape.ndim, shape.sizes, input.lengths->dtype);

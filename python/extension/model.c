@@ -90,9 +90,9 @@ static bevel_model_feature *read_features(call *c, PyObject *tuple, int64_t *cou
     PyObject *items[3];
     for (int64_t i = 0;
          i < *count && !c->failed && unpack(c, PyTuple_GetItem(tuple, i), 3, items, NULL, 0); i++) {
-        features[i].key = call_text(c, items[0], "a feature's key");
-        features[i].table = call_text(c, items[1], "a table's name");
-        features[i].pooling = call_int32(c, items[2], "mode");
+        const char *key = call_text(c, items[0], "a feature's key");
+        const char *table = call_text(c, items[1], "a table's name");
+        features[i] = bevel_model_feature_of(key, table, call_int32(c, items[2], "mode"));
     }
     return features;
 }
@@ -102,9 +102,9 @@ static bevel_id_map *read_maps(call *c, PyObject *tuple, int64_t *count) {
     PyObject *items[4];
     for (int64_t i = 0;
          i < *count && !c->failed && unpack(c, PyTuple_GetItem(tuple, i), 4, items, NULL, 0); i++) {
-        maps[i].table = call_text(c, items[0], "a table's name");
-        maps[i].raw_ids = *call_input(c, items[1], "raw_ids");
-        maps[i].rows = call_optional_input(c, items[2], "rows");
+        const char *table = call_text(c, items[0], "a table's name");
+        const bevel_tensor *raw_ids = call_input(c, items[1], "raw_ids");
+        maps[i] = bevel_id_map_of(table, *raw_ids, call_optional_input(c, items[2], "rows"));
         maps[i].unknown = call_int64(c, items[3], "unknown");
     }
     return maps;
@@ -115,8 +115,9 @@ static bevel_model_layer *read_layers(call *c, PyObject *tuple, int64_t *count) 
     PyObject *items[2];
     for (int64_t i = 0;
          i < *count && !c->failed && unpack(c, PyTuple_GetItem(tuple, i), 2, items, NULL, 0); i++) {
-        layers[i].weight = *call_input(c, items[0], "a layer's weight");
-        layers[i].bias = call_optional_input(c, items[1], "a layer's bias");
+        const bevel_tensor *weight = call_input(c, items[0], "a layer's weight");
+        layers[i] =
+            bevel_model_layer_of(*weight, call_optional_input(c, items[1], "a layer's bias"));
     }
     return layers;
 }

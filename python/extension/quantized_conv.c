@@ -138,8 +138,8 @@ static PyObject *quantized_matmul(PyObject *module, PyObject *const *args, Py_ss
     CALL_QUERY(&c, bevel_matmul_output_shape(c.context, a, b, &shape));
     const bevel_tensor *out = call_typed_output(&c, args[11], args[12], shape.ndim, shape.sizes,
                                                 requantize ? a->dtype : BEVEL_FLOAT32);
-    CALL_RUN(&c,
-             bevel_matmul(c.context, a, &a_q, b, &b_q, &options, requantize ? &out_q : NULL, out));
+    CALL_RUN(&c, bevel_quantized_matmul(c.context, a, &a_q, b, &b_q, &options,
+                                        requantize ? &out_q : NULL, out));
     return call_finish(&c);
 }
 

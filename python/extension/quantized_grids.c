@@ -93,7 +93,7 @@ static PyObject *fake_quantize_backward(PyObject *module, PyObject *const *args,
         learns ? call_output(&c, NULL, 1, &channels, BEVEL_FLOAT32) : NULL;
     const bevel_tensor *of_zero_points =
         learns ? call_output(&c, NULL, 1, &channels, BEVEL_FLOAT32) : NULL;
-    CALL_RUN(&c, bevel_fake_quantize_backward(c.context, x, &grid, grad_out, factor, grad_x,
+    CALL_RUN(&c, bevel_fake_quantize_backward(c.context, grad_out, x, &grid, factor, grad_x,
                                               of_scales, of_zero_points));
     return call_finish(&c);
 }

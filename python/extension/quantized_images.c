@@ -121,7 +121,8 @@ static PyObject *quantized_adaptive_pool(PyObject *module, PyObject *const *args
 static bevel_resizing read_mode(call *c, PyObject *name, int ndim) {
     static const struct {
         const char *name;
-        int32_t mode, fewest_dims, most_dims;
+        bevel_resize_mode mode;
+        int32_t fewest_dims, most_dims;
     } modes[] = {{"nearest", BEVEL_RESIZE_NEAREST, 1, 3},
                  {"bilinear", BEVEL_RESIZE_LINEAR, 2, 2},
                  {"nearest-exact", BEVEL_RESIZE_NEAREST_EXACT, 1, 3},

@@ -29,10 +29,10 @@ enum { KEY_WORDS = sizeof(table_key) / 4, SLOT_BITS = 9 };
 static struct kept_table {
     bool valid;
     uint32_t key[KEY_WORDS];
-    uint8_t entries[BEVEL_TABLE_SIZE];
+    uint8_t entries[BEVEL_LOOKUP_SIZE];
 } kept_tables[1 << SLOT_BITS];
 
-static void find_table(call *c, const table_key *key, uint8_t table[BEVEL_TABLE_SIZE]) {
+static void find_table(call *c, const table_key *key, uint8_t table[BEVEL_LOOKUP_SIZE]) {
     uint32_t words[KEY_WORDS], hash = 0;
     memcpy(words, key, sizeof words);
     for (int i = 0; i < KEY_WORDS; i++)
@@ -50,7 +50,7 @@ static void find_table(call *c, const table_key *key, uint8_t table[BEVEL_TABLE_
         kept->valid = true;
         memcpy(kept->key, words, sizeof words);
     }
-    memcpy(table, kept->entries, BEVEL_TABLE_SIZE);
+    memcpy(table, kept->entries, BEVEL_LOOKUP_SIZE);
 }
 
 static PyObject *activate(call *c, qtensor x, table_key key, coding to, PyObject *dtype_name,
@@ -68,7 +68,7 @@ static PyObject *activate(call *c, qtensor x, table_key key, coding to, PyObject
     key.out.type = out->dtype;
     key.out.scale = to.quantization.scale;
     key.out.zero_point = to.quantization.zero_point;
-    uint8_t table[BEVEL_TABLE_SIZE];
+    uint8_t table[BEVEL_LOOKUP_SIZE];
     find_table(c, &key, table);
     CALL_RUN(c, bevel_quantized_lookup(c->context, x.values, table, out));
     return call_finish_qtensor(c, to);
@@ -186,7 +186,7 @@ static PyObject *quantized_cat(PyObject *module, PyObject *const *args, Py_ssize
     const int32_t axis = call_int32(&c, args[1], "dim");
     const bevel_output_options options = read_relu(&c, args[4]);
     bevel_shape shape = {0};
-    CALL_QUERY(&c, bevel_concat_output_shape(c.context, list.count, list.tensors, axis, &shape));
+    CALL_QUERY(&c, bevel_concat_output_shape(c.context, list.tensors, list.count, axis, &shape));
     coding to = {0};
     if (!c.failed && list.tensors) {
         const bevel_tensor *like = list.tensors;
@@ -196,7 +196,7 @@ static PyObject *quantized_cat(PyObject *module, PyObject *const *args, Py_ssize
         laid_out room;
         const bevel_tensor *out = call_output_like(&c, args[5], shape.ndim, shape.sizes,
                                                    list.tensors->dtype, like, CHANNEL_AXIS, &room);
-        CALL_RUN(&c, bevel_quantized_concat(c.context, list.count, list.tensors, list.quantizations,
+        CALL_RUN(&c, bevel_quantized_concat(c.context, list.tensors, list.quantizations, list.count,
                                             axis, &options, &to.quantization, out));
     }
     give_all_back(list.arrays, list.borrowed_count);

@@ -262,7 +262,7 @@ static PyObject *dropout_backward(PyObject *module, PyObject *const *args, Py_ss
     draw.generator = NULL;
     const bevel_tensor *out =
         call_output(&c, args[5], grad_out->ndim, grad_out->shape, grad_out->dtype);
-    CALL_RUN(&c, bevel_dropout_backward(c.context, mask, mask ? NULL : &draw, grad_out, p, out));
+    CALL_RUN(&c, bevel_dropout_backward(c.context, mask ? NULL : &draw, grad_out, mask, p, out));
     return call_finish(&c);
 }
 

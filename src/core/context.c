@@ -19,6 +19,15 @@ void bv_record_failure(bevel_context *context, const char *format, ...) {
         bv_scratch_reset(context);
 }
 
+bevel_status bv_blame(bevel_context *context, bevel_status status, const char *kind,
+                      const char *name) {
+    if (status == BEVEL_OK || !name)
+        return status;
+    char cause[BV_MESSAGE_SIZE];
+    memcpy(cause, context->message, sizeof cause);
+    return BV_FAIL(context, status, "%s '%.100s': %s", kind, name, cause);
+}
+
 const char *bevel_context_message(const bevel_context *context) {
     return context ? context->message : thread_message;
 }
@@ -35,6 +44,14 @@ bevel_status bv_read_options(bevel_context *context, const void *given, const ch
                        name, given_size, size);
     memcpy(defaults, given, given_size);
     return BEVEL_OK;
+}
+
+bevel_status bv_check_list(bevel_context *context, const void *items, int64_t count, int64_t most,
+                           const char *name) {
+    if (count < 0 || count > most)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "%s has %" PRId64 " entries, expected 0 to %" PRId64, name, count, most);
+    return count ? bv_require(context, items, name) : BEVEL_OK;
 }
 
 bevel_status bv_allocate(bevel_context *context, int64_t bytes, void *pointer) {

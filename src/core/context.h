@@ -46,6 +46,10 @@ struct bevel_context {
 __attribute__((cold, format(printf, 2, 3))) void bv_record_failure(bevel_context *context,
                                                                    const char *format, ...);
 
+/* Puts "table 'name': " or the like before the message of a failure, if there is a name. */
+bevel_status bv_blame(bevel_context *context, bevel_status status, const char *kind,
+                      const char *name);
+
 static inline bevel_status bv_require(bevel_context *context, const void *pointer,
                                       const char *name) {
     return pointer ? BEVEL_OK : BV_FAIL(context, BEVEL_ERROR_VALUE, "%s is NULL", name);
@@ -54,6 +58,21 @@ static inline bevel_status bv_require(bevel_context *context, const void *pointe
 /* Lays a caller's option struct over `defaults`. It may be NULL, or older and shorter. */
 bevel_status bv_read_options(bevel_context *context, const void *given, const char *name,
                              void *defaults);
+
+/* Checks a caller's array of `count` items, which may be NULL if there are none. */
+bevel_status bv_check_list(bevel_context *context, const void *items, int64_t count, int64_t most,
+                           const char *name);
+
+/* From one element to the next, in a caller's array of structs that begin with `size`. That leaves
+ * out their last padding. */
+static inline int64_t bv_struct_stride(size_t size) {
+    return bv_round_up((int64_t)size, _Alignof(size_t));
+}
+
+/* Read element 0 first, which checks its size. */
+static inline const void *bv_struct_at(const void *array, int64_t index) {
+    return index ? (const char *)array + index * bv_struct_stride(*(const size_t *)array) : array;
+}
 
 /* Memory that outlives the call, from the context's allocator. `pointer` is the address of any
  * object pointer. */

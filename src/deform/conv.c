@@ -280,8 +280,8 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
 }
 
 bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor *weight,
-                                      const bevel_tensor *bias, int64_t groups,
-                                      int64_t offset_groups, const bevel_window *window,
+                                      const bevel_tensor *bias, const bevel_window *window,
+                                      int64_t groups, int64_t offset_groups,
                                       bevel_deform_conv **created) {
     if (created)
         *created = NULL;

@@ -160,7 +160,8 @@ bevel_status bevel_file_tables(bevel_context *context, const bevel_file *file, b
         table.given.name = name;
         table.given.size = probe.size;
         if (*count < room)
-            memcpy((char *)tables + *count * probe.size, &table.given, probe.size);
+            memcpy((char *)tables + *count * bv_struct_stride(probe.size), &table.given,
+                   probe.size);
         ++*count;
     }
     const char *saved_count = bevel_file_find_metadata(file, count_key);

@@ -10,14 +10,6 @@
 /* The cost of an id is in bytes, and a row's first miss weighs as much as many. */
 enum { MISS_COST = 128, TASKS_PER_THREAD = 8, MOST_PARTS = 1 << 24 };
 
-static bevel_status check_count(bevel_context *context, const void *array, int64_t count,
-                                const char *name) {
-    if (count < 0 || count > MOST_PARTS)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "there are %" PRId64 " %s, expected 0 to %d",
-                       count, name, MOST_PARTS);
-    return count ? bv_require(context, array, name) : BEVEL_OK;
-}
-
 /* ---- The batch ---- */
 
 static bevel_status read_starts(bevel_context *context, const bevel_tensor *given, int64_t total,
@@ -84,7 +76,7 @@ static bevel_status read_keys(bevel_context *context, const bevel_batch *batch, 
     bv_indices strides, storage;
     bv_partition keys;
     plan->key_count = batch->keys;
-    BV_TRY(check_count(context, batch, batch->keys, "keys"));
+    BV_TRY(bv_check_list(context, batch, batch->keys, MOST_PARTS, "keys"));
     if (batch->stride_per_key)
         BV_TRY(bv_read_host_indices(context, batch->stride_per_key, "stride_per_key", &strides));
     BV_TRY(bv_partition_keys(context, &(bv_indices){.count = plan->partition.segments},
@@ -154,13 +146,13 @@ static bevel_status check_feature(bevel_context *context, const bv_plan *plan, b
 
 static bevel_status read_collection(bevel_context *context, const bevel_collection *c,
                                     bool weighted, bv_plan *plan) {
-    if ((uint64_t)c->on_bad_id > BEVEL_BAD_ID_ROW_0)
+    if ((unsigned)c->on_bad_id > BEVEL_BAD_ID_ROW_0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "on_bad_id is %" PRId64 ", expected a bevel_bad_id_policy", c->on_bad_id);
-    BV_TRY(check_count(context, c->tables, c->table_count, "tables"));
-    BV_TRY(check_count(context, c->features, c->feature_count, "features"));
-    plan->on_bad_id = (int)c->on_bad_id;
-    plan->rounds_as_fbgemm = c->rounds_as_fbgemm != 0;
+                       "on_bad_id is %d, expected a bevel_bad_id_policy", c->on_bad_id);
+    BV_TRY(bv_check_list(context, c->tables, c->table_count, MOST_PARTS, "tables"));
+    BV_TRY(bv_check_list(context, c->features, c->feature_count, MOST_PARTS, "features"));
+    plan->on_bad_id = c->on_bad_id;
+    plan->rounds_as_fbgemm = c->rounds_as_fbgemm;
     plan->table_count = c->table_count;
     plan->feature_count = c->feature_count;
     BV_TRY(bv_scratch_take(context, c->table_count, sizeof *plan->tables, &plan->tables));
@@ -271,8 +263,9 @@ bevel_status bv_read_plan_anywhere(bevel_context *context, const bevel_collectio
     return read_plan(context, collection, batch, true, plan);
 }
 
-bevel_status bevel_embedding_shape(bevel_context *context, const bevel_collection *collection,
-                                   const bevel_batch *batch, bevel_shape *shape) {
+bevel_status bevel_embedding_output_shape(bevel_context *context,
+                                          const bevel_collection *collection,
+                                          const bevel_batch *batch, bevel_shape *shape) {
     bv_plan plan;
     BV_TRY(bv_read_plan_anywhere(context, collection, batch, &plan));
     BV_TRY(bv_require(context, shape, "shape"));

@@ -4,15 +4,6 @@
 
 #define MOST_ROWS (INT64_C(1) << 48)
 
-bevel_status bv_blame(bevel_context *context, bevel_status status, const char *kind,
-                      const char *name) {
-    if (status == BEVEL_OK || !name)
-        return status;
-    char cause[BV_MESSAGE_SIZE];
-    memcpy(cause, context->message, sizeof cause);
-    return BV_FAIL(context, status, "%s '%.100s': %s", kind, name, cause);
-}
-
 static bevel_status check_dim(bevel_context *context, int64_t dim) {
     if (dim >= 1 && dim <= BEVEL_MAX_TABLE_DIM)
         return BEVEL_OK;

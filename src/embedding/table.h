@@ -17,12 +17,6 @@ typedef struct bv_table {
 
 bevel_status bv_read_table(bevel_context *context, const bevel_table *given, bv_table *table);
 
-/* Element `index` of a caller's array of structs that begin with their size. Read element 0
- * first, which checks that size. */
-static inline const void *bv_struct_at(const void *array, int64_t index) {
-    return (const char *)array + index * *(const size_t *)array;
-}
-
 static inline char *bv_row(const bv_table *table, int64_t row) {
     return table->view.data + row * table->view.strides[0];
 }
@@ -33,9 +27,5 @@ static inline bv_matrix bv_row_matrix(const bv_table *table, int64_t row) {
 }
 
 void bv_decode_row(const bv_table *table, int64_t row, float *out);
-
-/* Puts "table 'name': " or the like before the message of a failure, if there is a name. */
-bevel_status bv_blame(bevel_context *context, bevel_status status, const char *kind,
-                      const char *name);
 
 #endif

@@ -43,9 +43,8 @@ static bevel_status read_selection(bevel_context *context, const bevel_tensor *l
         BV_TRY(bv_expect_ndim(context, &view, 1,
                               "[segments], or without stride_per_key [keys, samples]"));
     if (selection.axis < 0 || selection.axis >= view.ndim)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "axis is %" PRId64 ", but lengths has %d dimension(s)", selection.axis,
-                       view.ndim);
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "axis is %d, but lengths has %d dimension(s)",
+                       selection.axis, view.ndim);
     BV_TRY(bv_indices_to_read(context, &view, &c->lengths));
     BV_TRY(bv_view_here_or_on_host(context, selection.indices, "indices", BV_INDICES, &indices));
     BV_TRY(bv_expect_ndim(context, &indices, 1, "a list of integers"));
@@ -116,9 +115,9 @@ static bevel_status make_plan(bevel_context *context, bool for_shape, plan *p) {
     return BEVEL_OK;
 }
 
-bevel_status bevel_jagged_select_shape(bevel_context *context, const bevel_jagged *input,
-                                       const bevel_selection *selection, bevel_shape *lengths_shape,
-                                       int64_t *total) {
+bevel_status bevel_jagged_select_output_shape(bevel_context *context, const bevel_jagged *input,
+                                              const bevel_selection *selection,
+                                              bevel_shape *lengths_shape, int64_t *total) {
     plan p;
     bv_choice *c = &p.choice;
     bv_view values;

@@ -16,7 +16,7 @@ typedef struct bv_choice {
     bevel_shape out_shape; /* of the lengths; not yet their number if keys have their own strides */
 } bv_choice;
 
-/* As bevel_jagged_select_shape and bevel_jagged_select. */
+/* As bevel_jagged_select_output_shape and bevel_jagged_select. */
 bevel_status bv_gpu_select_shape(bevel_context *context, const bv_choice *choice,
                                  const bevel_jagged *input, bevel_shape *lengths_shape,
                                  int64_t *total);

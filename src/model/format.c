@@ -62,7 +62,7 @@ static bevel_status read_layer(bevel_context *context, const bevel_file *file, c
     bevel_model_layer *layer = &p->layers[index];
     const bevel_tensor *weight;
     BV_TRY(bv_get_tensor(context, file, bv_layer_name(&p->network, index, "weight"), &weight));
-    layer->weight = *weight;
+    *layer = bevel_model_layer_of(*weight, NULL);
     BV_TRY(
         bv_get_tensor(context, file, bv_layer_name(&p->network, index, "scales"), &layer->scales));
     return bv_get_tensor(context, file, bv_layer_name(&p->network, index, "bias"), &layer->bias);
@@ -70,6 +70,7 @@ static bevel_status read_layer(bevel_context *context, const bevel_file *file, c
 
 static bevel_status read_feature(bevel_context *context, const bevel_file *file, int64_t index,
                                  bevel_model_feature *f) {
+    *f = bevel_model_feature_of(NULL, NULL, BEVEL_POOL_SUM);
     BV_TRY(bv_get_text(context, file, item_key("features", index, "key"), &f->key));
     BV_TRY(bv_get_text(context, file, item_key("features", index, "table"), &f->table));
     return bv_get_choice(context, file, item_key("features", index, "pooling"), poolings,
@@ -87,7 +88,7 @@ static bevel_status read_map(bevel_context *context, const bevel_file *file, int
                              bevel_id_map *map) {
     const bevel_tensor *raw_ids;
     BV_TRY(get_int64s(context, file, bv_map_name(index, "raw_ids"), &raw_ids));
-    map->raw_ids = *raw_ids;
+    *map = bevel_id_map_of(NULL, *raw_ids, NULL);
     BV_TRY(get_int64s(context, file, bv_map_name(index, "rows"), &map->rows));
     BV_TRY(bv_get_text(context, file, item_key("maps", index, "table"), &map->table));
     return bv_get_number(context, file, item_key("maps", index, "unknown"), BEVEL_ROW_BAD,

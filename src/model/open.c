@@ -85,8 +85,12 @@ static void describe_lookup(const bv_parts *p, bevel_model *m) {
         f->pruned = m->maps[f->table].rows != NULL;
     }
     bv_index_names(m->keys, p->feature_count, sizeof *m->keys, m->key_index);
-    m->info = (bevel_model_info){p->network.dense_width, p->network.outputs, p->feature_count,
-                                 m->keys, p->weighted};
+    m->info = (bevel_model_info){BEVEL_SIZE_THROUGH(bevel_model_info, weighted),
+                                 p->network.dense_width,
+                                 p->network.outputs,
+                                 p->feature_count,
+                                 m->keys,
+                                 p->weighted};
 }
 
 /* ---- What will be in memory ---- */

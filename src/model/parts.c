@@ -15,7 +15,7 @@ bevel_status bv_take_parts(bevel_context *context, bv_parts *p) {
 
 /* ---- Tables, features and maps ---- */
 
-/* Sorts the names that `count` items begin with, which must be there and differ. */
+/* Sorts `count` names, `item_size` bytes apart, which must be there and differ. */
 static bevel_status index_names(bevel_context *context, const void *items, int64_t count,
                                 size_t item_size, const char *what, bv_name_pointer **index) {
     for (int64_t i = 0; i < count; i++)
@@ -64,7 +64,7 @@ static bevel_status check_tables(bevel_context *context, const bv_parts *p, tabl
 static bevel_status check_features(bevel_context *context, const bv_parts *p,
                                    const table_names *tables) {
     bv_name_pointer *keys;
-    BV_TRY(index_names(context, p->features, p->feature_count, sizeof *p->features,
+    BV_TRY(index_names(context, &p->features->key, p->feature_count, sizeof *p->features,
                        "a feature's key", &keys));
     for (int64_t i = 0; i < p->feature_count; i++) {
         const bevel_model_feature f = p->features[i];
@@ -104,7 +104,8 @@ static bevel_status check_map_shape(bevel_context *context, const bv_parts *p,
 static bevel_status check_maps(bevel_context *context, const bv_parts *p,
                                const table_names *tables) {
     bv_name_pointer *mapped;
-    BV_TRY(index_names(context, p->maps, p->map_count, sizeof *p->maps, "a map's table", &mapped));
+    BV_TRY(index_names(context, &p->maps->table, p->map_count, sizeof *p->maps, "a map's table",
+                       &mapped));
     for (int64_t i = 0; i < p->map_count; i++) {
         const char *table = p->maps[i].table; /* a failure ends the scratch memory */
         BV_TRY(bv_blame(context, check_map_shape(context, p, tables, i), "the map of", table));

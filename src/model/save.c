@@ -3,15 +3,24 @@
 #include <stdlib.h>
 
 #include "bevel/quantized.h"
-#include "embedding/table.h"
 #include "model/parts.h"
 
 static bevel_status check_list(bevel_context *context, const void *items, int64_t count,
                                const char *name) {
-    if (count < 0 || count > BEVEL_MAX_MODEL_PARTS)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s has %" PRId64 " entries, expected 0 to %d",
-                       name, count, BEVEL_MAX_MODEL_PARTS);
-    return count ? bv_require(context, items, name) : BEVEL_OK;
+    return bv_check_list(context, items, count, BEVEL_MAX_MODEL_PARTS, name);
+}
+
+/* A caller's array of structs, each laid over `defaults`, as an array of this version's. */
+static bevel_status copy_list(bevel_context *context, const void *given, int64_t count,
+                              const char *name, const void *defaults, void *copies) {
+    const size_t size = *(const size_t *)defaults;
+    for (int64_t i = 0; i < count; i++) {
+        char *copy = (char *)copies + i * bv_struct_stride(size);
+        memcpy(copy, defaults, size);
+        BV_TRY(bv_read_options(context, bv_struct_at(given, i), name, copy));
+        memcpy(copy, &size, sizeof size);
+    }
+    return BEVEL_OK;
 }
 
 static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *g, bv_parts *p) {
@@ -39,18 +48,16 @@ static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *
         first[stage + 1] = first[stage] + stages[stage].count;
     }
     BV_TRY(bv_take_parts(context, p));
-    for (int64_t i = 0; i < p->table_count; i++) {
-        p->tables[i] = bevel_float_table((bevel_tensor){0});
-        BV_TRY(bv_read_options(context, bv_struct_at(g->tables, i), "table", &p->tables[i]));
-        p->tables[i].size = sizeof *p->tables;
-    }
-    for (int64_t i = 0; i < p->feature_count; i++)
-        p->features[i] = g->features[i];
-    for (int64_t i = 0; i < p->map_count; i++)
-        p->maps[i] = g->maps[i];
+    const bevel_table table = bevel_float_table((bevel_tensor){0});
+    const bevel_model_feature feature = bevel_model_feature_of(NULL, NULL, BEVEL_POOL_SUM);
+    const bevel_id_map map = bevel_id_map_of(NULL, (bevel_tensor){0}, NULL);
+    const bevel_model_layer layer = bevel_model_layer_of((bevel_tensor){0}, NULL);
+    BV_TRY(copy_list(context, g->tables, p->table_count, "table", &table, p->tables));
+    BV_TRY(copy_list(context, g->features, p->feature_count, "feature", &feature, p->features));
+    BV_TRY(copy_list(context, g->maps, p->map_count, "map", &map, p->maps));
     for (int stage = 0; stage < BV_STAGES; stage++)
-        for (int64_t i = 0; i < stages[stage].count; i++)
-            p->layers[first[stage] + i] = stages[stage].layers[i];
+        BV_TRY(copy_list(context, stages[stage].layers, stages[stage].count, "layer", &layer,
+                         p->layers + first[stage]));
     return BEVEL_OK;
 }
 

@@ -240,11 +240,12 @@ bevel_status bevel_matmul_output_shape(bevel_context *context, const bevel_tenso
     return BEVEL_OK;
 }
 
-bevel_status bevel_matmul(bevel_context *context, const bevel_tensor *a,
-                          const bevel_quantization *a_quantization, const bevel_tensor *b,
-                          const bevel_quantization *b_quantization,
-                          const bevel_linear_options *given,
-                          const bevel_quantization *out_quantization, const bevel_tensor *out) {
+bevel_status bevel_quantized_matmul(bevel_context *context, const bevel_tensor *a,
+                                    const bevel_quantization *a_quantization, const bevel_tensor *b,
+                                    const bevel_quantization *b_quantization,
+                                    const bevel_linear_options *given,
+                                    const bevel_quantization *out_quantization,
+                                    const bevel_tensor *out) {
     operands o;
     bv_view out_view;
     bv_parameters of_b;

@@ -126,9 +126,9 @@ bevel_status bevel_dropout(bevel_context *context, const bevel_draw *draw, const
     return draw_mask(context, &job, p, drawn);
 }
 
-bevel_status bevel_dropout_backward(bevel_context *context, const bevel_tensor *mask,
-                                    const bevel_draw *draw, const bevel_tensor *grad_out, double p,
-                                    const bevel_tensor *grad_x) {
+bevel_status bevel_dropout_backward(bevel_context *context, const bevel_draw *draw,
+                                    const bevel_tensor *grad_out, const bevel_tensor *mask,
+                                    double p, const bevel_tensor *grad_x) {
     dropout_job job;
     BV_TRY(view_operands(context, grad_out, "grad_out", grad_x, mask, &job));
     BV_TRY(bv_check_probability(context, p));

@@ -91,7 +91,7 @@ static void the_size_of_a_feature_is_checked_before_it_leads_to_the_next(void **
     const bevel_collection collection = bevel_collection_of(&table, 1, features, 2);
     const bevel_batch batch = bevel_batch_of(1, TENSOR(NULL, BEVEL_INT32, 0, 1), NULL);
     bevel_shape shape;
-    assert_refused(*state, bevel_embedding_shape(*state, &collection, &batch, &shape),
+    assert_refused(*state, bevel_embedding_output_shape(*state, &collection, &batch, &shape),
                    BEVEL_ERROR_VALUE, "feature.size");
 }
 

@@ -31,14 +31,16 @@ static bevel_status save_model(bevel_context *context, bevel_interaction interac
         raw_ids[i] = i * raw_step;
     bevel_table table = bevel_float_table(*TENSOR(values, BEVEL_FLOAT32, ROWS, DIM));
     table.name = "t";
-    const bevel_model_feature features[] = {
-        {"a", "t", BEVEL_POOL_SUM}, {"b", "t", BEVEL_POOL_MEAN}, {"c", "t", BEVEL_POOL_SUM}};
-    const bevel_id_map map = {"t", *TENSOR(raw_ids, BEVEL_INT64, ROWS), NULL, BEVEL_ROW_BAD};
+    const bevel_model_feature features[] = {bevel_model_feature_of("a", "t", BEVEL_POOL_SUM),
+                                            bevel_model_feature_of("b", "t", BEVEL_POOL_MEAN),
+                                            bevel_model_feature_of("c", "t", BEVEL_POOL_SUM)};
+    const bevel_id_map map = bevel_id_map_of("t", *TENSOR(raw_ids, BEVEL_INT64, ROWS), NULL);
     const bevel_model_layer layers[] = {
-        {*TENSOR(values, BEVEL_FLOAT32, DIM, DENSE), NULL, TENSOR(values, BEVEL_FLOAT32, DIM)},
-        {*TENSOR(values, BEVEL_FLOAT32, HIDDEN, WIDTH), NULL, NULL},
-        {*TENSOR(values, BEVEL_FLOAT32, WIDTH, HIDDEN), NULL, NULL},
-        {*TENSOR(values, BEVEL_FLOAT32, 1, crosses ? WIDTH : DIM + 6), NULL, NULL}};
+        bevel_model_layer_of(*TENSOR(values, BEVEL_FLOAT32, DIM, DENSE),
+                             TENSOR(values, BEVEL_FLOAT32, DIM)),
+        bevel_model_layer_of(*TENSOR(values, BEVEL_FLOAT32, HIDDEN, WIDTH), NULL),
+        bevel_model_layer_of(*TENSOR(values, BEVEL_FLOAT32, WIDTH, HIDDEN), NULL),
+        bevel_model_layer_of(*TENSOR(values, BEVEL_FLOAT32, 1, crosses ? WIDTH : DIM + 6), NULL)};
     bevel_model_parts parts = bevel_model_parts_of(&table, 1, features, FEATURES);
     parts.maps = &map;
     parts.bottom = layers;
@@ -247,11 +249,11 @@ static void int8_weights_are_saved_as_they_are(void **state) {
     const float row = 4, dense = 255, scale = 0.5F, no_scale = 0;
     bevel_table table = bevel_float_table(*TENSOR(&row, BEVEL_FLOAT32, 1, 1));
     table.name = "t";
-    bevel_model_layer layers[] = {
-        {*TENSOR(codes, BEVEL_INT8, 1, 1), TENSOR(&scale, BEVEL_FLOAT32, 1), NULL},
-        {*TENSOR(codes + 1, BEVEL_INT8, 1, 2), TENSOR(&scale, BEVEL_FLOAT32, 1), NULL}};
-    bevel_model_parts parts =
-        bevel_model_parts_of(&table, 1, &(bevel_model_feature){"a", "t", BEVEL_POOL_SUM}, 1);
+    bevel_model_layer layers[] = {bevel_model_layer_of(*TENSOR(codes, BEVEL_INT8, 1, 1), NULL),
+                                  bevel_model_layer_of(*TENSOR(codes + 1, BEVEL_INT8, 1, 2), NULL)};
+    layers[0].scales = layers[1].scales = TENSOR(&scale, BEVEL_FLOAT32, 1);
+    const bevel_model_feature feature = bevel_model_feature_of("a", "t", BEVEL_POOL_SUM);
+    bevel_model_parts parts = bevel_model_parts_of(&table, 1, &feature, 1);
     parts.bottom = layers;
     parts.top = layers + 1;
     parts.bottom_count = parts.top_count = 1;
@@ -270,6 +272,32 @@ static void int8_weights_are_saved_as_they_are(void **state) {
     /* The top takes 255 and 255 * 4 in steps of 4, so the first becomes 256. */
     assert_true(result == 0.5F * (3 * 256 - 5 * 1020));
     bevel_model_close(model);
+}
+
+/* As a program would give them whose header's features ended before `pooling`. */
+static void an_array_of_older_and_shorter_parts_is_read(void **state) {
+    struct {
+        size_t size;
+        const char *key, *table;
+    } features[] = {{sizeof *features, "a", "t"}, {sizeof *features, "b", "t"}};
+    bevel_table table = bevel_float_table(*TENSOR(values, BEVEL_FLOAT32, ROWS, DIM));
+    table.name = "t";
+    const bevel_model_layer bottom =
+        bevel_model_layer_of(*TENSOR(values, BEVEL_FLOAT32, DIM, DENSE), NULL);
+    const bevel_model_layer top =
+        bevel_model_layer_of(*TENSOR(values, BEVEL_FLOAT32, 1, DIM + 3), NULL);
+    bevel_model_parts parts = bevel_model_parts_of(&table, 1, (const void *)features, 2);
+    parts.bottom = &bottom;
+    parts.top = &top;
+    parts.bottom_count = parts.top_count = 1;
+    bevel_model *model;
+    assert_ok(bevel_model_save(*state, path, &parts));
+    assert_ok(bevel_model_open(*state, path, NULL, &model));
+    assert_string_equal(bevel_model_describe(model)->keys[1], "b");
+    bevel_model_close(model);
+    features[0].size = 0;
+    assert_refused(*state, bevel_model_save(*state, path, &parts), BEVEL_ERROR_VALUE,
+                   "feature.size");
 }
 
 static void bad_arguments_are_refused(void **state) {
@@ -350,6 +378,7 @@ int main(void) {
         cmocka_unit_test(many_threads_share_a_model_that_outlives_its_context),
         cmocka_unit_test(progress_rises_to_the_bytes_that_are_loaded),
         cmocka_unit_test(int8_weights_are_saved_as_they_are),
+        cmocka_unit_test(an_array_of_older_and_shorter_parts_is_read),
         cmocka_unit_test(bad_arguments_are_refused),
         cmocka_unit_test(edited_files_are_scored_or_refused),
         cmocka_unit_test(dot_products_have_the_bits_of_a_plain_loop),

@@ -35,8 +35,8 @@ static void misused_arguments_are_named(void **state) {
                                      TENSOR(sums, BEVEL_FLOAT32, 1, 2, 2)),
                    BEVEL_ERROR_VALUE, "residual_quantization is NULL");
     assert_refused(context,
-                   bevel_matmul(context, in, &q, TENSOR(x, BEVEL_UINT8, 4), NULL, NULL, NULL,
-                                TENSOR(sums, BEVEL_INT32, 1, 1)),
+                   bevel_quantized_matmul(context, in, &q, TENSOR(x, BEVEL_UINT8, 4), NULL, NULL,
+                                          NULL, TENSOR(sums, BEVEL_INT32, 1, 1)),
                    BEVEL_ERROR_VALUE, "b_quantization is NULL");
     bevel_conv_destroy(conv);
     bevel_conv_destroy(NULL);

@@ -9,7 +9,7 @@ static const bevel_quantization *unit(void) {
 
 static void misused_arguments_are_named(void **state) {
     bevel_context *context = *state;
-    uint8_t in[8] = {0}, result[8], table[BEVEL_TABLE_SIZE];
+    uint8_t in[8] = {0}, result[8], table[BEVEL_LOOKUP_SIZE];
     const float floats[2] = {1, 1};
     const bevel_tensor *x = TENSOR(in, BEVEL_UINT8, 1, 2, 2, 2),
                        *out = TENSOR(result, BEVEL_UINT8, 1, 2, 2, 2);
@@ -31,7 +31,7 @@ static void misused_arguments_are_named(void **state) {
     const bevel_activation identity = bevel_activation_of(BEVEL_FUNCTION_IDENTITY, 0, 0);
     assert_ok(
         bevel_activation_table(context, &identity, BEVEL_UINT8, &older, BEVEL_INT8, unit(), table));
-    assert_refused(context, bevel_quantized_concat(context, 1, x, NULL, 0, NULL, unit(), out),
+    assert_refused(context, bevel_quantized_concat(context, x, NULL, 1, 0, NULL, unit(), out),
                    BEVEL_ERROR_VALUE, "quantizations is NULL");
     const bevel_pool_windows four = bevel_pool_windows_of(4, 1);
     assert_refused(context, bevel_quantized_max_pool(context, x, &four, out), BEVEL_ERROR_VALUE,
@@ -63,7 +63,7 @@ static void grids_are_checked(void **state) {
     assert_refused(context, bevel_quantize_packed(context, x, &grid, 2, out), BEVEL_ERROR_VALUE,
                    "do not fit 2 bits");
     assert_refused(context,
-                   bevel_fake_quantize_backward(context, x, &grid, x, 1,
+                   bevel_fake_quantize_backward(context, x, x, &grid, 1,
                                                 TENSOR(grad, BEVEL_FLOAT32, 3),
                                                 TENSOR(&one, BEVEL_FLOAT32, 1), NULL),
                    BEVEL_ERROR_VALUE, "grad_zero_points is NULL");
@@ -73,8 +73,8 @@ static void grids_are_checked(void **state) {
 }
 
 static void any_table_may_be_looked_up(void **state) {
-    uint8_t table[BEVEL_TABLE_SIZE], in[300], result[300];
-    for (int i = 0; i < BEVEL_TABLE_SIZE; i++) /* a clamp, but for one entry */
+    uint8_t table[BEVEL_LOOKUP_SIZE], in[300], result[300];
+    for (int i = 0; i < BEVEL_LOOKUP_SIZE; i++) /* a clamp, but for one entry */
         table[i] = (uint8_t)(i == 200 ? 7 : i < 10 ? 10 : i);
     for (size_t i = 0; i < sizeof in; i++)
         in[i] = (uint8_t)i;

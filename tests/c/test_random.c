@@ -97,7 +97,7 @@ static void bad_draws_are_refused(void **state) {
     draw = bevel_draw_at(0, 0);
     assert_refused(context, bevel_random_integers(context, &draw, 1, 0, out, NULL),
                    BEVEL_ERROR_VALUE, "is empty");
-    assert_refused(context, bevel_dropout_backward(context, NULL, NULL, out, 0.5, out),
+    assert_refused(context, bevel_dropout_backward(context, NULL, out, NULL, 0.5, out),
                    BEVEL_ERROR_VALUE, "one of mask and draw");
     draw.start = 7;
     draw.total = 10;

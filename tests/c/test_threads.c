@@ -162,7 +162,7 @@ static void make_handles(shared *s) {
     assert_ok(bevel_conv_create(maker, TENSOR(s->weight, BEVEL_INT8, CHANNELS, 1, 3, 3), q, NULL,
                                 &same, CHANNELS, &s->depthwise));
     assert_ok(bevel_deform_conv_create(maker, TENSOR(s->x, BEVEL_FLOAT32, CHANNELS, 4, 3, 3), NULL,
-                                       CHANNELS / 4, 1, &same, &s->deformable));
+                                       &same, CHANNELS / 4, 1, &s->deformable));
     bevel_table table = bevel_float_table(*TENSOR(s->x, BEVEL_FLOAT32, M, K));
     table.name = "items";
     assert_ok(bevel_tables_save(maker, "shared.safetensors", &table, 1, NULL, 0, NULL, 0));

@@ -23,13 +23,14 @@ def test_the_library_exports_what_is_recorded():
 
 def test_a_struct_that_may_grow_does_not_count_its_last_padding():
     """Or a field that is added there would be read from callers who never set it."""
-    headers = "".join(path.read_text() for path in ROOT.glob("include/bevel/*.h"))
+    paths = [*ROOT.glob("include/bevel/*.h"), *ROOT.glob("src/*/*.c")]
+    initialisers = "".join(path.read_text() for path in paths)
     recorded, source = interface.read(interface.HERE / "c.txt"), '#include "bevel/bevel.h"\n'
     for name in [name for name, text in recorded.items() if "may grow" in text]:
         fields = [key for key in recorded if key.startswith(f"{name}.")]
         last = max(fields, key=lambda key: int(recorded[key].split()[1]))
         size = f"BEVEL_SIZE_THROUGH({last.replace('.', ', ')})"
-        if size not in headers:
+        if size not in initialisers:
             source += f'_Static_assert(sizeof({name}) == {size}, "start from {size}");\n'
     interface.output_of("cc", f"-I{ROOT}/include", "-fsyntax-only", "-xc", "-", input=source)
 

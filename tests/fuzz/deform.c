@@ -52,9 +52,8 @@ static void conv(trial *t) {
     bevel_deform_conv *layer = NULL;
     const bool packs = !k.mixed && one_in(t, 3);
     if (packs)
-        accepted(t,
-                 bevel_deform_conv_create(t->context, weight, bias, integer(t, groups),
-                                          integer(t, offset_groups), window, pointer(t, &layer)));
+        accepted(t, bevel_deform_conv_create(t->context, weight, bias, window, integer(t, groups),
+                                             integer(t, offset_groups), pointer(t, &layer)));
     accepted(t, packs ? bevel_deform_conv_output_shape(t->context, layer, x, pointer(t, &shape))
                       : bevel_deform_conv2d_output_shape(t->context, x, weight, window,
                                                          pointer(t, &shape)));

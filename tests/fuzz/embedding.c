@@ -137,7 +137,7 @@ static const bevel_collection *any_collection(trial *t, job *j, int role) {
     bevel_collection c =
         bevel_collection_of(pointer(t, tables), bv_min(integer(t, j->table_count), j->table_count),
                             pointer(t, features), bv_min(integer(t, count), count));
-    c.on_bad_id = integer(t, j->tolerant ? between(t, BEVEL_BAD_ID_SKIP, BEVEL_BAD_ID_ROW_0) : 0);
+    c.on_bad_id = integer32(t, j->tolerant ? between(t, BEVEL_BAD_ID_SKIP, BEVEL_BAD_ID_ROW_0) : 0);
     c.rounds_as_fbgemm = one_in(t, 4);
     return sized(t, &c);
 }
@@ -175,7 +175,8 @@ static job any_job(trial *t, int role) {
              .tolerant = one_in(t, 3)};
     j.collection = any_collection(t, &j, role);
     j.batch = any_batch(t, &j);
-    accepted(t, bevel_embedding_shape(t->context, j.collection, j.batch, pointer(t, &j.result)));
+    accepted(
+        t, bevel_embedding_output_shape(t->context, j.collection, j.batch, pointer(t, &j.result)));
     return j;
 }
 

@@ -157,8 +157,8 @@ static void select_segments(trial *t) {
     const bevel_jagged from = jagged_of(t, READ, &p, k.shape, k.segments);
     bevel_shape shape = k.shape;
     segments chosen = {0};
-    accepted(t, bevel_jagged_select_shape(t->context, pointer(t, &from), selection,
-                                          pointer(t, &shape), pointer(t, &chosen.total)));
+    accepted(t, bevel_jagged_select_output_shape(t->context, pointer(t, &from), selection,
+                                                 pointer(t, &shape), pointer(t, &chosen.total)));
     const bevel_jagged out = jagged_of(t, WRITTEN, &p, shape, chosen);
     accepted(t, bevel_jagged_select(t->context, pointer(t, &from), selection, pointer(t, &out)));
 }

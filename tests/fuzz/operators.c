@@ -56,7 +56,7 @@ static void activation(trial *t) {
         bevel_activation_of(integer32(t, between(t, 0, BEVEL_FUNCTION_GELU_TANH)),
                             (float)real(t, (double)between(t, -4, 4) / 4), (float)real(t, 6));
     a.relu = one_in(t, 4);
-    uint8_t *table = keep(t, NULL, BEVEL_TABLE_SIZE);
+    uint8_t *table = keep(t, NULL, BEVEL_LOOKUP_SIZE);
     accepted(t, bevel_activation_table(t->context, sized(t, &a), x.type, x.quantization,
                                        spoils(t) ? any_type(t) : type, per_tensor(t, type),
                                        pointer(t, table)));
@@ -78,12 +78,12 @@ static void concat(trial *t) {
     }
     const int32_t axis = axis_of(t, shape, along);
     const int64_t given = bv_min(integer(t, count), count);
-    accepted(t, bevel_concat_output_shape(t->context, given, pointer(t, inputs), axis,
+    accepted(t, bevel_concat_output_shape(t->context, pointer(t, inputs), given, axis,
                                           pointer(t, &shape)));
     const quantized out = quantized_output(t, shape);
-    accepted(t, bevel_quantized_concat(t->context, given, pointer(t, inputs),
-                                       pointer(t, quantizations), axis, output_options(t),
-                                       out.quantization, out.codes));
+    accepted(t,
+             bevel_quantized_concat(t->context, pointer(t, inputs), pointer(t, quantizations),
+                                    given, axis, output_options(t), out.quantization, out.codes));
 }
 
 static bevel_shape image_shape(trial *t, int dims) {
@@ -259,7 +259,7 @@ static void fake_quantize(trial *t) {
                                         more ? output(t, BEVEL_BOOL, shape) : NULL));
     else
         accepted(t, bevel_fake_quantize_backward(
-                        t->context, x, grid, pointer(t, grad_out), real(t, 0.5), out,
+                        t->context, pointer(t, grad_out), x, grid, real(t, 0.5), out,
                         more ? output(t, float_type(t), SHAPE(channels)) : NULL,
                         more ? output(t, float_type(t), SHAPE(channels)) : NULL));
 }

@@ -116,8 +116,9 @@ static void matmul(trial *t) {
     bevel_shape shape = left;
     accepted(t, bevel_matmul_output_shape(t->context, a, b, pointer(t, &shape)));
     const result out = any_result(t);
-    accepted(t, bevel_matmul(t->context, a, per_tensor(t, a_type), b, b_quantization,
-                             linear_options(t), out.quantization, output(t, out.type, shape)));
+    accepted(t, bevel_quantized_matmul(t->context, a, per_tensor(t, a_type), b, b_quantization,
+                                       linear_options(t), out.quantization,
+                                       output(t, out.type, shape)));
 }
 
 static void run_conv(trial *t, const bevel_conv *layer, bevel_shape shape) {

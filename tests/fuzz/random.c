@@ -87,9 +87,8 @@ static void dropout_backward(trial *t) {
     const bevel_tensor *grad_out = input(t, type, shape, -4, 4);
     const bool masked = one_in(t, 2);
     const bevel_tensor *mask = masked ? input(t, mask_type(t), shape, 0, 1) : NULL;
-    accepted(t,
-             bevel_dropout_backward(t->context, mask, !masked || spoils(t) ? sized(t, &draw) : NULL,
-                                    grad_out, probability(t), output(t, type, shape)));
+    accepted(t, bevel_dropout_backward(t->context, !masked || spoils(t) ? sized(t, &draw) : NULL,
+                                       grad_out, mask, probability(t), output(t, type, shape)));
 }
 
 static void generator_state(trial *t) {

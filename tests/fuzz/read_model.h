@@ -21,15 +21,15 @@ static inline bevel_status save_sample_model(bevel_context *context, const char 
                            2)};
     tables[0].name = "floats";
     tables[1].name = "codes";
-    const bevel_model_feature features[] = {{"a", "floats", BEVEL_POOL_SUM},
-                                            {"b", "codes", BEVEL_POOL_MEAN}};
+    const bevel_model_feature features[] = {bevel_model_feature_of("a", "floats", BEVEL_POOL_SUM),
+                                            bevel_model_feature_of("b", "codes", BEVEL_POOL_MEAN)};
     const bevel_tensor row_list = bevel_dense(rows, BEVEL_INT64, 1, &three);
-    const bevel_id_map map = {"codes", bevel_dense(raw_ids, BEVEL_INT64, 1, &three), &row_list,
-                              BEVEL_ROW_BAD};
+    const bevel_id_map map =
+        bevel_id_map_of("codes", bevel_dense(raw_ids, BEVEL_INT64, 1, &three), &row_list);
     bevel_model_layer layers[5];
     for (int i = 0; i < 5; i++)
-        layers[i] = (bevel_model_layer){bevel_dense(sample_values, BEVEL_FLOAT32, 2, shapes[2 + i]),
-                                        NULL, NULL};
+        layers[i] =
+            bevel_model_layer_of(bevel_dense(sample_values, BEVEL_FLOAT32, 2, shapes[2 + i]), NULL);
     bevel_model_parts parts = bevel_model_parts_of(tables, 2, features, 2);
     parts.maps = &map;
     parts.map_count = parts.bottom_count = 1;

@@ -134,19 +134,17 @@ static bevel_status find_shape(bevel_context *context, int64_t count, const beve
     return BEVEL_OK;
 }
 
-bevel_status bevel_concat_output_shape(bevel_context *context, int64_t count,
-                                       const bevel_tensor *inputs, int32_t axis,
-                                       bevel_shape *shape) {
+bevel_status bevel_concat_output_shape(bevel_context *context, const bevel_tensor *inputs,
+                                       int64_t count, int32_t axis, bevel_shape *shape) {
     BV_TRY(bv_call_begin(context));
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(find_shape(context, count, inputs, &axis, shape));
     return bv_call_end(context);
 }
 
-bevel_status bevel_quantized_concat(bevel_context *context, int64_t count,
-                                    const bevel_tensor *inputs,
-                                    const bevel_quantization *const *quantizations, int32_t axis,
-                                    const bevel_output_options *options,
+bevel_status bevel_quantized_concat(bevel_context *context, const bevel_tensor *inputs,
+                                    const bevel_quantization *const *quantizations, int64_t count,
+                                    int32_t axis, const bevel_output_options *options,
                                     const bevel_quantization *out_quantization,
                                     const bevel_tensor *out) {
     bevel_shape shape;

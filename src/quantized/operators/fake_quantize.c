@@ -122,8 +122,8 @@ static bevel_status learn(bevel_context *context, fake_job *job, double factor,
     return BEVEL_OK;
 }
 
-bevel_status bevel_fake_quantize_backward(bevel_context *context, const bevel_tensor *x,
-                                          const bevel_grid *grid, const bevel_tensor *grad_out,
+bevel_status bevel_fake_quantize_backward(bevel_context *context, const bevel_tensor *grad_out,
+                                          const bevel_tensor *x, const bevel_grid *grid,
                                           double factor, const bevel_tensor *grad_x,
                                           const bevel_tensor *grad_scales,
                                           const bevel_tensor *grad_zero_points) {

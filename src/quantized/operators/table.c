@@ -53,15 +53,15 @@ static float evaluate(const bevel_activation *a, float x) {
     }
 }
 
-static void list_bytes(uint8_t bytes[BEVEL_TABLE_SIZE]) {
-    for (int i = 0; i < BEVEL_TABLE_SIZE; i++)
+static void list_bytes(uint8_t bytes[BEVEL_LOOKUP_SIZE]) {
+    for (int i = 0; i < BEVEL_LOOKUP_SIZE; i++)
         bytes[i] = (uint8_t)i;
 }
 
 /* A ReLU or a clamp that keeps its input's quantization needs no lookup. */
 static void choose_method(const bevel_context *context, uint8_t x_flip, uint8_t out_flip,
                           bv_table *table) {
-    uint8_t bytes[BEVEL_TABLE_SIZE], clamped[BEVEL_TABLE_SIZE];
+    uint8_t bytes[BEVEL_LOOKUP_SIZE], clamped[BEVEL_LOOKUP_SIZE];
     table->kernels = bv_lookup_kernels_for(context->tiers);
     table->clamping = (bv_clamping){x_flip, table->entries[x_flip] ^ out_flip,
                                     table->entries[255 ^ x_flip] ^ out_flip, out_flip};
@@ -75,17 +75,17 @@ static void choose_method(const bevel_context *context, uint8_t x_flip, uint8_t 
 void bv_make_table(const bevel_context *context, const bevel_activation *activation, bv_coding x,
                    bv_coding out, bv_table *table) {
     const bv_quantized_kernels *kernels = bv_quantized_kernels_for(context->tiers);
-    uint8_t bytes[BEVEL_TABLE_SIZE];
-    float values[BEVEL_TABLE_SIZE];
+    uint8_t bytes[BEVEL_LOOKUP_SIZE];
+    float values[BEVEL_LOOKUP_SIZE];
     list_bytes(bytes);
-    kernels->dequantize(bytes, BEVEL_TABLE_SIZE,
+    kernels->dequantize(bytes, BEVEL_LOOKUP_SIZE,
                         &(bv_affine){&x.scale, &x.zero_point, .flip = x.flip}, values);
-    for (int i = 0; i < BEVEL_TABLE_SIZE && activation->function != BEVEL_FUNCTION_IDENTITY; i++)
+    for (int i = 0; i < BEVEL_LOOKUP_SIZE && activation->function != BEVEL_FUNCTION_IDENTITY; i++)
         values[i] = evaluate(activation, values[i]);
-    kernels->quantize(values, BEVEL_TABLE_SIZE,
+    kernels->quantize(values, BEVEL_LOOKUP_SIZE,
                       &(bv_affine){&out.scale, &out.zero_point, .flip = 0}, bytes);
     const uint8_t lowest = activation->relu ? (uint8_t)out.zero_point : out.lowest;
-    for (int i = 0; i < BEVEL_TABLE_SIZE; i++)
+    for (int i = 0; i < BEVEL_LOOKUP_SIZE; i++)
         table->entries[i] = (bytes[i] > lowest ? bytes[i] : lowest) ^ out.flip;
     choose_method(context, x.flip, out.flip, table);
 }
@@ -140,7 +140,7 @@ bevel_status bevel_activation_table(bevel_context *context, const bevel_activati
                                     bevel_dtype x_type, const bevel_quantization *x_quantization,
                                     bevel_dtype out_type,
                                     const bevel_quantization *out_quantization,
-                                    uint8_t table[BEVEL_TABLE_SIZE]) {
+                                    uint8_t table[BEVEL_LOOKUP_SIZE]) {
     bevel_activation chosen = bevel_activation_of(BEVEL_FUNCTION_IDENTITY, 0, 0);
     bv_coding x, out;
     BV_TRY(bv_call_begin(context));
@@ -161,7 +161,7 @@ bevel_status bevel_activation_table(bevel_context *context, const bevel_activati
 }
 
 bevel_status bevel_quantized_lookup(bevel_context *context, const bevel_tensor *x,
-                                    const uint8_t table[BEVEL_TABLE_SIZE],
+                                    const uint8_t table[BEVEL_LOOKUP_SIZE],
                                     const bevel_tensor *out) {
     bv_view from, to;
     BV_TRY(bv_call_begin_on(context, x, "x"));

@@ -8,7 +8,7 @@ typedef struct bv_table {
     const bv_lookup_kernels *kernels;
     enum { BV_TABLE_COPIES, BV_TABLE_CLAMPS, BV_TABLE_LOOKS_UP } method;
     bv_clamping clamping;
-    uint8_t entries[BEVEL_TABLE_SIZE];
+    uint8_t entries[BEVEL_LOOKUP_SIZE];
 } bv_table;
 
 /* `activation` has been checked. */
