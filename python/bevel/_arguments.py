@@ -1,7 +1,7 @@
 """Checks of plain arguments."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,28 @@ def integers(name: str, given: Any) -> tuple[int, ...]:
         return tuple(map(operator.index, given if np.iterable(given) else [given]))
     except TypeError:
         raise TypeError(f"{name} is {given!r}, expected an integer or several") from None
+
+
+def sizes_of(shape: Any) -> tuple[int, ...]:
+    sizes = integers("shape", shape)
+    if sizes and min(sizes) < 0:
+        raise ValueError(f"shape is {shape!r}, expected no negative size")
+    return sizes
+
+
+def expect_dicts(**arguments: object) -> None:
+    for name, given in arguments.items():
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
+
+
+def by_name(given: Any, names: Mapping[str, Any], what: str, usual: Any) -> dict[str, Any]:
+    """One setting for all, or a dict with some of their own."""
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(names, given)
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(f"{what} names {unknown}, expected some of {list(names)}")
+    return {name: given.get(name, usual) for name in names}
 
 
 def signed_seed(seed: int) -> int:

@@ -12,6 +12,7 @@ from bevel import _native
 from bevel._arrays import CPU, Array, Device, DType, Handle, numpy_dtype
 
 _NAMES = {number: name for name, number in _native.gpu_backends().items()}
+_NAMES[13] = "cuda"  # DLPack's type for managed memory
 _BASIC_INDICES = (int, slice, type(None), type(...))
 
 
@@ -107,7 +108,9 @@ class DeviceArray:
         raise TypeError(f"the array is on {self.device}: call to_host() for a NumPy copy")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.to_host(), self._device)
+        from bevel.gpu import to_device  # a pickle names only what is public
+
+        return to_device, (self.to_host(), self.device)
 
     def __dlpack_device__(self) -> Device:
         return self._device
@@ -146,7 +149,3 @@ def empty(device: Device, shape: tuple[int, ...], dtype: str) -> DeviceArray:
     size = min(math.prod(shape) * element.itemsize, 2**63 - 1)
     owner, address = _native.buffer_create(device, 0, size, None)
     return DeviceArray(owner, address, device, _dense_steps(shape), shape, element)
-
-
-def _restore(array: Array, device: Device) -> Array:
-    return _native.copy_to(array, device)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bevel import _native, _regions
-from bevel._arguments import choose
+from bevel._arguments import choose, expect_dicts
 from bevel._arrays import Array, Handle, numpy_dtype
 from bevel._regions import Path, Region
 
@@ -15,9 +15,7 @@ def flatten(
 ) -> tuple[tuple[str, ...], tuple[Array, ...], tuple[str, ...], tuple[str, ...]]:
     """Names, arrays, keys and values, as the extension takes them."""
     metadata = {} if metadata is None else metadata
-    for name, given in ("arrays", arrays), ("metadata", metadata):
-        if not isinstance(given, Mapping):
-            raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
+    expect_dicts(arrays=arrays, metadata=metadata)
     return tuple(arrays), tuple(arrays.values()), tuple(metadata), tuple(metadata.values())
 
 

@@ -1,6 +1,15 @@
-"""Versions of what users save."""
+"""What keeps the things that users save readable."""
+
+import sys
 
 
 def check_format(saved: int, known: int, what: str) -> None:
     if saved != known:
         raise ValueError(f"this {what} was saved in format {saved}: load it with a later Bevel")
+
+
+def publish(module: str, *others: object) -> None:
+    """Make pickles name ``module`` for its ``__all__``, so that they outlive the private ones."""
+    names = vars(sys.modules[module])
+    for member in (*map(names.get, names["__all__"]), *others):
+        member.__module__ = module

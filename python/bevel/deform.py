@@ -6,13 +6,18 @@ float32 coordinates and sums, or else all float64. ``bevel.torch`` has the gradi
 They run on the device of their arrays; a GPU takes no float64.
 """
 
-from typing import NoReturn
+from typing import Any
 
-from bevel import _native
-from bevel._arrays import Array, sliceable
-from bevel._windows import Pair, pair, split_v3, split_v4, window
+from bevel import _native, gpu
+from bevel._arrays import CPU, Array, is_on_gpu, sliceable
+from bevel._dcn import split_v3, split_v4
+from bevel._device_array import device_name
+from bevel._formats import check_format
+from bevel._windows import Pair, pair, window
 
 __all__ = ["Conv2d", "conv2d", "dcn_v3", "dcn_v4", "multi_scale_attention"]
+
+_PICKLE_FORMAT = 1
 
 
 def conv2d(
@@ -42,10 +47,10 @@ def conv2d(
 class Conv2d:
     """``conv2d`` with its weights packed once, for serving. Threads may share a layer.
 
-    It runs on the device of its weights.
+    It runs on the device of its weights, and keeps a plain copy of them on the host for pickles.
     """
 
-    __slots__ = ("_handle",)
+    __slots__ = ("__weakref__", "_device", "_handle", "_settings", "_weights")
 
     def __init__(
         self,
@@ -57,9 +62,12 @@ class Conv2d:
         groups: int = 1,
         offset_groups: int = 1,
     ) -> None:
-        self._handle = _native.conv_create(
-            weight, bias, groups, offset_groups, window(stride, padding, dilation)
-        )
+        geometry = window(stride, padding, dilation)
+        self._handle = _native.conv_create(weight, bias, groups, offset_groups, geometry)
+        self._device = device_name(weight.__dlpack_device__() if is_on_gpu(weight) else CPU)
+        self._weights = [x if x is None else gpu.to_device(x, "cpu") for x in (weight, bias)]
+        sides = tuple(map(int, geometry))
+        self._settings = sides[:2], sides[2:6], sides[6:], int(groups), int(offset_groups)
 
     def __call__(
         self, input: Array, offset: Array, mask: Array | None = None, *, out: Array | None = None
@@ -69,10 +77,14 @@ class Conv2d:
     def __deepcopy__(self, memo: object) -> "Conv2d":
         return self  # it is immutable
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a Conv2d holds weights packed for this processor: save the weights instead"
-        )
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _PICKLE_FORMAT, self._device, self._weights, self._settings
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_format(state[0], _PICKLE_FORMAT, "Conv2d")
+        _, device, weights, settings = state
+        weight, bias = (x if x is None else gpu.to_device(x, device) for x in weights)
+        Conv2d.__init__(self, weight, bias, *settings)
 
 
 def multi_scale_attention(

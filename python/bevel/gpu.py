@@ -4,7 +4,7 @@ CUDA and ROCm torch tensors need nothing from here: pass them as they are.
 """
 
 import contextlib
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from bevel import _native
 from bevel._arguments import choose
@@ -24,7 +24,8 @@ __all__ = [
 ]
 
 
-class DeviceInfo(NamedTuple):
+@dataclass(frozen=True)
+class DeviceInfo:
     """A device, and the limits that its launches are planned within."""
 
     model: str

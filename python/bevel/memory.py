@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bevel import _native, _regions, gpu
-from bevel._arguments import choose, integers
+from bevel._arguments import choose, sizes_of
 from bevel._arrays import CPU, Array, Device, DType, device_of, dtype_name, numpy_dtype
 from bevel._regions import Path, Region
 
@@ -28,10 +28,7 @@ class Report(NamedTuple):
 
 def _layout(shape: int | Sequence[int], dtype: DType) -> tuple[tuple[int, ...], DType, int]:
     """The checked shape and type, and the bytes that they need."""
-    sizes = integers("shape", shape)
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"shape is {sizes}, expected no negative size")
-    name = dtype_name(dtype)
+    sizes, name = sizes_of(shape), dtype_name(dtype)
     element = None if name is None else numpy_dtype(name)
     if element is None or (element.kind not in "fiub" and name != "bfloat16"):
         raise TypeError(f"dtype is {dtype!r}, expected a float, an integer or bool")

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from bevel import _native, _regions
-from bevel._arguments import choose
+from bevel._arguments import by_name, choose, expect_dicts
 from bevel._arrays import Array, DType, as_ids
 from bevel._regions import Path
 from bevel.embedding import Table
 from bevel.embedding._bag import POLICIES
-from bevel.embedding._collection import _by_name, describe
+from bevel.embedding._collection import describe
 from bevel.jagged import KeyedJagged
 
 if TYPE_CHECKING:
@@ -141,11 +141,9 @@ def save(
     ``id_maps`` has for some tables an ``IdMap``, or just the raw id of each row.
     """
     id_maps = {} if id_maps is None else id_maps
-    for name, given in ("tables", tables), ("features", features), ("id_maps", id_maps):
-        if not isinstance(given, Mapping):
-            raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
-    modes = _by_name(mode, features, "mode", "sum")
-    dtypes = _by_name(dtype, tables, "dtype", "int8")
+    expect_dicts(tables=tables, features=features, id_maps=id_maps)
+    modes = by_name(mode, features, "mode", "sum")
+    dtypes = by_name(dtype, tables, "dtype", "int8")
     crossings = _tuples("cross", () if cross is None else cross, ("down", "up", "bias"))
     parts = (
         tuple(

@@ -16,7 +16,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from bevel import _native, gpu
-from bevel._arguments import integers
+from bevel._arguments import sizes_of
 from bevel._arrays import CPU, Array, DType, device_of, dtype_name, is_on_gpu, sliceable
 from bevel._device_array import DeviceArray, device_name, empty
 from bevel._formats import check_format
@@ -42,13 +42,6 @@ PROFILES = ("torch-2.10",)
 
 _PICKLE_FORMAT = 1
 _MOST_ELEMENTS = 2**60
-
-
-def _sizes(shape: Shape) -> tuple[int, ...]:
-    sizes = integers("shape", shape)
-    if sizes and min(sizes) < 0:
-        raise ValueError(f"shape is {shape!r}, expected no negative size")
-    return sizes
 
 
 def _locate(part: Part, sizes: tuple[int, ...]) -> tuple[int, int, int]:
@@ -78,7 +71,7 @@ def _plan(
         if out is None or part is not None:
             raise TypeError("shape is needed, unless out is given and holds the whole draw")
         return None, None
-    sizes = (shape,) if type(shape) is int and shape >= 0 else _sizes(shape)
+    sizes = (shape,) if type(shape) is int and shape >= 0 else sizes_of(shape)
     if part is None:
         if out is not None and (actual := tuple(sliceable(out).shape)) != sizes:
             raise ValueError(f"out has shape {actual}, expected {sizes}")
@@ -314,7 +307,7 @@ class Generator(_native.GeneratorState):
         if shape is None:
             shape = (each if out is None or part is not None else sliceable(out)).shape
         where, sizes = _plan(shape, part, out)
-        cut = _probabilities(each, _sizes(shape), part)
+        cut = _probabilities(each, sizes_of(shape), part)
         if part is not None and out is not None:
             cut = cut.reshape(sliceable(out).shape)
         p = p if cut is each else cut  # a foreign array decides the kind of the result
@@ -339,7 +332,7 @@ class Generator(_native.GeneratorState):
         """
         where = None
         if shape is not None and part is not None:
-            start, length, total = _locate(part, _sizes(shape))
+            start, length, total = _locate(part, sizes_of(shape))
             _check_length(x, "x", length)
             where = start, total
         elif shape is not None or part is not None:

@@ -13,10 +13,17 @@ bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
     c->device = (bevel_device){BEVEL_DEVICE_CPU, 0};
     c->first_input = c->stream = NULL;
     c->blocks = NULL;
-    c->array_count = c->result_count = 0;
+    c->array_count = c->result_count = c->rename_count = 0;
     if (given != expected)
         PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
     return given == expected;
+}
+
+void call_rename(call *c, const char *from, const char *to) {
+    if (c->rename_count < MOST_RENAMES) {
+        c->renames[c->rename_count][0] = from;
+        c->renames[c->rename_count++][1] = to;
+    }
 }
 
 typedef struct call_block {
@@ -250,6 +257,7 @@ bool call_bool(call *c, PyObject *object) {
 bevel_dtype call_dtype(call *c, PyObject *name) {
     bevel_dtype dtype = BEVEL_FLOAT32;
     c->failed = c->failed || !parse_dtype(name, &dtype);
+    call_rename(c, "out has type", "dtype is");
     return dtype;
 }
 
@@ -274,8 +282,17 @@ bevel_status call_settle(const call *c, bevel_status status) {
 
 void call_check(call *c, bevel_status status) {
     c->failed = status != BEVEL_OK;
-    if (c->failed)
-        raise_status(status, c->context);
+    if (!c->failed)
+        return;
+    const char *message = bevel_context_message(c->context);
+    for (int i = 0; i < c->rename_count; i++) {
+        const size_t length = strlen(c->renames[i][0]);
+        if (strncmp(message, c->renames[i][0], length) == 0 && message[length] == ' ') {
+            PyErr_Format(exception_for(status), "%s%s", c->renames[i][1], message + length);
+            return;
+        }
+    }
+    raise_status(status, c->context);
 }
 
 PyObject *call_finish(call *c) {

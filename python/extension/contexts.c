@@ -83,18 +83,22 @@ static void raise_os_error(int number, const char *message) {
     Py_XDECREF(arguments);
 }
 
+PyObject *exception_for(bevel_status status) {
+    return status == BEVEL_ERROR_TYPE       ? PyExc_TypeError
+           : status == BEVEL_ERROR_VALUE    ? PyExc_ValueError
+           : status == BEVEL_ERROR_INDEX    ? PyExc_IndexError
+           : status == BEVEL_ERROR_OVERFLOW ? PyExc_OverflowError
+           : status == BEVEL_ERROR_MEMORY   ? PyExc_MemoryError
+                                            : PyExc_RuntimeError;
+}
+
 void raise_status(bevel_status status, const bevel_context *context) {
     if (status == BEVEL_ERROR_OS) { /* taking the GIL back keeps errno */
         raise_os_error(errno, bevel_context_message(context));
         return;
     }
-    PyObject *type = status == BEVEL_ERROR_TYPE       ? PyExc_TypeError
-                     : status == BEVEL_ERROR_VALUE    ? PyExc_ValueError
-                     : status == BEVEL_ERROR_INDEX    ? PyExc_IndexError
-                     : status == BEVEL_ERROR_OVERFLOW ? PyExc_OverflowError
-                     : status == BEVEL_ERROR_MEMORY   ? PyExc_MemoryError
-                                                      : PyExc_RuntimeError;
-    PyErr_Format(type, "%s", bevel_context_message(context)); /* tolerates text that is not UTF-8 */
+    /* Unlike PyErr_SetString, this tolerates text that is not UTF-8. */
+    PyErr_Format(exception_for(status), "%s", bevel_context_message(context));
 }
 
 static bevel_context *create_context(int32_t threads, const char *isa) {

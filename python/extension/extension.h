@@ -61,11 +61,12 @@ bevel_context *thread_context(bool on_torch);
 /* Likewise on torch's threads, for a caller without the GIL. NULL with the error printed. */
 bevel_context *torch_kernel_context(void);
 void raise_status(bevel_status status, const bevel_context *context);
+PyObject *exception_for(bevel_status status);
 extern PyMethodDef context_methods[];
 
 /* ---- call.c ---- */
 
-enum { MOST_ARRAYS = 16, MOST_RESULTS = 8 };
+enum { MOST_ARRAYS = 16, MOST_RESULTS = 8, MOST_RENAMES = 4 };
 
 typedef struct call {
     bool failed;
@@ -76,7 +77,8 @@ typedef struct call {
     PyObject *first_input;
     void *stream;   /* that of the first array on a GPU which has one */
     bool must_wait; /* an array's producer works on a stream that it does not name */
-    int array_count, result_count;
+    int array_count, result_count, rename_count;
+    const char *renames[MOST_RENAMES][2];
     PyObject *results[MOST_RESULTS];
     bool result_is_new[MOST_RESULTS];
     borrowed arrays[MOST_ARRAYS];
@@ -87,6 +89,10 @@ typedef struct call {
 bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected);
 /* Returns the results: None, the one, or a tuple. */
 PyObject *call_finish(call *c);
+
+/* If the library's message begins with the words `from`, it gets `to` instead: for an argument
+ * that has another name in Python. */
+void call_rename(call *c, const char *from, const char *to);
 
 /* After a failure these give an empty tensor, never NULL. */
 const bevel_tensor *call_input(call *c, PyObject *object, const char *name);
@@ -123,6 +129,7 @@ int64_t call_int64(call *c, PyObject *object, const char *name);
 int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]);
 double call_double(call *c, PyObject *object, const char *name);
 bool call_bool(call *c, PyObject *object);
+/* Of the result. */
 bevel_dtype call_dtype(call *c, PyObject *name);
 /* From DLPack's (type, number). */
 bevel_device call_device(call *c, PyObject *pair);

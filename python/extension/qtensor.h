@@ -54,4 +54,10 @@ const bevel_tensor *call_same_output(call *c, PyObject *out, const bevel_tensor 
 /* As call_finish, with the first result made a QTensor. */
 PyObject *call_finish_qtensor(call *c, coding parts);
 
+/* torch's name for the library's axis. */
+static inline int32_t call_dim(call *c, PyObject *dim) {
+    call_rename(c, "axis", "dim");
+    return call_int32(c, dim, "dim");
+}
+
 #endif

@@ -88,6 +88,7 @@ static PyObject *fake_quantize_backward(PyObject *module, PyObject *const *args,
     const double factor = learns ? call_double(&c, args[2], "grad_factor") : 1;
     laid_out room;
     const bevel_tensor *grad_x = call_same_output(&c, args[3], x, &room);
+    call_rename(&c, "grad_x", "out");
     const int64_t channels = grid.scales && grid.scales->ndim == 1 ? grid.scales->shape[0] : 1;
     const bevel_tensor *of_scales =
         learns ? call_output(&c, NULL, 1, &channels, BEVEL_FLOAT32) : NULL;

@@ -183,7 +183,7 @@ static PyObject *quantized_cat(PyObject *module, PyObject *const *args, Py_ssize
         return NULL;
     qtensor_list list;
     read_list(&c, args[0], &list);
-    const int32_t axis = call_int32(&c, args[1], "dim");
+    const int32_t axis = call_dim(&c, args[1]);
     const bevel_output_options options = read_relu(&c, args[4]);
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_concat_output_shape(c.context, list.tensors, list.count, axis, &shape));

@@ -21,6 +21,7 @@ static void read_norm(call *c, PyObject *const args[NORM_ARGUMENTS], norm *n) {
     n->options.weight = call_optional_input(c, args[3], "weight");
     n->options.bias = call_optional_input(c, args[4], "bias");
     n->options.epsilon = (float)call_double(c, args[5], "eps");
+    call_rename(c, "epsilon", "eps");
     n->options.relu = call_bool(c, args[6]);
     n->out = call_same_output(c, args[7], n->x.values, &n->room);
 }
@@ -31,8 +32,10 @@ static PyObject *quantized_batch_norm(PyObject *module, PyObject *const *args, P
     if (!call_begin(&c, count, NORM_ARGUMENTS + 2))
         return NULL;
     read_norm(&c, args, &n);
-    const bevel_tensor *mean = call_input(&c, args[NORM_ARGUMENTS], "mean");
-    const bevel_tensor *variance = call_input(&c, args[NORM_ARGUMENTS + 1], "variance");
+    const bevel_tensor *mean = call_input(&c, args[NORM_ARGUMENTS], "running_mean");
+    const bevel_tensor *variance = call_input(&c, args[NORM_ARGUMENTS + 1], "running_var");
+    call_rename(&c, "mean", "running_mean");
+    call_rename(&c, "variance", "running_var");
     CALL_RUN(&c, bevel_quantized_batch_norm(c.context, n.x.values, &n.x.coding.quantization, mean,
                                             variance, &n.options, &n.to.quantization, n.out));
     return call_finish_qtensor(&c, n.to);
@@ -49,6 +52,7 @@ static PyObject *quantized_group_norm(PyObject *module, PyObject *const *args, P
                                ? call_int64(&c, args[NORM_ARGUMENTS], "num_groups")
                            : x->ndim > 1 && x->shape[1] > 0 ? x->shape[1]
                                                             : 1;
+    call_rename(&c, "groups", "num_groups");
     CALL_RUN(&c, bevel_quantized_group_norm(c.context, x, &n.x.coding.quantization, groups,
                                             &n.options, &n.to.quantization, n.out));
     return call_finish_qtensor(&c, n.to);
@@ -135,7 +139,7 @@ static PyObject *quantized_softmax(PyObject *module, PyObject *const *args, Py_s
     if (!call_begin(&c, count, 5))
         return NULL;
     const qtensor x = call_qtensor(&c, args[0], "x");
-    const int32_t axis = call_int32(&c, args[1], "dim");
+    const int32_t axis = call_dim(&c, args[1]);
     const coding to = call_coding(&c, args + 2, NULL);
     laid_out room;
     const bevel_tensor *out = call_same_output(&c, args[4], x.values, &room);
@@ -150,7 +154,7 @@ static PyObject *quantized_topk(PyObject *module, PyObject *const *args, Py_ssiz
         return NULL;
     const qtensor x = call_qtensor(&c, args[0], "x");
     const int64_t k = call_int64(&c, args[1], "k");
-    const int32_t axis = call_int32(&c, args[2], "dim"), ndim = x.values->ndim;
+    const int32_t axis = call_dim(&c, args[2]), ndim = x.values->ndim;
     const bool largest = call_bool(&c, args[3]);
     int64_t shape[BEVEL_MAX_DIMS];
     for (int d = 0; d < ndim; d++) { /* the library refuses a bad k or axis */

@@ -51,6 +51,18 @@ static void place_taps(const geometry *g, bv_sampler *s) {
                                   s->levels[0]};
 }
 
+/* Apart from the other sizes, which callers in Python give as one. */
+static bevel_status expect_positions(bevel_context *context, const bv_view *view, const char *what,
+                                     const int64_t *sizes) {
+    if (view->ndim < 3 || memcmp(view->shape, sizes, 3 * sizeof *sizes) == 0)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "%s [N, Ho, Wo] = [%" PRId64 ", %" PRId64 ", %" PRId64
+                   "], but input and the window give [%" PRId64 ", %" PRId64 ", %" PRId64 "]",
+                   what, view->shape[0], view->shape[1], view->shape[2], sizes[0], sizes[1],
+                   sizes[2]);
+}
+
 static bevel_status prepare(bevel_context *context, const bevel_tensor *input,
                             const bevel_tensor *offset, const bevel_tensor *mask,
                             const bevel_window *window, const bevel_dcn_options *options,
@@ -70,8 +82,10 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *input,
                        " channels of input",
                        groups, sizes[3]);
     const int64_t offset_shape[] = {sizes[0], sizes[1], sizes[2], groups, taps, 2};
+    BV_TRY(expect_positions(context, &a->offset, "the offsets have", sizes));
     BV_TRY(bv_expect_shape(context, &a->offset, 6, offset_shape, offset_meaning));
     BV_TRY(bv_view_of(context, mask, "mask", types, &a->mask));
+    BV_TRY(expect_positions(context, &a->mask, "mask has", sizes));
     BV_TRY(bv_expect_shape(context, &a->mask, 5, offset_shape, "[N, Ho, Wo, groups, taps]"));
     BV_TRY(bv_view_of(context, out, out_name, types, &a->out));
     BV_TRY(bv_expect_shape(context, &a->out, 4, sizes, "[N, Ho, Wo, C]"));

@@ -99,7 +99,7 @@ def open_generator_state(path):
     return generator
 
 
-# ---- Quantized layers ----
+# ---- Layers ----
 
 
 def codes(*shape):
@@ -125,6 +125,16 @@ def use_quantized(things):
     inputs = codes(2, 5), codes(1, 2, 5), codes(1, 4, 3, 4)
     outputs = [layer(x, 0.03, 128).values for layer, x in zip(layers, inputs, strict=True)]
     return [plain.dequantize(), packed.dequantize(), *outputs]
+
+
+def make_deformable():
+    """Its values are multiples of 1/8, so that every tier's sums are exact."""
+    weight, bias = np.round(8 * numbers(2, 2, 3, 3)) / 8, np.float32([1, -2])
+    return bevel.deform.Conv2d(weight, bias, 2, (1, 0, 1, 2), groups=2)
+
+
+def use_deformable(layer):
+    return [layer(*(np.round(8 * numbers(*shape)) / 8 for shape in [(1, 4, 3, 4), (1, 18, 2, 2)]))]
 
 
 # ---- Embedding tables ----
@@ -346,6 +356,7 @@ FORMATS = {
         open_generator_state,
     ),
     "quantized-1.pickle": Format(make_quantized, use_quantized),
+    "deformable-1.pickle": Format(make_deformable, use_deformable),
     "tables-1.safetensors": Format(
         make_tables, use_tables, lambda x, path: embedding.save(path, *x), open_tables
     ),

@@ -100,6 +100,8 @@ class _AttributesOfSelf(griffe.Extension):
 
 
 def _is_public(name, member):
+    if name == "__init__" and "dataclass" in member.parent.labels:
+        return False  # results, which only the package makes, so that they may gain fields
     if name.startswith("_"):
         return name.startswith("__") and member.is_function and name not in _HOOKS
     return member.is_public
@@ -107,7 +109,7 @@ def _is_public(name, member):
 
 def _members(owner, path):
     for name, member in owner.all_members.items():
-        if name.endswith("*") or (member.is_alias and not member.target_path.startswith("bevel.")):
+        if member.is_alias and not member.target_path.startswith("bevel."):
             continue
         if not _is_public(name, member):
             continue

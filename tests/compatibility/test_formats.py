@@ -20,6 +20,14 @@ def test_a_saved_file_gives_its_results(name):
     assert results(name, FORMATS[name].open(SAVED / name)) == recorded
 
 
+def test_no_pickle_names_a_private_module():
+    """Or that module could never be renamed."""
+    for path in [*SAVED.glob("*.pickle"), *SAVED.glob("*.pt")]:
+        assert not re.findall(rb"bevel[.a-z]*\._\w+", path.read_bytes()), path.name
+    for module in bevel.embedding, bevel.jagged, bevel.quantized, bevel.torch:
+        assert {getattr(module, name).__module__ for name in module.__all__} == {module.__name__}
+
+
 def test_every_versioned_format_has_a_saved_file(monkeypatch):
     """Opening the files must reach each line of the package that checks a format's version."""
     unreached = {

@@ -171,7 +171,7 @@ def test_dcn_names_bad_arguments():
     for change, words in [
         ({"groups": 4}, r"offset has shape \[2, 3, 3, 36\], expected \[N, Ho, Wo, 72\]"),
         ({"groups": 0}, "groups is 0"),
-        ({"padding": 1}, "offset has shape .* dimension 1 differs"),
+        ({"padding": 1}, r"the offsets have .* the window give \[2, 5, 5\]"),
         ({"input": tensors["input"][..., :7]}, "do not divide the 7 channels"),
         ({"offset_scale": np.nan}, "offset_scale is nan"),
         ({"kernel_size": (5, 2), "remove_center": True}, "odd sizes"),

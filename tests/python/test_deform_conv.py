@@ -169,8 +169,8 @@ def test_a_packed_layer_gives_the_same_bits(tier, groups, offset_groups, dtype):
     )
     with pytest.raises(ValueError, match="expected the layer's 12"):
         layer(tensors["input"][:, :6], tensors["offset"])
-    with pytest.raises(TypeError, match="save the weights"):
-        pickle.dumps(layer)
+    arguments = tensors["input"], tensors["offset"]
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(*arguments), layer(*arguments))
 
 
 @pytest.mark.parametrize("pads", [(0, 1, 2, 0), (3, 0, 0, 2)])

@@ -1,6 +1,7 @@
 """The deformable operators on a GPU, against torchvision and torch on the CPU."""
 
 import os
+import pickle
 
 import deform_oracles as oracles
 import ml_dtypes
@@ -95,6 +96,7 @@ def test_a_packed_layer_takes_crops_and_reversed_views(gpu):
     layer = deform.Conv2d(up(weight.flip(0, 3), gpu)[::-1, :, :, ::-1], up(bias, gpu), padding=1)
     crop = up(torch.nn.functional.pad(x, (1, 2)), gpu)[..., 1:-2]
     canvas = up(torch.zeros(1, 4, 6, 9), gpu)
+    layer = pickle.loads(pickle.dumps(layer))
     layer(crop, up(offset.flip(1), gpu)[:, ::-1], up(mask, gpu), out=canvas[..., 2:])
     expected = torch.nn.functional.pad(deform_conv2d(**tensors, padding=1), (2, 0))
     oracles.assert_all_close([down(canvas)], [expected])

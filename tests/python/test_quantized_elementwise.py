@@ -328,9 +328,9 @@ X = QTensor(np.zeros((2, 3), np.uint8), 0.1, 0)
         (lambda: q.relu(X, 0.1), TypeError, "zero_point is None"),
         (lambda: q.clamp(X, math.nan), ValueError, "NaN"),
         (lambda: q.gelu(X, 1.0, 0, "erf"), ValueError, "approximate is 'erf'"),
-        (lambda: q.requantize(X, 1.0, 0, "float32"), TypeError, "out has type float32"),
+        (lambda: q.requantize(X, 1.0, 0, "float32"), TypeError, "dtype is float32"),
         (lambda: q.cat([]), ValueError, "0 inputs"),
-        (lambda: q.cat([X], 2), ValueError, "axis is 2"),
+        (lambda: q.cat([X], 2), ValueError, "dim is 2"),
         (lambda: q.cat([X, with_values(X, X.values.T)]), ValueError, "input 1: .* dimension 1"),
     ],
 )

@@ -205,7 +205,11 @@ X, C = QTensor(np.zeros((2, 6, 4), np.uint8), 0.1, 0), np.ones(6)
     ("call", "error", "words"),
     [
         (lambda: q.batch_norm(X, C[:5], C, 1.0, 0), ValueError, r"mean has shape \[5\]"),
-        (lambda: q.batch_norm(X, C, C.astype(int), 1.0, 0), TypeError, "variance has type int64"),
+        (
+            lambda: q.batch_norm(X, C, C.astype(int), 1.0, 0),
+            TypeError,
+            "running_var has type int64",
+        ),
         (
             lambda: q.batch_norm(with_values(X, X.values[0, 0]), C, C, 1.0, 0),
             ValueError,
@@ -213,11 +217,11 @@ X, C = QTensor(np.zeros((2, 6, 4), np.uint8), 0.1, 0), np.ones(6)
         ),
         (lambda: q.group_norm(X, 4, 1.0, 0), ValueError, "groups is 4"),
         (lambda: q.group_norm(X, 0, 1.0, 0), ValueError, "groups is 0"),
-        (lambda: q.instance_norm(X, 1.0, 0, eps=-1), ValueError, "epsilon is -1"),
+        (lambda: q.instance_norm(X, 1.0, 0, eps=-1), ValueError, "eps is -1"),
         (lambda: q.layer_norm(X, 6, 1.0, 0), ValueError, "normalized_shape is 6"),
         (lambda: q.layer_norm(X, 4, 1.0, 0, bias=C), ValueError, r"bias has shape \[6\]"),
         (lambda: q.prelu(X, C[:4], 1.0, 0), ValueError, r"weight has shape \[4\]"),
-        (lambda: q.softmax(X, 3, 1.0, 0), ValueError, "axis is 3"),
+        (lambda: q.softmax(X, 3, 1.0, 0), ValueError, "dim is 3"),
         (lambda: q.mean(X, (1, -2)), ValueError, "each once"),
         (lambda: q.mean(X, 3), ValueError, "dim is 3"),
         (
@@ -241,5 +245,5 @@ def test_a_constant_row_gives_its_bias(tier, eps):
     x = QTensor(np.arange(256, dtype=np.uint8).repeat(96).reshape(1, 256, 96), 1.1, 128)
     assert (q.layer_norm(x, 96, 0.005, 100, eps=eps).values == 100).all()
     assert (q.instance_norm(x, 0.005, 100, eps=eps).values == 100).all()
-    with pytest.raises(ValueError, match="variance of channel 0 is -1"):
+    with pytest.raises(ValueError, match="running_var of channel 0 is -1"):
         q.batch_norm(x, np.zeros(256), -np.ones(256), 1.0, 0)

@@ -3,6 +3,7 @@
 Results are the same, bit for bit, on every processor and with any number of threads.
 """
 
+from bevel._formats import publish
 from bevel.embedding._bag import bag, lookup
 from bevel.embedding._collection import Collection, Gradients
 from bevel.embedding._files import Checkpoint, load, save
@@ -24,6 +25,4 @@ __all__ = [
     "save",
 ]
 
-# Pickles then name no private module.
-for _class in (SGD, Adagrad, Collection, RowwiseAdagrad, Table):
-    _class.__module__ = __name__
+publish(__name__)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bevel import _native
-from bevel._arguments import choose
+from bevel._arguments import by_name, choose, expect_dicts
 from bevel._arrays import Array, DType, as_ids, dtype_name
 from bevel._formats import check_format
 from bevel.embedding._bag import POLICIES, feature_parts
@@ -29,15 +29,6 @@ class Gradients(NamedTuple):
     """For each table its distinct rows, rising, and their float32 gradients, as NumPy arrays."""
     weights: Array | None
     """That of the batch's weights, if it was asked for."""
-
-
-def _by_name(given: Any, names: Mapping[str, Any], what: str, usual: Any) -> dict[str, Any]:
-    """One setting for all, or a dict with some of their own."""
-    if not isinstance(given, Mapping):
-        return dict.fromkeys(names, given)
-    if unknown := [name for name in given if name not in names]:
-        raise ValueError(f"{what} names {unknown}, expected some of {list(names)}")
-    return {name: given.get(name, usual) for name in names}
 
 
 class Batch(NamedTuple):
@@ -86,9 +77,7 @@ class Collection:
         pruned: bool = False,
         remap: Mapping[str, Array] | None = None,
     ) -> None:
-        for name, given in ("tables", tables), ("features", features), ("remap", remap or {}):
-            if not isinstance(given, Mapping):
-                raise TypeError(f"{name} is a {type(given).__name__}, expected a dict")
+        expect_dicts(tables=tables, features=features, remap=remap or {})
         wrapped = {id(t): t if isinstance(t, Table) else Table.wrap(t) for t in tables.values()}
         self.tables = MappingProxyType({name: wrapped[id(t)] for name, t in tables.items()})
         self.features = MappingProxyType(dict(features))
@@ -98,11 +87,11 @@ class Collection:
                     f"feature {feature!r} needs table {table!r}, which is not among {list(tables)}"
                 )
         self._policy = choose("on_bad_id", on_bad_id, POLICIES)
-        self._modes = _by_name(mode, self.features, "mode", "sum")
-        self._paddings = _by_name(padding_idx, self.features, "padding_idx", None)
+        self._modes = by_name(mode, self.features, "mode", "sum")
+        self._paddings = by_name(padding_idx, self.features, "padding_idx", None)
         self._remaps = {
             name: None if ids is None else as_ids(ids)
-            for name, ids in _by_name(remap, self.tables, "remap", None).items()
+            for name, ids in by_name(remap, self.tables, "remap", None).items()
         }
         self._pruned = pruned
         self.bad_ids = 0

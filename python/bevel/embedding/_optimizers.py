@@ -34,6 +34,8 @@ class Optimizer:
         seed: int = 0,
         frozen: Iterable[str] = (),
     ) -> None:
+        if type(self) is Optimizer:
+            raise TypeError("Optimizer is a base class: use SGD, Adagrad or RowwiseAdagrad")
         if not 0 <= lr < float("inf") or not eps > 0:
             raise ValueError(f"lr is {lr} and eps is {eps}, expected at least 0 and more than 0")
         if isinstance(frozen, str):

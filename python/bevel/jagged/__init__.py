@@ -5,6 +5,7 @@ segments. Offsets, lengths and indices are int32 or int64. An operator's cost fo
 values and segments, not how they are distributed.
 """
 
+from bevel._formats import publish
 from bevel.jagged._keyed import KeyedJagged
 from bevel.jagged._operators import (
     Buckets,
@@ -45,5 +46,4 @@ __all__ = [
     "to_padded_dense",
 ]
 
-for _class in (Buckets, Jagged, KeyedJagged, Regroup):
-    _class.__module__ = __name__  # pickles then name the public path
+publish(__name__)

@@ -1,15 +1,13 @@
 """Codes of fewer than 8 bits, zero points that are not whole, and fake quantization."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from bevel import _native
+from bevel._arguments import sizes_of
 from bevel._arrays import Array, DType, dtype_name
 from bevel._formats import check_format
-from bevel.quantized._tensor import _tidy
-
-__all__ = ["PackedTensor", "fake_quantize", "fake_quantize_backward", "quantize_packed"]
+from bevel.quantized._tensor import tidy
 
 _PICKLE_FORMAT = 1
 _TORCH, _ONNX, _FRACTIONAL, _LEARNED = range(4)  # bevel_rounding in quantized_operators.h
@@ -52,11 +50,9 @@ class PackedTensor:
         axis: int | None = None,
     ) -> None:
         self.values = values
-        self.shape = tuple(map(operator.index, shape))
-        if min(self.shape, default=0) < 0:
-            raise ValueError(f"shape is {self.shape}, expected no negative size")
+        self.shape = sizes_of(shape)
         self.dtype = _packed_dtype(dtype)
-        self.scale, self.zero_point = _tidy(scale, zero_point, axis)
+        self.scale, self.zero_point = tidy(scale, zero_point, axis)
         self.axis = axis
 
     def dequantize(self, dtype: DType | None = None, *, out: Array | None = None) -> Array:
@@ -99,7 +95,7 @@ def quantize_packed(
     if convention not in _CONVENTIONS:
         raise ValueError(f"convention is {convention!r}, expected 'torch' or 'onnx'")
     bits, *limits = _WIDTHS[_packed_dtype(dtype)]
-    grid = *_tidy(scale, zero_point, axis), axis, _CONVENTIONS[convention], *limits
+    grid = *tidy(scale, zero_point, axis), axis, _CONVENTIONS[convention], *limits
     values, shape = _native.quantize_packed(x, bits, out, *grid)
     return PackedTensor(values, shape, dtype, scale, zero_point, axis)
 
@@ -122,7 +118,7 @@ def fake_quantize(
     ``learnable``, a float one is rounded and clamped instead. ``return_mask`` adds a second result,
     which is true where no clamping was needed.
     """
-    grid = *_tidy(scale, zero_point, axis), axis, _LEARNED if learnable else None
+    grid = *tidy(scale, zero_point, axis), axis, _LEARNED if learnable else None
     return _native.fake_quantize(x, return_mask, out, *grid, quant_min, quant_max)
 
 
@@ -144,6 +140,6 @@ def fake_quantize_backward(
     With ``learnable``, those of ``scale`` and ``zero_point`` follow it, as float32 arrays of one
     dimension, multiplied by ``grad_factor``.
     """
-    grid = *_tidy(scale, zero_point, axis), axis, _LEARNED if learnable else None
+    grid = *tidy(scale, zero_point, axis), axis, _LEARNED if learnable else None
     factor = float(grad_factor) if learnable else None
     return _native.fake_quantize_backward(x, grad_out, factor, out, *grid, quant_min, quant_max)

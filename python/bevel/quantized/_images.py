@@ -10,22 +10,6 @@ from bevel import _native
 from bevel._arrays import Array
 from bevel.quantized._tensor import QTensor
 
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "interpolate",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-]
-
 _Sizes: TypeAlias = int | Sequence[int]
 _OutputSizes: TypeAlias = int | Sequence[int | None]
 

@@ -11,26 +11,6 @@ from bevel import _native
 from bevel._arrays import Array, DType, dtype_name
 from bevel.quantized._tensor import QTensor
 
-__all__ = [
-    "add",
-    "cat",
-    "clamp",
-    "elu",
-    "gelu",
-    "hardsigmoid",
-    "hardswish",
-    "leaky_relu",
-    "mul",
-    "prelu",
-    "relu",
-    "relu6",
-    "requantize",
-    "sigmoid",
-    "silu",
-    "tanh",
-    "threshold",
-]
-
 (  # bevel_function in quantized_operators.h
     _IDENTITY,
     _ADD,

@@ -10,17 +10,6 @@ from bevel import _native
 from bevel._arrays import Array
 from bevel.quantized._tensor import QTensor
 
-__all__ = [
-    "batch_norm",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "mean",
-    "softmax",
-    "std",
-    "topk",
-]
-
 
 def batch_norm(
     x: QTensor,

@@ -7,8 +7,6 @@ from bevel._arrays import Array, DType, dtype_name
 from bevel._device_array import DeviceArray
 from bevel._formats import check_format
 
-__all__ = ["QTensor", "choose_parameters", "quantize"]
-
 _PICKLE_FORMAT = 1
 _allocate = object.__new__
 
@@ -21,7 +19,7 @@ def _plain_number(value: Any) -> Any:
     return (value.to_host() if isinstance(value, DeviceArray) else value).item()
 
 
-def _tidy(scale: Any, zero_point: Any, axis: int | None) -> tuple[Any, Any]:
+def tidy(scale: Any, zero_point: Any, axis: int | None) -> tuple[Any, Any]:
     if axis is None:
         return _plain_number(scale), _plain_number(zero_point)
     return scale, _plain_number(zero_point)
@@ -38,7 +36,7 @@ class QTensor:
 
     def __init__(self, values: Array, scale: Any, zero_point: Any, axis: int | None = None) -> None:
         if axis is not None or type(scale) is not float or type(zero_point) is not int:
-            scale, zero_point = _tidy(scale, zero_point, axis)
+            scale, zero_point = tidy(scale, zero_point, axis)
         _native.check_quantization(values, scale, zero_point, axis)
         self.values = values
         self.scale = scale
@@ -77,7 +75,7 @@ class QTensor:
         _, self.values, self.scale, self.zero_point, self.axis = state
 
 
-def _checked_qtensor(values: Array, scale: Any, zero_point: Any, axis: int | None) -> QTensor:
+def checked_qtensor(values: Array, scale: Any, zero_point: Any, axis: int | None) -> QTensor:
     """A QTensor of parts that an operator has just accepted."""
     result: QTensor = _allocate(QTensor)
     result.values = values
@@ -85,6 +83,18 @@ def _checked_qtensor(values: Array, scale: Any, zero_point: Any, axis: int | Non
     result.zero_point = zero_point
     result.axis = axis
     return result
+
+
+def parts_of(tensor: QTensor, name: str) -> tuple[Array, Any, Any, int | None]:
+    if not isinstance(tensor, QTensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, expected a QTensor")
+    return tensor.values, tensor.scale, tensor.zero_point, tensor.axis
+
+
+def output_parameters(scale: Any, zero_point: Any) -> tuple[Any, Any]:
+    if (scale is None) != (zero_point is None):
+        raise TypeError("a quantized output needs both scale and zero_point")
+    return tidy(scale, zero_point, None)
 
 
 def quantize(
@@ -103,9 +113,9 @@ def quantize(
     Ties go to even, values out of range saturate, and NaN gives the lowest code.
     """
     if axis is not None or type(scale) is not float or type(zero_point) is not int:
-        scale, zero_point = _tidy(scale, zero_point, axis)
+        scale, zero_point = tidy(scale, zero_point, axis)
     values = _native.quantize(x, scale, zero_point, axis, convention, dtype_name(dtype), out)
-    return _checked_qtensor(values, scale, zero_point, axis)
+    return checked_qtensor(values, scale, zero_point, axis)
 
 
 def choose_parameters(

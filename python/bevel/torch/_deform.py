@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from bevel import _native
-from bevel._windows import Pair, pair, split_v3, split_v4, window
+from bevel._dcn import split_v3, split_v4
+from bevel._windows import Pair, pair, window
 
 _DEVICES = ("cpu", "cuda")
 

@@ -170,9 +170,6 @@ class Linear(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-Linear.__module__ = "bevel.torch"  # pickles then name the public path
-
-
 def _is_capturing() -> bool:
     """Whether something watches torch's operators, and would miss a direct call."""
     return (

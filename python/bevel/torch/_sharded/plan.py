@@ -7,10 +7,9 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bevel._arguments import choose, integers
+from bevel._arguments import by_name, choose, expect_dicts, integers
 from bevel._arrays import DType, dtype_name
 from bevel.embedding import Optimizer, Table
-from bevel.embedding._collection import _by_name
 from bevel.embedding._table import BITS, _row_bytes
 
 _TABLES_SHARE = 0.8  # of what is available; batches and the dense model need the rest
@@ -106,9 +105,7 @@ class ShardingPlan:
         optimizer: Optimizer | None = None,
         placement: str | Mapping[str, str] = "auto",
     ) -> None:
-        for what, given in ("tables", tables), ("features", features):
-            if not isinstance(given, Mapping):
-                raise TypeError(f"{what} is a {type(given).__name__}, expected a dict")
+        expect_dicts(tables=tables, features=features)
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer is {optimizer!r}, expected one of bevel.embedding's")
         given_tables = [id(t) for t in tables.values() if not isinstance(t, tuple | list)]
@@ -120,7 +117,7 @@ class ShardingPlan:
         self.features = dict(features)
         self._forms = {name: _form_of(name, table, dtype) for name, table in tables.items()}
         self._row_bytes = {name: form.row_bytes(optimizer) for name, form in self._forms.items()}
-        self._modes = _by_name(mode, features, "mode", "sum")
+        self._modes = by_name(mode, features, "mode", "sum")
         ways = self._read_placement(placement)
 
         self.used, self.columns = [0] * len(self.memory), [0] * len(self.memory)
@@ -134,7 +131,7 @@ class ShardingPlan:
                 self.columns[rank] += uses[name] * self._forms[name].dim
 
     def _read_placement(self, placement: str | Mapping[str, str]) -> dict[str, str]:
-        ways = _by_name(placement, self._forms, "placement", "auto")
+        ways = by_name(placement, self._forms, "placement", "auto")
         for way in ways.values():
             choose("placement", way, ("auto", "table", "row"))
         for feature, name in self.features.items():

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from bevel import jagged
-from bevel._arguments import choose
+from bevel._arguments import by_name, choose
 from bevel._arrays import Array
 from bevel.embedding._bag import POLICIES
-from bevel.embedding._collection import _by_name
 from bevel.jagged import Jagged, KeyedJagged
 from bevel.torch._sharded.link import split
 from bevel.torch._sharded.messages import Request, id_type
@@ -77,7 +76,7 @@ class Router:
         self._widths = [0] * len(plan.memory)
         self.routes: list[_Route] = []
         self.width = 0
-        for key, padding in _by_name(padding_idx, plan.features, "padding_idx", None).items():
+        for key, padding in by_name(padding_idx, plan.features, "padding_idx", None).items():
             shards, (rows, dim, *_) = (
                 plan.shards[plan.features[key]],
                 plan._forms[plan.features[key]],

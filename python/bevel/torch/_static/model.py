@@ -1,11 +1,13 @@
 """The module that conversions return, and its saved form."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import astuple
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from bevel._arguments import expect_dicts
 from bevel._formats import check_format
 from bevel.torch._static.program import Program, dumps, loads
 from bevel.torch._static.runner import Runner
@@ -18,7 +20,9 @@ _CONSTANT = "constant_"  # before a buffer's name, which then hides no attribute
 
 def saved_form(program: Program, summary: Summary) -> dict[str, Tensor]:
     """Tensors alone, since safetensors keeps nothing else of a state_dict."""
-    graph = dumps([[getattr(program, key) for key in _SAVED], [list(row) for row in summary]])
+    graph = dumps(
+        [[getattr(program, key) for key in _SAVED], [list(astuple(row)) for row in summary]]
+    )
     return {
         "format_version": torch.tensor(_FORMAT_VERSION),
         "graph": torch.frombuffer(bytearray(graph), dtype=torch.uint8),
@@ -41,8 +45,7 @@ class QuantizedModel(nn.Module):
     def __init__(self, state_dict: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.training = False
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"state_dict is a {type(state_dict).__name__}, expected a dict")
+        expect_dicts(state_dict=state_dict)
         self._adopt(state_dict)
 
     def _adopt(self, state: Mapping[str, Tensor], copy: bool = True) -> None:
@@ -132,6 +135,3 @@ class QuantizedModel(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._adopt(state["_buffers"], copy=False)
-
-
-QuantizedModel.__module__ = "bevel.torch"  # pickles then name the public path

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from bevel import quantized
 from bevel.quantized import QTensor
-from bevel.quantized._tensor import _checked_qtensor
+from bevel.quantized._tensor import checked_qtensor
 from bevel.torch._static.program import Program, Ref, Step, last_uses, names_in, substitute
 from bevel.torch._static.signature import Signature
 
@@ -55,7 +55,7 @@ def _on_codes(function: Callable[..., Any], x: QTensor, /, **options: Any) -> An
     """An operator that only moves elements, or reads a size."""
 
     def wrap(y: Any) -> Any:
-        return _checked_qtensor(y, x.scale, x.zero_point, None) if isinstance(y, Tensor) else y
+        return checked_qtensor(y, x.scale, x.zero_point, None) if isinstance(y, Tensor) else y
 
     y = function(x.values, **options)
     return list(map(wrap, y)) if isinstance(y, list | tuple) else wrap(y)

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +13,8 @@ from bevel.torch._static.program import Program, origin
 from bevel.torch._static.runner import Runner
 
 
-class LayerSummary(NamedTuple):
+@dataclass(frozen=True)
+class LayerSummary:
     """One step of a converted model.
 
     The errors are the norm of the difference from the float model's value, over the norm of that

@@ -1,19 +1,13 @@
-"""Layers with packed weights."""
+"""Linear layers with packed weights, and the product of two quantized tensors."""
 
 from typing import Any, overload
 
 from bevel import _native
 from bevel._arrays import Array, DType, dtype_name
 from bevel._formats import check_format
-from bevel.quantized._products import Conv1d, Conv2d, matmul
-from bevel.quantized._tensor import (
-    _PICKLE_FORMAT,
-    QTensor,
-    _checked_qtensor,
-    _tidy,
-)
+from bevel.quantized._tensor import QTensor, checked_qtensor, output_parameters, parts_of
 
-__all__ = ["Conv1d", "Conv2d", "Linear", "matmul"]
+_PICKLE_FORMAT = 1
 
 
 class Linear:
@@ -26,11 +20,7 @@ class Linear:
     __slots__ = ("__weakref__", "_dtype", "_handle", "_has_bias", "_shape")
 
     def __init__(self, weight: QTensor, bias: Array | None = None) -> None:
-        if not isinstance(weight, QTensor):
-            raise TypeError(f"weight is a {type(weight).__name__}, expected a QTensor")
-        self._handle = _native.linear_create(
-            weight.values, weight.scale, weight.zero_point, weight.axis, bias
-        )
+        self._handle = _native.linear_create(*parts_of(weight, "weight"), bias)
         self._shape = weight.shape
         self._dtype = weight.dtype
         self._has_bias = bias is not None
@@ -80,24 +70,9 @@ class Linear:
         if dtype is not None:
             dtype = dtype_name(dtype)
         if type(scale) is not float or type(zero_point) is not int:
-            if scale is None and zero_point is None:
-                if isinstance(x, QTensor):
-                    return _native.linear_static(
-                        self._handle,
-                        x.values,
-                        x.scale,
-                        x.zero_point,
-                        x.axis,
-                        None,
-                        None,
-                        relu,
-                        dtype,
-                        out,
-                    )
+            if scale is None and zero_point is None and not isinstance(x, QTensor):
                 return _native.linear_dynamic(self._handle, x, relu, dtype, out)
-            if scale is None or zero_point is None:
-                raise TypeError("a quantized output needs both scale and zero_point")
-            scale, zero_point = _tidy(scale, zero_point, None)
+            scale, zero_point = output_parameters(scale, zero_point)
         if not isinstance(x, QTensor):
             raise TypeError(f"x is a {type(x).__name__}, but a quantized output needs a QTensor")
         values = _native.linear_static(
@@ -112,14 +87,14 @@ class Linear:
             dtype,
             out,
         )
-        return _checked_qtensor(values, scale, zero_point, None)
+        return values if scale is None else checked_qtensor(values, scale, zero_point, None)
 
     def unpack(self) -> tuple[QTensor, Array | None]:
         """The weight, with parameters along axis 0, and the bias, as new NumPy arrays."""
         values, scales, zero_points, bias = _native.linear_unpack(
             self._handle, self.out_features, self.in_features, self._dtype
         )
-        return _checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
+        return checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
 
     def __repr__(self) -> str:
         return (
@@ -134,3 +109,51 @@ class Linear:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_format(state[0], _PICKLE_FORMAT, "Linear")
         Linear.__init__(self, *state[1:])
+
+
+@overload
+def matmul(
+    a: QTensor,
+    b: QTensor,
+    scale: float,
+    zero_point: int,
+    relu: bool = False,
+    *,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> QTensor: ...
+
+
+@overload
+def matmul(
+    a: QTensor,
+    b: QTensor,
+    *,
+    relu: bool = False,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Array: ...
+
+
+def matmul(
+    a: QTensor,
+    b: QTensor,
+    scale: Any = None,
+    zero_point: Any = None,
+    relu: bool = False,
+    *,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Any:
+    """``a @ b`` with exact integer sums, and shapes as in NumPy.
+
+    ``a`` is quantized per tensor, and ``b`` per tensor or along its columns. With ``scale`` and
+    ``zero_point`` the result is a QTensor of the type of ``a``. Without them it is float32, or with
+    ``dtype="int32"`` the sums. For a ``b`` that does not change, ``Linear`` is faster.
+    """
+    if type(scale) is not float or type(zero_point) is not int:
+        scale, zero_point = output_parameters(scale, zero_point)
+    values = _native.quantized_matmul(
+        *parts_of(a, "a"), *parts_of(b, "b"), scale, zero_point, relu, dtype_name(dtype), out
+    )
+    return values if scale is None else checked_qtensor(values, scale, zero_point, None)

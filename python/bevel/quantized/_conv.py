@@ -1,4 +1,4 @@
-"""Convolutions, and the product of two quantized tensors."""
+"""Convolutions with packed weights."""
 
 from collections.abc import Sequence
 from operator import index
@@ -10,25 +10,13 @@ from bevel import _native
 from bevel._arrays import Array, DType, dtype_name
 from bevel._formats import check_format
 from bevel._windows import Pair, dense_window
-from bevel.quantized._tensor import QTensor, _checked_qtensor, _tidy
+from bevel.quantized._tensor import QTensor, checked_qtensor, output_parameters, parts_of
 
 Clamp: TypeAlias = Sequence[float | None]
 """(low, high), either of which may be None."""
 
 _PICKLE_FORMAT = 1
 _NO_TENSOR = (None, None, None, None)
-
-
-def _parts(tensor: QTensor, name: str) -> tuple[Array, Any, Any, int | None]:
-    if not isinstance(tensor, QTensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}, expected a QTensor")
-    return tensor.values, tensor.scale, tensor.zero_point, tensor.axis
-
-
-def _output_parameters(scale: Any, zero_point: Any) -> tuple[Any, Any]:
-    if (scale is None) != (zero_point is None):
-        raise TypeError("a quantized output needs both scale and zero_point")
-    return _tidy(scale, zero_point, None)
 
 
 def _bounds(clamp: Clamp) -> Clamp:
@@ -51,7 +39,7 @@ class _Conv:
         dilation: Pair = 1,
         groups: int = 1,
     ) -> None:
-        parts = _parts(weight, "weight")
+        parts = parts_of(weight, "weight")
         self._shape = weight.shape
         if len(self._shape) != 2 + self._AXES:
             kernel = "kh, kw" if self._AXES == 2 else "kw"
@@ -142,7 +130,7 @@ class _Conv:
         and ``clamp=(low, high)``, which is ``(0, 6)`` for ReLU6, and only then the rounding.
         """
         if type(scale) is not float or type(zero_point) is not int:
-            scale, zero_point = _output_parameters(scale, zero_point)
+            scale, zero_point = output_parameters(scale, zero_point)
         if isinstance(x, QTensor):
             x, x_scale, x_zero_point, x_axis = x.values, x.scale, x.zero_point, x.axis
         elif scale is None:
@@ -150,7 +138,7 @@ class _Conv:
         else:
             raise TypeError(f"x is a {type(x).__name__}, but a quantized output needs a QTensor")
         r, r_scale, r_zero_point, r_axis = (
-            _NO_TENSOR if residual is None else _parts(residual, "residual")
+            _NO_TENSOR if residual is None else parts_of(residual, "residual")
         )
         low, high = (None, None) if clamp is None else _bounds(clamp)
         values = _native.quantized_conv_run(
@@ -171,13 +159,13 @@ class _Conv:
             None if dtype is None else dtype_name(dtype),
             out,
         )
-        return values if scale is None else _checked_qtensor(values, scale, zero_point, None)
+        return values if scale is None else checked_qtensor(values, scale, zero_point, None)
 
     def unpack(self) -> tuple[QTensor, Array | None]:
         """The weight, with parameters along axis 0, and the bias, as new NumPy arrays."""
         values = np.empty(self._shape, self._dtype)
         scales, zero_points, bias = _native.quantized_conv_unpack(self._handle, values)
-        return _checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
+        return checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
 
     def __repr__(self) -> str:
         return (
@@ -215,51 +203,3 @@ class Conv1d(_Conv):
 
     __slots__ = ()
     _AXES = 1
-
-
-@overload
-def matmul(
-    a: QTensor,
-    b: QTensor,
-    scale: float,
-    zero_point: int,
-    relu: bool = False,
-    *,
-    dtype: DType | None = None,
-    out: Array | None = None,
-) -> QTensor: ...
-
-
-@overload
-def matmul(
-    a: QTensor,
-    b: QTensor,
-    *,
-    relu: bool = False,
-    dtype: DType | None = None,
-    out: Array | None = None,
-) -> Array: ...
-
-
-def matmul(
-    a: QTensor,
-    b: QTensor,
-    scale: Any = None,
-    zero_point: Any = None,
-    relu: bool = False,
-    *,
-    dtype: DType | None = None,
-    out: Array | None = None,
-) -> Any:
-    """``a @ b`` with exact integer sums, and shapes as in NumPy.
-
-    ``a`` is quantized per tensor, and ``b`` per tensor or along its columns. With ``scale`` and
-    ``zero_point`` the result is a QTensor of the type of ``a``. Without them it is float32, or with
-    ``dtype="int32"`` the sums. For a ``b`` that does not change, ``Linear`` is faster.
-    """
-    if type(scale) is not float or type(zero_point) is not int:
-        scale, zero_point = _output_parameters(scale, zero_point)
-    values = _native.quantized_matmul(
-        *_parts(a, "a"), *_parts(b, "b"), scale, zero_point, relu, dtype_name(dtype), out
-    )
-    return values if scale is None else _checked_qtensor(values, scale, zero_point, None)
