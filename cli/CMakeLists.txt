@@ -1,10 +1,6 @@
-add_library(bevel_commands OBJECT bench.c ceilings.c check.c check_copy.c fixture.c info.c main.c twins.c)
-target_sources(bevel_commands PRIVATE check_model.c score.c score_requests.c score_streams.c)
-target_sources(bevel_commands PRIVATE check_deform_cases.c)
-foreach(family deform embedding jagged quantized quantized_conv quantized_operators random)
-  target_sources(bevel_commands PRIVATE bench_${family}.c check_${family}.c)
-endforeach()
-target_sources(bevel_commands PRIVATE check_embedding_collections.c check_jagged_skew.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c bench/*.c check/*.c score/*.c)
+add_library(bevel_commands OBJECT ${sources})
+target_include_directories(bevel_commands PRIVATE .)
 target_link_libraries(bevel_commands PUBLIC bevel_static Threads::Threads m)
 # Lists of checks leave out the fields that are 0.
 target_compile_options(bevel_commands PRIVATE -Wno-missing-field-initializers)

@@ -6,6 +6,8 @@
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
+enum { EXIT_USAGE = 2 };
+
 typedef struct settings {
     int32_t threads;    /* 0 for the default */
     const char *isa;    /* run this tier alone, or NULL */
@@ -20,6 +22,13 @@ int run_check(const settings *chosen);
 int run_bench(const settings *chosen);
 /* It has options of its own. `words` ends with NULL. */
 int run_score(char **words);
+
+/* Ends the program with a message, in which no byte of a file can control the terminal. */
+_Noreturn void give_up(const char *message);
+/* Likewise with the context's message, unless `status` is BEVEL_OK. */
+void must(const bevel_context *context, bevel_status status);
+
+double seconds_now(void);
 
 /* Ends the program with a message if it fails. */
 bevel_context *open_context(const char *isa, int32_t threads);

@@ -20,6 +20,10 @@ float draw_float(fixture *f, float low, float high) {
     return low + (high - low) * (float)(next_random(f) >> 8) * 0x1p-24F;
 }
 
+bevel_dtype draw_index_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_INT32 : BEVEL_INT64; }
+
+bevel_dtype draw_code_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_UINT8 : BEVEL_INT8; }
+
 double value_at(const bevel_tensor *tensor, int64_t i) {
     if (tensor->dtype.code == BEVEL_CODE_INT)
         return tensor->dtype.bits == 64 ? (double)((const int64_t *)tensor->data)[i]
@@ -111,11 +115,4 @@ bevel_tensor *random_floats(fixture *f, float low, float high, int ndim, const i
 void clear_fixture(fixture *f) {
     for (; f->count > 0; f->count--)
         munmap(f->tensors[f->count - 1].mapping, f->tensors[f->count - 1].mapped);
-}
-
-void must(const bevel_context *context, bevel_status status) {
-    if (status == BEVEL_OK)
-        return;
-    fprintf(stderr, "bevel: %s\n", bevel_context_message(context));
-    exit(EXIT_FAILURE);
 }

@@ -25,6 +25,8 @@ typedef struct fixture {
 /* From `low` to `high`, both included. */
 int64_t draw(fixture *f, int64_t low, int64_t high);
 float draw_float(fixture *f, float low, float high);
+bevel_dtype draw_index_type(fixture *f);
+bevel_dtype draw_code_type(fixture *f);
 
 /* Every byte is 0xa5. */
 bevel_tensor *blank(fixture *f, bevel_dtype dtype, int ndim, const int64_t *shape);
@@ -42,8 +44,5 @@ int64_t element_count(const bevel_tensor *tensor);
 size_t byte_count(const bevel_tensor *tensor);
 
 void clear_fixture(fixture *f);
-
-/* Ends the program with the context's message unless `status` is BEVEL_OK. */
-void must(const bevel_context *context, bevel_status status);
 
 #endif

@@ -4,15 +4,6 @@
 
 #include "cli.h"
 
-bevel_device gpu_at(bevel_context *context, int index) {
-    for (int32_t backend = 0, type, count; (type = bevel_gpu_backend(backend)); backend++) {
-        if (bevel_gpu_count(context, type, &count) == BEVEL_OK && index < count)
-            return (bevel_device){type, index};
-        index -= count;
-    }
-    return (bevel_device){BEVEL_DEVICE_CPU, 0};
-}
-
 static void list_devices(bevel_context *context) {
     printf("devices:    cpu\n");
     bevel_device device;

@@ -1,11 +1,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "cli.h"
-
-enum { EXIT_USAGE = 2 };
 
 static const char usage[] =
     "usage: bevel COMMAND [OPTIONS]\n"
@@ -22,29 +19,6 @@ static const char usage[] =
     "  --only TEXT   check or bench the operators whose names hold TEXT\n"
     "  --skip A,B    leave those checks out\n"
     "  --json        print the results of bench as JSON\n";
-
-bevel_context *open_context(const char *isa, int32_t threads) {
-    bevel_context_options options = bevel_context_defaults();
-    options.isa = isa;
-    options.threads = threads;
-    bevel_context *context;
-    if (bevel_context_create(&options, &context) != BEVEL_OK) {
-        fprintf(stderr, "bevel: %s\n", bevel_context_message(NULL));
-        exit(EXIT_USAGE);
-    }
-    return context;
-}
-
-bevel_context *open_tier(const settings *chosen, int32_t index) {
-    const char *name = bevel_isa_name(index);
-    if (chosen->isa && strcasecmp(chosen->isa, name) != 0)
-        return NULL;
-    bevel_context *context = open_context(name, chosen->threads);
-    if (bevel_context_has_isa(context, name))
-        return context;
-    bevel_context_destroy(context);
-    return NULL;
-}
 
 static bool refuse(const char *problem, const char *word) {
     fprintf(stderr, "bevel: %s '%s'\n\n%s", problem, word, usage);

@@ -13,8 +13,6 @@ typedef struct segments {
     const bevel_tensor *lengths, *offsets, *values;
 } segments;
 
-static bevel_dtype draw_index_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_INT32 : BEVEL_INT64; }
-
 static const bevel_tensor *draw_values(fixture *f, bevel_dtype type, int64_t rows, int64_t width) {
     static const uint16_t float16s[] = {0xc200, 0xc000, 0xbc00, 0x3c00, 0x4000, 0x4200};
     if (type.bits == 8)
@@ -159,9 +157,9 @@ static void check_select(trial *t) {
     const bevel_tensor *indices = blank(f, draw_index_type(f), SHAPE(draw(f, 1, choices + 1)));
     for (int64_t i = 0; i < element_count(indices); i++)
         set_value(indices, i, (double)draw(f, 0, choices - 1));
-    const bevel_selection selection = {sizeof selection, indices,
-                                       form == UNEVEN_KEYS ? draw_strides(f, s.count) : NULL,
-                                       form == SAMPLES};
+    bevel_selection selection = bevel_selection_of(indices);
+    selection.stride_per_key = form == UNEVEN_KEYS ? draw_strides(f, s.count) : NULL;
+    selection.axis = form == SAMPLES;
     bevel_shape shapes[2] = {0};
     int64_t totals[2] = {0};
     must(t->reference,

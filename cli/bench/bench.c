@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum { ROUNDS = 9 };
 static const double block_seconds = 0.01;
@@ -11,12 +10,6 @@ static const double block_seconds = 0.01;
 static const struct {
     const char *name, *unit;
 } resources[] = {{"int8", "GOP/s"}, {"float32", "GFLOP/s"}, {"memory", "GB/s"}};
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 static int compare_doubles(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);

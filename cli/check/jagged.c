@@ -8,8 +8,6 @@
 
 static int64_t index_at(const bevel_tensor *list, int64_t i) { return (int64_t)value_at(list, i); }
 
-static bevel_dtype draw_index_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_INT32 : BEVEL_INT64; }
-
 typedef struct segments {
     int64_t count, total, width;
     const bevel_tensor *lengths, *offsets, *values;

@@ -1,7 +1,7 @@
 /* Deformable convolutions with exact answers, where other libraries have failed or Bevel might. */
 #include <math.h>
 
-#include "check_deform.h"
+#include "deform.h"
 
 static const bevel_tensor *filled(fixture *f, double value, int ndim, const int64_t *shape) {
     const bevel_tensor *tensor = blank(f, BEVEL_FLOAT32, ndim, shape);

@@ -15,8 +15,6 @@ typedef struct lookup {
     bevel_batch batch;
 } lookup;
 
-static bevel_dtype draw_index_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_INT32 : BEVEL_INT64; }
-
 /* In `memory`, or else in memory of its own that ends with the last row. */
 static void draw_table(trial *t, lookup *l, int i, int64_t dim, char *memory) {
     fixture *f = &t->data;

@@ -4,15 +4,10 @@
 
 #include "cli.h"
 
-/* End the program with a message, in which no byte of a file can control the terminal. */
-_Noreturn void give_up(const char *message);
-void succeed(const bevel_context *context, bevel_status status);
 /* Zeroed. */
 void *allocate_or_give_up(int64_t count, size_t size);
 
-double clock_seconds(void);
-
-/* ---- score_requests.c ---- */
+/* ---- requests.c ---- */
 
 /* Some samples of a batch. It points into itself, so it stays where it was made. */
 typedef struct piece {
@@ -40,7 +35,7 @@ void make_empty_piece(const bevel_request *whole, piece *empty);
 bevel_status score_piece(bevel_context *context, const bevel_model *model, const piece *p,
                          float *scores, int64_t *bad_ids);
 
-/* ---- score_streams.c ---- */
+/* ---- streams.c ---- */
 
 typedef struct traffic {
     const bevel_model *model;

@@ -1,6 +1,6 @@
 #include <inttypes.h>
 
-#include "draw_quantized.h"
+#include "quantized.h"
 
 typedef struct conv_case {
     int64_t batch, groups, channels, columns; /* the last two of a group */

@@ -15,8 +15,6 @@ typedef enum resource {
  * tier has no such loop. */
 double measure_ceiling(const bevel_context *context, resource kind);
 
-double seconds_now(void);
-
 typedef struct bench {
     const settings *chosen;
     bevel_context *context;

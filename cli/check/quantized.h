@@ -1,12 +1,8 @@
 /* The random operands that the checks of quantized layers share. */
-#ifndef BEVEL_CLI_DRAW_QUANTIZED_H
-#define BEVEL_CLI_DRAW_QUANTIZED_H
+#ifndef BEVEL_CLI_CHECK_QUANTIZED_H
+#define BEVEL_CLI_CHECK_QUANTIZED_H
 
 #include "check.h"
-
-static inline bevel_dtype draw_code_type(fixture *f) {
-    return draw(f, 0, 1) ? BEVEL_UINT8 : BEVEL_INT8;
-}
 
 static inline int32_t lowest_code(bevel_dtype type) {
     return type.code == BEVEL_CODE_INT ? -128 : 0;

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "draw_quantized.h"
+#include "quantized.h"
 
 static bevel_dtype draw_float_type(fixture *f) {
     const bevel_dtype types[] = {BEVEL_FLOAT32, BEVEL_FLOAT32, BEVEL_FLOAT16, BEVEL_BFLOAT16};

@@ -6,10 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { EXIT_USAGE = 2, MOST_STREAMS = 1024, MOST_SECONDS = 86400 };
+enum { MOST_STREAMS = 1024, MOST_SECONDS = 86400 };
 
 /* A load of so many bytes shows its progress from the start, and any other after a second. */
 #define LONG_LOAD (INT64_C(256) << 20)
@@ -36,34 +35,11 @@ typedef struct arguments {
     bevel_model_options options;
 } arguments;
 
-void give_up(const char *message) {
-    flockfile(stderr); /* for good, so that of several streams only one speaks and exits */
-    fputs("bevel: ", stderr);
-    for (const unsigned char *at = (const unsigned char *)message; *at; at++) {
-        const bool is_c1 = at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0;
-        at += is_c1;
-        fputc(is_c1 || *at < ' ' || *at == 0x7f ? '?' : *at, stderr);
-    }
-    fputc('\n', stderr);
-    exit(EXIT_FAILURE);
-}
-
-void succeed(const bevel_context *context, bevel_status status) {
-    if (status != BEVEL_OK)
-        give_up(bevel_context_message(context));
-}
-
 void *allocate_or_give_up(int64_t count, size_t size) {
     void *memory = calloc(count + 1, size);
     if (!memory)
         give_up("memory ran out");
     return memory;
-}
-
-double clock_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 /* ---- Arguments ---- */
@@ -162,7 +138,7 @@ static void show_progress(void *user, int64_t done, int64_t total) {
     progress *p = user;
     const int percent = done == total ? 100 : (int)(100.0 * (double)done / (double)total);
     const int step = p->is_terminal ? 1 : 10;
-    if (p->shown < 0 ? total < LONG_LOAD && clock_seconds() - p->start < 1
+    if (p->shown < 0 ? total < LONG_LOAD && seconds_now() - p->start < 1
                      : percent / step == p->shown / step)
         return;
     p->shown = percent;
@@ -176,13 +152,13 @@ static void try_batch(bevel_context *context, const char *path, const bevel_requ
     bevel_model *model;
     piece empty;
     make_empty_piece(request, &empty);
-    succeed(context, bevel_model_open(context, path, &options, &model));
-    succeed(context, score_piece(context, model, &empty, NULL, NULL));
+    must(context, bevel_model_open(context, path, &options, &model));
+    must(context, score_piece(context, model, &empty, NULL, NULL));
     bevel_model_close(model);
 }
 
 static bevel_model *load(bevel_context *context, const arguments *a, const bevel_request *request) {
-    progress shown = {clock_seconds(), -1, isatty(STDERR_FILENO)};
+    progress shown = {seconds_now(), -1, isatty(STDERR_FILENO)};
     struct stat file;
     if (a->options.tables != BEVEL_TABLES_MAP && stat(a->model, &file) == 0 &&
         file.st_size >= VERY_LONG_LOAD)
@@ -191,8 +167,8 @@ static bevel_model *load(bevel_context *context, const arguments *a, const bevel
     options.progress = show_progress;
     options.user = &shown;
     bevel_model *model;
-    succeed(context, bevel_model_open(context, a->model, &options, &model));
-    fprintf(stderr, "load:         %.3f s\n", clock_seconds() - shown.start);
+    must(context, bevel_model_open(context, a->model, &options, &model));
+    fprintf(stderr, "load:         %.3f s\n", seconds_now() - shown.start);
     return model;
 }
 
@@ -223,7 +199,7 @@ static float *score_all(bevel_context *context, const bevel_model *model, const 
         }
         all_bad_ids += bad_ids;
         if (p == requests->items)
-            fprintf(stderr, "first score:  %.3f s from the start\n", clock_seconds() - start);
+            fprintf(stderr, "first score:  %.3f s from the start\n", seconds_now() - start);
     }
     if (all_bad_ids > 0)
         fprintf(stderr, "bad ids:      %" PRId64 "\n", all_bad_ids);
@@ -241,13 +217,13 @@ static void print_scores(const float *scores, int64_t samples, int64_t outputs) 
 }
 
 int run_score(char **words) {
-    const double start = clock_seconds();
+    const double start = seconds_now();
     const arguments a = read_arguments(words);
     bevel_context *context = open_context(a.isa, (int32_t)a.threads);
     if (a.isa && !bevel_context_has_isa(context, a.isa))
         refuse(a.isa, "does not run here; see `bevel info`");
     const bevel_request *whole;
-    succeed(context, bevel_request_open(context, a.batch, &whole));
+    must(context, bevel_request_open(context, a.batch, &whole));
     const pieces requests = split_batch(context, whole, a.request_size);
     bevel_model *model = load(context, &a, whole);
 

@@ -23,7 +23,7 @@ typedef struct starting_line {
 static double wait_for_all(starting_line *line) {
     pthread_mutex_lock(&line->lock);
     if (--line->missing == 0) {
-        line->start = clock_seconds();
+        line->start = seconds_now();
         pthread_cond_broadcast(&line->full);
     }
     while (line->missing > 0)
@@ -60,13 +60,13 @@ static void *run_stream(void *argument) {
     const int64_t outputs = bevel_model_describe(t->model)->outputs;
     bevel_context *context = open_context(t->isa, t->threads);
     float *scores = allocate_or_give_up(t->requests->items[0].samples * outputs, sizeof *scores);
-    succeed(context, score_piece(context, t->model, t->requests->items, scores, NULL)); /* warms */
+    must(context, score_piece(context, t->model, t->requests->items, scores, NULL)); /* warms */
     const double begin = wait_for_all(s->line);
     do {
         const piece *p = &t->requests->items[s->next++ % t->requests->count];
-        const double start = clock_seconds();
-        succeed(context, score_piece(context, t->model, p, scores, NULL));
-        s->end = clock_seconds();
+        const double start = seconds_now();
+        must(context, score_piece(context, t->model, p, scores, NULL));
+        s->end = seconds_now();
         s->bins[bin_of(s->end - start)]++;
         s->requests++;
         s->samples += p->samples;

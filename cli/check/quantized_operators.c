@@ -31,8 +31,6 @@ static void conclude(trial *t, bool is_reference, bevel_status status, const bev
     }
 }
 
-static bevel_dtype draw_type(fixture *f) { return draw(f, 0, 1) ? BEVEL_UINT8 : BEVEL_INT8; }
-
 /* Round scales make ties, and a tiny one takes results far out of range. */
 static bevel_quantization draw_quantization(fixture *f, bevel_dtype type) {
     const float scales[] = {0.1F, 0.2F, 0.05F, draw_float(f, 0.01F, 0.3F),
@@ -64,7 +62,7 @@ static void draw_input(trial *t, operands *o) {
     o->shape[3] = large ? 24 : draw(f, 1, o->shape[1] < 16 ? 80 : 12);
     describe(t, "%" PRId64 " x %" PRId64 " x %" PRId64 " x %" PRId64 "%s", o->shape[0], o->shape[1],
              o->shape[2], o->shape[3], o->channels_last ? ", channels-last" : "");
-    o->x = lay_out(random_bytes(f, draw_type(f), 4, o->shape), o->channels_last, o->x_strides);
+    o->x = lay_out(random_bytes(f, draw_code_type(f), 4, o->shape), o->channels_last, o->x_strides);
     o->of_x = draw_quantization(f, o->x->dtype);
 }
 
@@ -76,7 +74,7 @@ static void add_outputs(trial *t, operands *o, bevel_dtype type, const int64_t s
 
 static void draw_elementwise(trial *t, operands *o) {
     draw_input(t, o);
-    add_outputs(t, o, draw_type(&t->data), o->shape);
+    add_outputs(t, o, draw_code_type(&t->data), o->shape);
 }
 
 static void check_arithmetic(trial *t) {
@@ -86,7 +84,7 @@ static void check_arithmetic(trial *t) {
     int64_t shape[4], strides[4];
     for (int d = 0; d < 4; d++)
         shape[d] = t->index % 3 < 2 && draw(f, 0, 1) ? 1 : o.shape[d];
-    const bevel_tensor *b = lay_out(random_bytes(f, draw_type(f), 4, shape),
+    const bevel_tensor *b = lay_out(random_bytes(f, draw_code_type(f), 4, shape),
                                     o.channels_last != (t->index % 5 == 4), strides);
     const bevel_quantization of_b = draw_quantization(f, b->dtype);
     bevel_output_options options = bevel_output_defaults();
@@ -147,8 +145,8 @@ static void check_pooling(trial *t) {
 /* A column of such a window overflows 16 bits. */
 static void check_tall_windows(trial *t) {
     operands o = {.channels_last = t->index % 2};
-    o.x = lay_out(random_bytes(&t->data, draw_type(&t->data), SHAPE(1, 2, 600, 5)), o.channels_last,
-                  o.x_strides);
+    o.x = lay_out(random_bytes(&t->data, draw_code_type(&t->data), SHAPE(1, 2, 600, 5)),
+                  o.channels_last, o.x_strides);
     o.of_x = draw_quantization(&t->data, o.x->dtype);
     describe(t, "a window of 599 x 3");
     bevel_pool_windows pooling = bevel_pool_windows_of(2, 3);
@@ -205,7 +203,7 @@ static void check_reductions(trial *t) {
     int64_t shape[4];
     for (int d = 0; d < 4; d++)
         shape[d] = draw(&t->data, 0, 1) ? 1 : o.shape[d];
-    add_outputs(t, &o, draw_type(&t->data), shape);
+    add_outputs(t, &o, draw_code_type(&t->data), shape);
     COMPARE(t, o, bevel_quantized_mean(context, o.x, &o.of_x, &o.of_out, out));
     COMPARE(t, o, bevel_quantized_std(context, o.x, &o.of_x, 1, &o.of_out, out));
 }

@@ -64,7 +64,7 @@ pieces split_batch(bevel_context *context, const bevel_request *whole, int64_t s
     int64_t *offsets = allocate_or_give_up(bags + 1, sizeof *offsets);
     const int64_t offset_count = bags + 1;
     const bevel_tensor offset_list = bevel_dense(offsets, BEVEL_INT64, 1, &offset_count);
-    succeed(context, bevel_lengths_to_offsets(context, batch->lengths, &offset_list));
+    must(context, bevel_lengths_to_offsets(context, batch->lengths, &offset_list));
 
     pieces all = {.count = (samples - 1) / size + 1};
     all.items = allocate_or_give_up(all.count, sizeof *all.items);

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "check_deform.h"
+#include "deform.h"
 
 /* Where one sample reads: four corners of an image, of which those outside have index -1. */
 typedef struct spot {
