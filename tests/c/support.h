@@ -8,7 +8,11 @@
 #include <stdint.h>
 
 #include <cmocka.h>
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "bevel/bevel.h"
 
@@ -46,6 +50,26 @@ static inline int open_group(void **state) {
 static inline int close_group(void **state) {
     bevel_context_destroy(*state);
     return 0;
+}
+
+static inline int remove_entry(const char *path, const struct stat *status, int kind,
+                               struct FTW *place) {
+    return remove(path);
+}
+
+/* Runs a group in a temporary working folder, so that tests may leave files there. */
+#define RUN_TESTS(tests, open, close)                                                              \
+    run_in_temporary_folder(tests, sizeof(tests) / sizeof *(tests), open, close)
+
+static inline int run_in_temporary_folder(const struct CMUnitTest *tests, size_t count,
+                                          CMFixtureFunction open, CMFixtureFunction close) {
+    char folder[] = "/tmp/bevel-tests-XXXXXX";
+    if (!mkdtemp(folder) || chdir(folder) != 0) {
+        perror(folder);
+        return EXIT_FAILURE;
+    }
+    const int failures = _cmocka_run_group_tests("tests", tests, count, open, close);
+    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0 ? failures : EXIT_FAILURE;
 }
 
 #endif

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "budget.h"
 #include "core/cpu.h"
 #include "core/os.h"
-#include "support.h"
 
 static int clear_environment(void **state) {
     return unsetenv("BEVEL_ISA") | unsetenv("BEVEL_NUM_THREADS");
@@ -152,23 +152,6 @@ static void the_machine_and_its_nodes_say_what_is_left(void **state) {
     assert_int_equal(bv_os_machine_memory("missing"), INT64_MAX);
 }
 
-typedef struct budget {
-    int left, live;
-} budget;
-
-static void *allocate_from(void *user, size_t bytes) {
-    budget *b = user;
-    if (b->left-- == 0)
-        return NULL;
-    b->live++;
-    return aligned_alloc(64, (bytes + 63) / 64 * 64);
-}
-
-static void release_to(void *user, void *memory) {
-    ((budget *)user)->live--;
-    free(memory);
-}
-
 static bevel_status run_a_layer(bevel_context *context) {
     static uint8_t weight[300 * 300];
     static double x[200 * 300], y[200 * 300];
@@ -190,7 +173,7 @@ static bevel_status save_and_open(bevel_context *context) {
     if (status == BEVEL_OK)
         status = bevel_file_open(context, "budget.safetensors", NULL, &file);
     bevel_file_close(file);
-    remove("budget.safetensors");
+
     return status;
 }
 
@@ -219,11 +202,8 @@ static void each_allocation_may_fail(void **state) {
 }
 
 static void a_failed_call_keeps_no_more_than_one_that_succeeds(void **state) {
-    budget b = {.left = 1000};
-    bevel_context_options options = bevel_context_defaults();
-    options.allocator = &(bevel_allocator){allocate_from, release_to, &b};
-    bevel_context *context;
-    assert_ok(bevel_context_create(&options, &context));
+    budget b;
+    bevel_context *context = counting_context(&b);
     const int live = b.live;
     uint16_t nan = 0x7e00;
     float scale;
@@ -253,11 +233,8 @@ static void padding_is_not_part_of_an_option_struct(void **state) {
 static void a_warm_call_allocates_nothing(void **state) {
     static double x[100000];
     static uint8_t codes[100000];
-    budget b = {.left = 1000};
-    bevel_context_options options = bevel_context_defaults();
-    options.allocator = &(bevel_allocator){allocate_from, release_to, &b};
-    bevel_context *context;
-    assert_ok(bevel_context_create(&options, &context));
+    budget b;
+    bevel_context *context = counting_context(&b);
     for (int call = 0; call < 4; call++) {
         if (call == 2)
             b.left = 0;
@@ -285,5 +262,5 @@ int main(void) {
         cmocka_unit_test(padding_is_not_part_of_an_option_struct),
         cmocka_unit_test(a_warm_call_allocates_nothing),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return RUN_TESTS(tests, NULL, NULL);
 }

@@ -7,8 +7,7 @@ static const float weights[3][2] = {{1, 2}, {10, 20}, {100, 200}};
 
 static void tables_come_back_from_a_file(void **state) {
     bevel_context *context = *state;
-    char path[] = "/tmp/bevel_tables_XXXXXX";
-    close(mkstemp(path));
+    const char path[] = "tables.safetensors";
     uint8_t packed[3][5];
     const int64_t float_shape[] = {3, 2}, packed_shape[] = {3, 5};
     bevel_table saved[] = {bevel_float_table(bevel_dense(weights, BEVEL_FLOAT32, 2, float_shape)),
@@ -38,7 +37,6 @@ static void tables_come_back_from_a_file(void **state) {
         assert_float_equal(sum[1], 202, i * 0.05);
     }
     bevel_file_close(file);
-    unlink(path);
 }
 
 /* Enough ids for every thread, in one bag of one row, which is cut into pieces both ways. */
@@ -99,5 +97,5 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tables_come_back_from_a_file), cmocka_unit_test(one_hot_row),
         cmocka_unit_test(the_size_of_a_feature_is_checked_before_it_leads_to_the_next)};
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

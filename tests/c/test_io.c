@@ -64,7 +64,6 @@ static void a_file_is_saved_over_its_own_mapping(void **state) {
     assert_string_equal(bevel_file_find_metadata(new, "version"), "1");
     bevel_file_close(old);
     bevel_file_close(new);
-    remove("own.safetensors");
 }
 
 static void bad_arguments_are_named(void **state) {
@@ -132,5 +131,5 @@ int main(void) {
         cmocka_unit_test(bad_arguments_are_named),
         cmocka_unit_test(a_named_draft_is_removed_after_a_failure),
     };
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

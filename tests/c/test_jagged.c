@@ -92,5 +92,5 @@ int main(void) {
         cmocka_unit_test(an_output_of_the_wrong_size_is_refused_untouched),
         cmocka_unit_test(regroup_refuses_columns_that_are_not_there),
     };
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

@@ -195,5 +195,5 @@ int main(void) {
         cmocka_unit_test(an_attached_region_outlives_its_maker),
         cmocka_unit_test(bad_requests_are_named),
     };
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

@@ -1,5 +1,5 @@
 /* What Python cannot see of a model: its threads, its allocations and its progress. */
-#include "support.h"
+#include "budget.h"
 
 #include <errno.h>
 #include <math.h>
@@ -13,7 +13,7 @@
 enum { DENSE = 3, DIM = 32, ROWS = 50, FEATURES = 3, WIDTH = (1 + FEATURES) * DIM, HIDDEN = 64 };
 enum { SAMPLES = 400 /* more than a chunk on two threads */, BAG = 2 };
 
-static char folder[] = "/tmp/bevel-model-XXXXXX", path[64];
+static const char path[] = "model.safetensors";
 static const char *const keys[FEATURES] = {"a", "b", "c"};
 static float values[HIDDEN * WIDTH];
 static int64_t ids[FEATURES * SAMPLES * BAG];
@@ -93,35 +93,6 @@ static void a_bad_id_counts_once_however_many_chunks_share_its_bag(void **state)
 }
 
 /* ---- Allocations ---- */
-
-typedef struct budget {
-    int left, made, live;
-} budget;
-
-static void *allocate_from(void *user, size_t bytes) {
-    budget *b = user;
-    if (b->left == 0)
-        return NULL;
-    b->left--;
-    b->made++;
-    b->live++;
-    return aligned_alloc(64, (bytes + 63) / 64 * 64);
-}
-
-static void release_to(void *user, void *memory) {
-    ((budget *)user)->live--;
-    free(memory);
-}
-
-static bevel_context *counting_context(budget *b) {
-    *b = (budget){.left = INT32_MAX};
-    bevel_context_options options = bevel_context_defaults();
-    options.threads = 2;
-    options.allocator = &(bevel_allocator){allocate_from, release_to, b};
-    bevel_context *context;
-    assert_ok(bevel_context_create(&options, &context));
-    return context;
-}
 
 static void a_second_request_allocates_nothing(void **state) {
     for (int interaction = 0; interaction < 2; interaction++) {
@@ -330,7 +301,7 @@ static void bad_arguments_are_refused(void **state) {
 }
 
 static void edited_files_are_scored_or_refused(void **state) {
-    const sample_set s = open_samples(*state, folder);
+    const sample_set s = open_samples(*state, ".");
     int scored = 0, tries = 0;
     for (int choice = 0; choice < 9 * SAMPLE_FILES; choice++)
         assert_true(read_edited(&s, &(uint8_t){(uint8_t)choice}, 1));
@@ -368,9 +339,6 @@ int main(void) {
         values[i] = (float)next_random() * 0x1p-24F - 0.5F;
     for (int i = 0; i < FEATURES * SAMPLES * BAG; i++)
         ids[i] = next_random() % ROWS * raw_step;
-    if (!mkdtemp(folder))
-        return EXIT_FAILURE;
-    snprintf(path, sizeof path, "%s/sample0", folder);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_second_request_allocates_nothing),
         cmocka_unit_test(a_bad_id_counts_once_however_many_chunks_share_its_bag),
@@ -383,11 +351,5 @@ int main(void) {
         cmocka_unit_test(edited_files_are_scored_or_refused),
         cmocka_unit_test(dot_products_have_the_bits_of_a_plain_loop),
     };
-    const int failures = cmocka_run_group_tests(tests, open_group, close_group);
-    for (int i = 0; i < SAMPLE_FILES; i++) {
-        snprintf(path, sizeof path, "%s/sample%d", folder, i);
-        unlink(path);
-    }
-    rmdir(folder);
-    return failures;
+    return RUN_TESTS(tests, open_group, close_group);
 }

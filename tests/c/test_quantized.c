@@ -81,5 +81,5 @@ int main(void) {
         cmocka_unit_test(misused_arguments_are_named),
         cmocka_unit_test(weights_pair_up_to_the_edge_of_saturation),
     };
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

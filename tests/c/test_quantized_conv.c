@@ -1,7 +1,7 @@
 /* What only C callers can get wrong. `bevel check` covers the kernels. */
 #include <stdlib.h>
 
-#include "support.h"
+#include "budget.h"
 
 static void misused_arguments_are_named(void **state) {
     bevel_context *context = *state;
@@ -42,34 +42,14 @@ static void misused_arguments_are_named(void **state) {
     bevel_conv_destroy(NULL);
 }
 
-typedef struct budget {
-    int left, held;
-} budget;
-
-static void *allocate(void *user, size_t bytes) {
-    budget *b = user;
-    if (b->left-- <= 0)
-        return NULL;
-    b->held++;
-    return aligned_alloc(64, (bytes + 63) / 64 * 64);
-}
-
-static void release(void *user, void *memory) {
-    ((budget *)user)->held--;
-    free(memory);
-}
-
 /* A layer of 32 channels has Winograd's weights on x86, and one of 32 groups depthwise ones. */
 static void a_failed_allocation_leaks_nothing(void **state) {
     static const int8_t weight[32 * 32 * 9];
     for (int64_t groups = 1; groups <= 32; groups *= 32)
         for (int allowed = 0, done = false; !done; allowed++) {
-            budget b = {.left = 100};
-            bevel_context_options options = bevel_context_defaults();
-            options.allocator = &(bevel_allocator){allocate, release, &b};
-            bevel_context *context;
+            budget b;
+            bevel_context *context = counting_context(&b);
             bevel_conv *conv;
-            assert_ok(bevel_context_create(&options, &context));
             b.left = allowed;
             const bevel_status status =
                 bevel_conv_create(context, TENSOR(weight, BEVEL_INT8, 32, 32 / groups, 3, 3),
@@ -78,7 +58,7 @@ static void a_failed_allocation_leaks_nothing(void **state) {
             assert_int_equal(status, done ? BEVEL_OK : BEVEL_ERROR_MEMORY);
             bevel_conv_destroy(conv);
             bevel_context_destroy(context);
-            assert_int_equal(b.held, 0);
+            assert_int_equal(b.live, 0);
         }
 }
 
@@ -87,5 +67,5 @@ int main(void) {
         cmocka_unit_test(misused_arguments_are_named),
         cmocka_unit_test(a_failed_allocation_leaks_nothing),
     };
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

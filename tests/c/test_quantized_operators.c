@@ -90,5 +90,5 @@ int main(void) {
         cmocka_unit_test(grids_are_checked),
         cmocka_unit_test(any_table_may_be_looked_up),
     };
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

@@ -114,5 +114,5 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(philox_matches_random123), cmocka_unit_test(subsequences_carry),
         cmocka_unit_test(threads_never_share_an_offset), cmocka_unit_test(bad_draws_are_refused)};
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

@@ -162,5 +162,5 @@ int main(void) {
         cmocka_unit_test(each_allocation_and_thread_may_fail),
         cmocka_unit_test(a_second_round_of_calls_ends_with_the_same_memory),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return RUN_TESTS(tests, NULL, NULL);
 }

@@ -109,5 +109,5 @@ int main(void) {
         cmocka_unit_test(an_output_may_overlap_its_input),
         cmocka_unit_test(an_empty_tensor_needs_no_memory),
     };
-    return cmocka_run_group_tests(tests, open_group, close_group);
+    return RUN_TESTS(tests, open_group, close_group);
 }

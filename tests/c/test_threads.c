@@ -167,7 +167,6 @@ static void make_handles(shared *s) {
     table.name = "items";
     assert_ok(bevel_tables_save(maker, "shared.safetensors", &table, 1, NULL, 0, NULL, 0));
     assert_ok(bevel_file_open(maker, "shared.safetensors", NULL, &s->file));
-    remove("shared.safetensors");
     bevel_context_destroy(maker);
 }
 
@@ -200,5 +199,5 @@ int main(void) {
         cmocka_unit_test(a_child_keeps_the_pool_and_drops_the_executor),
         cmocka_unit_test(callers_share_handles_and_get_the_same_bits),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return RUN_TESTS(tests, NULL, NULL);
 }
