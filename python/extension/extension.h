@@ -164,7 +164,7 @@ bevel_status call_settle(const call *c, bevel_status status);
 
 bool add_generator_type(PyObject *module);
 
-extern PyMethodDef fbgemm_methods[];
+extern PyMethodDef served_methods[];
 
 extern PyMethodDef deform_methods[], embedding_methods[], gpu_methods[], io_methods[],
     jagged_methods[], memory_methods[], model_methods[], quantized_methods[],

@@ -1,5 +1,5 @@
 /* FBGEMM's operators that pad jagged values, and that regroup the columns of pooled ones. */
-#include "fbgemm.h"
+#include "served.h"
 
 #include <string.h>
 
@@ -29,7 +29,7 @@ static void jagged_to_padded_dense_forward(request *r, const slot *args) {
     const bevel_tensor *out = request_output(r, 0, values->ndim + 1, shape, values->dtype);
     REQUEST_RUN(r, bevel_to_padded_dense(r->context, values, offsets, padding, out));
 }
-SERVED_OPERATOR(jagged_to_padded_dense_forward, "T[T[nn", "T");
+FBGEMM_OPERATOR(jagged_to_padded_dense_forward, "T[T[nn", "T");
 
 /* `total` is the caller's count of the values, or NULL. */
 static void unpad(request *r, const bevel_tensor *dense, slot list, const slot *total) {
@@ -48,12 +48,12 @@ static void unpad(request *r, const bevel_tensor *dense, slot list, const slot *
 static void jagged_to_padded_dense_backward(request *r, const slot *args) {
     unpad(r, request_tensor(r, args[0], ANY_DIMS), args[1], &args[2]);
 }
-SERVED_OPERATOR(jagged_to_padded_dense_backward, "T[Tn", "T");
+FBGEMM_OPERATOR(jagged_to_padded_dense_backward, "T[Tn", "T");
 
 static void dense_to_jagged_forward(request *r, const slot *args) {
     unpad(r, request_tensor(r, args[0], 3), args[1], slot_inside(args[2]));
 }
-SERVED_OPERATOR(dense_to_jagged_forward, "T[T?n", "T");
+FBGEMM_OPERATOR(dense_to_jagged_forward, "T[T?n", "T");
 
 typedef struct column_block {
     int64_t matrix, column, width;
@@ -92,11 +92,11 @@ static void permute_pooled_embs(request *r, const slot *args) {
     }
     regroup(r, matrix, 1, blocks, count, width);
 }
-SERVED_OPERATOR(permute_pooled_embs, "TTTTT", "T");
-SERVED_OPERATOR_AS(permute_pooled_embs_split, permute_pooled_embs, "TTTTT", "T");
+FBGEMM_OPERATOR(permute_pooled_embs, "TTTTT", "T");
+FBGEMM_OPERATOR_AS(permute_pooled_embs_split, permute_pooled_embs, "TTTTT", "T");
 /* Under autograd these call the two above. */
-SERVED_OPERATOR_AS(permute_pooled_embs_auto_grad, permute_pooled_embs, "TTTTT", "T");
-SERVED_OPERATOR_AS(permute_pooled_embs_auto_grad_split, permute_pooled_embs, "TTTTT", "T");
+FBGEMM_OPERATOR_AS(permute_pooled_embs_auto_grad, permute_pooled_embs, "TTTTT", "T");
+FBGEMM_OPERATOR_AS(permute_pooled_embs_auto_grad_split, permute_pooled_embs, "TTTTT", "T");
 
 /* A row of the plan that kt_regroup_arguments makes. */
 typedef struct move {
@@ -128,11 +128,11 @@ static void permute_multi_embedding(request *r, const slot *args) {
     }
     request_covers(r, at == move_count);
 }
-SERVED_OPERATOR(permute_multi_embedding, "[TTTT[n", "[T");
+FBGEMM_OPERATOR(permute_multi_embedding, "[TTTT[n", "[T");
 
 /* What autograd calls. Its backward pass, which adds up repeated blocks, is left to FBGEMM. */
 static void permute_multi_embedding_function(request *r, const slot *args) {
     if (request_covers(r, !args[5]))
         permute_multi_embedding(r, args);
 }
-SERVED_OPERATOR(permute_multi_embedding_function, "[TTTT[nn", "[T");
+FBGEMM_OPERATOR(permute_multi_embedding_function, "[TTTT[nn", "[T");

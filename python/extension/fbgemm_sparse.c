@@ -1,5 +1,5 @@
 /* FBGEMM's operators on lengths, offsets and ids. */
-#include "fbgemm.h"
+#include "served.h"
 
 #include <string.h>
 
@@ -9,7 +9,7 @@ static void asynchronous_complete_cumsum(request *r, const slot *args) {
         request_output(r, 0, 1, (int64_t[]){lengths->shape[0] + 1}, lengths->dtype);
     REQUEST_TRY(r, bevel_lengths_to_offsets(r->context, lengths, out));
 }
-SERVED_OPERATOR(asynchronous_complete_cumsum, "T", "T");
+FBGEMM_OPERATOR(asynchronous_complete_cumsum, "T", "T");
 
 static void segment_sum_csr(request *r, const slot *args) {
     bevel_segment_options options = bevel_segment_defaults();
@@ -23,7 +23,7 @@ static void segment_sum_csr(request *r, const slot *args) {
     REQUEST_RUN(r,
                 bevel_segment_reduce(r->context, BEVEL_REDUCE_SUM, values, offsets, &options, out));
 }
-SERVED_OPERATOR(segment_sum_csr, "nTT", "T");
+FBGEMM_OPERATOR(segment_sum_csr, "nTT", "T");
 
 static void offsets_range(request *r, const slot *args) {
     const bevel_tensor *starts = request_tensor(r, args[0], 1);
@@ -44,25 +44,7 @@ static void offsets_range(request *r, const slot *args) {
     const bevel_tensor *out = request_output(r, 0, 1, &total, starts->dtype);
     REQUEST_RUN(r, bevel_segment_positions(r->context, &offsets, out));
 }
-SERVED_OPERATOR(offsets_range, "Tn", "T");
-
-/* Sees a vector as a dense array of that shape, which has as many elements. */
-static const bevel_tensor *folded(request *r, const bevel_tensor *vector, int ndim,
-                                  const int64_t *shape) {
-    struct {
-        bevel_tensor tensor;
-        int64_t shape[3], strides[3];
-    } *view = request_allocate(r, 1, sizeof *view);
-    if (!view)
-        return vector;
-    view->tensor = bevel_dense(vector->data, vector->dtype, ndim, view->shape);
-    view->tensor.strides = view->strides;
-    for (int d = ndim - 1; d >= 0; d--) {
-        view->shape[d] = shape[d];
-        view->strides[d] = d == ndim - 1 ? vector->strides[0] : view->strides[d + 1] * shape[d + 1];
-    }
-    return &view->tensor;
-}
+FBGEMM_OPERATOR(offsets_range, "Tn", "T");
 
 /* As request_check, but FBGEMM's permutes allow values after those that the lengths count. */
 static void check_selection(request *r, const bevel_jagged *input, bevel_status status) {
@@ -106,7 +88,7 @@ static void permute(request *r, const slot *args, const bevel_tensor *lengths,
                         vector_like(r, 2, total, input.weights)};
     if (flattens) {
         const int64_t count = shape.sizes[0] * shape.sizes[1];
-        out.lengths = folded(r, vector_like(r, 0, count, lengths), 2, shape.sizes);
+        out.lengths = request_folded(r, vector_like(r, 0, count, lengths), 2, shape.sizes);
     } else {
         out.lengths = request_output(r, 0, shape.ndim, shape.sizes, lengths->dtype);
     }
@@ -116,21 +98,21 @@ static void permute(request *r, const slot *args, const bevel_tensor *lengths,
 static void permute_1D_sparse_data(request *r, const slot *args) {
     permute(r, args, request_tensor(r, args[1], 1), args + 3, false);
 }
-SERVED_OPERATOR(permute_1D_sparse_data, "TTT?T?n", "TT?T");
+FBGEMM_OPERATOR(permute_1D_sparse_data, "TTT?T?n", "TT?T");
 
 static void permute_2D_sparse_data(request *r, const slot *args) {
     permute(r, args, request_tensor(r, args[1], 2), args + 3, false);
 }
-SERVED_OPERATOR(permute_2D_sparse_data, "TTT?T?n", "TT?T");
+FBGEMM_OPERATOR(permute_2D_sparse_data, "TTT?T?n", "TT?T");
 
 static void permute_2D_sparse_data_input1D(request *r, const slot *args) {
     const bevel_tensor *lengths = request_tensor(r, args[1], 1);
     const int64_t count = lengths->shape[0], samples = (int64_t)args[3];
     if (request_covers(r, samples > 0 && count % samples == 0))
-        permute(r, args, folded(r, lengths, 2, (int64_t[]){count / samples, samples}), args + 4,
-                true);
+        permute(r, args, request_folded(r, lengths, 2, (int64_t[]){count / samples, samples}),
+                args + 4, true);
 }
-SERVED_OPERATOR(permute_2D_sparse_data_input1D, "TTTn?T?n", "TT?T");
+FBGEMM_OPERATOR(permute_2D_sparse_data_input1D, "TTTn?T?n", "TT?T");
 
 static const bevel_tensor *read_boundaries(request *r, slot argument, int64_t keys) {
     int64_t count = 0;
@@ -180,10 +162,10 @@ static void bucketize(request *r, const slot *args, const slot last[3], bool giv
     cover_blocks(r, ids, block_sizes, options.block_counts, shards);
     const int ndim = options.stride_per_key ? 1 : 2;
     const int64_t shape[] = {shards, ndim == 1 ? segments : keys, segments / keys};
-    const bevel_jagged input = {ids, folded(r, lengths, ndim, shape + 1),
+    const bevel_jagged input = {ids, request_folded(r, lengths, ndim, shape + 1),
                                 request_optional_tensor(r, args[6], 1)};
     const bevel_jagged out = {vector_like(r, 1, total, ids),
-                              folded(r, vector_like(r, 0, count, lengths), ndim + 1, shape),
+                              request_folded(r, vector_like(r, 0, count, lengths), ndim + 1, shape),
                               vector_like(r, 2, total, input.weights)};
     options.positions = vector_like(r, 3, total, gives_positions ? ids : NULL);
     options.inverse = vector_like(r, 4, total, gives_inverse ? ids : NULL);
@@ -194,9 +176,9 @@ static void bucketize(request *r, const slot *args, const slot last[3], bool giv
 static void block_bucketize_sparse_features(request *r, const slot *args) {
     bucketize(r, args, args + 10, false);
 }
-SERVED_OPERATOR(block_bucketize_sparse_features, "TTnnTn?T?Tn?[Tn?T?T", "TT?T?T?T");
+FBGEMM_OPERATOR(block_bucketize_sparse_features, "TTnnTn?T?Tn?[Tn?T?T", "TT?T?T?T");
 
 static void block_bucketize_sparse_features_inference(request *r, const slot *args) {
     bucketize(r, args, args + 11, args[10]);
 }
-SERVED_OPERATOR(block_bucketize_sparse_features_inference, "TTnnTn?T?Tn?[Tnn?T?T", "TT?T?T?T?T");
+FBGEMM_OPERATOR(block_bucketize_sparse_features_inference, "TTnnTn?T?Tn?[Tnn?T?T", "TT?T?T?T?T");

@@ -1,5 +1,5 @@
 /* FBGEMM's operators on embedding tables. */
-#include "fbgemm.h"
+#include "served.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -163,7 +163,7 @@ static void int_nbit_split_embedding_codegen_lookup_function(request *r, const s
         request_output(r, 0, 2, shape, read_output_type(r, args[OUTPUT_TYPE]));
     REQUEST_RUN(r, bevel_embedding_lookup(r->context, &collection, &batch, out, NULL));
 }
-SERVED_OPERATOR(int_nbit_split_embedding_codegen_lookup_function, "TTTTTTnnnnnnTTn?Tn?T?T?n?n?n?n",
+FBGEMM_OPERATOR(int_nbit_split_embedding_codegen_lookup_function, "TTTTTTnnnnnnTTn?Tn?T?T?n?n?n?n",
                 "T");
 
 /* With a variable batch, checks all the offsets and gives those at which the keys start. */
@@ -197,7 +197,7 @@ static void bounds_check_indices(request *r, const slot *args) {
     if (count)
         memset(count, 0, sizeof(int64_t));
 }
-SERVED_OPERATOR(bounds_check_indices, "TTTnT?T?Tn?Tnnnn", "");
+FBGEMM_OPERATOR(bounds_check_indices, "TTTnT?T?Tn?Tnnnn", "");
 
 static void FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(request *r, const slot *args) {
     const bevel_tensor *values = request_tensor(r, args[0], 2);
@@ -210,4 +210,4 @@ static void FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(request *r, const slot 
     const bevel_table table = bevel_packed_table(*rows, (int32_t)bits, BEVEL_LAYOUT_SBHALF, dim);
     REQUEST_TRY(r, bevel_table_write(r->context, &table, NULL, values));
 }
-SERVED_OPERATOR(FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf, "Tn", "T");
+FBGEMM_OPERATOR(FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf, "Tn", "T");

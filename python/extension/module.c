@@ -10,7 +10,7 @@ static struct PyModuleDef definition = {
 
 static PyMethodDef *const families[] = {deform_methods,
                                         embedding_methods,
-                                        fbgemm_methods,
+                                        served_methods,
                                         gpu_methods,
                                         io_methods,
                                         jagged_methods,

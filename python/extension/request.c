@@ -77,7 +77,27 @@ const bevel_tensor *request_tensor(request *r, slot argument, int ndim) {
 }
 
 const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim) {
-    return argument ? request_tensor(r, *slot_inside(argument), ndim) : NULL;
+    bool defined = argument != 0;
+    if (defined)
+        torch_api.is_defined(*slot_inside(argument), &defined);
+    return defined ? request_tensor(r, *slot_inside(argument), ndim) : NULL;
+}
+
+const bevel_tensor *request_folded(request *r, const bevel_tensor *vector, int ndim,
+                                   const int64_t *shape) {
+    struct {
+        bevel_tensor tensor;
+        int64_t shape[3], strides[3];
+    } *view = request_allocate(r, 1, sizeof *view);
+    if (!view)
+        return vector;
+    view->tensor = bevel_dense(vector->data, vector->dtype, ndim, view->shape);
+    view->tensor.strides = view->strides;
+    for (int d = ndim - 1; d >= 0; d--) {
+        view->shape[d] = shape[d];
+        view->strides[d] = d == ndim - 1 ? vector->strides[0] : view->strides[d + 1] * shape[d + 1];
+    }
+    return &view->tensor;
 }
 
 const int64_t *request_integers(request *r, slot list, int64_t *count) {

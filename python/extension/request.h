@@ -35,7 +35,7 @@ typedef struct request {
 } request;
 
 typedef struct served_operator {
-    const char *name;
+    const char *name, *full_name; /* without and with its namespace */
     /* A letter for each: T is a tensor, and n a number or a bool. Before one, [ makes a list of
      * them, and ? allows None. */
     const char *arguments, *results;
@@ -47,12 +47,12 @@ typedef struct served_operator {
 
 /* torch passes its kernels no pointer of their own, so each needs an entry that knows its struct.
  */
-#define SERVED_OPERATOR_AS(name, kernel, arguments, results)                                       \
-    static void enter_##name(slot *stack, uint64_t argument_count, uint64_t result_count) {        \
-        request_serve(&name##_operator, stack);                                                    \
+#define SERVED_OPERATOR(symbol, space, name, kernel, arguments, results)                           \
+    static void enter_##symbol(slot *stack, uint64_t argument_count, uint64_t result_count) {      \
+        request_serve(&symbol##_operator, stack);                                                  \
     }                                                                                              \
-    served_operator name##_operator = {#name, arguments, results, kernel, enter_##name, 0, 0}
-#define SERVED_OPERATOR(name, arguments, results) SERVED_OPERATOR_AS(name, name, arguments, results)
+    served_operator symbol##_operator = {name,   space "::" name, arguments, results,              \
+                                         kernel, enter_##symbol,  0,         0}
 
 /* Makes `op` the CPU kernel of its name in a namespace. NULL if torch refuses. */
 void *request_register(const served_operator *op, const char *space);
@@ -83,8 +83,11 @@ void *request_allocate(request *r, int64_t count, size_t size);
 
 /* Declines a tensor that has not `ndim` dimensions. After a failure it gives an empty one. */
 const bevel_tensor *request_tensor(request *r, slot argument, int ndim);
-/* NULL for None. */
+/* NULL for None, which torch's own code may pass as an undefined tensor. */
 const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim);
+/* Sees a vector as a dense array of up to three dimensions, which has as many elements. */
+const bevel_tensor *request_folded(request *r, const bevel_tensor *vector, int ndim,
+                                   const int64_t *shape);
 /* An array of a list's tensors, and its length. */
 const bevel_tensor *request_tensors(request *r, slot list, int ndim, int64_t *count);
 const int64_t *request_integers(request *r, slot list, int64_t *count);

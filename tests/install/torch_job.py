@@ -19,9 +19,11 @@ for int8 in bevel.torch.quantize_dynamic(model), bevel.torch.quantize_static(mod
     assert 0 < (int8(images) - exact).norm() < 0.05 * exact.norm()
 
 bags, ids = nn.EmbeddingBag(100, 16, padding_idx=0), torch.randint(100, (32, 5))
-stock = bags(ids)
+pack = torch.ops.quantized.embedding_bag_4bit_prepack
+stock = bags(ids), pack(bags.weight)
 bevel.torch.enable()
-torch.testing.assert_close(bags(ids), stock)
-assert sum(counts["served"] for counts in bevel.torch.stats().values()) == 1
+torch.testing.assert_close((bags(ids), pack(bags.weight)), stock)
+served = sum(counts["served"] for counts in bevel.torch.stats().values())
+assert served == (2 if torch.__version__ >= "2.13" else 1)
 
 print(torch.__version__)

@@ -142,25 +142,42 @@ def _with_and_without(function, operator, outcome="served"):
 @pytest.mark.parametrize("mode", [0, 1, 2])
 @pytest.mark.parametrize("closed", [False, True])
 @pytest.mark.parametrize("padding", [None, 1])
-def test_atens_operators(mode, closed, padding):
-    weight, offsets = (
-        torch.randn(8, 12),
-        torch.tensor([0, 3, 3, 5, 7][: 4 + closed], dtype=torch.int32),
-    )
+@pytest.mark.parametrize(
+    ("dtype", "id_type"), [(torch.float32, torch.int64), (torch.bfloat16, torch.int32)]
+)
+def test_atens_operators(mode, closed, padding, dtype, id_type):
+    weight, ids = torch.randint(-9, 9, (8, 12), dtype=dtype), IDS.to(id_type)
+    offsets = torch.tensor([0, 3, 3, 5, 7][: 4 + closed], dtype=torch.int32)
+    weights = torch.arange(7, dtype=dtype) if mode == 0 and closed else None
+
+    def bag(table):
+        return torch.embedding_bag(
+            table, ids, offsets, False, mode, False, weights, closed, padding
+        )
 
     def trained():
-        leaf = weight.clone().requires_grad_()
-        results = torch.embedding_bag(leaf, IDS, offsets, False, mode, False, None, closed, padding)
+        results = bag(leaf := weight.clone().requires_grad_())
         return results, torch.autograd.grad(results[0], leaf, GRAD)
 
-    outcome = "fell_back" if mode == 2 or padding is None else "served"
+    outcome = "fell_back" if mode == 2 else "served"
     _with_and_without(trained, "aten::_embedding_bag", outcome)
+    _with_and_without(lambda: bag(weight), "aten::_embedding_bag_forward_only", outcome)
+
+
+@pytest.mark.parametrize(
+    ("weight", "ids", "offsets", "outcome"),
+    [
+        (GRAD, IDS[:0], OFFSETS[:1], "served"),
+        (GRAD[:, 2:7], (IDS % 4)[::2], OFFSETS[::2], "served"),
+        (GRAD, IDS[:0], OFFSETS[:0], "fell_back"),
+        (GRAD.T, IDS, OFFSETS, "fell_back"),
+        (GRAD.double(), IDS % 4, OFFSETS, "fell_back"),
+    ],
+    ids=["no ids", "strided", "no bags", "column-major", "float64"],
+)
+def test_atens_unusual_calls(weight, ids, offsets, outcome):
     _with_and_without(
-        lambda: torch.embedding_bag(
-            weight, IDS, offsets, False, mode, False, None, closed, padding
-        ),
-        "aten::_embedding_bag_forward_only",
-        outcome,
+        lambda: F.embedding_bag(ids, weight, offsets), "aten::_embedding_bag_forward_only", outcome
     )
 
 
@@ -202,6 +219,15 @@ def test_quantized_operators(kind):
         torch.rand(7),
         torch.arange(-1, 7).int(),
     )
+    bags = getattr(torch.ops.quantized, name := f"embedding_bag_{kind}_rowwise_offsets")
+    _with_and_without(lambda: bags(rows, IDS, OFFSETS, mode=1), f"quantized::{name}", "fell_back")
+    bevel.torch.enable()
+    with pytest.raises(RuntimeError, match="position 4 is 8"):
+        bags(rows, IDS + 1, OFFSETS)
+    with pytest.raises(RuntimeError, match="weights"):
+        bags(rows, IDS, OFFSETS, per_sample_weights=torch.ones(6))
+    with pytest.raises(RuntimeError, match=r"offsets\[2\] is 1"):
+        bags(rows, IDS, torch.tensor([0, 2, 1]), include_last_offset=True)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -4,7 +4,6 @@ from typing import Any
 
 from bevel._native.deform import *
 from bevel._native.embedding import *
-from bevel._native.fbgemm import *
 from bevel._native.gpu import *
 from bevel._native.io import *
 from bevel._native.jagged import *
@@ -14,6 +13,7 @@ from bevel._native.quantized import *
 from bevel._native.quantized_conv import *
 from bevel._native.quantized_operators import *
 from bevel._native.random import *
+from bevel._native.served import *
 
 version: str
 

@@ -1,16 +1,17 @@
 """Serves other libraries' CPU operators in place of their own kernels."""
 
 import threading
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bevel.torch import _embedding_kernels, _fbgemm, _torchvision
+from bevel.torch import _embedding_kernels, _fbgemm, _served, _torchvision
 from bevel.torch._imports import AfterImport
 from bevel.torch._overrides import Kernel, Overrides
 
 _lock = threading.RLock()
-_changes: list[Overrides | _fbgemm.NativeKernels | AfterImport] = []  # for disable() to undo
+_changes: list[Overrides | _served.NativeKernels | AfterImport] = []  # for disable() to undo
 _counts: dict[str, dict[str, int]] = {}
 
 
@@ -43,7 +44,9 @@ def _override(kernels: dict[str, Kernel]) -> None:
 
 
 def _override_fbgemm() -> None:
-    _changes.append(_fbgemm.NativeKernels())
+    if not _served.is_possible():
+        warnings.warn("Bevel needs torch 2.13 or later to serve FBGEMM's operators", stacklevel=2)
+    _changes.append(_served.NativeKernels("fbgemm"))
     _override(_fbgemm.python_kernels())
 
 
@@ -71,6 +74,7 @@ def enable() -> None:
     with _lock:
         if _changes:
             return
+        _changes.extend(map(_served.NativeKernels, ["aten", "quantized"]))
         _override(_embedding_kernels.kernels())
         _once_loaded(
             _torchvision.PACKAGE, _torchvision.is_loaded, lambda: _override(_torchvision.kernels())
@@ -89,7 +93,7 @@ def disable() -> None:
 def stats(reset: bool = False) -> dict[str, dict[str, int]]:
     """``{operator: {"served": n, "fell_back": n}}``, since the start or the last ``reset``."""
     with _lock:
-        for operator, native_counts in _fbgemm.take_counts().items():
+        for operator, native_counts in _served.take_counts().items():
             _count(operator, *native_counts)
         result = {operator: dict(counts) for operator, counts in _counts.items()}
         if reset:

@@ -1,4 +1,4 @@
-"""Kernels with the signatures of torch's embedding operators.
+"""Those of torch's embedding operators that the extension does not serve by itself.
 
 A TypeError leaves a call to the stock kernel. Bad ids and offsets in a call that is served raise
 instead, since some would crash it.
@@ -14,75 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bevel import _native, embedding, jagged
+from bevel import _native, embedding
 from bevel.embedding import Table
 
-_SUM, _MEAN = 0, 1
+_SUM = 0
 _KINDS = {"byte": "int8", "4bit": "int4", "2bit": "int2"}
 _IDLE_SECONDS = 60
 
 _lock = threading.Lock()
 _unpacked: dict[int, list[Any]] = {}  # [torch's object, its table, when it was last used]
-
-
-def _bag(
-    table: Any,
-    ids: Tensor,
-    offsets: Tensor | None,
-    mode: str,
-    weights: Tensor | None,
-    closed: bool,
-    **options: Any,
-) -> Tensor:
-    try:
-        out: Tensor = embedding.bag(table, ids, offsets, mode, weights, closed, **options)
-    except (IndexError, ValueError) as error:
-        if closed and offsets is not None and offsets.ndim == 1 and len(offsets) > 0:
-            with_tail = 0 <= offsets[-1] < ids.numel() and bool((offsets.diff() >= 0).all())
-            if with_tail and offsets[0] == 0:
-                raise TypeError("the last offset is less than the number of ids") from None
-        raise RuntimeError(f"embedding_bag: {error}") from None
-    return out
-
-
-def _aten_bag(
-    for_backward: bool,
-    weight: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    scale_grad: bool = False,
-    mode: int = _SUM,
-    sparse: bool = False,
-    weights: Tensor | None = None,
-    closed: bool = False,
-    padding: int = -1,
-) -> tuple[Tensor, ...]:
-    """The other results are what torch's backward pass takes."""
-    if padding < 0:
-        raise TypeError("without a padding index torch's kernel is as fast")
-    if (
-        mode > _MEAN
-        or weight.dtype == torch.float64
-        or weight.ndim != 2
-        or weight.stride(1) != 1
-        or not weight.numel()
-    ):
-        raise TypeError("max, float64, and empty or column-major tables are left to torch")
-    if ids.ndim != 1 or (
-        weights is not None
-        and (mode == _MEAN or weights.dtype != weight.dtype or weights.stride() != (1,))
-    ):
-        raise TypeError("the ids or the weights are of a form that is left to torch")
-    out = _bag(
-        weight, ids, offsets, "mean" if mode else "sum", weights, closed, padding_idx=padding
-    )
-    offsets = offsets.to(torch.promote_types(ids.dtype, offsets.dtype))
-    bounds = offsets if closed else torch.cat([offsets, offsets.new_full((1,), len(ids))])
-    if mode == _MEAN:
-        sizes = jagged.segment_sum(ids.ne(padding).to(bounds.dtype), bounds)
-    else:
-        sizes = offsets.new_zeros(len(out) if for_backward else len(offsets))
-    return out, torch.repeat_interleave(bounds.diff(), output_size=len(ids)), sizes, sizes.clone()
 
 
 def _in_place(dtype: str, rows: Tensor) -> Table:
@@ -126,9 +66,16 @@ def forget_copies() -> None:
         _unpacked.clear()
 
 
-def _quantized_bag(
-    open_table: Callable[[Any], Table],
-    rows: Any,
+def _leaves_a_tail(ids: Tensor, offsets: Tensor) -> bool:
+    """Whether closed offsets are sound, but end before the ids do."""
+    if offsets.ndim != 1 or len(offsets) == 0 or offsets[0] != 0:
+        return False
+    return bool(offsets[-1] < ids.numel() and (offsets.diff() >= 0).all())
+
+
+def _bag(
+    dtype: str,
+    packed: Any,
     ids: Tensor,
     offsets: Tensor | None = None,
     scale_grad: bool = False,
@@ -142,10 +89,16 @@ def _quantized_bag(
         raise TypeError("torch sums whatever the mode, and needs a mapping for pruned rows")
     if weights is not None and weights.numel() == ids.numel():
         weights = weights.reshape(ids.shape)
-    is_pruned = pruned and remap is not None and remap.numel() != 1  # which stands for none
-    return _bag(
-        open_table(rows), ids, offsets, "sum", weights, closed, remap=remap if is_pruned else None
-    )
+    if not pruned or (remap is not None and remap.numel() == 1):  # which stands for none
+        remap = None
+    table = _copied(dtype, packed)
+    try:
+        out: Tensor = embedding.bag(table, ids, offsets, "sum", weights, closed, remap=remap)
+    except (IndexError, ValueError) as error:
+        if closed and offsets is not None and _leaves_a_tail(ids, offsets):
+            raise TypeError("the last offset is less than the number of ids") from None
+        raise RuntimeError(f"embedding_bag: {error}") from None
+    return out
 
 
 def _prepack(dtype: str, weight: Tensor, searches: bool = False, *search_settings: Any) -> Tensor:
@@ -165,15 +118,11 @@ def _dequantize(dtype: str, rows: Tensor) -> Tensor:
 
 
 def kernels() -> dict[str, Callable[..., Any]]:
-    found: dict[str, Callable[..., Any]] = {
-        "aten::_embedding_bag": partial(_aten_bag, True),
-        "aten::_embedding_bag_forward_only": partial(_aten_bag, False),
-    }
+    found: dict[str, Callable[..., Any]] = {}
     for kind, dtype in _KINDS.items():
         name = f"embedding_bag_{kind}"
         forms: dict[str, Callable[..., Any]] = {
-            name: partial(_quantized_bag, partial(_copied, dtype)),
-            f"{name}_rowwise_offsets": partial(_quantized_bag, partial(_in_place, dtype)),
+            name: partial(_bag, dtype),
             f"{name}_prepack": partial(_prepack, dtype),
             f"{name}_unpack": partial(_dequantize, dtype),
         }

@@ -1,5 +1,5 @@
-/* Lets bevel/torch/_fbgemm.py register the kernels and read their counts. */
-#include "fbgemm.h"
+/* Lets bevel/torch/_served.py register the kernels and read their counts. */
+#include "served.h"
 
 #include <string.h>
 
@@ -26,16 +26,21 @@ static served_operator *const operators[] = {
     &permute_pooled_embs_auto_grad_split_operator,
     &permute_multi_embedding_operator,
     &permute_multi_embedding_function_operator,
+    &bag_for_backward_operator,
+    &bag_forward_only_operator,
+    &bag_of_8_bits_operator,
+    &bag_of_4_bits_operator,
+    &bag_of_2_bits_operator,
 };
 enum { OPERATOR_COUNT = sizeof operators / sizeof operators[0] };
 
 static const char capsule_name[] = "bevel.registration";
 
-static PyObject *fbgemm_operators(PyObject *module, PyObject *unused) {
+static PyObject *served_operators(PyObject *module, PyObject *unused) {
     PyObject *kinds = PyDict_New();
     for (int i = 0; i < OPERATOR_COUNT && kinds && torch_abi_load(); i++) {
         PyObject *pair = Py_BuildValue("(ss)", operators[i]->arguments, operators[i]->results);
-        if (!pair || PyDict_SetItemString(kinds, operators[i]->name, pair) != 0)
+        if (!pair || PyDict_SetItemString(kinds, operators[i]->full_name, pair) != 0)
             Py_CLEAR(kinds);
         Py_XDECREF(pair);
     }
@@ -46,15 +51,15 @@ static PyObject *fbgemm_operators(PyObject *module, PyObject *unused) {
 
 static served_operator *find_operator(const char *name) {
     for (int i = 0; i < OPERATOR_COUNT && torch_abi_load(); i++)
-        if (strcmp(operators[i]->name, name) == 0)
+        if (strcmp(operators[i]->full_name, name) == 0)
             return operators[i];
     PyErr_Format(PyExc_ValueError, "there is no kernel for %.100s", name);
     return NULL;
 }
 
-static PyObject *fbgemm_register(PyObject *module, PyObject *args) {
+static PyObject *served_register(PyObject *module, PyObject *args) {
     const char *space, *name;
-    if (!PyArg_ParseTuple(args, "ss:fbgemm_register", &space, &name))
+    if (!PyArg_ParseTuple(args, "ss:served_register", &space, &name))
         return NULL;
     const served_operator *op = find_operator(name);
     if (!op)
@@ -68,7 +73,7 @@ static PyObject *fbgemm_register(PyObject *module, PyObject *args) {
     return capsule;
 }
 
-static PyObject *fbgemm_unregister(PyObject *module, PyObject *capsule) {
+static PyObject *served_unregister(PyObject *module, PyObject *capsule) {
     void *registration = PyCapsule_GetPointer(capsule, capsule_name);
     if (!registration || PyCapsule_SetName(capsule, NULL) != 0) /* so that it goes only once */
         return NULL;
@@ -76,19 +81,19 @@ static PyObject *fbgemm_unregister(PyObject *module, PyObject *capsule) {
     Py_RETURN_NONE;
 }
 
-static PyObject *fbgemm_take_counts(PyObject *module, PyObject *args) {
+static PyObject *served_take_counts(PyObject *module, PyObject *args) {
     const char *name;
     served_operator *op =
-        PyArg_ParseTuple(args, "s:fbgemm_take_counts", &name) ? find_operator(name) : NULL;
+        PyArg_ParseTuple(args, "s:served_take_counts", &name) ? find_operator(name) : NULL;
     return op ? Py_BuildValue("(LL)", (long long)atomic_exchange(&op->served, 0),
                               (long long)atomic_exchange(&op->fell_back, 0))
               : NULL;
 }
 
-PyMethodDef fbgemm_methods[] = {
-    {"fbgemm_operators", fbgemm_operators, METH_NOARGS, NULL},
-    {"fbgemm_register", fbgemm_register, METH_VARARGS, NULL},
-    {"fbgemm_unregister", fbgemm_unregister, METH_O, NULL},
-    {"fbgemm_take_counts", fbgemm_take_counts, METH_VARARGS, NULL},
+PyMethodDef served_methods[] = {
+    {"served_operators", served_operators, METH_NOARGS, NULL},
+    {"served_register", served_register, METH_VARARGS, NULL},
+    {"served_unregister", served_unregister, METH_O, NULL},
+    {"served_take_counts", served_take_counts, METH_VARARGS, NULL},
     {0},
 };

@@ -1,8 +1,12 @@
-/* FBGEMM's operators, as Bevel serves them. */
-#ifndef BEVEL_FBGEMM_H
-#define BEVEL_FBGEMM_H
+/* The operators of FBGEMM and of torch, as Bevel serves them. */
+#ifndef BEVEL_SERVED_H
+#define BEVEL_SERVED_H
 
 #include "request.h"
+
+#define FBGEMM_OPERATOR_AS(name, kernel, arguments, results)                                       \
+    SERVED_OPERATOR(name, "fbgemm", #name, kernel, arguments, results)
+#define FBGEMM_OPERATOR(name, arguments, results) FBGEMM_OPERATOR_AS(name, name, arguments, results)
 
 /* fbgemm_tables.c */
 extern served_operator int_nbit_split_embedding_codegen_lookup_function_operator,
@@ -20,5 +24,9 @@ extern served_operator jagged_to_padded_dense_forward_operator,
     permute_pooled_embs_operator, permute_pooled_embs_split_operator,
     permute_pooled_embs_auto_grad_operator, permute_pooled_embs_auto_grad_split_operator,
     permute_multi_embedding_operator, permute_multi_embedding_function_operator;
+
+/* torch_bags.c */
+extern served_operator bag_for_backward_operator, bag_forward_only_operator, bag_of_8_bits_operator,
+    bag_of_4_bits_operator, bag_of_2_bits_operator;
 
 #endif
