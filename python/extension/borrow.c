@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "dlpack_abi.h"
+#include "torch_abi.h"
 
 static struct known_dtype {
     const char *name;
@@ -245,8 +246,27 @@ PyObject *shape_tuple(int ndim, const int64_t *shape) {
     return tuple;
 }
 
+/* torch.empty spends most of its time on its arguments. NULL, with no exception, leaves the result
+ * and any error to that. */
+static PyObject *try_torch_directly(array_kind kind, bevel_device device, int ndim,
+                                    const int64_t *shape, bevel_dtype dtype, bool channels_last) {
+    if (kind != KIND_TORCH || is_on_gpu(device) || !torch_abi_load() || !torch_api.to_python)
+        return NULL;
+    const uint64_t handle = torch_new_tensor(ndim, shape, dtype, channels_last);
+    void *tensor = NULL;
+    if (handle) {
+        if (torch_api.to_python(handle, NULL, &tensor) != 0)
+            PyErr_Clear();
+        torch_api.delete_tensor(handle);
+    }
+    return tensor;
+}
+
 PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
                     bevel_dtype dtype) {
+    PyObject *array = try_torch_directly(kind, device, ndim, shape, dtype, false);
+    if (array)
+        return array;
     /* For a type that no operator gives, any will do: the library is about to refuse the input. */
     struct known_dtype *known = dtypes;
     for (int i = 0; i < DTYPE_COUNT; i++)
@@ -263,7 +283,7 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
     PyObject *sizes = shape_tuple(ndim, shape);
     if (!sizes)
         return NULL;
-    PyObject *array = PyObject_CallFunctionObjArgs(*allocator, sizes, NULL);
+    array = PyObject_CallFunctionObjArgs(*allocator, sizes, NULL);
     if (!array && PyErr_ExceptionMatches(PyExc_RuntimeError)) { /* which is how torch says it */
         PyErr_Clear();
         PyErr_Format(PyExc_MemoryError, "cannot allocate a %s tensor of shape %R", known->name,
@@ -275,12 +295,15 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
 
 PyObject *new_channels_last(array_kind kind, bevel_device device, const int64_t shape[4],
                             bevel_dtype dtype) {
+    PyObject *array = try_torch_directly(kind, device, 4, shape, dtype, true);
+    if (array)
+        return array;
     PyObject *memory =
         new_array(kind, device, 4, (int64_t[]){shape[0], shape[2], shape[3], shape[1]}, dtype);
     if (!memory)
         return NULL;
-    PyObject *array = PyObject_CallMethod(memory, kind == KIND_TORCH ? "permute" : "transpose",
-                                          "iiii", 0, 3, 1, 2);
+    array = PyObject_CallMethod(memory, kind == KIND_TORCH ? "permute" : "transpose", "iiii", 0, 3,
+                                1, 2);
     Py_DECREF(memory);
     return array;
 }

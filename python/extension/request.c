@@ -178,18 +178,13 @@ static void fill_malloc_cache(void) {
 
 /* 0 after a failure. */
 static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype dtype) {
-    int64_t strides[BEVEL_MAX_DIMS], stride = 1;
-    int32_t number = 0;
-    slot handle = 0;
-    for (int d = ndim - 1; d >= 0; d--) {
-        strides[d] = stride;
-        request_covers(r, !__builtin_mul_overflow(stride, shape[d] ? shape[d] : 1, &stride));
-    }
-    if (stride >= LARGE_RESULT)
+    double elements = 1;
+    for (int d = 0; d < ndim; d++)
+        elements *= (double)shape[d];
+    if (elements >= LARGE_RESULT)
         fill_malloc_cache();
-    if (request_covers(r, dtype_to_torch(dtype, &number)))
-        request_covers(
-            r, !torch_api.empty(ndim, shape, strides, number, torch_api.cpu(), -1, &handle));
+    const slot handle = r->outcome == SERVED ? torch_new_tensor(ndim, shape, dtype, false) : 0;
+    request_covers(r, handle != 0);
     return handle;
 }
 

@@ -68,15 +68,16 @@ static bool load_dtype(void *library, int i) {
 }
 
 bool torch_abi_load(void) {
+    static void *library;
     static bool loaded;
-    if (loaded)
-        return true;
-    void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    loaded = library != NULL;
+    if (library || !(library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)))
+        return loaded;
+    loaded = true;
     for (size_t i = 0; i < sizeof functions / sizeof functions[0] && loaded; i++)
         loaded = find(library, functions[i].symbol, functions[i].field);
     for (int i = 0; i < DTYPE_COUNT && loaded; i++)
         loaded = load_dtype(library, i);
+    find(library, "torch_tensor_to_pyobject", &torch_api.to_python);
     return loaded;
 }
 
@@ -89,11 +90,27 @@ bool dtype_from_torch(int32_t number, bevel_dtype *dtype) {
     return false;
 }
 
-bool dtype_to_torch(bevel_dtype dtype, int32_t *number) {
+static bool dtype_to_torch(bevel_dtype dtype, int32_t *number) {
     for (int i = 0; i < DTYPE_COUNT; i++)
         if (dtypes[i].dtype.code == dtype.code && dtypes[i].dtype.bits == dtype.bits) {
             *number = dtypes[i].number;
             return true;
         }
     return false;
+}
+
+uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, bool channels_last) {
+    static const int channels_last_order[] = {0, 2, 3, 1};
+    int64_t strides[BEVEL_MAX_DIMS], stride = 1;
+    int32_t number;
+    uint64_t handle;
+    if (ndim > BEVEL_MAX_DIMS || !dtype_to_torch(dtype, &number))
+        return 0;
+    for (int place = ndim - 1; place >= 0; place--) {
+        const int d = channels_last ? channels_last_order[place] : place;
+        strides[d] = stride;
+        if (__builtin_mul_overflow(stride, shape[d] ? shape[d] : 1, &stride))
+            return 0;
+    }
+    return torch_api.empty(ndim, shape, strides, number, torch_api.cpu(), -1, &handle) ? 0 : handle;
 }

@@ -35,6 +35,8 @@ typedef struct torch_abi {
     int32_t (*fill)(uint64_t tensor, double value);
     int32_t (*delete_tensor)(uint64_t tensor);
     int32_t (*cpu)(void); /* the device type */
+    /* NULL before 2.14. Gives a new reference, and needs the GIL. */
+    int32_t (*to_python)(uint64_t tensor, void *type, void **object);
 
     int32_t (*new_list)(size_t room, uint64_t *list);
     int32_t (*list_size)(uint64_t list, size_t *size);
@@ -50,8 +52,10 @@ extern torch_abi torch_api;
 /* False if torch is not loaded, or lacks a function. Needs the GIL. */
 bool torch_abi_load(void);
 
-/* Both are false for a type that the other side lacks. */
+/* False for a type that Bevel lacks. */
 bool dtype_from_torch(int32_t number, bevel_dtype *dtype);
-bool dtype_to_torch(bevel_dtype dtype, int32_t *number);
+
+/* A dense tensor on the CPU, or 0 after a failure. Channels-last is for four dimensions. */
+uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, bool channels_last);
 
 #endif
