@@ -138,6 +138,7 @@ static inline bevel_context_options bevel_context_defaults(void) {
 /* `options` may be NULL. On failure *context is NULL, and bevel_context_message(NULL) says why. */
 BEVEL_API bevel_status bevel_context_create(const bevel_context_options *options,
                                             bevel_context **context);
+/* Ends its threads and frees its scratch memory. Takes NULL too. */
 BEVEL_API void bevel_context_destroy(bevel_context *context);
 
 /* Why the context's last call failed, or "". Valid until its next call. */
@@ -145,6 +146,7 @@ BEVEL_API const char *bevel_context_message(const bevel_context *context);
 
 /* The name of the best tier that the context uses. */
 BEVEL_API const char *bevel_context_isa(const bevel_context *context);
+/* How many threads one call may use. */
 BEVEL_API int32_t bevel_context_threads(const bevel_context *context);
 
 /* Frees the scratch memory that the context keeps between calls: 256 MiB at most on the host, and
@@ -172,6 +174,7 @@ BEVEL_API bool bevel_context_has_isa(const bevel_context *context, const char *n
 /* The name of usable processor feature `index`, from 0; NULL past the last. */
 BEVEL_API const char *bevel_cpu_feature(int32_t index);
 
+/* The size of a base page, in bytes. */
 BEVEL_API size_t bevel_page_size(void);
 /* The size of a transparent huge page, or 0 where the system has none. */
 BEVEL_API size_t bevel_huge_page_size(void);

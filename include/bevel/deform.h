@@ -44,12 +44,14 @@ static inline bevel_deform_gradients bevel_deform_no_gradients(void) {
  * k of offset group d has its dy in channel 2 (d K + k) and its dx in the next. `window` may be
  * NULL. bfloat16 input and weight use bfloat16 dot products where the processor has them. */
 
+/* [N, O, Ho, Wo]. */
 BEVEL_API bevel_status bevel_deform_conv2d_output_shape(bevel_context *context,
                                                         const bevel_tensor *input,
                                                         const bevel_tensor *weight,
                                                         const bevel_window *window,
                                                         bevel_shape *shape);
 
+/* Packs `weight` on every call. For weights that stay, make a bevel_deform_conv. */
 BEVEL_API bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *input,
                                            const bevel_tensor *offset, const bevel_tensor *mask,
                                            const bevel_tensor *weight, const bevel_tensor *bias,
@@ -70,13 +72,16 @@ BEVEL_API bevel_status bevel_deform_conv_create(bevel_context *context, const be
                                                 const bevel_tensor *bias,
                                                 const bevel_window *window, int64_t groups,
                                                 int64_t offset_groups, bevel_deform_conv **conv);
+/* Takes NULL too. */
 BEVEL_API void bevel_deform_conv_destroy(bevel_deform_conv *conv);
 
+/* [N, O, Ho, Wo]. */
 BEVEL_API bevel_status bevel_deform_conv_output_shape(bevel_context *context,
                                                       const bevel_deform_conv *conv,
                                                       const bevel_tensor *input,
                                                       bevel_shape *shape);
 
+/* bevel_deform_conv2d with the layer's weights, bias and window. */
 BEVEL_API bevel_status bevel_deform_conv_run(bevel_context *context, const bevel_deform_conv *conv,
                                              const bevel_tensor *input, const bevel_tensor *offset,
                                              const bevel_tensor *mask, const bevel_tensor *out);
@@ -91,16 +96,19 @@ BEVEL_API bevel_status bevel_deform_conv_run(bevel_context *context, const bevel
  * 0.5. In a call on a GPU, spatial_shapes may be on the host; if it is not, the call waits for it.
  */
 
+/* [N, Q, heads * dim]. */
 BEVEL_API bevel_status bevel_deform_attention_output_shape(bevel_context *context,
                                                            const bevel_tensor *value,
                                                            const bevel_tensor *locations,
                                                            bevel_shape *shape);
 
+/* For each query and head, the sum of its samples from all levels, each times its weight. */
 BEVEL_API bevel_status bevel_deform_attention(bevel_context *context, const bevel_tensor *value,
                                               const bevel_tensor *spatial_shapes,
                                               const bevel_tensor *locations,
                                               const bevel_tensor *weights, const bevel_tensor *out);
 
+/* `grad_out` has the shape of `out`. */
 BEVEL_API bevel_status bevel_deform_attention_backward(
     bevel_context *context, const bevel_tensor *grad_out, const bevel_tensor *value,
     const bevel_tensor *spatial_shapes, const bevel_tensor *locations, const bevel_tensor *weights,
@@ -127,16 +135,18 @@ static inline bevel_dcn_options bevel_dcn_defaults(void) {
     return options;
 }
 
-/* `window` and `options` may be NULL. */
+/* [N, Ho, Wo, C]. `window` and `options` may be NULL. */
 BEVEL_API bevel_status bevel_dcn_output_shape(bevel_context *context, const bevel_tensor *input,
                                               const bevel_window *window,
                                               const bevel_dcn_options *options, bevel_shape *shape);
 
+/* Applies no softmax to `mask`. `window` and `options` may be NULL. */
 BEVEL_API bevel_status bevel_dcn(bevel_context *context, const bevel_tensor *input,
                                  const bevel_tensor *offset, const bevel_tensor *mask,
                                  const bevel_window *window, const bevel_dcn_options *options,
                                  const bevel_tensor *out);
 
+/* `grad_out` has the shape of `out`. */
 BEVEL_API bevel_status bevel_dcn_backward(bevel_context *context, const bevel_tensor *grad_out,
                                           const bevel_tensor *input, const bevel_tensor *offset,
                                           const bevel_tensor *mask, const bevel_window *window,

@@ -48,6 +48,7 @@ static inline bevel_table bevel_packed_table(bevel_tensor rows, int32_t bits,
     return table;
 }
 
+/* A table that is this float matrix. */
 static inline bevel_table bevel_float_table(bevel_tensor rows) {
     return bevel_packed_table(rows, 0, BEVEL_LAYOUT_TORCH, 0);
 }

@@ -120,9 +120,10 @@ typedef enum bevel_advice {
 } bevel_advice;
 
 /* For a tensor in a managed buffer, from its lowest address to its highest. `place` is the CPU or
- * the buffer's device. The prefetch is enqueued. */
+ * the buffer's device. */
 BEVEL_API bevel_status bevel_managed_advise(bevel_context *context, const bevel_tensor *tensor,
                                             bevel_advice advice, bevel_device place);
+/* Enqueues a move of such a tensor to `place`. */
 BEVEL_API bevel_status bevel_managed_prefetch(bevel_context *context, const bevel_tensor *tensor,
                                               bevel_device place);
 

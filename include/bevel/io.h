@@ -55,10 +55,12 @@ BEVEL_API void bevel_file_close(bevel_file *file);
 
 /* In the order of the header. Tensors are dense, but another writer's may be unaligned. */
 BEVEL_API const bevel_named_tensor *bevel_file_tensors(const bevel_file *file, int64_t *count);
+/* The keys and their values, and in *count their number. */
 BEVEL_API const bevel_metadata *bevel_file_metadata(const bevel_file *file, int64_t *count);
 
-/* NULL if there is none of that name. */
+/* The tensor of that name, or NULL if there is none. */
 BEVEL_API const bevel_tensor *bevel_file_find(const bevel_file *file, const char *name);
+/* The value of that key, or NULL if there is none. */
 BEVEL_API const char *bevel_file_find_metadata(const bevel_file *file, const char *key);
 
 /* The memory that holds the tensors. The file owns it. */

@@ -76,7 +76,9 @@ BEVEL_API bevel_status bevel_region_attach(bevel_context *context, int descripto
 /* Takes NULL too, and keeps errno. */
 BEVEL_API void bevel_region_destroy(bevel_region *region);
 
+/* The first byte. */
 BEVEL_API void *bevel_region_data(const bevel_region *region);
+/* The size that was asked for. */
 BEVEL_API int64_t bevel_region_bytes(const bevel_region *region);
 /* What bevel_region_attach needs, or -1 if the memory is private. The region owns it, and it closes
  * on exec. */

@@ -63,6 +63,7 @@ typedef struct bevel_model_info {
     bool weighted;           /* a request must have weights; otherwise they are ignored */
 } bevel_model_info;
 
+/* What a request must have, and the number of scores for each sample. */
 BEVEL_API const bevel_model_info *bevel_model_describe(const bevel_model *model);
 
 typedef struct bevel_request {

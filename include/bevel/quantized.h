@@ -94,6 +94,7 @@ typedef struct bevel_linear bevel_linear;
 BEVEL_API bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *weight,
                                            const bevel_quantization *quantization,
                                            const bevel_tensor *bias, bevel_linear **linear);
+/* Takes NULL too. */
 BEVEL_API void bevel_linear_destroy(bevel_linear *linear);
 
 /* Copies out what the layer was made from: `weight` in its shape and type, and float32 `scales`,
@@ -149,6 +150,7 @@ BEVEL_API bevel_status bevel_quantized_matmul(bevel_context *context, const beve
                                               const bevel_quantization *out_quantization,
                                               const bevel_tensor *out);
 
+/* [..., M, N], less the dimension that a vector stood in for. */
 BEVEL_API bevel_status bevel_matmul_output_shape(bevel_context *context, const bevel_tensor *a,
                                                  const bevel_tensor *b, bevel_shape *shape);
 
@@ -169,6 +171,7 @@ BEVEL_API bevel_status bevel_conv_create(bevel_context *context, const bevel_ten
                                          const bevel_quantization *quantization,
                                          const bevel_tensor *bias, const bevel_window *window,
                                          int64_t groups, bevel_conv **conv);
+/* Takes NULL too. */
 BEVEL_API void bevel_conv_destroy(bevel_conv *conv);
 
 /* As bevel_linear_unpack. */
@@ -176,6 +179,7 @@ BEVEL_API bevel_status bevel_conv_unpack(bevel_context *context, const bevel_con
                                          const bevel_tensor *weight, const bevel_tensor *scales,
                                          const bevel_tensor *zero_points, const bevel_tensor *bias);
 
+/* [N, O, Ho, Wo], or in one dimension [N, O, Wo]. */
 BEVEL_API bevel_status bevel_conv_output_shape(bevel_context *context, const bevel_conv *conv,
                                                const bevel_tensor *x, bevel_shape *shape);
 

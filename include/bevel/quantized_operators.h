@@ -21,7 +21,7 @@ typedef struct bevel_output_options {
     bool relu; /* raises every code to at least the zero point */
 } bevel_output_options;
 
-/* NULL stands for these too. */
+/* NULL options stand for these too. */
 static inline bevel_output_options bevel_output_defaults(void) {
     bevel_output_options options = {BEVEL_SIZE_THROUGH(bevel_output_options, relu), false};
     return options;
@@ -33,6 +33,7 @@ static inline bevel_output_options bevel_output_defaults(void) {
 BEVEL_API bevel_status bevel_broadcast_shape(bevel_context *context, const bevel_tensor *a,
                                              const bevel_tensor *b, bevel_shape *shape);
 
+/* a + b, in the shape that they broadcast to. */
 BEVEL_API bevel_status bevel_quantized_add(bevel_context *context, const bevel_tensor *a,
                                            const bevel_quantization *a_quantization,
                                            const bevel_tensor *b,
@@ -41,6 +42,7 @@ BEVEL_API bevel_status bevel_quantized_add(bevel_context *context, const bevel_t
                                            const bevel_quantization *out_quantization,
                                            const bevel_tensor *out);
 
+/* a * b, in the shape that they broadcast to. */
 BEVEL_API bevel_status bevel_quantized_mul(bevel_context *context, const bevel_tensor *a,
                                            const bevel_quantization *a_quantization,
                                            const bevel_tensor *b,
@@ -140,14 +142,17 @@ static inline bevel_pool_windows bevel_pool_windows_of(int32_t dims, int64_t win
     return pooling;
 }
 
+/* The shape of `x`, with the number of windows for each pooled dimension. */
 BEVEL_API bevel_status bevel_pool_output_shape(bevel_context *context, const bevel_tensor *x,
                                                const bevel_pool_windows *pooling,
                                                bevel_shape *shape);
 
+/* The highest code of each window. */
 BEVEL_API bevel_status bevel_quantized_max_pool(bevel_context *context, const bevel_tensor *x,
                                                 const bevel_pool_windows *pooling,
                                                 const bevel_tensor *out);
 
+/* The mean of each window, in which padding counts as the value 0. */
 BEVEL_API bevel_status bevel_quantized_average_pool(bevel_context *context, const bevel_tensor *x,
                                                     const bevel_quantization *quantization,
                                                     const bevel_pool_windows *pooling,
@@ -193,7 +198,7 @@ typedef struct bevel_norm_options {
     bool relu;
 } bevel_norm_options;
 
-/* NULL stands for these too. */
+/* NULL options stand for these too. */
 static inline bevel_norm_options bevel_norm_defaults(void) {
     bevel_norm_options options = {BEVEL_SIZE_THROUGH(bevel_norm_options, relu), NULL, NULL, 1e-5F,
                                   false};
@@ -243,6 +248,7 @@ BEVEL_API bevel_status bevel_quantized_std(bevel_context *context, const bevel_t
                                            const bevel_quantization *out_quantization,
                                            const bevel_tensor *out);
 
+/* exp(x), divided by its sum along `axis`. */
 BEVEL_API bevel_status bevel_quantized_softmax(bevel_context *context, const bevel_tensor *x,
                                                const bevel_quantization *x_quantization,
                                                int32_t axis,

@@ -25,25 +25,29 @@ typedef struct bevel_generator bevel_generator;
 /* With the offset at 0. */
 BEVEL_API bevel_status bevel_generator_create(bevel_context *context, uint64_t seed,
                                               bevel_generator **generator);
+/* Takes NULL too. */
 BEVEL_API void bevel_generator_destroy(bevel_generator *generator);
 
-/* These three give 0, or do nothing, for NULL. A new seed sets the offset to 0. */
+/* 0 for a NULL generator. */
 BEVEL_API uint64_t bevel_generator_seed(const bevel_generator *generator);
+/* Where the next draw starts; 0 for a NULL generator. */
 BEVEL_API uint64_t bevel_generator_offset(const bevel_generator *generator);
+/* Also sets the offset to 0. Does nothing for NULL. */
 BEVEL_API void bevel_generator_set_seed(bevel_generator *generator, uint64_t seed);
 
-/* Offsets and increments are multiples of 4, and add up modulo 2^64. In these calls `context` only
- * takes the message, and may be NULL: see bevel_context_message. `before` may be NULL too. */
+/* `offset` is a multiple of 4. In this call and the next three, `context` only takes the message,
+ * and may be NULL: see bevel_context_message. */
 BEVEL_API bevel_status bevel_generator_set_offset(bevel_context *context,
                                                   bevel_generator *generator, uint64_t offset);
+/* Adds a multiple of 4 to the offset, modulo 2^64. `before` gets the old offset, or is NULL. */
 BEVEL_API bevel_status bevel_generator_advance(bevel_context *context, bevel_generator *generator,
                                                uint64_t increment, uint64_t *before);
 
-/* The bytes of torch.cuda.get_rng_state(): the seed, then the offset, little-endian. The first 8
- * alone may be set, and mean offset 0. */
+/* The bytes of torch.cuda.get_rng_state(): the seed, then the offset, little-endian. */
 BEVEL_API bevel_status bevel_generator_get_state(bevel_context *context,
                                                  const bevel_generator *generator,
                                                  uint8_t state[BEVEL_GENERATOR_STATE_SIZE]);
+/* Takes those bytes, or the first 8 alone, which mean offset 0. */
 BEVEL_API bevel_status bevel_generator_set_state(bevel_context *context, bevel_generator *generator,
                                                  const uint8_t *state, size_t size);
 
@@ -81,13 +85,14 @@ typedef struct bevel_draw {
     int32_t dropout_width;
 } bevel_draw;
 
-/* Both start as a whole draw like an A100's. */
+/* A whole draw like an A100's. */
 static inline bevel_draw bevel_draw_at(uint64_t seed, uint64_t offset) {
     bevel_draw draw = {
         sizeof draw, NULL, seed, offset, 0, -1, {108, 2048}, BEVEL_RANDOM_TORCH_2_10, 8};
     return draw;
 }
 
+/* As bevel_draw_at, but at the generator's state, which the draw advances. */
 static inline bevel_draw bevel_draw_from(bevel_generator *generator) {
     bevel_draw draw = bevel_draw_at(0, 0);
     draw.generator = generator;

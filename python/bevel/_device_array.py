@@ -40,6 +40,7 @@ class DeviceArray:
 
     @property
     def device(self) -> str:
+        """A name such as ``"cuda:0"``."""
         return device_name(self._device)
 
     @property
@@ -63,6 +64,7 @@ class DeviceArray:
         return replace(source, shape=sizes, _steps=_dense_steps(sizes))
 
     def transpose(self, *axes: Any) -> "DeviceArray":
+        """A view with the axes in this order, by default reversed."""
         self._stand_in().transpose(*axes)
         given = axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes
         order = given or range(self.ndim - 1, -1, -1)
@@ -76,6 +78,7 @@ class DeviceArray:
         return replace(self, shape=sizes, _steps=(0,) * (len(sizes) - self.ndim) + tuple(kept))
 
     def __getitem__(self, key: Any) -> "DeviceArray":
+        """A view, by integers, slices, None and ``...``."""
         keys = key if isinstance(key, tuple) else (key,)
         if not all(type(k) in _BASIC_INDICES or isinstance(k, np.integer) for k in keys):
             raise TypeError("a DeviceArray takes only integers, slices, None and ... as indices")

@@ -72,6 +72,7 @@ class Conv2d:
     def __call__(
         self, input: Array, offset: Array, mask: Array | None = None, *, out: Array | None = None
     ) -> Array:
+        """Apply the layer. The arrays are as for ``conv2d``."""
         return _native.conv_run(self._handle, input, offset, mask, out)
 
     def __deepcopy__(self, memo: object) -> "Conv2d":

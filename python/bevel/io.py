@@ -13,6 +13,8 @@ __all__ = ["Contents", "load", "save"]
 
 
 class Contents(NamedTuple):
+    """What ``load`` returns."""
+
     arrays: dict[str, Array]
     metadata: dict[str, str]
 

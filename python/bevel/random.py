@@ -197,10 +197,12 @@ class Generator(_native.GeneratorState):
 
     @property
     def profile(self) -> str:
+        """The one of ``PROFILES`` that it follows."""
         return self._profile
 
     @property
     def device(self) -> str:
+        """Where a draw goes that is given no array."""
         return self._device
 
     def __repr__(self) -> str:
@@ -380,7 +382,12 @@ def _stateless(method: Callable[..., Any]) -> Callable[..., tuple[Any, int]]:
 
 
 rand = _stateless(Generator.rand)
+"""``rand(seed, offset, ...)`` gives what ``Generator.rand`` does, and the increment."""
 randn = _stateless(Generator.randn)
+"""``randn(seed, offset, ...)`` gives what ``Generator.randn`` does, and the increment."""
 randint = _stateless(Generator.randint)
+"""``randint(seed, offset, ...)`` gives what ``Generator.randint`` does, and the increment."""
 bernoulli = _stateless(Generator.bernoulli)
+"""``bernoulli(seed, offset, ...)`` gives what ``Generator.bernoulli`` does, and the increment."""
 dropout = _stateless(Generator.dropout)
+"""``dropout(seed, offset, ...)`` gives what ``Generator.dropout`` does, and the increment."""

@@ -5,7 +5,8 @@ from bevel._arrays import Array, Device
 class GeneratorState:
     seed: int
     offset: int
-    def advance(self, increment: SupportsIndex, /) -> int: ...
+    def advance(self, increment: SupportsIndex, /) -> int:
+        """Add a multiple of 4 to the offset, in one atomic step, and return the old offset."""
     def _get_state(self) -> bytearray: ...
     def _set_state(self, state: bytes, /) -> None: ...
     def _imitate(

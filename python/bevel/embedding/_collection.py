@@ -25,6 +25,8 @@ _counting = threading.Lock()
 
 
 class Gradients(NamedTuple):
+    """What ``Collection.gradients`` returns."""
+
     tables: dict[str, tuple[Array, Array]]
     """For each table its distinct rows, rising, and their float32 gradients, as NumPy arrays."""
     weights: Array | None
@@ -114,6 +116,7 @@ class Collection:
 
     @property
     def width(self) -> int:
+        """The sum of the features' widths."""
         return self._starts[-1]
 
     @property

@@ -155,15 +155,18 @@ class KeyedJagged:
 
     @cached_property
     def offsets(self) -> Array:
+        """Where each segment starts in ``values``, and then the end."""
         wide = self.values.shape[0] >= 2**31
         return _native.lengths_to_offsets(self.lengths, "int64" if wide else None, None)
 
     @cached_property
     def offset_per_key(self) -> list[int]:
+        """Where each key starts in ``values``, and then the end."""
         return list(accumulate(self.length_per_key, initial=0))
 
     @property
     def variable_stride(self) -> bool:
+        """Whether ``stride_per_key`` was given."""
         return self._strides is not None
 
     @property
@@ -175,6 +178,7 @@ class KeyedJagged:
 
     @property
     def stride_per_key_per_rank(self) -> list[list[int]]:
+        """Each key's counts of segments by rank, or a list of its one count."""
         return [
             list(parts) for parts in self._ranks or ([stride] for stride in self.stride_per_key)
         ]

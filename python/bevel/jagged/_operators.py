@@ -15,12 +15,16 @@ _PICKLE_FORMAT = 1
 
 
 class Jagged(NamedTuple):
+    """Segments' values and lengths, and the values' weights if there are any."""
+
     values: Array
     lengths: Array
     weights: Array | None
 
 
 class Buckets(NamedTuple):
+    """What ``block_bucketize`` returns. A part that was not asked for is None."""
+
     values: Array
     lengths: Array
     """``[shards, keys, samples]``."""
@@ -70,6 +74,7 @@ def lengths_to_offsets(
 
 
 def offsets_to_lengths(offsets: Array, *, out: Array | None = None) -> Array:
+    """The differences of neighbouring offsets, in their type."""
     return _native.offsets_to_lengths(offsets, out)
 
 

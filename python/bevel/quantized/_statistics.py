@@ -113,7 +113,7 @@ def std(
     correction: float = 1,
     out: Array | None = None,
 ) -> QTensor:
-    """Likewise the standard deviation, with ``n - correction`` degrees of freedom."""
+    """The standard deviation along ``dim``, with ``n - correction`` degrees of freedom."""
     return _native.quantized_reduce(x, dim, keepdim, scale, zero_point, float(correction), out)
 
 

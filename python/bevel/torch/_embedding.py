@@ -259,6 +259,7 @@ class EmbeddingBag(_Rows, _Lookups):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Pool each bag, with the arguments of torch's module."""
         parts = bag_parts(input, offsets, per_sample_weights, self.include_last_offset)
         bags = len(input) if offsets is None else max(offsets.numel() - self.include_last_offset, 0)
         batch = Batch(["input"], parts, [input.numel()], bags)
@@ -318,6 +319,7 @@ class EmbeddingBagCollection(_Lookups):
         return self._options
 
     def forward(self, batch: Any) -> Tensor:
+        """The features' pooled rows, side by side: see ``collection.columns``."""
         if hasattr(batch, "weights_or_none"):
             weights, batch = batch.weights_or_none(), KeyedJagged.from_torchrec(batch)
         else:

@@ -14,7 +14,7 @@ from bevel._formats import check_format
 
 _FORMAT_VERSION = 1
 
-Model = TypeVar("Model", bound=nn.Module)
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 @dataclass
@@ -135,6 +135,7 @@ class Linear(nn.Module):
         return packed.float_weight
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer to floats ``[..., in_features]``. The result has their type."""
         buffers: dict[str, Any] = self._buffers  # attribute lookup on a module takes a microsecond
         bias = buffers.get("bias")
         tensors = buffers["codes"], buffers["scale"], self.bias if bias is None else bias
@@ -187,7 +188,7 @@ def _carry_over(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> N
     vars(target).update(copy.deepcopy(state, memo))
 
 
-def quantize_dynamic(model: Model, *, skip: Collection[str] = ()) -> Model:
+def quantize_dynamic(model: AnyModule, *, skip: Collection[str] = ()) -> AnyModule:
     """A copy of ``model`` whose ``nn.Linear`` layers are Bevel's int8 ones.
 
     ``skip`` names modules, as ``named_modules()`` does, to leave in float with all they contain.

@@ -147,6 +147,7 @@ class ShardedEmbeddingBagCollection(nn.Module):
         return self._link.bytes_sent
 
     def forward(self, batch: Any) -> Tensor:
+        """The pooled rows of this rank's batch, a ``KeyedJagged`` or TorchRec's."""
         with self._link.round("a lookup") as ids:
             self._holder.check_whole()
             if hasattr(batch, "weights_or_none"):

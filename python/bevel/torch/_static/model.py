@@ -71,6 +71,7 @@ class QuantizedModel(nn.Module):
         self._runner, self._summary = runner, summary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Take the arguments that the first batch had, and return what the float model does."""
         if torch.compiler.is_exporting() or torch._C._is_tracing():
             raise RuntimeError("a QuantizedModel cannot be exported or traced: save its state_dict")
         if torch.compiler.is_compiling():

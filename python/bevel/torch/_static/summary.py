@@ -35,6 +35,7 @@ class Summary(tuple[LayerSummary, ...]):
 
     @property
     def float_layers(self) -> list[LayerSummary]:
+        """Those that do not run in int8."""
         return [layer for layer in self if not layer.int8]
 
     def __repr__(self) -> str:
