@@ -74,7 +74,7 @@ def describe_c(include=ROOT / "include"):
     return {name: next(printed) if number else text for name, text, number in entries}
 
 
-def _signature(function):
+def signature(function):
     kinds, words = griffe.ParameterKind, []
     previous = None
     for parameter in function.parameters:
@@ -107,15 +107,18 @@ def _is_public(name, member):
     return member.is_public
 
 
-def _members(owner, path):
+def public_members(owner):
     for name, member in owner.all_members.items():
-        if member.is_alias and not member.target_path.startswith("bevel."):
-            continue
-        if not _is_public(name, member):
-            continue
+        is_foreign = member.is_alias and not member.target_path.startswith("bevel.")
+        if not is_foreign and _is_public(name, member):
+            yield name, member
+
+
+def _members(owner, path):
+    for name, member in public_members(owner):
         if member.is_function:
             binding = sorted(member.labels & {"classmethod", "staticmethod"})
-            yield f"{path}.{name}", " ".join([*binding, "def"]) + _signature(member)
+            yield f"{path}.{name}", " ".join([*binding, "def"]) + signature(member)
         elif member.is_attribute:
             yield f"{path}.{name}", "attribute"
         else:
@@ -129,15 +132,20 @@ def _members(owner, path):
             yield from _members(member, f"{path}.{name}")
 
 
-def describe_python(folder=ROOT / "python"):
+def public_modules(folder=ROOT / "python"):
     """Griffe reads the sources and the extension's stubs, so nothing is imported."""
     options = {"allow_inspection": False, "resolve_aliases": True, "resolve_external": False}
     extensions = griffe.load_extensions(_AttributesOfSelf)
     package = griffe.load(folder / "bevel", extensions=extensions, **options)
+    # Not by __all__, which lacks bevel.torch.
+    return [package, *(m for name, m in sorted(package.modules.items()) if name[0] != "_")]
+
+
+def describe_python(folder=ROOT / "python"):
+    package, *modules = public_modules(folder)
     description = dict(_members(package, "bevel"))
-    for name, module in package.modules.items():  # bevel.torch is not in __all__
-        if not name.startswith("_"):
-            description |= {module.path: "module", **dict(_members(module, module.path))}
+    for module in modules:
+        description |= {module.path: "module", **dict(_members(module, module.path))}
     return description
 
 
