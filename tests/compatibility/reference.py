@@ -143,7 +143,7 @@ def _class(name, cls, owners):
         if (owner := owners.setdefault(member.canonical_path, name)) != name:
             lists.setdefault(f"As for `{owner}`", []).append(key)
         elif not member.docstring and (member.is_attribute or is_special):
-            lists.setdefault("Plain members", []).append(key)
+            lists.setdefault("Attributes", []).append(key)
         elif member.is_attribute:
             entries.append(_entry(f".{key}", _docstring(member)))
         else:

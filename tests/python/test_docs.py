@@ -1,8 +1,9 @@
-"""Runs the Python examples of the README and the docs, and builds the C ones.
+"""Runs the examples of the README and the docs, and checks what the pages link to and name.
 
 A page's Python blocks run in order, as one program. A comment that is a literal is the value of its
 line, and a text block right after an example is what that prints. A block may follow a line such as
-`<!-- needs: cuda -->`, with one of NEEDS.
+`<!-- needs: cuda -->`, with one of NEEDS. The page's C blocks and its lines that call `bevel` then
+run in the same folder.
 """
 
 import ast
@@ -18,9 +19,10 @@ import torch
 import bevel.torch
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WRITTEN = [page for page in PAGES if not page.name.startswith(("reference", "performance"))]
 NEEDS = {
     None: lambda: True,
-    "download": lambda: True,  # but the page is left to `make test-large`
     "cuda": torch.cuda.is_available,
     "opencl": lambda: "opencl:0" in bevel.gpu.devices(),
 }
@@ -53,12 +55,8 @@ def examples(page, language):
     ]
 
 
-def pages(language):
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        if needs := [example.needs for example in examples(page, language)]:
-            yield pytest.param(
-                page, id=page.name, marks=[pytest.mark.large] * ("download" in needs)
-            )
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 class CheckComments(ast.NodeTransformer):
@@ -95,15 +93,10 @@ def test_a_wrong_comment_fails():
         exec(compiled("if True:\n    [1] * 2  # [1, 2]", "wrong"), {"_expect": expect})
 
 
-@pytest.mark.parametrize("page", list(pages("python")))
-def test_python_examples(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for name, value in ONE_RANK.items():
-        monkeypatch.setenv(name, value)
+def run_python(page, capsys):
     bevel.torch.stats(reset=True)
     np.random.seed(0)  # noqa: NPY002
     torch.manual_seed(0)
-
     variables = {"__name__": "__main__", "_expect": expect}
     for needs, code, output in examples(page, "python"):
         program = compiled(code, page)
@@ -113,15 +106,98 @@ def test_python_examples(page, tmp_path, monkeypatch, capsys):
             assert output is None or printed == output
 
 
-@pytest.mark.parametrize("page", list(pages("c")))
-def test_c_examples(page, tmp_path):
-    """One that has no `main` is linked as a library. One that says what it prints is run."""
-    build, program = ROOT / "build", tmp_path / "example"
+def run_c(page):
+    """A block without `main` takes the place of `example` in the program of using.md."""
+    [frame] = examples(ROOT / "docs/using.md", "c")
+    before, after = re.split(r"^bevel_status example.*?^}", frame.code, flags=re.M | re.S)
+    flags = "-std=c11 -Wall -Wextra -pedantic -Werror -Iinclude -Isrc -xc - -xnone build/libbevel.a"
     for _, code, output in examples(page, "c"):
-        flags = "-std=c11 -Wall -Wextra -pedantic -Werror -Wl,--no-undefined -x c - -lbevel"
-        flags += "" if "int main(" in code else " -shared -fPIC"
-        folders = f"-I{ROOT}/include", f"-L{build}", f"-Wl,-rpath,{build}"
-        command = ["cc", *folders, *flags.split(), "-o", program]
-        subprocess.run(command, input=code, text=True, check=True)
-        if output is not None:
-            assert subprocess.check_output(program, text=True, cwd=tmp_path) == output
+        source = code if "int main(" in code else f"{before}#line 1\n{code}{after}"
+        command = ["cc", *flags.split(), "-lm", "-o", Path.cwd() / "example"]
+        subprocess.run(command, input=source, text=True, cwd=ROOT, check=True)
+        printed = subprocess.check_output("./example", text=True)
+        assert output is None or printed == output
+
+
+@each(WRITTEN)
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, value in ONE_RANK.items():
+        monkeypatch.setenv(name, value)
+    run_python(page, capsys)
+    run_c(page)
+    for example in examples(page, "sh"):
+        for line in re.findall(r"^bevel .*", example.code, re.M):
+            subprocess.run(line, shell=True, env={"PATH": ROOT / "build"}, check=True)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def links(page):
+    """The file and the anchor of each link within the tree."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]*`", "", prose(page)))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    titles = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@each(PAGES)
+def test_links(page):
+    for file, anchor in links(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors(file), file.name
+
+
+def test_the_readme_leads_to_every_page():
+    indexes = ROOT / "README.md", ROOT / "docs/performance.md"
+    assert set(PAGES[1:]) <= {file for index in indexes for file, _ in links(index)}
+
+
+def snippets(page):
+    """What stands in backquotes, and the commands of shell blocks."""
+    blocks = "".join(example.code for example in examples(page, "sh"))
+    commands = re.split(r"\n|&&", re.sub(r"#.*", "", blocks))
+    return [*re.findall(r"`([^`]*)`", prose(page)), *map(str.strip, commands)]
+
+
+def text_of(*patterns):
+    return "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+
+
+@each(WRITTEN)
+def test_paths_and_public_names_exist(page):
+    text = " ".join(snippets(page))
+    folders = "bench|cli|cmake|docs|examples|include|python|src|tests|tools"
+    for path in re.findall(rf"(?<![\w/])(?:{folders})/[\w./]*", text):
+        assert (ROOT / path).exists()
+    declared = set(
+        re.findall(r"\w+", text_of("include/bevel/*.h", "cmake/*", "src/CMakeLists.txt"))
+    )
+    assert set(re.findall(r"\bbevel_\w+", text)) <= declared
+    for module, name in re.findall(r"\bbevel\.(\w+)\.(\w+)", text):
+        assert not hasattr(bevel, module) or hasattr(getattr(bevel, module), name), name
+
+
+@each(WRITTEN)
+def test_targets_and_flags_exist(page):
+    targets = set(re.findall(r"^([\w-]+):", text_of("Makefile"), re.M))
+    for snippet in snippets(page):
+        if make := re.match(r"make((?: [a-z-]+)*)", snippet):
+            assert set(make[1].split()) <= targets
+        elif call := re.search(r"(\bbevel|examples/\w+\.py) (.*)", snippet):
+            source = text_of("cli/**/*.c" if call[1] == "bevel" else "examples/*.py")
+            assert set(re.findall(r"--[\w-]+", call[2])) <= set(re.findall(r'"(--[\w-]+)', source))
+
+
+def test_the_steps_of_extending_are_those_of_the_tree():
+    steps = re.findall(r"\| `([\w/.]+)`: ([^|]*)", text_of("docs/extending.md"))
+    assert steps
+    for path, names in steps:
+        for name in re.findall(r"`([^`]*)`", names):
+            assert name in text_of(path), path
