@@ -113,7 +113,7 @@ def run_c(page):
     flags = "-std=c11 -Wall -Wextra -pedantic -Werror -Iinclude -Isrc -xc - -xnone build/libbevel.a"
     for _, code, output in examples(page, "c"):
         source = code if "int main(" in code else f"{before}#line 1\n{code}{after}"
-        command = ["cc", *flags.split(), "-lm", "-o", Path.cwd() / "example"]
+        command = ["cc", *flags.split(), "-lm", "-ldl", "-pthread", "-o", Path.cwd() / "example"]
         subprocess.run(command, input=source, text=True, cwd=ROOT, check=True)
         printed = subprocess.check_output("./example", text=True)
         assert output is None or printed == output
