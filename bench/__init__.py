@@ -1,1 +1,1 @@
-"""Bevel beside its peers. A family is a module with ``PACKAGES`` and ``run(threads, only)``."""
+"""Bevel beside its peers. Each family is a module with a ``FAMILY``: see ``bench.plan.Family``."""

@@ -1,6 +1,15 @@
-"""Deformable convolution and attention beside torchvision, ONNX Runtime and OpenVINO."""
+"""float32 and NCHW, through the drop-in, which packs the weights on every call. A case gives its
+channels in and out, its image, and its kernel (k), offset groups (D), groups (G) and batch (N).
+Offsets are independent with a deviation of two pixels. "Dense" is torch's ordinary `conv2d` of the
+same shape. OpenVINO is held to float32, where it might choose bfloat16.
 
-from collections.abc import Callable, Sequence
+The matrix product bounds these ratios, as the share of the ceiling shows. A 1x1 layer has few
+multiply-adds an output to set against transposing it and, unlike a runtime with an arena, faulting
+in its memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,25 +18,16 @@ import numpy as np
 
 import bevel
 from bench import machine, onnx_peers
-from bench.harness import (
-    Contender,
-    Prepared,
-    Race,
-    Result,
-    Values,
-    print_header,
-    print_row,
-    relative_error,
-    summarise,
-    three_digits,
-)
+from bench.harness import Contender, Prepared, Values, relative_error
+from bench.plan import Dice, Family, Plan
+from bench.tables import Measure, Row, Table, figure, over, percent, time_over
 
-PACKAGES = ["torch", "torchvision", "onnxruntime", "openvino"]
+TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
 class Layer:
-    model: str
+    group: str  # the model that has it
     inputs: int
     outputs: int
     height: int
@@ -35,14 +35,12 @@ class Layer:
     kernel: int = 3
     offset_groups: int = 1
     groups: int = 1
+    batch: int = 1
 
     def __str__(self) -> str:
         shape = f"{self.inputs}>{self.outputs}, {self.height}x{self.width}, k{self.kernel}"
-        return (
-            shape
-            + f", D{self.offset_groups}" * (self.offset_groups > 1)
-            + f", G{self.groups}" * (self.groups > 1)
-        )
+        extras = {"D": self.offset_groups, "G": self.groups, "N": self.batch}
+        return shape + "".join(f", {name}{n}" for name, n in extras.items() if n > 1)
 
 
 LAYERS = [
@@ -62,7 +60,6 @@ LAYERS = [
     Layer("ResNet-50", 256, 256, 50, 84),
     Layer("ResNet-50", 256, 256, 50, 84, offset_groups=4),
 ]
-# Shown, but in no mean.
 OTHER_LAYERS = [
     Layer("depthwise", 128, 128, 56, 56, groups=128),
     Layer("ResNeXt", 256, 256, 50, 84, groups=32),
@@ -71,17 +68,26 @@ OTHER_LAYERS = [
 OFFSET_DEVIATION = 2  # pixels, drawn anew for each position, so less coherent than a model's
 
 
+def _draw_layers(dice: Dice) -> Iterator[Layer]:
+    for offset_groups, groups in [(1, 1)] * 6 + [(dice.size(2, 8), 1), (1, dice.size(2, 8))]:
+        inputs = dice.odd(3, 200 // (offset_groups * groups)) * offset_groups * groups
+        outputs = dice.odd(3, 200 // groups) * groups
+        image, kernel = (dice.odd(7, 64), dice.odd(7, 64)), dice.choice([1, 3, 3, 3, 5])
+        yield Layer("", inputs, outputs, *image, kernel, offset_groups, groups, dice.size(1, 3))
+
+
 def _arrays(layer: Layer) -> dict[str, Values]:
     """In the order of ONNX's inputs."""
     random = np.random.default_rng(0)
     samples, size = layer.offset_groups * layer.kernel**2, (layer.height, layer.width)
     weight_shape = layer.outputs, layer.inputs // layer.groups, layer.kernel, layer.kernel
+    offset_shape = layer.batch, 2 * samples, *size
     return {
-        "input": random.standard_normal((1, layer.inputs, *size), np.float32),
+        "input": random.standard_normal((layer.batch, layer.inputs, *size), np.float32),
         "weight": random.standard_normal(weight_shape, np.float32) / 16,
-        "offset": random.standard_normal((1, 2 * samples, *size), np.float32) * OFFSET_DEVIATION,
+        "offset": random.standard_normal(offset_shape, np.float32) * OFFSET_DEVIATION,
         "bias": random.standard_normal(layer.outputs, np.float32),
-        "mask": random.random((1, samples, *size), np.float32),
+        "mask": random.random((layer.batch, samples, *size), np.float32),
     }
 
 
@@ -122,7 +128,8 @@ def _torchvision(enabled: bool, backward: bool, layer: Layer, threads: int) -> P
 def _dense(backward: bool, layer: Layer, threads: int) -> Prepared:
     import torch
 
-    arrays = {name: _arrays(layer)[name] for name in ("input", "weight", "bias")}
+    arrays = _arrays(layer)
+    del arrays["offset"], arrays["mask"]
     convolve = partial(torch.nn.functional.conv2d, padding=layer.kernel // 2, groups=layer.groups)
     return _in_torch(convolve, arrays, backward, threads)
 
@@ -144,77 +151,90 @@ def _onnx(runner: Callable[..., Prepared], layer: Layer, threads: int) -> Prepar
     return runner(onnx_peers.build_model([node], inputs, constants, np.float32), inputs, threads)
 
 
-def _require_agreement(result: Result, reference: str, case: object) -> None:
-    for name, output in result.outputs.items():
-        error = 0 if name == "dense" else relative_error(output, result.outputs[reference])
-        if not error < 1e-4:
-            raise SystemExit(f"{name} is {error:.1e} from {reference} on {case}")
+def _of_models(measure: Measure) -> Measure:
+    return measure.within("the models' layers", *(layer.group for layer in LAYERS))
 
 
-def _race_layers(backward: bool, threads: int, only: str) -> None:
-    peers: dict[str, Contender] = {"torchvision": partial(_torchvision, False, backward)}
-    if not backward:
-        peers["ONNX Runtime"] = partial(_onnx, onnx_peers.on_onnxruntime)
-        peers["OpenVINO"] = partial(_onnx, onnx_peers.on_openvino)
+def _table(title: str, peers: list[str]) -> Table:
+    dense = time_over("dense")
+    plain = _of_models(dense).where("one offset group", lambda row: row.figures.get("D") == 1)
+    return Table(
+        title,
+        peers=peers,
+        beside=["dense"],
+        unit="ms",
+        columns=[*map(over, peers[:-1]), dense, figure("share", "Of ceiling", percent)],
+        summary=[*(_of_models(over(peer)) for peer in peers), plain],
+        headlines={peer: _of_models(over(peer)) for peer in peers},
+    )
+
+
+FORWARD = _table("Deformable forward", ["torchvision", "ONNX Runtime", "OpenVINO"])
+BACKWARD = _table("Deformable forward and backward", ["torchvision"])
+ATTENTION = Table(
+    "Deformable attention",
+    """Grounding DINO's, with 8 heads of 32 channels, 4 levels and 4 points. The peer is what the
+    models run on a CPU: a `grid_sample` for each level, and a weighted sum.""",
+    peers=["grid_sample"],
+    unit="ms",
+    headlines={"the grid_sample formulation": over("grid_sample")},
+)
+
+
+def _race_layers(plan: Plan, backward: bool) -> Iterator[Row]:
+    table = BACKWARD if backward else FORWARD
     contenders: dict[str, Contender] = {
         "Bevel": partial(_torchvision, True, backward),
-        **peers,
+        "torchvision": partial(_torchvision, False, backward),
         "dense": partial(_dense, backward),
     }
-    title = "Forward and backward" if backward else "Forward"
-    layers = [layer for layer in LAYERS + OTHER_LAYERS if only in f"{title} {layer.model} {layer}"]
-    if not layers:
-        return
-    ratios: dict[str, list[float]] = {name: [] for name in peers}
-    dense_ratios = []
-    print(f"\n### {title}, {threads} thread(s)\n\nMilliseconds a call.")
-    print_header(
-        "Model",
-        "Layer",
-        *contenders,
-        *(f"vs {name}" for name in peers),
-        "time / dense",
-        "of ceiling",
-    )
-    with Race(contenders, threads, rounds=7) as race:
-        for layer in layers:
+    if not backward:
+        contenders["ONNX Runtime"] = partial(_onnx, onnx_peers.on_onnxruntime)
+        contenders["OpenVINO"] = partial(_onnx, onnx_peers.on_openvino)
+    listed = LAYERS + OTHER_LAYERS
+    sample = [layer for layer in listed if layer.height <= 128][::3]  # torchvision is so slow
+    with plan.race(contenders, rounds=7, slow=["torchvision"]) as race:
+        for layer in plan.cases(table, listed, _draw_layers, sample):
             result = race.run(layer)
-            _require_agreement(result, "torchvision", layer)
-            speedups = {name: result.speedup("Bevel", [name]) for name in peers}
-            to_dense = 1 / result.speedup("Bevel", ["dense"])
-            if layer in LAYERS:
-                for name in peers:
-                    ratios[name].append(speedups[name])
-                dense_ratios += [to_dense] * (layer.offset_groups == 1)
             weights = layer.outputs * layer.inputs // layer.groups * layer.kernel**2
-            flops = 2 * weights * layer.height * layer.width * (3 if backward else 1)
-            print_row(
-                layer.model,
-                str(layer),
-                *(three_digits(result.seconds(name) * 1e3) for name in contenders),
-                *(three_digits(speedup) for speedup in speedups.values()),
-                f"{to_dense:.2f}",
-                f"{flops / result.seconds('Bevel') / machine.ceiling('float32', threads):.0%}",
-            )
-    for name in peers:
-        summarise(f"Against {name}", ratios[name])
-    summarise("Time over dense convolution's, with one offset group", dense_ratios)
+            flops = 2 * weights * layer.batch * layer.height * layer.width * (3 if backward else 1)
+            share = flops / result.seconds("Bevel") / machine.ceiling("float32", plan.threads)
+            result.compare(table.peers, relative_error, TOLERANCE)
+            yield result.row(table, layer, share=share, D=layer.offset_groups)
 
 
-DINO_LEVELS = [(100, 167), (50, 84), (25, 42), (13, 21)]  # of an 800 x 1333 image
+@dataclass(frozen=True)
+class Attention:
+    backward: bool
+    boxes: int = 0  # a decoder's queries. An encoder's are the pixels, and look near themselves
+    height: int = 800
+    width: int = 1333
+
+    @property
+    def levels(self) -> list[tuple[int, int]]:
+        return [(math.ceil(self.height / s), math.ceil(self.width / s)) for s in (8, 16, 32, 64)]
+
+    def __str__(self) -> str:
+        part = f"decoder of {self.boxes} queries" if self.boxes else "encoder"
+        return f"{part}, {self.height}x{self.width}, forward" + " and backward" * self.backward
 
 
-def _attention_arrays(encoder: bool) -> dict[str, Values]:
-    """An encoder's queries are the pixels, and look near themselves. A decoder's are 900 boxes."""
+def _draw_attention(dice: Dice) -> Iterator[Attention]:
+    for backward in False, True:
+        for boxes in 0, dice.odd(1, 900):
+            yield Attention(backward, boxes, dice.odd(100, 500), dice.odd(100, 500))
+
+
+def _attention_arrays(case: Attention) -> dict[str, Values]:
     random = np.random.default_rng(0)
     centres = np.concatenate(
-        [(np.argwhere(np.ones(size))[:, ::-1] + 0.5) / size[::-1] for size in DINO_LEVELS]
+        [(np.argwhere(np.ones(size))[:, ::-1] + 0.5) / size[::-1] for size in case.levels]
     )
     pixels = len(centres)
-    if encoder:
-        spread = 2 * OFFSET_DEVIATION / np.array(DINO_LEVELS)[:, None, ::-1]
+    if case.boxes:
+        centres, spread = random.random((case.boxes, 2)), np.full(2, 0.05)
     else:
-        centres, spread = random.random((900, 2)), np.full(2, 0.05)
+        spread = 2 * OFFSET_DEVIATION / np.array(case.levels)[:, None, ::-1]
     moves = random.standard_normal((1, len(centres), 8, 4, 4, 2)) * spread
     return {
         "value": random.standard_normal((1, pixels, 8, 32), np.float32),
@@ -223,54 +243,51 @@ def _attention_arrays(encoder: bool) -> dict[str, Values]:
     }
 
 
-def _by_grid_sample(value: Any, weights: Any, locations: Any) -> Any:
-    """What the models run on a CPU: one grid_sample for each level, then a weighted sum."""
+def _by_grid_sample(value: Any, weights: Any, locations: Any, spatial_shapes: Any) -> Any:
     import torch
 
     batch, queries, heads = weights.shape[:3]
     grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1)
-    maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in DINO_LEVELS], -1)
+    maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in spatial_shapes], -1)
     samples = [
         torch.nn.functional.grid_sample(
             flat.unflatten(-1, size).contiguous(), grids[:, :, level], align_corners=False
         )
-        for level, (flat, size) in enumerate(zip(maps, DINO_LEVELS, strict=True))
+        for level, (flat, size) in enumerate(zip(maps, spatial_shapes, strict=True))
     ]
     factors = weights.transpose(1, 2).reshape(batch * heads, 1, queries, -1)
     return (torch.cat(samples, -1) * factors).sum(-1).view(batch, -1, queries).transpose(1, 2)
 
 
-def _attention(ours: bool, case: tuple[bool, bool], threads: int) -> Prepared:
+def _attention(ours: bool, case: Attention, threads: int) -> Prepared:
     import bevel.torch
 
-    function = (
-        partial(bevel.torch.multi_scale_attention, spatial_shapes=DINO_LEVELS)
-        if ours
-        else _by_grid_sample
-    )
-    return _in_torch(function, _attention_arrays(case[0]), case[1], threads)
+    function = bevel.torch.multi_scale_attention if ours else _by_grid_sample
+    attend = partial(function, spatial_shapes=case.levels)
+    return _in_torch(attend, _attention_arrays(case), case.backward, threads)
 
 
-def _race_attention(threads: int) -> None:
-    print(f"\n### Grounding DINO's attention, {threads} thread(s)\n\nMilliseconds a call.")
-    print_header("Part", "Pass", "Bevel", "grid_sample", "Speed-up")
+def _race_attention(plan: Plan) -> Iterator[Row]:
     contenders = {"Bevel": partial(_attention, True), "grid_sample": partial(_attention, False)}
-    with Race(contenders, threads, rounds=7) as race:
-        for backward in (False, True):
-            for encoder in (True, False):
-                result = race.run((encoder, backward))
-                _require_agreement(result, "grid_sample", "attention")
-                print_row(
-                    "encoder" if encoder else "decoder",
-                    "forward and backward" if backward else "forward",
-                    *(three_digits(result.seconds(name) * 1e3) for name in contenders),
-                    three_digits(result.speedup("Bevel", ["grid_sample"])),
-                )
+    listed = [Attention(backward, boxes) for backward in (False, True) for boxes in (0, 900)]
+    with plan.race(contenders, rounds=7, slow=ATTENTION.peers) as race:
+        for case in plan.cases(ATTENTION, listed, _draw_attention):
+            result = race.run(case)
+            result.compare(ATTENTION.peers, relative_error, TOLERANCE)
+            yield result.row(ATTENTION, case)
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    for threads in thread_counts:
-        for backward in (False, True):
-            _race_layers(backward, threads, only)
-        if only in "attention":
-            _race_attention(threads)
+def run(plan: Plan) -> Iterator[Row]:
+    for backward in False, True:
+        yield from _race_layers(plan, backward)
+    yield from _race_attention(plan)
+
+
+FAMILY = Family(
+    "Deformable convolution",
+    __doc__,
+    [FORWARD, BACKWARD, ATTENTION],
+    run,
+    ["torch", "torchvision", "onnxruntime", "openvino"],
+    preload=["torchvision"],
+)

@@ -1,24 +1,32 @@
-"""Whole deformable networks: latency, peak memory and agreement."""
+"""Networks with generated weights. ONNX Runtime and OpenVINO optimise the whole graph, while Bevel
+replaces one operator in eager torch.
+"""
 
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from bench import machine, onnx_peers
-from bench.harness import (
-    Contender,
-    Prepared,
-    Race,
-    print_header,
-    print_row,
-    relative_error,
-    three_digits,
-)
+from bench.harness import Contender, Prepared, in_new_process, relative_error
+from bench.plan import Family, Plan
+from bench.tables import Row, Table, figure, over
 
-PACKAGES = ["torch", "torchvision", "onnxruntime", "openvino"]
+PEERS = ["stock torch", "ONNX Runtime", "OpenVINO"]
+SPEED = Table(
+    "Deformable networks",
+    peers=PEERS,
+    unit="ms",
+    columns=[over("stock torch")],
+    headlines={peer: over(peer) for peer in PEERS},
+)
+MEMORY = Table(
+    "Memory and agreement",
+    """Memory is the growth of the peak resident size in the first run, after loading. The error is
+    the largest difference from stock torch, as a share of the largest output.""",
+    columns=[figure("peak", "Peak MB"), figure("error", "Error", "{:.0e}".format)],
+)
 
 
 def _in_torch(enabled: bool, folder: Path, threads: int) -> Prepared:
@@ -39,7 +47,7 @@ def _in_onnx(runner: Callable[..., Prepared], folder: Path, threads: int) -> Pre
 
 
 CONTENDERS: dict[str, Contender] = {
-    "torch with Bevel": partial(_in_torch, True),
+    "Bevel": partial(_in_torch, True),
     "stock torch": partial(_in_torch, False),
     "ONNX Runtime": partial(_in_onnx, onnx_peers.on_onnxruntime),
     "OpenVINO": partial(_in_onnx, onnx_peers.on_openvino),
@@ -52,6 +60,7 @@ def _save(name: str, folder: Path) -> None:
     import bevel.torch
     from bench.deform_networks import build
 
+    folder.mkdir()
     bevel.torch.enable()
     model, x = build(name)
     torch.save(model, folder / "model.pt")
@@ -61,28 +70,31 @@ def _save(name: str, folder: Path) -> None:
     )
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
+def run(plan: Plan) -> Iterator[Row]:
     from bench.deform_networks import NETWORKS
 
-    print("\nMemory is the growth of the peak resident size during the first run, after loading.")
-    print_header(
-        "Network", "Threads", "Runtime", "ms", "Time / Bevel's", "Peak MB", "Error against stock"
-    )
-    for name in (name for name in NETWORKS if only in name):
-        with tempfile.TemporaryDirectory() as folder:
-            _save(name, Path(folder))
-            for threads in thread_counts:
-                with Race(
-                    CONTENDERS, threads, rounds=3, seconds_a_case=10
-                ) as race:  # new processes, for the memory
-                    result = race.run(Path(folder))
-                for runtime, output in result.outputs.items():
-                    print_row(
-                        name,
-                        str(threads),
-                        runtime,
-                        three_digits(result.seconds(runtime) * 1e3),
-                        f"{result.speedup('torch with Bevel', [runtime]):.2f}",
-                        f"{result.peak_bytes[runtime] / 1e6:,.0f}",
-                        f"{relative_error(output, result.outputs['stock torch']):.0e}",
-                    )
+    details = []
+    for name in plan.cases(SPEED, list(NETWORKS)):
+        if not (folder := plan.scratch / name).exists():
+            in_new_process(_save, name, folder)
+        # New processes for each network, for the memory.
+        with plan.race(CONTENDERS, rounds=3, slow=["stock torch"]) as race:
+            result = race.run(folder)
+        result.compare(PEERS, relative_error, 1e-3)
+        yield result.row(SPEED, name)
+        for runtime, output in result.outputs.items():
+            error = relative_error(output, result.outputs["stock torch"])
+            figures = {"peak": result.peak_bytes[runtime] / 1e6, "error": error}
+            details.append(Row(MEMORY.title, runtime, name, figures=figures))
+    yield from details
+
+
+FAMILY = Family(
+    "Whole deformable networks",
+    __doc__,
+    [SPEED, MEMORY],
+    run,
+    ["torch", "torchvision", "onnxruntime", "openvino"],
+    preload=["torchvision"],
+    passes=["listed"],
+)

@@ -1,10 +1,12 @@
-"""Embedding lookups and training beside torch and FBGEMM."""
+"""Ids rotate, up to 4 Mi of them, so that rows are cold. Both sides then wait for memory, so
+Bevel's lead on wide rows comes from huge pages, and varies with whatever else uses the memory bus.
+"""
 
 import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,26 +14,18 @@ from typing import Any
 import numpy as np
 
 import bevel
-from bench import machine
-from bench.harness import (
-    Prepared,
-    Race,
-    Result,
-    Values,
-    print_header,
-    print_row,
-    relative_error,
-    summarise,
-    three_digits,
-)
+from bench import machine, tables
+from bench.harness import Prepared, Values, relative_error
+from bench.plan import Dice, Family, Plan
+from bench.tables import Measure, Row, over, three_digits
 from bevel.embedding import Collection, Table
 from bevel.jagged import KeyedJagged
 
-PACKAGES = ["torch", "fbgemm-gpu-cpu"]
-
+DTYPES = ["float32", "int8", "int4"]
 TABLE_BYTES = 512 << 20
 BAGS, BAG_LENGTH = 2048, 20
 IDS_IN_ROTATION = 4 << 20  # so that no batch finds its rows still cached from its last turn
+MOST_BATCHES = 4000
 BLOCK_ROWS = 4099
 
 # MLPerf DLRM-DCNv2: each table's rows, and the ids that a sample has of it.
@@ -43,6 +37,48 @@ MLPERF_IDS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 
 MLPERF_DIM, MLPERF_CAP = 128, 500_000
 ROWS = [min(rows, MLPERF_CAP) for rows in MLPERF_ROWS]
 LEARNING_RATE = 0.01
+
+HUGE = "torch on huge pages"
+ONE_TABLE = tables.Table(
+    "Bags of one table",
+    """A table of 512 MiB, and 2,048 bags of 20 ids a call. A case gives the rows' type and width.
+    Zipf ids have an exponent of 1. torch has a table from its own allocator, and beside it one from
+    `bevel.memory`, with huge pages. Its int4 operator is serial. The outputs are equal, bit for
+    bit.""",
+    peers=["torch"],
+    beside=[HUGE],
+    columns=[
+        over(HUGE),
+        Measure(
+            "Bevel's million rows a second",
+            lambda row: row.figures["ids"] / row.seconds["Bevel"] / 1e6 if row.seconds else np.nan,
+            three_digits,
+        ),
+    ],
+    summary=[*(over("torch").within(dtype, dtype) for dtype in DTYPES), over(HUGE)],
+    headlines={"torch": over("torch")},
+)
+SERVED = tables.Table(
+    "Bags under enable()",
+    """torch's operator with and without `enable()`, on torch's own table of 512 MiB and width 64.
+    The float32 calls have a `padding_idx`, since others are left to torch.""",
+    peers=["torch"],
+)
+LOOKUP = tables.Table(
+    "MLPerf tables, lookup",
+    """MLPerf DLRM's 26 tables: width 128, at most 500,000 rows a table, 214 uniform ids a sample,
+    and float32 results. FBGEMM runs with its threads on and its bounds check off, while Bevel
+    checks every id. As installed, FBGEMM's wheel misses the processor's features beside this torch
+    and runs its reference kernels; the benchmark loads it so that it finds them.""",
+    peers=["FBGEMM"],
+    headlines={"FBGEMM": over("FBGEMM")},
+)
+TRAINING = tables.Table(
+    "MLPerf tables, training",
+    "A lookup and a fused optimizer step, on the same tables.",
+    peers=["FBGEMM"],
+    headlines={"FBGEMM": over("FBGEMM")},
+)
 
 
 def _block(dim: int, dtype: str, layout: str) -> Values:
@@ -77,17 +113,25 @@ def _limit(threads: int) -> Any:
     return torch
 
 
-def _require_agreement(result: Result, case: object, bound: float) -> None:
-    for name, output in result.outputs.items():
-        if relative_error(result.outputs["Bevel"], output) > bound:
-            raise SystemExit(f"Bevel and {name} disagree on {case}")
-
-
 @dataclass(frozen=True)
 class Bags:
-    dtype: str
+    group: str  # the rows' type
     dim: int
-    ids: str
+    ids: str = "uniform"
+    bags: int = BAGS
+    length: int = BAG_LENGTH
+
+    def __str__(self) -> str:
+        usual = (self.bags, self.length) == (BAGS, BAG_LENGTH)
+        return f"{self.dim}, {self.ids}" + f", {self.bags:,} bags of {self.length}" * (not usual)
+
+
+def _draw_bags(dice: Dice) -> Iterator[Bags]:
+    for dtype in DTYPES:
+        for bags in (1, 15), (16, 255), (256, 3000):
+            dim = dice.odd(8, 300) + (dtype == "int4")  # torch packs whole bytes
+            ids = dice.choice(["uniform", "Zipf"])
+            yield Bags(dtype, dim, ids, dice.odd(*bags), dice.odd(1, 60))
 
 
 @functools.lru_cache(1)
@@ -108,24 +152,23 @@ def _one_table(name: str, dim: int, dtype: str) -> Any:
     return rows.view(torch.float32) if dtype == "float32" else rows
 
 
-def _prepare_bags(name: str, case: Bags, threads: int) -> Prepared:
+def _prepare_bags(name: str, case: Bags, threads: int, **options: Any) -> Prepared:
     torch = _limit(threads)
-    table = _one_table(name, case.dim, case.dtype)
-    shares = np.random.default_rng(0).random(
-        IDS_IN_ROTATION // (BAGS * BAG_LENGTH) * BAGS * BAG_LENGTH
-    )
+    table, size = _one_table(name, case.dim, case.group), case.bags * case.length
+    shares = np.random.default_rng(0).random((min(IDS_IN_ROTATION // size, MOST_BATCHES), size))
     if case.ids == "Zipf":  # with an exponent of 1, and the popular rows scattered
         ids = (len(table) ** shares).astype(np.int64) * 2654435761 % len(table)
     else:
         ids = (len(table) * shares).astype(np.int64)
-    batches = torch.from_numpy(ids).view(-1, BAGS * BAG_LENGTH).unbind()
-    offsets = torch.arange(BAGS + 1) * BAG_LENGTH
+    batches = torch.from_numpy(ids).unbind()
+    offsets = torch.arange(case.bags + 1) * case.length
     if name == "Bevel":
         run: Any = functools.partial(bevel.embedding.bag, table)
-    elif case.dtype == "float32":
-        run = functools.partial(torch.nn.functional.embedding_bag, weight=table, mode="sum")
+    elif case.group == "float32":
+        bag = torch.nn.functional.embedding_bag
+        run = functools.partial(bag, weight=table, mode="sum", **options)
     else:
-        kind = "byte" if case.dtype == "int8" else "4bit"
+        kind = "byte" if case.group == "int8" else "4bit"
         run = functools.partial(
             getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets"), table
         )
@@ -134,25 +177,22 @@ def _prepare_bags(name: str, case: Bags, threads: int) -> Prepared:
     )
 
 
-def _race_bags(threads: int, only: str) -> None:
-    names = ["Bevel", "torch", "torch on huge pages"]
-    cases = itertools.product(["float32", "int8", "int4"], [32, 64, 128, 256], ["uniform", "Zipf"])
-    wanted = [Bags(*case) for case in cases if only in "table {} {} {}".format(*case)]
-    if not wanted:
-        return
-    print(f"\n### One table, {threads} thread(s)\n\nMillions of rows a second.")
-    print_header("Type", "Width", "Ids", *names, "vs torch", "vs huge pages")
-    ratios = {}
-    with Race({name: functools.partial(_prepare_bags, name) for name in names}, threads, 9) as race:
-        for case in wanted:
+def _prepare_served(name: str, case: Bags, threads: int) -> Prepared:
+    import bevel.torch
+
+    if name == "Bevel":
+        bevel.torch.enable()
+    return _prepare_bags("torch", case, threads, padding_idx=0)
+
+
+def _race_bags(
+    plan: Plan, table: tables.Table, prepare: Callable[..., Prepared], cases: Sequence[Bags]
+) -> Iterator[Row]:
+    with plan.race({name: functools.partial(prepare, name) for name in table.contenders}) as race:
+        for case in cases:
             result = race.run(case)
-            _require_agreement(result, case, 0)
-            ratios[case] = [result.speedup("Bevel", [peer]) for peer in names[1:]]
-            rates = [BAGS * BAG_LENGTH / result.seconds(name) / 1e6 for name in names]
-            print_row(case.dtype, str(case.dim), case.ids, *map(three_digits, rates + ratios[case]))
-    summarise("Against torch", [pair[0] for pair in ratios.values()])
-    summarise("int4 alone", [pair[0] for case, pair in ratios.items() if case.dtype == "int4"])
-    summarise("Against torch on huge pages", [pair[1] for pair in ratios.values()])
+            result.compare(table.contenders, relative_error, 0 if table is ONE_TABLE else 1e-6)
+            yield result.row(table, case, ids=case.bags * case.length)
 
 
 @dataclass(frozen=True)
@@ -161,22 +201,24 @@ class Model:
     samples: int
     optimizer: str = ""
 
+    def __str__(self) -> str:
+        kind = f"{self.dtype} {self.optimizer}".strip()
+        return f"{kind}, {self.samples:,} sample{'s' * (self.samples > 1)}"
+
 
 def _mlperf_batches(torch: Any, samples: int) -> list[KeyedJagged]:
     random, keys = np.random.default_rng(0), [str(table) for table in range(len(ROWS))]
     lengths = torch.tensor(MLPERF_IDS, dtype=torch.int32).repeat_interleave(samples)
     limits = np.repeat(ROWS, np.multiply(MLPERF_IDS, samples))
-    count = min(IDS_IN_ROTATION // len(limits), 4000)
+    count = min(IDS_IN_ROTATION // len(limits), MOST_BATCHES)
     ids = torch.from_numpy(random.integers(limits, size=(count, len(limits)), dtype=np.int32))
     return [KeyedJagged(keys, values, lengths) for values in ids]
 
 
 @functools.lru_cache(1)
 def _bevel_model(dtype: str) -> Collection:
-    tables = {
-        str(i): _bevel_table(rows, MLPERF_DIM, dtype, "fbgemm") for i, rows in enumerate(ROWS)
-    }
-    return Collection(tables, {name: name for name in tables})
+    named = {str(i): _bevel_table(rows, MLPERF_DIM, dtype, "fbgemm") for i, rows in enumerate(ROWS)}
+    return Collection(named, {name: name for name in named})
 
 
 @functools.lru_cache(1)
@@ -227,11 +269,11 @@ def _prepare_model(name: str, case: Model, threads: int) -> Prepared:
     )
     if name == "Bevel":
         collection = _bevel_model(case.dtype)
-        tables = [table.rows for table in collection.tables.values()]
+        weights = [table.rows for table in collection.tables.values()]
         optimizer: Any = case.optimizer and getattr(bevel.embedding, case.optimizer)(LEARNING_RATE)
         forward: Callable[[Any], Any] = collection
     else:
-        model, tables = _fbgemm_model(case.dtype, case.optimizer)
+        model, weights = _fbgemm_model(case.dtype, case.optimizer)
         for state in model.split_optimizer_states() if case.optimizer else []:
             for tensor in state:
                 tensor.zero_()
@@ -240,7 +282,7 @@ def _prepare_model(name: str, case: Model, threads: int) -> Prepared:
         batches = [batch.values.to(index) for batch in batches]
         forward = functools.partial(model, offsets=offsets)
     block = _block(MLPERF_DIM, case.dtype, "fbgemm")
-    for rows in tables:
+    for rows in weights:
         _fill(rows.view(np.uint8), block)
     if not case.optimizer:
         return Prepared(_rotate(forward, batches))
@@ -255,37 +297,35 @@ def _prepare_model(name: str, case: Model, threads: int) -> Prepared:
     )
 
 
-def _race_models(title: str, cases: list[Model], threads: int, only: str) -> None:
-    names = ["Bevel", "FBGEMM"]
-    cases = [c for c in cases if only in f"{title} {c.dtype} {c.optimizer} {c.samples}"]
-    if not cases:
-        return
-    print(f"\n### MLPerf {title}, {threads} thread(s)\n\nMicroseconds a call.")
-    print_header("Type", "Samples", *names, "vs FBGEMM")
-    ratios = []
-    with Race(
-        {name: functools.partial(_prepare_model, name) for name in names}, threads, 9
-    ) as race:
-        for case in cases:
-            result = race.run(case)
-            _require_agreement(
-                result,
-                case,
-                {"float32": 1e-3, "float16": 0.1}[case.dtype] if case.optimizer else 1e-6,
-            )
-            ratios.append(result.speedup("Bevel", ["FBGEMM"]))
-            times = [result.seconds(name) * 1e6 for name in names]
-            label = f"{case.dtype} {case.optimizer}".strip()
-            print_row(label, f"{case.samples:,}", *map(three_digits, [*times, ratios[-1]]))
-    summarise("Against FBGEMM", ratios)
-
-
-def run(thread_counts: Sequence[int], only: str) -> None:
-    samples = [1, 64, 2048]
-    lookups = [Model(dtype, n) for dtype in ("float32", "int8", "int4") for n in samples]
+def _race_models(plan: Plan) -> Iterator[Row]:
     trained = [("float32", "SGD"), ("float32", "RowwiseAdagrad"), ("float16", "RowwiseAdagrad")]
-    steps = [Model(dtype, n, optimizer) for dtype, optimizer in trained for n in samples]
-    for threads in thread_counts:
-        _race_bags(threads, only)
-        _race_models("lookup", lookups, threads, only)
-        _race_models("training", steps, threads, only)
+
+    def draw(kinds: Sequence[tuple[str, str]], dice: Dice) -> Iterator[Model]:
+        for dtype, optimizer in kinds:
+            yield from (Model(dtype, dice.odd(*n), optimizer) for n in [(2, 15), (16, 500)])
+
+    contenders = {name: functools.partial(_prepare_model, name) for name in LOOKUP.contenders}
+    with plan.race(contenders) as race:
+        for table, kinds in (LOOKUP, [(dtype, "") for dtype in DTYPES]), (TRAINING, trained):
+            listed = [Model(dtype, n, how) for dtype, how in kinds for n in (1, 64, 2048)]
+            sample = listed[::4] if plan.isa else listed
+            for case in plan.cases(table, listed, functools.partial(draw, kinds), sample):
+                result = race.run(case)
+                bound = {"float32": 1e-3, "float16": 0.1}[case.dtype] if case.optimizer else 1e-6
+                result.compare(table.peers, relative_error, bound)
+                yield result.row(table, case)
+
+
+def run(plan: Plan) -> Iterator[Row]:
+    """One thread takes every case, since that is how FBGEMM runs by default."""
+    listed = [Bags(*c) for c in itertools.product(DTYPES, [32, 64, 128, 256], ["uniform", "Zipf"])]
+    cases = plan.cases(ONE_TABLE, listed, _draw_bags, listed[::3] if plan.isa else listed)
+    yield from _race_bags(plan, ONE_TABLE, _prepare_bags, cases)
+    served = [Bags(dtype, 64, bags=bags) for dtype in DTYPES for bags in (16, BAGS)]
+    yield from _race_bags(plan, SERVED, _prepare_served, plan.cases(SERVED, served, sample=[]))
+    yield from _race_models(plan)
+
+
+FAMILY = Family(
+    "Embeddings", __doc__, [ONE_TABLE, SERVED, LOOKUP, TRAINING], run, ["torch", "fbgemm-gpu-cpu"]
+)

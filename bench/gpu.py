@@ -22,8 +22,10 @@ from torchvision.ops import deform_conv2d
 
 import bevel
 import bevel.torch
+from bench import markdown
 from bench.deform import LAYERS, OFFSET_DEVIATION, OTHER_LAYERS, Layer
-from bench.harness import print_header, print_row, relative_error, summarise, three_digits
+from bench.harness import relative_error
+from bench.tables import Row, Table, figure
 
 ROUNDS = 7
 BLOCK_SECONDS = 0.02
@@ -198,18 +200,19 @@ def _race(case: Case) -> tuple[float, float, float]:
 
 
 def _run_section(title: str, cases: Iterator[Case], timed: bool) -> bool:
-    print(f"\n### {title}")
-    print_header("Case", "Error", "Bevel, us", "Peer, us", "Ratio")
-    all_right, ratios = True, []
+    table = Table(title, peers=["Peer"], columns=[figure("error", "Error", "{:.1e}".format)])
+    print(f"\n### {title}\n\n{markdown.grid(markdown.case_titles(table))}")
+    all_right, rows = True, []
     for case in cases:
         error = relative_error(_on_host(case.ours()), _on_host((case.expected or case.peer)()))
         is_right = error <= case.tolerance
         all_right &= is_right
-        ours, peer, ratio = _race(case) if is_right and timed else [np.nan] * 3
-        figures = map(three_digits, (ours * 1e6, peer * 1e6, ratio))
-        print_row(case.label, f"{error:.1e}" + " WRONG" * (not is_right), *figures)
-        ratios.append(ratio)
-    summarise(title, ratios)
+        row = Row(title, case.label + " WRONG" * (not is_right), figures={"error": error})
+        if is_right and timed:
+            row.seconds["Bevel"], row.seconds["Peer"], row.speedups["Peer"] = _race(case)
+        print(markdown.line(markdown.case_cells(table, row)), flush=True)
+        rows.append(row)
+    print("\n" + markdown.summary([table.speedup], {"Geometric mean and range": rows}))
     return all_right
 
 

@@ -12,16 +12,23 @@ import signal
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.tables import Row, Table
+
 Values = NDArray[Any]
+T = TypeVar("T")
+
+_SLOW_SECONDS, _HUNG_SECONDS = 1, 300
+_LEAST_ROUNDS = 3
 
 
 @dataclass
@@ -43,6 +50,7 @@ class Result:
     outputs: dict[str, Values] = field(default_factory=dict)
     rounds: dict[str, list[float]] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    saturated: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
     def seconds(self, name: str) -> float:
@@ -55,9 +63,28 @@ class Result:
             if len(self.rounds[peer]) == len(self.rounds[name])
             else self.seconds(peer) / self.seconds(name)
             for peer in peers
-            if peer in self.rounds
+            if {name, peer} <= self.rounds.keys()
         ]
         return min(ratios, default=math.nan)
+
+    def compare(
+        self, names: Iterable[str], distance: Callable[[Values, Values], float], bound: float
+    ) -> None:
+        """Fails Bevel if its output is further than ``bound`` from that of any of these."""
+        for name in (name for name in names if {name, "Bevel"} <= self.outputs.keys()):
+            ours, theirs = self.outputs["Bevel"], self.outputs[name]
+            apart = distance(ours, theirs) if ours.shape == theirs.shape else math.inf
+            if not apart <= bound:
+                self.failures["Bevel"] = f"its output is {apart:.2g} from that of {name}"
+
+    def row(self, table: Table, case: object, **figures: float) -> Row:
+        """A case that Bevel failed has no times, and so is in no mean."""
+        row = Row(table.title, str(case), getattr(case, "group", ""), failures=self.failures)
+        if "Bevel" not in self.failures:
+            row.seconds = {name: self.seconds(name) for name in self.rounds}
+            row.speedups = {n: self.speedup("Bevel", [n]) for n in self.rounds if n != "Bevel"}
+            row.figures, row.saturated = figures, self.saturated
+        return row
 
 
 def time_block(run: Callable[[], Any], duration: float) -> float:
@@ -103,7 +130,7 @@ def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
 
 class _Worker:
     def __init__(self, contender: Contender, threads: int) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")  # which has imported torch
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(far_end, contender, threads))
         self.process.start()
@@ -114,6 +141,8 @@ class _Worker:
         try:
             os.kill(self.process.pid, signal.SIGCONT)
             self.pipe.send((command, argument))
+            if not self.pipe.poll(_HUNG_SECONDS):
+                self.process.kill()
             answer = self.pipe.recv()
         except (EOFError, ConnectionError, ProcessLookupError):
             self.process.join()
@@ -127,22 +156,22 @@ class _Worker:
 class Race:
     """A set of contenders at one thread count. Use it as a context manager.
 
-    One that uses up ``seconds_a_case`` gets fewer rounds, and a very slow one just its first call.
+    A case whose rounds have used up ``seconds_a_case`` ends early. Of a contender that is named in
+    ``slow``, a first call that takes over a second is the only one.
     """
 
     def __init__(
         self,
         contenders: Mapping[str, Contender],
         threads: int,
-        rounds: int = 15,
-        block: float = 0.012,
-        seconds_a_case: float = 3,
+        rounds: int,
+        block: float = 0.008,
+        seconds_a_case: float = 1,
+        slow: Collection[str] = (),
     ) -> None:
-        self._contenders, self._threads = contenders, threads
+        self._contenders, self._threads, self._slow = contenders, threads, slow
         self._rounds, self._block, self._budget = rounds, block, seconds_a_case
-        self._workers = {
-            name: _Worker(contender, threads) for name, contender in contenders.items()
-        }
+        self._workers: dict[str, _Worker] = {}
 
     def __enter__(self) -> "Race":
         return self
@@ -153,57 +182,45 @@ class Race:
             worker.process.join()
 
     def _ask(self, name: str, command: str, argument: Any, result: Result) -> Any:
+        if name not in self._workers or not self._workers[name].process.is_alive():
+            self._workers[name] = _Worker(self._contenders[name], self._threads)
         try:
             return self._workers[name].ask(command, argument)
         except RuntimeError as error:
             result.failures[name] = str(error)
-            if not self._workers[name].process.is_alive():
-                self._workers[name] = _Worker(self._contenders[name], self._threads)
             return None
 
     def run(self, case: Any) -> Result:
         result = Result()
         blocks: dict[str, list[float]] = {}
-        for name in self._workers:
+        for name in self._contenders:
             if answer := self._ask(name, "prepare", case, result):
                 result.outputs[name], seconds, result.peak_bytes[name] = answer
-                blocks[name] = [seconds] if seconds > self._budget else []
-        for _ in range(self._rounds):
-            for name, times in blocks.items():
-                if name not in result.failures and sum(times) < self._budget:
-                    times.append(self._ask(name, "time", self._block, result))
+                blocks[name] = [seconds] if name in self._slow and seconds > _SLOW_SECONDS else []
+        in_turns = [name for name, times in blocks.items() if not times]
+        deadline = time.perf_counter() + self._budget
+        for done in range(self._rounds):
+            if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+                break
+            for name in in_turns:
+                if name not in result.failures:
+                    blocks[name].append(self._ask(name, "time", self._block, result))
         result.rounds = {name: blocks[name] for name in blocks if name not in result.failures}
-        for name, reason in result.failures.items():
-            print(f"<!-- {name} failed on {case}: {reason} -->")
         return result
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any, method: str = "forkserver") -> T:
+    """For work that settles a library's state, or would leave its threads spinning."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def largest_difference(values: Values, reference: Values) -> float:
+    return float(np.abs(values.astype(np.float64) - reference).max(initial=0))
 
 
 def relative_error(values: Values, reference: Values) -> float:
     """The largest difference, as a share of the largest reference value."""
-    difference = np.abs(values.astype(np.float64) - reference).max()
-    return float(difference / np.abs(reference).max())
-
-
-def print_header(*titles: str) -> None:
-    print()
-    print_row(*titles)
-    print_row(*["---"] * len(titles))
-
-
-def print_row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def three_digits(value: float) -> str:
-    if math.isnan(value):
-        return "-"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
-
-
-def summarise(title: str, ratios: Sequence[float]) -> None:
-    known = [ratio for ratio in ratios if not math.isnan(ratio)]
-    if known:
-        print(
-            f"\n{title}: geometric mean {statistics.geometric_mean(known):.2f}x, "
-            f"from {min(known):.2f}x to {max(known):.2f}x over {len(known)} cases."
-        )
+    if np.array_equal(values, reference):
+        return 0
+    return float(largest_difference(values, reference) / np.abs(reference).max())

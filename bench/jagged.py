@@ -1,31 +1,23 @@
-"""Jagged operators beside FBGEMM, TorchRec, torch and NumPy."""
+"""On torch tensors, with all of Bevel's checks included."""
 
+import functools
 import importlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import bevel
 from bench import machine
-from bench.harness import (
-    Prepared,
-    Race,
-    Result,
-    Values,
-    print_header,
-    print_row,
-    relative_error,
-    summarise,
-    three_digits,
-)
+from bench.harness import Prepared, Values, relative_error
+from bench.plan import Dice, Family, Plan
+from bench.tables import Plot, Row, Table, over, time_over
 from bevel import jagged
 
-PACKAGES = ["torch", "fbgemm-gpu-cpu", "torchrec", "numpy"]
-PLOT = Path("build/jagged_skew.svg")
+TOLERANCE = 1e-5
+SHAPES = ["equal", "random", "Zipf", "giant"]
 
 
 def _fbgemm(threads: int) -> Any:
@@ -42,14 +34,17 @@ class Sum:
     values: int
     segments: int
     shape: str
-    share: float = 0  # of the values that one giant holds
+    share: float = 1  # of the values that a giant holds
+
+    def __str__(self) -> str:
+        values = f"{self.values:,}" if self.values % (1 << 20) else f"{self.values >> 20} Mi"
+        text = f"{values} values in {self.segments:,}, {self.shape}"
+        return text + f" with {self.share:.0%}" * (self.share < 1)
 
     def lengths(self) -> Values:
         random = np.random.default_rng(0)
         if self.shape == "random":
-            return np.bincount(
-                random.integers(self.segments, size=self.values), minlength=self.segments
-            )
+            return random.multinomial(self.values, np.full(self.segments, 1 / self.segments))
         weights = np.ones(self.segments)
         if self.shape == "Zipf":
             weights = random.permutation(1 / np.arange(1, self.segments + 1))
@@ -60,14 +55,34 @@ class Sum:
         return np.asarray(np.diff(ends, prepend=0))
 
 
+def _listed_sums() -> Iterator[Sum]:
+    for values, averages in [(4 << 20, (1024, 4)), (64 << 20, (1024, 64))]:
+        yield from (Sum(values, 1, "equal"), Sum(values, 3, "Zipf"))
+        yield from (Sum(values, values // mean, shape) for mean in averages for shape in SHAPES)
+
+
+def _draw_sums(dice: Dice) -> Iterator[Sum]:
+    for shape in SHAPES * 2:
+        values = dice.odd(100, 8_000_000)
+        yield Sum(values, values // dice.size(2, 3000) | 1, shape)
+
+
+@functools.lru_cache(1)
+def _quarters(count: int) -> Any:
+    """Even a peer that sums in float32 from end to end sums these exactly."""
+    import torch
+
+    return torch.from_numpy(np.random.default_rng(0).integers(-4, 5, count, np.int8)) / 4
+
+
 def _summer(name: str, case: Sum, threads: int) -> Prepared:
     import torch
 
-    fbgemm = _fbgemm(threads)
-    # Quarters, so that even a peer that sums in float32 from end to end is exact.
-    values = torch.from_numpy(np.random.default_rng(0).integers(-4, 5, case.values, np.int8)) / 4
-    offsets = torch.from_numpy(jagged.lengths_to_offsets(case.lengths(), "int32"))
-    array, filled = values.numpy(), np.flatnonzero(case.lengths())
+    if name == "equal lengths":
+        name, case = "Bevel", replace(case, shape="equal")
+    fbgemm, values, lengths = _fbgemm(threads), _quarters(case.values), case.lengths()
+    offsets = torch.from_numpy(jagged.lengths_to_offsets(lengths, "int32"))
+    array, filled = values.numpy(), np.flatnonzero(lengths)
     starts = offsets.numpy()[filled].astype(np.intp)  # reduceat has no empty segments
 
     def with_empty(sums: Values) -> Values:
@@ -82,74 +97,99 @@ def _summer(name: str, case: Sum, threads: int) -> Prepared:
     }[name]
 
 
+def _plot_skew(figure: Any, rows: Sequence[Row]) -> None:
+    counts = sorted({row.figures["segments"] for row in rows})
+    figure.set_size_inches(8, 3)
+    panels = figure.subplots(1, len(counts), sharey=True, squeeze=False)[0]
+    for axes, segments in zip(panels, counts, strict=True):
+        shown = [row for row in rows if row.figures["segments"] == segments]
+        for name in SKEW.contenders:
+            milliseconds = [row.seconds.get(name, np.nan) * 1e3 for row in shown]
+            axes.plot([100 * r.figures["share"] for r in shown], milliseconds, "o-", label=name)
+        title = f"{segments:,.0f} segments"
+        axes.set(title=title, xlabel="% of the values in one segment", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+    panels[0].set(ylabel="ms for 4 Mi values")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+
+
+def _is_long(row: Row) -> bool:
+    values, segments = row.figures.get("values", 0), row.figures.get("segments", 1)
+    return values >= 4 << 20 and values / segments >= (64 if values >= 64 << 20 else 1024)
+
+
 SUM_PEERS = ["FBGEMM", "segment_reduce", "reduceat"]
+SUMS = Table(
+    "Segment sum",
+    """float32. "Random" drops each value into a random segment, and "giant" is one segment among
+    empty ones. NumPy's `reduceat` has no empty segments, so it is given only the others. Beside the
+    peers are a plain `torch.sum` of the values, and Bevel on as many segments of equal lengths.
+    Those are the best case for both Bevel and FBGEMM, since no branch depends on a length. Long
+    segments average 1,024 values or more of 4 Mi, or 64 of 64 Mi. With about four values a segment,
+    the time follows the segments and not the memory.""",
+    peers=SUM_PEERS,
+    beside=["torch.sum", "equal lengths"],
+    unit="ms",
+    columns=[time_over("torch.sum"), time_over("equal lengths")],
+    summary=[
+        time_over("torch.sum").where("long segments", _is_long),
+        time_over("equal lengths"),
+        over(*SUM_PEERS).where(
+            "four values a segment",
+            lambda row: row.figures.get("values") == 4 * row.figures.get("segments", 0),
+        ),
+    ],
+    headlines={"the fastest of FBGEMM, torch and NumPy": over(*SUM_PEERS)},
+)
+SKEW = Table(
+    "Segment sum against skew", peers=SUM_PEERS, unit="ms", plot=Plot("jagged_skew", _plot_skew)
+)
+KEYS = Table(
+    "length_per_key",
+    "Building a batch and getting the list, with variable batches of 1 to 511 samples a key.",
+    peers=["TorchRec"],
+)
+OTHERS = Table(
+    "Other jagged operators",
+    """Cases are keys x samples, with 0 to 19 ids each. The padding, index select and softmax cases
+    are one key's rows of 64 floats. FBGEMM is told the size of its output, which Bevel works out.
+    The peer for regrouping is `torch.cat`, which is far faster than FBGEMM's operator on a CPU. The
+    smallest batches mostly time the making of torch tensors, and a permute makes two.""",
+    peers=["FBGEMM"],
+    headlines={"fbgemm-gpu-cpu": over("FBGEMM")},
+)
 
 
-def _require_agreement(result: Result, case: object) -> None:
-    ours = result.outputs["Bevel"]
-    for name, output in result.outputs.items():
-        if name != "torch.sum" and not (
-            np.array_equal(output, ours) or relative_error(ours, output) < 1e-5
-        ):
-            raise SystemExit(f"Bevel and {name} disagree on {case}")
-
-
-def _race_sums(race: Race, threads: int) -> None:
-    names = ["Bevel", *SUM_PEERS, "torch.sum"]
-    print(f"\n### Segment sum of float32, {threads} thread(s)\n\nMilliseconds a call.")
-    print_header("Values", "Segments", "Lengths", *names, "vs fastest", "time / torch.sum")
-    for values, averages in [(4 << 20, (1024, 4)), (64 << 20, (1024, 64))]:
-        cases = [Sum(values, 1, "equal"), Sum(values, 3, "Zipf")]
-        for average in averages:
-            cases += [
-                Sum(values, values // average, shape, 1)
-                for shape in ("equal", "random", "Zipf", "giant")
-            ]
-        for case in cases:
-            result = race.run(case)
-            _require_agreement(result, case)
-            print_row(
-                f"{values >> 20} Mi",
-                f"{case.segments:,}",
-                case.shape,
-                *(three_digits(result.seconds(name) * 1e3) for name in names),
-                three_digits(result.speedup("Bevel", SUM_PEERS)),
-                f"{1 / result.speedup('Bevel', ['torch.sum']):.2f}",
-            )
-
-
-def _plot_skew(race: Race, threads: int) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
+def _race_sums(plan: Plan) -> Iterator[Row]:
     shares = [0, 0.2, 0.4, 0.6, 0.8, 1]
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    for axes, segments in zip(figure.subplots(1, 2, sharey=True), (4096, 1 << 20), strict=True):
-        results = [race.run(Sum(4 << 20, segments, "giant", share)) for share in shares]
-        for name in ["Bevel", *SUM_PEERS]:
-            axes.plot(
-                [100 * s for s in shares],
-                [r.seconds(name) * 1e3 for r in results],
-                "o-",
-                label=name,
-            )
-        axes.set(
-            title=f"{segments:,} segments", xlabel="% of the values in one segment", yscale="log"
-        )
-    figure.axes[0].set(ylabel=f"ms for 4 Mi values, {threads} thread(s)")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
-    print(f"\nTime against skew is plotted in {PLOT}.")
+    skewed = [Sum(4 << 20, count, "giant", share) for count in (4096, 1 << 20) for share in shares]
+    for table, cases in [
+        (SUMS, plan.cases(SUMS, list(_listed_sums()), _draw_sums)),
+        (SKEW, plan.cases(SKEW, skewed, sample=[])),
+    ]:
+        with plan.race({name: partial(_summer, name) for name in table.contenders}, 7) as race:
+            for case in cases:
+                result = race.run(case)
+                result.compare(SUM_PEERS, relative_error, TOLERANCE)
+                sizes = {"values": case.values, "segments": case.segments, "share": case.share}
+                yield result.row(table, case, **sizes)
 
 
-def _length_per_key(ours: bool, keys: int, threads: int) -> Prepared:
+@dataclass(frozen=True)
+class Keys:
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.count:,} key{'s' * (self.count > 1)}"
+
+
+def _length_per_key(ours: bool, case: Keys, threads: int) -> Prepared:
     """From a batch's parts to the list, as a request needs it."""
     import torch
-    from torchrec import KeyedJaggedTensor
 
     _fbgemm(threads)
     torch.manual_seed(0)
+    keys = case.count
     strides, names = torch.randint(1, 512, (keys,)).tolist(), [f"f{i}" for i in range(keys)]
     lengths = torch.randint(0, 4, (sum(strides),), dtype=torch.int32)
     values, per_rank = torch.zeros(int(lengths.sum()), dtype=torch.int64), [[s] for s in strides]
@@ -157,27 +197,13 @@ def _length_per_key(ours: bool, keys: int, threads: int) -> Prepared:
         return Prepared(
             lambda: jagged.KeyedJagged(names, values, lengths, None, strides).length_per_key
         )
+    from torchrec import KeyedJaggedTensor
+
     return Prepared(
         lambda: KeyedJaggedTensor(
             names, values, lengths=lengths, stride_per_key_per_rank=per_rank
         ).length_per_key()
     )
-
-
-def _race_length_per_key(threads: int) -> None:
-    print(f"\n### length_per_key with variable batches, {threads} thread(s)")
-    print("\nMicroseconds to build a batch and get the list, with 1 to 511 samples a key.")
-    print_header("Keys", "Bevel", "TorchRec", "Speed-up")
-    contenders = {
-        "Bevel": partial(_length_per_key, True),
-        "TorchRec": partial(_length_per_key, False),
-    }
-    with Race(contenders, threads) as race:
-        for keys in (1, 10, 100, 1000, 10_000):
-            result = race.run(keys)
-            _require_agreement(result, keys)
-            times = (three_digits(result.seconds(name) * 1e6) for name in contenders)
-            print_row(f"{keys:,}", *times, three_digits(result.speedup("Bevel", ["TorchRec"])))
 
 
 OPERATORS = [
@@ -196,10 +222,26 @@ OPERATORS = [
 BATCHES = [(26, 64), (26, 2048), (100, 4096)]  # keys and samples, with 0 to 19 ids each
 
 
-def _operator(ours: bool, case: tuple[str, int, int], threads: int) -> Prepared:
+@dataclass(frozen=True)
+class Batch:
+    group: str  # one of OPERATORS
+    keys: int
+    samples: int
+
+    def __str__(self) -> str:
+        return f"{self.keys} x {self.samples}"
+
+
+def _draw_batches(dice: Dice) -> Iterator[Batch]:
+    for name in OPERATORS:
+        for samples in (2, 31), (32, 3000):
+            yield Batch(name, dice.odd(3, 100), dice.odd(*samples))
+
+
+def _operator(ours: bool, case: Batch, threads: int) -> Prepared:
     import torch
 
-    fbgemm, (name, keys, samples) = _fbgemm(threads), case
+    fbgemm, keys, samples = _fbgemm(threads), case.keys, case.samples
     torch.manual_seed(0)
     grid = torch.randint(0, 20, (keys, samples), dtype=torch.int32)
     lengths = grid.view(-1)
@@ -211,9 +253,9 @@ def _operator(ours: bool, case: tuple[str, int, int], threads: int) -> Prepared:
     # One feature's embeddings, 64 wide.
     bounds, order = offsets[: samples + 1].long(), torch.randperm(samples)
     vectors, dense = torch.rand(int(bounds[-1]), 64), torch.rand(samples, 20, 64)
-    inputs = [{f"{m}.{k}": 32 for k in range(keys // 2)} for m in range(2)]
-    groups = [[f"{k % 2}.{k // 2}" for k in by_key.tolist()[g::2]] for g in range(2)]
-    pooled = [torch.rand(samples, 32 * (keys // 2)) for _ in inputs]
+    inputs = [{str(k): 32 for k in range(m, keys, 2)} for m in range(2)]
+    groups = [[str(k) for k in by_key.tolist()[g::2]] for g in range(2)]
+    pooled = [torch.rand(samples, 32 * len(blocks)) for blocks in inputs]
     regroup = jagged.Regroup(inputs, groups)
 
     def regroup_by_cat() -> Any:
@@ -266,40 +308,34 @@ def _operator(ours: bool, case: tuple[str, int, int], threads: int) -> Prepared:
             lambda: fbgemm.jagged_softmax(vectors, bounds, 20)[0],
         ),
     ]
-    return Prepared(pairs[OPERATORS.index(name)][not ours])
+    return Prepared(pairs[OPERATORS.index(case.group)][not ours])
 
 
-def _race_operators(threads: int, names: Sequence[str]) -> None:
-    print(f"\n### The other operators, {threads} thread(s)")
-    print("\nBevel's microseconds / FBGEMM's, and the speed-up, by keys x samples.")
-    print_header("Operator", *(f"{keys} x {samples}" for keys, samples in BATCHES))
-    ratios = []
-    with Race(
-        {"Bevel": partial(_operator, True), "FBGEMM": partial(_operator, False)}, threads
-    ) as race:
-        for name in names:
-            cells = []
-            for batch in BATCHES:
-                result = race.run((name, *batch))
-                _require_agreement(result, (name, batch))
-                ratios.append(result.speedup("Bevel", ["FBGEMM"]))
-                times = " / ".join(
-                    three_digits(result.seconds(n) * 1e6) for n in ("Bevel", "FBGEMM")
-                )
-                cells.append(f"{times}, {three_digits(ratios[-1])}x")
-            print_row(name, *cells)
-    summarise("Against FBGEMM", ratios)
+def _race_pairs(
+    plan: Plan, table: Table, prepare: Callable[..., Prepared], cases: Sequence[Any]
+) -> Iterator[Row]:
+    with plan.race({name: partial(prepare, name == "Bevel") for name in table.contenders}) as race:
+        for case in cases:
+            result = race.run(case)
+            result.compare(table.peers, relative_error, TOLERANCE)
+            yield result.row(table, case)
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    for threads in thread_counts:
-        if only in "segment sum":
-            summers = {name: partial(_summer, name) for name in ["Bevel", *SUM_PEERS, "torch.sum"]}
-            with Race(summers, threads, rounds=9, seconds_a_case=0.4) as race:
-                _race_sums(race, threads)
-                if threads == thread_counts[0]:
-                    _plot_skew(race, threads)
-        if only in "length_per_key":
-            _race_length_per_key(threads)
-        if names := [name for name in OPERATORS if only in f"other operators: {name}"]:
-            _race_operators(threads, names)
+def run(plan: Plan) -> Iterator[Row]:
+    yield from _race_sums(plan)
+    keys = [Keys(10**power) for power in range(5)]
+    keys = plan.cases(KEYS, keys, lambda dice: [Keys(dice.odd(1, 10_000)) for _ in range(3)])
+    yield from _race_pairs(plan, KEYS, _length_per_key, keys)
+    batches = [Batch(name, *batch) for name in OPERATORS for batch in BATCHES]
+    batches = plan.cases(OTHERS, batches, _draw_batches, sample=batches[::2])
+    yield from _race_pairs(plan, OTHERS, _operator, batches)
+
+
+FAMILY = Family(
+    "Jagged operators",
+    __doc__,
+    [SUMS, SKEW, KEYS, OTHERS],
+    run,
+    ["torch", "fbgemm-gpu-cpu", "torchrec", "numpy"],
+    preload=["fbgemm_gpu"],
+)

@@ -1,32 +1,44 @@
-"""What a benchmark says about the machine and the peers."""
+"""What a benchmark needs to know of the machine."""
 
-import importlib.metadata
 import json
 import math
+import os
 import platform
+import re
 import subprocess
-from collections.abc import Iterable
 from pathlib import Path
 
 import bevel
 
-_CLI = Path(__file__).parents[1] / "build" / "bevel"
+ROOT = Path(__file__).parents[1]
+CLI = ROOT / "build" / "bevel"
 
 
-def describe(packages: Iterable[str]) -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    return f"{names[0] if names else platform.machine()}, tier {bevel.info()['isa']}; {versions}"
+def _find(pattern: str, path: str) -> str:
+    found = Path(path).exists() and re.search(pattern, Path(path).read_text(), re.M)
+    return found[1] if found else ""
+
+
+def describe() -> str:
+    def cpu(field: str) -> str:
+        return _find(rf"^{field}\s*: (.*)", "/proc/cpuinfo")
+
+    name = cpu("model name") or platform.machine()
+    if cpu("cpu family"):  # a virtual machine may name no model
+        name += f" (family {cpu('cpu family')}, model {cpu('model')})"
+    virtual = "virtual " * ("hypervisor" in cpu("flags"))
+    gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    huge = _find(r"\[(\w+)\]", "/sys/kernel/mm/transparent_hugepage/enabled") or "never"
+    return (
+        f"{name}, {len(os.sched_getaffinity(0))} {virtual}cores, {gibibytes:.0f} GiB, "
+        f'transparent huge pages on "{huge}"'
+    )
 
 
 def ceiling(name: str, threads: int) -> float:
     """One of the ceilings that ``bevel bench`` measures, in operations or bytes a second."""
     options = ["--only", f"ceiling {name}", "--isa", bevel.info()["isa"], "--threads", str(threads)]
-    output = subprocess.run(
-        [str(_CLI), "bench", "--json", *options], capture_output=True, check=False
-    )
+    output = subprocess.run([CLI, "bench", "--json", *options], capture_output=True, check=False)
     rows = json.loads(output.stdout)["results"]
     return float(rows[0]["rate"]) * 1e9 if rows else math.nan
 

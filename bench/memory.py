@@ -1,23 +1,37 @@
-"""Prefaulting 4 GiB, against one thread that writes a byte to each base page.
-
-Each time covers mapping the memory and making it resident, but not releasing it. Contenders take
-turns in one process, since none leaves a thread spinning for long.
+"""Mapping 4 GiB and making it resident, but not releasing it, against one thread that writes a
+byte to each base page. Contenders take turns in one process, each after an untimed run. Page faults
+are noisy in a virtual machine, where any row can take several times as long from run to run.
 """
 
 import mmap
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 import bevel
-from bench.harness import Values, print_header, print_row, three_digits
+from bench.harness import Result, Values
+from bench.plan import Family, Plan
+from bench.tables import Row, Table, figure, over
 
-PACKAGES = ["numpy"]
 SIZE = 4 << 30
 ROUNDS = 3
+PEER = "A byte a page"
+TABLE = Table(
+    "Prefaulting",
+    peers=[PEER],
+    unit="ms",
+    columns=[
+        figure("resident", "Resident, by mincore", "{:.1%}".format),
+        figure("huge", "On huge pages", "{:.1%}".format),
+    ],
+    headlines={
+        "writing a byte a page, where huge pages are granted": over(PEER).where(
+            "huge pages", lambda row: row.case == "auto pages, 2 thread(s)"
+        )
+    },
+)
 
 
 def touch_each_page() -> Values:
@@ -42,25 +56,23 @@ def measure(allocate: Callable[[], Values]) -> tuple[float, bevel.memory.Report]
     return time.perf_counter() - start, bevel.memory.report(array)
 
 
-def run(thread_counts: list[int], only: str) -> None:
+def run(plan: Plan) -> Iterator[Row]:
     if bevel.memory.available() < 1.1 * SIZE:
-        print("\nSkipped: this needs 4 GiB of free memory.")
+        raise MemoryError("this needs 4 GiB of free memory")
+    ways: dict[str, Callable[[], Values]] = {
+        f"{pages} pages, {threads} thread(s)": partial(prefault, pages, threads)
+        for pages in ("base", "auto", "huge")
+        for threads in dict.fromkeys([plan.threads, 1])
+    }
+    if not (cases := plan.cases(TABLE, list(ways))):
         return
-    baseline = ("a byte a page", 1)
-    contenders: dict[tuple[str, int], Callable[[], Values]] = {baseline: touch_each_page}
-    for pages in ("base", "auto", "huge"):
-        for threads in thread_counts:
-            if only in (label := f"Bevel, {pages} pages"):
-                contenders[label, threads] = partial(prefault, pages, threads)
-    rounds = [{key: measure(make) for key, make in contenders.items()} for _ in range(ROUNDS)]
+    ways[PEER] = touch_each_page
+    turns = [{n: measure(ways[n]) for n in [PEER, *cases]} for _ in range(plan.rounds or ROUNDS)]
+    for case in cases:
+        seconds, reports = zip(*(turn[case] for turn in turns), strict=True)
+        result = Result(rounds={"Bevel": list(seconds), PEER: [turn[PEER][0] for turn in turns]})
+        resident, huge = min(r.resident for r in reports), min(r.huge for r in reports)
+        yield result.row(TABLE, case, resident=resident, huge=huge)
 
-    print_header("Method", "Threads", "ms", "Speed-up", "Resident", "On huge pages")
-    for key in contenders:
-        print_row(
-            key[0],
-            str(key[1]),
-            three_digits(1e3 * statistics.median(turn[key][0] for turn in rounds)),
-            f"{statistics.median(turn[baseline][0] / turn[key][0] for turn in rounds):.2f}x",
-            f"{min(turn[key][1].resident for turn in rounds):.1%}",
-            f"{min(turn[key][1].huge for turn in rounds):.1%}",
-        )
+
+FAMILY = Family("Prefaulting", __doc__, [TABLE], run, passes=["listed"])

@@ -1,39 +1,76 @@
-"""A whole recommender beside TorchRec's quantized inference, both with int8 tables and layers."""
+"""The model is MLPerf's DLRM-DCNv2 with at most 200,000 rows a table, and generated weights. Ids
+are uniform, and requests rotate so that their rows are cold. Both sides have int8 tables and
+layers, for which TorchRec's cross layers are rewritten as `nn.Linear`. "Scripted" is the same
+quantized model after `torch.fx` and TorchScript. Bevel's C call is timed through `bevel.Model`.
+
+Both sides must read 16 MB of weights for one sample, so that ratio follows how much of a shared L3
+cache the benchmark is left.
+"""
 
 import functools
 import itertools
-import multiprocessing
 import re
 import statistics
 import subprocess
-import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import bevel
-from bench.harness import Prepared, Race, print_header, print_row, three_digits
+from bench import machine
+from bench.harness import Prepared, in_new_process
+from bench.plan import Dice, Family, Plan
+from bench.tables import Row, Table, figure, over
 from bevel.jagged import KeyedJagged
 
-PACKAGES = ["torch", "torchrec", "fbgemm-gpu-cpu"]
-
-SAMPLES = [1, 16, 128, 2048]
 STARTS = 3
+
+
+def _is(case: str, row: Row) -> bool:
+    return row.case == case
+
+
 PEERS = ["TorchRec", "TorchRec, scripted"]
-CLI = Path(__file__).parents[1] / "build" / "bevel"
+REQUESTS = Table(
+    "DLRM from C",
+    "An error is the mean distance of the logits from float32's, whose deviation is about 0.5.",
+    peers=PEERS,
+    unit="ms",
+    columns=[over(PEERS[0]), *(figure(name, f"{name}'s error") for name in ("Bevel", PEERS[0]))],
+    headlines={
+        text: over(*PEERS).where(case, functools.partial(_is, case))
+        for text, case in [
+            ("TorchRec's int8 inference at batch 1", "batch 1"),
+            ("at 16", "batch 16"),
+            ("at 2,048", "batch 2,048"),
+        ]
+    },
+)
+START = Table(
+    "The first score",
+    "A new process, with its file cached.",
+    columns=[
+        figure("seconds", "Seconds"),
+        figure("after imports", "Of them after its imports"),
+        figure("resident", "Resident MiB"),
+    ],
+)
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+@dataclass(frozen=True)
+class Request:
+    samples: int
+
+    def __str__(self) -> str:
+        return f"batch {self.samples:,}"
 
 
-def write_files(folder: Path) -> None:
+def write_files(folder: Path, sizes: Sequence[int]) -> None:
     """The model for each contender, batches, and the float model's scores of the first of each."""
     warnings.simplefilter("ignore")
     import torch
@@ -45,8 +82,7 @@ def write_files(folder: Path) -> None:
     from torchrec.fx import symbolic_trace
 
     model = torchrec_models.float_model()
-    bevel.torch.export_dlrm(model, folder / "model.safetensors")
-    for samples in SAMPLES:
+    for samples in sizes:
         batches = torchrec_models.batches(samples)
         bevel.model.save_batch(folder / f"{samples}.safetensors", *batches[0])
         arrays = {
@@ -57,6 +93,9 @@ def write_files(folder: Path) -> None:
         }
         keys = {"keys": " ".join(torchrec_models.KEYS)}
         bevel.io.save(folder / f"{samples}.rotation.safetensors", arrays, keys)
+    if (folder / "scripted.pt").exists():
+        return
+    bevel.torch.export_dlrm(model, folder / "model.safetensors")
 
     # TorchRec's way to serve without its Python modules: traced, scripted and saved.
     class Flat(torch.nn.Module):
@@ -92,8 +131,8 @@ def _bevel_model(folder: Path) -> bevel.Model:
     return bevel.Model(folder / "model.safetensors")
 
 
-def _prepare(name: str, folder: Path, samples: int, threads: int) -> Prepared:
-    arrays, metadata = bevel.io.load(folder / f"{samples}.rotation.safetensors", "copy")
+def _prepare(name: str, folder: Path, case: Request, threads: int) -> Prepared:
+    arrays, metadata = bevel.io.load(folder / f"{case.samples}.rotation.safetensors", "copy")
     keys = metadata["keys"].split()
     requests: list[tuple[Any, ...]]
     score: Callable[..., Any]
@@ -108,35 +147,29 @@ def _prepare(name: str, folder: Path, samples: int, threads: int) -> Prepared:
         score = _peer(name, folder, threads)
         dense, ids, lengths = (torch.from_numpy(arrays[key]) for key in ("dense", "ids", "lengths"))
         requests = [(keys, *pair, lengths) for pair in zip(dense, ids, strict=True)]
-    for _ in range(3):  # TorchScript optimises after its first calls
+    for _ in range(2 * (name == PEERS[1])):  # TorchScript optimises during its first calls
         score(*requests[-1])
     turns = itertools.cycle(requests)
     return Prepared(lambda: score(*next(turns)), lambda out: np.ravel(np.asarray(out)))
 
 
-def race(folder: Path, threads: int, sizes: Sequence[int]) -> None:
-    print(f"\n### MLPerf DLRM-DCNv2, {threads} thread(s)\n\nMilliseconds a request.")
-    titles = "vs TorchRec", "vs scripted", "Bevel's error", "TorchRec's error"
-    print_header("Samples", "Bevel", *PEERS, *titles)
-    names = ["Bevel", *PEERS]
-    contenders = {name: functools.partial(_prepare, name, folder) for name in names}
-    with Race(contenders, threads, rounds=15, block=0.06, seconds_a_case=3) as contest:
-        for samples in sizes:
-            result = contest.run(samples)
-            exact = bevel.io.load(folder / f"{samples}.rotation.safetensors").arrays["exact"]
-            errors = {name: np.abs(out - exact).mean() for name, out in result.outputs.items()}
-            if max(errors.values()) > 0.2:  # the logits' deviation is about 0.5
-                raise SystemExit(f"the scores of {samples} samples are off by {errors}")
-            times = [result.seconds(name) * 1e3 for name in names]
-            ratios = [result.speedup("Bevel", [peer]) for peer in PEERS]
-            figures = [*times, *ratios, errors["Bevel"], errors[PEERS[0]]]
-            print_row(f"{samples:,}", *map(three_digits, figures))
+def _race(plan: Plan, folder: Path, cases: Sequence[Request]) -> Iterator[Row]:
+    contenders = {name: functools.partial(_prepare, name, folder) for name in REQUESTS.contenders}
+    with plan.race(contenders, rounds=11, block=0.05, seconds_a_case=3) as race:
+        for case in cases:
+            result = race.run(case)
+            exact = bevel.io.load(folder / f"{case.samples}.rotation.safetensors").arrays["exact"]
+            errors = {name: float(np.abs(y - exact).mean()) for name, y in result.outputs.items()}
+            if not all(error < 0.2 for error in errors.values()):
+                result.failures["Bevel"] = f"the scores are off by {errors}"
+            yield result.row(REQUESTS, case, **errors)
 
 
 def _start_bevel(folder: Path, threads: int, tables: str) -> tuple[float, float]:
     files = folder / "model.safetensors", folder / "1.safetensors"
     options = "--seconds", "0", "--threads", str(threads), "--tables", tables
-    report = subprocess.run([CLI, "score", *files, *options], capture_output=True, check=True)
+    command = [machine.CLI, "score", *files, *options]
+    report = subprocess.run(list(map(str, command)), capture_output=True, check=True)
     figures = dict(re.findall(r"^(.*): +([\d.]+)", report.stderr.decode(), re.M))
     return float(figures["first score"]), float(figures["resident"])
 
@@ -159,23 +192,33 @@ def _start_peer(folder: Path, threads: int) -> tuple[float, float, float]:
     return now - start, now - imported, int(resident) / 1024
 
 
-def time_starts(folder: Path, threads: int) -> None:
-    print(f"\n### The first score, {threads} thread(s)\n\nA new process, with its file cached.")
-    print_header("Program", "Seconds", "After its imports", "Resident MiB")
+def _time_starts(folder: Path, threads: int) -> Iterator[Row]:
     for tables in "copy", "prefault", "map":
         runs = [_start_bevel(folder, threads, tables) for _ in range(STARTS)]
         seconds, resident = map(statistics.median, zip(*runs, strict=True))
-        print_row(f"`bevel score --tables {tables}`", three_digits(seconds), "-", f"{resident:.0f}")
-    starts = [_in_new_process(_start_peer, folder, threads) for _ in range(STARTS)]
-    print_row(PEERS[1], *(three_digits(statistics.median(x)) for x in zip(*starts, strict=True)))
+        figures = {"seconds": seconds, "resident": resident}
+        yield Row(START.title, f"bevel score --tables {tables}", figures=figures)
+    peer = in_new_process(_start_peer, folder, threads, method="spawn")  # once, as it takes long
+    figures = dict(zip(["seconds", "after imports", "resident"], peer, strict=True))
+    yield Row(START.title, PEERS[1], figures=figures)
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        _in_new_process(write_files, folder)
-        for threads in thread_counts:
-            if sizes := [samples for samples in SAMPLES if only in f"{samples} samples"]:
-                race(folder, threads, sizes)
-            if only in "first score":
-                time_starts(folder, threads)
+def _draw(dice: Dice) -> list[Request]:
+    return [Request(dice.odd(*samples)) for samples in [(2, 7), (8, 63), (64, 400)]]
+
+
+def run(plan: Plan) -> Iterator[Row]:
+    folder, listed = plan.scratch / "dlrm", [Request(n) for n in (1, 16, 128, 2048)]
+    folder.mkdir(exist_ok=True)
+    cases = plan.cases(REQUESTS, listed, _draw, sample=listed[:3])
+    sizes = {case.samples for case in cases} | ({1} if plan.wants(START) else set())
+    if missing := [n for n in sizes if not (folder / f"{n}.rotation.safetensors").exists()]:
+        in_new_process(write_files, folder, missing)
+    yield from _race(plan, folder, cases)
+    if plan.wants(START):
+        yield from _time_starts(folder, plan.threads)
+
+
+FAMILY = Family(
+    "A recommender from C", __doc__, [REQUESTS, START], run, ["torch", "torchrec", "fbgemm-gpu-cpu"]
+)

@@ -1,7 +1,16 @@
-"""int8 linear layers beside torch's engines and ONNX Runtime."""
+"""Cases are M x N x K. Weights are Gaussian with a scale per output, prepacked and warm, and
+activations use all 8 bits. "Inductor's oneDNN" is the operator that Inductor uses for torchao's
+static layers, and ORT is ONNX Runtime, with signed (u8s8) or unsigned (u8u8) weights.
 
+Without VNNI, FBGEMM, oneDNN and ORT's u8s8 add pairs of products in 16 bits, which saturates on
+such data. A † marks a result that is off by more than rounding explains. Bevel's sums are exact on
+every tier. Large products are bound by the same instructions in every library, so a lead comes
+mostly from small batches.
+"""
+
+import functools
 import timeit
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,21 +19,10 @@ import numpy as np
 
 import bevel
 from bench import machine, onnx_peers
-from bench.harness import (
-    Contender,
-    Prepared,
-    Race,
-    Result,
-    Values,
-    print_header,
-    print_row,
-    relative_error,
-    summarise,
-    three_digits,
-)
+from bench.harness import Contender, Prepared, Result, Values, relative_error
+from bench.plan import Dice, Family, Plan
+from bench.tables import Row, Table, figure, over, over_exact, percent
 from bevel.quantized import Linear, QTensor, choose_parameters, quantize
-
-PACKAGES = ["torch", "onnxruntime"]
 
 LAYERS = {  # (N, K)
     "MiniLM": [(384, 384), (1536, 384), (384, 1536)],
@@ -42,6 +40,15 @@ class Case:
     m: int
     n: int
     k: int
+    group: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+
+def _draw(dynamic: bool, dice: Dice) -> Iterator[Case]:
+    for rows in [(1, 1), (2, 7), (8, 63), (64, 600)] * 4:
+        yield Case(dynamic, dice.size(*rows), dice.odd(16, 3000), dice.odd(16, 3000))
 
 
 @dataclass
@@ -55,12 +62,17 @@ class Data:
     out_zero_point: int
 
 
-def _data(case: Case) -> Data:
+@functools.lru_cache(1)
+def _parameters(n: int, k: int) -> tuple[Values, QTensor, Values]:
     random = np.random.default_rng(0)
-    x = random.standard_normal((case.m, case.k), np.float32)
-    w = random.standard_normal((case.n, case.k), np.float32) / np.float32(case.k**0.5)
-    bias = random.standard_normal(case.n, np.float32)
+    w = random.standard_normal((n, k), np.float32) / np.float32(k**0.5)
     weight = quantize(w, *choose_parameters(w, "int8", 0, symmetric=True), "int8", axis=0)
+    return w, weight, random.standard_normal(n, np.float32)
+
+
+def _data(case: Case) -> Data:
+    w, weight, bias = _parameters(case.n, case.k)
+    x = np.random.default_rng(1).standard_normal((case.m, case.k), np.float32)
     y = x @ w.T + bias
     return Data(x, quantize(x, *choose_parameters(x)), weight, bias, y, *choose_parameters(y))
 
@@ -151,56 +163,41 @@ PEERS: dict[str, Contender] = {
 }
 
 
-def _saturating(case: Case, result: Result) -> set[str]:
-    """The contenders whose output is off by more than rounding explains."""
+SHARE = figure("share", "Of ceiling, from 10^8 products", percent)
+STATIC, DYNAMIC = (
+    Table(
+        f"int8 linear, {kind}",
+        peers=peers,
+        columns=[SHARE],
+        summary=[over_exact(*peers), SHARE],
+        headlines={"the fastest of FBGEMM, oneDNN and ONNX Runtime": over(*peers)},
+    )
+    for kind, peers in [
+        ("static", list(PEERS)),
+        ("dynamic", [name for name in PEERS if PEERS[name] is not _inductor_kernel]),
+    ]
+)
+TINY = Table("Calls on 8 elements", "NumPy arrays.", columns=[figure("time", "µs")])
+
+
+def _check(case: Case, result: Result) -> None:
     d = _data(case)
     # A dynamic peer quantizes the whole batch with one scale, which gives these codes too.
     exact = d.qx.dequantize("float64") @ d.weight.dequantize().T + d.bias
-    if relative_error(_as_real(case, d, result.outputs["Bevel"]), d.y) > 0.03:
-        raise SystemExit(f"Bevel's output is wrong on {case}")
     step = d.out_scale / np.abs(exact).max()
-    return {
-        name
-        for name in PEERS.keys() & result.outputs.keys()
-        if relative_error(_as_real(case, d, result.outputs[name]), exact) > 1.5 * step
-    }
+    for name, output in result.outputs.items():
+        if name != "Bevel":
+            if relative_error(_as_real(case, d, output), exact) > 1.5 * step:
+                result.saturated.append(name)
+        elif not relative_error(_as_real(case, d, output), d.y) <= 0.03:
+            result.failures[name] = "its output is wrong"
 
 
 def _as_real(case: Case, d: Data, output: Values) -> Values:
     return output if case.dynamic else (output.astype(np.float32) - d.out_zero_point) * d.out_scale
 
 
-def _race_layers(race: Race, dynamic: bool, threads: int, only: str) -> None:
-    ratios, exact_ratios, shares = [], [], []
-    print(f"\n### {'Dynamic' if dynamic else 'Static'}, {threads} thread(s)")
-    print("\nMicroseconds a call; * marks a saturated result.")
-    print_header("Layer", "M x N x K", "Bevel", *PEERS, "vs fastest", "vs exact", "of ceiling")
-    for model, sizes in LAYERS.items():
-        for case in (Case(dynamic, m, n, k) for n, k in sizes for m in BATCHES):
-            shape = f"{case.m}x{case.n}x{case.k}"
-            if only not in f"{model} {shape}":
-                continue
-            result = race.run(case)
-            peak = machine.ceiling("int8", threads)
-            wrong = _saturating(case, result)
-            ratios.append(result.speedup("Bevel", PEERS))
-            exact_ratios.append(result.speedup("Bevel", PEERS.keys() - wrong))
-            share = 2 * case.m * case.n * case.k / result.seconds("Bevel") / peak
-            if case.m * case.n * case.k >= LARGE_PRODUCT:
-                shares.append(share)
-            times = (
-                three_digits(result.seconds(name) * 1e6) + "*" * (name in wrong)
-                for name in ["Bevel", *PEERS]
-            )
-            print_row(
-                model, shape, *times, f"{ratios[-1]:.2f}", f"{exact_ratios[-1]:.2f}", f"{share:.0%}"
-            )
-    summarise("Against the fastest peer", ratios)
-    summarise("Against the fastest peer that did not saturate", exact_ratios)
-    summarise("Large products, as a multiple of the ceiling", shares)
-
-
-def _time_tiny_calls() -> None:
+def _time_tiny_calls() -> Iterator[Row]:
     x = np.ones((1, 8), np.float32)
     qx, layer = quantize(x, 0.1, 0), Linear(QTensor(np.ones((8, 8), np.int8), 0.1, 0))
     scope = {"numpy": np, "quantize": quantize, "x": x, "qx": qx, "layer": layer}
@@ -214,15 +211,28 @@ def _time_tiny_calls() -> None:
     rounds = [
         [timeit.timeit(call, globals=scope, number=5000) for call in calls] for _ in range(31)
     ]
-    print("\n### Calls on 8 elements")
-    print_header("Call", "Microseconds")
     for call, seconds in zip(calls, np.median(rounds, axis=0), strict=True):
-        print_row(f"`{call}`", f"{seconds / 5000 * 1e6:.2f}")
+        yield Row(TINY.title, call, figures={"time": seconds / 5000 * 1e6})
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    for threads in thread_counts:
-        with Race({"Bevel": _bevel, **PEERS}, threads) as race:
-            for dynamic in (False, True):
-                _race_layers(race, dynamic, threads, only)
-    _time_tiny_calls()
+def run(plan: Plan) -> Iterator[Row]:
+    with plan.race({"Bevel": _bevel, **PEERS}) as race:
+        for dynamic, table in (False, STATIC), (True, DYNAMIC):
+            listed = [
+                Case(dynamic, m, n, k, model)
+                for model, sizes in LAYERS.items()
+                for n, k in sizes
+                for m in BATCHES
+            ]
+            for case in plan.cases(table, listed, partial(_draw, dynamic)):
+                result, products, figures = race.run(case), case.m * case.n * case.k, {}
+                if products >= LARGE_PRODUCT:
+                    rate = 2 * products / result.seconds("Bevel")
+                    figures["share"] = rate / machine.ceiling("int8", plan.threads)
+                _check(case, result)
+                yield result.row(table, case, **figures)
+    if plan.wants(TINY):
+        yield from _time_tiny_calls()
+
+
+FAMILY = Family("int8 linear", __doc__, [STATIC, DYNAMIC, TINY], run, ["torch", "onnxruntime"])

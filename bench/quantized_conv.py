@@ -1,7 +1,15 @@
-"""The int8 convolutions of ResNet-50 and MobileNetV2, beside torch's engines and ONNX Runtime."""
+"""The distinct convolutions of ResNet-50 and MobileNetV2 at batch 1, and some others:
+channels-last, uint8 in and out, with data as for the linear layers. A case gives its channels in
+and out, its image, and its kernel (k), stride (s), groups (G) and batch (N). ONNX Runtime runs its
+channels-last `QLinearConv`, without the transposes at a model's ends. A † marks a result that is
+more than one step from the exact one.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+Dense 1x1 layers are bound by multiplications. Without VNNI, Bevel needs three instructions for them
+where the saturating peers need four, and 3x3 layers of stride 1 gain from Winograd's tiles.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,20 +17,10 @@ import numpy as np
 
 import bevel
 from bench import machine, onnx_peers
-from bench.harness import (
-    Contender,
-    Prepared,
-    Race,
-    Result,
-    Values,
-    print_header,
-    print_row,
-    summarise,
-    three_digits,
-)
+from bench.harness import Contender, Prepared, Result, Values, largest_difference
+from bench.plan import Dice, Family, Plan
+from bench.tables import Row, Table, over, over_exact
 from bevel.quantized import Conv2d, QTensor, choose_parameters, quantize
-
-PACKAGES = ["torch", "onnxruntime"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class Case:
     stride: int = 1
     groups: int = 1
     batch: int = 1
+    group: str = ""
 
     def __str__(self) -> str:
         words = [f"{self.channels}>{self.columns}", f"{self.side}x{self.side}", f"k{self.kernel}"]
@@ -71,7 +70,7 @@ MODELS = {
     "ResNet-50": list(dict.fromkeys(_resnet50())),
     "MobileNetV2": list(dict.fromkeys(_mobilenet_v2())),
 }
-OTHERS = [  # in no mean
+OTHERS = [
     Case(256, 256, 14, 3, batch=16),
     Case(512, 512, 7, 3, batch=16),
     Case(1024, 256, 14, batch=16),
@@ -81,6 +80,20 @@ OTHERS = [  # in no mean
     Case(37, 45, 61, 3),
     Case(48, 64, 35, 5),
 ]
+
+
+def _draw(dice: Dice) -> Iterator[Case]:
+    for kind in ["pointwise", "dense", "depthwise", "pointwise", "dense", "grouped"] * 3:
+        side, stride = dice.odd(5, 70), dice.choice([1, 1, 2])
+        most = min(4000 // side, 700)
+        channels, columns = dice.size(8, most), dice.size(8, most)
+        kernel, groups = 1 if kind == "pointwise" else dice.choice([3, 3, 5]), 1
+        if kind == "depthwise":
+            columns = groups = channels
+        elif kind == "grouped":
+            groups = dice.size(2, 8)
+            channels, columns = channels // groups * groups, columns // groups * groups
+        yield Case(channels, columns, side, kernel, stride, groups, dice.size(1, 3))
 
 
 @dataclass
@@ -188,49 +201,60 @@ def _onnxruntime(unsigned_weights: bool, case: Case, threads: int) -> Prepared:
     return Prepared(prepared.run, lambda y: y.transpose(0, 3, 1, 2))
 
 
-EXACT_PEER = "ORT u8u8"
 PEERS: dict[str, Contender] = {
     "FBGEMM": partial(_torch_engine, "fbgemm"),
     "oneDNN": partial(_torch_engine, "onednn"),
     "QNNPACK": partial(_torch_engine, "qnnpack"),
     "Inductor's oneDNN": _inductor_kernel,
     "ORT u8s8": partial(_onnxruntime, False),
-    EXACT_PEER: partial(_onnxruntime, True),
+    "ORT u8u8": partial(_onnxruntime, True),
 }
 
 
-def _saturating(case: Case, result: Result) -> set[str]:
-    """The contenders that are more than a step from the peer that never saturates."""
-    exact = result.outputs[EXACT_PEER].astype(np.int16)
-    wrong = {name for name, y in result.outputs.items() if np.abs(y - exact).max() > 1}
-    if "Bevel" in wrong or "Bevel" in result.failures:
-        raise SystemExit(f"Bevel's output is wrong on {case}")
-    return wrong
+OF_MODELS = over(*PEERS).within("both models", *MODELS)
+LAYERS = Table(
+    "int8 convolution",
+    peers=list(PEERS),
+    summary=[
+        *(over(*PEERS).within(model, model) for model in MODELS),
+        OF_MODELS,
+        over_exact(*PEERS),
+    ],
+    headlines={"the fastest of torch's engines and ONNX Runtime": OF_MODELS},
+)
 
 
-def _race_layer(race: Race, model: str, case: Case) -> tuple[float, float]:
-    """The ratios to the fastest peer, and to the fastest that did not saturate."""
-    result = race.run(case)
-    wrong = _saturating(case, result)
-    ratios = result.speedup("Bevel", PEERS), result.speedup("Bevel", PEERS.keys() - wrong)
-    times = (
-        three_digits(result.seconds(name) * 1e6) + "*" * (name in wrong)
-        for name in ["Bevel", *PEERS]
-    )
-    print_row(model, str(case), *times, *(f"{ratio:.2f}" for ratio in ratios))
-    return ratios
+def _exact(case: Case) -> Values:
+    """The output's codes, from a matrix product for each tap."""
+    d, pad = _data(case), case.kernel // 2
+    x = np.pad(d.x.dequantize().transpose(0, 2, 3, 1), [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    w = d.weight.dequantize().reshape(case.groups, -1, *d.weight.values.shape[1:])
+    y: Any = 0
+    for i, j in np.ndindex(case.kernel, case.kernel):
+        window = x[:, i : i + case.side : case.stride, j : j + case.side : case.stride]
+        pixels = window.reshape(-1, case.groups, w.shape[2]).transpose(1, 0, 2)
+        y += pixels @ np.ascontiguousarray(w[..., i, j]).transpose(0, 2, 1)
+    y = y.transpose(1, 0, 2).reshape(*window.shape[:3], -1) + d.bias
+    codes: Values = np.clip(np.rint(y / d.out_scale) + d.out_zero_point, 0, 255)
+    return codes.transpose(0, 3, 1, 2)
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    for threads in thread_counts:
-        print(f"\n### {threads} thread(s)\n\nMicroseconds a call; * marks a saturated result.")
-        print_header("Model", "Layer", "Bevel", *PEERS, "vs fastest", "vs exact")
-        with Race({"Bevel": _bevel, **PEERS}, threads, block=0.008) as race:
-            ratios = {
-                model: [_race_layer(race, model, c) for c in cases if only in f"{model} {c}"]
-                for model, cases in {**MODELS, "other": OTHERS}.items()
-            }
-        ratios["Both"] = [pair for model in MODELS for pair in ratios[model]]
-        for model in [*MODELS, "Both"]:
-            summarise(f"{model}, against the fastest peer", [pair[0] for pair in ratios[model]])
-        summarise("Both, against the fastest exact peer", [pair[1] for pair in ratios["Both"]])
+def _check(case: Case, result: Result) -> None:
+    exact = _exact(case)
+    result.saturated = [n for n, y in result.outputs.items() if largest_difference(y, exact) > 1]
+    if "Bevel" in result.saturated:
+        result.failures["Bevel"] = "its output is wrong"
+
+
+def run(plan: Plan) -> Iterator[Row]:
+    groups = MODELS | {"other": OTHERS}
+    listed = [replace(case, group=group) for group, cases in groups.items() for case in cases]
+    with plan.race({"Bevel": _bevel, **PEERS}) as race:
+        # MobileNetV2 repeats three kinds of layer, so every third would be of one kind.
+        for case in plan.cases(LAYERS, listed, _draw, sample=listed[::4]):
+            result = race.run(case)
+            _check(case, result)
+            yield result.row(LAYERS, case)
+
+
+FAMILY = Family("int8 convolution", __doc__, [LAYERS], run, ["torch", "onnxruntime"])

@@ -1,14 +1,15 @@
-"""ResNet-18 and ResNet-50 whole, in static int8, beside torch's and ONNX Runtime's.
-
-All are calibrated on the same crops. ``--only agreement`` compares them with float32 and times
-nothing. The weights are timm's, from the Hugging Face hub.
+"""The models are timm's `resnet18.a1_in1k` and `resnet50.a1_in1k` from the Hugging Face hub, from a
+float32 NCHW batch of 224x224 to float32 logits. All are calibrated on the same 20 crops of five
+photographs. torch runs its FX quantization with each engine's default settings, traced and frozen.
+ONNX Runtime runs its `quantize_static` (QDQ, per channel, MinMax) with signed weights, which
+saturate without VNNI, and with the two remedies that it documents. Its other calibration methods,
+and PT2E under Inductor, are not raced.
 """
 
 import copy
 import logging
-import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,9 +19,10 @@ from typing import Any
 import numpy as np
 
 from bench import machine, onnx_peers
-from bench.harness import Contender, Prepared, Race, Values, print_header, print_row, three_digits
+from bench.harness import Contender, Prepared, Values, in_new_process
+from bench.plan import Dice, Family, Plan
+from bench.tables import Row, Table, figure, over
 
-PACKAGES = ["torch", "onnxruntime", "timm"]
 MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k"]
 CALIBRATION_CROPS, HELD_OUT_CROPS = 4, 16  # of each photograph
 
@@ -90,12 +92,12 @@ def convert(name: str, folder: Path) -> None:
     from bench import photographs
     from bevel.torch._static import quantize_static
 
-    folder.mkdir(exist_ok=True)
+    machine.limit_torch(2)
     model = timm.create_model(name, pretrained=True).eval()
     batches = photographs.crops(photographs.CALIBRATION, CALIBRATION_CROPS).split(4)  # type: ignore[no-untyped-call]
     images = photographs.crops(photographs.HELD_OUT, HELD_OUT_CROPS)
     logging.disable(logging.WARNING)
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):
         np.save(folder / "images.npy", images)
         np.save(folder / "logits.npy", torch.cat([model(x) for x in images.split(4)]))  # type: ignore[no-untyped-call]
         torch.save(
@@ -137,59 +139,75 @@ ORT = {recipe: partial(_onnxruntime, recipe) for recipe in RECIPES}
 LOADERS = {"Bevel": partial(_bevel), **TORCH, **ORT}
 
 
+OVER_TORCH, OVER_ORT = over(*TORCH, title="torch"), over(*ORT, title="ORT")
+SPEED = Table(
+    "int8 ResNets",
+    peers=[*TORCH, *ORT],
+    unit="ms",
+    columns=[OVER_TORCH, OVER_ORT],
+    summary=[OVER_TORCH, OVER_ORT],
+    headlines={"torch's int8": OVER_TORCH, "ONNX Runtime's": OVER_ORT},
+)
+AGREEMENT = Table(
+    "Agreement with float32",
+    """Measured on 16 crops each of ten other photographs from scikit-image and matplotlib. Most of
+    these scenes show no ImageNet class, so this is no estimate of accuracy on ImageNet.""",
+    columns=[
+        figure("same", "Crops of 160 with float32's top class", "{:.0f}".format),
+        figure("error", "RMS error of the logits"),
+    ],
+)
+
+
 def _contend(name: str, case: Case, threads: int) -> Prepared:
     prepared = LOADERS[name](case.folder, case.images(), threads)
-    for _ in range(2):  # TorchScript optimizes during its first calls
-        prepared.run()
+    if name in TORCH:
+        prepared.run()  # TorchScript optimizes during its first two calls
     return prepared
 
 
-def agreement(folder: Path, threads: int) -> None:
-    """For each held-out photograph: crops with float32's top class, and the logits' RMS error."""
-    from bench.photographs import HELD_OUT
-
+def _agreement(folder: Path, threads: int) -> list[Row]:
     images, exact = np.load(folder / "images.npy"), np.load(folder / "logits.npy")
-    batch = np.empty_like(images[:HELD_OUT_CROPS])
-    logits = {}
+    batch, rows = np.empty_like(images[:4]), []
     for name, load in LOADERS.items():
         prepared, parts = load(folder, batch, threads), []
-        for crops in np.split(images, len(HELD_OUT)):
+        for crops in np.split(images, len(images) // len(batch)):
             batch[:] = crops
             parts.append(prepared.to_numpy(prepared.run()))
-        logits[name] = np.concatenate(parts)
-
-    print(f"\n### {folder.name} beside float32\n\nTop-1 agreement, and RMS error of the logits.")
-    print_header("Photograph", *logits)
-    rows = dict(zip(HELD_OUT, np.split(np.arange(len(exact)), len(HELD_OUT)), strict=True))
-    for title, at in (rows | {"All": np.arange(len(exact))}).items():
-        cells = (
-            f"{np.sum(y[at].argmax(1) == exact[at].argmax(1))}/{len(at)}, "
-            f"{np.sqrt(np.mean(np.square(y[at] - exact[at]))):.3f}"
-            for y in logits.values()
-        )
-        print_row(title, *cells)
+        logits = np.concatenate(parts)
+        figures = {
+            "same": float(np.sum(logits.argmax(1) == exact.argmax(1))),
+            "error": float(np.sqrt(np.mean(np.square(logits - exact)))),
+        }
+        rows.append(Row(AGREEMENT.title, name, folder.name, figures=figures))
+    return rows
 
 
-def race(cases: Sequence[Case], threads: int) -> None:
-    print(f"\n### {threads} thread(s)\n\nMilliseconds a batch.")
-    print_header("Model", *LOADERS, "vs torch", "vs ORT")
+def _converted(folder: Path) -> Path:
+    if not folder.exists():
+        unfinished = folder.with_name(f"{folder.name}.partial")
+        unfinished.mkdir(exist_ok=True)
+        in_new_process(convert, folder.name, unfinished)
+        unfinished.rename(folder)
+    return folder
+
+
+def run(plan: Plan) -> Iterator[Row]:
+    folders = [plan.scratch / name for name in MODELS]
+    listed = [Case(folder, batch) for folder in folders for batch in (1, 16)]
+
+    def draw(dice: Dice) -> list[Case]:
+        return [Case(folder, dice.odd(2, 5)) for folder in folders]
+
     contenders: dict[str, Contender] = {name: partial(_contend, name) for name in LOADERS}
-    with Race(contenders, threads, rounds=9, block=0.1, seconds_a_case=4) as contest:
-        for case in cases:
-            result = contest.run(case)
-            times = (three_digits(result.seconds(name) * 1e3) for name in LOADERS)
-            ratios = (f"{result.speedup('Bevel', peers):.2f}" for peers in (TORCH, ORT))
-            print_row(str(case), *times, *ratios)
+    with plan.race(contenders, block=0.05, seconds_a_case=4) as race:
+        for case in plan.cases(SPEED, listed, draw, sample=listed[::2]):
+            _converted(case.folder)
+            yield race.run(case).row(SPEED, case)
+    for name in plan.cases(AGREEMENT, MODELS, sample=[]):
+        yield from in_new_process(_agreement, _converted(plan.scratch / name), plan.threads)
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    with tempfile.TemporaryDirectory() as root:
-        folders = [Path(root, name) for name in MODELS]
-        cases = [Case(f, n) for f in folders for n in (1, 16) if only in str(Case(f, n))]
-        compared = [folder for folder in folders if only in f"{folder.name} agreement"]
-        for folder in {*compared, *(case.folder for case in cases)}:
-            convert(folder.name, folder)
-        for threads in thread_counts if cases else []:
-            race(cases, threads)
-        for folder in compared:
-            agreement(folder, max(thread_counts))
+FAMILY = Family(
+    "Whole models in int8", __doc__, [SPEED, AGREEMENT], run, ["torch", "onnxruntime", "timm"]
+)

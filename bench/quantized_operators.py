@@ -1,7 +1,12 @@
-"""The quantized operators beside torch's and ONNX Runtime's."""
+"""Inputs are uint8, and outputs are held within one step of each peer's. Bevel gets NumPy arrays,
+and beside them torch tensors, whose results cost more to make, so that short calls can lose.
+torch's threads are bound to cores. ONNX Runtime gets NHWC shapes for its channels-last operators.
+ReLU is a copy in both Bevel and torch. `bevel bench --only quantized_` gives large cases as a share
+of the memory ceiling.
+"""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,19 +15,10 @@ import numpy as np
 
 import bevel
 from bench import machine, onnx_peers
-from bench.harness import (
-    Contender,
-    Prepared,
-    Race,
-    Values,
-    print_header,
-    print_row,
-    summarise,
-    three_digits,
-)
+from bench.harness import Contender, Prepared, Values, largest_difference
+from bench.plan import Dice, Family, Plan
+from bench.tables import Row, Table, figure, over, times
 from bevel import quantized
-
-PACKAGES = ["torch", "onnxruntime"]
 
 SMALL, DEEP, WIDE, BATCH = (1, 16, 8, 8), (1, 256, 14, 14), (1, 64, 112, 112), (8, 120, 28, 28)
 IMAGES = [SMALL, DEEP, WIDE, BATCH]
@@ -235,6 +231,32 @@ class Case:
     shape: tuple[int, ...]
     channels_last: bool
 
+    @property
+    def group(self) -> str:
+        return OPERATORS[self.name].group
+
+    def __str__(self) -> str:
+        shape = "x".join(map(str, self.shape))
+        return f"{self.name}, {shape}" + ", channels-last" * self.channels_last
+
+
+def _layouts(name: str, shape: tuple[int, ...]) -> list[Case]:
+    return [Case(name, shape, last) for last in ([False, True] if len(shape) > 3 else [False])]
+
+
+def _draw(dice: Dice) -> Iterator[Case]:
+    for name, operator in OPERATORS.items():
+        batch, channels = dice.size(1, 4), dice.odd(3, 300)
+        if name == "group norm":
+            channels = 8 * dice.odd(1, 40)
+        shape = {
+            2: (dice.odd(1, 500), dice.odd(7, 2000) + (name == "quantize to 4 bits")),
+            3: (batch, dice.odd(1, 200), dice.odd(7, 1000)),
+            4: (batch, channels, dice.odd(7, 80), dice.odd(7, 80)),
+            5: (batch, channels, dice.odd(3, 12), dice.odd(7, 30), dice.odd(7, 30)),
+        }[len(operator.shapes[0])]
+        yield from _layouts(name, shape)
+
 
 def _arrays(case: Case) -> dict[str, Values]:
     random = np.random.default_rng(0)
@@ -338,45 +360,39 @@ CONTENDERS: dict[str, Contender] = {
 }
 
 
-def _race(threads: int, cases: Sequence[Case]) -> None:
-    print(f"\n### {threads} thread{'s' * (threads > 1)}, microseconds")
-    print_header("Operator", "Shape", "Layout", *CONTENDERS, "Over torch", "Over ONNX Runtime")
-    ratios: dict[str, list[float]] = {}
-    with Race(CONTENDERS, threads, rounds=7, block=0.008) as race:
-        for case in cases:
-            result = race.run(case)
-            for name, output in result.outputs.items():
-                steps = np.abs(output.astype(np.float64) - result.outputs["Bevel"]).max()
-                if steps > 1:
-                    raise AssertionError(f"{name} is {steps} steps from Bevel on {case}")
-            over = [result.speedup("Bevel", [peer]) for peer in ("torch", "ONNX Runtime")]
-            print_row(
-                case.name,
-                "x".join(map(str, case.shape)),
-                "last" if case.channels_last else "C",
-                *[three_digits(result.seconds(name) * 1e6) for name in CONTENDERS],
-                *map(three_digits, over),
-            )
-            group = OPERATORS[case.name].group
-            ratios.setdefault(f"Over torch, {group}", []).append(over[0])
-            if group != OTHER:
-                for title, ratio in [
-                    ("torch", over[0]),
-                    ("torch, on tensors", result.speedup("Bevel on tensors", ["torch"])),
-                    ("ONNX Runtime", over[1]),
-                ]:
-                    ratios.setdefault(f"The first four groups over {title}", []).append(ratio)
-    for title in sorted(ratios):
-        summarise(title, ratios[title])
+MAIN_GROUPS = ELEMENTWISE, POOLING, RESIZING, NORMS
+ON_TENSORS = figure("on tensors", "On tensors vs torch", times)
+OVER_TORCH, OVER_ONNX, OVER_TORCH_ON_TENSORS = (
+    measure.within("all but other", *MAIN_GROUPS)
+    for measure in (over("torch"), over("ONNX Runtime"), ON_TENSORS)
+)
+TABLE = Table(
+    "int8 operators",
+    peers=["torch", "ONNX Runtime"],
+    beside=["Bevel on tensors"],
+    columns=[over("torch"), ON_TENSORS],
+    summary=[
+        *(over("torch").within(group, group) for group in (*MAIN_GROUPS, OTHER)),
+        *(OVER_TORCH, OVER_TORCH_ON_TENSORS, OVER_ONNX),
+    ],
+    headlines={"torch on elementwise, pooling, resizing and norms": OVER_TORCH},
+)
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    cases = [
-        Case(name, shape, channels_last)
+def run(plan: Plan) -> Iterator[Row]:
+    listed = [
+        case
         for name, operator in OPERATORS.items()
         for shape in operator.shapes
-        for channels_last in ([False, True] if len(shape) > 3 else [False])
-        if only in f"{operator.group} {name}"
+        for case in _layouts(name, shape)
     ]
-    for threads in thread_counts:
-        _race(threads, cases)
+    with plan.race(CONTENDERS, rounds=7) as race:
+        for case in plan.cases(TABLE, listed, _draw):
+            result = race.run(case)
+            result.compare(CONTENDERS, largest_difference, 1)
+            figures = {"on tensors": result.speedup("Bevel on tensors", ["torch"])}
+            yield result.row(TABLE, case, **figures)
+
+
+# Nothing is preloaded, since torch reads OMP_PROC_BIND when it is imported.
+FAMILY = Family("Quantized operators", __doc__, [TABLE], run, ["torch", "onnxruntime"], preload=[])

@@ -1,11 +1,16 @@
-"""Random numbers beside torch's and NumPy's CPU generators.
+"""Draws are float32, or int64 for the integers, into an existing array, like an A100. The
+generators differ, so outputs are compared by their mean and deviation. NumPy uses SFC64, its
+fastest, on one thread. torch's dropout is `native_dropout`, which allocates its output. MKL's
+Philox is not raced.
 
-The generators differ, so the outputs are compared by their means and deviations.
+Up to the GPU's cap of 221,184 threads an element uses one word of a whole Philox block, so it costs
+up to four times as much as in a large draw. A large normal draw is bound by arithmetic, more of it
+for logarithms and sines than for Philox.
 """
 
 import math
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,17 +19,28 @@ import numpy as np
 
 import bevel
 from bench import machine
-from bench.harness import Prepared, Race, Result, print_header, print_row, three_digits
+from bench.harness import Prepared, Values
+from bench.plan import Dice, Family, Plan
+from bench.tables import Row, Table, figure, over
 
-PACKAGES = ["torch", "numpy"]
+KINDS = ["uniform", "normal", "Bernoulli", "dropout", "integers"]
 SIZES = [16, 1 << 10, 1 << 16, 1 << 18, 4 << 20]
 P = 0.25
 
 
 @dataclass(frozen=True)
 class Draw:
-    kind: str
+    group: str  # one of KINDS
     size: int
+
+    def __str__(self) -> str:
+        return f"{self.size:,}"
+
+
+def _draw_cases(dice: Dice) -> Iterator[Draw]:
+    for kind in KINDS:
+        for sizes in (17, 1000), (1000, 200_000), (200_000, 4_000_000):
+            yield Draw(kind, dice.odd(*sizes))
 
 
 def _bevel(size: int) -> dict[str, Callable[[], Any]]:
@@ -77,47 +93,60 @@ def _prepare(name: str, case: Draw, threads: int) -> Prepared:
     bevel.set_num_threads(threads)
     if name == "torch":
         machine.limit_torch(threads)
-    return Prepared(CONTENDERS[name](case.size)[case.kind])
+    return Prepared(CONTENDERS[name](case.size)[case.group])
 
 
-def _require_agreement(result: Result, case: Draw) -> None:
-    ours = result.outputs["Bevel"].astype(np.float64)
-    bound = 8 * ours.std() / math.sqrt(case.size)
-    for name, output in result.outputs.items():
-        theirs = output.astype(np.float64)
-        if max(abs(theirs.mean() - ours.mean()), abs(theirs.std() - ours.std())) > bound:
-            raise SystemExit(f"Bevel and {name} disagree on {case}")
+LARGE = over("torch").where("4 Mi values", lambda row: row.figures.get("size") == SIZES[-1])
+DRAWS = Table(
+    "Random draws",
+    peers=["torch", "NumPy"],
+    columns=[over("torch")],
+    summary=[LARGE.within(kind, kind) for kind in KINDS],
+    headlines={
+        f"torch's CPU generator on 4 Mi {kind} values" if kind == "uniform" else f"on {kind}": (
+            LARGE.within(kind, kind)
+        )
+        for kind in ("uniform", "normal", "dropout")
+    },
+)
+OFFSET = Table(
+    "The offset",
+    "Each time is the least of five runs.",
+    columns=[figure("g.offset", "Read, ns"), figure("g.offset = 4000", "Set, ns")],
+)
+
+
+def _standard_errors(ours: Values, theirs: Values) -> float:
+    """How far apart their means or their deviations are."""
+    a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    apart = max(abs(a.mean() - b.mean()), abs(a.std() - b.std()))
+    return float(apart and apart * math.sqrt(a.size) / max(a.std(), b.std()))
 
 
 class _Plain:
     offset = 0
 
 
-def _time_offset() -> None:
-    print("\n### The offset\n\nNanoseconds, the least of five runs.")
-    print_header("Object", "Read", "Set")
-    for name, holder in [("Generator", bevel.random.Generator(0, 4000)), ("Plain", _Plain())]:
-        times = [
-            min(timeit.repeat(statement, globals={"g": holder}, number=10**6)) * 1e3
+def _time_offset() -> Iterator[Row]:
+    holders = {"Generator": bevel.random.Generator(0, 4000), "A plain attribute": _Plain()}
+    for name, holder in holders.items():
+        nanoseconds = {
+            statement: min(timeit.repeat(statement, globals={"g": holder}, number=10**6)) * 1e3
             for statement in ("g.offset", "g.offset = 4000")
-        ]
-        print_row(name, *map(three_digits, times))
+        }
+        yield Row(OFFSET.title, name, figures=nanoseconds)
 
 
-def run(thread_counts: Sequence[int], only: str) -> None:
-    for threads in thread_counts:
-        print(f"\n### {threads} thread(s)\n\nMicroseconds a call.")
-        print_header("Draw", "Values", *CONTENDERS, "vs torch", "vs NumPy")
-        with Race({name: partial(_prepare, name) for name in CONTENDERS}, threads) as race:
-            for case in [Draw(kind, size) for kind in _numpy(0) for size in SIZES]:
-                if only not in f"{case.kind} {case.size}":
-                    continue
-                result = race.run(case)
-                _require_agreement(result, case)
-                print_row(
-                    case.kind,
-                    f"{case.size:,}",
-                    *(three_digits(result.seconds(name) * 1e6) for name in CONTENDERS),
-                    *(three_digits(result.speedup("Bevel", [peer])) for peer in ("torch", "NumPy")),
-                )
-    _time_offset()
+def run(plan: Plan) -> Iterator[Row]:
+    listed = [Draw(kind, size) for kind in KINDS for size in SIZES]
+    sample = [case for case in listed if case.size in SIZES[::2]]
+    with plan.race({name: partial(_prepare, name) for name in CONTENDERS}) as race:
+        for case in plan.cases(DRAWS, listed, _draw_cases, sample):
+            result = race.run(case)
+            result.compare(DRAWS.peers, _standard_errors, 8)
+            yield result.row(DRAWS, case, size=case.size)
+    if plan.wants(OFFSET):
+        yield from _time_offset()
+
+
+FAMILY = Family("Random numbers", __doc__, [DRAWS, OFFSET], run, ["torch", "numpy"])

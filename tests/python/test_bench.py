@@ -1,0 +1,117 @@
+"""The benchmark's page, from made-up records, and how a pass picks its cases. Nothing is timed."""
+
+import re
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from bench import page
+from bench.harness import Result, largest_difference
+from bench.plan import Family, Plan
+from bench.records import Record, record_path
+from bench.tables import Row, Table, over
+
+ODD_TEXT = r"a|b <i>*c*</i> $\d$ & _e_"
+TABLE = Table(ODD_TEXT, peers=["slow", "fast"], beside=["other"], headlines={"it": over("slow")})
+README = f"before\n{page.BEGIN}\nstale\n{page.END}\nafter\n"
+
+
+def row(case, speedup):
+    speedups = {"slow": 4 * speedup, "fast": speedup, "other": 0.1}
+    seconds = {"Bevel": 1e-6} | {name: 1e-6 * ratio for name, ratio in speedups.items()}
+    return Row(TABLE.title, case, seconds=seconds, speedups=speedups)
+
+
+def write(root, readme=README):
+    (root / "docs").mkdir(exist_ok=True)
+    (root / "README.md").write_text(readme)
+    failed = Row(TABLE.title, "broken", failures={"Bevel": "is\nwrong"})
+    for key, seed, rows in [
+        ("listed", None, [row("won", 2), row(ODD_TEXT, 0.5), failed]),
+        ("fresh", 1234, [row("level", 0.96), row("drawn", 0.94)]),
+    ]:
+        record = Record("CPU", "avx2", {"torch": "9.9"}, seed, rows, finished=True)
+        record.save(record_path(root, "made_up", key))
+    family = Family("Made up", "About it.", [TABLE], None, passes=["listed", "fresh", "avx2"])
+    page.write(page.load({"made_up": family}, root), root)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    write(root := tmp_path_factory.mktemp("page"))
+    return root
+
+
+def table_under(heading, root):
+    """The cells of a section's rows, as Markdown shows them."""
+    text = (root / "docs/performance.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    rows = [line for line in text.splitlines() if line.startswith("|")][2:]
+    assert not re.search(r"(?<!\\)[<*_$&]", "".join(rows))
+    cells = [re.split(r"(?<!\\)\|", line)[1:-1] for line in rows]
+    return [[re.sub(r"\\(.)", r"\1", cell.strip()) for cell in line] for line in cells]
+
+
+def test_the_losses_of_every_pass_are_listed(written):
+    assert table_under("Losses", written) == [
+        [ODD_TEXT, ODD_TEXT, "Two threads", "1.00 µs", "fast", "0.500", "0.50x"],
+        [ODD_TEXT, "drawn", "Fresh shapes", "1.00 µs", "fast", "0.940", "0.94x"],
+    ]
+
+
+def test_the_summary_is_against_the_fastest_peer(written):
+    assert table_under("Summary", written) == [
+        [ODD_TEXT, "1.00x, 0.50x, 1/2", "-", "0.95x, 0.94x, 1/2", "-"]
+    ]
+    assert "fresh shapes: 1234." in (written / "docs/performance.md").read_text()
+
+
+def test_failures_and_missing_passes_are_listed(written):
+    assert [cells[1:] for cells in table_under("Not measured", written)] == [
+        ["broken", "Two threads", "Bevel: is wrong"],
+        ["-", "AVX2 only", "This pass did not finish"],
+    ]
+
+
+def test_the_chart_keeps_text_as_text(written):
+    texts = ElementTree.parse(written / "docs/speed.svg").findall(".//{*}text")
+    assert ODD_TEXT in [text.text for text in texts]
+
+
+def test_only_what_is_between_the_markers_changes(written):
+    readme = (written / "README.md").read_text()
+    assert readme.startswith(f"before\n{page.BEGIN}")
+    assert readme.endswith(f"{page.END}\nafter\n")
+    assert "stale" not in readme
+    assert "| 4.00x it |" in readme
+
+
+def test_writing_again_changes_nothing(written, tmp_path):
+    write(tmp_path, (written / "README.md").read_text())
+    for name in "README.md", "docs/performance.md", "docs/speed.svg":
+        assert (tmp_path / name).read_bytes() == (written / name).read_bytes()
+
+
+def test_the_readme_has_the_markers_that_it_needs(root):
+    assert "made up" in page.between_markers((root / "README.md").read_text(), "made up")
+    with pytest.raises(ValueError, match="README needs"):
+        page.between_markers("no markers", "")
+
+
+def test_a_wrong_output_gives_no_speed():
+    result = Result({"Bevel": np.ones(2), "fast": np.zeros(2)}, {"Bevel": [1], "fast": [2]})
+    assert result.row(TABLE, "case").speedups == {"fast": 2}
+    result.compare(["fast"], largest_difference, 0.5)
+    assert not result.row(TABLE, "case").speedups
+
+
+def test_a_seed_decides_the_fresh_cases(tmp_path):
+    def cases(**options):
+        return Plan(tmp_path, **options).cases(TABLE, [2], lambda dice: [dice.odd(1, 10**9)])
+
+    assert cases() == [2]
+    assert cases(seed=0) == cases(seed=0) != cases(seed=1)
+    assert cases(seed=0, only="no such case") == []
