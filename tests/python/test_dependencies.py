@@ -1,0 +1,95 @@
+"""Includes and imports point the way that docs/architecture.md says."""
+
+import ast
+import re
+from sys import stdlib_module_names
+
+CORE = {"core", "simd"}
+SERVICES = {"gemm": set(), "memory": set(), "io": {"memory"}, "gpu": {"memory"}}
+FAMILIES = {
+    "quantized": set(),
+    "deform": set(),
+    "jagged": set(),
+    "random": set(),
+    "embedding": {"jagged", "random"},
+}
+MAY_USE = {
+    **dict.fromkeys(CORE, CORE),
+    **{name: CORE | others for name, others in SERVICES.items()},
+    **{name: {*CORE, *SERVICES, *others} for name, others in FAMILIES.items()},
+    "model": {*CORE, *SERVICES, *FAMILIES},
+}
+MAY_IMPORT = MAY_USE | {"gpu": CORE, "memory": {*CORE, "gpu"}, "torch": set(MAY_USE)}
+
+GENERATED = ("dispatch/", "gpu_sources/")
+PARTS_OF_HEADERS = {"window": "core", "quantized_operators": "quantized"}
+
+
+def sources(folder, *suffixes):
+    paths = [path for path in folder.rglob("*") if path.suffix in suffixes]
+    assert paths
+    return paths
+
+
+def includes(path):
+    return re.findall(r'^#include "(.*?)"', path.read_text(), re.M)
+
+
+def part_of(header):
+    folder, _, name = header.removesuffix(".h").partition("/")
+    return PARTS_OF_HEADERS.get(name, name) if folder == "bevel" else folder
+
+
+def imports(path):
+    """The modules that loading it imports, and the names that it takes from them."""
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_the_library_includes_only_what_lies_below(root):
+    parts = {
+        path: path.relative_to(root / "src").parts[0]
+        for path in sources(root / "src", ".c", ".h", ".cl")
+    }
+    parts |= {path: part_of(f"bevel/{path.name}") for path in sources(root / "include", ".h")}
+    upward = [
+        f"{path} includes {header}"
+        for path, part in parts.items()
+        for header in includes(path)
+        if part != "bevel" and not header.startswith(GENERATED)
+        if part_of(header) not in {part, *MAY_USE[part]}
+    ]
+    # It defines bevel_device_type_name, which its messages need.
+    assert upward == [f"{root}/src/core/device.c includes bevel/gpu.h"]
+
+
+def test_users_of_the_library_include_only_its_public_headers(root):
+    private = [
+        f"{path} includes {header}"
+        for folder in ("cli", "examples", "python/extension")
+        for path in sources(root / folder, ".c", ".h")
+        for header in includes(path)
+        if "/" in header and not header.startswith("bevel/")
+    ]
+    assert not private
+
+
+def test_the_package_imports_only_what_lies_below(root):
+    """Its private modules are its core, and only bevel.torch loads torch."""
+
+    def part(name):
+        return "core" if name.startswith("_") else name.removesuffix(".py")
+
+    package, upward = root / "python/bevel", []
+    for path in set(sources(package, ".py")) - {package / "__init__.py"}:
+        own = part(path.relative_to(package).parts[0])
+        for name in imports(path):
+            first, *rest = name.split(".")
+            if first == "bevel" and part(rest[0]) not in {own, *MAY_IMPORT[own]}:
+                upward.append(f"{path} imports {name}")
+            if first != "bevel" and own != "torch" and first not in {*stdlib_module_names, "numpy"}:
+                upward.append(f"{path} needs {first}")
+    assert not upward
