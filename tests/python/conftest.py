@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import hypothesis
+import numpy as np
 import pytest
 
 import bevel
@@ -63,3 +64,8 @@ def data():
 def gpu():
     """The device that BEVEL_TEST_DEVICE names, or else the first of OpenCL, which PoCL provides."""
     return os.environ.get("BEVEL_TEST_DEVICE", "opencl:0")
+
+
+@pytest.fixture
+def put(gpu):
+    return lambda array: bevel.gpu.to_device(np.asarray(array), gpu)

@@ -1,8 +1,11 @@
 """Oracles and awkward arrays that several test files share."""
 
+import pickle
+
 import numpy as np
 import onnx
 import onnxruntime
+from processes import python_output
 
 
 def run_onnx(operator, inputs, output_types, **attributes):
@@ -25,6 +28,21 @@ def run_onnx(operator, inputs, output_types, **attributes):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def onnx_node_cases(*operators):
+    """ONNX's own tests of these. collect_testcases would build every operator's, and only once."""
+    source = f"""
+import importlib, pickle, onnx.backend.test.case.node as node
+for node._TargetOpType in {operators}:
+    importlib.import_module(f"{{node.__name__}}.{{node._TargetOpType.lower()}}")
+print(pickle.dumps(node._NodeTestCases).hex())
+"""
+    return pickle.loads(bytes.fromhex(python_output(source)))
 
 
 def _unaligned(array):

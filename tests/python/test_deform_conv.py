@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +9,7 @@ from deform_oracles import assert_all_close, conv_case, with_gradients
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from support import LAYOUTS, run_onnx
+from support import LAYOUTS, onnx_node_cases, run_onnx
 from torchvision.ops import deform_conv2d
 
 import bevel.torch
@@ -203,15 +201,7 @@ def test_the_cases_that_ship_with_onnx(tier, onnx_cases):
 
 @pytest.fixture(scope="module")
 def onnx_cases():
-    source = (
-        "import pickle, sys, onnx.backend.test.case.node as node\n"
-        "node._TargetOpType = 'DeformConv'\n"  # collect_testcases would build every operator's
-        "import onnx.backend.test.case.node.deformconv\n"
-        "pickle.dump(node._NodeTestCases, sys.stdout.buffer)"
-    )
-    return pickle.loads(
-        subprocess.run([sys.executable, "-c", source], capture_output=True, check=True).stdout
-    )
+    return onnx_node_cases("DeformConv")
 
 
 def test_empty_sizes():

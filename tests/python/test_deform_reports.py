@@ -1,8 +1,6 @@
 """Inputs that broke other implementations of deformable convolution."""
 
 import math
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -10,6 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from processes import python_output
 from torchvision.ops import DeformConv2d, deform_conv2d
 
 import bevel.torch
@@ -72,7 +71,7 @@ y = bevel.deform.conv2d(x, offset, weight, padding=3)[0, 0]
 assert (y[3:-3, 3:-3] == 3136).all() and (y[::831, ::831] == 1024).all()
 assert resident() - before < x.nbytes + y.nbytes + 16e6
 """
-    assert subprocess.run([sys.executable, "-c", source], check=False).returncode == 0
+    python_output(source)
 
 
 def test_offset_gradients_at_whole_positions(tier):

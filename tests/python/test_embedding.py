@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import LAYOUTS
+from support import LAYOUTS, normal
 from torch.nn import functional as F
 
 import bevel
@@ -19,10 +19,6 @@ from bevel.jagged import KeyedJagged
 
 DTYPES = ["float32", "float16", "bfloat16", "int8", "int4", "int2"]
 W = np.array([[1, 2], [10, 20], [100, 200]], np.float32)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 def draw_bags(seed, rows, count, giant=0):

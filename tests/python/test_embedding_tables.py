@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from random_model import philox, unit32
-from support import LAYOUTS
+from support import LAYOUTS, normal
 
 import bevel
 from bevel import embedding
@@ -19,10 +19,6 @@ from bevel.embedding import Table
 
 DTYPES = ["float32", "float16", "bfloat16", "int8", "int4", "int2"]
 KINDS = {"int8": "byte", "int4": "4bit", "int2": "2bit"}
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 @given(

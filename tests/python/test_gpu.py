@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -13,18 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from processes import python_output
 
 import bevel
 from bevel.gpu import to_device
 
 
 def python(code, **environment):
-    command = [sys.executable, "-c", f"import bevel, numpy as np\n{code}"]
-    result = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return python_output(f"import bevel, numpy as np\n{code}", **environment)
 
 
 def test_a_device_is_listed_with_its_limits(gpu):

@@ -9,17 +9,11 @@ import pytest
 import bevel
 from bevel import embedding
 from bevel.embedding import Collection, Table
-from bevel.gpu import to_device
 from bevel.jagged import KeyedJagged
 
 WEIGHTS = np.random.default_rng(0).standard_normal((20, 24), np.float32)
 OFFSETS = np.array([0, 0, 3, 4, 2600, 2607])
 IDS = np.random.default_rng(1).integers(0, 20, OFFSETS[-1])
-
-
-@pytest.fixture
-def put(gpu):
-    return lambda array: to_device(np.asarray(array), gpu)
 
 
 @pytest.mark.parametrize("index", ["int32", "int64"])

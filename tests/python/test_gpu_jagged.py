@@ -8,15 +8,9 @@ import pytest
 
 import bevel
 from bevel import jagged
-from bevel.gpu import to_device
 
 LENGTHS = np.array([0, 3, 1, 0, 0, 5000, 17, 2, 0, 40, 1, 9])
 OFFSETS = np.concatenate([[0], np.cumsum(LENGTHS)])
-
-
-@pytest.fixture
-def put(gpu):
-    return lambda array: to_device(np.asarray(array), gpu)
 
 
 def segments_of(values, offsets=OFFSETS):

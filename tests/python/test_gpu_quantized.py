@@ -7,10 +7,11 @@ import sys
 import ml_dtypes  # noqa: F401  (names bfloat16)
 import numpy as np
 import pytest
+from gpu_support import assert_same
 
 import bevel
 from bevel import quantized
-from bevel.gpu import DeviceArray, to_device
+from bevel.gpu import to_device
 from bevel.quantized import QTensor, quantize
 
 f32 = np.float32
@@ -21,12 +22,6 @@ LAYOUTS = {
     "with_gaps": lambda x, gpu: to_device(np.repeat(x, 2, 2), gpu)[:, :, ::2],
     "unaligned": lambda x, gpu: to_device(np.insert(x.ravel(), 0, 0), gpu)[1:].reshape(x.shape),
 }
-
-
-def assert_same(actual, expected):
-    assert isinstance(actual, DeviceArray)
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    assert actual.to_host().tobytes() == expected.tobytes()
 
 
 def codes(steps, zero_point, dtype, relu=False):

@@ -4,21 +4,16 @@ import pickle
 
 import numpy as np
 import pytest
+from gpu_support import assert_same
 from random_model import Model
 
 import bevel
 from bevel import random
-from bevel.gpu import DeviceArray, to_device
+from bevel.gpu import to_device
 from bevel.random import Generator
 
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
 SMALL_GRID = (2, 256)
-
-
-def assert_same(actual, expected):
-    assert isinstance(actual, DeviceArray)
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    assert actual.to_host().tobytes() == expected.tobytes()
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import os
 import re
-import subprocess
 
 import pytest
+from processes import output_of
 
 import bevel
 
@@ -12,25 +12,19 @@ LANGUAGES = {"C": ("cc", "app.c"), "CXX": ("c++", "app.cpp")}
 PRODUCT = "14.00 11.00\n"
 
 
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 def needed_libraries(file):
-    return set(re.findall(r"NEEDED +(\S+)", run("objdump", "-p", file)))
+    return set(re.findall(r"NEEDED +(\S+)", output_of("objdump", "-p", file)))
 
 
 def exported_symbols(library):
-    return set(run("nm", "-D", "--defined-only", "--just-symbols", library).split())
+    return set(output_of("nm", "-D", "--defined-only", "--just-symbols", library).split())
 
 
 @pytest.fixture(scope="module")
 def prefix(root, tmp_path_factory):
     """It has been moved since, so nothing in it may depend on where it was installed."""
     folder = tmp_path_factory.mktemp("library")
-    run("cmake", "--install", root / "build", "--strip", "--prefix", folder / "staged")
+    output_of("cmake", "--install", root / "build", "--strip", "--prefix", folder / "staged")
     return (folder / "staged").rename(folder / "moved")
 
 
@@ -43,11 +37,11 @@ def library(prefix):
 @pytest.fixture(scope="module")
 def pkg_config(library):
     environment = os.environ | {"PKG_CONFIG_PATH": str(library.parent / "pkgconfig")}
-    return lambda *options: run("pkg-config", *options, "bevel", env=environment).split()
+    return lambda *options: output_of("pkg-config", *options, "bevel", env=environment).split()
 
 
 def test_the_command_and_pkg_config_give_the_version(prefix, pkg_config):
-    assert run(prefix / "bin/bevel", "--version").split() == [bevel.__version__]
+    assert output_of(prefix / "bin/bevel", "--version").split() == [bevel.__version__]
     assert pkg_config("--modversion") == [bevel.__version__]
 
 
@@ -58,7 +52,9 @@ def test_the_shared_library_is_small_and_needs_only_the_c_library(library):
 
 
 def test_the_static_library_keeps_to_its_own_names(library):
-    names = run("nm", "-g", "--defined-only", "--just-symbols", library.with_suffix(".a")).split()
+    names = output_of(
+        "nm", "-g", "--defined-only", "--just-symbols", library.with_suffix(".a")
+    ).split()
     assert [name for name in names if not name.startswith(("bevel_", "bv_"))] == []
 
 
@@ -71,21 +67,23 @@ def test_each_header_compiles_alone(prefix, tmp_path, compiler, standard):
     for header in (prefix / "include/bevel").iterdir():
         (tmp_path / header.stem).write_text(f"#include <bevel/{header.name}>\n" * 2)
     flags = f"-x {language} -std={standard} -Wall -Wextra -pedantic -Werror -fsyntax-only"
-    run(compiler, *flags.split(), "-I", prefix / "include", *tmp_path.iterdir())
+    output_of(compiler, *flags.split(), "-I", prefix / "include", *tmp_path.iterdir())
 
 
 def test_cpp_links_to_every_function(library, pkg_config, tmp_path):
     addresses = ", ".join(f"(void *)&{name}" for name in exported_symbols(library))
     source = f"#include <bevel/bevel.h>\nvoid *all[] = {{{addresses}}};\nint main() {{}}\n"
-    run("c++", "-x", "c++", "-", *pkg_config("--cflags", "--libs"), input=source, cwd=tmp_path)
+    output_of(
+        "c++", "-x", "c++", "-", *pkg_config("--cflags", "--libs"), input=source, cwd=tmp_path
+    )
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_programs_build_through_pkg_config(root, library, pkg_config, tmp_path, language):
     compiler, source = LANGUAGES[language]
     build = compiler, root / "tests/install/consumer" / source, *pkg_config("--cflags"), "-o"
-    run(*build, tmp_path / "shared", *pkg_config("--libs"), f"-Wl,-rpath,{library.parent}")
-    run(*build, tmp_path / "static", "-static", *pkg_config("--static", "--libs"))
+    output_of(*build, tmp_path / "shared", *pkg_config("--libs"), f"-Wl,-rpath,{library.parent}")
+    output_of(*build, tmp_path / "static", "-static", *pkg_config("--static", "--libs"))
     check_programs(tmp_path)
 
 
@@ -93,12 +91,12 @@ def test_programs_build_through_pkg_config(root, library, pkg_config, tmp_path, 
 def test_programs_build_through_find_package(root, prefix, tmp_path, language):
     settings = f"-DLANGUAGE={language}", f"-DSOURCE={LANGUAGES[language][1]}"
     project = "-G", "Ninja", "-S", root / "tests/install/consumer", "-B", tmp_path
-    run("cmake", *project, *settings, f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", tmp_path)
+    output_of("cmake", *project, *settings, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path)
     check_programs(tmp_path)
 
 
 def check_programs(folder):
     for kind in ("shared", "static"):
-        assert run(folder / kind) == PRODUCT
+        assert output_of(folder / kind) == PRODUCT
         assert ("libbevel.so.0" in needed_libraries(folder / kind)) == (kind == "shared")

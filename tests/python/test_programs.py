@@ -3,16 +3,12 @@
 import json
 import re
 import runpy
-import subprocess
 import sys
 
 import pytest
+from processes import run
 
 import bevel
-
-
-def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
 def test_info_agrees_with_python(root):

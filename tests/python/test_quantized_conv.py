@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,15 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from support import LAYOUTS, run_onnx
+from quantized_oracles import channels_last
+from support import LAYOUTS, onnx_node_cases, run_onnx
 from test_linear import code_types, random_codes, seeds
 
 import bevel
 from bevel.quantized import Conv1d, Conv2d, Linear, QTensor, choose_parameters, matmul, quantize
-
-
-def channels_last(values):
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(values, 1, -1)), -1, 1)
 
 
 def random_image(random, shape, dtype="uint8", scale=0.05):
@@ -303,16 +298,7 @@ def test_against_torch(groups):
 
 @pytest.fixture(scope="module")
 def onnx_cases():
-    source = (
-        "import importlib, pickle, sys, onnx.backend.test.case.node as node\n"
-        "for name in 'ConvInteger', 'QLinearConv', 'MatMulInteger', 'QLinearMatMul':\n"
-        "    node._TargetOpType = name\n"  # collect_testcases would build every operator's
-        "    importlib.import_module(f'{node.__name__}.{name.lower()}')\n"
-        "pickle.dump(node._NodeTestCases, sys.stdout.buffer)"
-    )
-    return pickle.loads(
-        subprocess.run([sys.executable, "-c", source], capture_output=True, check=True).stdout
-    )
+    return onnx_node_cases("ConvInteger", "QLinearConv", "MatMulInteger", "QLinearMatMul")
 
 
 def test_the_cases_that_ship_with_onnx(tier, onnx_cases):

@@ -1,9 +1,5 @@
 """The quantized operators against ONNX Runtime, and the cases that ship with the onnx package."""
 
-import pickle
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -11,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from onnx import helper, numpy_helper
 from quantized_oracles import DTYPES, assert_codes, draw, parameters
+from support import onnx_node_cases
 
 from bevel import quantized as q
 from bevel.quantized import QTensor
@@ -70,13 +67,6 @@ def test_within_a_step_of_onnxruntime(dtype, seed):
 @pytest.fixture(scope="module")
 def cases():
     """By name: a case's inputs, attributes and outputs."""
-    source = (
-        "import importlib, pickle, sys, onnx.backend.test.case.node as node\n"
-        "for name in 'quantizelinear', 'dequantizelinear', 'maxpool', 'topk':\n"
-        "    importlib.import_module(f'{node.__name__}.{name}')\n"
-        "pickle.dump(node._NodeTestCases, sys.stdout.buffer)"
-    )
-    dumped = subprocess.run([sys.executable, "-c", source], capture_output=True, check=True).stdout
 
     def arrays(values):
         return [
@@ -90,7 +80,7 @@ def cases():
             {a.name: helper.get_attribute_value(a) for a in case.model.graph.node[0].attribute},
             arrays(case.data_sets[0][1]),
         )
-        for case in pickle.loads(dumped)
+        for case in onnx_node_cases("QuantizeLinear", "DequantizeLinear", "MaxPool", "TopK")
     }
 
 

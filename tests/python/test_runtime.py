@@ -1,28 +1,14 @@
 """Settings, threads and forks."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from processes import run_python
 
 import bevel
 from bevel.quantized import Linear, QTensor
-
-
-def run_python(source, **environment):
-    command = [sys.executable, "-c", source]
-    return subprocess.run(
-        command,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
 
 
 def test_import_does_not_bring_torch():
