@@ -48,6 +48,16 @@ bool parse_dtype(PyObject *name, bevel_dtype *dtype) {
     return false;
 }
 
+/* For a type that no operator gives, any will do: the library is about to refuse the input. */
+static struct known_dtype *find_dtype(bevel_dtype dtype) {
+    for (int i = 0; i < DTYPE_COUNT; i++)
+        if (dtypes[i].code == dtype.code && dtypes[i].bits == dtype.bits)
+            return &dtypes[i];
+    return dtypes;
+}
+
+const char *name_of_dtype(bevel_dtype dtype) { return find_dtype(dtype)->name; }
+
 bool is_on_gpu(bevel_device device) {
     return device.type != BEVEL_DEVICE_CPU && device.type != DLPACK_CUDA_HOST &&
            device.type != DLPACK_ROCM_HOST;
@@ -267,11 +277,7 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
     PyObject *array = try_torch_directly(kind, device, ndim, shape, dtype, false);
     if (array)
         return array;
-    /* For a type that no operator gives, any will do: the library is about to refuse the input. */
-    struct known_dtype *known = dtypes;
-    for (int i = 0; i < DTYPE_COUNT; i++)
-        if (dtypes[i].code == dtype.code && dtypes[i].bits == dtype.bits)
-            known = &dtypes[i];
+    struct known_dtype *known = find_dtype(dtype);
     const int for_torch = kind == KIND_TORCH;
     if (is_on_gpu(device))
         return PyObject_CallMethod(helpers, "new_on_gpu", "i(ii)Ns", for_torch, device.type,

@@ -261,8 +261,40 @@ bevel_dtype call_dtype(call *c, PyObject *name) {
     return dtype;
 }
 
-void *call_handle(call *c, PyObject *capsule, const char *name) {
-    void *handle = c->failed ? NULL : PyCapsule_GetPointer(capsule, name);
+int32_t call_int32_at(call *c, PyObject *tuple, int index, const char *name) {
+    PyObject *item = c->failed ? NULL : PyTuple_GetItem(tuple, index);
+    c->failed = !item;
+    return call_int32(c, item, name);
+}
+
+bevel_window call_window(call *c, PyObject *tuple) {
+    bevel_window window = bevel_window_defaults();
+    for (int axis = 0; axis < 2; axis++) {
+        window.stride[axis] = call_int32_at(c, tuple, axis, "stride");
+        window.padding_before[axis] = call_int32_at(c, tuple, 2 + axis, "padding");
+        window.padding_after[axis] = call_int32_at(c, tuple, 4 + axis, "padding");
+        window.dilation[axis] = call_int32_at(c, tuple, 6 + axis, "dilation");
+    }
+    return window;
+}
+
+static void destroy_handle(PyObject *capsule) {
+    const handle_kind *kind = PyCapsule_GetContext(capsule);
+    kind->destroy(PyCapsule_GetPointer(capsule, kind->name));
+}
+
+bool call_add_handle(call *c, const handle_kind *kind, void *handle) {
+    PyObject *capsule = handle ? PyCapsule_New(handle, kind->name, destroy_handle) : NULL;
+    if (capsule)
+        PyCapsule_SetContext(capsule, (void *)kind);
+    else
+        kind->destroy(handle);
+    call_add_result(c, capsule);
+    return capsule != NULL;
+}
+
+void *call_handle(call *c, PyObject *capsule, const handle_kind *kind) {
+    void *handle = c->failed ? NULL : PyCapsule_GetPointer(capsule, kind->name);
     c->failed = !handle;
     return handle;
 }

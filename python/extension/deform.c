@@ -1,28 +1,15 @@
 /* The bindings of bevel.deform. _native/deform.pyi names their arguments. */
 #include "extension.h"
 
-static const char conv_name[] = "bevel.deform_conv";
+static void destroy_conv(void *handle) { bevel_deform_conv_destroy(handle); }
 
-static void read_pairs(call *c, PyObject *tuple, const char *const names[], int32_t *const pairs[],
-                       int count) {
-    for (int i = 0; i < 2 * count && !c->failed; i++) {
-        PyObject *item = PyTuple_GetItem(tuple, i);
-        c->failed = !item;
-        pairs[i / 2][i % 2] = call_int32(c, item, names[i / 2]);
-    }
-}
-
-static bevel_window read_window(call *c, PyObject *tuple) {
-    bevel_window w = bevel_window_defaults();
-    read_pairs(c, tuple, (const char *[]){"stride", "padding", "padding", "dilation"},
-               (int32_t *[]){w.stride, w.padding_before, w.padding_after, w.dilation}, 4);
-    return w;
-}
+static const handle_kind conv_kind = {"bevel.deform_conv", destroy_conv};
 
 /* From the kernel size, the offset scale and whether to remove the centre. */
 static bevel_dcn_options read_dcn_options(call *c, PyObject *const args[3]) {
     bevel_dcn_options options = bevel_dcn_defaults();
-    read_pairs(c, args[0], (const char *[]){"kernel_size"}, (int32_t *[]){options.kernel}, 1);
+    for (int axis = 0; axis < 2; axis++)
+        options.kernel[axis] = call_int32_at(c, args[0], axis, "kernel_size");
     options.offset_scale = call_double(c, args[1], "offset_scale");
     options.remove_center = call_bool(c, args[2]);
     return options;
@@ -56,7 +43,7 @@ static PyObject *conv2d(PyObject *module, PyObject *const *args, Py_ssize_t coun
     const bevel_tensor *mask = call_optional_input(&c, args[2], "mask");
     const bevel_tensor *weight = call_input(&c, args[3], "weight");
     const bevel_tensor *bias = call_optional_input(&c, args[4], "bias");
-    const bevel_window window = read_window(&c, args[5]);
+    const bevel_window window = call_window(&c, args[5]);
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_deform_conv2d_output_shape(c.context, input, weight, &window, &shape));
     const bevel_tensor *out = call_bool(&c, args[6])
@@ -75,16 +62,12 @@ static PyObject *conv2d_backward(PyObject *module, PyObject *const *args, Py_ssi
     const bevel_tensor *offset = call_input(&c, args[2], "offset");
     const bevel_tensor *mask = call_optional_input(&c, args[3], "mask");
     const bevel_tensor *weight = call_input(&c, args[4], "weight");
-    const bevel_window window = read_window(&c, args[5]);
+    const bevel_window window = call_window(&c, args[5]);
     const bevel_deform_gradients g = make_gradients(
         &c, args[6], (const bevel_tensor *[]){input, offset, mask, weight, weight}, 5);
     CALL_RUN(&c, bevel_deform_conv2d_backward(c.context, grad_out, input, offset, mask, weight,
                                               &window, &g));
     return call_finish(&c);
-}
-
-static void destroy_conv(PyObject *capsule) {
-    bevel_deform_conv_destroy(PyCapsule_GetPointer(capsule, conv_name));
 }
 
 static PyObject *conv_create(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -95,14 +78,11 @@ static PyObject *conv_create(PyObject *module, PyObject *const *args, Py_ssize_t
     const bevel_tensor *bias = call_optional_input(&c, args[1], "bias");
     const int64_t groups = call_int64(&c, args[2], "groups");
     const int64_t offset_groups = call_int64(&c, args[3], "offset_groups");
-    const bevel_window window = read_window(&c, args[4]);
+    const bevel_window window = call_window(&c, args[4]);
     bevel_deform_conv *conv = NULL;
     CALL_RUN(&c, bevel_deform_conv_create(c.context, weight, bias, &window, groups, offset_groups,
                                           &conv));
-    PyObject *capsule = conv ? PyCapsule_New(conv, conv_name, destroy_conv) : NULL;
-    if (!capsule)
-        bevel_deform_conv_destroy(conv);
-    call_add_result(&c, capsule);
+    call_add_handle(&c, &conv_kind, conv);
     return call_finish(&c);
 }
 
@@ -110,7 +90,7 @@ static PyObject *conv_run(PyObject *module, PyObject *const *args, Py_ssize_t co
     call c;
     if (!call_begin(&c, count, 5))
         return NULL;
-    const bevel_deform_conv *conv = call_handle(&c, args[0], conv_name);
+    const bevel_deform_conv *conv = call_handle(&c, args[0], &conv_kind);
     const bevel_tensor *input = call_input(&c, args[1], "input");
     const bevel_tensor *offset = call_input(&c, args[2], "offset");
     const bevel_tensor *mask = call_optional_input(&c, args[3], "mask");
@@ -159,7 +139,7 @@ static PyObject *dcn(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     const bevel_tensor *input = call_input(&c, args[0], "input");
     const bevel_tensor *offset = call_input(&c, args[1], "offset");
     const bevel_tensor *mask = call_input(&c, args[2], "mask");
-    const bevel_window window = read_window(&c, args[3]);
+    const bevel_window window = call_window(&c, args[3]);
     const bevel_dcn_options options = read_dcn_options(&c, args + 4);
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_dcn_output_shape(c.context, input, &window, &options, &shape));
@@ -176,7 +156,7 @@ static PyObject *dcn_backward(PyObject *module, PyObject *const *args, Py_ssize_
     const bevel_tensor *input = call_input(&c, args[1], "input");
     const bevel_tensor *offset = call_input(&c, args[2], "offset");
     const bevel_tensor *mask = call_input(&c, args[3], "mask");
-    const bevel_window window = read_window(&c, args[4]);
+    const bevel_window window = call_window(&c, args[4]);
     const bevel_dcn_options options = read_dcn_options(&c, args + 5);
     const bevel_deform_gradients g =
         make_gradients(&c, args[8], (const bevel_tensor *[]){input, offset, mask}, 3);

@@ -52,6 +52,7 @@ PyObject *convert_like(PyObject *result, PyObject *like);
 bool mark_written(PyObject *tensor);
 /* From a name such as "float32". */
 bool parse_dtype(PyObject *name, bevel_dtype *dtype);
+const char *name_of_dtype(bevel_dtype dtype);
 
 /* ---- contexts.c ---- */
 
@@ -133,8 +134,20 @@ bool call_bool(call *c, PyObject *object);
 bevel_dtype call_dtype(call *c, PyObject *name);
 /* From DLPack's (type, number). */
 bevel_device call_device(call *c, PyObject *pair);
-/* What a capsule of that name holds. */
-void *call_handle(call *c, PyObject *capsule, const char *name);
+/* Item `index` of a tuple. */
+int32_t call_int32_at(call *c, PyObject *tuple, int index, const char *name);
+/* From a tuple of its fields' eight numbers. */
+bevel_window call_window(call *c, PyObject *tuple);
+
+/* A type of the library's objects, which Python holds as capsules. */
+typedef struct handle_kind {
+    const char *name;
+    void (*destroy)(void *handle);
+} handle_kind;
+
+/* Makes a result that owns `handle`, which is NULL after a failure. Whether it still lives. */
+bool call_add_handle(call *c, const handle_kind *kind, void *handle);
+void *call_handle(call *c, PyObject *capsule, const handle_kind *kind);
 
 /* For a new result in torch's memory. */
 void advise_huge_pages(const bevel_tensor *dense);

@@ -4,7 +4,14 @@
 #include "dlpack_abi.h"
 #include "regions.h"
 
-static const char buffer_name[] = "bevel.buffer";
+/* This waits for the device, whose work may be waiting for another Python thread. */
+static void destroy_buffer(void *handle) {
+    Py_BEGIN_ALLOW_THREADS
+    bevel_buffer_destroy(handle);
+    Py_END_ALLOW_THREADS
+}
+
+static const handle_kind buffer_kind = {"bevel.buffer", destroy_buffer};
 
 bevel_device call_device(call *c, PyObject *pair) {
     bevel_device device = {BEVEL_DEVICE_CPU, 0};
@@ -72,14 +79,6 @@ static PyObject *synchronize(PyObject *module, PyObject *const *args, Py_ssize_t
     return call_finish(&c);
 }
 
-/* This waits for the device, whose work may be waiting for another Python thread. */
-static void destroy_buffer(PyObject *capsule) {
-    bevel_buffer *buffer = PyCapsule_GetPointer(capsule, buffer_name);
-    Py_BEGIN_ALLOW_THREADS
-    bevel_buffer_destroy(buffer);
-    Py_END_ALLOW_THREADS
-}
-
 static PyObject *buffer_create(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 4))
@@ -91,12 +90,8 @@ static PyObject *buffer_create(PyObject *module, PyObject *const *args, Py_ssize
         args[3] == Py_None ? bevel_region_defaults() : call_region_options(&c, args[3]);
     bevel_buffer *buffer = NULL;
     CALL_RUN(&c, bevel_buffer_create(c.context, device, kind, bytes, &options, &buffer));
-    PyObject *capsule = buffer ? PyCapsule_New(buffer, buffer_name, destroy_buffer) : NULL;
-    call_add_result(&c, capsule);
-    if (capsule)
+    if (call_add_handle(&c, &buffer_kind, buffer))
         call_add_result(&c, PyLong_FromVoidPtr(bevel_buffer_data(buffer)));
-    else
-        bevel_buffer_destroy(buffer);
     return call_finish(&c);
 }
 

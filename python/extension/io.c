@@ -1,11 +1,9 @@
 /* The bindings of bevel.io. _native/io.pyi names their arguments. */
 #include "regions.h"
 
-static const char file_name[] = "bevel.file";
+static void close_file(void *handle) { bevel_file_close(handle); }
 
-static void close_file(PyObject *capsule) {
-    bevel_file_close(PyCapsule_GetPointer(capsule, file_name));
-}
+static const handle_kind file_kind = {"bevel.file", close_file};
 
 /* Steals both, and gives the list, or NULL on failure. */
 static PyObject *append(PyObject *list, PyObject *item) {
@@ -15,16 +13,6 @@ static PyObject *append(PyObject *list, PyObject *item) {
     return list;
 }
 
-static PyObject *dtype_text(bevel_dtype dtype) {
-    static const char *const kinds[] = {[BEVEL_CODE_INT] = "int",
-                                        [BEVEL_CODE_UINT] = "uint",
-                                        [BEVEL_CODE_FLOAT] = "float",
-                                        [BEVEL_CODE_BFLOAT] = "bfloat"};
-    return dtype.code == BEVEL_CODE_BOOL
-               ? PyUnicode_FromString("bool")
-               : PyUnicode_FromFormat("%s%d", kinds[dtype.code], dtype.bits);
-}
-
 static PyObject *list_tensors(const bevel_file *file) {
     int64_t count;
     const bevel_named_tensor *tensors = bevel_file_tensors(file, &count);
@@ -32,9 +20,9 @@ static PyObject *list_tensors(const bevel_file *file) {
     PyObject *list = PyList_New(0);
     for (int64_t i = 0; list && i < count; i++) {
         const bevel_tensor *tensor = &tensors[i].tensor;
-        list = append(list, Py_BuildValue("(sNNL)", tensors[i].name,
+        list = append(list, Py_BuildValue("(sNsL)", tensors[i].name,
                                           shape_tuple(tensor->ndim, tensor->shape),
-                                          dtype_text(tensor->dtype),
+                                          name_of_dtype(tensor->dtype),
                                           (long long)((char *)tensor->data - start)));
     }
     return list;
@@ -60,12 +48,8 @@ static PyObject *file_open(PyObject *module, PyObject *const *args, Py_ssize_t c
     options.memory = &memory;
     bevel_file *file = NULL;
     CALL_RUN(&c, bevel_file_open(c.context, path, &options, &file));
-    PyObject *capsule = file ? PyCapsule_New(file, file_name, close_file) : NULL;
-    call_add_result(&c, capsule);
-    if (capsule)
+    if (call_add_handle(&c, &file_kind, file))
         call_add_region(&c, bevel_file_region(file));
-    else
-        bevel_file_close(file);
     if (!c.failed)
         call_add_result(&c, list_tensors(file));
     if (!c.failed)
@@ -74,7 +58,7 @@ static PyObject *file_open(PyObject *module, PyObject *const *args, Py_ssize_t c
 }
 
 const bevel_file *call_file(call *c, PyObject *capsule) {
-    return call_handle(c, capsule, file_name);
+    return call_handle(c, capsule, &file_kind);
 }
 
 /* An item of a tuple, or None after a failure. */

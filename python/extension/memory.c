@@ -1,7 +1,9 @@
 /* The bindings of bevel.memory. _native/memory.pyi names their arguments. */
 #include "regions.h"
 
-static const char region_name[] = "bevel.region";
+static void destroy_region(void *handle) { bevel_region_destroy(handle); }
+
+static const handle_kind region_kind = {"bevel.region", destroy_region};
 
 bevel_region_options call_region_options(call *c, PyObject *given) {
     bevel_region_options options = bevel_region_defaults();
@@ -37,17 +39,9 @@ void call_add_region(call *c, const bevel_region *region) {
                                          bevel_region_descriptor(region)));
 }
 
-static void destroy_region(PyObject *capsule) {
-    bevel_region_destroy(PyCapsule_GetPointer(capsule, region_name));
-}
-
 static PyObject *finish_with_region(call *c, bevel_region *region) {
-    PyObject *capsule = region ? PyCapsule_New(region, region_name, destroy_region) : NULL;
-    call_add_result(c, capsule);
-    if (capsule)
+    if (call_add_handle(c, &region_kind, region))
         call_add_region(c, region);
-    else
-        bevel_region_destroy(region);
     return call_finish(c);
 }
 
@@ -90,7 +84,7 @@ static PyObject *region_flush(PyObject *module, PyObject *const *args, Py_ssize_
     call c;
     if (!call_begin(&c, count, 1))
         return NULL;
-    const bevel_region *region = call_handle(&c, args[0], region_name);
+    const bevel_region *region = call_handle(&c, args[0], &region_kind);
     CALL_RUN(&c, bevel_region_flush(c.context, region));
     return call_finish(&c);
 }

@@ -2,11 +2,9 @@
 #include "embedding.h"
 #include "regions.h"
 
-static const char model_name[] = "bevel.model";
+static void close_model(void *handle) { bevel_model_close(handle); }
 
-static void close_model(PyObject *capsule) {
-    bevel_model_close(PyCapsule_GetPointer(capsule, model_name));
-}
+static const handle_kind model_kind = {"bevel.model", close_model};
 
 static PyObject *describe(const bevel_model_info *info) {
     PyObject *keys = PyTuple_New(info->key_count);
@@ -34,12 +32,8 @@ static PyObject *model_open(PyObject *module, PyObject *const *args, Py_ssize_t 
     }
     bevel_model *model = NULL;
     CALL_RUN(&c, bevel_model_open(c.context, path, &options, &model));
-    PyObject *capsule = model ? PyCapsule_New(model, model_name, close_model) : NULL;
-    call_add_result(&c, capsule);
-    if (capsule)
+    if (call_add_handle(&c, &model_kind, model))
         call_add_result(&c, describe(bevel_model_describe(model)));
-    else
-        bevel_model_close(model);
     return call_finish(&c);
 }
 
@@ -59,7 +53,7 @@ static PyObject *model_score(PyObject *module, PyObject *const *args, Py_ssize_t
     call c;
     if (!call_begin(&c, count, 5))
         return NULL;
-    const bevel_model *model = call_handle(&c, args[0], model_name);
+    const bevel_model *model = call_handle(&c, args[0], &model_kind);
     bevel_batch batch;
     const bevel_request request = read_request(&c, args + 1, &batch);
     const int64_t shape[] = {request.dense->ndim == 2 ? request.dense->shape[0] : 0,

@@ -3,7 +3,9 @@
 
 #include "qtensor.h"
 
-static const char linear_name[] = "bevel.linear";
+static void destroy_linear(void *handle) { bevel_linear_destroy(handle); }
+
+static const handle_kind linear_kind = {"bevel.linear", destroy_linear};
 
 static int32_t read_convention(call *c, PyObject *name) {
     const bool is_text = PyUnicode_Check(name);
@@ -85,10 +87,6 @@ static PyObject *choose_quantization(PyObject *module, PyObject *const *args, Py
     return call_finish(&c);
 }
 
-static void destroy_linear(PyObject *capsule) {
-    bevel_linear_destroy(PyCapsule_GetPointer(capsule, linear_name));
-}
-
 static PyObject *linear_create(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 5))
@@ -98,10 +96,7 @@ static PyObject *linear_create(PyObject *module, PyObject *const *args, Py_ssize
     const bevel_tensor *bias = call_optional_input(&c, args[4], "bias");
     bevel_linear *linear = NULL;
     CALL_RUN(&c, bevel_linear_create(c.context, weight, &q, bias, &linear));
-    PyObject *capsule = linear ? PyCapsule_New(linear, linear_name, destroy_linear) : NULL;
-    if (!capsule)
-        bevel_linear_destroy(linear);
-    call_add_result(&c, capsule);
+    call_add_handle(&c, &linear_kind, linear);
     return call_finish(&c);
 }
 
@@ -109,7 +104,7 @@ static PyObject *linear_unpack(PyObject *module, PyObject *const *args, Py_ssize
     call c;
     if (!call_begin(&c, count, 4))
         return NULL;
-    const bevel_linear *linear = call_handle(&c, args[0], linear_name);
+    const bevel_linear *linear = call_handle(&c, args[0], &linear_kind);
     const int64_t shape[] = {call_int64(&c, args[1], "out_features"),
                              call_int64(&c, args[2], "in_features")};
     const bevel_tensor *weight = call_output(&c, NULL, 2, shape, call_dtype(&c, args[3]));
@@ -124,7 +119,7 @@ static PyObject *linear_static(PyObject *module, PyObject *const *args, Py_ssize
     call c;
     if (!call_begin(&c, count, 10))
         return NULL;
-    const bevel_linear *linear = call_handle(&c, args[0], linear_name);
+    const bevel_linear *linear = call_handle(&c, args[0], &linear_kind);
     const bevel_tensor *x = call_input(&c, args[1], "x");
     const bevel_quantization x_q = read_quantization(&c, args + 2);
     const bool requantize = args[5] != Py_None;
@@ -144,7 +139,7 @@ static PyObject *linear_dynamic(PyObject *module, PyObject *const *args, Py_ssiz
     call c;
     if (!call_begin(&c, count, 5))
         return NULL;
-    const bevel_linear *linear = call_handle(&c, args[0], linear_name);
+    const bevel_linear *linear = call_handle(&c, args[0], &linear_kind);
     const bevel_tensor *x = call_input(&c, args[1], "x");
     bevel_linear_options options = bevel_linear_defaults();
     options.relu = call_bool(&c, args[2]);

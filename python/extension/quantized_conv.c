@@ -2,38 +2,22 @@
  * their arguments. */
 #include "quantized.h"
 
-static const char conv_name[] = "bevel.quantized_conv";
+static void destroy_conv(void *handle) { bevel_conv_destroy(handle); }
 
-static void destroy_conv(PyObject *capsule) {
-    bevel_conv_destroy(PyCapsule_GetPointer(capsule, conv_name));
-}
-
-static bevel_window read_window(call *c, PyObject *const args[8]) {
-    bevel_window w = bevel_window_defaults();
-    for (int axis = 0; axis < 2; axis++) {
-        w.stride[axis] = call_int32(c, args[axis], "stride");
-        w.padding_before[axis] = call_int32(c, args[2 + axis], "padding");
-        w.padding_after[axis] = call_int32(c, args[4 + axis], "padding");
-        w.dilation[axis] = call_int32(c, args[6 + axis], "dilation");
-    }
-    return w;
-}
+static const handle_kind conv_kind = {"bevel.quantized_conv", destroy_conv};
 
 static PyObject *quantized_conv_create(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
-    if (!call_begin(&c, count, 14))
+    if (!call_begin(&c, count, 7))
         return NULL;
     const bevel_tensor *weight = call_input(&c, args[0], "weight");
     const bevel_quantization q = read_quantization(&c, args + 1);
     const bevel_tensor *bias = call_optional_input(&c, args[4], "bias");
     const int64_t groups = call_int64(&c, args[5], "groups");
-    const bevel_window window = read_window(&c, args + 6);
+    const bevel_window window = call_window(&c, args[6]);
     bevel_conv *conv = NULL;
     CALL_RUN(&c, bevel_conv_create(c.context, weight, &q, bias, &window, groups, &conv));
-    PyObject *capsule = conv ? PyCapsule_New(conv, conv_name, destroy_conv) : NULL;
-    if (!capsule)
-        bevel_conv_destroy(conv);
-    call_add_result(&c, capsule);
+    call_add_handle(&c, &conv_kind, conv);
     return call_finish(&c);
 }
 
@@ -41,7 +25,7 @@ static PyObject *quantized_conv_unpack(PyObject *module, PyObject *const *args, 
     call c;
     if (!call_begin(&c, count, 2))
         return NULL;
-    const bevel_conv *conv = call_handle(&c, args[0], conv_name);
+    const bevel_conv *conv = call_handle(&c, args[0], &conv_kind);
     const bevel_tensor *weight = call_in_place(&c, args[1], "weight");
     const int64_t channels = weight->ndim > 0 ? weight->shape[0] : 0;
     const bevel_tensor *scales = call_output(&c, NULL, 1, &channels, BEVEL_FLOAT32);
@@ -97,7 +81,7 @@ static PyObject *quantized_conv_run(PyObject *module, PyObject *const *args, Py_
     call c;
     if (!call_begin(&c, count, 16))
         return NULL;
-    const bevel_conv *conv = call_handle(&c, args[0], conv_name);
+    const bevel_conv *conv = call_handle(&c, args[0], &conv_kind);
     const bevel_tensor *x = call_input(&c, args[1], "x");
     const bool dynamic = args[2] == Py_None, requantize = args[9] != Py_None;
     const bevel_quantization none = bevel_per_tensor(1, 0);

@@ -9,8 +9,8 @@ def quantized_conv_create(
     axis: int | None,
     bias: Array | None,
     groups: int,
+    window: tuple[int, ...],
     /,
-    *window: int,
 ) -> Handle: ...
 def quantized_conv_unpack(conv: Handle, weight: Array, /) -> tuple[Array, Array, Array]: ...
 def quantized_conv_run(

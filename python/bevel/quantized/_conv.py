@@ -47,7 +47,7 @@ class _Conv:
                 f"weight has shape {list(self._shape)}, expected [O, C / groups, {kernel}]"
             )
         self._window = dense_window(self._shape[2:], stride, padding, dilation)
-        self._handle = _native.quantized_conv_create(*parts, bias, groups, *self._window)
+        self._handle = _native.quantized_conv_create(*parts, bias, groups, self._window)
         self._groups = index(groups)
         self._dtype = weight.dtype
         self._has_bias = bias is not None
