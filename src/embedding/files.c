@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "embedding/table.h"
+#include "io/format.h"
 
 #define RESERVED "bevel.table"
 static const char format_key[] = RESERVED "s", format[] = "1", table_prefix[] = RESERVED ".";
@@ -136,15 +137,7 @@ bevel_status bevel_file_tables(bevel_context *context, const bevel_file *file, b
         BV_TRY(bv_require(context, tables, "tables"));
         BV_TRY(bv_read_options(context, tables, "tables[0]", &probe));
     }
-    const char *version = bevel_file_find_metadata(file, format_key);
-    if (!version)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "the file has no '%s' in its metadata, so it was not saved as tables",
-                       format_key);
-    if (strcmp(version, format) != 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "these tables were saved in format %.20s: load them with a later Bevel",
-                       version);
+    BV_TRY(bv_check_version(context, file, format_key, format, "tables"));
     int64_t entry_count;
     const bevel_metadata *entries = bevel_file_metadata(file, &entry_count);
     *count = 0;

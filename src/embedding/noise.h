@@ -4,7 +4,7 @@
 #define BEVEL_EMBEDDING_NOISE_H
 
 #include "embedding/table.h"
-#include "random/transforms.h"
+#include "random/transform_kernels.h"
 
 typedef struct bv_noise {
     uint64_t seed;

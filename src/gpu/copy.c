@@ -26,14 +26,6 @@ bevel_status bv_gpu_upload(bevel_context *context, const void *host, int64_t byt
     return upload(context, address, pageable, bytes);
 }
 
-bevel_status bv_gpu_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer) {
-    if (view->on_gpu)
-        return bv_read(context, view, type, pointer);
-    const void *host;
-    BV_TRY(bv_read(context, view, type, &host));
-    return bv_gpu_upload(context, host, view->count * bv_type_size(type), pointer);
-}
-
 bevel_status bv_gpu_zero(bevel_context *context, void *address, int64_t bytes) {
     const bv_queue *q = bv_queue_of(context);
     return bytes == 0 ? BEVEL_OK

@@ -28,8 +28,6 @@ const bevel_gpu_info *bv_gpu_info(const bevel_context *context);
 bevel_status bv_gpu_take(bevel_context *context, int64_t count, int64_t item_size, void *pointer);
 /* A scratch copy of host memory, which may change as soon as this returns. */
 bevel_status bv_gpu_upload(bevel_context *context, const void *host, int64_t bytes, void *pointer);
-/* As bv_read, and then uploads a view that is on the host. */
-bevel_status bv_gpu_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
 bevel_status bv_gpu_zero(bevel_context *context, void *address, int64_t bytes);
 /* As bv_copy. */
 bevel_status bv_gpu_copy(bevel_context *context, const bv_view *from, const bv_view *to);
@@ -57,13 +55,12 @@ void *bv_gpu_faults(bevel_context *context);
 enum { BV_MOST_CONSTANTS = 8, BV_MOST_ARGUMENTS = 28 };
 
 typedef struct bv_argument {
-    enum { BV_NO_ARGUMENT, BV_POINTER, BV_INTEGER, BV_REAL, BV_RECORD } kind;
+    enum { BV_NO_ARGUMENT, BV_POINTER, BV_INTEGER, BV_RECORD } kind;
     int16_t size, alignment;
     const char *type; /* as the kernel's source names it */
     union {
         const void *pointer;
         int64_t integer;
-        float real;
     };
 } bv_argument;
 
@@ -75,10 +72,6 @@ static inline bv_argument bv_pointer(const void *address) {
 /* For a parameter of any integer type. */
 static inline bv_argument bv_integer(int64_t value) {
     return (bv_argument){BV_INTEGER, 8, 8, "int64_t", .integer = value};
-}
-
-static inline bv_argument bv_real(float value) {
-    return (bv_argument){BV_REAL, 4, 4, "float", .real = value};
 }
 
 /* For a struct by value, from a header that both sides include. It holds no pointer and no bool.

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "core/base.h"
+#include "core/context.h"
 
 static const struct {
     const char *name;
@@ -50,4 +50,17 @@ const void *bv_find_name(const bv_name_pointer *index, int64_t count, const char
     const bv_name_pointer key = &name;
     const bv_name_pointer *found = bsearch(&key, index, count, sizeof *index, compare_names);
     return found ? *found : NULL;
+}
+
+bevel_status bv_check_version(bevel_context *context, const bevel_file *file, const char *key,
+                              const char *version, const char *kind) {
+    const char *found = bevel_file_find_metadata(file, key);
+    if (!found)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the file has no '%s' in its metadata, so it was not saved as %s", key,
+                       kind);
+    if (strcmp(found, version) != 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the file was saved in format %.20s: load it with a later Bevel", found);
+    return BEVEL_OK;
 }

@@ -24,4 +24,9 @@ const char *bv_index_names(const void *items, int64_t count, size_t item_size,
 /* The item of that name, or NULL. */
 const void *bv_find_name(const bv_name_pointer *index, int64_t count, const char *name);
 
+/* Refuses a file without the metadata `key`, or with another version there. `kind` says what it is
+ * to hold, as in "a model". */
+bevel_status bv_check_version(bevel_context *context, const bevel_file *file, const char *key,
+                              const char *version, const char *kind);
+
 #endif

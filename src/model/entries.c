@@ -23,18 +23,6 @@ bevel_status bv_blame_file(bevel_context *context, bevel_status status, const ch
     return BV_FAIL(context, status, "'%s': %s", bv_path_tail(path), cause);
 }
 
-bevel_status bv_check_version(bevel_context *context, const bevel_file *file, const char *key,
-                              const char *version, const char *kind) {
-    const char *found = bevel_file_find_metadata(file, key);
-    if (!found)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "its metadata has no '%s', so it was not saved as a %s", key, kind);
-    if (strcmp(found, version) != 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "it was saved in format %.20s: load it with a later Bevel", found);
-    return BEVEL_OK;
-}
-
 bevel_status bv_get_tensor(bevel_context *context, const bevel_file *file, bv_name name,
                            const bevel_tensor **tensor) {
     *tensor = bevel_file_find(file, name.text);

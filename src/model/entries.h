@@ -16,10 +16,6 @@ __attribute__((format(printf, 1, 2))) bv_name bv_make_name(const char *format, .
 /* Puts the path before the message of a failure. */
 bevel_status bv_blame_file(bevel_context *context, bevel_status status, const char *path);
 
-/* Refuses a file without the metadata `key`, or with another version there. It holds a `kind`. */
-bevel_status bv_check_version(bevel_context *context, const bevel_file *file, const char *key,
-                              const char *version, const char *kind);
-
 bevel_status bv_get_tensor(bevel_context *context, const bevel_file *file, bv_name name,
                            const bevel_tensor **tensor);
 bevel_status bv_get_text(bevel_context *context, const bevel_file *file, bv_name key,

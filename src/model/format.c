@@ -1,4 +1,5 @@
 /* A model's file is a file of tables with more tensors and metadata. docs/model.md lists them. */
+#include "io/format.h"
 #include "model/parts.h"
 
 #define KEY "bevel.model"
@@ -43,7 +44,7 @@ static bevel_status read_count(bevel_context *context, const bevel_file *file, c
 
 static bevel_status read_outline(bevel_context *context, const bevel_file *file, bv_parts *p) {
     int32_t interaction, weighted;
-    BV_TRY(bv_check_version(context, file, KEY, version, "model"));
+    BV_TRY(bv_check_version(context, file, KEY, version, "a model"));
     BV_TRY(bv_get_choice(context, file, key_of("interaction"), interactions, &interaction));
     BV_TRY(bv_get_choice(context, file, key_of("weighted"), truths, &weighted));
     *p = (bv_parts){.network.interaction = (bevel_interaction)interaction, .weighted = weighted};

@@ -1,5 +1,6 @@
 /* Requests, in memory and in files. docs/model.md lists what a file holds. */
 #include "model/request.h"
+#include "io/format.h"
 
 #include "memory/files.h"
 #include "memory/pages.h"
@@ -136,7 +137,7 @@ static bevel_status check_size(bevel_context *context, const bevel_file *file) {
 
 static bevel_status load(bevel_context *context, bevel_file **file, open_request **made) {
     int64_t key_count, entry_count;
-    BV_TRY(bv_check_version(context, *file, KEY, version, "batch"));
+    BV_TRY(bv_check_version(context, *file, KEY, version, "a batch"));
     bevel_file_metadata(*file, &entry_count);
     BV_TRY(bv_get_number(context, *file, bv_make_name(KEY ".keys"), 0, entry_count, &key_count));
     BV_TRY(bv_allocate(context, (int64_t)(sizeof **made + key_count * sizeof(char *)), made));

@@ -1,12 +1,6 @@
 /* Cuts the output into runs of pixels, so that borders are dealt with once and not in kernels. */
+#include "core/window.h"
 #include "quantized/conv.h"
-
-/* How many of the taps at origin, origin + dilation, ... lie before `limit`. */
-static int64_t taps_before(int64_t limit, int64_t origin, int64_t dilation, int64_t taps) {
-    if (origin >= limit)
-        return 0;
-    return origin + (taps - 1) * dilation < limit ? taps : bv_ceil_div(limit - origin, dilation);
-}
 
 bv_pixel_run bv_pixel_run_at(const bv_conv_job *job, int64_t row, int64_t end) {
     const bevel_window *window = &job->conv->window;
@@ -17,8 +11,8 @@ bv_pixel_run bv_pixel_run_at(const bv_conv_job *job, int64_t row, int64_t end) {
     for (int axis = 0; axis < 2; axis++) {
         const int64_t dilation = window->dilation[axis], taps = job->conv->kernel[axis];
         origin[axis] = at[axis] * window->stride[axis] - window->padding_before[axis];
-        run.first[axis] = taps_before(0, origin[axis], dilation, taps);
-        run.end[axis] = taps_before(job->image[axis], origin[axis], dilation, taps);
+        run.first[axis] = bv_taps_before(0, origin[axis], dilation, taps);
+        run.end[axis] = bv_taps_before(job->image[axis], origin[axis], dilation, taps);
     }
     run.origin = (run.image * job->image[0] + origin[0]) * job->image[1] + origin[1];
 

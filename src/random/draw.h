@@ -10,7 +10,7 @@
 #include "random/formulas.h"
 #include "random/generator.h"
 #include "random/gpu_plan.h"
-#include "random/transforms.h"
+#include "random/transform_kernels.h"
 
 typedef struct bv_draw {
     bevel_draw given; /* checked, and with its total filled in */

@@ -1,5 +1,7 @@
 #include "quantized/operators/windows.h"
 
+#include "core/window.h"
+
 static bevel_status check_range(bevel_context *context, const char *name, int64_t value,
                                 int64_t least) {
     if (value >= least && value <= INT32_MAX)
@@ -69,9 +71,7 @@ static bv_span adaptive_span(int64_t size, int64_t count, int64_t i) {
 
 /* How many of a window's taps lie before `limit`. */
 static int64_t taps_before(const bevel_pool_windows *p, int d, int64_t start, int64_t limit) {
-    if (start + (p->kernel_size[d] - 1) * p->dilation[d] < limit)
-        return p->kernel_size[d];
-    return start >= limit ? 0 : bv_ceil_div(limit - start, p->dilation[d]);
+    return bv_taps_before(limit, start, p->dilation[d], p->kernel_size[d]);
 }
 
 static bv_span sliding_span(const bevel_pool_windows *p, int d, int64_t size, int64_t i) {

@@ -1,8 +1,8 @@
 /* The loops from rows of words to rows of results. Where a value takes two words, the second is
  * BV_MOST_BLOCKS after the first, as in bv_blocks. No row is longer than that, unless it says so.
  */
-#ifndef BEVEL_RANDOM_TRANSFORMS_H
-#define BEVEL_RANDOM_TRANSFORMS_H
+#ifndef BEVEL_RANDOM_TRANSFORM_KERNELS_H
+#define BEVEL_RANDOM_TRANSFORM_KERNELS_H
 
 #include "core/types.h"
 #include "random/blocks.h"

@@ -1,5 +1,5 @@
 /* Plain loops without branches, which the compiler vectorises for each tier. */
-#include "random/transforms.h"
+#include "random/transform_kernels.h"
 
 #include "random/formulas.h"
 
