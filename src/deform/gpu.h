@@ -9,11 +9,11 @@
 
 /* ---- Tables: gpu_tables.c ---- */
 
-typedef struct bv_table {
+typedef struct bv_gpu_table {
     bv_table_shape shape;
     float *data;
     int64_t parts; /* tables, one after another, whose sum it is */
-} bv_table;
+} bv_gpu_table;
 
 /* The scales of a table of fixed-point sums: see gpu_sums.h. */
 typedef struct bv_scales {
@@ -33,17 +33,18 @@ static inline int64_t bv_table_quads(bv_table_shape shape) {
 bevel_status bv_gpu_check_count(bevel_context *context, int64_t count, const char *what);
 /* Sets the shape, and one part. */
 bevel_status bv_table_shape_of(bevel_context *context, int64_t rows, int64_t copies, int64_t planes,
-                               int64_t plane_channels, bv_table *table);
+                               int64_t plane_channels, bv_gpu_table *table);
 /* Gives it scratch for its parts. */
-bevel_status bv_table_take(bevel_context *context, bv_table *table);
+bevel_status bv_table_take(bevel_context *context, bv_gpu_table *table);
 /* Makes it the tensor's own memory, if that is laid out as the table is. */
-bool bv_table_borrow(const bv_field *field, bv_table *table);
+bool bv_table_borrow(const bv_field *field, bv_gpu_table *table);
 /* Copies a tensor to a table that has its memory. */
-bevel_status bv_table_fill(bevel_context *context, const bv_field *field, const bv_table *table);
+bevel_status bv_table_fill(bevel_context *context, const bv_field *field,
+                           const bv_gpu_table *table);
 /* Borrows, or else takes and fills. */
-bevel_status bv_table_read(bevel_context *context, const bv_field *field, bv_table *table);
+bevel_status bv_table_read(bevel_context *context, const bv_field *field, bv_gpu_table *table);
 /* `bias` may be NULL, and so is `scales` unless the table holds fixed-point sums. */
-bevel_status bv_table_deliver(bevel_context *context, const bv_table *table, const float *bias,
+bevel_status bv_table_deliver(bevel_context *context, const bv_gpu_table *table, const float *bias,
                               const bv_scales *scales, const bv_field *to);
 
 bv_strides bv_strides_of(const bv_field *field);
@@ -53,7 +54,7 @@ bv_strides bv_strides_of(const bv_field *field);
 typedef struct bv_gpu_sampler {
     const bv_sampler *host;
     bv_sampling sampling;
-    bv_table image;
+    bv_gpu_table image;
     const bv_gpu_tap *taps;
     void *samples;
 } bv_gpu_sampler;
@@ -73,13 +74,13 @@ bevel_status bv_gpu_sum_taps(bevel_context *context, const bv_gpu_sampler *sampl
 typedef struct bv_gpu_backward {
     const bv_gpu_sampler *sampler;
     const bv_backward *to;
-    bv_table sums;
+    bv_gpu_table sums;
     bv_scales scales;
 } bv_gpu_backward;
 
 /* The gradient of a sample is a sum of `terms` values of `grad_out`, times `weights` if any. */
-bevel_status bv_gpu_backward_open(bevel_context *context, const bv_table *grad_out,
-                                  const bv_table *weights, int64_t terms,
+bevel_status bv_gpu_backward_open(bevel_context *context, const bv_gpu_table *grad_out,
+                                  const bv_gpu_table *weights, int64_t terms,
                                   bv_gpu_backward *backward);
 bevel_status bv_gpu_pass_on(bevel_context *context, const bv_gpu_backward *backward,
                             const float *gradient, bv_gradient_rows wave, const float *weights);

@@ -18,7 +18,7 @@ enum {
 /* Of the gradient of the samples, for each multiprocessor. It changes no result. */
 enum { WAVE_BYTES = 512 << 10 };
 
-static bevel_status shape_weights(bevel_context *context, const bv_layer *l, bv_table *table) {
+static bevel_status shape_weights(bevel_context *context, const bv_layer *l, bv_gpu_table *table) {
     const int64_t channels = l->depthwise ? l->in_channels : l->in_channels / l->groups;
     BV_TRY(bv_table_shape_of(context, (l->depthwise ? l->columns : l->out_channels) * l->taps, 1,
                              channels / l->plane_channels, l->plane_channels, table));
@@ -34,7 +34,7 @@ static bv_field as_weights(const bv_layer *layer, bv_field field) {
 }
 
 static bevel_status shape_out(bevel_context *context, const bv_layer *l, int64_t rows,
-                              bv_table *table) {
+                              bv_gpu_table *table) {
     return l->depthwise ? bv_table_shape_of(context, rows, l->columns, l->offset_groups,
                                             l->plane_channels, table)
                         : bv_table_shape_of(context, rows, 1, l->groups, l->columns, table);
@@ -42,7 +42,7 @@ static bevel_status shape_out(bevel_context *context, const bv_layer *l, int64_t
 
 bevel_status bv_gpu_conv_pack(bevel_context *context, bevel_deform_conv *conv,
                               const bv_view *weight, const bv_view *bias, bool keep) {
-    bv_table table;
+    bv_gpu_table table;
     bv_field field;
     BV_TRY(bv_gpu_check_type(context, conv->layer.type));
     BV_TRY(shape_weights(context, &conv->layer, &table));
@@ -124,7 +124,7 @@ bevel_status bv_gpu_conv_forward(bevel_context *context, const bevel_deform_conv
     BV_TRY(bv_gpu_sampler_open(context, host, false, &sampler));
     if (layer->depthwise)
         return bv_gpu_sum_taps(context, &sampler, conv->weights, conv->bias, layer->columns, out);
-    bv_table sums;
+    bv_gpu_table sums;
     BV_TRY(shape_out(context, layer, sampler.sampling.rows, &sums));
     bv_product_shape p = product_shape(layer, &sampler);
     /* By the rows of one image, so that its output does not depend on its batch. */
@@ -139,7 +139,8 @@ bevel_status bv_gpu_conv_forward(bevel_context *context, const bevel_deform_conv
 
 /* Each slice of the rows of `from` gives a part of `sums`: see deform_sum_rows. */
 static bevel_status sum_rows(bevel_context *context, const bv_gpu_sampler *sampler,
-                             const float *from, int64_t rows, bool times_samples, bv_table *sums) {
+                             const float *from, int64_t rows, bool times_samples,
+                             bv_gpu_table *sums) {
     const int64_t taps = times_samples ? sampler->sampling.taps : 1;
     const int64_t slice = bv_max(SLICE_ROWS, taps), quads = bv_table_quads(sums->shape);
     sums->parts = bv_ceil_div(rows, slice);
@@ -156,15 +157,15 @@ static bevel_status sum_rows(bevel_context *context, const bv_gpu_sampler *sampl
 }
 
 static bevel_status deliver_parts(bevel_context *context, const bv_gpu_sampler *sampler,
-                                  bv_table sums, const bv_field *to) {
+                                  bv_gpu_table sums, const bv_field *to) {
     while (sums.parts > MOST_PARTS)
         BV_TRY(sum_rows(context, sampler, sums.data, sums.parts, false, &sums));
     return bv_table_deliver(context, &sums, NULL, NULL, to);
 }
 
 static bevel_status weight_gradient(bevel_context *context, const bv_layer *layer,
-                                    const bv_gpu_sampler *sampler, const bv_table *grad_out,
-                                    bv_table sums, const bv_field *to) {
+                                    const bv_gpu_sampler *sampler, const bv_gpu_table *grad_out,
+                                    bv_gpu_table sums, const bv_field *to) {
     if (layer->depthwise) {
         BV_TRY(sum_rows(context, sampler, grad_out->data, grad_out->shape.rows, true, &sums));
         return deliver_parts(context, sampler, sums, to);
@@ -179,8 +180,8 @@ static bevel_status weight_gradient(bevel_context *context, const bv_layer *laye
 }
 
 static bevel_status bias_gradient(bevel_context *context, const bv_gpu_sampler *sampler,
-                                  const bv_table *grad_out, const bv_field *to) {
-    bv_table sums = *grad_out;
+                                  const bv_gpu_table *grad_out, const bv_field *to) {
+    bv_gpu_table sums = *grad_out;
     sums.shape.rows = 1;
     BV_TRY(sum_rows(context, sampler, grad_out->data, grad_out->shape.rows, false, &sums));
     return deliver_parts(context, sampler, sums, to);
@@ -188,7 +189,7 @@ static bevel_status bias_gradient(bevel_context *context, const bv_gpu_sampler *
 
 /* The gradient of the samples is as large as a column matrix, so it is made a wave at a time. */
 static bevel_status pass_on_in_waves(bevel_context *context, const bv_layer *layer,
-                                     const bv_gpu_backward *backward, const bv_table *grad_out,
+                                     const bv_gpu_backward *backward, const bv_gpu_table *grad_out,
                                      const float *weights) {
     const bv_gpu_sampler *sampler = backward->sampler;
     const int64_t rows = sampler->sampling.rows, width = 4 * (int64_t)sampler->sampling.pixel_quads;
@@ -212,8 +213,8 @@ static bevel_status pass_on_in_waves(bevel_context *context, const bv_layer *lay
 }
 
 static bevel_status sample_gradients(bevel_context *context, const bv_layer *layer,
-                                     bv_gpu_backward backward, const bv_table *grad_out,
-                                     const bv_table *weights) {
+                                     bv_gpu_backward backward, const bv_gpu_table *grad_out,
+                                     const bv_gpu_table *weights) {
     BV_TRY(bv_gpu_backward_open(context, grad_out, weights, layer->columns, &backward));
     const bv_gradient_rows all = {4 * bv_row_quads(grad_out->shape), .rows = grad_out->shape.rows,
                                   .copies = grad_out->shape.copies};
@@ -229,7 +230,7 @@ bevel_status bv_gpu_conv_backward(bevel_context *context, const bevel_deform_con
     const bv_layer *layer = &conv->layer;
     bv_field to_weight, to_bias;
     bv_gpu_sampler sampler;
-    bv_table weights, gradient;
+    bv_gpu_table weights, gradient;
     BV_TRY(bv_gradient_field(context, grad_weight, BV_CHANNELS_FIRST, &to_weight));
     BV_TRY(bv_gradient_field(context, grad_bias, (bv_field_layout){.channel_count = 1}, &to_bias));
     to_weight = as_weights(layer, to_weight);

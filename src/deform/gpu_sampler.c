@@ -81,7 +81,7 @@ bevel_status bv_gpu_sum_taps(bevel_context *context, const bv_gpu_sampler *sampl
                              const float *weights, const float *bias, int64_t copies,
                              const bv_field *out) {
     const bv_table_shape image = sampler->image.shape;
-    bv_table sums;
+    bv_gpu_table sums;
     BV_TRY(bv_table_shape_of(context, sampler->sampling.rows, copies, image.planes,
                              image.plane_channels, &sums));
     if (bias || !bv_table_borrow(out, &sums))
@@ -114,8 +114,8 @@ static bv_image_lines dense_lines(int64_t images, int64_t length) {
 /* Every sample of an image may fall on one pixel, so the bound counts them all. Each image has its
  * own, so that its gradient does not depend on its batch. */
 static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sampler,
-                                const bv_table *grad_out, const bv_table *weights, int64_t terms,
-                                bv_scales *scales) {
+                                const bv_gpu_table *grad_out, const bv_gpu_table *weights,
+                                int64_t terms, bv_scales *scales) {
     const bv_sampler *s = sampler->host;
     const bv_sampling *layout = &sampler->sampling;
     const int64_t count = bv_product(s->positions * s->tap_count, terms);
@@ -138,8 +138,8 @@ static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sa
                         BV_LARGEST_GRADIENT, scales->largest);
 }
 
-bevel_status bv_gpu_backward_open(bevel_context *context, const bv_table *grad_out,
-                                  const bv_table *weights, int64_t terms, bv_gpu_backward *b) {
+bevel_status bv_gpu_backward_open(bevel_context *context, const bv_gpu_table *grad_out,
+                                  const bv_gpu_table *weights, int64_t terms, bv_gpu_backward *b) {
     const int64_t quads = bv_table_quads(b->sampler->image.shape);
     if (!b->to->input.matrix.data || quads == 0)
         return BEVEL_OK;
@@ -186,7 +186,7 @@ bevel_status bv_gpu_aggregate_backward(bevel_context *context, const bv_sampler 
     bv_gpu_sampler sampler;
     bv_gpu_backward backward = {.sampler = &sampler, .to = to};
     BV_TRY(bv_gpu_sampler_open(context, host, true, &sampler));
-    bv_table gradient = sampler.image;
+    bv_gpu_table gradient = sampler.image;
     gradient.shape.rows = sampler.sampling.rows;
     BV_TRY(bv_table_read(context, grad_out, &gradient));
     BV_TRY(bv_gpu_backward_open(context, &gradient, NULL, 1, &backward));

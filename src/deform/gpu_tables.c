@@ -14,23 +14,23 @@ bevel_status bv_gpu_check_count(bevel_context *context, int64_t count, const cha
 }
 
 bevel_status bv_table_shape_of(bevel_context *context, int64_t rows, int64_t copies, int64_t planes,
-                               int64_t plane_channels, bv_table *table) {
+                               int64_t plane_channels, bv_gpu_table *table) {
     const int64_t quads = bv_ceil_div(plane_channels, 4);
     BV_TRY(bv_gpu_check_count(context, rows, "positions in the batch, or taps in all the filters"));
     BV_TRY(bv_gpu_check_count(context, bv_product(bv_product(copies, planes), 4 * quads),
                               "channels, with each group's padded to a multiple of 4"));
-    *table = (bv_table){
+    *table = (bv_gpu_table){
         {(int32_t)rows, (int32_t)copies, (int32_t)planes, (int32_t)plane_channels, (int32_t)quads},
         .parts = 1};
     return BEVEL_OK;
 }
 
-bevel_status bv_table_take(bevel_context *context, bv_table *table) {
+bevel_status bv_table_take(bevel_context *context, bv_gpu_table *table) {
     return bv_gpu_take(context, bv_table_quads(table->shape), table->parts * QUAD_BYTES,
                        &table->data);
 }
 
-bool bv_table_borrow(const bv_field *field, bv_table *table) {
+bool bv_table_borrow(const bv_field *field, bv_gpu_table *table) {
     const bv_matrix m = field->matrix;
     const bv_table_shape shape = table->shape;
     const int64_t row_bytes = bv_row_quads(shape) * QUAD_BYTES;
@@ -50,7 +50,7 @@ bv_strides bv_strides_of(const bv_field *field) {
                         m.column_stride / size,     (int32_t)m.type,     (int32_t)field->positions};
 }
 
-static bevel_status relay(bevel_context *context, const bv_field *field, const bv_table *table,
+static bevel_status relay(bevel_context *context, const bv_field *field, const bv_gpu_table *table,
                           bool to_table, const float *bias, bv_scales scales) {
     enum { TILE = BV_RELAY_TILE };
     const bv_strides at = bv_strides_of(field);
@@ -68,18 +68,19 @@ static bevel_status relay(bevel_context *context, const bv_field *field, const b
                                    bv_pointer(scales.largest), bv_integer(scales.term_bits)}});
 }
 
-bevel_status bv_table_fill(bevel_context *context, const bv_field *field, const bv_table *table) {
+bevel_status bv_table_fill(bevel_context *context, const bv_field *field,
+                           const bv_gpu_table *table) {
     return relay(context, field, table, true, NULL, (bv_scales){0});
 }
 
-bevel_status bv_table_read(bevel_context *context, const bv_field *field, bv_table *table) {
+bevel_status bv_table_read(bevel_context *context, const bv_field *field, bv_gpu_table *table) {
     if (bv_table_borrow(field, table))
         return BEVEL_OK;
     BV_TRY(bv_table_take(context, table));
     return bv_table_fill(context, field, table);
 }
 
-bevel_status bv_table_deliver(bevel_context *context, const bv_table *table, const float *bias,
+bevel_status bv_table_deliver(bevel_context *context, const bv_gpu_table *table, const float *bias,
                               const bv_scales *scales, const bv_field *to) {
     if (table->data == to->matrix.data)
         return BEVEL_OK;

@@ -18,7 +18,7 @@ typedef struct header {
     uint64_t checksum;
 } header;
 
-static header header_for(bv_binary binary) {
+static header header_for(bv_gpu_binary binary) {
     return (header){"bevel kernel 1\n", bv_hash(binary.bytes, binary.size, 0)};
 }
 
@@ -43,8 +43,8 @@ static bool find_entry(const char *compiler, const char *text, char path[PATH_MA
 }
 
 /* A binary is code that this process runs, so nobody else may have written it. */
-static bv_binary read_own_file(const char *path) {
-    bv_binary file = {0};
+static bv_gpu_binary read_own_file(const char *path) {
+    bv_gpu_binary file = {0};
     struct stat status;
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
@@ -57,21 +57,22 @@ static bv_binary read_own_file(const char *path) {
     return file;
 }
 
-bv_binary bv_cache_find(const char *compiler, const char *text) {
+bv_gpu_binary bv_cache_find(const char *compiler, const char *text) {
     char path[PATH_MAX];
-    const bv_binary file = find_entry(compiler, text, path) ? read_own_file(path) : (bv_binary){0};
+    const bv_gpu_binary file =
+        find_entry(compiler, text, path) ? read_own_file(path) : (bv_gpu_binary){0};
     const size_t text_at = sizeof(header) + strlen(compiler) + 1,
                  binary_at = text_at + strlen(text) + 1;
     if (file.size > binary_at) {
-        const bv_binary binary = {file.bytes + binary_at, file.size - binary_at};
+        const bv_gpu_binary binary = {file.bytes + binary_at, file.size - binary_at};
         const header expected = header_for(binary);
         if (memcmp(file.bytes, &expected, sizeof expected) == 0 &&
             memcmp(file.bytes + sizeof expected, compiler, text_at - sizeof expected) == 0 &&
             memcmp(file.bytes + text_at, text, binary_at - text_at) == 0)
-            return (bv_binary){memmove(file.bytes, binary.bytes, binary.size), binary.size};
+            return (bv_gpu_binary){memmove(file.bytes, binary.bytes, binary.size), binary.size};
     }
     free(file.bytes);
-    return (bv_binary){0};
+    return (bv_gpu_binary){0};
 }
 
 static void make_folders_of(char *path) {
@@ -82,7 +83,7 @@ static void make_folders_of(char *path) {
     }
 }
 
-void bv_cache_keep(const char *compiler, const char *text, bv_binary binary) {
+void bv_cache_keep(const char *compiler, const char *text, bv_gpu_binary binary) {
     char path[PATH_MAX], draft[PATH_MAX + 8];
     if (!find_entry(compiler, text, path))
         return;
