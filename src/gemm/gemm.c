@@ -74,18 +74,22 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
                            .a_stride = state->ready ? gemm->ready_stride : p->a_stride,
                            .c = c,
                            .c_stride = strip_row_bytes(kernel)};
+    const bool ends = block->k + block->depth == gemm->depth;
     int64_t k = 0;
     do { /* once even without depth, to clear C */
         strip.depth = bv_min(p->block_depth, depth - k);
         strip.a = a + k * kernel->a_size;
         strip.b = b + (block->k + k) * kernel->tile_columns * kernel->b_size;
-        /* A tile or two keep memory busy as it is. */
-        if (kernel->block_depth > 0 && block->rows > 2 * kernel->tile_rows)
+        /* A single tile keeps memory busy as it is. */
+        if (kernel->block_depth > 0 && block->rows > kernel->tile_rows)
             strip.next_b = strip.b + strip.depth * kernel->tile_columns * kernel->b_size;
         strip.accumulate = block->k + k > 0;
-        kernel->multiply(&strip);
+        if (ends && gemm->multiplying_sink && k + strip.depth == depth)
+            gemm->multiplying_sink(gemm->job, block, column, &strip);
+        else
+            kernel->multiply(&strip);
     } while ((k += p->block_depth) < depth);
-    if (block->k + block->depth == gemm->depth)
+    if (ends && !gemm->multiplying_sink)
         gemm->sink(gemm->job, block, column, strip.columns, c);
 }
 

@@ -40,6 +40,10 @@ typedef struct bv_gemm {
     /* Takes finished sums, as [block->rows][tile_columns], and may change them. */
     void (*sink)(const void *job, const bv_gemm_block *block, int64_t column, int64_t columns,
                  void *c);
+    /* Or NULL. It stands for both the kernel and the sink in the last part of a strip's depth, so
+     * that sums can go from registers to the output. */
+    void (*multiplying_sink)(const void *job, const bv_gemm_block *block, int64_t column,
+                             const bv_gemm_strip *strip);
     const void *job;
 } bv_gemm;
 

@@ -43,7 +43,7 @@ typedef struct bv_gemm_kernel {
     void (*multiply)(const bv_gemm_strip *strip);
     int tile_rows, tile_columns;
     int k_group, k_step;
-    int block_depth;            /* a strip this deep stays in L1; 0 if strips cannot be cut */
+    int block_depth;            /* a strip this deep stays in cache; 0 if strips cannot be cut */
     int a_size, b_size, c_size; /* bytes per element */
 } bv_gemm_kernel;
 
@@ -56,6 +56,7 @@ typedef struct bv_float_gemm {
 typedef struct bv_int8_gemm {
     bv_gemm_kernel kernel;
     bool signed_a; /* A holds int8. Otherwise it holds uint8, as int16 if `a_size` is 2. */
+    bool is_vnni;  /* it is the tile of int8_vnni.h */
     const struct bv_int8_gemm *paired; /* a faster kernel for weights that pair up: see pairing.h */
 } bv_int8_gemm;
 

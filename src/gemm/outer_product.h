@@ -6,7 +6,9 @@
  *   vu8 load_a(const char *group), vu8 load_b(const char *groups)
  *   vu32 multiply_add(vu32 sums, vu8 a, vu8 b)
  *
- * With FETCHES_AHEAD defined, the tile also fetches the strip's next_b.
+ * With FETCHES_AHEAD defined, the tile also fetches the strip's next_b. With ENDS_TILES defined,
+ * the source goes on to define `struct tile_ending`, `first_sums` and `end_tile`, and C is not
+ * used.
  */
 #ifndef BEVEL_GEMM_OUTER_PRODUCT_H
 #define BEVEL_GEMM_OUTER_PRODUCT_H
@@ -17,12 +19,39 @@
 enum {
     C_LANES = V_BYTES / C_SIZE,
     TILE_COLUMNS = TILE_VECTORS * C_LANES,
-    B_VECTOR_BYTES = C_LANES * K_GROUP * B_SIZE
+    B_VECTOR_BYTES = C_LANES * K_GROUP * B_SIZE,
+    /* In a step, so that even two tiles skip no line between them. */
+    FETCHES = TILE_VECTORS * B_VECTOR_BYTES > 2 * BV_CACHE_LINE ? 2 : 1
 };
 
-BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int rows, int vectors,
-                                  bv_fetcher *ahead) {
+typedef struct tile_ending tile_ending;
+
+#ifdef ENDS_TILES
+BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+                          int v);
+BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+                        int rows, int vectors, vu32 sums[][TILE_VECTORS]);
+#else
+BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+                          int v) {
+    const char *c = (char *)strip->c + row * strip->c_stride;
+    return strip->accumulate ? vu32_load(c + v * V_BYTES) : (vu32){0};
+}
+
+BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+                        int rows, int vectors, vu32 sums[][TILE_VECTORS]) {
     char *c = (char *)strip->c + row * strip->c_stride;
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            vu32_store(c + r * strip->c_stride + v * V_BYTES, sums[r][v]);
+    }
+}
+#endif
+
+BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, const tile_ending *ending,
+                                  int64_t row, int rows, int vectors, bv_fetcher *ahead) {
     vu32 sums[TILE_ROWS][TILE_VECTORS];
     const char *a[TILE_ROWS];
     BV_UNROLL
@@ -30,14 +59,15 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
         a[r] = strip->a + (row + r) * strip->a_stride;
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[r][v] =
-                strip->accumulate ? vu32_load(c + r * strip->c_stride + v * V_BYTES) : (vu32){0};
+            sums[r][v] = first_sums(strip, ending, row + r, v);
     }
     const char *b = strip->b;
     const int64_t a_bytes = strip->depth * A_SIZE;
     for (int64_t at = 0; at < a_bytes; at += K_GROUP * A_SIZE, b += TILE_VECTORS * B_VECTOR_BYTES) {
 #ifdef FETCHES_AHEAD
         bv_fetch(ahead);
+        if (FETCHES > 1)
+            bv_fetch(ahead);
 #endif
         vu8 weights[TILE_VECTORS];
         BV_UNROLL
@@ -51,45 +81,43 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, int64_t row, int r
                 sums[r][v] = multiply_add(sums[r][v], group, weights[v]);
         }
     }
-    BV_UNROLL
-    for (int r = 0; r < rows; r++) {
-        BV_UNROLL
-        for (int v = 0; v < vectors; v++)
-            vu32_store(c + r * strip->c_stride + v * V_BYTES, sums[r][v]);
-    }
+    end_tile(strip, ending, row, rows, vectors, sums);
 }
 
 /* Edge tiles get code of their own, so that they cost no more than their size. */
-BV_INLINE void outer_product_rows(const bv_gemm_strip *given, int vectors) {
+BV_INLINE void outer_product_rows(const bv_gemm_strip *given, const tile_ending *ending,
+                                  int vectors) {
     const bv_gemm_strip copy = *given, *strip = &copy; /* which no store to C can change */
-    bv_fetcher ahead = bv_fetcher_for(strip, TILE_ROWS, TILE_VECTORS * B_VECTOR_BYTES);
+    bv_fetcher ahead = bv_fetcher_for(strip, TILE_ROWS, TILE_VECTORS * B_VECTOR_BYTES / FETCHES);
     int64_t row = 0;
     for (; row + TILE_ROWS <= strip->rows; row += TILE_ROWS)
-        outer_product_tile(strip, row, TILE_ROWS, vectors, &ahead);
+        outer_product_tile(strip, ending, row, TILE_ROWS, vectors, &ahead);
     const int64_t left = strip->rows - row;
     if (left == 1)
-        outer_product_tile(strip, row, 1, vectors, &ahead);
+        outer_product_tile(strip, ending, row, 1, vectors, &ahead);
     else if (left == 2)
-        outer_product_tile(strip, row, 2, vectors, &ahead);
+        outer_product_tile(strip, ending, row, 2, vectors, &ahead);
     else if (left == 3)
-        outer_product_tile(strip, row, 3, vectors, &ahead);
+        outer_product_tile(strip, ending, row, 3, vectors, &ahead);
     else if (left == 4 && TILE_ROWS > 4)
-        outer_product_tile(strip, row, 4, vectors, &ahead);
+        outer_product_tile(strip, ending, row, 4, vectors, &ahead);
     else if (left == 5 && TILE_ROWS > 5)
-        outer_product_tile(strip, row, 5, vectors, &ahead);
+        outer_product_tile(strip, ending, row, 5, vectors, &ahead);
 }
 
+#ifndef ENDS_TILES
 static void outer_product(const bv_gemm_strip *strip) {
     const int64_t vectors = bv_ceil_div(strip->columns, C_LANES);
     if (vectors == 1)
-        outer_product_rows(strip, 1);
+        outer_product_rows(strip, NULL, 1);
     else if (vectors == 2 && TILE_VECTORS > 2)
-        outer_product_rows(strip, 2);
+        outer_product_rows(strip, NULL, 2);
     else if (vectors == 3 && TILE_VECTORS > 3)
-        outer_product_rows(strip, 3);
+        outer_product_rows(strip, NULL, 3);
     else
-        outer_product_rows(strip, TILE_VECTORS);
+        outer_product_rows(strip, NULL, TILE_VECTORS);
 }
+#endif
 
 /* The fields of a bv_gemm_kernel that follow from the tile. */
 #define OUTER_PRODUCT_KERNEL(depth)                                                                \

@@ -3,6 +3,7 @@
 #ifndef BEVEL_QUANTIZED_CONV_H
 #define BEVEL_QUANTIZED_CONV_H
 
+#include "quantized/depthwise_kernel.h"
 #include "quantized/linear.h"
 
 typedef struct bv_winograd bv_winograd;
@@ -17,7 +18,8 @@ struct bevel_conv {
      * does not multiply. Other narrow groups are joined into wider ones, with weights of 0. */
     bevel_linear *matrix;
     int64_t joined;
-    int16_t *depthwise;    /* or NULL */
+    char *depthwise; /* or NULL */
+    bv_depthwise_form depthwise_form;
     bv_winograd *winograd; /* the weights once more, for the images where that is faster; or NULL */
 };
 

@@ -3,7 +3,6 @@
 #include "core/context.h"
 #include "dispatch/depthwise_kernel.h"
 #include "quantized/conv.h"
-#include "quantized/depthwise_kernel.h"
 
 enum {
     MOST_BLOCK_ROWS = 128,
@@ -12,10 +11,19 @@ enum {
     PRODUCTS_PER_WORKER = 48 << 10,
 };
 
-/* As the kernel sees it: two groups of 2 make one of 4. */
-static int group_of(const bevel_conv *conv) {
-    const int64_t channels = conv->in_channels / conv->groups;
-    return channels == 2 ? 4 : (int)channels;
+static int32_t weight_at(const bv_weights *weights, int64_t column, int64_t k) {
+    return weights->codes[column * weights->depth + k] - bv_weight_zero_point(weights, column);
+}
+
+static bv_depthwise_form choose_form(const bv_depthwise_kernel *kernel, const bv_weights *weights,
+                                     int64_t channels) {
+    /* To the kernel, two groups of 2 are one of 4. */
+    bv_depthwise_form form = {channels == 2 ? 4 : (int)channels,
+                              kernel->takes_bytes && channels == 1};
+    for (int64_t n = 0; n < weights->columns && form.in_bytes; n++)
+        for (int64_t k = 0; k < weights->depth; k++)
+            form.in_bytes &= weight_at(weights, n, k) == (int8_t)weight_at(weights, n, k);
+    return form;
 }
 
 bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights,
@@ -26,20 +34,25 @@ bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights
     if (conv->groups == 1 || conv->in_channels != weights->columns ||
         kernel->widest_group % channels != 0)
         return BEVEL_OK;
-    const int width = kernel->width, group = group_of(conv);
-    const int64_t each = bv_depthwise_strip_weights(width, group, taps);
-    const int64_t bytes =
-        bv_product(bv_ceil_div(weights->columns, width), each * (int64_t)sizeof(int16_t));
+    const int width = kernel->width;
+    const bv_depthwise_form form = conv->depthwise_form = choose_form(kernel, weights, channels);
+    const int64_t each = bv_depthwise_strip_bytes(width, form, taps);
+    const int64_t bytes = bv_product(bv_ceil_div(weights->columns, width), each);
     BV_TRY(bv_allocate(context, bytes, &conv->depthwise));
     memset(conv->depthwise, 0, bytes);
-    for (int64_t n = 0; n < weights->columns; n++)
-        for (int64_t k = 0; k < weights->depth; k++) {
-            const int64_t input = n / channels * channels + k % channels;
-            conv->depthwise[n / width * each + bv_depthwise_slot(width, group, k / channels,
-                                                                 input % width, n % width)] =
-                (int16_t)(weights->codes[n * weights->depth + k] -
-                          bv_weight_zero_point(weights, n));
-        }
+    for (int64_t n = 0; n < weights->columns; n++) {
+        char *strip = conv->depthwise + n / width * each;
+        const bool repeats = channels == 1 && weights->columns - n / width * width <= width / 2;
+        for (int64_t output = n % width; output < width; output += repeats ? width / 2 : width)
+            for (int64_t k = 0; k < weights->depth; k++) {
+                const int64_t input = output / channels * channels + k % channels;
+                const int64_t slot = bv_depthwise_slot(width, form, k / channels, input, output);
+                if (form.in_bytes)
+                    ((int8_t *)strip)[slot] = (int8_t)weight_at(weights, n, k);
+                else
+                    ((int16_t *)strip)[slot] = (int16_t)weight_at(weights, n, k);
+            }
+    }
     return BEVEL_OK;
 }
 
@@ -92,12 +105,12 @@ static void run_block(void *argument, int64_t task, int worker) {
     }
 
     const bv_row_terms terms = bv_row_terms_of(bv_conv_choice(conv, image), 0);
-    const int group = group_of(conv->conv);
-    const bool at_once = job->kernel->to_codes && group == 1 && job->stage.type & BV_BYTES &&
+    const bv_depthwise_form form = conv->conv->depthwise_form;
+    const bool at_once = job->kernel->to_codes && form.group == 1 && job->stage.type & BV_BYTES &&
                          !job->stage.residual.codes;
-    bv_depthwise_strip strip = {runs,  job->taps,        job->step,
-                                group, run_pixels,       run_taps,
-                                0,     conv->layer.flip, conv->conv->depthwise};
+    bv_depthwise_strip strip = {runs, job->taps,        job->step,
+                                form, run_pixels,       run_taps,
+                                0,    conv->layer.flip, conv->conv->depthwise};
     bv_raw_sums raw = {sums, width, row, rows, .row_terms = &terms, .uniform = true};
     for (; strip.channel < conv->conv->in_channels; strip.channel += width) {
         raw.column = strip.channel;
@@ -108,7 +121,7 @@ static void run_block(void *argument, int64_t task, int worker) {
             job->kernel->sum(&strip, sums);
             conv->layer.kernels->finish(&job->stage, &raw);
         }
-        strip.weights += bv_depthwise_strip_weights((int)width, group, job->taps);
+        strip.weights += bv_depthwise_strip_bytes((int)width, form, job->taps);
     }
 }
 

@@ -64,10 +64,10 @@ static void load_pixels(const void *argument, const bv_gemm_block *block, char *
 }
 
 static void finish_strip(const void *argument, const bv_gemm_block *block, int64_t column,
-                         int64_t columns, void *c) {
+                         const bv_gemm_strip *strip) {
     const bv_layer_job *layer = &((const bv_conv_job *)argument)->layer;
     bv_layer_finish(layer, &layer->stage, block, block->row,
-                    block->group * layer->weights->columns + column, columns, c);
+                    block->group * layer->weights->columns + column, strip);
 }
 
 /* Whether the input is A as it stands. */
@@ -85,7 +85,7 @@ bevel_status bv_conv_by_matrix(bevel_context *context, const bv_conv_job *job) {
     bv_gemm gemm = bv_layer_gemm(&job->layer, job->conv->matrix->packed,
                                  job->batch * job->out[0] * job->out[1], pointwise);
     gemm.source = pointwise ? load_pixels : gather_windows;
-    gemm.sink = finish_strip;
+    gemm.multiplying_sink = finish_strip;
     gemm.job = job;
     return bv_gemm_run(context, &gemm);
 }

@@ -7,10 +7,10 @@
 #include "quantized/winograd_kernels.h"
 
 enum {
-    FEWEST_CHANNELS = 32,
     /* The larger tile has 8 times the bytes of the plain weights, and the smaller 3.6 times. Layers
      * with more filters than this have small images, which would not repay reading them. */
     MOST_FILTERS_FOR_4 = 1 << 16,
+    MOST_FILTERS_FOR_ONLY_4 = 1 << 18, /* where the smaller tile is no gain */
     MOST_FILTERS = 1 << 20,
     LARGEST_WEIGHT_FOR_4 = INT16_MAX / 144,
     FEWEST_BLOCK_TILES = 18,
@@ -19,7 +19,7 @@ enum {
 
 struct bv_winograd {
     const bv_winograd_kernels *kernels;
-    int64_t m, points, channels; /* the last rounded up to channel_step */
+    int64_t m, points, channels; /* the last rounded up to even */
     int64_t strip_bytes;
     _Alignas(BV_CACHE_LINE) char packed[];
 };
@@ -90,21 +90,25 @@ static void pack_strip(void *argument, int64_t index, int worker) {
         }
 }
 
+static bool could_save_a_fifth(const bv_winograd_kernels *kernels, int64_t m) {
+    return m > 0 && (m + 2) * (m + 2) * kernels->product_cost <= m * m * 9 * 80;
+}
+
 bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights, bevel_conv *conv) {
     const bv_winograd_kernels *kernels = bv_winograd_kernels_for(context->tiers);
     const int64_t filters = conv->in_channels * weights->columns;
     bool suits = kernels && conv->groups == 1 && filters <= MOST_FILTERS &&
-                 bv_min(conv->in_channels, weights->columns) >= FEWEST_CHANNELS;
+                 bv_min(conv->in_channels, weights->columns) >= BV_FEWEST_WINOGRAD_CHANNELS;
     for (int axis = 0; axis < 2; axis++)
         suits &= conv->kernel[axis] == 3 && conv->window.stride[axis] == 1 &&
                  conv->window.dilation[axis] == 1;
-    const int64_t m =
-        suits ? bv_min(exact_tile(weights), filters <= MOST_FILTERS_FOR_4 ? 4 : 2) : 0;
-    if (m == 0 || (m + 2) * (m + 2) * kernels->product_cost > m * m * 9 * 80)
-        return BEVEL_OK; /* not exact, or it could never save a fifth */
+    const int64_t most_for_4 =
+        suits && could_save_a_fifth(kernels, 2) ? MOST_FILTERS_FOR_4 : MOST_FILTERS_FOR_ONLY_4;
+    const int64_t m = suits ? bv_min(exact_tile(weights), filters <= most_for_4 ? 4 : 2) : 0;
+    if (!could_save_a_fifth(kernels, m))
+        return BEVEL_OK;
 
-    bv_winograd header = {kernels, m, (m + 2) * (m + 2),
-                          bv_round_up(conv->in_channels, kernels->channel_step), 0};
+    bv_winograd header = {kernels, m, (m + 2) * (m + 2), bv_round_up(conv->in_channels, 2), 0};
     const bv_gemm_kernel *kernel = &form_of(&header)->kernel;
     const int64_t strips = bv_ceil_div(weights->columns, kernel->tile_columns);
     header.strip_bytes = bv_gemm_strip_bytes(kernel, header.points * header.channels);

@@ -1,4 +1,5 @@
-/* Depthwise sums of a vector of bytes. Products are of 16-bit values, so none saturates. */
+/* Depthwise sums of a vector of bytes. Products are of 16-bit values, or VNNI's, so none saturates.
+ */
 #include "quantized/depthwise_kernel.h"
 
 #include "quantized/output_tile.h"
@@ -56,76 +57,169 @@ BV_INLINE void add_taps(vu32 sums[4], vu8 a, vu8 b, bool both, const int16_t *we
 
 #endif
 
-BV_INLINE void sum_pixel(const uint8_t *const *taps, int64_t count, int group, int64_t at,
-                         uint8_t flip, const int16_t *weights, vu32 sums[4]) {
-    if (WIDEST_GROUP > 1 && group > 1) {
-        for (int64_t tap = 0; tap < count; tap++, weights += group * V_BYTES)
-            add_group_tap(sums, vu8_load(taps[tap] + at) ^ flip, group, weights);
+#ifdef V_HAS_BYTE_DOT
+
+enum { TAKES_BYTES = true };
+
+BV_INLINE void add_four_taps(vu32 sums[4], const vu8 x[4], const char *weights) {
+    vu8 first[2], second[2];
+    vu8_interleave(x[0], x[1], first);
+    vu8_interleave(x[2], x[3], second);
+    BV_UNROLL
+    for (int v = 0; v < 4; v++) {
+        vi32 fours[2];
+        vu16_interleave((vu16)first[v / 2], (vu16)second[v / 2], fours);
+        sums[v] = vu8_dot_add(sums[v], (vu8)fours[v % 2], vu8_load(weights + v * V_BYTES));
+    }
+}
+
+#else
+
+enum { TAKES_BYTES = false };
+
+BV_INLINE void add_four_taps(vu32 sums[4], const vu8 x[4], const char *weights) {}
+
+#endif
+
+/* What a vector of outputs reads. With `halves`, it is of two pixels. */
+typedef struct window {
+    const uint8_t *const *taps;
+    int64_t count, at, second_at;
+    bool halves;
+    uint8_t flip;
+} window;
+
+BV_INLINE vu8 load_tap(window w, int64_t tap) {
+    const uint8_t *x = w.taps[tap];
+    return (w.halves ? vu8_load_halves(x + w.at, x + w.second_at) : vu8_load(x + w.at)) ^ w.flip;
+}
+
+BV_INLINE void sum_in_bytes(window w, const char *weights, vu32 sums[4]) {
+    int64_t tap = 0;
+#pragma GCC unroll 2
+    for (; tap + 4 <= w.count; tap += 4) {
+        const vu8 x[4] = {load_tap(w, tap), load_tap(w, tap + 1), load_tap(w, tap + 2),
+                          load_tap(w, tap + 3)};
+        add_four_taps(sums, x, weights + tap * V_BYTES);
+    }
+    if (w.count - tap == 1) { /* as for every odd square */
+        const vu8 x[4] = {load_tap(w, tap)};
+        add_four_taps(sums, x, weights + tap * V_BYTES);
+    } else if (tap < w.count) {
+        const vu8 x[4] = {load_tap(w, tap), load_tap(w, tap + 1), load_tap(w, w.count - 1)};
+        add_four_taps(sums, x, weights + tap * V_BYTES);
+    }
+}
+
+BV_INLINE void sum_window(window w, bv_depthwise_form form, const char *packed, vu32 sums[4]) {
+    const int16_t *weights = (const int16_t *)packed;
+    if (TAKES_BYTES && form.in_bytes) {
+        sum_in_bytes(w, packed, sums);
+        return;
+    }
+    if (WIDEST_GROUP > 1 && form.group > 1) {
+        for (int64_t tap = 0; tap < w.count; tap++, weights += form.group * V_BYTES)
+            add_group_tap(sums, load_tap(w, tap), form.group, weights);
         return;
     }
 #pragma GCC unroll 4
-    for (int64_t tap = 0; tap + 1 < count; tap += 2)
-        add_taps(sums, vu8_load(taps[tap] + at) ^ flip, vu8_load(taps[tap + 1] + at) ^ flip, true,
-                 weights + tap * V_BYTES);
-    if (count % 2)
-        add_taps(sums, vu8_load(taps[count - 1] + at) ^ flip, (vu8){0}, false,
-                 weights + (count - 1) * V_BYTES);
+    for (int64_t tap = 0; tap + 1 < w.count; tap += 2)
+        add_taps(sums, load_tap(w, tap), load_tap(w, tap + 1), true, weights + tap * V_BYTES);
+    if (w.count % 2)
+        add_taps(sums, load_tap(w, w.count - 1), (vu8){0}, false,
+                 weights + (w.count - 1) * V_BYTES);
 }
 
-BV_INLINE void sum_runs(const bv_depthwise_strip *strip, int group, uint32_t *to) {
+BV_INLINE void sum_runs(const bv_depthwise_strip *strip, int group, bool in_bytes, uint32_t *to) {
     for (int64_t run = 0; run < strip->runs; run++)
         for (int64_t pixel = 0; pixel < strip->run_pixels[run]; pixel++, to += V_BYTES) {
+            const window w = {.taps = strip->run_taps + run * strip->taps,
+                              .count = strip->taps,
+                              .at = strip->channel + pixel * strip->step,
+                              .flip = strip->flip};
             vu32 sums[4] = {0};
-            sum_pixel(strip->run_taps + run * strip->taps, strip->taps, group,
-                      strip->channel + pixel * strip->step, strip->flip, strip->weights, sums);
+            sum_window(w, (bv_depthwise_form){group, in_bytes}, strip->weights, sums);
             vu32_store_unzipped(to, sums);
         }
 }
 
 static void sum(const bv_depthwise_strip *strip, uint32_t *to) {
-    if (strip->group == 1)
-        sum_runs(strip, 1, to);
-    else if (strip->group == 4)
-        sum_runs(strip, 4, to);
-    else if (strip->group == 8)
-        sum_runs(strip, 8, to);
+    if (TAKES_BYTES && strip->form.in_bytes)
+        sum_runs(strip, 1, true, to);
+    else if (strip->form.group == 1)
+        sum_runs(strip, 1, false, to);
+    else if (strip->form.group == 4)
+        sum_runs(strip, 4, false, to);
+    else if (strip->form.group == 8)
+        sum_runs(strip, 8, false, to);
     else
-        sum_runs(strip, 16, to);
+        sum_runs(strip, 16, false, to);
 }
 
 /* The structs come by value, so that stores to the output cannot be thought to change them. */
 BV_INLINE void make_codes(bv_depthwise_strip strip, bv_output_stage stage, const strip_terms *terms,
-                          char *out, int64_t columns, int64_t taps, uint8_t flip) {
-    for (int64_t run = 0; run < strip.runs; run++, strip.run_taps += taps) {
+                          char *out, int64_t columns, bool in_bytes, window w) {
+    for (int64_t run = 0; run < strip.runs; run++, w.taps += w.count) {
         const int64_t end = strip.channel + strip.run_pixels[run] * strip.step;
-        for (int64_t at = strip.channel; at < end; at += strip.step, out += stage.out_stride) {
-            vu32 sums[4] = {0};
+        for (w.at = strip.channel; w.at < end; w.at += strip.step, out += stage.out_stride) {
+            /* A run's odd pixel is in both halves. */
+            const bool has_second = w.halves && w.at + strip.step < end;
+            w.second_at = has_second ? w.at + strip.step : w.at;
+            vu32 sums[4] = {terms->starts[0], terms->starts[1], terms->starts[2], terms->starts[3]};
             vf32 y[4];
-            sum_pixel(strip.run_taps, taps, 1, at, flip, strip.weights, sums);
+            sum_window(w, (bv_depthwise_form){1, in_bytes}, strip.weights, sums);
             to_values(terms, sums, 4, 4, y);
             to_steps(&stage, terms, 4, y);
-            vu8_store_part(out,
-                           vu8_round_pack(y, (int16_t)stage.zero_point) ^ bv_flip_of(stage.type),
-                           columns);
+            const vu8 codes = vu8_round_pack(y, (int16_t)stage.zero_point) ^ bv_flip_of(stage.type);
+            char *second = has_second ? out + stage.out_stride : out;
+            if (w.halves)
+                vu8_store_halves(out, second, codes, columns);
+            else
+                vu8_store_part(out, codes, columns);
+            w.at = w.second_at;
+            out = second;
         }
+    }
+}
+
+BV_INLINE void to_codes_as(const bv_depthwise_strip *strip, const bv_output_stage *stage,
+                           const bv_raw_sums *place, bool in_bytes, bool halves) {
+    strip_terms terms;
+    set_bounds(stage, BV_U8, &terms);
+    scale_terms(&stage->columns, place->row_terms, place->column, 4, &terms);
+    for (int v = 2; v < 4 && halves; v++) {
+        terms.starts[v] = terms.starts[v - 2];
+        terms.scales[v] = terms.scales[v - 2];
+        terms.bias[v] = terms.bias[v - 2];
+    }
+    zip_lanes(terms.starts);
+    zip_lanes(terms.scales);
+    zip_lanes(terms.bias);
+    char *out = stage->out + place->row * stage->out_stride + place->column;
+    window w = {.taps = strip->run_taps, .count = strip->taps, .halves = halves};
+    if (strip->flip) {
+        w.flip = 0x80;
+        make_codes(*strip, *stage, &terms, out, place->columns, in_bytes, w);
+    } else if (w.count == 9) {
+        w.count = 9; /* as a constant */
+        make_codes(*strip, *stage, &terms, out, place->columns, in_bytes, w);
+    } else {
+        make_codes(*strip, *stage, &terms, out, place->columns, in_bytes, w);
     }
 }
 
 static void to_codes(const bv_depthwise_strip *strip, const bv_output_stage *stage,
                      const bv_raw_sums *place) {
-    strip_terms terms;
-    set_bounds(stage, BV_U8, &terms);
-    scale_terms(&stage->columns, place->row_terms, place->column, 4, &terms);
-    zip_lanes(terms.offsets);
-    zip_lanes(terms.scales);
-    zip_lanes(terms.bias);
-    char *out = stage->out + place->row * stage->out_stride + place->column;
-    if (strip->taps == 9 && !strip->flip)
-        make_codes(*strip, *stage, &terms, out, place->columns, 9, 0);
-    else if (!strip->flip)
-        make_codes(*strip, *stage, &terms, out, place->columns, strip->taps, 0);
+    const bool in_bytes = TAKES_BYTES && strip->form.in_bytes;
+    if (in_bytes && place->columns <= V_BYTES / 2)
+        to_codes_as(strip, stage, place, true, true);
+    else if (in_bytes)
+        to_codes_as(strip, stage, place, true, false);
+    else if (place->columns <= V_BYTES / 2)
+        to_codes_as(strip, stage, place, false, true);
     else
-        make_codes(*strip, *stage, &terms, out, place->columns, strip->taps, 0x80);
+        to_codes_as(strip, stage, place, false, false);
 }
 
-const bv_depthwise_kernel BV_TIERED(bv_depthwise_kernel) = {sum, to_codes, V_BYTES, WIDEST_GROUP};
+const bv_depthwise_kernel BV_TIERED(bv_depthwise_kernel) = {sum, to_codes, V_BYTES, WIDEST_GROUP,
+                                                            TAKES_BYTES};

@@ -5,15 +5,22 @@
 
 #include "quantized/layer_kernels.h"
 
+typedef struct bv_depthwise_form {
+    int group;     /* 1, 4, 8 or 16 */
+    bool in_bytes; /* weights are int8 rather than int16; only for groups of 1 */
+} bv_depthwise_form;
+
 /* The outputs come in runs, within which every tap moves on by `step` bytes. */
 typedef struct bv_depthwise_strip {
     int64_t runs, taps, step;
-    int group; /* 1, 4, 8 or 16 */
+    bv_depthwise_form form;
     const int64_t *run_pixels;
     const uint8_t *const *run_taps; /* [runs][taps]: channel 0 of what a run's first output reads */
     int64_t channel;                /* the first; a whole strip is read from there */
     uint8_t flip;
-    const int16_t *weights; /* less their zero points, at bv_depthwise_slot */
+    /* Less their zero points, at bv_depthwise_slot. If the channels end within the first half of a
+     * strip, its second half repeats the first, so that a kernel can give each an output. */
+    const char *weights;
 } bv_depthwise_strip;
 
 typedef struct bv_depthwise_kernel {
@@ -24,22 +31,26 @@ typedef struct bv_depthwise_kernel {
                      const bv_raw_sums *place);
     int width; /* a multiple of 16 */
     int widest_group;
+    bool takes_bytes;
 } bv_depthwise_kernel;
 
-static inline int64_t bv_depthwise_strip_weights(int width, int group, int64_t taps) {
-    return (group == 1 ? bv_round_up(taps, 2) : taps * group) * width;
+static inline int64_t bv_depthwise_strip_bytes(int width, bv_depthwise_form form, int64_t taps) {
+    if (form.in_bytes)
+        return bv_round_up(taps, 4) * width;
+    return (form.group == 1 ? bv_round_up(taps, 2) : taps * form.group) * width * 2;
 }
 
-/* Where a strip has the weight from channel `input` to channel `output`. A lane holds two weights,
- * of two taps or of two inputs, and outputs are in the order that widening within 128 bits leaves.
- */
-static inline int64_t bv_depthwise_slot(int width, int group, int64_t tap, int64_t input,
-                                        int64_t output) {
+/* The index in a strip of the weight from channel `input` to channel `output`. A lane of 32 bits
+ * holds the weights of neighbouring taps, or in a group of neighbouring inputs. Outputs are in the
+ * order that widening within 128 bits leaves. */
+static inline int64_t bv_depthwise_slot(int width, bv_depthwise_form form, int64_t tap,
+                                        int64_t input, int64_t output) {
+    const int group = form.group, in_lane = form.in_bytes ? 4 : 2;
     const int64_t lane = output / 16 * 4 + output % 4, quarter = output / 4 % 4;
     const int64_t vector = group == 1
-                               ? tap / 2 * 4 + quarter
+                               ? tap / in_lane * 4 + quarter
                                : (tap * 8 + input % 16 / 2) * (group / 4) + quarter % (group / 4);
-    return (vector * (width / 4) + lane) * 2 + (group == 1 ? tap : input) % 2;
+    return (vector * (width / 4) + lane) * in_lane + (group == 1 ? tap : input) % in_lane;
 }
 
 #endif

@@ -1,6 +1,7 @@
 #include "quantized/layer.h"
 
 #include "core/context.h"
+#include "dispatch/fused_kernel.h"
 #include "dispatch/layer_kernels.h"
 #include "dispatch/quantized_kernels.h"
 #include "quantized/parameters.h"
@@ -9,6 +10,7 @@ bv_layer_job bv_layer_job_for(bv_tier_set tiers, const bv_int8_layout *weights,
                               bv_column_terms columns) {
     return (bv_layer_job){.codes = bv_quantized_kernels_for(tiers),
                           .kernels = bv_layer_kernels_for(tiers),
+                          .fused = weights->gemm->is_vnni ? bv_fused_kernel_for(tiers) : NULL,
                           .weights = weights,
                           .kernel_flip = weights->gemm->signed_a ? 0x80 : 0,
                           .stage = {.columns = columns, .low = -INFINITY, .high = INFINITY}};
@@ -94,18 +96,22 @@ void bv_layer_load_rows(const bv_layer_job *job, const bv_gemm_block *block, con
 }
 
 void bv_layer_finish(const bv_layer_job *job, const bv_output_stage *stage,
-                     const bv_gemm_block *block, int64_t row, int64_t column, int64_t columns,
-                     const void *c) {
+                     const bv_gemm_block *block, int64_t row, int64_t column,
+                     const bv_gemm_strip *strip) {
     const bv_row_terms shared = bv_row_terms_of(job->choice, job->kernel_flip);
-
-    const bv_raw_sums raw = {.sums = c,
+    const bv_raw_sums raw = {.sums = strip->c,
                              .stride = job->weights->gemm->kernel.tile_columns,
                              .row = row,
                              .rows = block->rows,
                              .column = column,
-                             .columns = columns,
+                             .columns = strip->columns,
                              .row_terms = bv_layer_notes_rows(job) ? block->row_notes : &shared,
                              .uniform = !job->dynamic};
+    if (job->fused && stage->type & BV_BYTES && !stage->columns.zero_points && !strip->accumulate) {
+        job->fused->multiply_to_codes(strip, stage, &raw);
+        return;
+    }
+    job->weights->gemm->kernel.multiply(strip);
     job->kernels->finish(stage, &raw);
 }
 

@@ -12,6 +12,7 @@
 typedef struct bv_layer_job {
     const bv_quantized_kernels *codes;
     const bv_layer_kernels *kernels;
+    const bv_fused_kernel *fused; /* or NULL */
     const bv_int8_layout *weights;
     uint8_t kernel_flip; /* 0x80 where the matrix kernel takes A as int8 */
 
@@ -74,10 +75,10 @@ void bv_layer_note_row(const bv_layer_job *job, const bv_gemm_block *block, int6
 void bv_layer_load_rows(const bv_layer_job *job, const bv_gemm_block *block, const uint8_t *first,
                         char *a, int64_t a_stride);
 
-/* A sink, for a strip that belongs at `row` and `column` of `stage`. */
+/* A multiplying sink, for a strip that belongs at `row` and `column` of `stage`. */
 void bv_layer_finish(const bv_layer_job *job, const bv_output_stage *stage,
-                     const bv_gemm_block *block, int64_t row, int64_t column, int64_t columns,
-                     const void *c);
+                     const bv_gemm_block *block, int64_t row, int64_t column,
+                     const bv_gemm_strip *strip);
 
 /* All but the source, the sink and their job. With `x_is_a`, the input is a dense [rows][depth],
  * and is multiplied where it lies if the kernel can take it so. */

@@ -4,45 +4,7 @@
 #include "quantized/output_tile.h"
 #include "simd/words.h"
 
-enum { MOST_ROWS = 4, MOST_VECTORS = 8 }; /* of a tile */
-
-BV_INLINE void add_residual(const bv_residual *residual, int64_t at, int64_t columns, int vectors,
-                            vf32 *y) {
-    uint8_t copy[V_BYTES];
-    const uint8_t *codes = residual->codes + at;
-    if (columns != vectors * V_LANES) {
-        vu8_store(copy, vu8_load_part(codes, columns));
-        codes = copy;
-    }
-    /* Under this exponent a code is the float 2^23 + code, which saves converting it. */
-    const int32_t bits = (int32_t)bv_float_bits(0x1p23F) | residual->flip;
-    const float zero = 0x1p23F + (float)residual->zero_point;
-    BV_UNROLL
-    for (int v = 0; v < vectors; v++)
-        y[v] += ((vf32)(vi32_load_u8(codes + v * V_LANES) ^ bits) - zero) * residual->scale;
-}
-
-BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows, int vectors,
-                           int64_t at, int64_t columns) {
-    const bool halves = rows > 1 && vectors == 2 && columns == 2 * V_LANES; /* two rows a vector */
-    BV_UNROLL
-    for (int r = 0; r < rows; r++) {
-        if (halves && r % 2)
-            continue;
-        vf32 steps[4] = {0};
-        BV_UNROLL
-        for (int v = 0; v < 4; v++)
-            if (halves || v < vectors)
-                steps[v] = y[r * vectors + v];
-        const vu8 codes =
-            vu8_unzip(vu8_round_pack(steps, (int16_t)stage->zero_point)) ^ bv_flip_of(stage->type);
-        char *out = stage->out + at + r * stage->out_stride;
-        if (halves)
-            vu8_store_halves(out, out + stage->out_stride, codes);
-        else
-            vu8_store_part(out, codes, columns);
-    }
-}
+enum { MOST_ROWS = 4 }; /* of a tile */
 
 /* Only 8-bit outputs take more than one row at a time. */
 BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const strip_terms *terms,
@@ -53,7 +15,8 @@ BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const str
     vf32 y[MOST_VECTORS];
     BV_UNROLL
     for (int i = 0; i < count; i++) {
-        sums[i] = vu32_load(raw->sums + (row + i / vectors) * raw->stride + i % vectors * V_LANES);
+        sums[i] = vu32_load(raw->sums + (row + i / vectors) * raw->stride + i % vectors * V_LANES) +
+                  terms->starts[i % vectors];
     }
     if (stage->columns.zero_points) {
         BV_UNROLL
@@ -64,8 +27,7 @@ BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const str
     BV_UNROLL
     for (int i = 0; i < count; i++)
         if (type == BV_I32)
-            y[i] = (vf32)vi32_max((vi32)(sums[i] - terms->offsets[i]),
-                                  vi32_splat(stage->low == 0 ? 0 : INT32_MIN));
+            y[i] = (vf32)vi32_max((vi32)sums[i], vi32_splat(stage->low == 0 ? 0 : INT32_MIN));
     if (type != BV_I32)
         to_values(terms, sums, count, vectors, y);
     if (type != BV_I32 && stage->residual.codes) {
@@ -148,6 +110,15 @@ BV_INLINE void gather_step(const uint8_t *from, int64_t bytes, uint8_t flip, boo
                         : vu8_load_part(from, bytes) ^ flip);
 }
 
+/* Moves of a whole vector would nearly all straddle two cache lines. */
+BV_INLINE void gather_short(bv_runs runs, int bytes) {
+#pragma GCC unroll 4
+    for (int64_t r = 0; r < runs.rows; r++)
+        for (int i = 0; i < bytes; i += QUAD_BYTES)
+            quad_store(runs.to + r * runs.to_stride + i,
+                       quad_load(runs.from + r * runs.from_stride + i) ^ runs.flip);
+}
+
 /* Short runs, such as a stem's rows of 3 channels, are one load and one store each. */
 BV_INLINE void gather_rows(bv_runs runs, bool widen) {
     const int64_t step = widen ? V_BYTES / 2 : V_BYTES, size = widen ? 2 : 1;
@@ -155,7 +126,11 @@ BV_INLINE void gather_rows(bv_runs runs, bool widen) {
     const bool room = reach <= runs.end - runs.from;
     const uint8_t *from = runs.from;
     char *to = runs.to;
-    if (room && runs.bytes <= step) {
+    if (room && !widen && runs.bytes <= 16) {
+        gather_short(runs, 16);
+    } else if (room && !widen && V_BYTES > 32 && runs.bytes <= 32) {
+        gather_short(runs, 32);
+    } else if (room && runs.bytes <= step) {
 #pragma GCC unroll 4
         for (int64_t r = 0; r < runs.rows; r++)
             gather_step(from + r * runs.from_stride, step, runs.flip, widen,

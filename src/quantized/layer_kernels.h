@@ -3,6 +3,7 @@
 #ifndef BEVEL_QUANTIZED_LAYER_KERNELS_H
 #define BEVEL_QUANTIZED_LAYER_KERNELS_H
 
+#include "gemm/kernel.h"
 #include "quantized/kernels.h"
 
 /* What turns the raw sums of a matrix kernel into those of a layer:
@@ -70,5 +71,12 @@ typedef struct bv_layer_kernels {
     /* Copies from ^ flip, and may spill a cache line past the end of each run. */
     void (*gather)(const bv_runs *runs);
 } bv_layer_kernels;
+
+/* The matrix kernel and `finish` at once, for a whole depth, an 8-bit output and columns without
+ * zero points. Of `place` it reads all but the sums. */
+typedef struct bv_fused_kernel {
+    void (*multiply_to_codes)(const bv_gemm_strip *strip, const bv_output_stage *stage,
+                              const bv_raw_sums *place);
+} bv_fused_kernel;
 
 #endif

@@ -44,9 +44,9 @@ static void load_rows(const void *argument, const bv_gemm_block *block, char *a,
 }
 
 static void finish_strip(const void *argument, const bv_gemm_block *block, int64_t column,
-                         int64_t columns, void *c) {
+                         const bv_gemm_strip *strip) {
     const linear_job *job = argument;
-    bv_layer_finish(&job->layer, &job->layer.stage, block, block->row, column, columns, c);
+    bv_layer_finish(&job->layer, &job->layer.stage, block, block->row, column, strip);
 }
 
 static bevel_status view_input(bevel_context *context, const bevel_linear *linear,
@@ -90,7 +90,7 @@ static bevel_status run(bevel_context *context, const bevel_linear *linear, line
                                  out->count / bv_max(linear->out_features, 1), true);
     gemm.workspace_size = linear->in_features + BV_CACHE_LINE;
     gemm.source = job->layer.dynamic ? quantize_rows : load_rows;
-    gemm.sink = finish_strip;
+    gemm.multiplying_sink = finish_strip;
     gemm.job = job;
     BV_TRY(bv_gemm_run(context, &gemm));
     return bv_call_end(context);

@@ -201,13 +201,13 @@ static void load_rows(const void *argument, const bv_gemm_block *block, char *a,
 }
 
 static void finish_strip(const void *argument, const bv_gemm_block *block, int64_t column,
-                         int64_t columns, void *c) {
+                         const bv_gemm_strip *strip) {
     const matmul_job *job = argument;
     const int64_t matrix = job->b_of_product ? job->b_of_product[block->group] : 0;
     bv_output_stage stage = job->layer.stage;
     stage.columns.sums = job->column_sums + matrix * bv_padded_columns(job->layer.weights->columns);
     bv_layer_finish(&job->layer, &stage, block, block->group * job->rows + block->row, column,
-                    columns, c);
+                    strip);
 }
 
 static bevel_status multiply(bevel_context *context, const operands *o, int64_t outputs,
@@ -225,7 +225,7 @@ static bevel_status multiply(bevel_context *context, const operands *o, int64_t 
     gemm.unpadded_a = false; /* see pack_strip */
     gemm.b_of_group = job->b_of_product;
     gemm.source = load_rows;
-    gemm.sink = finish_strip;
+    gemm.multiplying_sink = finish_strip;
     gemm.job = job;
     return bv_gemm_run(context, &gemm);
 }

@@ -6,9 +6,11 @@
 
 #include "simd/codes.h"
 
+enum { MOST_VECTORS = 8 }; /* of a tile */
+
 /* What a strip's rows have in common, worked out once. The columns' zero points are left out. */
 typedef struct strip_terms {
-    vu32 offsets[4];
+    vu32 starts[4]; /* what a raw sum needs added */
     vf32 scales[4], bias[4];
     vf32 low, high; /* in steps for an 8-bit output */
 } strip_terms;
@@ -18,7 +20,7 @@ BV_INLINE void scale_terms(const bv_column_terms *columns, const bv_row_terms *r
     BV_UNROLL
     for (int v = 0; v < vectors; v++) {
         const int64_t n = column + v * V_LANES;
-        terms->offsets[v] = row->zero_point * vu32_load(columns->sums + n);
+        terms->starts[v] = -row->zero_point * vu32_load(columns->sums + n);
         terms->scales[v] = row->scale * vf32_load(columns->scales + n);
         terms->bias[v] = vf32_load(columns->bias + n);
     }
@@ -38,11 +40,11 @@ BV_INLINE void set_bounds(const bv_output_stage *stage, bv_type type, strip_term
 
 /* Each value goes through a long chain of steps. Taking a step for all the vectors before the next
  * keeps the processor from waiting for any one. Vector i is of row i / vectors. */
-BV_INLINE void to_values(const strip_terms *terms, const vu32 *raw, int count, int vectors,
+BV_INLINE void to_values(const strip_terms *terms, const vu32 *sums, int count, int vectors,
                          vf32 *y) {
     BV_UNROLL
     for (int i = 0; i < count; i++)
-        y[i] = vf32_now(vf32_from_i32((vi32)(raw[i] - terms->offsets[i % vectors])));
+        y[i] = vf32_now(vf32_from_i32((vi32)sums[i]));
     BV_UNROLL
     for (int i = 0; i < count; i++)
         y[i] = vf32_now(y[i] * terms->scales[i % vectors]);
@@ -64,6 +66,45 @@ BV_INLINE void to_steps(const bv_output_stage *stage, const strip_terms *terms, 
         y[i] = vf32_now(y[i] * stage->inverse_scale);
     if (!stage->clamp_is_idle)
         clamp_values(terms, count, y);
+}
+
+BV_INLINE void add_residual(const bv_residual *residual, int64_t at, int64_t columns, int vectors,
+                            vf32 *y) {
+    const uint8_t *codes = residual->codes + at;
+    /* Under this exponent a code is the float 2^23 + code, which saves converting it. */
+    const int32_t bits = (int32_t)bv_float_bits(0x1p23F) | residual->flip;
+    const float zero = 0x1p23F + (float)residual->zero_point;
+    BV_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        const vi32 lanes = v + 1 < vectors
+                               ? vi32_load_u8(codes + v * V_LANES)
+                               : vi32_load_u8_part(codes + v * V_LANES, columns - v * V_LANES);
+        y[v] += ((vf32)(lanes ^ bits) - zero) * residual->scale;
+    }
+}
+
+BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows, int vectors,
+                           int64_t at, int64_t columns) {
+    /* Two rows share a vector, where that does not make storing them slow. */
+    const bool shared = vectors <= 2 && (V_MASKS_BYTES || columns == 2 * V_LANES);
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        if (shared && r % 2)
+            continue;
+        const bool halves = shared && r + 1 < rows;
+        vf32 steps[4] = {0};
+        BV_UNROLL
+        for (int v = 0; v < 4; v++)
+            if (halves ? v % 2 < vectors : v < vectors)
+                steps[v] = y[r * vectors + (halves ? v / 2 * vectors + v % 2 : v)];
+        const vu8 codes =
+            vu8_unzip(vu8_round_pack(steps, (int16_t)stage->zero_point)) ^ bv_flip_of(stage->type);
+        char *out = stage->out + at + r * stage->out_stride;
+        if (halves)
+            vu8_store_halves(out, out + stage->out_stride, codes, columns);
+        else
+            vu8_store_some(out, codes, columns);
+    }
 }
 
 #endif

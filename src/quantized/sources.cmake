@@ -9,6 +9,7 @@ bevel_kernels(quantized_kernels
 bevel_kernels(layer_kernels
   quantized/layer_reference.c scalar
   quantized/layer_kernels.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(fused_kernel quantized/fused_kernel.c avx_vnni avx512_vnni)
 bevel_kernels(depthwise_kernel
   quantized/depthwise_reference.c scalar
   quantized/depthwise_kernel.c ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)

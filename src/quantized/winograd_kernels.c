@@ -23,6 +23,8 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 
 enum { WORDS = V_BYTES / 2, STRIP_COLUMNS = 4 * V_LANES };
 
+_Static_assert((int)WORDS <= (int)BV_FEWEST_WINOGRAD_CHANNELS, "a pixel fills a vector");
+
 static void multiply_points(const bv_gemm_strip *whole, int64_t points) {
     bv_gemm_strip part = *whole;
     part.depth = whole->depth / points;
@@ -58,15 +60,15 @@ BV_INLINE void to_points(vi16 *d, int step, int m) {
     d[5 * step] = d5 - d3 - far * 2;
 }
 
-BV_INLINE void transform_channels(const uint8_t *const *pixels, int64_t channel, int64_t count,
-                                  uint8_t flip, int16_t *points, int64_t stride, int m) {
+BV_INLINE void transform_channels(const uint8_t *const *pixels, int64_t channel, uint8_t flip,
+                                  int16_t *points, int64_t stride, int m) {
     const int side = m + 2;
     vi16 d[BV_MOST_POINTS];
     BV_UNROLL
     for (int x = 0; x < side; x++) {
         BV_UNROLL
         for (int y = 0; y < side; y++)
-            d[y * side + x] = vi16_load_u8_part(pixels[y * side + x] + channel, count) ^ flip;
+            d[y * side + x] = vi16_load_u8(pixels[y * side + x] + channel) ^ flip;
         to_points(d + x, side, m);
     }
     points += channel;
@@ -81,11 +83,11 @@ BV_INLINE void transform_channels(const uint8_t *const *pixels, int64_t channel,
 
 BV_INLINE void transform_input(const uint8_t *const *pixels, int64_t channels, uint8_t flip,
                                int16_t *points, int64_t stride, int m) {
-    int64_t c = 0;
-    for (; c + WORDS <= channels && !flip; c += WORDS)
-        transform_channels(pixels, c, WORDS, 0, points, stride, m);
-    for (; c < channels; c += WORDS)
-        transform_channels(pixels, c, channels - c, flip, points, stride, m);
+    /* The last vector may overlap the one before. */
+    for (int64_t c = 0; c < channels && !flip; c += WORDS)
+        transform_channels(pixels, bv_min(c, channels - WORDS), 0, points, stride, m);
+    for (int64_t c = 0; c < channels && flip; c += WORDS)
+        transform_channels(pixels, bv_min(c, channels - WORDS), flip, points, stride, m);
 }
 
 /* Likewise from m + 2 points to m sums, which are still scaled. */
@@ -166,12 +168,11 @@ static void output_4(const uint32_t *points, int64_t tiles, uint32_t *sums, int6
 const bv_winograd_kernels BV_TIERED(bv_winograd_kernels) = {
     .forms = {{POINTS_KERNEL(multiply_2, 16), input_2, output_2},
               {POINTS_KERNEL(multiply_4, 36), input_4, output_4}},
-    .channel_step = WORDS,
     .part_columns = TILE_COLUMNS,
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
     .product_cost = 200,
     .transform_cost = 2400,
-    .byte_cost = 2500,
+    .byte_cost = 2000,
 #else
     .product_cost = 125,
     .transform_cost = 800,

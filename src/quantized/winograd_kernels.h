@@ -10,14 +10,13 @@
 
 #include "gemm/kernel.h"
 
-enum { BV_MOST_POINTS = 36 };
+enum { BV_MOST_POINTS = 36, BV_FEWEST_WINOGRAD_CHANNELS = 32 };
 
 /* To the driver, a tile is a row of A, as [points][channels], and of C, as [points][tile_columns].
  * A strip of B is [points][parts][channels / 2][part_columns][2]. */
 typedef struct bv_winograd_form {
     bv_gemm_kernel kernel;
-    /* `pixels` are the tile's, row by row. Points are `stride` apart, a multiple of channel_step.
-     */
+    /* `pixels` are the tile's, row by row. Points are `stride` apart. */
     void (*transform_input)(const uint8_t *const *pixels, int64_t channels, uint8_t flip,
                             int16_t *points, int64_t stride);
     /* For tiles side by side. Writes m lines, `stride` apart, of [tiles * m][tile_columns]. */
@@ -26,7 +25,7 @@ typedef struct bv_winograd_form {
 
 typedef struct bv_winograd_kernels {
     bv_winograd_form forms[2]; /* m = 2 and m = 4 */
-    int channel_step, part_columns;
+    int part_columns;
     /* In percent of a product of the tier's int8 kernel: a product here, transforming one point of
      * one channel in or out, and fetching a byte of weights from beyond L2. */
     int product_cost, transform_cost, byte_cost;
