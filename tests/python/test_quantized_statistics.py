@@ -245,5 +245,5 @@ def test_a_constant_row_gives_its_bias(tier, eps):
     x = QTensor(np.arange(256, dtype=np.uint8).repeat(96).reshape(1, 256, 96), 1.1, 128)
     assert (q.layer_norm(x, 96, 0.005, 100, eps=eps).values == 100).all()
     assert (q.instance_norm(x, 0.005, 100, eps=eps).values == 100).all()
-    with pytest.raises(ValueError, match="running_var of channel 0 is -1"):
+    with pytest.raises(ValueError, match="variance of channel 0 is -1"):
         q.batch_norm(x, np.zeros(256), -np.ones(256), 1.0, 0)
