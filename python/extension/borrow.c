@@ -22,13 +22,15 @@ static struct known_dtype {
 };
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
-static PyObject *helpers, *ndarray_type, *is_neg_name;
+static PyObject *helpers, *ndarray_type, *is_neg_name, *permute_name, *transpose_name;
 static PyObject *type_traits; /* {type: (array_kind, exchange capsule or None)} */
 
 bool borrow_setup(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     bool ready = numpy && (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
                  (helpers = PyImport_ImportModule("bevel._arrays")) &&
+                 (permute_name = PyUnicode_InternFromString("permute")) &&
+                 (transpose_name = PyUnicode_InternFromString("transpose")) &&
 
                  (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
                  (type_traits = PyDict_New());
@@ -259,10 +261,10 @@ PyObject *shape_tuple(int ndim, const int64_t *shape) {
 /* torch.empty spends most of its time on its arguments. NULL, with no exception, leaves the result
  * and any error to that. */
 static PyObject *try_torch_directly(array_kind kind, bevel_device device, int ndim,
-                                    const int64_t *shape, bevel_dtype dtype, bool channels_last) {
+                                    const int64_t *shape, bevel_dtype dtype, int fastest) {
     if (kind != KIND_TORCH || is_on_gpu(device) || !torch_abi_load() || !torch_api.to_python)
         return NULL;
-    const uint64_t handle = torch_new_tensor(ndim, shape, dtype, channels_last);
+    const uint64_t handle = torch_new_tensor(ndim, shape, dtype, fastest);
     void *tensor = NULL;
     if (handle) {
         if (torch_api.to_python(handle, NULL, &tensor) != 0)
@@ -272,11 +274,8 @@ static PyObject *try_torch_directly(array_kind kind, bevel_device device, int nd
     return tensor;
 }
 
-PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
-                    bevel_dtype dtype) {
-    PyObject *array = try_torch_directly(kind, device, ndim, shape, dtype, false);
-    if (array)
-        return array;
+static PyObject *new_dense(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
+                           bevel_dtype dtype) {
     struct known_dtype *known = find_dtype(dtype);
     const int for_torch = kind == KIND_TORCH;
     if (is_on_gpu(device))
@@ -289,7 +288,7 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
     PyObject *sizes = shape_tuple(ndim, shape);
     if (!sizes)
         return NULL;
-    array = PyObject_CallFunctionObjArgs(*allocator, sizes, NULL);
+    PyObject *array = PyObject_CallFunctionObjArgs(*allocator, sizes, NULL);
     if (!array && PyErr_ExceptionMatches(PyExc_RuntimeError)) { /* which is how torch says it */
         PyErr_Clear();
         PyErr_Format(PyExc_MemoryError, "cannot allocate a %s tensor of shape %R", known->name,
@@ -299,18 +298,24 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
     return array;
 }
 
-PyObject *new_channels_last(array_kind kind, bevel_device device, const int64_t shape[4],
-                            bevel_dtype dtype) {
-    PyObject *array = try_torch_directly(kind, device, 4, shape, dtype, true);
-    if (array)
-        return array;
-    PyObject *memory =
-        new_array(kind, device, 4, (int64_t[]){shape[0], shape[2], shape[3], shape[1]}, dtype);
-    if (!memory)
-        return NULL;
-    array = PyObject_CallMethod(memory, kind == KIND_TORCH ? "permute" : "transpose", "iiii", 0, 3,
-                                1, 2);
-    Py_DECREF(memory);
+PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
+                    bevel_dtype dtype, int fastest) {
+    PyObject *array = try_torch_directly(kind, device, ndim, shape, dtype, fastest);
+    if (array || fastest == ndim - 1)
+        return array ? array : new_dense(kind, device, ndim, shape, dtype);
+    int64_t in_memory[BEVEL_MAX_DIMS] = {0}, places[BEVEL_MAX_DIMS] = {0};
+    for (int place = 0; place < ndim; place++) {
+        const int axis = axis_in_memory(place, ndim, fastest);
+        in_memory[place] = shape[axis];
+        places[axis] = place;
+    }
+    PyObject *memory = new_dense(kind, device, ndim, in_memory, dtype);
+    PyObject *order = memory ? shape_tuple(ndim, places) : NULL;
+    if (order)
+        array = PyObject_CallMethodObjArgs(
+            memory, kind == KIND_TORCH ? permute_name : transpose_name, order, NULL);
+    Py_XDECREF(order);
+    Py_XDECREF(memory);
     return array;
 }
 

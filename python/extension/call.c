@@ -1,6 +1,7 @@
-/* The arguments and results of one binding. */
+/* One call of a binding, from its arrays to its results. */
 #include "extension.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -46,27 +47,6 @@ static void *add_block(call *c, size_t bytes, bool is_array) {
 void *call_allocate(call *c, Py_ssize_t count, size_t size) {
     void *memory = add_block(c, count * size, false);
     return memory ? memset(memory, 0, count * size) : NULL;
-}
-
-Py_ssize_t call_count(call *c, PyObject *tuple) {
-    const Py_ssize_t count = c->failed ? -1 : PyTuple_Size(tuple);
-    c->failed = count < 0;
-    return c->failed ? 0 : count;
-}
-
-const char *call_text(call *c, PyObject *object, const char *name) {
-    if (c->failed)
-        return "";
-    Py_ssize_t length = 0;
-    const char *text = PyUnicode_Check(object) ? PyUnicode_AsUTF8AndSize(object, &length) : NULL;
-    if (text && strlen(text) == (size_t)length)
-        return text;
-    if (text)
-        PyErr_Format(PyExc_ValueError, "%s is %.100R, expected text without NUL", name, object);
-    else if (!PyUnicode_Check(object))
-        PyErr_Format(PyExc_TypeError, "%s is %.100R, expected a str", name, object);
-    c->failed = true;
-    return "";
 }
 
 static const borrowed *hold(call *c, PyObject *object, const char *name, bool writable) {
@@ -150,29 +130,25 @@ static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_n
     return array ? &array->tensor : &no_tensor;
 }
 
-const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
-                                bevel_dtype dtype) {
-    if (c->failed)
-        return &no_tensor;
-    const bool is_new = !out || out == Py_None;
-    return add_array_result(
-        c, is_new ? new_array(c->kind, c->device, ndim, shape, dtype) : Py_NewRef(out), is_new);
-}
-
 const bevel_tensor *call_new_output(call *c, array_kind kind, bevel_device device, int ndim,
                                     const int64_t *shape, bevel_dtype dtype) {
     if (c->failed)
         return &no_tensor;
     const bevel_tensor *tensor =
-        add_array_result(c, new_array(kind, device, ndim, shape, dtype), true);
+        add_array_result(c, new_array(kind, device, ndim, shape, dtype, ndim - 1), true);
     c->result_is_new[c->result_count - 1] = false; /* so that it stays of that kind */
     return tensor;
 }
 
-const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
-                                      const int64_t *shape, bevel_dtype usual) {
+const bevel_tensor *call_ordered_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+                                        const int64_t *shape, bevel_dtype usual, int fastest) {
     const bevel_dtype dtype = dtype_name == Py_None ? usual : call_dtype(c, dtype_name);
-    const bevel_tensor *tensor = call_output(c, out, ndim, shape, dtype);
+    if (c->failed)
+        return &no_tensor;
+    if (!out || out == Py_None)
+        return add_array_result(c, new_array(c->kind, c->device, ndim, shape, dtype, fastest),
+                                true);
+    const bevel_tensor *tensor = add_array_result(c, Py_NewRef(out), false);
     if (!c->failed && dtype_name != Py_None &&
         (tensor->dtype.code != dtype.code || tensor->dtype.bits != dtype.bits)) {
         PyErr_Format(PyExc_TypeError,
@@ -182,100 +158,40 @@ const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *o
     return tensor;
 }
 
-const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shape[4],
-                                      const bevel_tensor *like) {
-    const bool channels_last = like->ndim == 4 && like->strides && like->strides[1] == 1 &&
-                               like->shape[1] > 1 && like->shape[2] * like->shape[3] > 1;
-    if (c->failed || out != Py_None || !channels_last)
-        return call_output(c, out, 4, shape, like->dtype);
-    return add_array_result(c, new_channels_last(c->kind, c->device, shape, like->dtype), true);
+const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+                                      const int64_t *shape, bevel_dtype usual) {
+    return call_ordered_output(c, dtype_name, out, ndim, shape, usual, ndim - 1);
 }
 
-/* Python's own message would not say which argument it means. */
-static void refuse_number(call *c, PyObject *object, const char *name, const char *expected) {
-    c->failed = true;
-    if (!PyErr_ExceptionMatches(PyExc_Exception))
-        return;
-    PyErr_Clear();
-    PyErr_Format(PyExc_TypeError, "%s is %.100R, expected %s", name, object, expected);
+const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
+                                bevel_dtype dtype) {
+    return call_typed_output(c, Py_None, out, ndim, shape, dtype);
 }
 
-static int64_t read_integer(call *c, PyObject *object, const char *name, int64_t most) {
-    if (c->failed)
-        return 0;
-    int overflow;
-    const long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
-    if (value == -1 && PyErr_Occurred()) {
-        refuse_number(c, object, name, "an integer");
-    } else if (overflow || value < -most - 1 || value > most) {
-        PyErr_Format(PyExc_ValueError, "%s is %.100R, which is far out of range", name, object);
-        c->failed = true;
-    }
-    return c->failed ? 0 : value;
+bool is_channels_last(const bevel_tensor *tensor, int channel_axis) {
+    if (!tensor->strides || channel_axis < 0 || channel_axis >= tensor->ndim ||
+        tensor->shape[channel_axis] <= 1 || tensor->strides[channel_axis] == 0)
+        return false;
+    for (int d = channel_axis + 1; d < tensor->ndim; d++)
+        if (tensor->shape[d] > 1 &&
+            llabs(tensor->strides[d]) > llabs(tensor->strides[channel_axis]))
+            return true;
+    return false;
 }
 
-int32_t call_int32(call *c, PyObject *object, const char *name) {
-    return (int32_t)read_integer(c, object, name, INT32_MAX);
+int fastest_like(const bevel_tensor *like, int channel_axis, int ndim) {
+    return like->ndim == ndim && is_channels_last(like, channel_axis) ? channel_axis : ndim - 1;
 }
 
-int64_t call_int64(call *c, PyObject *object, const char *name) {
-    return read_integer(c, object, name, INT64_MAX);
+const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
+                                     bevel_dtype dtype, const bevel_tensor *like,
+                                     int channel_axis) {
+    return call_ordered_output(c, Py_None, out, ndim, shape, dtype,
+                               fastest_like(like, channel_axis, ndim));
 }
 
-int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]) {
-    const Py_ssize_t count = !c->failed && PySequence_Check(given) ? PySequence_Size(given) : -1;
-    if (count < 0) {
-        if (!c->failed) /* an array without dimensions has no length */
-            PyErr_Clear();
-        values[0] = call_int64(c, given, name);
-        return 1;
-    }
-    if (count > BEVEL_MAX_DIMS)
-        c->failed = !refuse_dimensions(name, (int)Py_MIN(count, INT_MAX));
-    for (int i = 0; i < count && !c->failed; i++) {
-        PyObject *item = PySequence_GetItem(given, i);
-        c->failed = !item;
-        values[i] = call_int64(c, item, name);
-        Py_XDECREF(item);
-    }
-    return c->failed ? 0 : (int)count;
-}
-
-double call_double(call *c, PyObject *object, const char *name) {
-    const double value = c->failed ? 0 : PyFloat_AsDouble(object);
-    if (value == -1 && PyErr_Occurred())
-        refuse_number(c, object, name, "a number");
-    return value;
-}
-
-bool call_bool(call *c, PyObject *object) {
-    const int truth = c->failed ? 0 : PyObject_IsTrue(object);
-    c->failed |= truth < 0;
-    return truth > 0;
-}
-
-bevel_dtype call_dtype(call *c, PyObject *name) {
-    bevel_dtype dtype = BEVEL_FLOAT32;
-    c->failed = c->failed || !parse_dtype(name, &dtype);
-    call_rename(c, "out has type", "dtype is");
-    return dtype;
-}
-
-int32_t call_int32_at(call *c, PyObject *tuple, int index, const char *name) {
-    PyObject *item = c->failed ? NULL : PyTuple_GetItem(tuple, index);
-    c->failed = !item;
-    return call_int32(c, item, name);
-}
-
-bevel_window call_window(call *c, PyObject *tuple) {
-    bevel_window window = bevel_window_defaults();
-    for (int axis = 0; axis < 2; axis++) {
-        window.stride[axis] = call_int32_at(c, tuple, axis, "stride");
-        window.padding_before[axis] = call_int32_at(c, tuple, 2 + axis, "padding");
-        window.padding_after[axis] = call_int32_at(c, tuple, 4 + axis, "padding");
-        window.dilation[axis] = call_int32_at(c, tuple, 6 + axis, "dilation");
-    }
-    return window;
+const bevel_tensor *call_same_output(call *c, PyObject *out, const bevel_tensor *like) {
+    return call_output_like(c, out, like->ndim, like->shape, like->dtype, like, 1);
 }
 
 static void destroy_handle(PyObject *capsule) {

@@ -46,9 +46,10 @@ static PyObject *conv2d(PyObject *module, PyObject *const *args, Py_ssize_t coun
     const bevel_window window = call_window(&c, args[5]);
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_deform_conv2d_output_shape(c.context, input, weight, &window, &shape));
-    const bevel_tensor *out = call_bool(&c, args[6])
-                                  ? call_image_output(&c, args[7], shape.sizes, input)
-                                  : call_output(&c, args[7], 4, shape.sizes, input->dtype);
+    const bevel_tensor *out =
+        call_bool(&c, args[6])
+            ? call_output_like(&c, args[7], 4, shape.sizes, input->dtype, input, 1)
+            : call_output(&c, args[7], 4, shape.sizes, input->dtype);
     CALL_RUN(&c, bevel_deform_conv2d(c.context, input, offset, mask, weight, bias, &window, out));
     return call_finish(&c);
 }
@@ -96,7 +97,7 @@ static PyObject *conv_run(PyObject *module, PyObject *const *args, Py_ssize_t co
     const bevel_tensor *mask = call_optional_input(&c, args[3], "mask");
     bevel_shape shape = {0};
     CALL_QUERY(&c, bevel_deform_conv_output_shape(c.context, conv, input, &shape));
-    const bevel_tensor *out = call_image_output(&c, args[4], shape.sizes, input);
+    const bevel_tensor *out = call_output_like(&c, args[4], 4, shape.sizes, input->dtype, input, 1);
     CALL_RUN(&c, bevel_deform_conv_run(c.context, conv, input, offset, mask, out));
     return call_finish(&c);
 }

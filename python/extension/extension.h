@@ -40,12 +40,9 @@ PyObject *shape_tuple(int ndim, const int64_t *shape);
 bool refuse_dimensions(const char *name, int ndim);
 bool is_on_gpu(bevel_device device);
 /* A new array for a result: a torch tensor for KIND_TORCH, and otherwise NumPy's or a DeviceArray.
- */
+ * The axis `fastest` is last in memory. */
 PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
-                    bevel_dtype dtype);
-/* A new array of NCHW shape that is channels-last in memory. */
-PyObject *new_channels_last(array_kind kind, bevel_device device, const int64_t shape[4],
-                            bevel_dtype dtype);
+                    bevel_dtype dtype, int fastest);
 /* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */
 PyObject *convert_like(PyObject *result, PyObject *like);
 /* Tells autograd that a torch tensor is about to change, or refuses one that it tracks. */
@@ -65,7 +62,7 @@ void raise_status(bevel_status status, const bevel_context *context);
 PyObject *exception_for(bevel_status status);
 extern PyMethodDef context_methods[];
 
-/* ---- call.c ---- */
+/* ---- call.c and arguments.c ---- */
 
 enum { MOST_ARRAYS = 16, MOST_RESULTS = 8, MOST_RENAMES = 4 };
 
@@ -107,10 +104,17 @@ const bevel_tensor *call_new_output(call *c, array_kind kind, bevel_device devic
  * type of `out`, or without one for `usual`. */
 const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
                                       const int64_t *shape, bevel_dtype usual);
-/* As call_output, for an NCHW result of the type of `like`, and channels-last in memory if that is.
- */
-const bevel_tensor *call_image_output(call *c, PyObject *out, const int64_t shape[4],
-                                      const bevel_tensor *like);
+/* Likewise. A new result has the axis `fastest` last in memory. */
+const bevel_tensor *call_ordered_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+                                        const int64_t *shape, bevel_dtype usual, int fastest);
+bool is_channels_last(const bevel_tensor *tensor, int channel_axis);
+/* That axis, for a result that is channels-last if `like` is. */
+int fastest_like(const bevel_tensor *like, int channel_axis, int ndim);
+/* As call_output, in such an order. */
+const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
+                                     bevel_dtype dtype, const bevel_tensor *like, int channel_axis);
+/* The same, for a result of the shape and type of `like`, with its channels in dimension 1. */
+const bevel_tensor *call_same_output(call *c, PyObject *out, const bevel_tensor *like);
 /* Zeroed memory that lasts until call_finish. NULL after a failure. */
 void *call_allocate(call *c, Py_ssize_t count, size_t size);
 /* The length of a tuple. 0 after a failure. */

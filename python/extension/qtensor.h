@@ -34,23 +34,6 @@ qtensor call_qtensor(call *c, PyObject *object, const char *name);
 /* From a scale and a zero point. Both may be None if there is a `usual`. */
 coding call_coding(call *c, PyObject *const args[2], const coding *usual);
 
-/* Room for the description of a result. */
-typedef struct laid_out {
-    bevel_tensor tensor;
-    int64_t shape[BEVEL_MAX_DIMS], strides[BEVEL_MAX_DIMS];
-} laid_out;
-
-bool is_channels_last(const bevel_tensor *tensor, int channel_axis);
-
-/* As call_output. A new result is channels-last in memory if `like` is. */
-const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
-                                     bevel_dtype dtype, const bevel_tensor *like, int channel_axis,
-                                     laid_out *room);
-
-/* The same, for a result of the shape and type of `like`, with its channels in dimension 1. */
-const bevel_tensor *call_same_output(call *c, PyObject *out, const bevel_tensor *like,
-                                     laid_out *room);
-
 /* As call_finish, with the first result made a QTensor. */
 PyObject *call_finish_qtensor(call *c, coding parts);
 

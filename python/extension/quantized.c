@@ -1,8 +1,6 @@
 /* The bindings of bevel.quantized. _native/quantized.pyi names their arguments. */
 #include "quantized.h"
 
-#include "qtensor.h"
-
 static void destroy_linear(void *handle) { bevel_linear_destroy(handle); }
 
 static const handle_kind linear_kind = {"bevel.linear", destroy_linear};
@@ -35,11 +33,9 @@ static PyObject *check_quantization(PyObject *module, PyObject *const *args, Py_
 
 /* On a GPU a new result is channels-last if `x` is, which spares a copy. */
 static const bevel_tensor *converted_output(call *c, PyObject *const args[2], const bevel_tensor *x,
-                                            bevel_dtype usual, laid_out *room) {
-    if (args[1] != Py_None || !is_on_gpu(c->device))
-        return call_typed_output(c, args[0], args[1], x->ndim, x->shape, usual);
-    return call_output_like(c, Py_None, x->ndim, x->shape,
-                            args[0] == Py_None ? usual : call_dtype(c, args[0]), x, 1, room);
+                                            bevel_dtype usual) {
+    const int fastest = is_on_gpu(c->device) ? fastest_like(x, 1, x->ndim) : x->ndim - 1;
+    return call_ordered_output(c, args[0], args[1], x->ndim, x->shape, usual, fastest);
 }
 
 static PyObject *quantize(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -49,8 +45,7 @@ static PyObject *quantize(PyObject *module, PyObject *const *args, Py_ssize_t co
     const bevel_tensor *x = call_input(&c, args[0], "x");
     bevel_quantization q = read_quantization(&c, args + 1);
     q.convention = read_convention(&c, args[4]);
-    laid_out room;
-    const bevel_tensor *out = converted_output(&c, args + 5, x, BEVEL_UINT8, &room);
+    const bevel_tensor *out = converted_output(&c, args + 5, x, BEVEL_UINT8);
     CALL_RUN(&c, bevel_quantize(c.context, x, &q, out));
     return call_finish(&c);
 }
@@ -61,8 +56,7 @@ static PyObject *dequantize(PyObject *module, PyObject *const *args, Py_ssize_t 
         return NULL;
     const bevel_tensor *x = call_input(&c, args[0], "values");
     const bevel_quantization q = read_quantization(&c, args + 1);
-    laid_out room;
-    const bevel_tensor *out = converted_output(&c, args + 4, x, BEVEL_FLOAT32, &room);
+    const bevel_tensor *out = converted_output(&c, args + 4, x, BEVEL_FLOAT32);
     CALL_RUN(&c, bevel_dequantize(c.context, x, &q, out));
     return call_finish(&c);
 }

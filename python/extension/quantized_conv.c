@@ -35,48 +35,6 @@ static PyObject *quantized_conv_unpack(PyObject *module, PyObject *const *args, 
     return call_finish(&c);
 }
 
-/* A result whose channels are last in memory, unless the caller gave `out`. */
-typedef struct image_output {
-    bevel_tensor tensor;
-    bevel_shape shape;
-    int64_t strides[4];
-} image_output;
-
-static PyObject *channels_first(PyObject *array, bool of_torch, int ndim) {
-    static PyObject *methods[2], *orders[2]; /* made once, since a call may be short */
-    PyObject **method = &methods[of_torch], **order = &orders[ndim == 4];
-    if (!*method)
-        *method = PyUnicode_InternFromString(of_torch ? "permute" : "transpose");
-    if (*method && !*order)
-        *order = shape_tuple(ndim, (int64_t[]){0, ndim - 1, 1, 2});
-    return *method && *order ? PyObject_CallMethodObjArgs(array, *method, *order, NULL) : NULL;
-}
-
-static void make_output(call *c, PyObject *dtype, PyObject *out, bevel_dtype usual,
-                        image_output *o) {
-    const int ndim = o->shape.ndim;
-    const int64_t *s = o->shape.sizes;
-    if (c->failed || out != Py_None) {
-        o->tensor = *call_typed_output(c, dtype, out, ndim, s, usual);
-        return;
-    }
-    const int64_t in_memory[] = {s[0], s[2], s[ndim == 4 ? 3 : 1], s[1]};
-    o->tensor = *call_typed_output(c, dtype, out, ndim, in_memory, usual);
-    if (c->failed)
-        return;
-    o->strides[1] = 1;
-    o->strides[ndim - 1] = s[1];
-    o->strides[2] = ndim == 4 ? s[1] * s[3] : s[1];
-    o->strides[0] = o->strides[2] * s[2];
-    o->tensor.shape = s;
-    o->tensor.strides = o->strides;
-
-    PyObject *memory = c->results[0];
-    c->results[0] = channels_first(memory, c->kind == KIND_TORCH, ndim);
-    c->failed = !c->results[0];
-    Py_DECREF(memory);
-}
-
 static PyObject *quantized_conv_run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
     if (!call_begin(&c, count, 16))
@@ -97,12 +55,14 @@ static PyObject *quantized_conv_run(PyObject *module, PyObject *const *args, Py_
     if (args[13] != Py_None)
         options.high = (float)call_double(&c, args[13], "the high end of clamp");
 
-    image_output out = {0};
-    CALL_QUERY(&c, bevel_conv_output_shape(c.context, conv, x, &out.shape));
-    make_output(&c, args[14], args[15], dynamic || requantize ? x->dtype : BEVEL_FLOAT32, &out);
-    CALL_RUN(&c, dynamic ? bevel_conv_dynamic(c.context, conv, x, &options, &out.tensor)
+    bevel_shape shape = {0};
+    CALL_QUERY(&c, bevel_conv_output_shape(c.context, conv, x, &shape));
+    const bevel_tensor *out =
+        call_ordered_output(&c, args[14], args[15], shape.ndim, shape.sizes,
+                            dynamic || requantize ? x->dtype : BEVEL_FLOAT32, 1);
+    CALL_RUN(&c, dynamic ? bevel_conv_dynamic(c.context, conv, x, &options, out)
                          : bevel_conv_static(c.context, conv, x, &x_q, &options,
-                                             requantize ? &out_q : NULL, &out.tensor));
+                                             requantize ? &out_q : NULL, out));
     return call_finish(&c);
 }
 

@@ -68,11 +68,10 @@ static PyObject *fake_quantize(PyObject *module, PyObject *const *args, Py_ssize
         return NULL;
     const bevel_tensor *x = call_input(&c, args[0], "x");
     const bevel_grid grid = read_grid(&c, args + 3);
-    laid_out rooms[2];
-    const bevel_tensor *out = call_same_output(&c, args[2], x, rooms), *mask = NULL;
+    const bevel_tensor *out = call_same_output(&c, args[2], x), *mask = NULL;
     if (call_bool(&c, args[1]))
         mask = call_output_like(&c, Py_None, x->ndim, x->shape, bevel_dtype_of(BEVEL_CODE_BOOL, 8),
-                                x, 1, rooms + 1);
+                                x, 1);
     CALL_RUN(&c, bevel_fake_quantize(c.context, x, &grid, out, mask));
     return call_finish(&c);
 }
@@ -86,8 +85,7 @@ static PyObject *fake_quantize_backward(PyObject *module, PyObject *const *args,
     const bevel_grid grid = read_grid(&c, args + 4);
     const bool learns = args[2] != Py_None;
     const double factor = learns ? call_double(&c, args[2], "grad_factor") : 1;
-    laid_out room;
-    const bevel_tensor *grad_x = call_same_output(&c, args[3], x, &room);
+    const bevel_tensor *grad_x = call_same_output(&c, args[3], x);
     call_rename(&c, "grad_x", "out");
     const int64_t channels = grid.scales && grid.scales->ndim == 1 ? grid.scales->shape[0] : 1;
     const bevel_tensor *of_scales =

@@ -50,10 +50,9 @@ static PyObject *pool(call *c, qtensor x, const bevel_pool_windows *pooling, boo
                       PyObject *given_out) {
     bevel_shape shape = {0};
     CALL_QUERY(c, bevel_pool_output_shape(c->context, x.values, pooling, &shape));
-    laid_out room;
     const bevel_tensor *out =
         call_output_like(c, given_out, shape.ndim, shape.sizes, x.values->dtype, x.values,
-                         shape.ndim - pooling->dims - 1, &room);
+                         shape.ndim - pooling->dims - 1);
     CALL_RUN(c, averages ? bevel_quantized_average_pool(c->context, x.values,
                                                         &x.coding.quantization, pooling, out)
                          : bevel_quantized_max_pool(c->context, x.values, pooling, out));
@@ -173,9 +172,8 @@ static PyObject *quantized_interpolate(PyObject *module, PyObject *const *args, 
         if (!call_bool(&c, args[5]))
             resizing = scaled;
     }
-    laid_out room;
     const bevel_tensor *out =
-        call_output_like(&c, args[6], shape.ndim, shape.sizes, x.values->dtype, x.values, 1, &room);
+        call_output_like(&c, args[6], shape.ndim, shape.sizes, x.values->dtype, x.values, 1);
     call_expect_shape(&c, out, shape.ndim, shape.sizes);
     CALL_RUN(&c,
              bevel_quantized_resize(c.context, x.values, &x.coding.quantization, &resizing, out));

@@ -55,13 +55,9 @@ static void find_table(call *c, const table_key *key, uint8_t table[BEVEL_LOOKUP
 
 static PyObject *activate(call *c, qtensor x, table_key key, coding to, PyObject *dtype_name,
                           PyObject *given_out) {
-    laid_out room;
     const bevel_tensor *out =
-        given_out == Py_None
-            ? call_output_like(c, given_out, x.values->ndim, x.values->shape,
-                               dtype_name == Py_None ? x.values->dtype : call_dtype(c, dtype_name),
-                               x.values, CHANNEL_AXIS, &room)
-            : call_typed_output(c, dtype_name, given_out, 0, NULL, x.values->dtype);
+        call_ordered_output(c, dtype_name, given_out, x.values->ndim, x.values->shape,
+                            x.values->dtype, fastest_like(x.values, CHANNEL_AXIS, x.values->ndim));
     key.x.type = x.values->dtype;
     key.x.scale = x.coding.quantization.scale;
     key.x.zero_point = x.coding.quantization.zero_point;
@@ -103,11 +99,9 @@ static PyObject *combine(PyObject *const *args, Py_ssize_t count, bool multiplie
     CALL_QUERY(&c, bevel_broadcast_shape(c.context, a.values, b.values, &shape));
     const bool a_is_whole = a.values->ndim == shape.ndim &&
                             memcmp(a.values->shape, shape.sizes, shape.ndim * sizeof(int64_t)) == 0;
-    laid_out room;
     const bevel_tensor *out = call_output_like(
         &c, args[5], shape.ndim, shape.sizes, a.values->dtype,
-        a_is_whole || is_channels_last(a.values, CHANNEL_AXIS) ? a.values : b.values, CHANNEL_AXIS,
-        &room);
+        a_is_whole || is_channels_last(a.values, CHANNEL_AXIS) ? a.values : b.values, CHANNEL_AXIS);
     CALL_RUN(&c, (multiplies ? bevel_quantized_mul : bevel_quantized_add)(
                      c.context, a.values, &a.coding.quantization, b.values, &b.coding.quantization,
                      &options, &to.quantization, out));
@@ -129,8 +123,7 @@ static PyObject *quantized_prelu(PyObject *module, PyObject *const *args, Py_ssi
     const qtensor x = call_qtensor(&c, args[0], "x");
     const bevel_tensor *slopes = call_input(&c, args[1], "weight");
     const coding to = call_coding(&c, args + 2, NULL);
-    laid_out room;
-    const bevel_tensor *out = call_same_output(&c, args[4], x.values, &room);
+    const bevel_tensor *out = call_same_output(&c, args[4], x.values);
     CALL_RUN(&c, bevel_quantized_prelu(c.context, x.values, &x.coding.quantization, slopes,
                                        &to.quantization, out));
     return call_finish_qtensor(&c, to);
@@ -193,9 +186,8 @@ static PyObject *quantized_cat(PyObject *module, PyObject *const *args, Py_ssize
         while (like + 1 < list.tensors + list.count && !is_channels_last(like, CHANNEL_AXIS))
             like++;
         to = call_coding(&c, args + 2, list.codings);
-        laid_out room;
         const bevel_tensor *out = call_output_like(&c, args[5], shape.ndim, shape.sizes,
-                                                   list.tensors->dtype, like, CHANNEL_AXIS, &room);
+                                                   list.tensors->dtype, like, CHANNEL_AXIS);
         CALL_RUN(&c, bevel_quantized_concat(c.context, list.tensors, list.quantizations, list.count,
                                             axis, &options, &to.quantization, out));
     }

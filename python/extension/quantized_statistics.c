@@ -7,7 +7,6 @@ typedef struct norm {
     qtensor x;
     coding to;
     bevel_norm_options options;
-    laid_out room;
     const bevel_tensor *out;
 } norm;
 
@@ -23,7 +22,7 @@ static void read_norm(call *c, PyObject *const args[NORM_ARGUMENTS], norm *n) {
     n->options.epsilon = (float)call_double(c, args[5], "eps");
     call_rename(c, "epsilon", "eps");
     n->options.relu = call_bool(c, args[6]);
-    n->out = call_same_output(c, args[7], n->x.values, &n->room);
+    n->out = call_same_output(c, args[7], n->x.values);
 }
 
 static PyObject *quantized_batch_norm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -91,6 +90,11 @@ static unsigned read_reduced(call *c, PyObject *dim, int ndim) {
     return count ? reduced : ~0U;
 }
 
+typedef struct laid_out {
+    bevel_tensor tensor;
+    int64_t shape[BEVEL_MAX_DIMS], strides[BEVEL_MAX_DIMS];
+} laid_out;
+
 /* Makes the result, and describes it with a size of 1 for each reduced dimension. */
 static const bevel_tensor *reduced_output(call *c, PyObject *given, const bevel_tensor *x,
                                           unsigned reduced, bool keeps, laid_out *room) {
@@ -99,8 +103,7 @@ static const bevel_tensor *reduced_output(call *c, PyObject *given, const bevel_
     for (int d = 0; d < x->ndim; d++)
         if (keeps || !(reduced >> d & 1))
             shape[ndim++] = reduced >> d & 1 ? 1 : x->shape[d];
-    laid_out made;
-    const bevel_tensor *out = call_output_like(c, given, ndim, shape, x->dtype, x, 1, &made);
+    const bevel_tensor *out = call_output_like(c, given, ndim, shape, x->dtype, x, 1);
     call_expect_shape(c, out, ndim, shape);
     for (int d = 0, own = 0; d < x->ndim && !c->failed; d++) {
         const bool is_own = keeps || !(reduced >> d & 1);
@@ -141,8 +144,7 @@ static PyObject *quantized_softmax(PyObject *module, PyObject *const *args, Py_s
     const qtensor x = call_qtensor(&c, args[0], "x");
     const int32_t axis = call_dim(&c, args[1]);
     const coding to = call_coding(&c, args + 2, NULL);
-    laid_out room;
-    const bevel_tensor *out = call_same_output(&c, args[4], x.values, &room);
+    const bevel_tensor *out = call_same_output(&c, args[4], x.values);
     CALL_RUN(&c, bevel_quantized_softmax(c.context, x.values, &x.coding.quantization, axis,
                                          &to.quantization, out));
     return call_finish_qtensor(&c, to);
@@ -161,11 +163,10 @@ static PyObject *quantized_topk(PyObject *module, PyObject *const *args, Py_ssiz
         const bool is_cut = (d == axis || d - ndim == axis) && k >= 0 && k < x.values->shape[d];
         shape[d] = is_cut ? k : x.values->shape[d];
     }
-    laid_out rooms[2];
     const bevel_tensor *out =
-        call_output_like(&c, Py_None, ndim, shape, x.values->dtype, x.values, 1, rooms);
+        call_output_like(&c, Py_None, ndim, shape, x.values->dtype, x.values, 1);
     const bevel_tensor *indices =
-        call_output_like(&c, Py_None, ndim, shape, BEVEL_INT64, x.values, 1, rooms + 1);
+        call_output_like(&c, Py_None, ndim, shape, BEVEL_INT64, x.values, 1);
     CALL_RUN(&c, bevel_quantized_top_k(c.context, x.values, k, axis, largest, out, indices));
     return call_finish_qtensor(&c, x.coding);
 }

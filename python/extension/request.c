@@ -183,7 +183,7 @@ static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype d
         elements *= (double)shape[d];
     if (elements >= LARGE_RESULT)
         fill_malloc_cache();
-    const slot handle = r->outcome == SERVED ? torch_new_tensor(ndim, shape, dtype, false) : 0;
+    const slot handle = r->outcome == SERVED ? torch_new_tensor(ndim, shape, dtype, ndim - 1) : 0;
     request_covers(r, handle != 0);
     return handle;
 }

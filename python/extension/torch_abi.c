@@ -99,15 +99,14 @@ static bool dtype_to_torch(bevel_dtype dtype, int32_t *number) {
     return false;
 }
 
-uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, bool channels_last) {
-    static const int channels_last_order[] = {0, 2, 3, 1};
+uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, int fastest) {
     int64_t strides[BEVEL_MAX_DIMS], stride = 1;
     int32_t number;
     uint64_t handle;
     if (ndim > BEVEL_MAX_DIMS || !dtype_to_torch(dtype, &number))
         return 0;
     for (int place = ndim - 1; place >= 0; place--) {
-        const int d = channels_last ? channels_last_order[place] : place;
+        const int d = axis_in_memory(place, ndim, fastest);
         strides[d] = stride;
         if (__builtin_mul_overflow(stride, shape[d] ? shape[d] : 1, &stride))
             return 0;

@@ -55,7 +55,12 @@ bool torch_abi_load(void);
 /* False for a type that Bevel lacks. */
 bool dtype_from_torch(int32_t number, bevel_dtype *dtype);
 
-/* A dense tensor on the CPU, or 0 after a failure. Channels-last is for four dimensions. */
-uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, bool channels_last);
+/* The axis at `place` in memory, where `fastest` comes last and the others keep their order. */
+static inline int axis_in_memory(int place, int ndim, int fastest) {
+    return place < fastest ? place : place == ndim - 1 ? fastest : place + 1;
+}
+
+/* A tensor on the CPU without gaps, in that order, or 0 after a failure. */
+uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, int fastest);
 
 #endif
