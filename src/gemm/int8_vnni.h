@@ -2,7 +2,7 @@
 #ifndef BEVEL_GEMM_INT8_VNNI_H
 #define BEVEL_GEMM_INT8_VNNI_H
 
-#include "simd/words.h"
+#include "simd/dot.h"
 
 /* 12 sums in 16 registers, or 24 in 32. */
 enum {

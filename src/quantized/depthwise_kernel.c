@@ -3,7 +3,7 @@
 #include "quantized/depthwise_kernel.h"
 
 #include "quantized/output_tile.h"
-#include "simd/words.h"
+#include "simd/dot.h"
 
 #ifdef __aarch64__
 

@@ -2,7 +2,7 @@
 #include "quantized/layer_kernels.h"
 
 #include "quantized/output_tile.h"
-#include "simd/words.h"
+#include "simd/parts.h"
 
 enum { MOST_ROWS = 4 }; /* of a tile */
 

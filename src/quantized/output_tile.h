@@ -5,6 +5,17 @@
 #include "quantized/layer_kernels.h"
 
 #include "simd/codes.h"
+#include "simd/parts.h"
+
+/* `x`, worked out here: the compiler may not put that off until its first use. */
+BV_INLINE vf32 vf32_now(vf32 x) {
+#if defined(__aarch64__)
+    __asm__ volatile("" : "+w"(x));
+#else
+    __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
+}
 
 enum { MOST_VECTORS = 8 }; /* of a tile */
 
@@ -97,8 +108,8 @@ BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows
         for (int v = 0; v < 4; v++)
             if (halves ? v % 2 < vectors : v < vectors)
                 steps[v] = y[r * vectors + (halves ? v / 2 * vectors + v % 2 : v)];
-        const vu8 codes =
-            vu8_unzip(vu8_round_pack(steps, (int16_t)stage->zero_point)) ^ bv_flip_of(stage->type);
+        const vu8 codes = vu8_unspread_32(vu8_round_pack(steps, (int16_t)stage->zero_point)) ^
+                          bv_flip_of(stage->type);
         char *out = stage->out + at + r * stage->out_stride;
         if (halves)
             vu8_store_halves(out, out + stage->out_stride, codes, columns);

@@ -1,7 +1,8 @@
 /* For x86, whose products of int16 come in pairs. */
 #include "quantized/winograd_kernels.h"
 
-#include "simd/words.h"
+#include "simd/bytes.h"
+#include "simd/dot.h"
 
 enum {
     TILE_ROWS = 6,

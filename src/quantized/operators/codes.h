@@ -3,7 +3,7 @@
 #define BEVEL_QUANTIZED_OPERATORS_CODES_H
 
 #include "quantized/operators/kernels.h"
-#include "simd/bytes.h"
+#include "simd/codes.h"
 
 /* Under this high half, a word w reads as the float 2^23 + w. So one subtraction both converts a
  * code and takes off its zero point. */
@@ -28,13 +28,11 @@ BV_INLINE void to_steps(vu8 codes, vf32 biased_zero_point, vf32 steps[4]) {
 
 /* Rounds, adds the zero point and saturates. `small` promises that the steps fit an int32. */
 BV_INLINE vu8 to_codes(const vf32 steps[4], bool small, int32_t zero_point) {
-    const vi16 shift = (vi16)vu16_splat((uint16_t)zero_point);
     vi32 whole[4];
     BV_UNROLL
     for (int v = 0; v < 4; v++)
         whole[v] = small ? vf32_round(steps[v]) : vf32_round_any(steps[v]);
-    return vu8_narrow(vi16_add(vi16_narrow(whole[0], whole[1]), shift),
-                      vi16_add(vi16_narrow(whole[2], whole[3]), shift));
+    return vu8_saturate(whole, (int16_t)zero_point);
 }
 
 /* With an output's ReLU and flip. */
