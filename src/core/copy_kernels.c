@@ -53,13 +53,21 @@ BV_INLINE void transpose_square(const char *from, int64_t from_stride, int64_t r
             vf32_store_part(to + c * to_stride, square[c], rows);
 }
 
+/* How many elements before a run of `count` its squares should start, to be aligned. That costs one
+ * more of them. */
+static int64_t skew_of(const void *run, int64_t stride, int64_t count) {
+    return stride % V_BYTES == 0 && count >= 3 * V_LANES ? (uintptr_t)run % V_BYTES / 4 : 0;
+}
+
 static void transpose(const void *from, int64_t from_stride, int64_t rows, int64_t columns,
                       void *to, int64_t to_stride) {
     /* The inner loop follows the lines of the side with the longer stride, since those are the ones
      * that evict each other. A last square overlaps its neighbour if it can. */
     const bool along_source = llabs(from_stride) > llabs(to_stride);
+    const int64_t skew =
+        along_source ? skew_of(from, from_stride, columns) : skew_of(to, to_stride, rows);
     for (int64_t outer = 0; outer < (along_source ? rows : columns); outer += V_LANES)
-        for (int64_t inner = 0; inner < (along_source ? columns : rows); inner += V_LANES) {
+        for (int64_t inner = -skew; inner < (along_source ? columns : rows); inner += V_LANES) {
             const int64_t r = bv_max(0, bv_min(along_source ? outer : inner, rows - V_LANES));
             const int64_t c = bv_max(0, bv_min(along_source ? inner : outer, columns - V_LANES));
             const char *source = (const char *)from + r * from_stride + 4 * c;

@@ -1,13 +1,20 @@
 /* The backward pass, as two products for each wave of rows:
  *
- *     gradient of the samples [rows][depth]  =  grad_out [rows][outputs]  x  weights
- * [outputs][depth] gradient of the weights [depth][outputs]  +=  samples [depth][rows]  x  grad_out
- * [rows][outputs]
- */
+ *   samples' gradient [rows][depth]     = grad_out [rows][outputs] x weights [outputs][depth]
+ *   weights' gradient [outputs][depth] += grad_out [outputs][rows] x samples [rows][depth]
+ *
+ * In the second the samples are B, since that is the order in which they come. The matrix driver
+ * wants its B whole, so that product calls the kernel itself, on a panel at a time. */
 #include "core/context.h"
 #include "deform/conv.h"
 
-enum { SOURCE_ROWS = 4 * BV_TILE_ROWS };
+enum {
+    PANEL_BYTES = 256, /* of a row: a multiple of every kernel's strip */
+    PANEL_ROWS = 2 * BV_TILE_ROWS,
+    STAGING_STRIDE = PANEL_BYTES + BV_CACHE_LINE,
+    FEWEST_TASKS = 32,
+    PRODUCTS_PER_WORKER = 128 << 10
+};
 
 typedef struct backward_job {
     const bv_conv_backward *conv;
@@ -17,11 +24,16 @@ typedef struct backward_job {
     int64_t strip_stride; /* of the rows of a strip of B or C */
     char *packed_weights;
     int64_t weight_strips, weight_strip_bytes; /* a group's strips, and the size of each */
-    bv_rows grad_out;                          /* the wave's, as [rows][all outputs] */
-    char *packed_grad_out;
-    int64_t grad_strips, grad_strip_bytes;
-    char *weight_sums; /* [groups][strips][depth][tile_columns] */
-    char *bias_sums;   /* one row for each tile of the wave */
+    /* The wave's grad_out, as [rows][all outputs] and as [blocks][all outputs][PANEL_ROWS]. */
+    bv_rows grad_out;
+    char *turned_grad_out;
+    char *bias_sums; /* one row for each tile of the wave */
+    /* Few panels would leave workers idle, so a wave is also cut into shares of rows. Each but the
+     * first has sums of its own, like grad_weights. */
+    int64_t panels, shares;
+    char *share_sums;
+    char *workspaces;
+    int64_t workspace_bytes;
 } backward_job;
 
 static void pack_weights(int64_t begin, int64_t end, void *argument) {
@@ -38,26 +50,30 @@ static void pack_weights(int64_t begin, int64_t end, void *argument) {
     }
 }
 
+/* As [outputs][rows], from `row` to the end of its block. */
+static bv_matrix turned_grad_out(const backward_job *job, int64_t output, int64_t row) {
+    const bv_sampler *s = job->sampler;
+    return bv_matrix_from(bv_row_major(job->turned_grad_out, s->type, PANEL_ROWS * s->size),
+                          row / PANEL_ROWS * job->conv->layer->out_channels + output,
+                          row % PANEL_ROWS);
+}
+
 /* Brings a tile of grad_out into the forms that the products and the bias want. */
 static void load_grad_out(int64_t begin, int64_t end, void *argument) {
     const backward_job *job = argument;
     const bv_sampler *s = job->sampler;
-    const bv_layer *layer = job->conv->layer;
+    const int64_t outputs = job->conv->layer->out_channels;
     const bv_rows rows = {(char *)job->grad_out.data + begin * job->grad_out.stride,
                           job->grad_out.stride};
-    const bv_matrix matrix = bv_row_major(rows.data, s->type, rows.stride);
-    bv_field_load(s->context, &job->conv->grad_out,
-                  (bv_field_tile){.row = job->wave->row + begin,
-                                  .rows = end - begin,
-                                  .channels = layer->out_channels},
-                  matrix);
-    for (int64_t group = 0; group < layer->groups && job->weight_sums; group++)
-        bv_gemm_pack_rows(s->context, job->kernel, s->type, begin, end - begin, layer->columns,
-                          bv_matrix_from(matrix, 0, group * layer->columns),
-                          job->packed_grad_out + group * job->grad_strips * job->grad_strip_bytes,
-                          job->grad_strip_bytes);
+    const bv_matrix turned = bv_transposed(turned_grad_out(job, 0, begin));
+    bv_field_load(
+        s->context, &job->conv->grad_out,
+        (bv_field_tile){.row = job->wave->row + begin, .rows = end - begin, .channels = outputs},
+        turned);
+    bv_copy_matrix(s->context, end - begin, outputs, turned,
+                   bv_row_major(rows.data, s->type, rows.stride));
     if (job->bias_sums)
-        s->kernels->multiply_add(end - begin, layer->out_channels, rows, (bv_rows){0},
+        s->kernels->multiply_add(end - begin, outputs, rows, (bv_rows){0},
                                  (bv_rows){job->bias_sums + begin / BV_TILE_ROWS * rows.stride, 0});
 }
 
@@ -81,49 +97,126 @@ static void store_sample_gradients(const void *argument, const bv_gemm_block *bl
         bv_matrix_from(gradient, block->row, block->group * job->conv->layer->depth + column));
 }
 
-/* Here the block's rows are indices of the depth, and its k are the wave's rows. */
-static void sample_transposed(const void *argument, const bv_gemm_block *block, char *a,
-                              int64_t a_stride) {
-    const backward_job *job = argument;
+static bevel_status find_sample_gradients(bevel_context *context, const backward_job *job) {
+    const bv_layer *layer = job->conv->layer;
+    const bv_gemm gemm = {.kernel = job->kernel,
+                          .groups = layer->groups,
+                          .rows = job->wave->rows,
+                          .columns = layer->depth,
+                          .depth = layer->columns,
+                          .packed_b = job->packed_weights,
+                          .strip_bytes = job->weight_strip_bytes,
+                          .ready_a = job->grad_out.data,
+                          .ready_stride = job->grad_out.stride,
+                          .ready_rows = layer->groups == 1 ? job->wave->rows : 0,
+                          .direct_c = job->wave->gradient,
+                          .direct_stride = job->wave->row_stride,
+                          .source = copy_grad_out,
+                          .sink = store_sample_gradients,
+                          .job = job};
+    return bv_gemm_run(context, &gemm);
+}
+
+/* Some neighbouring columns of the samples, and their place in a worker's memory. */
+typedef struct panel {
+    int64_t group, k, columns;
+    char *strips, *staging, *sums;
+} panel;
+
+static void sample_tile(const backward_job *job, const panel *p, int64_t tile, bv_rows to) {
     const bv_sampler *s = job->sampler;
-    const int64_t first = block->group * job->conv->layer->depth + block->row;
-    const int64_t stride = bv_padded_stride(s, BV_MOST_BLOCK_ROWS);
-    for (int64_t done = 0; done < block->depth; done += BV_TILE_ROWS) {
-        const int64_t tile = (block->k + done) / BV_TILE_ROWS,
-                      rows = bv_wave_tile_rows(job->wave, tile);
-        for (int64_t at = 0; at < block->rows;) {
-            const int64_t unit = (first + at) / s->plane_channels,
-                          channel = (first + at) % s->plane_channels;
-            const int64_t plane = unit / s->tap_count;
-            const int64_t channels = bv_min(s->plane_channels - channel, block->rows - at),
-                          tap = unit % s->tap_count;
-            const int64_t taps = channels < s->plane_channels
-                                     ? 1
-                                     : bv_min(s->tap_count - tap, (block->rows - at) / channels);
-            s->kernels->sample(bv_plane_part(s, plane, channel, channels),
-                               bv_wave_samples(job->wave, tile, plane / s->planes_per_group, tap),
-                               taps, rows,
-                               (bv_rows){(char *)block->workspace + at * s->size, stride});
-            at += taps * channels;
-        }
-        bv_copy_matrix(s->context, rows, block->rows,
-                       bv_row_major(block->workspace, s->type, stride),
-                       bv_transposed(bv_row_major(a + done * s->size, s->type, a_stride)));
+    const int64_t first = p->group * job->conv->layer->depth + p->k;
+    for (int64_t at = 0; at < p->columns;) {
+        const int64_t unit = (first + at) / s->plane_channels,
+                      channel = (first + at) % s->plane_channels;
+        const int64_t plane = unit / s->tap_count, tap = unit % s->tap_count;
+        const int64_t channels = bv_min(s->plane_channels - channel, p->columns - at);
+        const int64_t taps = channels < s->plane_channels
+                                 ? 1
+                                 : bv_min(s->tap_count - tap, (p->columns - at) / channels);
+        s->kernels->sample(bv_plane_part(s, plane, channel, channels),
+                           bv_wave_samples(job->wave, tile, plane / s->planes_per_group, tap), taps,
+                           bv_wave_tile_rows(job->wave, tile),
+                           (bv_rows){(char *)to.data + at * s->size, to.stride});
+        at += taps * channels;
     }
 }
 
-static char *weight_sums_of(const backward_job *job, int64_t group, int64_t strip) {
-    return job->weight_sums +
-           (group * job->grad_strips + strip) * job->conv->layer->depth * job->strip_stride;
+static void sample_panel(const backward_job *job, const panel *p, int64_t row, int64_t rows) {
+    const bv_sampler *s = job->sampler;
+    /* Then the panel is one whole strip, and no sample runs over its end. */
+    const bool in_place = job->strip_stride == PANEL_BYTES &&
+                          p->columns == job->kernel->tile_columns &&
+                          s->plane_channels % s->kernels->lanes == 0;
+    for (int64_t done = 0; done < rows; done += BV_TILE_ROWS) {
+        sample_tile(job, p, (row + done) / BV_TILE_ROWS,
+                    in_place ? (bv_rows){p->strips + done * PANEL_BYTES, PANEL_BYTES}
+                             : (bv_rows){p->staging, STAGING_STRIDE});
+        if (!in_place)
+            bv_gemm_pack_rows(s->context, job->kernel, s->type, done,
+                              bv_min(BV_TILE_ROWS, rows - done), p->columns,
+                              bv_row_major(p->staging, s->type, STAGING_STRIDE), p->strips,
+                              PANEL_ROWS * job->strip_stride);
+    }
 }
 
-static void add_weight_sums(const void *argument, const bv_gemm_block *block, int64_t column,
-                            int64_t columns, void *c) {
+static void multiply_panel(const backward_job *job, const panel *p, int64_t row, int64_t rows,
+                           bool accumulate) {
+    const int64_t outputs = job->conv->layer->columns, width = job->kernel->tile_columns;
+    const bv_matrix a = turned_grad_out(job, p->group * outputs, row);
+    for (int64_t column = 0; column < p->columns; column += width)
+        job->kernel->multiply(
+            &(bv_gemm_strip){.rows = outputs,
+                             .columns = bv_min(width, p->columns - column),
+                             .depth = rows,
+                             .a = a.data,
+                             .a_stride = a.row_stride,
+                             .b = p->strips + column * PANEL_ROWS * job->sampler->size,
+                             .c = p->sums + column * job->sampler->size,
+                             .c_stride = STAGING_STRIDE,
+                             .accumulate = accumulate});
+}
+
+/* Rows of outputs, from `output` on. */
+static bv_rows sums_of_share(const backward_job *job, int64_t share, int64_t output, int64_t k) {
+    const bv_layer *layer = job->conv->layer;
+    const int64_t stride = layer->depth * job->sampler->size;
+    char *sums = share == 0 ? job->conv->grad_weights
+                            : job->share_sums + (share - 1) * layer->out_channels * stride;
+    return (bv_rows){sums + output * stride + k * job->sampler->size, stride};
+}
+
+/* A share is summed apart first, so that a long total stays accurate. */
+static void weight_gradient_task(void *argument, int64_t task, int worker) {
     const backward_job *job = argument;
-    char *sums = weight_sums_of(job, block->group, column / job->kernel->tile_columns) +
-                 block->row * job->strip_stride;
-    job->sampler->kernels->multiply_add(block->rows, columns, (bv_rows){c, job->strip_stride},
-                                        (bv_rows){0}, (bv_rows){sums, job->strip_stride});
+    const bv_layer *layer = job->conv->layer;
+    const int64_t width = PANEL_BYTES / job->sampler->size;
+    const int64_t share = task / job->panels / layer->groups;
+    const int64_t blocks = bv_ceil_div(job->wave->rows, PANEL_ROWS);
+    const int64_t begin = bv_part_begin(blocks, job->shares, share) * PANEL_ROWS;
+    const int64_t end =
+        bv_min(bv_part_begin(blocks, job->shares, share + 1) * PANEL_ROWS, job->wave->rows);
+    if (begin >= end)
+        return;
+    panel p = {.group = task / job->panels % layer->groups,
+               .k = task % job->panels * width,
+               .strips = job->workspaces + worker * job->workspace_bytes};
+    p.columns = bv_min(width, layer->depth - p.k);
+    p.staging = p.strips + PANEL_ROWS * PANEL_BYTES;
+    p.sums = p.staging + BV_TILE_ROWS * STAGING_STRIDE;
+    for (int64_t row = begin; row < end; row += PANEL_ROWS) {
+        const int64_t rows = bv_min(PANEL_ROWS, end - row);
+        sample_panel(job, &p, row, rows);
+        multiply_panel(job, &p, row, rows, row > begin);
+    }
+    job->sampler->kernels->multiply_add(layer->columns, p.columns,
+                                        (bv_rows){p.sums, STAGING_STRIDE}, (bv_rows){0},
+                                        sums_of_share(job, share, p.group * layer->columns, p.k));
+}
+
+static int weight_workers(const bevel_context *context, const bv_layer *layer, int64_t rows) {
+    return bv_workers(context, bv_product(rows, layer->out_channels * layer->depth),
+                      PRODUCTS_PER_WORKER);
 }
 
 static bevel_status multiply_wave(bevel_context *context, void *argument, const bv_wave *wave) {
@@ -131,49 +224,33 @@ static bevel_status multiply_wave(bevel_context *context, void *argument, const 
     const bv_layer *layer = job->conv->layer;
     job->wave = wave;
     bv_parallel_ranges(context, wave->rows, BV_TILE_ROWS, load_grad_out, job);
-    const bv_gemm to_weights = {
-        .kernel = job->kernel,
-        .groups = layer->groups,
-        .rows = layer->depth,
-        .columns = layer->columns,
-        .depth = wave->rows,
-        .source_depth = SOURCE_ROWS,
-        .packed_b = job->packed_grad_out,
-        .strip_bytes = job->grad_strip_bytes,
-        .workspace_size = BV_TILE_ROWS * bv_padded_stride(job->sampler, BV_MOST_BLOCK_ROWS),
-        .source = sample_transposed,
-        .sink = add_weight_sums,
-        .job = job};
-    const bv_gemm to_samples = {.kernel = job->kernel,
-                                .groups = layer->groups,
-                                .rows = wave->rows,
-                                .columns = layer->depth,
-                                .depth = layer->columns,
-                                .packed_b = job->packed_weights,
-                                .strip_bytes = job->weight_strip_bytes,
-                                .source = copy_grad_out,
-
-                                .sink = store_sample_gradients,
-                                .job = job};
-    if (job->weight_sums)
-        BV_TRY(bv_gemm_run(context, &to_weights));
-    return wave->gradient ? bv_gemm_run(context, &to_samples) : BEVEL_OK;
+    if (job->workspaces)
+        bv_parallel(context, weight_workers(context, layer, wave->rows),
+                    job->shares * layer->groups * job->panels, weight_gradient_task, job);
+    return wave->gradient ? find_sample_gradients(context, job) : BEVEL_OK;
 }
 
-static void deliver_weight_sums(int64_t begin, int64_t end, void *argument) {
-    const backward_job *job = argument;
+/* `rows` is the most that a wave has. */
+static bevel_status open_weight_gradient(bevel_context *context, backward_job *job, int64_t rows) {
     const bv_layer *layer = job->conv->layer;
-    const int64_t width = job->kernel->tile_columns;
-    const bv_matrix ordered =
-        bv_row_major(job->conv->grad_weights, layer->type, layer->depth * job->sampler->size);
-    for (int64_t index = begin; index < end; index++) {
-        const int64_t group = index / job->grad_strips, strip = index % job->grad_strips;
-        bv_copy_matrix(job->sampler->context, bv_min(width, layer->columns - strip * width),
-                       layer->depth,
-                       bv_transposed(bv_row_major(weight_sums_of(job, group, strip), layer->type,
-                                                  job->strip_stride)),
-                       bv_matrix_from(ordered, group * layer->columns + strip * width, 0));
-    }
+    const int64_t row_bytes = layer->depth * job->sampler->size;
+    job->panels = bv_ceil_div(row_bytes, PANEL_BYTES);
+    job->shares = bv_min(bv_ceil_div(FEWEST_TASKS, layer->groups * job->panels),
+                         bv_ceil_div(rows, PANEL_ROWS));
+    job->workspace_bytes =
+        PANEL_ROWS * PANEL_BYTES + (BV_TILE_ROWS + layer->columns) * STAGING_STRIDE;
+    BV_TRY(bv_scratch_take(context, weight_workers(context, layer, rows), job->workspace_bytes,
+                           &job->workspaces));
+    return bv_scratch_take_zeroed(context, (job->shares - 1) * layer->out_channels, row_bytes,
+                                  &job->share_sums);
+}
+
+static void join_shares(int64_t begin, int64_t end, void *argument) {
+    const backward_job *job = argument;
+    for (int64_t share = 1; share < job->shares; share++)
+        job->sampler->kernels->multiply_add(end - begin, job->conv->layer->depth,
+                                            sums_of_share(job, share, begin, 0), (bv_rows){0},
+                                            sums_of_share(job, 0, begin, 0));
 }
 
 bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *sampler,
@@ -188,27 +265,23 @@ bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *samp
                         .strip_stride = kernel->tile_columns * sampler->size,
                         .weight_strips = bv_ceil_div(layer->depth, kernel->tile_columns),
                         .weight_strip_bytes = bv_gemm_strip_bytes(kernel, layer->columns),
-                        .grad_out.stride = bv_padded_stride(sampler, layer->out_channels),
-                        .grad_strips = bv_ceil_div(layer->columns, kernel->tile_columns),
-                        .grad_strip_bytes = bv_gemm_strip_bytes(kernel, rows)};
-    const int64_t weight_strips = layer->groups * job.weight_strips,
-                  grad_strips = layer->groups * job.grad_strips;
+                        .grad_out.stride = bv_padded_stride(sampler, layer->out_channels)};
+    const int64_t weight_strips = layer->groups * job.weight_strips;
     BV_TRY(bv_scratch_take(context, rows, job.grad_out.stride, &job.grad_out.data));
+    BV_TRY(bv_scratch_take(context, bv_round_up(rows, PANEL_ROWS),
+                           layer->out_channels * sampler->size, &job.turned_grad_out));
     BV_TRY(bv_scratch_take(context, weight_strips, job.weight_strip_bytes, &job.packed_weights));
     bv_parallel_ranges(context, weight_strips, 4, pack_weights, &job);
-    if (conv->grad_weights) {
-        BV_TRY(bv_scratch_take(context, grad_strips, job.grad_strip_bytes, &job.packed_grad_out));
-        BV_TRY(bv_scratch_take_zeroed(context, grad_strips * layer->depth, job.strip_stride,
-                                      &job.weight_sums));
-    }
+    if (conv->grad_weights && layer->columns > 0 && layer->depth > 0 && rows > 0)
+        BV_TRY(open_weight_gradient(context, &job, rows));
     if (conv->grad_bias)
         BV_TRY(bv_scratch_take_zeroed(context, tiles, job.grad_out.stride, &job.bias_sums));
 
     backward.on_wave = multiply_wave;
     backward.job = &job;
     BV_TRY(bv_sampler_backward(context, sampler, &backward));
-    if (conv->grad_weights)
-        bv_parallel_ranges(context, grad_strips, 1, deliver_weight_sums, &job);
+    if (job.shares > 1)
+        bv_parallel_ranges(context, layer->out_channels, 16, join_shares, &job);
     if (conv->grad_bias)
         sampler->kernels->multiply_add(tiles, layer->out_channels,
                                        (bv_rows){job.bias_sums, job.grad_out.stride}, (bv_rows){0},

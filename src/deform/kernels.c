@@ -183,6 +183,7 @@ static void dot_corners(bv_plane plane, const bv_samples *samples, int64_t rows,
             const real *g = row_of(gradient, r);
             vreal sums[4] = {0};
             for (int64_t channel = 0; channel < whole; channel += R_LANES) {
+                __builtin_prefetch(g + plane.channels + channel, 0, 2); /* the next call's */
                 BV_UNROLL
                 for (int corner = 0; corner < 4; corner++)
                     sums[corner] = vreal_fma(vreal_load(g + channel),

@@ -75,6 +75,12 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
                            .c = c,
                            .c_stride = strip_row_bytes(kernel)};
     const bool ends = block->k + block->depth == gemm->depth;
+    const bool direct = gemm->direct_c && strip.columns == kernel->tile_columns;
+    if (direct) {
+        strip.c = gemm->direct_c + block->row * gemm->direct_stride +
+                  (block->group * gemm->columns + column) * kernel->c_size;
+        strip.c_stride = gemm->direct_stride;
+    }
     int64_t k = 0;
     do { /* once even without depth, to clear C */
         strip.depth = bv_min(p->block_depth, depth - k);
@@ -89,7 +95,7 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
         else
             kernel->multiply(&strip);
     } while ((k += p->block_depth) < depth);
-    if (ends && !gemm->multiplying_sink)
+    if (ends && !gemm->multiplying_sink && !direct)
         gemm->sink(gemm->job, block, column, strip.columns, c);
 }
 

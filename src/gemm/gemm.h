@@ -34,6 +34,10 @@ typedef struct bv_gemm {
      * that go past `ready_rows`. Those rows must be readable up to a multiple of k_step. */
     const char *ready_a;
     int64_t ready_stride, ready_rows;
+    /* Or NULL: a matrix with the groups side by side, where whole strips of C go without the sink.
+     */
+    char *direct_c;
+    int64_t direct_stride;
     int64_t row_note_size, workspace_size;
     /* Writes the block's part of A, and may spill a cache line past the end of each row. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);

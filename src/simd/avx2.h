@@ -117,6 +117,20 @@ BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
     }
 }
 
+/* In each half: the sums of the neighbouring lanes of `a`, then those of `b`. */
+BV_INLINE vf32 add_neighbours(vf32 a, vf32 b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+}
+
+/* Lane i gets the sum of the lanes of rows[i]. */
+BV_INLINE vf32 vf32_row_sums(const vf32 rows[V_LANES]) {
+    const vf32 a =
+        add_neighbours(add_neighbours(rows[0], rows[1]), add_neighbours(rows[2], rows[3]));
+    const vf32 b =
+        add_neighbours(add_neighbours(rows[4], rows[5]), add_neighbours(rows[6], rows[7]));
+    return _mm256_blend_ps(a, b, 0xf0) + _mm256_permute2f128_ps(a, b, 0x21);
+}
+
 /* ---- On x86 only ---- */
 
 BV_INLINE vi16 vi16_load_i8(const void *from) {

@@ -97,6 +97,21 @@ BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
     }
 }
 
+BV_INLINE vf32 vf32_row_sums(const vf32 rows[V_LANES]) {
+    const __m512i even =
+        _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    const __m512i odd = (__m512i)((vi32)even + 1);
+    vf32 tree[2 * V_LANES]; /* as a heap */
+    BV_UNROLL
+    for (int i = 0; i < V_LANES; i++)
+        tree[V_LANES + i] = rows[i];
+    BV_UNROLL
+    for (int i = V_LANES - 1; i > 0; i--)
+        tree[i] = _mm512_permutex2var_ps(tree[2 * i], even, tree[2 * i + 1]) +
+                  _mm512_permutex2var_ps(tree[2 * i], odd, tree[2 * i + 1]);
+    return tree[1];
+}
+
 BV_INLINE vi16 vi16_load_i8(const void *from) {
     return (vi16)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
 }

@@ -74,4 +74,8 @@ BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
     rows[3] = vzip2q_f32(b, d);
 }
 
+BV_INLINE vf32 vf32_row_sums(const vf32 rows[V_LANES]) {
+    return vpaddq_f32(vpaddq_f32(rows[0], rows[1]), vpaddq_f32(rows[2], rows[3]));
+}
+
 #endif

@@ -49,20 +49,15 @@ BV_INLINE vreal vreal_fma(vreal a, vreal b, vreal c) {
 
 /* Lane i gets the sum of the lanes of rows[i]. */
 BV_INLINE vreal vreal_row_sums(const vreal rows[R_LANES]) {
-    vreal sums = {0};
 #ifdef BV_ELEMENT_IS_f64
+    vreal sums = {0};
     for (int i = 0; i < R_LANES; i++)
         for (int lane = 0; lane < R_LANES; lane++)
             sums[i] += rows[i][lane];
-#else
-    vf32 columns[V_LANES];
-    memcpy(columns, rows, sizeof columns);
-    vf32_transpose(columns);
-    BV_UNROLL
-    for (int i = 0; i < V_LANES; i += 2)
-        sums += columns[i] + columns[i + 1];
-#endif
     return sums;
+#else
+    return vf32_row_sums(rows);
+#endif
 }
 
 #endif
