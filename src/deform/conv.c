@@ -178,7 +178,6 @@ static bevel_status run(bevel_context *context, const bevel_deform_conv *conv, c
         BV_TRY(bv_gpu_conv_forward(context, conv, &sampler, &out));
         return bv_call_end(context);
     }
-    BV_TRY(bv_sampler_open(context, &sampler));
     BV_TRY((conv->layer.depthwise ? bv_depthwise_forward : bv_conv_forward)(context, conv, &sampler,
                                                                             &out));
     return bv_call_end(context);
@@ -210,12 +209,8 @@ bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *inp
         BV_TRY(bv_gpu_conv_pack(context, &conv, &o.weight, bias ? &o.bias : NULL, false));
         return run(context, &conv, &o);
     }
-    const int64_t bytes =
-        bv_conv_choose_kernel(context, &conv, o.input.type == BV_BF16 && o.weight.type == BV_BF16);
-    BV_TRY(bv_scratch_take(context, bytes, 1, &conv.weights));
-    if (bias)
-        BV_TRY(bv_scratch_take(context, o.bias.count, bv_type_size(conv.layer.type), &conv.bias));
-    BV_TRY(bv_conv_pack(context, &conv, &o.weight, &o.bias));
+    BV_TRY(bv_conv_borrow(context, &conv, o.input.type == BV_BF16 && o.weight.type == BV_BF16,
+                          &o.weight, bias ? &o.bias : NULL));
     return run(context, &conv, &o);
 }
 
@@ -295,9 +290,11 @@ bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor
     header.weight_type = o.weight.type;
     header.device = bv_plain_device(weight->device);
     BV_TRY(bv_conv_allocate(context, &header, bias != NULL, &conv));
-    const bevel_status status =
-        bv_on_gpu(context) ? bv_gpu_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL, true)
-                           : bv_conv_pack(context, conv, &o.weight, &o.bias);
+    bevel_status status = BEVEL_OK;
+    if (bv_on_gpu(context))
+        status = bv_gpu_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL, true);
+    else
+        bv_conv_pack(context, conv, &o.weight, &o.bias);
     if (status != BEVEL_OK) {
         bevel_deform_conv_destroy(conv);
         return status;

@@ -1,6 +1,6 @@
 /* Deformable convolution from inside.
  *
- * A plane holds the channels that share both a group and an offset group. A group's depth runs over
+ * A plane holds the channels that share both a group and an offset group. In the backward pass and on a GPU, a group's depth runs over
  * [planes][taps][channels of a plane], so that a sample fills a run of it. Depthwise layers have no
  * matrix product, and their planes are whole offset groups. */
 #ifndef BEVEL_DEFORM_CONV_H
@@ -28,7 +28,8 @@ struct bevel_deform_conv {
     bv_type weight_type;
     const bv_gemm_kernel *gemm;
     bv_type gemm_type;    /* of its operands: the layer's type, or BV_BF16 */
-    void *weights;        /* the groups' strips; if depthwise, as bv_ordered_weights */
+    void *weights;        /* [outputs][depth] in the caller's order; if depthwise, as bv_ordered_weights */
+    int64_t weight_stride; /* between those outputs */
     void *bias;           /* NULL, or one for each output; if depthwise, [columns][in_channels] */
     bevel_device device;  /* on a GPU, gpu_conv.c lays out the weights and the bias instead */
     bevel_buffer *buffer; /* that holds them there */
@@ -42,19 +43,22 @@ bv_view bv_ordered_weights(const bv_layer *layer, const bv_view *weight);
 /* Likewise for a bias: as it is, or if depthwise [outputs a channel][C]. */
 bv_view bv_ordered_bias(const bv_layer *layer, const bv_view *bias);
 
-/* Chooses the kernel of a `conv` whose layer is set, and returns how many bytes `weights` needs. */
-int64_t bv_conv_choose_kernel(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16);
+/* Chooses the kernel of a `conv` whose layer is set, and gives it weights that last for the call.
+ * They are the caller's own where those will do. */
+bevel_status bv_conv_borrow(bevel_context *context, bevel_deform_conv *conv, bool bfloat16,
+                            const bv_view *weight, const bv_view *bias);
 /* A copy of `header`. On the CPU it has its kernel, and memory for `weights` and any `bias`. */
 bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header, bool has_bias,
                               bevel_deform_conv **conv);
 /* Fills `weights` and `bias`, which have their memory. */
-bevel_status bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
+void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
                           const bv_view *weight, const bv_view *bias);
 
+/* Both open the sampler. */
 bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv,
-                             const bv_sampler *sampler, const bv_field *out);
+                             bv_sampler *sampler, const bv_field *out);
 bevel_status bv_depthwise_forward(bevel_context *context, const bevel_deform_conv *conv,
-                                  const bv_sampler *sampler, const bv_field *out);
+                                  bv_sampler *sampler, const bv_field *out);
 
 /* The weights and their gradients are dense, ordered and of the layer's type. */
 typedef struct bv_conv_backward {

@@ -1,88 +1,189 @@
-/* The forward pass: the matrix driver's source samples the image, so no column matrix exists. */
+/* The forward pass, for a tile of rows at a time:
+ *
+ *   out [outputs][rows] = weights [outputs][depth] x samples [depth][rows]
+ *
+ * The samples are B. They are made a panel at a time and never leave the cache, while the weights
+ * are read, and an NCHW result is written, where they lie. */
 #include "core/context.h"
 #include "deform/conv.h"
 
-enum { SOURCE_BYTES = 2560 }; /* of a row of A at a time */
+enum {
+    SLICE_BYTES = BV_CACHE_LINE, /* of a pixel, sampled with all the taps before the next */
+    PANEL_DEPTH = 144,           /* unless a single slice is deeper */
+    FEWEST_SPLIT_OUTPUTS = 48,
+    ROW_UNIT = 16, /* the most lanes of a vector */
+    PRODUCTS_PER_WORKER = 256 << 10
+};
 
+/* A task is one tile of rows against one part of the outputs. */
 typedef struct forward_job {
     const bevel_deform_conv *conv;
     const bv_sampler *sampler;
     const bv_field *out;
-    int64_t staging_stride; /* for samples on their way to bfloat16, or 0 */
+    int64_t tiles, parts;
+    int64_t panel_depth, line_bytes; /* a panel is strips of [panel_depth] lines */
+    char *workspaces;
+    int64_t workspace_bytes;
 } forward_job;
 
-/* `unit` counts the taps of all the planes. */
-static void sample_units(const bv_sampler *s, const bv_tile *tile, int64_t unit, int64_t end,
-                         void *samples, bv_rows to) {
-    while (unit < end) {
-        const int64_t plane = unit / s->tap_count, tap = unit % s->tap_count;
-        const int64_t taps = bv_min(bv_min(s->tap_count - tap, end - unit), BV_TAP_BATCH);
-        bv_locate(s, tile, plane / s->planes_per_group, tap, taps, false, samples);
-        s->kernels->sample(bv_whole_plane(s, plane), samples, taps, tile->rows, to);
-        to.data = (char *)to.data + taps * s->plane_channels * s->size;
-        unit += taps;
-    }
+typedef struct forward_task {
+    const forward_job *job;
+    bv_tile tile;
+    int64_t located; /* the offset group that `samples` holds */
+    char *samples, *panel, *sums;
+} forward_task;
+
+static char *strip_at(const forward_task *t, int64_t row) {
+    return t->panel + row * t->job->panel_depth * t->job->sampler->size;
 }
 
-static void sample_block(const void *argument, const bv_gemm_block *block, char *a,
-                         int64_t a_stride) {
-    const forward_job *job = argument;
+/* Samples as many of the channels in [channel, end) as fit, and returns how many that were. */
+static int64_t fill_panel(forward_task *t, int64_t channel, int64_t end) {
+    const forward_job *job = t->job;
     const bv_sampler *s = job->sampler;
-    const int64_t unit = (block->group * job->conv->layer.depth + block->k) / s->plane_channels;
-    const int64_t end = unit + block->depth / s->plane_channels;
-    const bv_rows staging = {(char *)block->workspace + BV_SAMPLE_BATCH_BYTES, job->staging_stride};
-    for (int64_t done = 0; done < block->rows; done += BV_TILE_ROWS) {
-        bv_tile tile;
-        bv_tile_at(s, block->row + done, block->row + block->rows, &tile);
-        const bv_rows rows = {a + done * a_stride, a_stride};
-        sample_units(s, &tile, unit, end, block->workspace, staging.stride ? staging : rows);
-        if (staging.stride)
-            bv_copy_matrix(s->context, tile.rows, block->depth,
-                           bv_row_major(staging.data, s->type, staging.stride),
-                           bv_row_major(rows.data, BV_BF16, rows.stride));
+    const int64_t width = job->conv->gemm->tile_columns, rows = t->tile.rows;
+    int64_t filled = 0;
+    while (channel + filled < end) {
+        const int64_t plane = (channel + filled) / s->plane_channels;
+        const int64_t within = (channel + filled) % s->plane_channels;
+        const int64_t count = bv_min(SLICE_BYTES / s->size, s->plane_channels - within);
+        if ((filled + count) * s->tap_count > job->panel_depth)
+            break;
+        if (t->located != plane / s->planes_per_group) {
+            t->located = plane / s->planes_per_group;
+            bv_locate(s, &t->tile, t->located, 0, s->tap_count, false, t->samples);
+        }
+        for (int64_t row = 0; row < rows; row += width)
+            s->kernels->sample_across(
+                bv_plane_part(s, plane, within, count), (bv_samples *)t->samples, s->tap_count, row,
+                bv_min(row + width, rows),
+                (bv_rows){strip_at(t, row) + filled * s->tap_count * job->line_bytes,
+                          job->line_bytes});
+        filled += count;
     }
+    for (int64_t row = 0; row < rows && job->conv->gemm_type == BV_BF16; row += width)
+        s->kernels->pair_lines(strip_at(t, row), filled * s->tap_count, width);
+    return filled;
 }
 
-static void store_strip(const void *argument, const bv_gemm_block *block, int64_t column,
-                        int64_t columns, void *c) {
-    const forward_job *job = argument;
-    const bv_sampler *s = job->sampler;
-    const int64_t channel = block->group * job->conv->layer.columns + column;
-    const bv_rows sums = {c, job->conv->gemm->tile_columns * s->size};
-    if (job->conv->bias)
-        s->kernels->multiply_add(block->rows, columns,
-                                 (bv_rows){(char *)job->conv->bias + channel * s->size, 0},
-                                 (bv_rows){0}, sums);
-    bv_field_store(s->context, job->out,
-                   (bv_field_tile){block->row, block->rows, 0, channel, columns},
-                   bv_row_major(c, s->type, sums.stride));
+/* Where the kernel can write a strip of the result by itself, or NULL. */
+static char *place_in_out(const forward_task *t, int64_t output, int64_t row) {
+    const bv_field *out = t->job->out;
+    const bv_sampler *s = t->job->sampler;
+    const int64_t width = t->job->conv->gemm->tile_columns;
+    const int64_t image = (t->tile.row + row) / s->positions;
+    const int64_t position = (t->tile.row + row) % s->positions;
+    if (out->matrix.type != s->type || out->matrix.row_stride != s->size ||
+        row + width > t->tile.rows || position + width > s->positions)
+        return NULL;
+    return (char *)bv_matrix_from(out->matrix, position, output).data + image * out->image_stride;
 }
 
-bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv,
-                             const bv_sampler *sampler, const bv_field *out) {
-    const bv_layer *layer = &conv->layer;
+/* Adds the panel, which is `depth` deep from `k`, to some outputs of one group. */
+static void multiply_panel(const forward_task *t, int64_t output, int64_t outputs, int64_t k,
+                           int64_t depth) {
+    const bevel_deform_conv *conv = t->job->conv;
+    const bv_sampler *s = t->job->sampler;
     const bv_gemm_kernel *kernel = conv->gemm;
-    const int64_t units = layer->depth / layer->plane_channels;
-    const int64_t fitting = bv_max(1, SOURCE_BYTES / kernel->a_size / layer->plane_channels);
-    /* Whole planes where they fit, so that their pixels are fetched once. */
-    const int64_t step = (fitting >= layer->taps ? layer->taps : 1) * kernel->k_step;
-    const int64_t source_depth =
-        bv_even_block(units, bv_max(step, fitting / step * step), step) * layer->plane_channels;
-    const forward_job job = {conv, sampler, out,
-                             conv->gemm_type == BV_BF16 ? bv_padded_stride(sampler, source_depth)
-                                                        : 0};
-    const bv_gemm gemm = {.kernel = kernel,
-                          .groups = layer->groups,
-                          .rows = sampler->rows,
-                          .columns = layer->columns,
-                          .depth = layer->depth,
-                          .source_depth = source_depth,
-                          .packed_b = conv->weights,
-                          .strip_bytes = bv_gemm_strip_bytes(kernel, layer->depth),
-                          .workspace_size =
-                              BV_SAMPLE_BATCH_BYTES + BV_TILE_ROWS * job.staging_stride,
-                          .source = sample_block,
-                          .sink = store_strip,
-                          .job = &job};
-    return bv_gemm_run(context, &gemm);
+    const int64_t stride = BV_TILE_ROWS * s->size;
+    const bool ends = k + depth == conv->layer.depth;
+    for (int64_t row = 0; row < t->tile.rows; row += kernel->tile_columns) {
+        char *sums = t->sums + row * s->size, *out = ends ? place_in_out(t, output, row) : NULL;
+        const bv_gemm_strip strip = {
+            .rows = outputs,
+            .columns = bv_min(kernel->tile_columns, t->tile.rows - row),
+            .depth = bv_round_up(depth, kernel->k_step),
+            .a = (char *)conv->weights + output * conv->weight_stride + k * kernel->a_size,
+            .a_stride = conv->weight_stride,
+            .b = strip_at(t, row),
+            .c = out ? out : sums,
+            .c_stride = out ? t->job->out->matrix.column_stride : stride,
+            .accumulate = k > 0 && !out,
+            .biases = k == 0 && conv->bias ? (char *)conv->bias + output * s->size : NULL,
+            .carried = k > 0 && out ? sums : NULL,
+            .carried_stride = stride};
+        kernel->multiply(&strip);
+        if (ends && !out)
+            bv_field_store(s->context, t->job->out,
+                           (bv_field_tile){t->tile.row + row, strip.columns, 0, output, outputs},
+                           bv_transposed(bv_row_major(sums, s->type, stride)));
+    }
+}
+
+static int64_t tile_begin(const forward_job *job, int64_t tile) {
+    const int64_t rows = job->sampler->rows;
+    const int64_t units = bv_ceil_div(rows, ROW_UNIT);
+    return bv_min(rows, bv_part_begin(units, job->tiles, tile) * ROW_UNIT);
+}
+
+static void run_task(void *argument, int64_t index, int worker) {
+    const forward_job *job = argument;
+    const bv_layer *layer = &job->conv->layer;
+    const bv_sampler *s = job->sampler;
+    const int64_t tile = index / job->parts, part = index % job->parts;
+    forward_task t = {.job = job, .located = -1};
+    t.panel = job->workspaces + worker * job->workspace_bytes;
+    t.samples = strip_at(&t, BV_TILE_ROWS);
+    t.sums = (char *)bv_samples_at(s, t.samples, s->tap_count);
+    bv_tile_at(s, tile_begin(job, tile), tile_begin(job, tile + 1), &t.tile);
+
+    const int64_t channels = layer->depth / layer->taps;
+    const int64_t end = bv_part_begin(layer->out_channels, job->parts, part + 1);
+    for (int64_t output = bv_part_begin(layer->out_channels, job->parts, part); output < end;) {
+        const int64_t group = output / layer->columns;
+        const int64_t outputs = bv_min(end, (group + 1) * layer->columns) - output;
+        int64_t done = 0;
+        do { /* once even without channels, for the bias */
+            const int64_t count = fill_panel(&t, group * channels + done, (group + 1) * channels);
+            multiply_panel(&t, output, outputs, done * layer->taps, count * layer->taps);
+            done += count;
+        } while (done < channels);
+        output += outputs;
+    }
+}
+
+/* Each part samples again, so the outputs are cut only where tiles are too few to share evenly. */
+static void plan_tasks(forward_job *job, int workers) {
+    const bv_layer *layer = &job->conv->layer;
+    const int64_t units = bv_ceil_div(job->sampler->rows, ROW_UNIT);
+    const int64_t fewest = bv_ceil_div(job->sampler->rows, BV_TILE_ROWS);
+    const int64_t even = bv_round_up(fewest, workers);
+    const bool by_rows = units >= 3 * even;
+    const int64_t most_parts = bv_max(layer->groups, layer->out_channels / FEWEST_SPLIT_OUTPUTS);
+    job->tiles = by_rows ? even : fewest;
+    job->parts = by_rows ? 1 : bv_min(most_parts, bv_ceil_div(fewest > 2 ? 2 * workers : workers, fewest));
+}
+
+/* Narrow planes keep the pixels that a tile's taps share in L1. */
+static void narrow_planes(bv_sampler *s) {
+    const int64_t channels = SLICE_BYTES / bv_type_size(s->type);
+    if (s->plane_channels % channels == 0 && s->plane_channels > 0) {
+        s->planes_per_group *= s->plane_channels / channels;
+        s->plane_channels = channels;
+    }
+}
+
+bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv, bv_sampler *s,
+                             const bv_field *out) {
+    const bv_layer *layer = &conv->layer;
+    narrow_planes(s);
+    BV_TRY(bv_sampler_open(context, s));
+    const int64_t slice = bv_min(SLICE_BYTES / s->size, s->plane_channels);
+    const int64_t products = bv_product(bv_max(s->rows, ROW_UNIT), layer->out_channels * layer->depth);
+    const int workers = bv_workers(context, products, PRODUCTS_PER_WORKER);
+    forward_job job = {.conv = conv,
+                       .sampler = s,
+                       .out = out,
+                       .panel_depth = bv_min(layer->depth, bv_max(PANEL_DEPTH, slice * layer->taps)),
+                       .line_bytes = conv->gemm->tile_columns * s->size};
+    plan_tasks(&job, workers);
+    const int64_t panel_bytes = job.panel_depth * BV_TILE_ROWS * s->size;
+    job.workspace_bytes = panel_bytes + layer->taps * s->kernels->samples_size +
+                          layer->columns * BV_TILE_ROWS * s->size;
+    BV_TRY(bv_scratch_take(context, workers, job.workspace_bytes, &job.workspaces));
+    /* A last vector of rows multiplies whatever it finds, and a subnormal would slow it. */
+    for (int worker = 0; worker < workers && s->rows % ROW_UNIT != 0; worker++)
+        memset(job.workspaces + worker * job.workspace_bytes, 0, panel_bytes);
+    bv_parallel(context, workers, job.tiles * job.parts, run_task, &job);
+    return BEVEL_OK;
 }

@@ -39,20 +39,15 @@ bv_view bv_ordered_bias(const bv_layer *layer, const bv_view *bias) {
                : *bias;
 }
 
-static int64_t group_bytes(const bevel_deform_conv *conv) {
-    return bv_product(bv_ceil_div(conv->layer.columns, conv->gemm->tile_columns),
-                      bv_gemm_strip_bytes(conv->gemm, conv->layer.depth));
-}
-
-int64_t bv_conv_choose_kernel(const bevel_context *context, bevel_deform_conv *conv,
-                              bool bfloat16) {
+/* Returns how many bytes a copy of the weights needs. */
+static int64_t choose_kernel(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16) {
     const bv_layer *layer = &conv->layer;
     conv->gemm_type =
         bfloat16 && !layer->depthwise && bv_float_kernel(context, BV_BF16) ? BV_BF16 : layer->type;
     conv->gemm = bv_float_kernel(context, conv->gemm_type);
-    if (layer->depthwise)
-        return layer->out_channels * layer->taps * bv_type_size(layer->type);
-    return bv_min(bv_product(layer->groups, group_bytes(conv)), BV_MAX_BYTES);
+    /* The kernel for bfloat16 takes pairs, so any panel may have it read one weight more. */
+    conv->weight_stride = (layer->depth + conv->gemm->k_step - 1) * conv->gemm->a_size;
+    return bv_min(bv_product(layer->out_channels, conv->weight_stride), BV_MAX_BYTES);
 }
 
 bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header, bool has_bias,
@@ -64,7 +59,7 @@ bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header,
     }
     const int64_t header_bytes = bv_round_up(sizeof *header, BV_CACHE_LINE);
     const int64_t weight_bytes = bv_round_up(
-        bv_conv_choose_kernel(context, header, header->weight_type == BV_BF16), BV_CACHE_LINE);
+        choose_kernel(context, header, header->weight_type == BV_BF16), BV_CACHE_LINE);
     const int64_t bias_bytes = header->layer.out_channels * bv_type_size(header->layer.type);
     BV_TRY(bv_allocate(context, header_bytes + weight_bytes + bias_bytes, conv));
     header->weights = (char *)*conv + header_bytes;
@@ -78,23 +73,34 @@ static void copy_dense(bevel_context *context, bv_view from, bv_type type, void 
     bv_copy(context, &from, &dense);
 }
 
-bevel_status bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
-                          const bv_view *weight, const bv_view *bias) {
+void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv, const bv_view *weight,
+                  const bv_view *bias) {
     const bv_layer *layer = &conv->layer;
     if (conv->bias)
         copy_dense(context, bv_ordered_bias(layer, bias), layer->type, conv->bias);
     if (layer->depthwise) {
         copy_dense(context, bv_ordered_weights(layer, weight), layer->type, conv->weights);
-        return BEVEL_OK;
+        return;
     }
-    const int64_t mark = context->scratch.in_use, size = bv_type_size(conv->gemm_type);
-    char *ordered;
-    BV_TRY(bv_scratch_take(context, weight->count, size, &ordered));
-    copy_dense(context, bv_ordered_weights(layer, weight), conv->gemm_type, ordered);
-    for (int64_t group = 0; group < layer->groups && layer->columns > 0; group++)
-        bv_gemm_pack(context, conv->gemm, layer->columns, layer->depth,
-                     ordered + group * layer->columns * layer->depth * size,
-                     (char *)conv->weights + group * group_bytes(conv));
-    bv_scratch_rewind(context, mark);
+    bv_view rows = bv_dense_view(weight, conv->gemm_type, conv->weights);
+    rows.strides[0] = conv->weight_stride;
+    bv_copy(context, weight, &rows);
+    const int64_t used = layer->depth * conv->gemm->a_size;
+    for (int64_t output = 0; output < layer->out_channels && used < conv->weight_stride; output++)
+        memset(rows.data + output * conv->weight_stride + used, 0, conv->weight_stride - used);
+}
+
+bevel_status bv_conv_borrow(bevel_context *context, bevel_deform_conv *conv, bool bfloat16,
+                            const bv_view *weight, const bv_view *bias) {
+    const bv_layer *layer = &conv->layer;
+    const int64_t bytes = choose_kernel(context, conv, bfloat16);
+    if (!layer->depthwise && conv->gemm_type != BV_BF16) {
+        BV_TRY(bv_read(context, weight, layer->type, &conv->weights));
+        return bias ? bv_read(context, bias, layer->type, &conv->bias) : BEVEL_OK;
+    }
+    BV_TRY(bv_scratch_take(context, bytes, 1, &conv->weights));
+    if (bias)
+        BV_TRY(bv_scratch_take(context, bias->count, bv_type_size(layer->type), &conv->bias));
+    bv_conv_pack(context, conv, weight, bias);
     return BEVEL_OK;
 }

@@ -85,7 +85,8 @@ static int workers_for(const bevel_context *context, const bv_layer *layer, int6
 }
 
 bevel_status bv_depthwise_forward(bevel_context *context, const bevel_deform_conv *conv,
-                                  const bv_sampler *s, const bv_field *out) {
+                                  bv_sampler *s, const bv_field *out) {
+    BV_TRY(bv_sampler_open(context, s));
     depthwise_job job = {.layer = &conv->layer, .sampler = s, .forward = conv, .out = out};
     const int workers = workers_for(context, job.layer, s->rows);
     BV_TRY(

@@ -98,6 +98,39 @@ static void sample(bv_plane plane, const bv_samples *samples, int64_t taps, int6
         sample_channels(plane, plane.channels, samples, taps, rows, to);
 }
 
+static void sample_across(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t first,
+                          int64_t end, bv_rows to) {
+    const int64_t row_bytes = samples->pitch * plane.pixel_bytes, step = taps * to.stride;
+    for (int64_t row = first; row < end; row += R_LANES)
+        for (int64_t tap = 0; tap < taps; tap++)
+            for (int64_t channel = 0; channel < plane.channels; channel += R_LANES) {
+                vreal square[R_LANES];
+                BV_UNROLL
+                for (int r = 0; r < R_LANES; r++) {
+                    const corners c = corners_of(plane, &samples[tap], row_bytes, row + r);
+                    square[r] = blend(&c, channel);
+                }
+                vreal_transpose(square);
+                char *line = (char *)(row_of(to, channel * taps + tap) + row - first);
+                BV_UNROLL
+                for (int i = 0; i < R_LANES; i++, line += step)
+                    if (channel + i < plane.channels)
+                        vreal_store(line, square[i]);
+            }
+}
+
+static void pair_lines(void *lines, int64_t count, int64_t width) {
+    float *floats = lines;
+    for (int64_t line = 0; line < count; line += 2)
+        for (int64_t at = 0; at < width; at += V_LANES) {
+            const float *from = floats + line * width + at;
+            const vf32 second = line + 1 < count ? vf32_load(from + width) : vf32_splat(0);
+            vu32_store(floats + line / 2 * width + at,
+                       vu32_from_u16(vf32_to_bf16(vf32_load(from))) |
+                           vu32_from_u16(vf32_to_bf16(second)) << 16);
+        }
+}
+
 BV_INLINE void gather_vectors(bv_plane plane, int64_t channel, int vectors,
                               const bv_samples *samples, int64_t taps, int64_t rows, bv_rows to) {
     plane.data += channel * (int64_t)sizeof(real);
@@ -248,6 +281,6 @@ static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_r
 }
 
 const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
-    sizeof(bv_samples), R_LANES,       locate,       sample, gather, scatter,
+    sizeof(bv_samples), R_LANES,       locate,       sample, sample_across, pair_lines, gather, scatter,
     dot_corners,        differentiate, multiply_add,
 };

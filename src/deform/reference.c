@@ -1,6 +1,7 @@
 /* The deformable family's kernels, one element at a time. */
 #include <math.h>
 
+#include "core/types.h"
 #include "deform/samples.h"
 
 static void locate(const bv_tap *tap, const bv_origins *origins, const void *dy, const void *dx,
@@ -41,6 +42,24 @@ static void sample(bv_plane plane, const bv_samples *samples, int64_t taps, int6
         for (int64_t t = 0; t < taps; t++)
             for (int64_t c = 0; c < plane.channels; c++)
                 row_of(to, r)[t * plane.channels + c] = blend(plane, &samples[t], r, c);
+}
+
+static void sample_across(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t first,
+                          int64_t end, bv_rows to) {
+    for (int64_t r = first; r < end; r++)
+        for (int64_t t = 0; t < taps; t++)
+            for (int64_t c = 0; c < plane.channels; c++)
+                row_of(to, c * taps + t)[r - first] = blend(plane, &samples[t], r, c);
+}
+
+static void pair_lines(void *lines, int64_t count, int64_t width) {
+    float *floats = lines;
+    for (int64_t line = 0; line < count; line += 2)
+        for (int64_t at = 0; at < width; at++) {
+            const float *from = floats + line * width + at;
+            const uint16_t pair[] = {bv_to_bf16(*from), line + 1 < count ? bv_to_bf16(from[width]) : 0};
+            memcpy(floats + line / 2 * width + at, pair, sizeof pair);
+        }
 }
 
 static void gather(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
@@ -95,6 +114,6 @@ static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_r
 }
 
 const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
-    sizeof(bv_samples), 1, locate, sample, gather, scatter, dot_corners, differentiate,
+    sizeof(bv_samples), 1, locate, sample, sample_across, pair_lines, gather, scatter, dot_corners, differentiate,
     multiply_add,
 };

@@ -12,6 +12,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
     return sums;
 }
 
+#define FLOAT_SUMS
 #include "gemm/outer_product.h"
 
 const bv_float_gemm BV_TIERED(bv_bfloat16_gemm) = {OUTER_PRODUCT_KERNEL(192)};

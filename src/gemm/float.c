@@ -11,6 +11,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
     return (vu32)vreal_fma((vreal)a, (vreal)b, (vreal)sums);
 }
 
+#define FLOAT_SUMS
 #include "gemm/outer_product.h"
 
 const bv_float_gemm BV_TIERED(BV_TYPED(bv_float_gemm)) = {

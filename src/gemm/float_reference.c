@@ -10,6 +10,10 @@ static void multiply(const bv_gemm_strip *strip) {
         real *c = (real *)((char *)strip->c + row * strip->c_stride), sums[COLUMNS] = {0};
         if (strip->accumulate)
             memcpy(sums, c, sizeof sums);
+        if (strip->carried)
+            memcpy(sums, strip->carried + row * strip->carried_stride, sizeof sums);
+        for (int n = 0; n < COLUMNS && strip->biases; n++)
+            sums[n] = ((const real *)strip->biases)[row];
         for (int64_t k = 0; k < strip->depth; k++)
             for (int n = 0; n < COLUMNS; n++)
                 sums[n] += a[k] * b[k * COLUMNS + n];

@@ -18,6 +18,9 @@ typedef struct bv_gemm_strip {
     void *c;          /* [rows][tile_columns]; what lies past `columns` is unspecified */
     int64_t c_stride; /* in bytes */
     bool accumulate;  /* add to c instead of replacing it */
+    /* A float kernel may instead start from one of these: a value for each row, or earlier sums. */
+    const char *biases, *carried;
+    int64_t carried_stride;
 } bv_gemm_strip;
 
 /* The first tile of rows would wait for B to come from memory, and the others leave memory idle. So

@@ -8,7 +8,7 @@
  *
  * With FETCHES_AHEAD defined, the tile also fetches the strip's next_b. With ENDS_TILES defined,
  * the source goes on to define `struct tile_ending`, `first_sums` and `end_tile`, and C is not
- * used.
+ * used. With FLOAT_SUMS defined, sums may start from the strip's `biases` or `carried`.
  */
 #ifndef BEVEL_GEMM_OUTER_PRODUCT_H
 #define BEVEL_GEMM_OUTER_PRODUCT_H
@@ -35,6 +35,13 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, i
 BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
                           int v) {
     const char *c = (char *)strip->c + row * strip->c_stride;
+#ifdef FLOAT_SUMS
+    if (strip->biases || strip->carried) {
+        __builtin_prefetch(c + v * V_BYTES, 1);
+        return strip->biases ? (vu32)load_a(strip->biases + row * C_SIZE)
+                             : vu32_load(strip->carried + row * strip->carried_stride + v * V_BYTES);
+    }
+#endif
     return strip->accumulate ? vu32_load(c + v * V_BYTES) : (vu32){0};
 }
 

@@ -47,6 +47,19 @@ BV_INLINE vreal vreal_fma(vreal a, vreal b, vreal c) {
                              : (vreal)vf64_fma((vf64)a, (vf64)b, (vf64)c);
 }
 
+BV_INLINE void vreal_transpose(vreal rows[R_LANES]) {
+#ifdef BV_ELEMENT_IS_f64
+    for (int i = 0; i < R_LANES; i++)
+        for (int lane = 0; lane < i; lane++) {
+            const real moved = rows[i][lane];
+            rows[i][lane] = rows[lane][i];
+            rows[lane][i] = moved;
+        }
+#else
+    vf32_transpose(rows);
+#endif
+}
+
 /* Lane i gets the sum of the lanes of rows[i]. */
 BV_INLINE vreal vreal_row_sums(const vreal rows[R_LANES]) {
 #ifdef BV_ELEMENT_IS_f64
