@@ -1,4 +1,5 @@
-// Holds Bevel's own declarations of the drivers against the vendors' headers. Compiling is the test.
+// Holds Bevel's own declarations of the drivers against the vendors' headers. Compiling is the
+// test.
 #include <cuda.h>
 #include <nvrtc.h>
 
@@ -23,10 +24,12 @@ template <class type> constexpr unsigned long size_of() {
 // Both go in the same register. Where ours points at a number or a pointer, theirs does too.
 template <class ours, class theirs> constexpr bool passes_as() {
     using target = std::remove_pointer_t<ours>;
-    if constexpr (sizeof(ours) != sizeof(theirs) || !std::is_scalar_v<theirs> || std::is_floating_point_v<theirs>)
+    if constexpr (sizeof(ours) != sizeof(theirs) || !std::is_scalar_v<theirs> ||
+                  std::is_floating_point_v<theirs>)
         return false;
     else if constexpr (std::is_pointer_v<ours> && !std::is_void_v<target>)
-        return std::is_pointer_v<theirs> && size_of<target>() == size_of<std::remove_pointer_t<theirs>>();
+        return std::is_pointer_v<theirs> &&
+               size_of<target>() == size_of<std::remove_pointer_t<theirs>>();
     else
         return std::is_pointer_v<ours> || !std::is_pointer_v<theirs>;
 }
@@ -44,9 +47,11 @@ static_assert(!matches(static_cast<int (*)(int *, size_t)>(nullptr), cuMemAlloc_
 static_assert(!matches(static_cast<int (*)(void **)>(nullptr), cuMemAlloc_v2));
 
 // NOLINTBEGIN(bugprone-macro-parentheses): these paste declarations
-#define CHECK_ONE(name, result, parameters) static_assert(matches(static_cast<result(*) parameters>(nullptr), name), #name);
+#define CHECK_ONE(name, result, parameters)                                                        \
+    static_assert(matches(static_cast<result(*) parameters>(nullptr), name), #name);
 // NOLINTEND(bugprone-macro-parentheses)
-#define CHECK_TWINS(field, cuda, hip, parameters) CHECK_ONE(cuda, int, parameters) CHECK_ONE(hip, int, parameters)
+#define CHECK_TWINS(field, cuda, hip, parameters)                                                  \
+    CHECK_ONE(cuda, int, parameters) CHECK_ONE(hip, int, parameters)
 
 BV_DRIVER_FUNCTIONS(CHECK_TWINS)
 BV_COMPILER_FUNCTIONS(CHECK_TWINS)
@@ -64,8 +69,10 @@ template <class type> constexpr long as_number(type value) {
 }
 
 // The markers of a launch's parameters are pointers, which only the doubles can compare.
-#define CHECK_VALUE(name, value) static_assert(std::is_pointer_v<decltype(name)> || as_number(name) == (value), #name);
-#define CHECK_VALUES(field, cuda, cuda_value, hip, hip_value) CHECK_VALUE(cuda, cuda_value) CHECK_VALUE(hip, hip_value)
+#define CHECK_VALUE(name, value)                                                                   \
+    static_assert(std::is_pointer_v<decltype(name)> || as_number(name) == (value), #name);
+#define CHECK_VALUES(field, cuda, cuda_value, hip, hip_value)                                      \
+    CHECK_VALUE(cuda, cuda_value) CHECK_VALUE(hip, hip_value)
 
 BV_DRIVER_CONSTANTS(CHECK_VALUES)
 BV_OPENCL_CONSTANTS(CHECK_VALUE)
@@ -74,8 +81,12 @@ BV_OPENCL_ERRORS(CHECK_VALUE)
 #define CHECK_ADVICE(ours, cuda, hip) CHECK_VALUE(cuda, ours) CHECK_VALUE(hip, ours)
 
 CHECK_ADVICE(BEVEL_ADVISE_READ_MOSTLY, CU_MEM_ADVISE_SET_READ_MOSTLY, hipMemAdviseSetReadMostly)
-CHECK_ADVICE(BEVEL_ADVISE_NOT_READ_MOSTLY, CU_MEM_ADVISE_UNSET_READ_MOSTLY, hipMemAdviseUnsetReadMostly)
-CHECK_ADVICE(BEVEL_ADVISE_PREFERRED, CU_MEM_ADVISE_SET_PREFERRED_LOCATION, hipMemAdviseSetPreferredLocation)
-CHECK_ADVICE(BEVEL_ADVISE_NOT_PREFERRED, CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, hipMemAdviseUnsetPreferredLocation)
+CHECK_ADVICE(BEVEL_ADVISE_NOT_READ_MOSTLY, CU_MEM_ADVISE_UNSET_READ_MOSTLY,
+             hipMemAdviseUnsetReadMostly)
+CHECK_ADVICE(BEVEL_ADVISE_PREFERRED, CU_MEM_ADVISE_SET_PREFERRED_LOCATION,
+             hipMemAdviseSetPreferredLocation)
+CHECK_ADVICE(BEVEL_ADVISE_NOT_PREFERRED, CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION,
+             hipMemAdviseUnsetPreferredLocation)
 CHECK_ADVICE(BEVEL_ADVISE_ACCESSED_BY, CU_MEM_ADVISE_SET_ACCESSED_BY, hipMemAdviseSetAccessedBy)
-CHECK_ADVICE(BEVEL_ADVISE_NOT_ACCESSED_BY, CU_MEM_ADVISE_UNSET_ACCESSED_BY, hipMemAdviseUnsetAccessedBy)
+CHECK_ADVICE(BEVEL_ADVISE_NOT_ACCESSED_BY, CU_MEM_ADVISE_UNSET_ACCESSED_BY,
+             hipMemAdviseUnsetAccessedBy)

@@ -31,7 +31,8 @@ inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 
 extern "C" {
-float fabsf(float), floorf(float), fmaf(float, float, float), fmaxf(float, float), fminf(float, float), rintf(float), sqrtf(float);
+float fabsf(float), floorf(float), fmaf(float, float, float), fmaxf(float, float),
+    fminf(float, float), rintf(float), sqrtf(float);
 double fabs(double), floor(double), fma(double, double, double), rint(double), sqrt(double);
 }
 
@@ -62,7 +63,9 @@ template <class... types> constexpr unsigned long bytes_of(void (*)(types...)) {
 
 // Braces evaluate their arguments from left to right.
 struct in_order {
-    template <class... types> explicit in_order(void (*entry)(types...), types... values) { entry(values...); }
+    template <class... types> explicit in_order(void (*entry)(types...), types... values) {
+        entry(values...);
+    }
 };
 
 template <class... types> void unpack(void (*entry)(types...), const char *packed) {
@@ -75,4 +78,5 @@ static void run(const scheduler *s, const char *packed) {
     unpack(bevel_entry, packed);
 }
 
-extern "C" const kernel double_kernel = {run, bytes_of(bevel_entry), THREADS, __start_shared, __stop_shared};
+extern "C" const kernel double_kernel = {run, bytes_of(bevel_entry), THREADS, __start_shared,
+                                         __stop_shared};
