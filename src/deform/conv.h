@@ -1,8 +1,8 @@
 /* Deformable convolution from inside.
  *
- * A plane holds the channels that share both a group and an offset group. In the backward pass and on a GPU, a group's depth runs over
- * [planes][taps][channels of a plane], so that a sample fills a run of it. Depthwise layers have no
- * matrix product, and their planes are whole offset groups. */
+ * A plane holds the channels that share both a group and an offset group. In the backward pass and
+ * on a GPU, a group's depth runs over [planes][taps][channels of a plane], so that a sample fills a
+ * run of it. Depthwise layers have no matrix product, and their planes are whole offset groups. */
 #ifndef BEVEL_DEFORM_CONV_H
 #define BEVEL_DEFORM_CONV_H
 
@@ -27,12 +27,12 @@ struct bevel_deform_conv {
     bv_layer layer;
     bv_type weight_type;
     const bv_gemm_kernel *gemm;
-    bv_type gemm_type;    /* of its operands: the layer's type, or BV_BF16 */
-    void *weights;        /* [outputs][depth] in the caller's order; if depthwise, as bv_ordered_weights */
+    bv_type gemm_type; /* of its operands: the layer's type, or BV_BF16 */
+    void *weights; /* [outputs][depth] in the caller's order; if depthwise, as bv_ordered_weights */
     int64_t weight_stride; /* between those outputs */
-    void *bias;           /* NULL, or one for each output; if depthwise, [columns][in_channels] */
-    bevel_device device;  /* on a GPU, gpu_conv.c lays out the weights and the bias instead */
-    bevel_buffer *buffer; /* that holds them there */
+    void *bias;            /* NULL, or one for each output; if depthwise, [columns][in_channels] */
+    bevel_device device;   /* on a GPU, gpu_conv.c lays out the weights and the bias instead */
+    bevel_buffer *buffer;  /* that holds them there */
 };
 
 const bv_gemm_kernel *bv_float_kernel(const bevel_context *context, bv_type type);
@@ -51,8 +51,8 @@ bevel_status bv_conv_borrow(bevel_context *context, bevel_deform_conv *conv, boo
 bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header, bool has_bias,
                               bevel_deform_conv **conv);
 /* Fills `weights` and `bias`, which have their memory. */
-void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
-                          const bv_view *weight, const bv_view *bias);
+void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv, const bv_view *weight,
+                  const bv_view *bias);
 
 /* Both open the sampler. */
 bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv,

@@ -151,7 +151,8 @@ static void plan_tasks(forward_job *job, int workers) {
     const bool by_rows = units >= 3 * even;
     const int64_t most_parts = bv_max(layer->groups, layer->out_channels / FEWEST_SPLIT_OUTPUTS);
     job->tiles = by_rows ? even : fewest;
-    job->parts = by_rows ? 1 : bv_min(most_parts, bv_ceil_div(fewest > 2 ? 2 * workers : workers, fewest));
+    job->parts =
+        by_rows ? 1 : bv_min(most_parts, bv_ceil_div(fewest > 2 ? 2 * workers : workers, fewest));
 }
 
 /* Narrow planes keep the pixels that a tile's taps share in L1. */
@@ -169,12 +170,14 @@ bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *co
     narrow_planes(s);
     BV_TRY(bv_sampler_open(context, s));
     const int64_t slice = bv_min(SLICE_BYTES / s->size, s->plane_channels);
-    const int64_t products = bv_product(bv_max(s->rows, ROW_UNIT), layer->out_channels * layer->depth);
+    const int64_t products =
+        bv_product(bv_max(s->rows, ROW_UNIT), layer->out_channels * layer->depth);
     const int workers = bv_workers(context, products, PRODUCTS_PER_WORKER);
     forward_job job = {.conv = conv,
                        .sampler = s,
                        .out = out,
-                       .panel_depth = bv_min(layer->depth, bv_max(PANEL_DEPTH, slice * layer->taps)),
+                       .panel_depth =
+                           bv_min(layer->depth, bv_max(PANEL_DEPTH, slice * layer->taps)),
                        .line_bytes = conv->gemm->tile_columns * s->size};
     plan_tasks(&job, workers);
     const int64_t panel_bytes = job.panel_depth * BV_TILE_ROWS * s->size;

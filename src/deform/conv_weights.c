@@ -58,8 +58,8 @@ bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header,
         return BEVEL_OK;
     }
     const int64_t header_bytes = bv_round_up(sizeof *header, BV_CACHE_LINE);
-    const int64_t weight_bytes = bv_round_up(
-        choose_kernel(context, header, header->weight_type == BV_BF16), BV_CACHE_LINE);
+    const int64_t weight_bytes =
+        bv_round_up(choose_kernel(context, header, header->weight_type == BV_BF16), BV_CACHE_LINE);
     const int64_t bias_bytes = header->layer.out_channels * bv_type_size(header->layer.type);
     BV_TRY(bv_allocate(context, header_bytes + weight_bytes + bias_bytes, conv));
     header->weights = (char *)*conv + header_bytes;

@@ -281,6 +281,7 @@ static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_r
 }
 
 const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
-    sizeof(bv_samples), R_LANES,       locate,       sample, sample_across, pair_lines, gather, scatter,
+    sizeof(bv_samples), R_LANES,       locate,       sample,
+    sample_across,      pair_lines,    gather,       scatter,
     dot_corners,        differentiate, multiply_add,
 };

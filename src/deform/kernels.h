@@ -57,12 +57,12 @@ typedef struct bv_deform_kernels {
      * write up to a vector past the channels. */
     void (*sample)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
                    bv_rows to);
-    /* Likewise for rows [first, end), but as columns: line `channel * taps + tap` of `to` gets those
-     * samples. `first` is a multiple of `lanes`, and whole vectors of rows are written. */
+    /* Likewise for rows [first, end), but as columns: line `channel * taps + tap` of `to` gets
+     * those samples. `first` is a multiple of `lanes`, and whole vectors of rows are written. */
     void (*sample_across)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t first,
                           int64_t end, bv_rows to);
-    /* Rounds dense lines of `width` floats to bfloat16, and interleaves each two into one, in place.
-     * `width` is a multiple of `lanes`. Only float32's table has it. */
+    /* Rounds dense lines of `width` floats to bfloat16, and interleaves each two into one, in
+     * place. `width` is a multiple of `lanes`. Only float32's table has it. */
     void (*pair_lines)(void *lines, int64_t count, int64_t width);
     /* to += the sum of a row's samples. May overrun likewise. */
     void (*gather)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,

@@ -57,7 +57,8 @@ static void pair_lines(void *lines, int64_t count, int64_t width) {
     for (int64_t line = 0; line < count; line += 2)
         for (int64_t at = 0; at < width; at++) {
             const float *from = floats + line * width + at;
-            const uint16_t pair[] = {bv_to_bf16(*from), line + 1 < count ? bv_to_bf16(from[width]) : 0};
+            const uint16_t pair[] = {bv_to_bf16(*from),
+                                     line + 1 < count ? bv_to_bf16(from[width]) : 0};
             memcpy(floats + line / 2 * width + at, pair, sizeof pair);
         }
 }
@@ -114,6 +115,7 @@ static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_r
 }
 
 const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
-    sizeof(bv_samples), 1, locate, sample, sample_across, pair_lines, gather, scatter, dot_corners, differentiate,
+    sizeof(bv_samples), 1,      locate,  sample,      sample_across,
+    pair_lines,         gather, scatter, dot_corners, differentiate,
     multiply_add,
 };
