@@ -152,7 +152,10 @@ static bevel_status download(bevel_context *context, const void *address, int64_
     if (bytes > 0)
         BV_TRY(bv_checked(context, gpu,
                           gpu->driver->download(gpu, queue->stream, host, address, bytes)));
-    return bv_checked(context, gpu, gpu->driver->wait(gpu, queue->stream));
+    const bv_outcome outcome = gpu->driver->wait(gpu, queue->stream);
+    if (outcome.failed && bytes > 0) /* the copy must not land once `host` has another use */
+        gpu->driver->wait(gpu, queue->stream);
+    return bv_checked(context, gpu, outcome);
 }
 
 bevel_status bv_gpu_fetch(bevel_context *context, const void *address, int64_t bytes, void *host) {
