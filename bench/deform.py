@@ -1,4 +1,4 @@
-"""float32 and NCHW, through the drop-in, which packs the weights on every call. A case gives its
+"""float32 and NCHW, through the drop-in. A case gives its
 channels in and out, its image, and its kernel (k), offset groups (D), groups (G) and batch (N).
 Offsets are independent with a deviation of two pixels. "Dense" is torch's ordinary `conv2d` of the
 same shape. OpenVINO is held to float32, where it might choose bfloat16.

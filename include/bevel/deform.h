@@ -51,7 +51,8 @@ BEVEL_API bevel_status bevel_deform_conv2d_output_shape(bevel_context *context,
                                                         const bevel_window *window,
                                                         bevel_shape *shape);
 
-/* Packs `weight` on every call. For weights that stay, make a bevel_deform_conv. */
+/* Reads `weight` where it lies if it is dense float32 or float64, and the layer is not depthwise.
+ * Otherwise it is copied on every call, which a bevel_deform_conv does once. */
 BEVEL_API bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *input,
                                            const bevel_tensor *offset, const bevel_tensor *mask,
                                            const bevel_tensor *weight, const bevel_tensor *bias,
@@ -63,7 +64,8 @@ BEVEL_API bevel_status bevel_deform_conv2d_backward(
     const bevel_tensor *offset, const bevel_tensor *mask, const bevel_tensor *weight,
     const bevel_window *window, const bevel_deform_gradients *gradients);
 
-/* A convolution with packed weights. It is immutable, so threads and contexts may share it. */
+/* A convolution with its own copy of the weights. It is immutable, so threads and contexts may
+ * share it. */
 typedef struct bevel_deform_conv bevel_deform_conv;
 
 /* `weight` and `bias` are copied. bfloat16 weights then take only bfloat16 input. The layer runs

@@ -45,7 +45,7 @@ def conv2d(
 
 
 class Conv2d:
-    """``conv2d`` with its weights packed once, for serving. Threads may share a layer.
+    """``conv2d`` with its own copy of the weights, for serving. Threads may share a layer.
 
     It runs on the device of its weights, and keeps a plain copy of them on the host for pickles.
     """

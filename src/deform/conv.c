@@ -294,7 +294,7 @@ bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor
     if (bv_on_gpu(context))
         status = bv_gpu_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL, true);
     else
-        bv_conv_pack(context, conv, &o.weight, &o.bias);
+        bv_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL);
     if (status != BEVEL_OK) {
         bevel_deform_conv_destroy(conv);
         return status;

@@ -50,7 +50,7 @@ bevel_status bv_conv_borrow(bevel_context *context, bevel_deform_conv *conv, boo
 /* A copy of `header`. On the CPU it has its kernel, and memory for `weights` and any `bias`. */
 bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header, bool has_bias,
                               bevel_deform_conv **conv);
-/* Fills `weights` and `bias`, which have their memory. */
+/* Fills `weights`, and `bias` if one is given. They have their memory. */
 void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv, const bv_view *weight,
                   const bv_view *bias);
 

@@ -98,9 +98,8 @@ static void multiply_panel(const forward_task *t, int64_t output, int64_t output
             .b = strip_at(t, row),
             .c = out ? out : sums,
             .c_stride = out ? t->job->out->matrix.column_stride : stride,
-            .accumulate = k > 0 && !out,
             .biases = k == 0 && conv->bias ? (char *)conv->bias + output * s->size : NULL,
-            .carried = k > 0 && out ? sums : NULL,
+            .carried = k > 0 ? sums : NULL,
             .carried_stride = stride};
         kernel->multiply(&strip);
         if (ends && !out)
@@ -148,11 +147,9 @@ static void plan_tasks(forward_job *job, int workers) {
     const int64_t units = bv_ceil_div(job->sampler->rows, ROW_UNIT);
     const int64_t fewest = bv_ceil_div(job->sampler->rows, BV_TILE_ROWS);
     const int64_t even = bv_round_up(fewest, workers);
-    const bool by_rows = units >= 3 * even;
-    const int64_t most_parts = bv_max(layer->groups, layer->out_channels / FEWEST_SPLIT_OUTPUTS);
-    job->tiles = by_rows ? even : fewest;
-    job->parts =
-        by_rows ? 1 : bv_min(most_parts, bv_ceil_div(fewest > 2 ? 2 * workers : workers, fewest));
+    job->tiles = units >= 3 * even ? even : fewest;
+    const int64_t parts = job->tiles == even ? 1 : bv_max(2, bv_ceil_div(workers, fewest));
+    job->parts = bv_min(parts, bv_max(layer->groups, layer->out_channels / FEWEST_SPLIT_OUTPUTS));
 }
 
 /* Narrow planes keep the pixels that a tile's taps share in L1. */

@@ -76,7 +76,7 @@ static void copy_dense(bevel_context *context, bv_view from, bv_type type, void 
 void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv, const bv_view *weight,
                   const bv_view *bias) {
     const bv_layer *layer = &conv->layer;
-    if (conv->bias)
+    if (bias)
         copy_dense(context, bv_ordered_bias(layer, bias), layer->type, conv->bias);
     if (layer->depthwise) {
         copy_dense(context, bv_ordered_weights(layer, weight), layer->type, conv->weights);

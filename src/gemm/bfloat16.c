@@ -12,6 +12,8 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
     return sums;
 }
 
+BV_INLINE vu32 add(vu32 sums, vu8 addend) { return (vu32)((vf32)sums + (vf32)addend); }
+
 #define FLOAT_SUMS
 #include "gemm/outer_product.h"
 

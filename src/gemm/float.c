@@ -11,6 +11,8 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
     return (vu32)vreal_fma((vreal)a, (vreal)b, (vreal)sums);
 }
 
+BV_INLINE vu32 add(vu32 sums, vu8 addend) { return (vu32)((vreal)sums + (vreal)addend); }
+
 #define FLOAT_SUMS
 #include "gemm/outer_product.h"
 

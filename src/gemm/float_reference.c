@@ -7,16 +7,18 @@ static void multiply(const bv_gemm_strip *strip) {
     for (int64_t row = 0; row < strip->rows; row++) {
         const real *a = (const real *)(strip->a + row * strip->a_stride),
                    *b = (const real *)strip->b;
-        real *c = (real *)((char *)strip->c + row * strip->c_stride), sums[COLUMNS] = {0};
+        char *c = (char *)strip->c + row * strip->c_stride;
+        real sums[COLUMNS] = {0};
         if (strip->accumulate)
             memcpy(sums, c, sizeof sums);
-        if (strip->carried)
-            memcpy(sums, strip->carried + row * strip->carried_stride, sizeof sums);
-        for (int n = 0; n < COLUMNS && strip->biases; n++)
-            sums[n] = ((const real *)strip->biases)[row];
         for (int64_t k = 0; k < strip->depth; k++)
             for (int n = 0; n < COLUMNS; n++)
                 sums[n] += a[k] * b[k * COLUMNS + n];
+        for (int n = 0; n < COLUMNS; n++)
+            if (strip->carried)
+                sums[n] += ((const real *)(strip->carried + row * strip->carried_stride))[n];
+            else if (strip->biases)
+                sums[n] += ((const real *)strip->biases)[row];
         memcpy(c, sums, sizeof sums);
     }
 }

@@ -6,7 +6,7 @@ enum {
     BLOCK_BYTES = 256 << 10, /* for a block of A and C: half of the smallest L2 that we aim at */
     STRIP_BYTES = 24 << 10,  /* of C, which a sink with little depth to hide behind wants in L1 */
     FEWEST_BLOCK_ROWS = 48,  /* fewer would not repay streaming B once more */
-    MOST_HELD_COLUMNS = 512,
+    MOST_BLOCK_ROWS = 192,
     TASKS_PER_WORKER = 8, /* enough to even out a worker that starts late or shares its core */
     FINE_TASKS_PER_WORKER = 32, /* where a worker that takes over a task loses little by it */
     FEWEST_SPLIT_ROWS = 24,
@@ -25,27 +25,23 @@ typedef struct worker_state {
 /* A task is one block of rows of one group, against one part of the strips. */
 typedef struct plan {
     const bv_gemm *gemm;
-    int64_t source_depth, block_depth, a_stride;
+    int64_t block_depth, a_stride;
     int64_t tiles, blocks,
         block_rows; /* blocks share out the tiles of rows; the most that one has */
     int64_t strips, column_parts;
-    int64_t held_strips; /* whose sums a worker keeps at once */
     worker_state **workers;
 } plan;
 
-static void load_block(const plan *p, worker_state *state, int64_t group, int64_t index,
-                       int64_t k) {
+static void load_block(const plan *p, worker_state *state, int64_t group, int64_t index) {
     const bv_gemm *gemm = p->gemm;
     bv_gemm_block *block = &state->block;
     const int64_t row = bv_part_begin(p->tiles, p->blocks, index) * gemm->kernel->tile_rows;
     const int64_t end = bv_part_begin(p->tiles, p->blocks, index + 1) * gemm->kernel->tile_rows;
-    if (block->group == group && block->row == row && block->k == k)
+    if (block->group == group && block->row == row)
         return;
     block->group = group;
     block->row = row;
     block->rows = bv_min(end, gemm->rows) - row;
-    block->k = k;
-    block->depth = bv_min(p->source_depth, gemm->depth - k);
     state->ready = row + block->rows <= gemm->ready_rows;
     if (state->ready)
         return;
@@ -60,7 +56,7 @@ static int64_t strip_row_bytes(const bv_gemm_kernel *kernel) {
     return (int64_t)kernel->tile_columns * kernel->c_size;
 }
 
-static void multiply_strip(const plan *p, const worker_state *state, int64_t index, char *c) {
+static void multiply_strip(const plan *p, const worker_state *state, int64_t index) {
     const bv_gemm *gemm = p->gemm;
     const bv_gemm_kernel *kernel = gemm->kernel;
     const bv_gemm_block *block = &state->block;
@@ -72,9 +68,8 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
     bv_gemm_strip strip = {.rows = block->rows,
                            .columns = bv_min(kernel->tile_columns, gemm->columns - column),
                            .a_stride = state->ready ? gemm->ready_stride : p->a_stride,
-                           .c = c,
+                           .c = state->c,
                            .c_stride = strip_row_bytes(kernel)};
-    const bool ends = block->k + block->depth == gemm->depth;
     const bool direct = gemm->direct_c && strip.columns == kernel->tile_columns;
     if (direct) {
         strip.c = gemm->direct_c + block->row * gemm->direct_stride +
@@ -85,18 +80,18 @@ static void multiply_strip(const plan *p, const worker_state *state, int64_t ind
     do { /* once even without depth, to clear C */
         strip.depth = bv_min(p->block_depth, depth - k);
         strip.a = a + k * kernel->a_size;
-        strip.b = b + (block->k + k) * kernel->tile_columns * kernel->b_size;
+        strip.b = b + k * kernel->tile_columns * kernel->b_size;
         /* A single tile keeps memory busy as it is. */
         if (kernel->block_depth > 0 && block->rows > kernel->tile_rows)
             strip.next_b = strip.b + strip.depth * kernel->tile_columns * kernel->b_size;
-        strip.accumulate = block->k + k > 0;
-        if (ends && gemm->multiplying_sink && k + strip.depth == depth)
+        strip.accumulate = k > 0;
+        if (gemm->multiplying_sink && k + strip.depth == depth)
             gemm->multiplying_sink(gemm->job, block, column, &strip);
         else
             kernel->multiply(&strip);
     } while ((k += p->block_depth) < depth);
-    if (ends && !gemm->multiplying_sink && !direct)
-        gemm->sink(gemm->job, block, column, strip.columns, c);
+    if (!gemm->multiplying_sink && !direct)
+        gemm->sink(gemm->job, block, column, strip.columns, state->c);
 }
 
 static void run_task(void *job, int64_t task, int worker) {
@@ -105,41 +100,32 @@ static void run_task(void *job, int64_t task, int worker) {
     const int64_t block = task / p->column_parts, part = task % p->column_parts;
     const int64_t first = bv_part_begin(p->strips, p->column_parts, part);
     const int64_t end = bv_part_begin(p->strips, p->column_parts, part + 1);
-    const int64_t c_step =
-        p->held_strips > 1 ? p->block_rows * strip_row_bytes(p->gemm->kernel) : 0;
-    int64_t k = 0;
-    do {
-        load_block(p, state, block / p->blocks, block % p->blocks, k);
-        for (int64_t index = first; index < end; index++)
-            multiply_strip(p, state, index, state->c + (index - first) * c_step);
-    } while ((k += p->source_depth) < p->gemm->depth);
+    load_block(p, state, block / p->blocks, block % p->blocks);
+    for (int64_t index = first; index < end; index++)
+        multiply_strip(p, state, index);
 }
 
 static void plan_depth(plan *p) {
     const bv_gemm *gemm = p->gemm;
     const bv_gemm_kernel *kernel = gemm->kernel;
-    p->source_depth = bv_round_up(bv_max(gemm->depth, 1), kernel->k_step);
-    if (gemm->source_depth > 0)
-        p->source_depth = bv_min(p->source_depth, gemm->source_depth);
+    const int64_t depth = bv_round_up(bv_max(gemm->depth, 1), kernel->k_step);
     /* Very few rows are a single tile. It reads each weight once, so nothing is gained by keeping B
      * in cache: it runs the whole depth in registers while the workers share out the columns. */
     const bool whole = gemm->rows <= kernel->tile_rows || kernel->block_depth == 0;
-    p->block_depth = whole ? p->source_depth
-                           : bv_even_block(p->source_depth, kernel->block_depth, kernel->k_step);
+    p->block_depth = whole ? depth : bv_even_block(depth, kernel->block_depth, kernel->k_step);
     /* An odd number of cache lines, or the rows of a tile could share one set of the cache. */
-    const int64_t lines = bv_ceil_div(p->source_depth * kernel->a_size, BV_CACHE_LINE) + 1;
+    const int64_t lines = bv_ceil_div(depth * kernel->a_size, BV_CACHE_LINE) + 1;
     p->a_stride = (lines > 4 ? lines | 1 : lines) * BV_CACHE_LINE;
 }
 
 /* Workers share out rows where each gets enough of them, so that no row is prepared twice. */
 static void plan_rows(plan *p, int workers) {
     const bv_gemm *gemm = p->gemm;
-    const int64_t row_bytes = p->a_stride + p->held_strips * strip_row_bytes(gemm->kernel);
+    const int64_t row_bytes = p->a_stride + strip_row_bytes(gemm->kernel);
     const int64_t fewest = gemm->fewest_rows ? gemm->fewest_rows : FEWEST_BLOCK_ROWS;
     const int64_t in_l1 =
         gemm->cheap_source ? STRIP_BYTES / strip_row_bytes(gemm->kernel) : INT64_MAX;
-    const int64_t most =
-        bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, BV_MOST_BLOCK_ROWS);
+    const int64_t most = bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, MOST_BLOCK_ROWS);
     /* A few strips cannot be shared out evenly, and are not much to read twice. */
     const bool few_strips = gemm->cheap_source && p->strips < (int64_t)workers * TASKS_PER_WORKER;
     const int64_t sharing = bv_clamp(gemm->rows / (few_strips ? FEWEST_SPLIT_ROWS : fewest), 1,
@@ -157,21 +143,14 @@ static int plan_tasks(const bevel_context *context, plan *p) {
     const int64_t weights = bv_product(gemm->groups * gemm->columns, bv_max(gemm->depth, 16));
     const int64_t cost = bv_product((gemm->rows + LOAD_COST) * gemm->kernel->b_size, weights);
     const int workers = bv_workers(context, cost, COST_PER_WORKER);
-    const bool in_parts = p->source_depth < gemm->depth;
-    p->held_strips =
-        in_parts ? bv_min(p->strips, MOST_HELD_COLUMNS / gemm->kernel->tile_columns) : 1;
     plan_rows(p, workers);
 
-    /* A worker reuses a whole A for its next part of the columns, but must remake one in parts. */
+    /* A worker reuses its A for its next part of the columns. */
     const int64_t blocks = gemm->groups * p->blocks;
-    if (in_parts) {
-        p->column_parts = bv_max(workers / blocks, bv_ceil_div(p->strips, p->held_strips));
-    } else {
-        const bool fine = gemm->cheap_source && gemm->rows >= FEWEST_SPLIT_ROWS;
-        const int64_t each = fine ? FINE_TASKS_PER_WORKER : TASKS_PER_WORKER;
-        const int64_t tasks = bv_clamp(cost / COST_PER_WORKER, workers, workers * each);
-        p->column_parts = workers == 1 ? 1 : bv_ceil_div(tasks, blocks);
-    }
+    const bool fine = gemm->cheap_source && gemm->rows >= FEWEST_SPLIT_ROWS;
+    const int64_t each = fine ? FINE_TASKS_PER_WORKER : TASKS_PER_WORKER;
+    const int64_t tasks = bv_clamp(cost / COST_PER_WORKER, workers, workers * each);
+    p->column_parts = workers == 1 ? 1 : bv_ceil_div(tasks, blocks);
     p->column_parts = bv_min(p->column_parts, p->strips);
     return (int)bv_min(workers, blocks * p->column_parts);
 }
@@ -179,11 +158,10 @@ static int plan_tasks(const bevel_context *context, plan *p) {
 static bevel_status take_worker_memory(bevel_context *context, const plan *p,
                                        worker_state **state) {
     const bv_gemm *gemm = p->gemm;
-    worker_state fresh = {.block.row = -1};
+    worker_state fresh = {.block = {.row = -1, .depth = gemm->depth}};
     BV_TRY(bv_scratch_take(context, 1, sizeof fresh, state));
     BV_TRY(bv_scratch_take(context, p->block_rows, p->a_stride, &fresh.a));
-    BV_TRY(bv_scratch_take(context, p->block_rows, p->held_strips * strip_row_bytes(gemm->kernel),
-                           &fresh.c));
+    BV_TRY(bv_scratch_take(context, p->block_rows, strip_row_bytes(gemm->kernel), &fresh.c));
     BV_TRY(bv_scratch_take(context, p->block_rows, gemm->row_note_size, &fresh.block.row_notes));
     BV_TRY(bv_scratch_take(context, 1, gemm->workspace_size, &fresh.block.workspace));
     **state = fresh;

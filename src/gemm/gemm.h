@@ -9,21 +9,15 @@
 
 /* The rows that a worker is multiplying. */
 typedef struct bv_gemm_block {
-    int64_t group, row, rows;
-    int64_t k, depth; /* the part that the source is asked for */
-    void *row_notes;  /* `row_note_size` bytes a row, for the source to leave to the sink */
-    void *workspace;  /* `workspace_size` bytes */
+    int64_t group, row, rows, depth;
+    void *row_notes; /* `row_note_size` bytes a row, for the source to leave to the sink */
+    void *workspace; /* `workspace_size` bytes */
 } bv_gemm_block;
-
-enum { BV_MOST_BLOCK_ROWS = 192 };
 
 typedef struct bv_gemm {
     const bv_gemm_kernel *kernel;
     int64_t groups; /* separate products of this size, whose strips follow each other */
     int64_t rows, columns, depth;
-    /* How much depth to ask of the source at a time: a multiple of k_step, or 0 for all. In parts,
-     * A stays in cache at any depth, but a worker keeps the sums of all its columns meanwhile. */
-    int64_t source_depth;
     int64_t fewest_rows; /* that a block should have, if its rows are very long; or 0 */
     const void *packed_b;
     int64_t strip_bytes;
@@ -34,12 +28,11 @@ typedef struct bv_gemm {
      * that go past `ready_rows`. Those rows must be readable up to a multiple of k_step. */
     const char *ready_a;
     int64_t ready_stride, ready_rows;
-    /* Or NULL: a matrix with the groups side by side, where whole strips of C go without the sink.
-     */
+    /* Or NULL: the groups' C side by side, where whole strips go without the sink. */
     char *direct_c;
     int64_t direct_stride;
     int64_t row_note_size, workspace_size;
-    /* Writes the block's part of A, and may spill a cache line past the end of each row. */
+    /* Writes the block's rows of A, and may spill a cache line past the end of each row. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);
     /* Takes finished sums, as [block->rows][tile_columns], and may change them. */
     void (*sink)(const void *job, const bv_gemm_block *block, int64_t column, int64_t columns,

@@ -18,7 +18,8 @@ typedef struct bv_gemm_strip {
     void *c;          /* [rows][tile_columns]; what lies past `columns` is unspecified */
     int64_t c_stride; /* in bytes */
     bool accumulate;  /* add to c instead of replacing it */
-    /* A float kernel may instead start from one of these: a value for each row, or earlier sums. */
+    /* A float kernel adds one of these at the end, if given: a value for each row, or earlier sums,
+     * which may be c. A long sum that is carried so is more accurate than one that accumulates. */
     const char *biases, *carried;
     int64_t carried_stride;
 } bv_gemm_strip;

@@ -8,7 +8,8 @@
  *
  * With FETCHES_AHEAD defined, the tile also fetches the strip's next_b. With ENDS_TILES defined,
  * the source goes on to define `struct tile_ending`, `first_sums` and `end_tile`, and C is not
- * used. With FLOAT_SUMS defined, sums may start from the strip's `biases` or `carried`.
+ * used. With FLOAT_SUMS defined, it also defines `vu32 add(vu32 sums, vu8 addend)`, for the
+ * strip's `biases` and `carried`.
  */
 #ifndef BEVEL_GEMM_OUTER_PRODUCT_H
 #define BEVEL_GEMM_OUTER_PRODUCT_H
@@ -36,11 +37,8 @@ BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_ending *ending,
                           int v) {
     const char *c = (char *)strip->c + row * strip->c_stride;
 #ifdef FLOAT_SUMS
-    if (strip->biases || strip->carried) {
+    if (strip->biases || strip->carried) /* then C may be a result, far from the cache */
         __builtin_prefetch(c + v * V_BYTES, 1);
-        return strip->biases ? (vu32)load_a(strip->biases + row * C_SIZE)
-                             : vu32_load(strip->carried + row * strip->carried_stride + v * V_BYTES);
-    }
 #endif
     return strip->accumulate ? vu32_load(c + v * V_BYTES) : (vu32){0};
 }
@@ -50,6 +48,16 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, i
     char *c = (char *)strip->c + row * strip->c_stride;
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
+#ifdef FLOAT_SUMS
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            if (strip->carried)
+                sums[r][v] =
+                    add(sums[r][v],
+                        vu8_load(strip->carried + (row + r) * strip->carried_stride + v * V_BYTES));
+            else if (strip->biases)
+                sums[r][v] = add(sums[r][v], load_a(strip->biases + (row + r) * C_SIZE));
+#endif
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
             vu32_store(c + r * strip->c_stride + v * V_BYTES, sums[r][v]);
