@@ -146,10 +146,10 @@ static conv_case draw_conv(trial *t) {
         {1, 3, 6, 6, 2, 5, 4, 1, 1, 0, 0, {0}},
         {1, 67, 5, 4, 134, 2, 2, 67, 1, 0, 0, {0}},
         /* Several panels of whole strips: in float64, float32, bfloat16, and of narrowed planes. */
-        {1, 19, 6, 10, 2, 3, 3, 1, 1, 0, 0, {0}},
-        {1, 19, 10, 10, 7, 3, 3, 1, 1, 0, 0, {0}},
-        {1, 38, 6, 10, 2, 3, 3, 1, 2, 0, 0, {0}},
-        {1, 32, 4, 5, 100, 3, 2, 1, 1, 0, 0, {0}},
+        {1, 66, 6, 6, 1, 3, 3, 1, 1, 0, 0, {0}},
+        {1, 65, 10, 10, 1, 3, 3, 1, 1, 0, 0, {0}},
+        {1, 66, 6, 6, 2, 3, 3, 1, 2, 0, 0, {0}},
+        {1, 32, 4, 4, 100, 3, 2, 1, 1, 0, 0, {0}},
     };
     /* For a GPU: wide tiles, planes of two kinds of group, a split depth, depthwise with two
      * outputs a channel, and split rows. A simulator runs only these. */

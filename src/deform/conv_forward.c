@@ -9,7 +9,7 @@
 
 enum {
     SLICE_BYTES = BV_CACHE_LINE, /* of a pixel, sampled with all the taps before the next */
-    PANEL_DEPTH = 144,           /* unless a single slice is deeper */
+    PANEL_DEPTH = 576,           /* to stay in L2, unless a single slice is deeper */
     FEWEST_SPLIT_OUTPUTS = 48,
     ROW_UNIT = 16, /* the most lanes of a vector */
     PRODUCTS_PER_WORKER = 256 << 10

@@ -14,6 +14,7 @@
 #include "gpu/drivers/cuda_hip_api.h"
 #include "gpu/drivers/opencl_api.h"
 
+// NOLINTBEGIN(bugprone-sizeof-expression): the sizes of pointers are meant
 template <class type> constexpr unsigned long size_of() {
     if constexpr (std::is_void_v<type> || std::is_function_v<type>)
         return 0;
@@ -33,6 +34,8 @@ template <class ours, class theirs> constexpr bool passes_as() {
     else
         return std::is_pointer_v<ours> || !std::is_pointer_v<theirs>;
 }
+
+// NOLINTEND(bugprone-sizeof-expression)
 
 template <class our_result, class... ours, class their_result, class... theirs>
 constexpr bool matches(our_result (*)(ours...), their_result (*)(theirs...)) {
