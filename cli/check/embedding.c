@@ -19,7 +19,8 @@ static tables draw_tables(trial *t, int types) {
     static const int bits_of[] = {32, 16, 8, 4, 2, 16};
     const int type = t->index % types, bits = bits_of[type];
     const bevel_row_layout layout = (bevel_row_layout)draw(f, 0, 2);
-    tables s = {.dim = draw(f, 0, 1) ? draw(f, 1, 20) : draw(f, 21, 260), .bags = draw(f, 1, 6)};
+    tables s = {.dim = draw(f, 0, 1) ? draw(f, 1, 20) : draw(f, 21, t->index % 5 ? 150 : 420),
+                .bags = draw(f, 1, 6)};
     describe(t, "trial %d: width %" PRId64 " of %d bits", t->index, s.dim, bits);
     int64_t width = s.dim;
     if (bits <= 8)

@@ -5,16 +5,23 @@
 #include "embedding/kernels.h"
 #include "simd/simd.h"
 
-enum { MOST_VECTORS = V_LANES > 4 ? 8 : 16, BAGS_AHEAD = 4 };
+enum { MOST_VECTORS = V_REGISTERS / 2, BAGS_AHEAD = 4 };
 
 /* The constants that select a variant. */
 typedef struct variant {
     bv_type type;
     int bits;
-    bool sums, weighted;
+    bool half_scale, sums, weighted;
 } variant;
 
 BV_INLINE vi32 are_nan(vf32 x) { return x != x; } // NOLINT(misc-redundant-expression)
+
+/* Keeps constant offsets from `p` in the instructions. GCC would give each its own register, and
+ * spill. */
+BV_INLINE const char *as_base(const char *p) {
+    __asm__("" : "+r"(p));
+    return p;
+}
 
 /* `count` may exceed the lanes. */
 BV_INLINE vf32 load_values(variant v, const char *from, int64_t count) {
@@ -28,7 +35,7 @@ BV_INLINE vf32 load_values(variant v, const char *from, int64_t count) {
         rest = vu8_load_short(from, (count * v.bits + 7) / 8);
         from = (const char *)&rest;
     }
-    return vf32_from_i32(v.bits == 8 ? vi32_load_u8(from) : vi32_load_fields(from, v.bits));
+    return v.bits == 8 ? vf32_from_i32(vi32_load_u8(from)) : vf32_load_fields(from, v.bits);
 }
 
 BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_bags *bags, int64_t i,
@@ -36,7 +43,7 @@ BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_bags *ba
     const char *scale = bags->rows[i] + f->scale_at;
     if (v.type != BV_U8) {
         *factor = vf32_splat(1);
-    } else if (v.bits < 8 || f->half_scale) {
+    } else if (v.half_scale) {
         vf32_broadcast_f16_pair(scale, factor, bias);
     } else {
         *factor = (vf32)vi32_broadcast(scale);
@@ -48,12 +55,14 @@ BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_bags *ba
     }
 }
 
-/* `count` is less than the lanes only for a last single vector. */
+/* The last vector starts at column `last`, so that it can overlap the one before it and end with
+ * the row. `count` is less than the lanes only for a single vector. */
 BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags, int64_t bag,
-                          int64_t column, int vectors, int64_t count) {
+                          int64_t column, int vectors, int64_t last, int64_t count) {
     const int64_t vector_bytes = V_LANES * v.bits / 8;
-    const int64_t skipped = (int64_t)((uint64_t)column / V_LANES) * vector_bytes;
-    const int64_t ahead = bv_rows_ahead(f);
+    column = vectors > 1 ? column : last;
+    const int64_t skipped = (int64_t)((uint64_t)column * v.bits / 8),
+                  last_at = vectors > 1 ? (int64_t)((uint64_t)last * v.bits / 8) - skipped : 0;
     /* An unaligned row's last line goes with the strip that first needs it, for its scale or for
      * its values. Asking twice for a line costs time. */
     const bool aligned = ((uintptr_t)bags->rows[bags->bounds[bag]] | f->bytes) % BV_CACHE_LINE == 0;
@@ -65,68 +74,79 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     for (int k = 0; k < vectors; k++)
         pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
     for (int64_t i = bags->bounds[bag]; i < bags->bounds[bag + 1]; i++) {
-        const char *values = bags->rows[i] + f->codes_at + skipped, *later = bags->rows[i + ahead];
+        const char *values = as_base(bags->rows[i] + (f->codes_at + skipped)),
+                   *later = as_base(bags->rows[i + BV_ROWS_AHEAD] + skipped);
         BV_UNROLL
         for (int64_t at = 0; at < vectors * vector_bytes; at += BV_CACHE_LINE)
-            __builtin_prefetch(later + skipped + at);
+            bv_fetch_line(later + at);
         if (fetches_end)
-            __builtin_prefetch(later + f->bytes - 1);
+            bv_fetch_line(later + (f->bytes - 1 - skipped));
         vf32 factor, bias = {0};
         load_factors(v, f, bags, i, &factor, &bias);
         BV_UNROLL
         for (int k = 0; k < vectors; k++) {
+            const int64_t at = k < vectors - 1 ? k * vector_bytes : last_at;
             const vf32 start = v.sums ? pooled[k] : zero;
-            const vf32 x = vf32_fma(factor, load_values(v, values + k * vector_bytes, count),
+            const vf32 x = vf32_fma(factor, load_values(v, values + at, count),
                                     v.type == BV_U8 ? start + bias : start);
             pooled[k] =
                 v.sums ? x : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled[k]));
         }
     }
-    float *out = bags->out + bag * bags->stride + column;
+    float *out = bags->out + bag * bags->stride;
     BV_UNROLL
     for (int k = 0; k < vectors; k++) {
-        vf32_store_part(out + k * V_LANES, pooled[k], count);
+        const int64_t at = k < vectors - 1 ? column + k * V_LANES : last;
+        vf32_store_part(out + at, v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k],
+                        count);
         if (k * V_BYTES % BV_CACHE_LINE == 0 &&
             bags->stride != f->dim) /* the processor cannot follow */
-            __builtin_prefetch(out + k * V_LANES + BAGS_AHEAD * bags->stride, 1);
+            __builtin_prefetch(out + at + BAGS_AHEAD * bags->stride, 1);
     }
 }
 
+/* Takes as few strips as it can, since a narrow one waits for its own sums. A partial load is the
+ * last resort: it is slow, or under a mask waits for a line that it does not need. */
 BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_bags *given) {
     const bv_row_format f = *format; /* copies, which no store can change */
     const bv_bags bags = *given;
+    const int widest = v.sums ? MOST_VECTORS : 4, widest_rest = v.sums ? 8 : 4;
+    const bool overlaps = f.dim >= V_LANES && f.dim * v.bits % 8 == 0;
+    const int64_t end = overlaps ? f.dim : f.dim & -V_LANES;
     for (int64_t bag = 0; bag < bags.count; bag++) {
         if (bags.bounds[bag] == bags.bounds[bag + 1]) {
             memset(bags.out + bag * bags.stride, 0, f.dim * sizeof(float));
             continue;
         }
-        int64_t column = 0;
-        for (; column + MOST_VECTORS * V_LANES <= f.dim; column += MOST_VECTORS * V_LANES)
-            pool_strip(v, &f, &bags, bag, column, MOST_VECTORS, V_LANES);
-        BV_UNROLL
-        for (int power = __builtin_ctz(MOST_VECTORS) - 1; power >= 0; power--)
-            if (f.dim & V_LANES << power) {
-                pool_strip(v, &f, &bags, bag, column, 1 << power, V_LANES);
-                column += V_LANES << power;
-            }
-        if (column < f.dim)
-            pool_strip(v, &f, &bags, bag, column, 1, f.dim - column);
+        for (int64_t column = 0, vectors; column < end; column += vectors * V_LANES) {
+            const int64_t left = bv_ceil_div(end - column, V_LANES);
+            vectors = left >= widest ? widest : bv_min(left, widest_rest);
+            const int64_t last = bv_min(column + vectors * V_LANES, end) - V_LANES;
+            BV_UNROLL
+            for (int n = 1; n <= MOST_VECTORS; n++)
+                if (n == vectors && (n <= widest_rest || n == widest))
+                    pool_strip(v, &f, &bags, bag, column, n, last, V_LANES);
+        }
+        if (end < f.dim)
+            pool_strip(v, &f, &bags, bag, end, 1, end, f.dim - end);
     }
 }
 
 BV_INLINE void pool(const bv_row_format *f, const bv_bags *bags, bool sums, bool weighted) {
     if (f->type == BV_F32)
-        pool_bags((variant){BV_F32, 32, sums, weighted}, f, bags);
+        pool_bags((variant){BV_F32, 32, false, sums, weighted}, f, bags);
     else if (f->type == BV_F16)
-        pool_bags((variant){BV_F16, 16, sums, weighted}, f, bags);
+        pool_bags((variant){BV_F16, 16, false, sums, weighted}, f, bags);
     else if (f->type == BV_BF16)
-        pool_bags((variant){BV_BF16, 16, sums, weighted}, f, bags);
+        pool_bags((variant){BV_BF16, 16, false, sums, weighted}, f, bags);
+    else if (!f->half_scale)
+        pool_bags((variant){BV_U8, 8, false, sums, weighted}, f, bags);
     else if (f->bits == 8)
-        pool_bags((variant){BV_U8, 8, sums, weighted}, f, bags);
+        pool_bags((variant){BV_U8, 8, true, sums, weighted}, f, bags);
     else if (f->bits == 4)
-        pool_bags((variant){BV_U8, 4, sums, weighted}, f, bags);
+        pool_bags((variant){BV_U8, 4, true, sums, weighted}, f, bags);
     else
-        pool_bags((variant){BV_U8, 2, sums, weighted}, f, bags);
+        pool_bags((variant){BV_U8, 2, true, sums, weighted}, f, bags);
 }
 
 static void sum(const bv_row_format *format, const bv_bags *bags) {

@@ -19,13 +19,9 @@ static inline bv_row_format bv_float_rows(bv_type type, int64_t dim) {
         .type = type, .bits = (int)(8 * size), .dim = dim, .bytes = dim * size, .step = size};
 }
 
-/* Kernels fetch up to this many rows ahead, so a list of rows has as many spare entries. That keeps
- * a core's miss buffers full. Wider rows fill them from half as far. */
-enum { BV_ROWS_AHEAD = 32 };
-
-static inline int64_t bv_rows_ahead(const bv_row_format *format) {
-    return format->bytes < 128 || format->type == BV_U8 ? BV_ROWS_AHEAD : BV_ROWS_AHEAD / 2;
-}
+/* Kernels fetch this many rows ahead, so a list of rows has as many spare entries. Even for rows of
+ * one line, that keeps a core's miss buffers full. */
+enum { BV_ROWS_AHEAD = 48 };
 
 /* Bag i is rows[bounds[i]] up to rows[bounds[i + 1]], and goes to out + i * stride. */
 typedef struct bv_bags {
@@ -39,12 +35,15 @@ typedef struct bv_bags {
     float zero;
 } bv_bags;
 
+/* Into the second level of cache, which can wait for more lines at once than the first. */
+BV_INLINE void bv_fetch_line(const void *address) { __builtin_prefetch(address, 0, 2); }
+
 /* The processor follows a longer row by itself. */
 BV_INLINE void bv_fetch_row(const void *row, int64_t bytes) {
     const int64_t last = bv_min(bytes, 1024) - 1;
     for (int64_t at = 0; at < last; at += BV_CACHE_LINE)
-        __builtin_prefetch((const char *)row + at);
-    __builtin_prefetch((const char *)row + last);
+        bv_fetch_line((const char *)row + at);
+    bv_fetch_line((const char *)row + last);
 }
 
 typedef struct bv_extent {

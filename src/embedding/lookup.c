@@ -85,31 +85,15 @@ static void pool_listed(row_list *list) {
     clear(list);
 }
 
-BV_INLINE bool find_rows(const bv_table *table, const bv_indices ids, int64_t begin, int64_t end,
-                         const char **rows) {
-    const char *data = table->view.data;
-    const int64_t stride = table->view.strides[0];
-    const uint64_t limit = table->count;
-    for (int64_t i = begin; i < end; i++) {
-        const int64_t id = bv_index_at(&ids, i);
-        if ((uint64_t)id >= limit)
-            return false;
-        *rows++ = data + id * stride;
-    }
-    return true;
-}
-
 /* The usual case, where every id is its own row. Otherwise it leaves the list as it was. */
 static bool list_plainly(row_list *list, const bv_feature *f, const int64_t *bounds,
                          int64_t count) {
     const bv_plan *plan = &list->job->plan;
     const int64_t begin = bounds[0], end = bounds[count];
-    const char **rows = list->rows + list->count;
+    const bv_view *rows = &f->table->view;
     if (f->given.remap || f->given.padding >= 0 ||
-        !(plan->ids.wide
-              ? find_rows(f->table, (bv_indices){.data = plan->ids.data, .wide = true}, begin, end,
-                          rows)
-              : find_rows(f->table, (bv_indices){.data = plan->ids.data}, begin, end, rows)))
+        !plan->ids.kernels->locate(bv_index_address(&plan->ids, begin), end - begin, rows->data,
+                                   rows->strides[0], f->table->count, list->rows + list->count))
         return false;
     if (plan->weights)
         memcpy(list->weights + list->count, plan->weights + begin, (end - begin) * sizeof(float));

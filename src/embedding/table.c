@@ -68,7 +68,9 @@ static bevel_status check_table(bevel_context *context, bv_table *table) {
                        table->count, t->first_row);
     const bool irregular =
         !t->bits && (view->type == BV_F64 || format->step != bv_type_size(view->type));
-    table->kernels = bv_row_kernels_for(irregular ? 0 : context->tiers);
+    /* A row that fills an AVX2 register, but not one of AVX-512, is faster without masks. */
+    const bv_tier_set too_wide = format->dim >= 8 && format->dim < 16 ? 1U << BV_TIER_AVX512 : 0;
+    table->kernels = bv_row_kernels_for(irregular ? 0 : context->tiers & ~too_wide);
     return BEVEL_OK;
 }
 

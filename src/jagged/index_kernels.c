@@ -81,6 +81,20 @@ static void look_up(const void *list, const int64_t *items, int64_t count, void 
             ((element *)to)[i] = x[items[i]];
 }
 
+/* In numbers, since a bad index must not make a pointer overflow. */
+static bool locate(const void *indices, int64_t count, const char *first, int64_t stride,
+                   int64_t limit, const char **restrict to) {
+    const element *x = indices;
+    uint64_t signs = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t index = (uint64_t)(int64_t)x[i];
+        signs |= index | ((uint64_t)limit - 1 - index);
+        const uintptr_t address = (uintptr_t)first + index * (uint64_t)stride;
+        to[i] = (const char *)address; // NOLINT(performance-no-int-to-ptr)
+    }
+    return signs >> 63 == 0;
+}
+
 BV_INLINE void count_up(element first, element count, element *to) {
     for (element j = 0; j < count; j++)
         to[j] = first + j;
@@ -102,4 +116,4 @@ static void number(const int64_t *bounds, int64_t count, int64_t first, void *ou
 }
 
 const bv_index_kernels BV_TIERED(BV_TYPED(bv_index_kernels)) = {
-    sum, ascends, within, widen, accumulate, differences, look_up, number};
+    sum, ascends, within, widen, accumulate, differences, look_up, locate, number};

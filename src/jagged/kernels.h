@@ -43,6 +43,9 @@ typedef struct bv_index_kernels {
     void (*differences)(const void *offsets, int64_t count, void *lengths);
     /* to[i] = list[items[i]], as int64 if `wide` and otherwise in the list's own type. */
     void (*look_up)(const void *list, const int64_t *items, int64_t count, void *to, bool wide);
+    /* to[i] = first + indices[i] * stride. Returns whether all are from 0 and below `limit`. */
+    bool (*locate)(const void *indices, int64_t count, const char *first, int64_t stride,
+                   int64_t limit, const char **to);
     /* Numbers the positions of each segment from `first`. */
     void (*number)(const int64_t *bounds, int64_t count, int64_t first, void *out);
 } bv_index_kernels;

@@ -60,12 +60,17 @@ BV_INLINE vi32 vi32_load_u8(const void *from) {
     return (vi32)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
 }
 
-/* A field of 2 or 4 bits from memory for each lane, the lowest first. */
-BV_INLINE vi32 vi32_load_fields(const void *from, int bits) {
+/* A field of 2 or 4 bits from memory for each lane, in whichever order of lanes is cheapest. */
+BV_INLINE vf32 vf32_load_fields(const void *from, int bits) {
     const __m256i word = bits == 4 ? _mm256_set1_epi32((int32_t)load_bits(from, 4))
                                    : _mm256_set1_epi16((int16_t)load_bits(from, 2));
-    return (vi32)word >> (vi32){0, 1, 2, 3, 4, 5, 6, 7} * bits & ((1 << bits) - 1);
+    const vi32 fields = (vi32)word >> (vi32){0, 1, 2, 3, 4, 5, 6, 7} * bits;
+    return bits == 4 ? (vf32)_mm256_cvtepi32_ps((__m256i)(fields & 15))
+                     : (vf32)_mm256_permutevar_ps((vf32){0, 1, 2, 3, 0, 1, 2, 3}, (__m256i)fields);
 }
+
+/* From that order to the fields' own, the lowest first. */
+BV_INLINE vf32 vf32_order_fields(vf32 x, int bits) { return x; }
 
 /* Two float16 from memory, each in every lane. */
 BV_INLINE void vf32_broadcast_f16_pair(const void *from, vf32 *first, vf32 *second) {
@@ -95,6 +100,18 @@ BV_INLINE vu32 vu32_running_sums(vu32 x) {
     x += (vu32)_mm256_slli_si256((__m256i)x, 8);
     const __m256i last_of_half = _mm256_shuffle_epi32((__m256i)x, 0xff);
     return x + (vu32)_mm256_permute2x128_si256(last_of_half, last_of_half, 0x08);
+}
+
+/* The even pieces of `a` and then of `b`, and likewise the odd ones. Pieces of 4 or 8 bytes stay
+ * within their 128 bits, and those of 16 are for registers that have several. */
+BV_INLINE void vu8_deal(vu8 a, vu8 b, int piece_bytes, vu8 *even, vu8 *odd) {
+    const __m256 x = (__m256)a, y = (__m256)b;
+    *even = (vu8)(piece_bytes == 4   ? _mm256_shuffle_ps(x, y, 0x88)
+                  : piece_bytes == 8 ? _mm256_shuffle_ps(x, y, 0x44)
+                                     : _mm256_permute2f128_ps(x, y, 0x20));
+    *odd = (vu8)(piece_bytes == 4   ? _mm256_shuffle_ps(x, y, 0xdd)
+                 : piece_bytes == 8 ? _mm256_shuffle_ps(x, y, 0xee)
+                                    : _mm256_permute2f128_ps(x, y, 0x31));
 }
 
 BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {

@@ -45,13 +45,19 @@ BV_INLINE vi32 vi32_load_u8(const void *from) {
     return (vi32)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
 }
 
-BV_INLINE vi32 vi32_load_fields(const void *from, int bits) {
-    __m512i words = _mm512_set1_epi32((int32_t)load_bits(from, 4));
-    if (bits == 4)
-        words =
-            _mm512_mask_set1_epi32(words, 0xff00, (int32_t)load_bits((const char *)from + 4, 4));
+/* A permutation reads only the lowest bits of its indices, so it masks and converts at once. */
+BV_INLINE vf32 vf32_load_fields(const void *from, int bits) {
     const vi32 lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vi32)words >> (lanes * bits & 31) & ((1 << bits) - 1);
+    const vi32 fields = bits == 4
+                            ? (vi32)_mm512_broadcastq_epi64(_mm_loadl_epi64(from)) >> lanes / 2 * 4
+                            : (vi32)_mm512_set1_epi32((int32_t)load_bits(from, 4)) >> lanes * 2;
+    return _mm512_permutexvar_ps((__m512i)fields,
+                                 __builtin_convertvector(lanes & ((1 << bits) - 1), vf32));
+}
+
+BV_INLINE vf32 vf32_order_fields(vf32 x, int bits) {
+    const __m512i order = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    return bits == 4 ? (vf32)_mm512_permutexvar_ps(order, x) : x;
 }
 
 BV_INLINE void vf32_broadcast_f16_pair(const void *from, vf32 *first, vf32 *second) {
@@ -79,6 +85,16 @@ BV_INLINE vu32 vu32_running_sums(vu32 x) {
     x += (vu32)_mm512_alignr_epi32((__m512i)x, zeros, 14);
     x += (vu32)_mm512_alignr_epi32((__m512i)x, zeros, 12);
     return x + (vu32)_mm512_alignr_epi32((__m512i)x, zeros, 8);
+}
+
+BV_INLINE void vu8_deal(vu8 a, vu8 b, int piece_bytes, vu8 *even, vu8 *odd) {
+    const __m512 x = (__m512)a, y = (__m512)b;
+    *even = (vu8)(piece_bytes == 4   ? _mm512_shuffle_ps(x, y, 0x88)
+                  : piece_bytes == 8 ? _mm512_shuffle_ps(x, y, 0x44)
+                                     : _mm512_shuffle_f32x4(x, y, 0x88));
+    *odd = (vu8)(piece_bytes == 4   ? _mm512_shuffle_ps(x, y, 0xdd)
+                 : piece_bytes == 8 ? _mm512_shuffle_ps(x, y, 0xee)
+                                    : _mm512_shuffle_f32x4(x, y, 0xdd));
 }
 
 /* Interleaving the two halves of the square, once for each bit of a lane's index, transposes it. */

@@ -37,10 +37,12 @@ BV_INLINE vi32 vi32_load_u8(const void *from) {
     return (vi32)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load_bits(from, 4)))));
 }
 
-BV_INLINE vi32 vi32_load_fields(const void *from, int bits) {
-    return (vi32)vdupq_n_u32(load_bits(from, bits / 2)) >> (vi32){0, 1, 2, 3} * bits &
-           ((1 << bits) - 1);
+BV_INLINE vf32 vf32_load_fields(const void *from, int bits) {
+    const vi32 fields = (vi32)vdupq_n_u32(load_bits(from, bits / 2)) >> (vi32){0, 1, 2, 3} * bits;
+    return vcvtq_f32_s32(fields & ((1 << bits) - 1));
 }
+
+BV_INLINE vf32 vf32_order_fields(vf32 x, int bits) { return x; }
 
 BV_INLINE void vf32_broadcast_f16_pair(const void *from, vf32 *first, vf32 *second) {
     const vf32 pair = vcvt_f32_f16(vcreate_f16(load_bits(from, 4)));
@@ -63,6 +65,13 @@ BV_INLINE unsigned vf64_signs(vf64 x) {
 BV_INLINE vu32 vu32_running_sums(vu32 x) {
     x += vextq_u32(vdupq_n_u32(0), x, 3);
     return x + vextq_u32(vdupq_n_u32(0), x, 2);
+}
+
+BV_INLINE void vu8_deal(vu8 a, vu8 b, int piece_bytes, vu8 *even, vu8 *odd) {
+    *even = piece_bytes == 4 ? (vu8)vuzp1q_u32((vu32)a, (vu32)b)
+                             : (vu8)vuzp1q_u64((uint64x2_t)a, (uint64x2_t)b);
+    *odd = piece_bytes == 4 ? (vu8)vuzp2q_u32((vu32)a, (vu32)b)
+                            : (vu8)vuzp2q_u64((uint64x2_t)a, (uint64x2_t)b);
 }
 
 BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {

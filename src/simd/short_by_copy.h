@@ -14,6 +14,11 @@ BV_INLINE void copy_short(char *to, const char *from, int64_t count) {
 }
 
 BV_INLINE vu8 vu8_load_short(const void *from, int64_t count) {
+#ifdef __AVX2__
+    if (count % 4 == 0) /* a load from the copy would wait for its stores */
+        return (vu8)_mm256_maskload_epi32(
+            from, (__m256i)((vi32){0, 4, 8, 12, 16, 20, 24, 28} < (int32_t)count));
+#endif
     char bytes[V_BYTES] = {0};
     copy_short(bytes, from, count);
     return vu8_load(bytes);

@@ -82,6 +82,20 @@ def test_bags(tier, dtype, dim, pooling, count, giant, padding, index):
     bevel.set_num_threads(3)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_shape_of_strip_has_the_references_bits(tier, dtype):
+    ids, _, starts, weights = draw_bags(0, 20, 4)
+    tables = [Table(normal(20, dim), dtype) for dim in [*range(1, 19), *range(19, 420, 13)]]
+
+    def pooled():
+        forms = [("sum", None), ("sum", weights), ("max", None)]
+        return [bag(table, ids, starts, *form).tobytes() for table in tables for form in forms]
+
+    actual = pooled()
+    bevel.set_isa("scalar")
+    assert actual == pooled()
+
+
 @pytest.mark.parametrize(("dtype", "kind"), [("int8", "byte"), ("int4", "4bit"), ("int2", "2bit")])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_quantized_sums_have_torchs_bits(tier, dtype, kind, weighted):
