@@ -6,7 +6,7 @@
 #include "jagged/kernels.h"
 #include "simd/simd.h"
 
-enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element), PREFETCH_BYTES = 2048 };
+enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element), PREFETCH_BYTES = 8192 };
 
 typedef element vec __attribute__((vector_size(sizeof(vf32))));
 typedef element_bits vbits __attribute__((vector_size(sizeof(vf32))));
@@ -49,17 +49,11 @@ BV_INLINE vec noted(reducer *r, vec x) {
     return x;
 }
 
-/* A mask of the first `count` lanes, which is under 2 * LANES. */
-BV_INLINE vbits first_lanes(int64_t count) {
-    static const int64_t ones_then_zeros[24] = {-1, -1, -1, -1, -1, -1, -1, -1,
-                                                -1, -1, -1, -1, -1, -1, -1, -1};
-    return (vbits)vu8_load((const char *)ones_then_zeros + 128 - count * sizeof(element));
-}
-
 BV_INLINE vec load(reducer *r, const element *x) { return noted(r, (vec)vu8_load(x)); }
 
 BV_INLINE vec keep_first(reducer *r, vec x, int64_t count) {
-    return noted(r, choose(first_lanes(count), x, identity(r->reduction)));
+    return noted(r,
+                 (vec)vi32_keep_first((vi32)x, count * (BITS / 32), (vi32)identity(r->reduction)));
 }
 
 /* Reads on into whatever follows, unless the values end there. */
@@ -97,28 +91,20 @@ BV_INLINE vec reduce_long(reducer *r, const element *x, int64_t length) {
                    combine(r->reduction, parts[2], parts[3]));
 }
 
-/* Lane i gets the reduction of the lanes of rows[i]. */
+/* Lane i gets the reduction of the lanes of rows[i], as a tree of neighbours. Each level joins two
+ * vectors into one, and the new vectors queue up behind the leaves. */
 BV_INLINE vec reduce_across(bevel_reduction reduction, const vec rows[LANES]) {
-    vec columns[LANES];
-    if (BITS == 32) {
-        vf32 square[V_LANES];
-        memcpy(square, rows, sizeof columns);
-        vf32_transpose(square);
-        memcpy(columns, square, sizeof columns);
-    } else {
-        BV_UNROLL
-        for (int lane = 0; lane < LANES; lane++) {
-            vec column = {0};
-            BV_UNROLL
-            for (int i = 0; i < LANES; i++)
-                column[i] = rows[i][lane];
-            columns[lane] = column;
-        }
-    }
+    vec nodes[2 * LANES - 1];
+    memcpy(nodes, rows, LANES * sizeof(vec));
     BV_UNROLL
-    for (int i = 0; i < LANES - 1; i++) /* a tree, whose nodes queue up behind the leaves */
-        columns[i] = combine(reduction, columns[2 * i % LANES], columns[(2 * i + 1) % LANES]);
-    return columns[LANES - 2];
+    for (int i = 0; i < LANES - 1; i++) {
+        const bool is_within_128_bits = i < LANES - V_BYTES / 16;
+        vu8 even, odd;
+        vu8_deal((vu8)nodes[2 * i], (vu8)nodes[2 * i + 1], is_within_128_bits ? BITS / 8 : 16,
+                 &even, &odd);
+        nodes[LANES + i] = combine(reduction, (vec)even, (vec)odd);
+    }
+    return nodes[2 * LANES - 2];
 }
 
 /* Of LANES segments, of which the first `count` are there. */
@@ -138,6 +124,7 @@ BV_INLINE vec reduce_group(reducer *r, const element *x, const int64_t *bounds, 
 BV_INLINE vec reduce_mostly_short(reducer *r, const element *x, const int64_t *bounds,
                                   unsigned long_ones) {
     vec rows[LANES];
+    prefetch_vectors(x + bounds[0]);
     BV_UNROLL
     for (int i = 0; i < LANES; i++)
         rows[i] = keep_first(r, (vec)vu8_load(x + bounds[i]),
@@ -168,13 +155,14 @@ BV_INLINE unsigned find_long_ones(const int64_t *bounds) {
 BV_INLINE void reduce_values(reducer *r, const element *x, const int64_t *bounds, int64_t count,
                              element *out) {
     const int64_t last_whole_load = r->end - x - LANES;
-    int64_t i = 0;
-    for (; i + LANES <= count && bounds[i + LANES] <= last_whole_load; i += LANES)
-        vu8_store(out + i, (vu8)reduce_mostly_short(r, x, bounds + i, find_long_ones(bounds + i)));
-    for (; i < count; i += LANES) {
-        const int64_t here = bv_min(LANES, count - i);
-        const vec results =
-            bounds[i + here] > bounds[i] ? reduce_group(r, x, bounds + i, here) : (vec){0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int64_t here = bv_min(LANES, count - i), values = bounds[i + here] - bounds[i];
+        vec results = {0};
+        if (here == LANES && values > 0 && values <= 2 * LANES * LANES &&
+            bounds[i + LANES] <= last_whole_load)
+            results = reduce_mostly_short(r, x, bounds + i, find_long_ones(bounds + i));
+        else if (values > 0)
+            results = reduce_group(r, x, bounds + i, here);
         vu8_store_part(out + i, (vu8)results, here * (int64_t)sizeof(element));
     }
 }

@@ -109,6 +109,20 @@ BV_INLINE vf32 vf32_from_i32(vi32 x) { return __builtin_convertvector(x, vf32); 
 /* `mask` comes from a comparison. */
 BV_INLINE vi32 vi32_select(vi32 mask, vi32 yes, vi32 no) { return (mask & yes) | (~mask & no); }
 
+/* The first `count` lanes of `x`, and the others of `rest`. A count past V_LANES, but under twice
+ * that, gives some mixture of the two. */
+BV_INLINE vi32 vi32_keep_first(vi32 x, int64_t count, vi32 rest) {
+#if defined(__AVX512F__)
+    static const uint16_t masks[2 * V_LANES] = {0,     0x1,    0x3,    0x7,    0xf,   0x1f,
+                                                0x3f,  0x7f,   0xff,   0x1ff,  0x3ff, 0x7ff,
+                                                0xfff, 0x1fff, 0x3fff, 0x7fff, 0xffff};
+    return (vi32)_mm512_mask_mov_epi32((__m512i)rest, masks[count], (__m512i)x);
+#else
+    static const int64_t ones_then_zeros[12] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    return vi32_select(vi32_load((const char *)ones_then_zeros + 64 - 4 * count), x, rest);
+#endif
+}
+
 BV_INLINE vf32 vf32_from_bf16(vu16_half bits) { return (vf32)(vu32_from_u16(bits) << 16); }
 
 /* As bv_to_bf16. */
