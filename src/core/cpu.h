@@ -31,6 +31,12 @@ bv_tier bv_tier_named(const char *name, size_t length);
 /* The tiers that need no feature beyond those of `tiers`. */
 bv_tier_set bv_tiers_within(bv_tier_set tiers);
 
+/* The tiers for work that comes in runs of `bytes`. Half a vector is better served by vectors half
+ * as wide. */
+static inline bv_tier_set bv_tiers_for_runs(bv_tier_set tiers, int64_t bytes) {
+    return bytes <= 32 ? tiers & ~(1U << BV_TIER_AVX512) : tiers;
+}
+
 /* The thread's rounding and flush-to-zero settings. */
 uint64_t bv_float_mode(void);
 void bv_set_float_mode(uint64_t mode);

@@ -86,9 +86,10 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *value,
                       .x_first = true};
     BV_TRY(read_levels(context, spatial_shapes, a));
     BV_TRY(bv_scratch_take(context, s->tap_count, sizeof(bv_tap), &s->taps));
-    for (int64_t t = 0; t < s->tap_count; t++) {
-        const bv_level level = s->levels[t / points];
-        s->taps[t] = (bv_tap){-0.5, -0.5, level.height, level.width, level};
+    for (int64_t i = 0; i < s->level_count; i++) {
+        const bv_level level = s->levels[i];
+        for (int64_t point = 0; point < points; point++)
+            s->taps[i * points + point] = (bv_tap){-0.5, -0.5, level.height, level.width, level};
     }
     return BEVEL_OK;
 }

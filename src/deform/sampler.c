@@ -71,18 +71,14 @@ static void relay(bevel_context *context, relay_job job) {
     }
 }
 
-static const bv_deform_kernels *kernels_for(bv_type type, bv_tier_set tiers) {
-    return type == BV_F64 ? bv_deform_kernels_f64_for(tiers) : bv_deform_kernels_f32_for(tiers);
-}
-
 bevel_status bv_sampler_open(bevel_context *context, bv_sampler *s) {
     s->context = context;
     s->rows = s->images * s->positions;
     s->size = bv_type_size(s->type);
-    s->kernels = kernels_for(s->type, context->tiers);
-    /* A plane of half a vector is better served by vectors half as wide. */
-    if (2 * s->plane_channels <= s->kernels->lanes)
-        s->kernels = kernels_for(s->type, context->tiers & ~(1U << BV_TIER_AVX512));
+    const bv_tier_set tiers =
+        bv_tiers_for_runs(context->tiers, bv_product(s->plane_channels, s->size));
+    s->kernels =
+        s->type == BV_F64 ? bv_deform_kernels_f64_for(tiers) : bv_deform_kernels_f32_for(tiers);
 
     const int64_t bytes = bv_product(s->images * s->image_pixels, s->plane_channels * s->size);
     s->plane_bytes = bv_round_up(bv_min(bytes, BV_MAX_BYTES), BV_CACHE_LINE) + BV_CACHE_LINE;

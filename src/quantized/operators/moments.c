@@ -91,7 +91,8 @@ static void join_pieces(int64_t *sums, bv_channels shape, int64_t pieces) {
 bevel_status bv_find_moments(bevel_context *context, const uint8_t *codes, bv_channels shape,
                              uint8_t flip, bool with_squares, bv_moments *moments) {
     const int64_t bytes = shape.outer * shape.count * shape.inner;
-    moments_job job = {.kernels = bv_reduce_kernels_for(context->tiers),
+    const int64_t run = shape.inner == 1 ? shape.count : INT64_MAX; /* narrow columns are folded */
+    moments_job job = {.kernels = bv_reduce_kernels_for(bv_tiers_for_runs(context->tiers, run)),
                        .all = {.codes = codes, .end = codes + bytes, .flip = flip},
                        .shape = shape,
                        .fold = 1,

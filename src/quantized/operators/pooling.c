@@ -177,10 +177,12 @@ static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_pool_w
     if (to.count == 0)
         return bv_call_end(context);
 
-    pool_job job = {.kernels = bv_pooling_kernels_for(context->tiers)};
+    pool_job job = {0};
     bv_windows windows[3];
     BV_TRY(bv_take_images(context, &x->view, &to, pooling.dims, &job.x, &job.out));
     BV_TRY(bv_find_windows(context, &pooling, &job.x, &job.out, windows));
+    const int64_t run = job.x.channels > 1 ? job.x.channels : INT64_MAX; /* planes are transposed */
+    job.kernels = bv_pooling_kernels_for(bv_tiers_for_runs(context->tiers, run));
     job.depth = windows[0];
     job.height = windows[1];
     job.row =

@@ -306,8 +306,10 @@ bevel_status bevel_quantized_resize(bevel_context *context, const bevel_tensor *
     if (to.count == 0)
         return bv_call_end(context);
 
-    resize_job job = {.kernels = bv_resize_kernels_for(context->tiers), .coding = from.coding};
+    resize_job job = {.coding = from.coding};
     BV_TRY(bv_take_images(context, &from.view, &to, r.dims, &job.x, &job.out));
+    const int64_t run = r.mode == BEVEL_RESIZE_LINEAR ? INT64_MAX : job.x.channels;
+    job.kernels = bv_resize_kernels_for(bv_tiers_for_runs(context->tiers, run));
     bool copies = memcmp(job.x.sizes, job.out.sizes, sizeof job.x.sizes) == 0;
     for (int d = 0; d < r.dims && r.mode == BEVEL_RESIZE_LINEAR; d++)
         copies &= r.scale_factor[d] == 0 || r.scale_factor[d] == 1;

@@ -36,7 +36,7 @@ static void scale_range(int64_t begin, int64_t end, void *argument) {
 
 static void run_job(bevel_context *context, scaling_job *job) {
     const bv_channels shape = job->scaled.shape;
-    job->kernels = bv_arithmetic_kernels_for(context->tiers);
+    job->kernels = bv_arithmetic_kernels_for(bv_tiers_for_runs(context->tiers, job->columns));
     /* A short row takes as long as a whole vector. */
     const int64_t share =
         ELEMENTS_PER_WORKER * bv_min(job->columns, SHORTEST_PLANE) / SHORTEST_PLANE;
