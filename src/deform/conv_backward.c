@@ -120,7 +120,7 @@ static bevel_status find_sample_gradients(bevel_context *context, const backward
 /* Some neighbouring columns of the samples, and their place in a worker's memory. */
 typedef struct panel {
     int64_t group, k, columns;
-    char *strips, *staging, *sums;
+    char *strips, *staging, *last_strip;
 } panel;
 
 static void sample_tile(const backward_job *job, const panel *p, int64_t tile, bv_rows to) {
@@ -160,21 +160,30 @@ static void sample_panel(const backward_job *job, const panel *p, int64_t row, i
     }
 }
 
+/* Adds the panel's product to `sums`. It is summed apart first, so a long total stays accurate. */
 static void multiply_panel(const backward_job *job, const panel *p, int64_t row, int64_t rows,
-                           bool accumulate) {
+                           bv_rows sums) {
+    const bv_sampler *s = job->sampler;
     const int64_t outputs = job->conv->layer->columns, width = job->kernel->tile_columns;
     const bv_matrix a = turned_grad_out(job, p->group * outputs, row);
-    for (int64_t column = 0; column < p->columns; column += width)
-        job->kernel->multiply(
-            &(bv_gemm_strip){.rows = outputs,
-                             .columns = bv_min(width, p->columns - column),
-                             .depth = rows,
-                             .a = a.data,
-                             .a_stride = a.row_stride,
-                             .b = p->strips + column * PANEL_ROWS * job->sampler->size,
-                             .c = p->sums + column * job->sampler->size,
-                             .c_stride = STAGING_STRIDE,
-                             .accumulate = accumulate});
+    for (int64_t column = 0; column < p->columns; column += width) {
+        char *total = (char *)sums.data + column * s->size;
+        const bool whole = column + width <= p->columns;
+        const bv_gemm_strip strip = {.rows = outputs,
+                                     .columns = bv_min(width, p->columns - column),
+                                     .depth = rows,
+                                     .a = a.data,
+                                     .a_stride = a.row_stride,
+                                     .b = p->strips + column * PANEL_ROWS * s->size,
+                                     .c = whole ? total : p->last_strip,
+                                     .c_stride = whole ? sums.stride : job->strip_stride,
+                                     .carried = whole ? total : NULL,
+                                     .carried_stride = sums.stride};
+        job->kernel->multiply(&strip);
+        if (!whole)
+            s->kernels->multiply_add(outputs, strip.columns, (bv_rows){strip.c, strip.c_stride},
+                                     (bv_rows){0}, (bv_rows){total, sums.stride});
+    }
 }
 
 /* Rows of outputs, from `output` on. */
@@ -186,7 +195,6 @@ static bv_rows sums_of_share(const backward_job *job, int64_t share, int64_t out
     return (bv_rows){sums + output * stride + k * job->sampler->size, stride};
 }
 
-/* A share is summed apart first, so that a long total stays accurate. */
 static void weight_gradient_task(void *argument, int64_t task, int worker) {
     const backward_job *job = argument;
     const bv_layer *layer = job->conv->layer;
@@ -196,22 +204,18 @@ static void weight_gradient_task(void *argument, int64_t task, int worker) {
     const int64_t begin = bv_part_begin(blocks, job->shares, share) * PANEL_ROWS;
     const int64_t end =
         bv_min(bv_part_begin(blocks, job->shares, share + 1) * PANEL_ROWS, job->wave->rows);
-    if (begin >= end)
-        return;
     panel p = {.group = task / job->panels % layer->groups,
                .k = task % job->panels * width,
                .strips = job->workspaces + worker * job->workspace_bytes};
     p.columns = bv_min(width, layer->depth - p.k);
     p.staging = p.strips + PANEL_ROWS * PANEL_BYTES;
-    p.sums = p.staging + BV_TILE_ROWS * STAGING_STRIDE;
+    p.last_strip = p.staging + BV_TILE_ROWS * STAGING_STRIDE;
     for (int64_t row = begin; row < end; row += PANEL_ROWS) {
         const int64_t rows = bv_min(PANEL_ROWS, end - row);
         sample_panel(job, &p, row, rows);
-        multiply_panel(job, &p, row, rows, row > begin);
+        multiply_panel(job, &p, row, rows,
+                       sums_of_share(job, share, p.group * layer->columns, p.k));
     }
-    job->sampler->kernels->multiply_add(layer->columns, p.columns,
-                                        (bv_rows){p.sums, STAGING_STRIDE}, (bv_rows){0},
-                                        sums_of_share(job, share, p.group * layer->columns, p.k));
 }
 
 static int weight_workers(const bevel_context *context, const bv_layer *layer, int64_t rows) {
@@ -237,8 +241,8 @@ static bevel_status open_weight_gradient(bevel_context *context, backward_job *j
     job->panels = bv_ceil_div(row_bytes, PANEL_BYTES);
     job->shares = bv_min(bv_ceil_div(FEWEST_TASKS, layer->groups * job->panels),
                          bv_ceil_div(rows, PANEL_ROWS));
-    job->workspace_bytes =
-        PANEL_ROWS * PANEL_BYTES + (BV_TILE_ROWS + layer->columns) * STAGING_STRIDE;
+    job->workspace_bytes = PANEL_ROWS * PANEL_BYTES + BV_TILE_ROWS * STAGING_STRIDE +
+                           layer->columns * job->strip_stride;
     BV_TRY(bv_scratch_take(context, weight_workers(context, layer, rows), job->workspace_bytes,
                            &job->workspaces));
     return bv_scratch_take_zeroed(context, (job->shares - 1) * layer->out_channels, row_bytes,
