@@ -47,13 +47,12 @@ def _unpack(packed: Any) -> Table:
 
 def _copied(dtype: str, packed: Any) -> Table:
     """torch's object hides its rows and its end, so a copy is kept until it has been idle."""
+    key, now = hash(packed), time.monotonic()
     with _lock:
-        now = time.monotonic()
-        if hash(packed) not in _unpacked:
-            for key in [key for key, entry in _unpacked.items() if now - entry[2] > _IDLE_SECONDS]:
-                del _unpacked[key]
-            _unpacked[hash(packed)] = [packed, _unpack(packed), now]
-        entry = _unpacked[hash(packed)]
+        if (entry := _unpacked.get(key)) is None:
+            for idle in [k for k, other in _unpacked.items() if now - other[2] > _IDLE_SECONDS]:
+                del _unpacked[idle]
+            entry = _unpacked[key] = [packed, _unpack(packed), now]
         entry[2] = now
     table: Table = entry[1]
     if table.dtype != dtype:
