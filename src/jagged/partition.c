@@ -84,7 +84,7 @@ static void visit_pieces(const walk *w, int64_t task, int64_t segment, int64_t s
 
 static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t count) {
     const bv_partition *p = w->partition;
-    int64_t bounds[BV_MOST_RUN_SEGMENTS + 1];
+    _Alignas(BV_CACHE_LINE) int64_t bounds[BV_MOST_RUN_SEGMENTS + 1];
     if (p->offsets)
         p->offsets->kernels->widen(bv_index_address(p->offsets, segment), count + 1, p->scale,
                                    bounds);

@@ -86,8 +86,13 @@ static void reduce_run(void *argument, const bv_run *run) {
         return;
     }
     const bool integer_mean = sums_integers(job) && job->reduction == BEVEL_REDUCE_MEAN;
-    if (!integer_mean && job->kernels->reduce(job->reduction, job->values, run->bounds, run->count,
-                                              job->out + run->segment * row_bytes(job)))
+    char *out = job->out + run->segment * row_bytes(job);
+    if (!integer_mean && run->bounds[0] == run->bounds[run->count]) {
+        memset(out, 0, run->count * row_bytes(job));
+        return;
+    }
+    if (!integer_mean &&
+        job->kernels->reduce(job->reduction, job->values, run->bounds, run->count, out))
         return;
     for (int64_t i = 0; i < run->count; i++)
         for (int64_t c = 0; c < job->values.width; c++)
