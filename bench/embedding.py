@@ -61,7 +61,7 @@ ONE_TABLE = tables.Table(
 SERVED = tables.Table(
     "Bags under enable()",
     """torch's operator with and without `enable()`, on torch's own table of 512 MiB and width 64.
-    The float32 calls have a `padding_idx`, since others are left to torch.""",
+    The float32 calls have a `padding_idx`.""",
     peers=["torch"],
 )
 LOOKUP = tables.Table(
