@@ -32,11 +32,16 @@ typedef struct plan {
     worker_state **workers;
 } plan;
 
+/* Larger and smaller blocks alternate, so that each worker's run of them has the same work. */
+static int64_t first_tile(const plan *p, int64_t block) {
+    return (int64_t)((__int128)p->tiles * block / p->blocks);
+}
+
 static void load_block(const plan *p, worker_state *state, int64_t group, int64_t index) {
     const bv_gemm *gemm = p->gemm;
     bv_gemm_block *block = &state->block;
-    const int64_t row = bv_part_begin(p->tiles, p->blocks, index) * gemm->kernel->tile_rows;
-    const int64_t end = bv_part_begin(p->tiles, p->blocks, index + 1) * gemm->kernel->tile_rows;
+    const int64_t row = first_tile(p, index) * gemm->kernel->tile_rows;
+    const int64_t end = first_tile(p, index + 1) * gemm->kernel->tile_rows;
     if (block->group == group && block->row == row)
         return;
     block->group = group;
@@ -123,9 +128,11 @@ static void plan_rows(plan *p, int workers) {
     const bv_gemm *gemm = p->gemm;
     const int64_t row_bytes = p->a_stride + strip_row_bytes(gemm->kernel);
     const int64_t fewest = gemm->fewest_rows ? gemm->fewest_rows : FEWEST_BLOCK_ROWS;
-    const int64_t in_l1 =
-        gemm->cheap_source ? STRIP_BYTES / strip_row_bytes(gemm->kernel) : INT64_MAX;
-    const int64_t most = bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, MOST_BLOCK_ROWS);
+    const int64_t in_l1 = gemm->cheap_source && !gemm->skips_c
+                              ? STRIP_BYTES / strip_row_bytes(gemm->kernel)
+                              : INT64_MAX;
+    const int64_t most =
+        bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, MOST_BLOCK_ROWS);
     /* A few strips cannot be shared out evenly, and are not much to read twice. */
     const bool few_strips = gemm->cheap_source && p->strips < (int64_t)workers * TASKS_PER_WORKER;
     const int64_t sharing = bv_clamp(gemm->rows / (few_strips ? FEWEST_SPLIT_ROWS : fewest), 1,

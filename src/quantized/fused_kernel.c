@@ -8,6 +8,8 @@
 struct tile_ending {
     const strip_terms *terms;
     const bv_output_stage *stage;
+    const uint32_t *zero_points; /* of the strip's columns, or NULL */
+    const bv_row_terms *row_terms;
     int64_t at; /* the strip's first output */
 };
 
@@ -20,6 +22,13 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, i
                         int rows, int vectors, vu32 sums[][TILE_VECTORS]) {
     const bv_output_stage *stage = ending->stage;
     int64_t at = ending->at + row * stage->out_stride;
+    if (ending->zero_points) {
+        BV_UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i / vectors][i % vectors] -=
+                vu32_load(ending->zero_points + i % vectors * V_LANES) *
+                ending->row_terms[row + i / vectors].sum;
+    }
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
         if (r % 2)
@@ -36,7 +45,7 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, i
         BV_UNROLL
         for (int i = 0; i < some; i++)
             if (stage->residual.codes)
-                add_residual(&stage->residual, at + i * stage->out_stride, strip->columns, vectors,
+                add_residual(stage, at + i * stage->out_stride, strip->columns, vectors,
                              y + i * vectors);
         to_steps(stage, ending->terms, count, y);
         store_codes(stage, y, some, vectors, at, strip->columns);
@@ -50,7 +59,9 @@ BV_INLINE void multiply_vectors(const bv_gemm_strip *strip, bv_output_stage stag
     strip_terms terms;
     set_bounds(&stage, BV_U8, &terms);
     scale_terms(&stage.columns, place->row_terms, place->column, vectors, &terms);
-    const tile_ending ending = {&terms, &stage, place->row * stage.out_stride + place->column};
+    const uint32_t *zero_points = stage.columns.zero_points;
+    const tile_ending ending = {&terms, &stage, zero_points ? zero_points + place->column : NULL,
+                                place->row_terms, place->row * stage.out_stride + place->column};
     outer_product_rows(strip, &ending, vectors);
 }
 

@@ -95,6 +95,8 @@ void bv_layer_load_rows(const bv_layer_job *job, const bv_gemm_block *block, con
         bv_layer_note_row(job, block, r, job->choice, a + r * a_stride);
 }
 
+static bool fuses(const bv_layer_job *job) { return job->fused && job->stage.type & BV_BYTES; }
+
 void bv_layer_finish(const bv_layer_job *job, const bv_output_stage *stage,
                      const bv_gemm_block *block, int64_t row, int64_t column,
                      const bv_gemm_strip *strip) {
@@ -107,7 +109,7 @@ void bv_layer_finish(const bv_layer_job *job, const bv_output_stage *stage,
                              .columns = strip->columns,
                              .row_terms = bv_layer_notes_rows(job) ? block->row_notes : &shared,
                              .uniform = !job->dynamic};
-    if (job->fused && stage->type & BV_BYTES && !stage->columns.zero_points && !strip->accumulate) {
+    if (fuses(job) && !strip->accumulate) {
         job->fused->multiply_to_codes(strip, stage, &raw);
         return;
     }
@@ -129,6 +131,7 @@ bv_gemm bv_layer_gemm(const bv_layer_job *job, const void *packed, int64_t rows,
                      .packed_b = packed,
                      .strip_bytes = weights->strip_bytes,
                      .cheap_source = !job->dynamic,
+                     .skips_c = fuses(job),
                      .unpadded_a = true,
                      .ready_a = (const char *)job->x,
                      .ready_stride = depth,

@@ -33,8 +33,7 @@ BV_INLINE void finish_tile(const bv_output_stage *stage, bv_type type, const str
     if (type != BV_I32 && stage->residual.codes) {
         BV_UNROLL
         for (int r = 0; r < rows; r++)
-            add_residual(&stage->residual, at + r * stage->out_stride, raw->columns, vectors,
-                         y + r * vectors);
+            add_residual(stage, at + r * stage->out_stride, raw->columns, vectors, y + r * vectors);
     }
     if (type == BV_U8) {
         to_steps(stage, terms, count, y);

@@ -72,8 +72,8 @@ typedef struct bv_layer_kernels {
     void (*gather)(const bv_runs *runs);
 } bv_layer_kernels;
 
-/* The matrix kernel and `finish` at once, for a whole depth, an 8-bit output and columns without
- * zero points. Of `place` it reads all but the sums. */
+/* The matrix kernel and `finish` at once, for a whole depth and an 8-bit output. Of `place` it
+ * reads all but the sums. */
 typedef struct bv_fused_kernel {
     void (*multiply_to_codes)(const bv_gemm_strip *strip, const bv_output_stage *stage,
                               const bv_raw_sums *place);

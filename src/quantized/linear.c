@@ -8,33 +8,43 @@ typedef struct linear_job {
     const float *floats; /* a dynamic layer's input */
 } linear_job;
 
-static bv_choice quantize_row(const bv_quantized_kernels *kernels, const float *x, int64_t depth,
-                              uint8_t flip, uint8_t *codes) {
-    const bv_choice choice = bv_choose_dynamically(kernels->range(x, depth));
-    const bv_affine affine = {
-        .scales = &choice.scale, .zero_points = &choice.zero_point, .flip = flip};
-    kernels->quantize(x, depth, &affine, codes);
-    return choice;
-}
-
-static void quantize_rows(const void *argument, const bv_gemm_block *block, char *a,
-                          int64_t a_stride) {
-    const linear_job *job = argument;
-    const bv_layer_job *layer = &job->layer;
+/* Into row `r` of the block's A. */
+static void quantize_row(const bv_layer_job *layer, const bv_gemm_block *block, int64_t r,
+                         const float *x, bv_choice choice, char *a) {
     const int64_t depth = block->depth;
     const bool widen = layer->weights->gemm->kernel.a_size == 2;
-    for (int64_t r = 0; r < block->rows; r++, a += a_stride) {
-        uint8_t *codes = widen ? block->workspace : (uint8_t *)a;
-        const bv_choice choice = quantize_row(layer->codes, job->floats + (block->row + r) * depth,
-                                              depth, layer->kernel_flip, codes);
-        if (widen)
-            layer->kernels->gather(&(bv_runs){.from = codes,
-                                              .end = codes + depth + BV_CACHE_LINE,
-                                              .rows = 1,
-                                              .bytes = depth,
-                                              .widen = true,
-                                              .to = a});
-        bv_layer_note_row(layer, block, r, choice, a);
+    const bv_affine affine = {
+        .scales = &choice.scale, .zero_points = &choice.zero_point, .flip = layer->kernel_flip};
+    uint8_t *codes = widen ? block->workspace : (uint8_t *)a;
+    layer->codes->quantize(x, depth, &affine, codes);
+    if (widen)
+        layer->kernels->gather(&(bv_runs){.from = codes,
+                                          .end = codes + depth + BV_CACHE_LINE,
+                                          .rows = 1,
+                                          .bytes = depth,
+                                          .widen = true,
+                                          .to = a});
+    bv_layer_note_row(layer, block, r, choice, a);
+}
+
+/* A row's steps each wait for the one before, so short rows take each step several at a time. */
+static void quantize_rows(const void *argument, const bv_gemm_block *block, char *a,
+                          int64_t a_stride) {
+    enum { MOST_ROWS = 16, MOST_FLOATS = 2 << 10 };
+    const linear_job *job = argument;
+    const int64_t depth = block->depth, most = bv_clamp(MOST_FLOATS / (depth + 1), 1, MOST_ROWS);
+    for (int64_t first = 0; first < block->rows; first += most) {
+        const int64_t rows = bv_min(most, block->rows - first);
+        const float *x = job->floats + (block->row + first) * depth;
+        bv_range ranges[MOST_ROWS];
+        bv_choice choices[MOST_ROWS];
+        for (int64_t r = 0; r < rows; r++)
+            ranges[r] = job->layer.codes->range(x + r * depth, depth);
+        for (int64_t r = 0; r < rows; r++)
+            choices[r] = bv_choose_dynamically(ranges[r]);
+        for (int64_t r = 0; r < rows; r++)
+            quantize_row(&job->layer, block, first + r, x + r * depth, choices[r],
+                         a + (first + r) * a_stride);
     }
 }
 

@@ -84,7 +84,8 @@ typedef struct matmul_job {
     bool b_transposed; /* its matrices are [N][K] in memory, as attention's keys are */
     uint8_t b_flip;    /* to int8 */
     char *packed;
-    uint32_t *column_sums;                      /* of each matrix of b */
+    char *ones;            /* a row of A, whose products are the sums of the columns */
+    uint32_t *column_sums; /* of each matrix of b */
     const int64_t *a_of_product, *b_of_product; /* NULL where all the rows of a meet one b */
     int64_t rows;
 } matmul_job;
@@ -148,27 +149,27 @@ static void pack_strip(const matmul_job *job, int64_t matrix, int64_t first, cha
     const bv_gemm_kernel *kernel = &layout->gemm->kernel;
     const int64_t depth = layout->depth,
                   columns = bv_min(kernel->tile_columns, layout->columns - first);
-    const uint8_t *b = job->b + matrix * depth * layout->columns, to_uint8 = job->b_flip ^ 0x80;
-    uint32_t *restrict sums =
-        job->column_sums + matrix * bv_padded_columns(layout->columns) + first;
-    if (job->b_transposed) {
+    const uint8_t *b = job->b + matrix * depth * layout->columns;
+    if (job->b_transposed)
         bv_gemm_pack_strip(job->context, kernel, columns, depth, b + first * depth, strip);
-        for (int64_t n = 0; n < columns; n++)
-            sums[n] = job->layer.codes->sum_codes(b + (first + n) * depth, depth, to_uint8);
-    } else {
+    else
         bv_gemm_interleave_strip(kernel, columns, depth, b + first, layout->columns,
                                  (uint8_t *)strip);
-        for (int64_t k = 0; k < depth; k++)
-            for (int64_t n = 0; n < columns; n++)
-                sums[n] += (uint8_t)(b[k * layout->columns + first + n] ^ to_uint8);
-    }
-    const uint32_t *zero_points = job->layer.stage.columns.zero_points;
-    for (int64_t n = 0; n < columns; n++)
-        sums[n] -= (128 + (zero_points ? zero_points[first + n] : 0)) * (uint32_t)depth;
-    /* This flips the strip's padding too, but the driver pads A with zeros. */
+    /* This flips the strip's padding too, but that meets zeros in A. */
     if (job->b_flip)
         job->layer.codes->flip_codes((uint8_t *)strip, layout->strip_bytes, job->b_flip,
                                      (uint8_t *)strip);
+
+    uint32_t *sums = job->column_sums + matrix * bv_padded_columns(layout->columns) + first;
+    kernel->multiply(&(bv_gemm_strip){.rows = 1,
+                                      .columns = columns,
+                                      .depth = bv_round_up(depth, kernel->k_step),
+                                      .a = job->ones,
+                                      .b = strip,
+                                      .c = sums});
+    const uint32_t *zero_points = job->layer.stage.columns.zero_points;
+    for (int64_t n = 0; n < columns && zero_points; n++)
+        sums[n] -= zero_points[first + n] * (uint32_t)depth;
 }
 
 static void pack_strips(int64_t begin, int64_t end, void *argument) {
@@ -187,6 +188,11 @@ static bevel_status pack_b(bevel_context *context, matmul_job *job, int64_t matr
     BV_TRY(bv_scratch_take_zeroed(context, matrices,
                                   bv_padded_columns(layout->columns) * (int64_t)sizeof(uint32_t),
                                   &job->column_sums));
+    const bv_gemm_kernel *kernel = &layout->gemm->kernel;
+    BV_TRY(bv_scratch_take_zeroed(context, bv_round_up(layout->depth, kernel->k_step),
+                                  kernel->a_size, &job->ones));
+    for (int64_t k = 0; k < layout->depth; k++)
+        job->ones[k * kernel->a_size] = 1;
     if (layout->depth > 0)
         bv_parallel_ranges(context, strips, bv_ceil_div(BYTES_PER_TASK, layout->strip_bytes),
                            pack_strips, job);

@@ -17,7 +17,7 @@ BV_INLINE vf32 vf32_now(vf32 x) {
     return x;
 }
 
-enum { MOST_VECTORS = 8 }; /* of a tile */
+enum { MOST_VECTORS = 8 /* of a tile */, RESIDUAL_ROWS_AHEAD = 12 };
 
 /* What a strip's rows have in common, worked out once. The columns' zero points are left out. */
 typedef struct strip_terms {
@@ -79,9 +79,12 @@ BV_INLINE void to_steps(const bv_output_stage *stage, const strip_terms *terms, 
         clamp_values(terms, count, y);
 }
 
-BV_INLINE void add_residual(const bv_residual *residual, int64_t at, int64_t columns, int vectors,
+BV_INLINE void add_residual(const bv_output_stage *stage, int64_t at, int64_t columns, int vectors,
                             vf32 *y) {
+    const bv_residual *residual = &stage->residual;
     const uint8_t *codes = residual->codes + at;
+    /* A strip has a line of each row, which no processor sees coming. */
+    bv_fetch(&(bv_fetcher){(uintptr_t)codes + RESIDUAL_ROWS_AHEAD * stage->out_stride, 0});
     /* Under this exponent a code is the float 2^23 + code, which saves converting it. */
     const int32_t bits = (int32_t)bv_float_bits(0x1p23F) | residual->flip;
     const float zero = 0x1p23F + (float)residual->zero_point;
