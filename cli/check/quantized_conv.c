@@ -57,9 +57,12 @@ static void draw_geometry(fixture *f, conv_kind kind, conv_case *c) {
     }
 }
 
-static conv_case draw_conv(trial *t) {
+static conv_kind kind_of(const trial *t) {
+    return t->index < 4 ? WIDE_3X3 : (conv_kind)(t->index % WIDE_3X3);
+}
+
+static conv_case draw_conv(trial *t, conv_kind kind) {
     fixture *f = &t->data;
-    const conv_kind kind = t->index < 4 ? WIDE_3X3 : (conv_kind)(t->index % WIDE_3X3);
     conv_case c;
     draw_channels(f, kind, &c);
     draw_geometry(f, kind, &c);
@@ -127,7 +130,7 @@ static int32_t defined_sum(const conv_case *c, int64_t pixel, int64_t column) {
 /* Against the definition, since the reference shares the driver and the packing with the tiers. */
 static void check_conv_sums(trial *t) {
     fixture *f = &t->data;
-    const conv_case c = draw_conv(t);
+    const conv_case c = draw_conv(t, kind_of(t));
     const int64_t columns = c.groups * c.columns;
     const bevel_tensor *actual = blank_output(f, &c, BEVEL_INT32),
                        *expected = blank_like(f, actual);
@@ -148,10 +151,9 @@ static void check_conv_sums(trial *t) {
     bevel_conv_destroy(conv);
 }
 
-static void check_conv_outputs(trial *t) {
+static void compare_outputs(trial *t, conv_case c, bool only_codes) {
     fixture *f = &t->data;
-    const conv_case c = draw_conv(t);
-    const bool to_codes = draw(f, 0, 3) > 0, dynamic = !to_codes && draw(f, 0, 1);
+    const bool to_codes = only_codes || draw(f, 0, 3) > 0, dynamic = !to_codes && draw(f, 0, 1);
     const bevel_tensor *input = dynamic ? random_floats(f, -1, 3, 4, c.x->shape) : c.x;
     const bevel_tensor *actual = blank_output(f, &c, to_codes ? draw_code_type(f) : BEVEL_FLOAT32);
     const bevel_tensor *outputs[] = {actual, blank_like(f, actual)};
@@ -162,7 +164,7 @@ static void check_conv_outputs(trial *t) {
 
     image x, residual, out;
     bevel_conv_options options = bevel_conv_defaults();
-    options.residual = draw(f, 0, 2) == 0 ? channels_first(addend, &residual) : NULL;
+    options.residual = !only_codes && draw(f, 0, 2) == 0 ? channels_first(addend, &residual) : NULL;
     options.residual_quantization = &addend_q;
     options.relu = draw(f, 0, 2) == 0;
     options.low = draw(f, 0, 3) ? options.low : draw_float(f, -100, 20);
@@ -178,6 +180,20 @@ static void check_conv_outputs(trial *t) {
         bevel_conv_destroy(conv);
     }
     expect_same(t, outputs[0], outputs[1]);
+}
+
+static void check_conv_outputs(trial *t) { compare_outputs(t, draw_conv(t, kind_of(t)), false); }
+
+/* The depthwise kernel has a loop for each kind of window, of weights and of input. */
+static void check_depthwise_codes(trial *t) {
+    conv_case c = draw_conv(t, t->index % 2 ? DEPTHWISE_3X3 : DEPTHWISE);
+    bevel_tensor x = *c.x;
+    x.dtype = t->index / 4 % 3 ? BEVEL_UINT8 : BEVEL_INT8;
+    c.x = &x;
+    c.x_q.zero_point = draw_zero_point(&t->data, x.dtype);
+    c.weight_q.zero_points = NULL;
+    c.weight_q.zero_point = lowest_code(c.weight->dtype) + (t->index / 2 % 2 ? 128 : 0);
+    compare_outputs(t, c, true);
 }
 
 static void check_matmul(trial *t) {
@@ -210,6 +226,7 @@ static void check_matmul(trial *t) {
 const check quantized_conv_checks[] = {
     {"quantized_conv_sums", 74, check_conv_sums},
     {"quantized_conv_outputs", 74, check_conv_outputs},
+    {"quantized_depthwise_codes", 24, check_depthwise_codes},
     {"quantized_matmul", 40, check_matmul},
     {0},
 };

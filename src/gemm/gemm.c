@@ -131,8 +131,7 @@ static void plan_rows(plan *p, int workers) {
     const int64_t in_l1 = gemm->cheap_source && !gemm->skips_c
                               ? STRIP_BYTES / strip_row_bytes(gemm->kernel)
                               : INT64_MAX;
-    const int64_t most =
-        bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, MOST_BLOCK_ROWS);
+    const int64_t most = bv_clamp(bv_min(BLOCK_BYTES / row_bytes, in_l1), fewest, MOST_BLOCK_ROWS);
     /* A few strips cannot be shared out evenly, and are not much to read twice. */
     const bool few_strips = gemm->cheap_source && p->strips < (int64_t)workers * TASKS_PER_WORKER;
     const int64_t sharing = bv_clamp(gemm->rows / (few_strips ? FEWEST_SPLIT_ROWS : fewest), 1,
