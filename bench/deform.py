@@ -1,7 +1,7 @@
-"""float32 and NCHW, through the drop-in. A case gives its
-channels in and out, its image, and its kernel (k), offset groups (D), groups (G) and batch (N).
-Offsets are independent with a deviation of two pixels. "Dense" is torch's ordinary `conv2d` of the
-same shape. OpenVINO is held to float32, where it might choose bfloat16.
+"""float32 and NCHW, through the drop-in. A case gives its channels in and out, its image, and its
+kernel (k), offset groups (D), groups (G) and batch (N). Offsets are independent with a deviation of
+two pixels. "Dense" is torch's ordinary `conv2d` of the same shape. OpenVINO is held to float32,
+where it might choose bfloat16.
 
 The matrix product bounds these ratios, as the share of the ceiling shows. A 1x1 layer has few
 multiply-adds an output to set against transposing it and, unlike a runtime with an arena, faulting
@@ -173,8 +173,9 @@ FORWARD = _table("Deformable forward", ["torchvision", "ONNX Runtime", "OpenVINO
 BACKWARD = _table("Deformable forward and backward", ["torchvision"])
 ATTENTION = Table(
     "Deformable attention",
-    """Grounding DINO's, with 8 heads of 32 channels, 4 levels and 4 points. The peer is what the
-    models run on a CPU: a `grid_sample` for each level, and a weighted sum.""",
+    """Grounding DINO's, with 8 heads of 32 channels, 4 levels and 4 points. A case gives a
+    decoder's queries, and the image. The peer is what the models run on a CPU: a `grid_sample` for
+    each level, and a weighted sum.""",
     peers=["grid_sample"],
     unit="ms",
     headlines={"the grid_sample formulation": over("grid_sample")},
@@ -192,7 +193,7 @@ def _race_layers(plan: Plan, backward: bool) -> Iterator[Row]:
         contenders["ONNX Runtime"] = partial(_onnx, onnx_peers.on_onnxruntime)
         contenders["OpenVINO"] = partial(_onnx, onnx_peers.on_openvino)
     listed = LAYERS + OTHER_LAYERS
-    sample = [layer for layer in listed if layer.height <= 128][::3]  # torchvision is so slow
+    sample = [layer for layer in listed if layer.height <= 64][::2]  # torchvision is so slow
     with plan.race(contenders, rounds=7, slow=["torchvision"]) as race:
         for layer in plan.cases(table, listed, _draw_layers, sample):
             result = race.run(layer)
@@ -215,7 +216,7 @@ class Attention:
         return [(math.ceil(self.height / s), math.ceil(self.width / s)) for s in (8, 16, 32, 64)]
 
     def __str__(self) -> str:
-        part = f"decoder of {self.boxes} queries" if self.boxes else "encoder"
+        part = f"decoder of {self.boxes}" if self.boxes else "encoder"
         return f"{part}, {self.height}x{self.width}, forward" + " and backward" * self.backward
 
 
@@ -271,7 +272,7 @@ def _race_attention(plan: Plan) -> Iterator[Row]:
     contenders = {"Bevel": partial(_attention, True), "grid_sample": partial(_attention, False)}
     listed = [Attention(backward, boxes) for backward in (False, True) for boxes in (0, 900)]
     with plan.race(contenders, rounds=7, slow=ATTENTION.peers) as race:
-        for case in plan.cases(ATTENTION, listed, _draw_attention):
+        for case in plan.cases(ATTENTION, listed, _draw_attention, sample=listed[1::2]):
             result = race.run(case)
             result.compare(ATTENTION.peers, relative_error, TOLERANCE)
             yield result.row(ATTENTION, case)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import machine, onnx_peers
-from bench.harness import Contender, Prepared, in_new_process, relative_error
+from bench.harness import Contender, Prepared, relative_error, side_by_side
 from bench.plan import Family, Plan
 from bench.tables import Row, Table, figure, over
 
@@ -61,6 +61,7 @@ def _save(name: str, folder: Path) -> None:
     from bench.deform_networks import build
 
     folder.mkdir()
+    machine.limit_torch(1)
     bevel.torch.enable()
     model, x = build(name)
     torch.save(model, folder / "model.pt")
@@ -73,12 +74,12 @@ def _save(name: str, folder: Path) -> None:
 def run(plan: Plan) -> Iterator[Row]:
     from bench.deform_networks import NETWORKS
 
+    folders = {name: plan.scratch / name for name in plan.cases(SPEED, list(NETWORKS))}
+    side_by_side(partial(_save, name, at) for name, at in folders.items() if not at.exists())
     details = []
-    for name in plan.cases(SPEED, list(NETWORKS)):
-        if not (folder := plan.scratch / name).exists():
-            in_new_process(_save, name, folder)
+    for name, folder in folders.items():
         # New processes for each network, for the memory.
-        with plan.race(CONTENDERS, rounds=3, slow=["stock torch"]) as race:
+        with plan.race(CONTENDERS, rounds=2, slow=["stock torch"]) as race:
             result = race.run(folder)
         result.compare(PEERS, relative_error, 1e-3)
         yield result.row(SPEED, name)

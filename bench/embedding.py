@@ -41,10 +41,10 @@ LEARNING_RATE = 0.01
 HUGE = "torch on huge pages"
 ONE_TABLE = tables.Table(
     "Bags of one table",
-    """A table of 512 MiB, and 2,048 bags of 20 ids a call. A case gives the rows' type and width.
-    Zipf ids have an exponent of 1. torch has a table from its own allocator, and beside it one from
-    `bevel.memory`, with huge pages. Its int4 operator is serial. The outputs are equal, bit for
-    bit.""",
+    """A table of 512 MiB. A case gives the rows' type and width, and its bags x ids unless they are
+    2,048 x 20. Zipf ids have an exponent of 1. torch has a table from its own allocator, and beside
+    it one from `bevel.memory`, with huge pages. Its int4 operator is serial. The outputs are equal,
+    bit for bit.""",
     peers=["torch"],
     beside=[HUGE],
     columns=[
@@ -60,8 +60,7 @@ ONE_TABLE = tables.Table(
 )
 SERVED = tables.Table(
     "Bags under enable()",
-    """torch's operator with and without `enable()`, on torch's own table of 512 MiB and width 64.
-    The float32 calls have a `padding_idx`.""",
+    "torch's operator with and without `enable()`, on torch's own table of 512 MiB.",
     peers=["torch"],
 )
 LOOKUP = tables.Table(
@@ -120,10 +119,12 @@ class Bags:
     ids: str = "uniform"
     bags: int = BAGS
     length: int = BAG_LENGTH
+    padded: bool = False  # only float32 rows have a padding_idx
 
     def __str__(self) -> str:
         usual = (self.bags, self.length) == (BAGS, BAG_LENGTH)
-        return f"{self.dim}, {self.ids}" + f", {self.bags:,} bags of {self.length}" * (not usual)
+        text = f"{self.dim}, {self.ids}" + f", {self.bags:,} x {self.length} ids" * (not usual)
+        return text + ", padding_idx" * self.padded
 
 
 def _draw_bags(dice: Dice) -> Iterator[Bags]:
@@ -152,7 +153,7 @@ def _one_table(name: str, dim: int, dtype: str) -> Any:
     return rows.view(torch.float32) if dtype == "float32" else rows
 
 
-def _prepare_bags(name: str, case: Bags, threads: int, **options: Any) -> Prepared:
+def _prepare_bags(name: str, case: Bags, threads: int) -> Prepared:
     torch = _limit(threads)
     table, size = _one_table(name, case.dim, case.group), case.bags * case.length
     shares = np.random.default_rng(0).random((min(IDS_IN_ROTATION // size, MOST_BATCHES), size))
@@ -166,7 +167,9 @@ def _prepare_bags(name: str, case: Bags, threads: int, **options: Any) -> Prepar
         run: Any = functools.partial(bevel.embedding.bag, table)
     elif case.group == "float32":
         bag = torch.nn.functional.embedding_bag
-        run = functools.partial(bag, weight=table, mode="sum", **options)
+        run = functools.partial(
+            bag, weight=table, mode="sum", padding_idx=0 if case.padded else None
+        )
     else:
         kind = "byte" if case.group == "int8" else "4bit"
         run = functools.partial(
@@ -182,7 +185,7 @@ def _prepare_served(name: str, case: Bags, threads: int) -> Prepared:
 
     if name == "Bevel":
         bevel.torch.enable()
-    return _prepare_bags("torch", case, threads, padding_idx=0)
+    return _prepare_bags("torch", case, threads)
 
 
 def _race_bags(
@@ -321,7 +324,8 @@ def run(plan: Plan) -> Iterator[Row]:
     listed = [Bags(*c) for c in itertools.product(DTYPES, [32, 64, 128, 256], ["uniform", "Zipf"])]
     cases = plan.cases(ONE_TABLE, listed, _draw_bags, listed[::3] if plan.isa else listed)
     yield from _race_bags(plan, ONE_TABLE, _prepare_bags, cases)
-    served = [Bags(dtype, 64, bags=bags) for dtype in DTYPES for bags in (16, BAGS)]
+    kinds = [("float32", True), *((dtype, False) for dtype in DTYPES)]
+    served = [Bags(t, 64, bags=n, padded=padded) for t, padded in kinds for n in (16, BAGS)]
     yield from _race_bags(plan, SERVED, _prepare_served, plan.cases(SERVED, served, sample=[]))
     yield from _race_models(plan)
 

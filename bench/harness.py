@@ -165,7 +165,7 @@ class Race:
         contenders: Mapping[str, Contender],
         threads: int,
         rounds: int,
-        block: float = 0.008,
+        block: float = 0.006,
         seconds_a_case: float = 1,
         slow: Collection[str] = (),
     ) -> None:
@@ -213,6 +213,13 @@ def in_new_process(function: Callable[..., T], *arguments: Any, method: str = "f
     """For work that settles a library's state, or would leave its threads spinning."""
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def side_by_side(calls: Iterable[Callable[[], None]]) -> None:
+    """For untimed work that is mostly Python, such as converting models."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("forkserver")) as pool:
+        for future in [pool.submit(call) for call in calls]:
+            future.result()
 
 
 def largest_difference(values: Values, reference: Values) -> float:

@@ -17,7 +17,7 @@ from bench.tables import Row, Table, figure, over
 
 SIZE = 4 << 30
 ROUNDS = 3
-PEER = "A byte a page"
+PEER = "a byte a page"
 TABLE = Table(
     "Prefaulting",
     peers=[PEER],

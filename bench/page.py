@@ -19,20 +19,20 @@ CHART_TEXT = "Bevel's speed as a multiple of the fastest peer's, for each kind o
 FOLDED_ROWS = 12  # a longer table of cases is folded away
 
 METHOD = """
-Each library runs in a process of its own, on the same data and the same number of threads, while
-the others are stopped. Outputs are compared. The libraries take turns in blocks of 8 ms or more,
-for up to 11 rounds, and at least 3 where calls are long. A time is the median over the blocks, and
-a ratio the median over pairs of blocks, so the two may differ a little. A call of torchvision or
-`grid_sample` that takes over a second is timed once. All calls are from Python. Where cores are
-shared with other guests, single ratios move by about a tenth between runs, and now and then by
-more. zentorch is not raced.
+Unless its section says otherwise, each library runs in a process of its own, on the same data and
+the same number of threads, while the others are stopped. Outputs are compared. The libraries take
+turns in blocks of 6 ms or more, for 7 to 11 rounds, or as few as 2 where calls are long. A time is
+the median over the blocks, and a ratio the median over pairs of blocks, so the two may differ a
+little. A call through torchvision or `grid_sample` that takes over a second is timed once. All
+calls are from Python. Where cores are shared with other guests, single ratios move by about a tenth
+between runs, and now and then by more. zentorch is not raced.
 
 | Pass | Cases |
 | --- | --- |
 | Two threads | All the listed cases, which are shapes from real models. Each family's section gives them |
-| One thread | About every third of those, and all of the embeddings' |
+| One thread | A third or a quarter of those, without the slowest, and all of the embeddings' |
 | Fresh shapes | Odd sizes and tiny batches on two threads, drawn anew for each run |
-| AVX2 only | About every third listed case on two threads, with Bevel, torch's engines, OpenVINO and NumPy capped. ONNX Runtime cannot be capped, and is left out |
+| AVX2 only | Such a sample on two threads, with Bevel, torch's engines, OpenVINO and NumPy capped. ONNX Runtime cannot be capped, and is left out |
 
 ```sh
 make bench                                  # every pass, then this page
@@ -181,7 +181,8 @@ def performance(sections: Sequence[Section]) -> str:
         "# Performance",
         "`make bench` writes this page, so change `bench/` and not the page. A ratio above 1x "
         "means that Bevel is faster, unless its title says that it is of times. A figure with a "
-        "range is a geometric mean. Single cases are on two threads.",
+        "range is a geometric mean. Single cases are on two threads, and the peers' times are in "
+        "the unit of Bevel's.",
         _setting(sections),
         *_summary(sections),
         "## Method",

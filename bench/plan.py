@@ -20,7 +20,7 @@ PASSES = {
     "avx2": "AVX2 only",
 }
 
-# What caps the peers like Bevel. OpenVINO heeds oneDNN's switch.
+# What caps the peers like Bevel. OpenVINO ignores oneDNN's switch.
 PEER_CAPS = {
     "avx2": {
         "ATEN_CPU_CAPABILITY": "avx2",
@@ -28,8 +28,12 @@ PEER_CAPS = {
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
         "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "OV_CPU_MAX_ISA": "AVX2",
     },
-    "avx512_bf16": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"},  # everything but AMX
+    "avx512_bf16": {  # everything but AMX
+        "ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16",
+        "OV_CPU_MAX_ISA": "AVX512_CORE_BF16",
+    },
 }
 _UNCAPPED = ("ONNX Runtime", "ORT")  # it has no such switch
 

@@ -224,7 +224,7 @@ def run(plan: Plan) -> Iterator[Row]:
                 for n, k in sizes
                 for m in BATCHES
             ]
-            for case in plan.cases(table, listed, partial(_draw, dynamic)):
+            for case in plan.cases(table, listed, partial(_draw, dynamic), sample=listed[::4]):
                 result, products, figures = race.run(case), case.m * case.n * case.k, {}
                 if products >= LARGE_PRODUCT:
                     rate = 2 * products / result.seconds("Bevel")

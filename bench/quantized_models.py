@@ -9,7 +9,7 @@ and PT2E under Inductor, are not raced.
 import copy
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from bench import machine, onnx_peers
-from bench.harness import Contender, Prepared, Values, in_new_process
+from bench.harness import Contender, Prepared, Values, in_new_process, side_by_side
 from bench.plan import Dice, Family, Plan
 from bench.tables import Row, Table, figure, over
 
@@ -84,27 +84,48 @@ def _convert_for_torch(model: Any, batches: Sequence[Any], folder: Path) -> None
         torch.jit.save(torch.jit.freeze(traced.eval()), folder / f"{engine}.pt")
 
 
-def convert(name: str, folder: Path) -> None:
-    """Write each contender's model, the held-out crops and their float32 logits."""
-    import timm
+def _convert_for_bevel(model: Any, batches: Sequence[Any], folder: Path) -> None:
+    import torch
+
+    from bevel.torch._static import quantize_static
+
+    torch.save(quantize_static(model, batches, progress=False).state_dict(), folder / "bevel.pt")
+
+
+def _save_held_out(model: Any, _: Sequence[Any], folder: Path) -> None:
+    """The crops, and their float32 logits."""
     import torch
 
     from bench import photographs
-    from bevel.torch._static import quantize_static
 
-    machine.limit_torch(2)
-    model = timm.create_model(name, pretrained=True).eval()
-    batches = photographs.crops(photographs.CALIBRATION, CALIBRATION_CROPS).split(4)  # type: ignore[no-untyped-call]
     images = photographs.crops(photographs.HELD_OUT, HELD_OUT_CROPS)
+    np.save(folder / "images.npy", images)
+    np.save(folder / "logits.npy", torch.cat([model(x) for x in images.split(4)]))  # type: ignore[no-untyped-call]
+
+
+def _write(step: Callable[[Any, Sequence[Any], Path], None], folder: Path) -> None:
+    import timm
+
+    import bevel
+    from bench import photographs
+
+    machine.limit_torch(1)
+    bevel.set_num_threads(1)
+    folder.mkdir(exist_ok=True)
+    model = timm.create_model(folder.name, pretrained=True).eval()
+    batches = photographs.crops(photographs.CALIBRATION, CALIBRATION_CROPS).split(4)  # type: ignore[no-untyped-call]
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(action="ignore"):
-        np.save(folder / "images.npy", images)
-        np.save(folder / "logits.npy", torch.cat([model(x) for x in images.split(4)]))  # type: ignore[no-untyped-call]
-        torch.save(
-            quantize_static(model, batches, progress=False).state_dict(), folder / "bevel.pt"
-        )
-        _convert_for_onnxruntime(model, batches, folder)
-        _convert_for_torch(model, batches, folder)
+        step(model, batches, folder)
+
+
+def _convert(folders: Iterable[Path]) -> None:
+    """Fills the folders that an earlier pass has not. Each is named after its model."""
+    missing = sorted({folder for folder in folders if not (folder / "ready").exists()})
+    steps = _convert_for_torch, _convert_for_onnxruntime, _save_held_out, _convert_for_bevel
+    side_by_side(partial(_write, step, folder) for step in steps for folder in missing)
+    for folder in missing:
+        (folder / "ready").touch()
 
 
 def _bevel(folder: Path, images: Values, threads: int) -> Prepared:
@@ -183,15 +204,6 @@ def _agreement(folder: Path, threads: int) -> list[Row]:
     return rows
 
 
-def _converted(folder: Path) -> Path:
-    if not folder.exists():
-        unfinished = folder.with_name(f"{folder.name}.partial")
-        unfinished.mkdir(exist_ok=True)
-        in_new_process(convert, folder.name, unfinished)
-        unfinished.rename(folder)
-    return folder
-
-
 def run(plan: Plan) -> Iterator[Row]:
     folders = [plan.scratch / name for name in MODELS]
     listed = [Case(folder, batch) for folder in folders for batch in (1, 16)]
@@ -199,13 +211,15 @@ def run(plan: Plan) -> Iterator[Row]:
     def draw(dice: Dice) -> list[Case]:
         return [Case(folder, dice.odd(2, 5)) for folder in folders]
 
+    cases = plan.cases(SPEED, listed, draw, sample=listed[::2])
+    compared = [plan.scratch / name for name in plan.cases(AGREEMENT, MODELS, sample=[])]
+    _convert([*compared, *(case.folder for case in cases)])
     contenders: dict[str, Contender] = {name: partial(_contend, name) for name in LOADERS}
     with plan.race(contenders, block=0.05, seconds_a_case=4) as race:
-        for case in plan.cases(SPEED, listed, draw, sample=listed[::2]):
-            _converted(case.folder)
+        for case in cases:
             yield race.run(case).row(SPEED, case)
-    for name in plan.cases(AGREEMENT, MODELS, sample=[]):
-        yield from in_new_process(_agreement, _converted(plan.scratch / name), plan.threads)
+    for folder in compared:
+        yield from in_new_process(_agreement, folder, plan.threads)
 
 
 FAMILY = Family(

@@ -77,7 +77,7 @@ def _measure(name: str, plan: Plan, path: Path | None) -> None:
 def run(name: str, plan: Plan, path: Path | None = None) -> bool:
     """Whether it finished, with all of Bevel's outputs right. The record goes to ``path``."""
     # NumPy only checks outputs here, and its threads would spin into the timings.
-    settings = {"OPENBLAS_NUM_THREADS": "1"}
+    settings = {"OPENBLAS_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     if plan.isa:
         settings |= PEER_CAPS[plan.isa] | {"BEVEL_ISA": plan.isa}
     if path:
