@@ -52,6 +52,7 @@ def ranges(figure: Any, ratios: Mapping[str, Mapping[str, Sequence[float]]]) -> 
         axes.axhspan(at - 0.5, at + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
+    axes.xaxis.get_major_locator().set_params(numticks=13)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.tick_params(axis="y", length=0)

@@ -109,6 +109,7 @@ def _plot_skew(figure: Any, rows: Sequence[Row]) -> None:
         title = f"{segments:,.0f} segments"
         axes.set(title=title, xlabel="% of the values in one segment", yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
     panels[0].set(ylabel="ms for 4 Mi values")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
 

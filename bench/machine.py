@@ -19,7 +19,7 @@ def _find(pattern: str, path: str) -> str:
     return found[1] if found else ""
 
 
-def describe() -> str:
+def processor() -> str:
     def cpu(field: str) -> str:
         return _find(rf"^{field}\s*: (.*)", "/proc/cpuinfo")
 
@@ -27,12 +27,13 @@ def describe() -> str:
     if cpu("cpu family"):  # a virtual machine may name no model
         name += f" (family {cpu('cpu family')}, model {cpu('model')})"
     virtual = "virtual " * ("hypervisor" in cpu("flags"))
+    return f"{len(os.sched_getaffinity(0))} {virtual}cores of {name}"
+
+
+def memory() -> str:
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     huge = _find(r"\[(\w+)\]", "/sys/kernel/mm/transparent_hugepage/enabled") or "never"
-    return (
-        f"{name}, {len(os.sched_getaffinity(0))} {virtual}cores, {gibibytes:.0f} GiB, "
-        f'transparent huge pages on "{huge}"'
-    )
+    return f'{gibibytes:.0f} GiB, with transparent huge pages on "{huge}"'
 
 
 def ceiling(name: str, threads: int) -> float:

@@ -32,7 +32,7 @@ between runs, and now and then by more. zentorch is not raced.
 | Two threads | All the listed cases, which are shapes from real models. Each family's section gives them |
 | One thread | A third or a quarter of those, without the slowest, and all of the embeddings' |
 | Fresh shapes | Odd sizes and tiny batches on two threads, drawn anew for each run |
-| AVX2 only | Such a sample on two threads, with Bevel, torch's engines, OpenVINO and NumPy capped. ONNX Runtime cannot be capped, and is left out |
+| AVX2 only | A sample of the listed cases on two threads, with Bevel, torch's engines, OpenVINO and NumPy capped. ONNX Runtime cannot be capped, and is left out |
 
 ```sh
 make bench                                  # every pass, then this page
@@ -77,7 +77,7 @@ def _records(sections: Sequence[Section], *passes: str) -> list[Record]:
 
 def _hardware(sections: Sequence[Section]) -> str:
     records = _records(sections, "listed")
-    return escape("; ".join(dict.fromkeys(f"{r.machine}, tier {r.tier}" for r in records)))
+    return escape("; ".join(dict.fromkeys(f"{r.processor}, tier {r.tier}" for r in records)))
 
 
 def _setting(sections: Sequence[Section]) -> str:
@@ -85,7 +85,8 @@ def _setting(sections: Sequence[Section]) -> str:
     versions = {f"{name} {version}" for r in records for name, version in r.versions.items()}
     seeds = [f"{r.seed}" for r in records if r.seed is not None]
     lines = [
-        f"- Machine: {_hardware(sections)}.",
+        f"- Processor: {_hardware(sections)}.",
+        f"- Memory: {escape('; '.join(dict.fromkeys(r.memory for r in records)))}.",
         f"- Peers: {escape(', '.join(sorted(versions)))}.",
         f"- Seed of the fresh shapes: {', '.join(dict.fromkeys(seeds)) or 'none'}.",
     ]
@@ -206,7 +207,7 @@ def headlines(sections: Sequence[Section]) -> str:
             lines.append([table.title, ", ".join(claims)])
     return (
         f"![{CHART_TEXT}](docs/{CHART})\n\n"
-        f"Geometric means on two threads, on {_hardware(sections)}.\n"
+        f"Geometric means on two threads, with {_hardware(sections)}.\n"
         "[Performance](docs/performance.md) has the method and every case, the lost ones too.\n\n"
         + grid(["Work", "Bevel's speed"], lines)
     )

@@ -2,7 +2,7 @@
 channels-last, uint8 in and out, with data as for the linear layers. A case gives its channels in
 and out, its image, and its kernel (k), stride (s), groups (G) and batch (N). ONNX Runtime runs its
 channels-last `QLinearConv`, without the transposes at a model's ends. A † marks a result that is
-more than one step from the exact one.
+more than one step from the exact one. FBGEMM's depthwise layers saturate even with VNNI.
 
 Dense 1x1 layers are bound by multiplications. Without VNNI, Bevel needs three instructions for them
 where the saturating peers need four, and 3x3 layers of stride 1 gain from Winograd's tiles.

@@ -9,7 +9,8 @@ from bench.tables import Row, Table
 
 @dataclass
 class Record:
-    machine: str
+    processor: str
+    memory: str
     tier: str
     versions: dict[str, str]
     seed: int | None = None

@@ -60,8 +60,8 @@ def _measure(name: str, plan: Plan, path: Path | None) -> None:
     start, family = time.perf_counter(), load_family(name)
     multiprocessing.set_forkserver_preload(list(family.preload))
     versions = {package: importlib.metadata.version(package) for package in family.packages}
-    record = Record(machine.describe(), bevel.info()["isa"], versions, plan.seed)
-    print(f"\n## {name}\n\n{record.machine}, tier {record.tier}", end="")
+    record = Record(machine.processor(), machine.memory(), bevel.info()["isa"], versions, plan.seed)
+    print(f"\n## {name}\n\n{record.processor}, tier {record.tier}", end="")
     print("".join(f"; {package} {version}" for package, version in versions.items()), flush=True)
     try:
         for row in _printed(family, plan, family.run(plan)):

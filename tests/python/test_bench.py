@@ -34,7 +34,7 @@ def write(root, readme=README):
         ("listed", None, [row("won", 2), row(ODD_TEXT, 0.5), failed]),
         ("fresh", 1234, [row("level", 0.96), row("drawn", 0.94)]),
     ]:
-        record = Record("CPU", "avx2", {"torch": "9.9"}, seed, rows, finished=True)
+        record = Record("CPU", "1 GiB", "avx2", {"torch": "9.9"}, seed, rows, finished=True)
         record.save(record_path(root, "made_up", key))
     family = Family("Made up", "About it.", [TABLE], None, passes=["listed", "fresh", "avx2"])
     page.write(page.load({"made_up": family}, root), root)
