@@ -1,4 +1,5 @@
-"""Records additions to the interfaces, and saves a file of each format that has none yet."""
+"""Records additions to the interfaces, writes the reference pages, and saves a file of each format
+that has none yet."""
 
 import argparse
 import json
@@ -6,6 +7,7 @@ import shutil
 import sys
 
 import interface
+import reference
 from formats import FORMATS, RESULTS, SAVED, results
 
 
@@ -37,4 +39,5 @@ if __name__ == "__main__":
     parser.add_argument("--afresh", action="store_true", help="forget all that was promised")
     afresh = parser.parse_args().afresh
     record_interfaces(afresh)
+    reference.write()
     record_formats(afresh)

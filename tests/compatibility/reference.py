@@ -25,7 +25,7 @@ functions share: which arrays and types they take, `out=`, errors and threads.
 """
 UNDOCUMENTED = "(undocumented)"
 
-_TORCH_HOOKS = {"extra_repr", "get_extra_state", "set_extra_state"}
+TORCH_HOOKS = {"extra_repr", "get_extra_state", "set_extra_state"}
 _C_PIECE = re.compile(
     r"^/\*(?P<comment>.*?)\*/\n(?P<stands_alone>\n)?"
     r"|^(?P<constants>(?:\#define\ BEVEL_(?!API)\w+[\ (](?:\\\n|[^\n])*\n)+)"
@@ -128,7 +128,7 @@ def _call(name, function):
 
 def _class(name, cls, owners):
     """`owners` has the class under which each member was first shown, for its heirs to name."""
-    members = {key: m for key, m in interface.public_members(cls) if key not in _TORCH_HOOKS}
+    members = {key: m for key, m in interface.public_members(cls) if key not in TORCH_HOOKS}
     initialiser, title = members.pop("__init__", None), f"class {name}"
     if "NamedTuple" in map(str, cls.bases):
         fields = [key if m.value is None else f"{key}={m.value}" for key, m in members.items()]
@@ -175,6 +175,11 @@ def render_python():
 
 PAGES = {ROOT / "docs/reference_c.md": render_c, ROOT / "docs/reference_python.md": render_python}
 
-if __name__ == "__main__":
+
+def write():
     for path, render in PAGES.items():
         path.write_text(render())
+
+
+if __name__ == "__main__":
+    write()
