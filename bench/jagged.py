@@ -164,8 +164,10 @@ OTHERS = Table(
 def _race_sums(plan: Plan) -> Iterator[Row]:
     shares = [0, 0.2, 0.4, 0.6, 0.8, 1]
     skewed = [Sum(4 << 20, count, "giant", share) for count in (4096, 1 << 20) for share in shares]
+    listed = list(_listed_sums())
+    sample = [*listed[:10:3], listed[-2]]  # 64 Mi values take long to make
     for table, cases in [
-        (SUMS, plan.cases(SUMS, list(_listed_sums()), _draw_sums)),
+        (SUMS, plan.cases(SUMS, listed, _draw_sums, sample)),
         (SKEW, plan.cases(SKEW, skewed, sample=[])),
     ]:
         with plan.race({name: partial(_summer, name) for name in table.contenders}, 7) as race:

@@ -95,7 +95,8 @@ class Plan:
             for name, contender in contenders.items()
             if not (self.isa == "avx2" and name.startswith(_UNCAPPED))
         }
-        return Race(fair, self.threads, self.rounds or rounds, **options)
+        rounds = self.rounds or (min(rounds, 7) if self.sampled else rounds)
+        return Race(fair, self.threads, rounds, **options)
 
 
 @dataclass(frozen=True)
