@@ -59,6 +59,10 @@ BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_bags *ba
  * the row. `count` is less than the lanes only for a single vector. */
 BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags, int64_t bag,
                           int64_t column, int vectors, int64_t last, int64_t count) {
+    if (bags->bounds[bag] == bags->bounds[bag + 1]) {
+        memset(bags->out + bag * bags->stride, 0, f->dim * sizeof(float));
+        return;
+    }
     const int64_t vector_bytes = V_LANES * v.bits / 8;
     column = vectors > 1 ? column : last;
     const int64_t skipped = (int64_t)((uint64_t)column * v.bits / 8),
@@ -113,11 +117,10 @@ BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_bags *
     const int widest = v.sums ? MOST_VECTORS : 4, widest_rest = v.sums ? 8 : 4;
     const bool overlaps = f.dim >= V_LANES && f.dim * v.bits % 8 == 0;
     const int64_t end = overlaps ? f.dim : f.dim & -V_LANES;
-    for (int64_t bag = 0; bag < bags.count; bag++) {
-        if (bags.bounds[bag] == bags.bounds[bag + 1]) {
-            memset(bags.out + bag * bags.stride, 0, f.dim * sizeof(float));
-            continue;
-        }
+    /* Where one strip is the whole row, it is chosen once for all the bags. */
+    const bool is_whole = f.dim <= V_LANES || (overlaps && f.dim <= widest_rest * V_LANES);
+    const int64_t step = is_whole ? bags.count : 1;
+    for (int64_t first = 0; first < bags.count; first += step) {
         for (int64_t column = 0, vectors; column < end; column += vectors * V_LANES) {
             const int64_t left = bv_ceil_div(end - column, V_LANES);
             vectors = left >= widest ? widest : bv_min(left, widest_rest);
@@ -125,9 +128,10 @@ BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_bags *
             BV_UNROLL
             for (int n = 1; n <= MOST_VECTORS; n++)
                 if (n == vectors && (n <= widest_rest || n == widest))
-                    pool_strip(v, &f, &bags, bag, column, n, last, V_LANES);
+                    for (int64_t bag = first; bag < first + step; bag++)
+                        pool_strip(v, &f, &bags, bag, column, n, last, V_LANES);
         }
-        if (end < f.dim)
+        for (int64_t bag = first; bag < first + step && end < f.dim; bag++)
             pool_strip(v, &f, &bags, bag, end, 1, end, f.dim - end);
     }
 }
