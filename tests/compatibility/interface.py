@@ -136,7 +136,7 @@ def public_modules(folder=ROOT / "python"):
     """Griffe reads the sources and the extension's stubs, so nothing is imported."""
     options = {"allow_inspection": False, "resolve_aliases": True, "resolve_external": False}
     extensions = griffe.load_extensions(_AttributesOfSelf)
-    package = griffe.load(folder / "bevel", extensions=extensions, **options)
+    package = griffe.load("bevel", search_paths=[folder], extensions=extensions, **options)
     # Not by __all__, which lacks bevel.torch.
     return [package, *(m for name, m in sorted(package.modules.items()) if name[0] != "_")]
 

@@ -14,6 +14,8 @@ from bevel.torch import EmbeddingBag, EmbeddingBagCollection
 IDS, OFFSETS = torch.tensor([4, 1, 1, 0, 7, 2, 4]), torch.tensor([0, 3, 3, 5])
 GRAD = torch.linspace(-1, 2, 4 * 12).view(4, 12)
 
+served_from_c = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
+
 
 @pytest.mark.parametrize(
     ("mode", "sparse"), [("sum", False), ("sum", True), ("mean", True), ("max", False)]
@@ -145,6 +147,7 @@ def _with_and_without(function, operator, outcome="served"):
 @pytest.mark.parametrize(
     ("dtype", "id_type"), [(torch.float32, torch.int64), (torch.bfloat16, torch.int32)]
 )
+@served_from_c
 def test_atens_operators(mode, closed, padding, dtype, id_type):
     weight, ids = torch.randint(-9, 9, (8, 12), dtype=dtype), IDS.to(id_type)
     offsets = torch.tensor([0, 3, 3, 5, 7][: 4 + closed], dtype=torch.int32)
@@ -175,12 +178,14 @@ def test_atens_operators(mode, closed, padding, dtype, id_type):
     ],
     ids=["no ids", "strided", "no bags", "column-major", "float64"],
 )
+@served_from_c
 def test_atens_unusual_calls(weight, ids, offsets, outcome):
     _with_and_without(
         lambda: F.embedding_bag(ids, weight, offsets), "aten::_embedding_bag_forward_only", outcome
     )
 
 
+@served_from_c
 def test_a_served_call_refuses_bad_input():
     weight = torch.randn(8, 12)
     _with_and_without(
@@ -198,6 +203,7 @@ def test_a_served_call_refuses_bad_input():
 
 
 @pytest.mark.parametrize("kind", ["byte", "4bit", "2bit"])
+@served_from_c
 def test_quantized_operators(kind):
     def call(suffix, *args):
         name = f"embedding_bag_{kind}_{suffix}"

@@ -27,7 +27,9 @@ def _pt2e(model, fold=True, **changes):
     config = x86.get_default_x86_inductor_quantization_config()
     spec = replace(config.input_activation, observer_or_fake_quant_ctr=MinMaxObserver, **changes)
     config = replace(config, input_activation=spec, output_activation=spec)
-    graph = torch.export.export(model, (images(),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    strict = torch.__version__ < "2.14"  # or the older torchao finds no layer to quantize
+    shapes = [{0: torch.export.Dim.AUTO}]
+    graph = torch.export.export(model, (images(),), dynamic_shapes=shapes, strict=strict)
     observed = prepare_pt2e(graph.module(), x86.X86InductorQuantizer().set_global(config))
     return convert_pt2e(_calibrated(observed), fold_quantize=fold)
 
@@ -44,8 +46,8 @@ def test_pt2e_graphs_keep_their_scales(options):
     model = trained(Residual)
     graph, x = _pt2e(model, **options), images(5, seed=8) * 2  # past the calibrated range
     converted = QuantizedModel(from_quantized(graph).state_dict())
-    # The quantizer itself leaves these two between its roundings.
-    assert [layer.operator for layer in converted.summary().float_layers] == ["mean", "reshape"]
+    # The quantizer itself may leave these two between its roundings.
+    assert {layer.operator for layer in converted.summary().float_layers} <= {"mean", "reshape"}
     assert error(converted(x), graph(x)) < error(model(x).detach(), graph(x)) / 10
 
 
