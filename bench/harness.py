@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from bench import machine
 from bench.tables import Row, Table
 
 Values = NDArray[Any]
@@ -89,6 +90,7 @@ class Result:
 
 def time_block(run: Callable[[], Any], duration: float) -> float:
     """The median of a block's calls. A short call is first repeated to warm caches and threads."""
+    machine.move_to_first_core()
     times: list[float] = []
     start = now = time.perf_counter()
     while now - start < duration:

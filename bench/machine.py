@@ -45,7 +45,20 @@ def ceiling(name: str, threads: int) -> float:
 
 
 def limit_torch(threads: int) -> None:
+    """Also binds its helper threads to cores other than the first. Unbound, they at times wake on
+    the caller's core and stay there, and then each call takes a time slice."""
     import torch
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
+    others, before = sorted(os.sched_getaffinity(0))[1:], set(os.listdir("/proc/self/task"))
+    torch.ones(threads << 16)  # starts them
+    for thread, core in zip(set(os.listdir("/proc/self/task")) - before, others, strict=False):
+        os.sched_setaffinity(int(thread), [core])
+
+
+def move_to_first_core() -> None:
+    """Without staying bound, which new threads would inherit."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    os.sched_setaffinity(0, allowed)

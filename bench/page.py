@@ -20,12 +20,13 @@ FOLDED_ROWS = 12  # a longer table of cases is folded away
 
 METHOD = """
 Unless its section says otherwise, each library runs in a process of its own, on the same data and
-the same number of threads, while the others are stopped. Outputs are compared. The libraries take
-turns in blocks of 6 ms or more, for 7 to 11 rounds, or as few as 2 where calls are long. A time is
-the median over the blocks, and a ratio the median over pairs of blocks, so the two may differ a
-little. A call through torchvision or `grid_sample` that takes over a second is timed once. All
-calls are from Python. Where cores are shared with other guests, single ratios move by about a tenth
-between runs, and now and then by more. zentorch is not raced.
+the same number of threads, while the others are stopped. torch's helper threads are bound to cores.
+Outputs are compared. The libraries take turns in blocks of 6 ms or more, for 7 to 11 rounds, or as
+few as 2 where calls are long. A time is the median over the blocks, and a ratio the median over
+pairs of blocks, so the two may differ a little. A call through torchvision or `grid_sample` that
+takes over a second is timed once. All calls are from Python. Where cores are shared with other
+guests, single ratios move by about a tenth between runs, and now and then by more. zentorch is not
+raced.
 
 | Pass | Cases |
 | --- | --- |

@@ -1,11 +1,10 @@
 """Inputs are uint8, and outputs are held within one step of each peer's. Bevel gets NumPy arrays,
 and beside them torch tensors, whose results cost more to make, so that short calls can lose.
-torch's threads are bound to cores. ONNX Runtime gets NHWC shapes for its channels-last operators.
+ONNX Runtime gets NHWC shapes for its channels-last operators.
 ReLU is a copy in both Bevel and torch. `bevel bench --only quantized_` gives large cases as a share
 of the memory ceiling.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -279,8 +278,6 @@ def _arrays(case: Case) -> dict[str, Values]:
 
 
 def _import_torch(threads: int) -> Any:
-    # Unbound, its threads at times wake on one core, and then each call takes a time slice.
-    os.environ["OMP_PROC_BIND"] = "true"
     import torch
 
     machine.limit_torch(threads)
@@ -394,5 +391,4 @@ def run(plan: Plan) -> Iterator[Row]:
             yield result.row(TABLE, case, **figures)
 
 
-# Nothing is preloaded, since torch reads OMP_PROC_BIND when it is imported.
-FAMILY = Family("Quantized operators", __doc__, [TABLE], run, ["torch", "onnxruntime"], preload=[])
+FAMILY = Family("Quantized operators", __doc__, [TABLE], run, ["torch", "onnxruntime"])
