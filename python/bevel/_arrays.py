@@ -34,7 +34,10 @@ def dtype_name(dtype: DType | None) -> str | None:
         return dtype
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    return str(np.dtype(dtype).name)
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:
+        raise TypeError(f"dtype is {dtype!r:.100}, expected a type such as 'float32'") from None
 
 
 def numpy_dtype(name: str) -> DType:

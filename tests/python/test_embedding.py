@@ -463,3 +463,8 @@ def test_a_table_past_2_31_values():
     collection.step(batch, np.ones((1, 64)), SGD(1))
     assert (collection(batch) == -1).all()
     assert (table.rows[-1] == -1).all()
+
+
+def test_a_list_of_indices_needs_offsets():
+    with pytest.raises(ValueError, match="give offsets, or a matrix"):
+        bag(np.ones((3, 2), np.float32), [0, 1])

@@ -383,3 +383,8 @@ def test_a_refusal_leaves_the_state(call, error, message):
     with pytest.raises(error, match=message):
         call(g)
     assert (g.seed, g.offset) == (1, 8)
+
+
+def test_a_size_in_place_of_the_type_is_named():
+    with pytest.raises(TypeError, match="dtype is 3, expected a type"):
+        bevel.random.Generator(0, like="A100").rand(2, 3)

@@ -110,7 +110,9 @@ def bag(
     if mode == "none":
         raise ValueError("mode is 'none': use lookup for rows that are not pooled")
     if offsets is None:
-        bags = ids.shape[0] if ids.ndim == 2 else None
+        if ids.ndim != 2:
+            raise ValueError(f"indices has {ids.ndim} dimension(s): give offsets, or a matrix")
+        bags = ids.shape[0]
     else:
         offsets = as_ids(offsets)
         bags = max(offsets.shape[0] - bool(include_last_offset), 0) if offsets.ndim == 1 else None
