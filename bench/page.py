@@ -25,8 +25,9 @@ Outputs are compared. The libraries take turns in blocks of 6 ms or more, for 7 
 few as 2 where calls are long. A time is the median over the blocks, and a ratio the median over
 pairs of blocks, so the two may differ a little. A call through torchvision or `grid_sample` that
 takes over a second is timed once. All calls are from Python. Where cores are shared with other
-guests, single ratios move by about a tenth between runs, and now and then by more. zentorch is not
-raced.
+guests, single ratios move by about a tenth between runs, and now and then by more: for seconds at a
+time, a busy host can halve the pace of two threads, or slow any library's reads of a large table
+tenfold. zentorch is not raced.
 
 | Pass | Cases |
 | --- | --- |

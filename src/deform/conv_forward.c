@@ -21,7 +21,7 @@ typedef struct forward_job {
     const bv_sampler *sampler;
     const bv_field *out;
     int64_t tiles, parts;
-    int64_t panel_depth, line_bytes; /* a panel is strips of [panel_depth] lines */
+    int64_t panel_channels, line_bytes; /* a panel is strips of a line for each channel and tap */
     char *workspaces;
     int64_t workspace_bytes;
 } forward_job;
@@ -34,21 +34,19 @@ typedef struct forward_task {
 } forward_task;
 
 static char *strip_at(const forward_task *t, int64_t row) {
-    return t->panel + row * t->job->panel_depth * t->job->sampler->size;
+    return t->panel +
+           row * t->job->panel_channels * t->job->sampler->tap_count * t->job->sampler->size;
 }
 
-/* Samples as many of the channels in [channel, end) as fit, and returns how many that were. */
-static int64_t fill_panel(forward_task *t, int64_t channel, int64_t end) {
+static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
     const forward_job *job = t->job;
     const bv_sampler *s = job->sampler;
     const int64_t width = job->conv->gemm->tile_columns, rows = t->tile.rows;
-    int64_t filled = 0;
-    while (channel + filled < end) {
+    for (int64_t filled = 0, count; filled < channels; filled += count) {
         const int64_t plane = (channel + filled) / s->plane_channels;
         const int64_t within = (channel + filled) % s->plane_channels;
-        const int64_t count = bv_min(SLICE_BYTES / s->size, s->plane_channels - within);
-        if ((filled + count) * s->tap_count > job->panel_depth)
-            break;
+        count =
+            bv_min(bv_min(SLICE_BYTES / s->size, s->plane_channels - within), channels - filled);
         if (t->located != plane / s->planes_per_group) {
             t->located = plane / s->planes_per_group;
             bv_locate(s, &t->tile, t->located, 0, s->tap_count, false, t->samples);
@@ -59,11 +57,9 @@ static int64_t fill_panel(forward_task *t, int64_t channel, int64_t end) {
                 bv_min(row + width, rows),
                 (bv_rows){strip_at(t, row) + filled * s->tap_count * job->line_bytes,
                           job->line_bytes});
-        filled += count;
     }
     for (int64_t row = 0; row < rows && job->conv->gemm_type == BV_BF16; row += width)
-        s->kernels->pair_lines(strip_at(t, row), filled * s->tap_count, width);
-    return filled;
+        s->kernels->pair_lines(strip_at(t, row), channels * s->tap_count, width);
 }
 
 /* Where the kernel can write a strip of the result by itself, or NULL. */
@@ -131,12 +127,11 @@ static void run_task(void *argument, int64_t index, int worker) {
     for (int64_t output = bv_part_begin(layer->out_channels, job->parts, part); output < end;) {
         const int64_t group = output / layer->columns;
         const int64_t outputs = bv_min(end, (group + 1) * layer->columns) - output;
-        int64_t done = 0;
-        do { /* once even without channels, for the bias */
-            const int64_t count = fill_panel(&t, group * channels + done, (group + 1) * channels);
+        for (int64_t done = 0; done < channels; done += job->panel_channels) {
+            const int64_t count = bv_min(job->panel_channels, channels - done);
+            fill_panel(&t, group * channels + done, count);
             multiply_panel(&t, output, outputs, done * layer->taps, count * layer->taps);
-            done += count;
-        } while (done < channels);
+        }
         output += outputs;
     }
 }
@@ -155,7 +150,7 @@ static void plan_tasks(forward_job *job, int workers) {
 /* Narrow planes keep the pixels that a tile's taps share in L1. */
 static void narrow_planes(bv_sampler *s) {
     const int64_t channels = SLICE_BYTES / bv_type_size(s->type);
-    if (s->plane_channels % channels == 0 && s->plane_channels > 0) {
+    if (s->plane_channels % channels == 0) {
         s->planes_per_group *= s->plane_channels / channels;
         s->plane_channels = channels;
     }
@@ -166,18 +161,19 @@ bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *co
     const bv_layer *layer = &conv->layer;
     narrow_planes(s);
     BV_TRY(bv_sampler_open(context, s));
-    const int64_t slice = bv_min(SLICE_BYTES / s->size, s->plane_channels);
+    /* Whole slices, so that only a last panel can end between two of bfloat16's pairs. */
+    const int64_t slice = SLICE_BYTES / s->size;
+    const int64_t fitting = bv_max(PANEL_DEPTH / layer->taps / slice, 1) * slice;
     const int64_t products =
         bv_product(bv_max(s->rows, ROW_UNIT), layer->out_channels * layer->depth);
     const int workers = bv_workers(context, products, PRODUCTS_PER_WORKER);
     forward_job job = {.conv = conv,
                        .sampler = s,
                        .out = out,
-                       .panel_depth =
-                           bv_min(layer->depth, bv_max(PANEL_DEPTH, slice * layer->taps)),
+                       .panel_channels = bv_min(layer->depth / layer->taps, fitting),
                        .line_bytes = conv->gemm->tile_columns * s->size};
     plan_tasks(&job, workers);
-    const int64_t panel_bytes = job.panel_depth * BV_TILE_ROWS * s->size;
+    const int64_t panel_bytes = job.panel_channels * layer->taps * BV_TILE_ROWS * s->size;
     job.workspace_bytes = panel_bytes + layer->taps * s->kernels->samples_size +
                           layer->columns * BV_TILE_ROWS * s->size;
     BV_TRY(bv_scratch_take(context, workers, job.workspace_bytes, &job.workspaces));

@@ -45,8 +45,7 @@ static int64_t choose_kernel(const bevel_context *context, bevel_deform_conv *co
     conv->gemm_type =
         bfloat16 && !layer->depthwise && bv_float_kernel(context, BV_BF16) ? BV_BF16 : layer->type;
     conv->gemm = bv_float_kernel(context, conv->gemm_type);
-    /* The kernel for bfloat16 takes pairs, so any panel may have it read one weight more. */
-    conv->weight_stride = (layer->depth + conv->gemm->k_step - 1) * conv->gemm->a_size;
+    conv->weight_stride = bv_round_up(layer->depth, conv->gemm->k_step) * conv->gemm->a_size;
     return bv_min(bv_product(layer->out_channels, conv->weight_stride), BV_MAX_BYTES);
 }
 

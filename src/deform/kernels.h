@@ -62,7 +62,7 @@ typedef struct bv_deform_kernels {
     void (*sample_across)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t first,
                           int64_t end, bv_rows to);
     /* Rounds dense lines of `width` floats to bfloat16, and interleaves each two into one, in
-     * place. `width` is a multiple of `lanes`. Only float32's table has it. */
+     * place. `width` is a multiple of `lanes`. It is for float32 alone. */
     void (*pair_lines)(void *lines, int64_t count, int64_t width);
     /* to += the sum of a row's samples. May overrun likewise. */
     void (*gather)(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,

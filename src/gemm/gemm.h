@@ -41,7 +41,7 @@ typedef struct bv_gemm {
      * that sums can go from registers to the output. */
     void (*multiplying_sink)(const void *job, const bv_gemm_block *block, int64_t column,
                              const bv_gemm_strip *strip);
-    bool skips_c; /* that sink does so, and C takes no room in the cache */
+    bool skips_c; /* it does so for a depth of one part, so blocks are planned without C */
     const void *job;
 } bv_gemm;
 

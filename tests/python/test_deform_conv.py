@@ -265,3 +265,10 @@ def test_numpy_bfloat16():
     y = deform.conv2d(**a | {"input": a["input"].astype(ml_dtypes.bfloat16)})
     assert y.dtype == ml_dtypes.bfloat16
     assert_allclose(y.astype(np.float32), deform.conv2d(**a), atol=0.1)
+
+
+def test_an_infinite_weight_meets_no_padding(tier):
+    """bfloat16 is multiplied in pairs, and planes of three channels have an odd depth."""
+    x, offset = torch.ones(1, 69, 4, 4).bfloat16(), torch.zeros(1, 2 * 9 * 23, 2, 2).bfloat16()
+    weight = torch.where(torch.eye(69 * 9, dtype=torch.bool), torch.inf, 1).bfloat16()
+    assert bevel.deform.conv2d(x, offset, weight.view(-1, 69, 3, 3)).isposinf().all()
