@@ -176,7 +176,8 @@ def _prepare_bags(name: str, case: Bags, threads: int) -> Prepared:
             getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets"), table
         )
     return Prepared(
-        _rotate(functools.partial(run, offsets=offsets, include_last_offset=True), batches)
+        _rotate(functools.partial(run, offsets=offsets, include_last_offset=True), batches),
+        tables=[np.asarray(table.rows if name == "Bevel" else table)],
     )
 
 
@@ -288,7 +289,7 @@ def _prepare_model(name: str, case: Model, threads: int) -> Prepared:
     for rows in weights:
         _fill(rows.view(np.uint8), block)
     if not case.optimizer:
-        return Prepared(_rotate(forward, batches))
+        return Prepared(_rotate(forward, batches), tables=weights)
 
     def step(batch: Any) -> Any:
         out = forward(batch)
@@ -296,7 +297,9 @@ def _prepare_model(name: str, case: Model, threads: int) -> Prepared:
         return out
 
     return Prepared(
-        _rotate(step, batches), lambda before: (forward(batches[0]) - before).detach().numpy()
+        _rotate(step, batches),
+        lambda before: (forward(batches[0]) - before).detach().numpy(),
+        weights,
     )
 
 

@@ -12,7 +12,7 @@ import signal
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -38,6 +38,7 @@ class Prepared:
 
     run: Callable[[], Any]
     to_numpy: Callable[[Any], Values] = np.asarray
+    tables: Sequence[Values] = ()  # matrices that are too large for a first call to reach
 
 
 Contender = Callable[[Any, int], Prepared | None]
@@ -114,6 +115,12 @@ def _first_call(prepared: Prepared) -> tuple[Values, float, int]:
     return prepared.to_numpy(output), seconds, peak
 
 
+def _touch(tables: Iterable[Values]) -> None:
+    """Reads each page, since a virtual machine's host may have taken some away in the meantime."""
+    for table in tables:
+        table[:: max(1, 4096 // table.strides[0]), 0].max()
+
+
 def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
     warnings.simplefilter("ignore")
     prepared = None
@@ -125,6 +132,8 @@ def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
                 prepared = contender(argument, threads)
                 pipe.send(prepared and _first_call(prepared))
             elif prepared:
+                if command == "touch":
+                    _touch(prepared.tables)
                 pipe.send(time_block(prepared.run, argument))
         except Exception as error:  # a peer's failure is a result
             pipe.send(RuntimeError(f"{type(error).__name__}: {error}".splitlines()[0]))
@@ -206,7 +215,8 @@ class Race:
                 break
             for name in in_turns:
                 if name not in result.failures:
-                    blocks[name].append(self._ask(name, "time", self._block, result))
+                    command = "time" if done else "touch"
+                    blocks[name].append(self._ask(name, command, self._block, result))
         result.rounds = {name: blocks[name] for name in blocks if name not in result.failures}
         return result
 

@@ -26,8 +26,8 @@ few as 2 where calls are long. A time is the median over the blocks, and a ratio
 pairs of blocks, so the two may differ a little. A call through torchvision or `grid_sample` that
 takes over a second is timed once. All calls are from Python. Where cores are shared with other
 guests, single ratios move by about a tenth between runs, and now and then by more: for seconds at a
-time, a busy host can halve the pace of two threads, or slow any library's reads of a large table
-tenfold. zentorch is not raced.
+time, a busy host can halve the pace of two threads. It may also take pages away, so each page of an
+embedding table is read before the first block. zentorch is not raced.
 
 | Pass | Cases |
 | --- | --- |
