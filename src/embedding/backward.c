@@ -94,7 +94,7 @@ static void sum_run(void *argument, const bv_run *run) {
         const bv_row_format format = bv_float_rows(BV_F32, b->plan.tables[group.table].format.dim);
         float *out = run->is_piece ? b->pieces + run->slot * b->widest : (float *)group.sums;
         job->kernels->sum(&format, &(bv_bags){b->gradients, b->weights, run->bounds + done,
-                                              group.count, out, format.dim, 0});
+                                              group.count, out, format.dim, 0, false});
         if (!run->is_piece)
             job->function(job->job, &group);
         else if (run->skipped == 0)

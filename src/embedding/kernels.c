@@ -18,9 +18,9 @@ BV_INLINE vi32 are_nan(vf32 x) { return x != x; } // NOLINT(misc-redundant-expre
 
 /* Keeps constant offsets from `p` in the instructions. GCC would give each its own register, and
  * spill. */
-BV_INLINE const char *as_base(const char *p) {
+BV_INLINE void *as_base(const void *p) {
     __asm__("" : "+r"(p));
-    return p;
+    return (void *)p;
 }
 
 /* `count` may exceed the lanes. */
@@ -78,13 +78,15 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     for (int k = 0; k < vectors; k++)
         pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
     for (int64_t i = bags->bounds[bag]; i < bags->bounds[bag + 1]; i++) {
-        const char *values = as_base(bags->rows[i] + (f->codes_at + skipped)),
-                   *later = as_base(bags->rows[i + BV_ROWS_AHEAD] + skipped);
-        BV_UNROLL
-        for (int64_t at = 0; at < vectors * vector_bytes; at += BV_CACHE_LINE)
-            bv_fetch_line(later + at);
-        if (fetches_end)
-            bv_fetch_line(later + (f->bytes - 1 - skipped));
+        const char *values = as_base(bags->rows[i] + (f->codes_at + skipped));
+        if (!bags->cached) {
+            const char *later = as_base(bags->rows[i + BV_ROWS_AHEAD] + skipped);
+            BV_UNROLL
+            for (int64_t at = 0; at < vectors * vector_bytes; at += BV_CACHE_LINE)
+                bv_fetch_line(later + at);
+            if (fetches_end)
+                bv_fetch_line(later + (f->bytes - 1 - skipped));
+        }
         vf32 factor, bias = {0};
         load_factors(v, f, bags, i, &factor, &bias);
         BV_UNROLL
@@ -97,15 +99,16 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
                 v.sums ? x : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled[k]));
         }
     }
-    float *out = bags->out + bag * bags->stride;
+    float *out = as_base(bags->out + bag * bags->stride + column);
     BV_UNROLL
-    for (int k = 0; k < vectors; k++) {
-        const int64_t at = k < vectors - 1 ? column + k * V_LANES : last;
-        vf32_store_part(out + at, v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k],
-                        count);
-        if (k * V_BYTES % BV_CACHE_LINE == 0 &&
-            bags->stride != f->dim) /* the processor cannot follow */
-            __builtin_prefetch(out + at + BAGS_AHEAD * bags->stride, 1);
+    for (int k = 0; k < vectors; k++)
+        vf32_store_part(out + (k < vectors - 1 ? k * V_LANES : last - column),
+                        v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k], count);
+    if (bags->stride != f->dim) { /* the processor cannot follow */
+        const char *later = as_base(out + BAGS_AHEAD * bags->stride);
+        BV_UNROLL
+        for (int at = 0; at < vectors * V_BYTES; at += BV_CACHE_LINE)
+            __builtin_prefetch(later + at, 1);
     }
 }
 

@@ -33,6 +33,7 @@ typedef struct bv_bags {
     int64_t stride;
     /* What a sum starts from: 0 as in torch, or -0, which lets a single row keep its bits. */
     float zero;
+    bool cached; /* nothing is fetched ahead, so the list needs no spare entries */
 } bv_bags;
 
 /* Into the second level of cache, which can wait for more lines at once than the first. */

@@ -5,7 +5,7 @@
 
 enum { MOST_LISTED = 2048, MOST_SHARES = 64, MOST_BOUNDS = BV_MOST_RUN_SEGMENTS + MOST_SHARES };
 /* Listing this many takes about as long as the rows on their way need to arrive. */
-enum { IDS_PER_SHARE = 96 };
+enum { IDS_PER_SHARE = 96, IDS_PER_CACHED_SHARE = 512 };
 
 /* What one piece of a long bag gives one feature. */
 typedef struct piece {
@@ -125,19 +125,28 @@ static void list_with_care(row_list *list, const bv_feature *f, const int64_t *b
     list->bad_count += bad_count;
 }
 
+/* Whether the batch itself keeps the table in the second level of cache. With few ids, the kernels
+ * must still fetch the next feature's rows. */
+static bool stays_cached(const bv_plan *plan, const bv_feature *f) {
+    enum { MOST_BYTES = 512 << 10, LEAST_IDS = 1024 };
+    return f->table->count * f->table->format.bytes <= MOST_BYTES &&
+           bv_ids_of(plan, f) >= bv_max(f->table->count, LEAST_IDS);
+}
+
 static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
     row_list *list = argument;
     const bv_plan *plan = &list->job->plan;
+    const bool cached = stays_cached(plan, f);
+    const int64_t most_ids = cached ? IDS_PER_CACHED_SHARE : IDS_PER_SHARE;
     for (int64_t first = 0, count; first < run->count; first += count) {
         const int64_t *bounds = run->bounds + first;
-        for (count = 1;
-             first + count < run->count && bounds[count + 1] - bounds[0] <= IDS_PER_SHARE;)
+        for (count = 1; first + count < run->count && bounds[count + 1] - bounds[0] <= most_ids;)
             count++;
         if (list->count + bounds[count] - bounds[0] > MOST_LISTED ||
             list->bound_count + count >= MOST_BOUNDS || list->share_count == MOST_SHARES)
             pool_listed(list);
         bv_fetch_row(
-            bv_index_address(&plan->ids, bv_min(bounds[count] + IDS_PER_SHARE, plan->ids.count)),
+            bv_index_address(&plan->ids, bv_min(bounds[count] + most_ids, plan->ids.count)),
             (bounds[count] - bounds[0]) * (plan->ids.wide ? 8 : 4));
         if (!list_plainly(list, f, bounds, count))
             list_with_care(list, f, bounds, count);
@@ -146,7 +155,7 @@ static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
                      {list->rows, plan->weights ? list->weights : NULL,
                       list->bounds + list->bound_count, count,
                       f->bags.data + (run->segment + first) * f->bags.stride, f->bags.stride,
-                      plan->pooled ? 0.0F : -0.0F},
+                      plan->pooled ? 0.0F : -0.0F, cached},
                      f->given.pooling == BEVEL_POOL_MEAN && !run->is_piece};
         list->bounds[list->bound_count + count] = list->count;
         if (run->is_piece) {

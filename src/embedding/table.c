@@ -83,9 +83,7 @@ bevel_status bv_read_table(bevel_context *context, const bevel_table *given, bv_
 }
 
 void bv_decode_row(const bv_table *table, int64_t row, float *out) {
-    const char *rows[1 + BV_ROWS_AHEAD];
-    for (int i = 0; i < BV_COUNT(rows); i++)
-        rows[i] = bv_row(table, row);
+    const char *rows[] = {bv_row(table, row)};
     table->kernels->sum(&table->format,
-                        &(bv_bags){rows, NULL, (int64_t[]){0, 1}, 1, out, 0, -0.0F});
+                        &(bv_bags){rows, NULL, (int64_t[]){0, 1}, 1, out, 0, -0.0F, true});
 }
