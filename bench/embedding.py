@@ -22,7 +22,7 @@ from bevel.embedding import Collection, Table
 from bevel.jagged import KeyedJagged
 
 DTYPES = ["float32", "int8", "int4"]
-TABLE_BYTES = 512 << 20
+TABLE_BYTES, CACHED_BYTES = 512 << 20, [256 << 10, 4 << 20]
 BAGS, BAG_LENGTH = 2048, 20
 IDS_IN_ROTATION = 4 << 20  # so that no batch finds its rows still cached from its last turn
 MOST_BATCHES = 4000
@@ -61,6 +61,11 @@ ONE_TABLE = tables.Table(
 SERVED = tables.Table(
     "Bags under enable()",
     "torch's operator with and without `enable()`, on torch's own table of 512 MiB.",
+    peers=["torch"],
+)
+CACHED = tables.Table(
+    "Cached bags under enable()",
+    "Likewise, on a table that stays in the cache, where fetching rows early gains nothing.",
     peers=["torch"],
 )
 LOOKUP = tables.Table(
@@ -120,10 +125,12 @@ class Bags:
     bags: int = BAGS
     length: int = BAG_LENGTH
     padded: bool = False  # only float32 rows have a padding_idx
+    table_bytes: int = TABLE_BYTES
 
     def __str__(self) -> str:
         usual = (self.bags, self.length) == (BAGS, BAG_LENGTH)
         text = f"{self.dim}, {self.ids}" + f", {self.bags:,} x {self.length} ids" * (not usual)
+        text += f", {self.table_bytes >> 10:,} KiB" * (self.table_bytes != TABLE_BYTES)
         return text + ", padding_idx" * self.padded
 
 
@@ -136,11 +143,11 @@ def _draw_bags(dice: Dice) -> Iterator[Bags]:
 
 
 @functools.lru_cache(1)
-def _one_table(name: str, dim: int, dtype: str) -> Any:
+def _one_table(name: str, dim: int, dtype: str, size: int) -> Any:
     import torch
 
     block = _block(dim, dtype, "torch")
-    shape = TABLE_BYTES // block.shape[1], block.shape[1]
+    shape = size // block.shape[1], block.shape[1]
     if name == "Bevel":
         return _bevel_table(shape[0], dim, dtype, "torch")
     own = name == "torch"
@@ -155,7 +162,7 @@ def _one_table(name: str, dim: int, dtype: str) -> Any:
 
 def _prepare_bags(name: str, case: Bags, threads: int) -> Prepared:
     torch = _limit(threads)
-    table, size = _one_table(name, case.dim, case.group), case.bags * case.length
+    table, size = _one_table(name, case.dim, case.group, case.table_bytes), case.bags * case.length
     shares = np.random.default_rng(0).random((min(IDS_IN_ROTATION // size, MOST_BATCHES), size))
     if case.ids == "Zipf":  # with an exponent of 1, and the popular rows scattered
         ids = (len(table) ** shares).astype(np.int64) * 2654435761 % len(table)
@@ -330,9 +337,16 @@ def run(plan: Plan) -> Iterator[Row]:
     kinds = [("float32", True), *((dtype, False) for dtype in DTYPES)]
     served = [Bags(t, 64, bags=n, padded=padded) for t, padded in kinds for n in (16, BAGS)]
     yield from _race_bags(plan, SERVED, _prepare_served, plan.cases(SERVED, served, sample=[]))
+    sizes = itertools.product(DTYPES, CACHED_BYTES, [1, BAG_LENGTH])
+    cached = [Bags(t, 64, length=length, table_bytes=size) for t, size, length in sizes]
+    yield from _race_bags(plan, CACHED, _prepare_served, plan.cases(CACHED, cached))
     yield from _race_models(plan)
 
 
 FAMILY = Family(
-    "Embeddings", __doc__, [ONE_TABLE, SERVED, LOOKUP, TRAINING], run, ["torch", "fbgemm-gpu-cpu"]
+    "Embeddings",
+    __doc__,
+    [ONE_TABLE, SERVED, CACHED, LOOKUP, TRAINING],
+    run,
+    ["torch", "fbgemm-gpu-cpu"],
 )
