@@ -154,6 +154,8 @@ class _Worker:
             self.pipe.send((command, argument))
             if not self.pipe.poll(_HUNG_SECONDS):
                 self.process.kill()
+                self.process.join()
+                raise RuntimeError(f"gave no answer in {_HUNG_SECONDS} s")
             answer = self.pipe.recv()
         except (EOFError, ConnectionError, ProcessLookupError):
             self.process.join()
@@ -193,7 +195,9 @@ class Race:
             worker.process.join()
 
     def _ask(self, name: str, command: str, argument: Any, result: Result) -> Any:
-        if name not in self._workers or not self._workers[name].process.is_alive():
+        # A worker is replaced only between cases, since a new one has nothing to time.
+        worker = self._workers.get(name)
+        if worker is None or (command == "prepare" and not worker.process.is_alive()):
             self._workers[name] = _Worker(self._contenders[name], self._threads)
         try:
             return self._workers[name].ask(command, argument)

@@ -1,7 +1,8 @@
-"""The benchmark's page, from made-up records, and how a pass picks its cases. Nothing is timed."""
+"""The benchmark's page from made-up records, its cases and its workers. No speed is checked."""
 
 import re
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from bench import page
-from bench.harness import Result, largest_difference
+from bench import harness, page
+from bench.harness import Prepared, Race, Result, largest_difference
 from bench.plan import Family, Plan
 from bench.records import Record, record_path
 from bench.tables import Row, Table, over
@@ -106,6 +107,26 @@ def test_a_wrong_output_gives_no_speed():
     assert result.row(TABLE, "case").speedups == {"fast": 2}
     result.compare(["fast"], largest_difference, 0.5)
     assert not result.row(TABLE, "case").speedups
+
+
+def contend(case, threads):
+    time.sleep(case)
+    return Prepared(float)
+
+
+def test_a_dead_or_silent_contender_loses_one_case_and_the_cause_is_named(monkeypatch):
+    with Race({"peer": contend}, threads=1, rounds=1) as race:
+        result = Result()
+        race._ask("peer", "prepare", 0, result)
+        worker = race._workers["peer"].process
+        worker.kill()
+        worker.join()
+        race._ask("peer", "time", 0.001, result)
+        assert result.failures == {"peer": "crashed with status -9"}
+        assert race._workers["peer"].process is worker
+        assert "peer" in race.run(0).rounds
+        monkeypatch.setattr(harness, "_HUNG_SECONDS", 0.1)
+        assert race.run(60).failures == {"peer": "gave no answer in 0.1 s"}
 
 
 def test_a_seed_decides_the_fresh_cases(tmp_path):
