@@ -2,13 +2,13 @@
 
 import operator
 import os
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from bevel import _native, _regions
 from bevel._arguments import by_name, choose, expect_dicts
 from bevel._arrays import Array, DType, as_ids
+from bevel._locks import LOCK
 from bevel._regions import Path
 from bevel.embedding import Table
 from bevel.embedding._bag import POLICIES
@@ -25,8 +25,6 @@ Layer: TypeAlias = tuple[Array, Array | None]
 
 CrossLayer: TypeAlias = tuple[Array, Array, Array | None]
 """Float ``down`` [rank, width], ``up`` [width, rank], and a bias [width] or None."""
-
-_counting = threading.Lock()
 
 
 def _request(batch: Any) -> "tuple[tuple[str, ...], BatchParts]":
@@ -71,7 +69,7 @@ class Model:
         """
         scores, bad_ids = _native.model_score(self._handle, dense, *_request(batch), out)
         if bad_ids:
-            with _counting:
+            with LOCK:
                 self.bad_ids += bad_ids
         return scores
 

@@ -306,7 +306,15 @@ static void fall_back(const served_operator *op, slot *stack) {
     }
 }
 
+static atomic_bool is_on;
+
+void request_switch(bool on) { is_on = on; }
+
 void request_serve(served_operator *op, slot *stack) {
+    if (!is_on) {
+        fall_back(op, stack);
+        return;
+    }
     request r = {.op = op, .context = torch_kernel_context()};
     run_kernel(&r, stack);
     if (r.outcome != SERVED)

@@ -57,6 +57,8 @@ typedef struct served_operator {
 /* Makes `op` the CPU kernel of its name in a namespace. NULL if torch refuses. */
 void *request_register(const served_operator *op, const char *space);
 void request_unregister(void *registration);
+/* While they are off, registered kernels pass every call to the stock ones, uncounted. */
+void request_switch(bool on);
 
 /* Runs the kernel, or else the operator bevel::stock_NAME. An error is thrown as torch's. */
 void request_serve(served_operator *op, slot *stack);

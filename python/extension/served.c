@@ -81,6 +81,11 @@ static PyObject *served_unregister(PyObject *module, PyObject *capsule) {
     Py_RETURN_NONE;
 }
 
+static PyObject *served_switch(PyObject *module, PyObject *on) {
+    request_switch(on == Py_True);
+    Py_RETURN_NONE;
+}
+
 static PyObject *served_take_counts(PyObject *module, PyObject *args) {
     const char *name;
     served_operator *op =
@@ -94,6 +99,7 @@ PyMethodDef served_methods[] = {
     {"served_operators", served_operators, METH_NOARGS, NULL},
     {"served_register", served_register, METH_VARARGS, NULL},
     {"served_unregister", served_unregister, METH_O, NULL},
+    {"served_switch", served_switch, METH_O, NULL},
     {"served_take_counts", served_take_counts, METH_VARARGS, NULL},
     {0},
 };

@@ -1,6 +1,5 @@
 """All the tables of a batch in one call."""
 
-import threading
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from types import MappingProxyType
@@ -12,6 +11,7 @@ from bevel import _native
 from bevel._arguments import by_name, choose, expect_dicts
 from bevel._arrays import Array, DType, as_ids, dtype_name
 from bevel._formats import check_format
+from bevel._locks import LOCK
 from bevel.embedding._bag import POLICIES, feature_parts
 from bevel.embedding._optimizers import Optimizer
 from bevel.embedding._table import Table
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from bevel._native.embedding import BatchParts, FeatureParts
 
 _PICKLE_FORMAT = 1
-_counting = threading.Lock()
 
 
 class Gradients(NamedTuple):
@@ -162,7 +161,7 @@ class Collection:
         shape = (batch.samples, self._starts[-1]) if self._pooled and batch.samples else ()
         result, bad_ids = _native.embedding_lookup(*arguments, None, shape, dtype_name(dtype), out)
         if bad_ids:
-            with _counting:
+            with LOCK:
                 self.bad_ids += bad_ids
         return result
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from bevel import _native, gpu
 from bevel._arrays import Array, DType, as_ids, concatenate, dtype_name, is_on_gpu, sliceable
 from bevel._formats import check_format
+from bevel._locks import cached_property
 from bevel.jagged import _interop
 from bevel.jagged._operators import Jagged, index_select
 

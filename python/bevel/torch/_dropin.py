@@ -1,28 +1,31 @@
 """Serves other libraries' CPU operators in place of their own kernels."""
 
-import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from bevel import _native
+from bevel._locks import LOCK
 from bevel.torch import _embedding_kernels, _fbgemm, _served, _torchvision
 from bevel.torch._imports import AfterImport
-from bevel.torch._overrides import Kernel, Overrides
+from bevel.torch._overrides import Kernel, Overrides, can_remove_kernels
 
-_lock = threading.RLock()
+_enabled = False
 _changes: list[Overrides | _served.NativeKernels | AfterImport] = []  # for disable() to undo
 _counts: dict[str, dict[str, int]] = {}
 
 
 def _count(operator: str, served: int = 0, fell_back: int = 0) -> None:
-    with _lock:
+    with LOCK:
         counts = _counts.setdefault(operator, {"served": 0, "fell_back": 0})
         counts["served"] += served
         counts["fell_back"] += fell_back
 
 
 def _serve(operator: str, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
+    if not _enabled:
+        return stock(*args)
     try:
         result = kernel(*args)
     except (TypeError, ValueError, OverflowError) as refusal:
@@ -52,7 +55,7 @@ def _override_fbgemm() -> None:
 
 def _once_loaded(package: str, is_loaded: Callable[[], bool], override: Callable[[], None]) -> None:
     def after_import() -> None:
-        with _lock:
+        with LOCK:
             # Another thread may have called disable(), and a package may lack its extension.
             if hook in _changes and is_loaded():
                 override()
@@ -63,6 +66,12 @@ def _once_loaded(package: str, is_loaded: Callable[[], bool], override: Callable
         _changes.append(hook := AfterImport(package, after_import))
 
 
+def _switch(on: bool) -> None:
+    global _enabled
+    _enabled = on
+    _native.served_switch(on)
+
+
 def enable() -> None:
     """Serve torchvision's ``deform_conv2d``, torch's embedding bags and the FBGEMM operators under
     TorchRec on the CPU, in this process.
@@ -71,7 +80,8 @@ def enable() -> None:
     not cover goes to the stock kernel, and ``stats`` counts it. torchvision and FBGEMM may be
     imported later, or never.
     """
-    with _lock:
+    with LOCK:
+        _switch(True)
         if _changes:
             return
         _changes.extend(map(_served.NativeKernels, ["aten", "quantized"]))
@@ -83,16 +93,17 @@ def enable() -> None:
 
 
 def disable() -> None:
-    """Put the stock kernels back."""
-    with _lock:
-        while _changes:
+    """Go back to the stock kernels. Calls that other threads have begun are not disturbed."""
+    with LOCK:
+        _switch(False)
+        while _changes and can_remove_kernels():
             _changes.pop().remove()
         _embedding_kernels.forget_copies()
 
 
 def stats(reset: bool = False) -> dict[str, dict[str, int]]:
     """``{operator: {"served": n, "fell_back": n}}``, since the start or the last ``reset``."""
-    with _lock:
+    with LOCK:
         for operator, native_counts in _served.take_counts().items():
             _count(operator, *native_counts)
         result = {operator: dict(counts) for operator, counts in _counts.items()}

@@ -4,7 +4,6 @@ A TypeError leaves a call to the stock kernel. Bad ids and offsets in a call tha
 instead, since some would crash it.
 """
 
-import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -15,13 +14,13 @@ import torch
 from torch import Tensor
 
 from bevel import _native, embedding
+from bevel._locks import LOCK
 from bevel.embedding import Table
 
 _SUM = 0
 _KINDS = {"byte": "int8", "4bit": "int4", "2bit": "int2"}
 _IDLE_SECONDS = 60
 
-_lock = threading.Lock()
 _unpacked: dict[int, list[Any]] = {}  # [torch's object, its table, when it was last used]
 
 
@@ -48,7 +47,7 @@ def _unpack(packed: Any) -> Table:
 def _copied(dtype: str, packed: Any) -> Table:
     """torch's object hides its rows and its end, so a copy is kept until it has been idle."""
     key, now = hash(packed), time.monotonic()
-    with _lock:
+    with LOCK:
         if (entry := _unpacked.get(key)) is None:
             for idle in [k for k, other in _unpacked.items() if now - other[2] > _IDLE_SECONDS]:
                 del _unpacked[idle]
@@ -61,7 +60,7 @@ def _copied(dtype: str, packed: Any) -> Table:
 
 
 def forget_copies() -> None:
-    with _lock:
+    with LOCK:
         _unpacked.clear()
 
 

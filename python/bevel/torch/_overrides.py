@@ -1,5 +1,6 @@
 """Puts Python kernels in the place of torch's own, for the whole process."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,15 @@ def overriding() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         yield
+
+
+def can_remove_kernels() -> bool:
+    """Whether no other thread exists.
+
+    torch frees a kernel as it is removed, even under a thread that is running it. So while there
+    are others, ours stay registered, and pass their calls on to the stock ones.
+    """
+    return len(sys._current_frames()) == 1
 
 
 class Overrides:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, Self
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bevel import random
+from bevel._locks import LOCK
 from bevel.torch._overrides import Kernel, Overrides
 from bevel.torch._random_kernels import KERNELS, UnmatchedError, dropout_layout
 
@@ -20,7 +20,6 @@ class UnmatchedDrawWarning(UserWarning):
 
 
 _stock_generator: Any = torch.default_generator
-_lock = threading.Lock()
 _generators: list[random.Generator] = []  # of the open contexts, the innermost last
 _overrides: list[Overrides] = []
 
@@ -203,13 +202,13 @@ def cuda_random(
     else:
         g = seed
     try:
-        with _lock:
+        with LOCK:
             _generators.append(g)
             if len(_generators) == 1:
                 _install()
         yield g
     finally:
-        with _lock:
+        with LOCK:
             if len(_generators) == 1:
                 _uninstall()
             del _generators[len(_generators) - 1 - _generators[::-1].index(g)]
