@@ -20,7 +20,8 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wv
   -Wno-unused-parameter $<$<BOOL:${BEVEL_WERROR}>:-Werror>)
 add_compile_definitions(_GNU_SOURCE=1)
 if(BEVEL_SANITIZE)
-  add_compile_options(-fsanitize=${BEVEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-fsanitize=${BEVEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer
+    -UNDEBUG)
   add_link_options(-fsanitize=${BEVEL_SANITIZE})
   string(REGEX MATCH address BEVEL_ADDRESS_SANITIZER ${BEVEL_SANITIZE})
 endif()

@@ -3,6 +3,7 @@
 #ifndef BEVEL_CORE_BASE_H
 #define BEVEL_CORE_BASE_H
 
+#include <assert.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -29,6 +30,13 @@
 #else
 #define BV_UNROLL _Pragma("GCC unroll 32")
 #endif
+#endif
+
+/* A kernel's precondition. Debug and sanitized builds check it. */
+#ifdef NDEBUG
+#define BV_ASSERT(condition) ((void)sizeof(!(condition)))
+#else
+#define BV_ASSERT(condition) assert(condition)
 #endif
 
 /* The name of a kernel table in the tier being compiled: `name` becomes `name_avx2`. */

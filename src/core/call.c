@@ -5,28 +5,35 @@
 #include "core/context.h"
 #include "core/copy.h"
 
-bevel_status bv_call_begin(bevel_context *context) {
-    BV_TRY(bv_require(NULL, context, "context"));
+void bv_call_enter(bevel_context *context, bv_call *call) {
+    call->context = context;
+    call->caller = context->call;
+    call->scratch_mark = bv_scratch_mark(context);
+    call->gpu = NULL;
+    call->leader = NULL;
+    call->borrowed_count = call->staged_count = 0;
+    context->call = call;
     context->message[0] = '\0';
-    context->call.gpu = NULL;
-    context->call.leader = NULL;
-    context->call.borrowed_count = context->call.staged_count = 0;
-    bv_scratch_reset(context);
-    return BEVEL_OK;
+}
+
+void bv_call_leave(bv_call *call) {
+    call->context->call = call->caller;
+    bv_scratch_rewind(call->context, call->scratch_mark);
+    if (!call->caller)
+        bv_scratch_settle(call->context);
 }
 
 static bevel_status copy(bevel_context *context, const bv_view *from, const bv_view *to) {
     if (from->on_gpu)
-        return context->call.gpu->copy(context, from, to);
+        return context->call->gpu->copy(context, from, to);
     bv_copy(context, from, to);
     return BEVEL_OK;
 }
 
 bevel_status bv_call_end(bevel_context *context) {
-    const bv_call *call = &context->call;
+    const bv_call *call = context->call;
     for (int i = 0; i < call->staged_count; i++)
         BV_TRY(copy(context, &call->staged[i].buffer, &call->staged[i].destination));
-    bv_scratch_reset(context);
     return BEVEL_OK;
 }
 
@@ -42,7 +49,7 @@ struct bv_address_range bv_range_of(const bv_view *view) {
 }
 
 void bv_read_in_place(bevel_context *context, const bv_view *view) {
-    bv_call *call = &context->call;
+    bv_call *call = context->call;
     struct bv_address_range range = bv_range_of(view);
     if (call->borrowed_count == BV_MOST_OPERANDS) /* then assume that any output overlaps */
         call->borrowed[0] = (struct bv_address_range){0, UINTPTR_MAX};
@@ -97,8 +104,8 @@ bevel_status bv_check_writable(bevel_context *context, const bv_view *view) {
 static bevel_status take_buffer(bevel_context *context, const bv_view *like, bv_type type,
                                 bv_view *buffer, void *pointer) {
     void *memory;
-    BV_TRY((like->on_gpu ? context->call.gpu->take : bv_scratch_take)(context, like->count,
-                                                                      bv_type_size(type), &memory));
+    BV_TRY((like->on_gpu ? context->call->gpu->take
+                         : bv_scratch_take)(context, like->count, bv_type_size(type), &memory));
     *buffer = bv_dense_view(like, type, memory);
     memcpy(pointer, &memory, sizeof memory);
     return BEVEL_OK;
@@ -122,14 +129,14 @@ bevel_status bv_set_apart(bevel_context *context, bv_view *input, const bv_view 
 }
 
 bevel_status bv_write(bevel_context *context, const bv_view *view, bv_type type, void *pointer) {
-    if (view->type == type && bv_is_dense(view) && !overlaps_borrowed(&context->call, view))
+    if (view->type == type && bv_is_dense(view) && !overlaps_borrowed(context->call, view))
         return borrow(context, view, pointer);
     return bv_write_later(context, view, type, pointer);
 }
 
 bevel_status bv_write_later(bevel_context *context, const bv_view *view, bv_type type,
                             void *pointer) {
-    bv_call *call = &context->call;
+    bv_call *call = context->call;
     BV_TRY(bv_check_writable(context, view));
     struct bv_staged_output *staged = &call->staged[call->staged_count++];
     staged->destination = *view;
@@ -138,7 +145,7 @@ bevel_status bv_write_later(bevel_context *context, const bv_view *view, bv_type
 
 bevel_status bv_write_in_place(bevel_context *context, bv_view *view) {
     void *data;
-    if (!overlaps_borrowed(&context->call, view) && !may_repeat_elements(view))
+    if (!overlaps_borrowed(context->call, view) && !may_repeat_elements(view))
         return borrow(context, view, &data);
     BV_TRY(bv_write_later(context, view, view->type, &data));
     *view = bv_dense_view(view, view->type, data);

@@ -10,6 +10,9 @@
 enum { BV_MOST_OPERANDS = 64, BV_MOST_OUTPUTS = 8 };
 
 typedef struct bv_call {
+    bevel_context *context;
+    struct bv_call *caller; /* the call that is making this one, if any */
+    int64_t scratch_mark;
     bv_gpu_frame *gpu;  /* NULL on the CPU */
     const char *leader; /* the argument that chose the device; NULL if there is no choice */
     int borrowed_count, staged_count;
@@ -21,8 +24,15 @@ typedef struct bv_call {
     } staged[BV_MOST_OUTPUTS];
 } bv_call;
 
-/* Refuses a NULL context, and clears what its last call left. The call runs on the CPU. */
-bevel_status bv_call_begin(bevel_context *context);
+/* Opens the frame of a public call, on the CPU, and refuses a NULL context. Every return closes it
+ * and gives back its scratch, so any call may make any other. */
+#define BV_CALL(context)                                                                           \
+    BV_TRY(bv_require(NULL, context, "context"));                                                  \
+    __attribute__((cleanup(bv_call_leave))) bv_call call_;                                         \
+    bv_call_enter(context, &call_)
+
+void bv_call_enter(bevel_context *context, bv_call *call);
+void bv_call_leave(bv_call *call);
 
 /* Copies staged outputs to the caller. A call that fails just returns. */
 bevel_status bv_call_end(bevel_context *context);

@@ -10,22 +10,44 @@ static _Thread_local char thread_message[BV_MESSAGE_SIZE];
 
 const char *bevel_version(void) { return BEVEL_VERSION; }
 
+/* The bytes of the character at `text` if a terminal would obey it, or else 0: C0, DEL, C1, and
+ * Unicode's line separators and bidirectional controls. */
+static int control_length(const uint8_t *text) {
+    if (text[0] < ' ' || text[0] == 0x7f)
+        return 1;
+    if (text[0] == 0xc2 && text[1] >= 0x80 && text[1] < 0xa0)
+        return 2;
+    const bool is_layout =
+        text[0] == 0xe2 && ((text[1] == 0x80 && text[2] >= 0xa8 && text[2] <= 0xae) ||
+                            (text[1] == 0x81 && text[2] >= 0xa6 && text[2] <= 0xa9));
+    return is_layout ? 3 : 0;
+}
+
+static void copy_escaped(const char *text, char message[BV_MESSAGE_SIZE]) {
+    enum { ESCAPE_SIZE = sizeof "\\xff" };
+    int used = 0, to_escape = 0;
+    for (const uint8_t *at = (const uint8_t *)text; *at && used <= BV_MESSAGE_SIZE - ESCAPE_SIZE;
+         at++) {
+        to_escape = to_escape > 1 ? to_escape - 1 : control_length(at);
+        used += snprintf(message + used, ESCAPE_SIZE, to_escape ? "\\x%02x" : "%c", *at);
+    }
+    message[used] = '\0';
+}
+
 void bv_record_failure(bevel_context *context, const char *format, ...) {
+    char text[BV_MESSAGE_SIZE];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(context ? context->message : thread_message, BV_MESSAGE_SIZE, format, arguments);
+    vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    if (context)
-        bv_scratch_reset(context);
+    copy_escaped(text, context ? context->message : thread_message);
 }
 
 bevel_status bv_blame(bevel_context *context, bevel_status status, const char *kind,
                       const char *name) {
     if (status == BEVEL_OK || !name)
         return status;
-    char cause[BV_MESSAGE_SIZE];
-    memcpy(cause, context->message, sizeof cause);
-    return BV_FAIL(context, status, "%s '%.100s': %s", kind, name, cause);
+    return BV_FAIL(context, status, "%s '%.100s': %s", kind, name, context->message);
 }
 
 const char *bevel_context_message(const bevel_context *context) {

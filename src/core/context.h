@@ -12,9 +12,6 @@
 #include "core/pool.h"
 #include "core/scratch.h"
 
-/* No tensor or allocation is larger, so that a few such sizes add up without overflow. */
-#define BV_MAX_BYTES (INT64_C(1) << 60)
-
 enum { BV_MESSAGE_SIZE = 512 };
 
 struct bevel_context {
@@ -22,7 +19,7 @@ struct bevel_context {
     int threads;
     bevel_allocator allocator;
     bv_scratch scratch;
-    bv_call call;
+    bv_call *call;      /* the innermost one that is running */
     bv_gpu_frame *gpus; /* a list of those that it has used */
     bv_pool *pool;
     bevel_executor executor;
@@ -42,7 +39,8 @@ struct bevel_context {
 /* Records a message and evaluates to `status`. A macro, so that analysers see which. */
 #define BV_FAIL(context, status, ...) (bv_record_failure(context, __VA_ARGS__), (status))
 
-/* Also ends the life of the scratch memory. Without a context, sets the thread's own message. */
+/* Escapes control characters, which names from files may hold. Without a context, sets the thread's
+ * own message. */
 __attribute__((cold, format(printf, 2, 3))) void bv_record_failure(bevel_context *context,
                                                                    const char *format, ...);
 

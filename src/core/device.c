@@ -25,7 +25,7 @@ bv_device_name bv_name_of(bevel_device device) {
 
 bevel_status bv_place_view(bevel_context *context, bevel_device device, bool host_will_do,
                            bv_view *view) {
-    const bv_call *call = &context->call;
+    const bv_call *call = context->call;
     const bevel_device host = {BEVEL_DEVICE_CPU, 0}, here = call->gpu ? call->gpu->device : host;
     device = bv_plain_device(device);
     view->on_gpu = device.type != BEVEL_DEVICE_CPU;

@@ -3,16 +3,6 @@
 #include "core/context.h"
 #include "core/copy.h"
 
-/* Under AddressSanitizer only what was taken is addressable, and a gap follows each piece. */
-#ifdef BV_ADDRESS_SANITIZER
-#include <sanitizer/asan_interface.h>
-enum { GAP = BV_CACHE_LINE };
-#else
-#define ASAN_POISON_MEMORY_REGION(address, size) ((void)0)
-#define ASAN_UNPOISON_MEMORY_REGION(address, size) ((void)0)
-enum { GAP = 0 };
-#endif
-
 enum { SMALLEST_BLOCK = 64 << 10, MOST_KEPT = 256 << 20 };
 
 typedef struct bv_scratch_block {
@@ -34,12 +24,11 @@ bevel_status bv_scratch_take(bevel_context *context, int64_t count, int64_t item
     const int64_t bytes = bv_product(count, item_size);
     if (bytes > BV_MAX_BYTES)
         return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "the working memory would pass 2^60 bytes");
-    const int64_t padded = bv_round_up(bytes, BV_CACHE_LINE) + GAP;
+    const int64_t padded = bv_round_up(bytes, BV_CACHE_LINE) + BV_RED_ZONE;
 
     block *newest = scratch->blocks;
     if (!newest || newest->capacity - newest->used < padded) {
-        const int64_t capacity =
-            bv_max(padded, newest ? SMALLEST_BLOCK : bv_max(SMALLEST_BLOCK, scratch->largest_call));
+        const int64_t capacity = bv_max(bv_max(padded, SMALLEST_BLOCK), newest ? 0 : scratch->peak);
         BV_TRY(bv_allocate(context, (int64_t)sizeof(block) + capacity, &newest));
         *newest = (block){.older = scratch->blocks, .capacity = capacity};
         ASAN_POISON_MEMORY_REGION(newest->data, capacity);
@@ -62,10 +51,12 @@ bevel_status bv_scratch_take_zeroed(bevel_context *context, int64_t count, int64
     return BEVEL_OK;
 }
 
+int64_t bv_scratch_mark(const bevel_context *context) { return context->scratch.in_use; }
+
 void bv_scratch_rewind(bevel_context *context, int64_t mark) {
     bv_scratch *scratch = &context->scratch;
     if (scratch->in_use <= MOST_KEPT)
-        scratch->largest_call = bv_max(scratch->largest_call, scratch->in_use);
+        scratch->peak = bv_max(scratch->peak, scratch->in_use);
     while (scratch->in_use > mark) {
         block *newest = scratch->blocks;
         const int64_t freed = bv_min(newest->used, scratch->in_use - mark);
@@ -77,22 +68,11 @@ void bv_scratch_rewind(bevel_context *context, int64_t mark) {
     }
 }
 
-void bv_scratch_reset(bevel_context *context) {
-    bv_scratch *scratch = &context->scratch;
-    bv_scratch_rewind(context, scratch->held);
-    if (scratch->held > 0)
-        return;
-    /* A call that needed more than the first block gets one that fits all next time. */
+void bv_scratch_settle(bevel_context *context) {
+    const bv_scratch *scratch = &context->scratch;
     while (scratch->blocks && (scratch->blocks->older || scratch->blocks->capacity > MOST_KEPT ||
-                               scratch->blocks->capacity < scratch->largest_call))
+                               scratch->blocks->capacity < scratch->peak))
         release_newest(context);
-}
-
-void bv_scratch_hold(bevel_context *context) { context->scratch.held = context->scratch.in_use; }
-
-void bv_scratch_release(bevel_context *context) {
-    context->scratch.held = 0;
-    bv_scratch_reset(context);
 }
 
 void bevel_context_trim(bevel_context *context) {

@@ -150,7 +150,7 @@ static bevel_status read_view(bevel_context *context, const bevel_tensor *tensor
     static _Alignas(BV_CACHE_LINE) char nothing[1];
     view->data = view->count > 0 ? (char *)tensor->data + tensor->byte_offset : nothing;
     view->on_gpu = false;
-    if (tensor->device.type == BEVEL_DEVICE_CPU && !context->call.gpu)
+    if (tensor->device.type == BEVEL_DEVICE_CPU && !context->call->gpu)
         return BEVEL_OK;
     return bv_place_view(context, tensor->device, host_will_do, view);
 }

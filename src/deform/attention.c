@@ -55,7 +55,7 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *value,
                             const bevel_tensor *weights, const bevel_tensor *out,
                             const char *out_name, bv_aggregation *a) {
     bevel_shape shape;
-    BV_TRY(bv_call_begin_on(context, value, "value"));
+    BV_TRY(bv_call_on(context, value, "value"));
     BV_TRY(view_inputs(context, value, locations, a, &shape));
     const unsigned types = bv_types_beside(a->input.type);
     BV_TRY(bv_view_of(context, weights, "weights", types, &a->mask));
@@ -98,7 +98,8 @@ bevel_status bevel_deform_attention_output_shape(bevel_context *context, const b
                                                  const bevel_tensor *locations,
                                                  bevel_shape *shape) {
     bv_aggregation a;
-    BV_TRY(bv_call_begin_on(context, value, "value"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, value, "value"));
     BV_TRY(bv_require(context, shape, "shape"));
     return view_inputs(context, value, locations, &a, shape);
 }
@@ -108,6 +109,7 @@ bevel_status bevel_deform_attention(bevel_context *context, const bevel_tensor *
                                     const bevel_tensor *locations, const bevel_tensor *weights,
                                     const bevel_tensor *out) {
     bv_aggregation a;
+    BV_CALL(context);
     BV_TRY(prepare(context, value, spatial_shapes, locations, weights, out, "out", &a));
     return bv_aggregate(context, &a);
 }
@@ -119,6 +121,7 @@ bevel_status bevel_deform_attention_backward(bevel_context *context, const bevel
                                              const bevel_tensor *weights,
                                              const bevel_deform_gradients *gradients) {
     bv_aggregation a;
+    BV_CALL(context);
     BV_TRY(prepare(context, value, spatial_shapes, locations, weights, grad_out, "grad_out", &a));
     return bv_aggregate_backward(context, &a, gradients);
 }

@@ -91,7 +91,7 @@ static bevel_status infer_layer(bevel_context *context, const bevel_tensor *inpu
                                 const bevel_tensor *offset, const bevel_tensor *weight,
                                 const bevel_tensor *bias, const bevel_window *window, operands *o,
                                 bv_layer *layer) {
-    BV_TRY(bv_call_begin_on(context, input, "input"));
+    BV_TRY(bv_call_on(context, input, "input"));
     BV_TRY(view_input(context, input, BV_FLOATS, o));
     BV_TRY(view_weight(context, weight, bias, bv_types_beside(o->input.type), window, o, layer));
     BV_TRY(view_offset(context, offset, o));
@@ -188,7 +188,8 @@ bevel_status bevel_deform_conv2d_output_shape(bevel_context *context, const beve
                                               const bevel_window *window, bevel_shape *shape) {
     operands o;
     bv_layer layer;
-    BV_TRY(bv_call_begin_on(context, input, "input"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, input, "input"));
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(view_input(context, input, BV_FLOATS, &o));
     BV_TRY(view_weight(context, weight, NULL, BV_FLOATS, window, &o, &layer));
@@ -203,6 +204,7 @@ bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *inp
                                  const bevel_window *window, const bevel_tensor *out) {
     operands o;
     bevel_deform_conv conv = {0};
+    BV_CALL(context);
     BV_TRY(infer_layer(context, input, offset, weight, bias, window, &o, &conv.layer));
     BV_TRY(check_positions(context, &conv.layer, mask, out, "out", &o));
     if (bv_on_gpu(context)) {
@@ -230,6 +232,7 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
     operands o, grad;
     bv_layer layer;
     bevel_deform_gradients gradients = bevel_deform_no_gradients();
+    BV_CALL(context);
     BV_TRY(infer_layer(context, input, offset, weight, NULL, window, &o, &layer));
     BV_TRY(check_positions(context, &layer, mask, grad_out, "grad_out", &o));
     BV_TRY(bv_require(context, given, "gradients"));
@@ -282,7 +285,8 @@ bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor
         *created = NULL;
     operands o;
     bevel_deform_conv header = {0}, *conv;
-    BV_TRY(bv_call_begin_on(context, weight, "weight"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, weight, "weight"));
     BV_TRY(bv_require(context, created, "conv"));
     BV_TRY(view_weight(context, weight, bias, BV_FLOATS, window, &o, &header.layer));
     BV_TRY(set_groups(context, &header.layer, groups, offset_groups));
@@ -312,7 +316,7 @@ void bevel_deform_conv_destroy(bevel_deform_conv *conv) {
 
 static bevel_status view_input_of(bevel_context *context, const bevel_deform_conv *conv,
                                   const bevel_tensor *input, operands *o) {
-    BV_TRY(bv_call_begin_on(context, input, "input"));
+    BV_TRY(bv_call_on(context, input, "input"));
     BV_TRY(bv_require(context, conv, "conv"));
     /* Its products may be bfloat16, and whether they are must not decide what is accepted. */
     BV_TRY(view_input(context, input,
@@ -333,6 +337,7 @@ static bevel_status view_input_of(bevel_context *context, const bevel_deform_con
 bevel_status bevel_deform_conv_output_shape(bevel_context *context, const bevel_deform_conv *conv,
                                             const bevel_tensor *input, bevel_shape *shape) {
     operands o;
+    BV_CALL(context);
     BV_TRY(view_input_of(context, conv, input, &o));
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(find_out_shape(context, &conv->layer, &o));
@@ -344,6 +349,7 @@ bevel_status bevel_deform_conv_run(bevel_context *context, const bevel_deform_co
                                    const bevel_tensor *input, const bevel_tensor *offset,
                                    const bevel_tensor *mask, const bevel_tensor *out) {
     operands o;
+    BV_CALL(context);
     BV_TRY(view_input_of(context, conv, input, &o));
     BV_TRY(view_offset(context, offset, &o));
     BV_TRY(check_positions(context, &conv->layer, mask, out, "out", &o));

@@ -17,7 +17,7 @@ typedef struct geometry {
 static bevel_status read_geometry(bevel_context *context, const bevel_tensor *input,
                                   const bevel_window *window, const bevel_dcn_options *options,
                                   bv_view *view, geometry *g) {
-    BV_TRY(bv_call_begin_on(context, input, "input"));
+    BV_TRY(bv_call_on(context, input, "input"));
     BV_TRY(bv_view_of(context, input, "input", BV_FLOATS, view));
     BV_TRY(bv_expect_ndim(context, view, 4, "[N, H, W, C]"));
     g->options = bevel_dcn_defaults();
@@ -119,6 +119,7 @@ bevel_status bevel_dcn_output_shape(bevel_context *context, const bevel_tensor *
                                     bevel_shape *shape) {
     bv_view view;
     geometry g;
+    BV_CALL(context);
     BV_TRY(read_geometry(context, input, window, options, &view, &g));
     BV_TRY(bv_require(context, shape, "shape"));
     *shape = g.out;
@@ -130,6 +131,7 @@ bevel_status bevel_dcn(bevel_context *context, const bevel_tensor *input,
                        const bevel_window *window, const bevel_dcn_options *options,
                        const bevel_tensor *out) {
     bv_aggregation a;
+    BV_CALL(context);
     BV_TRY(prepare(context, input, offset, mask, window, options, out, "out", &a));
     return bv_aggregate(context, &a);
 }
@@ -140,6 +142,7 @@ bevel_status bevel_dcn_backward(bevel_context *context, const bevel_tensor *grad
                                 const bevel_dcn_options *options,
                                 const bevel_deform_gradients *gradients) {
     bv_aggregation a;
+    BV_CALL(context);
     BV_TRY(prepare(context, input, offset, mask, window, options, grad_out, "grad_out", &a));
     return bv_aggregate_backward(context, &a, gradients);
 }

@@ -164,6 +164,7 @@ bevel_status bevel_embedding_backward(bevel_context *context, const bevel_collec
     bv_backward b;
     copy_job job = {.plan = &b.plan};
     bool *unwanted;
+    BV_CALL(context);
     BV_TRY(bv_read_plan(context, collection, batch, &b.plan));
     const int64_t tables = b.plan.table_count;
     if (tables > 0)

@@ -60,7 +60,7 @@ bevel_status bevel_tables_save(bevel_context *context, const char *path, const b
                                int64_t other_count, const bevel_metadata *metadata,
                                int64_t metadata_count) {
     int64_t text_bytes;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     if ((uint64_t)(table_count | other_count | metadata_count) >= MOST_ENTRIES)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "a count is negative, or not below %d",
                        MOST_ENTRIES);
@@ -130,7 +130,7 @@ static bevel_status read_description(bevel_context *context, const bevel_tensor 
 bevel_status bevel_file_tables(bevel_context *context, const bevel_file *file, bevel_table *tables,
                                int64_t room, int64_t *count) {
     bevel_table probe = bevel_float_table((bevel_tensor){0});
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, file, "file"));
     BV_TRY(bv_require(context, count, "count"));
     if (room > 0) {

@@ -280,6 +280,7 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
     lookup_job job;
     bv_plan *plan = &job.plan;
     bv_view view;
+    BV_CALL(context);
     BV_TRY(bv_read_plan_anywhere(context, collection, batch, plan));
     BV_TRY(open_output(context, plan, out, &view, &job.results));
     if (bv_on_gpu(context)) {

@@ -233,13 +233,12 @@ static bevel_status read_plan(bevel_context *context, const bevel_collection *gi
                               const bevel_batch *given_batch, bool anywhere, bv_plan *plan) {
     bevel_collection collection = bevel_collection_of(NULL, 0, NULL, 0);
     bevel_batch batch = bevel_batch_of(0, NULL, NULL);
-    BV_TRY(bv_call_begin(context));
     BV_TRY(bv_require(context, given_collection, "collection"));
     BV_TRY(bv_require(context, given_batch, "batch"));
     BV_TRY(bv_read_options(context, given_collection, "collection", &collection));
     BV_TRY(bv_read_options(context, given_batch, "batch", &batch));
     if (anywhere)
-        BV_TRY(bv_call_begin_on(context, batch.ids, "ids"));
+        BV_TRY(bv_call_on(context, batch.ids, "ids"));
     *plan = (bv_plan){
         .pooled = true, .steps = bv_step_kernels_for(context->tiers), .first_bad = INT64_MAX};
     BV_TRY(read_batch(context, &batch, plan));
@@ -267,6 +266,7 @@ bevel_status bevel_embedding_output_shape(bevel_context *context,
                                           const bevel_collection *collection,
                                           const bevel_batch *batch, bevel_shape *shape) {
     bv_plan plan;
+    BV_CALL(context);
     BV_TRY(bv_read_plan_anywhere(context, collection, batch, &plan));
     BV_TRY(bv_require(context, shape, "shape"));
     *shape = plan.shape;

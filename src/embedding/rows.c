@@ -62,7 +62,6 @@ typedef struct write_job {
 } write_job;
 
 static bevel_status begin_write(bevel_context *context, const bevel_table *table, write_job *job) {
-    BV_TRY(bv_call_begin(context));
     job->context = context;
 
     BV_TRY(bv_read_table(context, table, &job->table));
@@ -136,6 +135,7 @@ static bevel_status read_ids(bevel_context *context, const bevel_tensor *ids, wr
 bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
                                const bevel_tensor *ids, const bevel_tensor *values) {
     write_job job;
+    BV_CALL(context);
     BV_TRY(begin_write(context, table, &job));
     const bv_row_format *f = &job.table.format;
     if (ids)
@@ -175,6 +175,7 @@ static void initialize_rows(void *argument, int64_t task, int worker) {
 bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *table, uint64_t seed,
                                     bevel_initializer initializer, float first, float second) {
     write_job job;
+    BV_CALL(context);
     BV_TRY(begin_write(context, table, &job));
     if ((unsigned)initializer > BEVEL_INITIALIZE_NORMAL)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
@@ -216,7 +217,7 @@ bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
                               const bevel_tensor *out) {
     read_job job;
     bv_view view;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_read_table(context, table, &job.table));
     const int64_t shape[] = {job.table.count, job.table.format.dim};
     BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, &view));
@@ -249,7 +250,7 @@ static void repack_rows(int64_t begin, int64_t end, void *argument) {
 bevel_status bevel_table_copy(bevel_context *context, const bevel_table *from,
                               const bevel_table *to) {
     bv_table tables[2];
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_read_table(context, from, &tables[0]));
     BV_TRY(bv_read_table(context, to, &tables[1]));
     BV_TRY(bv_check_writable(context, &tables[1].view));

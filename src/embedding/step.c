@@ -170,6 +170,7 @@ bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection
     step_job job;
     job.context = context;
     bv_backward *b = &job.backward;
+    BV_CALL(context);
     BV_TRY(bv_read_plan(context, collection, batch, &b->plan));
     BV_TRY(read_optimizer(context, optimizer, &job.optimizer));
     const bool *frozen = job.optimizer.frozen;

@@ -33,7 +33,7 @@ static bevel_status describe_codes(bevel_context *context, int bits, int layout,
 bevel_status bevel_row_bytes(bevel_context *context, int32_t bits, bevel_row_layout layout,
                              int64_t dim, int64_t *bytes) {
     bv_row_format format;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, bytes, "bytes"));
     BV_TRY(describe_codes(context, bits, (int)layout, dim, &format));
     *bytes = format.bytes;

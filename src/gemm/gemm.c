@@ -181,7 +181,7 @@ bevel_status bv_gemm_run(bevel_context *context, const bv_gemm *gemm) {
     plan_depth(&p);
     const int workers = plan_tasks(context, &p);
 
-    const int64_t mark = context->scratch.in_use;
+    const int64_t mark = bv_scratch_mark(context);
     BV_TRY(bv_scratch_take(context, workers, sizeof(worker_state *), &p.workers));
     for (int worker = 0; worker < workers; worker++)
         BV_TRY(take_worker_memory(context, &p, &p.workers[worker]));

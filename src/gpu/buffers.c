@@ -27,7 +27,7 @@ const bevel_buffer *bv_buffer_at(const void *address) {
 }
 
 bool bv_gpu_can_reach(const bevel_context *context, const void *a, const void *b) {
-    return context->call.gpu->device.type != BEVEL_DEVICE_OPENCL ||
+    return context->call->gpu->device.type != BEVEL_DEVICE_OPENCL ||
            bv_buffer_at(a) == bv_buffer_at(b);
 }
 
@@ -124,7 +124,7 @@ bevel_status bevel_buffer_create(bevel_context *context, bevel_device device,
                                  const bevel_region_options *options, bevel_buffer **buffer) {
     if (buffer)
         *buffer = NULL;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, buffer, "buffer"));
     if ((unsigned)kind > BEVEL_MEMORY_MANAGED)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "kind is %d, expected a bevel_memory_kind",
@@ -157,7 +157,7 @@ static bevel_status find_managed(bevel_context *context, const bevel_tensor *ten
                                  bevel_device place, managed_range *found) {
     bv_view view;
     *found = (managed_range){0};
-    BV_TRY(bv_call_begin_on(context, tensor, "tensor"));
+    BV_TRY(bv_call_on(context, tensor, "tensor"));
     BV_TRY(bv_view_of(context, tensor, "tensor", BV_ANY, &view));
     if (view.count == 0)
         return BEVEL_OK;
@@ -178,6 +178,7 @@ static bevel_status find_managed(bevel_context *context, const bevel_tensor *ten
 bevel_status bevel_managed_advise(bevel_context *context, const bevel_tensor *tensor,
                                   bevel_advice advice, bevel_device place) {
     managed_range r;
+    BV_CALL(context);
     BV_TRY(find_managed(context, tensor, place, &r));
     if (advice < BEVEL_ADVISE_READ_MOSTLY || advice > BEVEL_ADVISE_NOT_ACCESSED_BY)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "advice is %d, expected a bevel_advice",
@@ -191,6 +192,7 @@ bevel_status bevel_managed_advise(bevel_context *context, const bevel_tensor *te
 bevel_status bevel_managed_prefetch(bevel_context *context, const bevel_tensor *tensor,
                                     bevel_device place) {
     managed_range r;
+    BV_CALL(context);
     BV_TRY(find_managed(context, tensor, place, &r));
     if (!r.gpu)
         return BEVEL_OK;

@@ -117,7 +117,8 @@ bevel_status bv_gpu_copy(bevel_context *context, const bv_view *from, const bv_v
 bevel_status bevel_copy(bevel_context *context, const bevel_tensor *from, const bevel_tensor *to) {
     bv_view source, target;
     const bool from_leads = from && bv_plain_device(from->device).type != BEVEL_DEVICE_CPU;
-    BV_TRY(bv_call_begin_on(context, from_leads ? from : to, from_leads ? "from" : "to"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, from_leads ? from : to, from_leads ? "from" : "to"));
     BV_TRY(bv_view_here_or_on_host(context, from, "from", BV_ANY, &source));
     BV_TRY(bv_view_here_or_on_host(context, to, "to", source.type, &target));
     BV_TRY(bv_expect_shape(context, &target, source.ndim, source.shape, "the shape of the source"));

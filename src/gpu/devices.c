@@ -118,7 +118,7 @@ bevel_status bv_open_gpu(bevel_context *context, bevel_device device, bv_gpu **o
 
 bevel_status bevel_gpu_count(bevel_context *context, int32_t type, int32_t *count) {
     backend *b;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, count, "count"));
     *count = 0;
     BV_TRY(started_backend(context, type, &b));
@@ -129,7 +129,7 @@ bevel_status bevel_gpu_count(bevel_context *context, int32_t type, int32_t *coun
 bevel_status bevel_gpu_describe(bevel_context *context, bevel_device device, bevel_gpu_info *info) {
     bevel_gpu_info given = bevel_gpu_no_info();
     bv_gpu *gpu;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, info, "info"));
     BV_TRY(bv_read_options(context, info, "info", &given));
     BV_TRY(find_gpu(context, bv_plain_device(device), &gpu));
@@ -139,7 +139,7 @@ bevel_status bevel_gpu_describe(bevel_context *context, bevel_device device, bev
 }
 
 bevel_status bevel_device_named(bevel_context *context, const char *name, bevel_device *device) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, name, "name"));
     BV_TRY(bv_require(context, device, "device"));
     const size_t length = strcspn(name, ":");

@@ -1,4 +1,4 @@
-/* What an operator needs to run on a GPU. Its entry point is the CPU's, with bv_call_begin_on.
+/* What an operator needs to run on a GPU. Its entry point is the CPU's, with bv_call_on.
  * Views and the call frame then deal in addresses on the device, which the host may add to and
  * compare, but not follow. */
 #ifndef BEVEL_GPU_GPU_H
@@ -9,16 +9,15 @@
 
 bevel_status bv_gpu_enter(bevel_context *context, bevel_device device);
 
-/* As bv_call_begin, for a call that runs where the argument `leader` is. It may be NULL. */
-static inline bevel_status bv_call_begin_on(bevel_context *context, const bevel_tensor *leader,
-                                            const char *name) {
-    BV_TRY(bv_call_begin(context));
-    context->call.leader = name;
+/* Moves the call to the device of the argument `leader`, which may be NULL. */
+static inline bevel_status bv_call_on(bevel_context *context, const bevel_tensor *leader,
+                                      const char *name) {
+    context->call->leader = name;
     return leader && leader->device.type != BEVEL_DEVICE_CPU ? bv_gpu_enter(context, leader->device)
                                                              : BEVEL_OK;
 }
 
-static inline bool bv_on_gpu(const bevel_context *context) { return context->call.gpu != NULL; }
+static inline bool bv_on_gpu(const bevel_context *context) { return context->call->gpu != NULL; }
 
 const bevel_gpu_info *bv_gpu_info(const bevel_context *context);
 

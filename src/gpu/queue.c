@@ -82,8 +82,12 @@ bevel_status bv_gpu_enter(bevel_context *context, bevel_device device) {
         queue = (bv_queue *)queue->frame.next;
     if (!queue)
         BV_TRY(open_queue(context, gpu, &queue));
-    queue->untaken = &queue->scratch;
-    context->call.gpu = &queue->frame;
+    const bv_call *user = context->call->caller;
+    while (user && user->gpu != &queue->frame)
+        user = user->caller;
+    if (!user) /* or its scratch on the device is still live */
+        queue->untaken = &queue->scratch;
+    context->call->gpu = &queue->frame;
     return BEVEL_OK;
 }
 
@@ -182,13 +186,13 @@ bevel_status bv_gpu_fetch(bevel_context *context, const void *address, int64_t b
 bevel_status bv_gpu_wait(bevel_context *context) { return bv_gpu_fetch(context, NULL, 0, NULL); }
 
 bevel_status bevel_synchronize(bevel_context *context) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     /* Every device is waited for before any fault is reported. */
     for (int pass = 0; pass < 2; pass++)
         for (bv_gpu_frame *frame = context->gpus; frame; frame = frame->next) {
             if (bv_is_inherited(((bv_queue *)frame)->gpu))
                 continue;
-            context->call.gpu = frame;
+            context->call->gpu = frame;
             if (pass == 0)
                 BV_TRY(download(context, NULL, 0, NULL));
             else if (((bv_queue *)frame)->may_have_faults)
@@ -198,7 +202,7 @@ bevel_status bevel_synchronize(bevel_context *context) {
 }
 
 bevel_status bevel_context_set_stream(bevel_context *context, bevel_device device, void *stream) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_gpu_enter(context, device));
     bv_queue *queue = bv_queue_of(context);
     if (stream == (queue ? queue->stream : NULL))

@@ -19,7 +19,7 @@ typedef struct bv_queue {
 } bv_queue;
 
 static inline bv_queue *bv_queue_of(const bevel_context *context) {
-    return (bv_queue *)context->call.gpu;
+    return (bv_queue *)context->call->gpu;
 }
 
 /* Waits for the call's queue, and reports any fault. */

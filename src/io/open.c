@@ -106,7 +106,7 @@ bevel_status bevel_file_open(bevel_context *context, const char *path,
     if (opened)
         *opened = NULL;
     bevel_file_options options = bevel_file_defaults();
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, opened, "file"));
     BV_TRY(bv_require(context, path, "path"));
     BV_TRY(bv_read_options(context, given, "options", &options));

@@ -196,7 +196,7 @@ bevel_status bevel_file_save(bevel_context *context, const char *path,
                     .tensor_count = tensor_count,
                     .metadata_count = metadata_count};
     bv_json_writer start;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, path, "path"));
     BV_TRY(check_names(context, &all));
     BV_TRY(place_tensors(context, &all));

@@ -96,7 +96,7 @@ bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
     bounds_job job = {.repair = repairs != NULL};
     bv_view ids_view, offsets_view;
     bv_indices bags, key_offsets;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_view_indices(context, ids, "ids", &ids_view, &job.ids));
     BV_TRY(bv_view_indices(context, offsets, "offsets", &offsets_view, &bags));
     BV_TRY(bv_read_indices(context, rows, "rows", &job.rows));

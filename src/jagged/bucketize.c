@@ -248,7 +248,7 @@ bevel_status bevel_block_bucketize(bevel_context *context, const bevel_jagged *i
     bucket_job job = {0};
     bv_indices offsets;
     bv_view out_lengths;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, input, "input"));
     BV_TRY(bv_require(context, out, "out"));
     BV_TRY(bv_require(context, input->values, "values"));

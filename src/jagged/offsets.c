@@ -14,7 +14,8 @@ static bevel_status open_list(bevel_context *context, const bevel_tensor *out, c
 bevel_status bevel_lengths_to_offsets(bevel_context *context, const bevel_tensor *lengths,
                                       const bevel_tensor *out) {
     bv_indices from, to;
-    BV_TRY(bv_call_begin_on(context, lengths, "lengths"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, lengths, "lengths"));
     BV_TRY(bv_read_indices(context, lengths, "lengths", &from));
     BV_TRY(
         open_list(context, out, "out", BV_INDICES, from.count + 1, "one more than lengths", &to));
@@ -36,7 +37,8 @@ static void subtract_run(void *argument, const bv_run *run) {
 bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor *offsets,
                                       const bevel_tensor *out) {
     list_job job;
-    BV_TRY(bv_call_begin_on(context, offsets, "offsets"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, offsets, "offsets"));
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &job.from));
     BV_TRY(open_list(context, out, "out", bv_index_type(&job.from), job.from.count - 1,
                      "one fewer than offsets", &job.to));
@@ -53,7 +55,8 @@ bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor
 bevel_status bevel_offsets_total(bevel_context *context, const bevel_tensor *offsets,
                                  int64_t *total) {
     bv_indices list;
-    BV_TRY(bv_call_begin_on(context, offsets, "offsets"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, offsets, "offsets"));
     BV_TRY(bv_require(context, total, "total"));
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &list));
     if (bv_on_gpu(context)) {
@@ -74,7 +77,7 @@ static void number_run(void *argument, const bv_run *run) {
 bevel_status bevel_segment_positions(bevel_context *context, const bevel_tensor *offsets,
                                      const bevel_tensor *out) {
     bv_indices from, to;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &from));
     const int64_t total = bv_index_at(&from, from.count - 1);
     BV_TRY(bv_expect_cover(context, &from, total, "the result"));
@@ -165,7 +168,8 @@ bevel_status bevel_length_per_key(bevel_context *context, const bevel_tensor *le
     bv_view lengths_view, offsets_view;
     bv_indices list, strides, storage, offsets, out_lengths, out_offsets;
     bv_partition keys;
-    BV_TRY(bv_call_begin_on(context, lengths, "lengths"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, lengths, "lengths"));
     BV_TRY(bv_read_indices(context, lengths, "lengths", &list));
     if (stride_per_key)
         BV_TRY(bv_read_host_indices(context, stride_per_key, "stride_per_key", &strides));

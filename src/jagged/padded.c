@@ -95,7 +95,8 @@ bevel_status bevel_to_padded_dense(bevel_context *context, const bevel_tensor *v
     bv_indices bounds;
     int64_t width;
     uint64_t pattern = 0;
-    BV_TRY(bv_call_begin_on(context, values, "values"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, values, "values"));
     BV_TRY(bv_view_rows(context, values, "values", BV_ANY, &jagged, &width));
     BV_TRY(bv_read_offsets(context, offsets, jagged.shape[0], &bounds));
     if (padding)
@@ -109,7 +110,8 @@ bevel_status bevel_from_padded_dense(bevel_context *context, const bevel_tensor 
     bv_view jagged, padded;
     bv_indices bounds;
     int64_t width;
-    BV_TRY(bv_call_begin_on(context, dense, "dense"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, dense, "dense"));
     BV_TRY(bv_view_of(context, dense, "dense", BV_ANY, &padded));
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &bounds));
     BV_TRY(bv_view_rows(context, out, "out", padded.type, &jagged, &width));

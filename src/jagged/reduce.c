@@ -187,7 +187,8 @@ bevel_status bevel_segment_reduce(bevel_context *context, bevel_reduction reduct
     bv_view view, out_view;
     bv_indices bounds;
     int64_t width;
-    BV_TRY(bv_call_begin_on(context, values, "values"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, values, "values"));
     BV_TRY(bv_read_options(context, given, "options", &options));
     if ((unsigned)reduction > BEVEL_REDUCE_MAX)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "reduction is %d, expected a bevel_reduction",
@@ -249,7 +250,7 @@ bevel_status bevel_segment_softmax(bevel_context *context, const bevel_tensor *v
     bv_view view, out_view;
     bv_indices bounds;
     int64_t width;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_view_rows(context, values, "values", BV_FLOATS, &view, &width));
     BV_TRY(bv_read_offsets(context, offsets, view.shape[0], &bounds));
     BV_TRY(bv_expect_cover(context, &bounds, view.shape[0], "values"));

@@ -55,7 +55,7 @@ bevel_status bevel_regroup(bevel_context *context, const bevel_tensor *matrices,
     bv_view out_view, plan_view;
     block *wholes;
     const int64_t *plan;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_view_of(context, out, "out", BV_ANY, &out_view));
     BV_TRY(bv_expect_ndim(context, &out_view, 2, "[samples, columns]"));
     BV_TRY(read_matrices(context, matrices, count, &out_view, &wholes));

@@ -35,7 +35,7 @@ static bevel_status read_selection(bevel_context *context, const bevel_tensor *l
     bevel_selection selection = bevel_selection_of(NULL);
     bv_view view, indices;
     bv_indices strides;
-    BV_TRY(bv_call_begin_on(context, lengths, "lengths"));
+    BV_TRY(bv_call_on(context, lengths, "lengths"));
     BV_TRY(bv_require(context, given, "selection"));
     BV_TRY(bv_read_options(context, given, "selection", &selection));
     BV_TRY(bv_view_of(context, lengths, "lengths", BV_INDICES, &view));
@@ -123,6 +123,7 @@ bevel_status bevel_jagged_select_output_shape(bevel_context *context, const beve
     bv_view values;
     int64_t rows, width;
     BV_TRY(bv_require(context, input, "input"));
+    BV_CALL(context);
     BV_TRY(read_selection(context, input->lengths, selection, c));
     BV_TRY(bv_require(context, lengths_shape, "lengths_shape"));
     BV_TRY(bv_require(context, total, "total"));
@@ -179,6 +180,7 @@ bevel_status bevel_jagged_select(bevel_context *context, const bevel_jagged *inp
     BV_TRY(bv_require(context, input, "input"));
     BV_TRY(bv_require(context, out, "out"));
     BV_TRY(bv_require(context, input->values, "values"));
+    BV_CALL(context);
     BV_TRY(read_selection(context, input->lengths, selection, c));
     if (bv_on_gpu(context)) {
         BV_TRY(bv_gpu_select(context, c, input, out));

@@ -114,7 +114,7 @@ bevel_status bv_prefault(bevel_context *context, char *begin, int64_t bytes, boo
 bevel_status bevel_prefault(bevel_context *context, const bevel_tensor *tensor, bool for_writing) {
     char *begin;
     int64_t bytes;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_tensor_extent(context, tensor, &begin, &bytes));
     BV_TRY(bv_check_missing(context, bv_pages_around(begin, bytes)));
     return bv_prefault(context, begin, bytes, for_writing);

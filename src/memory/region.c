@@ -54,7 +54,6 @@ static bevel_status read_options(bevel_context *context, const bevel_region_opti
 static bevel_status begin_request(bevel_context *context, int64_t bytes, bevel_region **region) {
     if (region)
         *region = NULL;
-    BV_TRY(bv_call_begin(context));
     BV_TRY(bv_require(context, region, "region"));
     if (bytes < 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "bytes is %" PRId64 ", expected 0 or more",
@@ -201,6 +200,7 @@ static backing existing_file(int descriptor, int64_t bytes, int protection, int 
 bevel_status bevel_region_create(bevel_context *context, int64_t bytes,
                                  const bevel_region_options *given, bevel_region **region) {
     bevel_region_options options;
+    BV_CALL(context);
     BV_TRY(begin_request(context, bytes, region));
     BV_TRY(read_options(context, given, true, &options));
     const int64_t length = new_mapping_bytes(bytes, &options);
@@ -237,6 +237,7 @@ static bevel_status size_file(bevel_context *context, int descriptor, const char
 bevel_status bevel_region_map_file(bevel_context *context, const char *path, int64_t bytes,
                                    const bevel_region_options *given, bevel_region **region) {
     bevel_region_options options;
+    BV_CALL(context);
     BV_TRY(begin_request(context, bytes, region));
     BV_TRY(bv_require(context, path, "path"));
     BV_TRY(read_options(context, given, false, &options));
@@ -266,6 +267,7 @@ bevel_status bevel_region_attach(bevel_context *context, int descriptor, int64_t
                                  const bevel_region_options *given, bevel_region **region) {
     bevel_region_options options;
     int64_t size;
+    BV_CALL(context);
     BV_TRY(begin_request(context, bytes, region));
     BV_TRY(read_options(context, given, false, &options));
     BV_TRY(bv_regular_file_size(context, descriptor, "descriptor", &size));
@@ -312,7 +314,7 @@ int64_t bevel_region_bytes(const bevel_region *region) { return region ? region-
 int bevel_region_descriptor(const bevel_region *region) { return region ? region->descriptor : -1; }
 
 bevel_status bevel_region_flush(bevel_context *context, const bevel_region *region) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, region, "region"));
     if (region->descriptor >= 0 && msync(region->pages.begin, region->pages.bytes, MS_SYNC) != 0)
         return BV_FAIL_OS(context, errno, "write the region to its file", NULL);

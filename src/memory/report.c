@@ -38,7 +38,7 @@ static bevel_status measure_residency(bevel_context *context, const bevel_tensor
 
 bevel_status bevel_residency(bevel_context *context, const bevel_tensor *tensor, double *share) {
     bv_pages pages;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, share, "share"));
     return measure_residency(context, tensor, &pages, share);
 }
@@ -47,7 +47,7 @@ bevel_status bevel_memory_report(bevel_context *context, const bevel_tensor *ten
                                  bevel_memory_shares *shares) {
     bv_pages pages;
     double resident, huge = 0, locked = 0;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, shares, "shares"));
     BV_TRY(measure_residency(context, tensor, &pages, &resident));
     const bv_error error = pages.bytes > 0 ? bv_pages_huge_and_locked(pages, &huge, &locked) : 0;

@@ -107,7 +107,6 @@ static bevel_status expect_absent(bevel_context *context, const bevel_file *file
 bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_parts *p) {
     BV_TRY(read_outline(context, file, p));
     BV_TRY(bv_take_parts(context, p));
-    bv_scratch_hold(context);
     if (p->table_count > 0)
         p->tables[0] = bevel_float_table((bevel_tensor){0});
     BV_TRY(bevel_file_tables(context, file, p->tables, p->table_count, &p->table_count));
@@ -154,7 +153,6 @@ bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_p
         bv_put_tensor(&e, bv_layer_name(network, i, "scales"), p->layers[i].scales);
         bv_put_tensor(&e, bv_layer_name(network, i, "bias"), p->layers[i].bias);
     }
-    bv_scratch_hold(context);
     return bevel_tables_save(context, path, p->tables, p->table_count, e.tensors, e.tensor_count,
                              e.metadata, e.metadata_count);
 }

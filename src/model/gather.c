@@ -229,14 +229,12 @@ static bevel_status look_up(bevel_context *context, bv_gather *g, int64_t sample
 bevel_status bv_gather_x(bevel_context *context, bv_gather *g, int64_t first, int64_t samples,
                          const float *bottom, float *x) {
     list_all_bags(g, first, samples);
-    const int64_t mark = context->scratch.in_use, count = g->offsets[bag_count(g)];
+    const int64_t mark = bv_scratch_mark(context), count = g->offsets[bag_count(g)];
     BV_TRY(take_int64s(context, count, &g->ids));
     if (g->model->info.weighted)
         BV_TRY(bv_scratch_take(context, count, sizeof *g->weights, &g->weights));
-    bv_scratch_hold(context);
     bv_parallel_ranges(context, count, ids_per_task(g->model), fill_ids, g);
     BV_TRY(look_up(context, g, samples, bottom, x));
     bv_scratch_rewind(context, mark);
-    bv_scratch_hold(context);
     return BEVEL_OK;
 }

@@ -98,7 +98,6 @@ static void describe_lookup(const bv_parts *p, bevel_model *m) {
 static bevel_status list_residents(loader *l) {
     const bevel_model *m = l->model;
     BV_TRY(bv_scratch_take(l->context, 3 * m->table_count, sizeof *l->residents, &l->residents));
-    bv_scratch_hold(l->context);
     for (int64_t i = 0; i < m->table_count && l->options.tables != BEVEL_TABLES_MAP; i++) {
         bevel_table *t = &m->tables[i];
         bv_id_map *map = &m->maps[i];
@@ -277,12 +276,11 @@ bevel_status bevel_model_open(bevel_context *context, const char *path,
         *model = NULL;
     loader l = {
         .context = context, .options = bevel_model_defaults(), .memory = bevel_region_defaults()};
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, model, "model"));
     BV_TRY(read_options(context, options, &l));
     BV_TRY(bevel_file_open(context, path, NULL, &l.file));
     const bevel_status status = bv_blame_file(context, load(&l), path);
-    bv_scratch_release(context);
     bevel_file_close(l.file);
     if (status == BEVEL_OK)
         *model = l.model;

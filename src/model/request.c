@@ -12,7 +12,6 @@ static const char version[] = "1";
 bevel_status bv_read_request(bevel_context *context, const bevel_request *given, bv_request *r) {
     const bevel_collection nothing = bevel_collection_of(NULL, 0, NULL, 0);
     bevel_request request = bevel_request_of(NULL, NULL, NULL);
-    BV_TRY(bv_call_begin(context));
     BV_TRY(bv_require(context, given, "request"));
     BV_TRY(bv_read_options(context, given, "request", &request));
     BV_TRY(bv_read_plan(context, &nothing, request.batch, &r->batch));
@@ -79,17 +78,15 @@ static bevel_status save(bevel_context *context, const char *path, const bv_requ
     bv_put_number(&e, bv_make_name(KEY ".keys"), b->key_count);
     for (int64_t key = 0; key < b->key_count; key++)
         bv_put_text(&e, key_of(key), r->keys[key]);
-    bv_scratch_hold(context);
     return bevel_file_save(context, path, e.tensors, e.tensor_count, e.metadata, e.metadata_count);
 }
 
 bevel_status bevel_request_save(bevel_context *context, const char *path,
                                 const bevel_request *request) {
     bv_request r;
+    BV_CALL(context);
     BV_TRY(bv_read_request(context, request, &r));
-    const bevel_status status = save(context, path, &r);
-    bv_scratch_release(context);
-    return status;
+    return save(context, path, &r);
 }
 
 /* ---- Opening ---- */
@@ -114,8 +111,7 @@ static bevel_status describe(bevel_context *context, int64_t key_count, open_req
     r->batch.stride_per_key = bevel_file_find(r->file, "stride_per_key");
     r->batch.inverse_indices = bevel_file_find(r->file, "inverse_indices");
     bv_request checked;
-    BV_TRY(bv_read_request(context, &r->request, &checked));
-    return bv_call_end(context);
+    return bv_read_request(context, &r->request, &checked);
 }
 
 /* Checking the lengths takes as much memory again. A refusal names the largest tensor. */
@@ -153,7 +149,7 @@ bevel_status bevel_request_open(bevel_context *context, const char *path,
         *request = NULL;
     bevel_file *file;
     open_request *made = NULL;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, request, "request"));
     BV_TRY(bevel_file_open(context, path, NULL, &file));
     const bevel_status status = bv_blame_file(context, load(context, &file, &made), path);

@@ -89,7 +89,6 @@ static bevel_status quantize_weight(bevel_context *context, bevel_model_layer *l
     BV_TRY(take_tensor(context, BEVEL_INT8, 2, &layer->weight, &codes));
     BV_TRY(take_tensor(context, BEVEL_FLOAT32, 1, codes, &layer->scales));
     BV_TRY(take_tensor(context, BEVEL_INT32, 1, codes, &zero_points));
-    bv_scratch_hold(context);
     bevel_choice_options choice = bevel_choice_defaults();
     choice.dtype = BEVEL_INT8;
     choice.symmetric = choice.per_channel = true;
@@ -115,7 +114,6 @@ static bevel_status finish_layer(bevel_context *context, const bv_parts *p, int6
     bevel_model_layer *layer = &p->layers[index];
     if (!layer->bias)
         BV_TRY(take_tensor(context, BEVEL_FLOAT32, 1, &layer->weight, &layer->bias));
-    bv_scratch_hold(context);
     BV_TRY(check_bias(context, layer->bias, bv_layer_name(&p->network, index, "bias")));
     if (!layer->scales)
         return bv_blame(context, quantize_weight(context, layer), "tensor",
@@ -141,8 +139,7 @@ static bevel_status sort_map(bevel_context *context, bevel_id_map *map) {
     const bevel_tensor *sorted_ids, *sorted_rows;
     BV_TRY(take_tensor(context, BEVEL_INT64, 1, &map->raw_ids, &sorted_ids));
     BV_TRY(take_tensor(context, BEVEL_INT64, 1, &map->raw_ids, &sorted_rows));
-    bv_scratch_hold(context);
-    const int64_t *raw_ids, *rows = NULL;
+    const int64_t mark = bv_scratch_mark(context), *raw_ids, *rows = NULL;
     mapped_id *pairs;
     BV_TRY(read_as(context, &map->raw_ids, BV_I64, &raw_ids));
     if (map->rows)
@@ -157,17 +154,18 @@ static bevel_status sort_map(bevel_context *context, bevel_id_map *map) {
     }
     map->raw_ids = *sorted_ids;
     map->rows = sorted_rows;
-    bv_scratch_reset(context);
+    bv_scratch_rewind(context, mark);
     return BEVEL_OK;
 }
 
-static bevel_status save(bevel_context *context, const char *path, const bevel_model_parts *given) {
+bevel_status bevel_model_save(bevel_context *context, const char *path,
+                              const bevel_model_parts *given) {
     bevel_model_parts parts = bevel_model_parts_of(NULL, 0, NULL, 0);
     bv_parts p;
+    BV_CALL(context);
     BV_TRY(bv_require(context, given, "parts"));
     BV_TRY(bv_read_options(context, given, "parts", &parts));
     BV_TRY(copy_parts(context, &parts, &p));
-    bv_scratch_hold(context);
     BV_TRY(bv_check_parts(context, &p));
     for (int64_t i = 0; i < p.map_count; i++) {
         BV_TRY(sort_map(context, &p.maps[i]));
@@ -176,12 +174,4 @@ static bevel_status save(bevel_context *context, const char *path, const bevel_m
     for (int64_t i = 0; i < bv_layer_count(&p.network); i++)
         BV_TRY(finish_layer(context, &p, i));
     return bv_write_parts(context, path, &p);
-}
-
-bevel_status bevel_model_save(bevel_context *context, const char *path,
-                              const bevel_model_parts *parts) {
-    BV_TRY(bv_call_begin(context));
-    const bevel_status status = save(context, path, parts);
-    bv_scratch_release(context);
-    return status;
 }

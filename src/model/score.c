@@ -135,9 +135,12 @@ static bevel_status check_operands(bevel_context *context, const bv_network *net
     return bv_check_writable(context, view);
 }
 
-static bevel_status score(bevel_context *context, const bevel_model *model, const bv_request *r,
-                          const bevel_tensor *out, int64_t *bad_ids) {
+static bevel_status score(bevel_context *context, const bevel_model *model,
+                          const bevel_request *request, const bevel_tensor *out, int64_t *bad_ids) {
+    bv_request checked, *r = &checked;
     bv_view out_view;
+    BV_CALL(context);
+    BV_TRY(bv_read_request(context, request, r));
     BV_TRY(bv_require(context, model, "model"));
     BV_TRY(check_operands(context, &model->network, r, out, &out_view));
     const int64_t chunk = bv_min(r->samples, chunk_samples(context, &model->network));
@@ -150,7 +153,6 @@ static bevel_status score(bevel_context *context, const bevel_model *model, cons
     BV_TRY(bv_read(context, &r->dense, BV_F32, &dense));
     BV_TRY(bv_scratch_take(context, out_view.count, sizeof *scores, &scores));
     BV_TRY(take_buffers(&s, chunk));
-    bv_scratch_hold(context);
     for (int64_t first = 0; first < r->samples; first += chunk) {
         s.samples = bv_min(chunk, r->samples - first);
         BV_TRY(score_chunk(&s, &gather, first, dense, scores));
@@ -162,22 +164,20 @@ static bevel_status score(bevel_context *context, const bevel_model *model, cons
     return BEVEL_OK;
 }
 
-/* Scratch memory that outgrew its block has just been freed. Taking the larger one now, and not in
- * the next request, makes that one warm. If this fails, the next request tries again. */
+/* Scratch that outgrew its block has just been freed. Taking the larger one now makes the next
+ * request warm. If this fails, that request tries again. */
 static void renew_scratch(bevel_context *context) {
     void *unused;
     bv_scratch_take(context, 0, 1, &unused);
-    bv_call_begin(context);
+    bv_scratch_rewind(context, 0);
+    context->message[0] = '\0';
 }
 
 bevel_status bevel_model_score(bevel_context *context, const bevel_model *model,
                                const bevel_request *request, const bevel_tensor *out,
                                int64_t *bad_ids) {
-    bv_request r;
-    BV_TRY(bv_read_request(context, request, &r));
-    const bevel_status status = score(context, model, &r, out, bad_ids);
-    bv_scratch_release(context);
-    if (status == BEVEL_OK)
+    BV_TRY(score(context, model, request, out, bad_ids));
+    if (!context->call)
         renew_scratch(context);
-    return status;
+    return BEVEL_OK;
 }

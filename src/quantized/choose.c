@@ -127,7 +127,7 @@ bevel_status bevel_choose_quantization(bevel_context *context, const bevel_tenso
     bv_view x_view, scales_view, zero_points_view;
     bv_type codes;
     int axis = BV_NO_AXIS;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_read_options(context, given, "options", &options));
     BV_TRY(bv_type_of(context, options.dtype, "dtype", BV_BYTES, &codes));
     BV_TRY(bv_check_convention(context, options.convention));

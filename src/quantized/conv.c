@@ -113,7 +113,7 @@ bevel_status bevel_conv_output_shape(bevel_context *context, const bevel_conv *c
                                      const bevel_tensor *x, bevel_shape *shape) {
     bv_conv_job job;
     operands o;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(view_input(context, conv, x, BV_BYTES | BV_FLOATS, &job, &o));
     *shape = o.out_shape;
@@ -127,7 +127,7 @@ bevel_status bevel_conv_static(bevel_context *context, const bevel_conv *conv,
                                const bevel_tensor *out) {
     bv_conv_job job;
     operands o;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(view_input(context, conv, x, BV_BYTES, &job, &o));
     BV_TRY(view_like_output(context, &o, out, "out", bv_static_outputs(out_quantization), &o.out));
     BV_TRY(bv_read_per_tensor(context, x_quantization, "x_quantization", &o.x, &job.layer.choice));
@@ -192,7 +192,7 @@ bevel_status bevel_conv_dynamic(bevel_context *context, const bevel_conv *conv,
                                 const bevel_tensor *out) {
     bv_conv_job job;
     operands o;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(view_input(context, conv, x, BV_FLOATS, &job, &o));
     BV_TRY(view_like_output(context, &o, out, "out", BV_FLOATS, &o.out));
     const bv_view pixels = bv_channels_last(&o.x);

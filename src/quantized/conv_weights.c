@@ -87,7 +87,7 @@ bevel_status bevel_conv_create(bevel_context *context, const bevel_tensor *weigh
     bv_view view;
     bv_weights weights;
     bevel_conv header, *conv;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, created, "conv"));
     BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
     BV_TRY(read_geometry(context, &view, window, groups, &header));
@@ -119,7 +119,7 @@ void bevel_conv_destroy(bevel_conv *conv) {
 bevel_status bevel_conv_unpack(bevel_context *context, const bevel_conv *conv,
                                const bevel_tensor *weight, const bevel_tensor *scales,
                                const bevel_tensor *zero_points, const bevel_tensor *bias) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, conv, "conv"));
     const bevel_linear *matrix = conv->matrix;
     const int64_t shape[] = {matrix->out_features, conv->in_channels / conv->groups,

@@ -109,7 +109,7 @@ static bevel_status run(bevel_context *context, const bevel_linear *linear, line
 bevel_status bevel_linear_output_shape(bevel_context *context, const bevel_linear *linear,
                                        const bevel_tensor *x, bevel_shape *shape) {
     bv_view view;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, shape, "shape"));
     return view_input(context, linear, x, BV_BYTES | BV_FLOATS, &view, shape);
 }
@@ -120,7 +120,7 @@ bevel_status bevel_linear_static(bevel_context *context, const bevel_linear *lin
                                  const bevel_quantization *out_quantization,
                                  const bevel_tensor *out) {
     bv_view x_view, out_view;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(view_operands(context, linear, x, BV_BYTES, &x_view, out,
                          bv_static_outputs(out_quantization), &out_view));
     linear_job job = {.layer = bv_layer_job_for(linear->tiers, &linear->weights, linear->columns)};
@@ -134,7 +134,7 @@ bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_linear *li
                                   const bevel_tensor *x, const bevel_linear_options *options,
                                   const bevel_tensor *out) {
     bv_view x_view, out_view;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(view_operands(context, linear, x, BV_FLOATS, &x_view, out, BV_FLOATS, &out_view));
     linear_job job = {.layer = bv_layer_job_for(linear->tiers, &linear->weights, linear->columns)};
     job.layer.dynamic = true;

@@ -121,7 +121,7 @@ bevel_status bevel_linear_create(bevel_context *context, const bevel_tensor *wei
                                  bevel_linear **created) {
     if (created)
         *created = NULL;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, created, "linear"));
     return bv_linear_create(context, weight, quantization, bias, BV_FOR_FEW_ROWS,
                             context->allocator, created);
@@ -170,7 +170,7 @@ void bv_unpack_codes(const bevel_linear *linear, uint8_t *codes) {
 bevel_status bevel_linear_unpack(bevel_context *context, const bevel_linear *linear,
                                  const bevel_tensor *weight, const bevel_tensor *scales,
                                  const bevel_tensor *zero_points, const bevel_tensor *bias) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, linear, "linear"));
     const int64_t shape[] = {linear->out_features, linear->in_features};
     uint8_t *codes;

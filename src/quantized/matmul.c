@@ -239,7 +239,7 @@ static bevel_status multiply(bevel_context *context, const operands *o, int64_t 
 bevel_status bevel_matmul_output_shape(bevel_context *context, const bevel_tensor *a,
                                        const bevel_tensor *b, bevel_shape *shape) {
     operands o;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(view_operands(context, a, b, &o));
     *shape = o.out;
@@ -256,7 +256,7 @@ bevel_status bevel_quantized_matmul(bevel_context *context, const bevel_tensor *
     bv_view out_view;
     bv_parameters of_b;
     bevel_linear_options options = bevel_linear_defaults();
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(view_operands(context, a, b, &o));
     BV_TRY(bv_view_of(context, out, "out", bv_static_outputs(out_quantization), &out_view));
     BV_TRY(bv_expect_shape(context, &out_view, o.out.ndim, o.out.sizes, "[..., M, N]"));

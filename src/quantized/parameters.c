@@ -97,7 +97,8 @@ bevel_status bevel_check_quantization(bevel_context *context, const bevel_tensor
                                       const bevel_quantization *quantization) {
     bv_view view;
     bv_parameters parameters;
-    BV_TRY(bv_call_begin_on(context, codes, "values"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, codes, "values"));
     BV_TRY(bv_view_of(context, codes, "values", BV_BYTES, &view));
     BV_TRY(bv_read_parameters(context, quantization, "quantization", &view, &parameters));
     return bv_call_end(context);

@@ -61,7 +61,7 @@ static bevel_status convert(bevel_context *context, const bevel_tensor *x,
                             bool quantizing) {
     bv_view from, to;
     bv_parameters parameters;
-    BV_TRY(bv_call_begin_on(context, x, "x"));
+    BV_TRY(bv_call_on(context, x, "x"));
     BV_TRY(bv_view_of(context, x, "x", quantizing ? BV_FLOATS : BV_BYTES, &from));
     BV_TRY(bv_view_of(context, out, "out", quantizing ? BV_BYTES : BV_FLOATS, &to));
     BV_TRY(bv_expect_shape(context, &to, from.ndim, from.shape, "the shape of x"));
@@ -93,10 +93,12 @@ static bevel_status convert(bevel_context *context, const bevel_tensor *x,
 
 bevel_status bevel_quantize(bevel_context *context, const bevel_tensor *x,
                             const bevel_quantization *quantization, const bevel_tensor *out) {
+    BV_CALL(context);
     return convert(context, x, quantization, out, true);
 }
 
 bevel_status bevel_dequantize(bevel_context *context, const bevel_tensor *x,
                               const bevel_quantization *quantization, const bevel_tensor *out) {
+    BV_CALL(context);
     return convert(context, x, quantization, out, false);
 }

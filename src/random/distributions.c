@@ -44,6 +44,7 @@ static void visit_uniform(const void *argument, const bv_tile *tile) {
 bevel_status bevel_random_uniform(bevel_context *context, const bevel_draw *draw, double low,
                                   double high, const bevel_tensor *out, bevel_drawn *drawn) {
     affine_fill job;
+    BV_CALL(context);
     BV_TRY(bv_begin_fill(context, draw, out, BV_FLOATS, &job.fill));
     const bv_type type = job.fill.view.type;
     job.map.shift = bv_round_to(type, low);
@@ -89,6 +90,7 @@ static void visit_normal(const void *argument, const bv_tile *tile) {
 bevel_status bevel_random_normal(bevel_context *context, const bevel_draw *draw, double mean,
                                  double deviation, const bevel_tensor *out, bevel_drawn *drawn) {
     affine_fill job;
+    BV_CALL(context);
     BV_TRY(bv_begin_fill(context, draw, out, BV_FLOATS, &job.fill));
     if (!(deviation >= 0))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
@@ -133,6 +135,7 @@ static void visit_bernoulli(const void *argument, const bv_tile *tile) {
 bevel_status bevel_random_bernoulli(bevel_context *context, const bevel_draw *draw, double p,
                                     const bevel_tensor *out, bevel_drawn *drawn) {
     bernoulli_fill job = {.p = p};
+    BV_CALL(context);
     BV_TRY(bv_begin_fill(context, draw, out, BV_ANY, &job.fill));
     BV_TRY(bv_check_probability(context, p));
     const bv_type type = job.fill.view.type;
@@ -176,6 +179,7 @@ bevel_status bevel_random_bernoulli_each(bevel_context *context, const bevel_dra
                                          const bevel_tensor *p, const bevel_tensor *out,
                                          bevel_drawn *drawn) {
     bernoulli_fill job = {.threshold = 1};
+    BV_CALL(context);
     BV_TRY(bv_begin_fill(context, draw, out, BV_ANY, &job.fill));
     const bv_view *view = &job.fill.view;
     bv_view each;

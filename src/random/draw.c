@@ -233,11 +233,11 @@ bevel_status bv_finish_draw(bevel_context *context, const bv_draw *draw, bv_mapp
     uint64_t offset = d->offset;
     if (d->generator) {
         l.seed = bevel_generator_seed(d->generator);
-        offset = bv_reserve(d->generator, increment);
+        offset = bv_reserve_offset(d->generator, increment);
     }
     const bevel_status status = run_pieces(context, &l, offset + unused);
     if (status != BEVEL_OK && d->generator)
-        bv_unreserve(d->generator, offset, increment);
+        bv_unreserve_offset(d->generator, offset, increment);
     if (status == BEVEL_OK && drawn)
         *drawn = (bevel_drawn){l.seed, offset, increment};
     return status;

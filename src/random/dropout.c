@@ -50,7 +50,7 @@ static bevel_status view_operands(bevel_context *context, const bevel_tensor *x,
                                   dropout_job *job) {
     const bv_view *like = &job->x_view;
     job->mask = NULL;
-    BV_TRY(bv_call_begin_on(context, x, x_name));
+    BV_TRY(bv_call_on(context, x, x_name));
     BV_TRY(bv_view_of(context, x, x_name, BV_FLOATS, &job->x_view));
     BV_TRY(bv_view_of(context, out, "out", like->type, &job->out_view));
     BV_TRY(bv_expect_shape(context, &job->out_view, like->ndim, like->shape, "that of the input"));
@@ -109,6 +109,7 @@ bevel_status bevel_dropout(bevel_context *context, const bevel_draw *draw, const
                            double p, const bevel_tensor *out, const bevel_tensor *mask,
                            bevel_drawn *drawn) {
     dropout_job job;
+    BV_CALL(context);
     BV_TRY(view_operands(context, x, "x", out, mask, &job));
     BV_TRY(bv_check_probability(context, p));
     BV_TRY(bv_read_draw(context, draw, &job.x_view, &job.draw));
@@ -130,6 +131,7 @@ bevel_status bevel_dropout_backward(bevel_context *context, const bevel_draw *dr
                                     const bevel_tensor *grad_out, const bevel_tensor *mask,
                                     double p, const bevel_tensor *grad_x) {
     dropout_job job;
+    BV_CALL(context);
     BV_TRY(view_operands(context, grad_out, "grad_out", grad_x, mask, &job));
     BV_TRY(bv_check_probability(context, p));
     if (!mask == !draw)

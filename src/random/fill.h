@@ -14,7 +14,7 @@ typedef struct bv_fill {
 static inline bevel_status bv_begin_fill(bevel_context *context, const bevel_draw *draw,
                                          const bevel_tensor *out, unsigned types, bv_fill *fill) {
     fill->input = (struct bv_array){0};
-    BV_TRY(bv_call_begin_on(context, out, "the output"));
+    BV_TRY(bv_call_on(context, out, "the output"));
     BV_TRY(bv_view_of(context, out, "the output", types, &fill->view));
     return bv_read_draw(context, draw, &fill->view, &fill->draw);
 }

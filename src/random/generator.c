@@ -10,7 +10,7 @@ struct bevel_generator {
 
 bevel_status bevel_generator_create(bevel_context *context, uint64_t seed,
                                     bevel_generator **generator) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, generator, "generator"));
     BV_TRY(bv_allocate(context, sizeof **generator, generator));
     **generator = (bevel_generator){seed, 0, context->allocator};
@@ -44,18 +44,18 @@ bevel_status bv_check_offset(bevel_context *context, const char *name, uint64_t 
                    offset, BV_WORDS_PER_BLOCK);
 }
 
-uint64_t bv_reserve(bevel_generator *generator, uint64_t increment) {
+uint64_t bv_reserve_offset(bevel_generator *generator, uint64_t increment) {
     return atomic_fetch_add(&generator->offset, increment);
 }
 
-void bv_unreserve(bevel_generator *generator, uint64_t offset, uint64_t increment) {
+void bv_unreserve_offset(bevel_generator *generator, uint64_t offset, uint64_t increment) {
     uint64_t reserved = offset + increment;
     atomic_compare_exchange_strong(&generator->offset, &reserved, offset);
 }
 
 static bevel_status begin(bevel_context *context, const bevel_generator *generator) {
     if (context)
-        BV_TRY(bv_call_begin(context));
+        context->message[0] = '\0';
     return bv_require(context, generator, "generator");
 }
 
@@ -71,7 +71,7 @@ bevel_status bevel_generator_advance(bevel_context *context, bevel_generator *ge
                                      uint64_t increment, uint64_t *before) {
     BV_TRY(begin(context, generator));
     BV_TRY(bv_check_offset(context, "increment", increment));
-    const uint64_t offset = bv_reserve(generator, increment);
+    const uint64_t offset = bv_reserve_offset(generator, increment);
     if (before)
         *before = offset;
     return BEVEL_OK;

@@ -9,9 +9,9 @@ enum { BV_WORDS_PER_BLOCK = 4 };
 bevel_status bv_check_offset(bevel_context *context, const char *name, uint64_t offset);
 
 /* Moves the offset on, and gives where it was. */
-uint64_t bv_reserve(bevel_generator *generator, uint64_t increment);
+uint64_t bv_reserve_offset(bevel_generator *generator, uint64_t increment);
 
 /* Takes that back, unless another thread has moved the offset since. */
-void bv_unreserve(bevel_generator *generator, uint64_t offset, uint64_t increment);
+void bv_unreserve_offset(bevel_generator *generator, uint64_t offset, uint64_t increment);
 
 #endif

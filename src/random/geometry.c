@@ -43,7 +43,7 @@ static void join_telling_words(const char *name, char *joined) {
 bevel_status bevel_gpu_geometry_named(bevel_context *context, const char *name,
                                       bevel_gpu_geometry *geometry) {
     if (context)
-        BV_TRY(bv_call_begin(context));
+        context->message[0] = '\0';
     BV_TRY(bv_require(context, name, "name"));
     BV_TRY(bv_require(context, geometry, "geometry"));
     char wanted[LONGEST_NAME] = "", known[LONGEST_NAME], list[BV_MESSAGE_SIZE / 2] = "";

@@ -70,6 +70,7 @@ static void tighten(bv_type type, wide *lowest, wide *highest) {
 bevel_status bevel_random_integers(bevel_context *context, const bevel_draw *draw, int64_t lowest,
                                    int64_t highest, const bevel_tensor *out, bevel_drawn *drawn) {
     integer_fill job;
+    BV_CALL(context);
     BV_TRY(bv_begin_fill(context, draw, out, BV_ANY, &job.fill));
     const bv_type type = job.fill.view.type;
     wide first = lowest, last = highest;

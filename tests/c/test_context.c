@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "budget.h"
-#include "core/cpu.h"
+#include "core/context.h"
 #include "core/os.h"
 
 static int clear_environment(void **state) {
@@ -247,8 +247,50 @@ static void a_warm_call_allocates_nothing(void **state) {
     bevel_context_destroy(context);
 }
 
+static bevel_status take_and_fail(bevel_context *context) {
+    char *memory;
+    BV_CALL(context);
+    BV_TRY(bv_scratch_take_zeroed(context, 1 << 20, 1, &memory));
+    return BV_FAIL(context, BEVEL_ERROR_VALUE, "the inner call failed");
+}
+
+static bevel_status keep_scratch_across_calls(bevel_context *context) {
+    char *memory;
+    BV_CALL(context);
+    BV_TRY(bv_scratch_take(context, 100, 1, &memory));
+    memset(memory, 7, 100);
+    const int64_t mark = bv_scratch_mark(context);
+    assert_int_equal(take_and_fail(context), BEVEL_ERROR_VALUE);
+    assert_int_equal(bv_scratch_mark(context), mark);
+    assert_ptr_equal(context->call, &call_);
+    for (int i = 0; i < 100; i++)
+        assert_int_equal(memory[i], 7);
+    return bv_call_end(context);
+}
+
+static void calls_nest(void **state) {
+    bevel_context *context;
+    assert_ok(bevel_context_create(NULL, &context));
+    assert_ok(keep_scratch_across_calls(context));
+    assert_int_equal(bv_scratch_mark(context), 0);
+    assert_null(context->call);
+    bevel_context_destroy(context);
+}
+
+static void messages_escape_what_a_terminal_would_obey(void **state) {
+    bv_record_failure(NULL, "key '%s'", "a\x1b[2J\n\x7f \u00e9 \xc2\x9b \xe2\x80\xa8");
+    assert_string_equal(bevel_context_message(NULL),
+                        "key 'a\\x1b[2J\\x0a\\x7f \u00e9 \\xc2\\x9b \\xe2\\x80\\xa8'");
+    char bells[2 * BV_MESSAGE_SIZE] = "";
+    memset(bells, '\a', sizeof bells - 1);
+    bv_record_failure(NULL, "%s", bells);
+    assert_int_equal(strlen(bevel_context_message(NULL)), BV_MESSAGE_SIZE - 4);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(calls_nest),
+        cmocka_unit_test(messages_escape_what_a_terminal_would_obey),
         cmocka_unit_test_setup(caps_only_take_features_away, clear_environment),
         cmocka_unit_test(a_tier_is_a_set_of_features),
         cmocka_unit_test_setup(bad_settings_are_named, clear_environment),

@@ -36,7 +36,8 @@ static void tasks_cover_everything_once_at_even_cost(void **state) {
             offsets[i + 1] = offsets[i] + lengths[skew];
         }
         bv_indices list;
-        assert_ok(bv_call_begin(*state));
+        __attribute__((cleanup(bv_call_leave))) bv_call call;
+        bv_call_enter(*state, &call);
         assert_ok(
             bv_read_offsets(*state, TENSOR(offsets, BEVEL_INT64, SEGMENTS + 1), INT64_MAX, &list));
         const bv_partition p = {&list, SEGMENTS, 1, BLOCK, VALUE_COST, SEGMENT_COST, 0};

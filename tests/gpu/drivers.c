@@ -31,7 +31,8 @@ static bevel_status add_one_as(bevel_context *context, const bevel_tensor *x,
     static const bv_fault negative = {BEVEL_ERROR_INDEX, "x[%" PRId64 "] is %" PRId64};
     bv_view from, to;
     void *input, *output;
-    BV_TRY(bv_call_begin_on(context, out, "out"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, out, "out"));
     BV_TRY(bv_view_of(context, x, "x", BV_INDICES, &from));
     BV_TRY(bv_view_of(context, out, "out", BV_I64, &to));
     BV_TRY(bv_read(context, &from, BV_I64, &input));

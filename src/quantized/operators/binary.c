@@ -103,7 +103,8 @@ static bevel_status broadcast(bevel_context *context, const bv_view *a, const bv
 bevel_status bevel_broadcast_shape(bevel_context *context, const bevel_tensor *a,
                                    const bevel_tensor *b, bevel_shape *shape) {
     bv_view first, second;
-    BV_TRY(bv_call_begin_on(context, a, "a"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, a, "a"));
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(bv_view_of(context, a, "a", BV_ANY, &first));
     BV_TRY(bv_view_of(context, b, "b", BV_ANY, &second));
@@ -118,7 +119,7 @@ static bevel_status combine(bevel_context *context, bool multiplies, const bevel
                             const bevel_quantization *out_quantization, const bevel_tensor *out) {
     bv_codes first, second, to;
     bevel_shape shape;
-    BV_TRY(bv_call_begin_on(context, a, "a"));
+    BV_TRY(bv_call_on(context, a, "a"));
     BV_TRY(bv_codes_of(context, a, a_quantization, "a", &first));
     BV_TRY(bv_codes_of(context, b, b_quantization, "b", &second));
     BV_TRY(broadcast(context, &first.view, &second.view, &shape));
@@ -150,6 +151,7 @@ bevel_status bevel_quantized_add(bevel_context *context, const bevel_tensor *a,
                                  const bevel_output_options *options,
                                  const bevel_quantization *out_quantization,
                                  const bevel_tensor *out) {
+    BV_CALL(context);
     return combine(context, false, a, a_quantization, b, b_quantization, options, out_quantization,
                    out);
 }
@@ -160,6 +162,7 @@ bevel_status bevel_quantized_mul(bevel_context *context, const bevel_tensor *a,
                                  const bevel_output_options *options,
                                  const bevel_quantization *out_quantization,
                                  const bevel_tensor *out) {
+    BV_CALL(context);
     return combine(context, true, a, a_quantization, b, b_quantization, options, out_quantization,
                    out);
 }

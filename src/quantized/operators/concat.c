@@ -136,7 +136,7 @@ static bevel_status find_shape(bevel_context *context, int64_t count, const beve
 
 bevel_status bevel_concat_output_shape(bevel_context *context, const bevel_tensor *inputs,
                                        int64_t count, int32_t axis, bevel_shape *shape) {
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(find_shape(context, count, inputs, &axis, shape));
     return bv_call_end(context);
@@ -150,7 +150,7 @@ bevel_status bevel_quantized_concat(bevel_context *context, const bevel_tensor *
     bevel_shape shape;
     bv_codes to;
     band *bands;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(find_shape(context, count, inputs, &axis, &shape));
     BV_TRY(bv_require(context, quantizations, "quantizations"));
     BV_TRY(bv_output_of(context, out, out_quantization, options, shape.ndim, shape.sizes, &to));

@@ -57,7 +57,7 @@ bevel_status bevel_fake_quantize(bevel_context *context, const bevel_tensor *x,
                                  const bevel_tensor *mask) {
     bv_view from, to, inside;
     fake_job job = {0};
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_view_of(context, x, "x", BV_FLOATS, &from));
     BV_TRY(bv_read_grid(context, grid, &from, &job.grid));
     const bv_order order = bv_memory_order(&from);
@@ -130,7 +130,7 @@ bevel_status bevel_fake_quantize_backward(bevel_context *context, const bevel_te
     const bool learns = grad_scales || grad_zero_points;
     bv_view from, incoming, outgoing;
     fake_job job = {0};
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_view_of(context, x, "x", BV_FLOATS, &from));
     BV_TRY(bv_read_grid(context, grid, &from, &job.grid));
     bv_order order = learns ? bv_plain_order() : bv_memory_order(&from);

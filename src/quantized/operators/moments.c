@@ -190,7 +190,6 @@ static bevel_status reduce(bevel_context *context, const bevel_tensor *x,
                            const bevel_quantization *x_quantization, const double *correction,
                            const bevel_quantization *out_quantization, const bevel_tensor *out) {
     bv_codes from, to;
-    BV_TRY(bv_call_begin(context));
     BV_TRY(bv_codes_of(context, x, x_quantization, "x", &from));
     BV_TRY(bv_codes_of(context, out, out_quantization, "out", &to));
     bevel_shape expected = bv_shape_of(&from.view);
@@ -223,6 +222,7 @@ bevel_status bevel_quantized_mean(bevel_context *context, const bevel_tensor *x,
                                   const bevel_quantization *x_quantization,
                                   const bevel_quantization *out_quantization,
                                   const bevel_tensor *out) {
+    BV_CALL(context);
     return reduce(context, x, x_quantization, NULL, out_quantization, out);
 }
 
@@ -230,5 +230,6 @@ bevel_status bevel_quantized_std(bevel_context *context, const bevel_tensor *x,
                                  const bevel_quantization *x_quantization, double correction,
                                  const bevel_quantization *out_quantization,
                                  const bevel_tensor *out) {
+    BV_CALL(context);
     return reduce(context, x, x_quantization, &correction, out_quantization, out);
 }

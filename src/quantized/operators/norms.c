@@ -18,7 +18,6 @@ static bevel_status begin_norm(bevel_context *context, const bevel_tensor *x,
                                const bevel_norm_options *options,
                                const bevel_quantization *out_quantization, const bevel_tensor *out,
                                norm *n) {
-    BV_TRY(bv_call_begin(context));
     n->options = bevel_norm_defaults();
     n->weight = n->bias = NULL;
     BV_TRY(bv_read_options(context, options, "options", &n->options));
@@ -86,6 +85,7 @@ bevel_status bevel_quantized_batch_norm(bevel_context *context, const bevel_tens
                                         const bevel_tensor *out) {
     norm n;
     const float *means, *variances;
+    BV_CALL(context);
     BV_TRY(begin_norm(context, x, x_quantization, options, out_quantization, out, &n));
     BV_TRY(read_channel_affine(context, &n));
     const int64_t channels = n.x.view.shape[1];
@@ -168,6 +168,7 @@ bevel_status bevel_quantized_group_norm(bevel_context *context, const bevel_tens
                                         const bevel_quantization *out_quantization,
                                         const bevel_tensor *out) {
     norm n;
+    BV_CALL(context);
     BV_TRY(begin_norm(context, x, x_quantization, options, out_quantization, out, &n));
     BV_TRY(read_channel_affine(context, &n));
     const int64_t images = n.x.view.shape[0], channels = n.x.view.shape[1];
@@ -232,6 +233,7 @@ bevel_status bevel_quantized_layer_norm(bevel_context *context, const bevel_tens
                                         const bevel_quantization *out_quantization,
                                         const bevel_tensor *out) {
     norm n;
+    BV_CALL(context);
     BV_TRY(begin_norm(context, x, x_quantization, options, out_quantization, out, &n));
     if (dims < 1 || dims > n.x.view.ndim)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,

@@ -68,7 +68,6 @@ static bevel_status convert(bevel_context *context, const bevel_tensor *x, const
                             int32_t bits, const bevel_tensor *out, bool packs) {
     bv_view from, to;
     packed_job job = {.bits = bits};
-    BV_TRY(bv_call_begin(context));
     BV_TRY(bv_view_of(context, x, "x", packs ? BV_FLOATS : BV_U8, &from));
     BV_TRY(bv_view_of(context, out, "out", packs ? BV_U8 : BV_FLOATS, &to));
     const bv_view *floats = packs ? &from : &to;
@@ -93,11 +92,13 @@ static bevel_status convert(bevel_context *context, const bevel_tensor *x, const
 
 bevel_status bevel_quantize_packed(bevel_context *context, const bevel_tensor *x,
                                    const bevel_grid *grid, int32_t bits, const bevel_tensor *out) {
+    BV_CALL(context);
     return convert(context, x, grid, bits, out, true);
 }
 
 bevel_status bevel_dequantize_packed(bevel_context *context, const bevel_tensor *x,
                                      const bevel_grid *grid, int32_t bits,
                                      const bevel_tensor *out) {
+    BV_CALL(context);
     return convert(context, x, grid, bits, out, false);
 }

@@ -211,7 +211,7 @@ static bevel_status pool(bevel_context *context, bv_codes *x, const bevel_pool_w
 bevel_status bevel_quantized_max_pool(bevel_context *context, const bevel_tensor *x,
                                       const bevel_pool_windows *pooling, const bevel_tensor *out) {
     bv_codes from;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &from.view));
     from.coding = (bv_coding){.flip = bv_flip_of(from.view.type)};
     return pool(context, &from, pooling, false, out);
@@ -222,7 +222,7 @@ bevel_status bevel_quantized_average_pool(bevel_context *context, const bevel_te
                                           const bevel_pool_windows *pooling,
                                           const bevel_tensor *out) {
     bv_codes from;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_codes_of(context, x, quantization, "x", &from));
     return pool(context, &from, pooling, true, out);
 }

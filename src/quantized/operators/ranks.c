@@ -100,7 +100,7 @@ bevel_status bevel_quantized_softmax(bevel_context *context, const bevel_tensor 
                                      const bevel_quantization *out_quantization,
                                      const bevel_tensor *out) {
     bv_codes from, to;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_codes_of(context, x, x_quantization, "x", &from));
     BV_TRY(bv_resolve_axis(context, &from.view, axis, &axis));
     BV_TRY(
@@ -178,7 +178,7 @@ bevel_status bevel_quantized_top_k(bevel_context *context, const bevel_tensor *x
                                    int32_t axis, bool largest, const bevel_tensor *out,
                                    const bevel_tensor *indices) {
     bv_view from, to, places;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &from));
     BV_TRY(bv_resolve_axis(context, &from, axis, &axis));
     if (k < 0 || k > from.shape[axis])

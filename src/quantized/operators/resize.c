@@ -272,7 +272,7 @@ bevel_status bevel_resize_output_shape(bevel_context *context, const bevel_tenso
                                        const bevel_resizing *resizing, bevel_shape *shape) {
     bv_view view;
     bevel_resizing r;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &view));
     BV_TRY(read_resizing(context, resizing, &view, &r));
@@ -295,7 +295,7 @@ bevel_status bevel_quantized_resize(bevel_context *context, const bevel_tensor *
     bv_codes from;
     bv_view to;
     bevel_resizing r;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_codes_of(context, x, quantization, "x", &from));
     BV_TRY(read_resizing(context, resizing, &from.view, &r));
     BV_TRY(bv_view_of(context, out, "out", BV_BYTES, &to));

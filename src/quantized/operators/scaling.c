@@ -118,7 +118,7 @@ bevel_status bevel_quantized_prelu(bevel_context *context, const bevel_tensor *x
     bv_codes from, to;
     bv_view weight;
     bv_terms terms = {0};
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_codes_of(context, x, x_quantization, "x", &from));
     BV_TRY(
         bv_output_of(context, out, out_quantization, NULL, from.view.ndim, from.view.shape, &to));

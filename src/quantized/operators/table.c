@@ -143,7 +143,7 @@ bevel_status bevel_activation_table(bevel_context *context, const bevel_activati
                                     uint8_t table[BEVEL_LOOKUP_SIZE]) {
     bevel_activation chosen = bevel_activation_of(BEVEL_FUNCTION_IDENTITY, 0, 0);
     bv_coding x, out;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, activation, "activation"));
     BV_TRY(bv_read_options(context, activation, "activation", &chosen));
     BV_TRY(coding_of_type(context, x_type, x_quantization, "x", &x));
@@ -164,7 +164,8 @@ bevel_status bevel_quantized_lookup(bevel_context *context, const bevel_tensor *
                                     const uint8_t table[BEVEL_LOOKUP_SIZE],
                                     const bevel_tensor *out) {
     bv_view from, to;
-    BV_TRY(bv_call_begin_on(context, x, "x"));
+    BV_CALL(context);
+    BV_TRY(bv_call_on(context, x, "x"));
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &from));
     BV_TRY(bv_view_of(context, out, "out", BV_BYTES, &to));
     BV_TRY(bv_expect_shape(context, &to, from.ndim, from.shape, "the shape of x"));

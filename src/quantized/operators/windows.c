@@ -54,7 +54,7 @@ bevel_status bevel_pool_output_shape(bevel_context *context, const bevel_tensor 
                                      const bevel_pool_windows *pooling, bevel_shape *shape) {
     bv_view view;
     bevel_pool_windows checked;
-    BV_TRY(bv_call_begin(context));
+    BV_CALL(context);
     BV_TRY(bv_require(context, shape, "shape"));
     BV_TRY(bv_view_of(context, x, "x", BV_BYTES, &view));
     BV_TRY(bv_read_pooling(context, pooling, &view, &checked, shape));
