@@ -21,7 +21,7 @@ GCC_ONLY_FLAGS = ["-fno-schedule-insns", "-fno-tree-pre", "-fno-tree-ter"]
 FEWER_PATHS = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=22500"]
 
 # It includes all of the vector layer, and so stands for each tier's headers.
-EVERY_TIER = "depthwise_kernel.c"
+EVERY_TIER = "quantized/kernels/depthwise.c"
 
 
 def commands(build: str) -> list[dict[str, str]]:
@@ -45,7 +45,7 @@ def tidy(entry: dict[str, str]) -> bool:
 def without_repeats(entries: list[dict[str, str]]) -> list[dict[str, str]]:
     def identity(entry: dict[str, str]) -> str:
         path = Path(entry["file"])
-        differs = path.name == EVERY_TIER or "#if" in path.read_text()
+        differs = path.match(EVERY_TIER) or "#if" in path.read_text()
         return entry["command"] if differs else entry["file"]
 
     return list({identity(entry): entry for entry in reversed(entries)}.values())

@@ -1,14 +1,14 @@
 bevel_sources(gemm.c int8_weights.c pack.c pairing.c)
 
 bevel_kernels(int8_gemm
-  gemm/int8_reference.c scalar
-  gemm/int8_madd.c gemm/int8_paired.c avx2 avx512
-  gemm/int8_vnni.c avx_vnni avx512_vnni
-  gemm/int8_neon.c neon neon_dot
-  gemm/int8_i8mm.c neon_i8mm)
+  gemm/kernels/int8_reference.c scalar
+  gemm/kernels/int8_madd.c gemm/kernels/int8_paired.c avx2 avx512
+  gemm/kernels/int8_vnni.c avx_vnni avx512_vnni
+  gemm/kernels/int8_neon.c neon neon_dot
+  gemm/kernels/int8_i8mm.c neon_i8mm)
 foreach(element f32 f64)
   bevel_kernels(float_gemm_${element} TYPE float_gemm ELEMENT ${element}
-    gemm/float_reference.c scalar
-    gemm/float.c ${BEVEL_VECTOR_TIERS})
+    gemm/kernels/float_reference.c scalar
+    gemm/kernels/float.c ${BEVEL_VECTOR_TIERS})
 endforeach()
-bevel_kernels(bfloat16_gemm TYPE float_gemm gemm/bfloat16.c avx512_bf16)
+bevel_kernels(bfloat16_gemm TYPE float_gemm gemm/kernels/bfloat16.c avx512_bf16)

@@ -3,7 +3,7 @@
 #include "memory/files.h"
 #include "memory/pages.h"
 #include "model/model.h"
-#include "quantized/linear.h"
+#include "quantized/layers/linear.h"
 
 enum { SLICE_BYTES = 64 << 20 /* between two reports of progress */, COPY_TASK_BYTES = 4 << 20 };
 

@@ -1,5 +1,5 @@
 /* What only C callers can get wrong, and the internals. `bevel check` covers the kernels. */
-#include "quantized/linear.h"
+#include "quantized/layers/linear.h"
 #include "support.h"
 
 static void misused_arguments_are_named(void **state) {

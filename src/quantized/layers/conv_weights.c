@@ -1,7 +1,7 @@
 /* Making a bevel_conv, and getting its weights back. */
 #include "core/context.h"
 #include "core/window.h"
-#include "quantized/conv.h"
+#include "quantized/layers/conv.h"
 
 enum { FEWEST_COLUMNS = 16 }; /* of a group; fewer would leave lanes idle */
 

@@ -3,8 +3,8 @@
 #ifndef BEVEL_QUANTIZED_CONV_H
 #define BEVEL_QUANTIZED_CONV_H
 
-#include "quantized/depthwise_kernel.h"
-#include "quantized/linear.h"
+#include "quantized/kernels/depthwise.h"
+#include "quantized/layers/linear.h"
 
 typedef struct bv_winograd bv_winograd;
 

@@ -1,7 +1,7 @@
 /* layer_reference.c on the vector layer. */
-#include "quantized/layer_kernels.h"
+#include "quantized/kernels/layer.h"
 
-#include "quantized/output_tile.h"
+#include "quantized/kernels/epilogue_tile.h"
 #include "simd/parts.h"
 
 enum { MOST_ROWS = 4 }; /* of a tile */

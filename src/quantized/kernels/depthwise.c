@@ -1,8 +1,8 @@
 /* Depthwise sums of a vector of bytes. Products are of 16-bit values, or VNNI's, so none saturates.
  */
-#include "quantized/depthwise_kernel.h"
+#include "quantized/kernels/depthwise.h"
 
-#include "quantized/output_tile.h"
+#include "quantized/kernels/epilogue_tile.h"
 #include "simd/dot.h"
 
 #ifdef __aarch64__

@@ -3,7 +3,7 @@
 
 #include "core/context.h"
 #include "dispatch/quantized_kernels.h"
-#include "quantized/linear.h"
+#include "quantized/layers/linear.h"
 
 /* An activation is at most 255 steps from its zero point. */
 enum { MOST_WEIGHT_STEPS = INT32_MAX / 255 };

@@ -1,6 +1,6 @@
 /* Convolution on the matrix driver. The source gathers the windows of one block of pixels at a
  * time, so no column matrix exists. */
-#include "quantized/conv.h"
+#include "quantized/layers/conv.h"
 
 static void gather_run(const bv_conv_job *job, const bv_pixel_run *run, int64_t group, char *a,
                        int64_t a_stride) {

@@ -6,7 +6,7 @@
 #include "core/cpu.h"
 #include "gemm/int8_weights.h"
 #include "quantized/choose.h"
-#include "quantized/layer_kernels.h"
+#include "quantized/kernels/layer.h"
 
 /* A product of 8-bit rows with packed weights. */
 typedef struct bv_layer_job {

@@ -1,5 +1,5 @@
 /* int8 products with vpdpbusd, on 256 and 512 bits. */
-#include "gemm/int8_vnni.h"
+#include "gemm/kernels/int8_vnni.h"
 
 /* L2 keeps up with the wide tile, which is then better off without trips through C. */
 enum { BLOCK_DEPTH = V_BYTES == 64 ? 2048 : (24 << 10) / TILE_COLUMNS };

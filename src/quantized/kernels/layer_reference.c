@@ -1,5 +1,5 @@
 /* The formula of a layer's output, one element at a time. */
-#include "quantized/layer_kernels.h"
+#include "quantized/kernels/layer.h"
 
 static void finish_one(const bv_output_stage *stage, uint32_t raw, const bv_row_terms *row,
                        int64_t column, int64_t at) {

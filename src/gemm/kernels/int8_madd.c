@@ -13,7 +13,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
     return sums;
 }
 
-#include "gemm/outer_product.h"
+#include "gemm/kernels/outer_product.h"
 
 extern const bv_int8_gemm BV_TIERED(bv_int8_paired);
 

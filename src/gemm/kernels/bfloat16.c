@@ -15,6 +15,6 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 BV_INLINE vu32 add(vu32 sums, vu8 addend) { return (vu32)((vf32)sums + (vf32)addend); }
 
 #define FLOAT_SUMS
-#include "gemm/outer_product.h"
+#include "gemm/kernels/outer_product.h"
 
 const bv_float_gemm BV_TIERED(bv_bfloat16_gemm) = {OUTER_PRODUCT_KERNEL(192)};

@@ -1,4 +1,4 @@
-#include "quantized/depthwise_kernel.h"
+#include "quantized/kernels/depthwise.h"
 
 enum { WIDTH = 16 };
 

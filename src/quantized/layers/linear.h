@@ -3,7 +3,7 @@
 #define BEVEL_QUANTIZED_LINEAR_H
 
 #include "gemm/int8_weights.h"
-#include "quantized/layer.h"
+#include "quantized/layers/layer.h"
 #include "quantized/parameters.h"
 
 /* One allocation: this header, the packed weights, then the arrays of `columns`. */

@@ -3,7 +3,7 @@
 #ifndef BEVEL_QUANTIZED_DEPTHWISE_KERNEL_H
 #define BEVEL_QUANTIZED_DEPTHWISE_KERNEL_H
 
-#include "quantized/layer_kernels.h"
+#include "quantized/kernels/layer.h"
 
 typedef struct bv_depthwise_form {
     int group;     /* 1, 4, 8 or 16 */

@@ -1,5 +1,5 @@
 /* For x86, whose products of int16 come in pairs. */
-#include "quantized/winograd_kernels.h"
+#include "quantized/kernels/winograd.h"
 
 #include "simd/bytes.h"
 #include "simd/dot.h"
@@ -20,7 +20,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 }
 
 #define FETCHES_AHEAD /* these weights are many, and each serves few rows */
-#include "gemm/outer_product.h"
+#include "gemm/kernels/outer_product.h"
 
 enum { WORDS = V_BYTES / 2, STRIP_COLUMNS = 4 * V_LANES };
 

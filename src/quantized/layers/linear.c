@@ -1,5 +1,5 @@
 /* Running a bevel_linear: the source and the sink that it gives the matrix driver. */
-#include "quantized/linear.h"
+#include "quantized/layers/linear.h"
 
 #include "core/context.h"
 

@@ -1,10 +1,10 @@
-/* 3x3 layers of stride 1 on the matrix driver, as winograd_kernels.h describes. */
+/* 3x3 layers of stride 1 on the matrix driver, as kernels/winograd.h describes. */
 #include <stdlib.h>
 
 #include "core/context.h"
 #include "dispatch/winograd_kernels.h"
-#include "quantized/conv.h"
-#include "quantized/winograd_kernels.h"
+#include "quantized/kernels/winograd.h"
+#include "quantized/layers/conv.h"
 
 enum {
     /* The larger tile has 8 times the bytes of the plain weights, and the smaller 3.6 times. Layers

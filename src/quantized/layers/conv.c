@@ -1,5 +1,5 @@
 /* Running a bevel_conv: its operands, and the choice of a way. */
-#include "quantized/conv.h"
+#include "quantized/layers/conv.h"
 
 #include "core/context.h"
 #include "core/window.h"

@@ -1,4 +1,4 @@
-#include "quantized/layer.h"
+#include "quantized/layers/layer.h"
 
 #include "core/context.h"
 #include "dispatch/fused_kernel.h"

@@ -2,7 +2,7 @@
  * reads, and then takes the block through the channels a strip at a time. */
 #include "core/context.h"
 #include "dispatch/depthwise_kernel.h"
-#include "quantized/conv.h"
+#include "quantized/layers/conv.h"
 
 enum {
     MOST_BLOCK_ROWS = 128,

@@ -2,7 +2,7 @@
 #ifndef BEVEL_QUANTIZED_OUTPUT_TILE_H
 #define BEVEL_QUANTIZED_OUTPUT_TILE_H
 
-#include "quantized/layer_kernels.h"
+#include "quantized/kernels/layer.h"
 
 #include "simd/codes.h"
 #include "simd/parts.h"

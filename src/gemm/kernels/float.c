@@ -14,7 +14,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 BV_INLINE vu32 add(vu32 sums, vu8 addend) { return (vu32)((vreal)sums + (vreal)addend); }
 
 #define FLOAT_SUMS
-#include "gemm/outer_product.h"
+#include "gemm/kernels/outer_product.h"
 
 const bv_float_gemm BV_TIERED(BV_TYPED(bv_float_gemm)) = {
     OUTER_PRODUCT_KERNEL((24 << 10) / (TILE_VECTORS * V_BYTES)),

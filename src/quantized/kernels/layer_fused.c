@@ -1,9 +1,9 @@
 /* The VNNI tile with the output stage at its end. Sums stay in registers, and the output's and the
  * residual's trips to memory overlap the next tile's products. */
-#include "quantized/output_tile.h"
+#include "quantized/kernels/epilogue_tile.h"
 
 #define ENDS_TILES
-#include "gemm/int8_vnni.h"
+#include "gemm/kernels/int8_vnni.h"
 
 struct tile_ending {
     const strip_terms *terms;

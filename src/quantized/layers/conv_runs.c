@@ -1,6 +1,6 @@
 /* Cuts the output into runs of pixels, so that borders are dealt with once and not in kernels. */
 #include "core/window.h"
-#include "quantized/conv.h"
+#include "quantized/layers/conv.h"
 
 bv_pixel_run bv_pixel_run_at(const bv_conv_job *job, int64_t row, int64_t end) {
     const bevel_window *window = &job->conv->window;

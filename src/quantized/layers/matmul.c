@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "core/context.h"
-#include "quantized/layer.h"
+#include "quantized/layers/layer.h"
 #include "quantized/parameters.h"
 
 enum { BYTES_PER_TASK = 16 << 10 };

@@ -38,7 +38,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 
 #endif
 
-#include "gemm/outer_product.h"
+#include "gemm/kernels/outer_product.h"
 
 const bv_int8_gemm BV_TIERED(bv_int8_gemm) = {.kernel = OUTER_PRODUCT_KERNEL(1024),
                                               .signed_a = true};
