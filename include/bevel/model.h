@@ -60,7 +60,8 @@ typedef struct bevel_model_info {
     int64_t dense_width, outputs;
     int64_t key_count;
     const char *const *keys; /* that a request must have */
-    bool weighted;           /* a request must have weights; otherwise they are ignored */
+    bool weighted;           /* a request must have weights */
+    bool ignores_weights;    /* it may have them, to no effect. With neither, it must have none */
 } bevel_model_info;
 
 /* What a request must have, and the number of scores for each sample. */
@@ -176,13 +177,15 @@ typedef struct bevel_model_parts {
     const bevel_model_layer *bottom, *cross, *top;
     int64_t bottom_count, cross_count, top_count;
     int32_t interaction; /* a bevel_interaction */
-    bool weighted;
+    /* Whether training applied a batch's weights, or ignored them, as TorchRec does by default.
+     * With neither, a request that has weights is refused. */
+    bool weighted, ignores_weights;
 } bevel_model_parts;
 
 static inline bevel_model_parts bevel_model_parts_of(const bevel_table *tables, int64_t table_count,
                                                      const bevel_model_feature *features,
                                                      int64_t feature_count) {
-    bevel_model_parts parts = {BEVEL_SIZE_THROUGH(bevel_model_parts, weighted),
+    bevel_model_parts parts = {BEVEL_SIZE_THROUGH(bevel_model_parts, ignores_weights),
                                tables,
                                table_count,
                                features,
@@ -196,6 +199,7 @@ static inline bevel_model_parts bevel_model_parts_of(const bevel_table *tables, 
                                0,
                                0,
                                BEVEL_INTERACTION_DOT,
+                               false,
                                false};
     return parts;
 }

@@ -46,8 +46,8 @@ class Model:
     """Those that a batch must have."""
     dense_width: int
     outputs: int
-    weighted: bool
-    """Whether a batch must have weights. Otherwise they are ignored."""
+    weighted: bool | None
+    """True if a batch must have weights, False if they are ignored, None if it must have none."""
 
     def __init__(
         self, path: Path, tables: str = "copy", on_bad_id: str = "error", **memory_options: Any
@@ -128,7 +128,7 @@ def save(
     *,
     dtype: DType | Mapping[str, DType] = "int8",
     mode: str | Mapping[str, str] = "sum",
-    weighted: bool = False,
+    weighted: bool | None = None,
     id_maps: Mapping[str, IdMap | Array] | None = None,
 ) -> None:
     """Write a model from arrays, replacing the file in one step. Its layers become int8.
@@ -137,6 +137,8 @@ def save(
     ``cross``, and otherwise dot products. A ``Table`` is saved as it is, and a float matrix as
     ``dtype``, which may be a dict by table. ``mode`` is "sum" or "mean", or a dict by key.
     ``id_maps`` has for some tables an ``IdMap``, or just the raw id of each row.
+    ``weighted`` says whether training applied a batch's weights. Unless it is given, the model
+    refuses a batch that has weights.
     """
     id_maps = {} if id_maps is None else id_maps
     expect_dicts(tables=tables, features=features, id_maps=id_maps)

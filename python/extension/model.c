@@ -13,8 +13,9 @@ static PyObject *describe(const bevel_model_info *info) {
         if (!key || PyTuple_SetItem(keys, i, key) != 0)
             Py_CLEAR(keys);
     }
-    return Py_BuildValue("(NLLN)", keys, (long long)info->dense_width, (long long)info->outputs,
-                         PyBool_FromLong(info->weighted));
+    PyObject *weighted = info->weighted ? Py_True : info->ignores_weights ? Py_False : Py_None;
+    return Py_BuildValue("(NLLO)", keys, (long long)info->dense_width, (long long)info->outputs,
+                         weighted);
 }
 
 static PyObject *model_open(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -130,6 +131,7 @@ static PyObject *model_save(PyObject *module, PyObject *const *args, Py_ssize_t 
     parts.top = read_layers(&c, args[6], &parts.top_count);
     parts.interaction = call_int32(&c, args[7], "interaction");
     parts.weighted = call_bool(&c, args[8]);
+    parts.ignores_weights = !parts.weighted && args[8] != Py_None;
     CALL_RUN(&c, bevel_model_save(c.context, path, &parts));
     return call_finish(&c);
 }

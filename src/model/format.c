@@ -43,11 +43,15 @@ static bevel_status read_count(bevel_context *context, const bevel_file *file, c
 }
 
 static bevel_status read_outline(bevel_context *context, const bevel_file *file, bv_parts *p) {
-    int32_t interaction, weighted;
+    int32_t interaction, weighted, ignores_weights = true; /* in files without that entry */
     BV_TRY(bv_check_version(context, file, KEY, version, "a model"));
     BV_TRY(bv_get_choice(context, file, key_of("interaction"), interactions, &interaction));
     BV_TRY(bv_get_choice(context, file, key_of("weighted"), truths, &weighted));
-    *p = (bv_parts){.network.interaction = (bevel_interaction)interaction, .weighted = weighted};
+    if (bevel_file_find_metadata(file, KEY ".ignores_weights"))
+        BV_TRY(bv_get_choice(context, file, key_of("ignores_weights"), truths, &ignores_weights));
+    *p = (bv_parts){.network.interaction = (bevel_interaction)interaction,
+                    .weighted = weighted,
+                    .ignores_weights = ignores_weights && !weighted};
     for (int stage = 0; stage < BV_STAGES; stage++) {
         int64_t count;
         BV_TRY(read_count(context, file, stages[stage], &count));
@@ -125,7 +129,7 @@ bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_pa
 /* ---- Writing ---- */
 
 bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_parts *p) {
-    enum { OUTLINE_ENTRIES = 5 + BV_STAGES };
+    enum { OUTLINE_ENTRIES = 6 + BV_STAGES };
     const bv_network *network = &p->network;
     bv_entries e;
     BV_TRY(bv_take_entries(context, 3 * bv_layer_count(network) + 2 * p->map_count,
@@ -133,6 +137,7 @@ bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_p
     bv_put_text(&e, bv_make_name(KEY), version);
     bv_put_text(&e, key_of("interaction"), interactions[network->interaction]);
     bv_put_text(&e, key_of("weighted"), truths[p->weighted]);
+    bv_put_text(&e, key_of("ignores_weights"), truths[p->ignores_weights]);
     bv_put_number(&e, key_of("features"), p->feature_count);
     bv_put_number(&e, key_of("maps"), p->map_count);
     for (int stage = 0; stage < BV_STAGES; stage++)

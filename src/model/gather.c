@@ -29,6 +29,11 @@ static bevel_status match_keys(bevel_context *context, const bv_gather *g) {
     if (m->info.weighted && !r->weighted)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the model weights its ids, but the batch has no weights");
+    if (r->weighted && !m->info.weighted && !m->info.ignores_weights)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the batch has weights, but the model does not say whether training applied "
+                       "them: save it with weighted=True, or with weighted=False (in C, "
+                       "ignores_weights) to ignore them");
     return BEVEL_OK;
 }
 

@@ -85,12 +85,13 @@ static void describe_lookup(const bv_parts *p, bevel_model *m) {
         f->pruned = m->maps[f->table].rows != NULL;
     }
     bv_index_names(m->keys, p->feature_count, sizeof *m->keys, m->key_index);
-    m->info = (bevel_model_info){BEVEL_SIZE_THROUGH(bevel_model_info, weighted),
+    m->info = (bevel_model_info){BEVEL_SIZE_THROUGH(bevel_model_info, ignores_weights),
                                  p->network.dense_width,
                                  p->network.outputs,
                                  p->feature_count,
                                  m->keys,
-                                 p->weighted};
+                                 p->weighted,
+                                 p->ignores_weights};
 }
 
 /* ---- What will be in memory ---- */

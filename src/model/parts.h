@@ -19,7 +19,7 @@ typedef struct bv_network {
 /* The arrays are in scratch memory. */
 typedef struct bv_parts {
     bv_network network;
-    bool weighted;
+    bool weighted, ignores_weights;
     int64_t table_count, feature_count, map_count;
     bevel_table *tables;
     bevel_model_feature *features;

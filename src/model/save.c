@@ -34,11 +34,14 @@ static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *
     if ((unsigned)g->interaction > BEVEL_INTERACTION_CROSS)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "interaction is %d, expected a bevel_interaction", g->interaction);
+    if (g->weighted && g->ignores_weights)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "weighted and ignores_weights are both set");
     BV_TRY(check_list(context, g->tables, g->table_count, "tables"));
     BV_TRY(check_list(context, g->features, g->feature_count, "features"));
     BV_TRY(check_list(context, g->maps, g->map_count, "maps"));
     *p = (bv_parts){.network.interaction = (bevel_interaction)g->interaction,
                     .weighted = g->weighted,
+                    .ignores_weights = g->ignores_weights,
                     .table_count = g->table_count,
                     .feature_count = g->feature_count,
                     .map_count = g->map_count};

@@ -305,7 +305,7 @@ def layers(*widths):
 
 def write_dot_model(path):
     tables, features = {"t": numbers(4, 4), "u": numbers(5, 4)}, {"a": "t", "b": "u"}
-    options = {"dtype": {"u": "int4"}, "mode": {"b": "mean"}}
+    options = {"dtype": {"u": "int4"}, "mode": {"b": "mean"}, "weighted": False}
     bevel.model.save(path, tables, features, layers(2, 5, 4), layers(7, 6, 1), **options)
 
 

@@ -39,6 +39,7 @@ static inline bevel_status save_sample_model(bevel_context *context, const char 
     parts.top_count = 2;
     parts.interaction = interaction;
     parts.weighted = interaction == BEVEL_INTERACTION_CROSS;
+    parts.ignores_weights = !parts.weighted;
     if (interaction == BEVEL_INTERACTION_CROSS)
         parts.cross_count = 2;
     else

@@ -201,6 +201,12 @@ def test_weights_count_only_in_a_weighted_model(model, path):
     (dense, bags), random = draw_request(60), np.random.default_rng(2)
     weights = {key: [random.uniform(-1, 2, len(bag)) for bag in bags[key]] for key in bags}
     plain, weighted = KeyedJagged.from_lists(bags), KeyedJagged.from_lists(bags, weights)
+    assert model.weighted is None
+    with pytest.raises(ValueError, match=r"the batch has weights.*weighted=True"):
+        model.score(dense, weighted)
+    save(path, **draw_parts(2), weighted=False)
+    model = bevel.Model(path)
+    assert model.weighted is False
     assert_same(model.score(dense, weighted), model.score(dense, plain))
     save(path, **draw_parts(2), weighted=True)
     model = bevel.Model(path)

@@ -5,7 +5,7 @@ from bevel._regions import Options
 # With the model come its keys, its dense features, its outputs, and whether it is weighted.
 def model_open(
     path: bytes, tables: int, on_bad_id: int, memory: Options | None, /
-) -> tuple[Handle, tuple[tuple[str, ...], int, int, bool]]: ...
+) -> tuple[Handle, tuple[tuple[str, ...], int, int, bool | None]]: ...
 def model_score(
     model: Handle, dense: Array, keys: tuple[str, ...], batch: BatchParts, out: Array | None, /
 ) -> tuple[Array, int]: ...
@@ -23,6 +23,6 @@ def model_save(
     cross: tuple[tuple[Array, Array | None], ...],
     top: tuple[tuple[Array, Array | None], ...],
     interaction: int,
-    weighted: bool,
+    weighted: bool | None,
     /,
 ) -> None: ...
