@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from bevel import _native
 
 Array: TypeAlias = Any
 """A NumPy array, a torch tensor or any DLPack producer."""
@@ -25,6 +28,7 @@ _NUMPY, _TORCH, _OTHER, _DEVICE = range(4)  # array_kind in extension.h
 _MAX_DIMS = 16
 _HOST_TYPES = (1, 3, 11)  # DLPack's CPU, and memory that CUDA or ROCm has pinned
 _LISTS = (list, tuple)
+_NUMBERS = frozenset((int, float, bool))
 # NumPy would take an empty list for one of floats.
 _INTEGER_LISTS = {"block_sizes", "ids", "indices", "lengths", "offsets", "rows", "stride_per_key"}
 
@@ -59,8 +63,15 @@ def _kind(array_type: Any) -> int:
     return _OTHER if is_foreign else _NUMPY
 
 
+@cache
+def _tensors() -> Any:
+    return import_module("bevel._tensors")
+
+
 def traits(array_type: type) -> tuple[int, object]:
     """The kind of a type, and its DLPack exchange table if it has one."""
+    if _kind(array_type) == _TORCH and _tensors().redefines_operators(array_type):
+        return _TORCH, None
     return _kind(array_type), getattr(array_type, "__dlpack_c_exchange_api__", None)
 
 
@@ -73,9 +84,7 @@ def simplify(array: Array, name: str, writable: int) -> tuple[object, bool]:
         return array._export(), False
     try:
         if kind == _TORCH:
-            array = array.detach() if writable else array.detach().resolve_neg()
-            if array.is_neg():
-                raise BufferError("it is a lazily negated view")
+            array = _tensors().plain(array, name, writable)
         try:
             return array.__dlpack__(max_version=(1, 0)), False
         except (TypeError, NotImplementedError):  # a producer from before DLPack 1.0
@@ -84,19 +93,41 @@ def simplify(array: Array, name: str, writable: int) -> tuple[object, bool]:
         raise TypeError(f"{name} cannot be shared as a dense array: {error}") from error
 
 
+def expect_plain(given: Any, name: str) -> None:
+    """Refuses what ``np.asarray``, ``tolist`` or ``item`` would misread, also inside lists."""
+    if isinstance(given, _LISTS):
+        if not _NUMBERS.issuperset(map(type, given)):
+            for item in given:
+                expect_plain(item, name)
+    elif _kind(given.__class__) == _TORCH:
+        _native.check_array(given, name)
+    elif getattr(given, "_mask", None) is not None and np.ma.is_masked(given):
+        raise ValueError(f"{name} has masked elements: fill them first")
+
+
+def refuse_gradient(given: Any, name: str) -> None:
+    """For a tensor that is about to be read as a number."""
+    if _kind(given.__class__) == _TORCH:
+        _tensors().refuse_gradient(given, name)
+
+
+def as_numpy(given: Any, name: str, dtype: DType | None = None) -> Array:
+    """``np.asarray``, for anything that comes from a caller."""
+    expect_plain(given, name)
+    return np.asarray(given, dtype)
+
+
 def _simplify_numpy(given: Array, name: str, writable: bool) -> tuple[object, bool]:
     if writable and not isinstance(given, np.ndarray):
         raise TypeError(f"{name} is a {type(given).__name__}, expected an array")
-    if np.ma.is_masked(given):
-        raise ValueError(f"{name} has masked elements: fill them first")
-    array = np.asarray(given)
+    array = as_numpy(given, name)
     if array.size == 0 and isinstance(given, list | tuple) and name in _INTEGER_LISTS:
         array = array.astype(np.int64)
     if array.dtype.kind == "O" and array.ndim == 0:
         raise TypeError(f"{name} is a {type(given).__name__}, expected an array")
     if array.ndim > _MAX_DIMS:
         raise ValueError(f"{name} has {array.ndim} dimensions, expected 0 to {_MAX_DIMS}")
-    is_bfloat16 = array.dtype.name == "bfloat16"
+    is_bfloat16 = array.dtype.kind == "V" and array.dtype.name == "bfloat16"
     if not is_bfloat16 and (array.dtype.kind not in "fiub" or array.itemsize > 8):
         raise TypeError(f"{name} has type {array.dtype}, which Bevel does not take")
     if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
@@ -108,8 +139,6 @@ def _simplify_numpy(given: Array, name: str, writable: bool) -> tuple[object, bo
 
 def device_of(name: object) -> Device:
     """From a name such as ``"cuda:0"``, or a torch device."""
-    from bevel import _native
-
     if type(name).__module__ == "torch":
         torch = sys.modules["torch"]
         name = str(name).replace("cuda", "hip") if torch.version.hip else str(name)
@@ -123,17 +152,36 @@ def is_on_gpu(array: Array) -> bool:
     return kind != _NUMPY and array.__dlpack_device__()[0] not in _HOST_TYPES
 
 
-def sliceable(array: Array) -> Array:
-    """The same memory as something with NumPy's ``shape``, ``reshape`` and indexing."""
+def sliceable(array: Array, name: str = "an array") -> Array:
+    """The same memory as something with NumPy's ``shape``, ``reshape`` and indexing.
+
+    A torch tensor is checked only when the extension takes it.
+    """
+    if type(array) is np.ndarray:
+        return array
     kind = _kind(array.__class__)
+    if kind == _TORCH:
+        if array.is_nested:  # which has no shape
+            _native.check_array(array, name)
+        return array
     if kind == _NUMPY:
-        return np.asarray(array)
+        return as_numpy(array, name)
     return np.from_dlpack(array) if kind == _OTHER and not is_on_gpu(array) else array
 
 
-def as_ids(array: Array) -> Array:
+def checked(array: Array, name: str) -> Array:
+    """``sliceable``, for an array that is kept or reshaped before the extension takes it."""
+    if _kind(array.__class__) != _TORCH:
+        return sliceable(array, name)
+    _native.check_array(array, name)
+    return array
+
+
+def as_ids(array: Array, name: str = "ids") -> Array:
     """``sliceable``, except that an empty list holds integers."""
-    return np.zeros(0, np.int64) if isinstance(array, _LISTS) and not array else sliceable(array)
+    if type(array) in _LISTS and not array:
+        return np.zeros(0, np.int64)
+    return sliceable(array, name)
 
 
 def concatenate(arrays: Sequence[Array]) -> Array:
@@ -157,13 +205,6 @@ def new_on_gpu(for_torch: int, device: Device, shape: tuple[int, ...], dtype: st
         return torch.empty(shape, dtype=getattr(torch, dtype), device=f"cuda:{device[1]}")
     except torch.OutOfMemoryError as error:
         raise MemoryError(str(error)) from error
-
-
-def mark_written(tensor: Array) -> None:
-    torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out requires a gradient, which only bevel.torch provides")
-    torch.autograd.graph.increment_version(tensor)
 
 
 def convert_like(result: Array, like: Array) -> Array:

@@ -9,7 +9,7 @@ They run on the device of their arrays; a GPU takes no float64.
 from typing import Any
 
 from bevel import _native, gpu
-from bevel._arrays import CPU, Array, is_on_gpu, sliceable
+from bevel._arrays import CPU, Array, checked, is_on_gpu
 from bevel._dcn import split_v3, split_v4
 from bevel._device_array import device_name
 from bevel._formats import check_format
@@ -125,7 +125,9 @@ def dcn_v3(
     and ``mask`` ``[N, Ho, Wo, groups * taps]``, already through any softmax. Taps go down each
     column of the kernel.
     """
-    offset, mask = split_v3(sliceable(offset), sliceable(mask), kernel_size, remove_center, groups)
+    offset, mask = split_v3(
+        checked(offset, "offset"), checked(mask, "mask"), kernel_size, remove_center, groups
+    )
     geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
     return _native.dcn(input, offset, mask, *geometry, offset_scale, remove_center, out)
 
@@ -147,6 +149,6 @@ def dcn_v4(
 
     Its last dimension may be padded to a multiple of 8.
     """
-    offset, mask = split_v4(sliceable(offset_mask), kernel_size, remove_center, groups)
+    offset, mask = split_v4(checked(offset_mask, "offset_mask"), kernel_size, remove_center, groups)
     geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
     return _native.dcn(input, offset, mask, *geometry, offset_scale, remove_center, out)

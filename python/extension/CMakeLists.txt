@@ -1,7 +1,7 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
-  arguments.c borrow.c call.c contexts.c module.c
+  arguments.c borrow.c call.c contexts.c module.c tensors.c
   deform.c embedding.c gpu.c io.c jagged.c memory.c quantized.c quantized_conv.c quantized_operators.c
   qtensor.c quantized_grids.c quantized_images.c quantized_statistics.c random.c model.c)
 target_sources(_native PRIVATE

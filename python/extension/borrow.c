@@ -22,22 +22,25 @@ static struct known_dtype {
 };
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
-static PyObject *helpers, *ndarray_type, *is_neg_name, *permute_name, *transpose_name;
+static PyObject *ndarray_type, *permute_name, *transpose_name;
 static PyObject *type_traits; /* {type: (array_kind, exchange capsule or None)} */
 
 bool borrow_setup(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     bool ready = numpy && (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
-                 (helpers = PyImport_ImportModule("bevel._arrays")) &&
                  (permute_name = PyUnicode_InternFromString("permute")) &&
                  (transpose_name = PyUnicode_InternFromString("transpose")) &&
-
-                 (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
                  (type_traits = PyDict_New());
     for (int i = 0; i < DTYPE_COUNT && ready; i++)
         ready = (dtypes[i].python_name = PyUnicode_InternFromString(dtypes[i].name)) != NULL;
     Py_XDECREF(numpy);
     return ready;
+}
+
+/* Imported late, since it imports this module. */
+static PyObject *helpers(void) {
+    static PyObject *module;
+    return module ? module : (module = PyImport_ImportModule("bevel._arrays"));
 }
 
 bool parse_dtype(PyObject *name, bevel_dtype *dtype) {
@@ -139,21 +142,21 @@ static bool describe_versioned(borrowed *array, const dlpack_versioned *managed,
 
 /* The capsule is held and never consumed, so that its own destructor releases the tensor. */
 static bool describe_capsule(borrowed *array, const char *name, bool writable) {
-    if (PyCapsule_IsValid(array->capsule, DLPACK_CAPSULE))
-        return describe_versioned(array, PyCapsule_GetPointer(array->capsule, DLPACK_CAPSULE), name,
+    if (PyCapsule_IsValid(array->owner, DLPACK_CAPSULE))
+        return describe_versioned(array, PyCapsule_GetPointer(array->owner, DLPACK_CAPSULE), name,
                                   writable);
-    const bevel_tensor *tensor = PyCapsule_GetPointer(array->capsule, "dltensor");
+    const bevel_tensor *tensor = PyCapsule_GetPointer(array->owner, "dltensor");
     return tensor && describe_dlpack(array, tensor, name);
 }
 
 static bool borrow_slowly(borrowed *array, PyObject *object, const char *name, bool writable) {
-    PyObject *pair = PyObject_CallMethod(helpers, "simplify", "Osi", object, name, writable);
+    PyObject *pair = PyObject_CallMethod(helpers(), "simplify", "Osi", object, name, writable);
     if (!pair)
         return false;
     PyObject *simple = PyTuple_GetItem(pair, 0);
     bool described;
     if (PyCapsule_CheckExact(simple)) {
-        array->capsule = Py_NewRef(simple);
+        array->owner = Py_NewRef(simple);
         described = describe_capsule(array, name, writable);
     } else if (!(described = try_buffer(array, simple))) {
         PyErr_Format(PyExc_TypeError, "%s cannot be read as an array", name);
@@ -168,17 +171,12 @@ static PyObject *traits_of(PyObject *type) {
     PyObject *traits = PyDict_GetItem(type_traits, type);
     if (traits)
         return traits;
-    traits = PyObject_CallMethod(helpers, "traits", "(O)", type);
-    const bool stored = traits && PyDict_SetItem(type_traits, type, traits) == 0;
+    traits = PyObject_CallMethod(helpers(), "traits", "(O)", type);
+    const bool is_torch = traits && PyLong_AsLong(PyTuple_GetItem(traits, 0)) == KIND_TORCH;
+    const bool stored =
+        traits && (!is_torch || tensors_setup()) && PyDict_SetItem(type_traits, type, traits) == 0;
     Py_XDECREF(traits);
     return stored ? traits : NULL;
-}
-
-/* torch can defer a negation, and then exports the memory without it. */
-static bool holds_its_values(PyObject *tensor) {
-    PyObject *negated = PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL);
-    Py_XDECREF(negated);
-    return negated == Py_False;
 }
 
 static const dlpack_exchange *exchange_table(PyObject *capsule) {
@@ -186,7 +184,8 @@ static const dlpack_exchange *exchange_table(PyObject *capsule) {
         capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     while (table && table->major != DLPACK_MAJOR)
         table = table->older;
-    PyErr_Clear();
+    if (!table)
+        PyErr_Clear();
     return table;
 }
 
@@ -197,18 +196,34 @@ static bool find_stream(borrowed *array, const dlpack_exchange *table) {
            table->current_stream(device.type, device.id, &array->stream) == 0;
 }
 
-static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchange *table) {
-    if (table && (array->kind != KIND_TORCH || holds_its_values(object)) &&
-        table->export_object(object, &array->exchanged) == 0)
+typedef enum purpose { READ, WRITE, FILL_NEW } purpose;
+
+/* These two leave no exception: the slow route words the error. */
+static bool try_torch(borrowed *array, PyObject *object, const dlpack_exchange *table,
+                      purpose use) {
+    bevel_tensor view;
+    if (table->view_object && table->view_object(object, &view) == 0 &&
+        describe_dlpack(array, &view, "") &&
+        (use == FILL_NEW || tensor_is_plain(object, &array->tensor))) {
+        array->owner = Py_NewRef(object);
         return true;
-    array->exchanged = NULL;
-    PyErr_Clear(); /* the slow route words the error */
+    }
+    PyErr_Clear();
     return false;
 }
 
-bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) {
+static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchange *table) {
+    if (table->export_object(object, &array->exchanged) == 0)
+        return true;
+    array->exchanged = NULL;
+    PyErr_Clear();
+    return false;
+}
+
+static bool borrow_for(borrowed *array, PyObject *object, const char *name, purpose use) {
+    const bool writable = use != READ;
     array->kind = KIND_NUMPY;
-    array->buffer.obj = array->capsule = NULL;
+    array->buffer.obj = array->owner = NULL;
     array->exchanged = array->stream = NULL;
     const dlpack_exchange *table = NULL;
     PyObject *type = (PyObject *)Py_TYPE(object);
@@ -218,7 +233,9 @@ bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) 
             return false;
         array->kind = (array_kind)PyLong_AsLong(PyTuple_GetItem(traits, 0));
         table = exchange_table(PyTuple_GetItem(traits, 1));
-        if (try_exchange(array, object, table))
+        if (table && array->kind == KIND_TORCH && try_torch(array, object, table, use))
+            return find_stream(array, table);
+        if (table && array->kind != KIND_TORCH && try_exchange(array, object, table))
             return describe_versioned(array, array->exchanged, name, writable) &&
                    find_stream(array, table);
     }
@@ -229,10 +246,18 @@ bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) 
                                                                    : find_stream(array, table);
 }
 
+bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) {
+    return borrow_for(array, object, name, writable ? WRITE : READ);
+}
+
+bool borrow_new(borrowed *array, PyObject *object) {
+    return borrow_for(array, object, "out", FILL_NEW);
+}
+
 static void give_back(borrowed *array) {
     if (array->buffer.obj)
         PyBuffer_Release(&array->buffer);
-    Py_XDECREF(array->capsule);
+    Py_XDECREF(array->owner);
     if (array->exchanged && array->exchanged->deleter)
         array->exchanged->deleter(array->exchanged);
 }
@@ -279,11 +304,11 @@ static PyObject *new_dense(array_kind kind, bevel_device device, int ndim, const
     struct known_dtype *known = find_dtype(dtype);
     const int for_torch = kind == KIND_TORCH;
     if (is_on_gpu(device))
-        return PyObject_CallMethod(helpers, "new_on_gpu", "i(ii)Ns", for_torch, device.type,
+        return PyObject_CallMethod(helpers(), "new_on_gpu", "i(ii)Ns", for_torch, device.type,
                                    device.id, shape_tuple(ndim, shape), known->name);
     PyObject **allocator = &known->allocators[for_torch];
     if (!*allocator &&
-        !(*allocator = PyObject_CallMethod(helpers, "allocator", "is", for_torch, known->name)))
+        !(*allocator = PyObject_CallMethod(helpers(), "allocator", "is", for_torch, known->name)))
         return NULL;
     PyObject *sizes = shape_tuple(ndim, shape);
     if (!sizes)
@@ -320,11 +345,5 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
 }
 
 PyObject *convert_like(PyObject *result, PyObject *like) {
-    return PyObject_CallMethod(helpers, "convert_like", "NO", result, like);
-}
-
-bool mark_written(PyObject *tensor) {
-    PyObject *none = PyObject_CallMethod(helpers, "mark_written", "(O)", tensor);
-    Py_XDECREF(none);
-    return none != NULL;
+    return PyObject_CallMethod(helpers(), "convert_like", "NO", result, like);
 }

@@ -9,10 +9,10 @@ static const int64_t no_sizes[BEVEL_MAX_DIMS];
 static const bevel_tensor no_tensor = {.shape = no_sizes};
 
 bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
-    c->failed = c->must_wait = false;
+    c->failed = c->must_wait = c->met_torch = c->makes_float_tensor = false;
     c->kind = KIND_NUMPY;
     c->device = (bevel_device){BEVEL_DEVICE_CPU, 0};
-    c->first_input = c->stream = NULL;
+    c->first_input = c->tracked = c->stream = NULL;
     c->blocks = NULL;
     c->array_count = c->result_count = c->rename_count = 0;
     if (given != expected)
@@ -49,6 +49,11 @@ void *call_allocate(call *c, Py_ssize_t count, size_t size) {
     return memory ? memset(memory, 0, count * size) : NULL;
 }
 
+static bool is_float(bevel_dtype dtype) {
+    return dtype.code == BEVEL_CODE_FLOAT || dtype.code == BEVEL_CODE_BFLOAT;
+}
+
+/* `name` is NULL for a new result. */
 static const borrowed *hold(call *c, PyObject *object, const char *name, bool writable) {
     if (c->failed)
         return NULL;
@@ -56,7 +61,16 @@ static const borrowed *hold(call *c, PyObject *object, const char *name, bool wr
                                                    : add_block(c, sizeof *array, true);
     if (!array)
         return NULL;
-    if ((c->failed = !borrow(array, object, name, writable)))
+    c->failed = !(name ? borrow(array, object, name, writable) : borrow_new(array, object));
+    if (!c->failed && array->kind == KIND_TORCH && !c->met_torch)
+        call_meet_torch(c);
+    if (!c->failed && array->kind == KIND_TORCH && is_float(array->tensor.dtype)) {
+        if (name)
+            call_watch_derivatives(c, object, name);
+        else
+            c->makes_float_tensor = true;
+    }
+    if (c->failed)
         return NULL;
     if (is_on_gpu(array->tensor.device) && !is_on_gpu(c->device)) {
         c->device = array->tensor.device;
@@ -65,7 +79,7 @@ static const borrowed *hold(call *c, PyObject *object, const char *name, bool wr
     }
     if (!c->stream && array->tensor.device.id == c->device.id)
         c->stream = array->stream;
-    c->must_wait |= array->kind == KIND_OTHER && array->capsule && is_on_gpu(array->tensor.device);
+    c->must_wait |= array->kind == KIND_OTHER && array->owner && is_on_gpu(array->tensor.device);
     return array;
 }
 
@@ -82,7 +96,7 @@ const bevel_tensor *call_in_place(call *c, PyObject *object, const char *name) {
     const borrowed *array = hold(c, object, name, true);
     if (array && array->kind == KIND_TORCH) {
         c->kind = is_on_gpu(c->device) ? c->kind : KIND_TORCH;
-        c->failed = !mark_written(object);
+        call_mark_written(c, object, false);
     }
     return array ? &array->tensor : &no_tensor;
 }
@@ -120,11 +134,11 @@ void advise_huge_pages(const bevel_tensor *dense) {
 static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_new) {
     c->result_is_new[c->result_count] = is_new;
     add_result(c, result);
-    const borrowed *array = hold(c, result, "out", true);
+    const borrowed *array = hold(c, result, is_new ? NULL : "out", true);
     if (array && is_new && array->kind == KIND_TORCH && !is_on_gpu(array->tensor.device))
         advise_huge_pages(&array->tensor);
     if (array && !is_new && array->kind == KIND_TORCH) {
-        c->failed = !mark_written(result);
+        call_mark_written(c, result, true);
         c->kind = c->first_input ? c->kind : KIND_TORCH;
     }
     return array ? &array->tensor : &no_tensor;
@@ -244,6 +258,9 @@ void call_check(call *c, bevel_status status) {
 }
 
 PyObject *call_finish(call *c) {
+    if (c->tracked && c->makes_float_tensor && !c->failed)
+        call_settle_gradients(c);
+    Py_XDECREF(c->tracked);
     give_all_back(c->arrays, c->array_count);
     for (call_block *block = c->blocks, *next; block; block = next) {
         next = block->next;

@@ -27,7 +27,7 @@ typedef struct borrowed {
     array_kind kind;
     int64_t shape[BEVEL_MAX_DIMS], strides[BEVEL_MAX_DIMS];
     Py_buffer buffer; /* held if .obj is set */
-    PyObject *capsule;
+    PyObject *owner;  /* a DLPack capsule, or a torch tensor */
     struct dlpack_versioned *exchanged;
     void *stream; /* on which its producer works */
 } borrowed;
@@ -35,6 +35,8 @@ typedef struct borrowed {
 bool borrow_setup(void);
 /* Whether or not it succeeds, give_all_back must follow. */
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable);
+/* Likewise for what new_array has made, which needs no checks. */
+bool borrow_new(borrowed *array, PyObject *object);
 void give_all_back(borrowed *arrays, Py_ssize_t count);
 PyObject *shape_tuple(int ndim, const int64_t *shape);
 bool refuse_dimensions(const char *name, int ndim);
@@ -45,8 +47,6 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
                     bevel_dtype dtype, int fastest);
 /* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */
 PyObject *convert_like(PyObject *result, PyObject *like);
-/* Tells autograd that a torch tensor is about to change, or refuses one that it tracks. */
-bool mark_written(PyObject *tensor);
 /* From a name such as "float32". */
 bool parse_dtype(PyObject *name, bevel_dtype *dtype);
 const char *name_of_dtype(bevel_dtype dtype);
@@ -75,6 +75,8 @@ typedef struct call {
     PyObject *first_input;
     void *stream;   /* that of the first array on a GPU which has one */
     bool must_wait; /* an array's producer works on a stream that it does not name */
+    bool met_torch, in_dual_level, makes_float_tensor;
+    PyObject *tracked; /* (name, tensor) for each input that requires a gradient, or NULL */
     int array_count, result_count, rename_count;
     const char *renames[MOST_RENAMES][2];
     PyObject *results[MOST_RESULTS];
@@ -176,6 +178,21 @@ bevel_status call_settle(const call *c, bevel_status status);
 
 #define FAST_METHOD(function)                                                                      \
     { #function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL }
+
+/* ---- tensors.c ---- */
+
+/* Once torch is loaded, and before any of the others. */
+bool tensors_setup(void);
+/* Whether the memory that `view` describes holds the tensor's values. May leave an exception. */
+bool tensor_is_plain(PyObject *tensor, const bevel_tensor *view);
+/* At a call's first tensor: refuses a tracer, which would keep the results as constants. */
+void call_meet_torch(call *c);
+/* At each floating tensor: refuses a tangent, and notes that a gradient is required. */
+void call_watch_derivatives(call *c, PyObject *tensor, const char *name);
+/* Tells autograd that a tensor is about to change, or refuses if that would lose a gradient. */
+void call_mark_written(call *c, PyObject *tensor, bool is_result);
+/* Refuses the gradients that were noted, now or in the backward pass. */
+void call_settle_gradients(call *c);
 
 /* ---- One file per family ---- */
 

@@ -1,5 +1,16 @@
 #include "extension.h"
 
+/* Refuses what an operator would, for Python code that reads an array itself or keeps it. */
+static PyObject *check_array(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 2))
+        return NULL;
+    call_input(&c, args[0], call_text(&c, args[1], "name"));
+    return call_finish(&c);
+}
+
+static PyMethodDef array_methods[] = {FAST_METHOD(check_array), {0}};
+
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "bevel._native",
@@ -8,7 +19,8 @@ static struct PyModuleDef definition = {
     .m_methods = context_methods,
 };
 
-static PyMethodDef *const families[] = {deform_methods,
+static PyMethodDef *const families[] = {array_methods,
+                                        deform_methods,
                                         embedding_methods,
                                         served_methods,
                                         gpu_methods,

@@ -25,6 +25,8 @@ static const struct {
     {&torch_api.get_sizes, "aoti_torch_get_sizes"},
     {&torch_api.get_strides, "aoti_torch_get_strides"},
     {&torch_api.get_dtype, "aoti_torch_get_dtype"},
+    {&torch_api.get_storage_size, "aoti_torch_get_storage_size"},
+    {&torch_api.get_storage_offset, "aoti_torch_get_storage_offset"},
     {&torch_api.get_data, "torch_get_const_data_ptr"},
     {&torch_api.get_writable_data, "torch_get_mutable_data_ptr"},
     {&torch_api.empty, "aoti_torch_empty_strided"},
@@ -77,6 +79,7 @@ bool torch_abi_load(void) {
         loaded = find(library, functions[i].symbol, functions[i].field);
     for (int i = 0; i < DTYPE_COUNT && loaded; i++)
         loaded = load_dtype(library, i);
+    find(library, "torch_tensor_from_pyobject", &torch_api.from_python);
     find(library, "torch_tensor_to_pyobject", &torch_api.to_python);
     return loaded;
 }
@@ -97,6 +100,19 @@ static bool dtype_to_torch(bevel_dtype dtype, int32_t *number) {
             return true;
         }
     return false;
+}
+
+bool torch_storage_holds(uint64_t tensor, const bevel_tensor *view) {
+    int64_t bytes, first, span = 0;
+    for (int d = 0; d < view->ndim; d++) {
+        if (view->shape[d] == 0)
+            return true;
+        span += (view->shape[d] - 1) * view->strides[d];
+    }
+    const int64_t size = view->dtype.bits / 8;
+    return torch_api.get_storage_size(tensor, &bytes) == 0 &&
+           torch_api.get_storage_offset(tensor, &first) == 0 &&
+           (first + span + 1) * size <= bytes && (uintptr_t)view->data != (uintptr_t)(first * size);
 }
 
 uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, int fastest) {

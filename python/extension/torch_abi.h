@@ -28,6 +28,8 @@ typedef struct torch_abi {
     int32_t (*get_sizes)(uint64_t tensor, const int64_t **sizes);
     int32_t (*get_strides)(uint64_t tensor, const int64_t **strides);
     int32_t (*get_dtype)(uint64_t tensor, int32_t *dtype);
+    int32_t (*get_storage_size)(uint64_t tensor, int64_t *bytes);
+    int32_t (*get_storage_offset)(uint64_t tensor, int64_t *elements);
     int32_t (*get_data)(uint64_t tensor, void **data);
     int32_t (*get_writable_data)(uint64_t tensor, void **data);
     int32_t (*empty)(int64_t ndim, const int64_t *sizes, const int64_t *strides, int32_t dtype,
@@ -35,7 +37,8 @@ typedef struct torch_abi {
     int32_t (*fill)(uint64_t tensor, double value);
     int32_t (*delete_tensor)(uint64_t tensor);
     int32_t (*cpu)(void); /* the device type */
-    /* NULL before 2.14. Gives a new reference, and needs the GIL. */
+    /* NULL before 2.14. They give new references, and need the GIL. */
+    int32_t (*from_python)(void *object, uint64_t *tensor);
     int32_t (*to_python)(uint64_t tensor, void *type, void **object);
 
     int32_t (*new_list)(size_t room, uint64_t *list);
@@ -54,6 +57,10 @@ bool torch_abi_load(void);
 
 /* False for a type that Bevel lacks. */
 bool dtype_from_torch(int32_t number, bevel_dtype *dtype);
+
+/* Whether the tensor's storage holds all of `view`, which describes it with strides. A zero tensor
+ * has no memory and FSDP frees a parameter's, and a slice of either lies at an offset from NULL. */
+bool torch_storage_holds(uint64_t tensor, const bevel_tensor *view);
 
 /* The axis at `place` in memory, where `fastest` comes last and the others keep their order. */
 static inline int axis_in_memory(int place, int ndim, int fastest) {

@@ -158,3 +158,13 @@ def contents(result):
     if isinstance(result, list | tuple):
         return [contents(part) for part in result]
     return result.tolist() if hasattr(result, "tolist") else result
+
+
+def with_each_array(call, kind, change):
+    """Copies of a call with one argument of that type changed, unless ``change`` gives None."""
+    name = getattr(call.func, "__qualname__", type(call.func).__name__)
+    for key, argument in [*enumerate(call.args), *call.keywords.items()]:
+        if isinstance(argument, kind) and (changed := change(argument)) is not None:
+            args = [changed if i == key else old for i, old in enumerate(call.args)]
+            keywords = {k: changed if k == key else old for k, old in call.keywords.items()}
+            yield f"{name}:{key}:{id(call)}", partial(call.func, *args, **keywords)

@@ -7,7 +7,7 @@ import numpy as np
 
 from bevel import _native
 from bevel._arguments import choose
-from bevel._arrays import Array, DType, as_ids, dtype_name, is_on_gpu, sliceable
+from bevel._arrays import Array, DType, as_ids, as_numpy, dtype_name, is_on_gpu, sliceable
 from bevel.embedding._table import Table, pack_numbers, parts_of
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _look_up(
         width = table.dim
     else:
         like = table if not isinstance(table, np.ndarray) else None
-        table = sliceable(table)
+        table = sliceable(table, "the table")
         width = table.shape[-1] if table.ndim else 0
         if name is None and out is None and table.dtype.itemsize == 2:
             name = dtype_name(table.dtype)
@@ -79,8 +79,8 @@ def _as_table(table: Table | Array) -> Table | Array:
     if isinstance(table, Table):
         return table
     if isinstance(table, (list, tuple)):
-        return np.asarray(table, np.float32)
-    if not hasattr(table, "shape") and not hasattr(table, "__dlpack__"):
+        return as_numpy(table, "the table", np.float32)
+    if not hasattr(table, "__dlpack__") and not hasattr(table, "shape"):
         raise TypeError(f"table is a {type(table).__name__}, expected a Table or a matrix")
     return table
 
@@ -106,7 +106,7 @@ def bag(
     pruned, and with ``pruned`` the id -1 is too. A pruned id adds nothing, but a mean counts it.
     The arithmetic is float32, and so is the result unless the table is a 16-bit matrix.
     """
-    table, ids = _as_table(table), as_ids(indices)
+    table, ids = _as_table(table), as_ids(indices, "indices")
     if mode == "none":
         raise ValueError("mode is 'none': use lookup for rows that are not pooled")
     if offsets is None:
@@ -114,12 +114,16 @@ def bag(
             raise ValueError(f"indices has {ids.ndim} dimension(s): give offsets, or a matrix")
         bags = ids.shape[0]
     else:
-        offsets = as_ids(offsets)
-        bags = max(offsets.shape[0] - bool(include_last_offset), 0) if offsets.ndim == 1 else None
+        offsets = as_ids(offsets, "offsets")
+        bags = (
+            max(offsets.shape[0] - (1 if include_last_offset else 0), 0)
+            if offsets.ndim == 1
+            else None
+        )
     count = 0 if padding_idx is None else table.shape[0]
     feature = feature_parts(0, 0, None, mode, count, padding_idx, pruned, remap)
     if isinstance(per_sample_weights, (list, tuple)):
-        per_sample_weights = np.asarray(per_sample_weights, np.float32)
+        per_sample_weights = as_numpy(per_sample_weights, "per_sample_weights", np.float32)
     given = ids if isinstance(indices, (list, tuple)) else indices
     batch = bag_parts(given, offsets, per_sample_weights, include_last_offset)
     return _look_up(table, feature, batch, bags, dtype, out)
@@ -136,7 +140,7 @@ def lookup(
     out: Array | None = None,
 ) -> Array:
     """A row for each of a list or a matrix of ids, and zeros for one that is padding or pruned."""
-    table, ids = _as_table(table), as_ids(indices)
+    table, ids = _as_table(table), as_ids(indices, "indices")
     if ids.ndim not in (1, 2):
         raise ValueError(f"indices has shape {list(ids.shape)}, expected a list or a matrix")
     count = 0 if padding_idx is None else table.shape[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from bevel import _native
 from bevel._arguments import by_name, choose, expect_dicts
-from bevel._arrays import Array, DType, as_ids, dtype_name
+from bevel._arrays import Array, DType, as_ids, checked, dtype_name
 from bevel._formats import check_format
 from bevel._locks import LOCK
 from bevel.embedding._bag import POLICIES, feature_parts
@@ -91,7 +91,7 @@ class Collection:
         self._modes = by_name(mode, self.features, "mode", "sum")
         self._paddings = by_name(padding_idx, self.features, "padding_idx", None)
         self._remaps = {
-            name: None if ids is None else as_ids(ids)
+            name: None if ids is None else checked(as_ids(ids, "remap"), "remap")
             for name, ids in by_name(remap, self.tables, "remap", None).items()
         }
         self._pruned = pruned

@@ -14,11 +14,12 @@ from bevel._arrays import (
     Array,
     DType,
     as_ids,
+    as_numpy,
+    checked,
     device_of,
     dtype_name,
     is_on_gpu,
     numpy_dtype,
-    sliceable,
 )
 from bevel._device_array import device_name
 from bevel._formats import check_format
@@ -36,7 +37,7 @@ _FLOAT_NUMBERS = pack_numbers(0, 0, 0, 0, 0)
 
 
 def _matrix(given: Array, name: str) -> Array:
-    array = sliceable(given)
+    array = checked(given, name)
     if array.ndim != 2:
         raise ValueError(f"{name} has shape {list(array.shape)}, expected [rows, width]")
     return array
@@ -279,7 +280,8 @@ class Table:
 
     def set_rows(self, ids: Array, values: Array) -> None:
         """Replace these rows in place. Where an id repeats, the last wins. Errors change none."""
-        values = np.asarray(values, np.float32) if isinstance(values, list | tuple) else values
+        if isinstance(values, list | tuple):
+            values = as_numpy(values, "values", np.float32)
         _native.table_write(self._parts(), as_ids(ids), values)
 
     @property

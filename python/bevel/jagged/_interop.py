@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bevel._arrays import Array, numpy_dtype
+from bevel._arrays import Array, as_numpy, numpy_dtype
 
 _Flatten = Callable[[str, Any], tuple[Array, Array]]
 """From a key and its column to the values and the lengths."""
@@ -62,7 +62,7 @@ def _list_flattener(dtype: str) -> _Flatten:
             for position, value in enumerate(flat):
                 if value is None or isinstance(value, str | bytes):
                     raise TypeError(f"its value {position} is {value!r}")
-            values = np.array(flat, numpy_dtype(dtype))
+            values = as_numpy(flat, "it", numpy_dtype(dtype))
             if values.ndim > 1 or (values.dtype.kind in "iub" and values.tolist() != flat):
                 raise ValueError(f"{dtype} cannot hold them all")
         except (TypeError, ValueError, OverflowError) as error:

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from bevel import _native, gpu
-from bevel._arrays import Array, DType, as_ids, concatenate, dtype_name, is_on_gpu, sliceable
+from bevel._arrays import (
+    Array,
+    DType,
+    as_ids,
+    checked,
+    concatenate,
+    dtype_name,
+    expect_plain,
+    is_on_gpu,
+)
 from bevel._formats import check_format
 from bevel._locks import cached_property
 from bevel.jagged import _interop
@@ -18,7 +27,8 @@ _PICKLE_FORMAT = 1
 _SHOWN = 6  # keys, segments and values in a repr
 
 
-def _on_host(array: Any) -> Any:
+def _on_host(array: Any, name: str = "the batch") -> Any:
+    expect_plain(array, name)
     return gpu.to_device(array, "cpu") if is_on_gpu(array) else array
 
 
@@ -31,7 +41,7 @@ def _take(matrix: Array, key: Any) -> Array:
 
 def _read_strides(given: Any) -> tuple[list[int], list[list[int]] | None]:
     """The stride of each key, and its parts by rank if those were given."""
-    given = _on_host(given)
+    given = _on_host(given, "stride_per_key")
     strides = given.tolist() if hasattr(given, "tolist") else list(given)
     if not strides or not hasattr(strides[0], "__len__"):
         return strides, None
@@ -67,16 +77,16 @@ class KeyedJagged:
         if (lengths is None) == (offsets is None):
             raise TypeError("give either lengths or offsets")
         if offsets is not None:
-            self.offsets = offsets = as_ids(offsets)
+            self.offsets = offsets = as_ids(offsets, "offsets")
             lengths = _native.offsets_to_lengths(offsets, None)
             if (first := int(_on_host(offsets[0]))) != 0:
                 raise ValueError(f"offsets[0] is {first}, expected 0")
         self.keys = list(keys)
-        self.values = as_ids(values)
-        self.lengths = as_ids(lengths)
+        self.values = checked(as_ids(values, "values"), "values")
+        self.lengths = as_ids(lengths, "lengths")
         if self.lengths.ndim == 2 and self.lengths.shape[0] == len(self.keys):
-            self.lengths = self.lengths.reshape(-1)
-        self.weights = None if weights is None else sliceable(weights)
+            self.lengths = checked(self.lengths, "lengths").reshape(-1)
+        self.weights = None if weights is None else checked(weights, "weights")
         self._strides: list[int] | None
         self._ranks: list[list[int]] | None
         self._strides, self._ranks = (
@@ -103,7 +113,7 @@ class KeyedJagged:
             and all(isinstance(n, str) for n in given[0])
         ):
             names, given = list(given[0]), given[1]
-        matrix = sliceable(given)
+        matrix = checked(given, "inverse_indices")
         rows = len(self.keys if names is None else names)
         if matrix.ndim != 2 or matrix.shape[0] != rows:
             raise ValueError(
@@ -242,7 +252,7 @@ class KeyedJagged:
 
     def permute(self, order: Sequence[int | str] | Array) -> "KeyedJagged":
         """The keys at these positions, or of these names. They may repeat and leave some out."""
-        order = _on_host(order)
+        order = _on_host(order, "order")
         entries = order.tolist() if hasattr(order, "tolist") else order
         if isinstance(order, str) or any(isinstance(entry, bool) for entry in entries):
             raise TypeError("order is a string or a mask, expected a list of names or positions")
@@ -268,8 +278,9 @@ class KeyedJagged:
 
     def select(self, samples: Array) -> "KeyedJagged":
         """The same samples from every key. With inverse indices, only those are selected from."""
+        samples = checked(as_ids(samples, "samples"), "samples")
         if self.inverse_indices is not None:
-            chosen = np.asarray(as_ids(_on_host(samples)))
+            chosen = np.asarray(_on_host(samples))
             if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
                 raise TypeError(
                     f"samples has type {chosen.dtype} and shape {list(chosen.shape)}, "

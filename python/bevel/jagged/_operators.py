@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bevel import _native
-from bevel._arrays import Array, DType, as_ids, dtype_name, numpy_dtype, sliceable
+from bevel._arrays import (
+    Array,
+    DType,
+    as_ids,
+    dtype_name,
+    expect_plain,
+    numpy_dtype,
+    refuse_gradient,
+    sliceable,
+)
 from bevel._formats import check_format
 
 _SUM, _MEAN, _MIN, _MAX = range(4)  # bevel_reduction
@@ -86,10 +95,13 @@ def segment_positions(offsets: Array, *, out: Array | None = None) -> Array:
 def _padding(value: Any, values: Array) -> Array | None:
     if type(value) is int and value == 0:
         return None
-    value = value.item() if hasattr(value, "item") else value
+    if hasattr(value, "item"):
+        expect_plain(value, "padding_value")
+        refuse_gradient(value, "padding_value")
+        value = value.item()
     if not isinstance(value, int | float):
         raise TypeError(f"padding_value is {value!r}, expected a number")
-    dtype = numpy_dtype(str(dtype_name(sliceable(values).dtype)))
+    dtype = numpy_dtype(str(dtype_name(sliceable(values, "values").dtype)))
     if dtype.kind in "iub":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not low <= value <= high or value != int(value):
@@ -153,11 +165,18 @@ def block_bucketize(
     Then ``b`` only needs to be positive.
     """
     lists = () if boundaries is None else tuple(boundaries)
-    if boundaries is not None and (len(lists),) != sliceable(block_sizes).shape:
+    if boundaries is not None and (len(lists),) != sliceable(block_sizes, "block_sizes").shape:
         raise ValueError(f"boundaries has {len(lists)} lists, expected one for each block size")
     return Buckets(
         *_native.block_bucketize(
-            as_ids(values), lengths, weights, block_sizes, shards, inverse, positions, lists
+            as_ids(values, "values"),
+            lengths,
+            weights,
+            block_sizes,
+            shards,
+            inverse,
+            positions,
+            lists,
         )
     )
 
@@ -207,7 +226,7 @@ class Regroup:
     def __call__(self, matrices: Sequence[Array]) -> list[Array]:
         """One ``[samples, width]`` matrix for each group."""
         matrices = tuple(matrices)
-        widths = [sliceable(matrix).shape[-1] for matrix in matrices]
+        widths = [sliceable(matrix, "a matrix").shape[-1] for matrix in matrices]
         if widths != self._widths:
             raise ValueError(f"the matrices have {widths} columns, expected {self._widths}")
         return [_native.regroup(matrices, plan, width) for plan, width in self._plans]

@@ -5,7 +5,7 @@ from typing import Any
 
 from bevel import _native
 from bevel._arguments import sizes_of
-from bevel._arrays import Array, DType, dtype_name
+from bevel._arrays import Array, DType, dtype_name, refuse_gradient
 from bevel._formats import check_format
 from bevel.quantized._tensor import tidy
 
@@ -118,6 +118,9 @@ def fake_quantize(
     ``learnable``, a float one is rounded and clamped instead. ``return_mask`` adds a second result,
     which is true where no clamping was needed.
     """
+    if learnable:
+        refuse_gradient(scale, "scale")
+        refuse_gradient(zero_point, "zero_point")
     grid = *tidy(scale, zero_point, axis), axis, _LEARNED if learnable else None
     return _native.fake_quantize(x, return_mask, out, *grid, quant_min, quant_max)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bevel import _native
-from bevel._arrays import Array, DType, dtype_name
+from bevel._arrays import Array, DType, dtype_name, expect_plain
 from bevel._device_array import DeviceArray
 from bevel._formats import check_format
 
@@ -11,18 +11,20 @@ _PICKLE_FORMAT = 1
 _allocate = object.__new__
 
 
-def _plain_number(value: Any) -> Any:
+def _plain_number(value: Any, name: str) -> Any:
     """A Python number for any array of one element, as other libraries hand out parameters."""
-    shape = getattr(value, "shape", None)
-    if shape is None or tuple(shape) not in ((), (1,)):
+    if not hasattr(value, "ndim"):
+        return value
+    expect_plain(value, name)
+    if tuple(value.shape) not in ((), (1,)):
         return value
     return (value.to_host() if isinstance(value, DeviceArray) else value).item()
 
 
 def tidy(scale: Any, zero_point: Any, axis: int | None) -> tuple[Any, Any]:
     if axis is None:
-        return _plain_number(scale), _plain_number(zero_point)
-    return scale, _plain_number(zero_point)
+        return _plain_number(scale, "scale"), _plain_number(zero_point, "zero_point")
+    return scale, _plain_number(zero_point, "zero_point")
 
 
 class QTensor:

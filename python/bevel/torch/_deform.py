@@ -9,6 +9,7 @@ from torch import Tensor
 from bevel import _native
 from bevel._dcn import split_v3, split_v4
 from bevel._windows import Pair, pair, window
+from bevel.torch._transforms import refuse_jvp
 
 _DEVICES = ("cpu", "cuda")
 
@@ -210,6 +211,8 @@ def _dcn_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _dcn.register_autograd(_dcn_gradients, setup_context=_save_inputs)
+for _name in ("deform_conv2d", "deform_attention", "dcn"):
+    refuse_jvp(f"bevel::{_name}", f"bevel::{_name}_backward")
 
 
 def dcn_v3(

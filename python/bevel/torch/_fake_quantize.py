@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bevel import quantized
+from bevel.torch._transforms import refuse_jvp
 
 
 @torch.library.custom_op("bevel::fake_quantize", mutates_args=(), device_types="cpu")
@@ -88,6 +89,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
+refuse_jvp("bevel::fake_quantize", "bevel::fake_quantize_backward")
 
 
 def _as_tensor(value: Tensor | float) -> Tensor:

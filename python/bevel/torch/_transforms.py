@@ -1,0 +1,27 @@
+"""Keeps torch.func from taking an operator without a forward derivative for a constant."""
+
+from typing import Any
+
+from torch import Tensor
+
+from bevel._tensors import refuse_tangent
+from bevel.torch._overrides import Overrides
+
+_registrations: list[Overrides] = []
+
+
+def _check_tangents(stock: Any, *args: Any) -> Any:
+    for argument in args:
+        if isinstance(argument, Tensor):
+            refuse_tangent(argument, "an input")
+    return stock(*args)
+
+
+def refuse_jvp(*operators: str) -> None:
+    """``torch.func.jvp`` gives a custom operator a tangent of 0. This makes it raise.
+
+    The check runs only inside a transform. Plain dual tensors reach the extension, which refuses
+    them.
+    """
+    kernels = dict.fromkeys(operators, _check_tangents)
+    _registrations.append(Overrides(kernels, ("FuncTorchDynamicLayerFrontMode",)))
