@@ -318,6 +318,10 @@ def test_stateless_forms():
         ("h100_pcie", 114),
         ("RTX4090", 128),
         ("NVIDIA GeForce RTX 3090", 82),
+        ("NVIDIA A10G", 80),
+        ("NVIDIA L4", 58),
+        ("NVIDIA L40S", 142),
+        ("NVIDIA H200", 132),
     ],
 )
 def test_gpu_names(name, sms):

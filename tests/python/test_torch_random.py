@@ -1,14 +1,21 @@
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from random_model import Model
 from torch import nn
+from torch.cuda import manual_seed as manual_seed_imported_early
 from torch.nn import functional as F
+from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import bevel.torch
 from bevel.random import Generator
-from bevel.torch import UnmatchedDrawWarning, cuda_random
+from bevel.torch import UnmatchedDrawWarning, cuda_generator, cuda_random
 
 strict = pytest.mark.filterwarnings("error::bevel.torch.UnmatchedDrawWarning")
 
@@ -162,6 +169,166 @@ def test_a_generator_of_the_callers_own_is_kept():
     with cuda_random(1) as g, pytest.warns(UnmatchedDrawWarning, match="uniform_ with a generator"):
         assert torch.equal(torch.rand(4, generator=torch.Generator().manual_seed(3)), expected)
     assert g.offset == 0
+
+
+@strict
+def test_a_gpu_generator_of_the_callers_own():
+    def check(own):
+        expected = Generator(10, like=LIKE)
+        assert isinstance(own, torch.Generator)
+        assert own.device.type == "cpu"  # diffusers refuses any other for a pipeline on the CPU
+        np.testing.assert_array_equal(torch.randn(N, generator=own), expected.randn(N))
+        assert (own.initial_seed(), own.get_offset()) == (10, expected.offset)
+        copies = own.clone_state(), copy.deepcopy(own), pickle.loads(pickle.dumps(own))
+        state, following = own.get_state(), expected.rand(N)
+        for each in own, *copies:
+            np.testing.assert_array_equal(X.clone().uniform_(generator=each), following)
+        np.testing.assert_array_equal(torch.rand(N, generator=own.set_state(state)), following)
+
+    check(cuda_generator(10, LIKE))
+    with cuda_random(1, LIKE) as g:
+        check(cuda_generator(Generator(10, like=LIKE)))
+        kept = cuda_generator(10, LIKE)
+        if not torch.cuda.is_available():
+            check(torch.Generator("cuda").manual_seed(10))
+            kept = torch.Generator(device=torch.device("cuda:0")).manual_seed(10)
+    assert g.offset == 0
+    check(kept)
+
+
+@strict
+def test_torch_cudas_seeds_and_states():
+    cuda, cpu_state = torch.cuda, torch.default_generator.get_state()
+    seeders = [manual_seed_imported_early]
+    with cuda_random(1) as g:
+        seeders += [cuda.manual_seed, cuda.manual_seed_all, cuda.random.manual_seed]
+        for seed, seeder in enumerate(seeders, 5):
+            seeder(seed)
+            np.testing.assert_array_equal(torch.rand(3), Generator(seed).rand(3))
+            assert cuda.initial_seed() == seed
+        state, states = cuda.get_rng_state(), cuda.get_rng_state_all()
+        assert state.tolist() == states[0].tolist() == [8, *[0] * 7, 4, *[0] * 7]
+        cuda._set_rng_state_offset(40)
+        assert cuda._get_rng_state_offset("cuda:0") == g.offset == 40
+        cuda.set_rng_state(state)
+        with torch.random.fork_rng(devices=[0]):
+            cuda.seed()
+            assert g.seed != 8
+        assert (g.seed, g.offset) == (8, 4)
+        cuda.manual_seed(0)
+        cuda.set_rng_state_all(states)
+        assert (g.seed, g.offset) == (8, 4)
+        if hasattr(torch.accelerator, "random"):
+            assert torch.accelerator.random.get_rng_state().tolist() == state.tolist()
+            assert torch.accelerator.random.initial_seed() == 8
+        if not cuda.is_available():
+            assert cuda.default_generators[0].get_offset() == 4
+    assert torch.equal(torch.get_rng_state(), cpu_state)
+
+
+def test_a_gpu_runs_cpu_state_goes_to_the_cpu():
+    state = torch.Generator().manual_seed(9).get_state()
+    with cuda_random(1) as g:
+        torch.set_rng_state(state)
+    assert (g.seed, torch.initial_seed()) == (1, 9)
+
+
+class Noisy(data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return F.dropout(index + torch.randn(4)) * torch.empty(()).exponential_()
+
+
+class Shuffler(data.Sampler):
+    def __iter__(self):
+        yield from torch.rand(6).argsort().tolist()
+
+
+def _loaded(**options):
+    return torch.cat(list(data.DataLoader(Noisy(), 2, **options)))
+
+
+def _cropped():
+    from torchvision.transforms import v2
+
+    return v2.RandomResizedCrop(4)(X.view(1, 50, 60))
+
+
+ON_THE_CPU = {
+    "loader": _loaded,
+    "shuffled": lambda: _loaded(shuffle=True),
+    "own generator": lambda: _loaded(shuffle=True, generator=torch.Generator()),
+    "workers": lambda: _loaded(shuffle=True, num_workers=1, multiprocessing_context="fork"),
+    "collation": lambda: _loaded(collate_fn=lambda rows: torch.rand(len(rows))),
+    "weighted": lambda: list(data.WeightedRandomSampler([1, 2, 3], 20)),
+    "own sampler": lambda: list(Shuffler()),
+    "dataset": lambda: Noisy()[1],
+    "random_split": lambda: data.random_split(range(20), [10, 10])[0].indices,
+    "transform": _cropped,
+}
+
+
+@strict
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_what_a_gpu_run_draws_on_its_cpu_stays_there(name):
+    torch.manual_seed(3)
+    expected = [ON_THE_CPU[name]() for _ in range(2)]
+    with cuda_random():
+        torch.manual_seed(3)
+        for epoch, numbers in enumerate(expected):
+            np.testing.assert_array_equal(ON_THE_CPU[name](), numbers)
+            np.testing.assert_array_equal(torch.rand(3), Generator(3, 4 * epoch).rand(3))
+
+
+def test_a_dataset_may_enter_the_context_itself():
+    class Seeded(Noisy):
+        def __getitem__(self, index):
+            with cuda_random(index):
+                return torch.rand(3)
+
+    for index, row in enumerate(data.DataLoader(Seeded(), None)):
+        np.testing.assert_array_equal(row, Generator(index).rand(3))
+
+
+def test_inductors_own_generator_is_reported():
+    # What Inductor generates for the seeds; compiling a real function would take a minute.
+    source = "torch.ops.aten.randint.low_out(-2**63, 2**63 - 1, [2], out=torch.empty(2).long())"
+    with cuda_random(1), pytest.warns(UnmatchedDrawWarning, match="Inductor"):
+        exec(source, {"__name__": "torch._inductor.runtime.compile_tasks.c", "torch": torch})
+
+
+@strict
+def test_each_thread_keeps_its_numbers():
+    def draws():
+        return torch.rand(N), F.dropout(X), torch.randperm(9), torch.get_rng_state()
+
+    def imitate(seed):
+        with cuda_random(seed), ThreadPoolExecutor() as started_inside:
+            both_inside.wait()
+            return started_inside.submit(torch.rand, 3).result()
+
+    def switch():
+        while not done.is_set():
+            with cuda_random(0):
+                np.testing.assert_array_equal(torch.rand(3), Generator(0).rand(3))
+
+    both_inside, done = threading.Barrier(2), threading.Event()
+    torch.manual_seed(1)
+    expected = draws()
+    with ThreadPoolExecutor(2) as pool:
+        for seed, numbers in enumerate(pool.map(imitate, range(2))):
+            np.testing.assert_array_equal(numbers, Generator(seed).rand(3))
+        switching = pool.submit(switch)
+        try:
+            for _ in range(30):
+                torch.manual_seed(1)
+                torch.testing.assert_close(draws(), expected, rtol=0, atol=0)
+        finally:
+            done.set()
+        switching.result()
 
 
 def _gradients(wrap, dropout):

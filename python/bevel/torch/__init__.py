@@ -8,7 +8,7 @@ from bevel.torch._export import export_dlrm
 from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
-from bevel.torch._random import UnmatchedDrawWarning, cuda_random, dropout
+from bevel.torch._random import UnmatchedDrawWarning, cuda_generator, cuda_random, dropout
 from bevel.torch._sharded import ShardedEmbeddingBagCollection, ShardingPlan
 from bevel.torch._static import (
     LayerSummary,
@@ -28,6 +28,7 @@ __all__ = [
     "ShardingPlan",
     "Summary",
     "UnmatchedDrawWarning",
+    "cuda_generator",
     "cuda_random",
     "dcn_v3",
     "dcn_v4",

@@ -50,3 +50,10 @@ class Overrides:
 
 def _call(kernel: Kernel, stock: Any, keys: Any, /, *args: Any, **options: Any) -> Any:
     return kernel(partial(stock.call_boxed, keys), *args, **options)
+
+
+# Between the graphs of a compiled function, Dynamo would otherwise trace a kernel as user code.
+_frames: Any = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    _call.__code__, _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+)

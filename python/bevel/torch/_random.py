@@ -4,24 +4,26 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bevel import random
 from bevel._locks import LOCK
-from bevel.torch._overrides import Kernel, Overrides
+from bevel.torch._overrides import Kernel, Overrides, can_remove_kernels
 from bevel.torch._random_kernels import KERNELS, UnmatchedError, dropout_layout
+from bevel.torch._random_scope import SCOPES, Scope, called_by_inductor, imitated_generator
+from bevel.torch._random_state import CPU_GENERATOR, STAND_INS, GpuGenerator, Patches, in_backward
 
 
 class UnmatchedDrawWarning(UserWarning):
     """A draw under ``cuda_random`` whose numbers are not the GPU's. Nor may later ones be."""
 
 
-_stock_generator: Any = torch.default_generator
-_generators: list[random.Generator] = []  # of the open contexts, the innermost last
 _overrides: list[Overrides] = []
+_patches: list[Patches] = []
+_derived: set[int] = set()  # the generators that unmatched draws are using, by address
 
 # Operators whose GPU kernels drop out with numbers of their own.
 _FUSED_DROPOUT = ["aten::scaled_dot_product_attention"] + [
@@ -29,56 +31,6 @@ _FUSED_DROPOUT = ["aten::scaled_dot_product_attention"] + [
     for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
     for form in ("input", "data")
 ]
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-class _DefaultGenerator(torch.Generator):
-    """Stands where ``torch.manual_seed``, ``get_rng_state`` and their kin look for the CPU's.
-
-    If it is kept after the last context, it is an ordinary generator.
-    """
-
-    def manual_seed(self, seed: int) -> Self:
-        if _generators:
-            _generators[-1].seed = seed
-            _stock_generator.manual_seed(seed)
-        super().manual_seed(seed)
-        return self
-
-    def seed(self) -> int:
-        return self.manual_seed(super().seed()).initial_seed()
-
-    def initial_seed(self) -> int:
-        return _generators[-1].seed if _generators else super().initial_seed()
-
-    def get_state(self) -> Any:
-        if not _generators:
-            return super().get_state()
-        state: Any = torch.from_numpy(_generators[-1].get_state())
-        state.like = _generators[-1].like
-        # Another library's C++ operator still draws from this, and checkpointing must restore it.
-        state.cpu_generator_state = _stock_generator.get_state()
-        return state
-
-    def set_state(self, state: Any) -> Any:
-        if not _generators:
-            return super().set_state(state)
-        g = _generators[-1]
-        if _in_backward() and getattr(state, "like", g.like) != g.like:
-            raise RuntimeError(
-                f"the forward pass drew like {state.like}, but this context {g.like}"
-            )
-        g.set_state(state)
-        if hasattr(state, "cpu_generator_state"):
-            _stock_generator.set_state(state.cpu_generator_state)
-        return self
-
-
-_default_generator: Any = _DefaultGenerator()
-_derived: set[int] = set()  # the generators that unmatched draws are using, by address
 
 
 @functools.cache
@@ -90,40 +42,53 @@ def _schemas() -> dict[str, Any]:
     }
 
 
+def _names(operator: str) -> list[str]:
+    return [each.name for each in _schemas()[operator].arguments]
+
+
+@functools.cache
 def _position(operator: str, argument: str) -> int | None:
-    names = [each.name for each in _schemas()[operator].arguments]
+    """None unless the operator takes that argument by position."""
+    names = [each.name for each in _schemas()[operator].arguments if not each.kwarg_only]
     return names.index(argument) if argument in names else None
+
+
+@functools.cache
+def _no_generator(operator: str) -> dict[str, None]:
+    return {"generator": None} if "generator" in _names(operator) else {}
 
 
 @functools.cache
 def _drawing_operators() -> list[str]:
     """All that draw on the CPU themselves. The others are made of these."""
     registered = set(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
-    takers = [name for name in _schemas() if _position(name, "generator") is not None]
+    takers = [name for name in _schemas() if "generator" in _names(name)]
     return [name for name in takers if name in registered] + ["aten::native_dropout"]
 
 
 def _warn(operator: str, detail: str = "") -> None:
     call = f"{operator} {detail}".rstrip()
-    warnings.warn(f"{call} does not draw what a GPU would", UnmatchedDrawWarning, stacklevel=5)
+    warnings.warn(f"{call} does not draw what a GPU would", UnmatchedDrawWarning, stacklevel=4)
 
 
 def _draw(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
     given: Any = options.pop("generator", None)
-    schema = _schemas()[operator]
-    if (at := _position(operator, "generator")) is not None and not schema.arguments[at].kwarg_only:
-        given = args[at] if at < len(args) else given
-        args = args[:at]  # it is the last that may go by position
-    if given is not None and given._cdata not in (
-        _stock_generator._cdata,
-        _default_generator._cdata,
-    ):
-        if given._cdata not in _derived:  # as when one stock kernel calls another
-            _warn(operator, "with a generator of its own")
+    if (at := _position(operator, "generator")) is not None and at < len(args):
+        given, args = args[at], args[:at]  # it is the last that may go by position
+    if given is None or given._cdata == CPU_GENERATOR._cdata:
+        g = imitated_generator()
+    elif (stand_in := STAND_INS.get(given._cdata)) is not None:
+        g = stand_in.imitated()
+    else:
+        # One stock kernel may call another with a derived one.
+        if given._cdata not in _derived and imitated_generator() is not None:
+            _warn(operator, "with a generator of the CPU, unlike bevel.torch.cuda_generator's,")
         return stock(*args, **options, generator=given)
-    if (at := _position(operator, "training")) is not None and not any(args[at : at + 1]):
-        return stock(*args, **options)
-    g, detail = _generators[-1], ""
+    if g is None or ((at := _position(operator, "training")) and not any(args[at : at + 1])):
+        return stock(*args, **options, **_no_generator(operator))
+    if operator == "aten::random_.from" and args[1] == -(2**63) and called_by_inductor():
+        _warn("Inductor without fallback_random")  # these are the seeds of its own generator
+    detail = ""
     try:
         if operator in KERNELS:
             return KERNELS[operator](g, *args, **options)
@@ -146,23 +111,24 @@ def _fuses_on_gpu(x: Tensor, p: float, train: bool) -> bool:
 
 
 def _dropout(stock: Kernel, x: Tensor, p: float, train: bool) -> Any:
-    return torch.native_dropout(x, p, True)[0] if _fuses_on_gpu(x, p, train) else stock(x, p, train)
+    if SCOPES and _fuses_on_gpu(x, p, train) and imitated_generator() is not None:
+        return torch.native_dropout(x, p, True)[0]
+    return stock(x, p, train)
 
 
 def _warn_of_dropout(operator: str, stock: Kernel, *args: Any, **options: Any) -> Any:
-    given = dict(zip((each.name for each in _schemas()[operator].arguments), args, strict=False))
-    if given.get("dropout_p") or (
+    given = dict(zip(_names(operator), args, strict=False)) if SCOPES else {}
+    drops = given.get("dropout_p") or (
         given.get("dropout") and given["train"] and given["num_layers"] > 1
-    ):
+    )
+    if drops and imitated_generator() is not None:
         _warn(operator, "with dropout")
     return stock(*args, **options)
 
 
-def _set_default(generator: torch.Generator) -> None:
-    vars(torch)["default_generator"] = vars(torch.random)["default_generator"] = generator
-
-
-def _install() -> None:
+def _register_kernels() -> None:
+    if _overrides:
+        return
     draws: dict[str, Kernel] = {
         name: functools.partial(_draw, name) for name in _drawing_operators()
     }
@@ -171,47 +137,61 @@ def _install() -> None:
     }
     _overrides.append(Overrides(draws))
     _overrides.append(Overrides({**composites, "aten::dropout": _dropout}, ("AutogradCPU", "CPU")))
-    _set_default(_default_generator)
 
 
-def _uninstall() -> None:
-    _set_default(_stock_generator)
-    while _overrides:
-        _overrides.pop().remove()
+def cuda_generator(
+    seed: int | random.Generator, like: random.Like | None = None
+) -> torch.Generator:
+    """What ``torch.Generator("cuda").manual_seed(seed)`` is on the GPU ``like``, for CPU tensors.
+
+    Pass it as ``generator=`` to torch or diffusers, inside ``cuda_random`` or not. Its ``device``
+    is the CPU. Given a ``bevel.random.Generator``, it draws from that.
+    """
+    with LOCK:
+        _register_kernels()
+        return GpuGenerator(_generator(seed, like))
+
+
+def _generator(seed: int | random.Generator, like: random.Like | None) -> random.Generator:
+    if not isinstance(seed, random.Generator):
+        return random.Generator(seed, like=like)
+    if like is not None:
+        raise TypeError("like is given beside a Generator, which has its own")
+    return seed
 
 
 @contextlib.contextmanager
 def cuda_random(
     seed: int | random.Generator | None = None, like: random.Like | None = None
 ) -> Iterator[random.Generator]:
-    """Make the CPU's draws in this whole process as the GPU ``like`` would, and give the generator.
+    """Make torch's draws on the CPU as the GPU ``like`` would, and give the generator.
 
-    It starts from ``seed``, by default ``torch.initial_seed()``; pass a ``Generator`` to go on
-    with it. ``torch.manual_seed``, ``get_rng_state``, ``set_rng_state``, ``fork_rng`` and
-    checkpointing act on it. A draw that cannot be matched gives an ``UnmatchedDrawWarning``.
+    It holds for this thread and those that it starts, except in data loaders, samplers and
+    datasets, which draw on the CPU in a GPU run too. It starts from ``seed``, by default
+    ``torch.initial_seed()``; pass a ``Generator`` to go on with it. The seed and state functions of
+    ``torch`` and ``torch.cuda``, ``fork_rng`` and checkpointing act on it. A draw that cannot be
+    matched gives an ``UnmatchedDrawWarning``.
     """
-    if not isinstance(seed, random.Generator):
-        g = random.Generator(torch.initial_seed() if seed is None else seed, like=like)
-    elif like is not None:
-        raise TypeError("like is given beside a Generator, which has its own")
-    elif _in_backward():
+    scope = Scope(_generator(torch.initial_seed() if seed is None else seed, like))
+    if scope.generator is seed and in_backward():
         raise RuntimeError(
             "checkpointing cannot rewind a Generator that is entered inside the checkpointed "
             "function: enter cuda_random around it, or give a seed"
         )
-    else:
-        g = seed
     try:
         with LOCK:
-            _generators.append(g)
-            if len(_generators) == 1:
-                _install()
-        yield g
+            SCOPES.append(scope)
+            _register_kernels()
+            if not _patches:
+                _patches.append(Patches())
+        yield scope.generator
     finally:
         with LOCK:
-            if len(_generators) == 1:
-                _uninstall()
-            del _generators[len(_generators) - 1 - _generators[::-1].index(g)]
+            SCOPES.remove(scope)
+            while _patches and not SCOPES:
+                _patches.pop().remove()
+            while _overrides and not SCOPES and not STAND_INS and can_remove_kernels():
+                _overrides.pop().remove()
 
 
 class _Replayed(torch.autograd.Function):
@@ -231,10 +211,8 @@ class _Dropout(_Replayed):
     @staticmethod
     def forward(context: Any, x: Tensor, width: int, p: float) -> Any:  # type: ignore[override]
         # Without a context the seed comes from torch, so that checkpointing restores it.
-        g = (
-            _generators[-1]
-            if _generators
-            else random.Generator(int(torch.randint(2**63 - 1, (), device="cpu")))
+        g = imitated_generator() or random.Generator(
+            int(torch.randint(2**63 - 1, (), device="cpu"))
         )
         out, replay = g.dropout(x, p, store_mask=False, width=width)
         context.settings = replay, p
