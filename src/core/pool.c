@@ -32,17 +32,6 @@ struct bv_pool {
     helper helpers[];
 };
 
-static atomic_uint fork_epoch;
-
-static void count_fork(void) { atomic_fetch_add(&fork_epoch, 1); }
-static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
-
-unsigned bv_fork_epoch(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
-    return atomic_load_explicit(&fork_epoch, memory_order_relaxed);
-}
-
 static int64_t nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -3,6 +3,7 @@
 #define BEVEL_CORE_POOL_H
 
 #include "bevel/core.h"
+#include "core/fork.h"
 
 typedef struct bv_pool bv_pool;
 
@@ -14,8 +15,5 @@ void bv_pool_destroy(const bevel_allocator *allocator, bv_pool *pool);
  * not taken by the time the caller's part returns is withdrawn, so that part must be able to do all
  * the work. In return nobody waits for a thread that is slow to wake or could not be created. */
 void bv_pool_run(bv_pool *pool, int count, bevel_range_function body, void *argument);
-
-/* A number that changes in the child at each fork(). */
-unsigned bv_fork_epoch(void);
 
 #endif

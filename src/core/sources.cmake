@@ -1,5 +1,5 @@
 bevel_sources(call.c context.c copy.c copy_matrix.c cpu.c device.c os.c os_files.c parallel.c
-  pool.c scratch.c view.c window.c)
+  fork.c pool.c scratch.c view.c window.c)
 
 bevel_kernels(copy_kernels
   core/copy_reference.c scalar

@@ -1,14 +1,10 @@
 /* Device, host-mapped and managed memory, and the map from addresses back to buffers. */
 #include <search.h>
 
+#include "core/fork.h"
 #include "gpu/queue.h"
 
-static void *buffer_tree;
-static pthread_mutex_t tree_lock = PTHREAD_MUTEX_INITIALIZER;
-
-static void lock_tree(void) { pthread_mutex_lock(&tree_lock); }
-static void unlock_tree(void) { pthread_mutex_unlock(&tree_lock); }
-static void guard_forks(void) { pthread_atfork(lock_tree, unlock_tree, unlock_tree); }
+static void *buffer_tree; /* under the process lock */
 
 /* Buffers do not overlap, so a probe of one byte is equal to just the buffer that holds it. */
 static int compare_ranges(const void *first, const void *second) {
@@ -19,10 +15,10 @@ static int compare_ranges(const void *first, const void *second) {
 
 const bevel_buffer *bv_buffer_at(const void *address) {
     const bevel_buffer probe = {.data = (char *)address, .bytes = 1};
-    lock_tree();
+    bv_lock_process();
     bevel_buffer *const *node = tfind(&probe, &buffer_tree, compare_ranges);
     const bevel_buffer *buffer = node ? *node : NULL;
-    unlock_tree();
+    bv_unlock_process();
     return buffer;
 }
 
@@ -32,12 +28,10 @@ bool bv_gpu_can_reach(const bevel_context *context, const void *a, const void *b
 }
 
 static bv_outcome allocate(bevel_buffer *buffer) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, guard_forks);
     BV_PASS_ON(buffer->gpu->driver->allocate(buffer));
-    lock_tree();
+    bv_lock_process();
     const bool is_listed = tsearch(buffer, &buffer_tree, compare_ranges) != NULL;
-    unlock_tree();
+    bv_unlock_process();
     if (is_listed)
         return BV_DONE;
     buffer->gpu->driver->release(buffer);
@@ -68,9 +62,9 @@ bevel_status bv_buffer_create(bevel_context *context, bv_gpu *gpu, bevel_memory_
 void bevel_buffer_destroy(bevel_buffer *buffer) {
     if (!buffer)
         return;
-    lock_tree();
+    bv_lock_process();
     tdelete(buffer, &buffer_tree, compare_ranges);
-    unlock_tree();
+    bv_unlock_process();
     /* If the driver will not let go of mapped pages, the device may still write to them. */
     if (bv_is_inherited(buffer->gpu) || !buffer->gpu->driver->release(buffer).failed)
         bevel_region_destroy(buffer->region);
