@@ -22,17 +22,18 @@ static bevel_status view_inputs(bevel_context *context, const bevel_tensor *valu
 static bevel_status read_levels(bevel_context *context, const bevel_tensor *spatial_shapes,
                                 bv_aggregation *a) {
     bv_view view;
-    const int64_t *sizes;
+    const int64_t *given;
+    int64_t *sizes; /* a copy, since another thread may write them after the check */
     BV_TRY(bv_view_here_or_on_host(context, spatial_shapes, "spatial_shapes", BV_INTEGERS, &view));
     BV_TRY(bv_expect_shape(context, &view, 2, (int64_t[]){a->sampler.level_count, 2},
                            "a height and a width for each level of locations"));
-    BV_TRY(bv_read(context, &view, BV_I64, &sizes));
-    if (view.on_gpu) {
-        int64_t *fetched;
-        BV_TRY(bv_scratch_take(context, view.count, sizeof *fetched, &fetched));
-        BV_TRY(bv_gpu_fetch(context, sizes, view.count * (int64_t)sizeof *fetched, fetched));
-        sizes = fetched;
-    }
+    BV_TRY(bv_read(context, &view, BV_I64, &given));
+    BV_TRY(bv_scratch_take(context, view.count, sizeof *sizes, &sizes));
+    if (view.on_gpu)
+        BV_TRY(bv_gpu_fetch(context, given, view.count * (int64_t)sizeof *sizes, sizes));
+    else
+        for (int64_t i = 0; i < view.count; i++)
+            sizes[i] = ((const volatile int64_t *)given)[i];
     int64_t pixels = 0;
     for (int64_t i = 0; i < view.count; i++) {
         if (sizes[i] < 0 || sizes[i] > BV_LONGEST_SIDE)

@@ -64,7 +64,9 @@ static bevel_status read_bags(bevel_context *context, const bevel_batch *batch, 
         BV_TRY(bv_read_indices(context, batch->lengths, "lengths", &lengths));
         BV_TRY(bv_offsets_of(context, &lengths, &plan->offsets));
     } else if (batch->offsets) {
-        BV_TRY(bv_read_offsets(context, batch->offsets, ids->count, &plan->offsets));
+        BV_TRY(bv_read_indices(context, batch->offsets, "offsets", &plan->offsets));
+        BV_TRY(bv_make_private(context, &plan->offsets));
+        BV_TRY(bv_check_offsets(context, &plan->offsets, ids->count));
     } else {
         BV_TRY(close_starts(context, batch->starts, ids->count, &plan->offsets));
     }
@@ -96,6 +98,7 @@ static bevel_status read_inverse(bevel_context *context, const bevel_tensor *giv
     BV_TRY(bv_expect_shape(context, &view, 2, (int64_t[]){plan->key_count, samples},
                            "[keys, samples]"));
     BV_TRY(bv_indices_to_read(context, &view, &plan->inverse));
+    BV_TRY(bv_make_private(context, &plan->inverse));
     for (int64_t key = 0; key < plan->key_count && !view.on_gpu; key++) {
         const int64_t bags = plan->first_segment[key + 1] - plan->first_segment[key];
         for (int64_t i = 0; i < samples; i++)

@@ -30,7 +30,7 @@ typedef struct bv_plan {
     int on_bad_id;
     bool pooled, rounds_as_fbgemm;
     bv_view id_view;
-    bv_indices ids, offsets, inverse; /* one that is absent has no name */
+    bv_indices ids, offsets, inverse; /* one that is absent has no name; only ids are shared */
     bv_indices lengths;   /* only on a GPU, whose `offsets` are as the batch gave them */
     const float *weights; /* or NULL */
     /* Its segments are the bags, or for unpooled features the single ids. */

@@ -123,6 +123,7 @@ static void write_by_id(void *argument, int64_t task, int worker) {
 
 static bevel_status read_ids(bevel_context *context, const bevel_tensor *ids, write_job *job) {
     BV_TRY(bv_read_indices(context, ids, "ids", &job->ids));
+    BV_TRY(bv_make_private(context, &job->ids));
     job->count = job->ids.count;
     for (int64_t i = 0; i < job->count; i++)
         if ((uint64_t)bv_index_at(&job->ids, i) >= (uint64_t)job->table.count)

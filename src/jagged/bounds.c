@@ -42,7 +42,7 @@ static bevel_status refuse_first_id(bevel_context *context, const bounds_job *jo
                                "ids[%" PRId64 "] is %" PRId64 ", but the table of key %" PRId64
                                " has %" PRId64 " rows",
                                i, bv_index_at(&job->ids, i), key, bv_index_at(&job->rows, key));
-    return BV_FAIL(context, BEVEL_ERROR_INDEX, "ids changed while they were being checked");
+    return bv_refuse_changed(context, &job->ids);
 }
 
 static int64_t repair_offsets(const bv_indices *offsets, int64_t total) {
@@ -100,6 +100,7 @@ bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
     BV_TRY(bv_view_indices(context, ids, "ids", &ids_view, &job.ids));
     BV_TRY(bv_view_indices(context, offsets, "offsets", &offsets_view, &bags));
     BV_TRY(bv_read_indices(context, rows, "rows", &job.rows));
+    BV_TRY(bv_make_private(context, &job.rows));
     BV_TRY(check_sizes(context, &job, &bags));
     if (job.repair) {
         BV_TRY(bv_check_writable(context, &ids_view));
@@ -110,8 +111,10 @@ bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
 
     if (job.repair)
         job.faults = repair_offsets(&bags, job.ids.count);
-    for (int64_t key = 0; key <= keys; key++)
-        bv_set_index(&key_offsets, key, bv_index_at(&bags, key * samples));
+    for (int64_t key = 0, start = 0; key <= keys; key++) {
+        start = bv_clamp(bv_index_at(&bags, key * samples), start, job.ids.count);
+        bv_set_index(&key_offsets, key, start);
+    }
     const bv_partition partition = bv_partition_of(&key_offsets, bv_type_size(ids_view.type));
     bv_for_each_run(context, &partition, check_keys, &job);
     if (repairs)

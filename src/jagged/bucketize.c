@@ -53,8 +53,9 @@ BV_INLINE uint64_t local_id(rule r, uint64_t id, uint64_t shard) {
     return is_held ? id - r.boundaries[shard] : id / r.shards;
 }
 
+/* As bv_index_at, but unsigned. */
 BV_INLINE uint64_t id_at(const char *ids, bool wide, int64_t i) {
-    return wide ? ((const uint64_t *)ids)[i] : ((const uint32_t *)ids)[i];
+    return wide ? ((const volatile uint64_t *)ids)[i] : ((const volatile uint32_t *)ids)[i];
 }
 
 /* Only the pieces of one long segment can meet in a length. */
@@ -108,7 +109,7 @@ static void count_run(void *argument, const bv_run *run) {
     for (int64_t s = 0; s < run->count; s++)
         for (int64_t i = run->bounds[s], end = run->bounds[s + 1]; i < end; i++) {
             const int64_t at = shard_of[i] * segments + run->segment + s;
-            bv_set_index(&lengths, at, bv_index_at(&lengths, at) + 1);
+            bv_set_index(&lengths, at, (int64_t)((uint64_t)bv_index_at(&lengths, at) + 1));
             counts[shard_of[i]]++;
         }
 }

@@ -39,12 +39,31 @@ static void widen(const void *indices, int64_t count, int64_t factor, int64_t *r
     for (int64_t i = 0; i < count; i++)
         to[i] = x[i];
     for (int64_t i = 0; i < count && factor != 1; i++)
-        to[i] *= factor;
+        to[i] = (int64_t)((uint64_t)to[i] * (uint64_t)factor);
+}
+
+static void read_bounds(const void *offsets, int64_t count, int64_t low, int64_t high,
+                        int64_t factor, int64_t *restrict to) {
+    _Alignas(BV_CACHE_LINE) element own[BV_MOST_BOUNDS];
+    const volatile element *ends = offsets;
+    const int64_t first = ends[0];
+    if (first == ends[count - 1]) { /* all are empty */
+        for (int64_t i = 0; i < count; i++)
+            to[i] = bv_clamp(first, low, high) * factor;
+        return;
+    }
+    memcpy(own, offsets, count * sizeof *own);
+    __asm__("" : : "r"(own) : "memory"); /* or the compiler could load from `offsets` again */
+    if (own[0] < low || own[count - 1] > high || !ascends(own, count - 1))
+        for (int64_t i = 0; i < count; i++)
+            own[i] = (element)(low = bv_clamp(own[i], low, high));
+    widen(own, count, factor, to);
 }
 
 static void accumulate(const void *lengths, int64_t count, int64_t start, bool wide,
                        void *restrict ends) {
     const element *x = lengths;
+    uint64_t end = start;
     int64_t i = 0;
 #if defined(BV_HAS_VECTORS) && defined(BV_ELEMENT_IS_i32)
     vu32 before = (vu32){0} + (uint32_t)start;
@@ -53,40 +72,67 @@ static void accumulate(const void *lengths, int64_t count, int64_t start, bool w
         vu32_store((int32_t *)ends + i, before + sums);
         before += sums[V_LANES - 1];
     }
-    start = i > 0 ? before[0] : start;
+    end = i > 0 ? before[0] : end;
 #endif
     if (wide) {
 #pragma GCC unroll 8
         for (; i < count; i++)
-            ((int64_t *)ends)[i] = start += x[i];
+            ((uint64_t *)ends)[i] = end += x[i];
     } else {
         for (; i < count; i++)
-            ((int32_t *)ends)[i] = (int32_t)(start += x[i]);
+            ((uint32_t *)ends)[i] = (uint32_t)(end += x[i]);
     }
 }
 
 static void differences(const void *offsets, int64_t count, void *restrict lengths) {
+    const element_bits *x = offsets;
+    for (int64_t i = 0; i < count; i++)
+        ((element_bits *)lengths)[i] = x[i + 1] - x[i];
+}
+
+static void find_segments(const void *offsets, const int64_t *items, int64_t count,
+                          int64_t *restrict starts, bool wide, void *restrict lengths) {
     const element *x = offsets;
-    for (int64_t i = 0; i < count; i++)
-        ((element *)lengths)[i] = x[i + 1] - x[i];
-}
-
-static void look_up(const void *list, const int64_t *items, int64_t count, void *restrict to,
-                    bool wide) {
-    const element *x = list;
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i++) {
+        const element *bounds = x + items[i];
+        starts[i] = bounds[0];
         if (wide)
-            ((int64_t *)to)[i] = x[items[i]];
+            ((int64_t *)lengths)[i] = bounds[1] - bounds[0];
         else
-            ((element *)to)[i] = x[items[i]];
+            ((int32_t *)lengths)[i] = (int32_t)(bounds[1] - bounds[0]);
+    }
 }
 
-/* In numbers, since a bad index must not make a pointer overflow. */
+static void look_up(const void *list, const int64_t *items, int64_t count, void *restrict to) {
+    for (int64_t i = 0; i < count; i++)
+        ((element *)to)[i] = ((const element *)list)[items[i]];
+}
+
+/* In numbers, since a bad index must not make a pointer overflow. The loads are volatile, which no
+ * compiler vectorises by itself. */
 static bool locate(const void *indices, int64_t count, const char *first, int64_t stride,
                    int64_t limit, const char **restrict to) {
-    const element *x = indices;
+    const volatile element *x = indices;
     uint64_t signs = 0;
-    for (int64_t i = 0; i < count; i++) {
+    int64_t i = 0;
+#ifdef BV_HAS_VECTORS
+    enum { LANES = V_BYTES / sizeof(uint64_t) };
+    typedef element given
+        __attribute__((vector_size(sizeof(element[LANES])), aligned(1), may_alias));
+    typedef uint64_t words __attribute__((vector_size(sizeof(vu8))));
+    words all_signs = {0};
+    for (; i + LANES <= count; i += LANES) {
+        const given loaded = *(const volatile given *)(x + i);
+        words index;
+        BV_UNROLL
+        for (int lane = 0; lane < LANES; lane++)
+            index[lane] = (uint64_t)(int64_t)loaded[lane];
+        all_signs |= index | ((uint64_t)limit - 1 - index);
+        vu8_store(to + i, (vu8)((uintptr_t)first + index * (uint64_t)stride));
+    }
+    signs = (uint64_t)(vf64_signs((vf64)all_signs) != 0) << 63;
+#endif
+    for (; i < count; i++) {
         const uint64_t index = (uint64_t)(int64_t)x[i];
         signs |= index | ((uint64_t)limit - 1 - index);
         const uintptr_t address = (uintptr_t)first + index * (uint64_t)stride;
@@ -116,4 +162,5 @@ static void number(const int64_t *bounds, int64_t count, int64_t first, void *ou
 }
 
 const bv_index_kernels BV_TIERED(BV_TYPED(bv_index_kernels)) = {
-    sum, ascends, within, widen, accumulate, differences, look_up, locate, number};
+    sum,         ascends,       within,  widen,  read_bounds, accumulate,
+    differences, find_segments, look_up, locate, number};

@@ -8,13 +8,11 @@ enum { INDICES_PER_TASK = 16 << 10 };
 
 static bv_indices describe(const bevel_context *context, const char *name, int64_t count,
                            bool wide) {
-    return (bv_indices){name,
-                        NULL,
-                        count,
-                        wide,
-                        wide ? bv_index_kernels_i64_for(context->tiers)
-                             : bv_index_kernels_i32_for(context->tiers),
-                        false};
+    return (bv_indices){.name = name,
+                        .count = count,
+                        .wide = wide,
+                        .kernels = wide ? bv_index_kernels_i64_for(context->tiers)
+                                        : bv_index_kernels_i32_for(context->tiers)};
 }
 
 bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_indices *indices) {
@@ -32,7 +30,28 @@ bevel_status bv_indices_to_write(bevel_context *context, const bv_view *view, bv
 bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t count, bool wide,
                              bv_indices *indices) {
     *indices = describe(context, name, count, wide);
+    indices->is_private = true;
     return bv_scratch_take(context, count, wide ? 8 : 4, &indices->data);
+}
+
+static void copy_range(int64_t begin, int64_t end, void *argument) {
+    const bv_indices *from = argument, *to = from + 1;
+    memcpy(bv_index_address(to, begin), bv_index_address(from, begin),
+           (end - begin) * (from->wide ? 8 : 4));
+}
+
+bevel_status bv_make_private(bevel_context *context, bv_indices *indices) {
+    if (indices->is_private || indices->on_gpu)
+        return BEVEL_OK;
+    const bv_indices shared = *indices;
+    BV_TRY(bv_take_indices(context, shared.name, shared.count, shared.wide, indices));
+    bv_parallel_ranges(context, shared.count, INDICES_PER_TASK, copy_range,
+                       (bv_indices[]){shared, *indices});
+    return BEVEL_OK;
+}
+
+bevel_status bv_refuse_changed(bevel_context *context, const bv_indices *indices) {
+    return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s changed during the call", indices->name);
 }
 
 bevel_status bv_view_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
@@ -119,7 +138,8 @@ bevel_status bv_expect_cover(bevel_context *context, const bv_indices *offsets, 
 
 typedef struct length_job {
     const bv_indices *lengths, *offsets;
-    bv_length_sum *sums; /* for each task; then `sum` is that of all before it */
+    bv_length_sum *sums; /* for each task and one more; then `sum` is that of all before it */
+    atomic_bool changed;
 } length_job;
 
 static void sum_lengths(int64_t begin, int64_t end, void *argument) {
@@ -129,16 +149,23 @@ static void sum_lengths(int64_t begin, int64_t end, void *argument) {
 }
 
 static void write_offsets(int64_t begin, int64_t end, void *argument) {
-    const length_job *job = argument;
+    length_job *job = argument;
+    const bv_indices *to = job->offsets;
+    const bv_length_sum *before = &job->sums[begin / INDICES_PER_TASK];
+    char *ends = bv_index_address(to, begin + 1);
     job->lengths->kernels->accumulate(bv_index_address(job->lengths, begin), end - begin,
-                                      (int64_t)job->sums[begin / INDICES_PER_TASK].sum,
-                                      job->offsets->wide,
-                                      bv_index_address(job->offsets, begin + 1));
+                                      (int64_t)before[0].sum, to->wide, ends);
+    /* This was the second pass over the lengths, and private offsets are trusted from here on. */
+    if (to->is_private && !job->lengths->is_private &&
+        (bv_index_at(to, begin + 1) < (int64_t)before[0].sum ||
+         bv_index_at(to, end) != (int64_t)before[1].sum ||
+         !to->kernels->ascends(ends, end - begin - 1)))
+        atomic_store(&job->changed, true);
 }
 
 /* One by one, to find the position. */
-static bevel_status check_lengths(bevel_context *context, const bv_indices *lengths,
-                                  int64_t limit) {
+static bevel_status check_lengths(bevel_context *context, const bv_indices *lengths, int64_t limit,
+                                  int64_t expected) {
     int64_t total = 0;
     for (int64_t i = 0; i < lengths->count; i++) {
         const int64_t length = bv_index_at(lengths, i);
@@ -152,13 +179,13 @@ static bevel_status check_lengths(bevel_context *context, const bv_indices *leng
                            limit == INT32_MAX ? 32 : 64, i);
         total += length;
     }
-    return BEVEL_OK;
+    return total == expected ? BEVEL_OK : bv_refuse_changed(context, lengths);
 }
 
 static bevel_status sum_by_task(bevel_context *context, length_job *job, int64_t limit,
                                 int64_t *total) {
     const int64_t count = job->lengths->count, tasks = bv_ceil_div(count, INDICES_PER_TASK);
-    BV_TRY(bv_scratch_take(context, tasks, sizeof *job->sums, &job->sums));
+    BV_TRY(bv_scratch_take(context, tasks + 1, sizeof *job->sums, &job->sums));
     bv_parallel_ranges(context, count, INDICES_PER_TASK, sum_lengths, job);
     bv_length_sum all = {0, 0};
     for (int64_t task = 0; task < tasks; task++) {
@@ -166,10 +193,11 @@ static bevel_status sum_by_task(bevel_context *context, length_job *job, int64_t
         job->sums[task].sum = all.sum;
         all = (bv_length_sum){all.sum + part.sum, all.bits | part.bits};
     }
+    job->sums[tasks] = all;
     *total = (int64_t)all.sum;
-    return bv_is_plain_sum(all, count) && *total <= limit
+    return bv_is_plain_sum(all, count) && all.sum <= (uint64_t)limit
                ? BEVEL_OK
-               : check_lengths(context, job->lengths, limit);
+               : check_lengths(context, job->lengths, limit, *total);
 }
 
 bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, int64_t *total) {
@@ -197,7 +225,7 @@ bevel_status bv_offsets_of(bevel_context *context, const bv_indices *lengths, bv
     BV_TRY(bv_take_indices(context, lengths->name, lengths->count + 1,
                            lengths->wide || total > INT32_MAX, offsets));
     finish_offsets(context, &job);
-    return BEVEL_OK;
+    return job.changed ? bv_refuse_changed(context, lengths) : BEVEL_OK;
 }
 
 bevel_status bv_view_rows(bevel_context *context, const bevel_tensor *tensor, const char *name,

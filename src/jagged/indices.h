@@ -1,4 +1,8 @@
-/* Offsets, lengths and indices of either width, and their checks. */
+/* Offsets, lengths and indices of either width, and their checks.
+ *
+ * Another thread may write a caller's list during the call, so a check of it proves nothing about a
+ * later load. What becomes an address is either read from a private copy, checked after it was
+ * made, or loaded once and checked as a value. */
 #ifndef BEVEL_JAGGED_INDICES_H
 #define BEVEL_JAGGED_INDICES_H
 
@@ -11,11 +15,14 @@ typedef struct bv_indices {
     int64_t count;
     bool wide; /* int64, or else int32 */
     const bv_index_kernels *kernels;
-    bool on_gpu; /* then the checks of its contents below are left to the kernels that use it */
+    bool is_private; /* in scratch, where no other thread writes */
+    bool on_gpu;     /* then the checks of its contents below are left to the kernels that use it */
 } bv_indices;
 
+/* Volatile, or the compiler could check one load and use another. */
 static inline int64_t bv_index_at(const bv_indices *x, int64_t i) {
-    return x->wide ? ((const int64_t *)x->data)[i] : ((const int32_t *)x->data)[i];
+    return x->wide ? ((const volatile int64_t *)x->data)[i]
+                   : ((const volatile int32_t *)x->data)[i];
 }
 
 static inline void bv_set_index(const bv_indices *x, int64_t i, int64_t value) {
@@ -35,6 +42,12 @@ bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_
 bevel_status bv_indices_to_write(bevel_context *context, const bv_view *view, bv_indices *indices);
 bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t count, bool wide,
                              bv_indices *indices);
+
+/* Replaces a caller's list on the host by a private copy. */
+bevel_status bv_make_private(bevel_context *context, bv_indices *indices);
+
+/* The error for a list that a later pass found other than an earlier one. */
+bevel_status bv_refuse_changed(bevel_context *context, const bv_indices *indices);
 
 /* Views and reads a one-dimensional argument. */
 bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,

@@ -8,6 +8,8 @@
 /* No kernel reduces more rows at once than this. */
 enum { BV_LONGEST_BLOCK_BITS = 12, BV_LONGEST_BLOCK = 1 << BV_LONGEST_BLOCK_BITS };
 
+enum { BV_MOST_RUN_SEGMENTS = 256, BV_MOST_BOUNDS = BV_MOST_RUN_SEGMENTS + 1 };
+
 typedef struct bv_values {
     const void *data;
     int64_t rows, width;
@@ -38,12 +40,20 @@ typedef struct bv_index_kernels {
     bool (*ascends)(const void *offsets, int64_t count);
     bool (*within)(const void *indices, int64_t count, int64_t low, int64_t high);
     void (*widen)(const void *indices, int64_t count, int64_t factor, int64_t *to);
+    /* Likewise for up to BV_MOST_BOUNDS offsets, which are first made to rise from `low` to `high`.
+     */
+    void (*read_bounds)(const void *offsets, int64_t count, int64_t low, int64_t high,
+                        int64_t factor, int64_t *to);
     /* ends[i] = start + lengths[0] + ... + lengths[i], as int64 if `wide` and int32 otherwise. */
     void (*accumulate)(const void *lengths, int64_t count, int64_t start, bool wide, void *ends);
     void (*differences)(const void *offsets, int64_t count, void *lengths);
-    /* to[i] = list[items[i]], as int64 if `wide` and otherwise in the list's own type. */
-    void (*look_up)(const void *list, const int64_t *items, int64_t count, void *to, bool wide);
-    /* to[i] = first + indices[i] * stride. Returns whether all are from 0 and below `limit`. */
+    /* Where the segments `items` start, and their lengths: as int64 if `wide`, or else int32. */
+    void (*find_segments)(const void *offsets, const int64_t *items, int64_t count, int64_t *starts,
+                          bool wide, void *lengths);
+    /* to[i] = list[items[i]], in the list's own type. */
+    void (*look_up)(const void *list, const int64_t *items, int64_t count, void *to);
+    /* to[i] = first + indices[i] * stride. Returns whether all are from 0 and below `limit`. Each
+     * is loaded once. */
     bool (*locate)(const void *indices, int64_t count, const char *first, int64_t stride,
                    int64_t limit, const char **to);
     /* Numbers the positions of each segment from `first`. */

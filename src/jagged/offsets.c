@@ -64,7 +64,7 @@ bevel_status bevel_offsets_total(bevel_context *context, const bevel_tensor *off
         BV_TRY(bv_gpu_differences(context, &listed, NULL));
         BV_TRY(bv_gpu_fetch_total(context, &listed, total));
     } else {
-        *total = bv_index_at(&list, list.count - 1);
+        *total = bv_max(bv_index_at(&list, list.count - 1), 0);
     }
     return bv_call_end(context);
 }
@@ -83,7 +83,7 @@ bevel_status bevel_segment_positions(bevel_context *context, const bevel_tensor 
     BV_TRY(bv_expect_cover(context, &from, total, "the result"));
     BV_TRY(open_list(context, out, "out", total > INT32_MAX ? BV_I64 : BV_INDICES, total,
                      "the last offset", &to));
-    const bv_partition partition = bv_partition_of(&from, to.wide ? 8 : 4);
+    const bv_partition partition = bv_partition_within(&from, total, to.wide ? 8 : 4);
     bv_for_each_run(context, &partition, number_run, &to);
     return bv_call_end(context);
 }
@@ -147,9 +147,12 @@ bevel_status bv_offset_per_key(bevel_context *context, const bv_indices *lengths
     if (!bv_is_plain_sum((bv_length_sum){.bits = job.bits}, lengths->count))
         BV_TRY(bv_total_length(context, lengths, &total));
     bv_set_index(offsets, 0, total = 0);
-    for (int64_t key = 0; key < keys->segments; key++)
-        bv_set_index(offsets, key + 1,
-                     total += (int64_t)atomic_load_explicit(&job.sums[key], memory_order_relaxed));
+    for (int64_t key = 0; key < keys->segments; key++) {
+        const uint64_t sum = atomic_load_explicit(&job.sums[key], memory_order_relaxed);
+        if (sum > (uint64_t)(INT64_MAX - total))
+            return bv_refuse_changed(context, lengths);
+        bv_set_index(offsets, key + 1, total += (int64_t)sum);
+    }
     return BEVEL_OK;
 }
 

@@ -73,18 +73,19 @@ static bevel_status convert(bevel_context *context, const bv_view *jagged, int64
     pad_job job = {.kernels = bv_move_kernels_for(context->tiers),
                    .row_bytes = width * bv_type_size(dense->type),
                    .pattern = pattern};
-    const bv_partition uneven = bv_partition_of(offsets, job.row_bytes),
-                       even = bv_even_partition(shape[0], shape[1], job.row_bytes);
-    job.source = to_dense ? uneven : even;
     if ((to_dense ? dense : jagged)->count > 0) {
         job.from_rows = to_dense ? jagged->shape[0] : shape[0] * shape[1];
         BV_TRY(bv_read(context, to_dense ? jagged : dense, dense->type, &job.from));
         BV_TRY(bv_write(context, to_dense ? dense : jagged, dense->type, &job.to));
     }
-    if (bv_on_gpu(context))
+    if (bv_on_gpu(context)) {
         BV_TRY(convert_on_gpu(context, &job, offsets, jagged, shape[1], to_dense));
-    else if (job.to)
+    } else if (job.to) {
+        const bv_partition uneven = bv_partition_within(offsets, jagged->shape[0], job.row_bytes),
+                           even = bv_even_partition(shape[0], shape[1], job.row_bytes);
+        job.source = to_dense ? uneven : even;
         bv_for_each_run(context, to_dense ? &even : &uneven, pad_run, &job);
+    }
     return bv_call_end(context);
 }
 

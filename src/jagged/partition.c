@@ -15,19 +15,26 @@ bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_byt
     row_bytes = bv_max(row_bytes, 1);
     return (bv_partition){.segments = segments,
                           .scale = length,
+                          .last = segments,
                           .block = bv_ceil_div(MOVE_BLOCK_BYTES, row_bytes),
                           .value_cost = row_bytes,
                           .segment_cost = SEGMENT_COST};
 }
 
-bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes) {
+bv_partition bv_partition_within(const bv_indices *offsets, int64_t limit, int64_t row_bytes) {
     bv_partition p = bv_even_partition(offsets->count - 1, 1, row_bytes);
     p.offsets = offsets;
+    p.first = bv_clamp(bv_index_at(offsets, 0), 0, limit);
+    p.last = bv_clamp(bv_index_at(offsets, p.segments), p.first, limit);
     return p;
 }
 
+bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes) {
+    return bv_partition_within(offsets, INT64_MAX, row_bytes);
+}
+
 static int64_t cost_before(const bv_partition *p, int64_t segment) {
-    return (bv_segment_start(p, segment) - bv_segment_start(p, 0)) * p->value_cost +
+    return (bv_segment_start(p, segment) - p->first * p->scale) * p->value_cost +
            segment * p->segment_cost;
 }
 
@@ -56,8 +63,8 @@ static cut cut_at(const bv_partition *p, int64_t cost) {
     if (low == 0)
         return (cut){0, 0};
     const int64_t length = bv_segment_start(p, low) - bv_segment_start(p, low - 1);
-    const int64_t skipped =
-        bv_round_up(bv_ceil_div(cost - cost_before(p, low - 1), p->value_cost), p->block);
+    const int64_t rest = bv_max(cost - cost_before(p, low - 1), 0);
+    const int64_t skipped = bv_round_up(bv_ceil_div(rest, p->value_cost), p->block);
     return skipped < length ? (cut){low - 1, skipped} : (cut){low, 0};
 }
 
@@ -82,16 +89,22 @@ static void visit_pieces(const walk *w, int64_t task, int64_t segment, int64_t s
     }
 }
 
-static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t count) {
-    const bv_partition *p = w->partition;
-    _Alignas(BV_CACHE_LINE) int64_t bounds[BV_MOST_RUN_SEGMENTS + 1];
-    if (p->offsets)
-        p->offsets->kernels->widen(bv_index_address(p->offsets, segment), count + 1, p->scale,
-                                   bounds);
-    else
+static void read_bounds(const bv_partition *p, int64_t segment, int64_t count, int64_t *bounds) {
+    const bv_indices *offsets = p->offsets;
+    if (!offsets)
         for (int64_t i = 0; i <= count; i++)
             bounds[i] = (segment + i) * p->scale;
+    else if (offsets->is_private)
+        offsets->kernels->widen(bv_index_address(offsets, segment), count + 1, p->scale, bounds);
+    else
+        offsets->kernels->read_bounds(bv_index_address(offsets, segment), count + 1, p->first,
+                                      p->last, p->scale, bounds);
+}
 
+static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t count) {
+    const bv_partition *p = w->partition;
+    _Alignas(BV_CACHE_LINE) int64_t bounds[BV_MOST_BOUNDS];
+    read_bounds(p, segment, count, bounds);
     for (int64_t first = 0, end; first < count; first = end + 1) {
         /* Segments that hold no more than a block together are passed over together. */
         end = bounds[count] - bounds[first] <= p->block ? count : first;

@@ -3,13 +3,14 @@
  *
  * A segment longer than `block` is always handed out in pieces, cut at multiples of `block` from
  * its own start. So what an operator computes for it depends on neither the threads nor its
- * neighbours. */
+ * neighbours.
+ *
+ * If the offsets change meanwhile, runs may overlap or leave gaps, but the bounds of each still
+ * rise, and stay from `first` to `last`. */
 #ifndef BEVEL_JAGGED_PARTITION_H
 #define BEVEL_JAGGED_PARTITION_H
 
 #include "jagged/indices.h"
-
-enum { BV_MOST_RUN_SEGMENTS = 256 };
 
 /* Some whole segments, or one piece of a long one. */
 typedef struct bv_run {
@@ -26,6 +27,7 @@ typedef struct bv_partition {
     /* Checked offsets, multiplied by `scale`; or NULL, for segments that are all `scale` long. */
     const bv_indices *offsets;
     int64_t segments, scale;
+    int64_t first, last; /* of the offsets */
     int64_t block;
     int64_t value_cost, segment_cost; /* about the bytes that each moves; at least 1 */
     int64_t task_cost;                /* the least that a task should have, if not the usual */
@@ -33,14 +35,17 @@ typedef struct bv_partition {
 
 /* For work that only moves rows of `row_bytes`, and so may cut them anywhere. */
 bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes);
+/* Likewise, for a caller's offsets, which were checked against `limit`. */
+bv_partition bv_partition_within(const bv_indices *offsets, int64_t limit, int64_t row_bytes);
 bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes);
 
 static inline int64_t bv_segment_start(const bv_partition *p, int64_t segment) {
-    return (p->offsets ? bv_index_at(p->offsets, segment) : segment) * p->scale;
+    return (p->offsets ? bv_clamp(bv_index_at(p->offsets, segment), p->first, p->last) : segment) *
+           p->scale;
 }
 
 static inline int64_t bv_piece_slots(const bv_partition *p) {
-    return 2 * (bv_segment_start(p, p->segments) / p->block) + 1;
+    return 2 * (p->last * p->scale / p->block) + 1;
 }
 
 /* Tasks cover the segments in order, and follow from the partition alone. */

@@ -125,7 +125,8 @@ static void join_float_sums(const reduce_job *job, int64_t segment, int64_t slot
 static void join_pieces(reduce_job *job, int64_t segment, int64_t slot) {
     const bv_partition *p = &job->partition;
     const int64_t length = bv_segment_start(p, segment + 1) - bv_segment_start(p, segment);
-    const int64_t pieces = bv_ceil_div(length, p->block), width = job->values.width;
+    const int64_t pieces = bv_clamp(bv_ceil_div(length, p->block), 1, bv_piece_slots(p) - slot),
+                  width = job->values.width;
     if (sums_integers(job)) {
         for (int64_t c = 0; c < width; c++) {
             int128 sum = 0;
@@ -171,7 +172,8 @@ static bevel_status prepare(bevel_context *context, const bv_view *values, int64
                                     : type == BV_I32 ? bv_reduce_kernels_i32_for
                                                      : bv_reduce_kernels_i64_for)(context->tiers),
                         .values = {.rows = values->shape[0], .width = width},
-                        .partition = bv_partition_of(offsets, width * bv_type_size(type))};
+                        .partition = bv_partition_within(offsets, values->shape[0] / scale,
+                                                         width * bv_type_size(type))};
     job->partition.scale = scale;
     job->partition.block =
         width == 1 ? BV_LONGEST_BLOCK

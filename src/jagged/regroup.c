@@ -18,7 +18,10 @@ typedef struct regroup_job {
 static void copy_blocks(void *argument, const bv_run *run) {
     const regroup_job *job = argument;
     const int64_t begin = run->skipped, end = begin + run->bounds[1] - run->bounds[0];
-    for (const block *b = job->blocks; b < job->blocks + job->count; b++) {
+    const block *b = job->blocks; /* a piece of a wide row visits only its own */
+    for (int64_t count = job->count; count > 1; count -= count / 2)
+        b += b[count / 2].column <= begin ? count / 2 : 0;
+    for (; b < job->blocks + job->count && b->column < end; b++) {
         const int64_t first = bv_max(b->column, begin), last = bv_min(b->column + b->width, end);
         if (first < last)
             bv_copy_matrix(job->context, run->count, last - first,
@@ -54,7 +57,7 @@ bevel_status bevel_regroup(bevel_context *context, const bevel_tensor *matrices,
                            const bevel_tensor *blocks, const bevel_tensor *out) {
     bv_view out_view, plan_view;
     block *wholes;
-    const int64_t *plan;
+    bv_indices plan;
     BV_CALL(context);
     BV_TRY(bv_view_of(context, out, "out", BV_ANY, &out_view));
     BV_TRY(bv_expect_ndim(context, &out_view, 2, "[samples, columns]"));
@@ -62,13 +65,14 @@ bevel_status bevel_regroup(bevel_context *context, const bevel_tensor *matrices,
     BV_TRY(bv_view_of(context, blocks, "blocks", BV_INDICES, &plan_view));
     BV_TRY(bv_expect_shape(context, &plan_view, 2, (int64_t[]){plan_view.count / 3, 3},
                            "a matrix, a column and a width for each"));
-    BV_TRY(bv_read(context, &plan_view, BV_I64, &plan));
+    BV_TRY(bv_indices_to_read(context, &plan_view, &plan));
 
     regroup_job job = {.context = context, .count = plan_view.shape[0]};
     BV_TRY(bv_scratch_take(context, job.count, sizeof *job.blocks, &job.blocks));
     int64_t columns = 0;
     for (int64_t i = 0; i < job.count; i++) {
-        const int64_t matrix = plan[3 * i], first = plan[3 * i + 1], width = plan[3 * i + 2];
+        const int64_t matrix = bv_index_at(&plan, 3 * i), first = bv_index_at(&plan, 3 * i + 1),
+                      width = bv_index_at(&plan, 3 * i + 2);
         if (matrix < 0 || matrix >= count || first < 0 || width < 0 ||
             width > wholes[matrix].width - first)
             return BV_FAIL(context, BEVEL_ERROR_INDEX,

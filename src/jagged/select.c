@@ -10,8 +10,7 @@ enum { ITEMS_PER_TASK = 8 << 10, ITEMS_AT_ONCE = 256 };
 
 typedef struct plan {
     bv_choice choice;
-    bv_indices value_counts; /* of every key */
-    bv_indices offsets;      /* of the values of every item there is */
+    bv_indices offsets; /* of the values of every item there is */
     /* For each chosen item: where its values start and how many there are, and likewise its
      * lengths. */
     bv_indices starts, sizes, length_starts, length_sizes;
@@ -49,6 +48,7 @@ static bevel_status read_selection(bevel_context *context, const bevel_tensor *l
     BV_TRY(bv_view_here_or_on_host(context, selection.indices, "indices", BV_INDICES, &indices));
     BV_TRY(bv_expect_ndim(context, &indices, 1, "a list of integers"));
     BV_TRY(bv_indices_to_read(context, &indices, &c->indices));
+    BV_TRY(bv_make_private(context, &c->indices));
     if (selection.stride_per_key)
         BV_TRY(bv_read_host_indices(context, selection.stride_per_key, "stride_per_key", &strides));
 
@@ -79,11 +79,12 @@ static void choose_items(int64_t begin, int64_t end, void *argument) {
         count = bv_min(bv_min(ITEMS_AT_ONCE, end - i), indices->count - at);
         indices->kernels->widen(bv_index_address(indices, at), count, 1, items);
         if (p->offsets.data)
-            p->offsets.kernels->look_up(bv_index_address(&p->offsets, base), items, count,
-                                        (int64_t *)p->starts.data + i, true);
-        const bv_indices *sizes = c->by_key ? &p->value_counts : &c->lengths;
-        sizes->kernels->look_up(bv_index_address(sizes, base), items, count,
-                                bv_index_address(&p->sizes, i), sizes->wide);
+            p->offsets.kernels->find_segments(bv_index_address(&p->offsets, base), items, count,
+                                              (int64_t *)p->starts.data + i, p->sizes.wide,
+                                              bv_index_address(&p->sizes, i));
+        else
+            c->lengths.kernels->look_up(bv_index_address(&c->lengths, base), items, count,
+                                        bv_index_address(&p->sizes, i));
         for (int64_t j = 0; j < count && c->by_key; j++) {
             const int64_t start = bv_segment_start(&c->keys, items[j]);
             bv_set_index(&p->length_starts, i + j, start);
@@ -98,8 +99,6 @@ static bevel_status make_plan(bevel_context *context, bool for_shape, plan *p) {
     p->offsets.data = NULL;
     if (c->by_key) {
         BV_TRY(bv_offset_per_key(context, &c->lengths, &c->keys, &p->offsets));
-        BV_TRY(bv_take_indices(context, "", c->samples, true, &p->value_counts));
-        p->offsets.kernels->differences(p->offsets.data, c->samples, p->value_counts.data);
         BV_TRY(bv_take_indices(context, "", c->items, true, &p->length_starts));
         BV_TRY(bv_take_indices(context, "the chosen strides", c->items, true, &p->length_sizes));
     } else if (!for_shape) {

@@ -40,7 +40,8 @@ static void tasks_cover_everything_once_at_even_cost(void **state) {
         bv_call_enter(*state, &call);
         assert_ok(
             bv_read_offsets(*state, TENSOR(offsets, BEVEL_INT64, SEGMENTS + 1), INT64_MAX, &list));
-        const bv_partition p = {&list, SEGMENTS, 1, BLOCK, VALUE_COST, SEGMENT_COST, 0};
+        const bv_partition p = {&list,      SEGMENTS,     1, offsets[0], offsets[SEGMENTS], BLOCK,
+                                VALUE_COST, SEGMENT_COST, 0};
         const int64_t tasks = bv_partition_tasks(&p);
         assert_in_range(tasks, 10, MOST_TASKS);
         static tally t;
