@@ -17,7 +17,7 @@ import numpy as np
 
 from bevel import _native, gpu
 from bevel._arguments import sizes_of
-from bevel._arrays import CPU, Array, DType, device_of, dtype_name, is_on_gpu, sliceable
+from bevel._arrays import CPU, Array, DType, checked, device_of, dtype_name, is_on_gpu, sliceable
 from bevel._device_array import DeviceArray, device_name, empty
 from bevel._formats import check_format
 
@@ -230,7 +230,7 @@ class Generator(_native.GeneratorState):
     def set_state(self, state: Array) -> None:
         """Load 16 bytes, or 8 for a seed alone, from ``bytes``, a list or a uint8 array."""
         if not isinstance(state, bytes | bytearray | memoryview | list | tuple):
-            array = sliceable(state)
+            array = checked(state, "state")
             if dtype_name(array.dtype) != "uint8" or array.ndim != 1:
                 raise TypeError(
                     f"state is {array.dtype} of shape {tuple(array.shape)}, expected a row of bytes"
@@ -305,7 +305,7 @@ class Generator(_native.GeneratorState):
         if type(p) is float or isinstance(p, numbers.Real):
             where, sizes = _plan(shape, part, out)
             return _native.random_bernoulli(self, where, sizes, dtype_name(dtype), out, float(p))
-        each = sliceable(p)
+        each = checked(p, "p")
         if shape is None:
             shape = (each if out is None or part is not None else sliceable(out)).shape
         where, sizes = _plan(shape, part, out)

@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
@@ -129,3 +130,14 @@ def test_a_data_loader_forks_while_another_thread_calls(tmp_path, convert):
             done.set()
         assert list(batches) == [True] * 4
         caller.result()
+
+
+def test_changing_the_tier_breaks_no_call_of_another_thread(tmp_path):
+    calls, tiers = every_call(tmp_path), bevel.info()["available_isas"]
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(lambda: [results(calls) for _ in range(5)])
+        for tier in itertools.cycle(tiers):
+            bevel.set_isa(tier)
+            if wait([running], timeout=1e-4).done:
+                break
+        running.result()
