@@ -88,8 +88,8 @@ coding call_coding(call *c, PyObject *const args[2], const coding *usual) {
         return read_numbers(c, args[0], args[1]);
     PyObject *numbers[2] = {0};
     for (int i = 0; i < 2 && !c->failed; i++)
-        c->failed =
-            !set_up() || !(numbers[i] = PyObject_CallFunctionObjArgs(plain_number, args[i], NULL));
+        c->failed = !set_up() || !(numbers[i] = PyObject_CallFunctionObjArgs(
+                                       plain_number, args[i], names[SCALE + i], NULL));
     const coding result = read_numbers(c, numbers[0], numbers[1]);
     Py_XDECREF(numbers[0]);
     Py_XDECREF(numbers[1]);
