@@ -10,6 +10,7 @@
 #include "bevel/gpu.h"
 #include "deform/backward.h"
 #include "gemm/gemm.h"
+#include "gemm/pack.h"
 
 /* What the weights fix, whatever the image. */
 typedef struct bv_layer {
@@ -26,7 +27,7 @@ struct bevel_deform_conv {
     bevel_allocator allocator;
     bv_layer layer;
     bv_type weight_type;
-    const bv_gemm_kernel *gemm;
+    const bv_microkernel *gemm;
     bv_type gemm_type; /* of its operands: the layer's type, or BV_BF16 */
     void *weights; /* [outputs][depth] in the caller's order; if depthwise, as bv_ordered_weights */
     int64_t weight_stride; /* between those outputs */
@@ -35,7 +36,7 @@ struct bevel_deform_conv {
     bevel_buffer *buffer;  /* that holds them there */
 };
 
-const bv_gemm_kernel *bv_float_kernel(const bevel_context *context, bv_type type);
+const bv_microkernel *bv_float_kernel(const bevel_context *context, bv_type type);
 
 /* `weight` [O, C / G, kh, kw], with its dimensions split and moved into the order that the work
  * wants: [O][planes][kh][kw][channels], or if depthwise [outputs a channel][kh][kw][C]. */

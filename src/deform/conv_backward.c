@@ -19,7 +19,7 @@ enum {
 typedef struct backward_job {
     const bv_conv_backward *conv;
     const bv_sampler *sampler;
-    const bv_gemm_kernel *kernel;
+    const bv_microkernel *kernel;
     const bv_wave *wave;
     int64_t strip_stride; /* of the rows of a strip of B or C */
     char *packed_weights;
@@ -77,44 +77,28 @@ static void load_grad_out(int64_t begin, int64_t end, void *argument) {
                                  (bv_rows){job->bias_sums + begin / BV_TILE_ROWS * rows.stride, 0});
 }
 
-static void copy_grad_out(const void *argument, const bv_gemm_block *block, char *a,
-                          int64_t a_stride) {
-    const backward_job *job = argument;
-    const bv_sampler *s = job->sampler;
-    const bv_matrix grad_out = bv_row_major(job->grad_out.data, s->type, job->grad_out.stride);
-    bv_copy_matrix(s->context, block->rows, block->depth,
-                   bv_matrix_from(grad_out, block->row, block->group * job->conv->layer->columns),
-                   bv_row_major(a, s->type, a_stride));
-}
-
-static void store_sample_gradients(const void *argument, const bv_gemm_block *block, int64_t column,
-                                   int64_t columns, void *c) {
-    const backward_job *job = argument;
-    const bv_sampler *s = job->sampler;
-    const bv_matrix gradient = bv_row_major(job->wave->gradient, s->type, job->wave->row_stride);
-    bv_copy_matrix(
-        s->context, block->rows, columns, bv_row_major(c, s->type, job->strip_stride),
-        bv_matrix_from(gradient, block->row, block->group * job->conv->layer->depth + column));
-}
-
 static bevel_status find_sample_gradients(bevel_context *context, const backward_job *job) {
     const bv_layer *layer = job->conv->layer;
-    const bv_gemm gemm = {.kernel = job->kernel,
-                          .groups = layer->groups,
-                          .rows = job->wave->rows,
-                          .columns = layer->depth,
-                          .depth = layer->columns,
-                          .packed_b = job->packed_weights,
-                          .strip_bytes = job->weight_strip_bytes,
-                          .ready_a = job->grad_out.data,
-                          .ready_stride = job->grad_out.stride,
-                          .ready_rows = layer->groups == 1 ? job->wave->rows : 0,
-                          .direct_c = job->wave->gradient,
-                          .direct_stride = job->wave->row_stride,
-                          .source = copy_grad_out,
-                          .sink = store_sample_gradients,
-                          .job = job};
-    return bv_gemm_run(context, &gemm);
+    const int64_t size = job->sampler->size, mark = bv_scratch_mark(context);
+    const bv_gemm gemm = {
+        .kernel = job->kernel,
+        .products = layer->groups,
+        .rows = job->wave->rows,
+        .columns = layer->depth,
+        .depth = layer->columns,
+        .a = {.row_stride = job->grad_out.stride, .product_stride = layer->columns * size},
+        .b.strip_bytes = job->weight_strip_bytes,
+        .c = {.row_stride = job->wave->row_stride, .product_stride = layer->depth * size}};
+    bv_gemm_plan plan;
+    void *scratch;
+    bv_plan_gemm(context, &gemm, &plan);
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    bv_run_gemm(
+        context, &plan,
+        (bv_gemm_operands){job->grad_out.data, job->packed_weights, .c = job->wave->gradient},
+        scratch);
+    bv_scratch_rewind(context, mark);
+    return BEVEL_OK;
 }
 
 /* Some neighbouring columns of the samples, and their place in a worker's memory. */
@@ -260,7 +244,7 @@ static void join_shares(int64_t begin, int64_t end, void *argument) {
 bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *sampler,
                                   const bv_conv_backward *conv, bv_backward backward) {
     const bv_layer *layer = conv->layer;
-    const bv_gemm_kernel *kernel = bv_float_kernel(context, layer->type);
+    const bv_microkernel *kernel = bv_float_kernel(context, layer->type);
     const int64_t rows = bv_min(sampler->rows, BV_MOST_WAVE_ROWS),
                   tiles = bv_ceil_div(rows, BV_TILE_ROWS);
     backward_job job = {.conv = conv,

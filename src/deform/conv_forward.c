@@ -80,7 +80,7 @@ static void multiply_panel(const forward_task *t, int64_t output, int64_t output
                            int64_t depth) {
     const bevel_deform_conv *conv = t->job->conv;
     const bv_sampler *s = t->job->sampler;
-    const bv_gemm_kernel *kernel = conv->gemm;
+    const bv_microkernel *kernel = conv->gemm;
     const int64_t stride = BV_TILE_ROWS * s->size;
     const bool ends = k + depth == conv->layer.depth;
     for (int64_t row = 0; row < t->tile.rows; row += kernel->tile_columns) {

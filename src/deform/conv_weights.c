@@ -5,7 +5,7 @@
 #include "dispatch/float_gemm_f32.h"
 #include "dispatch/float_gemm_f64.h"
 
-const bv_gemm_kernel *bv_float_kernel(const bevel_context *context, bv_type type) {
+const bv_microkernel *bv_float_kernel(const bevel_context *context, bv_type type) {
     const bv_float_gemm *table = type == BV_BF16  ? bv_bfloat16_gemm_for(context->tiers)
                                  : type == BV_F64 ? bv_float_gemm_f64_for(context->tiers)
                                                   : bv_float_gemm_f32_for(context->tiers);

@@ -1,75 +1,75 @@
-/* The blocked matrix driver. It owns the blocking and the threads. An operator supplies A, a block
- * at a time, and takes C, a strip at a time, so neither ever exists as a whole. */
+/* The blocked matrix driver: C = A B for a batch of products, with B packed beforehand. It owns
+ * cache blocking and threads. A is read from memory or produced a block at a time by a source, and
+ * C is stored or consumed a strip at a time by an epilogue, so neither need exist as a whole. */
 #ifndef BEVEL_GEMM_GEMM_H
 #define BEVEL_GEMM_GEMM_H
 
-#include "bevel/core.h"
-#include "core/copy.h"
-#include "gemm/kernel.h"
+#include "core/scratch.h"
+#include "gemm/microkernel.h"
 
-/* The rows that a worker is multiplying. */
+/* The rows of one product that a worker is multiplying. */
 typedef struct bv_gemm_block {
-    int64_t group, row, rows, depth;
-    void *row_notes; /* `row_note_size` bytes a row, for the source to leave to the sink */
-    void *workspace; /* `workspace_size` bytes */
+    int64_t product, row, rows, depth;
+    void *row_terms; /* a.row_term_bytes for each row, which the source leaves for the epilogue */
+    void *workspace; /* `workspace_bytes`, for either */
 } bv_gemm_block;
 
-typedef struct bv_gemm {
-    const bv_gemm_kernel *kernel;
-    int64_t groups; /* separate products of this size, whose strips follow each other */
-    int64_t rows, columns, depth;
-    int64_t fewest_rows; /* that a block should have, if its rows are very long; or 0 */
-    const void *packed_b;
-    int64_t strip_bytes;
-    const int64_t *b_of_group; /* whose strips each group takes; NULL for its own */
-    bool cheap_source;         /* it only copies */
-    bool unpadded_a; /* what lies past the depth needs no clearing, as for integers against zeros */
-    /* Where one group's unpadded A lies in memory already, the source is asked only for the blocks
-     * that go past `ready_rows`. Those rows must be readable up to a multiple of k_step. */
-    const char *ready_a;
-    int64_t ready_stride, ready_rows;
-    /* Or NULL: the groups' C side by side, where whole strips go without the sink. */
-    char *direct_c;
-    int64_t direct_stride;
-    int64_t row_note_size, workspace_size;
-    /* Writes the block's rows of A, and may spill a cache line past the end of each row. */
+typedef struct bv_gemm_a {
+    /* Writes the block's rows, and may spill a cache line past the end of each. Up to the next
+     * multiple of k_step it must write zeros, unless B's padding is integer zeros. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);
-    /* Takes finished sums, as [block->rows][tile_columns], and may change them. */
-    void (*sink)(const void *job, const bv_gemm_block *block, int64_t column, int64_t columns,
-                 void *c);
-    /* Or NULL. It stands for both the kernel and the sink in the last part of a strip's depth, so
-     * that sums can go from registers to the output. */
-    void (*multiplying_sink)(const void *job, const bv_gemm_block *block, int64_t column,
-                             const bv_gemm_strip *strip);
-    bool skips_c; /* it does so for a depth of one part, so blocks are planned without C */
-    const void *job;
+    bool computes; /* it does more than copy, so no two workers should produce one block */
+    int64_t row_term_bytes;
+    int64_t row_stride, product_stride; /* without a source: of A in memory, in bytes */
+} bv_gemm_a;
+
+typedef struct bv_gemm_b {
+    int64_t strip_bytes;
+    const int64_t *matrix_of_product; /* for a broadcast B; NULL if each product has its own */
+} bv_gemm_b;
+
+typedef struct bv_gemm_c {
+    /* Gets the last part of a strip's depth before it is multiplied, so that it can fuse its work
+     * into the microkernel. Otherwise it calls `multiply` itself, and may then change strip->c. */
+    void (*epilogue)(const void *job, const bv_gemm_block *block, int64_t column,
+                     const bv_gemm_strip *strip);
+    bool in_registers;                  /* it is fused, so C needs no room in L1 */
+    int64_t row_stride, product_stride; /* without an epilogue: of C in memory, in bytes */
+} bv_gemm_c;
+
+typedef struct bv_gemm {
+    const bv_microkernel *kernel;
+    int64_t products, rows, columns, depth;
+    bv_gemm_a a;
+    bv_gemm_b b;
+    bv_gemm_c c;
+    int64_t workspace_bytes;
 } bv_gemm;
 
+/* A task is one block of rows of one product, against one part of the strips. */
+typedef struct bv_gemm_plan {
+    bv_gemm gemm;
+    int workers;
+    int64_t block_depth;
+    int64_t row_tiles, blocks; /* of a product; the blocks share out the tiles */
+    int64_t strips, column_parts;
+    int64_t rows_in_place; /* of each product, which are multiplied where they lie */
+    int64_t a_stride;      /* of the others, in a worker's copy */
+    bv_slot state, a, c, row_terms, workspace;
+    int64_t worker_scratch, scratch;
+} bv_gemm_plan;
+
+typedef struct bv_gemm_operands {
+    const void *a;        /* without a source */
+    const void *packed_b; /* as pack.h lays it out, one matrix after another */
+    void *c;              /* without an epilogue */
+    const void *job;      /* for those two */
+} bv_gemm_operands;
+
+void bv_plan_gemm(const bevel_context *context, const bv_gemm *gemm, bv_gemm_plan *plan);
+
 /* Each sum runs along k in order, so its bits depend on neither the blocking nor the threads. */
-bevel_status bv_gemm_run(bevel_context *context, const bv_gemm *gemm);
-
-static inline int64_t bv_gemm_strip_bytes(const bv_gemm_kernel *kernel, int64_t depth) {
-    return bv_product(bv_round_up(depth, kernel->k_step),
-                      (int64_t)kernel->tile_columns * kernel->b_size);
-}
-
-/* Between packed B and `weights`, a dense [columns][depth] matrix. */
-void bv_gemm_pack(bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,
-                  int64_t depth, const void *weights, void *packed);
-void bv_gemm_unpack(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
-                    const void *packed, void *weights);
-
-/* Packs one strip on the calling thread: from dense [columns][depth], or from rows of bytes that
- * lie `stride` apart. */
-void bv_gemm_pack_strip(const bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,
-                        int64_t depth, const void *weights, char *strip);
-void bv_gemm_interleave_strip(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
-                              const uint8_t *rows, int64_t stride, uint8_t *strip);
-
-/* Packs B[depth][columns] from any matrix, on the calling thread, for a kernel of `type` whose
- * k_group is 1. It fills rows `k` onwards of strips that are `strip_bytes` apart. */
-void bv_gemm_pack_rows(const bevel_context *context, const bv_gemm_kernel *kernel, bv_type type,
-                       int64_t k, int64_t depth, int64_t columns, bv_matrix b, void *packed,
-                       int64_t strip_bytes);
+void bv_run_gemm(bevel_context *context, const bv_gemm_plan *plan, bv_gemm_operands operands,
+                 void *scratch);
 
 #endif

@@ -118,7 +118,7 @@ void bv_int8_pack(bevel_context *context, const bv_int8_layout *layout, const in
 }
 
 void bv_int8_unpack(const bv_int8_layout *layout, const void *packed, int8_t *weights) {
-    const bv_gemm_kernel *kernel = &layout->gemm->kernel;
+    const bv_microkernel *kernel = &layout->gemm->kernel;
     for (int64_t strip = 0; strip < bv_int8_strips(layout); strip++) {
         const span s = span_of(layout, strip);
         const void *from = (const char *)packed + strip * layout->strip_bytes;

@@ -1,8 +1,15 @@
-/* Packed int8 weights, in the layout of the fastest kernel that is exact for them. */
+/* Packed int8 weights, in the layout of the fastest microkernel that is exact for them.
+ *
+ *   Tiers                     Instruction                    Register tile
+ *   avx2, avx512              vpmaddubsw, paired weights     3 x 32 or 2 x 32; 6 x 64
+ *   the same, unpaired        vpmaddwd on widened values     6 x 16; 6 x 32
+ *   avx_vnni, avx512_vnni     vpdpbusd                       6 x 16; 6 x 64
+ *   neon                      smull and sadalp               4 x 16
+ *   neon_dot, neon_i8mm       sdot; smmla                    6 x 16 */
 #ifndef BEVEL_GEMM_INT8_WEIGHTS_H
 #define BEVEL_GEMM_INT8_WEIGHTS_H
 
-#include "gemm/gemm.h"
+#include "gemm/pack.h"
 #include "gemm/pairing.h"
 
 typedef struct bv_int8_layout {

@@ -1,18 +1,19 @@
+#include "gemm/pack.h"
+
 #include "core/context.h"
-#include "gemm/gemm.h"
 
 enum { BYTES_PER_TASK = 64 << 10 };
 
 typedef struct pack_job {
     const bevel_context *context;
-    const bv_gemm_kernel *kernel;
+    const bv_microkernel *kernel;
     int64_t columns, depth;
     const char *weights;
     char *packed;
 } pack_job;
 
 /* A strip is the transpose of its columns' weights, with each group of k as one element. */
-void bv_gemm_pack_strip(const bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,
+void bv_gemm_pack_strip(const bevel_context *context, const bv_microkernel *kernel, int64_t columns,
                         int64_t depth, const void *weights, char *strip) {
     const int64_t bytes = depth * kernel->b_size, width = kernel->tile_columns;
     const int64_t group = (int64_t)kernel->k_group * kernel->b_size;
@@ -29,7 +30,7 @@ void bv_gemm_pack_strip(const bevel_context *context, const bv_gemm_kernel *kern
 
 static void pack_strips(int64_t begin, int64_t end, void *argument) {
     const pack_job *job = argument;
-    const bv_gemm_kernel *kernel = job->kernel;
+    const bv_microkernel *kernel = job->kernel;
     const int64_t width = kernel->tile_columns;
     for (int64_t index = begin; index < end; index++)
         bv_gemm_pack_strip(job->context, kernel, bv_min(width, job->columns - index * width),
@@ -46,7 +47,7 @@ BV_INLINE void interleave(const uint8_t *restrict rows, int64_t stride, int64_t 
             to[n * group + k] = rows[k * stride + n];
 }
 
-void bv_gemm_interleave_strip(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
+void bv_gemm_interleave_strip(const bv_microkernel *kernel, int64_t columns, int64_t depth,
                               const uint8_t *rows, int64_t stride, uint8_t *strip) {
     enum { PIECE = 16 };
     const int64_t group = kernel->k_group, width = kernel->tile_columns;
@@ -69,7 +70,7 @@ void bv_gemm_interleave_strip(const bv_gemm_kernel *kernel, int64_t columns, int
         }
 }
 
-void bv_gemm_pack(bevel_context *context, const bv_gemm_kernel *kernel, int64_t columns,
+void bv_gemm_pack(bevel_context *context, const bv_microkernel *kernel, int64_t columns,
                   int64_t depth, const void *weights, void *packed) {
     if (depth == 0)
         return;
@@ -79,7 +80,7 @@ void bv_gemm_pack(bevel_context *context, const bv_gemm_kernel *kernel, int64_t 
                        &job);
 }
 
-void bv_gemm_unpack(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth,
+void bv_gemm_unpack(const bv_microkernel *kernel, int64_t columns, int64_t depth,
                     const void *packed, void *weights) {
     const int64_t strip_bytes = bv_gemm_strip_bytes(kernel, depth), bytes = depth * kernel->b_size;
     const int64_t group = (int64_t)kernel->k_group * kernel->b_size, width = kernel->tile_columns;
@@ -90,7 +91,7 @@ void bv_gemm_unpack(const bv_gemm_kernel *kernel, int64_t columns, int64_t depth
     }
 }
 
-void bv_gemm_pack_rows(const bevel_context *context, const bv_gemm_kernel *kernel, bv_type type,
+void bv_gemm_pack_rows(const bevel_context *context, const bv_microkernel *kernel, bv_type type,
                        int64_t k, int64_t depth, int64_t columns, bv_matrix b, void *packed,
                        int64_t strip_bytes) {
     const int64_t width = kernel->tile_columns, row_bytes = width * kernel->b_size;

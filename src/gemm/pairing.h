@@ -22,7 +22,7 @@ typedef struct bv_pairing {
     int width; /* of a strip: four vectors */
     int pairs; /* in a set: 1 or 2 */
     bool by_lane;
-    bool streams; /* the kernel fetches ahead, which costs a little where the strip is in cache */
+    bool streams; /* the kernel prefetches, which costs a little where the strip is in cache */
 } bv_pairing;
 
 typedef struct bv_paired_step {

@@ -1,9 +1,10 @@
 #include "core/element.h"
-#include "gemm/kernel.h"
+#include "gemm/microkernel.h"
 
 enum { COLUMNS = 16 };
 
 static void multiply(const bv_gemm_strip *strip) {
+    BV_ASSERT(bv_strip_fits(strip, COLUMNS, 1));
     for (int64_t row = 0; row < strip->rows; row++) {
         const real *a = (const real *)(strip->a + row * strip->a_stride),
                    *b = (const real *)strip->b;

@@ -1,5 +1,5 @@
 /* int8 products with smmla, which multiplies two rows by two columns over eight k. */
-#include "gemm/kernel.h"
+#include "gemm/microkernel.h"
 #include "simd/simd.h"
 
 /* 24 sums, 3 registers of A and one of B. */
@@ -43,6 +43,7 @@ BV_INLINE void tile(const bv_gemm_strip *strip, int64_t row, int pairs) {
 }
 
 static void multiply(const bv_gemm_strip *strip) {
+    BV_ASSERT(bv_strip_fits(strip, TILE_COLUMNS, K_GROUP));
     for (int64_t row = 0; row < strip->rows; row += 2 * ROW_PAIRS) {
         if (strip->rows - row <= 2)
             tile(strip, row, 1);
@@ -55,7 +56,6 @@ static void multiply(const bv_gemm_strip *strip) {
 
 const bv_int8_gemm BV_TIERED(bv_int8_gemm) = {
     .kernel = {.multiply = multiply,
-
                .tile_rows = 2 * ROW_PAIRS,
                .tile_columns = TILE_COLUMNS,
                .k_group = K_GROUP,

@@ -19,6 +19,5 @@ extern const bv_int8_gemm BV_TIERED(bv_int8_paired);
 
 const bv_int8_gemm BV_TIERED(bv_int8_gemm) = {
     .kernel = OUTER_PRODUCT_KERNEL((16 << 10) / TILE_COLUMNS),
-
     .paired = &BV_TIERED(bv_int8_paired),
 };

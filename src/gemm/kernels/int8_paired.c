@@ -1,6 +1,6 @@
 /* int8 products on x86 without VNNI, for weights that pair up as pairing.h describes. Eight k take
  * six instructions in pairs and five in pairs of pairs, where int8_madd.c takes eight. */
-#include "gemm/kernel.h"
+#include "gemm/microkernel.h"
 #include "gemm/pairing.h"
 #include "simd/simd.h"
 
@@ -11,7 +11,8 @@ enum {
     TILE_COLUMNS = TILE_VECTORS * V_LANES,
     MOST_ROWS = 6,
     L1_BYTES = 16 << 10, /* of a strip at a time, where tiles are too low to stream it from L2 */
-    LONE_TILE_AHEAD = 2 << 10, /* the bytes by which fetches lead a tile that has a strip alone */
+    LONE_TILE_AHEAD =
+        2 << 10, /* the bytes by which prefetches lead a tile that has a strip alone */
 };
 
 BV_INLINE int tile_rows(bv_pairing form) { return V_REGISTERS == 32 ? MOST_ROWS : 4 - form.pairs; }
@@ -40,7 +41,7 @@ typedef struct stretch {
     const bv_paired_step *steps, *end;
     const vu8 *loads;
     bool accumulate;
-    bool has_few_tiles; /* so that one fetch a step would skip lines */
+    bool has_few_tiles; /* so that one prefetch a step would skip lines */
 } stretch;
 
 BV_INLINE void take_step(bv_pairing form, const bv_paired_step *step, const vu8 *loads,
@@ -59,19 +60,19 @@ BV_INLINE void take_step(bv_pairing form, const bv_paired_step *step, const vu8 
     }
 }
 
-/* All but the first. Even a test of `fetches` in this loop would cost 3%. */
+/* All but the first. Even a test of `prefetches` in this loop would cost 3%. */
 BV_INLINE void take_steps(bv_pairing form, stretch s, const char *const *a, int rows, int vectors,
-                          int fetches, bv_fetcher *ahead, vu32 sums[][TILE_VECTORS]) {
+                          int prefetches, bv_prefetcher *ahead, vu32 sums[][TILE_VECTORS]) {
     while (++s.steps < s.end) {
         s.loads += form.pairs * bv_pair_bytes(form) / V_BYTES;
         take_step(form, s.steps, s.loads, a, rows, vectors, false, sums);
-        for (int i = 0; i < fetches; i++) /* GCC would apply BV_UNROLL to the outer loop */
-            bv_fetch(ahead);
+        for (int i = 0; i < prefetches; i++) /* GCC would apply BV_UNROLL to the outer loop */
+            bv_prefetch_step(ahead);
     }
 }
 
 BV_INLINE void tile(const bv_gemm_strip *strip, bv_pairing form, stretch s, int64_t row, int rows,
-                    int vectors, bv_fetcher *ahead) {
+                    int vectors, bv_prefetcher *ahead) {
     vu32 sums[MOST_ROWS][TILE_VECTORS] = {0};
     const char *a[MOST_ROWS];
     BV_UNROLL
@@ -108,7 +109,7 @@ BV_INLINE void multiply_rows(bv_gemm_strip strip, bv_pairing form, int vectors) 
         const stretch s = {bv_paired_steps(paired) + first, bv_paired_steps(paired) + end,
                            (const vu8 *)(paired->loads + first * step_bytes), first > 0,
                            has_few_tiles};
-        bv_fetcher ahead = {
+        bv_prefetcher ahead = {
             (uintptr_t)paired->loads + (tiles > 1 ? end * step_bytes : LONE_TILE_AHEAD), pace};
         int64_t row = 0;
         for (; row + tile_rows(form) <= strip.rows - spared; row += tile_rows(form))
@@ -133,6 +134,8 @@ BV_INLINE void multiply_as(const bv_gemm_strip *strip, int pairs, bool by_lane, 
 }
 
 static void multiply(const bv_gemm_strip *strip) {
+    BV_ASSERT(bv_strip_fits(strip, TILE_COLUMNS, BV_WINDOW));
+    BV_ASSERT(!strip->accumulate); /* a paired strip cannot be cut along k */
     const bv_pairing form = ((const bv_paired_strip *)strip->b)->form;
     if (form.pairs == 2)
         multiply_as(strip, 2, true, true);

@@ -1,8 +1,9 @@
-#include "gemm/kernel.h"
+#include "gemm/microkernel.h"
 
 enum { COLUMNS = 16 };
 
 static void multiply(const bv_gemm_strip *strip) {
+    BV_ASSERT(bv_strip_fits(strip, COLUMNS, 1));
     for (int64_t row = 0; row < strip->rows; row++) {
         const uint8_t *a = (const uint8_t *)strip->a + row * strip->a_stride;
         const int8_t *b = (const int8_t *)strip->b;
@@ -17,7 +18,6 @@ static void multiply(const bv_gemm_strip *strip) {
 
 const bv_int8_gemm bv_int8_gemm_scalar = {
     .kernel = {.multiply = multiply,
-
                .tile_rows = 1,
                .tile_columns = COLUMNS,
                .k_group = 1,

@@ -18,7 +18,7 @@ BV_INLINE vu8 load_a(const char *group) { return (vu8)vi32_broadcast(group); }
 BV_INLINE vu8 load_b(const char *groups) { return vu8_load(groups); }
 BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) { return vu8_dot_add(sums, a, b); }
 
-#define FETCHES_AHEAD /* it can multiply as fast as memory can supply a small image's weights */
+#define PREFETCHES_B /* it can multiply as fast as memory can supply a small image's weights */
 #include "gemm/kernels/outer_product.h"
 
 #endif

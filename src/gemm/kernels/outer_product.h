@@ -6,15 +6,15 @@
  *   vu8 load_a(const char *group), vu8 load_b(const char *groups)
  *   vu32 multiply_add(vu32 sums, vu8 a, vu8 b)
  *
- * With FETCHES_AHEAD defined, the tile also fetches the strip's next_b. With ENDS_TILES defined,
- * the source goes on to define `struct tile_ending`, `first_sums` and `end_tile`, and C is not
- * used. With FLOAT_SUMS defined, it also defines `vu32 add(vu32 sums, vu8 addend)`, for the
+ * With PREFETCHES_B defined, the tile also prefetches the strip's next_b. With FUSED_EPILOGUE
+ * defined, the source goes on to define `struct tile_epilogue`, `first_sums` and `end_tile`, and C
+ * is not used. With FLOAT_SUMS defined, it also defines `vu32 add(vu32 sums, vu8 addend)`, for the
  * strip's `biases` and `carried`.
  */
 #ifndef BEVEL_GEMM_OUTER_PRODUCT_H
 #define BEVEL_GEMM_OUTER_PRODUCT_H
 
-#include "gemm/kernel.h"
+#include "gemm/microkernel.h"
 #include "simd/simd.h"
 
 enum {
@@ -22,18 +22,18 @@ enum {
     TILE_COLUMNS = TILE_VECTORS * C_LANES,
     B_VECTOR_BYTES = C_LANES * K_GROUP * B_SIZE,
     /* In a step, so that even two tiles skip no line between them. */
-    FETCHES = TILE_VECTORS * B_VECTOR_BYTES > 2 * BV_CACHE_LINE ? 2 : 1
+    PREFETCHES = TILE_VECTORS * B_VECTOR_BYTES > 2 * BV_CACHE_LINE ? 2 : 1
 };
 
-typedef struct tile_ending tile_ending;
+typedef struct tile_epilogue tile_epilogue;
 
-#ifdef ENDS_TILES
-BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+#ifdef FUSED_EPILOGUE
+BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_epilogue *fused, int64_t row,
                           int v);
-BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_epilogue *fused, int64_t row,
                         int rows, int vectors, vu32 sums[][TILE_VECTORS]);
 #else
-BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_epilogue *fused, int64_t row,
                           int v) {
     const char *c = (char *)strip->c + row * strip->c_stride;
 #ifdef FLOAT_SUMS
@@ -43,7 +43,7 @@ BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_ending *ending,
     return strip->accumulate ? vu32_load(c + v * V_BYTES) : (vu32){0};
 }
 
-BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, int64_t row,
+BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_epilogue *fused, int64_t row,
                         int rows, int vectors, vu32 sums[][TILE_VECTORS]) {
     char *c = (char *)strip->c + row * strip->c_stride;
     BV_UNROLL
@@ -65,8 +65,8 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_ending *ending, i
 }
 #endif
 
-BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, const tile_ending *ending,
-                                  int64_t row, int rows, int vectors, bv_fetcher *ahead) {
+BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, const tile_epilogue *fused,
+                                  int64_t row, int rows, int vectors, bv_prefetcher *ahead) {
     vu32 sums[TILE_ROWS][TILE_VECTORS];
     const char *a[TILE_ROWS];
     BV_UNROLL
@@ -74,15 +74,15 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, const tile_ending 
         a[r] = strip->a + (row + r) * strip->a_stride;
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[r][v] = first_sums(strip, ending, row + r, v);
+            sums[r][v] = first_sums(strip, fused, row + r, v);
     }
     const char *b = strip->b;
     const int64_t a_bytes = strip->depth * A_SIZE;
     for (int64_t at = 0; at < a_bytes; at += K_GROUP * A_SIZE, b += TILE_VECTORS * B_VECTOR_BYTES) {
-#ifdef FETCHES_AHEAD
-        bv_fetch(ahead);
-        if (FETCHES > 1)
-            bv_fetch(ahead);
+#ifdef PREFETCHES_B
+        bv_prefetch_step(ahead);
+        if (PREFETCHES > 1)
+            bv_prefetch_step(ahead);
 #endif
         vu8 weights[TILE_VECTORS];
         BV_UNROLL
@@ -96,31 +96,33 @@ BV_INLINE void outer_product_tile(const bv_gemm_strip *strip, const tile_ending 
                 sums[r][v] = multiply_add(sums[r][v], group, weights[v]);
         }
     }
-    end_tile(strip, ending, row, rows, vectors, sums);
+    end_tile(strip, fused, row, rows, vectors, sums);
 }
 
 /* Edge tiles get code of their own, so that they cost no more than their size. */
-BV_INLINE void outer_product_rows(const bv_gemm_strip *given, const tile_ending *ending,
+BV_INLINE void outer_product_rows(const bv_gemm_strip *given, const tile_epilogue *fused,
                                   int vectors) {
+    BV_ASSERT(bv_strip_fits(given, vectors * C_LANES, K_GROUP));
     const bv_gemm_strip copy = *given, *strip = &copy; /* which no store to C can change */
-    bv_fetcher ahead = bv_fetcher_for(strip, TILE_ROWS, TILE_VECTORS * B_VECTOR_BYTES / FETCHES);
+    bv_prefetcher ahead =
+        bv_prefetcher_for(strip, TILE_ROWS, TILE_VECTORS * B_VECTOR_BYTES / PREFETCHES);
     int64_t row = 0;
     for (; row + TILE_ROWS <= strip->rows; row += TILE_ROWS)
-        outer_product_tile(strip, ending, row, TILE_ROWS, vectors, &ahead);
+        outer_product_tile(strip, fused, row, TILE_ROWS, vectors, &ahead);
     const int64_t left = strip->rows - row;
     if (left == 1)
-        outer_product_tile(strip, ending, row, 1, vectors, &ahead);
+        outer_product_tile(strip, fused, row, 1, vectors, &ahead);
     else if (left == 2)
-        outer_product_tile(strip, ending, row, 2, vectors, &ahead);
+        outer_product_tile(strip, fused, row, 2, vectors, &ahead);
     else if (left == 3)
-        outer_product_tile(strip, ending, row, 3, vectors, &ahead);
+        outer_product_tile(strip, fused, row, 3, vectors, &ahead);
     else if (left == 4 && TILE_ROWS > 4)
-        outer_product_tile(strip, ending, row, 4, vectors, &ahead);
+        outer_product_tile(strip, fused, row, 4, vectors, &ahead);
     else if (left == 5 && TILE_ROWS > 5)
-        outer_product_tile(strip, ending, row, 5, vectors, &ahead);
+        outer_product_tile(strip, fused, row, 5, vectors, &ahead);
 }
 
-#ifndef ENDS_TILES
+#ifndef FUSED_EPILOGUE
 static void outer_product(const bv_gemm_strip *strip) {
     const int64_t vectors = bv_ceil_div(strip->columns, C_LANES);
     if (vectors == 1)
@@ -134,7 +136,7 @@ static void outer_product(const bv_gemm_strip *strip) {
 }
 #endif
 
-/* The fields of a bv_gemm_kernel that follow from the tile. */
+/* The fields of a bv_microkernel that follow from the tile. */
 #define OUTER_PRODUCT_KERNEL(depth)                                                                \
     {                                                                                              \
         .multiply = outer_product, .tile_rows = TILE_ROWS, .tile_columns = TILE_COLUMNS,           \

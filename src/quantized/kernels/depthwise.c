@@ -2,7 +2,7 @@
  */
 #include "quantized/kernels/depthwise.h"
 
-#include "quantized/kernels/epilogue_tile.h"
+#include "quantized/kernels/qgemm_epilogue.h"
 #include "simd/dot.h"
 
 #ifdef __aarch64__
@@ -157,11 +157,12 @@ static void sum(const bv_depthwise_strip *strip, uint32_t *to) {
 }
 
 /* The structs come by value, so that stores to the output cannot be thought to change them. */
-BV_INLINE void make_codes(bv_depthwise_strip strip, bv_output_stage stage, const strip_terms *terms,
-                          char *out, int64_t columns, bool in_bytes, window w) {
+BV_INLINE void make_codes(bv_depthwise_strip strip, bv_qgemm_epilogue epilogue,
+                          const strip_terms *terms, char *out, int64_t columns, bool in_bytes,
+                          window w) {
     for (int64_t run = 0; run < strip.runs; run++, w.taps += w.count) {
         const int64_t end = strip.channel + strip.run_pixels[run] * strip.step;
-        for (w.at = strip.channel; w.at < end; w.at += strip.step, out += stage.out_stride) {
+        for (w.at = strip.channel; w.at < end; w.at += strip.step, out += epilogue.out_stride) {
             /* A run's odd pixel is in both halves. */
             const bool has_second = w.halves && w.at + strip.step < end;
             w.second_at = has_second ? w.at + strip.step : w.at;
@@ -169,9 +170,10 @@ BV_INLINE void make_codes(bv_depthwise_strip strip, bv_output_stage stage, const
             vf32 y[4];
             sum_window(w, (bv_depthwise_form){1, in_bytes}, strip.weights, sums);
             to_values(terms, sums, 4, 4, y);
-            to_steps(&stage, terms, 4, y);
-            const vu8 codes = vu8_round_pack(y, (int16_t)stage.zero_point) ^ bv_flip_of(stage.type);
-            char *second = has_second ? out + stage.out_stride : out;
+            to_steps(&epilogue, terms, 4, y);
+            const vu8 codes =
+                vu8_round_pack(y, (int16_t)epilogue.zero_point) ^ bv_flip_of(epilogue.type);
+            char *second = has_second ? out + epilogue.out_stride : out;
             if (w.halves)
                 vu8_store_halves(out, second, codes, columns);
             else
@@ -182,11 +184,11 @@ BV_INLINE void make_codes(bv_depthwise_strip strip, bv_output_stage stage, const
     }
 }
 
-BV_INLINE void to_codes_as(const bv_depthwise_strip *strip, const bv_output_stage *stage,
+BV_INLINE void to_codes_as(const bv_depthwise_strip *strip, const bv_qgemm_epilogue *epilogue,
                            const bv_raw_sums *place, bool in_bytes, bool halves) {
     strip_terms terms;
-    set_bounds(stage, BV_U8, &terms);
-    scale_terms(&stage->columns, place->row_terms, place->column, 4, &terms);
+    set_bounds(epilogue, BV_U8, &terms);
+    scale_terms(&epilogue->columns, place->row_terms, place->column, 4, &terms);
     for (int v = 2; v < 4 && halves; v++) {
         terms.starts[v] = terms.starts[v - 2];
         terms.scales[v] = terms.scales[v - 2];
@@ -195,30 +197,30 @@ BV_INLINE void to_codes_as(const bv_depthwise_strip *strip, const bv_output_stag
     zip_lanes(terms.starts);
     zip_lanes(terms.scales);
     zip_lanes(terms.bias);
-    char *out = stage->out + place->row * stage->out_stride + place->column;
+    char *out = epilogue->out + place->row * epilogue->out_stride + place->column;
     window w = {.taps = strip->run_taps, .count = strip->taps, .halves = halves};
     if (strip->flip) {
         w.flip = 0x80;
-        make_codes(*strip, *stage, &terms, out, place->columns, in_bytes, w);
+        make_codes(*strip, *epilogue, &terms, out, place->columns, in_bytes, w);
     } else if (w.count == 9) {
         w.count = 9; /* as a constant */
-        make_codes(*strip, *stage, &terms, out, place->columns, in_bytes, w);
+        make_codes(*strip, *epilogue, &terms, out, place->columns, in_bytes, w);
     } else {
-        make_codes(*strip, *stage, &terms, out, place->columns, in_bytes, w);
+        make_codes(*strip, *epilogue, &terms, out, place->columns, in_bytes, w);
     }
 }
 
-static void to_codes(const bv_depthwise_strip *strip, const bv_output_stage *stage,
+static void to_codes(const bv_depthwise_strip *strip, const bv_qgemm_epilogue *epilogue,
                      const bv_raw_sums *place) {
     const bool in_bytes = TAKES_BYTES && strip->form.in_bytes;
     if (in_bytes && place->columns <= V_BYTES / 2)
-        to_codes_as(strip, stage, place, true, true);
+        to_codes_as(strip, epilogue, place, true, true);
     else if (in_bytes)
-        to_codes_as(strip, stage, place, true, false);
+        to_codes_as(strip, epilogue, place, true, false);
     else if (place->columns <= V_BYTES / 2)
-        to_codes_as(strip, stage, place, false, true);
+        to_codes_as(strip, epilogue, place, false, true);
     else
-        to_codes_as(strip, stage, place, false, false);
+        to_codes_as(strip, epilogue, place, false, false);
 }
 
 const bv_depthwise_kernel BV_TIERED(bv_depthwise_kernel) = {sum, to_codes, V_BYTES, WIDEST_GROUP,

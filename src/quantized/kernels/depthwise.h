@@ -1,9 +1,9 @@
 /* The sums of a depthwise convolution, a strip of channels at a time. Groups of 4, 8 or 16
  * channels, with as many outputs, are summed in the same way: they too stay within 128 bits. */
-#ifndef BEVEL_QUANTIZED_DEPTHWISE_KERNEL_H
-#define BEVEL_QUANTIZED_DEPTHWISE_KERNEL_H
+#ifndef BEVEL_QUANTIZED_KERNELS_DEPTHWISE_H
+#define BEVEL_QUANTIZED_KERNELS_DEPTHWISE_H
 
-#include "quantized/kernels/layer.h"
+#include "quantized/kernels/qgemm.h"
 
 typedef struct bv_depthwise_form {
     int group;     /* 1, 4, 8 or 16 */
@@ -27,7 +27,7 @@ typedef struct bv_depthwise_kernel {
     void (*sum)(const bv_depthwise_strip *strip, uint32_t *sums); /* as [outputs][width] */
     /* That and `finish` at once, for groups of 1 and an 8-bit output without a residual; or NULL.
      * Of `place` it reads all but the sums. */
-    void (*to_codes)(const bv_depthwise_strip *strip, const bv_output_stage *stage,
+    void (*to_codes)(const bv_depthwise_strip *strip, const bv_qgemm_epilogue *epilogue,
                      const bv_raw_sums *place);
     int width; /* a multiple of 16 */
     int widest_group;

@@ -19,7 +19,7 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
     return vi16_dot_add(sums, (vi16)a, (vi16)b);
 }
 
-#define FETCHES_AHEAD /* these weights are many, and each serves few rows */
+#define PREFETCHES_B /* these weights are many, and each serves few rows */
 #include "gemm/kernels/outer_product.h"
 
 enum { WORDS = V_BYTES / 2, STRIP_COLUMNS = 4 * V_LANES };
@@ -163,7 +163,7 @@ static void output_4(const uint32_t *points, int64_t tiles, uint32_t *sums, int6
     {                                                                                              \
         .multiply = (function), .tile_rows = TILE_ROWS, .tile_columns = STRIP_COLUMNS,             \
         .k_group = K_GROUP, .k_step = K_GROUP, .a_size = A_SIZE, .b_size = B_SIZE,                 \
-        .c_size = C_SIZE * (points)                                                                \
+        .c_size = C_SIZE * (points), .fewest_block_rows = 18                                       \
     }
 
 const bv_winograd_kernels BV_TIERED(bv_winograd_kernels) = {

@@ -5,17 +5,17 @@
  * output. The points of pixels and weights fit int16. The transform of weights has fractions, so
  * it is scaled to whole numbers: by 4 for m = 2, and by 576 = 9 * 64 for m = 4. Sums wrap modulo
  * 2^32, in which 9 has an inverse, so dividing again loses only the top 2 or 6 bits. */
-#ifndef BEVEL_QUANTIZED_WINOGRAD_KERNELS_H
-#define BEVEL_QUANTIZED_WINOGRAD_KERNELS_H
+#ifndef BEVEL_QUANTIZED_KERNELS_WINOGRAD_H
+#define BEVEL_QUANTIZED_KERNELS_WINOGRAD_H
 
-#include "gemm/kernel.h"
+#include "gemm/microkernel.h"
 
 enum { BV_MOST_POINTS = 36, BV_FEWEST_WINOGRAD_CHANNELS = 32 };
 
 /* To the driver, a tile is a row of A, as [points][channels], and of C, as [points][tile_columns].
  * A strip of B is [points][parts][channels / 2][part_columns][2]. */
 typedef struct bv_winograd_form {
-    bv_gemm_kernel kernel;
+    bv_microkernel kernel;
     /* `pixels` are the tile's, row by row. Points are `stride` apart. */
     void (*transform_input)(const uint8_t *const *pixels, int64_t channels, uint8_t flip,
                             int16_t *points, int64_t stride);

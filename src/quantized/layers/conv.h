@@ -23,16 +23,44 @@ struct bevel_conv {
     bv_winograd *winograd; /* the weights once more, for the images where that is faster; or NULL */
 };
 
-typedef struct bv_conv_job {
-    bv_layer_job layer;
+typedef struct bv_qconv_job bv_qconv_job;
+
+typedef struct bv_qconv_plan {
+    bv_qgemm_plan qgemm;
     const bevel_conv *conv;
     int64_t batch, image[2], out[2];
-    const bv_choice *choices; /* of each image, for a dynamic layer */
-    /* For each choice, `padding_bytes` of its zero point: a row of the kernel, or for a depthwise
-     * layer what one tap of `padding_pixels` outputs reads, and a cache line more. */
-    const uint8_t *padding;
+    void (*algorithm)(bevel_context *context, const bv_qconv_job *job, void *scratch);
+    /* For each image's qparams, `padding_bytes` of its zero point: a row of the kernel, or for a
+     * depthwise layer what one tap of `padding_pixels` outputs reads, and a cache line more. */
     int64_t padding_bytes, padding_pixels;
-} bv_conv_job;
+    bv_slot padding, algorithm_scratch;
+    bv_slot ranges, qparams, codes; /* of a dynamic layer's images */
+    int64_t tiles[2];               /* Winograd's, down and across an image */
+    struct bv_depthwise_plan {
+        const bv_depthwise_kernel *kernel;
+        int workers;
+        int64_t blocks, block_rows; /* of an image */
+        int64_t workspace_bytes;
+        bv_slot tail;
+    } depthwise;
+    int64_t scratch;
+} bv_qconv_plan;
+
+bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64_t batch,
+                           const int64_t image[2], const bv_qgemm_options *options,
+                           bv_qconv_plan *plan);
+
+void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const void *x,
+                  const void *residual, void *out, void *scratch);
+
+/* ---- What the algorithms share ---- */
+
+struct bv_qconv_job {
+    bv_qgemm_job qgemm;
+    const bv_qconv_plan *plan;
+    const bv_choice *qparams; /* of each image, for a dynamic layer */
+    const uint8_t *padding;
+};
 
 /* Output pixels side by side, for which the same taps fall inside the image. */
 typedef struct bv_pixel_run {
@@ -42,33 +70,34 @@ typedef struct bv_pixel_run {
 } bv_pixel_run;
 
 /* The run from output row `row`, which stops before row `end` at the latest. */
-bv_pixel_run bv_pixel_run_at(const bv_conv_job *job, int64_t row, int64_t end);
+bv_pixel_run bv_pixel_run_at(const bv_qconv_plan *plan, int64_t row, int64_t end);
 
 /* Where the first pixel of a run has a tap that falls inside. */
-static inline const uint8_t *bv_run_tap(const bv_conv_job *job, const bv_pixel_run *run, int64_t y,
+static inline const uint8_t *bv_run_tap(const bv_qconv_job *job, const bv_pixel_run *run, int64_t y,
                                         int64_t x) {
-    const int32_t *dilation = job->conv->window.dilation;
-    const int64_t pixel = run->origin + y * dilation[0] * job->image[1] + x * dilation[1];
-    return job->layer.x + pixel * job->conv->in_channels;
+    const int32_t *dilation = job->plan->conv->window.dilation;
+    const int64_t pixel = run->origin + y * dilation[0] * job->plan->image[1] + x * dilation[1];
+    return job->qgemm.x + pixel * job->plan->conv->in_channels;
 }
 
-static inline bv_choice bv_conv_choice(const bv_conv_job *job, int64_t image) {
-    return job->layer.dynamic ? job->choices[image] : job->layer.choice;
+static inline bv_choice bv_qconv_qparams(const bv_qconv_job *job, int64_t image) {
+    return job->qparams ? job->qparams[image] : job->plan->qgemm.x_qparams;
 }
 
 /* Codes of the input's type that stand for 0 in an image. */
-static inline const uint8_t *bv_conv_padding(const bv_conv_job *job, int64_t image) {
-    return job->padding + (job->layer.dynamic ? image * job->padding_bytes : 0);
+static inline const uint8_t *bv_qconv_padding(const bv_qconv_job *job, int64_t image) {
+    return job->padding + (job->qparams ? image * job->plan->padding_bytes : 0);
 }
 
-/* The ways to run a layer. */
-bevel_status bv_conv_by_matrix(bevel_context *context, const bv_conv_job *job);
-bevel_status bv_conv_depthwise(bevel_context *context, const bv_conv_job *job);
-bevel_status bv_conv_winograd(bevel_context *context, const bv_conv_job *job);
-bool bv_winograd_pays(const bv_conv_job *job);
+/* Each completes a plan with its algorithm, and returns the scratch that this needs. */
+int64_t bv_plan_im2col(const bevel_context *context, bv_qconv_plan *plan);
+int64_t bv_plan_depthwise(const bevel_context *context, bv_qconv_plan *plan);
+int64_t bv_plan_winograd(const bevel_context *context, bv_qconv_plan *plan);
+bool bv_winograd_pays(const bv_qconv_plan *plan);
 
 /* These leave a layer that does not suit them as it is. */
-bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights, bevel_conv *conv);
-bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights, bevel_conv *conv);
+bevel_status bv_pack_winograd(bevel_context *context, const bv_qweights *weights, bevel_conv *conv);
+bevel_status bv_pack_depthwise(bevel_context *context, const bv_qweights *weights,
+                               bevel_conv *conv);
 
 #endif

@@ -11,11 +11,11 @@ enum {
     PRODUCTS_PER_WORKER = 48 << 10,
 };
 
-static int32_t weight_at(const bv_weights *weights, int64_t column, int64_t k) {
+static int32_t weight_at(const bv_qweights *weights, int64_t column, int64_t k) {
     return weights->codes[column * weights->depth + k] - bv_weight_zero_point(weights, column);
 }
 
-static bv_depthwise_form choose_form(const bv_depthwise_kernel *kernel, const bv_weights *weights,
+static bv_depthwise_form choose_form(const bv_depthwise_kernel *kernel, const bv_qweights *weights,
                                      int64_t channels) {
     /* To the kernel, two groups of 2 are one of 4. */
     bv_depthwise_form form = {channels == 2 ? 4 : (int)channels,
@@ -26,7 +26,7 @@ static bv_depthwise_form choose_form(const bv_depthwise_kernel *kernel, const bv
     return form;
 }
 
-bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights,
+bevel_status bv_pack_depthwise(bevel_context *context, const bv_qweights *weights,
                                bevel_conv *conv) {
     const bv_depthwise_kernel *kernel = bv_depthwise_kernel_for(context->tiers);
     const int64_t channels = conv->in_channels / conv->groups,
@@ -57,27 +57,23 @@ bevel_status bv_pack_depthwise(bevel_context *context, const bv_weights *weights
 }
 
 typedef struct depthwise_job {
-    const bv_conv_job *conv;
-    const bv_depthwise_kernel *kernel;
-    bv_output_stage stage;
+    const bv_qconv_job *conv;
     int64_t taps, step;
-    int64_t blocks, block_rows; /* of an image */
     /* A strip read from `tail` onwards could pass the end of x, so it reads a copy with room. */
     const uint8_t *tail, *tail_copy;
     char *workspaces;
-    int64_t workspace_bytes;
 } depthwise_job;
 
 /* Returns how many of the run's pixels these pointers can serve. */
 static int64_t point_at_taps(const depthwise_job *job, const bv_pixel_run *run,
                              const uint8_t **taps) {
-    const bv_conv_job *conv = job->conv;
-    const int64_t height = conv->conv->kernel[0], width = conv->conv->kernel[1];
+    const bv_qconv_job *conv = job->conv;
+    const int64_t height = conv->plan->conv->kernel[0], width = conv->plan->conv->kernel[1];
     int64_t pixels = run->pixels;
     if ((run->end[0] - run->first[0]) * (run->end[1] - run->first[1]) < job->taps) {
         for (int64_t tap = 0; tap < height * width; tap++)
-            taps[tap] = bv_conv_padding(conv, run->image);
-        pixels = bv_min(pixels, conv->padding_pixels);
+            taps[tap] = bv_qconv_padding(conv, run->image);
+        pixels = bv_min(pixels, conv->plan->padding_pixels);
     }
     for (int64_t y = run->first[0]; y < run->end[0]; y++)
         for (int64_t x = run->first[1]; x < run->end[1]; x++) {
@@ -92,75 +88,84 @@ static int64_t point_at_taps(const depthwise_job *job, const bv_pixel_run *run,
 
 static void run_block(void *argument, int64_t task, int worker) {
     const depthwise_job *job = argument;
-    const bv_conv_job *conv = job->conv;
-    const int64_t image = task / job->blocks, first = task % job->blocks * job->block_rows;
-    const int64_t image_rows = conv->out[0] * conv->out[1], row = image * image_rows + first;
-    const int64_t rows = bv_min(job->block_rows, image_rows - first), width = job->kernel->width;
-    uint32_t *sums = (uint32_t *)(job->workspaces + worker * job->workspace_bytes);
-    int64_t *run_pixels = (int64_t *)(sums + job->block_rows * width), runs = 0;
-    const uint8_t **run_taps = (const uint8_t **)(run_pixels + job->block_rows);
+    const bv_qconv_plan *plan = job->conv->plan;
+    const struct bv_depthwise_plan *own = &plan->depthwise;
+    const int64_t image = task / own->blocks, first = task % own->blocks * own->block_rows;
+    const int64_t image_rows = plan->out[0] * plan->out[1], row = image * image_rows + first;
+    const int64_t rows = bv_min(own->block_rows, image_rows - first), width = own->kernel->width;
+    uint32_t *sums = (uint32_t *)(job->workspaces + worker * own->workspace_bytes);
+    int64_t *run_pixels = (int64_t *)(sums + own->block_rows * width), runs = 0;
+    const uint8_t **run_taps = (const uint8_t **)(run_pixels + own->block_rows);
     for (int64_t r = 0; r < rows; r += run_pixels[runs++]) {
-        const bv_pixel_run run = bv_pixel_run_at(conv, row + r, row + rows);
+        const bv_pixel_run run = bv_pixel_run_at(plan, row + r, row + rows);
         run_pixels[runs] = point_at_taps(job, &run, run_taps + runs * job->taps);
     }
 
-    const bv_row_terms terms = bv_row_terms_of(bv_conv_choice(conv, image), 0);
-    const bv_depthwise_form form = conv->conv->depthwise_form;
-    const bool at_once = job->kernel->to_codes && form.group == 1 && job->stage.type & BV_BYTES &&
-                         !job->stage.residual.codes;
-    bv_depthwise_strip strip = {runs, job->taps,        job->step,
-                                form, run_pixels,       run_taps,
-                                0,    conv->layer.flip, conv->conv->depthwise};
+    const bv_qgemm_epilogue *epilogue = &job->conv->qgemm.epilogue;
+    const bv_row_terms terms = bv_row_terms_of(bv_qconv_qparams(job->conv, image), 0);
+    const bv_depthwise_form form = plan->conv->depthwise_form;
+    const bool fused = own->kernel->to_codes && form.group == 1 && epilogue->type & BV_BYTES &&
+                       !epilogue->residual.codes;
+    bv_depthwise_strip strip = {.runs = runs,
+                                .taps = job->taps,
+                                .step = job->step,
+                                .form = form,
+                                .run_pixels = run_pixels,
+                                .run_taps = run_taps,
+                                .flip = plan->qgemm.x_flip,
+                                .weights = plan->conv->depthwise};
     bv_raw_sums raw = {sums, width, row, rows, .row_terms = &terms, .uniform = true};
-    for (; strip.channel < conv->conv->in_channels; strip.channel += width) {
+    for (; strip.channel < plan->conv->in_channels; strip.channel += width) {
         raw.column = strip.channel;
-        raw.columns = bv_min(width, conv->conv->in_channels - strip.channel);
-        if (at_once) {
-            job->kernel->to_codes(&strip, &job->stage, &raw);
+        raw.columns = bv_min(width, plan->conv->in_channels - strip.channel);
+        if (fused) {
+            own->kernel->to_codes(&strip, epilogue, &raw);
         } else {
-            job->kernel->sum(&strip, sums);
-            conv->layer.kernels->finish(&job->stage, &raw);
+            own->kernel->sum(&strip, sums);
+            plan->qgemm.kernels->finish(epilogue, &raw);
         }
         strip.weights += bv_depthwise_strip_bytes((int)width, form, job->taps);
     }
 }
 
-static bevel_status copy_tail(bevel_context *context, depthwise_job *job) {
-    const bv_layer_job *layer = &job->conv->layer;
-    const int64_t channels = job->conv->conv->in_channels;
-    const int64_t reach = bv_round_up(channels, job->kernel->width);
-    const int64_t bytes = reach == channels ? 0 : bv_min(reach, layer->x_end - layer->x);
-    uint8_t *copy;
-    BV_TRY(bv_scratch_take_zeroed(context, 2, bytes ? reach : 0, &copy));
-    job->tail = layer->x_end - bytes;
-    job->tail_copy = memcpy(copy, job->tail, bytes);
-    return BEVEL_OK;
+static void run_depthwise(bevel_context *context, const bv_qconv_job *conv, void *scratch) {
+    const bv_qconv_plan *plan = conv->plan;
+    const struct bv_depthwise_plan *own = &plan->depthwise;
+    const int64_t tail_bytes = bv_min(own->tail.bytes / 2, conv->qgemm.x_end - conv->qgemm.x);
+    const uint8_t *tail = conv->qgemm.x_end - tail_bytes;
+    uint8_t *copy = memset(bv_slot_at(scratch, own->tail), 0, own->tail.bytes);
+    depthwise_job job = {.conv = conv,
+                         .taps = plan->conv->kernel[0] * plan->conv->kernel[1],
+                         .step = plan->conv->window.stride[1] * plan->conv->in_channels,
+                         .tail = tail,
+                         .tail_copy = memcpy(copy, tail, tail_bytes),
+                         .workspaces = scratch};
+    bv_parallel(context, own->workers, plan->batch * own->blocks, run_block, &job);
 }
 
-bevel_status bv_conv_depthwise(bevel_context *context, const bv_conv_job *conv) {
-    depthwise_job job = {.conv = conv,
-                         .kernel = bv_depthwise_kernel_for(conv->conv->matrix->tiers),
-                         .stage = conv->layer.stage,
-                         .taps = conv->conv->kernel[0] * conv->conv->kernel[1],
-                         .step = conv->conv->window.stride[1] * conv->conv->in_channels};
-    job.stage.columns.zero_points = NULL; /* the weights have lost theirs */
-    BV_TRY(copy_tail(context, &job));
+int64_t bv_plan_depthwise(const bevel_context *context, bv_qconv_plan *plan) {
+    const bevel_conv *conv = plan->conv;
+    struct bv_depthwise_plan *own = &plan->depthwise;
+    own->kernel = bv_depthwise_kernel_for(conv->matrix->tiers);
+    plan->algorithm = run_depthwise;
+    plan->qgemm.epilogue.columns.zero_points = NULL; /* packing has subtracted them */
 
-    const int64_t image_rows = conv->out[0] * conv->out[1];
-    const int64_t outputs = conv->batch * image_rows * conv->conv->in_channels;
-    const int workers = bv_workers(context, bv_product(outputs, conv->conv->matrix->in_features),
-                                   PRODUCTS_PER_WORKER);
+    const int64_t taps = conv->kernel[0] * conv->kernel[1], rows = plan->out[0] * plan->out[1];
+    const int64_t outputs = plan->batch * rows * conv->in_channels;
+    own->workers =
+        bv_workers(context, bv_product(outputs, conv->matrix->in_features), PRODUCTS_PER_WORKER);
+    const int64_t wanted =
+        own->workers == 1 ? 1 : bv_ceil_div(own->workers * TASKS_PER_WORKER, plan->batch);
+    const int64_t most = bv_min(MOST_BLOCK_ROWS, bv_ceil_div(rows, wanted));
+    own->block_rows = bv_even_block(rows, bv_clamp(MOST_POINTERS / taps, 1, most), 1);
+    own->blocks = bv_ceil_div(rows, own->block_rows);
+
+    const int64_t width = own->kernel->width, reach = bv_round_up(conv->in_channels, width);
     const int64_t row_bytes =
-        job.kernel->width * (int64_t)sizeof(uint32_t) + (job.taps + 1) * (int64_t)sizeof(int64_t);
-    const int64_t wanted = workers == 1 ? 1 : bv_ceil_div(workers * TASKS_PER_WORKER, conv->batch);
-    job.block_rows =
-        bv_even_block(image_rows,
-                      bv_clamp(MOST_POINTERS / job.taps, 1,
-                               bv_min(MOST_BLOCK_ROWS, bv_ceil_div(image_rows, wanted))),
-                      1);
-    job.blocks = bv_ceil_div(image_rows, job.block_rows);
-    job.workspace_bytes = bv_round_up(job.block_rows * row_bytes, BV_CACHE_LINE);
-    BV_TRY(bv_scratch_take(context, workers, job.workspace_bytes, &job.workspaces));
-    bv_parallel(context, workers, conv->batch * job.blocks, run_block, &job);
-    return BEVEL_OK;
+        width * (int64_t)sizeof(uint32_t) + (taps + 1) * (int64_t)sizeof(int64_t);
+    int64_t scratch = 0;
+    own->workspace_bytes = bv_round_up(own->block_rows * row_bytes, BV_CACHE_LINE);
+    bv_reserve(&scratch, own->workers, own->workspace_bytes);
+    own->tail = bv_reserve(&scratch, 2, reach == conv->in_channels ? 0 : reach);
+    return scratch;
 }

@@ -53,7 +53,7 @@ static void move_weights(const bevel_conv *conv, int64_t columns, bool joining, 
 }
 
 static bevel_status join_groups(bevel_context *context, const bevel_conv *conv,
-                                bv_weights *weights) {
+                                bv_qweights *weights) {
     int8_t *codes;
     weights->depth *= conv->joined;
     BV_TRY(bv_scratch_take(context, weights->columns, weights->depth, &codes));
@@ -64,7 +64,7 @@ static bevel_status join_groups(bevel_context *context, const bevel_conv *conv,
     return BEVEL_OK;
 }
 
-static bevel_status pack(bevel_context *context, bv_weights *weights, bevel_conv *conv) {
+static bevel_status pack(bevel_context *context, bv_qweights *weights, bevel_conv *conv) {
     BV_TRY(bv_pack_depthwise(context, weights, conv));
     if (conv->depthwise)
         return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, context->allocator,
@@ -85,13 +85,13 @@ bevel_status bevel_conv_create(bevel_context *context, const bevel_tensor *weigh
     if (created)
         *created = NULL;
     bv_view view;
-    bv_weights weights;
+    bv_qweights weights;
     bevel_conv header, *conv;
     BV_CALL(context);
     BV_TRY(bv_require(context, created, "conv"));
     BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
     BV_TRY(read_geometry(context, &view, window, groups, &header));
-    BV_TRY(bv_read_weights(context, &view, quantization, bias, &weights));
+    BV_TRY(bv_read_qweights(context, &view, quantization, bias, &weights));
     header.allocator = context->allocator;
     BV_TRY(bv_allocate(context, sizeof header, &conv));
     *conv = header;

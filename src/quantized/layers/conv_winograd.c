@@ -13,7 +13,6 @@ enum {
     MOST_FILTERS_FOR_ONLY_4 = 1 << 18, /* where the smaller tile is no gain */
     MOST_FILTERS = 1 << 20,
     LARGEST_WEIGHT_FOR_4 = INT16_MAX / 144,
-    FEWEST_BLOCK_TILES = 18,
     TILES_PER_RUN = 8,
 };
 
@@ -29,7 +28,7 @@ static const bv_winograd_form *form_of(const bv_winograd *w) {
 }
 
 /* The largest m that is exact for these weights with any input, or 0. */
-static int64_t exact_tile(const bv_weights *weights) {
+static int64_t exact_tile(const bv_qweights *weights) {
     int64_t largest = 0, largest_sum = 0;
     for (int64_t n = 0; n < weights->columns; n++) {
         const int32_t zero_point = bv_weight_zero_point(weights, n);
@@ -50,7 +49,7 @@ static int64_t exact_tile(const bv_weights *weights) {
 
 typedef struct pack_job {
     bv_winograd *winograd;
-    const bv_weights *weights;
+    const bv_qweights *weights;
 } pack_job;
 
 static void transform_filter(int64_t m, const int32_t taps[9], int32_t points[BV_MOST_POINTS]) {
@@ -72,7 +71,7 @@ static void transform_filter(int64_t m, const int32_t taps[9], int32_t points[BV
 static void pack_strip(void *argument, int64_t index, int worker) {
     const pack_job *job = argument;
     const bv_winograd *w = job->winograd;
-    const bv_weights *weights = job->weights;
+    const bv_qweights *weights = job->weights;
     const int64_t width = form_of(w)->kernel.tile_columns, part = w->kernels->part_columns;
     const int64_t channels = weights->depth / 9, first = index * width;
     int16_t *strip = memset(job->winograd->packed + index * w->strip_bytes, 0, w->strip_bytes);
@@ -94,7 +93,8 @@ static bool could_save_a_fifth(const bv_winograd_kernels *kernels, int64_t m) {
     return m > 0 && (m + 2) * (m + 2) * kernels->product_cost <= m * m * 9 * 80;
 }
 
-bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights, bevel_conv *conv) {
+bevel_status bv_pack_winograd(bevel_context *context, const bv_qweights *weights,
+                              bevel_conv *conv) {
     const bv_winograd_kernels *kernels = bv_winograd_kernels_for(context->tiers);
     const int64_t filters = conv->in_channels * weights->columns;
     bool suits = kernels && conv->groups == 1 && filters <= MOST_FILTERS &&
@@ -109,7 +109,7 @@ bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights,
         return BEVEL_OK;
 
     bv_winograd header = {kernels, m, (m + 2) * (m + 2), bv_round_up(conv->in_channels, 2), 0};
-    const bv_gemm_kernel *kernel = &form_of(&header)->kernel;
+    const bv_microkernel *kernel = &form_of(&header)->kernel;
     const int64_t strips = bv_ceil_div(weights->columns, kernel->tile_columns);
     header.strip_bytes = bv_gemm_strip_bytes(kernel, header.points * header.channels);
     BV_TRY(bv_allocate(context, (int64_t)sizeof header + strips * header.strip_bytes,
@@ -120,110 +120,108 @@ bevel_status bv_pack_winograd(bevel_context *context, const bv_weights *weights,
     return BEVEL_OK;
 }
 
-typedef struct winograd_job {
-    const bv_conv_job *conv;
-    const bv_winograd *winograd;
-    bv_output_stage stage;
-    int64_t tiles[2]; /* down and across an image */
-} winograd_job;
-
 /* The first output of a tile. */
 typedef struct corner {
     int64_t image, y, x;
 } corner;
 
-static corner corner_of(const winograd_job *job, int64_t tile) {
-    const int64_t line = tile / job->tiles[1], m = job->winograd->m;
-    return (corner){line / job->tiles[0], line % job->tiles[0] * m, tile % job->tiles[1] * m};
+static corner corner_of(const bv_qconv_plan *plan, int64_t tile) {
+    const int64_t line = tile / plan->tiles[1], m = plan->conv->winograd->m;
+    return (corner){line / plan->tiles[0], line % plan->tiles[0] * m, tile % plan->tiles[1] * m};
 }
 
 static void transform_tiles(const void *argument, const bv_gemm_block *block, char *a,
                             int64_t a_stride) {
-    const winograd_job *job = argument;
-    const bv_conv_job *conv = job->conv;
-    const int32_t *padding = conv->conv->window.padding_before;
-    const int64_t side = job->winograd->m + 2, channels = conv->conv->in_channels;
-    const int64_t height = conv->image[0], width = conv->image[1];
+    const bv_qconv_job *job = argument;
+    const bv_qconv_plan *plan = job->plan;
+    const bv_winograd *w = plan->conv->winograd;
+    const int32_t *padding = plan->conv->window.padding_before;
+    const int64_t side = w->m + 2, channels = plan->conv->in_channels;
+    const int64_t height = plan->image[0], width = plan->image[1];
     for (int64_t r = 0; r < block->rows; r++) {
-        const corner at = corner_of(job, block->row + r);
+        const corner at = corner_of(plan, block->row + r);
         const uint8_t *pixels[BV_MOST_POINTS], **next = pixels;
-        const uint8_t *image = conv->layer.x + at.image * height * width * channels,
-                      *outside = bv_conv_padding(conv, at.image);
+        const uint8_t *image = job->qgemm.x + at.image * height * width * channels,
+                      *outside = bv_qconv_padding(job, at.image);
         for (int64_t y = at.y - padding[0]; y < at.y - padding[0] + side; y++)
             for (int64_t x = at.x - padding[1]; x < at.x - padding[1] + side; x++)
                 *next++ = y >= 0 && y < height && x >= 0 && x < width
                               ? image + (y * width + x) * channels
                               : outside;
-        form_of(job->winograd)
-            ->transform_input(pixels, channels, conv->layer.flip, (int16_t *)(a + r * a_stride),
-                              job->winograd->channels);
+        form_of(w)->transform_input(pixels, channels, plan->qgemm.x_flip,
+                                    (int16_t *)(a + r * a_stride), w->channels);
     }
 }
 
 static void finish_tiles(const void *argument, const bv_gemm_block *block, int64_t column,
-                         int64_t columns, void *c) {
-    const winograd_job *job = argument;
-    const bv_conv_job *conv = job->conv;
-    const bv_winograd_form *form = form_of(job->winograd);
-    const int64_t m = job->winograd->m, width = form->kernel.tile_columns;
+                         const bv_gemm_strip *strip) {
+    const bv_qconv_job *job = argument;
+    const bv_qconv_plan *plan = job->plan;
+    const bv_winograd *w = plan->conv->winograd;
+    const bv_winograd_form *form = form_of(w);
+    const int64_t m = w->m, width = form->kernel.tile_columns;
+    form->kernel.multiply(strip);
     for (int64_t r = 0, tiles; r < block->rows; r += tiles) {
-        const corner at = corner_of(job, block->row + r);
-        tiles = bv_min(bv_min(block->rows - r, TILES_PER_RUN), job->tiles[1] - at.x / m);
-        form->transform_output((uint32_t *)c + r * job->winograd->points * width, tiles,
+        const corner at = corner_of(plan, block->row + r);
+        tiles = bv_min(bv_min(block->rows - r, TILES_PER_RUN), plan->tiles[1] - at.x / m);
+        form->transform_output((uint32_t *)strip->c + r * w->points * width, tiles,
                                block->workspace, tiles * m * width);
-        const bv_row_terms terms = bv_row_terms_of(bv_conv_choice(conv, at.image), 0);
+        const bv_row_terms terms = bv_row_terms_of(bv_qconv_qparams(job, at.image), 0);
         bv_raw_sums raw = {.sums = block->workspace,
                            .stride = width,
-                           .row = (at.image * conv->out[0] + at.y) * conv->out[1] + at.x,
-                           .rows = bv_min(tiles * m, conv->out[1] - at.x),
+                           .row = (at.image * plan->out[0] + at.y) * plan->out[1] + at.x,
+                           .rows = bv_min(tiles * m, plan->out[1] - at.x),
                            .column = column,
-                           .columns = columns,
+                           .columns = strip->columns,
                            .row_terms = &terms,
                            .uniform = true};
-        for (int64_t y = at.y; y < bv_min(at.y + m, conv->out[0]); y++) {
-            conv->layer.kernels->finish(&job->stage, &raw);
+        for (int64_t y = at.y; y < bv_min(at.y + m, plan->out[0]); y++) {
+            plan->qgemm.kernels->finish(&job->qgemm.epilogue, &raw);
             raw.sums += tiles * m * width;
-            raw.row += conv->out[1];
+            raw.row += plan->out[1];
         }
     }
 }
 
-bool bv_winograd_pays(const bv_conv_job *conv) {
-    const bv_winograd *w = conv->conv->winograd;
+static void run_winograd(bevel_context *context, const bv_qconv_job *job, void *scratch) {
+    bv_run_gemm(context, &job->plan->qgemm.gemm,
+                (bv_gemm_operands){.packed_b = job->plan->conv->winograd->packed, .job = job},
+                scratch);
+}
+
+bool bv_winograd_pays(const bv_qconv_plan *plan) {
+    const bv_winograd *w = plan->conv->winograd;
     if (!w)
         return false;
     /* For one filter. Tiles that hang over an edge cost as much as the others. */
-    const double channels = (double)conv->conv->in_channels,
-                 columns = (double)conv->conv->matrix->out_features;
-    const double pixels = (double)(conv->batch * conv->out[0] * conv->out[1]);
+    const double channels = (double)plan->conv->in_channels,
+                 columns = (double)plan->conv->matrix->out_features;
+    const double pixels = (double)(plan->batch * plan->out[0] * plan->out[1]);
     const double tiles =
-        (double)(conv->batch * bv_ceil_div(conv->out[0], w->m) * bv_ceil_div(conv->out[1], w->m));
-    const double byte = w->kernels->byte_cost; /* fetching overlaps the products */
+        (double)(plan->batch * bv_ceil_div(plan->out[0], w->m) * bv_ceil_div(plan->out[1], w->m));
+    const double byte = w->kernels->byte_cost; /* prefetching overlaps the products */
     const double point = w->kernels->product_cost * (double)w->channels / channels +
                          w->kernels->transform_cost * (1 / channels + 1 / columns);
     return (double)w->points * fmax(tiles * point, 2 * byte) < 9 * fmax(pixels * 100, byte);
 }
 
-bevel_status bv_conv_winograd(bevel_context *context, const bv_conv_job *conv) {
-    const bv_winograd *w = conv->conv->winograd;
-    const bv_gemm_kernel *kernel = &form_of(w)->kernel;
-    winograd_job job = {conv,
-                        w,
-                        conv->layer.stage,
-                        {bv_ceil_div(conv->out[0], w->m), bv_ceil_div(conv->out[1], w->m)}};
-    job.stage.columns.zero_points = NULL; /* the weights have lost theirs */
+int64_t bv_plan_winograd(const bevel_context *context, bv_qconv_plan *plan) {
+    const bv_winograd *w = plan->conv->winograd;
+    const bv_microkernel *kernel = &form_of(w)->kernel;
+    for (int axis = 0; axis < 2; axis++)
+        plan->tiles[axis] = bv_ceil_div(plan->out[axis], w->m);
+    plan->algorithm = run_winograd;
+    plan->qgemm.epilogue.columns.zero_points = NULL; /* packing has subtracted them */
     const bv_gemm gemm = {.kernel = kernel,
-                          .groups = 1,
-                          .rows = conv->batch * job.tiles[0] * job.tiles[1],
-                          .columns = conv->conv->matrix->out_features,
+                          .products = 1,
+                          .rows = plan->batch * plan->tiles[0] * plan->tiles[1],
+                          .columns = plan->conv->matrix->out_features,
                           .depth = w->points * w->channels,
-                          .fewest_rows = FEWEST_BLOCK_TILES,
-                          .packed_b = w->packed,
-                          .strip_bytes = w->strip_bytes,
-                          .workspace_size = TILES_PER_RUN * w->m * w->m * kernel->tile_columns *
-                                            (int64_t)sizeof(uint32_t),
-                          .source = transform_tiles,
-                          .sink = finish_tiles,
-                          .job = &job};
-    return bv_gemm_run(context, &gemm);
+                          .a = {.source = transform_tiles, .computes = true},
+                          .b.strip_bytes = w->strip_bytes,
+                          .c.epilogue = finish_tiles,
+                          .workspace_bytes = TILES_PER_RUN * w->m * w->m * kernel->tile_columns *
+                                             (int64_t)sizeof(uint32_t)};
+    bv_plan_gemm(context, &gemm, &plan->qgemm.gemm);
+    return plan->qgemm.gemm.scratch;
 }

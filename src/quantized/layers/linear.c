@@ -1,62 +1,67 @@
-/* Running a bevel_linear: the source and the sink that it gives the matrix driver. */
+/* Running a bevel_linear. A dynamic layer quantizes its rows straight into the driver's A. */
 #include "quantized/layers/linear.h"
 
 #include "core/context.h"
 
-typedef struct linear_job {
-    bv_layer_job layer;
-    const float *floats; /* a dynamic layer's input */
-} linear_job;
-
 /* Into row `r` of the block's A. */
-static void quantize_row(const bv_layer_job *layer, const bv_gemm_block *block, int64_t r,
+static void quantize_row(const bv_qgemm_plan *plan, const bv_gemm_block *block, int64_t r,
                          const float *x, bv_choice choice, char *a) {
     const int64_t depth = block->depth;
-    const bool widen = layer->weights->gemm->kernel.a_size == 2;
+    const bool widen = plan->microkernel->a_size == 2;
     const bv_affine affine = {
-        .scales = &choice.scale, .zero_points = &choice.zero_point, .flip = layer->kernel_flip};
+        .scales = &choice.scale, .zero_points = &choice.zero_point, .flip = plan->a_flip};
     uint8_t *codes = widen ? block->workspace : (uint8_t *)a;
-    layer->codes->quantize(x, depth, &affine, codes);
+    plan->codes->quantize(x, depth, &affine, codes);
     if (widen)
-        layer->kernels->gather(&(bv_runs){.from = codes,
-                                          .end = codes + depth + BV_CACHE_LINE,
-                                          .rows = 1,
-                                          .bytes = depth,
-                                          .widen = true,
-                                          .to = a});
-    bv_layer_note_row(layer, block, r, choice, a);
+        plan->kernels->gather(&(bv_gather_runs){.from = codes,
+                                                .end = codes + depth + BV_CACHE_LINE,
+                                                .rows = 1,
+                                                .bytes = depth,
+                                                .widen = true,
+                                                .to = a});
+    bv_set_row_terms(plan, block, r, choice, a);
 }
 
-/* A row's steps each wait for the one before, so short rows take each step several at a time. */
+/* Range, qparams and rounding are one dependency chain, so short rows go several at a time. */
 static void quantize_rows(const void *argument, const bv_gemm_block *block, char *a,
                           int64_t a_stride) {
     enum { MOST_ROWS = 16, MOST_FLOATS = 2 << 10 };
-    const linear_job *job = argument;
+    const bv_qgemm_job *job = argument;
     const int64_t depth = block->depth, most = bv_clamp(MOST_FLOATS / (depth + 1), 1, MOST_ROWS);
     for (int64_t first = 0; first < block->rows; first += most) {
         const int64_t rows = bv_min(most, block->rows - first);
-        const float *x = job->floats + (block->row + first) * depth;
+        const float *x = (const float *)job->x + (block->row + first) * depth;
         bv_range ranges[MOST_ROWS];
         bv_choice choices[MOST_ROWS];
         for (int64_t r = 0; r < rows; r++)
-            ranges[r] = job->layer.codes->range(x + r * depth, depth);
+            ranges[r] = job->plan->codes->range(x + r * depth, depth);
         for (int64_t r = 0; r < rows; r++)
             choices[r] = bv_choose_dynamically(ranges[r]);
         for (int64_t r = 0; r < rows; r++)
-            quantize_row(&job->layer, block, first + r, x + r * depth, choices[r],
+            quantize_row(job->plan, block, first + r, x + r * depth, choices[r],
                          a + (first + r) * a_stride);
     }
 }
 
-static void load_rows(const void *argument, const bv_gemm_block *block, char *a, int64_t a_stride) {
-    const linear_job *job = argument;
-    bv_layer_load_rows(&job->layer, block, job->layer.x, a, a_stride);
+void bv_plan_qlinear(const bevel_context *context, const bevel_linear *linear, int64_t rows,
+                     const bv_qgemm_options *options, bv_qlinear_plan *plan) {
+    bv_plan_qgemm(linear->tiers, &linear->weights, linear->columns, options, &plan->qgemm);
+    bv_gemm gemm = bv_qgemm_as_gemm(&plan->qgemm, &linear->weights, rows);
+    if (plan->qgemm.dynamic) {
+        gemm.a.source = quantize_rows;
+        gemm.workspace_bytes = linear->in_features + BV_CACHE_LINE;
+    }
+    bv_plan_gemm(context, &gemm, &plan->qgemm.gemm);
+    plan->linear = linear;
+    plan->scratch = plan->qgemm.gemm.scratch;
 }
 
-static void finish_strip(const void *argument, const bv_gemm_block *block, int64_t column,
-                         const bv_gemm_strip *strip) {
-    const linear_job *job = argument;
-    bv_layer_finish(&job->layer, &job->layer.stage, block, block->row, column, strip);
+void bv_run_qlinear(bevel_context *context, const bv_qlinear_plan *plan, const void *x,
+                    const void *residual, void *out, void *scratch) {
+    const bv_gemm_plan *gemm = &plan->qgemm.gemm;
+    const bv_qgemm_job job =
+        bv_qgemm_job_of(&plan->qgemm, x, gemm->gemm.rows * gemm->gemm.depth, residual, out);
+    bv_run_gemm(context, gemm, (bv_gemm_operands){x, plan->linear->packed, .job = &job}, scratch);
 }
 
 static bevel_status view_input(bevel_context *context, const bevel_linear *linear,
@@ -77,32 +82,30 @@ static bevel_status view_input(bevel_context *context, const bevel_linear *linea
     return BEVEL_OK;
 }
 
-static bevel_status view_operands(bevel_context *context, const bevel_linear *linear,
-                                  const bevel_tensor *x, unsigned x_types, bv_view *x_view,
-                                  const bevel_tensor *out, unsigned out_types, bv_view *out_view) {
+static bevel_status apply(bevel_context *context, const bevel_linear *linear, const bevel_tensor *x,
+                          unsigned x_types, const bevel_quantization *x_quantization,
+                          const bevel_linear_options *given, const bevel_tensor *out,
+                          unsigned out_types, const bevel_quantization *out_quantization) {
+    bv_view x_view, out_view;
     bevel_shape shape;
-    BV_TRY(view_input(context, linear, x, x_types, x_view, &shape));
-    BV_TRY(bv_view_of(context, out, "out", out_types, out_view));
-    return bv_expect_shape(context, out_view, shape.ndim, shape.sizes, "[..., out_features]");
-}
-
-/* Completes a job whose input is set, and ends the call. */
-static bevel_status run(bevel_context *context, const bevel_linear *linear, linear_job *job,
-                        const bevel_linear_options *given,
-                        const bevel_quantization *out_quantization, const bv_view *out) {
     bevel_linear_options options = bevel_linear_defaults();
+    bv_qgemm_options qgemm;
+    BV_CALL(context);
+    BV_TRY(view_input(context, linear, x, x_types, &x_view, &shape));
+    BV_TRY(bv_view_of(context, out, "out", out_types, &out_view));
+    BV_TRY(bv_expect_shape(context, &out_view, shape.ndim, shape.sizes, "[..., out_features]"));
     BV_TRY(bv_read_options(context, given, "options", &options));
-    if (options.relu)
-        job->layer.stage.low = 0;
-    BV_TRY(bv_layer_write(context, &job->layer, out, out_quantization));
+    BV_TRY(bv_read_qgemm_options(context, &x_view, x_quantization, "x_quantization", options.relu,
+                                 &out_view, out_quantization, &qgemm));
 
-    bv_gemm gemm = bv_layer_gemm(&job->layer, linear->packed,
-                                 out->count / bv_max(linear->out_features, 1), true);
-    gemm.workspace_size = linear->in_features + BV_CACHE_LINE;
-    gemm.source = job->layer.dynamic ? quantize_rows : load_rows;
-    gemm.multiplying_sink = finish_strip;
-    gemm.job = job;
-    BV_TRY(bv_gemm_run(context, &gemm));
+    bv_qlinear_plan plan;
+    void *input, *output, *scratch;
+    bv_plan_qlinear(context, linear, out_view.count / bv_max(linear->out_features, 1), &qgemm,
+                    &plan);
+    BV_TRY(bv_read(context, &x_view, qgemm.x.type, &input));
+    BV_TRY(bv_write(context, &out_view, qgemm.out.type, &output));
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    bv_run_qlinear(context, &plan, input, NULL, output, scratch);
     return bv_call_end(context);
 }
 
@@ -119,25 +122,12 @@ bevel_status bevel_linear_static(bevel_context *context, const bevel_linear *lin
                                  const bevel_linear_options *options,
                                  const bevel_quantization *out_quantization,
                                  const bevel_tensor *out) {
-    bv_view x_view, out_view;
-    BV_CALL(context);
-    BV_TRY(view_operands(context, linear, x, BV_BYTES, &x_view, out,
-                         bv_static_outputs(out_quantization), &out_view));
-    linear_job job = {.layer = bv_layer_job_for(linear->tiers, &linear->weights, linear->columns)};
-    BV_TRY(
-        bv_read_per_tensor(context, x_quantization, "x_quantization", &x_view, &job.layer.choice));
-    BV_TRY(bv_layer_read(context, &job.layer, &x_view));
-    return run(context, linear, &job, options, out_quantization, &out_view);
+    return apply(context, linear, x, BV_BYTES, x_quantization, options, out,
+                 bv_static_outputs(out_quantization), out_quantization);
 }
 
 bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_linear *linear,
                                   const bevel_tensor *x, const bevel_linear_options *options,
                                   const bevel_tensor *out) {
-    bv_view x_view, out_view;
-    BV_CALL(context);
-    BV_TRY(view_operands(context, linear, x, BV_FLOATS, &x_view, out, BV_FLOATS, &out_view));
-    linear_job job = {.layer = bv_layer_job_for(linear->tiers, &linear->weights, linear->columns)};
-    job.layer.dynamic = true;
-    BV_TRY(bv_read(context, &x_view, BV_F32, &job.floats));
-    return run(context, linear, &job, options, NULL, &out_view);
+    return apply(context, linear, x, BV_FLOATS, NULL, options, out, BV_FLOATS, NULL);
 }

@@ -1,9 +1,9 @@
-/* Packed weights with their terms. A convolution keeps its own in a bevel_linear too. */
+/* Quantized linear layers. A convolution keeps its packed weights in a bevel_linear too. */
 #ifndef BEVEL_QUANTIZED_LINEAR_H
 #define BEVEL_QUANTIZED_LINEAR_H
 
 #include "gemm/int8_weights.h"
-#include "quantized/layers/layer.h"
+#include "quantized/layers/qgemm.h"
 #include "quantized/parameters.h"
 
 /* One allocation: this header, the packed weights, then the arrays of `columns`. */
@@ -18,26 +18,26 @@ struct bevel_linear {
 };
 
 /* A layer's arguments, checked. They last for the call. */
-typedef struct bv_weights {
+typedef struct bv_qweights {
     bv_type type; /* as given */
     int64_t columns, depth;
     const int8_t *codes; /* [columns][depth] */
     bv_parameters parameters;
     const float *bias; /* or NULL */
-} bv_weights;
+} bv_qweights;
 
 /* Dimension 0 of `view` is the columns. Depth runs over the others, channels last. */
-bevel_status bv_read_weights(bevel_context *context, const bv_view *view,
-                             const bevel_quantization *quantization, const bevel_tensor *bias,
-                             bv_weights *weights);
+bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
+                              const bevel_quantization *quantization, const bevel_tensor *bias,
+                              bv_qweights *weights);
 
 /* As an int8. */
-static inline int32_t bv_weight_zero_point(const bv_weights *weights, int64_t column) {
+static inline int32_t bv_weight_zero_point(const bv_qweights *weights, int64_t column) {
     return weights->parameters.zero_points[weights->parameters.axis == 0 ? column : 0] - 128;
 }
 
 /* The columns are cut into `groups` equal matrices. */
-bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
+bevel_status bv_linear_make(bevel_context *context, const bv_qweights *weights, int64_t groups,
                             bv_int8_use use, bevel_allocator allocator, bevel_linear **linear);
 
 /* bevel_linear_create, for a caller that knows how the layer will be used and where it should lie.
@@ -53,5 +53,18 @@ bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,
 
 /* [out_features][in_features], in the type that was given. */
 void bv_unpack_codes(const bevel_linear *linear, uint8_t *codes);
+
+typedef struct bv_qlinear_plan {
+    bv_qgemm_plan qgemm;
+    const bevel_linear *linear;
+    int64_t scratch;
+} bv_qlinear_plan;
+
+void bv_plan_qlinear(const bevel_context *context, const bevel_linear *linear, int64_t rows,
+                     const bv_qgemm_options *options, bv_qlinear_plan *plan);
+
+/* x is [rows][in_features], and `out` and any residual are [rows][out_features]. */
+void bv_run_qlinear(bevel_context *context, const bv_qlinear_plan *plan, const void *x,
+                    const void *residual, void *out, void *scratch);
 
 #endif

@@ -8,7 +8,7 @@
 /* An activation is at most 255 steps from its zero point. */
 enum { MOST_WEIGHT_STEPS = INT32_MAX / 255 };
 
-static bevel_status check_sums_fit(bevel_context *context, const bv_weights *weights) {
+static bevel_status check_sums_fit(bevel_context *context, const bv_qweights *weights) {
     const int64_t depth = weights->depth;
     for (int64_t n = 0; n < weights->columns && depth > MOST_WEIGHT_STEPS / 255; n++) {
         const int32_t zero_point = bv_weight_zero_point(weights, n);
@@ -25,11 +25,11 @@ static bevel_status check_sums_fit(bevel_context *context, const bv_weights *wei
     return BEVEL_OK;
 }
 
-bevel_status bv_read_weights(bevel_context *context, const bv_view *view,
-                             const bevel_quantization *quantization, const bevel_tensor *bias,
-                             bv_weights *weights) {
+bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
+                              const bevel_quantization *quantization, const bevel_tensor *bias,
+                              bv_qweights *weights) {
     const bv_channels sizes = bv_channels_of(view, 0);
-    *weights = (bv_weights){.type = view->type, .columns = sizes.count, .depth = sizes.inner};
+    *weights = (bv_qweights){.type = view->type, .columns = sizes.count, .depth = sizes.inner};
     BV_TRY(bv_read_parameters(context, quantization, "quantization", view, &weights->parameters));
     if (weights->parameters.axis > 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
@@ -55,7 +55,7 @@ bevel_status bv_read_weights(bevel_context *context, const bv_view *view,
 }
 
 /* `memory` holds four zeroed arrays of `padded` elements. */
-static void fill_column_terms(bevel_linear *linear, const bv_weights *weights, void *memory,
+static void fill_column_terms(bevel_linear *linear, const bv_qweights *weights, void *memory,
                               int64_t padded) {
     const bv_quantized_kernels *kernels = bv_quantized_kernels_for(linear->tiers);
     uint32_t *sums = memory, *zero_points = sums + padded;
@@ -76,7 +76,7 @@ static void fill_column_terms(bevel_linear *linear, const bv_weights *weights, v
     }
 }
 
-bevel_status bv_linear_make(bevel_context *context, const bv_weights *weights, int64_t groups,
+bevel_status bv_linear_make(bevel_context *context, const bv_qweights *weights, int64_t groups,
                             bv_int8_use use, bevel_allocator allocator, bevel_linear **made) {
     const bevel_linear header = {
         .allocator = allocator,
@@ -108,10 +108,10 @@ bevel_status bv_linear_create(bevel_context *context, const bevel_tensor *weight
                               const bevel_quantization *quantization, const bevel_tensor *bias,
                               bv_int8_use use, bevel_allocator allocator, bevel_linear **linear) {
     bv_view view;
-    bv_weights weights;
+    bv_qweights weights;
     BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
     BV_TRY(bv_expect_ndim(context, &view, 2, "[out_features, in_features]"));
-    BV_TRY(bv_read_weights(context, &view, quantization, bias, &weights));
+    BV_TRY(bv_read_qweights(context, &view, quantization, bias, &weights));
     BV_TRY(bv_linear_make(context, &weights, 1, use, allocator, linear));
     return bv_call_end(context);
 }

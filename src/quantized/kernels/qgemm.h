@@ -1,12 +1,12 @@
-/* The kernels on either side of a matrix product: they lay out its operands, and turn its raw sums
- * into a layer's output. Like those of kernels.h they think in uint8. */
-#ifndef BEVEL_QUANTIZED_LAYER_KERNELS_H
-#define BEVEL_QUANTIZED_LAYER_KERNELS_H
+/* The kernels on either side of the microkernel: im2col into A, and the epilogue that turns raw
+ * sums into a layer's output. They work on uint8, and flip the top bit of int8. */
+#ifndef BEVEL_QUANTIZED_KERNELS_QGEMM_H
+#define BEVEL_QUANTIZED_KERNELS_QGEMM_H
 
-#include "gemm/kernel.h"
+#include "gemm/microkernel.h"
 #include "quantized/kernels.h"
 
-/* What turns the raw sums of a matrix kernel into those of a layer:
+/* What turns the raw sums of a microkernel into those of a layer:
  *     sum = raw - row.zero_point * column_sum - column_zero_point * row.sum
  * with codes and zero points as the kernel sees them, modulo 2^32. */
 typedef struct bv_row_terms {
@@ -27,16 +27,16 @@ typedef struct bv_column_terms {
 static inline int64_t bv_padded_columns(int64_t columns) { return bv_round_up(columns, 16) + 64; }
 
 /* Codes in the layout of the output, whose values are added to it. */
-typedef struct bv_residual {
+typedef struct bv_qresidual {
     const uint8_t *codes; /* NULL for none */
     float scale;
     int32_t zero_point;
     uint8_t flip;
-} bv_residual;
+} bv_qresidual;
 
-typedef struct bv_output_stage {
+typedef struct bv_qgemm_epilogue {
     bv_column_terms columns;
-    bv_residual residual;
+    bv_qresidual residual;
     bv_type type;        /* BV_I32, BV_F32, BV_U8 or BV_I8 */
     float low, high;     /* the clamp; sums take only a `low` of 0 */
     float inverse_scale; /* these two for 8-bit outputs */
@@ -44,19 +44,19 @@ typedef struct bv_output_stage {
     bool clamp_is_idle; /* it spans all that the output can hold, and no code has 2^31 steps */
     char *out;
     int64_t out_stride; /* in elements */
-} bv_output_stage;
+} bv_qgemm_epilogue;
 
-/* Raw sums of at most four vectors of columns, and where in the output they belong. */
+/* Raw sums of a strip, and where in the output they belong. */
 typedef struct bv_raw_sums {
     const uint32_t *sums;
-    int64_t stride; /* a multiple of the vector width */
+    int64_t stride;
     int64_t row, rows, column, columns;
     const bv_row_terms *row_terms;
     bool uniform; /* they differ only in their sums; if nothing needs those, one is enough */
 } bv_raw_sums;
 
 /* Runs of bytes on their way to the rows of A. */
-typedef struct bv_runs {
+typedef struct bv_gather_runs {
     const uint8_t *from, *end; /* anything from `from` up to `end` may be read */
     int64_t from_stride, rows, bytes;
     int64_t more, more_stride; /* further runs for each row, which follow each other in A */
@@ -64,19 +64,19 @@ typedef struct bv_runs {
     bool widen; /* to int16 */
     char *to;
     int64_t to_stride;
-} bv_runs;
+} bv_gather_runs;
 
-typedef struct bv_layer_kernels {
-    void (*finish)(const bv_output_stage *stage, const bv_raw_sums *raw);
+typedef struct bv_qgemm_kernels {
+    void (*finish)(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw);
     /* Copies from ^ flip, and may spill a cache line past the end of each run. */
-    void (*gather)(const bv_runs *runs);
-} bv_layer_kernels;
+    void (*gather)(const bv_gather_runs *runs);
+} bv_qgemm_kernels;
 
-/* The matrix kernel and `finish` at once, for a whole depth and an 8-bit output. Of `place` it
+/* The microkernel and `finish` at once, for a whole depth and an 8-bit output. Of `place` it
  * reads all but the sums. */
-typedef struct bv_fused_kernel {
-    void (*multiply_to_codes)(const bv_gemm_strip *strip, const bv_output_stage *stage,
+typedef struct bv_qgemm_fused_kernel {
+    void (*multiply_to_codes)(const bv_gemm_strip *strip, const bv_qgemm_epilogue *epilogue,
                               const bv_raw_sums *place);
-} bv_fused_kernel;
+} bv_qgemm_fused_kernel;
 
 #endif

@@ -1,8 +1,8 @@
-/* The output stage on a few vectors of sums, for the kernels that end with it. */
-#ifndef BEVEL_QUANTIZED_OUTPUT_TILE_H
-#define BEVEL_QUANTIZED_OUTPUT_TILE_H
+/* The epilogue on a few vectors of sums, for the kernels that end with it. */
+#ifndef BEVEL_QUANTIZED_KERNELS_QGEMM_EPILOGUE_H
+#define BEVEL_QUANTIZED_KERNELS_QGEMM_EPILOGUE_H
 
-#include "quantized/kernels/layer.h"
+#include "quantized/kernels/qgemm.h"
 
 #include "simd/codes.h"
 #include "simd/parts.h"
@@ -39,11 +39,11 @@ BV_INLINE void scale_terms(const bv_column_terms *columns, const bv_row_terms *r
 
 /* Scaling keeps the order of values, so clamping may wait until they are steps. Then it also keeps
  * them within what rounding can take. */
-BV_INLINE void set_bounds(const bv_output_stage *stage, bv_type type, strip_terms *terms) {
-    float low = stage->low, high = stage->high;
+BV_INLINE void set_bounds(const bv_qgemm_epilogue *epilogue, bv_type type, strip_terms *terms) {
+    float low = epilogue->low, high = epilogue->high;
     if (type == BV_U8) {
-        low *= stage->inverse_scale;
-        high = high * stage->inverse_scale < 256 ? high * stage->inverse_scale : 256;
+        low *= epilogue->inverse_scale;
+        high = high * epilogue->inverse_scale < 256 ? high * epilogue->inverse_scale : 256;
     }
     terms->low = vf32_splat(low);
     terms->high = vf32_splat(high);
@@ -70,21 +70,22 @@ BV_INLINE void clamp_values(const strip_terms *terms, int count, vf32 *y) {
         y[i] = vf32_min(terms->high, vf32_max(terms->low, y[i]));
 }
 
-BV_INLINE void to_steps(const bv_output_stage *stage, const strip_terms *terms, int count,
+BV_INLINE void to_steps(const bv_qgemm_epilogue *epilogue, const strip_terms *terms, int count,
                         vf32 *y) {
     BV_UNROLL
     for (int i = 0; i < count; i++)
-        y[i] = vf32_now(y[i] * stage->inverse_scale);
-    if (!stage->clamp_is_idle)
+        y[i] = vf32_now(y[i] * epilogue->inverse_scale);
+    if (!epilogue->clamp_is_idle)
         clamp_values(terms, count, y);
 }
 
-BV_INLINE void add_residual(const bv_output_stage *stage, int64_t at, int64_t columns, int vectors,
-                            vf32 *y) {
-    const bv_residual *residual = &stage->residual;
+BV_INLINE void add_residual(const bv_qgemm_epilogue *epilogue, int64_t at, int64_t columns,
+                            int vectors, vf32 *y) {
+    const bv_qresidual *residual = &epilogue->residual;
     const uint8_t *codes = residual->codes + at;
     /* A strip has a line of each row, which no processor sees coming. */
-    bv_fetch(&(bv_fetcher){(uintptr_t)codes + RESIDUAL_ROWS_AHEAD * stage->out_stride, 0});
+    bv_prefetch_step(
+        &(bv_prefetcher){(uintptr_t)codes + RESIDUAL_ROWS_AHEAD * epilogue->out_stride, 0});
     /* Under this exponent a code is the float 2^23 + code, which saves converting it. */
     const int32_t bits = (int32_t)bv_float_bits(0x1p23F) | residual->flip;
     const float zero = 0x1p23F + (float)residual->zero_point;
@@ -97,7 +98,7 @@ BV_INLINE void add_residual(const bv_output_stage *stage, int64_t at, int64_t co
     }
 }
 
-BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows, int vectors,
+BV_INLINE void store_codes(const bv_qgemm_epilogue *epilogue, const vf32 *y, int rows, int vectors,
                            int64_t at, int64_t columns) {
     /* Two rows share a vector, where that does not make storing them slow. */
     const bool shared = vectors <= 2 && (V_MASKS_BYTES || columns == 2 * V_LANES);
@@ -111,11 +112,11 @@ BV_INLINE void store_codes(const bv_output_stage *stage, const vf32 *y, int rows
         for (int v = 0; v < 4; v++)
             if (halves ? v % 2 < vectors : v < vectors)
                 steps[v] = y[r * vectors + (halves ? v / 2 * vectors + v % 2 : v)];
-        const vu8 codes = vu8_unspread_32(vu8_round_pack(steps, (int16_t)stage->zero_point)) ^
-                          bv_flip_of(stage->type);
-        char *out = stage->out + at + r * stage->out_stride;
+        const vu8 codes = vu8_unspread_32(vu8_round_pack(steps, (int16_t)epilogue->zero_point)) ^
+                          bv_flip_of(epilogue->type);
+        char *out = epilogue->out + at + r * epilogue->out_stride;
         if (halves)
-            vu8_store_halves(out, out + stage->out_stride, codes, columns);
+            vu8_store_halves(out, out + epilogue->out_stride, codes, columns);
         else
             vu8_store_some(out, codes, columns);
     }

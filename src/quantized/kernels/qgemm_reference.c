@@ -1,38 +1,38 @@
 /* The formula of a layer's output, one element at a time. */
-#include "quantized/kernels/layer.h"
+#include "quantized/kernels/qgemm.h"
 
-static void finish_one(const bv_output_stage *stage, uint32_t raw, const bv_row_terms *row,
+static void finish_one(const bv_qgemm_epilogue *epilogue, uint32_t raw, const bv_row_terms *row,
                        int64_t column, int64_t at) {
-    const bv_column_terms *columns = &stage->columns;
+    const bv_column_terms *columns = &epilogue->columns;
     const uint32_t weight_zero_point = columns->zero_points ? columns->zero_points[column] : 0;
     const int32_t sum =
         (int32_t)(raw - row->zero_point * columns->sums[column] - weight_zero_point * row->sum);
-    if (stage->type == BV_I32) {
-        ((int32_t *)stage->out)[at] = stage->low == 0 && sum < 0 ? 0 : sum;
+    if (epilogue->type == BV_I32) {
+        ((int32_t *)epilogue->out)[at] = epilogue->low == 0 && sum < 0 ? 0 : sum;
         return;
     }
     float y = (float)sum * (row->scale * columns->scales[column]) + columns->bias[column];
-    const bv_residual *residual = &stage->residual;
+    const bv_qresidual *residual = &epilogue->residual;
     if (residual->codes)
         y += (float)((residual->codes[at] ^ residual->flip) - residual->zero_point) *
              residual->scale;
-    y = y < stage->low ? stage->low : y > stage->high ? stage->high : y;
-    if (stage->type == BV_F32)
-        ((float *)stage->out)[at] = y;
+    y = y < epilogue->low ? epilogue->low : y > epilogue->high ? epilogue->high : y;
+    if (epilogue->type == BV_F32)
+        ((float *)epilogue->out)[at] = y;
     else
-        ((uint8_t *)stage->out)[at] =
-            bv_to_code(y * stage->inverse_scale, stage->zero_point, bv_flip_of(stage->type));
+        ((uint8_t *)epilogue->out)[at] = bv_to_code(
+            y * epilogue->inverse_scale, epilogue->zero_point, bv_flip_of(epilogue->type));
 }
 
-static void finish(const bv_output_stage *stage, const bv_raw_sums *raw) {
+static void finish(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw) {
     for (int64_t r = 0; r < raw->rows; r++)
         for (int64_t n = 0; n < raw->columns; n++)
-            finish_one(stage, raw->sums[r * raw->stride + n],
-                       &raw->row_terms[raw->uniform && !stage->columns.zero_points ? 0 : r],
-                       raw->column + n, (raw->row + r) * stage->out_stride + raw->column + n);
+            finish_one(epilogue, raw->sums[r * raw->stride + n],
+                       &raw->row_terms[raw->uniform && !epilogue->columns.zero_points ? 0 : r],
+                       raw->column + n, (raw->row + r) * epilogue->out_stride + raw->column + n);
 }
 
-static void gather(const bv_runs *runs) {
+static void gather(const bv_gather_runs *runs) {
     for (int64_t r = 0; r < runs->rows; r++)
         for (int64_t i = 0; i < (1 + runs->more) * runs->bytes; i++) {
             const int64_t at =
@@ -45,4 +45,4 @@ static void gather(const bv_runs *runs) {
         }
 }
 
-const bv_layer_kernels bv_layer_kernels_scalar = {finish, gather};
+const bv_qgemm_kernels bv_qgemm_kernels_scalar = {finish, gather};

@@ -1,0 +1,161 @@
+#include "quantized/layers/qgemm.h"
+
+#include "core/context.h"
+#include "dispatch/qgemm_fused_kernel.h"
+#include "dispatch/qgemm_kernels.h"
+#include "dispatch/quantized_kernels.h"
+#include "quantized/parameters.h"
+
+bevel_status bv_read_qgemm_operand(bevel_context *context, const bv_view *view,
+                                   const bevel_quantization *quantization, const char *name,
+                                   bv_qgemm_operand *operand) {
+    *operand = (bv_qgemm_operand){.type = view->type & BV_FLOATS ? BV_F32 : view->type};
+    if (!(view->type & BV_BYTES))
+        return BEVEL_OK;
+    bv_parameters parameters;
+    BV_TRY(bv_read_parameters(context, quantization, name, view, &parameters));
+    if (parameters.axis != BV_NO_AXIS)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "%s is quantized per channel, expected one scale for the tensor",
+                       view->name);
+    operand->qparams = (bv_choice){parameters.scales[0], parameters.zero_points[0]};
+    return BEVEL_OK;
+}
+
+bevel_status bv_read_qgemm_options(bevel_context *context, const bv_view *x,
+                                   const bevel_quantization *x_quantization, const char *x_name,
+                                   bool relu, const bv_view *out,
+                                   const bevel_quantization *out_quantization,
+                                   bv_qgemm_options *options) {
+    *options = (bv_qgemm_options){.low = relu ? 0 : -INFINITY, .high = INFINITY};
+    BV_TRY(bv_read_qgemm_operand(context, x, x_quantization, x_name, &options->x));
+    if (out->type & BV_BYTES && !out_quantization)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "an 8-bit output needs its scale and zero point");
+    return bv_read_qgemm_operand(context, out, out_quantization, "out_quantization", &options->out);
+}
+
+bv_view bv_channels_last(const bv_view *view) {
+    bv_view moved = *view;
+    for (int d = 1; d < view->ndim; d++) {
+        const int from = d + 1 < view->ndim ? d + 1 : 1;
+        moved.shape[d] = view->shape[from];
+        moved.strides[d] = view->strides[from];
+    }
+    return moved;
+}
+
+/* ---- Plans ---- */
+
+/* Whether packing to bytes does all that the clamp would, and no value can overflow on the way. */
+static bool saturation_suffices(const bv_qgemm_epilogue *e, float x_scale) {
+    const float largest = 0x1p31F * (x_scale * e->columns.largest_scale) + e->columns.largest_bias +
+                          255 * e->residual.scale;
+    return largest * e->inverse_scale < 0x1p31F &&
+           bv_to_code(e->low * e->inverse_scale, e->zero_point, 0) == 0 &&
+           bv_to_code(e->high * e->inverse_scale, e->zero_point, 0) == 255;
+}
+
+static bv_qgemm_epilogue plan_epilogue(const bv_qgemm_options *options, bv_column_terms columns,
+                                       int64_t out_stride) {
+    const bv_qgemm_operand residual = options->residual, out = options->out;
+    bv_qgemm_epilogue e = {.columns = columns,
+                           .residual = {NULL, residual.qparams.scale, residual.qparams.zero_point,
+                                        bv_flip_of(residual.type)},
+                           .type = out.type,
+                           .low = options->low,
+                           .high = options->high,
+                           .clamp_is_idle = options->low == -INFINITY && options->high == INFINITY,
+                           .out_stride = out_stride};
+    if (out.type & BV_BYTES) {
+        e.inverse_scale = 1 / out.qparams.scale;
+        e.zero_point = out.qparams.zero_point;
+        e.clamp_is_idle = saturation_suffices(&e, options->x.qparams.scale);
+    }
+    return e;
+}
+
+void bv_plan_qgemm(bv_tier_set tiers, const bv_int8_layout *weights, bv_column_terms columns,
+                   const bv_qgemm_options *options, bv_qgemm_plan *plan) {
+    const bool fuses = weights->gemm->is_vnni && options->out.type & BV_BYTES;
+    plan->codes = bv_quantized_kernels_for(tiers);
+    plan->kernels = bv_qgemm_kernels_for(tiers);
+    plan->fused = fuses ? bv_qgemm_fused_kernel_for(tiers) : NULL;
+    plan->microkernel = &weights->gemm->kernel;
+    plan->x_flip = bv_flip_of(options->x.type);
+    plan->a_flip = weights->gemm->signed_a ? 0x80 : 0;
+    plan->dynamic = options->x.type == BV_F32;
+    plan->x_qparams = options->x.qparams;
+    plan->epilogue = plan_epilogue(options, columns, weights->groups * weights->columns);
+}
+
+static void load_x(const void *argument, const bv_gemm_block *block, char *a, int64_t a_stride) {
+    const bv_qgemm_job *job = argument;
+    bv_qgemm_load_rows(job, block, job->x, a, a_stride);
+}
+
+static void finish_group(const void *argument, const bv_gemm_block *block, int64_t column,
+                         const bv_gemm_strip *strip) {
+    const bv_qgemm_job *job = argument;
+    bv_qgemm_finish(job->plan, &job->epilogue, block, block->row,
+                    block->product * job->plan->gemm.gemm.columns + column, strip);
+}
+
+bv_gemm bv_qgemm_as_gemm(const bv_qgemm_plan *plan, const bv_int8_layout *weights, int64_t rows) {
+    const bool x_is_a =
+        plan->microkernel->a_size == 1 && plan->x_flip == plan->a_flip && !bv_has_row_terms(plan);
+    return (bv_gemm){.kernel = plan->microkernel,
+                     .products = weights->groups,
+                     .rows = rows,
+                     .columns = weights->columns,
+                     .depth = weights->depth,
+                     .a = {.source = x_is_a ? NULL : load_x,
+                           .computes = plan->dynamic,
+                           .row_term_bytes = sizeof(bv_row_terms),
+                           .row_stride = weights->depth},
+                     .b.strip_bytes = weights->strip_bytes,
+                     .c = {.epilogue = finish_group, .in_registers = plan->fused != NULL}};
+}
+
+/* ---- Runs ---- */
+
+void bv_set_row_terms(const bv_qgemm_plan *plan, const bv_gemm_block *block, int64_t r,
+                      bv_choice qparams, const char *a) {
+    bv_row_terms terms = bv_row_terms_of(qparams, plan->a_flip);
+    if (plan->epilogue.columns.zero_points) /* widening adds only bytes of 0 */
+        terms.sum = plan->codes->sum_codes((const uint8_t *)a,
+                                           block->depth * plan->microkernel->a_size, plan->a_flip) -
+                    (uint32_t)block->depth * plan->a_flip;
+    ((bv_row_terms *)block->row_terms)[r] = terms;
+}
+
+void bv_qgemm_load_rows(const bv_qgemm_job *job, const bv_gemm_block *block, const uint8_t *first,
+                        char *a, int64_t a_stride) {
+    const bv_qgemm_plan *plan = job->plan;
+    bv_gather_runs runs = bv_runs_to_a(job, block->rows, a, a_stride);
+    runs.from = first + block->row * block->depth;
+    runs.from_stride = runs.bytes = block->depth;
+    plan->kernels->gather(&runs);
+    for (int64_t r = 0; r < block->rows && bv_has_row_terms(plan); r++)
+        bv_set_row_terms(plan, block, r, plan->x_qparams, a + r * a_stride);
+}
+
+void bv_qgemm_finish(const bv_qgemm_plan *plan, const bv_qgemm_epilogue *epilogue,
+                     const bv_gemm_block *block, int64_t row, int64_t column,
+                     const bv_gemm_strip *strip) {
+    const bv_row_terms shared = bv_row_terms_of(plan->x_qparams, plan->a_flip);
+    const bv_raw_sums raw = {.sums = strip->c,
+                             .stride = plan->microkernel->tile_columns,
+                             .row = row,
+                             .rows = block->rows,
+                             .column = column,
+                             .columns = strip->columns,
+                             .row_terms = bv_has_row_terms(plan) ? block->row_terms : &shared,
+                             .uniform = !plan->dynamic};
+    if (plan->fused && !strip->accumulate) {
+        plan->fused->multiply_to_codes(strip, epilogue, &raw);
+        return;
+    }
+    plan->microkernel->multiply(strip);
+    plan->kernels->finish(epilogue, &raw);
+}
