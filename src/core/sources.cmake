@@ -4,3 +4,10 @@ bevel_sources(call.c context.c copy.c copy_matrix.c cpu.c device.c os.c os_files
 bevel_kernels(copy_kernels
   core/copy_reference.c scalar
   core/copy_kernels.c ${BEVEL_VECTOR_TIERS})
+
+bevel_kernels(philox_kernels
+  core/kernels/philox_reference.c scalar
+  core/kernels/philox.c ${BEVEL_VECTOR_TIERS})
+# This pass of GCC would move each product next to its use, and so undo the interleaving.
+set_source_files_properties(core/kernels/philox.c PROPERTIES
+  COMPILE_OPTIONS $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)

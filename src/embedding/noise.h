@@ -3,14 +3,14 @@
 #ifndef BEVEL_EMBEDDING_NOISE_H
 #define BEVEL_EMBEDDING_NOISE_H
 
+#include "core/kernels/philox.h"
 #include "embedding/table.h"
-#include "random/transform_kernels.h"
 
 typedef struct bv_noise {
     uint64_t seed;
     uint32_t step; /* 0 for initial values */
     enum { BV_NOISE_WORDS, BV_NOISE_UNIFORM, BV_NOISE_NORMAL } law;
-    bv_affine map;
+    bv_variate_map map;
 } bv_noise;
 
 /* For each of `count` rows, `blocks` times four words or floats. */

@@ -5,21 +5,21 @@
 
 typedef struct affine_fill {
     bv_fill fill;
-    bv_affine map;
+    bv_variate_map map;
 } affine_fill;
 
 static bevel_status finish_affine(bevel_context *context, affine_fill *job, int distribution,
-                                  void (*visit)(const void *job, const bv_tile *tile),
+                                  void (*visit)(const void *job, const bv_draw_tile *tile),
                                   bevel_drawn *drawn) {
     const bv_type type = job->fill.view.type;
-    bv_recipe recipe = {distribution, .scale = bv_working_bits(type, job->map.scale),
-                        .shift = bv_working_bits(type, job->map.shift),
-                        .end = bv_working_bits(type, job->map.end)};
+    bv_draw_params params = {distribution, .scale = bv_working_bits(type, job->map.scale),
+                             .shift = bv_working_bits(type, job->map.shift),
+                             .end = bv_working_bits(type, job->map.end)};
     return bv_finish_fill(context, &job->fill, bv_spread_mapping(type == BV_F64, type), visit,
-                          &recipe, drawn);
+                          &params, drawn);
 }
 
-static void visit_uniform(const void *argument, const bv_tile *tile) {
+static void visit_uniform(const void *argument, const bv_draw_tile *tile) {
     const affine_fill *job = argument;
     const bv_transform_kernels *transforms = job->fill.draw.transforms;
     const bv_type type = job->fill.view.type;
@@ -30,10 +30,10 @@ static void visit_uniform(const void *argument, const bv_tile *tile) {
         if (type == BV_F64) {
             transforms->uniform_double(tile->words[row], tile->count, &job->map, out);
         } else if (type == BV_F32) {
-            transforms->uniform_float(tile->words[row], tile->count, &job->map, out);
+            job->fill.draw.philox->uniform(tile->words[row], tile->count, &job->map, out);
         } else {
-            _Alignas(BV_CACHE_LINE) float values[BV_MOST_BLOCKS];
-            transforms->uniform_float(tile->words[row], tile->count, &job->map, values);
+            _Alignas(BV_CACHE_LINE) float values[BV_PHILOX_BATCH];
+            job->fill.draw.philox->uniform(tile->words[row], tile->count, &job->map, values);
             job->fill.draw.copies->narrow(type, values, tile->count, out);
             transforms->wrap_halves(out, tile->count, bv_to_half(type, (float)job->map.end),
                                     bv_to_half(type, (float)job->map.shift));
@@ -57,17 +57,17 @@ bevel_status bevel_random_uniform(bevel_context *context, const bevel_draw *draw
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "low %g, high %g or their difference is too large for the output's type",
                        low, high);
-    return finish_affine(context, &job, BV_UNIFORM, visit_uniform, drawn);
+    return finish_affine(context, &job, BV_DRAW_UNIFORM, visit_uniform, drawn);
 }
 
 /* Rows come in pairs, of sines and of cosines. */
-static void visit_normal(const void *argument, const bv_tile *tile) {
+static void visit_normal(const void *argument, const bv_draw_tile *tile) {
     const affine_fill *job = argument;
     const bv_draw *draw = &job->fill.draw;
     const bv_type type = job->fill.view.type;
     _Alignas(BV_CACHE_LINE) union {
-        float floats[BV_MOST_BLOCKS];
-        double doubles[BV_MOST_BLOCKS];
+        float floats[BV_PHILOX_BATCH];
+        double doubles[BV_PHILOX_BATCH];
     } spare[2];
     for (int row = 0; row < tile->rows; row += 2) {
         const int64_t *at = &tile->at[row];
@@ -95,8 +95,8 @@ bevel_status bevel_random_normal(bevel_context *context, const bevel_draw *draw,
     if (!(deviation >= 0))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the standard deviation is %g, expected 0 or more", deviation);
-    job.map = (bv_affine){.scale = deviation, .shift = mean};
-    return finish_affine(context, &job, BV_NORMAL, visit_normal, drawn);
+    job.map = (bv_variate_map){.scale = deviation, .shift = mean};
+    return finish_affine(context, &job, BV_DRAW_NORMAL, visit_normal, drawn);
 }
 
 typedef struct bernoulli_fill {
@@ -114,7 +114,7 @@ static uint64_t bits_of_one(bv_type type) {
                               : 1;
 }
 
-static void visit_bernoulli(const void *argument, const bv_tile *tile) {
+static void visit_bernoulli(const void *argument, const bv_draw_tile *tile) {
     const bernoulli_fill *job = argument;
     const bv_transform_kernels *transforms = job->fill.draw.transforms;
     const bv_type type = job->fill.view.type;
@@ -140,10 +140,10 @@ bevel_status bevel_random_bernoulli(bevel_context *context, const bevel_draw *dr
     BV_TRY(bv_check_probability(context, p));
     const bv_type type = job.fill.view.type;
     job.threshold = type == BV_F64 ? 1 : bv_words_below((float)p);
-    bv_recipe recipe = {BV_BERNOULLI, .threshold = job.threshold, .p = bv_working_bits(type, p),
-                        .one = bits_of_one(type)};
+    bv_draw_params params = {BV_DRAW_BERNOULLI, .threshold = job.threshold,
+                             .p = bv_working_bits(type, p), .one = bits_of_one(type)};
     return bv_finish_fill(context, &job.fill, bv_spread_mapping(type == BV_F64, type),
-                          visit_bernoulli, &recipe, drawn);
+                          visit_bernoulli, &params, drawn);
 }
 
 enum { CHECKED_PER_TASK = 1 << 16 };
@@ -191,6 +191,7 @@ bevel_status bevel_random_bernoulli_each(bevel_context *context, const bevel_dra
         BV_TRY(check_probabilities(context, &job));
     job.fill.input = (struct bv_array){job.each, bv_type_size(job.each_type)};
     const bv_mapping mapping = {.values = 4, .width = 4, .one_step = true};
-    bv_recipe recipe = {BV_BERNOULLI, .input_type = job.each_type, .one = bits_of_one(view->type)};
-    return bv_finish_fill(context, &job.fill, mapping, visit_bernoulli, &recipe, drawn);
+    bv_draw_params params = {BV_DRAW_BERNOULLI, .input_type = job.each_type,
+                             .one = bits_of_one(view->type)};
+    return bv_finish_fill(context, &job.fill, mapping, visit_bernoulli, &params, drawn);
 }

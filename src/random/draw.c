@@ -4,7 +4,7 @@
 #include "dispatch/philox_kernels.h"
 #include "dispatch/transform_kernels.h"
 
-enum { GPU_BLOCK = 256, ONE_STEP_INCREMENT = 12, BLOCKS_PER_TASK = 8 * BV_MOST_BLOCKS };
+enum { GPU_BLOCK = 256, ONE_STEP_INCREMENT = 12, BLOCKS_PER_TASK = 8 * BV_PHILOX_BATCH };
 
 static bevel_status check_part(bevel_context *context, const bevel_draw *d, const bv_view *part) {
     if (d->total < 0 || d->total > BV_MAX_BYTES)
@@ -85,13 +85,13 @@ static int64_t threads_in_tile(const bv_piece *l, int64_t thread, int64_t most) 
     return bv_min(bv_min(most, before_carry), l->threads - thread);
 }
 
-static void look_ahead(const bv_piece *l, const bv_tile *tile, bv_lookahead *ahead) {
+static void look_ahead(const bv_piece *l, const bv_draw_tile *tile, bv_prefetch_list *ahead) {
     const struct bv_array *arrays = l->visitor->arrays;
     ahead->count = 0;
     for (int i = 0; i < BV_COUNT(l->visitor->arrays) && arrays[i].data; i++)
         for (int row = 0; row < tile->rows; row++)
             if (tile->at[row] >= 0)
-                ahead->streams[ahead->count++] = (struct bv_stream){
+                ahead->streams[ahead->count++] = (struct bv_prefetch_stream){
                     (const char *)arrays[i].data + tile->at[row] * arrays[i].element_size,
                     arrays[i].element_size * l->mapping.width};
 }
@@ -115,15 +115,15 @@ static void walk_spread(int64_t block, int64_t last_block, void *argument) {
     const int64_t threads = l->threads, span = threads * l->mapping.values;
     const int64_t first_step = l->begin / span, leading = blocks_of_step(l, first_step);
     const int64_t edges[] = {l->begin % threads, l->end % threads};
-    bv_blocks blocks;
-    bv_lookahead ahead;
-    bv_tile tile = {.rows = l->mapping.values};
+    bv_philox_blocks blocks;
+    bv_prefetch_list ahead;
+    bv_draw_tile tile = {.rows = l->mapping.values};
     for (; block < last_block; block += tile.count) {
         const bool leads = block < leading;
         const int64_t step = first_step + (leads ? 0 : 1 + (block - leading) / threads);
         const int64_t thread = (leads ? l->begin + block : block - leading) % threads;
         const int64_t left = (leads ? bv_min(leading, last_block) : last_block) - block;
-        tile.count = threads_in_tile(l, thread, bv_min(left, BV_MOST_BLOCKS));
+        tile.count = threads_in_tile(l, thread, bv_min(left, BV_PHILOX_BATCH));
         for (int i = 0; i < 2; i++) /* so that each row is wanted whole or not at all */
             if (thread < edges[i])
                 tile.count = bv_min(tile.count, edges[i] - thread);
@@ -144,23 +144,23 @@ static void walk_spread(int64_t block, int64_t last_block, void *argument) {
 static void walk_groups(int64_t first, int64_t last, void *argument) {
     const bv_piece *l = argument;
     const int width = l->mapping.width, steps = width > BV_WORDS_PER_BLOCK ? 2 : 1;
-    bv_blocks blocks[2];
-    bv_lookahead ahead;
-    _Alignas(BV_CACHE_LINE) uint32_t words[BV_LONGEST_ROW];
+    bv_philox_blocks blocks[2];
+    bv_prefetch_list ahead;
+    _Alignas(BV_CACHE_LINE) uint32_t words[BV_LONGEST_DRAW_ROW];
     const int64_t stop = l->begin / width + last;
     for (int64_t group = l->begin / width + first, count; group < stop; group += count) {
         const int64_t thread = group % l->threads, round = group / l->threads;
-        count = threads_in_tile(l, thread, bv_min(stop - group, BV_MOST_BLOCKS / steps));
+        count = threads_in_tile(l, thread, bv_min(stop - group, BV_PHILOX_BATCH / steps));
         const int64_t begin = bv_max(group * width, l->begin);
-        const bv_tile tile = {.rows = 1,
-                              .count = bv_min((group + count) * width, l->end) - begin,
-                              .words = {words + (begin - group * width)},
-                              .at = {l->position + begin - l->begin}};
+        const bv_draw_tile tile = {.rows = 1,
+                                   .count = bv_min((group + count) * width, l->end) - begin,
+                                   .words = {words + (begin - group * width)},
+                                   .at = {l->position + begin - l->begin}};
         look_ahead(l, &tile, &ahead);
         for (int i = 0; i < steps; i++, ahead.count = 0)
             l->draw->philox->generate(l->seed, l->first_step + round * steps + i, thread, count,
                                       &ahead, &blocks[i]);
-        l->draw->transforms->interleave(blocks, count, width, words);
+        l->draw->philox->interleave(blocks, count, width, words);
         l->visitor->visit(l->visitor->job, &tile);
     }
 }

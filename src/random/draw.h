@@ -6,11 +6,11 @@
 #include "bevel/random.h"
 #include "core/context.h"
 #include "core/copy.h"
+#include "core/variates.h"
 #include "gpu/gpu.h"
-#include "random/formulas.h"
 #include "random/generator.h"
-#include "random/gpu_plan.h"
-#include "random/transform_kernels.h"
+#include "random/gpu/draw_params.h"
+#include "random/kernels/transform.h"
 
 typedef struct bv_draw {
     bevel_draw given; /* checked, and with its total filled in */
@@ -38,21 +38,21 @@ static inline bv_mapping bv_spread_mapping(bool two_words, bv_type type) {
     return (bv_mapping){.values = two_words ? 2 : 4, .width = 1, .split_size = bv_type_size(type)};
 }
 
-enum { BV_LONGEST_ROW = 4 * BV_MOST_BLOCKS };
+enum { BV_LONGEST_DRAW_ROW = 4 * BV_PHILOX_BATCH };
 
 /* Up to four rows of `count` neighbouring elements. Where the mapping has a width, there is one, of
- * up to BV_LONGEST_ROW; otherwise they are the lanes of a bv_blocks. */
-typedef struct bv_tile {
+ * up to BV_LONGEST_DRAW_ROW; otherwise they are the lanes of a bv_philox_blocks. */
+typedef struct bv_draw_tile {
     int rows;
     int64_t count;
     uint32_t *words[4];
     int64_t at[4]; /* where a row begins in the part, or -1 if it is outside */
-} bv_tile;
+} bv_draw_tile;
 
 typedef struct bv_visitor {
-    void (*visit)(const void *job, const bv_tile *tile);
+    void (*visit)(const void *job, const bv_draw_tile *tile);
     const void *job;
-    const bv_recipe *recipe; /* what a GPU does in place of `visit` */
+    const bv_draw_params *params; /* what a GPU does in place of `visit` */
     /* The part's dense output, input and mask, which the CPU fetches ahead. Unused ones are NULL.
      */
     struct bv_array {
@@ -81,7 +81,7 @@ bevel_status bv_gpu_draw(bevel_context *context, const bv_piece *piece);
 
 /* Of `x` as the float in which elements of `type` are computed. */
 static inline uint64_t bv_working_bits(bv_type type, double x) {
-    return type == BV_F64 ? double_bits(x) : bv_float_bits((float)x);
+    return type == BV_F64 ? bv_double_bits(x) : bv_float_bits((float)x);
 }
 
 bevel_status bv_check_probability(bevel_context *context, double p);

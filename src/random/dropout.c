@@ -17,7 +17,7 @@ static void apply_mask(const dropout_job *job, int64_t at, int64_t count, const 
     const bv_type type = job->x_view.type;
     const int64_t skipped = at * bv_type_size(type);
     if (type & BV_HALVES) {
-        _Alignas(BV_CACHE_LINE) float values[BV_LONGEST_ROW];
+        _Alignas(BV_CACHE_LINE) float values[BV_LONGEST_DRAW_ROW];
         draw->copies->widen(type, job->x + skipped, count, values);
         draw->transforms->scale_masked(BV_F32, values, mask, count, job->scale, values);
         draw->copies->narrow(type, values, count, job->out + skipped);
@@ -27,9 +27,9 @@ static void apply_mask(const dropout_job *job, int64_t at, int64_t count, const 
     }
 }
 
-static void visit_dropout(const void *argument, const bv_tile *tile) {
+static void visit_dropout(const void *argument, const bv_draw_tile *tile) {
     const dropout_job *job = argument;
-    _Alignas(BV_CACHE_LINE) uint8_t unstored[BV_LONGEST_ROW];
+    _Alignas(BV_CACHE_LINE) uint8_t unstored[BV_LONGEST_DRAW_ROW];
     for (int row = 0; row < tile->rows; row++) {
         if (tile->at[row] < 0)
             continue;
@@ -41,8 +41,8 @@ static void visit_dropout(const void *argument, const bv_tile *tile) {
 
 static void apply_stored_mask(int64_t begin, int64_t end, void *argument) {
     const dropout_job *job = argument;
-    for (int64_t at = begin; at < end; at += BV_LONGEST_ROW)
-        apply_mask(job, at, bv_min(BV_LONGEST_ROW, end - at), job->mask + at);
+    for (int64_t at = begin; at < end; at += BV_LONGEST_DRAW_ROW)
+        apply_mask(job, at, bv_min(BV_LONGEST_DRAW_ROW, end - at), job->mask + at);
 }
 
 static bevel_status view_operands(bevel_context *context, const bevel_tensor *x, const char *x_name,
@@ -69,11 +69,11 @@ static bevel_status finish(bevel_context *context, const dropout_job *job, bv_ma
                            int mask_use, bevel_drawn *drawn) {
     const bv_type type = job->x_view.type;
     const int64_t size = bv_type_size(type);
-    const bv_recipe recipe = {BV_DROPOUT,     type,
-                              type,           mask_use,
-                              job->threshold, .scale = bv_working_bits(type, job->scale)};
+    const bv_draw_params params = {
+        BV_DRAW_DROPOUT, type,           type,
+        mask_use,        job->threshold, .scale = bv_working_bits(type, job->scale)};
     const bv_visitor visitor = {
-        visit_dropout, job, &recipe, {{job->out, size}, {job->x, size}, {job->mask, 1}}};
+        visit_dropout, job, &params, {{job->out, size}, {job->x, size}, {job->mask, 1}}};
     return bv_finish_draw(context, &job->draw, mapping, &visitor, drawn);
 }
 

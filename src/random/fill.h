@@ -19,14 +19,14 @@ static inline bevel_status bv_begin_fill(bevel_context *context, const bevel_dra
     return bv_read_draw(context, draw, &fill->view, &fill->draw);
 }
 
-/* `fill` is the first member of the job that `visit` is given. `recipe` needs no type. */
+/* `fill` is the first member of the job that `visit` is given. `params` needs no type. */
 static inline bevel_status bv_finish_fill(bevel_context *context, bv_fill *fill, bv_mapping mapping,
-                                          void (*visit)(const void *job, const bv_tile *tile),
-                                          bv_recipe *recipe, bevel_drawn *drawn) {
+                                          void (*visit)(const void *job, const bv_draw_tile *tile),
+                                          bv_draw_params *params, bevel_drawn *drawn) {
     BV_TRY(bv_write(context, &fill->view, fill->view.type, &fill->out));
-    recipe->type = fill->view.type;
+    params->type = fill->view.type;
     const bv_visitor visitor = {
-        visit, fill, recipe, {{fill->out, bv_type_size(fill->view.type)}, fill->input}};
+        visit, fill, params, {{fill->out, bv_type_size(fill->view.type)}, fill->input}};
     return bv_finish_draw(context, &fill->draw, mapping, &visitor, drawn);
 }
 

@@ -10,12 +10,12 @@ typedef struct integer_fill {
     bv_integer_range range;
 } integer_fill;
 
-static void visit_integers(const void *argument, const bv_tile *tile) {
+static void visit_integers(const void *argument, const bv_draw_tile *tile) {
     const integer_fill *job = argument;
     const bv_transform_kernels *transforms = job->fill.draw.transforms;
     const bv_type type = job->fill.view.type;
-    _Alignas(BV_CACHE_LINE) int64_t values[BV_MOST_BLOCKS];
-    _Alignas(BV_CACHE_LINE) float floats[BV_MOST_BLOCKS];
+    _Alignas(BV_CACHE_LINE) int64_t values[BV_PHILOX_BATCH];
+    _Alignas(BV_CACHE_LINE) float floats[BV_PHILOX_BATCH];
     for (int row = 0; row < tile->rows; row++) {
         if (tile->at[row] < 0)
             continue;
@@ -87,8 +87,8 @@ bevel_status bevel_random_integers(bevel_context *context, const bevel_draw *dra
                        "the range from %" PRId64 " up to and including %" PRId64 " %s", lowest,
                        highest, fault);
     job.range = (bv_integer_range){(int64_t)first, (uint64_t)(last - first)};
-    bv_recipe recipe = {BV_WHOLE_NUMBERS, .lowest = job.range.lowest, .span = job.range.span};
+    bv_draw_params params = {BV_DRAW_INTEGERS, .lowest = job.range.lowest, .span = job.range.span};
     return bv_finish_fill(context, &job.fill,
                           bv_spread_mapping(job.range.span >= NARROW_RANGE - 1, type),
-                          visit_integers, &recipe, drawn);
+                          visit_integers, &params, drawn);
 }

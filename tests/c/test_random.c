@@ -3,18 +3,18 @@
 #include <Random123/philox.h>
 #include <pthread.h>
 
+#include "core/kernels/philox.h"
 #include "dispatch/philox_kernels.h"
-#include "random/blocks.h"
 
 static void philox_matches_random123(void **state) {
-    static bv_blocks blocks;
-    const bv_lookahead nothing = {0};
+    static bv_philox_blocks blocks;
+    const bv_prefetch_list nothing = {0};
     uint64_t x = 1;
     for (int trial = 0; trial < 200; trial++) {
         uint64_t given[3]; /* the key, the step and the first subsequence */
         for (int i = 0; i < 3; i++)
             given[i] = (x = x * 6364136223846793005U + 1442695040888963407U) & ~UINT64_C(0x200);
-        const int64_t count = (int64_t)(x >> 40) % BV_MOST_BLOCKS + 1;
+        const int64_t count = (int64_t)(x >> 40) % BV_PHILOX_BATCH + 1;
         bv_philox_kernels_for(trial % 2 ? bv_cpu_tiers() : 0)
             ->generate(given[0], given[1], given[2], count, &nothing, &blocks);
         for (int64_t i = 0; i < count; i++) {

@@ -1,8 +1,8 @@
 /* From Philox words to numbers. The logarithm and the sine are our own, and made of exact steps and
  * fused multiply-adds alone, so that they vectorise and every processor gets the same bits. GPU
  * kernels include this too. */
-#ifndef BEVEL_RANDOM_FORMULAS_H
-#define BEVEL_RANDOM_FORMULAS_H
+#ifndef BEVEL_CORE_VARIATES_H
+#define BEVEL_CORE_VARIATES_H
 
 #include <math.h>
 
@@ -18,13 +18,13 @@ BV_INLINE float bv_uniform_float(uint32_t word, float scale, float shift, float 
 
 /* word mod divisor. Multiplying by `reciprocal`, UINT32_MAX / divisor, gives the quotient or one
  * less. */
-BV_INLINE uint32_t bv_narrow_rest(uint32_t word, uint32_t divisor, uint32_t reciprocal) {
+BV_INLINE uint32_t bv_narrow_remainder(uint32_t word, uint32_t divisor, uint32_t reciprocal) {
     const uint32_t rest = word - (uint32_t)((uint64_t)word * reciprocal >> 32) * divisor;
     return rest < rest - divisor ? rest : rest - divisor;
 }
 
 /* Likewise, with `estimate` the high half of x * bv_wide_reciprocal(divisor). */
-BV_INLINE uint64_t bv_wide_rest(uint64_t x, uint64_t divisor, uint64_t estimate) {
+BV_INLINE uint64_t bv_wide_remainder(uint64_t x, uint64_t divisor, uint64_t estimate) {
     const uint64_t rest = x - estimate * divisor;
     return rest >= divisor ? rest - divisor : rest;
 }
@@ -38,7 +38,7 @@ BV_INLINE uint64_t bv_wide_reciprocal(uint64_t divisor) {
 enum { BV_LONGEST_SERIES = 9 };
 
 /* The coefficients here are Chebyshev fits, highest power first. */
-BV_INLINE float polynomial_float(float x, const float *coefficients, int count) {
+BV_INLINE float bv_polynomial_float(float x, const float *coefficients, int count) {
     float sum = coefficients[0];
     BV_UNROLL
     for (int i = 1; i < BV_LONGEST_SERIES; i++)
@@ -70,7 +70,7 @@ BV_INLINE float bv_radius_float(uint32_t word) {
     const uint32_t u = bv_float_bits(bv_unit_float(word));
     const uint32_t exponent = (u - BV_SQRT_HALF_BITS) & 0xff800000;
     const float f = bv_bits_float(u - exponent) - 1;
-    return sqrtf(fmaf(polynomial_float(f, series, BV_COUNT(series)), f,
+    return sqrtf(fmaf(bv_polynomial_float(f, series, BV_COUNT(series)), f,
                       (float)(int32_t)exponent * BV_LOG_OF_EXPONENT_BIT));
 }
 
@@ -83,8 +83,9 @@ BV_INLINE void bv_rotate_float(float radius, uint32_t word, float shift, float *
     const float rounded = fmaf(angle, BV_INVERSE_PI, BV_ROUNDER), half_turns = rounded - BV_ROUNDER;
     const float x = fmaf(half_turns, BV_PI_EXCESS, fmaf(half_turns, -BV_PI, angle));
     radius = bv_bits_float(bv_float_bits(radius) ^ bv_float_bits(rounded) << 31);
-    *sine = fmaf(polynomial_float(x * x, sine_series, BV_COUNT(sine_series)), radius * x, shift);
-    *cosine = fmaf(polynomial_float(x * x, cosine_series, BV_COUNT(cosine_series)), radius, shift);
+    *sine = fmaf(bv_polynomial_float(x * x, sine_series, BV_COUNT(sine_series)), radius * x, shift);
+    *cosine =
+        fmaf(bv_polynomial_float(x * x, cosine_series, BV_COUNT(cosine_series)), radius, shift);
 }
 
 #if defined(HAS_FLOAT64) || !defined(BEVEL_GPU_DIALECT_H)
@@ -94,13 +95,13 @@ typedef union bv_double_word {
     uint64_t bits;
 } bv_double_word;
 
-BV_INLINE uint64_t double_bits(double x) {
+BV_INLINE uint64_t bv_double_bits(double x) {
     bv_double_word word;
     word.value = x;
     return word.bits;
 }
 
-BV_INLINE double bits_double(uint64_t bits) {
+BV_INLINE double bv_bits_double(uint64_t bits) {
     bv_double_word word;
     word.bits = bits;
     return word.value;
@@ -118,7 +119,7 @@ BV_INLINE double bv_uniform_double(uint32_t first, uint32_t second, double scale
     return x == end ? shift : x;
 }
 
-BV_INLINE double polynomial_double(double x, const double *coefficients, int count) {
+BV_INLINE double bv_polynomial_double(double x, const double *coefficients, int count) {
     double sum = coefficients[0];
     BV_UNROLL
     for (int i = 1; i < BV_LONGEST_SERIES; i++)
@@ -133,11 +134,11 @@ BV_INLINE double bv_radius_double(double u) {
                              0.22222211130560723, 0.28571428626001427, 0.3999999999989945,
                              0.666666666666667};
     const double sqrt_half = 0x1.6a09e667f3bcdp-1, ln2 = 0x1.62e42fefa39efp-1;
-    const uint64_t one = double_bits(1),
-                   biased = (double_bits(u) + one - double_bits(sqrt_half)) >> 52;
-    const double exponent = bits_double(double_bits(0x1p52) | biased) - (0x1p52 + 1023);
-    const double f = bits_double(double_bits(u) + one - (biased << 52)) - 1, s = f / (2 + f);
-    const double rest = fma(polynomial_double(s * s, series, BV_COUNT(series)), s * s, -f);
+    const uint64_t one = bv_double_bits(1),
+                   biased = (bv_double_bits(u) + one - bv_double_bits(sqrt_half)) >> 52;
+    const double exponent = bv_bits_double(bv_double_bits(0x1p52) | biased) - (0x1p52 + 1023);
+    const double f = bv_bits_double(bv_double_bits(u) + one - (biased << 52)) - 1, s = f / (2 + f);
+    const double rest = fma(bv_polynomial_double(s * s, series, BV_COUNT(series)), s * s, -f);
     const double ln2_tail = 2.3190468138462996e-17;
     return sqrt(-2 * fma(exponent, ln2, f + fma(s, rest, exponent * ln2_tail)));
 }
@@ -155,14 +156,14 @@ BV_INLINE void bv_rotate_double(double radius, double turn, double *sine, double
     const double half_pi = 0x1.921fb54442d18p0, rounder = 0x1.8p52,
                  shifted = fma(turn, 4.0, rounder);
     const double x = fma(turn, 4.0, rounder - shifted);
-    const uint64_t quarters = double_bits(shifted);
-    const uint64_t s = double_bits(
-        fma(x, half_pi, x * polynomial_double(x * x, sine_series, BV_COUNT(sine_series))));
+    const uint64_t quarters = bv_double_bits(shifted);
+    const uint64_t s = bv_double_bits(
+        fma(x, half_pi, x * bv_polynomial_double(x * x, sine_series, BV_COUNT(sine_series))));
     const uint64_t c =
-        double_bits(polynomial_double(x * x, cosine_series, BV_COUNT(cosine_series)));
+        bv_double_bits(bv_polynomial_double(x * x, cosine_series, BV_COUNT(cosine_series)));
     const uint64_t exchange = (s ^ c) & -(quarters & 1);
-    *sine = radius * bits_double(s ^ exchange ^ quarters >> 1 << 63);
-    *cosine = radius * bits_double(c ^ exchange ^ (quarters + 1) >> 1 << 63);
+    *sine = radius * bv_bits_double(s ^ exchange ^ quarters >> 1 << 63);
+    *cosine = radius * bv_bits_double(c ^ exchange ^ (quarters + 1) >> 1 << 63);
 }
 
 #endif

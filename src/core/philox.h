@@ -1,7 +1,7 @@
 /* Philox4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3". GPU kernels
  * include this too. */
-#ifndef BEVEL_RANDOM_PHILOX_H
-#define BEVEL_RANDOM_PHILOX_H
+#ifndef BEVEL_CORE_PHILOX_H
+#define BEVEL_CORE_PHILOX_H
 
 #include "core/base.h"
 

@@ -1,20 +1,14 @@
 /* Plain loops without branches, which the compiler vectorises for each tier. */
-#include "random/transform_kernels.h"
+#include "random/kernels/transform.h"
 
-#include "random/formulas.h"
+#include "core/variates.h"
 
-enum { NEXT = BV_MOST_BLOCKS };
+enum { NEXT = BV_PHILOX_BATCH };
 
-static void uniform_float(const uint32_t *restrict words, int64_t count, const bv_affine *map,
-                          float *restrict out) {
-    const float scale = (float)map->scale, shift = (float)map->shift, end = (float)map->end;
-    for (int64_t i = 0; i < count; i++)
-        out[i] = bv_uniform_float(words[i], scale, shift, end);
-}
-
-static void uniform_double(const uint32_t *restrict words, int64_t count, const bv_affine *map,
+static void uniform_double(const uint32_t *restrict words, int64_t count, const bv_variate_map *map,
                            double *restrict out) {
-    const bv_affine m = *map;
+    BV_ASSERT(count <= BV_PHILOX_BATCH);
+    const bv_variate_map m = *map;
     for (int64_t i = 0; i < count; i++)
         out[i] = bv_uniform_double(words[i], words[i + NEXT], m.scale, m.shift, m.end);
 }
@@ -26,10 +20,11 @@ static void wrap_halves(uint16_t *values, int64_t count, uint16_t end, uint16_t 
 }
 
 /* The radii get a loop of their own, since shorter chains overlap better. */
-static void normal_double(const uint32_t *restrict words, int64_t count, const bv_affine *map,
+static void normal_double(const uint32_t *restrict words, int64_t count, const bv_variate_map *map,
                           double *restrict sines, double *restrict cosines) {
-    const bv_affine m = *map;
-    _Alignas(BV_CACHE_LINE) double radii[BV_MOST_BLOCKS];
+    BV_ASSERT(count <= BV_PHILOX_BATCH);
+    const bv_variate_map m = *map;
+    _Alignas(BV_CACHE_LINE) double radii[BV_PHILOX_BATCH];
     for (int64_t i = 0; i < count; i++)
         radii[i] = bv_radius_double(bv_unit_double(words[i], words[i + NEXT]));
     for (int64_t i = 0; i < count; i++) {
@@ -43,18 +38,20 @@ static void normal_double(const uint32_t *restrict words, int64_t count, const b
 
 static void narrow_integers(const uint32_t *restrict words, int64_t count, bv_integer_range range,
                             int64_t *restrict out) {
+    BV_ASSERT(range.span < UINT32_MAX);
     const uint32_t divisor = (uint32_t)range.span + 1, reciprocal = UINT32_MAX / divisor;
     for (int64_t i = 0; i < count; i++)
-        out[i] = range.lowest + bv_narrow_rest(words[i], divisor, reciprocal);
+        out[i] = range.lowest + bv_narrow_remainder(words[i], divisor, reciprocal);
 }
 
 static void wide_integers(const uint32_t *restrict words, int64_t count, bv_integer_range range,
                           int64_t *restrict out) {
+    BV_ASSERT(count <= BV_PHILOX_BATCH);
     const uint64_t divisor = range.span + 1, reciprocal = bv_wide_reciprocal(divisor);
     for (int64_t i = 0; i < count; i++) {
         const uint64_t x = (uint64_t)words[i] << 32 | words[i + NEXT];
         const uint64_t estimate = (uint64_t)((__uint128_t)x * reciprocal >> 64);
-        out[i] = (int64_t)((uint64_t)range.lowest + bv_wide_rest(x, divisor, estimate));
+        out[i] = (int64_t)((uint64_t)range.lowest + bv_wide_remainder(x, divisor, estimate));
     }
 }
 
@@ -76,6 +73,7 @@ BV_INLINE void truncate_to(const int64_t *values, int64_t count, int64_t size, v
 
 static void convert_integers(const int64_t *restrict values, int64_t count, bv_type type,
                              void *restrict out) {
+    BV_ASSERT(!(type & BV_HALVES));
     if (type == BV_F32)
         for (int64_t i = 0; i < count; i++)
             ((float *)out)[i] = (float)values[i];
@@ -94,6 +92,7 @@ static void convert_integers(const int64_t *restrict values, int64_t count, bv_t
 
 static void mark_below(const uint32_t *restrict words, int64_t count, uint32_t threshold,
                        int64_t size, uint64_t one, void *restrict out) {
+    BV_ASSERT(size > 1 || one == 1);
     if (size == 1)
         for (int64_t i = 0; i < count; i++)
             ((uint8_t *)out)[i] = words[i] < threshold;
@@ -109,12 +108,14 @@ static void mark_below(const uint32_t *restrict words, int64_t count, uint32_t t
 }
 
 static void try_double(uint32_t *words, int64_t count, double p) {
+    BV_ASSERT(count <= BV_PHILOX_BATCH);
     for (int64_t i = 0; i < count; i++)
         words[i] = bv_unit_double(words[i], words[i + NEXT]) >= p;
 }
 
 static void try_each(uint32_t *restrict words, int64_t count, bv_type type,
                      const void *restrict p) {
+    BV_ASSERT(type == BV_F32 || type == BV_F64);
     if (type == BV_F32)
         for (int64_t i = 0; i < count; i++)
             words[i] = bv_unit_float(words[i]) > ((const float *)p)[i];
@@ -124,6 +125,7 @@ static void try_each(uint32_t *restrict words, int64_t count, bv_type type,
 }
 
 static bool are_probabilities(bv_type type, const void *p, int64_t count) {
+    BV_ASSERT(type == BV_F32 || type == BV_F64);
     int all = 1;
     if (type == BV_F32)
         for (int64_t i = 0; i < count; i++)
@@ -138,6 +140,7 @@ static bool are_probabilities(bv_type type, const void *p, int64_t count) {
  */
 static void scale_masked(bv_type type, const void *x, const uint8_t *restrict mask, int64_t count,
                          double scale, void *out) {
+    BV_ASSERT(type == BV_F32 || type == BV_F64);
     const uint32_t float_bits = bv_float_bits((float)scale);
     if (type == BV_F32)
         for (int64_t i = 0; i < count; i++)
@@ -145,28 +148,9 @@ static void scale_masked(bv_type type, const void *x, const uint8_t *restrict ma
     else
         for (int64_t i = 0; i < count; i++)
             ((double *)out)[i] = ((const double *)x)[i] *
-                                 bits_double(double_bits(scale) & -(uint64_t)(mask[i] != 0));
-}
-
-BV_INLINE void interleave_by(const bv_blocks *blocks, int64_t count, int width, uint32_t *out) {
-    for (int64_t i = 0; i < count; i++) {
-        BV_UNROLL
-        for (int word = 0; word < width; word++)
-            out[i * width + word] = blocks[word / 4].lanes[word % 4][i];
-    }
-}
-
-static void interleave(const bv_blocks *restrict blocks, int64_t count, int width,
-                       uint32_t *restrict out) {
-    if (width == 2)
-        interleave_by(blocks, count, 2, out);
-    else if (width == 4)
-        interleave_by(blocks, count, 4, out);
-    else
-        interleave_by(blocks, count, 8, out);
+                                 bv_bits_double(bv_double_bits(scale) & -(uint64_t)(mask[i] != 0));
 }
 
 const bv_transform_kernels BV_TIERED(bv_transform_kernels) = {
-    uniform_float,     uniform_double,   wrap_halves, normal_double, narrow_integers,
-    wide_integers,     convert_integers, mark_below,  try_double,    try_each,
-    are_probabilities, scale_masked,     interleave};
+    uniform_double, wrap_halves, normal_double, narrow_integers,   wide_integers, convert_integers,
+    mark_below,     try_double,  try_each,      are_probabilities, scale_masked};

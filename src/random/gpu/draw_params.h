@@ -1,14 +1,14 @@
 /* What the host tells the GPU kernel of a draw. Both include this header. */
-#ifndef BEVEL_RANDOM_GPU_PLAN_H
-#define BEVEL_RANDOM_GPU_PLAN_H
+#ifndef BEVEL_RANDOM_GPU_DRAW_PARAMS_H
+#define BEVEL_RANDOM_GPU_DRAW_PARAMS_H
 
 #include <stdint.h>
 
-enum { BV_UNIFORM, BV_NORMAL, BV_WHOLE_NUMBERS, BV_BERNOULLI, BV_DROPOUT };
+enum { BV_DRAW_UNIFORM, BV_DRAW_NORMAL, BV_DRAW_INTEGERS, BV_DRAW_BERNOULLI, BV_DRAW_DROPOUT };
 enum { BV_NO_MASK, BV_WRITES_MASK, BV_READS_MASK };
 
 /* From words to elements. */
-typedef struct bv_recipe {
+typedef struct bv_draw_params {
     int32_t distribution;
     int32_t type, input_type; /* bv_types; 0 without an input */
     int32_t mask_use;
@@ -18,11 +18,11 @@ typedef struct bv_recipe {
     uint64_t one;          /* the bits of a success */
     uint64_t lowest, span; /* as in bv_integer_range */
     uint64_t reciprocal;   /* of span + 1; bv_gpu_draw fills it in */
-} bv_recipe;
+} bv_draw_params;
 
 /* The imitated launch as a table of Philox blocks. A column is one of its threads, or with `paired`
  * half of one, and a row is a round of its loop. Any real grid walks that table. */
-typedef struct bv_walk {
+typedef struct bv_draw_grid {
     uint64_t seed, first_step;
     int64_t first_column, columns, all_columns; /* the wanted ones may wrap round */
     int64_t lanes;                              /* that many real threads share a column */
@@ -32,6 +32,6 @@ typedef struct bv_walk {
     int32_t has_quads; /* a block's values are neighbours that one access can take */
     int64_t count;     /* of the arrays' elements, outside which values are dropped */
     int64_t first;     /* the index of their first in the whole draw */
-} bv_walk;
+} bv_draw_grid;
 
 #endif

@@ -1,11 +1,10 @@
-#include "random/blocks.h"
-#include "random/formulas.h"
+#include "core/kernels/philox_rows.h"
 #include "simd/simd.h"
 
-/* Everything here is a long chain of multiplications, longer than a processor looks ahead. So
- * several vectors go through each step side by side. */
+/* Philox and the polynomials are chains of dependent multiplications, longer than the reorder
+ * window. So several vectors go through each step side by side. */
 enum { CHAINS = 4, GROUP = CHAINS * V_LANES };
-_Static_assert(BV_MOST_BLOCKS % GROUP == 0, "a last group must fit");
+_Static_assert(BV_PHILOX_BATCH % GROUP == 0, "a last group must fit");
 
 #define EACH_CHAIN(i)                                                                              \
     BV_UNROLL                                                                                      \
@@ -24,8 +23,9 @@ BV_INLINE words next_round(words x, vu32 key_0, vu32 key_1) {
     return (words){q_high ^ (x.b ^ key_0), q_low, p_high ^ (x.d ^ key_1), p_low};
 }
 
-BV_INLINE void fetch_ahead(const bv_lookahead *ahead, int64_t first) {
-    for (const struct bv_stream *s = ahead->streams; s < ahead->streams + ahead->count; s++)
+BV_INLINE void prefetch(const bv_prefetch_list *ahead, int64_t first) {
+    for (const struct bv_prefetch_stream *s = ahead->streams; s < ahead->streams + ahead->count;
+         s++)
         for (int64_t at = 0; at < GROUP * s->bytes_per_block; at += BV_CACHE_LINE)
             __builtin_prefetch(s->data + first * s->bytes_per_block + at);
 }
@@ -42,7 +42,8 @@ BV_INLINE void expand_key(uint64_t key, schedule *s) {
 }
 
 /* `b` and `d` come in crossed. */
-BV_INLINE void finish_group(words x[CHAINS], const schedule *s, int64_t first, bv_blocks *blocks) {
+BV_INLINE void finish_group(words x[CHAINS], const schedule *s, int64_t first,
+                            bv_philox_blocks *blocks) {
     BV_UNROLL
     for (int round = 0; round < BV_PHILOX_ROUNDS; round++) {
         EACH_CHAIN(i) { x[i] = next_round(x[i], s->keys[round][0], s->keys[round][1]); }
@@ -57,7 +58,8 @@ BV_INLINE void finish_group(words x[CHAINS], const schedule *s, int64_t first, b
 }
 
 static void generate(uint64_t key, uint64_t step, uint64_t subsequence, int64_t count,
-                     const bv_lookahead *ahead, bv_blocks *blocks) {
+                     const bv_prefetch_list *ahead, bv_philox_blocks *blocks) {
+    BV_ASSERT(count <= BV_PHILOX_BATCH && (uint32_t)subsequence + count <= INT64_C(1) << 32);
     schedule s;
     vu32 numbers;
     expand_key(key, &s);
@@ -68,7 +70,7 @@ static void generate(uint64_t key, uint64_t step, uint64_t subsequence, int64_t 
                      numbers + (uint32_t)subsequence, (vu32){0} + (uint32_t)(subsequence >> 32)};
     for (int64_t first = 0; first < count; first += GROUP) {
         words x[CHAINS];
-        fetch_ahead(ahead, first);
+        prefetch(ahead, first);
         EACH_CHAIN(i) {
             x[i] = counter;
             counter.c += V_LANES;
@@ -77,7 +79,8 @@ static void generate(uint64_t key, uint64_t step, uint64_t subsequence, int64_t 
     }
 }
 
-static void scramble(uint64_t key, int64_t count, bv_blocks *blocks) {
+static void scramble(uint64_t key, int64_t count, bv_philox_blocks *blocks) {
+    BV_ASSERT(count <= BV_PHILOX_BATCH);
     schedule s;
     expand_key(key, &s);
     for (int64_t first = 0; first < count; first += GROUP) {
@@ -150,19 +153,21 @@ BV_INLINE void rotate(const uint32_t *from, const float *radii, float scale, vf3
     }
 }
 
-static void box_muller(const uint32_t *from, int64_t count, const bv_affine *map, float *sines,
+static void box_muller(const uint32_t *from, int64_t count, const bv_variate_map *map, float *sines,
                        float *cosines) {
-    _Alignas(BV_CACHE_LINE) float radii[BV_MOST_BLOCKS];
+    BV_ASSERT(count <= BV_PHILOX_BATCH);
+    _Alignas(BV_CACHE_LINE) float radii[BV_PHILOX_BATCH];
     const float scale = (float)map->scale;
     const vf32 shift = vf32_splat((float)map->shift);
     int64_t at;
     for (at = 0; at < count; at += GROUP)
         find_radii(from + at, radii + at);
-    from += BV_MOST_BLOCKS;
+    from += BV_PHILOX_BATCH;
     for (at = 0; at + GROUP <= count; at += GROUP)
         rotate(from + at, radii + at, scale, shift, GROUP, sines + at, cosines + at);
     if (at < count)
         rotate(from + at, radii + at, scale, shift, count - at, sines + at, cosines + at);
 }
 
-const bv_philox_kernels BV_TIERED(bv_philox_kernels) = {generate, scramble, box_muller};
+const bv_philox_kernels BV_TIERED(bv_philox_kernels) = {generate, scramble, box_muller,
+                                                        bv_uniform_row, bv_interleave_words};
