@@ -64,7 +64,7 @@ def train(folder: Path, steps: int) -> None:
     torch.manual_seed(0)
     model = ClickModel()
     say(model.tables.plan)
-    optimizer, done = torch.optim.Adam(model.parameters(), lr=0.01), 0
+    optimizer, done = torch.optim.Adam(model.top.parameters(), lr=0.01), 0
     if (folder / "index.safetensors").exists():
         saved = model.tables.load(folder)
         model.load_state_dict(saved["model"])

@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import bevel
 from bevel import embedding
 from bevel.embedding import Table
 from bevel.jagged import KeyedJagged
-from bevel.torch import EmbeddingBagCollection, ShardedEmbeddingBagCollection
+from bevel.torch import EmbeddingBag, EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from bevel.torch._sharded import messages
 
 TABLES = {"items": (101, 8), "users": (37, 5), "flags": (2, 1), "unused": (9, 4)}
@@ -243,6 +244,75 @@ def shares_errors(rank, ranks):
         pair(mode="median" if is_last else "sum")
 
 
+def keeps_replicas_equal(rank, ranks):
+    def train(bags, batch):
+        model = torch.nn.Sequential(bags, torch.nn.Linear(4, 1))
+        parallel = DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            parallel(batch).sum().backward()
+            optimizer.step()
+        with torch.no_grad():
+            own = model(KeyedJagged.from_lists({"f": [[0, 1]]}) if batch is keyed else ids * 0)
+        dist.all_gather(all_ranks := [own.clone() for _ in range(ranks)], own)
+        assert torch.equal(*all_ranks)
+
+    def collection(kind=EmbeddingBagCollection, **options):
+        return kind({"t": (8, 4)}, {"f": "t"}, **options)
+
+    torch.manual_seed(rank)
+    ids, keyed = torch.tensor([[rank]]), KeyedJagged.from_lists({"f": [[rank]]})
+    sgd, sharded = embedding.SGD(0.1), ShardedEmbeddingBagCollection
+    train(EmbeddingBag(8, 4), ids)
+    train(collection(), keyed)
+    train(collection(optimizer=sgd).requires_grad_(False), keyed)
+    train(collection(sharded, optimizer=sgd), keyed)
+    train(collection(sharded, optimizer=sgd).requires_grad_(False), keyed)
+    alone = [dist.new_group([each]) for each in range(ranks)][rank]
+    for bags, batch in (
+        (EmbeddingBag(8, 4, optimizer=sgd), ids),
+        (collection(optimizer=sgd), keyed),
+        (collection(sharded, optimizer=sgd, group=alone), keyed),
+    ):
+        with pytest.raises(RuntimeError, match=r"would train (its own table|rows of their own)"):
+            train(bags, batch)
+    half_frozen = collection(sharded, optimizer=sgd).requires_grad_(rank == 0)
+    with pytest.raises(RuntimeError, match="trains no rows"):
+        half_frozen(keyed)
+
+
+def trains_under_fsdp(rank, ranks):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (ranks,))
+    torch.manual_seed(0)
+    theirs, ids = torch.nn.EmbeddingBag(8, 4), torch.tensor([[rank, 5]])
+    ours = EmbeddingBag.from_torch(theirs)
+    fused = EmbeddingBag.from_torch(theirs, optimizer=embedding.SGD(0.1))
+    for module in ours, theirs:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        for _ in range(2):
+            module(ids).square().sum().backward()
+            optimizer.step()
+    assert_close(ours.weight.full_tensor(), theirs.weight.full_tensor())
+    with pytest.raises(RuntimeError, match="would train its own table"):
+        fully_shard(fused, mesh=mesh)(ids)
+
+
+def identifies_its_rows(rank, ranks):
+    def make(last):
+        rows = np.float32([[1], [2], [3], [last]])
+        return ShardedEmbeddingBagCollection({"t": Table(rows)}, {"f": "t"}, placement="row")
+
+    state = make(4).state_dict()
+    dist.broadcast(state["_extra_state"], 0)
+    make(4).load_state_dict(state)
+    with pytest.raises(ValueError, match="other rows than these"):
+        make(5).load_state_dict(state)
+
+
 def _tcp_bytes():
     """What this process has written to its sockets, by the kernel's ``struct tcp_info``."""
     total = 0
@@ -281,7 +351,7 @@ def holds_only_its_share(rank, ranks, folder):
     def peak():
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
-    pair()[0].save(folder)  # so that the code is paged in
+    pair()[0].save(f"{folder}/small")  # so that the code is paged in
     before, share = peak(), 16 << 20
     tables = {"t": (ranks * share // 256, 64)}
     sharded = ShardedEmbeddingBagCollection(tables, {"f": "t"}, placement="row")
@@ -334,11 +404,11 @@ def fails_to_save(rank, ranks, folder):
     elsewhere = Path(folder).with_name("elsewhere")
     elsewhere.mkdir(exist_ok=True)
     with pytest.raises(FileNotFoundError, match="all ranks need the same folder"):
-        sharded.save(elsewhere if rank else folder)
+        sharded.save(elsewhere if rank else folder, {})
     if rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
     with pytest.raises(OSError, match=r"rank 1: .*too large"):
-        sharded.save(folder)
+        sharded.save(folder, {})
 
 
 def fails_to_update(rank, ranks, folder):
@@ -382,7 +452,7 @@ def loses_a_rank(rank, ranks, folder, victim, when):
             resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
         if rank == victim and when == "committing":
             bevel.io.save = _die
-        sharded.save(folder)
+        sharded.save(folder, {})
 
     start = time.monotonic()
     with pytest.raises(RuntimeError, match="a rank has died or was silent"):

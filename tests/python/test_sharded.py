@@ -77,6 +77,18 @@ def test_ranks_with_little_or_no_memory(launch):
     launch(3, scenarios.follows_uneven_memory)
 
 
+def test_replicas_stay_equal_or_are_refused(launch):
+    launch(2, scenarios.keeps_replicas_equal)
+
+
+def test_fully_shard(launch):
+    launch(2, scenarios.trains_under_fsdp)
+
+
+def test_the_state_dict_of_rank_0_loads_only_over_its_rows(launch):
+    launch(2, scenarios.identifies_its_rows)
+
+
 def test_a_group_of_some_ranks(launch):
     launch(3, scenarios.uses_a_smaller_group)
 
@@ -183,7 +195,7 @@ def test_an_index_that_does_not_suit_is_refused(saved, change, message):
 def test_the_state_dict_does_not_pass_for_the_tables(tmp_path):
     trained, fresh = scenarios.pair()[0], scenarios.pair(None)[0]
     trained(scenarios.whole_batch(3, 0)).sum().backward()
-    assert not [*trained.parameters(), *trained.buffers()]
+    assert [x.numel() for x in (*trained.parameters(), *trained.buffers())] == [1]
     with pytest.raises(ValueError, match=r"call their load\(\) first"):
         fresh.load_state_dict(trained.state_dict())
     trained.save(tmp_path, trained.state_dict())
@@ -202,7 +214,7 @@ def test_a_forgotten_process_group_is_named(monkeypatch):
 def test_a_torchrec_batch():
     batch = scenarios.whole_batch(3, 0, weighted=True)
     pytest.importorskip("torchrec")
-    sharded, single = scenarios.pair(None)
+    sharded, single = scenarios.pair(None, weighted=True)
     outs = [module(batch.to_torchrec()) for module in (sharded, single)]
     assert torch.equal(*outs)
     assert torch.equal(*(torch.autograd.grad(out.sum(), batch.weights)[0] for out in outs))

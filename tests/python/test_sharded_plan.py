@@ -72,7 +72,13 @@ def test_tables_that_fit_stay_whole_and_share_the_traffic():
 
 
 def test_ranks_of_a_host_share_its_memory():
-    assert share_memory(["a", "b", "a"], [1000, 500, 1000]) == [400, 400, 400]
+    a, b = [("a", 1000)] * 2, [("b", 500)] * 2
+    assert share_memory([a, b, a]) == [400, 400, 400]
+
+
+def test_containers_share_their_machine_within_their_limits():
+    limits = {"a": 3000, "b": 3000, "c": 100}
+    assert share_memory([[own, ("boot", 3000)] for own in limits.items()]) == [800, 800, 80]
 
 
 @pytest.mark.parametrize(

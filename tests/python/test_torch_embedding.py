@@ -113,7 +113,7 @@ def test_the_collection_equals_torchrecs():
     ]
     theirs = torchrec.EmbeddingBagCollection(configs, is_weighted=True)
     ours = EmbeddingBagCollection(
-        {"a": (8, 4), "b": Table(torch.ones(8, 4))}, {"f": "a", "g": "a", "h": "b"}
+        {"a": (8, 4), "b": Table(torch.ones(8, 4))}, {"f": "a", "g": "a", "h": "b"}, weighted=True
     )
     ours.load_state_dict(theirs.state_dict())
     results = []
@@ -128,7 +128,8 @@ def test_the_collection_equals_torchrecs():
         out.backward(GRAD[:2])
         results.append((out, weights.grad, [p.grad for p in module.parameters()]))
     torch.testing.assert_close(*results)
-    assert ours(KeyedJagged.from_lists({key: [[1]] for key in "fgh"})).requires_grad
+    ones = {key: [[1]] for key in "fgh"}
+    assert ours(KeyedJagged.from_lists(ones, ones)).requires_grad
 
 
 def _with_and_without(function, operator, outcome="served"):

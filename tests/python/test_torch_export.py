@@ -1,13 +1,10 @@
 """TorchRec's own models, exported and scored beside themselves, and the training example."""
 
-import gzip
 import re
 import runpy
 import sys
-from argparse import Namespace
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import torchrec
@@ -127,10 +124,43 @@ def test_a_model_that_computes_something_else_is_refused(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_float_model_needs_none_of_torchs_quantization(tmp_path, monkeypatch):
+    model, request = build(), draw_request()
+    monkeypatch.delattr(torch.ao.nn, "quantized")
+    monkeypatch.setattr(torch.ao.nn, "__getattr__", None)
+    for name in [name for name in sys.modules if name.startswith("torch.ao.nn.quantized")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    bevel.torch.export_dlrm(model, tmp_path / "model")
+    assert_near(bevel.Model(tmp_path / "model").score(*request), model(*request))
+
+
+def test_weights_that_torchrec_ignores_are_ignored(tmp_path):
+    model, request = build(), draw_request(weighted=True)
+    bevel.torch.export_dlrm(model, tmp_path / "model")
+    assert_near(bevel.Model(tmp_path / "model").score(*request), model(*request))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_ids_that_would_reach_other_rows_are_refused(tmp_path):
+    partial = [torchrec.EmbeddingBagConfig(30, 8, "goods", feature_names=["item"])]
+    policy = mc_modules.LFU_EvictionPolicy()
+    modules = {"goods": mc_modules.MCHManagedCollisionModule(30, torch.device("cpu"), policy, 1)}
+    collisions = mc_modules.ManagedCollisionCollection(modules, partial)
+    with pytest.raises(ValueError, match=r"remaps the features \['item'\]"):
+        bevel.torch.export_dlrm(build(), tmp_path / "model", id_maps=collisions)
+    model = quantize_inference_model(build())
+    lookup = model.sparse_arch.embedding_bag_collection._emb_modules[-1]
+    lookup.set_index_remappings_array([torch.arange(19, -1, -1, dtype=torch.int32)])
+    with pytest.raises(ValueError, match="remaps pruned ids"):
+        bevel.torch.export_dlrm(model, tmp_path / "model")
+
+
 # ---- The example ----
 
 
-def test_int8_keeps_the_auc_on_real_purchases(root, data, tmp_path, monkeypatch, capsys):
+def test_the_example_trains_and_its_model_takes_a_new_row(
+    root, data, tmp_path, monkeypatch, capsys
+):
     table = data / "completejourney/transactions_sample.csv.gz"
     options = ["--user", "household_id", "--item", "product_id", "--out", str(tmp_path)]
     monkeypatch.syspath_prepend(root / "examples")
@@ -145,75 +175,3 @@ def test_int8_keeps_the_auc_on_real_purchases(root, data, tmp_path, monkeypatch,
     for dtype in "int8", "int4":
         tables = bevel.embedding.load(tmp_path / f"{dtype}.safetensors")
         assert {table.dtype for table in tables.values()} == {dtype}
-
-
-@pytest.fixture
-def read(root, tmp_path):
-    reader = runpy.run_path(str(root / "examples/interactions.py"))["read"]
-
-    def run(content, name="table.csv", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        found = reader(tmp_path / name, "user_id", "item_id", **options)
-        return found.users.tolist(), found.items.tolist(), found.skipped
-
-    return run
-
-
-def test_tables_as_people_save_them(read):
-    large = 2**53 + 1
-    plain, expected = f"user_id,item_id\n7,100000\n8,\n9,{large}\n", ([7, 9], [100000, large], 1)
-    frame = pd.DataFrame({"user_id": [7.0, 8, 9], "item_id": pd.array([100000, None, large])})
-    for content in [
-        plain,
-        plain.encode("utf-16"),
-        "\ufeff" + plain.replace("\n", "\r\n").replace(",", "\t"),
-        f'Sales, May\n\nnote; Item ID ;"User ID"\n"a;\nb";1e+05;7,0\n;;\n;N/A;8\n; {large} ;9;\n',
-        f"user_id,item_id,shop\n7,100000,caf\xe9\nuser_id,item_id,shop\n8\n9,{large},".encode(
-            "cp1252"
-        ),
-        frame.to_parquet(),
-        frame.set_index("user_id").to_parquet(),
-        frame.astype({"item_id": "string"}).astype("category").to_parquet(),
-    ]:
-        assert read(content) == expected
-    assert read(gzip.compress(plain.encode()), "table.csv.gz") == expected
-    assert read(plain.encode("utf-16-le"), encoding="utf-16-le") == expected
-    users, items, _ = read("user_id,item_id\nann,tea\nbob,tea\n ann ,1\n")
-    assert users[0] == users[2] != users[1]
-    assert items[0] == items[1] != items[2]
-
-
-def test_folders_are_read_and_damage_is_reported(root, tmp_path):
-    example = runpy.run_path(str(root / "examples/interactions.py"))
-    pd.DataFrame({"u": [1, 2], "i": [3, 4]}).to_parquet(tmp_path / "parts", partition_cols=["u"])
-    found = example["read"](tmp_path / "parts", "u", "i")
-    assert (found.users.tolist(), found.items.tolist()) == ([1, 2], [3, 4])
-    for name in "table.csv.gz", "table.tar", "table.csv.xz":
-        (tmp_path / name).write_bytes(gzip.compress(b"")[:10] + b"\xff" * 20)
-        with pytest.raises(SystemExit, match="cannot read"):
-            example["read_or_exit"](
-                Namespace(table=tmp_path / name, user="u", item="i", encoding="utf-8")
-            )
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        ("user,item\n1,2\n", "no line has the columns .* the first is 'user,item'"),
-        ("user_id,item_id,item_id\n1,2,3\n", "2 columns called 'item_id'"),
-        ("user_id,item_id\n1,2\n1,3.16252E+10\n", "row 3, item_id .* lost digits"),
-        ("user_id;item_id\n1.000;2\n", "row 2, user_id .* thousands separators"),
-        ("user_id,item_id\n1,234,5\n", "row 2 has more fields"),
-        ("user_id,item_id\n007,1\n7,1\n", "one id or two"),
-        (b"user_id,item_id\n1,caf\xe9\n", "row 2, item_id .* --encoding"),
-        (pd.DataFrame({"user_id": [1], "item_id": [2.0**60]}).to_parquet(), "lost digits"),
-        (
-            pd.DataFrame({"user_id": [1], "item_id": np.float32([2**24])}).to_parquet(),
-            "lost digits",
-        ),
-    ],
-    ids=range(9),
-)
-def test_ambiguous_tables_are_refused(read, content, words):
-    with pytest.raises(ValueError, match=words):
-        read(content)

@@ -75,6 +75,8 @@ class Table:
     layout: str
     id: int
     first_row: int
+    is_shard = False
+    """Whether other ranks hold the rest of its rows."""
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 from bevel._formats import publish
 from bevel.torch._deform import dcn_v3, dcn_v4, deform_conv2d, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
-from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection, _Rows
+from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection, _refresh_optimizer, _Rows
 from bevel.torch._export import export_dlrm
 from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
@@ -46,4 +46,4 @@ __all__ = [
     "stats",
 ]
 
-publish(__name__, _Rows)  # a pickled collection holds these
+publish(__name__, _Rows, _refresh_optimizer)  # a pickled collection holds these

@@ -4,30 +4,55 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
 from bevel import memory
 from bevel._arguments import choose
-from bevel._arrays import Array, DType, dtype_name
+from bevel._arrays import DType, as_numpy, dtype_name
 from bevel._formats import check_format
 from bevel.embedding import Collection, Optimizer, Table
-from bevel.embedding._bag import bag_parts
 from bevel.embedding._collection import Batch, describe
 from bevel.embedding._table import BITS, LAYOUTS
 from bevel.jagged import KeyedJagged
+from bevel.torch import _fused
+from bevel.torch._embedding_operator import (
+    as_tensor,
+    batch_of,
+    call_uncompiled,
+    embedding_bag,
+    is_tracing,
+    rows_gradient,
+)
 
 _STATE_FORMAT = 1
 
 
-def _as_tensor(array: Array) -> Tensor:
-    if isinstance(array, Tensor):
-        return array.detach()
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def read_batch(batch: Any, weighted: bool | None) -> KeyedJagged:
+    """A ``KeyedJagged`` or TorchRec's batch, with the weights that count."""
+    if is_tracing():
+        raise RuntimeError(
+            "a collection cannot be traced, since the trace would keep this batch's result: "
+            "use torch.compile, or an EmbeddingBag for each table"
+        )
+    if hasattr(batch, "weights_or_none"):
+        if weighted is None and batch.weights_or_none() is not None:
+            raise ValueError(
+                "the batch has weights, which TorchRec ignores unless is_weighted=True: make "
+                "this module with weighted=True to apply them, or weighted=False to ignore them"
+            )
+        batch = KeyedJagged.from_torchrec(batch)
+    if not isinstance(batch, KeyedJagged):
+        raise TypeError(f"batch is a {type(batch).__name__}, expected a KeyedJagged")
+    if weighted is None or (batch.weights is not None) == weighted:
+        return batch
+    if weighted:
+        raise ValueError("this module has weighted=True, but the batch has no weights")
+    plain = copy.copy(batch)
+    plain.weights = None
+    return plain
 
 
 def _new_draw(rows: int | None = None) -> dict[str, Any]:
@@ -52,45 +77,52 @@ class _Rows(nn.Module):
             raise TypeError("optimizer is not one of bevel.embedding's: give torch's the weights")
         super().__init__()
         is_read_only = not isinstance(table.rows, Tensor) and not table.rows.flags.writeable
-        rows = _as_tensor((table.copy() if is_read_only else table).rows)
+        rows = as_tensor((table.copy() if is_read_only else table).rows)
         self.num_embeddings, self.embedding_dim = table.shape
         self._identity = table.id, table.first_row
         self._packing = (table.dtype, table.layout) if table.dtype in BITS else None
         state = None
         if self._packing:
-            numbers = [_STATE_FORMAT, BITS[table.dtype], LAYOUTS.index(table.layout), table.dim]
             self.register_buffer("weight", rows)
-            self.register_buffer("format", torch.tensor(numbers, device="cpu"))
+            self.register_buffer("format", torch.tensor(self._packed_format(), device="cpu"))
         else:
             self.weight = nn.Parameter(rows)
             if optimizer and (dimensions := optimizer._state_dimensions):
                 state = torch.from_numpy(memory.empty(table.shape[:dimensions], "float32"))
                 if name in optimizer.state:
-                    state.numpy()[...] = np.asarray(optimizer.state[name]).reshape(state.shape)
+                    given = as_numpy(optimizer.state[name], "the optimizer's state")
+                    state.numpy()[...] = given.reshape(state.shape)
         self.register_buffer("optimizer_state", state)
 
     @property
     def table(self) -> Table:
         """The weights as a ``Table``, in the same memory."""
-        dtype, layout = self._packing or (str(dtype_name(self.weight.dtype)), "torch")
-        return Table.__new__(Table)._adopt(
-            self.weight, self.embedding_dim, dtype, layout, *self._identity
-        )
+        return self._table_of(self.weight)
+
+    def _table_of(self, weight: Tensor) -> Table:
+        dtype, layout = self._packing or (str(dtype_name(weight.dtype)), "torch")
+        dim = self.embedding_dim if self._packing else weight.shape[-1]
+        return Table.__new__(Table)._adopt(weight, dim, dtype, layout, *self._identity)
+
+    def _packed_format(self) -> list[int] | None:
+        if not self._packing:
+            return None
+        dtype, layout = self._packing
+        return [_STATE_FORMAT, BITS[dtype], LAYOUTS.index(layout), self.embedding_dim]
 
     def _apply(self, function: Any, recurse: bool = True) -> Self:
         state = self.optimizer_state
         super()._apply(function, recurse)  # type: ignore[no-untyped-call]
-        if self.optimizer_state is not None and self.optimizer_state.dtype != torch.float32:
-            self.optimizer_state = state  # half() is for the weights
+        moved = self.optimizer_state
+        if state is not None and moved is not None and moved.dtype != torch.float32:
+            self.optimizer_state = state.to(moved.device)  # half() is for the weights
         return self
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         saved, weight = state.get(prefix + "format"), state.get(prefix + "weight")
         if saved is not None:
             check_format(int(saved[0]), _STATE_FORMAT, "table")
-        forms = [
-            None if form is None else form.tolist() for form in (saved, self._buffers.get("format"))
-        ]
+        forms = None if saved is None else saved.tolist(), self._packed_format()
         if weight is not None and forms[0] != forms[1]:
             raise ValueError(
                 f"{prefix}weight is packed as (format, bits, layout, width) {forms[0]}, "
@@ -102,48 +134,58 @@ class _Rows(nn.Module):
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, module: "_Lookups", batch: Batch, dtype: Any, weights: Any, *tables: Tensor
+        context: Any,
+        module: "_Lookups",
+        collection: Collection,
+        batch: Batch,
+        dtype: Any,
+        weights: Any,
+        *tables: Tensor,
     ) -> Tensor:
-        context.module, context.batch, context.collection = module, batch, module.collection
+        context.module, context.batch, context.collection = module, batch, collection
         # These are saved only so that autograd notices a change, such as an earlier fused step.
-        reads_rows = context.needs_input_grad[3] or "max" in module.collection._modes.values()
+        reads_rows = context.needs_input_grad[4] or "max" in collection._modes.values()
         watched = (*batch.parts, *(tables if reads_rows else ()))
         context.save_for_backward(
             *(x for x in watched if isinstance(x, Tensor) and not x.is_inference())
         )
-        return _as_tensor(context.collection(batch, dtype=dtype))
+        return as_tensor(collection(batch, dtype=dtype))
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        module, collection, _ = context.module, context.collection, context.saved_tensors
-        wants_weights, *wanted = context.needs_input_grad[3:]
-        rows = module._rows()
-        frozen = {name for name, wants in zip(rows, wanted, strict=True) if not wants}
-        if optimizer := module.optimizer:
-            step = copy.copy(optimizer)
-            step.frozen = step.frozen | frozen
-            weights = collection.step(context.batch, grad, step, weights_gradient=wants_weights)
-            optimizer.steps = int(module.optimizer_steps.add_(1))
-            return None, None, None, weights, *[None] * len(wanted)
-        tables, weights = collection.gradients(
-            context.batch, grad, weights_gradient=wants_weights, frozen=frozen
-        )
-        grads = (
-            _gradient(each.weight, tables[name], module.sparse) if name in tables else None
-            for name, each in rows.items()
-        )
-        return None, None, None, weights, *grads
+        wants_weights, *wanted = context.needs_input_grad[4:]
+        if torch.is_grad_enabled() and wants_weights and any(wanted):
+            raise RuntimeError("create_graph=True is not covered if weights and rows both learn")
+        return None, None, None, None, *_pass_back(context, grad)
 
 
-def _gradient(weight: Tensor, found: tuple[Array, Array], sparse: bool) -> Tensor:
-    ids, values = found
-    rows, sums = torch.from_numpy(ids), torch.from_numpy(values).to(weight.dtype)
-    if sparse:
-        return torch.sparse_coo_tensor(
-            rows[None], sums, weight.shape, is_coalesced=True, check_invariants=False
-        )
-    return torch.zeros_like(weight).index_copy_(0, rows, sums)
+@once_differentiable
+def _pass_back(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients of the batch's weights and of each table."""
+    module, collection, _ = context.module, context.collection, context.saved_tensors
+    wants_weights, *wanted = context.needs_input_grad[4:]
+    if optimizer := module.optimizer:
+        nodes = context.next_functions[len(context.next_functions) - len(wanted) :]
+        wanted = [
+            name not in optimizer.frozen and _fused.will_accumulate(node)
+            for name, (node, _) in zip(collection.tables, nodes, strict=True)
+        ]
+    frozen = {name for name, wants in zip(collection.tables, wanted, strict=True) if not wants}
+    if optimizer and any(wanted):
+        step = copy.copy(optimizer)
+        step.frozen = frozen | set(step.frozen)
+        weights = collection.step(context.batch, grad, step, weights_gradient=wants_weights)
+        optimizer.steps = int(module.optimizer_steps.add_(1))
+        module._surroundings.has_stepped = True
+        return weights, *[None] * len(wanted)
+    found, weights = collection.gradients(
+        context.batch, grad, weights_gradient=wants_weights, frozen=frozen
+    )
+    grads = (
+        rows_gradient(table.rows, found[name], module.sparse) if name in found else None
+        for name, table in collection.tables.items()
+    )
+    return weights, *grads
 
 
 class _Lookups(nn.Module):
@@ -160,20 +202,29 @@ class _Lookups(nn.Module):
     def _start(self, sparse: bool, optimizer: Optimizer | None) -> None:
         self.sparse, self._optimizer = sparse, optimizer
         self._made: tuple[Any, Collection] | None = None
+        self._surroundings = _fused.Surroundings()
         if optimizer:
             self.register_buffer("optimizer_steps", torch.tensor(optimizer.steps, device="cpu"))
+            self.register_load_state_dict_post_hook(_refresh_optimizer)  # type: ignore[no-untyped-call]
         self.collection  # noqa: B018  (it checks the settings)
 
     @property
     def collection(self) -> Collection:
         """With the ``tables``, ``columns``, ``width`` and ``bad_ids``."""
-        rows, settings = self._rows(), self._settings()
-        signature = [(id(each.weight), each.weight.dtype) for each in rows.values()], settings
-        if self._made is None or self._made[0] != signature:
-            collection = Collection({name: each.table for name, each in rows.items()}, **settings)
-            collection.bad_ids = self._made[1].bad_ids if self._made else 0
-            self._made = signature, collection
-        return self._made[1]
+        return self._collection_of([each.weight for each in self._rows().values()])
+
+    def _collection_of(self, weights: list[Tensor]) -> Collection:
+        """A parametrization makes a new tensor on each access, so a call takes each just once."""
+        settings = self._settings()
+        signature = [(id(each), each.dtype, each.shape) for each in weights], settings
+        made = self._made
+        if made is None or made[0] != signature:
+            pairs = zip(self._rows().items(), weights, strict=True)
+            tables = {name: rows._table_of(weight) for (name, rows), weight in pairs}
+            collection = Collection(tables, **settings)
+            collection.bad_ids = made[1].bad_ids if made else 0
+            self._made = made = signature, collection
+        return made[1]
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -184,19 +235,53 @@ class _Lookups(nn.Module):
             optimizer.steps = int(self.optimizer_steps)
         return optimizer
 
-    def _look_up(self, batch: Batch, weights: Any, dtype: torch.dtype | None) -> Tensor:
-        if not torch.is_grad_enabled():
-            return _as_tensor(self.collection(batch, dtype=dtype))
-        tables = (each.weight for each in self._rows().values())
-        out: Tensor = _Lookup.apply(self, batch, dtype, weights, *tables)
+    def _check_fused(self, optimizer: Optimizer, tables: list[Tensor]) -> None:
+        """Refuses an update that would be lost, or that would reach only one replica."""
+        for (name, rows), weight in zip(self._rows().items(), tables, strict=True):
+            if not weight.requires_grad or name in optimizer.frozen:
+                continue
+            if self._surroundings.replicas(weight) or _fused.is_under_fsdp(rows):
+                raise RuntimeError(
+                    f"with optimizer=, each rank would train its own table {name!r}: use "
+                    "ShardedEmbeddingBagCollection, or give the rows to one of torch's optimizers"
+                )
+            if not weight.is_leaf:
+                raise RuntimeError(
+                    f"table {name!r} is computed from other tensors, which optimizer= cannot "
+                    "update: give those to one of torch's optimizers"
+                )
+            if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+                raise RuntimeError(
+                    f"table {name!r} has a hook on its gradient, but with optimizer= it gets none"
+                )
+
+    def _look_up(
+        self, tables: list[Tensor], batch: Batch, weights: Any, dtype: torch.dtype | None
+    ) -> Tensor:
+        collection, learns = self._collection_of(tables), torch.is_grad_enabled()
+        if self._optimizer:
+            self._surroundings.enter()
+            if learns:
+                self._check_fused(self._optimizer, tables)
+        if not learns and forward_ad._current_level < 0:  # no_grad() leaves tangents on
+            return as_tensor(collection(batch, dtype=dtype))
+        out: Tensor = _Lookup.apply(self, collection, batch, dtype, weights, *tables)
         return out
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_made": None, "_format": _STATE_FORMAT}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["_surroundings"]
+        return {**state, "_made": None, "_format": _STATE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state.pop("_format"), _STATE_FORMAT, "embedding module")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._surroundings = _fused.Surroundings()
+
+
+def _refresh_optimizer(module: _Lookups, _: Any) -> None:
+    """After a load, so that the object that the user holds has the loaded steps and state."""
+    module.optimizer  # noqa: B018
 
 
 class EmbeddingBag(_Rows, _Lookups):
@@ -252,7 +337,7 @@ class EmbeddingBag(_Rows, _Lookups):
             include_last_offset=module.include_last_offset,
             padding_idx=module.padding_idx,
             optimizer=optimizer,
-            table=Table(module.weight, dtype or module.weight.dtype),
+            table=Table(module.weight.detach(), dtype or module.weight.dtype),
         )
         return twin.requires_grad_(module.weight.requires_grad).train(module.training)
 
@@ -260,12 +345,28 @@ class EmbeddingBag(_Rows, _Lookups):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Pool each bag, with the arguments of torch's module."""
-        parts = bag_parts(input, offsets, per_sample_weights, self.include_last_offset)
-        bags = len(input) if offsets is None else max(offsets.numel() - self.include_last_offset, 0)
-        batch = Batch(["input"], parts, [input.numel()], bags)
-        return self._look_up(
-            batch, per_sample_weights, None if self._packing else self.weight.dtype
-        )
+        weight, closed = self.weight, self.include_last_offset
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if is_compiling or is_tracing() or weight.is_meta:
+            learns = torch.is_grad_enabled() and weight.requires_grad
+            if learns and is_compiling and (self._optimizer or self.sparse):
+                return call_uncompiled(
+                    EmbeddingBag.forward, self, input, offsets, per_sample_weights
+                )
+            if learns and self._optimizer:
+                raise RuntimeError("optimizer= cannot be traced: trace under torch.no_grad()")
+            return self._call_operator(weight, input, offsets, per_sample_weights)
+        batch = batch_of(input, offsets, per_sample_weights, closed)
+        dtype = None if self._packing else weight.dtype
+        return self._look_up([weight], batch, per_sample_weights, dtype)
+
+    def _call_operator(self, *tensors: Any) -> Tensor:
+        if forward_ad._current_level >= 0:
+            raise RuntimeError("EmbeddingBag has no forward-mode derivative")
+        packing = " ".join(self._packing or ())
+        settings = self.mode, bool(self.include_last_offset), self.padding_idx
+        out: Tensor = embedding_bag(*tensors, self.embedding_dim, packing, *settings)
+        return out
 
     def extra_repr(self) -> str:
         return f"{self.table}, mode={self.mode!r}"
@@ -277,7 +378,12 @@ class EmbeddingBagCollection(_Lookups):
     A table is a ``Table``, which is used in place, or (rows, width) for new rows in ``dtype``,
     drawn within 1 / sqrt(rows) of 0. The batch is a ``KeyedJagged`` or TorchRec's. ``sparse`` and
     ``optimizer`` are as for ``EmbeddingBag``, and other keywords go to ``Collection``.
+
+    With ``weighted`` a batch must have weights, and with False they are ignored. By default those
+    of a ``KeyedJagged`` apply, and TorchRec's batch must have none.
     """
+
+    weighted: bool | None = None
 
     def __init__(
         self,
@@ -289,9 +395,11 @@ class EmbeddingBagCollection(_Lookups):
         dtype: DType = "float32",
         sparse: bool = False,
         optimizer: Optimizer | None = None,
+        weighted: bool | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        self.weighted = None if weighted is None else bool(weighted)
         if len({id(t) for t in tables.values() if isinstance(t, Table)}) < sum(
             isinstance(t, Table) for t in tables.values()
         ):
@@ -320,8 +428,8 @@ class EmbeddingBagCollection(_Lookups):
 
     def forward(self, batch: Any) -> Tensor:
         """The features' pooled rows, side by side: see ``collection.columns``."""
-        if hasattr(batch, "weights_or_none"):
-            weights, batch = batch.weights_or_none(), KeyedJagged.from_torchrec(batch)
-        else:
-            weights = getattr(batch, "weights", None)
-        return self._look_up(describe(batch), weights, None)
+        if torch.compiler.is_dynamo_compiling():
+            return call_uncompiled(EmbeddingBagCollection.forward, self, batch)
+        batch = read_batch(batch, self.weighted)
+        tables = [each.weight for each in self._rows().values()]
+        return self._look_up(tables, describe(batch), batch.weights, None)

@@ -1,5 +1,6 @@
 """TorchRec's DLRM as a model for ``bevel.Model`` and for C."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,11 +40,12 @@ def _on_host(tensor: Tensor, place: str) -> Tensor:
 
 
 def _layer(module: Any, place: str) -> Layer:
-    quantized = torch.ao.nn.quantized.dynamic.Linear
-    module = _expect(module, place, nn.Linear, quantized)
-    if isinstance(module, quantized):
-        packed: Any = module
+    # A model that has a quantized layer has imported its class. Later torches may lack it.
+    quantized = sys.modules.get("torch.ao.nn.quantized.dynamic.modules.linear")
+    if quantized and isinstance(_uncompiled(module), quantized.Linear):
+        packed = _expect(module, place, quantized.Linear)
         return packed.weight().dequantize(), packed.bias()
+    module = _expect(module, place, nn.Linear)
     bias = None if module.bias is None else _on_host(module.bias, place)
     return _on_host(module.weight, place), bias
 
@@ -58,6 +60,8 @@ def _perceptron_layers(module: Any, place: str) -> list[Layer]:
         activation = _expect(step, name, Perceptron)._activation_fn
         if activation not in (torch.relu, nn.functional.relu) and type(activation) is not nn.ReLU:
             raise TypeError(f"{name} has the activation {activation}, expected ReLU")
+        if isinstance(activation, nn.Module):
+            _expect(activation, f"{name}._activation_fn", nn.ReLU)
         layers.append(_layer(step._linear, f"{name}._linear"))
     return layers
 
@@ -107,6 +111,13 @@ def _tables(bags: Any, place: str) -> dict[str, Table | Array]:
         }
     tables: dict[str, Table | Array] = {}
     for configs, lookup in zip(bags._key_to_tables.values(), bags._emb_modules, strict=True):
+        if lookup.index_remappings_array.numel() or (
+            lookup.index_remapping_hash_table.numel() or lookup.index_remapping_hash_table_cpu
+        ):
+            raise ValueError(
+                f"the lookup of {[c.name for c in configs]} remaps pruned ids: export the model "
+                "without that remapping, and give it as id_maps"
+            )
         packed = lookup.split_embedding_weights(split_scale_shifts=False)
         for config, (rows, _) in zip(configs, packed, strict=True):
             if config.data_type.name not in _ROW_TYPES:
@@ -121,12 +132,18 @@ def _tables(bags: Any, place: str) -> dict[str, Table | Array]:
     return tables
 
 
-def _collision_maps(collection: Any) -> dict[str, IdMap]:
+def _collision_maps(collection: Any, features: Mapping[str, str]) -> dict[str, IdMap]:
     from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
     maps = {}
     for table, given in collection._managed_collision_modules.items():
         place = f"the managed collision module of {table!r}"
+        remapped = set(collection._table_to_features[table])
+        if remapped != (keys := {key for key, name in features.items() if name == table}):
+            raise ValueError(
+                f"{place} remaps the features {sorted(remapped)}, "
+                f"but that table's are {sorted(keys)}"
+            )
         module = _expect(given, place, MCHManagedCollisionModule)
         if module._input_hash_func is not None:
             raise ValueError(f"{place} hashes its ids in Python, which cannot be exported")
@@ -167,13 +184,14 @@ def export_dlrm(
     keys = sparse.sparse_feature_names
     if len(set(keys)) < len(keys) or not configs.keys() >= set(keys):
         raise ValueError(f"the features are {keys}, expected each to belong to one table")
+    features = {key: configs[key].name for key in keys}
     if isinstance(id_maps, nn.Module):
-        id_maps = _collision_maps(_expect(id_maps, "id_maps", ManagedCollisionCollection))
+        id_maps = _collision_maps(_expect(id_maps, "id_maps", ManagedCollisionCollection), features)
     dense = _expect(network.dense_arch, "dense_arch", dlrm.DenseArch)
     files.save(
         path,
         _tables(bags, f"{place}.embedding_bags"),
-        {key: configs[key].name for key in keys},
+        features,
         _perceptron_layers(dense.model, "dense_arch.model"),
         _top_layers(network.over_arch),
         _cross_layers(network.inter_arch),

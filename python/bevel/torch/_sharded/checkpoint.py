@@ -1,13 +1,17 @@
 """A folder with a file of tables from each rank, and an index that says which files count.
 
 A save writes files of new names, and then replaces the index. That one step is what commits it.
+Only files that a claim names are ever removed: those of a failed save, or of a replaced one.
 """
 
+import fcntl
 import json
+import operator
 import os
 import re
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
 from pickle import UnpicklingError
@@ -29,7 +33,9 @@ from bevel.torch._sharded.plan import Form, Shard
 
 _FORMAT = 1
 _INDEX, _KEY = "index.safetensors", "bevel.sharded"
+_SHARD_KEY = "bevel.shard"
 _SHARD_FILE = re.compile(r"shard-([0-9a-f]{16})-\d+\.safetensors")
+_CLAIM_FILE = re.compile(r"claim-([0-9a-f]{16})")
 
 
 class _Index(NamedTuple):
@@ -39,6 +45,8 @@ class _Index(NamedTuple):
     optimizer: str | None
     forms: dict[str, Form]
     shards: dict[str, list[Shard]]
+    origin: int
+    """As ``Holder.origin``."""
 
 
 class _Piece(NamedTuple):
@@ -58,7 +66,7 @@ def _read_index(folder: Path) -> tuple[_Index, Array]:
     arrays, metadata = io.load(folder / _INDEX, "copy")
     try:
         saved = json.loads(metadata[_KEY])
-        if saved["format"] == _FORMAT:
+        if (version := operator.index(saved["format"])) == _FORMAT:
             forms = {name: Form(*form) for name, form in saved["forms"].items()}
             shards = {
                 name: [Shard(*integers("a shard", shard)) for shard in saved["shards"][name]]
@@ -70,25 +78,68 @@ def _read_index(folder: Path) -> tuple[_Index, Array]:
                     raise ValueError(f"the shards of {name!r} do not make up its rows")
             if not re.fullmatch("[0-9a-f]{16}", saved["save"]) or not 0 <= saved["steps"] < 2**32:
                 raise ValueError("the save's name or its steps")
-            index = _Index(saved["save"], int(saved["steps"]), saved["optimizer"], forms, shards)
+            origin = operator.index(saved.get("origin", int(saved["save"][:15], 16)))
+            if saved["optimizer"] not in (None, *_KINDS) or not 0 <= origin < 2**63:
+                raise ValueError("the kind of optimizer or the origin")
+            steps = int(saved["steps"])
+            index = _Index(saved["save"], steps, saved["optimizer"], forms, shards, origin)
             extra = arrays["extra"]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{folder / _INDEX} is damaged: {error!r}") from None
-    check_format(saved["format"], _FORMAT, "sharded checkpoint")
+    check_format(version, _FORMAT, "sharded checkpoint")
     return index, extra
 
 
-def _sweep(folder: Path) -> None:
-    """Removes the files of other saves than the index's. With an index in doubt, it keeps all."""
+def _claim(folder: Path, save: str) -> None:
+    """Lets ``_sweep`` remove that save's files, unless the index names it then."""
+    (folder / f"claim-{save}").touch()
+
+
+def _sweep(folder: Path, is_over: bool = True) -> None:
+    """With an index in doubt, it keeps all. Claims stay while a rank may still be writing."""
     with suppress(OSError, ValueError):
         kept = _read_index(folder)[0].save if os.path.lexists(folder / _INDEX) else None
-        for path in list(folder.iterdir()):
-            if (match := _SHARD_FILE.fullmatch(path.name)) and match[1] != kept:
+        paths = list(folder.iterdir())
+        claims = {match[1]: path for path in paths if (match := _CLAIM_FILE.fullmatch(path.name))}
+        for path in paths:
+            if (match := _SHARD_FILE.fullmatch(path.name)) and match[1] in claims.keys() - {kept}:
                 path.unlink()
+        for path in claims.values() if is_over else ():
+            path.unlink()
+
+
+@contextmanager
+def _saving_into(folder: Path, link: Link) -> Iterator[None]:
+    """Keeps other saves out, and sweeps before and after."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError(f"another save into {folder} is under way") from None
+        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked child may hold a copy
+        _sweep(folder)  # what a crash left may be taking the space
+        is_over = link.ranks == 1
+        try:
+            yield
+            is_over = True
+        except Exception:
+            is_over = not link.is_broken
+            raise
+        finally:
+            _sweep(folder, is_over)
 
 
 def _unpack_extra(packed: Array) -> Any:
     return torch.load(BytesIO(packed), map_location="cpu", weights_only=True)
+
+
+def _read_extra(folder: Path, packed: Array) -> Any:
+    try:
+        return _unpack_extra(packed)
+    except (UnpicklingError, RuntimeError, EOFError) as error:
+        raise ValueError(f"the extra in {folder / _INDEX} does not load: {error!r}") from None
 
 
 def _pack_extra(extra: Any) -> Array:
@@ -108,20 +159,57 @@ def _kind(holder: Holder) -> str | None:
     return None if optimizer is None else list(_KINDS)[optimizer._kind]
 
 
-def save(link: Link, holder: Holder, path: PathName, extra: Any) -> None:
-    with link.round("the start of a save") as start:
-        holder.check_whole()
-        folder = Path(os.fsdecode(path))
-        if link.rank == 0:
-            packed = _pack_extra(extra)
-            folder.mkdir(parents=True, exist_ok=True)
-            _sweep(folder)  # what a crash left may be taking the space
-        start.announce(secrets.token_hex(8))
-    name, plan = start.announcements()[0], holder.plan
+def _check_replaces(folder: Path, old: _Index, holder: Holder) -> None:
+    """Whether this save has something in place of each of the old one's tables and states."""
+    for name, form in old.forms.items():
+        if name not in holder.plan._forms or holder.plan._forms[name][:2] != form[:2]:
+            raise ValueError(
+                f"{folder} has the checkpoint of another collection, whose table {name!r} of shape "
+                f"{list(form[:2])} would be lost: save to another folder"
+            )
+    if old.optimizer and _KINDS[old.optimizer]._state_dimensions and not holder.optimizer:
+        raise ValueError(
+            f"{folder} has the state of {old.optimizer}, which would be lost: save to another "
+            "folder, or from a module that has an optimizer"
+        )
+
+
+def _prepare(folder: Path, holder: Holder, extra: Any) -> Array:
+    """Claims the save that this one replaces, and gives the bytes of ``extra``."""
+    if not os.path.lexists(folder / _INDEX):
+        return _pack_extra(extra)
     try:
+        old, packed = _read_index(folder)
+    except ValueError as error:
+        raise ValueError(f"{error}. A save would replace it: remove it first") from None
+    _check_replaces(folder, old, holder)
+    if extra is not None:
+        packed = _pack_extra(extra)
+    elif old.steps != holder.steps and _read_extra(folder, packed) is not None:
+        raise ValueError(
+            f"{folder} has an extra of step {old.steps}, which would be lost or out of date: "
+            "pass a new one, or extra={} to discard it"
+        )
+    _claim(folder, old.save)
+    return packed
+
+
+def save(link: Link, holder: Holder, path: PathName, extra: Any) -> None:
+    with ExitStack() as stack:
+        with link.round("the start of a save") as start:
+            holder.check_whole()
+            folder, name = Path(os.fsdecode(path)), secrets.token_hex(8)
+            if link.rank == 0:
+                stack.enter_context(_saving_into(folder, link))
+                packed = _prepare(folder, holder, extra)
+                _claim(folder, name)
+            start.announce(name)
+        name, plan = start.announcements()[0], holder.plan
         with link.round("a save"):
             file = _shard_file(folder, name, link.rank)
-            embedding.save(file, holder.collection.tables, holder.optimizer)
+            embedding.save(
+                file, holder.collection.tables, holder.optimizer, {_SHARD_KEY: file.name}
+            )
         with link.round("the end of a save"):
             if link.rank == 0:
                 for rank in range(link.ranks):
@@ -130,14 +218,11 @@ def save(link: Link, holder: Holder, path: PathName, extra: Any) -> None:
                             f"{file} of rank {rank} is not there: all ranks need the same folder, "
                             "on a file system that they share"
                         )
-                index = _Index(name, holder.steps, _kind(holder), plan._forms, plan.shards)
+                tables = plan._forms, plan.shards, holder.origin
+                index = _Index(name, holder.steps, _kind(holder), *tables)
                 text = json.dumps({"format": _FORMAT, **index._asdict()})
                 io.save(folder / _INDEX, {"extra": packed}, {_KEY: text})
-                _sweep(folder)
-    except Exception:
-        if link.rank == 0:  # no other rank can know that no index will come
-            _sweep(folder)
-        raise
+                _sweep(folder)  # before any rank returns
 
 
 def _check_fit(index: _Index, holder: Holder) -> None:
@@ -165,6 +250,10 @@ def _map_pieces(folder: Path, index: _Index, holder: Holder) -> list[_Piece]:
                     files[rank] = embedding.load(path, "read_only")
                 except ValueError as error:
                     raise ValueError(f"{path} is damaged: {error}") from None
+                # Files of the same shapes could have been swapped, and each still be whole.
+                if files[rank].metadata.get(_SHARD_KEY, path.name) != path.name:
+                    saved_as = files[rank].metadata[_SHARD_KEY]
+                    raise ValueError(f"{path} has the rows that were saved as {saved_as!r}")
             table, optimizer = files[rank].get(name), files[rank].optimizer
             form = index.forms[name]._replace(rows=stop - start)
             if table is None or (*table.shape, table.dtype, table.layout) != form:
@@ -189,10 +278,7 @@ def load(link: Link, holder: Holder, path: PathName) -> Any:
         index, packed = _read_index(folder)
         check.purpose = f"a load of save {index.save}"
         _check_fit(index, holder)
-        try:
-            extra = _unpack_extra(packed)
-        except (UnpicklingError, RuntimeError, EOFError) as error:
-            raise ValueError(f"the extra in {folder / _INDEX} does not load: {error}") from None
+        extra = _read_extra(folder, packed)
         pieces = _map_pieces(folder, index, holder)
     with holder.changing(), link.round("the end of a load"):
         tables = dict(holder.collection.tables)
@@ -204,4 +290,5 @@ def load(link: Link, holder: Holder, path: PathName) -> Any:
                 tables[name] = view(tables[name], 0, len(tables[name]), saved.id, saved.first_row)
         holder.adopt(tables)
         holder.note_change(index.steps)
+        holder.origin, holder.was_loaded = index.origin, True
     return extra

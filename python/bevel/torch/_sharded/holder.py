@@ -1,7 +1,8 @@
 """A rank's own rows, which serve the samples of all ranks."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -51,6 +52,9 @@ class Holder:
         self.steps = optimizer.steps if optimizer else 0
         self.version = 0
         """Counts the changes to the rows."""
+        self.origin = 0
+        """Names the rows of all ranks: as they were made, loaded, or left by the last step."""
+        self.was_loaded = False
         self._is_torn = False
         self.states: dict[str, Array] = {}
         self._id_type = id_type(plan, rank)
@@ -81,7 +85,16 @@ class Holder:
             key: self.plan._modes[key] if len(self.plan.shards[name]) == 1 else "sum"
             for key, name in self._features.items()
         }
+        for name, table in tables.items():
+            table.is_shard = len(self.plan.shards[name]) > 1
         self.collection = Collection(tables, self._features, modes)
+
+    def checksum(self, names: Iterable[str]) -> int:
+        """Of this rank's rows of those tables."""
+        total = 0
+        for name in sorted(self.held.keys() & names):
+            total = zlib.crc32(self.collection.tables[name].rows.view(np.uint8), total)
+        return total
 
     def note_change(self, steps: int) -> None:
         self.steps, self.version = steps, self.version + 1
@@ -133,9 +146,9 @@ class Holder:
         )
         return self.collection(served.batch), served
 
-    def _next_step(self) -> Optimizer | None:
+    def _next_step(self, trains: bool) -> Optimizer | None:
         """The optimizer as this rank's collection takes it."""
-        if (step := copy.copy(self.optimizer)) is None:
+        if not trains or (step := copy.copy(self.optimizer)) is None:
             return None
         if unknown := set(step.frozen) - self.plan.shards.keys():
             raise ValueError(f"frozen has {sorted(unknown)}, which are not tables here")
@@ -143,7 +156,7 @@ class Holder:
         step.frozen = {name for name in tables if name in step.frozen or tables[name].dtype in BITS}
         return step
 
-    def check_step(self, served: Served) -> None:
+    def check_step(self, served: Served, trains: bool) -> None:
         """Raises what ``step`` would, while the other ranks can still hold back."""
         self.check_whole()
         reads_rows = any(served.wants_gradient) or "max" in self.plan._modes.values()
@@ -152,16 +165,16 @@ class Holder:
                 "the rows have changed since this lookup, and the gradient of a maximum or of "
                 "weights needs the old ones"
             )
-        if step := self._next_step():
+        if step := self._next_step(trains):
             nothing = np.empty(0, np.int32)
             batch = KeyedJagged(list(self._features), nothing, nothing)
             self.collection.step(batch, np.empty((0, self.collection.width), np.float32), step)
 
-    def step(self, served: Served, gradient: Array) -> tuple[Array, list[int]]:
+    def step(self, served: Served, gradient: Array, trains: bool) -> tuple[Array, list[int]]:
         """Updates the rows. Gives the weights' gradients, and how many go to each rank."""
         batch, wanted, keys = served.batch, any(served.wants_gradient), len(self._features)
         gradient = gradient.reshape(batch.stride, self.collection.width)
-        if step := self._next_step():
+        if step := self._next_step(trains):
             weights = self.collection.step(batch, gradient, step, weights_gradient=wanted)
             self.note_change(self.steps + 1)
         else:

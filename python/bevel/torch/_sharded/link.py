@@ -83,7 +83,13 @@ class Link:
         self.name = ""
         """Tells apart the links of one group."""
         self.bytes_sent = 0
-        self._is_broken = False
+        self.is_broken = False
+
+    def members(self) -> set[int]:
+        """By their ranks in the whole job."""
+        if self._group is None:
+            return {dist.get_rank() if dist.is_available() and dist.is_initialized() else 0}
+        return set(dist.get_process_group_ranks(self._group))
 
     @contextmanager
     def round(self, purpose: str) -> Iterator[Round]:
@@ -91,7 +97,7 @@ class Link:
 
         If the block fails on any rank, all raise the error of the first such rank.
         """
-        if self._is_broken:
+        if self.is_broken:
             raise RuntimeError("an earlier exchange broke off: restart from the last checkpoint")
         current = Round(purpose, self.ranks)
         try:
@@ -121,7 +127,7 @@ class Link:
 
     def _exchange(self, current: Round, code: int) -> bool:
         """Sends the data only if all ranks give the same code, and it is not negative."""
-        self._is_broken = True  # until the end, since a rank that leaves early cannot rejoin
+        self.is_broken = True  # until the end, since a rank that leaves early cannot rejoin
         header = np.array([(code, size, len(current.data)) for size in current.sizes], np.int64)
         even = [header[0].nbytes] * self.ranks
         headers = self._all_to_all(current.purpose, header.reshape(-1).view(np.uint8), even, even)
@@ -130,7 +136,7 @@ class Link:
         if agreed and any(totals):
             current.data = self._all_to_all(current.purpose, current.data, current.sizes, sizes)
             current.sizes = sizes
-        self._is_broken = False
+        self.is_broken = False
         return agreed
 
     def _all_to_all(self, purpose: str, data: Array, sent: list[int], wanted: list[int]) -> Array:

@@ -1,5 +1,6 @@
 """Which rank holds which rows."""
 
+import re
 import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,11 @@ from bevel._arguments import by_name, choose, expect_dicts, integers
 from bevel._arrays import DType, dtype_name
 from bevel.embedding import Optimizer, Table
 from bevel.embedding._table import BITS, _row_bytes
+from bevel.memory import available
 
 _TABLES_SHARE = 0.8  # of what is available; batches and the dense model need the rest
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_MEMINFO = Path("/proc/meminfo")
 
 
 class Form(NamedTuple):
@@ -41,17 +44,28 @@ class Shard(NamedTuple):
     stop: int
 
 
-def host_name() -> str:
-    """Equal for ranks that draw on the same memory. Machines may share a name, but not a boot."""
-    return socket.gethostname() + (_BOOT_ID.read_text() if _BOOT_ID.exists() else "")
+def memory_pools() -> list[tuple[str, int]]:
+    """The name and the free bytes of this rank's container, and of its machine.
+
+    Machines may share a host name, but not a boot. Containers have host names of their own, but
+    those without a limit draw on the same memory.
+    """
+    host, left = socket.gethostname(), available()
+    if not _BOOT_ID.exists():
+        return [(host, left)] * 2
+    boot, found = _BOOT_ID.read_text(), re.search(r"MemAvailable: *(\d+)", _MEMINFO.read_text())
+    return [(host + boot, left), (boot, 1024 * int(found[1]) if found else left)]
 
 
-def share_memory(hosts: Sequence[str], available: Sequence[int]) -> list[int]:
-    """Each rank's bytes for tables, from what it found available on its host."""
-    ranks = Counter(hosts)
+def share_memory(pools: Sequence[Sequence[Sequence[Any]]]) -> list[int]:
+    """Each rank's bytes for tables, from the ``memory_pools`` of all."""
+    users = Counter((level, pool[0]) for own in pools for level, pool in enumerate(own))
     return [
-        int(found * _TABLES_SHARE) // ranks[host]
-        for host, found in zip(hosts, available, strict=True)
+        min(
+            int(left * _TABLES_SHARE) // users[level, name]
+            for level, (name, left) in enumerate(own)
+        )
+        for own in pools
     ]
 
 
