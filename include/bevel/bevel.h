@@ -6,6 +6,7 @@
 #include "bevel/deform.h"
 #include "bevel/embedding.h"
 #include "bevel/gpu.h"
+#include "bevel/image.h"
 #include "bevel/io.h"
 #include "bevel/jagged.h"
 #include "bevel/memory.h"

@@ -12,60 +12,15 @@ static bevel_output_options read_relu(call *c, PyObject *relu) {
     return options;
 }
 
-/* All that a table depends on, without padding. */
-typedef struct table_key {
-    int32_t function, relu;
-    float alpha, beta;
-    struct {
-        bevel_dtype type;
-        float scale;
-        int32_t zero_point;
-    } x, out;
-} table_key;
-
-enum { KEY_WORDS = sizeof(table_key) / 4, SLOT_BITS = 9 };
-
-/* A table can take longer to make than to use, so recent ones are kept. The GIL guards them. */
-static struct kept_table {
-    bool valid;
-    uint32_t key[KEY_WORDS];
-    uint8_t entries[BEVEL_LOOKUP_SIZE];
-} kept_tables[1 << SLOT_BITS];
-
-static void find_table(call *c, const table_key *key, uint8_t table[BEVEL_LOOKUP_SIZE]) {
-    uint32_t words[KEY_WORDS], hash = 0;
-    memcpy(words, key, sizeof words);
-    for (int i = 0; i < KEY_WORDS; i++)
-        hash = (hash ^ hash >> 15 ^ words[i]) * 0x9e3779b1U;
-    struct kept_table *kept = &kept_tables[hash >> (32 - SLOT_BITS)];
-    if (!kept->valid || memcmp(kept->key, words, sizeof words) != 0) {
-        bevel_activation activation = bevel_activation_of(key->function, key->alpha, key->beta);
-        activation.relu = key->relu;
-        const bevel_quantization x = bevel_per_tensor(key->x.scale, key->x.zero_point),
-                                 out = bevel_per_tensor(key->out.scale, key->out.zero_point);
-        CALL_QUERY(c, bevel_activation_table(c->context, &activation, key->x.type, &x,
-                                             key->out.type, &out, kept->entries));
-        if (c->failed)
-            return;
-        kept->valid = true;
-        memcpy(kept->key, words, sizeof words);
-    }
-    memcpy(table, kept->entries, BEVEL_LOOKUP_SIZE);
-}
-
-static PyObject *activate(call *c, qtensor x, table_key key, coding to, PyObject *dtype_name,
-                          PyObject *given_out) {
+static PyObject *activate(call *c, qtensor x, const bevel_activation *activation, coding to,
+                          PyObject *dtype_name, PyObject *given_out) {
     const bevel_tensor *out =
         call_ordered_output(c, dtype_name, given_out, x.values->ndim, x.values->shape,
                             x.values->dtype, fastest_like(x.values, CHANNEL_AXIS, x.values->ndim));
-    key.x.type = x.values->dtype;
-    key.x.scale = x.coding.quantization.scale;
-    key.x.zero_point = x.coding.quantization.zero_point;
-    key.out.type = out->dtype;
-    key.out.scale = to.quantization.scale;
-    key.out.zero_point = to.quantization.zero_point;
     uint8_t table[BEVEL_LOOKUP_SIZE];
-    find_table(c, &key, table);
+    CALL_QUERY(c,
+               bevel_activation_table(c->context, activation, x.values->dtype,
+                                      &x.coding.quantization, out->dtype, &to.quantization, table));
     CALL_RUN(c, bevel_quantized_lookup(c->context, x.values, table, out));
     return call_finish_qtensor(c, to);
 }
@@ -75,10 +30,10 @@ static PyObject *quantized_activation(PyObject *module, PyObject *const *args, P
     if (!call_begin(&c, count, 8))
         return NULL;
     const qtensor x = call_qtensor(&c, args[0], "x");
-    table_key key = {.function = call_int32(&c, args[1], "function")};
-    key.alpha = (float)call_double(&c, args[2], "a parameter of the activation");
-    key.beta = (float)call_double(&c, args[3], "a parameter of the activation");
-    return activate(&c, x, key, call_coding(&c, args + 4, &x.coding), args[6], args[7]);
+    bevel_activation activation = bevel_activation_of(call_int32(&c, args[1], "function"), 0, 0);
+    activation.alpha = (float)call_double(&c, args[2], "a parameter of the activation");
+    activation.beta = (float)call_double(&c, args[3], "a parameter of the activation");
+    return activate(&c, x, &activation, call_coding(&c, args + 4, &x.coding), args[6], args[7]);
 }
 
 static PyObject *combine(PyObject *const *args, Py_ssize_t count, bool multiplies) {
@@ -89,10 +44,11 @@ static PyObject *combine(PyObject *const *args, Py_ssize_t count, bool multiplie
     const bevel_output_options options = read_relu(&c, args[4]);
     const qtensor a = call_qtensor(&c, args[0], "a");
     if (!is_qtensor(args[1])) {
-        const table_key key = {.function = multiplies ? BEVEL_FUNCTION_MUL : BEVEL_FUNCTION_ADD,
-                               .relu = options.relu,
-                               .alpha = (float)call_double(&c, args[1], "b (if not a QTensor)")};
-        return activate(&c, a, key, to, Py_None, args[5]);
+        bevel_activation activation =
+            bevel_activation_of(multiplies ? BEVEL_FUNCTION_MUL : BEVEL_FUNCTION_ADD,
+                                (float)call_double(&c, args[1], "b (if not a QTensor)"), 0);
+        activation.relu = options.relu;
+        return activate(&c, a, &activation, to, Py_None, args[5]);
     }
     const qtensor b = call_qtensor(&c, args[1], "b");
     bevel_shape shape = {0};

@@ -119,6 +119,15 @@ bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, 
     return copy(context, view, &buffer);
 }
 
+bevel_status bv_read_floats(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                            int ndim, const int64_t *shape, const char *meaning,
+                            const float **floats) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, tensor, name, BV_FLOATS, &view));
+    BV_TRY(bv_expect_shape(context, &view, ndim, shape, meaning));
+    return bv_read(context, &view, BV_F32, floats);
+}
+
 bevel_status bv_set_apart(bevel_context *context, bv_view *input, const bv_view *written) {
     if (!bv_overlap(input, written))
         return BEVEL_OK;

@@ -41,6 +41,11 @@ bevel_status bv_call_end(bevel_context *context);
  * address of any object pointer. */
 bevel_status bv_read(bevel_context *context, const bv_view *view, bv_type type, void *pointer);
 
+/* Checks that an argument is floats of that shape, and reads them as float32. */
+bevel_status bv_read_floats(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                            int ndim, const int64_t *shape, const char *meaning,
+                            const float **floats);
+
 /* Refuses a view in which two elements may share memory. The calls that write do this. */
 bevel_status bv_check_writable(bevel_context *context, const bv_view *view);
 

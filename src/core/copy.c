@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/context.h"
+#include "core/transpose.h"
 
 enum { TILE = 64, TILE_ELEMENTS = TILE * TILE, ELEMENTS_PER_TASK = 32 << 10 };
 
@@ -77,7 +78,7 @@ static axis take_fastest_axis(copy_job *job, bool of_source) {
 }
 
 void bv_copy(bevel_context *context, const bv_view *from, const bv_view *to) {
-    if (from->count == 0)
+    if (from->count == 0 || bv_copy_by_transposing(context, from, to))
         return;
     copy_job job = {.context = context, .from = from, .to = to};
     collect_axes(&job);

@@ -71,3 +71,29 @@ void bv_parallel_ranges(bevel_context *context, int64_t count, int64_t grain,
     bv_parallel(context, bv_workers(context, count, grain), bv_ceil_div(count, grain), run_range,
                 &loop);
 }
+
+bv_schedule bv_even_schedule(const bevel_context *context, int64_t count, int64_t share,
+                             int64_t most, int64_t unit) {
+    const int workers = bv_workers(context, count, bv_max(share, 1));
+    const int64_t units =
+        bv_even_block(bv_ceil_div(bv_ceil_div(count, unit), workers), bv_max(most / unit, 1), 1);
+    return (bv_schedule){workers, count, units * unit};
+}
+
+typedef struct block_loop {
+    int64_t count, block;
+    bv_block_function function;
+    void *job;
+} block_loop;
+
+static void run_block(void *argument, int64_t task, int worker) {
+    const block_loop *loop = argument;
+    const int64_t begin = task * loop->block;
+    loop->function(loop->job, begin, bv_min(begin + loop->block, loop->count), worker);
+}
+
+void bv_parallel_blocks(bevel_context *context, bv_schedule schedule, bv_block_function function,
+                        void *job) {
+    block_loop loop = {schedule.count, schedule.block, function, job};
+    bv_parallel(context, schedule.workers, bv_ceil_div(loop.count, loop.block), run_block, &loop);
+}

@@ -36,4 +36,26 @@ void bv_parallel(bevel_context *context, int workers, int64_t tasks, bv_task_fun
 void bv_parallel_ranges(bevel_context *context, int64_t count, int64_t grain,
                         bevel_range_function function, void *job);
 
+/* A loop over [0, count) in blocks, as a plan fixes it. */
+typedef struct bv_schedule {
+    int workers;
+    int64_t count, block;
+} bv_schedule;
+
+/* That of bv_parallel_ranges. */
+static inline bv_schedule bv_grain_schedule(const bevel_context *context, int64_t count,
+                                            int64_t grain) {
+    return (bv_schedule){bv_workers(context, count, grain), count, grain};
+}
+
+/* For work so quick that a second thread can cost more than it saves. A worker needs `share` items,
+ * and all get as many blocks: multiples of `unit`, of `most` at most unless that is under one unit.
+ */
+bv_schedule bv_even_schedule(const bevel_context *context, int64_t count, int64_t share,
+                             int64_t most, int64_t unit);
+
+typedef void (*bv_block_function)(void *job, int64_t begin, int64_t end, int worker);
+void bv_parallel_blocks(bevel_context *context, bv_schedule schedule, bv_block_function function,
+                        void *job);
+
 #endif

@@ -1,5 +1,5 @@
-bevel_sources(call.c context.c copy.c copy_matrix.c cpu.c device.c os.c os_files.c parallel.c
-  fork.c pool.c scratch.c view.c window.c)
+bevel_sources(axes.c call.c context.c copy.c copy_matrix.c cpu.c device.c os.c os_files.c parallel.c
+  fork.c pool.c scratch.c transpose.c view.c)
 
 bevel_kernels(copy_kernels
   core/copy_reference.c scalar
@@ -11,3 +11,7 @@ bevel_kernels(philox_kernels
 # This pass of GCC would move each product next to its use, and so undo the interleaving.
 set_source_files_properties(core/kernels/philox.c PROPERTIES
   COMPILE_OPTIONS $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)
+
+bevel_kernels(transpose_kernels
+  core/kernels/transpose_reference.c scalar
+  core/kernels/transpose.c ${BEVEL_VECTOR_TIERS})

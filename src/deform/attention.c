@@ -1,8 +1,8 @@
 /* The entry points of multi-scale deformable attention. */
 #include "core/context.h"
-#include "core/window.h"
 #include "deform/aggregate.h"
 #include "gpu/gpu.h"
+#include "image/window.h"
 
 static const char locations_meaning[] = "[N, queries, heads, levels, points, 2]";
 

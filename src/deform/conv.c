@@ -2,8 +2,8 @@
 #include "deform/conv.h"
 
 #include "core/context.h"
-#include "core/window.h"
 #include "deform/gpu.h"
+#include "image/window.h"
 
 static const char offset_meaning[] = "[N, 2 * offset groups * taps, Ho, Wo]";
 

@@ -2,9 +2,9 @@
 #include <math.h>
 
 #include "core/context.h"
-#include "core/window.h"
 #include "deform/aggregate.h"
 #include "gpu/gpu.h"
+#include "image/window.h"
 
 static const char offset_meaning[] = "[N, Ho, Wo, groups, taps, 2]";
 

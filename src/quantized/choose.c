@@ -1,112 +1,114 @@
-/* bevel_choose_quantization. */
 #include "quantized/choose.h"
 
 #include <float.h>
-#include <math.h>
 
-#include "core/context.h"
-#include "dispatch/quantized_kernels.h"
-#include "quantized/parameters.h"
+#include "dispatch/quantize_kernels.h"
 
-enum { ELEMENTS_PER_TASK = 64 << 10, SHORTEST_RUN = 64, PATTERN_ELEMENTS = 256 };
+enum { ELEMENTS_PER_TASK = 64 << 10, LONGEST_EXPANSION = 256 };
 
-static float at_least(float scale, float floor) { return scale < floor ? floor : scale; }
+static float at_least(float x, float floor) { return x < floor ? floor : x; }
+static float at_most(float x, float ceiling) { return x > ceiling ? ceiling : x; }
 
-bv_choice bv_choose_as_onnx(float low, float high) {
+bv_qparams bv_choose_as_onnx(float low, float high) {
     if (low == high)
-        return (bv_choice){1, 0};
+        return bv_qparams_of(1, 0, 0);
     const float span = high - low;
     const float scale = at_least(isinf(span) ? high / 255 - low / 255 : span / 255, FLT_MIN);
-    return (bv_choice){scale, (int32_t)bv_min(lrintf(-low / scale), 255)};
+    return bv_qparams_of(scale, (int32_t)bv_min(lrintf(-low / scale), 255), 0);
 }
 
 /* torch._choose_qparams_per_tensor works in float64, and keeps the scale normal in float16. */
-static bv_choice choose_as_torch(float low, float high) {
+static bv_qparams choose_as_torch(float low, float high) {
     const double scale = ((double)high - low) / 255;
     if (scale < FLT_MIN)
-        return (bv_choice){0.1F, 0};
-    return (bv_choice){at_least((float)scale, 6.1e-5F), (int32_t)bv_min(lrint(-low / scale), 255)};
+        return bv_qparams_of(0.1F, 0, 0);
+    return bv_qparams_of(at_least((float)scale, 6.1e-5F), (int32_t)bv_min(lrint(-low / scale), 255),
+                         0);
 }
 
-static bv_choice choose_symmetric(float low, float high) {
+static bv_qparams choose_symmetric(float low, float high) {
     const float largest = at_least(high, -low);
-    return (bv_choice){largest == 0 ? 1 : at_least(largest / 127, FLT_MIN), 128};
+    return bv_qparams_of(largest == 0 ? 1 : at_least(largest / 127, FLT_MIN), 128, 0);
 }
 
-/* Each worker gathers bounds of its own, in `slots` lows and then as many highs. Long runs have a
- * slot per channel. Short ones have a slot per element of a pattern that repeats through x. */
-typedef struct range_job {
-    const bv_quantized_kernels *kernels;
+void bv_plan_choose(bevel_context *context, bv_split_shape shape,
+                    const bevel_choice_options *options, bv_type codes, bv_choose_plan *plan) {
+    *plan =
+        (bv_choose_plan){.kernels = bv_quantize_kernels_for(context->tiers),
+                         .rule = options->symmetric                             ? choose_symmetric
+                                 : options->convention == BEVEL_CONVENTION_ONNX ? bv_choose_as_onnx
+                                                                                : choose_as_torch,
+                         .flip = bv_flip_of(codes),
+                         .shape = shape,
+                         .runs = bv_channel_runs_of(shape, LONGEST_EXPANSION)};
+    plan->width = plan->runs.repeats ? plan->runs.length : shape.count;
+    plan->worker_stride = bv_round_up(2 * plan->width, BV_CACHE_LINE / sizeof(float));
+    const int workers =
+        bv_workers(context, plan->runs.elements, bv_max(ELEMENTS_PER_TASK, plan->worker_stride));
+    plan->schedule = (bv_schedule){workers, plan->runs.elements, ELEMENTS_PER_TASK};
+    plan->bounds = bv_reserve(&plan->scratch, workers * plan->worker_stride, sizeof(float));
+}
+
+typedef struct choose_job {
+    const bv_choose_plan *plan;
     const float *x;
-    int64_t count, run_length, slots, worker_stride;
-    bool per_element;
     float *bounds;
     atomic_bool found_non_finite;
-} range_job;
+} choose_job;
 
-static void scan_task(void *argument, int64_t task, int worker) {
-    range_job *job = argument;
-    float *lows = job->bounds + worker * job->worker_stride, *highs = lows + job->slots;
-    int64_t at = task * ELEMENTS_PER_TASK;
-    const int64_t end = bv_min(at + ELEMENTS_PER_TASK, job->count);
+static void scan_block(void *argument, int64_t begin, int64_t end, int worker) {
+    choose_job *job = argument;
+    const bv_choose_plan *plan = job->plan;
     bool finite = true;
-    while (at < end) {
-        const int64_t within = at % job->run_length;
-        const int64_t count = bv_min(job->run_length - within, end - at);
-        if (job->per_element) {
-            finite &= job->kernels->cover(job->x + at, count, lows + within, highs + within);
+    for (bv_channel_run run = bv_first_run(&plan->runs, begin, end); run.count > 0;
+         run = bv_next_run(&plan->runs, run, end)) {
+        float *low = job->bounds + worker * plan->worker_stride + run.index;
+        float *high = low + plan->width;
+        if (plan->runs.repeats) {
+            finite &= plan->kernels->cover(job->x + run.at, run.count, low, high);
         } else {
-            const bv_range range = job->kernels->range(job->x + at, count);
-            const int64_t slot = at / job->run_length % job->slots;
-            lows[slot] = range.low < lows[slot] ? range.low : lows[slot];
-            highs[slot] = at_least(highs[slot], range.high);
+            const bv_value_range range = plan->kernels->range(job->x + run.at, run.count);
+            *low = at_most(*low, range.low);
+            *high = at_least(*high, range.high);
             finite &= range.finite;
         }
-        at += count;
     }
     if (!finite)
         atomic_store(&job->found_non_finite, true);
 }
 
-static bevel_status refuse_non_finite(bevel_context *context, const float *x) {
+/* The search has a bound, since another thread may have overwritten what the scan saw. */
+static bevel_status refuse_non_finite(bevel_context *context, const float *x, int64_t count) {
     int64_t at = 0;
-    while (isfinite(x[at]))
+    while (at < count - 1 && isfinite(x[at]))
         at++;
     return BV_FAIL(context, BEVEL_ERROR_VALUE,
                    "x holds %g at flat position %" PRId64 ", so no scale covers it", (double)x[at],
                    at);
 }
 
-/* Widens each channel's bounds to cover x, which is not empty. */
-static bevel_status scan(bevel_context *context, const float *x, bv_channels channels, float *lows,
-                         float *highs) {
-    const int64_t period = channels.count * channels.inner;
-    range_job job = {.kernels = bv_quantized_kernels_for(context->tiers),
-                     .x = x,
-                     .count = channels.outer * period,
-                     .run_length = channels.inner,
-                     .slots = channels.count,
-                     .per_element = channels.inner < SHORTEST_RUN && channels.outer > 1};
-    if (job.per_element)
-        job.slots = job.run_length =
-            period * bv_clamp(PATTERN_ELEMENTS / period, 1, channels.outer);
-    job.worker_stride = bv_round_up(2 * job.slots, BV_CACHE_LINE / sizeof(float));
-    const int workers =
-        bv_workers(context, job.count, bv_max(ELEMENTS_PER_TASK, job.worker_stride));
-    BV_TRY(bv_scratch_take(context, workers * job.worker_stride, sizeof(float), &job.bounds));
-    memset(job.bounds, 0, workers * job.worker_stride * sizeof(float));
-
-    bv_parallel(context, workers, bv_ceil_div(job.count, ELEMENTS_PER_TASK), scan_task, &job);
+bevel_status bv_run_choose(bevel_context *context, const bv_choose_plan *plan, const float *x,
+                           float *scales, int32_t *zero_points, void *scratch) {
+    choose_job job = {plan, x, bv_slot_at(scratch, plan->bounds), false};
+    memset(job.bounds, 0, plan->bounds.bytes);
+    bv_parallel_blocks(context, plan->schedule, scan_block, &job);
     if (job.found_non_finite)
-        return refuse_non_finite(context, x);
+        return refuse_non_finite(context, x, plan->runs.elements);
 
-    for (int worker = 0; worker < workers; worker++) {
-        const float *found = job.bounds + worker * job.worker_stride;
-        for (int64_t slot = 0; slot < job.slots; slot++) {
-            const int64_t c = job.per_element ? slot / channels.inner % channels.count : slot;
-            lows[c] = found[slot] < lows[c] ? found[slot] : lows[c];
-            highs[c] = at_least(highs[c], found[job.slots + slot]);
+    const int64_t each = plan->runs.repeats ? plan->shape.inner : 1; /* bounds of a channel */
+    for (int64_t c = 0; c < plan->shape.count; c++) {
+        float low = 0, high = 0;
+        for (int worker = 0; worker < plan->schedule.workers; worker++) {
+            const float *lows = job.bounds + worker * plan->worker_stride;
+            for (int64_t first = c * each; first < plan->width; first += plan->shape.count * each)
+                for (int64_t i = first; i < first + each; i++) {
+                    low = at_most(low, lows[i]);
+                    high = at_least(high, lows[plan->width + i]);
+                }
         }
+        const bv_qparams chosen = plan->rule(low, high);
+        scales[c] = chosen.scale;
+        zero_points[c] = chosen.zero_point - plan->flip;
     }
     return BEVEL_OK;
 }
@@ -134,31 +136,18 @@ bevel_status bevel_choose_quantization(bevel_context *context, const bevel_tenso
     BV_TRY(bv_view_of(context, x, "x", BV_FLOATS, &x_view));
     if (options.per_channel)
         BV_TRY(bv_resolve_axis(context, &x_view, options.axis, &axis));
-    const bv_channels channels = bv_channels_of(&x_view, axis);
-    BV_TRY(view_result(context, scales, "scales", BV_F32, channels.count, &scales_view));
-    BV_TRY(view_result(context, zero_points, "zero_points", BV_I32, channels.count,
-                       &zero_points_view));
+    const bv_split_shape shape = bv_split_at(&x_view, axis);
+    BV_TRY(view_result(context, scales, "scales", BV_F32, shape.count, &scales_view));
+    BV_TRY(
+        view_result(context, zero_points, "zero_points", BV_I32, shape.count, &zero_points_view));
 
-    const float *values;
-    float *lows, *chosen_scales;
-    int32_t *chosen_zero_points;
+    bv_choose_plan plan;
+    void *values, *chosen_scales, *chosen_zero_points, *scratch;
+    bv_plan_choose(context, shape, &options, codes, &plan);
     BV_TRY(bv_read(context, &x_view, BV_F32, &values));
     BV_TRY(bv_write(context, &scales_view, BV_F32, &chosen_scales));
     BV_TRY(bv_write(context, &zero_points_view, BV_I32, &chosen_zero_points));
-    BV_TRY(bv_scratch_take(context, channels.count, 2 * sizeof(float), &lows));
-    float *highs = lows + channels.count;
-    memset(lows, 0, channels.count * 2 * sizeof(float));
-    if (x_view.count > 0)
-        BV_TRY(scan(context, values, channels, lows, highs));
-
-    bv_choice (*const rule)(float, float) = options.symmetric ? choose_symmetric
-                                            : options.convention == BEVEL_CONVENTION_ONNX
-                                                ? bv_choose_as_onnx
-                                                : choose_as_torch;
-    for (int64_t c = 0; c < channels.count; c++) {
-        const bv_choice choice = rule(lows[c], highs[c]);
-        chosen_scales[c] = choice.scale;
-        chosen_zero_points[c] = choice.zero_point - bv_flip_of(codes);
-    }
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    BV_TRY(bv_run_choose(context, &plan, values, chosen_scales, chosen_zero_points, scratch));
     return bv_call_end(context);
 }

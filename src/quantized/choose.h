@@ -1,20 +1,35 @@
-/* From a range of values to a scale and a zero point. */
-#ifndef BEVEL_QUANTIZED_CHOOSE_H
-#define BEVEL_QUANTIZED_CHOOSE_H
+/* Min-max calibration: from a range of values to qparams. */
+#pragma once
 
-#include "quantized/kernels.h"
-
-typedef struct bv_choice {
-    float scale;
-    int32_t zero_point; /* in [0, 255] */
-} bv_choice;
+#include "quantized/channel_runs.h"
+#include "quantized/kernels/quantize.h"
+#include "quantized/operands.h"
 
 /* The rule of ONNX's DynamicQuantizeLinear, except that the scale stays normal and finite. */
-bv_choice bv_choose_as_onnx(float low, float high);
+bv_qparams bv_choose_as_onnx(float low, float high);
 
 /* A dynamic layer's rule. A range that is not finite gets a scale that makes every output NaN. */
-static inline bv_choice bv_choose_dynamically(bv_range range) {
-    return range.finite ? bv_choose_as_onnx(range.low, range.high) : (bv_choice){NAN, 0};
+static inline bv_qparams bv_choose_dynamically(bv_value_range range) {
+    return range.finite ? bv_choose_as_onnx(range.low, range.high) : bv_qparams_of(NAN, 0, 0);
 }
 
-#endif
+typedef struct bv_choose_plan {
+    const bv_quantize_kernels *kernels;
+    bv_qparams (*rule)(float low, float high);
+    uint8_t flip;
+    bv_split_shape shape;
+    bv_channel_runs runs;
+    bv_schedule schedule;
+    /* Each worker keeps `width` lows and as many highs: one for each channel, or for each element
+     * of an expanded run. */
+    int64_t width, worker_stride;
+    bv_slot bounds;
+    int64_t scratch;
+} bv_choose_plan;
+
+void bv_plan_choose(bevel_context *context, bv_split_shape shape,
+                    const bevel_choice_options *options, bv_type codes, bv_choose_plan *plan);
+
+/* Refuses an `x` that is not finite. */
+bevel_status bv_run_choose(bevel_context *context, const bv_choose_plan *plan, const float *x,
+                           float *scales, int32_t *zero_points, void *scratch);

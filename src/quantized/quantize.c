@@ -1,104 +1,90 @@
-/* bevel_quantize and bevel_dequantize. */
-#include "dispatch/quantized_kernels.h"
-#include "quantized/gpu.h"
+#include "quantized/quantize.h"
 
-enum { ELEMENTS_PER_TASK = 32 << 10, SHORTEST_RUN = 64, PATTERN_ELEMENTS = 1024 };
+#include "dispatch/quantize_kernels.h"
 
-/* The tensor is a series of runs. Either each has one channel's parameters, or all have the same
- * pattern of parameters, element by element. */
-typedef struct affine_job {
-    const bv_quantized_kernels *kernels;
-    bool quantizing;
-    float *floats;
-    uint8_t *codes;
-    bv_affine affine;
-    int64_t run_length, channels;
-} affine_job;
+enum { ELEMENTS_PER_TASK = 32 << 10, LONGEST_EXPANSION = 1024 };
+
+bevel_status bv_plan_quantize(bevel_context *context, const bv_channel_qparams *qparams,
+                              bv_type codes, bv_quantize_plan *plan) {
+    plan->kernels = bv_quantize_kernels_for(context->tiers);
+    plan->runs = bv_channel_runs_of(qparams->channels, LONGEST_EXPANSION);
+    plan->qparams = (bv_qparams_run){qparams->scales, qparams->zero_points, plan->runs.repeats > 0,
+                                     qparams->divide, bv_flip_of(codes)};
+    BV_TRY(bv_expand_channels(context, &plan->runs, qparams->channels, &plan->qparams.scales));
+    return bv_expand_channels(context, &plan->runs, qparams->channels, &plan->qparams.zero_points);
+}
+
+typedef struct quantize_job {
+    const bv_quantize_plan *plan;
+    bool quantizes;
+    const void *x;
+    void *out;
+} quantize_job;
 
 static void convert_range(int64_t begin, int64_t end, void *argument) {
-    const affine_job *job = argument;
-    int64_t channel = begin / job->run_length % job->channels, within = begin % job->run_length;
-    while (begin < end) {
-        const int64_t count = bv_min(job->run_length - within, end - begin);
-        bv_affine affine = job->affine;
-        affine.scales += affine.per_element ? within : channel;
-        affine.zero_points += affine.per_element ? within : channel;
-        if (job->quantizing)
-            job->kernels->quantize(job->floats + begin, count, &affine, job->codes + begin);
+    const quantize_job *job = argument;
+    const bv_quantize_plan *plan = job->plan;
+    for (bv_channel_run run = bv_first_run(&plan->runs, begin, end); run.count > 0;
+         run = bv_next_run(&plan->runs, run, end)) {
+        bv_qparams_run qparams = plan->qparams;
+        qparams.scales += run.index;
+        qparams.zero_points += run.index;
+        if (job->quantizes)
+            plan->kernels->quantize((const float *)job->x + run.at, run.count, &qparams,
+                                    (uint8_t *)job->out + run.at);
         else
-            job->kernels->dequantize(job->codes + begin, count, &affine, job->floats + begin);
-        begin += count;
-        within = 0;
-        channel = channel + 1 < job->channels ? channel + 1 : 0;
+            plan->kernels->dequantize((const uint8_t *)job->x + run.at, run.count, &qparams,
+                                      (float *)job->out + run.at);
     }
 }
 
-/* Where the channel changes every few elements, writes the parameters out over a longer run. */
-static bevel_status use_pattern(bevel_context *context, const bv_parameters *parameters,
-                                affine_job *job) {
-    const bv_channels channels = parameters->channels;
-    const int64_t period = channels.count * channels.inner;
-    const int64_t repeats = bv_clamp(PATTERN_ELEMENTS / period, 1, channels.outer);
-    float *scales;
-    int32_t *zero_points;
-    BV_TRY(bv_scratch_take(context, repeats * period, sizeof *scales, &scales));
-    BV_TRY(bv_scratch_take(context, repeats * period, sizeof *zero_points, &zero_points));
-    job->affine.scales = scales;
-    job->affine.zero_points = zero_points;
-    job->affine.per_element = true;
-    job->run_length = repeats * period;
-    for (int64_t repeat = 0; repeat < repeats; repeat++)
-        for (int64_t c = 0; c < channels.count; c++)
-            for (int64_t i = 0; i < channels.inner; i++) {
-                *scales++ = parameters->scales[c];
-                *zero_points++ = parameters->zero_points[c];
-            }
-    return BEVEL_OK;
+void bv_run_quantize(bevel_context *context, const bv_quantize_plan *plan, const float *x,
+                     uint8_t *out) {
+    bv_parallel_ranges(context, plan->runs.elements, ELEMENTS_PER_TASK, convert_range,
+                       &(quantize_job){plan, true, x, out});
+}
+
+void bv_run_dequantize(bevel_context *context, const bv_quantize_plan *plan, const uint8_t *x,
+                       float *out) {
+    bv_parallel_ranges(context, plan->runs.elements, ELEMENTS_PER_TASK, convert_range,
+                       &(quantize_job){plan, false, x, out});
 }
 
 static bevel_status convert(bevel_context *context, const bevel_tensor *x,
                             const bevel_quantization *quantization, const bevel_tensor *out,
-                            bool quantizing) {
+                            bool quantizes) {
     bv_view from, to;
-    bv_parameters parameters;
+    bv_channel_qparams qparams;
+    BV_CALL(context);
     BV_TRY(bv_call_on(context, x, "x"));
-    BV_TRY(bv_view_of(context, x, "x", quantizing ? BV_FLOATS : BV_BYTES, &from));
-    BV_TRY(bv_view_of(context, out, "out", quantizing ? BV_BYTES : BV_FLOATS, &to));
+    BV_TRY(bv_view_of(context, x, "x", quantizes ? BV_FLOATS : BV_BYTES, &from));
+    BV_TRY(bv_view_of(context, out, "out", quantizes ? BV_BYTES : BV_FLOATS, &to));
     BV_TRY(bv_expect_shape(context, &to, from.ndim, from.shape, "the shape of x"));
-    const bv_view *codes = quantizing ? &to : &from;
-    BV_TRY(bv_read_parameters(context, quantization, "quantization", codes, &parameters));
+    const bv_view *codes = quantizes ? &to : &from;
+    BV_TRY(bv_read_channel_qparams(context, quantization, "quantization", codes, &qparams));
     if (from.count == 0)
         return bv_call_end(context);
     if (bv_on_gpu(context))
-        return bv_gpu_convert(context, &from, &parameters, &to);
+        return bv_gpu_quantize(context, &from, &qparams, &to);
 
-    affine_job job = {.kernels = bv_quantized_kernels_for(context->tiers),
-                      .quantizing = quantizing,
-                      .affine = {parameters.scales, parameters.zero_points, false,
-                                 parameters.divide, bv_flip_of(codes->type)},
-                      .run_length = parameters.channels.inner,
-                      .channels = parameters.channels.count};
-    if (job.run_length < SHORTEST_RUN && parameters.channels.outer > 1)
-        BV_TRY(use_pattern(context, &parameters, &job));
-    if (quantizing) {
-        BV_TRY(bv_read(context, &from, BV_F32, &job.floats));
-        BV_TRY(bv_write(context, &to, to.type, &job.codes));
-    } else {
-        BV_TRY(bv_read(context, &from, from.type, &job.codes));
-        BV_TRY(bv_write(context, &to, BV_F32, &job.floats));
-    }
-    bv_parallel_ranges(context, from.count, ELEMENTS_PER_TASK, convert_range, &job);
+    bv_quantize_plan plan;
+    void *input, *output;
+    BV_TRY(bv_plan_quantize(context, &qparams, codes->type, &plan));
+    BV_TRY(bv_read(context, &from, quantizes ? BV_F32 : from.type, &input));
+    BV_TRY(bv_write(context, &to, quantizes ? to.type : BV_F32, &output));
+    if (quantizes)
+        bv_run_quantize(context, &plan, input, output);
+    else
+        bv_run_dequantize(context, &plan, input, output);
     return bv_call_end(context);
 }
 
 bevel_status bevel_quantize(bevel_context *context, const bevel_tensor *x,
                             const bevel_quantization *quantization, const bevel_tensor *out) {
-    BV_CALL(context);
     return convert(context, x, quantization, out, true);
 }
 
 bevel_status bevel_dequantize(bevel_context *context, const bevel_tensor *x,
                               const bevel_quantization *quantization, const bevel_tensor *out) {
-    BV_CALL(context);
     return convert(context, x, quantization, out, false);
 }

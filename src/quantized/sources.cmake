@@ -1,9 +1,16 @@
-bevel_sources(choose.c gpu.c parameters.c quantize.c)
-bevel_gpu_sources(quantized_convert.cl quantized_elementwise.cl)
+bevel_sources(activation.c binary.c channel_runs.c choose.c concat.c fake_quantize.c float_qparams.c
+  lookup.c moments.c norms.c operands.c packed.c pooling.c prelu.c quantize.c reduce.c resize.c
+  scale_shift.c softmax.c top_k.c gpu/elementwise.c gpu/quantize.c)
+bevel_gpu_sources(gpu/elementwise.cl gpu/quantize.cl)
 
-bevel_kernels(quantized_kernels
-  quantized/reference.c scalar
-  quantized/kernels.c ${BEVEL_VECTOR_TIERS})
+foreach(name binary fake_quantize moments packed pooling quantize resize scale_shift softmax top_k)
+  bevel_kernels(${name}_kernels
+    quantized/kernels/${name}_reference.c scalar
+    quantized/kernels/${name}.c ${BEVEL_VECTOR_TIERS})
+endforeach()
+bevel_kernels(lookup_kernels
+  quantized/kernels/lookup_reference.c scalar
+  quantized/kernels/lookup.c ${BEVEL_VECTOR_TIERS} avx512_vbmi)
 
 # The layers that run on the matrix driver.
 bevel_sources(layers/conv.c layers/conv_depthwise.c layers/conv_im2col.c layers/conv_runs.c

@@ -5,7 +5,7 @@ import re
 from sys import stdlib_module_names
 
 CORE = {"core", "simd"}
-SERVICES = {"gemm": set(), "memory": set(), "io": {"memory"}, "gpu": {"memory"}}
+SERVICES = {"gemm": set(), "image": set(), "memory": set(), "io": {"memory"}, "gpu": {"memory"}}
 FAMILIES = {
     "quantized": set(),
     "deform": set(),
@@ -22,7 +22,7 @@ MAY_USE = {
 MAY_IMPORT = MAY_USE | {"gpu": CORE, "memory": {*CORE, "gpu"}, "torch": set(MAY_USE)}
 
 GENERATED = ("dispatch/", "gpu_sources/")
-PARTS_OF_HEADERS = {"window": "core", "quantized_operators": "quantized"}
+PARTS_OF_HEADERS = {"window": "image", "quantized_operators": "quantized"}
 
 
 def sources(folder, *suffixes):

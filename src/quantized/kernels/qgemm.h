@@ -4,7 +4,7 @@
 #define BEVEL_QUANTIZED_KERNELS_QGEMM_H
 
 #include "gemm/microkernel.h"
-#include "quantized/kernels.h"
+#include "quantized/kernels/quantize.h"
 
 /* What turns the raw sums of a microkernel into those of a layer:
  *     sum = raw - row.zero_point * column_sum - column_zero_point * row.sum

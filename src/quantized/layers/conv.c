@@ -2,7 +2,7 @@
 #include "quantized/layers/conv.h"
 
 #include "core/context.h"
-#include "core/window.h"
+#include "image/window.h"
 
 enum { FLOATS_PER_TASK = 16 << 10, PADDING_BYTES = 2 << 10 };
 
@@ -41,8 +41,9 @@ bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64
     bv_plan_qgemm(matrix->tiers, &matrix->weights, matrix->columns, options, &plan->qgemm);
     plan_padding(plan);
     if (plan->qgemm.dynamic) {
-        plan->ranges = bv_reserve(&plan->scratch, batch * pieces_of_image(plan), sizeof(bv_range));
-        plan->qparams = bv_reserve(&plan->scratch, batch, sizeof(bv_choice));
+        plan->ranges =
+            bv_reserve(&plan->scratch, batch * pieces_of_image(plan), sizeof(bv_value_range));
+        plan->qparams = bv_reserve(&plan->scratch, batch, sizeof(bv_qparams));
         plan->codes = bv_reserve(&plan->scratch, batch, image_size(plan));
     }
     const int64_t bytes = conv->depthwise          ? bv_plan_depthwise(context, plan)
@@ -56,11 +57,11 @@ bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64
 
 /* A task is one piece of one image. */
 typedef struct quantize_job {
-    const bv_quantized_kernels *kernels;
+    const bv_quantize_kernels *kernels;
     const float *x;
     int64_t image_size, pieces;
-    bv_range *ranges;
-    const bv_choice *qparams; /* NULL while finding ranges */
+    bv_value_range *ranges;
+    const bv_qparams *qparams; /* NULL while finding ranges */
     uint8_t *codes;
 } quantize_job;
 
@@ -73,14 +74,14 @@ static void quantize_piece(void *argument, int64_t task, int worker) {
         job->ranges[task] = job->kernels->range(job->x + at, count);
         return;
     }
-    const bv_choice *qparams = &job->qparams[image];
-    const bv_affine affine = {.scales = &qparams->scale, .zero_points = &qparams->zero_point};
-    job->kernels->quantize(job->x + at, count, &affine, job->codes + at);
+    const bv_qparams *qparams = &job->qparams[image];
+    const bv_qparams_run run = {.scales = &qparams->scale, .zero_points = &qparams->zero_point};
+    job->kernels->quantize(job->x + at, count, &run, job->codes + at);
 }
 
 /* Returns the codes. */
 static const uint8_t *quantize_images(bevel_context *context, const bv_qconv_plan *plan,
-                                      const float *x, bv_choice *qparams, void *scratch) {
+                                      const float *x, bv_qparams *qparams, void *scratch) {
     quantize_job job = {.kernels = plan->qgemm.codes,
                         .x = x,
                         .image_size = image_size(plan),
@@ -90,11 +91,11 @@ static const uint8_t *quantize_images(bevel_context *context, const bv_qconv_pla
     const int workers = bv_workers(context, plan->codes.bytes, FLOATS_PER_TASK);
     bv_parallel(context, workers, plan->batch * job.pieces, quantize_piece, &job);
     for (int64_t image = 0; image < plan->batch; image++) {
-        bv_range all = {0, 0, true};
+        bv_value_range all = {0, 0, true};
         for (int64_t piece = image * job.pieces; piece < (image + 1) * job.pieces; piece++)
-            all = (bv_range){fminf(all.low, job.ranges[piece].low),
-                             fmaxf(all.high, job.ranges[piece].high),
-                             all.finite && job.ranges[piece].finite};
+            all = (bv_value_range){fminf(all.low, job.ranges[piece].low),
+                                   fmaxf(all.high, job.ranges[piece].high),
+                                   all.finite && job.ranges[piece].finite};
         qparams[image] = bv_choose_dynamically(all);
     }
     job.qparams = qparams;
@@ -106,7 +107,7 @@ void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const void 
                   const void *residual, void *out, void *scratch) {
     if (!plan->algorithm) /* the output is empty */
         return;
-    bv_choice *qparams = plan->qgemm.dynamic ? bv_slot_at(scratch, plan->qparams) : NULL;
+    bv_qparams *qparams = plan->qgemm.dynamic ? bv_slot_at(scratch, plan->qparams) : NULL;
     const void *codes = qparams ? quantize_images(context, plan, x, qparams, scratch) : x;
     uint8_t *padding = bv_slot_at(scratch, plan->padding);
     const bv_qconv_job job = {

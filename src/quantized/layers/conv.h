@@ -58,7 +58,7 @@ void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const void 
 struct bv_qconv_job {
     bv_qgemm_job qgemm;
     const bv_qconv_plan *plan;
-    const bv_choice *qparams; /* of each image, for a dynamic layer */
+    const bv_qparams *qparams; /* of each image, for a dynamic layer */
     const uint8_t *padding;
 };
 
@@ -80,7 +80,7 @@ static inline const uint8_t *bv_run_tap(const bv_qconv_job *job, const bv_pixel_
     return job->qgemm.x + pixel * job->plan->conv->in_channels;
 }
 
-static inline bv_choice bv_qconv_qparams(const bv_qconv_job *job, int64_t image) {
+static inline bv_qparams bv_qconv_qparams(const bv_qconv_job *job, int64_t image) {
     return job->qparams ? job->qparams[image] : job->plan->qgemm.x_qparams;
 }
 

@@ -1,5 +1,5 @@
 /* Cuts the output into runs of pixels, so that borders are dealt with once and not in kernels. */
-#include "core/window.h"
+#include "image/window.h"
 #include "quantized/layers/conv.h"
 
 bv_pixel_run bv_pixel_run_at(const bv_qconv_plan *plan, int64_t row, int64_t end) {

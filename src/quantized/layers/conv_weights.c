@@ -1,6 +1,6 @@
 /* Making a bevel_conv, and getting its weights back. */
 #include "core/context.h"
-#include "core/window.h"
+#include "image/window.h"
 #include "quantized/layers/conv.h"
 
 enum { FEWEST_COLUMNS = 16 }; /* of a group; fewer would leave lanes idle */

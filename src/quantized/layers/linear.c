@@ -5,13 +5,13 @@
 
 /* Into row `r` of the block's A. */
 static void quantize_row(const bv_qgemm_plan *plan, const bv_gemm_block *block, int64_t r,
-                         const float *x, bv_choice choice, char *a) {
+                         const float *x, bv_qparams qparams, char *a) {
     const int64_t depth = block->depth;
     const bool widen = plan->microkernel->a_size == 2;
-    const bv_affine affine = {
-        .scales = &choice.scale, .zero_points = &choice.zero_point, .flip = plan->a_flip};
+    const bv_qparams_run run = {
+        .scales = &qparams.scale, .zero_points = &qparams.zero_point, .flip = plan->a_flip};
     uint8_t *codes = widen ? block->workspace : (uint8_t *)a;
-    plan->codes->quantize(x, depth, &affine, codes);
+    plan->codes->quantize(x, depth, &run, codes);
     if (widen)
         plan->kernels->gather(&(bv_gather_runs){.from = codes,
                                                 .end = codes + depth + BV_CACHE_LINE,
@@ -19,7 +19,7 @@ static void quantize_row(const bv_qgemm_plan *plan, const bv_gemm_block *block, 
                                                 .bytes = depth,
                                                 .widen = true,
                                                 .to = a});
-    bv_set_row_terms(plan, block, r, choice, a);
+    bv_set_row_terms(plan, block, r, qparams, a);
 }
 
 /* Range, qparams and rounding are one dependency chain, so short rows go several at a time. */
@@ -31,14 +31,14 @@ static void quantize_rows(const void *argument, const bv_gemm_block *block, char
     for (int64_t first = 0; first < block->rows; first += most) {
         const int64_t rows = bv_min(most, block->rows - first);
         const float *x = (const float *)job->x + (block->row + first) * depth;
-        bv_range ranges[MOST_ROWS];
-        bv_choice choices[MOST_ROWS];
+        bv_value_range ranges[MOST_ROWS];
+        bv_qparams qparams[MOST_ROWS];
         for (int64_t r = 0; r < rows; r++)
             ranges[r] = job->plan->codes->range(x + r * depth, depth);
         for (int64_t r = 0; r < rows; r++)
-            choices[r] = bv_choose_dynamically(ranges[r]);
+            qparams[r] = bv_choose_dynamically(ranges[r]);
         for (int64_t r = 0; r < rows; r++)
-            quantize_row(job->plan, block, first + r, x + r * depth, choices[r],
+            quantize_row(job->plan, block, first + r, x + r * depth, qparams[r],
                          a + (first + r) * a_stride);
     }
 }

@@ -4,7 +4,7 @@
 
 #include "gemm/int8_weights.h"
 #include "quantized/layers/qgemm.h"
-#include "quantized/parameters.h"
+#include "quantized/operands.h"
 
 /* One allocation: this header, the packed weights, then the arrays of `columns`. */
 struct bevel_linear {
@@ -22,7 +22,7 @@ typedef struct bv_qweights {
     bv_type type; /* as given */
     int64_t columns, depth;
     const int8_t *codes; /* [columns][depth] */
-    bv_parameters parameters;
+    bv_channel_qparams qparams;
     const float *bias; /* or NULL */
 } bv_qweights;
 
@@ -33,7 +33,7 @@ bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
 
 /* As an int8. */
 static inline int32_t bv_weight_zero_point(const bv_qweights *weights, int64_t column) {
-    return weights->parameters.zero_points[weights->parameters.axis == 0 ? column : 0] - 128;
+    return weights->qparams.zero_points[weights->qparams.axis == 0 ? column : 0] - 128;
 }
 
 /* The columns are cut into `groups` equal matrices. */

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "core/context.h"
-#include "dispatch/quantized_kernels.h"
+#include "dispatch/quantize_kernels.h"
 #include "quantized/layers/linear.h"
 
 /* An activation is at most 255 steps from its zero point. */
@@ -28,13 +28,13 @@ static bevel_status check_sums_fit(bevel_context *context, const bv_qweights *we
 bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
                               const bevel_quantization *quantization, const bevel_tensor *bias,
                               bv_qweights *weights) {
-    const bv_channels sizes = bv_channels_of(view, 0);
+    const bv_split_shape sizes = bv_split_at(view, 0);
     *weights = (bv_qweights){.type = view->type, .columns = sizes.count, .depth = sizes.inner};
-    BV_TRY(bv_read_parameters(context, quantization, "quantization", view, &weights->parameters));
-    if (weights->parameters.axis > 0)
+    BV_TRY(bv_read_channel_qparams(context, quantization, "quantization", view, &weights->qparams));
+    if (weights->qparams.axis > 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "weight is quantized along axis %d, expected axis 0 or per tensor",
-                       weights->parameters.axis);
+                       weights->qparams.axis);
     if (bias) {
         bv_view bias_view;
         BV_TRY(bv_view_of(context, bias, "bias", BV_FLOATS, &bias_view));
@@ -47,7 +47,7 @@ bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
     if (view->type == BV_U8) {
         uint8_t *flipped;
         BV_TRY(bv_scratch_take(context, view->count, 1, &flipped));
-        bv_quantized_kernels_for(context->tiers)
+        bv_quantize_kernels_for(context->tiers)
             ->flip_codes((const uint8_t *)weights->codes, view->count, 0x80, flipped);
         weights->codes = (const int8_t *)flipped;
     }
@@ -57,7 +57,7 @@ bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
 /* `memory` holds four zeroed arrays of `padded` elements. */
 static void fill_column_terms(bevel_linear *linear, const bv_qweights *weights, void *memory,
                               int64_t padded) {
-    const bv_quantized_kernels *kernels = bv_quantized_kernels_for(linear->tiers);
+    const bv_quantize_kernels *kernels = bv_quantize_kernels_for(linear->tiers);
     uint32_t *sums = memory, *zero_points = sums + padded;
     float *scales = (float *)(zero_points + padded), *biases = scales + padded;
     linear->columns = (bv_column_terms){.sums = sums, .scales = scales, .bias = biases};
@@ -66,7 +66,7 @@ static void fill_column_terms(bevel_linear *linear, const bv_qweights *weights, 
         zero_points[n] = (uint32_t)bv_weight_zero_point(weights, n);
         sums[n] = kernels->sum_codes((const uint8_t *)weights->codes + n * depth, depth, 0x80) -
                   (zero_points[n] + 128) * (uint32_t)depth;
-        scales[n] = weights->parameters.scales[weights->parameters.axis == 0 ? n : 0];
+        scales[n] = weights->qparams.scales[weights->qparams.axis == 0 ? n : 0];
         biases[n] = weights->bias ? weights->bias[n] : 0;
         linear->columns.largest_scale = fmaxf(linear->columns.largest_scale, scales[n]);
         linear->columns.largest_bias =
@@ -163,7 +163,7 @@ bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,
 void bv_unpack_codes(const bevel_linear *linear, uint8_t *codes) {
     bv_int8_unpack(&linear->weights, linear->packed, (int8_t *)codes);
     if (linear->weight_type == BV_U8)
-        bv_quantized_kernels_for(linear->tiers)
+        bv_quantize_kernels_for(linear->tiers)
             ->flip_codes(codes, linear->out_features * linear->in_features, 0x80, codes);
 }
 

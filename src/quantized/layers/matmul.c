@@ -170,14 +170,14 @@ static bevel_status list_matrices(bevel_context *context, const matmul_sizes *si
 static int64_t farthest_code(int32_t zero_point) { return bv_max(zero_point, 255 - zero_point); }
 
 static bevel_status check_b_qparams(bevel_context *context, const bv_view *b, int64_t depth,
-                                    bv_choice of_a, const bv_parameters *parameters) {
-    if (parameters->axis != BV_NO_AXIS && (b->ndim == 1 || parameters->axis != b->ndim - 1))
+                                    bv_qparams of_a, const bv_channel_qparams *qparams) {
+    if (qparams->axis != BV_NO_AXIS && (b->ndim == 1 || qparams->axis != b->ndim - 1))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "b is quantized along axis %d, expected per tensor or along its columns",
-                       parameters->axis);
-    for (int64_t n = 0; n < parameters->channels.count; n++) {
-        const int64_t most = INT32_MAX / (farthest_code(of_a.zero_point) *
-                                          farthest_code(parameters->zero_points[n]));
+                       qparams->axis);
+    for (int64_t n = 0; n < qparams->channels.count; n++) {
+        const int64_t most =
+            INT32_MAX / (farthest_code(of_a.zero_point) * farthest_code(qparams->zero_points[n]));
         if (depth > most)
             return BV_FAIL(context, BEVEL_ERROR_OVERFLOW,
                            "a sum of %" PRId64
@@ -187,7 +187,7 @@ static bevel_status check_b_qparams(bevel_context *context, const bv_view *b, in
     return BEVEL_OK;
 }
 
-static bevel_status make_column_terms(bevel_context *context, const bv_parameters *parameters,
+static bevel_status make_column_terms(bevel_context *context, const bv_channel_qparams *qparams,
                                       int64_t columns, bv_column_terms *terms) {
     const int64_t padded = bv_padded_columns(columns);
     uint32_t *zero_points;
@@ -196,9 +196,9 @@ static bevel_status make_column_terms(bevel_context *context, const bv_parameter
     BV_TRY(bv_scratch_take_zeroed(context, 2 * padded, sizeof(float), &scales));
     *terms = (bv_column_terms){.scales = scales, .bias = scales + padded};
     for (int64_t n = 0; n < columns; n++) {
-        const int64_t channel = parameters->axis == BV_NO_AXIS ? 0 : n;
-        scales[n] = parameters->scales[channel];
-        zero_points[n] = (uint32_t)(parameters->zero_points[channel] - 128);
+        const int64_t channel = qparams->axis == BV_NO_AXIS ? 0 : n;
+        scales[n] = qparams->scales[channel];
+        zero_points[n] = (uint32_t)(qparams->zero_points[channel] - 128);
         terms->largest_scale = fmaxf(terms->largest_scale, scales[n]);
         if (zero_points[n] != 0)
             terms->zero_points = zero_points;
@@ -218,7 +218,7 @@ static bevel_status make_ones(bevel_context *context, bv_qmatmul_plan *plan) {
 }
 
 bevel_status bv_plan_qmatmul(bevel_context *context, const bv_view *a, const bv_view *b,
-                             const bv_parameters *b_qparams, const bv_qgemm_options *options,
+                             const bv_channel_qparams *b_qparams, const bv_qgemm_options *options,
                              bv_qmatmul_plan *plan) {
     matmul_sizes sizes;
     BV_TRY(infer_sizes(context, a, b, &sizes));
@@ -299,7 +299,7 @@ bevel_status bevel_quantized_matmul(bevel_context *context, const bevel_tensor *
     matmul_sizes sizes;
     bevel_linear_options options = bevel_linear_defaults();
     bv_qgemm_options qgemm;
-    bv_parameters b_qparams;
+    bv_channel_qparams b_qparams;
     BV_CALL(context);
     BV_TRY(view_inputs(context, a, &a_view, b, &b_view, &sizes));
     BV_TRY(bv_view_of(context, out, "out", bv_static_outputs(out_quantization), &out_view));
@@ -307,7 +307,7 @@ bevel_status bevel_quantized_matmul(bevel_context *context, const bevel_tensor *
     BV_TRY(bv_read_options(context, given, "options", &options));
     BV_TRY(bv_read_qgemm_options(context, &a_view, a_quantization, "a_quantization", options.relu,
                                  &out_view, out_quantization, &qgemm));
-    BV_TRY(bv_read_parameters(context, b_quantization, "b_quantization", &b_view, &b_qparams));
+    BV_TRY(bv_read_channel_qparams(context, b_quantization, "b_quantization", &b_view, &b_qparams));
 
     bv_qmatmul_plan plan;
     void *a_codes, *b_codes, *output, *scratch;

@@ -3,7 +3,7 @@
 #define BEVEL_QUANTIZED_LAYERS_MATMUL_H
 
 #include "quantized/layers/qgemm.h"
-#include "quantized/parameters.h"
+#include "quantized/operands.h"
 
 typedef struct bv_qmatmul_plan {
     bv_qgemm_plan qgemm;
@@ -19,7 +19,7 @@ typedef struct bv_qmatmul_plan {
 
 /* With NumPy's rules for vectors and broadcasting. */
 bevel_status bv_plan_qmatmul(bevel_context *context, const bv_view *a, const bv_view *b,
-                             const bv_parameters *b_qparams, const bv_qgemm_options *options,
+                             const bv_channel_qparams *b_qparams, const bv_qgemm_options *options,
                              bv_qmatmul_plan *plan);
 
 /* The operands are dense, but for plan->b_transposed. */

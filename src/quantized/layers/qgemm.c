@@ -3,8 +3,8 @@
 #include "core/context.h"
 #include "dispatch/qgemm_fused_kernel.h"
 #include "dispatch/qgemm_kernels.h"
-#include "dispatch/quantized_kernels.h"
-#include "quantized/parameters.h"
+#include "dispatch/quantize_kernels.h"
+#include "quantized/operands.h"
 
 bevel_status bv_read_qgemm_operand(bevel_context *context, const bv_view *view,
                                    const bevel_quantization *quantization, const char *name,
@@ -12,13 +12,13 @@ bevel_status bv_read_qgemm_operand(bevel_context *context, const bv_view *view,
     *operand = (bv_qgemm_operand){.type = view->type & BV_FLOATS ? BV_F32 : view->type};
     if (!(view->type & BV_BYTES))
         return BEVEL_OK;
-    bv_parameters parameters;
-    BV_TRY(bv_read_parameters(context, quantization, name, view, &parameters));
-    if (parameters.axis != BV_NO_AXIS)
+    bv_channel_qparams qparams;
+    BV_TRY(bv_read_channel_qparams(context, quantization, name, view, &qparams));
+    if (qparams.axis != BV_NO_AXIS)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%s is quantized per channel, expected one scale for the tensor",
                        view->name);
-    operand->qparams = (bv_choice){parameters.scales[0], parameters.zero_points[0]};
+    operand->qparams = bv_qparams_of(qparams.scales[0], qparams.zero_points[0], 0);
     return BEVEL_OK;
 }
 
@@ -33,16 +33,6 @@ bevel_status bv_read_qgemm_options(bevel_context *context, const bv_view *x,
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "an 8-bit output needs its scale and zero point");
     return bv_read_qgemm_operand(context, out, out_quantization, "out_quantization", &options->out);
-}
-
-bv_view bv_channels_last(const bv_view *view) {
-    bv_view moved = *view;
-    for (int d = 1; d < view->ndim; d++) {
-        const int from = d + 1 < view->ndim ? d + 1 : 1;
-        moved.shape[d] = view->shape[from];
-        moved.strides[d] = view->strides[from];
-    }
-    return moved;
 }
 
 /* ---- Plans ---- */
@@ -78,7 +68,7 @@ static bv_qgemm_epilogue plan_epilogue(const bv_qgemm_options *options, bv_colum
 void bv_plan_qgemm(bv_tier_set tiers, const bv_int8_layout *weights, bv_column_terms columns,
                    const bv_qgemm_options *options, bv_qgemm_plan *plan) {
     const bool fuses = weights->gemm->is_vnni && options->out.type & BV_BYTES;
-    plan->codes = bv_quantized_kernels_for(tiers);
+    plan->codes = bv_quantize_kernels_for(tiers);
     plan->kernels = bv_qgemm_kernels_for(tiers);
     plan->fused = fuses ? bv_qgemm_fused_kernel_for(tiers) : NULL;
     plan->microkernel = &weights->gemm->kernel;
@@ -120,7 +110,7 @@ bv_gemm bv_qgemm_as_gemm(const bv_qgemm_plan *plan, const bv_int8_layout *weight
 /* ---- Runs ---- */
 
 void bv_set_row_terms(const bv_qgemm_plan *plan, const bv_gemm_block *block, int64_t r,
-                      bv_choice qparams, const char *a) {
+                      bv_qparams qparams, const char *a) {
     bv_row_terms terms = bv_row_terms_of(qparams, plan->a_flip);
     if (plan->epilogue.columns.zero_points) /* widening adds only bytes of 0 */
         terms.sum = plan->codes->sum_codes((const uint8_t *)a,

@@ -14,7 +14,7 @@
 /* An operand's type, and its scale and zero point if that is 8-bit. */
 typedef struct bv_qgemm_operand {
     bv_type type;
-    bv_choice qparams;
+    bv_qparams qparams;
 } bv_qgemm_operand;
 
 typedef struct bv_qgemm_options {
@@ -25,13 +25,13 @@ typedef struct bv_qgemm_options {
 } bv_qgemm_options;
 
 typedef struct bv_qgemm_plan {
-    const bv_quantized_kernels *codes;
+    const bv_quantize_kernels *codes;
     const bv_qgemm_kernels *kernels;
     const bv_qgemm_fused_kernel *fused; /* or NULL */
     const bv_microkernel *microkernel;
     uint8_t x_flip, a_flip; /* 0x80 where x is int8, and where the microkernel takes A as int8 */
     bool dynamic;
-    bv_choice x_qparams;        /* unless it is dynamic */
+    bv_qparams x_qparams;       /* unless it is dynamic */
     bv_qgemm_epilogue epilogue; /* without its operands */
     bv_gemm_plan gemm;
 } bv_qgemm_plan;
@@ -61,9 +61,6 @@ bevel_status bv_read_qgemm_options(bevel_context *context, const bv_view *x,
                                    bool relu, const bv_view *out,
                                    const bevel_quantization *out_quantization,
                                    bv_qgemm_options *options);
-
-/* The same elements with dimension 1 moved to the end. */
-bv_view bv_channels_last(const bv_view *view);
 
 /* ---- Plans ---- */
 
@@ -97,7 +94,7 @@ static inline bv_gather_runs bv_runs_to_a(const bv_qgemm_job *job, int64_t rows,
 }
 
 /* Without the row's sum, which only weights with zero points need. */
-static inline bv_row_terms bv_row_terms_of(bv_choice qparams, uint8_t a_flip) {
+static inline bv_row_terms bv_row_terms_of(bv_qparams qparams, uint8_t a_flip) {
     return (bv_row_terms){qparams.scale, (uint32_t)(qparams.zero_point - a_flip), 0};
 }
 
@@ -108,7 +105,7 @@ static inline bool bv_has_row_terms(const bv_qgemm_plan *plan) {
 
 /* For row `r` of a block, which is at `a` by now. */
 void bv_set_row_terms(const bv_qgemm_plan *plan, const bv_gemm_block *block, int64_t r,
-                      bv_choice qparams, const char *a);
+                      bv_qparams qparams, const char *a);
 
 /* A source's work, for a matrix whose rows follow each other from `first`. */
 void bv_qgemm_load_rows(const bv_qgemm_job *job, const bv_gemm_block *block, const uint8_t *first,

@@ -1,0 +1,1 @@
+bevel_sources(layout.c pooling.c resizing.c window.c)
