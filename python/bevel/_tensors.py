@@ -15,6 +15,7 @@ Tensor = Any
 _functorch = torch._C._functorch
 forward_ad = torch.autograd.forward_ad
 is_grad_enabled = torch.is_grad_enabled
+is_neg = torch.Tensor.is_neg
 
 RECORDING_PROBES: tuple[Callable[[], object], ...] = (
     torch._C._is_tracing,
@@ -149,4 +150,4 @@ def mark_written(tensor: Tensor, tracked: Sequence[tuple[str, Tensor]] | None) -
         raise ValueError("out requires a gradient, which only bevel.torch provides")
     if tracked and tensor.is_floating_point():
         refuse_gradient(tracked[0][1], tracked[0][0])
-    torch.autograd.graph.increment_version(tensor)
+    torch._C._increment_version((tensor,))

@@ -23,6 +23,8 @@ def pair(value: Any, name: str, lengths: tuple[int, ...] = (2,)) -> tuple[int, .
 
 
 def window(stride: Pair, padding: Pair, dilation: Pair) -> tuple[int, ...]:
+    if type(stride) is int and type(padding) is int and type(dilation) is int:
+        return stride, stride, padding, padding, padding, padding, dilation, dilation
     pads = pair(padding, "padding", (2, 4))
     return *pair(stride, "stride"), *pads[:2], *pads[-2:], *pair(dilation, "dilation")
 

@@ -167,26 +167,37 @@ static bool borrow_slowly(borrowed *array, PyObject *object, const char *name, b
     return described;
 }
 
-static PyObject *traits_of(PyObject *type) {
-    PyObject *traits = PyDict_GetItem(type_traits, type);
-    if (traits)
-        return traits;
-    traits = PyObject_CallMethod(helpers(), "traits", "(O)", type);
-    const bool is_torch = traits && PyLong_AsLong(PyTuple_GetItem(traits, 0)) == KIND_TORCH;
-    const bool stored =
-        traits && (!is_torch || tensors_setup()) && PyDict_SetItem(type_traits, type, traits) == 0;
-    Py_XDECREF(traits);
-    return stored ? traits : NULL;
-}
+/* What bevel._arrays.traits says of a type. */
+typedef struct traits {
+    PyObject *type;
+    array_kind kind;
+    const dlpack_exchange *table; /* or NULL */
+} traits;
 
-static const dlpack_exchange *exchange_table(PyObject *capsule) {
-    const dlpack_exchange *table =
-        capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    while (table && table->major != DLPACK_MAJOR)
-        table = table->older;
-    if (!table)
-        PyErr_Clear();
-    return table;
+static bool find_traits(PyObject *type, traits *found) {
+    static traits last; /* whose type stays alive in type_traits */
+    if (type != last.type) {
+        PyObject *pair = PyDict_GetItem(type_traits, type);
+        if (!pair) {
+            pair = PyObject_CallMethod(helpers(), "traits", "(O)", type);
+            const bool stored = pair && PyDict_SetItem(type_traits, type, pair) == 0;
+            Py_XDECREF(pair);
+            if (!stored)
+                return false;
+        }
+        const array_kind kind = (array_kind)PyLong_AsLong(PyTuple_GetItem(pair, 0));
+        const dlpack_exchange *table =
+            PyCapsule_IsValid(PyTuple_GetItem(pair, 1), DLPACK_EXCHANGE_CAPSULE)
+                ? PyCapsule_GetPointer(PyTuple_GetItem(pair, 1), DLPACK_EXCHANGE_CAPSULE)
+                : NULL;
+        while (table && table->major != DLPACK_MAJOR)
+            table = table->older;
+        if (kind == KIND_TORCH && !tensors_setup())
+            return false;
+        last = (traits){type, kind, table};
+    }
+    *found = last;
+    return true;
 }
 
 /* A producer without a table has made the default stream wait for the array. */
@@ -196,20 +207,25 @@ static bool find_stream(borrowed *array, const dlpack_exchange *table) {
            table->current_stream(device.type, device.id, &array->stream) == 0;
 }
 
-typedef enum purpose { READ, WRITE, FILL_NEW } purpose;
-
 /* These two leave no exception: the slow route words the error. */
-static bool try_torch(borrowed *array, PyObject *object, const dlpack_exchange *table,
-                      purpose use) {
+static bool try_torch(borrowed *array, PyObject *object, const dlpack_exchange *table) {
+    uint64_t handle = 0;
     bevel_tensor view;
-    if (table->view_object && table->view_object(object, &view) == 0 &&
-        describe_dlpack(array, &view, "") &&
-        (use == FILL_NEW || tensor_is_plain(object, &array->tensor))) {
+    if (torch_api.from_python && torch_api.from_python(object, &handle) != 0)
+        handle = 0;
+    /* DLPack is the slower way, but also serves GPUs, rare types and torch before 2.14. */
+    const bool is_viewed = (handle && torch_describe(handle, &view)) ||
+                           (table->view_object && table->view_object(object, &view) == 0 &&
+                            tensor_fits_its_storage(object, handle, &view));
+    const bool is_plain =
+        is_viewed && describe_dlpack(array, &view, "") && !tensor_is_negated(object);
+    if (handle)
+        torch_api.delete_tensor(handle);
+    if (is_plain)
         array->owner = Py_NewRef(object);
-        return true;
-    }
-    PyErr_Clear();
-    return false;
+    else
+        PyErr_Clear();
+    return is_plain;
 }
 
 static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchange *table) {
@@ -220,38 +236,28 @@ static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchang
     return false;
 }
 
-static bool borrow_for(borrowed *array, PyObject *object, const char *name, purpose use) {
-    const bool writable = use != READ;
-    array->kind = KIND_NUMPY;
+static void begin_borrowing(borrowed *array, array_kind kind) {
+    array->kind = kind;
     array->buffer.obj = array->owner = NULL;
     array->exchanged = array->stream = NULL;
-    const dlpack_exchange *table = NULL;
-    PyObject *type = (PyObject *)Py_TYPE(object);
-    if (type != ndarray_type) {
-        PyObject *traits = traits_of(type);
-        if (!traits)
-            return false;
-        array->kind = (array_kind)PyLong_AsLong(PyTuple_GetItem(traits, 0));
-        table = exchange_table(PyTuple_GetItem(traits, 1));
-        if (table && array->kind == KIND_TORCH && try_torch(array, object, table, use))
-            return find_stream(array, table);
-        if (table && array->kind != KIND_TORCH && try_exchange(array, object, table))
-            return describe_versioned(array, array->exchanged, name, writable) &&
-                   find_stream(array, table);
-    }
-    if (!(type == ndarray_type && try_buffer(array, object)) &&
-        !borrow_slowly(array, object, name, writable))
-        return false;
-    return writable && array->buffer.obj && array->buffer.readonly ? refuse_read_only(name)
-                                                                   : find_stream(array, table);
 }
 
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) {
-    return borrow_for(array, object, name, writable ? WRITE : READ);
-}
-
-bool borrow_new(borrowed *array, PyObject *object) {
-    return borrow_for(array, object, "out", FILL_NEW);
+    begin_borrowing(array, KIND_NUMPY);
+    traits of = {(PyObject *)Py_TYPE(object), KIND_NUMPY, NULL};
+    if (of.type != ndarray_type && !find_traits(of.type, &of))
+        return false;
+    array->kind = of.kind;
+    if (of.table && of.kind == KIND_TORCH && try_torch(array, object, of.table))
+        return find_stream(array, of.table);
+    if (of.table && of.kind != KIND_TORCH && try_exchange(array, object, of.table))
+        return describe_versioned(array, array->exchanged, name, writable) &&
+               find_stream(array, of.table);
+    if (!(of.type == ndarray_type && try_buffer(array, object)) &&
+        !borrow_slowly(array, object, name, writable))
+        return false;
+    return writable && array->buffer.obj && array->buffer.readonly ? refuse_read_only(name)
+                                                                   : find_stream(array, of.table);
 }
 
 static void give_back(borrowed *array) {
@@ -265,6 +271,8 @@ static void give_back(borrowed *array) {
 /* A producer's deleter may run Python code, which must not meet a pending exception. */
 void give_all_back(borrowed *arrays, Py_ssize_t count) {
     PyObject *type, *value, *traceback;
+    if (count == 0)
+        return;
     PyErr_Fetch(&type, &value, &traceback);
     for (Py_ssize_t i = 0; i < count; i++)
         give_back(&arrays[i]);
@@ -285,14 +293,14 @@ PyObject *shape_tuple(int ndim, const int64_t *shape) {
 
 /* torch.empty spends most of its time on its arguments. NULL, with no exception, leaves the result
  * and any error to that. */
-static PyObject *try_torch_directly(array_kind kind, bevel_device device, int ndim,
-                                    const int64_t *shape, bevel_dtype dtype, int fastest) {
-    if (kind != KIND_TORCH || is_on_gpu(device) || !torch_abi_load() || !torch_api.to_python)
-        return NULL;
-    const uint64_t handle = torch_new_tensor(ndim, shape, dtype, fastest);
+static PyObject *try_new_tensor(borrowed *array, int ndim, const int64_t *shape, bevel_dtype dtype,
+                                int fastest) {
+    const uint64_t handle = torch_api.to_python ? torch_new_tensor(ndim, shape, dtype, fastest) : 0;
+    bevel_tensor view;
     void *tensor = NULL;
     if (handle) {
-        if (torch_api.to_python(handle, NULL, &tensor) != 0)
+        if (!torch_describe(handle, &view) || !describe_dlpack(array, &view, "out") ||
+            torch_api.to_python(handle, NULL, &tensor) != 0)
             PyErr_Clear();
         torch_api.delete_tensor(handle);
     }
@@ -323,11 +331,11 @@ static PyObject *new_dense(array_kind kind, bevel_device device, int ndim, const
     return array;
 }
 
-PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
-                    bevel_dtype dtype, int fastest) {
-    PyObject *array = try_torch_directly(kind, device, ndim, shape, dtype, fastest);
-    if (array || fastest == ndim - 1)
-        return array ? array : new_dense(kind, device, ndim, shape, dtype);
+static PyObject *new_ordered(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
+                             bevel_dtype dtype, int fastest) {
+    if (fastest == ndim - 1)
+        return new_dense(kind, device, ndim, shape, dtype);
+    PyObject *array = NULL;
     int64_t in_memory[BEVEL_MAX_DIMS] = {0}, places[BEVEL_MAX_DIMS] = {0};
     for (int place = 0; place < ndim; place++) {
         const int axis = axis_in_memory(place, ndim, fastest);
@@ -342,6 +350,18 @@ PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_
     Py_XDECREF(order);
     Py_XDECREF(memory);
     return array;
+}
+
+PyObject *borrow_new(borrowed *array, array_kind kind, bevel_device device, int ndim,
+                     const int64_t *shape, bevel_dtype dtype, int fastest) {
+    begin_borrowing(array, kind);
+    PyObject *result = kind == KIND_TORCH && !is_on_gpu(device)
+                           ? try_new_tensor(array, ndim, shape, dtype, fastest)
+                           : NULL;
+    if (!result && (result = new_ordered(kind, device, ndim, shape, dtype, fastest)) &&
+        !borrow(array, result, "out", true))
+        Py_CLEAR(result);
+    return result;
 }
 
 PyObject *convert_like(PyObject *result, PyObject *like) {

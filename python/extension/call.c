@@ -53,34 +53,37 @@ static bool is_float(bevel_dtype dtype) {
     return dtype.code == BEVEL_CODE_FLOAT || dtype.code == BEVEL_CODE_BFLOAT;
 }
 
-/* `name` is NULL for a new result. */
-static const borrowed *hold(call *c, PyObject *object, const char *name, bool writable) {
-    if (c->failed)
-        return NULL;
-    borrowed *array = c->array_count < MOST_ARRAYS ? &c->arrays[c->array_count++]
-                                                   : add_block(c, sizeof *array, true);
-    if (!array)
-        return NULL;
-    c->failed = !(name ? borrow(array, object, name, writable) : borrow_new(array, object));
-    if (!c->failed && array->kind == KIND_TORCH && !c->met_torch)
-        call_meet_torch(c);
-    if (!c->failed && array->kind == KIND_TORCH && is_float(array->tensor.dtype)) {
-        if (name)
-            call_watch_derivatives(c, object, name);
-        else
-            c->makes_float_tensor = true;
-    }
-    if (c->failed)
-        return NULL;
-    if (is_on_gpu(array->tensor.device) && !is_on_gpu(c->device)) {
+/* Room for one more array, which must then be borrowed. NULL after a failure. */
+static borrowed *next_array(call *c) {
+    return c->failed                      ? NULL
+           : c->array_count < MOST_ARRAYS ? &c->arrays[c->array_count++]
+                                          : add_block(c, sizeof(borrowed), true);
+}
+
+/* The first array on a GPU takes the call there. */
+static void follow_device(call *c, const borrowed *array, PyObject *object) {
+    if (!is_on_gpu(array->tensor.device))
+        return;
+    if (!is_on_gpu(c->device)) {
         c->device = array->tensor.device;
         c->kind = array->kind == KIND_TORCH ? KIND_TORCH : KIND_DEVICE;
         c->first_input = c->first_input ? c->first_input : object;
     }
     if (!c->stream && array->tensor.device.id == c->device.id)
         c->stream = array->stream;
-    c->must_wait |= array->kind == KIND_OTHER && array->owner && is_on_gpu(array->tensor.device);
-    return array;
+    c->must_wait |= array->kind == KIND_OTHER && array->owner;
+}
+
+static const borrowed *hold(call *c, PyObject *object, const char *name, bool writable) {
+    borrowed *array = next_array(c);
+    if (!array || (c->failed = !borrow(array, object, name, writable)))
+        return NULL;
+    if (array->kind == KIND_TORCH && !c->met_torch)
+        call_meet_torch(c);
+    if (array->kind == KIND_TORCH && !c->failed && is_float(array->tensor.dtype))
+        call_watch_derivatives(c, object, name);
+    follow_device(c, array, object);
+    return c->failed ? NULL : array;
 }
 
 const bevel_tensor *call_input(call *c, PyObject *object, const char *name) {
@@ -111,7 +114,7 @@ static void add_result(call *c, PyObject *result) {
 }
 
 void call_add_result(call *c, PyObject *result) {
-    c->result_is_new[c->result_count] = false;
+    c->result_is_foreign[c->result_count] = false;
     add_result(c, result);
 }
 
@@ -130,15 +133,28 @@ void advise_huge_pages(const bevel_tensor *dense) {
 #endif
 }
 
-/* Steals `result`. */
-static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_new) {
-    c->result_is_new[c->result_count] = is_new;
+static const bevel_tensor *add_new_result(call *c, array_kind kind, bevel_device device, int ndim,
+                                          const int64_t *shape, bevel_dtype dtype, int fastest) {
+    borrowed *array = next_array(c);
+    if (!array)
+        return &no_tensor;
+    PyObject *result = borrow_new(array, kind, device, ndim, shape, dtype, fastest);
+    c->result_is_foreign[c->result_count] = kind == KIND_OTHER;
     add_result(c, result);
-    const borrowed *array = hold(c, result, is_new ? NULL : "out", true);
-    if (array && is_new && array->kind == KIND_TORCH && !is_on_gpu(array->tensor.device))
+    if (!result)
+        return &no_tensor;
+    follow_device(c, array, result);
+    c->makes_float_tensor |= kind == KIND_TORCH && is_float(dtype);
+    if (kind == KIND_TORCH && !is_on_gpu(device))
         advise_huge_pages(&array->tensor);
-    if (array && !is_new && array->kind == KIND_TORCH) {
-        call_mark_written(c, result, true);
+    return &array->tensor;
+}
+
+static const bevel_tensor *add_given_result(call *c, PyObject *out) {
+    call_add_result(c, Py_NewRef(out));
+    const borrowed *array = hold(c, out, "out", true);
+    if (array && array->kind == KIND_TORCH) {
+        call_mark_written(c, out, true);
         c->kind = c->first_input ? c->kind : KIND_TORCH;
     }
     return array ? &array->tensor : &no_tensor;
@@ -146,12 +162,7 @@ static const bevel_tensor *add_array_result(call *c, PyObject *result, bool is_n
 
 const bevel_tensor *call_new_output(call *c, array_kind kind, bevel_device device, int ndim,
                                     const int64_t *shape, bevel_dtype dtype) {
-    if (c->failed)
-        return &no_tensor;
-    const bevel_tensor *tensor =
-        add_array_result(c, new_array(kind, device, ndim, shape, dtype, ndim - 1), true);
-    c->result_is_new[c->result_count - 1] = false; /* so that it stays of that kind */
-    return tensor;
+    return add_new_result(c, kind, device, ndim, shape, dtype, ndim - 1);
 }
 
 const bevel_tensor *call_ordered_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
@@ -160,9 +171,8 @@ const bevel_tensor *call_ordered_output(call *c, PyObject *dtype_name, PyObject 
     if (c->failed)
         return &no_tensor;
     if (!out || out == Py_None)
-        return add_array_result(c, new_array(c->kind, c->device, ndim, shape, dtype, fastest),
-                                true);
-    const bevel_tensor *tensor = add_array_result(c, Py_NewRef(out), false);
+        return add_new_result(c, c->kind, c->device, ndim, shape, dtype, fastest);
+    const bevel_tensor *tensor = add_given_result(c, out);
     if (!c->failed && dtype_name != Py_None &&
         (tensor->dtype.code != dtype.code || tensor->dtype.bits != dtype.bits)) {
         PyErr_Format(PyExc_TypeError,
@@ -268,7 +278,7 @@ PyObject *call_finish(call *c) {
         PyMem_Free(block);
     }
     for (int i = 0; i < c->result_count && c->kind == KIND_OTHER && !c->failed; i++)
-        if (c->result_is_new[i])
+        if (c->result_is_foreign[i])
             c->failed = !(c->results[i] = convert_like(c->results[i], c->first_input));
     if (!c->failed && c->result_count <= 1)
         return c->result_count == 1 ? c->results[0] : Py_NewRef(Py_None);

@@ -6,6 +6,7 @@
 #include "bevel/core.h"
 
 #define DLPACK_CAPSULE "dltensor_versioned"
+#define DLPACK_EXCHANGE_CAPSULE "dlpack_exchange_api"
 
 enum { DLPACK_MAJOR = 1, DLPACK_READ_ONLY = 1, DLPACK_CUDA_HOST = 3, DLPACK_ROCM_HOST = 11 };
 

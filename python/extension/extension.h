@@ -35,16 +35,14 @@ typedef struct borrowed {
 bool borrow_setup(void);
 /* Whether or not it succeeds, give_all_back must follow. */
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable);
-/* Likewise for what new_array has made, which needs no checks. */
-bool borrow_new(borrowed *array, PyObject *object);
 void give_all_back(borrowed *arrays, Py_ssize_t count);
 PyObject *shape_tuple(int ndim, const int64_t *shape);
 bool refuse_dimensions(const char *name, int ndim);
 bool is_on_gpu(bevel_device device);
-/* A new array for a result: a torch tensor for KIND_TORCH, and otherwise NumPy's or a DeviceArray.
- * The axis `fastest` is last in memory. */
-PyObject *new_array(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
-                    bevel_dtype dtype, int fastest);
+/* Makes an array for a result, and borrows it: a torch tensor for KIND_TORCH, and otherwise NumPy's
+ * or a DeviceArray. The axis `fastest` is last in memory. NULL with an exception set. */
+PyObject *borrow_new(borrowed *array, array_kind kind, bevel_device device, int ndim,
+                     const int64_t *shape, bevel_dtype dtype, int fastest);
 /* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */
 PyObject *convert_like(PyObject *result, PyObject *like);
 /* From a name such as "float32". */
@@ -80,7 +78,7 @@ typedef struct call {
     int array_count, result_count, rename_count;
     const char *renames[MOST_RENAMES][2];
     PyObject *results[MOST_RESULTS];
-    bool result_is_new[MOST_RESULTS];
+    bool result_is_foreign[MOST_RESULTS]; /* NumPy's for now, in place of another library's */
     borrowed arrays[MOST_ARRAYS];
     struct call_block *blocks; /* any further arrays, and other memory */
 } call;
@@ -183,8 +181,10 @@ bevel_status call_settle(const call *c, bevel_status status);
 
 /* Once torch is loaded, and before any of the others. */
 bool tensors_setup(void);
-/* Whether the memory that `view` describes holds the tensor's values. May leave an exception. */
-bool tensor_is_plain(PyObject *tensor, const bevel_tensor *view);
+/* These two may leave an exception. `handle` is torch's for the tensor, or 0 before torch 2.14. */
+bool tensor_fits_its_storage(PyObject *tensor, uint64_t handle, const bevel_tensor *view);
+/* torch can defer a negation, and then exports the memory without it. */
+bool tensor_is_negated(PyObject *tensor);
 /* At a call's first tensor: refuses a tracer, which would keep the results as constants. */
 void call_meet_torch(call *c);
 /* At each floating tensor: refuses a tangent, and notes that a gradient is required. */

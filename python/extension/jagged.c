@@ -120,12 +120,25 @@ static PyObject *new_list(const int64_t *values, int64_t count) {
     return list;
 }
 
+static void expect_rows(call *c, const bevel_tensor *array, const char *name, int64_t total) {
+    if (c->failed || !array || (array->ndim > 0 && array->shape[0] == total))
+        return;
+    PyObject *shape = new_list(array->shape, array->ndim);
+    if (shape)
+        PyErr_Format(PyExc_ValueError, "lengths add up to %lld, but %s has shape %R",
+                     (long long)total, name, shape);
+    Py_XDECREF(shape);
+    c->failed = true;
+}
+
 /* Takes a list that nothing else holds, so that its size cannot change. */
 static PyObject *length_per_key(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
-    if (!call_begin(&c, count, 3))
+    if (!call_begin(&c, count, 5))
         return NULL;
     const bevel_tensor *lengths = call_input(&c, args[0], "lengths");
+    const bevel_tensor *values = call_input(&c, args[3], "values");
+    const bevel_tensor *weights = call_optional_input(&c, args[4], "weights");
     const int64_t keys = read_size(&c, args[1], "the number of keys", 0, INT32_MAX),
                   more = keys + 1;
     const int64_t given = PyList_Check(args[2]) ? PyList_Size(args[2]) : 0;
@@ -142,8 +155,9 @@ static PyObject *length_per_key(PyObject *module, PyObject *const *args, Py_ssiz
     CALL_RUN(&c, bevel_length_per_key(c.context, lengths, args[2] == Py_None ? NULL : &strides,
                                       &sums, &offsets));
     if (!c.failed) {
-        call_add_result(&c, new_list(sums.data, keys));
-        call_add_result(&c, PyLong_FromLongLong(memory[2 * keys]));
+        expect_rows(&c, values, "values", memory[2 * keys]);
+        expect_rows(&c, weights, "weights", memory[2 * keys]);
+        call_add_result(&c, c.failed ? NULL : new_list(sums.data, keys));
     }
     PyMem_Free(memory);
     return call_finish(&c);

@@ -4,8 +4,10 @@
 
 #include "torch_abi.h"
 
-static PyObject *rules, *recording_probes, *forward_ad_globals, *is_grad_enabled;
-static PyObject *is_neg_name, *requires_grad_name, *level_name;
+/* Those of bevel._tensors. */
+static PyObject *rules, *recording_probes, *forward_ad_globals, *is_grad_enabled, *is_neg,
+    *mark_written;
+static PyObject *requires_grad_name, *level_name;
 
 bool tensors_setup(void) {
     if (rules)
@@ -15,7 +17,8 @@ bool tensors_setup(void) {
     if (forward_ad && (forward_ad_globals = PyModule_GetDict(forward_ad)) &&
         (recording_probes = PyObject_GetAttrString(module, "RECORDING_PROBES")) &&
         (is_grad_enabled = PyObject_GetAttrString(module, "is_grad_enabled")) &&
-        (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
+        (is_neg = PyObject_GetAttrString(module, "is_neg")) &&
+        (mark_written = PyObject_GetAttrString(module, "mark_written")) &&
         (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
         (level_name = PyUnicode_InternFromString("_current_level")))
         rules = module;
@@ -30,18 +33,13 @@ static int truth_of(PyObject *result) {
     return truth;
 }
 
-static bool fits_its_storage(PyObject *object, const bevel_tensor *view) {
-    uint64_t handle;
-    if (!torch_api.from_python || torch_api.from_python(object, &handle) != 0)
-        return truth_of(PyObject_CallMethod(rules, "fits_its_storage", "(O)", object)) > 0;
-    const bool fits = torch_storage_holds(handle, view);
-    torch_api.delete_tensor(handle);
-    return fits;
+bool tensor_fits_its_storage(PyObject *tensor, uint64_t handle, const bevel_tensor *view) {
+    return handle ? torch_storage_holds(handle, view)
+                  : truth_of(PyObject_CallMethod(rules, "fits_its_storage", "(O)", tensor)) > 0;
 }
 
-bool tensor_is_plain(PyObject *object, const bevel_tensor *view) {
-    return truth_of(PyObject_CallMethodObjArgs(object, is_neg_name, NULL)) == 0 &&
-           fits_its_storage(object, view);
+bool tensor_is_negated(PyObject *tensor) {
+    return truth_of(PyObject_CallFunctionObjArgs(is_neg, tensor, NULL)) != 0;
 }
 
 static bool refuse_recording(void) {
@@ -55,7 +53,7 @@ static bool refuse_recording(void) {
 
 void call_meet_torch(call *c) {
     c->met_torch = true;
-    PyObject *level = PyDict_GetItem(forward_ad_globals, level_name);
+    PyObject *level = PyDict_GetItemWithError(forward_ad_globals, level_name);
     c->in_dual_level = !level || PyLong_AsLong(level) >= 0;
     c->failed = refuse_recording();
 }
@@ -77,7 +75,7 @@ void call_watch_derivatives(call *c, PyObject *tensor, const char *name) {
 
 void call_mark_written(call *c, PyObject *tensor, bool is_result) {
     PyObject *tracked = is_result && c->tracked ? c->tracked : Py_None;
-    c->failed = truth_of(PyObject_CallMethod(rules, "mark_written", "OO", tensor, tracked)) < 0;
+    c->failed = truth_of(PyObject_CallFunctionObjArgs(mark_written, tensor, tracked, NULL)) < 0;
 }
 
 void call_settle_gradients(call *c) {

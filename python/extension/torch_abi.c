@@ -25,6 +25,7 @@ static const struct {
     {&torch_api.get_sizes, "aoti_torch_get_sizes"},
     {&torch_api.get_strides, "aoti_torch_get_strides"},
     {&torch_api.get_dtype, "aoti_torch_get_dtype"},
+    {&torch_api.get_device_type, "aoti_torch_get_device_type"},
     {&torch_api.get_storage_size, "aoti_torch_get_storage_size"},
     {&torch_api.get_storage_offset, "aoti_torch_get_storage_offset"},
     {&torch_api.get_data, "torch_get_const_data_ptr"},
@@ -113,6 +114,22 @@ bool torch_storage_holds(uint64_t tensor, const bevel_tensor *view) {
     return torch_api.get_storage_size(tensor, &bytes) == 0 &&
            torch_api.get_storage_offset(tensor, &first) == 0 &&
            (first + span + 1) * size <= bytes && (uintptr_t)view->data != (uintptr_t)(first * size);
+}
+
+bool torch_describe(uint64_t tensor, bevel_tensor *view) {
+    bool defined;
+    int64_t ndim;
+    int32_t dtype, device;
+    *view = bevel_dense(NULL, BEVEL_UINT8, 0, NULL);
+    if (torch_api.is_defined(tensor, &defined) || !defined ||
+        torch_api.get_device_type(tensor, &device) || device != torch_api.cpu() ||
+        torch_api.get_dim(tensor, &ndim))
+        return false;
+    view->ndim = (int32_t)ndim;
+    return !torch_api.get_sizes(tensor, &view->shape) &&
+           !torch_api.get_strides(tensor, &view->strides) &&
+           !torch_api.get_data(tensor, &view->data) && !torch_api.get_dtype(tensor, &dtype) &&
+           dtype_from_torch(dtype, &view->dtype) && torch_storage_holds(tensor, view);
 }
 
 uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, int fastest) {

@@ -28,6 +28,7 @@ typedef struct torch_abi {
     int32_t (*get_sizes)(uint64_t tensor, const int64_t **sizes);
     int32_t (*get_strides)(uint64_t tensor, const int64_t **strides);
     int32_t (*get_dtype)(uint64_t tensor, int32_t *dtype);
+    int32_t (*get_device_type)(uint64_t tensor, int32_t *type);
     int32_t (*get_storage_size)(uint64_t tensor, int64_t *bytes);
     int32_t (*get_storage_offset)(uint64_t tensor, int64_t *elements);
     int32_t (*get_data)(uint64_t tensor, void **data);
@@ -61,6 +62,10 @@ bool dtype_from_torch(int32_t number, bevel_dtype *dtype);
 /* Whether the tensor's storage holds all of `view`, which describes it with strides. A zero tensor
  * has no memory and FSDP frees a parameter's, and a slice of either lies at an offset from NULL. */
 bool torch_storage_holds(uint64_t tensor, const bevel_tensor *view);
+
+/* Views a tensor on the CPU, with torch's own sizes and strides. False for one that is undefined or
+ * elsewhere, that has a type which Bevel lacks, or whose storage does not hold it. */
+bool torch_describe(uint64_t tensor, bevel_tensor *view);
 
 /* The axis at `place` in memory, where `fastest` comes last and the others keep their order. */
 static inline int axis_in_memory(int place, int ndim, int fastest) {

@@ -37,6 +37,18 @@ def feature_parts(
     return pack_numbers(table, key, choose("mode", mode, MODES), padding, bool(pruned)), name, remap
 
 
+_PLAIN_FEATURES = {mode: feature_parts(0, 0, None, mode, 0, None, False, None) for mode in MODES}
+
+
+def _only_feature(
+    table: Table | Array, mode: str, padding_idx: int | None, pruned: bool, remap: Array | None
+) -> "FeatureParts":
+    if padding_idx is None and remap is None and not pruned and mode in MODES:
+        return _PLAIN_FEATURES[mode]
+    count = 0 if padding_idx is None else table.shape[0]
+    return feature_parts(0, 0, None, mode, count, padding_idx, pruned, remap)
+
+
 def bag_parts(
     ids: Array, offsets: Array | None, weights: Array | None, closed: bool
 ) -> "BatchParts":
@@ -120,8 +132,7 @@ def bag(
             if offsets.ndim == 1
             else None
         )
-    count = 0 if padding_idx is None else table.shape[0]
-    feature = feature_parts(0, 0, None, mode, count, padding_idx, pruned, remap)
+    feature = _only_feature(table, mode, padding_idx, pruned, remap)
     if isinstance(per_sample_weights, (list, tuple)):
         per_sample_weights = as_numpy(per_sample_weights, "per_sample_weights", np.float32)
     given = ids if isinstance(indices, (list, tuple)) else indices
@@ -143,8 +154,7 @@ def lookup(
     table, ids = _as_table(table), as_ids(indices, "indices")
     if ids.ndim not in (1, 2):
         raise ValueError(f"indices has shape {list(ids.shape)}, expected a list or a matrix")
-    count = 0 if padding_idx is None else table.shape[0]
-    feature = feature_parts(0, 0, None, "none", count, padding_idx, pruned, remap)
+    feature = _only_feature(table, "none", padding_idx, pruned, remap)
     if ids.ndim == 1 and is_on_gpu(ids):  # as a matrix, it needs no offsets there
         batch, room = bag_parts(ids[None], None, None, False), None if out is None else out[None]
         rows = _look_up(table, feature, batch, None, dtype, room)

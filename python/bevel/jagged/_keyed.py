@@ -17,6 +17,7 @@ from bevel._arrays import (
     dtype_name,
     expect_plain,
     is_on_gpu,
+    sliceable,
 )
 from bevel._formats import check_format
 from bevel._locks import cached_property
@@ -82,24 +83,19 @@ class KeyedJagged:
             if (first := int(_on_host(offsets[0]))) != 0:
                 raise ValueError(f"offsets[0] is {first}, expected 0")
         self.keys = list(keys)
-        self.values = checked(as_ids(values, "values"), "values")
+        self.values = as_ids(values, "values")
         self.lengths = as_ids(lengths, "lengths")
         if self.lengths.ndim == 2 and self.lengths.shape[0] == len(self.keys):
             self.lengths = checked(self.lengths, "lengths").reshape(-1)
-        self.weights = None if weights is None else checked(weights, "weights")
+        self.weights = None if weights is None else sliceable(weights, "weights")
         self._strides: list[int] | None
         self._ranks: list[list[int]] | None
         self._strides, self._ranks = (
             (None, None) if stride_per_key is None else _read_strides(stride_per_key)
         )
-        self.length_per_key, total = _native.length_per_key(
-            self.lengths, len(self.keys), self._strides
+        self.length_per_key = _native.length_per_key(
+            self.lengths, len(self.keys), self._strides, self.values, self.weights
         )
-        for name, array in (("values", self.values), ("weights", self.weights)):
-            if array is not None and array.shape[:1] != (total,):
-                raise ValueError(
-                    f"lengths add up to {total}, but {name} has shape {list(array.shape)}"
-                )
         self.inverse_indices = (
             None if inverse_indices is None else self._read_inverse(inverse_indices)
         )

@@ -22,6 +22,8 @@ def _plain_number(value: Any, name: str) -> Any:
 
 
 def tidy(scale: Any, zero_point: Any, axis: int | None) -> tuple[Any, Any]:
+    if type(scale) is float and type(zero_point) is int:
+        return scale, zero_point
     if axis is None:
         return _plain_number(scale, "scale"), _plain_number(zero_point, "zero_point")
     return scale, _plain_number(zero_point, "zero_point")
