@@ -1,33 +1,26 @@
 #include <math.h>
 
-#include "random/fill.h"
+#include "random/draw.h"
 
 /* From this many values on, one word's remainder would favour the low ones too much. */
 #define NARROW_RANGE (UINT64_C(1) << 28)
 
-typedef struct integer_fill {
-    bv_fill fill;
-    bv_integer_range range;
-} integer_fill;
-
-static void visit_integers(const void *argument, const bv_draw_tile *tile) {
-    const integer_fill *job = argument;
-    const bv_transform_kernels *transforms = job->fill.draw.transforms;
-    const bv_type type = job->fill.view.type;
+static void make_integers(const bv_draw_job *job, uint32_t *words, int64_t count,
+                          const int64_t *at) {
+    const bv_draw_plan *plan = job->plan;
+    const bv_transform_kernels *transforms = plan->transforms;
+    const bv_type type = plan->params.type;
+    const bv_integer_range range = {(int64_t)plan->params.lowest, plan->params.span};
     _Alignas(BV_CACHE_LINE) int64_t values[BV_PHILOX_BATCH];
     _Alignas(BV_CACHE_LINE) float floats[BV_PHILOX_BATCH];
-    for (int row = 0; row < tile->rows; row++) {
-        if (tile->at[row] < 0)
-            continue;
-        void *out = bv_fill_at(&job->fill, tile->at[row]);
-        (tile->rows == 4 ? transforms->narrow_integers : transforms->wide_integers)(
-            tile->words[row], tile->count, job->range, type == BV_I64 ? out : values);
-        if (type & BV_HALVES) {
-            transforms->convert_integers(values, tile->count, BV_F32, floats);
-            job->fill.draw.copies->narrow(type, floats, tile->count, out);
-        } else if (type != BV_I64) {
-            transforms->convert_integers(values, tile->count, type, out);
-        }
+    void *out = bv_draw_arrays_from(job, *at).out;
+    (plan->mapping.values == 4 ? transforms->narrow_integers : transforms->wide_integers)(
+        words, count, range, type == BV_I64 ? out : values);
+    if (type & BV_HALVES) {
+        transforms->convert_integers(values, count, BV_F32, floats);
+        plan->copies->narrow(type, floats, count, out);
+    } else if (type != BV_I64) {
+        transforms->convert_integers(values, count, type, out);
     }
 }
 
@@ -47,7 +40,7 @@ static wide most_of(bv_type type) {
 }
 
 static wide rounded(bv_type type, int64_t x) {
-    return (wide)bv_round_to(type, type == BV_F64 ? (double)x : (float)x);
+    return (wide)bv_round_to_float_type(type, type == BV_F64 ? (double)x : (float)x);
 }
 
 /* Between the floats around `x`, which is too large for all its neighbours to be floats. */
@@ -67,12 +60,10 @@ static void tighten(bv_type type, wide *lowest, wide *highest) {
         *highest = rounded(type, last) - spacing_at(type, last) - 1;
 }
 
-bevel_status bevel_random_integers(bevel_context *context, const bevel_draw *draw, int64_t lowest,
-                                   int64_t highest, const bevel_tensor *out, bevel_drawn *drawn) {
-    integer_fill job;
-    BV_CALL(context);
-    BV_TRY(bv_begin_fill(context, draw, out, BV_ANY, &job.fill));
-    const bv_type type = job.fill.view.type;
+bevel_status bv_plan_integers(bevel_context *context, const bevel_draw *draw, const bv_view *out,
+                              int64_t lowest, int64_t highest, bv_draw_plan *plan) {
+    BV_TRY(bv_begin_draw_plan(context, draw, out, BV_DRAW_INTEGERS, plan));
+    const bv_type type = out->type;
     wide first = lowest, last = highest;
     const char *fault = first > last ? "is empty"
                         : first < least_of(type) || last > most_of(type)
@@ -86,9 +77,20 @@ bevel_status bevel_random_integers(bevel_context *context, const bevel_draw *dra
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the range from %" PRId64 " up to and including %" PRId64 " %s", lowest,
                        highest, fault);
-    job.range = (bv_integer_range){(int64_t)first, (uint64_t)(last - first)};
-    bv_draw_params params = {BV_DRAW_INTEGERS, .lowest = job.range.lowest, .span = job.range.span};
-    return bv_finish_fill(context, &job.fill,
-                          bv_spread_mapping(job.range.span >= NARROW_RANGE - 1, type),
-                          visit_integers, &params, drawn);
+    plan->params.lowest = (uint64_t)first;
+    plan->params.span = (uint64_t)(last - first);
+    plan->params.reciprocal = bv_wide_reciprocal(plan->params.span + 1);
+    plan->transform = make_integers;
+    bv_map_draw(plan, bv_usual_mapping(plan->params.span >= NARROW_RANGE - 1));
+    return BEVEL_OK;
+}
+
+bevel_status bevel_random_integers(bevel_context *context, const bevel_draw *draw, int64_t lowest,
+                                   int64_t highest, const bevel_tensor *out, bevel_drawn *drawn) {
+    bv_view view;
+    bv_draw_plan plan;
+    BV_CALL(context);
+    BV_TRY(bv_view_draw_output(context, out, BV_ANY, &view));
+    BV_TRY(bv_plan_integers(context, draw, &view, lowest, highest, &plan));
+    return bv_finish_draw(context, &plan, &view, NULL, (bv_draw_arrays){0}, drawn);
 }

@@ -17,7 +17,7 @@ typedef struct bv_draw_params {
     uint64_t scale, shift, end, p;
     uint64_t one;          /* the bits of a success */
     uint64_t lowest, span; /* as in bv_integer_range */
-    uint64_t reciprocal;   /* of span + 1; bv_gpu_draw fills it in */
+    uint64_t reciprocal;   /* of span + 1 */
 } bv_draw_params;
 
 /* The imitated launch as a table of Philox blocks. A column is one of its threads, or with `paired`
