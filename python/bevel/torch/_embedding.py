@@ -99,6 +99,11 @@ class _Rows(nn.Module):
         """The weights as a ``Table``, in the same memory."""
         return self._table_of(self.weight)
 
+    def _weight(self) -> Tensor:
+        """``weight``, without the microsecond that ``nn.Module.__getattr__`` takes to find it."""
+        parameter = self._parameters.get("weight")
+        return self.weight if parameter is None else parameter
+
     def _table_of(self, weight: Tensor) -> Table:
         dtype, layout = self._packing or (str(dtype_name(weight.dtype)), "torch")
         dim = self.embedding_dim if self._packing else weight.shape[-1]
@@ -345,7 +350,7 @@ class EmbeddingBag(_Rows, _Lookups):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Pool each bag, with the arguments of torch's module."""
-        weight, closed = self.weight, self.include_last_offset
+        weight, closed = self._weight(), self.include_last_offset
         is_compiling = torch.compiler.is_dynamo_compiling()
         if is_compiling or is_tracing() or weight.is_meta:
             learns = torch.is_grad_enabled() and weight.requires_grad
@@ -421,7 +426,8 @@ class EmbeddingBagCollection(_Lookups):
         self._start(sparse, optimizer)
 
     def _rows(self) -> Any:
-        return self.embedding_bags._modules
+        bags: Any = self._modules["embedding_bags"]
+        return bags._modules
 
     def _settings(self) -> dict[str, Any]:
         return self._options
@@ -431,5 +437,5 @@ class EmbeddingBagCollection(_Lookups):
         if torch.compiler.is_dynamo_compiling():
             return call_uncompiled(EmbeddingBagCollection.forward, self, batch)
         batch = read_batch(batch, self.weighted)
-        tables = [each.weight for each in self._rows().values()]
+        tables = [each._weight() for each in self._rows().values()]
         return self._look_up(tables, describe(batch), batch.weights, None)
