@@ -1,16 +1,16 @@
 #include "deform/aggregate.h"
 
 #include "core/context.h"
-#include "deform/gpu.h"
+#include "deform/gpu/sampler.h"
 
 enum { SAMPLED_PER_WORKER = 16 << 10 };
 
 typedef struct aggregate_job {
     const bv_sampler *sampler;
-    bv_field out; /* or its gradient; without groups */
+    bv_deform_field out; /* or its gradient; without groups */
     char *workspaces;
     int64_t workspace_bytes, sums_stride;
-    const bv_wave *wave;
+    const bv_backward_wave *wave;
 } aggregate_job;
 
 static bevel_status read_fields(bevel_context *context, bv_aggregation *a) {
@@ -25,15 +25,15 @@ static bevel_status read_fields(bevel_context *context, bv_aggregation *a) {
 static void aggregate_tile(void *argument, int64_t task, int worker) {
     const aggregate_job *job = argument;
     const bv_sampler *s = job->sampler;
-    const int64_t tiles = bv_ceil_div(s->rows, BV_TILE_ROWS), group = task / tiles;
+    const int64_t tiles = bv_ceil_div(s->rows, BV_SAMPLER_ROWS), group = task / tiles;
     char *samples = job->workspaces + worker * job->workspace_bytes;
-    const bv_rows sums = {samples + BV_SAMPLE_BATCH_BYTES, job->sums_stride};
-    bv_tile tile;
-    bv_tile_at(s, task % tiles * BV_TILE_ROWS, s->rows, &tile);
+    const bv_real_rows sums = {samples + BV_SAMPLE_BATCH_BYTES, job->sums_stride};
+    bv_sampler_tile tile;
+    bv_sampler_tile_at(s, task % tiles * BV_SAMPLER_ROWS, s->rows, &tile);
     memset(sums.data, 0, tile.rows * sums.stride);
     for (int64_t tap = 0; tap < s->tap_count; tap += BV_TAP_BATCH) {
         const int64_t taps = bv_min(BV_TAP_BATCH, s->tap_count - tap);
-        bv_locate(s, &tile, group, tap, taps, false, samples);
+        bv_locate_taps(s, &tile, group, tap, taps, false, samples);
         s->kernels->gather(bv_whole_plane(s, group), bv_samples_at(s, samples, 0), taps, tile.rows,
                            sums);
     }
@@ -54,12 +54,12 @@ bevel_status bv_aggregate(bevel_context *context, bv_aggregation *a) {
         return bv_call_end(context);
     }
     BV_TRY(bv_sampler_open(context, s));
-    job.sums_stride = bv_padded_stride(s, s->plane_channels);
-    job.workspace_bytes = BV_SAMPLE_BATCH_BYTES + BV_TILE_ROWS * job.sums_stride;
+    job.sums_stride = bv_sampler_stride(s, s->plane_channels);
+    job.workspace_bytes = BV_SAMPLE_BATCH_BYTES + BV_SAMPLER_ROWS * job.sums_stride;
     const int workers =
         bv_workers(context, bv_product(a->out.count, s->tap_count), SAMPLED_PER_WORKER);
     BV_TRY(bv_scratch_take(context, workers, job.workspace_bytes, &job.workspaces));
-    bv_parallel(context, workers, s->groups * bv_ceil_div(s->rows, BV_TILE_ROWS), aggregate_tile,
+    bv_parallel(context, workers, s->groups * bv_ceil_div(s->rows, BV_SAMPLER_ROWS), aggregate_tile,
                 &job);
     return bv_call_end(context);
 }
@@ -67,7 +67,7 @@ bevel_status bv_aggregate(bevel_context *context, bv_aggregation *a) {
 static void load_gradient_rows(int64_t begin, int64_t end, void *argument) {
     const aggregate_job *job = argument;
     const bv_sampler *s = job->sampler;
-    const bv_wave *wave = job->wave;
+    const bv_backward_wave *wave = job->wave;
     const bv_field_tile tile = {
         .row = wave->row + begin, .rows = end - begin, .channels = s->groups * s->plane_channels};
     bv_field_load(
@@ -76,11 +76,12 @@ static void load_gradient_rows(int64_t begin, int64_t end, void *argument) {
 }
 
 /* The gradient of each sample is that of the sum. */
-static bevel_status load_gradient(bevel_context *context, void *argument, const bv_wave *wave) {
+static bevel_status load_gradient(bevel_context *context, void *argument,
+                                  const bv_backward_wave *wave) {
     aggregate_job *job = argument;
     job->wave = wave;
     if (wave->gradient)
-        bv_parallel_ranges(context, wave->rows, BV_TILE_ROWS, load_gradient_rows, job);
+        bv_parallel_ranges(context, wave->rows, BV_SAMPLER_ROWS, load_gradient_rows, job);
     return BEVEL_OK;
 }
 

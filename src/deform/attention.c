@@ -86,11 +86,12 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *value,
                       .tap_count = l[3] * points,
                       .x_first = true};
     BV_TRY(read_levels(context, spatial_shapes, a));
-    BV_TRY(bv_scratch_take(context, s->tap_count, sizeof(bv_tap), &s->taps));
+    BV_TRY(bv_scratch_take(context, s->tap_count, sizeof(bv_deform_tap), &s->taps));
     for (int64_t i = 0; i < s->level_count; i++) {
-        const bv_level level = s->levels[i];
+        const bv_image_level level = s->levels[i];
         for (int64_t point = 0; point < points; point++)
-            s->taps[i * points + point] = (bv_tap){-0.5, -0.5, level.height, level.width, level};
+            s->taps[i * points + point] =
+                (bv_deform_tap){-0.5, -0.5, level.height, level.width, level};
     }
     return BEVEL_OK;
 }

@@ -2,7 +2,7 @@
 #include "deform/conv.h"
 
 #include "core/context.h"
-#include "deform/gpu.h"
+#include "deform/gpu/conv.h"
 #include "image/window.h"
 
 static const char offset_meaning[] = "[N, 2 * offset groups * taps, Ho, Wo]";
@@ -31,17 +31,17 @@ static bevel_status view_input(bevel_context *context, const bevel_tensor *input
 /* Sets all of the layer but its groups. */
 static bevel_status view_weight(bevel_context *context, const bevel_tensor *weight,
                                 const bevel_tensor *bias, unsigned types,
-                                const bevel_window *window, operands *o, bv_layer *layer) {
+                                const bevel_window *window, operands *o, bv_deform_layer *layer) {
     BV_TRY(bv_view_of(context, weight, "weight", types, &o->weight));
     BV_TRY(bv_expect_ndim(context, &o->weight, 4, "[O, C / groups, kh, kw]"));
     const int64_t *shape = o->weight.shape;
     if (shape[1] == 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "weight has no input channels in dimension 1");
-    *layer = (bv_layer){.kernel = {shape[2], shape[3]},
-                        .taps = shape[2] * shape[3],
-                        .out_channels = shape[0],
-                        .depth = shape[1] * shape[2] * shape[3],
-                        .type = bv_arithmetic_for(o->weight.type)};
+    *layer = (bv_deform_layer){.kernel = {shape[2], shape[3]},
+                               .taps = shape[2] * shape[3],
+                               .out_channels = shape[0],
+                               .depth = shape[1] * shape[2] * shape[3],
+                               .type = bv_arithmetic_for(o->weight.type)};
     BV_TRY(bv_read_window(context, window, layer->kernel, &layer->window));
     o->bias.data = NULL;
     if (!bias)
@@ -50,7 +50,7 @@ static bevel_status view_weight(bevel_context *context, const bevel_tensor *weig
     return bv_expect_shape(context, &o->bias, 1, shape, "one for each output of weight");
 }
 
-static bevel_status set_groups(bevel_context *context, bv_layer *layer, int64_t groups,
+static bevel_status set_groups(bevel_context *context, bv_deform_layer *layer, int64_t groups,
                                int64_t offset_groups) {
     const int64_t group_channels = layer->depth / layer->taps;
     if (groups < 1 || layer->out_channels % groups != 0 ||
@@ -75,7 +75,8 @@ static bevel_status set_groups(bevel_context *context, bv_layer *layer, int64_t 
     return BEVEL_OK;
 }
 
-static bevel_status find_out_shape(bevel_context *context, const bv_layer *layer, operands *o) {
+static bevel_status find_out_shape(bevel_context *context, const bv_deform_layer *layer,
+                                   operands *o) {
     o->out_shape = (bevel_shape){4, {o->input.shape[0], layer->out_channels}};
     return bv_window_output(context, &layer->window, layer->kernel, o->input.shape + 2,
                             o->out_shape.sizes + 2);
@@ -90,7 +91,7 @@ static bevel_status view_offset(bevel_context *context, const bevel_tensor *offs
 static bevel_status infer_layer(bevel_context *context, const bevel_tensor *input,
                                 const bevel_tensor *offset, const bevel_tensor *weight,
                                 const bevel_tensor *bias, const bevel_window *window, operands *o,
-                                bv_layer *layer) {
+                                bv_deform_layer *layer) {
     BV_TRY(bv_call_on(context, input, "input"));
     BV_TRY(view_input(context, input, BV_FLOATS, o));
     BV_TRY(view_weight(context, weight, bias, bv_types_beside(o->input.type), window, o, layer));
@@ -111,7 +112,7 @@ static bevel_status infer_layer(bevel_context *context, const bevel_tensor *inpu
                       o->offset.shape[1] / (2 * layer->taps));
 }
 
-static bevel_status check_positions(bevel_context *context, const bv_layer *layer,
+static bevel_status check_positions(bevel_context *context, const bv_deform_layer *layer,
                                     const bevel_tensor *mask, const bevel_tensor *out,
                                     const char *out_name, operands *o) {
     const unsigned types = bv_types_beside(layer->type);
@@ -130,14 +131,15 @@ static bevel_status check_positions(bevel_context *context, const bv_layer *laye
     return bv_expect_shape(context, &o->out, 4, sizes, "[N, O, Ho, Wo]");
 }
 
-static void group_fields(const bv_layer *layer, bv_field *offset, bv_field *mask) {
+static void group_fields(const bv_deform_layer *layer, bv_deform_field *offset,
+                         bv_deform_field *mask) {
     *offset = bv_field_in_groups(*offset, 2 * layer->taps);
     *mask = bv_field_in_groups(*mask, layer->taps);
 }
 
 /* All but bv_sampler_open, which waits until the outputs are checked. */
-static bevel_status set_up_sampler(bevel_context *context, const bv_layer *layer, const operands *o,
-                                   bv_sampler *s) {
+static bevel_status set_up_sampler(bevel_context *context, const bv_deform_layer *layer,
+                                   const operands *o, bv_sampler *s) {
     const bevel_window *window = &layer->window;
     const int64_t *sizes = o->out_shape.sizes;
     *s = (bv_sampler){.type = layer->type,
@@ -152,16 +154,16 @@ static bevel_status set_up_sampler(bevel_context *context, const bv_layer *layer
                       .level_count = 1,
                       .tap_count = layer->taps};
     BV_TRY(bv_place_levels(context, s, o->input.shape + 2));
-    BV_TRY(bv_scratch_take(context, layer->taps, sizeof(bv_tap), &s->taps));
+    BV_TRY(bv_scratch_take(context, layer->taps, sizeof(bv_deform_tap), &s->taps));
     for (int64_t t = 0; t < layer->taps; t++) {
         const int64_t y = t / layer->kernel[1] * window->dilation[0] - window->padding_before[0];
         const int64_t x = t % layer->kernel[1] * window->dilation[1] - window->padding_before[1];
-        s->taps[t] = (bv_tap){(double)y, (double)x, 1, 1, s->levels[0]};
+        s->taps[t] = (bv_deform_tap){(double)y, (double)x, 1, 1, s->levels[0]};
     }
-    BV_TRY(bv_field_to_read(context, &o->input, BV_CHANNELS_FIRST, &s->input));
-    BV_TRY(bv_field_to_read(context, &o->offset, BV_CHANNELS_FIRST, &s->offset));
+    BV_TRY(bv_field_to_read(context, &o->input, BV_NCHW_FIELD, &s->input));
+    BV_TRY(bv_field_to_read(context, &o->offset, BV_NCHW_FIELD, &s->offset));
     if (o->mask.data)
-        BV_TRY(bv_field_to_read(context, &o->mask, BV_CHANNELS_FIRST, &s->mask));
+        BV_TRY(bv_field_to_read(context, &o->mask, BV_NCHW_FIELD, &s->mask));
     group_fields(layer, &s->offset, &s->mask);
     return BEVEL_OK;
 }
@@ -169,13 +171,13 @@ static bevel_status set_up_sampler(bevel_context *context, const bv_layer *layer
 /* Ends the call. */
 static bevel_status run(bevel_context *context, const bevel_deform_conv *conv, const operands *o) {
     bv_sampler sampler;
-    bv_field out;
+    bv_deform_field out;
     if (o->out.count == 0)
         return bv_call_end(context);
     BV_TRY(set_up_sampler(context, &conv->layer, o, &sampler));
-    BV_TRY(bv_field_to_write(context, &o->out, BV_CHANNELS_FIRST, &out));
+    BV_TRY(bv_field_to_write(context, &o->out, BV_NCHW_FIELD, &out));
     if (bv_on_gpu(context)) {
-        BV_TRY(bv_gpu_conv_forward(context, conv, &sampler, &out));
+        BV_TRY(bv_gpu_deform_conv_forward(context, conv, &sampler, &out));
         return bv_call_end(context);
     }
     BV_TRY((conv->layer.depthwise ? bv_depthwise_forward : bv_conv_forward)(context, conv, &sampler,
@@ -187,7 +189,7 @@ bevel_status bevel_deform_conv2d_output_shape(bevel_context *context, const beve
                                               const bevel_tensor *weight,
                                               const bevel_window *window, bevel_shape *shape) {
     operands o;
-    bv_layer layer;
+    bv_deform_layer layer;
     BV_CALL(context);
     BV_TRY(bv_call_on(context, input, "input"));
     BV_TRY(bv_require(context, shape, "shape"));
@@ -208,11 +210,12 @@ bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *inp
     BV_TRY(infer_layer(context, input, offset, weight, bias, window, &o, &conv.layer));
     BV_TRY(check_positions(context, &conv.layer, mask, out, "out", &o));
     if (bv_on_gpu(context)) {
-        BV_TRY(bv_gpu_conv_pack(context, &conv, &o.weight, bias ? &o.bias : NULL, false));
+        BV_TRY(bv_gpu_deform_conv_pack(context, &conv, &o.weight, bias ? &o.bias : NULL, false));
         return run(context, &conv, &o);
     }
-    BV_TRY(bv_conv_borrow(context, &conv, o.input.type == BV_BF16 && o.weight.type == BV_BF16,
-                          &o.weight, bias ? &o.bias : NULL));
+    BV_TRY(bv_deform_conv_borrow(context, &conv,
+                                 o.input.type == BV_BF16 && o.weight.type == BV_BF16, &o.weight,
+                                 bias ? &o.bias : NULL));
     return run(context, &conv, &o);
 }
 
@@ -230,7 +233,7 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
                                           const bevel_window *window,
                                           const bevel_deform_gradients *given) {
     operands o, grad;
-    bv_layer layer;
+    bv_deform_layer layer;
     bevel_deform_gradients gradients = bevel_deform_no_gradients();
     BV_CALL(context);
     BV_TRY(infer_layer(context, input, offset, weight, NULL, window, &o, &layer));
@@ -250,27 +253,27 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
     bv_sampler sampler;
     bv_conv_backward conv = {.layer = &layer};
     bv_backward backward = {0};
-    const bv_view ordered = bv_ordered_weights(&layer, &o.weight);
+    const bv_view ordered = bv_deform_ordered_weights(&layer, &o.weight);
     BV_TRY(set_up_sampler(context, &layer, &o, &sampler));
-    BV_TRY(bv_field_to_read(context, &o.out, BV_CHANNELS_FIRST, &conv.grad_out));
+    BV_TRY(bv_field_to_read(context, &o.out, BV_NCHW_FIELD, &conv.grad_out));
     bevel_deform_conv packed = {.layer = layer};
-    BV_TRY(bv_on_gpu(context) ? bv_gpu_conv_pack(context, &packed, &o.weight, NULL, false)
+    BV_TRY(bv_on_gpu(context) ? bv_gpu_deform_conv_pack(context, &packed, &o.weight, NULL, false)
                               : bv_read(context, &ordered, layer.type, &conv.weights));
-    BV_TRY(bv_gradient_field(context, &grad.input, BV_CHANNELS_FIRST, &backward.input));
-    BV_TRY(bv_gradient_field(context, &grad.offset, BV_CHANNELS_FIRST, &backward.offset));
-    BV_TRY(bv_gradient_field(context, &grad.mask, BV_CHANNELS_FIRST, &backward.mask));
+    BV_TRY(bv_gradient_field(context, &grad.input, BV_NCHW_FIELD, &backward.input));
+    BV_TRY(bv_gradient_field(context, &grad.offset, BV_NCHW_FIELD, &backward.offset));
+    BV_TRY(bv_gradient_field(context, &grad.mask, BV_NCHW_FIELD, &backward.mask));
     group_fields(&layer, &backward.offset, &backward.mask);
     if (bv_on_gpu(context)) {
-        BV_TRY(bv_gpu_conv_backward(context, &packed, &sampler, &conv.grad_out, &backward,
-                                    &grad.weight, &grad.bias));
+        BV_TRY(bv_gpu_deform_conv_backward(context, &packed, &sampler, &conv.grad_out, &backward,
+                                           &grad.weight, &grad.bias));
         return bv_call_end(context);
     }
     if (grad.weight.data)
-        BV_TRY(open_sums(context, (bv_view[]){bv_ordered_weights(&layer, &grad.weight)}, layer.type,
-                         &conv.grad_weights));
+        BV_TRY(open_sums(context, (bv_view[]){bv_deform_ordered_weights(&layer, &grad.weight)},
+                         layer.type, &conv.grad_weights));
     if (grad.bias.data)
-        BV_TRY(open_sums(context, (bv_view[]){bv_ordered_bias(&layer, &grad.bias)}, layer.type,
-                         &conv.grad_bias));
+        BV_TRY(open_sums(context, (bv_view[]){bv_deform_ordered_bias(&layer, &grad.bias)},
+                         layer.type, &conv.grad_bias));
     BV_TRY(bv_sampler_open(context, &sampler));
     BV_TRY((layer.depthwise ? bv_depthwise_backward_run : bv_conv_backward_run)(context, &sampler,
                                                                                 &conv, backward));
@@ -293,12 +296,12 @@ bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor
     header.allocator = context->allocator;
     header.weight_type = o.weight.type;
     header.device = bv_plain_device(weight->device);
-    BV_TRY(bv_conv_allocate(context, &header, bias != NULL, &conv));
+    BV_TRY(bv_deform_conv_allocate(context, &header, bias != NULL, &conv));
     bevel_status status = BEVEL_OK;
     if (bv_on_gpu(context))
-        status = bv_gpu_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL, true);
+        status = bv_gpu_deform_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL, true);
     else
-        bv_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL);
+        bv_deform_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL);
     if (status != BEVEL_OK) {
         bevel_deform_conv_destroy(conv);
         return status;

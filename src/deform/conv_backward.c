@@ -10,7 +10,7 @@
 
 enum {
     PANEL_BYTES = 256, /* of a row: a multiple of every kernel's strip */
-    PANEL_ROWS = 2 * BV_TILE_ROWS,
+    PANEL_ROWS = 2 * BV_SAMPLER_ROWS,
     STAGING_STRIDE = PANEL_BYTES + BV_CACHE_LINE,
     FEWEST_TASKS = 32,
     PRODUCTS_PER_WORKER = 128 << 10
@@ -20,12 +20,12 @@ typedef struct backward_job {
     const bv_conv_backward *conv;
     const bv_sampler *sampler;
     const bv_microkernel *kernel;
-    const bv_wave *wave;
+    const bv_backward_wave *wave;
     int64_t strip_stride; /* of the rows of a strip of B or C */
     char *packed_weights;
     int64_t weight_strips, weight_strip_bytes; /* a group's strips, and the size of each */
     /* The wave's grad_out, as [rows][all outputs] and as [blocks][all outputs][PANEL_ROWS]. */
-    bv_rows grad_out;
+    bv_real_rows grad_out;
     char *turned_grad_out;
     char *bias_sums; /* one row for each tile of the wave */
     /* Few panels would leave workers idle, so a wave is also cut into shares of rows. Each but the
@@ -38,7 +38,7 @@ typedef struct backward_job {
 
 static void pack_weights(int64_t begin, int64_t end, void *argument) {
     const backward_job *job = argument;
-    const bv_layer *layer = job->conv->layer;
+    const bv_deform_layer *layer = job->conv->layer;
     const int64_t row_bytes = layer->depth * job->sampler->size, width = job->kernel->tile_columns;
     for (int64_t strip = begin; strip < end; strip++) {
         const int64_t group = strip / job->weight_strips, k = strip % job->weight_strips * width;
@@ -63,8 +63,8 @@ static void load_grad_out(int64_t begin, int64_t end, void *argument) {
     const backward_job *job = argument;
     const bv_sampler *s = job->sampler;
     const int64_t outputs = job->conv->layer->out_channels;
-    const bv_rows rows = {(char *)job->grad_out.data + begin * job->grad_out.stride,
-                          job->grad_out.stride};
+    const bv_real_rows rows = {(char *)job->grad_out.data + begin * job->grad_out.stride,
+                               job->grad_out.stride};
     const bv_matrix turned = bv_transposed(turned_grad_out(job, 0, begin));
     bv_field_load(
         s->context, &job->conv->grad_out,
@@ -73,12 +73,13 @@ static void load_grad_out(int64_t begin, int64_t end, void *argument) {
     bv_copy_matrix(s->context, end - begin, outputs, turned,
                    bv_row_major(rows.data, s->type, rows.stride));
     if (job->bias_sums)
-        s->kernels->multiply_add(end - begin, outputs, rows, (bv_rows){0},
-                                 (bv_rows){job->bias_sums + begin / BV_TILE_ROWS * rows.stride, 0});
+        s->kernels->multiply_add(
+            end - begin, outputs, rows, (bv_real_rows){0},
+            (bv_real_rows){job->bias_sums + begin / BV_SAMPLER_ROWS * rows.stride, 0});
 }
 
 static bevel_status find_sample_gradients(bevel_context *context, const backward_job *job) {
-    const bv_layer *layer = job->conv->layer;
+    const bv_deform_layer *layer = job->conv->layer;
     const int64_t size = job->sampler->size, mark = bv_scratch_mark(context);
     const bv_gemm gemm = {
         .kernel = job->kernel,
@@ -107,7 +108,7 @@ typedef struct panel {
     char *strips, *staging, *last_strip;
 } panel;
 
-static void sample_tile(const backward_job *job, const panel *p, int64_t tile, bv_rows to) {
+static void sample_tile(const backward_job *job, const panel *p, int64_t tile, bv_real_rows to) {
     const bv_sampler *s = job->sampler;
     const int64_t first = p->group * job->conv->layer->depth + p->k;
     for (int64_t at = 0; at < p->columns;) {
@@ -121,7 +122,7 @@ static void sample_tile(const backward_job *job, const panel *p, int64_t tile, b
         s->kernels->sample(bv_plane_part(s, plane, channel, channels),
                            bv_wave_samples(job->wave, tile, plane / s->planes_per_group, tap), taps,
                            bv_wave_tile_rows(job->wave, tile),
-                           (bv_rows){(char *)to.data + at * s->size, to.stride});
+                           (bv_real_rows){(char *)to.data + at * s->size, to.stride});
         at += taps * channels;
     }
 }
@@ -132,13 +133,13 @@ static void sample_panel(const backward_job *job, const panel *p, int64_t row, i
     const bool in_place = job->strip_stride == PANEL_BYTES &&
                           p->columns == job->kernel->tile_columns &&
                           s->plane_channels % s->kernels->lanes == 0;
-    for (int64_t done = 0; done < rows; done += BV_TILE_ROWS) {
-        sample_tile(job, p, (row + done) / BV_TILE_ROWS,
-                    in_place ? (bv_rows){p->strips + done * PANEL_BYTES, PANEL_BYTES}
-                             : (bv_rows){p->staging, STAGING_STRIDE});
+    for (int64_t done = 0; done < rows; done += BV_SAMPLER_ROWS) {
+        sample_tile(job, p, (row + done) / BV_SAMPLER_ROWS,
+                    in_place ? (bv_real_rows){p->strips + done * PANEL_BYTES, PANEL_BYTES}
+                             : (bv_real_rows){p->staging, STAGING_STRIDE});
         if (!in_place)
             bv_gemm_pack_rows(s->context, job->kernel, s->type, done,
-                              bv_min(BV_TILE_ROWS, rows - done), p->columns,
+                              bv_min(BV_SAMPLER_ROWS, rows - done), p->columns,
                               bv_row_major(p->staging, s->type, STAGING_STRIDE), p->strips,
                               PANEL_ROWS * job->strip_stride);
     }
@@ -146,7 +147,7 @@ static void sample_panel(const backward_job *job, const panel *p, int64_t row, i
 
 /* Adds the panel's product to `sums`. It is summed apart first, so a long total stays accurate. */
 static void multiply_panel(const backward_job *job, const panel *p, int64_t row, int64_t rows,
-                           bv_rows sums) {
+                           bv_real_rows sums) {
     const bv_sampler *s = job->sampler;
     const int64_t outputs = job->conv->layer->columns, width = job->kernel->tile_columns;
     const bv_matrix a = turned_grad_out(job, p->group * outputs, row);
@@ -165,23 +166,25 @@ static void multiply_panel(const backward_job *job, const panel *p, int64_t row,
                                      .carried_stride = sums.stride};
         job->kernel->multiply(&strip);
         if (!whole)
-            s->kernels->multiply_add(outputs, strip.columns, (bv_rows){strip.c, strip.c_stride},
-                                     (bv_rows){0}, (bv_rows){total, sums.stride});
+            s->kernels->multiply_add(outputs, strip.columns,
+                                     (bv_real_rows){strip.c, strip.c_stride}, (bv_real_rows){0},
+                                     (bv_real_rows){total, sums.stride});
     }
 }
 
 /* Rows of outputs, from `output` on. */
-static bv_rows sums_of_share(const backward_job *job, int64_t share, int64_t output, int64_t k) {
-    const bv_layer *layer = job->conv->layer;
+static bv_real_rows sums_of_share(const backward_job *job, int64_t share, int64_t output,
+                                  int64_t k) {
+    const bv_deform_layer *layer = job->conv->layer;
     const int64_t stride = layer->depth * job->sampler->size;
     char *sums = share == 0 ? job->conv->grad_weights
                             : job->share_sums + (share - 1) * layer->out_channels * stride;
-    return (bv_rows){sums + output * stride + k * job->sampler->size, stride};
+    return (bv_real_rows){sums + output * stride + k * job->sampler->size, stride};
 }
 
 static void weight_gradient_task(void *argument, int64_t task, int worker) {
     const backward_job *job = argument;
-    const bv_layer *layer = job->conv->layer;
+    const bv_deform_layer *layer = job->conv->layer;
     const int64_t width = PANEL_BYTES / job->sampler->size;
     const int64_t share = task / job->panels / layer->groups;
     const int64_t blocks = bv_ceil_div(job->wave->rows, PANEL_ROWS);
@@ -193,7 +196,7 @@ static void weight_gradient_task(void *argument, int64_t task, int worker) {
                .strips = job->workspaces + worker * job->workspace_bytes};
     p.columns = bv_min(width, layer->depth - p.k);
     p.staging = p.strips + PANEL_ROWS * PANEL_BYTES;
-    p.last_strip = p.staging + BV_TILE_ROWS * STAGING_STRIDE;
+    p.last_strip = p.staging + BV_SAMPLER_ROWS * STAGING_STRIDE;
     for (int64_t row = begin; row < end; row += PANEL_ROWS) {
         const int64_t rows = bv_min(PANEL_ROWS, end - row);
         sample_panel(job, &p, row, rows);
@@ -202,16 +205,18 @@ static void weight_gradient_task(void *argument, int64_t task, int worker) {
     }
 }
 
-static int weight_workers(const bevel_context *context, const bv_layer *layer, int64_t rows) {
+static int weight_workers(const bevel_context *context, const bv_deform_layer *layer,
+                          int64_t rows) {
     return bv_workers(context, bv_product(rows, layer->out_channels * layer->depth),
                       PRODUCTS_PER_WORKER);
 }
 
-static bevel_status multiply_wave(bevel_context *context, void *argument, const bv_wave *wave) {
+static bevel_status multiply_wave(bevel_context *context, void *argument,
+                                  const bv_backward_wave *wave) {
     backward_job *job = argument;
-    const bv_layer *layer = job->conv->layer;
+    const bv_deform_layer *layer = job->conv->layer;
     job->wave = wave;
-    bv_parallel_ranges(context, wave->rows, BV_TILE_ROWS, load_grad_out, job);
+    bv_parallel_ranges(context, wave->rows, BV_SAMPLER_ROWS, load_grad_out, job);
     if (job->workspaces)
         bv_parallel(context, weight_workers(context, layer, wave->rows),
                     job->shares * layer->groups * job->panels, weight_gradient_task, job);
@@ -220,12 +225,12 @@ static bevel_status multiply_wave(bevel_context *context, void *argument, const 
 
 /* `rows` is the most that a wave has. */
 static bevel_status open_weight_gradient(bevel_context *context, backward_job *job, int64_t rows) {
-    const bv_layer *layer = job->conv->layer;
+    const bv_deform_layer *layer = job->conv->layer;
     const int64_t row_bytes = layer->depth * job->sampler->size;
     job->panels = bv_ceil_div(row_bytes, PANEL_BYTES);
     job->shares = bv_min(bv_ceil_div(FEWEST_TASKS, layer->groups * job->panels),
                          bv_ceil_div(rows, PANEL_ROWS));
-    job->workspace_bytes = PANEL_ROWS * PANEL_BYTES + BV_TILE_ROWS * STAGING_STRIDE +
+    job->workspace_bytes = PANEL_ROWS * PANEL_BYTES + BV_SAMPLER_ROWS * STAGING_STRIDE +
                            layer->columns * job->strip_stride;
     BV_TRY(bv_scratch_take(context, weight_workers(context, layer, rows), job->workspace_bytes,
                            &job->workspaces));
@@ -237,23 +242,23 @@ static void join_shares(int64_t begin, int64_t end, void *argument) {
     const backward_job *job = argument;
     for (int64_t share = 1; share < job->shares; share++)
         job->sampler->kernels->multiply_add(end - begin, job->conv->layer->depth,
-                                            sums_of_share(job, share, begin, 0), (bv_rows){0},
+                                            sums_of_share(job, share, begin, 0), (bv_real_rows){0},
                                             sums_of_share(job, 0, begin, 0));
 }
 
 bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *sampler,
                                   const bv_conv_backward *conv, bv_backward backward) {
-    const bv_layer *layer = conv->layer;
-    const bv_microkernel *kernel = bv_float_kernel(context, layer->type);
+    const bv_deform_layer *layer = conv->layer;
+    const bv_microkernel *kernel = bv_deform_microkernel(context, layer->type);
     const int64_t rows = bv_min(sampler->rows, BV_MOST_WAVE_ROWS),
-                  tiles = bv_ceil_div(rows, BV_TILE_ROWS);
+                  tiles = bv_ceil_div(rows, BV_SAMPLER_ROWS);
     backward_job job = {.conv = conv,
                         .sampler = sampler,
                         .kernel = kernel,
                         .strip_stride = kernel->tile_columns * sampler->size,
                         .weight_strips = bv_ceil_div(layer->depth, kernel->tile_columns),
                         .weight_strip_bytes = bv_gemm_strip_bytes(kernel, layer->columns),
-                        .grad_out.stride = bv_padded_stride(sampler, layer->out_channels)};
+                        .grad_out.stride = bv_sampler_stride(sampler, layer->out_channels)};
     const int64_t weight_strips = layer->groups * job.weight_strips;
     BV_TRY(bv_scratch_take(context, rows, job.grad_out.stride, &job.grad_out.data));
     BV_TRY(bv_scratch_take(context, bv_round_up(rows, PANEL_ROWS),
@@ -272,7 +277,7 @@ bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *samp
         bv_parallel_ranges(context, layer->out_channels, 16, join_shares, &job);
     if (conv->grad_bias)
         sampler->kernels->multiply_add(tiles, layer->out_channels,
-                                       (bv_rows){job.bias_sums, job.grad_out.stride}, (bv_rows){0},
-                                       (bv_rows){conv->grad_bias, 0});
+                                       (bv_real_rows){job.bias_sums, job.grad_out.stride},
+                                       (bv_real_rows){0}, (bv_real_rows){conv->grad_bias, 0});
     return BEVEL_OK;
 }

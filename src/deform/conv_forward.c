@@ -19,7 +19,7 @@ enum {
 typedef struct forward_job {
     const bevel_deform_conv *conv;
     const bv_sampler *sampler;
-    const bv_field *out;
+    const bv_deform_field *out;
     int64_t tiles, parts;
     int64_t panel_channels, line_bytes; /* a panel is strips of a line for each channel and tap */
     char *workspaces;
@@ -28,7 +28,7 @@ typedef struct forward_job {
 
 typedef struct forward_task {
     const forward_job *job;
-    bv_tile tile;
+    bv_sampler_tile tile;
     int64_t located; /* the offset group that `samples` holds */
     char *samples, *panel, *sums;
 } forward_task;
@@ -49,14 +49,14 @@ static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
             bv_min(bv_min(SLICE_BYTES / s->size, s->plane_channels - within), channels - filled);
         if (t->located != plane / s->planes_per_group) {
             t->located = plane / s->planes_per_group;
-            bv_locate(s, &t->tile, t->located, 0, s->tap_count, false, t->samples);
+            bv_locate_taps(s, &t->tile, t->located, 0, s->tap_count, false, t->samples);
         }
         for (int64_t row = 0; row < rows; row += width)
             s->kernels->sample_across(
-                bv_plane_part(s, plane, within, count), (bv_samples *)t->samples, s->tap_count, row,
-                bv_min(row + width, rows),
-                (bv_rows){strip_at(t, row) + filled * s->tap_count * job->line_bytes,
-                          job->line_bytes});
+                bv_plane_part(s, plane, within, count), (bv_tap_samples *)t->samples, s->tap_count,
+                row, bv_min(row + width, rows),
+                (bv_real_rows){strip_at(t, row) + filled * s->tap_count * job->line_bytes,
+                               job->line_bytes});
     }
     for (int64_t row = 0; row < rows && job->conv->gemm_type == BV_BF16; row += width)
         s->kernels->pair_lines(strip_at(t, row), channels * s->tap_count, width);
@@ -64,7 +64,7 @@ static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
 
 /* Where the kernel can write a strip of the result by itself, or NULL. */
 static char *place_in_out(const forward_task *t, int64_t output, int64_t row) {
-    const bv_field *out = t->job->out;
+    const bv_deform_field *out = t->job->out;
     const bv_sampler *s = t->job->sampler;
     const int64_t width = t->job->conv->gemm->tile_columns;
     const int64_t image = (t->tile.row + row) / s->positions;
@@ -81,7 +81,7 @@ static void multiply_panel(const forward_task *t, int64_t output, int64_t output
     const bevel_deform_conv *conv = t->job->conv;
     const bv_sampler *s = t->job->sampler;
     const bv_microkernel *kernel = conv->gemm;
-    const int64_t stride = BV_TILE_ROWS * s->size;
+    const int64_t stride = BV_SAMPLER_ROWS * s->size;
     const bool ends = k + depth == conv->layer.depth;
     for (int64_t row = 0; row < t->tile.rows; row += kernel->tile_columns) {
         char *sums = t->sums + row * s->size, *out = ends ? place_in_out(t, output, row) : NULL;
@@ -113,14 +113,14 @@ static int64_t tile_begin(const forward_job *job, int64_t tile) {
 
 static void run_task(void *argument, int64_t index, int worker) {
     const forward_job *job = argument;
-    const bv_layer *layer = &job->conv->layer;
+    const bv_deform_layer *layer = &job->conv->layer;
     const bv_sampler *s = job->sampler;
     const int64_t tile = index / job->parts, part = index % job->parts;
     forward_task t = {.job = job, .located = -1};
     t.panel = job->workspaces + worker * job->workspace_bytes;
-    t.samples = strip_at(&t, BV_TILE_ROWS);
+    t.samples = strip_at(&t, BV_SAMPLER_ROWS);
     t.sums = (char *)bv_samples_at(s, t.samples, s->tap_count);
-    bv_tile_at(s, tile_begin(job, tile), tile_begin(job, tile + 1), &t.tile);
+    bv_sampler_tile_at(s, tile_begin(job, tile), tile_begin(job, tile + 1), &t.tile);
 
     const int64_t channels = layer->depth / layer->taps;
     const int64_t end = bv_part_begin(layer->out_channels, job->parts, part + 1);
@@ -138,9 +138,9 @@ static void run_task(void *argument, int64_t index, int worker) {
 
 /* Each part samples again, so the outputs are cut only where tiles are too few to share evenly. */
 static void plan_tasks(forward_job *job, int workers) {
-    const bv_layer *layer = &job->conv->layer;
+    const bv_deform_layer *layer = &job->conv->layer;
     const int64_t units = bv_ceil_div(job->sampler->rows, ROW_UNIT);
-    const int64_t fewest = bv_ceil_div(job->sampler->rows, BV_TILE_ROWS);
+    const int64_t fewest = bv_ceil_div(job->sampler->rows, BV_SAMPLER_ROWS);
     const int64_t even = bv_round_up(fewest, workers);
     job->tiles = units >= 3 * even ? even : fewest;
     const int64_t parts = job->tiles == even ? 1 : bv_max(2, bv_ceil_div(workers, fewest));
@@ -157,8 +157,8 @@ static void narrow_planes(bv_sampler *s) {
 }
 
 bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv, bv_sampler *s,
-                             const bv_field *out) {
-    const bv_layer *layer = &conv->layer;
+                             const bv_deform_field *out) {
+    const bv_deform_layer *layer = &conv->layer;
     narrow_planes(s);
     BV_TRY(bv_sampler_open(context, s));
     /* Whole slices, so that only a last panel can end between two of bfloat16's pairs. */
@@ -173,9 +173,9 @@ bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *co
                        .panel_channels = bv_min(layer->depth / layer->taps, fitting),
                        .line_bytes = conv->gemm->tile_columns * s->size};
     plan_tasks(&job, workers);
-    const int64_t panel_bytes = job.panel_channels * layer->taps * BV_TILE_ROWS * s->size;
+    const int64_t panel_bytes = job.panel_channels * layer->taps * BV_SAMPLER_ROWS * s->size;
     job.workspace_bytes = panel_bytes + layer->taps * s->kernels->samples_size +
-                          layer->columns * BV_TILE_ROWS * s->size;
+                          layer->columns * BV_SAMPLER_ROWS * s->size;
     BV_TRY(bv_scratch_take(context, workers, job.workspace_bytes, &job.workspaces));
     /* A last vector of rows multiplies whatever it finds, and a subnormal would slow it. */
     for (int worker = 0; worker < workers && s->rows % ROW_UNIT != 0; worker++)

@@ -5,7 +5,7 @@
 #include "dispatch/float_gemm_f32.h"
 #include "dispatch/float_gemm_f64.h"
 
-const bv_microkernel *bv_float_kernel(const bevel_context *context, bv_type type) {
+const bv_microkernel *bv_deform_microkernel(const bevel_context *context, bv_type type) {
     const bv_float_gemm *table = type == BV_BF16  ? bv_bfloat16_gemm_for(context->tiers)
                                  : type == BV_F64 ? bv_float_gemm_f64_for(context->tiers)
                                                   : bv_float_gemm_f32_for(context->tiers);
@@ -21,7 +21,7 @@ static bv_view restrided(const bv_view *view, int ndim, const int64_t *shape,
     return result;
 }
 
-bv_view bv_ordered_weights(const bv_layer *layer, const bv_view *weight) {
+bv_view bv_deform_ordered_weights(const bv_deform_layer *layer, const bv_view *weight) {
     const int64_t *shape = weight->shape, *step = weight->strides, channels = layer->plane_channels;
     if (layer->depthwise)
         return restrided(weight, 4,
@@ -32,7 +32,7 @@ bv_view bv_ordered_weights(const bv_layer *layer, const bv_view *weight) {
                      (int64_t[]){step[0], channels * step[1], step[2], step[3], step[1]});
 }
 
-bv_view bv_ordered_bias(const bv_layer *layer, const bv_view *bias) {
+bv_view bv_deform_ordered_bias(const bv_deform_layer *layer, const bv_view *bias) {
     return layer->depthwise
                ? restrided(bias, 2, (int64_t[]){layer->columns, layer->in_channels},
                            (int64_t[]){bias->strides[0], layer->columns * bias->strides[0]})
@@ -41,16 +41,17 @@ bv_view bv_ordered_bias(const bv_layer *layer, const bv_view *bias) {
 
 /* Returns how many bytes a copy of the weights needs. */
 static int64_t choose_kernel(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16) {
-    const bv_layer *layer = &conv->layer;
-    conv->gemm_type =
-        bfloat16 && !layer->depthwise && bv_float_kernel(context, BV_BF16) ? BV_BF16 : layer->type;
-    conv->gemm = bv_float_kernel(context, conv->gemm_type);
+    const bv_deform_layer *layer = &conv->layer;
+    conv->gemm_type = bfloat16 && !layer->depthwise && bv_deform_microkernel(context, BV_BF16)
+                          ? BV_BF16
+                          : layer->type;
+    conv->gemm = bv_deform_microkernel(context, conv->gemm_type);
     conv->weight_stride = bv_round_up(layer->depth, conv->gemm->k_step) * conv->gemm->a_size;
     return bv_min(bv_product(layer->out_channels, conv->weight_stride), BV_MAX_BYTES);
 }
 
-bevel_status bv_conv_allocate(bevel_context *context, bevel_deform_conv *header, bool has_bias,
-                              bevel_deform_conv **conv) {
+bevel_status bv_deform_conv_allocate(bevel_context *context, bevel_deform_conv *header,
+                                     bool has_bias, bevel_deform_conv **conv) {
     if (header->device.type != BEVEL_DEVICE_CPU) {
         BV_TRY(bv_allocate(context, sizeof *header, conv));
         **conv = *header;
@@ -72,13 +73,13 @@ static void copy_dense(bevel_context *context, bv_view from, bv_type type, void 
     bv_copy(context, &from, &dense);
 }
 
-void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv, const bv_view *weight,
-                  const bv_view *bias) {
-    const bv_layer *layer = &conv->layer;
+void bv_deform_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
+                         const bv_view *weight, const bv_view *bias) {
+    const bv_deform_layer *layer = &conv->layer;
     if (bias)
-        copy_dense(context, bv_ordered_bias(layer, bias), layer->type, conv->bias);
+        copy_dense(context, bv_deform_ordered_bias(layer, bias), layer->type, conv->bias);
     if (layer->depthwise) {
-        copy_dense(context, bv_ordered_weights(layer, weight), layer->type, conv->weights);
+        copy_dense(context, bv_deform_ordered_weights(layer, weight), layer->type, conv->weights);
         return;
     }
     bv_view rows = bv_dense_view(weight, conv->gemm_type, conv->weights);
@@ -89,9 +90,9 @@ void bv_conv_pack(bevel_context *context, const bevel_deform_conv *conv, const b
         memset(rows.data + output * conv->weight_stride + used, 0, conv->weight_stride - used);
 }
 
-bevel_status bv_conv_borrow(bevel_context *context, bevel_deform_conv *conv, bool bfloat16,
-                            const bv_view *weight, const bv_view *bias) {
-    const bv_layer *layer = &conv->layer;
+bevel_status bv_deform_conv_borrow(bevel_context *context, bevel_deform_conv *conv, bool bfloat16,
+                                   const bv_view *weight, const bv_view *bias) {
+    const bv_deform_layer *layer = &conv->layer;
     const int64_t bytes = choose_kernel(context, conv, bfloat16);
     if (!layer->depthwise && conv->gemm_type != BV_BF16) {
         BV_TRY(bv_read(context, weight, layer->type, &conv->weights));
@@ -100,6 +101,6 @@ bevel_status bv_conv_borrow(bevel_context *context, bevel_deform_conv *conv, boo
     BV_TRY(bv_scratch_take(context, bytes, 1, &conv->weights));
     if (bias)
         BV_TRY(bv_scratch_take(context, bias->count, bv_type_size(layer->type), &conv->bias));
-    bv_conv_pack(context, conv, weight, bias);
+    bv_deform_conv_pack(context, conv, weight, bias);
     return BEVEL_OK;
 }

@@ -43,12 +43,12 @@ static double tap_position(const geometry *g, int axis, int64_t index) {
 static void place_taps(const geometry *g, bv_sampler *s) {
     const int32_t *kernel = g->options.kernel;
     const double scale = g->options.offset_scale;
-    bv_tap *tap = s->taps;
+    bv_deform_tap *tap = s->taps;
     for (int32_t x = 0; x < kernel[1]; x++)
         for (int32_t y = 0; y < kernel[0]; y++)
             if (!g->options.remove_center || y != kernel[0] / 2 || x != kernel[1] / 2)
-                *tap++ = (bv_tap){tap_position(g, 0, y), tap_position(g, 1, x), scale, scale,
-                                  s->levels[0]};
+                *tap++ = (bv_deform_tap){tap_position(g, 0, y), tap_position(g, 1, x), scale, scale,
+                                         s->levels[0]};
 }
 
 /* Apart from the other sizes, which callers in Python give as one. */
@@ -109,7 +109,7 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *input,
                       .tap_count = taps,
                       .x_first = true};
     BV_TRY(bv_place_levels(context, s, a->input.shape + 1));
-    BV_TRY(bv_scratch_take(context, taps, sizeof(bv_tap), &s->taps));
+    BV_TRY(bv_scratch_take(context, taps, sizeof(bv_deform_tap), &s->taps));
     place_taps(&g, s);
     return BEVEL_OK;
 }

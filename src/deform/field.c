@@ -16,11 +16,11 @@ static bool merge(const bv_view *view, int first, int count, int64_t *stride) {
     return true;
 }
 
-static bool describe(const bv_view *view, bv_field_layout layout, bv_field *field) {
-    *field = (bv_field){.matrix = {.data = view->data, .type = view->type},
-                        .positions = 1,
-                        .image_stride = view->strides[0],
-                        .group_stride = layout.group ? view->strides[layout.group] : 0};
+static bool describe(const bv_view *view, bv_field_layout layout, bv_deform_field *field) {
+    *field = (bv_deform_field){.matrix = {.data = view->data, .type = view->type},
+                               .positions = 1,
+                               .image_stride = view->strides[0],
+                               .group_stride = layout.group ? view->strides[layout.group] : 0};
     for (int d = layout.position; d < layout.position + layout.position_count; d++)
         field->positions *= view->shape[d];
     if (view->on_gpu && (uintptr_t)view->data % bv_type_size(view->type) != 0)
@@ -31,7 +31,7 @@ static bool describe(const bv_view *view, bv_field_layout layout, bv_field *fiel
 
 /* Through a dense copy, which `open` makes or will deliver. */
 static bevel_status stage(bevel_context *context, const bv_view *view, bv_field_layout layout,
-                          bv_field *field,
+                          bv_deform_field *field,
                           bevel_status (*open)(bevel_context *, const bv_view *, bv_type, void *)) {
     void *data;
     BV_TRY(open(context, view, view->type, &data));
@@ -41,7 +41,7 @@ static bevel_status stage(bevel_context *context, const bv_view *view, bv_field_
 }
 
 bevel_status bv_field_to_read(bevel_context *context, const bv_view *view, bv_field_layout layout,
-                              bv_field *field) {
+                              bv_deform_field *field) {
     if (!describe(view, layout, field))
         return stage(context, view, layout, field, bv_read);
     bv_read_in_place(context, view);
@@ -49,7 +49,7 @@ bevel_status bv_field_to_read(bevel_context *context, const bv_view *view, bv_fi
 }
 
 bevel_status bv_field_to_write(bevel_context *context, const bv_view *view, bv_field_layout layout,
-                               bv_field *field) {
+                               bv_deform_field *field) {
     if (!describe(view, layout, field))
         return stage(context, view, layout, field, bv_write);
     bv_view target = *view;
@@ -58,7 +58,7 @@ bevel_status bv_field_to_write(bevel_context *context, const bv_view *view, bv_f
     return BEVEL_OK;
 }
 
-static void transfer(const bevel_context *context, const bv_field *field, bv_field_tile tile,
+static void transfer(const bevel_context *context, const bv_deform_field *field, bv_field_tile tile,
                      bv_matrix buffer, bool store) {
     for (int64_t done = 0, rows; done < tile.rows && tile.channels > 0; done += rows) {
         const int64_t image = (tile.row + done) / field->positions;
@@ -72,12 +72,12 @@ static void transfer(const bevel_context *context, const bv_field *field, bv_fie
     }
 }
 
-void bv_field_load(const bevel_context *context, const bv_field *field, bv_field_tile tile,
+void bv_field_load(const bevel_context *context, const bv_deform_field *field, bv_field_tile tile,
                    bv_matrix buffer) {
     transfer(context, field, tile, buffer, false);
 }
 
-void bv_field_store(const bevel_context *context, const bv_field *field, bv_field_tile tile,
+void bv_field_store(const bevel_context *context, const bv_deform_field *field, bv_field_tile tile,
                     bv_matrix buffer) {
     transfer(context, field, tile, buffer, true);
 }

@@ -2,17 +2,18 @@
 
 #include "core/context.h"
 
-#include "dispatch/deform_kernels_f32.h"
-#include "dispatch/deform_kernels_f64.h"
+#include "dispatch/sampler_kernels_f32.h"
+#include "dispatch/sampler_kernels_f64.h"
 
 enum { BYTES_PER_TASK = 128 << 10 };
 
 bevel_status bv_place_levels(bevel_context *context, bv_sampler *sampler, const int64_t *sizes) {
-    BV_TRY(bv_scratch_take(context, sampler->level_count, sizeof(bv_level), &sampler->levels));
+    BV_TRY(
+        bv_scratch_take(context, sampler->level_count, sizeof(bv_image_level), &sampler->levels));
     sampler->image_pixels = 0;
     for (int64_t i = 0; i < sampler->level_count; i++) {
-        sampler->levels[i] = (bv_level){(int32_t)sizes[2 * i], (int32_t)sizes[2 * i + 1],
-                                        (int32_t)sampler->image_pixels};
+        sampler->levels[i] = (bv_image_level){(int32_t)sizes[2 * i], (int32_t)sizes[2 * i + 1],
+                                              (int32_t)sampler->image_pixels};
         sampler->image_pixels += bv_padded_pixels(sampler->levels[i]);
         if (bv_product(sampler->image_pixels, bv_max(sampler->images, 1)) > INT32_MAX)
             return BV_FAIL(
@@ -25,18 +26,18 @@ bevel_status bv_place_levels(bevel_context *context, bv_sampler *sampler, const 
 /* Moves one level between a tensor and planes, a padded row of one plane of one image at a time. */
 typedef struct relay_job {
     const bv_sampler *sampler;
-    const bv_field *field;
+    const bv_deform_field *field;
     bool to_planes;
-    bv_level level;
+    bv_image_level level;
     int64_t first_position;
 } relay_job;
 
 static void relay_rows(int64_t begin, int64_t end, void *argument) {
     const relay_job *job = argument;
     const bv_sampler *s = job->sampler;
-    const bv_level level = job->level;
+    const bv_image_level level = job->level;
     const int64_t padded_height = level.height + 3, pixel_bytes = s->plane_channels * s->size;
-    const int64_t row_bytes = bv_pitch(level) * pixel_bytes;
+    const int64_t row_bytes = bv_level_pitch(level) * pixel_bytes;
     for (int64_t index = begin; index < end; index++) {
         const int64_t padded_y = index % padded_height, y = padded_y - 2;
         const int64_t image = index / padded_height % s->images,
@@ -65,7 +66,7 @@ static void relay(bevel_context *context, relay_job job) {
     for (int64_t i = 0; i < s->level_count && s->plane_channels > 0; i++) {
         job.level = s->levels[i];
         const int64_t rows = s->groups * s->planes_per_group * s->images * (job.level.height + 3);
-        const int64_t row_bytes = bv_pitch(job.level) * s->plane_channels * s->size;
+        const int64_t row_bytes = bv_level_pitch(job.level) * s->plane_channels * s->size;
         bv_parallel_ranges(context, rows, bv_ceil_div(BYTES_PER_TASK, row_bytes), relay_rows, &job);
         job.first_position += (int64_t)job.level.height * job.level.width;
     }
@@ -78,7 +79,7 @@ bevel_status bv_sampler_open(bevel_context *context, bv_sampler *s) {
     const bv_tier_set tiers =
         bv_tiers_for_runs(context->tiers, bv_product(s->plane_channels, s->size));
     s->kernels =
-        s->type == BV_F64 ? bv_deform_kernels_f64_for(tiers) : bv_deform_kernels_f32_for(tiers);
+        s->type == BV_F64 ? bv_sampler_kernels_f64_for(tiers) : bv_sampler_kernels_f32_for(tiers);
 
     const int64_t bytes = bv_product(s->images * s->image_pixels, s->plane_channels * s->size);
     s->plane_bytes = bv_round_up(bv_min(bytes, BV_MAX_BYTES), BV_CACHE_LINE) + BV_CACHE_LINE;
@@ -90,15 +91,15 @@ bevel_status bv_sampler_open(bevel_context *context, bv_sampler *s) {
     return BEVEL_OK;
 }
 
-void bv_store_planes(bevel_context *context, const bv_sampler *sampler, const bv_field *to) {
+void bv_store_planes(bevel_context *context, const bv_sampler *sampler, const bv_deform_field *to) {
     relay(context, (relay_job){.sampler = sampler, .field = to});
 }
 
-void bv_tile_at(const bv_sampler *s, int64_t row, int64_t end, bv_tile *tile) {
+void bv_sampler_tile_at(const bv_sampler *s, int64_t row, int64_t end, bv_sampler_tile *tile) {
     tile->row = row;
-    tile->rows = bv_min(BV_TILE_ROWS, end - row);
-    if (tile->rows < BV_TILE_ROWS)
-        tile->origins = (bv_origins){0};
+    tile->rows = bv_min(BV_SAMPLER_ROWS, end - row);
+    if (tile->rows < BV_SAMPLER_ROWS)
+        tile->origins = (bv_tile_origins){0};
     for (int64_t done = 0, run; done < tile->rows;
          done += run) { /* a run stays in one output row */
         const int64_t image = (row + done) / s->positions, position = (row + done) % s->positions;
@@ -115,12 +116,12 @@ void bv_tile_at(const bv_sampler *s, int64_t row, int64_t end, bv_tile *tile) {
     }
 }
 
-void bv_locate(const bv_sampler *s, const bv_tile *tile, int64_t group, int64_t tap, int64_t taps,
-               bool for_gradients, void *samples) {
+void bv_locate_taps(const bv_sampler *s, const bv_sampler_tile *tile, int64_t group, int64_t tap,
+                    int64_t taps, bool for_gradients, void *samples) {
     const bool masked = s->mask.matrix.data != NULL;
     bv_tap_lines lines;
-    if (tile->rows < BV_TILE_ROWS) { /* kernels compute on whole vectors of rows */
-        const int64_t bytes = bv_min(taps, BV_TAP_BATCH) * BV_TILE_ROWS * s->size;
+    if (tile->rows < BV_SAMPLER_ROWS) { /* kernels compute on whole vectors of rows */
+        const int64_t bytes = bv_min(taps, BV_TAP_BATCH) * BV_SAMPLER_ROWS * s->size;
         memset(lines.offsets, 0, 2 * bytes);
         memset(lines.masks, 0, bytes);
     }
@@ -135,9 +136,9 @@ void bv_locate(const bv_sampler *s, const bv_tile *tile, int64_t group, int64_t 
                           bv_lines_matrix(s, lines.masks));
         for (int64_t t = 0; t < count; t++)
             s->kernels->locate(&s->taps[first + t], &tile->origins,
-                               bv_line(s, lines.offsets, 2 * t + s->x_first),
-                               bv_line(s, lines.offsets, 2 * t + !s->x_first),
-                               masked ? bv_line(s, lines.masks, t) : NULL, tile->rows,
+                               bv_tap_line(s, lines.offsets, 2 * t + s->x_first),
+                               bv_tap_line(s, lines.offsets, 2 * t + !s->x_first),
+                               masked ? bv_tap_line(s, lines.masks, t) : NULL, tile->rows,
                                for_gradients, bv_samples_at(s, samples, done + t));
     }
 }

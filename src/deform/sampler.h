@@ -4,7 +4,7 @@
 #define BEVEL_DEFORM_SAMPLER_H
 
 #include "deform/field.h"
-#include "deform/kernels.h"
+#include "deform/kernels/sampler.h"
 
 /* Taps are located this many at a time. */
 enum { BV_TAP_BATCH = 16 };
@@ -17,17 +17,17 @@ typedef struct bv_sampler {
     int32_t stride[2]; /* position p has the origin (p / out_width, p % out_width) * stride */
     int64_t groups, planes_per_group, plane_channels;
     int64_t level_count, tap_count;
-    bv_level *levels; /* placed by bv_place_levels */
+    bv_image_level *levels; /* placed by bv_place_levels */
     int64_t image_pixels;
-    bv_tap *taps;
+    bv_deform_tap *taps;
     bool x_first;
-    bv_field input;  /* without groups; its positions are all the levels' pixels */
-    bv_field offset; /* two channels a tap */
-    bv_field mask;   /* one channel a tap; may be absent */
+    bv_deform_field input;  /* without groups; its positions are all the levels' pixels */
+    bv_deform_field offset; /* two channels a tap */
+    bv_deform_field mask;   /* one channel a tap; may be absent */
 
     /* Set by bv_sampler_open. */
     const bevel_context *context;
-    const bv_deform_kernels *kernels;
+    const bv_sampler_kernels *kernels;
     int64_t rows, size, plane_bytes; /* `size` is that of `type` */
     char *planes;
 } bv_sampler;
@@ -45,56 +45,58 @@ bevel_status bv_place_levels(bevel_context *context, bv_sampler *sampler, const 
 bevel_status bv_sampler_open(bevel_context *context, bv_sampler *sampler);
 
 /* Copies the planes to a tensor laid out as the input. */
-void bv_store_planes(bevel_context *context, const bv_sampler *sampler, const bv_field *to);
+void bv_store_planes(bevel_context *context, const bv_sampler *sampler, const bv_deform_field *to);
 
-static inline bv_plane bv_plane_part(const bv_sampler *sampler, int64_t index, int64_t channel,
-                                     int64_t channels) {
-    return (bv_plane){sampler->planes + index * sampler->plane_bytes + channel * sampler->size,
-                      sampler->plane_channels * sampler->size, channels};
+static inline bv_padded_plane bv_plane_part(const bv_sampler *sampler, int64_t index,
+                                            int64_t channel, int64_t channels) {
+    return (bv_padded_plane){sampler->planes + index * sampler->plane_bytes +
+                                 channel * sampler->size,
+                             sampler->plane_channels * sampler->size, channels};
 }
 
-static inline bv_plane bv_whole_plane(const bv_sampler *sampler, int64_t index) {
+static inline bv_padded_plane bv_whole_plane(const bv_sampler *sampler, int64_t index) {
     return bv_plane_part(sampler, index, 0, sampler->plane_channels);
 }
 
-static inline bv_samples *bv_samples_at(const bv_sampler *sampler, void *array, int64_t index) {
-    return (bv_samples *)((char *)array + index * sampler->kernels->samples_size);
+static inline bv_tap_samples *bv_samples_at(const bv_sampler *sampler, void *array, int64_t index) {
+    return (bv_tap_samples *)((char *)array + index * sampler->kernels->samples_size);
 }
 
-/* Two offsets and a mask for each of a batch of taps, as lines of BV_TILE_ROWS in either type. */
+/* Two offsets and a mask for each of a batch of taps, as lines of BV_SAMPLER_ROWS in either type.
+ */
 typedef struct bv_tap_lines {
-    _Alignas(BV_CACHE_LINE) char offsets[2 * BV_TAP_BATCH * sizeof(double[BV_TILE_ROWS])];
-    char masks[BV_TAP_BATCH * sizeof(double[BV_TILE_ROWS])];
+    _Alignas(BV_CACHE_LINE) char offsets[2 * BV_TAP_BATCH * sizeof(double[BV_SAMPLER_ROWS])];
+    char masks[BV_TAP_BATCH * sizeof(double[BV_SAMPLER_ROWS])];
 } bv_tap_lines;
 
-static inline char *bv_line(const bv_sampler *sampler, char *lines, int64_t index) {
-    return lines + index * BV_TILE_ROWS * sampler->size;
+static inline char *bv_tap_line(const bv_sampler *sampler, char *lines, int64_t index) {
+    return lines + index * BV_SAMPLER_ROWS * sampler->size;
 }
 
 /* Such lines as [rows][lines]. */
 static inline bv_matrix bv_lines_matrix(const bv_sampler *sampler, char *lines) {
-    return bv_transposed(bv_row_major(lines, sampler->type, BV_TILE_ROWS * sampler->size));
+    return bv_transposed(bv_row_major(lines, sampler->type, BV_SAMPLER_ROWS * sampler->size));
 }
 
-/* A tile of at most BV_TILE_ROWS rows. */
-typedef struct bv_tile {
+/* A tile of at most BV_SAMPLER_ROWS rows. */
+typedef struct bv_sampler_tile {
     int64_t row, rows;
-    bv_origins origins;
-} bv_tile;
+    bv_tile_origins origins;
+} bv_sampler_tile;
 
 /* The tile that starts at `row` and stops at `end` or sooner. */
-void bv_tile_at(const bv_sampler *sampler, int64_t row, int64_t end, bv_tile *tile);
+void bv_sampler_tile_at(const bv_sampler *sampler, int64_t row, int64_t end, bv_sampler_tile *tile);
 
-/* Locates `taps` taps of a group, from `tap`, into as many bv_samples. */
-void bv_locate(const bv_sampler *sampler, const bv_tile *tile, int64_t group, int64_t tap,
-               int64_t taps, bool for_gradients, void *samples);
+/* Locates `taps` taps of a group, from `tap`, into as many bv_tap_samples. */
+void bv_locate_taps(const bv_sampler *sampler, const bv_sampler_tile *tile, int64_t group,
+                    int64_t tap, int64_t taps, bool for_gradients, void *samples);
 
-/* Room for BV_TAP_BATCH bv_samples of either type. */
+/* Room for BV_TAP_BATCH bv_tap_samples of either type. */
 enum { BV_SAMPLE_BATCH_BYTES = BV_TAP_BATCH * BV_MOST_SAMPLES_SIZE };
 
 /* A row stride with room for kernels to overrun `count` elements, and an odd number of cache lines.
  */
-static inline int64_t bv_padded_stride(const bv_sampler *sampler, int64_t count) {
+static inline int64_t bv_sampler_stride(const bv_sampler *sampler, int64_t count) {
     return ((bv_ceil_div(count * sampler->size, BV_CACHE_LINE) + 1) | 1) * BV_CACHE_LINE;
 }
 

@@ -1,10 +1,10 @@
-bevel_sources(aggregate.c attention.c backward.c conv.c conv_backward.c conv_forward.c
-  conv_weights.c dcn.c depthwise.c field.c gpu_conv.c gpu_sampler.c gpu_tables.c sampler.c)
-bevel_gpu_sources(deform_backward.cl deform_locate.cl deform_product.cl deform_relay.cl
-  deform_sums.cl)
+bevel_sources(aggregate.c attention.c conv.c conv_backward.c conv_depthwise.c conv_forward.c
+  conv_weights.c dcn.c field.c sampler.c sampler_backward.c gpu/conv.c gpu/sampler.c gpu/tables.c)
+bevel_gpu_sources(gpu/deform_backward.cl gpu/deform_locate.cl gpu/deform_product.cl
+  gpu/deform_relay.cl gpu/deform_sums.cl)
 
 foreach(element f32 f64)
-  bevel_kernels(deform_kernels_${element} TYPE deform_kernels ELEMENT ${element}
-    deform/reference.c scalar
-    deform/kernels.c ${BEVEL_VECTOR_TIERS})
+  bevel_kernels(sampler_kernels_${element} TYPE sampler_kernels ELEMENT ${element}
+    deform/kernels/sampler_reference.c scalar
+    deform/kernels/sampler.c ${BEVEL_VECTOR_TIERS})
 endforeach()

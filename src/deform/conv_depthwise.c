@@ -5,20 +5,20 @@
 
 /* A task's channels: narrow enough that a tile of samples and one of sums stay in L1. */
 enum { SLICE_BYTES = 192, SAMPLED_PER_WORKER = 16 << 10 };
-enum { STRIDE = SLICE_BYTES + 2 * BV_CACHE_LINE, TILE_BYTES = BV_TILE_ROWS * STRIDE };
+enum { STRIDE = SLICE_BYTES + 2 * BV_CACHE_LINE, TILE_BYTES = BV_SAMPLER_ROWS * STRIDE };
 
 typedef struct slice {
     int64_t plane, channel; /* `channel` counts over all the planes */
-    bv_plane pixels;
+    bv_padded_plane pixels;
 } slice;
 
 typedef struct depthwise_job {
-    const bv_layer *layer;
+    const bv_deform_layer *layer;
     const bv_sampler *sampler;
     const bevel_deform_conv *forward;
-    const bv_field *out;
+    const bv_deform_field *out;
     const bv_conv_backward *backward;
-    const bv_wave *wave;
+    const bv_backward_wave *wave;
     char *samples; /* for each worker */
 } depthwise_job;
 
@@ -33,28 +33,29 @@ static slice slice_at(const bv_sampler *s, int64_t plane, int64_t index) {
 }
 
 /* One column of every channel. */
-static bv_field column_of(const bv_layer *layer, bv_field field, int64_t column) {
+static bv_deform_field column_of(const bv_deform_layer *layer, bv_deform_field field,
+                                 int64_t column) {
     field.matrix = bv_matrix_from(field.matrix, 0, column);
     field.matrix.column_stride *= layer->columns;
     return field;
 }
 
 /* The same values for every row, from an array of [lines][in_channels]. */
-static bv_rows line_of(const depthwise_job *job, const void *array, int64_t line, slice part) {
-    return (bv_rows){
+static bv_real_rows line_of(const depthwise_job *job, const void *array, int64_t line, slice part) {
+    return (bv_real_rows){
         (char *)array + (line * job->layer->in_channels + part.channel) * job->sampler->size, 0};
 }
 
 static void forward_task(void *argument, int64_t task, int worker) {
     const depthwise_job *job = argument;
     const bv_sampler *s = job->sampler;
-    const int64_t tiles = bv_ceil_div(s->rows, BV_TILE_ROWS), plane = task / tiles;
+    const int64_t tiles = bv_ceil_div(s->rows, BV_SAMPLER_ROWS), plane = task / tiles;
     char *samples = job->samples + worker * s->tap_count * s->kernels->samples_size;
     _Alignas(BV_CACHE_LINE) char sample_tile[TILE_BYTES], sum_tile[TILE_BYTES];
-    const bv_rows sampled = {sample_tile, STRIDE}, sums = {sum_tile, STRIDE};
-    bv_tile tile;
-    bv_tile_at(s, task % tiles * BV_TILE_ROWS, s->rows, &tile);
-    bv_locate(s, &tile, plane, 0, s->tap_count, false, samples);
+    const bv_real_rows sampled = {sample_tile, STRIDE}, sums = {sum_tile, STRIDE};
+    bv_sampler_tile tile;
+    bv_sampler_tile_at(s, task % tiles * BV_SAMPLER_ROWS, s->rows, &tile);
+    bv_locate_taps(s, &tile, plane, 0, s->tap_count, false, samples);
 
     for (int64_t index = 0; index < slices_per_plane(s); index++)
         for (int64_t column = 0; column < job->layer->columns; column++) {
@@ -71,53 +72,54 @@ static void forward_task(void *argument, int64_t task, int worker) {
             if (job->forward->bias)
                 s->kernels->multiply_add(tile.rows, channels,
                                          line_of(job, job->forward->bias, column, part),
-                                         (bv_rows){0}, sums);
-            const bv_field out = column_of(job->layer, *job->out, column);
+                                         (bv_real_rows){0}, sums);
+            const bv_deform_field out = column_of(job->layer, *job->out, column);
             bv_field_store(s->context, &out,
                            (bv_field_tile){tile.row, tile.rows, 0, part.channel, channels},
                            bv_row_major(sum_tile, s->type, STRIDE));
         }
 }
 
-static int workers_for(const bevel_context *context, const bv_layer *layer, int64_t rows) {
+static int workers_for(const bevel_context *context, const bv_deform_layer *layer, int64_t rows) {
     return bv_workers(context, bv_product(rows, layer->out_channels * layer->taps),
                       SAMPLED_PER_WORKER);
 }
 
 bevel_status bv_depthwise_forward(bevel_context *context, const bevel_deform_conv *conv,
-                                  bv_sampler *s, const bv_field *out) {
+                                  bv_sampler *s, const bv_deform_field *out) {
     BV_TRY(bv_sampler_open(context, s));
     depthwise_job job = {.layer = &conv->layer, .sampler = s, .forward = conv, .out = out};
     const int workers = workers_for(context, job.layer, s->rows);
     BV_TRY(
         bv_scratch_take(context, s->tap_count, workers * s->kernels->samples_size, &job.samples));
-    bv_parallel(context, workers, s->groups * bv_ceil_div(s->rows, BV_TILE_ROWS), forward_task,
+    bv_parallel(context, workers, s->groups * bv_ceil_div(s->rows, BV_SAMPLER_ROWS), forward_task,
                 &job);
     return BEVEL_OK;
 }
 
 /* total += the sum over the rows of a * b, summed apart first so that a long total stays accurate.
  */
-static void add_column_sums(const bv_sampler *s, int64_t rows, int64_t channels, bv_rows a,
-                            bv_rows b, bv_rows total) {
+static void add_column_sums(const bv_sampler *s, int64_t rows, int64_t channels, bv_real_rows a,
+                            bv_real_rows b, bv_real_rows total) {
     _Alignas(BV_CACHE_LINE) char sums[SLICE_BYTES] = {0};
-    s->kernels->multiply_add(rows, channels, a, b, (bv_rows){sums, 0});
-    s->kernels->multiply_add(1, channels, (bv_rows){sums, 0}, (bv_rows){0}, total);
+    s->kernels->multiply_add(rows, channels, a, b, (bv_real_rows){sums, 0});
+    s->kernels->multiply_add(1, channels, (bv_real_rows){sums, 0}, (bv_real_rows){0}, total);
 }
 
 static void backward_tile(const depthwise_job *job, slice part, int64_t tile, int64_t column) {
     const bv_sampler *s = job->sampler;
     const bv_conv_backward *conv = job->backward;
-    const bv_wave *wave = job->wave;
+    const bv_backward_wave *wave = job->wave;
     const int64_t rows = bv_wave_tile_rows(wave, tile), channels = part.pixels.channels;
     _Alignas(BV_CACHE_LINE) char sample_tile[TILE_BYTES], grad_tile[TILE_BYTES];
-    const bv_rows sampled = {sample_tile, STRIDE}, grad_out = {grad_tile, STRIDE};
-    const bv_field field = column_of(job->layer, conv->grad_out, column);
-    bv_field_load(s->context, &field,
-                  (bv_field_tile){wave->row + tile * BV_TILE_ROWS, rows, 0, part.channel, channels},
-                  bv_row_major(grad_tile, s->type, STRIDE));
+    const bv_real_rows sampled = {sample_tile, STRIDE}, grad_out = {grad_tile, STRIDE};
+    const bv_deform_field field = column_of(job->layer, conv->grad_out, column);
+    bv_field_load(
+        s->context, &field,
+        (bv_field_tile){wave->row + tile * BV_SAMPLER_ROWS, rows, 0, part.channel, channels},
+        bv_row_major(grad_tile, s->type, STRIDE));
     if (conv->grad_bias)
-        add_column_sums(s, rows, channels, grad_out, (bv_rows){0},
+        add_column_sums(s, rows, channels, grad_out, (bv_real_rows){0},
                         line_of(job, conv->grad_bias, column, part));
     for (int64_t tap = 0; tap < s->tap_count; tap++) {
         const int64_t line = column * s->tap_count + tap;
@@ -128,7 +130,7 @@ static void backward_tile(const depthwise_job *job, slice part, int64_t tile, in
                             line_of(job, conv->grad_weights, line, part));
         }
         if (wave->gradient) {
-            bv_rows gradient = bv_wave_gradient(wave, tile, part.plane, tap);
+            bv_real_rows gradient = bv_wave_gradient(wave, tile, part.plane, tap);
             gradient.data =
                 (char *)gradient.data + (part.channel - part.plane * s->plane_channels) * s->size;
             s->kernels->multiply_add(rows, channels, grad_out,
@@ -146,7 +148,8 @@ static void backward_task(void *argument, int64_t task, int worker) {
             backward_tile(job, part, tile, column);
 }
 
-static bevel_status backward_wave(bevel_context *context, void *argument, const bv_wave *wave) {
+static bevel_status backward_wave(bevel_context *context, void *argument,
+                                  const bv_backward_wave *wave) {
     depthwise_job *job = argument;
     const bv_sampler *s = job->sampler;
     job->wave = wave;

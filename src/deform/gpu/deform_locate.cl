@@ -1,5 +1,5 @@
 /* Turns offsets and masks into samples, once for all their channels. `mask` may be NULL. */
-#include "deform/gpu_samples.h"
+#include "deform/gpu/samples.h"
 
 BV_INLINE sample sample_at(float y, float x, bv_gpu_tap tap, int first_pixel, bool for_gradients) {
     sample s = {0, 0, 0, 0, 1};
@@ -15,9 +15,9 @@ BV_INLINE sample sample_at(float y, float x, bv_gpu_tap tap, int first_pixel, bo
     return s;
 }
 
-BV_INLINE void deform_locate(GLOBAL const void *offset, bv_strides offset_at,
-                             GLOBAL const void *mask, bv_strides mask_at,
-                             GLOBAL const bv_gpu_tap *taps, bv_sampling sampling,
+BV_INLINE void deform_locate(GLOBAL const void *offset, bv_field_strides offset_at,
+                             GLOBAL const void *mask, bv_field_strides mask_at,
+                             GLOBAL const bv_gpu_tap *taps, bv_sample_layout sampling,
                              bv_origin_grid grid, bool for_gradients, GLOBAL uint4 *samples) {
     const int64_t count = (int64_t)sampling.rows * sampling.slots;
     for (int64_t i = thread_index(); i < count; i += thread_count()) {

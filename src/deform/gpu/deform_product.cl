@@ -2,12 +2,12 @@
  * into local memory, and exist nowhere else.
  *
  *     PRODUCT               x        y         sum over    first    second
- *     BV_OUTPUT             rows     columns   depth       image    weights
+ *     BV_CONV_OUTPUT             rows     columns   depth       image    weights
  *     BV_SAMPLE_GRADIENT    rows     depth     columns     G        weights
  *     BV_WEIGHT_GRADIENT    depth    columns   rows        image    G
  *
  * A thread sums two quads of x by SPANS quads of y, in order, whatever the size of the tile. */
-#include "deform/gpu_samples.h"
+#include "deform/gpu/samples.h"
 
 #define STEP BV_PRODUCT_STEP
 #define Y_THREADS (BV_PRODUCT_SPAN / 4)
@@ -18,7 +18,7 @@
 #define Y_LOADS (Y_TILE * STEP / 4 / THREADS)
 /* Whether an operand's quads lie along the sum, so that they are transposed into the tile. */
 #define X_TURNED (PRODUCT != BV_WEIGHT_GRADIENT)
-#define Y_TURNED (PRODUCT == BV_OUTPUT)
+#define Y_TURNED (PRODUCT == BV_CONV_OUTPUT)
 
 /* One group's part of a table. It is zero past its lines and quads. */
 typedef struct operand {
@@ -46,7 +46,7 @@ BV_INLINE float4 dense_quad(operand o, cell c) {
     return quad;
 }
 
-BV_INLINE uint4 sample_for(GLOBAL const uint4 *samples, bv_sampling s, bv_product_shape p,
+BV_INLINE uint4 sample_for(GLOBAL const uint4 *samples, bv_sample_layout s, bv_deform_product p,
                            int group, cell c, int *image_quad) {
     const int tap = (int)quotient_of((uint32_t)c.quad, p.by_input_quads);
     *image_quad = (group - tap) * p.input_quads + c.quad;
@@ -97,14 +97,14 @@ BV_INLINE void multiply_tiles(LOCAL const float4 *xs, LOCAL const float4 *ys,
 
 /* The results are [splits][rows][groups][columns], [rows][taps][the image's channels] and
  * [splits][groups][columns][depth]. */
-BV_INLINE void store_block(GLOBAL float4 *result, bv_sampling s, bv_product_shape p, int split,
-                           int group, int x_quad, int y_quad, const float4 block[4]) {
+BV_INLINE void store_block(GLOBAL float4 *result, bv_sample_layout s, bv_deform_product p,
+                           int split, int group, int x_quad, int y_quad, const float4 block[4]) {
     const int line = 4 * (X_TURNED ? x_quad : y_quad), quad = X_TURNED ? y_quad : x_quad;
     const int lines = X_TURNED ? p.rows : p.columns;
-    if (quad >= (PRODUCT == BV_OUTPUT ? p.column_quads : p.depth_quads))
+    if (quad >= (PRODUCT == BV_CONV_OUTPUT ? p.column_quads : p.depth_quads))
         return;
     int64_t step, first;
-    if (PRODUCT == BV_OUTPUT) {
+    if (PRODUCT == BV_CONV_OUTPUT) {
         step = p.groups * p.column_quads;
         first = (int64_t)split * p.rows * step + group * p.column_quads + quad;
     } else if (PRODUCT == BV_SAMPLE_GRADIENT) {
@@ -121,13 +121,13 @@ BV_INLINE void store_block(GLOBAL float4 *result, bv_sampling s, bv_product_shap
             result[first + (line + i) * step] = block[i];
 }
 
-BV_INLINE operand weights_of(GLOBAL const float4 *table, bv_product_shape p, int group) {
+BV_INLINE operand weights_of(GLOBAL const float4 *table, bv_deform_product p, int group) {
     const operand o = {table + (int64_t)group * p.columns * p.depth_quads, p.depth_quads, p.columns,
                        p.depth_quads};
     return o;
 }
 
-BV_INLINE operand gradient_of(GLOBAL const float4 *table, bv_product_shape p, int group) {
+BV_INLINE operand gradient_of(GLOBAL const float4 *table, bv_deform_product p, int group) {
     const operand o = {table + group * p.column_quads, p.groups * p.column_quads, p.rows,
                        p.column_quads};
     return o;
@@ -135,13 +135,13 @@ BV_INLINE operand gradient_of(GLOBAL const float4 *table, bv_product_shape p, in
 
 BV_INLINE void deform_product(GLOBAL const float4 *RESTRICT first,
                               GLOBAL const float4 *RESTRICT second,
-                              GLOBAL const uint4 *RESTRICT samples, bv_sampling s,
-                              bv_product_shape p, GLOBAL float4 *RESTRICT result,
+                              GLOBAL const uint4 *RESTRICT samples, bv_sample_layout s,
+                              bv_deform_product p, GLOBAL float4 *RESTRICT result,
                               LOCAL float4 *xs) {
     LOCAL float4 *ys = xs + STEP * (X_TILE + BV_TILE_PADDING) / 4;
     const int depth = 4 * p.depth_quads, x_size = X_TURNED ? p.rows : depth;
     const int y_size = PRODUCT == BV_SAMPLE_GRADIENT ? depth : p.columns;
-    const int length = PRODUCT == BV_OUTPUT ? depth : X_TURNED ? p.columns : p.rows;
+    const int length = PRODUCT == BV_CONV_OUTPUT ? depth : X_TURNED ? p.columns : p.rows;
     const int x_tiles = (x_size + X_TILE - 1) / X_TILE, y_tiles = (y_size + Y_TILE - 1) / Y_TILE;
     const int64_t tiles = (int64_t)p.splits * x_tiles * p.groups * y_tiles;
     const int x_thread = thread_in_group() % X_THREADS, y_thread = thread_in_group() / X_THREADS;

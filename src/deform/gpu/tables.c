@@ -1,7 +1,6 @@
-/* Between callers' tensors and the tables that GPU kernels work on. */
 #include <stdlib.h>
 
-#include "deform/gpu.h"
+#include "deform/gpu/tables.h"
 #include "gpu_sources/deform_relay.h"
 
 enum { QUAD_BYTES = sizeof(float[4]), MOST_COUNT = 1 << 30 };
@@ -13,26 +12,26 @@ bevel_status bv_gpu_check_count(bevel_context *context, int64_t count, const cha
                    "there are %" PRId64 " %s, and a GPU takes at most 2^30", count, what);
 }
 
-bevel_status bv_table_shape_of(bevel_context *context, int64_t rows, int64_t copies, int64_t planes,
-                               int64_t plane_channels, bv_gpu_table *table) {
+bevel_status bv_quads_shape_of(bevel_context *context, int64_t rows, int64_t copies, int64_t planes,
+                               int64_t plane_channels, bv_quad_table *table) {
     const int64_t quads = bv_ceil_div(plane_channels, 4);
     BV_TRY(bv_gpu_check_count(context, rows, "positions in the batch, or taps in all the filters"));
     BV_TRY(bv_gpu_check_count(context, bv_product(bv_product(copies, planes), 4 * quads),
                               "channels, with each group's padded to a multiple of 4"));
-    *table = (bv_gpu_table){
+    *table = (bv_quad_table){
         {(int32_t)rows, (int32_t)copies, (int32_t)planes, (int32_t)plane_channels, (int32_t)quads},
         .parts = 1};
     return BEVEL_OK;
 }
 
-bevel_status bv_table_take(bevel_context *context, bv_gpu_table *table) {
+bevel_status bv_quads_take(bevel_context *context, bv_quad_table *table) {
     return bv_gpu_take(context, bv_table_quads(table->shape), table->parts * QUAD_BYTES,
                        &table->data);
 }
 
-bool bv_table_borrow(const bv_field *field, bv_gpu_table *table) {
+bool bv_quads_borrow(const bv_deform_field *field, bv_quad_table *table) {
     const bv_matrix m = field->matrix;
-    const bv_table_shape shape = table->shape;
+    const bv_quad_shape shape = table->shape;
     const int64_t row_bytes = bv_row_quads(shape) * QUAD_BYTES;
     if (bv_table_quads(shape) == 0 || table->parts > 1 || shape.copies > 1 ||
         shape.plane_channels % 4 != 0 || m.type != BV_F32 || (uintptr_t)m.data % QUAD_BYTES != 0 ||
@@ -43,17 +42,19 @@ bool bv_table_borrow(const bv_field *field, bv_gpu_table *table) {
     return true;
 }
 
-bv_strides bv_strides_of(const bv_field *field) {
+bv_field_strides bv_field_strides_of(const bv_deform_field *field) {
     const bv_matrix m = field->matrix;
     const int64_t size = bv_type_size(m.type);
-    return (bv_strides){field->image_stride / size, m.row_stride / size, field->group_stride / size,
-                        m.column_stride / size,     (int32_t)m.type,     (int32_t)field->positions};
+    return (bv_field_strides){
+        field->image_stride / size, m.row_stride / size, field->group_stride / size,
+        m.column_stride / size,     (int32_t)m.type,     (int32_t)field->positions};
 }
 
-static bevel_status relay(bevel_context *context, const bv_field *field, const bv_gpu_table *table,
-                          bool to_table, const float *bias, bv_scales scales) {
+static bevel_status relay(bevel_context *context, const bv_deform_field *field,
+                          const bv_quad_table *table, bool to_table, const float *bias,
+                          bv_fixed_scales scales) {
     enum { TILE = BV_RELAY_TILE };
-    const bv_strides at = bv_strides_of(field);
+    const bv_field_strides at = bv_field_strides_of(field);
     const bool along_rows = at.positions > 1 && llabs(at.position) < llabs(at.channel);
     return bv_gpu_launch(
         context,
@@ -61,28 +62,29 @@ static bevel_status relay(bevel_context *context, const bv_field *field, const b
                      .local_bytes = TILE * (16 + sizeof(float[TILE + 1])),
                      .groups = bv_ceil_div(table->shape.rows, TILE) *
                                bv_ceil_div(4 * bv_row_quads(table->shape), TILE),
-                     .arguments = {bv_pointer(field->matrix.data), bv_record(bv_strides, &at),
+                     .arguments = {bv_pointer(field->matrix.data), bv_record(bv_field_strides, &at),
                                    bv_integer(along_rows), bv_pointer(table->data),
-                                   bv_record(bv_table_shape, &table->shape), bv_integer(to_table),
+                                   bv_record(bv_quad_shape, &table->shape), bv_integer(to_table),
                                    bv_integer(table->parts), bv_pointer(bias),
                                    bv_pointer(scales.largest), bv_integer(scales.term_bits)}});
 }
 
-bevel_status bv_table_fill(bevel_context *context, const bv_field *field,
-                           const bv_gpu_table *table) {
-    return relay(context, field, table, true, NULL, (bv_scales){0});
+bevel_status bv_quads_fill(bevel_context *context, const bv_deform_field *field,
+                           const bv_quad_table *table) {
+    return relay(context, field, table, true, NULL, (bv_fixed_scales){0});
 }
 
-bevel_status bv_table_read(bevel_context *context, const bv_field *field, bv_gpu_table *table) {
-    if (bv_table_borrow(field, table))
+bevel_status bv_quads_read(bevel_context *context, const bv_deform_field *field,
+                           bv_quad_table *table) {
+    if (bv_quads_borrow(field, table))
         return BEVEL_OK;
-    BV_TRY(bv_table_take(context, table));
-    return bv_table_fill(context, field, table);
+    BV_TRY(bv_quads_take(context, table));
+    return bv_quads_fill(context, field, table);
 }
 
-bevel_status bv_table_deliver(bevel_context *context, const bv_gpu_table *table, const float *bias,
-                              const bv_scales *scales, const bv_field *to) {
+bevel_status bv_quads_deliver(bevel_context *context, const bv_quad_table *table, const float *bias,
+                              const bv_fixed_scales *scales, const bv_deform_field *to) {
     if (table->data == to->matrix.data)
         return BEVEL_OK;
-    return relay(context, to, table, false, bias, scales ? *scales : (bv_scales){0});
+    return relay(context, to, table, false, bias, scales ? *scales : (bv_fixed_scales){0});
 }

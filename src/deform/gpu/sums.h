@@ -7,7 +7,7 @@
 
 #include "gpu/dialect/elements.h"
 
-#include "deform/gpu_layout.h"
+#include "deform/gpu/layout.h"
 
 #define INFINITY_BITS 0x7f800000U
 
@@ -15,9 +15,9 @@
 BV_INLINE int exponent_above(uint32_t bits) { return bits ? (int)(bits >> 23) - 126 : 0; }
 
 /* Keeps a sum of 2^term_bits products of the factors under 2^60. `largest` is
- * [images][BV_FACTORS], and only the first image has the weights' entry. */
+ * [images][BV_LARGEST_FACTORS], and only the first image has the weights' entry. */
 BV_INLINE float scale_of(GLOBAL const uint32_t *largest, int term_bits, int image) {
-    GLOBAL const uint32_t *own = largest + (int64_t)image * BV_FACTORS;
+    GLOBAL const uint32_t *own = largest + (int64_t)image * BV_LARGEST_FACTORS;
     const int bound = term_bits + exponent_above(own[BV_LARGEST_GRADIENT]) +
                       exponent_above(own[BV_LARGEST_MASK]) +
                       exponent_above(largest[BV_LARGEST_WEIGHT]);

@@ -16,19 +16,19 @@ enum {
     BV_LARGEST_CHUNK = 2048 /* quads */
 };
 
-/* A bv_field, with strides in elements. */
-typedef struct bv_strides {
+/* A bv_deform_field, with strides in elements. */
+typedef struct bv_field_strides {
     int64_t image, position, group, channel;
     int32_t type, positions;
-} bv_strides;
+} bv_field_strides;
 
 /* A table's row is [copies][planes][4 * plane_quads]. Channel c of copy m is the tensor's channel
  * c * copies + m, as the outputs of a depthwise layer are. */
-typedef struct bv_table_shape {
+typedef struct bv_quad_shape {
     int32_t rows, copies, planes, plane_channels, plane_quads;
-} bv_table_shape;
+} bv_quad_shape;
 
-/* A bv_tap. Its pixels are counted without a border. */
+/* A bv_deform_tap. Its pixels are counted without a border. */
 typedef struct bv_gpu_tap {
     float y, x, scale_y, scale_x;
     int32_t height, width, first_pixel;
@@ -36,25 +36,25 @@ typedef struct bv_gpu_tap {
 
 /* A row has a slot for each tap of each offset group. The samples are [slots][rows] if
  * `rows_inner`, and otherwise [rows][slots], whichever is nearer to the order of the offsets. */
-typedef struct bv_sampling {
+typedef struct bv_sample_layout {
     int32_t rows, positions, slots, taps, rows_inner, row_step, slot_step;
     int32_t pixel_quads, group_quads; /* of the image, and of one offset group of it */
-} bv_sampling;
+} bv_sample_layout;
 
 typedef struct bv_origin_grid {
     int32_t width, stride_y, stride_x, image_pixels, x_first;
 } bv_origin_grid;
 
 /* With S the samples, W the weights and G the gradient of the output, of one group: */
-enum { BV_OUTPUT /* S W' */, BV_SAMPLE_GRADIENT /* G W */, BV_WEIGHT_GRADIENT /* G' S */ };
+enum { BV_CONV_OUTPUT /* S W' */, BV_SAMPLE_GRADIENT /* G W */, BV_WEIGHT_GRADIENT /* G' S */ };
 
 /* A group's depth is [taps][input_quads]. The sum is cut into `splits` parts of `split_length`,
  * each with a result of its own. */
-typedef struct bv_product_shape {
+typedef struct bv_deform_product {
     int32_t rows, groups, columns, column_quads, input_quads, depth_quads, image_width;
     int32_t splits, split_length;
     bv_divider by_input_quads, by_group_quads;
-} bv_product_shape;
+} bv_deform_product;
 
 /* The gradient of the sample of a row and a tap starts at (row - first_row) * row_step +
  * tap * tap_step. A depthwise layer sums it over its `copies`, times their weights. */
@@ -69,6 +69,6 @@ typedef struct bv_image_lines {
 } bv_image_lines;
 
 /* What bounds the gradient of an image: the bits of each factor's largest finite magnitude. */
-enum { BV_LARGEST_GRADIENT, BV_LARGEST_MASK, BV_LARGEST_WEIGHT, BV_FACTORS };
+enum { BV_LARGEST_GRADIENT, BV_LARGEST_MASK, BV_LARGEST_WEIGHT, BV_LARGEST_FACTORS };
 
 #endif

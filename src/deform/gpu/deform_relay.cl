@@ -2,7 +2,7 @@
  *
  * On the way back it adds up `parts` tables and the bias, which may be NULL. With `largest`, the
  * table holds fixed-point sums. */
-#include "deform/gpu_sums.h"
+#include "deform/gpu/sums.h"
 
 #define TILE BV_RELAY_TILE
 #define TURNS (TILE * TILE / THREADS)
@@ -14,7 +14,7 @@ typedef struct relay_tile {
     float values[TILE][TILE + 1];
 } relay_tile;
 
-BV_INLINE int channel_of(bv_table_shape shape, int column) {
+BV_INLINE int channel_of(bv_quad_shape shape, int column) {
     const int plane = column / (4 * shape.plane_quads), within = column % (4 * shape.plane_quads);
     const int copy = plane / shape.planes;
     return within < shape.plane_channels && copy < shape.copies
@@ -41,7 +41,7 @@ BV_INLINE void read_tensor(GLOBAL const void *tensor, int type, int64_t channel_
     }
 }
 
-BV_INLINE void write_tensor(GLOBAL void *tensor, bv_strides at, GLOBAL const float *bias,
+BV_INLINE void write_tensor(GLOBAL void *tensor, bv_field_strides at, GLOBAL const float *bias,
                             bool along_rows, int rows, LOCAL const relay_tile *tile) {
     BV_UNROLL_BY(1)
     for (int turn = 0; turn < TURNS; turn++) {
@@ -86,8 +86,8 @@ BV_INLINE void read_sums(GLOBAL const int64_t *sums, int width, int rows, LOCAL 
     }
 }
 
-BV_INLINE void deform_relay(GLOBAL void *tensor, bv_strides at, bool along_rows,
-                            GLOBAL float4 *table, bv_table_shape shape, bool to_table, int parts,
+BV_INLINE void deform_relay(GLOBAL void *tensor, bv_field_strides at, bool along_rows,
+                            GLOBAL float4 *table, bv_quad_shape shape, bool to_table, int parts,
                             GLOBAL const float *bias, GLOBAL const uint32_t *largest, int term_bits,
                             LOCAL relay_tile *tile) {
     const int row_quads = shape.copies * shape.planes * shape.plane_quads;

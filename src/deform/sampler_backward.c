@@ -1,4 +1,4 @@
-#include "deform/backward.h"
+#include "deform/sampler_backward.h"
 
 #include "core/context.h"
 
@@ -6,42 +6,42 @@ enum { WAVE_BYTES = 4 << 20, SAMPLED_PER_WORKER = 16 << 10 };
 
 typedef struct wave_job {
     const bv_backward *backward;
-    bv_wave wave;
+    bv_backward_wave wave;
     bv_sampler
         sums; /* for the gradient of the image: each of its planes is a slice of one of ours */
     int64_t slices;
 } wave_job;
 
 static void locate_task(void *argument, int64_t task, int worker) {
-    const bv_wave *wave = &((const wave_job *)argument)->wave;
+    const bv_backward_wave *wave = &((const wave_job *)argument)->wave;
     const bv_sampler *s = wave->sampler;
     const int64_t group = task / bv_wave_tiles(wave), index = task % bv_wave_tiles(wave);
-    bv_tile tile;
-    bv_tile_at(s, wave->row + index * BV_TILE_ROWS, wave->row + wave->rows, &tile);
-    bv_locate(s, &tile, group, 0, s->tap_count, true, bv_wave_samples(wave, index, group, 0));
+    bv_sampler_tile tile;
+    bv_sampler_tile_at(s, wave->row + index * BV_SAMPLER_ROWS, wave->row + wave->rows, &tile);
+    bv_locate_taps(s, &tile, group, 0, s->tap_count, true, bv_wave_samples(wave, index, group, 0));
 }
 
 static void differentiate_task(void *argument, int64_t task, int worker) {
     const wave_job *job = argument;
-    const bv_wave *wave = &job->wave;
+    const bv_backward_wave *wave = &job->wave;
     const bv_sampler *s = wave->sampler;
     const int64_t group = task / bv_wave_tiles(wave), tile = task % bv_wave_tiles(wave);
-    const int64_t row = wave->row + tile * BV_TILE_ROWS, rows = bv_wave_tile_rows(wave, tile);
+    const int64_t row = wave->row + tile * BV_SAMPLER_ROWS, rows = bv_wave_tile_rows(wave, tile);
     bv_tap_lines lines;
     for (int64_t first = 0; first < s->tap_count; first += BV_TAP_BATCH) {
         const int64_t count = bv_min(BV_TAP_BATCH, s->tap_count - first);
         for (int64_t t = 0; t < count; t++) {
-            const bv_samples *samples = bv_wave_samples(wave, tile, group, first + t);
-            _Alignas(BV_CACHE_LINE) char dots[4 * sizeof(double[BV_TILE_ROWS])];
-            memset(dots, 0, 4 * BV_TILE_ROWS * s->size);
+            const bv_tap_samples *samples = bv_wave_samples(wave, tile, group, first + t);
+            _Alignas(BV_CACHE_LINE) char dots[4 * sizeof(double[BV_SAMPLER_ROWS])];
+            memset(dots, 0, 4 * BV_SAMPLER_ROWS * s->size);
             for (int64_t plane = group * s->planes_per_group;
                  plane < (group + 1) * s->planes_per_group; plane++)
                 s->kernels->dot_corners(bv_whole_plane(s, plane), samples, rows,
                                         bv_wave_gradient(wave, tile, plane, first + t), dots);
             s->kernels->differentiate(&s->taps[first + t], samples, dots, rows,
-                                      bv_line(s, lines.offsets, 2 * t + s->x_first),
-                                      bv_line(s, lines.offsets, 2 * t + !s->x_first),
-                                      bv_line(s, lines.masks, t));
+                                      bv_tap_line(s, lines.offsets, 2 * t + s->x_first),
+                                      bv_tap_line(s, lines.offsets, 2 * t + !s->x_first),
+                                      bv_tap_line(s, lines.masks, t));
         }
         if (job->backward->offset.matrix.data)
             bv_field_store(s->context, &job->backward->offset,
@@ -56,12 +56,12 @@ static void differentiate_task(void *argument, int64_t task, int worker) {
 
 static void scatter_task(void *argument, int64_t task, int worker) {
     const wave_job *job = argument;
-    const bv_wave *wave = &job->wave;
+    const bv_backward_wave *wave = &job->wave;
     const bv_sampler *s = wave->sampler;
-    const bv_plane slice = bv_whole_plane(&job->sums, task);
+    const bv_padded_plane slice = bv_whole_plane(&job->sums, task);
     const int64_t plane = task / job->slices;
     for (int64_t tile = 0; tile < bv_wave_tiles(wave); tile++) {
-        bv_rows gradient = bv_wave_gradient(wave, tile, plane, 0);
+        bv_real_rows gradient = bv_wave_gradient(wave, tile, plane, 0);
         gradient.data = (char *)gradient.data + task % job->slices * slice.pixel_bytes;
         s->kernels->scatter(slice, bv_wave_samples(wave, tile, plane / s->planes_per_group, 0),
                             s->tap_count, bv_wave_tile_rows(wave, tile), gradient,
@@ -107,22 +107,22 @@ static bevel_status run_wave(bevel_context *context, wave_job *job) {
 bevel_status bv_sampler_backward(bevel_context *context, const bv_sampler *s,
                                  const bv_backward *backward) {
     wave_job job = {.backward = backward, .wave.sampler = s};
-    bv_wave *wave = &job.wave;
+    bv_backward_wave *wave = &job.wave;
     const int64_t plane_elements =
         bv_product(s->plane_channels, backward->taps_share_gradient ? 1 : s->tap_count);
     const int64_t row_elements =
         bv_min(bv_product(s->groups * s->planes_per_group, plane_elements), BV_MAX_BYTES / 8);
-    wave->row_stride = bv_padded_stride(s, row_elements);
+    wave->row_stride = bv_sampler_stride(s, row_elements);
     wave->plane_stride = bv_product(plane_elements, s->size);
     wave->tap_stride = backward->taps_share_gradient ? 0 : s->plane_channels * s->size;
 
     const int64_t table_bytes = bv_product(s->groups * s->tap_count, s->kernels->samples_size);
     const int64_t fitting =
-        WAVE_BYTES / BV_TILE_ROWS / (wave->row_stride + table_bytes / BV_TILE_ROWS);
+        WAVE_BYTES / BV_SAMPLER_ROWS / (wave->row_stride + table_bytes / BV_SAMPLER_ROWS);
     const int64_t wave_rows = bv_even_block(
-        s->rows, bv_clamp(fitting * BV_TILE_ROWS, 2 * BV_TILE_ROWS, BV_MOST_WAVE_ROWS),
-        BV_TILE_ROWS);
-    BV_TRY(bv_scratch_take(context, wave_rows / BV_TILE_ROWS, table_bytes, &wave->samples));
+        s->rows, bv_clamp(fitting * BV_SAMPLER_ROWS, 2 * BV_SAMPLER_ROWS, BV_MOST_WAVE_ROWS),
+        BV_SAMPLER_ROWS);
+    BV_TRY(bv_scratch_take(context, wave_rows / BV_SAMPLER_ROWS, table_bytes, &wave->samples));
     if (backward->input.matrix.data || backward->offset.matrix.data || backward->mask.matrix.data)
         BV_TRY(bv_scratch_take(context, bv_min(wave_rows, s->rows), wave->row_stride,
                                &wave->gradient));
@@ -151,7 +151,7 @@ bevel_status bv_view_gradient(bevel_context *context, const bevel_tensor *tensor
 }
 
 bevel_status bv_gradient_field(bevel_context *context, const bv_view *view, bv_field_layout layout,
-                               bv_field *field) {
-    *field = (bv_field){0};
+                               bv_deform_field *field) {
+    *field = (bv_deform_field){0};
     return view->data ? bv_field_to_write(context, view, layout, field) : BEVEL_OK;
 }

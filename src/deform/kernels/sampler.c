@@ -1,16 +1,16 @@
-/* The deformable family on the vector layer. reference.c has the formulas. Lanes are rows where
- * positions are worked out, and channels where pixels are read. */
-#include "deform/samples.h"
+/* The deformable family on the vector layer. sampler_reference.c has the formulas. Lanes are rows
+ * where positions are worked out, and channels where pixels are read. */
+#include "deform/kernels/samples.h"
 #include "simd/real.h"
 
 BV_INLINE vreal coordinate(const int32_t *origin, double tap, const real *offset, double scale) {
     return (vreal_from_index(vindex_load(origin)) + (real)tap) + vreal_load(offset) * (real)scale;
 }
 
-BV_INLINE void locate_rows(bv_tap tap, const bv_origins *origins, const real *dy, const real *dx,
-                           const real *mask, int64_t rows, bool for_gradients,
-                           bv_samples *samples) {
-    const int32_t pitch = (int32_t)(samples->pitch = bv_pitch(tap.level));
+BV_INLINE void locate_rows(bv_deform_tap tap, const bv_tile_origins *origins, const real *dy,
+                           const real *dx, const real *mask, int64_t rows, bool for_gradients,
+                           bv_tap_samples *samples) {
+    const int32_t pitch = (int32_t)(samples->pitch = bv_level_pitch(tap.level));
     for (int64_t r = 0; r < rows; r += R_LANES) {
         vreal y = coordinate(origins->y + r, tap.y, dy + r, tap.scale_y);
         vreal x = coordinate(origins->x + r, tap.x, dx + r, tap.scale_x);
@@ -39,8 +39,10 @@ BV_INLINE void locate_rows(bv_tap tap, const bv_origins *origins, const real *dy
     }
 }
 
-static void locate(const bv_tap *tap, const bv_origins *origins, const void *dy, const void *dx,
-                   const void *mask, int64_t rows, bool for_gradients, bv_samples *samples) {
+static void locate(const bv_deform_tap *tap, const bv_tile_origins *origins, const void *dy,
+                   const void *dx, const void *mask, int64_t rows, bool for_gradients,
+                   bv_tap_samples *samples) {
+    BV_ASSERT(rows <= BV_SAMPLER_ROWS);
     if (for_gradients)
         locate_rows(*tap, origins, dy, dx, mask, rows, true, samples);
     else
@@ -53,8 +55,8 @@ typedef struct corners {
     vreal weight[4];
 } corners;
 
-BV_INLINE corners corners_of(bv_plane plane, const bv_samples *samples, int64_t row_bytes,
-                             int64_t row) {
+BV_INLINE corners corners_of(bv_padded_plane plane, const bv_tap_samples *samples,
+                             int64_t row_bytes, int64_t row) {
     char *top = plane.data + samples->pixels[row] * plane.pixel_bytes;
     corners c;
     BV_UNROLL
@@ -74,12 +76,14 @@ BV_INLINE vreal blend(const corners *c, int64_t channel) {
 }
 
 /* Row by row, since the taps of a row read neighbouring pixels. */
-BV_INLINE void sample_channels(bv_plane plane, int64_t channels, const bv_samples *samples,
-                               int64_t taps, int64_t rows, bv_rows to) {
+BV_INLINE void sample_channels(bv_padded_plane plane, int64_t channels,
+                               const bv_tap_samples *samples, int64_t taps, int64_t rows,
+                               bv_real_rows to) {
     const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
     for (int64_t r = 0; r < rows; r++) {
-        real *out = row_of(to, r);
-        for (const bv_samples *tap = samples; tap < samples + taps; tap++, out += plane.channels) {
+        real *out = bv_real_row(to, r);
+        for (const bv_tap_samples *tap = samples; tap < samples + taps;
+             tap++, out += plane.channels) {
             const corners c = corners_of(plane, tap, row_bytes, r);
             for (int64_t channel = 0; channel < channels; channel += R_LANES)
                 vreal_store(out + channel, blend(&c, channel));
@@ -87,9 +91,11 @@ BV_INLINE void sample_channels(bv_plane plane, int64_t channels, const bv_sample
     }
 }
 
-/* Narrow planes get loops of their own, since there the bookkeeping costs as much as the work. */
-static void sample(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
-                   bv_rows to) {
+/* Narrow planes get loops of their own, since there loop overhead equals the work. */
+static void sample(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps, int64_t rows,
+                   bv_real_rows to) {
+    BV_ASSERT(taps == 0 || samples[taps - 1].pitch == samples->pitch);
+    BV_ASSERT(rows <= BV_SAMPLER_ROWS);
     if (plane.channels <= R_LANES)
         sample_channels(plane, R_LANES, samples, taps, rows, to);
     else if (plane.channels <= 2 * R_LANES)
@@ -98,8 +104,9 @@ static void sample(bv_plane plane, const bv_samples *samples, int64_t taps, int6
         sample_channels(plane, plane.channels, samples, taps, rows, to);
 }
 
-static void sample_across(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t first,
-                          int64_t end, bv_rows to) {
+static void sample_across(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps,
+                          int64_t first, int64_t end, bv_real_rows to) {
+    BV_ASSERT(first % R_LANES == 0 && end <= BV_SAMPLER_ROWS);
     const int64_t row_bytes = samples->pitch * plane.pixel_bytes, step = taps * to.stride;
     for (int64_t row = first; row < end; row += R_LANES)
         for (int64_t tap = 0; tap < taps; tap++)
@@ -111,7 +118,7 @@ static void sample_across(bv_plane plane, const bv_samples *samples, int64_t tap
                     square[r] = blend(&c, channel);
                 }
                 vreal_transpose(square);
-                char *line = (char *)(row_of(to, channel * taps + tap) + row - first);
+                char *line = (char *)(bv_real_row(to, channel * taps + tap) + row - first);
                 BV_UNROLL
                 for (int i = 0; i < R_LANES; i++, line += step)
                     if (channel + i < plane.channels)
@@ -120,6 +127,7 @@ static void sample_across(bv_plane plane, const bv_samples *samples, int64_t tap
 }
 
 static void pair_lines(void *lines, int64_t count, int64_t width) {
+    BV_ASSERT(sizeof(real) == sizeof(float) && width % V_LANES == 0);
     float *floats = lines;
     for (int64_t line = 0; line < count; line += 2)
         for (int64_t at = 0; at < width; at += V_LANES) {
@@ -131,16 +139,17 @@ static void pair_lines(void *lines, int64_t count, int64_t width) {
         }
 }
 
-BV_INLINE void gather_vectors(bv_plane plane, int64_t channel, int vectors,
-                              const bv_samples *samples, int64_t taps, int64_t rows, bv_rows to) {
+BV_INLINE void gather_vectors(bv_padded_plane plane, int64_t channel, int vectors,
+                              const bv_tap_samples *samples, int64_t taps, int64_t rows,
+                              bv_real_rows to) {
     plane.data += channel * (int64_t)sizeof(real);
     for (int64_t r = 0; r < rows; r++) {
-        real *out = row_of(to, r) + channel;
+        real *out = bv_real_row(to, r) + channel;
         vreal sums[4];
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
             sums[v] = vreal_load(out + v * R_LANES);
-        for (const bv_samples *tap = samples; tap < samples + taps; tap++) {
+        for (const bv_tap_samples *tap = samples; tap < samples + taps; tap++) {
             const corners c = corners_of(plane, tap, tap->pitch * plane.pixel_bytes, r);
             BV_UNROLL
             for (int v = 0; v < vectors; v++)
@@ -152,8 +161,9 @@ BV_INLINE void gather_vectors(bv_plane plane, int64_t channel, int vectors,
     }
 }
 
-static void gather(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
-                   bv_rows to) {
+static void gather(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps, int64_t rows,
+                   bv_real_rows to) {
+    BV_ASSERT(rows <= BV_SAMPLER_ROWS);
     int64_t channel = 0;
     for (; plane.channels - channel > 3 * R_LANES; channel += 4 * R_LANES)
         gather_vectors(plane, channel, 4, samples, taps, rows, to);
@@ -174,21 +184,22 @@ BV_INLINE void scatter_vector(const corners *c, const real *gradient, int64_t ch
 }
 
 /* The channels from `first`, `count` at a time. */
-BV_INLINE void scatter_channels(bv_plane plane, int64_t first, int64_t end, int64_t count,
-                                const bv_samples *samples, int64_t taps, int64_t rows,
-                                bv_rows gradient, int64_t tap_stride) {
+BV_INLINE void scatter_channels(bv_padded_plane plane, int64_t first, int64_t end, int64_t count,
+                                const bv_tap_samples *samples, int64_t taps, int64_t rows,
+                                bv_real_rows gradient, int64_t tap_stride) {
     for (int64_t r = 0; r < rows; r++)
         for (int64_t t = 0; t < taps; t++) {
             const corners c =
                 corners_of(plane, &samples[t], samples[t].pitch * plane.pixel_bytes, r);
-            const real *g = row_of((bv_rows){row_of(gradient, r), tap_stride}, t);
+            const real *g = bv_real_row((bv_real_rows){bv_real_row(gradient, r), tap_stride}, t);
             for (int64_t channel = first; channel < end; channel += count)
                 scatter_vector(&c, g, channel, count);
         }
 }
 
-static void scatter(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
-                    bv_rows gradient, int64_t tap_stride) {
+static void scatter(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps,
+                    int64_t rows, bv_real_rows gradient, int64_t tap_stride) {
+    BV_ASSERT(rows <= BV_SAMPLER_ROWS);
     const int64_t whole = plane.channels / R_LANES * R_LANES;
     if (whole > 0)
         scatter_channels(plane, 0, whole, R_LANES, samples, taps, rows, gradient, tap_stride);
@@ -197,10 +208,11 @@ static void scatter(bv_plane plane, const bv_samples *samples, int64_t taps, int
                          gradient, tap_stride);
 }
 
-/* Summing across lanes is slow, so the lanes of R_LANES rows are summed together. */
-static void dot_corners(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient,
-                        void *dots) {
-    real(*totals)[BV_TILE_ROWS] = dots;
+/* Horizontal sums are slow, so R_LANES rows share one transposed reduction. */
+static void dot_corners(bv_padded_plane plane, const bv_tap_samples *samples, int64_t rows,
+                        bv_real_rows gradient, void *dots) {
+    BV_ASSERT(rows <= BV_SAMPLER_ROWS);
+    real(*totals)[BV_SAMPLER_ROWS] = dots;
     const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
     const int64_t whole = plane.channels / R_LANES * R_LANES;
     vreal lane_numbers;
@@ -213,7 +225,7 @@ static void dot_corners(bv_plane plane, const bv_samples *samples, int64_t rows,
         for (int64_t i = 0; i < R_LANES; i++) {
             const int64_t r = bv_min(first + i, rows - 1);
             const corners c = corners_of(plane, samples, row_bytes, r);
-            const real *g = row_of(gradient, r);
+            const real *g = bv_real_row(gradient, r);
             vreal sums[4] = {0};
             for (int64_t channel = 0; channel < whole; channel += R_LANES) {
                 __builtin_prefetch(g + plane.channels + channel, 0, 2); /* the next call's */
@@ -236,13 +248,14 @@ static void dot_corners(bv_plane plane, const bv_samples *samples, int64_t rows,
     }
 }
 
-static void differentiate(const bv_tap *tap, const bv_samples *samples, const void *dots,
+static void differentiate(const bv_deform_tap *tap, const bv_tap_samples *samples, const void *dots,
                           int64_t rows, void *grad_dy, void *grad_dx, void *grad_mask) {
+    BV_ASSERT(rows <= BV_SAMPLER_ROWS);
     for (int64_t r = 0; r < rows; r += R_LANES) {
         vreal dot[4];
         BV_UNROLL
         for (int corner = 0; corner < 4; corner++)
-            dot[corner] = vreal_load((const real *)dots + corner * BV_TILE_ROWS + r);
+            dot[corner] = vreal_load((const real *)dots + corner * BV_SAMPLER_ROWS + r);
         const vreal down = vreal_load(samples->down + r), right = vreal_load(samples->right + r);
         const vreal mask = vreal_load(samples->mask + r);
         const vreal top = (1 - right) * dot[0] + right * dot[1];
@@ -261,27 +274,36 @@ BV_INLINE void multiply_add_vector(const real *a, const real *b, bool multiplies
         to + at, multiplies ? vreal_fma(x, vreal_load_part(b + at, count), sum) : x + sum, count);
 }
 
-BV_INLINE void multiply_add_rows(int64_t rows, int64_t count, bv_rows a, bv_rows b, bool multiplies,
-                                 bv_rows to) {
+BV_INLINE void multiply_add_rows(int64_t rows, int64_t count, bv_real_rows a, bv_real_rows b,
+                                 bool multiplies, bv_real_rows to) {
     const int64_t whole = count / R_LANES * R_LANES;
     for (int64_t r = 0; r < rows; r++)
         for (int64_t at = 0; at < whole; at += R_LANES)
-            multiply_add_vector(row_of(a, r), multiplies ? row_of(b, r) : NULL, multiplies,
-                                row_of(to, r), at, R_LANES);
+            multiply_add_vector(bv_real_row(a, r), multiplies ? bv_real_row(b, r) : NULL,
+                                multiplies, bv_real_row(to, r), at, R_LANES);
     for (int64_t r = 0; r < rows && whole < count; r++)
-        multiply_add_vector(row_of(a, r), multiplies ? row_of(b, r) : NULL, multiplies,
-                            row_of(to, r), whole, count - whole);
+        multiply_add_vector(bv_real_row(a, r), multiplies ? bv_real_row(b, r) : NULL, multiplies,
+                            bv_real_row(to, r), whole, count - whole);
 }
 
-static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_rows to) {
+static void multiply_add(int64_t rows, int64_t count, bv_real_rows a, bv_real_rows b,
+                         bv_real_rows to) {
     if (b.data)
         multiply_add_rows(rows, count, a, b, true, to);
     else
         multiply_add_rows(rows, count, a, b, false, to);
 }
 
-const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
-    sizeof(bv_samples), R_LANES,       locate,       sample,
-    sample_across,      pair_lines,    gather,       scatter,
-    dot_corners,        differentiate, multiply_add,
+const bv_sampler_kernels BV_TIERED(BV_TYPED(bv_sampler_kernels)) = {
+    sizeof(bv_tap_samples),
+    R_LANES,
+    locate,
+    sample,
+    sample_across,
+    pair_lines,
+    gather,
+    scatter,
+    dot_corners,
+    differentiate,
+    multiply_add,
 };

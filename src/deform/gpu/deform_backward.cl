@@ -1,6 +1,6 @@
 /* Passes the gradient of each sample on to its offsets, its mask and the image. */
-#include "deform/gpu_samples.h"
-#include "deform/gpu_sums.h"
+#include "deform/gpu/samples.h"
+#include "deform/gpu/sums.h"
 
 #define TEAM BV_SAMPLE_TEAM
 
@@ -32,7 +32,7 @@ BV_INLINE void deform_largest(GLOBAL const uint4 *quads, bv_image_lines at, int 
         if (t < TEAM) {
             for (int i = t; i < THREADS; i += TEAM)
                 most = larger(most, found[i]);
-            raise_to(largest + image * BV_FACTORS + factor, most);
+            raise_to(largest + image * BV_LARGEST_FACTORS + factor, most);
         }
         sync_group();
     }
@@ -50,14 +50,15 @@ BV_INLINE void differentiate(sample s, float4 dots, bv_gpu_tap tap, float *dy, f
 
 /* A team takes a sample, and its threads neighbouring channels, so that their atomics fill whole
  * sectors. `weights`, `sums`, `grad_offset` and `grad_mask` may each be NULL. */
-BV_INLINE void deform_backward(GLOBAL const float *RESTRICT image, bv_table_shape shape,
+BV_INLINE void deform_backward(GLOBAL const float *RESTRICT image, bv_quad_shape shape,
                                GLOBAL const uint4 *RESTRICT samples,
-                               GLOBAL const bv_gpu_tap *RESTRICT taps, bv_sampling sampling,
+                               GLOBAL const bv_gpu_tap *RESTRICT taps, bv_sample_layout sampling,
                                GLOBAL const float *RESTRICT gradient, bv_gradient_rows wave,
                                GLOBAL const float *RESTRICT weights, GLOBAL uint64_t *sums,
                                GLOBAL const uint32_t *largest, int term_bits,
-                               GLOBAL void *grad_offset, bv_strides offset_at, bool x_first,
-                               GLOBAL void *grad_mask, bv_strides mask_at, LOCAL float4 *shares) {
+                               GLOBAL void *grad_offset, bv_field_strides offset_at, bool x_first,
+                               GLOBAL void *grad_mask, bv_field_strides mask_at,
+                               LOCAL float4 *shares) {
     const int64_t count = (int64_t)wave.rows * sampling.slots;
     const int width = 4 * sampling.pixel_quads, group_width = 4 * sampling.group_quads;
     const int member = thread_in_group() % TEAM;

@@ -4,7 +4,7 @@
 
 #include "gpu/dialect/elements.h"
 
-#include "deform/gpu_layout.h"
+#include "deform/gpu/layout.h"
 
 /* Corners go top left, top right, bottom left, bottom right. */
 typedef struct sample {
@@ -32,19 +32,19 @@ BV_INLINE sample unpack_sample(uint4 packed) {
     return s;
 }
 
-BV_INLINE int64_t sample_index(bv_sampling s, int row, int slot) {
+BV_INLINE int64_t sample_index(bv_sample_layout s, int row, int slot) {
     return (int64_t)row * s.row_step + (int64_t)slot * s.slot_step;
 }
 
 /* The inverse, for samples of that many rows. */
-BV_INLINE void find_sample(bv_sampling s, int rows, int64_t index, int *row, int *slot) {
+BV_INLINE void find_sample(bv_sample_layout s, int rows, int64_t index, int *row, int *slot) {
     const int length = s.rows_inner ? rows : s.slots, outer = (int)(index / length);
     const int inner = (int)(index - (int64_t)outer * length);
     *row = s.rows_inner ? inner : outer;
     *slot = s.rows_inner ? outer : inner;
 }
 
-BV_INLINE int64_t place_of(bv_strides at, int row, int group, int channel) {
+BV_INLINE int64_t place_of(bv_field_strides at, int row, int group, int channel) {
     const int image = row / at.positions;
     return image * at.image + (row - image * at.positions) * at.position + group * at.group +
            channel * at.channel;

@@ -1,14 +1,13 @@
-/* Sampling on a GPU, forward and backward, which is all that attention and DCN need. */
 #include <stdlib.h>
 
-#include "deform/gpu.h"
+#include "deform/gpu/sampler.h"
 #include "gpu_sources/deform_backward.h"
 #include "gpu_sources/deform_locate.h"
 #include "gpu_sources/deform_sums.h"
 
 enum { SAMPLE_BYTES = 16 };
 
-bevel_status bv_gpu_check_type(bevel_context *context, bv_type type) {
+bevel_status bv_gpu_check_deform_type(bevel_context *context, bv_type type) {
     if (type != BV_F64)
         return BEVEL_OK;
     return BV_FAIL(context, BEVEL_ERROR_DEVICE,
@@ -17,12 +16,12 @@ bevel_status bv_gpu_check_type(bevel_context *context, bv_type type) {
 
 static bevel_status upload_taps(bevel_context *context, bv_gpu_sampler *sampler) {
     const bv_sampler *s = sampler->host;
-    const bv_level *level = s->levels;
+    const bv_image_level *level = s->levels;
     bv_gpu_tap *taps;
     int32_t first_pixel = 0;
     BV_TRY(bv_scratch_take(context, s->tap_count, sizeof *taps, &taps));
     for (int64_t t = 0; t < s->tap_count; t++) {
-        const bv_tap *tap = &s->taps[t];
+        const bv_deform_tap *tap = &s->taps[t];
         for (; level->first_pixel < tap->level.first_pixel; level++) /* taps go level by level */
             first_pixel += level->height * level->width;
         taps[t] =
@@ -34,20 +33,21 @@ static bevel_status upload_taps(bevel_context *context, bv_gpu_sampler *sampler)
 
 static bevel_status locate(bevel_context *context, bv_gpu_sampler *sampler, bool for_gradients) {
     const bv_sampler *s = sampler->host;
-    const bv_strides offset_at = bv_strides_of(&s->offset), mask_at = bv_strides_of(&s->mask);
+    const bv_field_strides offset_at = bv_field_strides_of(&s->offset),
+                           mask_at = bv_field_strides_of(&s->mask);
     const bv_origin_grid grid = {(int32_t)s->out_width, s->stride[0], s->stride[1],
                                  (int32_t)s->input.positions, s->x_first};
     const int64_t count = (int64_t)sampler->sampling.rows * sampler->sampling.slots;
     BV_TRY(bv_gpu_take(context, count, SAMPLE_BYTES, &sampler->samples));
     return bv_gpu_launch(
         context,
-        &(bv_launch){
-            bv_deform_locate_source, "deform_locate", .items = count,
-            .arguments = {bv_pointer(s->offset.matrix.data), bv_record(bv_strides, &offset_at),
-                          bv_pointer(s->mask.matrix.data), bv_record(bv_strides, &mask_at),
-                          bv_pointer(sampler->taps), bv_record(bv_sampling, &sampler->sampling),
-                          bv_record(bv_origin_grid, &grid), bv_integer(for_gradients),
-                          bv_pointer(sampler->samples)}});
+        &(bv_launch){bv_deform_locate_source, "deform_locate", .items = count,
+                     .arguments = {
+                         bv_pointer(s->offset.matrix.data), bv_record(bv_field_strides, &offset_at),
+                         bv_pointer(s->mask.matrix.data), bv_record(bv_field_strides, &mask_at),
+                         bv_pointer(sampler->taps), bv_record(bv_sample_layout, &sampler->sampling),
+                         bv_record(bv_origin_grid, &grid), bv_integer(for_gradients),
+                         bv_pointer(sampler->samples)}});
 }
 
 bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler *s, bool for_gradients,
@@ -55,14 +55,14 @@ bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler *s, bo
     const int64_t rows = bv_product(s->images, s->positions);
     const int64_t slots = bv_product(s->groups, s->tap_count);
     *sampler = (bv_gpu_sampler){.host = s};
-    BV_TRY(bv_gpu_check_type(context, s->type));
+    BV_TRY(bv_gpu_check_deform_type(context, s->type));
     BV_TRY(bv_gpu_check_count(context, rows, "output positions in the batch"));
     BV_TRY(bv_gpu_check_count(context, slots, "samples for each position"));
-    BV_TRY(bv_table_shape_of(context, s->images * s->input.positions, 1,
+    BV_TRY(bv_quads_shape_of(context, s->images * s->input.positions, 1,
                              s->groups * s->planes_per_group, s->plane_channels, &sampler->image));
     const bool rows_inner =
         llabs(s->offset.matrix.row_stride) < llabs(s->offset.matrix.column_stride);
-    sampler->sampling = (bv_sampling){
+    sampler->sampling = (bv_sample_layout){
         .rows = (int32_t)rows,
         .positions = (int32_t)s->positions,
         .slots = (int32_t)slots,
@@ -73,27 +73,27 @@ bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler *s, bo
         .pixel_quads = (int32_t)bv_row_quads(sampler->image.shape),
         .group_quads = (int32_t)(s->planes_per_group * sampler->image.shape.plane_quads)};
     BV_TRY(upload_taps(context, sampler));
-    BV_TRY(bv_table_read(context, &s->input, &sampler->image));
+    BV_TRY(bv_quads_read(context, &s->input, &sampler->image));
     return locate(context, sampler, for_gradients);
 }
 
 bevel_status bv_gpu_sum_taps(bevel_context *context, const bv_gpu_sampler *sampler,
                              const float *weights, const float *bias, int64_t copies,
-                             const bv_field *out) {
-    const bv_table_shape image = sampler->image.shape;
-    bv_gpu_table sums;
-    BV_TRY(bv_table_shape_of(context, sampler->sampling.rows, copies, image.planes,
+                             const bv_deform_field *out) {
+    const bv_quad_shape image = sampler->image.shape;
+    bv_quad_table sums;
+    BV_TRY(bv_quads_shape_of(context, sampler->sampling.rows, copies, image.planes,
                              image.plane_channels, &sums));
-    if (bias || !bv_table_borrow(out, &sums))
-        BV_TRY(bv_table_take(context, &sums));
+    if (bias || !bv_quads_borrow(out, &sums))
+        BV_TRY(bv_quads_take(context, &sums));
     BV_TRY(bv_gpu_launch(
         context,
         &(bv_launch){bv_deform_sums_source, "deform_sum_taps", .items = bv_table_quads(sums.shape),
-                     .arguments = {bv_pointer(sampler->image.data), bv_pointer(sampler->samples),
-                                   bv_pointer(sampler->taps),
-                                   bv_record(bv_sampling, &sampler->sampling), bv_pointer(weights),
-                                   bv_integer(copies), bv_pointer(sums.data)}}));
-    return bv_table_deliver(context, &sums, bias, NULL, out);
+                     .arguments = {
+                         bv_pointer(sampler->image.data), bv_pointer(sampler->samples),
+                         bv_pointer(sampler->taps), bv_record(bv_sample_layout, &sampler->sampling),
+                         bv_pointer(weights), bv_integer(copies), bv_pointer(sums.data)}}));
+    return bv_quads_deliver(context, &sums, bias, NULL, out);
 }
 
 static bevel_status find_largest(bevel_context *context, const void *quads, bv_image_lines at,
@@ -114,15 +114,15 @@ static bv_image_lines dense_lines(int64_t images, int64_t length) {
 /* Every sample of an image may fall on one pixel, so the bound counts them all. Each image has its
  * own, so that its gradient does not depend on its batch. */
 static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sampler,
-                                const bv_gpu_table *grad_out, const bv_gpu_table *weights,
-                                int64_t terms, bv_scales *scales) {
+                                const bv_quad_table *grad_out, const bv_quad_table *weights,
+                                int64_t terms, bv_fixed_scales *scales) {
     const bv_sampler *s = sampler->host;
-    const bv_sampling *layout = &sampler->sampling;
+    const bv_sample_layout *layout = &sampler->sampling;
     const int64_t count = bv_product(s->positions * s->tap_count, terms);
     scales->term_bits = count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 0;
-    BV_TRY(bv_gpu_take(context, s->images, sizeof(uint32_t[BV_FACTORS]), &scales->largest));
-    BV_TRY(
-        bv_gpu_zero(context, scales->largest, s->images * (int64_t)sizeof(uint32_t[BV_FACTORS])));
+    BV_TRY(bv_gpu_take(context, s->images, sizeof(uint32_t[BV_LARGEST_FACTORS]), &scales->largest));
+    BV_TRY(bv_gpu_zero(context, scales->largest,
+                       s->images * (int64_t)sizeof(uint32_t[BV_LARGEST_FACTORS])));
     if (weights)
         BV_TRY(find_largest(context, weights->data, dense_lines(1, bv_table_quads(weights->shape)),
                             BV_LARGEST_WEIGHT, scales->largest));
@@ -138,8 +138,9 @@ static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sa
                         BV_LARGEST_GRADIENT, scales->largest);
 }
 
-bevel_status bv_gpu_backward_open(bevel_context *context, const bv_gpu_table *grad_out,
-                                  const bv_gpu_table *weights, int64_t terms, bv_gpu_backward *b) {
+bevel_status bv_gpu_backward_open(bevel_context *context, const bv_quad_table *grad_out,
+                                  const bv_quad_table *weights, int64_t terms,
+                                  bv_gpu_sampler_backward *b) {
     const int64_t quads = bv_table_quads(b->sampler->image.shape);
     if (!b->to->input.matrix.data || quads == 0)
         return BEVEL_OK;
@@ -149,46 +150,48 @@ bevel_status bv_gpu_backward_open(bevel_context *context, const bv_gpu_table *gr
     return find_scales(context, b->sampler, grad_out, weights, terms, &b->scales);
 }
 
-bevel_status bv_gpu_pass_on(bevel_context *context, const bv_gpu_backward *b, const float *gradient,
-                            bv_gradient_rows wave, const float *weights) {
+bevel_status bv_gpu_pass_on(bevel_context *context, const bv_gpu_sampler_backward *b,
+                            const float *gradient, bv_gradient_rows wave, const float *weights) {
     const bv_gpu_sampler *s = b->sampler;
-    const bv_field *offset = &b->to->offset, *mask = &b->to->mask;
-    const bv_strides offset_at = bv_strides_of(offset), mask_at = bv_strides_of(mask);
+    const bv_deform_field *offset = &b->to->offset, *mask = &b->to->mask;
+    const bv_field_strides offset_at = bv_field_strides_of(offset),
+                           mask_at = bv_field_strides_of(mask);
     return bv_gpu_launch(
         context,
         &(bv_launch){
             bv_deform_backward_source, "deform_backward", .threads = 128,
             .fewest_threads = BV_SAMPLE_TEAM, .local_bytes_per_thread = sizeof(float[4]),
             .items = (int64_t)wave.rows * s->sampling.slots * BV_SAMPLE_TEAM,
-            .arguments = {bv_pointer(s->image.data), bv_record(bv_table_shape, &s->image.shape),
+            .arguments = {bv_pointer(s->image.data), bv_record(bv_quad_shape, &s->image.shape),
                           bv_pointer(s->samples), bv_pointer(s->taps),
-                          bv_record(bv_sampling, &s->sampling), bv_pointer(gradient),
+                          bv_record(bv_sample_layout, &s->sampling), bv_pointer(gradient),
                           bv_record(bv_gradient_rows, &wave), bv_pointer(weights),
                           bv_pointer(b->sums.data), bv_pointer(b->scales.largest),
                           bv_integer(b->scales.term_bits), bv_pointer(offset->matrix.data),
-                          bv_record(bv_strides, &offset_at), bv_integer(s->host->x_first),
-                          bv_pointer(mask->matrix.data), bv_record(bv_strides, &mask_at)}});
+                          bv_record(bv_field_strides, &offset_at), bv_integer(s->host->x_first),
+                          bv_pointer(mask->matrix.data), bv_record(bv_field_strides, &mask_at)}});
 }
 
-bevel_status bv_gpu_backward_close(bevel_context *context, const bv_gpu_backward *b) {
-    return b->sums.data ? bv_table_deliver(context, &b->sums, NULL, &b->scales, &b->to->input)
+bevel_status bv_gpu_backward_close(bevel_context *context, const bv_gpu_sampler_backward *b) {
+    return b->sums.data ? bv_quads_deliver(context, &b->sums, NULL, &b->scales, &b->to->input)
                         : BEVEL_OK;
 }
 
-bevel_status bv_gpu_aggregate(bevel_context *context, const bv_sampler *host, const bv_field *out) {
+bevel_status bv_gpu_aggregate(bevel_context *context, const bv_sampler *host,
+                              const bv_deform_field *out) {
     bv_gpu_sampler sampler;
     BV_TRY(bv_gpu_sampler_open(context, host, false, &sampler));
     return bv_gpu_sum_taps(context, &sampler, NULL, NULL, 1, out);
 }
 
 bevel_status bv_gpu_aggregate_backward(bevel_context *context, const bv_sampler *host,
-                                       const bv_field *grad_out, const bv_backward *to) {
+                                       const bv_deform_field *grad_out, const bv_backward *to) {
     bv_gpu_sampler sampler;
-    bv_gpu_backward backward = {.sampler = &sampler, .to = to};
+    bv_gpu_sampler_backward backward = {.sampler = &sampler, .to = to};
     BV_TRY(bv_gpu_sampler_open(context, host, true, &sampler));
-    bv_gpu_table gradient = sampler.image;
+    bv_quad_table gradient = sampler.image;
     gradient.shape.rows = sampler.sampling.rows;
-    BV_TRY(bv_table_read(context, grad_out, &gradient));
+    BV_TRY(bv_quads_read(context, grad_out, &gradient));
     BV_TRY(bv_gpu_backward_open(context, &gradient, NULL, 1, &backward));
     const bv_gradient_rows all = {4 * bv_row_quads(gradient.shape), .rows = gradient.shape.rows};
     BV_TRY(bv_gpu_pass_on(context, &backward, gradient.data, all, NULL));

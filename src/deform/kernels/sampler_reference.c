@@ -2,12 +2,13 @@
 #include <math.h>
 
 #include "core/types.h"
-#include "deform/samples.h"
+#include "deform/kernels/samples.h"
 
-static void locate(const bv_tap *tap, const bv_origins *origins, const void *dy, const void *dx,
-                   const void *mask, int64_t rows, bool for_gradients, bv_samples *samples) {
-    const bv_level level = tap->level;
-    samples->pitch = bv_pitch(level);
+static void locate(const bv_deform_tap *tap, const bv_tile_origins *origins, const void *dy,
+                   const void *dx, const void *mask, int64_t rows, bool for_gradients,
+                   bv_tap_samples *samples) {
+    const bv_image_level level = tap->level;
+    samples->pitch = bv_level_pitch(level);
     for (int64_t r = 0; r < rows; r++) {
         const real y =
             ((real)origins->y[r] + (real)tap->y) + ((const real *)dy)[r] * (real)tap->scale_y;
@@ -29,27 +30,28 @@ static void locate(const bv_tap *tap, const bv_origins *origins, const void *dy,
     }
 }
 
-static real blend(bv_plane plane, const bv_samples *samples, int64_t row, int64_t channel) {
+static real blend(bv_padded_plane plane, const bv_tap_samples *samples, int64_t row,
+                  int64_t channel) {
     real sum = 0;
     for (int corner = 0; corner < 4; corner++)
-        sum += samples->weights[corner][row] * corner_of(plane, samples, row, corner)[channel];
+        sum += samples->weights[corner][row] * bv_corner_of(plane, samples, row, corner)[channel];
     return sum;
 }
 
-static void sample(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
-                   bv_rows to) {
+static void sample(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps, int64_t rows,
+                   bv_real_rows to) {
     for (int64_t r = 0; r < rows; r++)
         for (int64_t t = 0; t < taps; t++)
             for (int64_t c = 0; c < plane.channels; c++)
-                row_of(to, r)[t * plane.channels + c] = blend(plane, &samples[t], r, c);
+                bv_real_row(to, r)[t * plane.channels + c] = blend(plane, &samples[t], r, c);
 }
 
-static void sample_across(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t first,
-                          int64_t end, bv_rows to) {
+static void sample_across(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps,
+                          int64_t first, int64_t end, bv_real_rows to) {
     for (int64_t r = first; r < end; r++)
         for (int64_t t = 0; t < taps; t++)
             for (int64_t c = 0; c < plane.channels; c++)
-                row_of(to, c * taps + t)[r - first] = blend(plane, &samples[t], r, c);
+                bv_real_row(to, c * taps + t)[r - first] = blend(plane, &samples[t], r, c);
 }
 
 static void pair_lines(void *lines, int64_t count, int64_t width) {
@@ -63,39 +65,41 @@ static void pair_lines(void *lines, int64_t count, int64_t width) {
         }
 }
 
-static void gather(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
-                   bv_rows to) {
+static void gather(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps, int64_t rows,
+                   bv_real_rows to) {
     for (int64_t r = 0; r < rows; r++)
         for (int64_t t = 0; t < taps; t++)
             for (int64_t c = 0; c < plane.channels; c++)
-                row_of(to, r)[c] += blend(plane, &samples[t], r, c);
+                bv_real_row(to, r)[c] += blend(plane, &samples[t], r, c);
 }
 
-static void scatter(bv_plane plane, const bv_samples *samples, int64_t taps, int64_t rows,
-                    bv_rows gradient, int64_t tap_stride) {
+static void scatter(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps,
+                    int64_t rows, bv_real_rows gradient, int64_t tap_stride) {
     for (int64_t r = 0; r < rows; r++)
         for (int64_t t = 0; t < taps; t++) {
-            const real *g = row_of((bv_rows){row_of(gradient, r), tap_stride}, t);
+            const real *g = bv_real_row((bv_real_rows){bv_real_row(gradient, r), tap_stride}, t);
             for (int corner = 0; corner < 4; corner++)
                 for (int64_t c = 0; c < plane.channels; c++)
-                    corner_of(plane, &samples[t], r, corner)[c] +=
+                    bv_corner_of(plane, &samples[t], r, corner)[c] +=
                         samples[t].weights[corner][r] * g[c];
         }
 }
 
-static void dot_corners(bv_plane plane, const bv_samples *samples, int64_t rows, bv_rows gradient,
-                        void *dots) {
-    real(*sums)[BV_TILE_ROWS] = dots;
+static void dot_corners(bv_padded_plane plane, const bv_tap_samples *samples, int64_t rows,
+                        bv_real_rows gradient, void *dots) {
+    real(*sums)[BV_SAMPLER_ROWS] = dots;
     for (int64_t r = 0; r < rows; r++)
         for (int corner = 0; corner < 4; corner++)
             for (int64_t c = 0; c < plane.channels; c++)
-                sums[corner][r] += corner_of(plane, samples, r, corner)[c] * row_of(gradient, r)[c];
+                sums[corner][r] +=
+                    bv_corner_of(plane, samples, r, corner)[c] * bv_real_row(gradient, r)[c];
 }
 
-static void differentiate(const bv_tap *tap, const bv_samples *samples, const void *dots,
+static void differentiate(const bv_deform_tap *tap, const bv_tap_samples *samples, const void *dots,
                           int64_t rows, void *grad_dy, void *grad_dx, void *grad_mask) {
-    const real *top_left = dots, *top_right = top_left + BV_TILE_ROWS;
-    const real *bottom_left = top_right + BV_TILE_ROWS, *bottom_right = bottom_left + BV_TILE_ROWS;
+    const real *top_left = dots, *top_right = top_left + BV_SAMPLER_ROWS;
+    const real *bottom_left = top_right + BV_SAMPLER_ROWS,
+               *bottom_right = bottom_left + BV_SAMPLER_ROWS;
     for (int64_t r = 0; r < rows; r++) {
         const real down = samples->down[r], right = samples->right[r];
         const real top = (1 - right) * top_left[r] + right * top_right[r];
@@ -108,14 +112,23 @@ static void differentiate(const bv_tap *tap, const bv_samples *samples, const vo
     }
 }
 
-static void multiply_add(int64_t rows, int64_t count, bv_rows a, bv_rows b, bv_rows to) {
+static void multiply_add(int64_t rows, int64_t count, bv_real_rows a, bv_real_rows b,
+                         bv_real_rows to) {
     for (int64_t r = 0; r < rows; r++)
         for (int64_t i = 0; i < count; i++)
-            row_of(to, r)[i] += row_of(a, r)[i] * (b.data ? row_of(b, r)[i] : 1);
+            bv_real_row(to, r)[i] += bv_real_row(a, r)[i] * (b.data ? bv_real_row(b, r)[i] : 1);
 }
 
-const bv_deform_kernels BV_TIERED(BV_TYPED(bv_deform_kernels)) = {
-    sizeof(bv_samples), 1,      locate,  sample,      sample_across,
-    pair_lines,         gather, scatter, dot_corners, differentiate,
+const bv_sampler_kernels BV_TIERED(BV_TYPED(bv_sampler_kernels)) = {
+    sizeof(bv_tap_samples),
+    1,
+    locate,
+    sample,
+    sample_across,
+    pair_lines,
+    gather,
+    scatter,
+    dot_corners,
+    differentiate,
     multiply_add,
 };

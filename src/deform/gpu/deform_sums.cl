@@ -1,11 +1,11 @@
 /* Sums of samples that need no matrix product. A thread has one quad of the result. */
-#include "deform/gpu_samples.h"
+#include "deform/gpu/samples.h"
 
 /* Over the taps: attention and DCN, or a depthwise layer with `weights` [copies][taps][channels].
  */
 BV_INLINE void deform_sum_taps(GLOBAL const float4 *RESTRICT image,
                                GLOBAL const uint4 *RESTRICT samples,
-                               GLOBAL const bv_gpu_tap *RESTRICT taps, bv_sampling s,
+                               GLOBAL const bv_gpu_tap *RESTRICT taps, bv_sample_layout s,
                                GLOBAL const float4 *RESTRICT weights, int copies,
                                GLOBAL float4 *RESTRICT out) {
     const int row_quads = copies * s.pixel_quads;
@@ -31,7 +31,7 @@ BV_INLINE void deform_sum_taps(GLOBAL const float4 *RESTRICT image,
  * multiplied by its own, which gives a depthwise layer's [slices][copies][taps][channels]. */
 BV_INLINE void deform_sum_rows(GLOBAL const float4 *RESTRICT table, int rows, int64_t row_quads,
                                int slice, GLOBAL const float4 *RESTRICT image,
-                               GLOBAL const uint4 *RESTRICT samples, bv_sampling s, int width,
+                               GLOBAL const uint4 *RESTRICT samples, bv_sample_layout s, int width,
                                GLOBAL float4 *RESTRICT out) {
     const int64_t out_quads = row_quads * (samples ? s.taps : 1);
     const int64_t count = (rows + slice - 1) / slice * out_quads;
