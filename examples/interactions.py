@@ -249,9 +249,9 @@ def read(path: Path, user: str, item: str, **dialect: Any) -> Interactions:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", type=Path, help="CSV, which may be compressed, or Parquet")
-    for column in "user", "item":
-        words = f"the column of {column}s, by its name or its position from 1"
-        parser.add_argument(f"--{column}", default=f"{column}_id", help=words)
+    words = "by its name, or its position from 1"
+    parser.add_argument("--user", default="user_id", help=f"the column of users, {words}")
+    parser.add_argument("--item", default="item_id", help=f"the column of items, {words}")
     group = parser.add_argument_group("for a CSV that needs them")
     group.add_argument("--encoding", help="such as cp1252")
     group.add_argument("--delimiter", help="such as ' ' or '::'")

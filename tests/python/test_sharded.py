@@ -104,8 +104,8 @@ def test_a_checkpoint_loads_with_other_ranks(launch, saved):
     launch(2, scenarios.saves, saved, "table", "RowwiseAdagrad")
     assert len(list(saved.iterdir())) == 1 + 2
     launch(3, scenarios.loads, saved, "row", "RowwiseAdagrad")
-    scenarios.saves(0, 1, saved, "auto", "SGD")
-    launch(3, scenarios.loads, saved, "row", "SGD")
+    scenarios.saves(0, 1, saved / "other", "auto", "SGD")
+    launch(3, scenarios.loads, saved / "other", "row", "SGD")
 
 
 @pytest.mark.parametrize(

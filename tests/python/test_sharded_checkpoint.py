@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bevel
-from bevel.embedding import Adagrad, Table
+from bevel.embedding import SGD, Adagrad, Table
 from bevel.jagged import KeyedJagged
 from bevel.torch import ShardedEmbeddingBagCollection
 
@@ -40,6 +40,7 @@ def assert_holds(folder, module):
         ({"names": "vw"}, "table 't' of shape"),
         ({"rows": 5}, "table 't' of shape"),
         ({"optimizer": None}, "the state of Adagrad, which would be lost"),
+        ({"optimizer": SGD}, "the state of Adagrad, which would be lost"),
         ({}, "an extra of step 1"),
     ],
 )

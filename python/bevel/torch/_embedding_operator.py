@@ -90,7 +90,7 @@ def embedding_bag(
 @embedding_bag.register_fake
 def _(weight: Tensor, ids: Tensor, offsets: Tensor | None, _: Any, *settings: Any) -> Tensor:
     dim, packing, _, closed, _ = settings
-    dtype = torch.float32 if packing else weight.dtype
+    dim, dtype = (dim, torch.float32) if packing else (weight.shape[1], weight.dtype)
     return weight.new_empty((_count_bags(ids, offsets, closed), dim), dtype=dtype)
 
 

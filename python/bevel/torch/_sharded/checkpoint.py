@@ -167,10 +167,13 @@ def _check_replaces(folder: Path, old: _Index, holder: Holder) -> None:
                 f"{folder} has the checkpoint of another collection, whose table {name!r} of shape "
                 f"{list(form[:2])} would be lost: save to another folder"
             )
-    if old.optimizer and _KINDS[old.optimizer]._state_dimensions and not holder.optimizer:
+    had_state, has_state = (
+        kind and _KINDS[kind]._state_dimensions for kind in (old.optimizer, _kind(holder))
+    )
+    if had_state and not has_state:
         raise ValueError(
             f"{folder} has the state of {old.optimizer}, which would be lost: save to another "
-            "folder, or from a module that has an optimizer"
+            "folder, or from a module that has that optimizer"
         )
 
 
