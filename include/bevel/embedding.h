@@ -2,7 +2,8 @@
  *
  * A bag is summed in the order of its ids, in float32, in blocks of 1,024 ids that are joined in
  * order. So results are the same, bit for bit, on every tier and with any number of threads.
- * Many threads may read a table at once, but none while another changes it.
+ * Many threads may read a table at once. If one changes a table or a batch that another is using,
+ * that call may read a mix of old and new values, or fail, but stays within its buffers.
  *
  * A lookup runs where its ids are, with the same bits on a GPU (see gpu.h). Its tables may then be
  * on the device, or in host-mapped or managed memory. `stride_per_key` may be on the host, and
@@ -59,7 +60,8 @@ BEVEL_API bevel_status bevel_row_bytes(bevel_context *context, int32_t bits,
 
 /* Replaces the rows `ids` [n], or all if that is NULL, by float `values` [n, dim]. Where an id
  * repeats, the last wins. Quantizing gives torch's and FBGEMM's bytes, but refuses a row that
- * would decode to NaN. A refused call changes nothing. */
+ * would decode to NaN. A finite value that a row of floats would hold as infinity is refused too. A
+ * refused call changes nothing. */
 BEVEL_API bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
                                          const bevel_tensor *ids, const bevel_tensor *values);
 
@@ -215,7 +217,8 @@ static inline bevel_optimizer bevel_optimizer_of(bevel_optimizer_kind kind, floa
     return optimizer;
 }
 
-/* The backward pass and the update in one. It refuses tables and states that overlap. */
+/* The backward pass and the update in one. It refuses tables and states that overlap. A finite
+ * result that a 16-bit row cannot hold becomes the largest value that it can. */
 BEVEL_API bevel_status bevel_embedding_step(bevel_context *context,
                                             const bevel_collection *collection,
                                             const bevel_batch *batch, const bevel_tensor *grad_out,

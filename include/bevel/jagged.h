@@ -5,7 +5,8 @@
  * Offsets, lengths and indices are int32 or int64, in any mix. Offsets must not decrease or leave
  * the values, and lengths must not be negative: a refusal names the position. The cost of an
  * operator follows the number of values and segments, not how they are distributed, and the result
- * for a segment depends on neither its neighbours nor the number of threads.
+ * for a segment depends on neither its neighbours nor the number of threads. If another thread
+ * writes an argument meanwhile, a call may be wrong or fail, but stays within its buffers.
  *
  * These run on a GPU too (see gpu.h): the reductions but softmax, lengths to offsets and back,
  * their total, length_per_key, padding and selection. Those that give numbers wait. There

@@ -70,8 +70,10 @@ typedef struct bv_step_kernels {
     void (*descend)(float *weights, const float *gradient, int64_t count, float rate);
     void (*adagrad)(float *weights, const float *gradient, float *state, int64_t count, float rate,
                     float epsilon);
-    /* Moves each value to a neighbour of type `half`: the further from 0 with a chance of its own
-     * distance from the nearer. */
+    /* Clamps finite values to the range of type `half`. */
+    void (*saturate)(bv_type half, float *values, int64_t count);
+    /* Saturates, and moves each value to a neighbour of that type: the further from 0 with a chance
+     * of its own distance from the nearer. */
     void (*dither)(bv_type half, float *values, const uint16_t *noise, int64_t count);
 } bv_step_kernels;
 

@@ -40,10 +40,7 @@ typedef struct row_list {
 } row_list;
 
 static piece *piece_at(const lookup_job *job, int64_t slot, const bv_feature *f) {
-    int64_t index = slot * job->pieces_per_slot;
-    while ((f = f->next))
-        index++;
-    return (piece *)(job->pieces + index * job->piece_bytes);
+    return (piece *)(job->pieces + (slot * job->pieces_per_slot + f->later) * job->piece_bytes);
 }
 
 static void take_mean(const bv_plan *plan, float *sums, int64_t dim, float count) {
@@ -227,13 +224,10 @@ static void join_slots(int64_t begin, int64_t end, void *argument) {
 static bevel_status take_pieces(bevel_context *context, lookup_job *job, int64_t slots) {
     const bv_plan *plan = &job->plan;
     job->piece_bytes = job->pieces_per_slot = 0;
-    for (int64_t key = 0; key < plan->key_count; key++) {
-        int64_t sharing = 0;
-        for (const bv_feature *f = plan->readers[key]; f; f = f->next) {
-            job->piece_bytes =
-                bv_max(job->piece_bytes, (int64_t)(sizeof(piece) + f->dim * sizeof(float)));
-            job->pieces_per_slot = bv_max(job->pieces_per_slot, ++sharing);
-        }
+    for (const bv_feature *f = plan->features; f < plan->features + plan->feature_count; f++) {
+        job->piece_bytes =
+            bv_max(job->piece_bytes, (int64_t)(sizeof(piece) + f->dim * sizeof(float)));
+        job->pieces_per_slot = bv_max(job->pieces_per_slot, f->later + 1);
     }
     BV_TRY(bv_scratch_take(context, slots, job->piece_bytes * job->pieces_per_slot, &job->pieces));
     return bv_scratch_take_zeroed(context, slots, sizeof *job->first_of, &job->first_of);

@@ -172,6 +172,7 @@ static bevel_status read_collection(bevel_context *context, const bevel_collecti
     for (int64_t i = c->feature_count - 1; i >= 0; i--) {
         bv_feature *f = &plan->features[i];
         f->next = plan->readers[f->given.key];
+        f->later = f->next ? f->next->later + 1 : 0;
         plan->readers[f->given.key] = f;
         plan->pooled &= f->given.pooling != BEVEL_POOL_NONE;
     }

@@ -17,6 +17,7 @@ typedef struct bv_feature {
     int64_t dim;
     bv_indices remap;
     const struct bv_feature *next; /* with the same key */
+    int64_t later;                 /* how many such follow */
     bv_rows bags;                  /* a row for each of the key's segments */
     bv_rows samples; /* its columns of the caller's matrix: the same, but for inverse indices */
 } bv_feature;

@@ -21,7 +21,15 @@ static row_scale choose_scale(const bv_row_format *f, bv_extent e) {
     return scale == 0 ? (row_scale){1, bias, 1} : (row_scale){scale, bias, 1 / scale};
 }
 
+static bool stays_finite(bv_type type, float x) {
+    return isfinite(type == BV_F16    ? to_half(x)
+                    : type == BV_BF16 ? bv_from_bf16(bv_to_bf16(x))
+                                      : x);
+}
+
 static bool is_representable(const bv_row_format *f, bv_extent e) {
+    if (f->type != BV_U8)
+        return stays_finite(f->type, e.least) && stays_finite(f->type, e.most);
     const row_scale s = choose_scale(f, e);
     return isfinite(s.scale) && isfinite(s.bias);
 }
@@ -92,15 +100,37 @@ static const float *values_of(const write_job *job, int64_t i, int worker) {
     return buffer;
 }
 
+/* A table of floats holds infinities and NaN, but must not make them. */
+static bool overflows(const write_job *job, int64_t i, const float *values) {
+    const bv_view *v = &job->values;
+    for (int64_t c = 0; c < v->shape[1]; c++) {
+        double given = values[c];
+        if (v->type == BV_F64)
+            memcpy(&given, v->data + i * v->strides[0] + c * v->strides[1], sizeof given);
+        if (isfinite(given) && !stays_finite(job->table.format.type, values[c]))
+            return true;
+    }
+    return false;
+}
+
+/* Values pass through float32. */
+static bool always_fits(bv_type values, bv_type rows) {
+    return rows != BV_U8 && values != BV_F64 &&
+           (values == rows || values == BV_F16 || !(rows & BV_HALVES));
+}
+
 static void check_rows(void *argument, int64_t task, int worker) {
     write_job *job = argument;
     const bv_row_format *f = &job->table.format;
     const int64_t end = bv_min(job->count, (task + 1) * job->rows_per_task);
-    for (int64_t i = task * job->rows_per_task; i < end; i++)
-        if (!is_representable(f, job->table.kernels->extent(values_of(job, i, worker), f->dim))) {
+    for (int64_t i = task * job->rows_per_task; i < end; i++) {
+        const float *values = values_of(job, i, worker);
+        if (!is_representable(f, job->table.kernels->extent(values, f->dim)) &&
+            (f->type == BV_U8 || overflows(job, i, values))) {
             bv_atomic_min(&job->first_unfit, i);
             return;
         }
+    }
 }
 
 static void write_in_turn(void *argument, int64_t task, int worker) {
@@ -147,8 +177,15 @@ bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
     BV_TRY(bv_set_apart(context, &job.values, &job.table.view));
     BV_TRY(take_buffers(context, &job, f->dim));
     job.first_unfit = INT64_MAX;
-    if (f->type == BV_U8)
+    if (!always_fits(job.values.type, f->type))
         bv_parallel(context, job.workers, task_count(&job), check_rows, &job);
+    if (job.first_unfit < INT64_MAX && f->type != BV_U8)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "row %" PRId64 " of the values is too large for %s",
+                       (int64_t)job.first_unfit,
+                       f->type == BV_F16    ? "float16"
+                       : f->type == BV_BF16 ? "bfloat16"
+                                            : "float32");
     if (job.first_unfit < INT64_MAX)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "row %" PRId64
@@ -188,7 +225,7 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
     const bv_row_format *f = &job.table.format;
     const float largest = fmaxf(-range.least, range.most);
     if (!(range.least <= range.most) || !isfinite(range.most - range.least) ||
-        ((f->half_scale || f->type == BV_F16) && !isfinite(to_half(largest))))
+        !stays_finite(f->half_scale ? BV_F16 : f->type, largest))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%s %g and %g give no values that the table can hold",
                        normal ? "the mean and deviation" : "the bounds", first, second);

@@ -84,6 +84,8 @@ static void update_group(void *argument, const bv_row_group *group) {
         if (dithers)
             job->backward.plan.steps->dither(f->type, weights, noise + i * blocks * NOISE_PER_BLOCK,
                                              f->dim);
+        else if (f->type & BV_HALVES)
+            job->backward.plan.steps->saturate(f->type, weights, f->dim);
         if (!in_place)
             convert_row(job, table, row, weights, true);
     }

@@ -44,10 +44,29 @@ static void adagrad(float *restrict weights, const float *restrict gradient, flo
     }
 }
 
+enum {
+    LARGEST_F16 = 0x477fe000,
+    LARGEST_BF16 = 0x7f7f0000,
+    INFINITE = 0x7f800000
+}; /* as float32 */
+
+BV_INLINE uint32_t saturated(float x, int32_t largest) {
+    const uint32_t bits = bv_float_bits(x);
+    const int32_t magnitude = (int32_t)(bits & 0x7fffffff);
+    const int32_t clamped = magnitude < largest ? magnitude : largest;
+    return magnitude < INFINITE ? (bits ^ (uint32_t)magnitude) | (uint32_t)clamped : bits;
+}
+
+static void saturate(bv_type half, float *values, int64_t count) {
+    const int32_t largest = half == BV_F16 ? LARGEST_F16 : LARGEST_BF16;
+    for (int64_t i = 0; i < count; i++)
+        values[i] = bv_bits_float(saturated(values[i], largest));
+}
+
 /* Noise goes under the last bit that is kept, and the rest is cut off. */
 BV_INLINE uint32_t cut(uint32_t bits, uint32_t noise, int dropped) {
     const uint32_t rounded = (bits + (noise >> (16 - dropped))) >> dropped << dropped;
-    return (int32_t)(bits & 0x7fffffff) < 0x7f800000 ? rounded : bits;
+    return (int32_t)(bits & 0x7fffffff) < INFINITE ? rounded : bits;
 }
 
 static void dither(bv_type half, float *restrict values, const uint16_t *restrict noise,
@@ -55,10 +74,10 @@ static void dither(bv_type half, float *restrict values, const uint16_t *restric
     const uint32_t least_normal = bv_float_bits(0x1p-14F);
     if (half == BV_BF16)
         for (int64_t i = 0; i < count; i++)
-            values[i] = bv_bits_float(cut(bv_float_bits(values[i]), noise[i], 16));
+            values[i] = bv_bits_float(cut(saturated(values[i], LARGEST_BF16), noise[i], 16));
     else /* a subnormal float16 is lifted to the least normal ones, which are spaced alike */
         for (int64_t i = 0; i < count; i++) {
-            const uint32_t bits = bv_float_bits(values[i]), magnitude = bits & 0x7fffffff;
+            const uint32_t bits = saturated(values[i], LARGEST_F16), magnitude = bits & 0x7fffffff;
             const float lift =
                 bv_bits_float(least_normal & -((int32_t)magnitude < (int32_t)least_normal));
             const uint32_t lifted =
@@ -68,5 +87,5 @@ static void dither(bv_type half, float *restrict values, const uint16_t *restric
         }
 }
 
-const bv_step_kernels BV_TIERED(bv_step_kernels) = {divide,  multiply, dot,
-                                                    descend, adagrad,  dither};
+const bv_step_kernels BV_TIERED(bv_step_kernels) = {divide,  multiply, dot,   descend,
+                                                    adagrad, saturate, dither};

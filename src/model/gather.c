@@ -144,7 +144,10 @@ static void fill_ids(int64_t begin, int64_t end, void *argument) {
         for (; at < stop; at++)
             g->ids[at] = bv_index_at(&from, at + shift);
     }
-    for (int64_t key = 1; key <= g->model->info.key_count; key++) {
+    const int64_t keys = 1 + g->model->info.key_count;
+    for (int64_t key =
+             bv_last_at_most(g->first_bag, keys, bv_last_at_most(g->offsets, bag_count(g), begin));
+         key < keys && g->offsets[g->first_bag[key]] < end; key++) {
         const bevel_feature *f = &g->model->features[key];
         const int64_t first = bv_max(begin, g->offsets[g->first_bag[key]]);
         if (f->pruned)

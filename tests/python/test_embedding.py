@@ -478,3 +478,15 @@ def test_a_table_past_2_31_values():
 def test_a_list_of_indices_needs_offsets():
     with pytest.raises(ValueError, match="give offsets, or a matrix"):
         bag(np.ones((3, 2), np.float32), [0, 1])
+
+
+@pytest.mark.parametrize("by_chance", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_step_saturates_16_bit_rows(tier, dtype, by_chance):
+    largest = torch.finfo(dtype).max
+    table = Table(np.float32([[largest, -largest, 1, 1] * 5]), dtype)
+    gradient = np.float32([[-largest / 300, largest / 300, np.inf, 0] * 5])
+    optimizer = SGD(1, stochastic_rounding=by_chance)
+    batch = KeyedJagged.from_lists({"f": [[0]]})
+    Collection({"t": table}, {"f": "t"}).step(batch, gradient, optimizer)
+    assert table.dequantize().tolist() == [[largest, -largest, -np.inf, 1] * 5]

@@ -221,3 +221,28 @@ def test_damaged_files(tmp_path, change, message):
     )
     with pytest.raises(ValueError, match=message):
         embedding.load(path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "largest", "too_large"),
+    [
+        ("float16", torch.float32, 65519, 65520),
+        ("float16", torch.bfloat16, 65280, 65536),
+        ("bfloat16", torch.float32, 3.39e38, 3.4e38),
+        ("float32", torch.float64, 3.4e38, 3.5e38),
+    ],
+)
+@pytest.mark.parametrize("beside", [1, np.inf, np.nan])
+def test_a_finite_value_never_becomes_infinite(dtype, given, largest, too_large, beside):
+    table = Table(torch.tensor([[1, 2], [beside, -largest]], dtype=given), dtype)
+    before = table.dequantize()
+    np.testing.assert_allclose(before, [[1, 2], [beside, -largest]], rtol=2**-8)
+    values = torch.tensor([[3, 4], [beside, -too_large]], dtype=given)
+    for write in (
+        lambda: Table(values, dtype),
+        lambda: table.set_rows([0, 1], values),
+        lambda: table.set_rows([0, 1], values.tolist()),
+    ):
+        with pytest.raises(ValueError, match=f"row 1 of the values is too large for {dtype}"):
+            write()
+    np.testing.assert_array_equal(table.dequantize(), before)

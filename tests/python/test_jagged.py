@@ -357,6 +357,17 @@ def test_regroup_matches_fbgemm(tier, seed, widths, samples):
     )
 
 
+def test_regroup_borrows_a_matrix_only_for_the_groups_that_use_it(monkeypatch):
+    names, borrowed, native = [str(i) for i in range(50)], [], bevel._native.regroup
+    monkeypatch.setattr(
+        bevel._native, "regroup", lambda *args: borrowed.extend(args[0]) or native(*args)
+    )
+    regroup = jagged.Regroup([{name: 1} for name in names], [[name, name] for name in names])
+    results = regroup([np.full((1, 1), i) for i in range(50)])
+    assert [result.tolist() for result in results] == [[[i, i]] for i in range(50)]
+    assert len(borrowed) <= 2 * len(names)
+
+
 def test_regroup_takes_any_number_of_matrices():
     regroup = jagged.Regroup(
         [{str(i): 1} for i in range(100)], [[str(i) for i in range(99, -1, -1)], []]

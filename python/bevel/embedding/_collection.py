@@ -1,6 +1,7 @@
 """All the tables of a batch in one call."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import accumulate
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -118,7 +119,7 @@ class Collection:
         """The sum of the features' widths."""
         return self._starts[-1]
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, slice]:
         """Each feature's columns of the result."""
         return {name: slice(*self._starts[i : i + 2]) for i, name in enumerate(self.features)}

@@ -90,7 +90,7 @@ class Table:
     ) -> None:
         values = _matrix(weights, "weights")
         if isinstance(weights, list | tuple):
-            values = values.astype(np.float32)
+            values = values.astype(np.float64)
         count, dim = values.shape
         self._allocate(count, dim, dtype, layout, id, first_row, **memory_options)
         place = _place_of(values)
@@ -283,7 +283,7 @@ class Table:
     def set_rows(self, ids: Array, values: Array) -> None:
         """Replace these rows in place. Where an id repeats, the last wins. Errors change none."""
         if isinstance(values, list | tuple):
-            values = as_numpy(values, "values", np.float32)
+            values = as_numpy(values, "values", np.float64)
         _native.table_write(self._parts(), as_ids(ids), values)
 
     @property

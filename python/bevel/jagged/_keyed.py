@@ -189,7 +189,7 @@ class KeyedJagged:
             list(parts) for parts in self._ranks or ([stride] for stride in self.stride_per_key)
         ]
 
-    @property
+    @cached_property
     def stride(self) -> int:
         """The number of samples: the width of ``inverse_indices``, or else the largest stride."""
         if self.inverse_indices is not None:
@@ -306,8 +306,9 @@ class KeyedJagged:
             raise ValueError("there are no batches to concatenate")
         batches = [batch for batch in batches if batch.keys] or batches[:1]
         first = batches[0]
+        traits = first._traits()
         for other in batches:
-            for what, ours, theirs in zip(_TRAITS, first._traits(), other._traits(), strict=True):
+            for what, ours, theirs in zip(_TRAITS, traits, other._traits(), strict=True):
                 if ours != theirs:
                     raise ValueError(
                         f"{what} is {ours} for {first.keys[0]!r} and {theirs} for {other.keys[0]!r}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,6 +192,17 @@ def check_bounds(ids: Array, offsets: Array, rows: Array, repair: bool = False) 
     return _native.check_bounds(ids, offsets, rows, repair)
 
 
+def _plan_group(blocks: list[tuple[int, int, int]]) -> tuple[Any, Array, int]:
+    """What picks a group's matrices, its blocks among those, and its width.
+
+    The first matrix is always picked, since it decides the kind and type of every result.
+    """
+    places = {0: 0}
+    plan = [(places.setdefault(matrix, len(places)), *columns) for matrix, *columns in blocks]
+    pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
+    return pick, np.array(plan, np.int64).reshape(-1, 3), int(sum(block[2] for block in blocks))
+
+
 class Regroup:
     """Copies named blocks of columns from some matrices of pooled embeddings into others.
 
@@ -218,18 +230,18 @@ class Regroup:
         if unknown := [name for group in groups for name in group if name not in blocks]:
             raise ValueError(f"groups name {unknown}, which no input has")
         self._widths = [sum(widths.values()) for widths in inputs]
-        plans = [
-            np.array([blocks[name] for name in group], np.int64).reshape(-1, 3) for group in groups
-        ]
-        self._plans = [(plan, int(plan[:, 2].sum())) for plan in plans]
+        self._plans = [_plan_group([blocks[name] for name in group]) for group in groups]
 
     def __call__(self, matrices: Sequence[Array]) -> list[Array]:
         """One ``[samples, width]`` matrix for each group."""
         matrices = tuple(matrices)
-        widths = [sliceable(matrix, "a matrix").shape[-1] for matrix in matrices]
-        if widths != self._widths:
+        shapes = [sliceable(matrix, "a matrix").shape for matrix in matrices]
+        if (widths := [shape[-1] for shape in shapes]) != self._widths:
             raise ValueError(f"the matrices have {widths} columns, expected {self._widths}")
-        return [_native.regroup(matrices, plan, width) for plan, width in self._plans]
+        for matrix, shape in enumerate(shapes):
+            if shape[0] != shapes[0][0]:
+                raise ValueError(f"matrix {matrix} has {shape[0]} rows, expected {shapes[0][0]}")
+        return [_native.regroup(pick(matrices), plan, width) for pick, plan, width in self._plans]
 
     def __getstate__(self) -> tuple[Any, ...]:
         return _PICKLE_FORMAT, *self._arguments
