@@ -5,7 +5,7 @@ Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
   deform.c embedding.c gpu.c io.c jagged.c memory.c quantized.c quantized_conv.c quantized_operators.c
   qtensor.c quantized_grids.c quantized_images.c quantized_statistics.c random.c model.c)
 target_sources(_native PRIVATE
-  torch_abi.c request.c served.c fbgemm_dense.c fbgemm_sparse.c fbgemm_tables.c torch_bags.c)
+  torch_abi.c request.c guard.c served.c fbgemm_dense.c fbgemm_sparse.c fbgemm_tables.c torch_bags.c)
 # torch's exceptions pass through the kernels that it calls.
 target_compile_options(_native PRIVATE -fexceptions)
 target_link_libraries(_native PRIVATE bevel_static ${CMAKE_DL_LIBS})

@@ -1,6 +1,7 @@
 /* FBGEMM's operators that pad jagged values, and that regroup the columns of pooled ones. */
 #include "served.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 /* Nested offsets are left to FBGEMM. */
@@ -9,6 +10,19 @@ static const bevel_tensor *only_offsets(request *r, slot list) {
     const bevel_tensor *offsets = request_tensors(r, list, 1, &count);
     request_covers(r, count == 1);
     return offsets;
+}
+
+/* Each level must stay within the next, and the last within `rows`. */
+static void guard_levels(request *r, slot list, int64_t rows) {
+    int64_t count;
+    const int64_t *levels = request_integers(r, list, &count);
+    request_requires(r, count > 0, "the list of offsets is empty");
+    for (int64_t level = count - 1; level >= 0 && r->outcome == SERVED; level--) {
+        const integer_list offsets = guard_list(r, levels[level], "offsets");
+        request_requires(r, offsets.count > 0, "offsets is empty");
+        guard_offsets(r, offsets, rows);
+        rows = offsets.count - 1;
+    }
 }
 
 static void jagged_to_padded_dense_forward(request *r, const slot *args) {
@@ -29,6 +43,12 @@ static void jagged_to_padded_dense_forward(request *r, const slot *args) {
     const bevel_tensor *out = request_output(r, 0, values->ndim + 1, shape, values->dtype);
     REQUEST_RUN(r, bevel_to_padded_dense(r->context, values, offsets, padding, out));
 }
+
+static void guard_jagged_to_padded_dense_forward(request *r, const slot *args) {
+    const bevel_tensor *values = request_outline(r, args[0]);
+    if (request_covers(r, values->ndim > 0))
+        guard_levels(r, args[1], count_of(values) > 0 ? values->shape[0] : INT64_MAX);
+}
 FBGEMM_OPERATOR(jagged_to_padded_dense_forward, "T[T[nn", "T");
 
 /* `total` is the caller's count of the values, or NULL. */
@@ -37,7 +57,7 @@ static void unpad(request *r, const bevel_tensor *dense, slot list, const slot *
     const int64_t rows = request_element(r, offsets, offsets->shape[0] - 1);
     if (!request_covers(r, (dense->ndim == 2 || dense->ndim == 3) &&
                                request_element(r, offsets, 0) == 0 &&
-                               (!total || (int64_t)*total <= rows)) ||
+                               (!total || *total <= (uint64_t)rows)) ||
         !request_requires(r, !total || (int64_t)*total == rows, "the offsets pass total_L"))
         return;
     const int64_t shape[] = {rows, dense->shape[dense->ndim - 1]};
@@ -45,13 +65,26 @@ static void unpad(request *r, const bevel_tensor *dense, slot list, const slot *
     REQUEST_RUN(r, bevel_from_padded_dense(r->context, dense, offsets, out));
 }
 
+static void guard_unpad(request *r, slot list, const slot *total) {
+    if (request_covers(r, !total || (int64_t)*total >= 0))
+        guard_levels(r, list, total ? (int64_t)*total : INT64_MAX);
+}
+
 static void jagged_to_padded_dense_backward(request *r, const slot *args) {
     unpad(r, request_tensor(r, args[0], ANY_DIMS), args[1], &args[2]);
+}
+
+static void guard_jagged_to_padded_dense_backward(request *r, const slot *args) {
+    guard_unpad(r, args[1], &args[2]);
 }
 FBGEMM_OPERATOR(jagged_to_padded_dense_backward, "T[Tn", "T");
 
 static void dense_to_jagged_forward(request *r, const slot *args) {
     unpad(r, request_tensor(r, args[0], 3), args[1], slot_inside(args[2]));
+}
+
+static void guard_dense_to_jagged_forward(request *r, const slot *args) {
+    guard_unpad(r, args[1], slot_inside(args[2]));
 }
 FBGEMM_OPERATOR(dense_to_jagged_forward, "T[T?n", "T");
 
@@ -92,6 +125,19 @@ static void permute_pooled_embs(request *r, const slot *args) {
     }
     regroup(r, matrix, 1, blocks, count, width);
 }
+
+/* FBGEMM cuts the matrix into as many blocks as the list has entries. */
+static void guard_permute_pooled_embs(request *r, const slot *args) {
+    const bevel_tensor *matrix = request_outline(r, args[0]);
+    const integer_list starts = guard_list(r, args[1], "offset_dim_list"),
+                       order = guard_list(r, args[2], "permute_list");
+    if (!request_covers(r, matrix->ndim >= 2 && count_of(matrix) > 0))
+        return;
+    request_requires(r, order.count > 0 && order.count <= starts.count,
+                     "permute_list is empty, or longer than offset_dim_list");
+    guard_range(r, order, 0, order.count - 1);
+    guard_offsets(r, starts, matrix->shape[1]);
+}
 FBGEMM_OPERATOR(permute_pooled_embs, "TTTTT", "T");
 FBGEMM_OPERATOR_AS(permute_pooled_embs_split, permute_pooled_embs, "TTTTT", "T");
 /* Under autograd these call the two above. */
@@ -114,19 +160,70 @@ static void permute_multi_embedding(request *r, const slot *args) {
                           plan->shape[1] == sizeof(move) / sizeof(int64_t));
     const move *moves = (const move *)request_elements(r, plan);
     column_block *blocks = request_allocate(r, move_count, sizeof *blocks);
+    /* An output is given only the inputs that it uses, or the cost would be their product. */
+    bevel_tensor *sources = request_allocate(r, input_count, sizeof *sources);
+    struct {
+        int64_t output, source;
+    } *last_use = request_allocate(r, input_count, sizeof *last_use);
+    for (int64_t input = 0; input < input_count && last_use; input++)
+        last_use[input].output = -1;
     int64_t at = 0;
-    for (int64_t output = 0; output < output_count && r->outcome == SERVED; output++) {
-        int64_t count = 0, width = 0;
+    for (int64_t output = 0; output < output_count && last_use && r->outcome == SERVED; output++) {
+        int64_t count = 0, width = 0, source_count = 0;
         for (; at < move_count && moves[at].output == output; at++) {
-            request_covers(r, moves[at].output_column == width);
-            blocks[count++] =
-                (column_block){moves[at].input, moves[at].input_column, moves[at].width};
-            width += moves[at].width;
+            const move *m = &moves[at];
+            if (!request_covers(r, m->output_column == width && m->input >= 0 &&
+                                       m->input < input_count))
+                return;
+            if (last_use[m->input].output != output) {
+                last_use[m->input].output = output;
+                last_use[m->input].source = source_count;
+                sources[source_count++] = inputs[m->input];
+            }
+            blocks[count++] = (column_block){last_use[m->input].source, m->input_column, m->width};
+            width += m->width;
         }
         request_covers(r, width >= widths[output]);
-        regroup(r, inputs, input_count, blocks, count, widths[output]);
+        regroup(r, count > 0 ? sources : inputs, source_count, blocks, count, widths[output]);
     }
     request_covers(r, at == move_count);
+}
+
+static bool holds_block(const int64_t *widths, int64_t count, column_block block) {
+    return block.matrix >= 0 && block.matrix < count && block.column >= 0 && block.width >= 0 &&
+           block.column <= widths[block.matrix] - block.width;
+}
+
+/* In `reverse`, the blocks move from the plan's outputs to its inputs. */
+static void guard_moves(request *r, const slot *args, bool reverse) {
+    int64_t input_count, output_count;
+    const int64_t *inputs = request_integers(r, args[0], &input_count),
+                  *output_widths = request_integers(r, args[4], &output_count);
+    int64_t *input_widths = request_allocate(r, input_count, sizeof *input_widths);
+    request_requires(r, input_count > 0, "there is no matrix");
+    for (int64_t i = 0, samples = 0; i < input_count && r->outcome == SERVED; i++) {
+        const bevel_tensor *matrix = request_outline(r, inputs[i]);
+        if (!request_requires(r, matrix->ndim == 2 && (i == 0 || matrix->shape[0] == samples),
+                              "the inputs are not matrices of as many rows"))
+            return;
+        samples = matrix->shape[0];
+        input_widths[i] = matrix->shape[1];
+    }
+    const bevel_tensor *plan = request_outline(r, args[1]);
+    request_requires(r, plan->ndim == 2 && plan->shape[1] == sizeof(move) / sizeof(int64_t),
+                     "permutes is not a matrix of 6 columns");
+    const move *moves = (const move *)request_elements(r, plan);
+    for (int64_t i = 0; moves && i < plan->shape[0] && r->outcome == SERVED; i++) {
+        const column_block ends[] = {{moves[i].input, moves[i].input_column, moves[i].width},
+                                     {moves[i].output, moves[i].output_column, moves[i].width}};
+        if (!holds_block(input_widths, input_count, ends[reverse]) ||
+            !holds_block(output_widths, output_count, ends[!reverse]))
+            request_refuse(r, "permutes[%" PRId64 "] names columns that are not there", i);
+    }
+}
+
+static void guard_permute_multi_embedding(request *r, const slot *args) {
+    guard_moves(r, args, false);
 }
 FBGEMM_OPERATOR(permute_multi_embedding, "[TTTT[n", "[T");
 
@@ -134,5 +231,9 @@ FBGEMM_OPERATOR(permute_multi_embedding, "[TTTT[n", "[T");
 static void permute_multi_embedding_function(request *r, const slot *args) {
     if (request_covers(r, !args[5]))
         permute_multi_embedding(r, args);
+}
+
+static void guard_permute_multi_embedding_function(request *r, const slot *args) {
+    guard_moves(r, args, args[5]);
 }
 FBGEMM_OPERATOR(permute_multi_embedding_function, "[TTTT[nn", "[T");

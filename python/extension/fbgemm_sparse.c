@@ -1,6 +1,7 @@
 /* FBGEMM's operators on lengths, offsets and ids. */
 #include "served.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 static void asynchronous_complete_cumsum(request *r, const slot *args) {
@@ -8,6 +9,19 @@ static void asynchronous_complete_cumsum(request *r, const slot *args) {
     const bevel_tensor *out =
         request_output(r, 0, 1, (int64_t[]){lengths->shape[0] + 1}, lengths->dtype);
     REQUEST_TRY(r, bevel_lengths_to_offsets(r->context, lengths, out));
+}
+
+static void guard_asynchronous_complete_cumsum(request *r, const slot *args) {
+    const bevel_tensor *given = request_outline(r, args[0]);
+    const integer_list lengths = guard_list(r, args[0], "lengths");
+    if (!request_covers(r, given->ndim > 0 && given->dtype.bits >= 32))
+        return;
+    for (int64_t i = 0, sum = 0; i < lengths.count && r->outcome == SERVED; i++)
+        if (__builtin_add_overflow(i % given->shape[given->ndim - 1] ? sum : 0, lengths.at[i],
+                                   &sum) ||
+            (given->dtype.bits == 32 && sum != (int32_t)sum))
+            request_refuse(r, "the sum of lengths overflows int%d at position %" PRId64,
+                           given->dtype.bits, i);
 }
 FBGEMM_OPERATOR(asynchronous_complete_cumsum, "T", "T");
 
@@ -22,6 +36,12 @@ static void segment_sum_csr(request *r, const slot *args) {
         request_output(r, 0, 1, (int64_t[]){offsets->shape[0] - 1}, values->dtype);
     REQUEST_RUN(r,
                 bevel_segment_reduce(r->context, BEVEL_REDUCE_SUM, values, offsets, &options, out));
+}
+
+static void guard_segment_sum_csr(request *r, const slot *args) {
+    const int64_t batch_size = (int64_t)args[0], values = count_of(request_outline(r, args[2]));
+    if (request_requires(r, batch_size >= 0, "batch_size is negative") && batch_size > 0)
+        guard_offsets(r, guard_list(r, args[1], "csr_seg"), values / batch_size);
 }
 FBGEMM_OPERATOR(segment_sum_csr, "nTT", "T");
 
@@ -43,6 +63,15 @@ static void offsets_range(request *r, const slot *args) {
     const bevel_tensor offsets = bevel_dense(closed, starts->dtype, 1, &count);
     const bevel_tensor *out = request_output(r, 0, 1, &total, starts->dtype);
     REQUEST_RUN(r, bevel_segment_positions(r->context, &offsets, out));
+}
+
+/* FBGEMM leaves the positions before the first offset unwritten. */
+static void guard_offsets_range(request *r, const slot *args) {
+    const integer_list starts = guard_list(r, args[0], "offsets");
+    const int64_t total = (int64_t)args[1];
+    if (request_covers(r, total >= 0) && guard_offsets(r, starts, total))
+        request_requires(r, (starts.count ? starts.at[0] : total) == 0,
+                         "offsets do not start at 0");
 }
 FBGEMM_OPERATOR(offsets_range, "Tn", "T");
 
@@ -66,6 +95,17 @@ static const bevel_tensor *vector_like(request *r, int result, int64_t count,
     return like ? request_output(r, result, 1, &count, like->dtype) : NULL;
 }
 
+/* Likewise, but gives only the first `used`. The rest are zeros. */
+static const bevel_tensor *padded_like(request *r, int result, int64_t count, int64_t used,
+                                       const bevel_tensor *like) {
+    const bevel_tensor *vector = vector_like(r, result, count, like);
+    if (!vector || count == used || r->outcome != SERVED)
+        return vector;
+    const int64_t size = like->dtype.bits / 8;
+    memset((char *)vector->data + used * size, 0, (count - used) * size);
+    return request_prefix(r, vector, used);
+}
+
 /* `optional` is the weights and the caller's count of the chosen values. */
 static void permute(request *r, const slot *args, const bevel_tensor *lengths,
                     const slot optional[2], bool flattens) {
@@ -83,9 +123,8 @@ static void permute(request *r, const slot *args, const bevel_tensor *lengths,
         return;
     const int64_t promised = slot_integer_or(optional[1], total);
     request_requires(r, promised >= total, "permuted_lengths_sum is less than the chosen values");
-    request_covers(r, promised == total);
-    bevel_jagged out = {vector_like(r, 1, total, input.values), NULL,
-                        vector_like(r, 2, total, input.weights)};
+    bevel_jagged out = {padded_like(r, 1, promised, total, input.values), NULL,
+                        padded_like(r, 2, promised, total, input.weights)};
     if (flattens) {
         const int64_t count = shape.sizes[0] * shape.sizes[1];
         out.lengths = request_folded(r, vector_like(r, 0, count, lengths), 2, shape.sizes);
@@ -95,13 +134,48 @@ static void permute(request *r, const slot *args, const bevel_tensor *lengths,
     REQUEST_RUN(r, bevel_jagged_select(r->context, &input, &selection, &out));
 }
 
+/* FBGEMM reads `payload` as a flat list, also where the lengths count its rows. */
+static void guard_payload(request *r, slot payload, const char *name, int64_t total) {
+    const bevel_tensor *tensor = request_outline(r, payload);
+    const int64_t count = count_of(tensor);
+    if (count < total)
+        request_refuse(r, "lengths add up to %" PRId64 ", but %s has %" PRId64 " elements", total,
+                       name, count);
+    else if (tensor->ndim > 1 && tensor->shape[0] == total && count > total)
+        request_refuse(r, "%s has rows, which FBGEMM would read as single elements", name);
+}
+
+/* The indices choose among runs of `samples` lengths. */
+static void guard_permute(request *r, const slot *args, int64_t samples, const slot optional[2]) {
+    const integer_list order = guard_list(r, args[0], "permute"),
+                       lengths = guard_list(r, args[1], "lengths");
+    const int64_t total = guard_lengths(r, lengths);
+    guard_payload(r, args[2], "values", total);
+    if (request_present(optional[0]))
+        guard_payload(r, request_present(optional[0]), "weights", total);
+    if (samples == 0 || !guard_range(r, order, 0, lengths.count / samples - 1) || !optional[1])
+        return;
+    int64_t room = slot_integer_or(optional[1], 0);
+    for (int64_t i = 0; i < order.count && room >= 0; i++)
+        room -= guard_lengths(r, (integer_list){"", lengths.at + order.at[i] * samples, samples});
+    request_requires(r, room >= 0, "permuted_lengths_sum is less than the chosen values");
+}
+
 static void permute_1D_sparse_data(request *r, const slot *args) {
     permute(r, args, request_tensor(r, args[1], 1), args + 3, false);
+}
+
+static void guard_permute_1D_sparse_data(request *r, const slot *args) {
+    guard_permute(r, args, 1, args + 3);
 }
 FBGEMM_OPERATOR(permute_1D_sparse_data, "TTT?T?n", "TT?T");
 
 static void permute_2D_sparse_data(request *r, const slot *args) {
     permute(r, args, request_tensor(r, args[1], 2), args + 3, false);
+}
+
+static void guard_permute_2D_sparse_data(request *r, const slot *args) {
+    guard_permute(r, args, request_tensor(r, args[1], 2)->shape[1], args + 3);
 }
 FBGEMM_OPERATOR(permute_2D_sparse_data, "TTT?T?n", "TT?T");
 
@@ -111,6 +185,12 @@ static void permute_2D_sparse_data_input1D(request *r, const slot *args) {
     if (request_covers(r, samples > 0 && count % samples == 0))
         permute(r, args, request_folded(r, lengths, 2, (int64_t[]){count / samples, samples}),
                 args + 4, true);
+}
+
+static void guard_permute_2D_sparse_data_input1D(request *r, const slot *args) {
+    const int64_t samples = (int64_t)args[3];
+    if (request_covers(r, samples > 0 && count_of(request_outline(r, args[1])) % samples == 0))
+        guard_permute(r, args, samples, args + 4);
 }
 FBGEMM_OPERATOR(permute_2D_sparse_data_input1D, "TTTn?T?n", "TT?T");
 
@@ -173,12 +253,90 @@ static void bucketize(request *r, const slot *args, const slot last[3], bool giv
     REQUEST_RUN(r, bevel_block_bucketize(r->context, &input, block_sizes, &options, &out));
 }
 
+static void guard_per_key(request *r, slot optional, const char *name, int64_t keys) {
+    if (request_present(optional) && count_of(request_outline(r, request_present(optional))) < keys)
+        request_refuse(r, "%s has fewer entries than the %" PRId64 " features", name, keys);
+}
+
+static void guard_block_counts(request *r, slot argument, int64_t shards) {
+    const integer_list counts = guard_list(r, argument, "total_num_blocks");
+    for (int64_t key = 0; key < counts.count && r->outcome == SERVED; key++)
+        if (!request_requires(r, counts.at[key] % shards == 0, "shards would own unequal blocks"))
+            request_quote(r, RUNTIME_ERROR,
+                          "block_bucketize_sparse_features: total_num_blocks[%" PRId64
+                          "] = %" PRId64 " must be a multiple of my_size (%" PRId64 ")",
+                          key, counts.at[key], shards);
+    guard_range(r, counts, 1, INT64_MAX);
+}
+
+/* An id below a key's first boundary would go to shard -1. */
+static void guard_boundaries(request *r, const slot *args, integer_list lengths,
+                             integer_list strides, int64_t keys) {
+    int64_t count;
+    const int64_t *lists = request_integers(r, *slot_inside(args[9]), &count);
+    const integer_list ids = guard_list(r, args[1], "indices");
+    request_covers(r, count > 0);
+    request_requires(r, count >= keys, "block_bucketize_pos lacks a feature's list");
+    for (int64_t key = 0, segment = 0, at = 0; key < keys && r->outcome == SERVED; key++) {
+        const integer_list starts = guard_list(r, lists[key], "block_bucketize_pos");
+        const int64_t stride = strides.count ? strides.at[key] : lengths.count / keys;
+        const int64_t end = at + guard_lengths(r, (integer_list){"", lengths.at + segment, stride});
+        request_requires(r, starts.count > 0, "a list of block_bucketize_pos is empty");
+        for (guard_offsets(r, starts, INT64_MAX); at < end && r->outcome == SERVED; at++)
+            request_requires(r, (uint64_t)ids.at[at] >= (uint64_t)starts.at[0],
+                             "an id is below the first of its block_bucketize_pos");
+        segment += stride;
+    }
+}
+
+static void guard_bucketize(request *r, const slot *args, const slot last[3]) {
+    const integer_list lengths = guard_list(r, args[0], "lengths"),
+                       sizes = guard_list(r, args[4], "block_sizes");
+    const int64_t shards = (int64_t)args[5], keys = sizes.count, total = guard_lengths(r, lengths),
+                  ids = count_of(request_outline(r, args[1]));
+    if (shards < 1)
+        request_quote(r, RUNTIME_ERROR,
+                      "block_bucketize_sparse_features: my_size must be > 0, got %" PRId64, shards);
+    if (!request_requires(r, shards > 0, "my_size is less than 1") ||
+        !request_requires(r, keys > 0, "block_sizes is empty"))
+        return;
+    guard_per_key(r, args[7], "batch_size_per_feature", keys);
+    guard_per_key(r, last[1], "total_num_blocks", keys);
+    guard_per_key(r, last[2], "keep_orig_idx_per_feature", keys);
+    if (request_present(last[1]))
+        guard_block_counts(r, request_present(last[1]), shards);
+    if (total != ids && r->outcome == SERVED)
+        request_quote(r, RUNTIME_ERROR,
+                      "offsets_data[lengths_size] (%" PRId64 ") != indices.numel() (%" PRId64 ")",
+                      total, ids);
+    request_requires(r, total == ids, "the lengths do not add up to the ids");
+    if (request_present(args[6]))
+        guard_payload(r, request_present(args[6]), "weights", total);
+    integer_list strides = {0};
+    if (request_present(args[7]))
+        strides = guard_list(r, request_present(args[7]), "batch_size_per_feature");
+    strides.count = strides.count ? keys : 0;
+    request_requires(
+        r, strides.count ? guard_lengths(r, strides) == lengths.count : lengths.count % keys == 0,
+        "the features' batch sizes do not add up to the lengths");
+    if (args[9] && r->outcome == SERVED)
+        guard_boundaries(r, args, lengths, strides, keys);
+}
+
 static void block_bucketize_sparse_features(request *r, const slot *args) {
     bucketize(r, args, args + 10, false);
+}
+
+static void guard_block_bucketize_sparse_features(request *r, const slot *args) {
+    guard_bucketize(r, args, args + 10);
 }
 FBGEMM_OPERATOR(block_bucketize_sparse_features, "TTnnTn?T?Tn?[Tn?T?T", "TT?T?T?T");
 
 static void block_bucketize_sparse_features_inference(request *r, const slot *args) {
     bucketize(r, args, args + 11, args[10]);
+}
+
+static void guard_block_bucketize_sparse_features_inference(request *r, const slot *args) {
+    guard_bucketize(r, args, args + 11);
 }
 FBGEMM_OPERATOR(block_bucketize_sparse_features_inference, "TTnnTn?T?Tn?[Tnn?T?T", "TT?T?T?T?T");

@@ -1,6 +1,7 @@
 /* FBGEMM's operators on embedding tables. */
 #include "served.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -113,16 +114,16 @@ static bevel_collection read_collection(request *r, const slot *args, bevel_pool
     bevel_table *tables = request_allocate(r, count, sizeof *tables);
     bevel_feature *features = request_allocate(r, count, sizeof *features);
     const int64_t *sorted = sorted_starts(r, starts);
-    if (sorted)
-        request_requires(r, sorted[0] >= 0 && sorted[count - 1] <= size,
-                         "a table starts outside dev_weights");
     for (int64_t i = 0; i < count && sorted && r->outcome == SERVED; i++) {
         const int64_t start = request_element(r, starts, i),
                       dim = pooling == BEVEL_POOL_NONE ? unpooled_width(args)
                                                        : request_element(r, columns, i + 1) -
                                                              request_element(r, columns, i);
-        tables[i] = table_in(r, (const char *)memory->data + start,
-                             next_start(sorted, count, start, size) - start,
+        const int64_t end = next_start(sorted, count, start, size);
+        if (!request_requires(r, start >= 0 && start <= end && end <= size,
+                              "a table starts outside dev_weights"))
+            break;
+        tables[i] = table_in(r, (const char *)memory->data + start, end - start,
                              request_element(r, types, i), dim, alignment, &layouts[i]);
         features[i] = bevel_feature_of(i, i, pooling);
         features[i].pruned = true;
@@ -163,6 +164,20 @@ static void int_nbit_split_embedding_codegen_lookup_function(request *r, const s
         request_output(r, 0, 2, shape, read_output_type(r, args[OUTPUT_TYPE]));
     REQUEST_RUN(r, bevel_embedding_lookup(r->context, &collection, &batch, out, NULL));
 }
+
+/* FBGEMM checks the ids itself, against the start of the next table. */
+static void guard_int_nbit_split_embedding_codegen_lookup_function(request *r, const slot *args) {
+    const integer_list offsets = guard_list(r, args[OFFSETS], "offsets");
+    const int64_t keys = count_of(request_outline(r, args[TABLE_STARTS]));
+    const slot weights = request_present(args[ID_WEIGHTS]);
+    const int64_t weight_count = weights ? count_of(request_outline(r, weights)) : 0;
+    request_covers(r, keys > 0);
+    request_requires(r, offsets.count > 0 && keys > 0 && (offsets.count - 1) % keys == 0,
+                     "offsets does not have as many bags for each feature, and one more entry");
+    guard_offsets(r, offsets, count_of(request_outline(r, args[IDS])));
+    request_requires(r, weight_count == 0 || weight_count >= last_of(offsets),
+                     "there are fewer weights than ids");
+}
 FBGEMM_OPERATOR(int_nbit_split_embedding_codegen_lookup_function, "TTTTTTnnnnnnTTn?Tn?T?T?n?n?n?n",
                 "T");
 
@@ -197,7 +212,34 @@ static void bounds_check_indices(request *r, const slot *args) {
     if (count)
         memset(count, 0, sizeof(int64_t));
 }
+
+static void guard_bounds_check_indices(request *r, const slot *args) {
+    const int64_t keys = count_of(request_outline(r, args[0])),
+                  offsets = count_of(request_outline(r, args[2]));
+    request_requires(r, keys > 0 && offsets > 0, "rows_per_table or offsets is empty");
+    request_requires(r, args[3] != BOUNDS_WARNING || count_of(request_outline(r, args[4])) > 0,
+                     "warning is empty");
+    if (!request_present(args[6]))
+        return;
+    const integer_list first_bags = guard_list(r, request_present(args[6]), "B_offsets");
+    request_requires(r, first_bags.count > keys, "B_offsets lacks a feature's end");
+    guard_offsets(r, first_bags, offsets - 1);
+}
 FBGEMM_OPERATOR(bounds_check_indices, "TTTnT?T?Tn?Tnnnn", "");
+
+/* Of a matrix of float32 or float16. */
+static bool is_finite(const bevel_tensor *matrix) {
+    enum { HALF_EXPONENT = 0x7c00 };
+    bool finite = true;
+    for (int64_t row = 0; row < matrix->shape[0] && finite; row++)
+        for (int64_t column = 0; column < matrix->shape[1]; column++) {
+            const int64_t at = row * matrix->strides[0] + column * matrix->strides[1];
+            finite &= matrix->dtype.bits == 32
+                          ? isfinite(((const float *)matrix->data)[at])
+                          : (((const uint16_t *)matrix->data)[at] & HALF_EXPONENT) != HALF_EXPONENT;
+        }
+    return finite;
+}
 
 static void FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(request *r, const slot *args) {
     const bevel_tensor *values = request_tensor(r, args[0], 2);
@@ -208,6 +250,16 @@ static void FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(request *r, const slot 
     const bevel_tensor *rows = request_output(
         r, 0, 2, (int64_t[]){values->shape[0], dim / (8 / bits) + SCALE_BYTES}, BEVEL_UINT8);
     const bevel_table table = bevel_packed_table(*rows, (int32_t)bits, BEVEL_LAYOUT_SBHALF, dim);
-    REQUEST_TRY(r, bevel_table_write(r->context, &table, NULL, values));
+    if (!request_covers(r, dim >= 1 && dim <= BEVEL_MAX_TABLE_DIM))
+        return;
+    const bevel_status status = bevel_table_write(r->context, &table, NULL, values);
+    /* FBGEMM makes a row of NaN. That is right for one that is not finite, but not for an overflow.
+     */
+    request_covers(r, status == BEVEL_OK || is_finite(values));
+    request_check(r, status);
+}
+
+static void guard_FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(request *r, const slot *args) {
+    request_requires(r, args[1] == 8 || args[1] == 4 || args[1] == 2, "bit_rate is not 8, 4 or 2");
 }
 FBGEMM_OPERATOR(FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf, "Tn", "T");

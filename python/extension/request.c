@@ -2,11 +2,10 @@
 #include "request.h"
 
 #include <stdalign.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "torch_abi.h"
 
 enum { STACK_ROOM = 8 << 10 }; /* enough for a lookup in a few dozen tables */
 
@@ -17,17 +16,43 @@ static const bevel_tensor no_tensor = {.shape = no_sizes, .strides = no_sizes};
 
 /* ---- Outcomes ---- */
 
+/* The first reason stays, so the kernel's comes before the guard's. */
+typedef struct refusal {
+    torch_error type;
+    char quote[300], reason[600];
+} refusal;
+
+void request_refuse(request *r, const char *format, ...) {
+    if (r->outcome != SERVED)
+        return;
+    r->outcome = REFUSED;
+    va_list arguments;
+    va_start(arguments, format);
+    if (!r->refusal->reason[0])
+        vsnprintf(r->refusal->reason, sizeof r->refusal->reason, format, arguments);
+    va_end(arguments);
+}
+
+bool request_is_refused(const request *r) { return r->refusal->reason[0]; }
+
+void request_quote(request *r, torch_error type, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    r->refusal->type = type;
+    vsnprintf(r->refusal->quote, sizeof r->refusal->quote, format, arguments);
+    va_end(arguments);
+}
+
 bool request_requires(request *r, bool condition, const char *reason) {
-    if (!condition && r->outcome == SERVED) {
-        r->outcome = REFUSED;
-        r->reason = reason;
-    }
+    if (!condition)
+        request_refuse(r, "%s", reason);
     return r->outcome == SERVED;
 }
 
 void request_check(request *r, bevel_status status) {
-    request_requires(r, status != BEVEL_ERROR_VALUE && status != BEVEL_ERROR_INDEX,
-                     bevel_context_message(r->context));
+    if (status == BEVEL_ERROR_VALUE || status == BEVEL_ERROR_INDEX ||
+        status == BEVEL_ERROR_OVERFLOW)
+        request_refuse(r, "%s", bevel_context_message(r->context));
     request_covers(r, status == BEVEL_OK);
 }
 
@@ -56,19 +81,25 @@ void *request_allocate(request *r, int64_t count, size_t size) {
     return block->memory;
 }
 
-static bool describe(slot handle, int expected_ndim, bevel_tensor *tensor) {
+static bool outline(slot handle, bevel_tensor *tensor) {
     bool defined;
     int64_t ndim;
     int32_t dtype;
-    *tensor = bevel_dense(NULL, BEVEL_UINT8, 0, NULL);
+    *tensor = bevel_dense(NULL, (bevel_dtype){0}, 0, NULL);
     if (torch_api.is_defined(handle, &defined) || !defined || torch_api.get_dim(handle, &ndim) ||
-        (expected_ndim == ANY_DIMS ? ndim < 1 || ndim >= BEVEL_MAX_DIMS : ndim != expected_ndim))
+        torch_api.get_dtype(handle, &dtype))
         return false;
     tensor->ndim = (int32_t)ndim;
+    dtype_from_torch(dtype, &tensor->dtype);
     return !torch_api.get_sizes(handle, &tensor->shape) &&
            !torch_api.get_strides(handle, &tensor->strides) &&
-           !torch_api.get_data(handle, &tensor->data) && !torch_api.get_dtype(handle, &dtype) &&
-           dtype_from_torch(dtype, &tensor->dtype);
+           !torch_api.get_data(handle, &tensor->data);
+}
+
+static bool describe(slot handle, int ndim, bevel_tensor *tensor) {
+    return torch_describe(handle, tensor) &&
+           (ndim == ANY_DIMS ? tensor->ndim >= 1 && tensor->ndim < BEVEL_MAX_DIMS
+                             : tensor->ndim == ndim);
 }
 
 const bevel_tensor *request_tensor(request *r, slot argument, int ndim) {
@@ -76,11 +107,25 @@ const bevel_tensor *request_tensor(request *r, slot argument, int ndim) {
     return tensor && request_covers(r, describe(argument, ndim, tensor)) ? tensor : &no_tensor;
 }
 
-const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim) {
-    bool defined = argument != 0;
+const bevel_tensor *request_outline(request *r, slot argument) {
+    bevel_tensor *tensor = request_allocate(r, 1, sizeof *tensor);
+    return tensor && request_covers(r, outline(argument, tensor)) ? tensor : &no_tensor;
+}
+
+slot request_present(slot optional) {
+    bool defined = optional != 0;
     if (defined)
-        torch_api.is_defined(*slot_inside(argument), &defined);
-    return defined ? request_tensor(r, *slot_inside(argument), ndim) : NULL;
+        torch_api.is_defined(*slot_inside(optional), &defined);
+    return defined ? *slot_inside(optional) : 0;
+}
+
+const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim) {
+    const slot tensor = request_present(argument);
+    return tensor ? request_tensor(r, tensor, ndim) : NULL;
+}
+
+const bevel_tensor *request_prefix(request *r, const bevel_tensor *vector, int64_t count) {
+    return vector ? request_folded(r, vector, 1, &count) : NULL;
 }
 
 const bevel_tensor *request_folded(request *r, const bevel_tensor *vector, int ndim,
@@ -121,19 +166,24 @@ const bevel_tensor *request_tensors(request *r, slot list, int ndim, int64_t *co
 }
 
 static bool covers_integers(request *r, const bevel_tensor *tensor) {
-    return request_covers(r, has_dtype(tensor, BEVEL_INT32) || has_dtype(tensor, BEVEL_INT64) ||
+    return request_covers(r, (tensor->dtype.code == BEVEL_CODE_INT && tensor->dtype.bits > 0) ||
                                  has_dtype(tensor, BEVEL_UINT8));
 }
 
+/* One load, since another thread may be writing the tensor. */
 static int64_t integer_at(const bevel_tensor *tensor, int64_t offset) {
-    int32_t narrow;
-    int64_t wide;
-    const uint8_t *from = (const uint8_t *)tensor->data + offset * (tensor->dtype.bits / 8);
-    if (tensor->dtype.bits == 8)
-        return *from;
+    typedef int16_t any_int16 __attribute__((aligned(1)));
+    typedef int32_t any_int32 __attribute__((aligned(1)));
+    typedef int64_t any_int64 __attribute__((aligned(1)));
+    const volatile void *data = tensor->data;
+    if (tensor->dtype.bits == 64)
+        return ((const volatile any_int64 *)data)[offset];
     if (tensor->dtype.bits == 32)
-        return memcpy(&narrow, from, sizeof narrow), narrow;
-    return memcpy(&wide, from, sizeof wide), wide;
+        return ((const volatile any_int32 *)data)[offset];
+    if (tensor->dtype.bits == 16)
+        return ((const volatile any_int16 *)data)[offset];
+    const uint8_t byte = ((const volatile uint8_t *)data)[offset];
+    return tensor->dtype.code == BEVEL_CODE_INT ? (int8_t)byte : byte;
 }
 
 int64_t request_element(request *r, const bevel_tensor *vector, int64_t index) {
@@ -146,12 +196,16 @@ int64_t *request_elements(request *r, const bevel_tensor *tensor) {
     if (!covers_integers(r, tensor))
         return NULL;
     const int last = tensor->ndim - 1;
-    const int64_t rows = last > 0 ? tensor->shape[0] : 1, columns = tensor->shape[last];
-    int64_t *elements = request_allocate(r, rows * columns + 1, sizeof *elements);
-    for (int64_t row = 0; row < rows && elements && columns > 0; row++)
+    const int64_t count = count_of(tensor), columns = last < 0 ? 1 : tensor->shape[last],
+                  step = last < 0 ? 0 : tensor->strides[last];
+    int64_t *elements = request_allocate(r, count + 1, sizeof *elements);
+    for (int64_t at = 0; at < count && elements; at += columns) {
+        int64_t start = 0;
+        for (int64_t d = last - 1, row = at / columns; d >= 0; row /= tensor->shape[d--])
+            start += row % tensor->shape[d] * tensor->strides[d];
         for (int64_t column = 0; column < columns; column++)
-            elements[row * columns + column] =
-                integer_at(tensor, row * tensor->strides[0] + column * tensor->strides[last]);
+            elements[at + column] = integer_at(tensor, start + column * step);
+    }
     return elements;
 }
 
@@ -235,6 +289,24 @@ const bevel_tensor *request_output(request *r, int index, int ndim, const int64_
 
 /* ---- Serving ---- */
 
+// NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
+static bool has_memory(const char *kind, slot value) {
+    if (!value || *kind == 'n')
+        return true;
+    if (*kind == '?')
+        return has_memory(kind + 1, *slot_inside(value));
+    bevel_tensor tensor;
+    if (*kind == 'T')
+        return !outline(value, &tensor) || torch_storage_holds(value, &tensor);
+    size_t size = 0;
+    slot item;
+    torch_api.list_size(value, &size);
+    for (size_t i = 0; i < size && !torch_api.list_item(value, i, &item); i++)
+        if (!has_memory(kind + 1, item))
+            return false;
+    return true;
+}
+
 static void release(const char *kind, slot value) { // NOLINT(misc-no-recursion): as deep as `kind`
     if (!value)
         return;
@@ -258,12 +330,11 @@ static void release_all(const char *kinds, const slot *values) {
         release(kinds, *values++);
 }
 
-static void run_kernel(request *r, const slot *arguments) {
+static void run(request *r, void (*function)(request *, const slot *), const slot *arguments) {
     alignas(max_align_t) char room[STACK_ROOM];
     r->room = room;
     r->room_end = room + sizeof room;
-    if (request_covers(r, r->context != NULL))
-        r->op->kernel(r, arguments);
+    function(r, arguments);
     r->room = r->room_end = NULL;
     for (request_block *block = r->blocks, *next; block; block = next) {
         next = block->next;
@@ -271,21 +342,16 @@ static void run_kernel(request *r, const slot *arguments) {
     }
 }
 
-/* The exception unwinds through our frames, so these must hold nothing by now. */
-static _Noreturn void throw_error(const char *message) {
-    torch_api.check(false, __func__, "bevel._native", 0, message);
-    __builtin_unreachable();
-}
-
 /* It has been through Python, which added its type and a traceback. */
 static void throw_stock_error(void) {
-    static const char usual_type[] = "RuntimeError: ";
+    const char *described = torch_api.last_error();
+    const torch_error type = torch_error_in(&described);
     char text[2000];
-    snprintf(text, sizeof text, "%s", torch_api.last_error());
+    snprintf(text, sizeof text, "%s", described);
     char *traceback = strstr(text, "\n\nAt:\n");
     if (traceback)
         *traceback = '\0';
-    throw_error(strstr(text, usual_type) == text ? text + strlen(usual_type) : text);
+    torch_throw(type, text);
 }
 
 /* torch pairs a call's results with their types in reverse order. So the operator that stands for
@@ -300,10 +366,34 @@ static void fall_back(const served_operator *op, slot *stack) {
             continue;
         const slot *inside = slot_inside(*stack);
         if (!inside)
-            throw_error("the stock kernel gave None in place of a tensor");
+            torch_throw(RUNTIME_ERROR, "the stock kernel gave None in place of a tensor");
         *stack = *inside;
         torch_api.delete_optional(inside);
     }
+}
+
+static void refuse_or_fall_back(served_operator *op, slot *stack, refusal *why) {
+    why->type = RUNTIME_ERROR;
+    why->quote[0] = '\0';
+    request guarded = {.op = op, .refusal = why};
+    int index = 0;
+    for (const char *kind = op->arguments; *kind; kind = next_kind(kind), index++)
+        if (!has_memory(kind, stack[index]))
+            request_refuse(&guarded, "argument %d has no storage for its elements", index);
+    if (guarded.outcome == SERVED)
+        run(&guarded, op->guard, stack);
+    if (!why->reason[0]) {
+        atomic_fetch_add_explicit(&op->fell_back, 1, memory_order_relaxed);
+        fall_back(op, stack);
+        return;
+    }
+    char text[sizeof *why + 100];
+    if (why->quote[0])
+        snprintf(text, sizeof text, "%s (Bevel: %s)", why->quote, why->reason);
+    else
+        snprintf(text, sizeof text, "%s: %s", op->name, why->reason);
+    release_all(op->arguments, stack);
+    torch_throw(why->type, text);
 }
 
 static atomic_bool is_on;
@@ -315,20 +405,15 @@ void request_serve(served_operator *op, slot *stack) {
         fall_back(op, stack);
         return;
     }
-    request r = {.op = op, .context = torch_kernel_context()};
-    run_kernel(&r, stack);
-    if (r.outcome != SERVED)
+    refusal why;
+    why.reason[0] = '\0';
+    request r = {.op = op, .context = torch_kernel_context(), .refusal = &why};
+    if (request_covers(&r, r.context != NULL))
+        run(&r, op->kernel, stack);
+    if (r.outcome != SERVED) {
         release_all(op->results, r.results);
-    if (r.outcome == DECLINED) {
-        atomic_fetch_add_explicit(&op->fell_back, 1, memory_order_relaxed);
-        fall_back(op, stack);
+        refuse_or_fall_back(op, stack, &why);
         return;
-    }
-    if (r.outcome == REFUSED) {
-        char text[600];
-        snprintf(text, sizeof text, "%s: %s", op->name, r.reason);
-        release_all(op->arguments, stack);
-        throw_error(text);
     }
     release_all(op->arguments, stack);
     const slot *result = r.results;

@@ -13,6 +13,8 @@
 
 #include <stdatomic.h>
 
+#include "torch_abi.h"
+
 /* One argument or result, as torch's StableIValue. An integer or a bool is the slot itself. */
 typedef uint64_t slot;
 
@@ -28,7 +30,7 @@ typedef struct request {
     struct served_operator *op;
     bevel_context *context;
     request_outcome outcome;
-    const char *reason; /* for a refusal */
+    struct refusal *refusal;
     slot results[MOST_REQUEST_RESULTS];
     char *room, *room_end;
     struct request_block *blocks;
@@ -40,6 +42,7 @@ typedef struct served_operator {
      * them, and ? allows None. */
     const char *arguments, *results;
     void (*kernel)(request *r, const slot *args);
+    void (*guard)(request *r, const slot *args); /* see guard.h */
     /* What torch calls, which must be request_serve on this struct. */
     void (*entry)(slot *stack, uint64_t argument_count, uint64_t result_count);
     _Atomic int64_t served, fell_back;
@@ -47,12 +50,12 @@ typedef struct served_operator {
 
 /* torch passes its kernels no pointer of their own, so each needs an entry that knows its struct.
  */
-#define SERVED_OPERATOR(symbol, space, name, kernel, arguments, results)                           \
+#define SERVED_OPERATOR(symbol, space, name, kernel, guard, arguments, results)                    \
     static void enter_##symbol(slot *stack, uint64_t argument_count, uint64_t result_count) {      \
         request_serve(&symbol##_operator, stack);                                                  \
     }                                                                                              \
-    served_operator symbol##_operator = {name,   space "::" name, arguments, results,              \
-                                         kernel, enter_##symbol,  0,         0}
+    served_operator symbol##_operator = {name,  space "::" name, arguments, results, kernel,       \
+                                         guard, enter_##symbol,  0,         0}
 
 /* Makes `op` the CPU kernel of its name in a namespace. NULL if torch refuses. */
 void *request_register(const served_operator *op, const char *space);
@@ -60,7 +63,8 @@ void request_unregister(void *registration);
 /* While they are off, registered kernels pass every call to the stock ones, uncounted. */
 void request_switch(bool on);
 
-/* Runs the kernel, or else the operator bevel::stock_NAME. An error is thrown as torch's. */
+/* Runs the kernel, or else the guard and the operator bevel::stock_NAME. An error is thrown as
+ * torch's. */
 void request_serve(served_operator *op, slot *stack);
 
 /* Declines unless `condition` holds. Returns whether the request is still being served. */
@@ -72,7 +76,13 @@ static inline bool request_covers(request *r, bool condition) {
 
 /* Likewise, but refuses. */
 bool request_requires(request *r, bool condition, const char *reason);
-/* A bad value or index refuses, and any other failure declines. */
+__attribute__((format(printf, 2, 3))) void request_refuse(request *r, const char *format, ...);
+/* By the kernel, or by the guard so far. */
+bool request_is_refused(const request *r);
+/* Where the stock kernel raises too: gives a refusal its type, and its words to begin with. */
+__attribute__((format(printf, 3, 4))) void request_quote(request *r, torch_error type,
+                                                         const char *format, ...);
+/* A bad value, a bad index or an overflow refuses, and any other failure declines. */
 void request_check(request *r, bevel_status status);
 
 #define REQUEST_RUN(r, expression) ((r)->outcome == SERVED ? request_check(r, expression) : (void)0)
@@ -85,6 +95,12 @@ void *request_allocate(request *r, int64_t count, size_t size);
 
 /* Declines a tensor that has not `ndim` dimensions. After a failure it gives an empty one. */
 const bevel_tensor *request_tensor(request *r, slot argument, int ndim);
+/* Of any shape and type. A type that Bevel lacks has 0 bits. */
+const bevel_tensor *request_outline(request *r, slot argument);
+/* The tensor in an optional argument, or 0 for None. */
+slot request_present(slot optional);
+/* The first `count` elements of a vector. NULL stays NULL. */
+const bevel_tensor *request_prefix(request *r, const bevel_tensor *vector, int64_t count);
 /* NULL for None, which torch's own code may pass as an undefined tensor. */
 const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim);
 /* Sees a vector as a dense array of up to three dimensions, which has as many elements. */
@@ -93,7 +109,7 @@ const bevel_tensor *request_folded(request *r, const bevel_tensor *vector, int n
 /* An array of a list's tensors, and its length. */
 const bevel_tensor *request_tensors(request *r, slot list, int ndim, int64_t *count);
 const int64_t *request_integers(request *r, slot list, int64_t *count);
-/* The elements of an integer vector or matrix, with room for one more. NULL after a failure. */
+/* The elements of an integer tensor, with room for one more. NULL after a failure. */
 int64_t *request_elements(request *r, const bevel_tensor *tensor);
 /* One element of an integer vector, which must have it. */
 int64_t request_element(request *r, const bevel_tensor *vector, int64_t index);
@@ -113,6 +129,13 @@ static inline const slot *slot_inside(slot optional) {
 
 static inline int64_t slot_integer_or(slot optional, int64_t otherwise) {
     return optional ? (int64_t)*slot_inside(optional) : otherwise;
+}
+
+static inline int64_t count_of(const bevel_tensor *tensor) {
+    int64_t count = 1;
+    for (int d = 0; d < tensor->ndim; d++)
+        count *= tensor->shape[d];
+    return count;
 }
 
 static inline bool has_dtype(const bevel_tensor *tensor, bevel_dtype dtype) {

@@ -2,10 +2,11 @@
 #ifndef BEVEL_SERVED_H
 #define BEVEL_SERVED_H
 
-#include "request.h"
+#include "guard.h"
 
+/* The guard of the kernel NAME is guard_NAME. */
 #define FBGEMM_OPERATOR_AS(name, kernel, arguments, results)                                       \
-    SERVED_OPERATOR(name, "fbgemm", #name, kernel, arguments, results)
+    SERVED_OPERATOR(name, "fbgemm", #name, kernel, guard_##kernel, arguments, results)
 #define FBGEMM_OPERATOR(name, arguments, results) FBGEMM_OPERATOR_AS(name, name, arguments, results)
 
 /* fbgemm_tables.c */

@@ -70,19 +70,75 @@ static bool load_dtype(void *library, int i) {
     return known;
 }
 
+static void *torch_library;
+
 bool torch_abi_load(void) {
-    static void *library;
     static bool loaded;
-    if (library || !(library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)))
+    if (torch_library || !(torch_library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)))
         return loaded;
     loaded = true;
     for (size_t i = 0; i < sizeof functions / sizeof functions[0] && loaded; i++)
-        loaded = find(library, functions[i].symbol, functions[i].field);
+        loaded = find(torch_library, functions[i].symbol, functions[i].field);
     for (int i = 0; i < DTYPE_COUNT && loaded; i++)
-        loaded = load_dtype(library, i);
-    find(library, "torch_tensor_from_pyobject", &torch_api.from_python);
-    find(library, "torch_tensor_to_pyobject", &torch_api.to_python);
+        loaded = load_dtype(torch_library, i);
+    find(torch_library, "torch_tensor_from_pyobject", &torch_api.from_python);
+    find(torch_library, "torch_tensor_to_pyobject", &torch_api.to_python);
     return loaded;
+}
+
+static const char *const error_names[] = {"RuntimeError",        "IndexError",
+                                          "ValueError",          "TypeError",
+                                          "NotImplementedError", "OutOfMemoryError"};
+
+torch_error torch_error_in(const char **text) {
+    for (torch_error type = RUNTIME_ERROR; type <= OUT_OF_MEMORY_ERROR; type++) {
+        const size_t length = strlen(error_names[type]);
+        if (strncmp(*text, error_names[type], length) == 0 && (*text)[length] == ':') {
+            *text += length + strspn(*text + length, ": ");
+            return type;
+        }
+    }
+    return RUNTIME_ERROR;
+}
+
+/* std::exception's destructor is the first in its vtable. */
+static void destroy_exception(void *exception) { (**(void (***)(void *))exception)(exception); }
+
+#define STRING_MEMBER "_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEE"
+
+/* The C interface throws only c10::Error, which is a RuntimeError. Its subclasses add no members,
+ * so this is `throw c10::IndexError(message)` in the Itanium C++ ABI. */
+static void throw_subclass(const char *name, const char *message) {
+    enum { ERROR_BYTES = 1024, STRING_WORDS = 4 }; /* the first is several times enough */
+    void *(*allocate)(size_t), (*throw)(void *exception, void *type, void (*destroy)(void *));
+    void (*make_string)(void *string, const char *text, const void *allocator);
+    void (*destroy_string)(void *string);
+    void (*make_error)(void *error, void *string, void *backtrace, const void *caller);
+    void *type, *string[STRING_WORDS], *no_backtrace[2] = {0};
+    char type_symbol[60];
+    snprintf(type_symbol, sizeof type_symbol, "_ZTIN3c10%zu%sE", strlen(name), name);
+    if (!find(torch_library, type_symbol, &type) ||
+        !find(torch_library, "__cxa_allocate_exception", &allocate) ||
+        !find(torch_library, "__cxa_throw", &throw) ||
+        !find(torch_library, STRING_MEMBER "C1EPKcRKS3_", &make_string) ||
+        !find(torch_library, STRING_MEMBER "D1Ev", &destroy_string) ||
+        !find(torch_library,
+              "_ZN3c105ErrorC1ENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESt10shared_"
+              "ptrIKNS_9LazyValueIS6_EEEPKv",
+              &make_error))
+        return;
+    void *error = allocate(ERROR_BYTES);
+    make_string(string, message, "");
+    make_error(error, string, no_backtrace, NULL);
+    destroy_string(string);
+    throw(error, type, destroy_exception);
+}
+
+void torch_throw(torch_error type, const char *message) {
+    if (type != RUNTIME_ERROR)
+        throw_subclass(error_names[type], message);
+    torch_api.check(false, __func__, "bevel._native", 0, message);
+    __builtin_unreachable();
 }
 
 bool dtype_from_torch(int32_t number, bevel_dtype *dtype) {

@@ -56,6 +56,22 @@ extern torch_abi torch_api;
 /* False if torch is not loaded, or lacks a function. Needs the GIL. */
 bool torch_abi_load(void);
 
+typedef enum torch_error {
+    RUNTIME_ERROR,
+    INDEX_ERROR,
+    VALUE_ERROR,
+    TYPE_ERROR,
+    NOT_IMPLEMENTED_ERROR,
+    OUT_OF_MEMORY_ERROR,
+} torch_error;
+
+/* The type of an error that Python has described as "IndexError: ...". Skips that prefix. */
+torch_error torch_error_in(const char **text);
+
+/* Throws the C++ exception that Python sees as that type. It unwinds through the caller's frames,
+ * which must hold nothing by now. */
+_Noreturn void torch_throw(torch_error type, const char *message);
+
 /* False for a type that Bevel lacks. */
 bool dtype_from_torch(int32_t number, bevel_dtype *dtype);
 

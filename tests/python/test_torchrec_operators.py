@@ -199,9 +199,8 @@ def test_sums_and_positions(dtype, count):
 
 
 def test_sums_that_are_left_to_fbgemm():
-    for lengths in [[1, 2], [3, 4]], [1, -2], [2**31 - 1, 1]:
+    for lengths in [[1, 2], [3, 4]], [1, -2]:
         falls_back("asynchronous_complete_cumsum", integers(lengths))
-    falls_back("segment_sum_csr", 1, integers([0, 2]), integers([2**31 - 1, 1]))
     falls_back("segment_sum_csr", 1, integers([0, 3]), torch.tensor([2048, 1, 1.0]).half())
 
 

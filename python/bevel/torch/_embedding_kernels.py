@@ -17,7 +17,7 @@ from bevel import _native, embedding
 from bevel._locks import LOCK
 from bevel.embedding import Table
 
-_SUM = 0
+_MODES = {0: "sum", 1: "mean", 2: "max"}
 _KINDS = {"byte": "int8", "4bit": "int4", "2bit": "int2"}
 _IDLE_SECONDS = 60
 
@@ -55,7 +55,7 @@ def _copied(dtype: str, packed: Any) -> Table:
         entry[2] = now
     table: Table = entry[1]
     if table.dtype != dtype:
-        raise TypeError(f"the rows are {table.dtype}")
+        raise RuntimeError(f"embedding_bag: the rows are {table.dtype}, expected {dtype}")
     return table
 
 
@@ -64,11 +64,19 @@ def forget_copies() -> None:
         _unpacked.clear()
 
 
-def _leaves_a_tail(ids: Tensor, offsets: Tensor) -> bool:
-    """Whether closed offsets are sound, but end before the ids do."""
-    if offsets.ndim != 1 or len(offsets) == 0 or offsets[0] != 0:
-        return False
-    return bool(offsets[-1] < ids.numel() and (offsets.diff() >= 0).all())
+def _ids_in_bags(ids: Tensor, offsets: Tensor | None, closed: bool) -> int:
+    """Those after a closing offset, or without any offset, are in none."""
+    if offsets is None or ids.ndim != 1 or offsets.ndim != 1:
+        return ids.numel()
+    return int(offsets[-1]) if closed and len(offsets) else ids.numel() * bool(len(offsets))
+
+
+def _describe(error: Exception, ids: Tensor, rows: int) -> str:
+    """With torch's own words first, where it has some."""
+    flat = ids.flatten()
+    for at in ((flat < 0) | (flat >= rows)).nonzero().flatten()[:1].tolist():
+        return f"Index {at} is out of bounds: {int(flat[at])}, range 0 to {rows} (Bevel: {error})"
+    return f"embedding_bag: {error}"
 
 
 def _bag(
@@ -77,24 +85,41 @@ def _bag(
     ids: Tensor,
     offsets: Tensor | None = None,
     scale_grad: bool = False,
-    mode: int = _SUM,
+    mode: int = 0,
     pruned: bool = False,
     weights: Tensor | None = None,
     remap: Tensor | None = None,
     closed: bool = False,
 ) -> Tensor:
-    if mode != _SUM or (pruned and remap is None):
-        raise TypeError("torch sums whatever the mode, and needs a mapping for pruned rows")
+    if pruned and remap is None:
+        raise TypeError("pruned rows need a mapping")
+    if mode not in _MODES:
+        raise RuntimeError(f"embedding_bag: mode is {mode}, expected one of {_MODES}")
     if weights is not None and weights.numel() == ids.numel():
         weights = weights.reshape(ids.shape)
     if not pruned or (remap is not None and remap.numel() == 1):  # which stands for none
         remap = None
     table = _copied(dtype, packed)
     try:
-        out: Tensor = embedding.bag(table, ids, offsets, "sum", weights, closed, remap=remap)
-    except (IndexError, ValueError) as error:
-        if closed and offsets is not None and _leaves_a_tail(ids, offsets):
-            raise TypeError("the last offset is less than the number of ids") from None
+        out: Tensor = embedding.bag(table, ids, offsets, _MODES[mode], weights, closed, remap=remap)
+    except IndexError as error:
+        message = _describe(error, ids, len(table)) if remap is None else f"embedding_bag: {error}"
+        raise RuntimeError(message) from None
+    except ValueError as error:
+        if 0 <= (used := _ids_in_bags(ids, offsets, closed)) < ids.numel():
+            weights = None if weights is None else weights[:used]
+            return _bag(
+                dtype,
+                packed,
+                ids[:used],
+                offsets,
+                False,
+                mode,
+                remap is not None,
+                weights,
+                remap,
+                closed,
+            )
         raise RuntimeError(f"embedding_bag: {error}") from None
     return out
 
@@ -105,7 +130,12 @@ def _prepack(dtype: str, weight: Tensor, searches: bool = False, *search_setting
         raise TypeError("only whole bytes of a float32 matrix, scaled by its extremes, are covered")
     shape = len(weight), _native.row_bytes(bits, 0, weight.shape[1])
     rows = weight.new_empty(shape, dtype=torch.uint8)
-    _native.table_write(_in_place(dtype, rows)._parts(), None, weight)
+    try:
+        _native.table_write(_in_place(dtype, rows)._parts(), None, weight)
+    except ValueError as error:
+        if weight.isfinite().all():  # torch would make that row NaN
+            raise RuntimeError(f"embedding_bag_prepack: {error}") from None
+        raise
     return rows
 
 

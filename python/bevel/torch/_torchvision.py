@@ -1,6 +1,7 @@
 """Kernels with the signatures of torchvision's operators."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,12 +59,35 @@ def _backward(
     return grad_input, grad_weight, grad_offset, grad_mask, grad_bias.to(bias.dtype)
 
 
+def _guard(input: Tensor, offset: Tensor, settings: tuple[int, ...], refusal: Exception) -> None:
+    """Raises for a call that Bevel does not cover, and that would crash torchvision's kernel."""
+    stride_h, stride_w, _, _, _, _, groups, offset_groups, _ = settings
+    if min(stride_h, stride_w, groups, offset_groups) < 1:
+        problem = "strides and groups must be 1 or more"
+    elif 0 in input.shape[2:]:
+        problem = "the image is empty"
+    elif offset.isnan().any():
+        problem = "an offset is NaN"
+    else:
+        return
+    raise RuntimeError(f"deform_conv2d: {problem} (Bevel: {refusal})") from None
+
+
+def _guarded(kernel: Callable[..., Any], first: int, *args: Any) -> Any:
+    """``input`` is the argument ``first``."""
+    try:
+        return kernel(*args)
+    except (TypeError, ValueError, OverflowError) as refusal:
+        _guard(args[first], args[first + 2], args[first + 5 :], refusal)
+        raise
+
+
 def is_loaded() -> bool:
     return hasattr(torch.ops.torchvision, "deform_conv2d")
 
 
 def kernels() -> dict[str, Callable[..., Any]]:
     return {
-        "torchvision::deform_conv2d": _forward,
-        "torchvision::_deform_conv2d_backward": _backward,
+        "torchvision::deform_conv2d": partial(_guarded, _forward, 0),
+        "torchvision::_deform_conv2d_backward": partial(_guarded, _backward, 1),
     }
