@@ -1,4 +1,4 @@
-/* Deformable convolution from inside.
+/* Deformable convolution.
  *
  * A plane holds the channels that share both a group and an offset group. In the backward pass and
  * on a GPU, a group's depth runs over [planes][taps][channels of a plane], so that a sample fills a
@@ -8,6 +8,7 @@
 
 #include "bevel/deform.h"
 #include "bevel/gpu.h"
+#include "core/parallel.h"
 #include "deform/sampler_backward.h"
 #include "gemm/gemm.h"
 #include "gemm/pack.h"
@@ -45,9 +46,10 @@ bv_view bv_deform_ordered_weights(const bv_deform_layer *layer, const bv_view *w
 /* Likewise for a bias: as it is, or if depthwise [outputs a channel][C]. */
 bv_view bv_deform_ordered_bias(const bv_deform_layer *layer, const bv_view *bias);
 
-/* Chooses the kernel of a `conv` whose layer is set, and gives it weights that last for the call.
- * They are the caller's own where those will do. */
-bevel_status bv_deform_conv_borrow(bevel_context *context, bevel_deform_conv *conv, bool bfloat16,
+/* Chooses the microkernel of a `conv` whose layer is set. */
+void bv_deform_conv_choose(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16);
+/* Then gives it weights that last for the call: the caller's own where those will do. */
+bevel_status bv_deform_conv_borrow(bevel_context *context, bevel_deform_conv *conv,
                                    const bv_view *weight, const bv_view *bias);
 /* A copy of `header`. On the CPU it has its kernel, and memory for `weights` and any `bias`. */
 bevel_status bv_deform_conv_allocate(bevel_context *context, bevel_deform_conv *header,
@@ -56,24 +58,86 @@ bevel_status bv_deform_conv_allocate(bevel_context *context, bevel_deform_conv *
 void bv_deform_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
                          const bv_view *weight, const bv_view *bias);
 
-/* Both open the sampler. */
-bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv,
-                             bv_sampler *sampler, const bv_deform_field *out);
-bevel_status bv_depthwise_forward(bevel_context *context, const bevel_deform_conv *conv,
-                                  bv_sampler *sampler, const bv_deform_field *out);
+/* ---- Forward ---- */
+
+typedef struct bv_deform_conv_job {
+    const struct bv_deform_conv_plan *plan;
+    bv_sampler sampler;
+    const bv_deform_field *out;
+    char *workspaces;
+} bv_deform_conv_job;
+
+typedef struct bv_deform_conv_plan {
+    const bevel_deform_conv *conv; /* whose weights were prepared once, and outlive the plan */
+    bv_sampler_plan sampler;
+    bevel_shape out_shape;
+    int workers;
+    int64_t tasks; /* 0 for an empty output */
+    bv_task_function task;
+    /* With a matrix product, a task is one tile of rows against one part of the outputs. A panel
+     * is strips of a line for each channel and tap. */
+    int64_t tiles, parts, panel_channels, line_bytes;
+    int64_t workspace_bytes, cleared_bytes; /* each workspace starts with that many zeros */
+    bv_slot workspaces;
+    int64_t scratch;
+} bv_deform_conv_plan;
+
+/* Shapes are NCHW, and the fields may have any strides. */
+bevel_status bv_plan_deform_conv(bevel_context *context, const bevel_deform_conv *conv,
+                                 const bv_deform_views *inputs, bv_deform_conv_plan *plan);
+void bv_run_deform_conv(bevel_context *context, const bv_deform_conv_plan *plan,
+                        const bv_deform_fields *inputs, const bv_deform_field *out, void *scratch);
+
+/* ---- Backward ---- */
 
 /* The weights and their gradients are dense, ordered and of the layer's type. */
-typedef struct bv_conv_backward {
-    const bv_deform_layer *layer;
+typedef struct bv_deform_conv_backward_operands {
+    bv_deform_fields inputs, gradients;
     bv_deform_field grad_out;
     const char *weights;
-    char *grad_weights, *grad_bias; /* NULL, or zeroed */
-} bv_conv_backward;
+    char *grad_weights, *grad_bias; /* NULL unless they are wanted */
+} bv_deform_conv_backward_operands;
 
-/* Both complete `backward` and run it. */
-bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *sampler,
-                                  const bv_conv_backward *conv, bv_backward backward);
-bevel_status bv_depthwise_backward_run(bevel_context *context, const bv_sampler *sampler,
-                                       const bv_conv_backward *conv, bv_backward backward);
+typedef struct bv_deform_conv_backward_plan {
+    bv_deform_layer layer;
+    bv_sampler_plan sampler;
+    bevel_shape out_shape;
+    bv_wave_plan waves;
+    int workers;
+    /* The rest is for the matrix products, which conv_backward.c describes. */
+    const bv_microkernel *kernel;
+    int64_t strip_stride;                      /* of the rows of a strip of B or C */
+    int64_t weight_strips, weight_strip_bytes; /* a group's strips, and the size of each */
+    int64_t grad_out_stride, tiles;
+    /* Few panels would leave workers idle, so a wave is also cut into shares of rows. Each but the
+     * first has sums of its own, like grad_weights. */
+    int64_t panels, shares, workspace_bytes;
+    bv_gemm_plan whole_wave, last_wave;
+    bv_slot packed_weights, grad_out, turned_grad_out, bias_sums, share_sums, workspaces, gemm;
+    int64_t scratch;
+} bv_deform_conv_backward_plan;
+
+bevel_status bv_plan_deform_conv_backward(bevel_context *context, const bv_deform_layer *layer,
+                                          const bv_deform_views *inputs, bv_wanted_gradients wanted,
+                                          bv_deform_conv_backward_plan *plan);
+void bv_run_deform_conv_backward(bevel_context *context, const bv_deform_conv_backward_plan *plan,
+                                 const bv_deform_conv_backward_operands *operands, void *scratch);
+
+/* ---- What differs between layers with a matrix product and depthwise ones ---- */
+
+void bv_plan_deform_product(const bevel_context *context, bv_deform_conv_plan *plan);
+void bv_plan_deform_depthwise(const bevel_context *context, bv_deform_conv_plan *plan);
+void bv_plan_deform_product_backward(const bevel_context *context,
+                                     bv_deform_conv_backward_plan *plan);
+void bv_plan_deform_depthwise_backward(const bevel_context *context,
+                                       bv_deform_conv_backward_plan *plan);
+
+/* These add to the gradients of the weights and the bias. */
+typedef void bv_deform_backward_run(bevel_context *context,
+                                    const bv_deform_conv_backward_plan *plan,
+                                    const bv_sampler *sampler,
+                                    const bv_deform_conv_backward_operands *operands,
+                                    void *scratch);
+bv_deform_backward_run bv_run_deform_product_backward, bv_run_deform_depthwise_backward;
 
 #endif

@@ -4,7 +4,7 @@
  *   weights' gradient [outputs][depth] += grad_out [outputs][rows] x samples [rows][depth]
  *
  * In the second the samples are B, since that is the order in which they come. The matrix driver
- * wants its B whole, so that product calls the kernel itself, on a panel at a time. */
+ * wants its B whole, so that product calls the microkernel directly, on a panel at a time. */
 #include "core/context.h"
 #include "deform/conv.h"
 
@@ -17,89 +17,61 @@ enum {
 };
 
 typedef struct backward_job {
-    const bv_conv_backward *conv;
+    const bv_deform_conv_backward_plan *plan;
+    const bv_deform_conv_backward_operands *operands;
     const bv_sampler *sampler;
-    const bv_microkernel *kernel;
     const bv_backward_wave *wave;
-    int64_t strip_stride; /* of the rows of a strip of B or C */
     char *packed_weights;
-    int64_t weight_strips, weight_strip_bytes; /* a group's strips, and the size of each */
     /* The wave's grad_out, as [rows][all outputs] and as [blocks][all outputs][PANEL_ROWS]. */
     bv_real_rows grad_out;
     char *turned_grad_out;
     char *bias_sums; /* one row for each tile of the wave */
-    /* Few panels would leave workers idle, so a wave is also cut into shares of rows. Each but the
-     * first has sums of its own, like grad_weights. */
-    int64_t panels, shares;
-    char *share_sums;
-    char *workspaces;
-    int64_t workspace_bytes;
+    char *share_sums, *workspaces, *gemm_scratch;
 } backward_job;
 
 static void pack_weights(int64_t begin, int64_t end, void *argument) {
     const backward_job *job = argument;
-    const bv_deform_layer *layer = job->conv->layer;
-    const int64_t row_bytes = layer->depth * job->sampler->size, width = job->kernel->tile_columns;
+    const bv_deform_layer *layer = &job->plan->layer;
+    const int64_t row_bytes = layer->depth * job->plan->sampler.size,
+                  width = job->plan->kernel->tile_columns;
     for (int64_t strip = begin; strip < end; strip++) {
-        const int64_t group = strip / job->weight_strips, k = strip % job->weight_strips * width;
-        const bv_matrix weights = bv_row_major(job->conv->weights, layer->type, row_bytes);
-        bv_gemm_pack_rows(
-            job->sampler->context, job->kernel, layer->type, 0, layer->columns,
-            bv_min(width, layer->depth - k), bv_matrix_from(weights, group * layer->columns, k),
-            job->packed_weights + strip * job->weight_strip_bytes, job->weight_strip_bytes);
+        const int64_t group = strip / job->plan->weight_strips,
+                      k = strip % job->plan->weight_strips * width;
+        const bv_matrix weights = bv_row_major(job->operands->weights, layer->type, row_bytes);
+        bv_gemm_pack_rows(job->sampler->context, job->plan->kernel, layer->type, 0, layer->columns,
+                          bv_min(width, layer->depth - k),
+                          bv_matrix_from(weights, group * layer->columns, k),
+                          job->packed_weights + strip * job->plan->weight_strip_bytes,
+                          job->plan->weight_strip_bytes);
     }
 }
 
 /* As [outputs][rows], from `row` to the end of its block. */
 static bv_matrix turned_grad_out(const backward_job *job, int64_t output, int64_t row) {
-    const bv_sampler *s = job->sampler;
+    const bv_sampler_plan *s = &job->plan->sampler;
     return bv_matrix_from(bv_row_major(job->turned_grad_out, s->type, PANEL_ROWS * s->size),
-                          row / PANEL_ROWS * job->conv->layer->out_channels + output,
+                          row / PANEL_ROWS * job->plan->layer.out_channels + output,
                           row % PANEL_ROWS);
 }
 
 /* Brings a tile of grad_out into the forms that the products and the bias want. */
 static void load_grad_out(int64_t begin, int64_t end, void *argument) {
     const backward_job *job = argument;
-    const bv_sampler *s = job->sampler;
-    const int64_t outputs = job->conv->layer->out_channels;
+    const bv_sampler_plan *s = &job->plan->sampler;
+    const int64_t outputs = job->plan->layer.out_channels;
     const bv_real_rows rows = {(char *)job->grad_out.data + begin * job->grad_out.stride,
                                job->grad_out.stride};
     const bv_matrix turned = bv_transposed(turned_grad_out(job, 0, begin));
     bv_field_load(
-        s->context, &job->conv->grad_out,
+        job->sampler->context, &job->operands->grad_out,
         (bv_field_tile){.row = job->wave->row + begin, .rows = end - begin, .channels = outputs},
         turned);
-    bv_copy_matrix(s->context, end - begin, outputs, turned,
+    bv_copy_matrix(job->sampler->context, end - begin, outputs, turned,
                    bv_row_major(rows.data, s->type, rows.stride));
-    if (job->bias_sums)
+    if (job->operands->grad_bias)
         s->kernels->multiply_add(
             end - begin, outputs, rows, (bv_real_rows){0},
             (bv_real_rows){job->bias_sums + begin / BV_SAMPLER_ROWS * rows.stride, 0});
-}
-
-static bevel_status find_sample_gradients(bevel_context *context, const backward_job *job) {
-    const bv_deform_layer *layer = job->conv->layer;
-    const int64_t size = job->sampler->size, mark = bv_scratch_mark(context);
-    const bv_gemm gemm = {
-        .kernel = job->kernel,
-        .products = layer->groups,
-        .rows = job->wave->rows,
-        .columns = layer->depth,
-        .depth = layer->columns,
-        .a = {.row_stride = job->grad_out.stride, .product_stride = layer->columns * size},
-        .b.strip_bytes = job->weight_strip_bytes,
-        .c = {.row_stride = job->wave->row_stride, .product_stride = layer->depth * size}};
-    bv_gemm_plan plan;
-    void *scratch;
-    bv_plan_gemm(context, &gemm, &plan);
-    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
-    bv_run_gemm(
-        context, &plan,
-        (bv_gemm_operands){job->grad_out.data, job->packed_weights, .c = job->wave->gradient},
-        scratch);
-    bv_scratch_rewind(context, mark);
-    return BEVEL_OK;
 }
 
 /* Some neighbouring columns of the samples, and their place in a worker's memory. */
@@ -109,8 +81,8 @@ typedef struct panel {
 } panel;
 
 static void sample_tile(const backward_job *job, const panel *p, int64_t tile, bv_real_rows to) {
-    const bv_sampler *s = job->sampler;
-    const int64_t first = p->group * job->conv->layer->depth + p->k;
+    const bv_sampler_plan *s = &job->plan->sampler;
+    const int64_t first = p->group * job->plan->layer.depth + p->k;
     for (int64_t at = 0; at < p->columns;) {
         const int64_t unit = (first + at) / s->plane_channels,
                       channel = (first + at) % s->plane_channels;
@@ -119,7 +91,7 @@ static void sample_tile(const backward_job *job, const panel *p, int64_t tile, b
         const int64_t taps = channels < s->plane_channels
                                  ? 1
                                  : bv_min(s->tap_count - tap, (p->columns - at) / channels);
-        s->kernels->sample(bv_plane_part(s, plane, channel, channels),
+        s->kernels->sample(bv_plane_part(job->sampler, plane, channel, channels),
                            bv_wave_samples(job->wave, tile, plane / s->planes_per_group, tap), taps,
                            bv_wave_tile_rows(job->wave, tile),
                            (bv_real_rows){(char *)to.data + at * s->size, to.stride});
@@ -128,28 +100,28 @@ static void sample_tile(const backward_job *job, const panel *p, int64_t tile, b
 }
 
 static void sample_panel(const backward_job *job, const panel *p, int64_t row, int64_t rows) {
-    const bv_sampler *s = job->sampler;
+    const bv_sampler_plan *s = &job->plan->sampler;
     /* Then the panel is one whole strip, and no sample runs over its end. */
-    const bool in_place = job->strip_stride == PANEL_BYTES &&
-                          p->columns == job->kernel->tile_columns &&
+    const bool in_place = job->plan->strip_stride == PANEL_BYTES &&
+                          p->columns == job->plan->kernel->tile_columns &&
                           s->plane_channels % s->kernels->lanes == 0;
     for (int64_t done = 0; done < rows; done += BV_SAMPLER_ROWS) {
         sample_tile(job, p, (row + done) / BV_SAMPLER_ROWS,
                     in_place ? (bv_real_rows){p->strips + done * PANEL_BYTES, PANEL_BYTES}
                              : (bv_real_rows){p->staging, STAGING_STRIDE});
         if (!in_place)
-            bv_gemm_pack_rows(s->context, job->kernel, s->type, done,
+            bv_gemm_pack_rows(job->sampler->context, job->plan->kernel, s->type, done,
                               bv_min(BV_SAMPLER_ROWS, rows - done), p->columns,
                               bv_row_major(p->staging, s->type, STAGING_STRIDE), p->strips,
-                              PANEL_ROWS * job->strip_stride);
+                              PANEL_ROWS * job->plan->strip_stride);
     }
 }
 
 /* Adds the panel's product to `sums`. It is summed apart first, so a long total stays accurate. */
 static void multiply_panel(const backward_job *job, const panel *p, int64_t row, int64_t rows,
                            bv_real_rows sums) {
-    const bv_sampler *s = job->sampler;
-    const int64_t outputs = job->conv->layer->columns, width = job->kernel->tile_columns;
+    const bv_sampler_plan *s = &job->plan->sampler;
+    const int64_t outputs = job->plan->layer.columns, width = job->plan->kernel->tile_columns;
     const bv_matrix a = turned_grad_out(job, p->group * outputs, row);
     for (int64_t column = 0; column < p->columns; column += width) {
         char *total = (char *)sums.data + column * s->size;
@@ -161,10 +133,10 @@ static void multiply_panel(const backward_job *job, const panel *p, int64_t row,
                                      .a_stride = a.row_stride,
                                      .b = p->strips + column * PANEL_ROWS * s->size,
                                      .c = whole ? total : p->last_strip,
-                                     .c_stride = whole ? sums.stride : job->strip_stride,
+                                     .c_stride = whole ? sums.stride : job->plan->strip_stride,
                                      .carried = whole ? total : NULL,
                                      .carried_stride = sums.stride};
-        job->kernel->multiply(&strip);
+        job->plan->kernel->multiply(&strip);
         if (!whole)
             s->kernels->multiply_add(outputs, strip.columns,
                                      (bv_real_rows){strip.c, strip.c_stride}, (bv_real_rows){0},
@@ -175,25 +147,25 @@ static void multiply_panel(const backward_job *job, const panel *p, int64_t row,
 /* Rows of outputs, from `output` on. */
 static bv_real_rows sums_of_share(const backward_job *job, int64_t share, int64_t output,
                                   int64_t k) {
-    const bv_deform_layer *layer = job->conv->layer;
-    const int64_t stride = layer->depth * job->sampler->size;
-    char *sums = share == 0 ? job->conv->grad_weights
+    const bv_deform_layer *layer = &job->plan->layer;
+    const int64_t stride = layer->depth * job->plan->sampler.size;
+    char *sums = share == 0 ? job->operands->grad_weights
                             : job->share_sums + (share - 1) * layer->out_channels * stride;
-    return (bv_real_rows){sums + output * stride + k * job->sampler->size, stride};
+    return (bv_real_rows){sums + output * stride + k * job->plan->sampler.size, stride};
 }
 
 static void weight_gradient_task(void *argument, int64_t task, int worker) {
     const backward_job *job = argument;
-    const bv_deform_layer *layer = job->conv->layer;
-    const int64_t width = PANEL_BYTES / job->sampler->size;
-    const int64_t share = task / job->panels / layer->groups;
+    const bv_deform_layer *layer = &job->plan->layer;
+    const int64_t width = PANEL_BYTES / job->plan->sampler.size;
+    const int64_t share = task / job->plan->panels / layer->groups;
     const int64_t blocks = bv_ceil_div(job->wave->rows, PANEL_ROWS);
-    const int64_t begin = bv_part_begin(blocks, job->shares, share) * PANEL_ROWS;
+    const int64_t begin = bv_part_begin(blocks, job->plan->shares, share) * PANEL_ROWS;
     const int64_t end =
-        bv_min(bv_part_begin(blocks, job->shares, share + 1) * PANEL_ROWS, job->wave->rows);
-    panel p = {.group = task / job->panels % layer->groups,
-               .k = task % job->panels * width,
-               .strips = job->workspaces + worker * job->workspace_bytes};
+        bv_min(bv_part_begin(blocks, job->plan->shares, share + 1) * PANEL_ROWS, job->wave->rows);
+    panel p = {.group = task / job->plan->panels % layer->groups,
+               .k = task % job->plan->panels * width,
+               .strips = job->workspaces + worker * job->plan->workspace_bytes};
     p.columns = bv_min(width, layer->depth - p.k);
     p.staging = p.strips + PANEL_ROWS * PANEL_BYTES;
     p.last_strip = p.staging + BV_SAMPLER_ROWS * STAGING_STRIDE;
@@ -205,79 +177,116 @@ static void weight_gradient_task(void *argument, int64_t task, int worker) {
     }
 }
 
-static int weight_workers(const bevel_context *context, const bv_deform_layer *layer,
-                          int64_t rows) {
-    return bv_workers(context, bv_product(rows, layer->out_channels * layer->depth),
-                      PRODUCTS_PER_WORKER);
+static void join_shares(int64_t begin, int64_t end, void *argument) {
+    const backward_job *job = argument;
+    for (int64_t share = 1; share < job->plan->shares; share++)
+        job->plan->sampler.kernels->multiply_add(
+            end - begin, job->plan->layer.depth, sums_of_share(job, share, begin, 0),
+            (bv_real_rows){0}, sums_of_share(job, 0, begin, 0));
 }
 
-static bevel_status multiply_wave(bevel_context *context, void *argument,
-                                  const bv_backward_wave *wave) {
+static void multiply_wave(bevel_context *context, void *argument, const bv_backward_wave *wave) {
     backward_job *job = argument;
-    const bv_deform_layer *layer = job->conv->layer;
+    const bv_deform_conv_backward_plan *plan = job->plan;
     job->wave = wave;
     bv_parallel_ranges(context, wave->rows, BV_SAMPLER_ROWS, load_grad_out, job);
-    if (job->workspaces)
-        bv_parallel(context, weight_workers(context, layer, wave->rows),
-                    job->shares * layer->groups * job->panels, weight_gradient_task, job);
-    return wave->gradient ? find_sample_gradients(context, job) : BEVEL_OK;
+    bv_parallel(context, plan->workers, plan->shares * plan->layer.groups * plan->panels,
+                weight_gradient_task, job);
+    if (wave->gradient)
+        bv_run_gemm(
+            context, wave->rows == plan->waves.rows ? &plan->whole_wave : &plan->last_wave,
+            (bv_gemm_operands){job->grad_out.data, job->packed_weights, .c = wave->gradient},
+            job->gemm_scratch);
+}
+
+static void plan_sample_gradients(const bevel_context *context,
+                                  bv_deform_conv_backward_plan *plan) {
+    const bv_deform_layer *layer = &plan->layer;
+    const int64_t size = plan->sampler.size;
+    plan->weight_strips = bv_ceil_div(layer->depth, plan->kernel->tile_columns);
+    plan->weight_strip_bytes = bv_gemm_strip_bytes(plan->kernel, layer->columns);
+    plan->packed_weights =
+        bv_reserve(&plan->scratch, layer->groups * plan->weight_strips, plan->weight_strip_bytes);
+    bv_gemm gemm = {
+        .kernel = plan->kernel,
+        .products = layer->groups,
+        .rows = bv_min(plan->waves.rows, plan->sampler.rows),
+        .columns = layer->depth,
+        .depth = layer->columns,
+        .a = {.row_stride = plan->grad_out_stride, .product_stride = layer->columns * size},
+        .b.strip_bytes = plan->weight_strip_bytes,
+        .c = {.row_stride = plan->waves.row_stride, .product_stride = layer->depth * size}};
+    bv_plan_gemm(context, &gemm, &plan->whole_wave);
+    gemm.rows = (plan->sampler.rows - 1) % plan->waves.rows + 1;
+    bv_plan_gemm(context, &gemm, &plan->last_wave);
+    plan->gemm =
+        bv_reserve(&plan->scratch, bv_max(plan->whole_wave.scratch, plan->last_wave.scratch), 1);
 }
 
 /* `rows` is the most that a wave has. */
-static bevel_status open_weight_gradient(bevel_context *context, backward_job *job, int64_t rows) {
-    const bv_deform_layer *layer = job->conv->layer;
-    const int64_t row_bytes = layer->depth * job->sampler->size;
-    job->panels = bv_ceil_div(row_bytes, PANEL_BYTES);
-    job->shares = bv_min(bv_ceil_div(FEWEST_TASKS, layer->groups * job->panels),
-                         bv_ceil_div(rows, PANEL_ROWS));
-    job->workspace_bytes = PANEL_ROWS * PANEL_BYTES + BV_SAMPLER_ROWS * STAGING_STRIDE +
-                           layer->columns * job->strip_stride;
-    BV_TRY(bv_scratch_take(context, weight_workers(context, layer, rows), job->workspace_bytes,
-                           &job->workspaces));
-    return bv_scratch_take_zeroed(context, (job->shares - 1) * layer->out_channels, row_bytes,
-                                  &job->share_sums);
+static void plan_weight_gradient(const bevel_context *context, bv_deform_conv_backward_plan *plan,
+                                 int64_t rows) {
+    const bv_deform_layer *layer = &plan->layer;
+    const int64_t row_bytes = layer->depth * plan->sampler.size;
+    plan->workers = bv_workers(context, bv_product(rows, layer->out_channels * layer->depth),
+                               PRODUCTS_PER_WORKER);
+    plan->panels = bv_ceil_div(row_bytes, PANEL_BYTES);
+    plan->shares = bv_min(bv_ceil_div(FEWEST_TASKS, layer->groups * plan->panels),
+                          bv_ceil_div(rows, PANEL_ROWS));
+    plan->workspace_bytes = PANEL_ROWS * PANEL_BYTES + BV_SAMPLER_ROWS * STAGING_STRIDE +
+                            layer->columns * plan->strip_stride;
+    plan->workspaces = bv_reserve(&plan->scratch, plan->workers, plan->workspace_bytes);
+    plan->share_sums =
+        bv_reserve(&plan->scratch, (plan->shares - 1) * layer->out_channels, row_bytes);
 }
 
-static void join_shares(int64_t begin, int64_t end, void *argument) {
-    const backward_job *job = argument;
-    for (int64_t share = 1; share < job->shares; share++)
-        job->sampler->kernels->multiply_add(end - begin, job->conv->layer->depth,
-                                            sums_of_share(job, share, begin, 0), (bv_real_rows){0},
-                                            sums_of_share(job, 0, begin, 0));
+void bv_plan_deform_product_backward(const bevel_context *context,
+                                     bv_deform_conv_backward_plan *plan) {
+    const bv_deform_layer *layer = &plan->layer;
+    const bv_sampler_plan *s = &plan->sampler;
+    const bv_wanted_gradients wanted = plan->waves.wanted;
+    const int64_t rows = bv_min(s->rows, BV_MOST_WAVE_ROWS);
+    plan->workers = 1;
+    plan->kernel = bv_deform_microkernel(context, layer->type);
+    plan->strip_stride = plan->kernel->tile_columns * s->size;
+    plan->grad_out_stride = bv_sampler_stride(s, layer->out_channels);
+    plan->tiles = wanted.bias ? bv_ceil_div(rows, BV_SAMPLER_ROWS) : 0;
+    plan->grad_out = bv_reserve(&plan->scratch, rows, plan->grad_out_stride);
+    plan->turned_grad_out =
+        bv_reserve(&plan->scratch, bv_round_up(rows, PANEL_ROWS), layer->out_channels * s->size);
+    plan->bias_sums = bv_reserve(&plan->scratch, plan->tiles, plan->grad_out_stride);
+    if (bv_wants_sample_gradients(wanted) && rows > 0)
+        plan_sample_gradients(context, plan);
+    if (wanted.weight && layer->columns > 0 && layer->depth > 0 && rows > 0)
+        plan_weight_gradient(context, plan, rows);
 }
 
-bevel_status bv_conv_backward_run(bevel_context *context, const bv_sampler *sampler,
-                                  const bv_conv_backward *conv, bv_backward backward) {
-    const bv_deform_layer *layer = conv->layer;
-    const bv_microkernel *kernel = bv_deform_microkernel(context, layer->type);
-    const int64_t rows = bv_min(sampler->rows, BV_MOST_WAVE_ROWS),
-                  tiles = bv_ceil_div(rows, BV_SAMPLER_ROWS);
-    backward_job job = {.conv = conv,
+void bv_run_deform_product_backward(bevel_context *context,
+                                    const bv_deform_conv_backward_plan *plan,
+                                    const bv_sampler *sampler,
+                                    const bv_deform_conv_backward_operands *operands,
+                                    void *scratch) {
+    const bv_deform_layer *layer = &plan->layer;
+    backward_job job = {.plan = plan,
+                        .operands = operands,
                         .sampler = sampler,
-                        .kernel = kernel,
-                        .strip_stride = kernel->tile_columns * sampler->size,
-                        .weight_strips = bv_ceil_div(layer->depth, kernel->tile_columns),
-                        .weight_strip_bytes = bv_gemm_strip_bytes(kernel, layer->columns),
-                        .grad_out.stride = bv_sampler_stride(sampler, layer->out_channels)};
-    const int64_t weight_strips = layer->groups * job.weight_strips;
-    BV_TRY(bv_scratch_take(context, rows, job.grad_out.stride, &job.grad_out.data));
-    BV_TRY(bv_scratch_take(context, bv_round_up(rows, PANEL_ROWS),
-                           layer->out_channels * sampler->size, &job.turned_grad_out));
-    BV_TRY(bv_scratch_take(context, weight_strips, job.weight_strip_bytes, &job.packed_weights));
-    bv_parallel_ranges(context, weight_strips, 4, pack_weights, &job);
-    if (conv->grad_weights && layer->columns > 0 && layer->depth > 0 && rows > 0)
-        BV_TRY(open_weight_gradient(context, &job, rows));
-    if (conv->grad_bias)
-        BV_TRY(bv_scratch_take_zeroed(context, tiles, job.grad_out.stride, &job.bias_sums));
-
-    backward.on_wave = multiply_wave;
-    backward.job = &job;
-    BV_TRY(bv_sampler_backward(context, sampler, &backward));
-    if (job.shares > 1)
+                        .packed_weights = bv_slot_at(scratch, plan->packed_weights),
+                        .grad_out = {bv_slot_at(scratch, plan->grad_out), plan->grad_out_stride},
+                        .turned_grad_out = bv_slot_at(scratch, plan->turned_grad_out),
+                        .bias_sums = bv_slot_at(scratch, plan->bias_sums),
+                        .share_sums = bv_slot_at(scratch, plan->share_sums),
+                        .workspaces = bv_slot_at(scratch, plan->workspaces),
+                        .gemm_scratch = bv_slot_at(scratch, plan->gemm)};
+    bv_zero(context, job.bias_sums, plan->bias_sums.bytes);
+    bv_zero(context, job.share_sums, plan->share_sums.bytes);
+    /* Training changes the weights at every step, so each run packs them. */
+    bv_parallel_ranges(context, layer->groups * plan->weight_strips, 4, pack_weights, &job);
+    bv_run_waves(context, &plan->waves, sampler, &operands->gradients, multiply_wave, &job,
+                 scratch);
+    if (plan->shares > 1)
         bv_parallel_ranges(context, layer->out_channels, 16, join_shares, &job);
-    if (conv->grad_bias)
-        sampler->kernels->multiply_add(tiles, layer->out_channels,
-                                       (bv_real_rows){job.bias_sums, job.grad_out.stride},
-                                       (bv_real_rows){0}, (bv_real_rows){conv->grad_bias, 0});
-    return BEVEL_OK;
+    if (operands->grad_bias)
+        plan->sampler.kernels->multiply_add(
+            plan->tiles, layer->out_channels, (bv_real_rows){job.bias_sums, plan->grad_out_stride},
+            (bv_real_rows){0}, (bv_real_rows){operands->grad_bias, 0});
 }

@@ -12,24 +12,21 @@ typedef struct slice {
     bv_padded_plane pixels;
 } slice;
 
-typedef struct depthwise_job {
-    const bv_deform_layer *layer;
-    const bv_sampler *sampler;
-    const bevel_deform_conv *forward;
-    const bv_deform_field *out;
-    const bv_conv_backward *backward;
+typedef struct backward_job {
+    const bv_deform_conv_backward_plan *plan;
+    const bv_deform_conv_backward_operands *operands;
     const bv_backward_wave *wave;
-    char *samples; /* for each worker */
-} depthwise_job;
+} backward_job;
 
-static int64_t slices_per_plane(const bv_sampler *s) {
+static int64_t slices_per_plane(const bv_sampler_plan *s) {
     return bv_ceil_div(s->plane_channels * s->size, SLICE_BYTES);
 }
 
-static slice slice_at(const bv_sampler *s, int64_t plane, int64_t index) {
+static slice slice_at(const bv_sampler *sampler, int64_t plane, int64_t index) {
+    const bv_sampler_plan *s = sampler->plan;
     const int64_t most = SLICE_BYTES / s->size, within = index * most;
     return (slice){plane, plane * s->plane_channels + within,
-                   bv_plane_part(s, plane, within, bv_min(most, s->plane_channels - within))};
+                   bv_plane_part(sampler, plane, within, bv_min(most, s->plane_channels - within))};
 }
 
 /* One column of every channel. */
@@ -41,25 +38,28 @@ static bv_deform_field column_of(const bv_deform_layer *layer, bv_deform_field f
 }
 
 /* The same values for every row, from an array of [lines][in_channels]. */
-static bv_real_rows line_of(const depthwise_job *job, const void *array, int64_t line, slice part) {
+static bv_real_rows line_of(const bv_deform_layer *layer, const void *array, int64_t line,
+                            slice part) {
     return (bv_real_rows){
-        (char *)array + (line * job->layer->in_channels + part.channel) * job->sampler->size, 0};
+        (char *)array + (line * layer->in_channels + part.channel) * bv_type_size(layer->type), 0};
 }
 
 static void forward_task(void *argument, int64_t task, int worker) {
-    const depthwise_job *job = argument;
-    const bv_sampler *s = job->sampler;
+    const bv_deform_conv_job *job = argument;
+    const bevel_deform_conv *conv = job->plan->conv;
+    const bv_deform_layer *layer = &conv->layer;
+    const bv_sampler_plan *s = &job->plan->sampler;
     const int64_t tiles = bv_ceil_div(s->rows, BV_SAMPLER_ROWS), plane = task / tiles;
-    char *samples = job->samples + worker * s->tap_count * s->kernels->samples_size;
+    char *samples = job->workspaces + worker * job->plan->workspace_bytes;
     _Alignas(BV_CACHE_LINE) char sample_tile[TILE_BYTES], sum_tile[TILE_BYTES];
     const bv_real_rows sampled = {sample_tile, STRIDE}, sums = {sum_tile, STRIDE};
     bv_sampler_tile tile;
     bv_sampler_tile_at(s, task % tiles * BV_SAMPLER_ROWS, s->rows, &tile);
-    bv_locate_taps(s, &tile, plane, 0, s->tap_count, false, samples);
+    bv_locate_taps(&job->sampler, &tile, plane, 0, s->tap_count, false, samples);
 
     for (int64_t index = 0; index < slices_per_plane(s); index++)
-        for (int64_t column = 0; column < job->layer->columns; column++) {
-            const slice part = slice_at(s, plane, index);
+        for (int64_t column = 0; column < layer->columns; column++) {
+            const slice part = slice_at(&job->sampler, plane, index);
             const int64_t channels = part.pixels.channels;
             memset(sum_tile, 0, tile.rows * STRIDE);
             for (int64_t tap = 0; tap < s->tap_count; tap++) {
@@ -67,14 +67,14 @@ static void forward_task(void *argument, int64_t task, int worker) {
                                    sampled);
                 s->kernels->multiply_add(
                     tile.rows, channels, sampled,
-                    line_of(job, job->forward->weights, column * s->tap_count + tap, part), sums);
+                    line_of(layer, conv->weights, column * s->tap_count + tap, part), sums);
             }
-            if (job->forward->bias)
+            if (conv->bias)
                 s->kernels->multiply_add(tile.rows, channels,
-                                         line_of(job, job->forward->bias, column, part),
+                                         line_of(layer, conv->bias, column, part),
                                          (bv_real_rows){0}, sums);
-            const bv_deform_field out = column_of(job->layer, *job->out, column);
-            bv_field_store(s->context, &out,
+            const bv_deform_field out = column_of(layer, *job->out, column);
+            bv_field_store(job->sampler.context, &out,
                            (bv_field_tile){tile.row, tile.rows, 0, part.channel, channels},
                            bv_row_major(sum_tile, s->type, STRIDE));
         }
@@ -85,85 +85,87 @@ static int workers_for(const bevel_context *context, const bv_deform_layer *laye
                       SAMPLED_PER_WORKER);
 }
 
-bevel_status bv_depthwise_forward(bevel_context *context, const bevel_deform_conv *conv,
-                                  bv_sampler *s, const bv_deform_field *out) {
-    BV_TRY(bv_sampler_open(context, s));
-    depthwise_job job = {.layer = &conv->layer, .sampler = s, .forward = conv, .out = out};
-    const int workers = workers_for(context, job.layer, s->rows);
-    BV_TRY(
-        bv_scratch_take(context, s->tap_count, workers * s->kernels->samples_size, &job.samples));
-    bv_parallel(context, workers, s->groups * bv_ceil_div(s->rows, BV_SAMPLER_ROWS), forward_task,
-                &job);
-    return BEVEL_OK;
+void bv_plan_deform_depthwise(const bevel_context *context, bv_deform_conv_plan *plan) {
+    bv_sampler_plan *s = &plan->sampler;
+    bv_plan_sampler(context, s, &plan->scratch);
+    plan->workers = workers_for(context, &plan->conv->layer, s->rows);
+    plan->tasks = s->groups * bv_ceil_div(s->rows, BV_SAMPLER_ROWS);
+    plan->task = forward_task;
+    plan->workspace_bytes = bv_product(s->tap_count, s->kernels->samples_size);
 }
 
-/* total += the sum over the rows of a * b, summed apart first so that a long total stays accurate.
- */
-static void add_column_sums(const bv_sampler *s, int64_t rows, int64_t channels, bv_real_rows a,
-                            bv_real_rows b, bv_real_rows total) {
+/* total += the sum over the rows of a * b, summed apart first to keep a long total accurate. */
+static void add_column_sums(const bv_sampler_plan *s, int64_t rows, int64_t channels,
+                            bv_real_rows a, bv_real_rows b, bv_real_rows total) {
     _Alignas(BV_CACHE_LINE) char sums[SLICE_BYTES] = {0};
     s->kernels->multiply_add(rows, channels, a, b, (bv_real_rows){sums, 0});
     s->kernels->multiply_add(1, channels, (bv_real_rows){sums, 0}, (bv_real_rows){0}, total);
 }
 
-static void backward_tile(const depthwise_job *job, slice part, int64_t tile, int64_t column) {
-    const bv_sampler *s = job->sampler;
-    const bv_conv_backward *conv = job->backward;
+static void backward_tile(const backward_job *job, slice part, int64_t tile, int64_t column) {
+    const bv_deform_layer *layer = &job->plan->layer;
+    const bv_sampler_plan *s = &job->plan->sampler;
+    const bv_deform_conv_backward_operands *conv = job->operands;
     const bv_backward_wave *wave = job->wave;
     const int64_t rows = bv_wave_tile_rows(wave, tile), channels = part.pixels.channels;
     _Alignas(BV_CACHE_LINE) char sample_tile[TILE_BYTES], grad_tile[TILE_BYTES];
     const bv_real_rows sampled = {sample_tile, STRIDE}, grad_out = {grad_tile, STRIDE};
-    const bv_deform_field field = column_of(job->layer, conv->grad_out, column);
+    const bv_deform_field field = column_of(layer, conv->grad_out, column);
     bv_field_load(
-        s->context, &field,
+        wave->sampler->context, &field,
         (bv_field_tile){wave->row + tile * BV_SAMPLER_ROWS, rows, 0, part.channel, channels},
         bv_row_major(grad_tile, s->type, STRIDE));
     if (conv->grad_bias)
         add_column_sums(s, rows, channels, grad_out, (bv_real_rows){0},
-                        line_of(job, conv->grad_bias, column, part));
+                        line_of(layer, conv->grad_bias, column, part));
     for (int64_t tap = 0; tap < s->tap_count; tap++) {
         const int64_t line = column * s->tap_count + tap;
         if (conv->grad_weights) {
             s->kernels->sample(part.pixels, bv_wave_samples(wave, tile, part.plane, tap), 1, rows,
                                sampled);
             add_column_sums(s, rows, channels, sampled, grad_out,
-                            line_of(job, conv->grad_weights, line, part));
+                            line_of(layer, conv->grad_weights, line, part));
         }
         if (wave->gradient) {
             bv_real_rows gradient = bv_wave_gradient(wave, tile, part.plane, tap);
             gradient.data =
                 (char *)gradient.data + (part.channel - part.plane * s->plane_channels) * s->size;
             s->kernels->multiply_add(rows, channels, grad_out,
-                                     line_of(job, conv->weights, line, part), gradient);
+                                     line_of(layer, conv->weights, line, part), gradient);
         }
     }
 }
 
 static void backward_task(void *argument, int64_t task, int worker) {
-    const depthwise_job *job = argument;
-    const int64_t slices = slices_per_plane(job->sampler);
-    const slice part = slice_at(job->sampler, task / slices, task % slices);
+    const backward_job *job = argument;
+    const int64_t slices = slices_per_plane(&job->plan->sampler);
+    const slice part = slice_at(job->wave->sampler, task / slices, task % slices);
     for (int64_t tile = 0; tile < bv_wave_tiles(job->wave); tile++)
-        for (int64_t column = 0; column < job->layer->columns; column++)
+        for (int64_t column = 0; column < job->plan->layer.columns; column++)
             backward_tile(job, part, tile, column);
 }
 
-static bevel_status backward_wave(bevel_context *context, void *argument,
-                                  const bv_backward_wave *wave) {
-    depthwise_job *job = argument;
-    const bv_sampler *s = job->sampler;
+static void backward_wave(bevel_context *context, void *argument, const bv_backward_wave *wave) {
+    backward_job *job = argument;
+    const bv_sampler_plan *s = &job->plan->sampler;
     job->wave = wave;
     if (wave->gradient)
-        bv_zero(context, wave->gradient, wave->rows * wave->row_stride);
-    bv_parallel(context, workers_for(context, job->layer, wave->rows),
-                s->groups * slices_per_plane(s), backward_task, job);
-    return BEVEL_OK;
+        bv_zero(context, wave->gradient, wave->rows * wave->plan->row_stride);
+    bv_parallel(context, job->plan->workers, s->groups * slices_per_plane(s), backward_task, job);
 }
 
-bevel_status bv_depthwise_backward_run(bevel_context *context, const bv_sampler *sampler,
-                                       const bv_conv_backward *conv, bv_backward backward) {
-    depthwise_job job = {.layer = conv->layer, .sampler = sampler, .backward = conv};
-    backward.on_wave = backward_wave;
-    backward.job = &job;
-    return bv_sampler_backward(context, sampler, &backward);
+void bv_plan_deform_depthwise_backward(const bevel_context *context,
+                                       bv_deform_conv_backward_plan *plan) {
+    plan->workers =
+        workers_for(context, &plan->layer, bv_min(plan->waves.rows, plan->sampler.rows));
+}
+
+void bv_run_deform_depthwise_backward(bevel_context *context,
+                                      const bv_deform_conv_backward_plan *plan,
+                                      const bv_sampler *sampler,
+                                      const bv_deform_conv_backward_operands *operands,
+                                      void *scratch) {
+    backward_job job = {.plan = plan, .operands = operands};
+    bv_run_waves(context, &plan->waves, sampler, &operands->gradients, backward_wave, &job,
+                 scratch);
 }

@@ -2,8 +2,8 @@
  *
  *   out [outputs][rows] = weights [outputs][depth] x samples [depth][rows]
  *
- * The samples are B. They are made a panel at a time and never leave the cache, while the weights
- * are read, and an NCHW result is written, where they lie. */
+ * The samples are B, built a panel at a time in L2, so this calls the microkernel directly. The
+ * weights are A and need no packing, and an NCHW result goes from registers to its place. */
 #include "core/context.h"
 #include "deform/conv.h"
 
@@ -15,19 +15,9 @@ enum {
     PRODUCTS_PER_WORKER = 256 << 10
 };
 
-/* A task is one tile of rows against one part of the outputs. */
-typedef struct forward_job {
-    const bevel_deform_conv *conv;
-    const bv_sampler *sampler;
-    const bv_deform_field *out;
-    int64_t tiles, parts;
-    int64_t panel_channels, line_bytes; /* a panel is strips of a line for each channel and tap */
-    char *workspaces;
-    int64_t workspace_bytes;
-} forward_job;
-
 typedef struct forward_task {
-    const forward_job *job;
+    const bv_deform_conv_plan *plan;
+    const bv_deform_conv_job *job;
     bv_sampler_tile tile;
     int64_t located; /* the offset group that `samples` holds */
     char *samples, *panel, *sums;
@@ -35,13 +25,13 @@ typedef struct forward_task {
 
 static char *strip_at(const forward_task *t, int64_t row) {
     return t->panel +
-           row * t->job->panel_channels * t->job->sampler->tap_count * t->job->sampler->size;
+           row * t->plan->panel_channels * t->plan->sampler.tap_count * t->plan->sampler.size;
 }
 
 static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
-    const forward_job *job = t->job;
-    const bv_sampler *s = job->sampler;
-    const int64_t width = job->conv->gemm->tile_columns, rows = t->tile.rows;
+    const bv_deform_conv_plan *plan = t->plan;
+    const bv_sampler_plan *s = &plan->sampler;
+    const int64_t width = plan->conv->gemm->tile_columns, rows = t->tile.rows;
     for (int64_t filled = 0, count; filled < channels; filled += count) {
         const int64_t plane = (channel + filled) / s->plane_channels;
         const int64_t within = (channel + filled) % s->plane_channels;
@@ -49,24 +39,25 @@ static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
             bv_min(bv_min(SLICE_BYTES / s->size, s->plane_channels - within), channels - filled);
         if (t->located != plane / s->planes_per_group) {
             t->located = plane / s->planes_per_group;
-            bv_locate_taps(s, &t->tile, t->located, 0, s->tap_count, false, t->samples);
+            bv_locate_taps(&t->job->sampler, &t->tile, t->located, 0, s->tap_count, false,
+                           t->samples);
         }
         for (int64_t row = 0; row < rows; row += width)
             s->kernels->sample_across(
-                bv_plane_part(s, plane, within, count), (bv_tap_samples *)t->samples, s->tap_count,
-                row, bv_min(row + width, rows),
-                (bv_real_rows){strip_at(t, row) + filled * s->tap_count * job->line_bytes,
-                               job->line_bytes});
+                bv_plane_part(&t->job->sampler, plane, within, count), (bv_tap_samples *)t->samples,
+                s->tap_count, row, bv_min(row + width, rows),
+                (bv_real_rows){strip_at(t, row) + filled * s->tap_count * plan->line_bytes,
+                               plan->line_bytes});
     }
-    for (int64_t row = 0; row < rows && job->conv->gemm_type == BV_BF16; row += width)
+    for (int64_t row = 0; row < rows && plan->conv->gemm_type == BV_BF16; row += width)
         s->kernels->pair_lines(strip_at(t, row), channels * s->tap_count, width);
 }
 
 /* Where the kernel can write a strip of the result by itself, or NULL. */
 static char *place_in_out(const forward_task *t, int64_t output, int64_t row) {
     const bv_deform_field *out = t->job->out;
-    const bv_sampler *s = t->job->sampler;
-    const int64_t width = t->job->conv->gemm->tile_columns;
+    const bv_sampler_plan *s = &t->plan->sampler;
+    const int64_t width = t->plan->conv->gemm->tile_columns;
     const int64_t image = (t->tile.row + row) / s->positions;
     const int64_t position = (t->tile.row + row) % s->positions;
     if (out->matrix.type != s->type || out->matrix.row_stride != s->size ||
@@ -78,8 +69,8 @@ static char *place_in_out(const forward_task *t, int64_t output, int64_t row) {
 /* Adds the panel, which is `depth` deep from `k`, to some outputs of one group. */
 static void multiply_panel(const forward_task *t, int64_t output, int64_t outputs, int64_t k,
                            int64_t depth) {
-    const bevel_deform_conv *conv = t->job->conv;
-    const bv_sampler *s = t->job->sampler;
+    const bevel_deform_conv *conv = t->plan->conv;
+    const bv_sampler_plan *s = &t->plan->sampler;
     const bv_microkernel *kernel = conv->gemm;
     const int64_t stride = BV_SAMPLER_ROWS * s->size;
     const bool ends = k + depth == conv->layer.depth;
@@ -99,36 +90,37 @@ static void multiply_panel(const forward_task *t, int64_t output, int64_t output
             .carried_stride = stride};
         kernel->multiply(&strip);
         if (ends && !out)
-            bv_field_store(s->context, t->job->out,
+            bv_field_store(t->job->sampler.context, t->job->out,
                            (bv_field_tile){t->tile.row + row, strip.columns, 0, output, outputs},
                            bv_transposed(bv_row_major(sums, s->type, stride)));
     }
 }
 
-static int64_t tile_begin(const forward_job *job, int64_t tile) {
-    const int64_t rows = job->sampler->rows;
+static int64_t tile_begin(const bv_deform_conv_plan *plan, int64_t tile) {
+    const int64_t rows = plan->sampler.rows;
     const int64_t units = bv_ceil_div(rows, ROW_UNIT);
-    return bv_min(rows, bv_part_begin(units, job->tiles, tile) * ROW_UNIT);
+    return bv_min(rows, bv_part_begin(units, plan->tiles, tile) * ROW_UNIT);
 }
 
 static void run_task(void *argument, int64_t index, int worker) {
-    const forward_job *job = argument;
-    const bv_deform_layer *layer = &job->conv->layer;
-    const bv_sampler *s = job->sampler;
-    const int64_t tile = index / job->parts, part = index % job->parts;
-    forward_task t = {.job = job, .located = -1};
-    t.panel = job->workspaces + worker * job->workspace_bytes;
+    const bv_deform_conv_job *job = argument;
+    const bv_deform_conv_plan *plan = job->plan;
+    const bv_deform_layer *layer = &plan->conv->layer;
+    const bv_sampler_plan *s = &plan->sampler;
+    const int64_t tile = index / plan->parts, part = index % plan->parts;
+    forward_task t = {plan, job, .located = -1};
+    t.panel = job->workspaces + worker * plan->workspace_bytes;
     t.samples = strip_at(&t, BV_SAMPLER_ROWS);
     t.sums = (char *)bv_samples_at(s, t.samples, s->tap_count);
-    bv_sampler_tile_at(s, tile_begin(job, tile), tile_begin(job, tile + 1), &t.tile);
+    bv_sampler_tile_at(s, tile_begin(plan, tile), tile_begin(plan, tile + 1), &t.tile);
 
     const int64_t channels = layer->depth / layer->taps;
-    const int64_t end = bv_part_begin(layer->out_channels, job->parts, part + 1);
-    for (int64_t output = bv_part_begin(layer->out_channels, job->parts, part); output < end;) {
+    const int64_t end = bv_part_begin(layer->out_channels, plan->parts, part + 1);
+    for (int64_t output = bv_part_begin(layer->out_channels, plan->parts, part); output < end;) {
         const int64_t group = output / layer->columns;
         const int64_t outputs = bv_min(end, (group + 1) * layer->columns) - output;
-        for (int64_t done = 0; done < channels; done += job->panel_channels) {
-            const int64_t count = bv_min(job->panel_channels, channels - done);
+        for (int64_t done = 0; done < channels; done += plan->panel_channels) {
+            const int64_t count = bv_min(plan->panel_channels, channels - done);
             fill_panel(&t, group * channels + done, count);
             multiply_panel(&t, output, outputs, done * layer->taps, count * layer->taps);
         }
@@ -137,18 +129,18 @@ static void run_task(void *argument, int64_t index, int worker) {
 }
 
 /* Each part samples again, so the outputs are cut only where tiles are too few to share evenly. */
-static void plan_tasks(forward_job *job, int workers) {
-    const bv_deform_layer *layer = &job->conv->layer;
-    const int64_t units = bv_ceil_div(job->sampler->rows, ROW_UNIT);
-    const int64_t fewest = bv_ceil_div(job->sampler->rows, BV_SAMPLER_ROWS);
+static void plan_tasks(bv_deform_conv_plan *plan, int workers) {
+    const bv_deform_layer *layer = &plan->conv->layer;
+    const int64_t units = bv_ceil_div(plan->sampler.rows, ROW_UNIT);
+    const int64_t fewest = bv_ceil_div(plan->sampler.rows, BV_SAMPLER_ROWS);
     const int64_t even = bv_round_up(fewest, workers);
-    job->tiles = units >= 3 * even ? even : fewest;
-    const int64_t parts = job->tiles == even ? 1 : bv_max(2, bv_ceil_div(workers, fewest));
-    job->parts = bv_min(parts, bv_max(layer->groups, layer->out_channels / FEWEST_SPLIT_OUTPUTS));
+    plan->tiles = units >= 3 * even ? even : fewest;
+    const int64_t parts = plan->tiles == even ? 1 : bv_max(2, bv_ceil_div(workers, fewest));
+    plan->parts = bv_min(parts, bv_max(layer->groups, layer->out_channels / FEWEST_SPLIT_OUTPUTS));
 }
 
 /* Narrow planes keep the pixels that a tile's taps share in L1. */
-static void narrow_planes(bv_sampler *s) {
+static void narrow_planes(bv_sampler_plan *s) {
     const int64_t channels = SLICE_BYTES / bv_type_size(s->type);
     if (s->plane_channels % channels == 0) {
         s->planes_per_group *= s->plane_channels / channels;
@@ -156,30 +148,25 @@ static void narrow_planes(bv_sampler *s) {
     }
 }
 
-bevel_status bv_conv_forward(bevel_context *context, const bevel_deform_conv *conv, bv_sampler *s,
-                             const bv_deform_field *out) {
-    const bv_deform_layer *layer = &conv->layer;
+void bv_plan_deform_product(const bevel_context *context, bv_deform_conv_plan *plan) {
+    const bv_deform_layer *layer = &plan->conv->layer;
+    bv_sampler_plan *s = &plan->sampler;
     narrow_planes(s);
-    BV_TRY(bv_sampler_open(context, s));
+    bv_plan_sampler(context, s, &plan->scratch);
     /* Whole slices, so that only a last panel can end between two of bfloat16's pairs. */
     const int64_t slice = SLICE_BYTES / s->size;
     const int64_t fitting = bv_max(PANEL_DEPTH / layer->taps / slice, 1) * slice;
     const int64_t products =
         bv_product(bv_max(s->rows, ROW_UNIT), layer->out_channels * layer->depth);
-    const int workers = bv_workers(context, products, PRODUCTS_PER_WORKER);
-    forward_job job = {.conv = conv,
-                       .sampler = s,
-                       .out = out,
-                       .panel_channels = bv_min(layer->depth / layer->taps, fitting),
-                       .line_bytes = conv->gemm->tile_columns * s->size};
-    plan_tasks(&job, workers);
-    const int64_t panel_bytes = job.panel_channels * layer->taps * BV_SAMPLER_ROWS * s->size;
-    job.workspace_bytes = panel_bytes + layer->taps * s->kernels->samples_size +
-                          layer->columns * BV_SAMPLER_ROWS * s->size;
-    BV_TRY(bv_scratch_take(context, workers, job.workspace_bytes, &job.workspaces));
+    plan->workers = bv_workers(context, products, PRODUCTS_PER_WORKER);
+    plan->panel_channels = bv_min(layer->depth / layer->taps, fitting);
+    plan->line_bytes = plan->conv->gemm->tile_columns * s->size;
+    plan_tasks(plan, plan->workers);
+    plan->tasks = bv_product(plan->tiles, plan->parts);
+    plan->task = run_task;
+    const int64_t panel_bytes = plan->panel_channels * layer->taps * BV_SAMPLER_ROWS * s->size;
+    plan->workspace_bytes = panel_bytes + layer->taps * s->kernels->samples_size +
+                            layer->columns * BV_SAMPLER_ROWS * s->size;
     /* A last vector of rows multiplies whatever it finds, and a subnormal would slow it. */
-    for (int worker = 0; worker < workers && s->rows % ROW_UNIT != 0; worker++)
-        memset(job.workspaces + worker * job.workspace_bytes, 0, panel_bytes);
-    bv_parallel(context, workers, job.tiles * job.parts, run_task, &job);
-    return BEVEL_OK;
+    plan->cleared_bytes = s->rows % ROW_UNIT != 0 ? panel_bytes : 0;
 }

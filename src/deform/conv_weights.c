@@ -39,15 +39,17 @@ bv_view bv_deform_ordered_bias(const bv_deform_layer *layer, const bv_view *bias
                : *bias;
 }
 
-/* Returns how many bytes a copy of the weights needs. */
-static int64_t choose_kernel(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16) {
+void bv_deform_conv_choose(const bevel_context *context, bevel_deform_conv *conv, bool bfloat16) {
     const bv_deform_layer *layer = &conv->layer;
     conv->gemm_type = bfloat16 && !layer->depthwise && bv_deform_microkernel(context, BV_BF16)
                           ? BV_BF16
                           : layer->type;
     conv->gemm = bv_deform_microkernel(context, conv->gemm_type);
     conv->weight_stride = bv_round_up(layer->depth, conv->gemm->k_step) * conv->gemm->a_size;
-    return bv_min(bv_product(layer->out_channels, conv->weight_stride), BV_MAX_BYTES);
+}
+
+static int64_t packed_bytes(const bevel_deform_conv *conv) {
+    return bv_min(bv_product(conv->layer.out_channels, conv->weight_stride), BV_MAX_BYTES);
 }
 
 bevel_status bv_deform_conv_allocate(bevel_context *context, bevel_deform_conv *header,
@@ -58,8 +60,8 @@ bevel_status bv_deform_conv_allocate(bevel_context *context, bevel_deform_conv *
         return BEVEL_OK;
     }
     const int64_t header_bytes = bv_round_up(sizeof *header, BV_CACHE_LINE);
-    const int64_t weight_bytes =
-        bv_round_up(choose_kernel(context, header, header->weight_type == BV_BF16), BV_CACHE_LINE);
+    bv_deform_conv_choose(context, header, header->weight_type == BV_BF16);
+    const int64_t weight_bytes = bv_round_up(packed_bytes(header), BV_CACHE_LINE);
     const int64_t bias_bytes = header->layer.out_channels * bv_type_size(header->layer.type);
     BV_TRY(bv_allocate(context, header_bytes + weight_bytes + bias_bytes, conv));
     header->weights = (char *)*conv + header_bytes;
@@ -90,15 +92,14 @@ void bv_deform_conv_pack(bevel_context *context, const bevel_deform_conv *conv,
         memset(rows.data + output * conv->weight_stride + used, 0, conv->weight_stride - used);
 }
 
-bevel_status bv_deform_conv_borrow(bevel_context *context, bevel_deform_conv *conv, bool bfloat16,
+bevel_status bv_deform_conv_borrow(bevel_context *context, bevel_deform_conv *conv,
                                    const bv_view *weight, const bv_view *bias) {
     const bv_deform_layer *layer = &conv->layer;
-    const int64_t bytes = choose_kernel(context, conv, bfloat16);
     if (!layer->depthwise && conv->gemm_type != BV_BF16) {
         BV_TRY(bv_read(context, weight, layer->type, &conv->weights));
         return bias ? bv_read(context, bias, layer->type, &conv->bias) : BEVEL_OK;
     }
-    BV_TRY(bv_scratch_take(context, bytes, 1, &conv->weights));
+    BV_TRY(bv_scratch_take(context, packed_bytes(conv), 1, &conv->weights));
     if (bias)
         BV_TRY(bv_scratch_take(context, bias->count, bv_type_size(layer->type), &conv->bias));
     bv_deform_conv_pack(context, conv, weight, bias);

@@ -1,4 +1,4 @@
-/* The entry points of DCNv3 and DCNv4 aggregation. */
+/* DCNv3 and DCNv4 aggregation. */
 #include <math.h>
 
 #include "core/context.h"
@@ -14,11 +14,9 @@ typedef struct geometry {
     bevel_shape out;
 } geometry;
 
-static bevel_status read_geometry(bevel_context *context, const bevel_tensor *input,
+static bevel_status read_geometry(bevel_context *context, const bv_view *view,
                                   const bevel_window *window, const bevel_dcn_options *options,
-                                  bv_view *view, geometry *g) {
-    BV_TRY(bv_call_on(context, input, "input"));
-    BV_TRY(bv_view_of(context, input, "input", BV_FLOATS, view));
+                                  geometry *g) {
     BV_TRY(bv_expect_ndim(context, view, 4, "[N, H, W, C]"));
     g->options = bevel_dcn_defaults();
     BV_TRY(bv_read_options(context, options, "options", &g->options));
@@ -40,7 +38,7 @@ static double tap_position(const geometry *g, int axis, int64_t index) {
            (double)(index * dilation - centre) * g->options.offset_scale;
 }
 
-static void place_taps(const geometry *g, bv_sampler *s) {
+static void place_taps(const geometry *g, bv_sampler_plan *s) {
     const int32_t *kernel = g->options.kernel;
     const double scale = g->options.offset_scale;
     bv_deform_tap *tap = s->taps;
@@ -63,16 +61,13 @@ static bevel_status expect_positions(bevel_context *context, const bv_view *view
                    sizes[2]);
 }
 
-static bevel_status prepare(bevel_context *context, const bevel_tensor *input,
-                            const bevel_tensor *offset, const bevel_tensor *mask,
-                            const bevel_window *window, const bevel_dcn_options *options,
-                            const bevel_tensor *out, const char *out_name, bv_aggregation *a) {
+bevel_status bv_plan_dcn(bevel_context *context, const bv_deform_views *inputs,
+                         const bevel_window *window, const bevel_dcn_options *options,
+                         bv_aggregate_plan *plan) {
     geometry g;
-    BV_TRY(read_geometry(context, input, window, options, &a->input, &g));
-    const unsigned types = bv_types_beside(a->input.type);
-    BV_TRY(bv_view_of(context, offset, "offset", types, &a->offset));
-    BV_TRY(bv_expect_ndim(context, &a->offset, 6, offset_meaning));
-    const int64_t *sizes = g.out.sizes, groups = a->offset.shape[3];
+    BV_TRY(read_geometry(context, &inputs->input, window, options, &g));
+    BV_TRY(bv_expect_ndim(context, &inputs->offset, 6, offset_meaning));
+    const int64_t *sizes = g.out.sizes, groups = inputs->offset.shape[3];
     const int64_t taps =
         (int64_t)g.options.kernel[0] * g.options.kernel[1] - g.options.remove_center;
     if (groups == 0 || sizes[3] % groups != 0)
@@ -82,36 +77,44 @@ static bevel_status prepare(bevel_context *context, const bevel_tensor *input,
                        " channels of input",
                        groups, sizes[3]);
     const int64_t offset_shape[] = {sizes[0], sizes[1], sizes[2], groups, taps, 2};
-    BV_TRY(expect_positions(context, &a->offset, "the offsets have", sizes));
-    BV_TRY(bv_expect_shape(context, &a->offset, 6, offset_shape, offset_meaning));
-    BV_TRY(bv_view_of(context, mask, "mask", types, &a->mask));
-    BV_TRY(expect_positions(context, &a->mask, "mask has", sizes));
-    BV_TRY(bv_expect_shape(context, &a->mask, 5, offset_shape, "[N, Ho, Wo, groups, taps]"));
-    BV_TRY(bv_view_of(context, out, out_name, types, &a->out));
-    BV_TRY(bv_expect_shape(context, &a->out, 4, sizes, "[N, Ho, Wo, C]"));
-    a->input_layout = a->out_layout =
-        (bv_field_layout){.position = 1, .position_count = 2, .channel = 3, .channel_count = 1};
-    a->offset_layout = (bv_field_layout){
-        .position = 1, .position_count = 2, .channel = 4, .channel_count = 2, .group = 3};
-    a->mask_layout = (bv_field_layout){
-        .position = 1, .position_count = 2, .channel = 4, .channel_count = 1, .group = 3};
-
-    bv_sampler *s = &a->sampler;
-    *s = (bv_sampler){.type = bv_arithmetic_for(a->input.type),
-                      .images = sizes[0],
-                      .positions = sizes[1] * sizes[2],
-                      .out_width = sizes[2],
-                      .stride = {g.window.stride[0], g.window.stride[1]},
-                      .groups = groups,
-                      .planes_per_group = 1,
-                      .plane_channels = sizes[3] / groups,
-                      .level_count = 1,
-                      .tap_count = taps,
-                      .x_first = true};
-    BV_TRY(bv_place_levels(context, s, a->input.shape + 1));
-    BV_TRY(bv_scratch_take(context, taps, sizeof(bv_deform_tap), &s->taps));
+    BV_TRY(expect_positions(context, &inputs->offset, "the offsets have", sizes));
+    BV_TRY(bv_expect_shape(context, &inputs->offset, 6, offset_shape, offset_meaning));
+    BV_TRY(expect_positions(context, &inputs->mask, "mask has", sizes));
+    BV_TRY(bv_expect_shape(context, &inputs->mask, 5, offset_shape, "[N, Ho, Wo, groups, taps]"));
+    *plan = (bv_aggregate_plan){.out_shape = g.out,
+                                .out_meaning = "[N, Ho, Wo, C]",
+                                .out_layout = bv_channels_last_layout(2, false, 1)};
+    bv_sampler_plan *s = &plan->sampler;
+    *s = (bv_sampler_plan){.type = bv_arithmetic_for(inputs->input.type),
+                           .images = sizes[0],
+                           .positions = sizes[1] * sizes[2],
+                           .out_width = sizes[2],
+                           .stride = {g.window.stride[0], g.window.stride[1]},
+                           .groups = groups,
+                           .planes_per_group = 1,
+                           .plane_channels = sizes[3] / groups,
+                           .level_count = 1,
+                           .tap_count = taps,
+                           .x_first = true,
+                           .input_layout = plan->out_layout,
+                           .offset_layout = bv_channels_last_layout(2, true, 2),
+                           .mask_layout = bv_channels_last_layout(2, true, 1)};
+    BV_TRY(bv_place_levels(context, s, inputs->input.shape + 1));
     place_taps(&g, s);
+    bv_plan_aggregate(context, plan);
     return BEVEL_OK;
+}
+
+static bevel_status check_and_plan(bevel_context *context, const bevel_tensor *input,
+                                   const bevel_tensor *offset, const bevel_tensor *mask,
+                                   const bevel_window *window, const bevel_dcn_options *options,
+                                   bv_deform_views *inputs, bv_aggregate_plan *plan) {
+    BV_TRY(bv_call_on(context, input, "input"));
+    BV_TRY(bv_view_of(context, input, "input", BV_FLOATS, &inputs->input));
+    const unsigned types = bv_types_beside(inputs->input.type);
+    BV_TRY(bv_view_of(context, offset, "offset", types, &inputs->offset));
+    BV_TRY(bv_view_of(context, mask, "mask", types, &inputs->mask));
+    return bv_plan_dcn(context, inputs, window, options, plan);
 }
 
 bevel_status bevel_dcn_output_shape(bevel_context *context, const bevel_tensor *input,
@@ -120,7 +123,9 @@ bevel_status bevel_dcn_output_shape(bevel_context *context, const bevel_tensor *
     bv_view view;
     geometry g;
     BV_CALL(context);
-    BV_TRY(read_geometry(context, input, window, options, &view, &g));
+    BV_TRY(bv_call_on(context, input, "input"));
+    BV_TRY(bv_view_of(context, input, "input", BV_FLOATS, &view));
+    BV_TRY(read_geometry(context, &view, window, options, &g));
     BV_TRY(bv_require(context, shape, "shape"));
     *shape = g.out;
     return BEVEL_OK;
@@ -130,10 +135,11 @@ bevel_status bevel_dcn(bevel_context *context, const bevel_tensor *input,
                        const bevel_tensor *offset, const bevel_tensor *mask,
                        const bevel_window *window, const bevel_dcn_options *options,
                        const bevel_tensor *out) {
-    bv_aggregation a;
+    bv_deform_views inputs;
+    bv_aggregate_plan plan;
     BV_CALL(context);
-    BV_TRY(prepare(context, input, offset, mask, window, options, out, "out", &a));
-    return bv_aggregate(context, &a);
+    BV_TRY(check_and_plan(context, input, offset, mask, window, options, &inputs, &plan));
+    return bv_finish_aggregate(context, &plan, &inputs, out);
 }
 
 bevel_status bevel_dcn_backward(bevel_context *context, const bevel_tensor *grad_out,
@@ -141,8 +147,9 @@ bevel_status bevel_dcn_backward(bevel_context *context, const bevel_tensor *grad
                                 const bevel_tensor *mask, const bevel_window *window,
                                 const bevel_dcn_options *options,
                                 const bevel_deform_gradients *gradients) {
-    bv_aggregation a;
+    bv_deform_views inputs;
+    bv_aggregate_plan plan;
     BV_CALL(context);
-    BV_TRY(prepare(context, input, offset, mask, window, options, grad_out, "grad_out", &a));
-    return bv_aggregate_backward(context, &a, gradients);
+    BV_TRY(check_and_plan(context, input, offset, mask, window, options, &inputs, &plan));
+    return bv_finish_aggregate_backward(context, &plan, &inputs, grad_out, gradients);
 }

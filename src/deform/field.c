@@ -16,17 +16,23 @@ static bool merge(const bv_view *view, int first, int count, int64_t *stride) {
     return true;
 }
 
-static bool describe(const bv_view *view, bv_field_layout layout, bv_deform_field *field) {
+bool bv_field_of(const bv_view *view, bv_field_layout layout, bv_deform_field *field) {
+    *field = (bv_deform_field){0};
+    if (!view->data)
+        return true;
     *field = (bv_deform_field){.matrix = {.data = view->data, .type = view->type},
                                .positions = 1,
-                               .image_stride = view->strides[0],
-                               .group_stride = layout.group ? view->strides[layout.group] : 0};
+                               .image_stride = view->strides[0]};
     for (int d = layout.position; d < layout.position + layout.position_count; d++)
         field->positions *= view->shape[d];
     if (view->on_gpu && (uintptr_t)view->data % bv_type_size(view->type) != 0)
         return false;
-    return merge(view, layout.position, layout.position_count, &field->matrix.row_stride) &&
-           merge(view, layout.channel, layout.channel_count, &field->matrix.column_stride);
+    if (!merge(view, layout.position, layout.position_count, &field->matrix.row_stride) ||
+        !merge(view, layout.channel, layout.channel_count, &field->matrix.column_stride))
+        return false;
+    field->group_stride = layout.group ? view->strides[layout.group]
+                                       : layout.group_channels * field->matrix.column_stride;
+    return true;
 }
 
 /* Through a dense copy, which `open` makes or will deliver. */
@@ -36,25 +42,28 @@ static bevel_status stage(bevel_context *context, const bv_view *view, bv_field_
     void *data;
     BV_TRY(open(context, view, view->type, &data));
     const bv_view dense = bv_dense_view(view, view->type, data);
-    describe(&dense, layout, field);
+    bv_field_of(&dense, layout, field);
     return BEVEL_OK;
 }
 
 bevel_status bv_field_to_read(bevel_context *context, const bv_view *view, bv_field_layout layout,
                               bv_deform_field *field) {
-    if (!describe(view, layout, field))
+    if (!bv_field_of(view, layout, field))
         return stage(context, view, layout, field, bv_read);
-    bv_read_in_place(context, view);
+    if (view->data)
+        bv_read_in_place(context, view);
     return BEVEL_OK;
 }
 
 bevel_status bv_field_to_write(bevel_context *context, const bv_view *view, bv_field_layout layout,
                                bv_deform_field *field) {
-    if (!describe(view, layout, field))
+    if (!bv_field_of(view, layout, field))
         return stage(context, view, layout, field, bv_write);
+    if (!view->data)
+        return BEVEL_OK;
     bv_view target = *view;
     BV_TRY(bv_write_in_place(context, &target));
-    describe(&target, layout, field);
+    bv_field_of(&target, layout, field);
     return BEVEL_OK;
 }
 

@@ -6,8 +6,7 @@
 #include "core/copy.h"
 
 typedef struct bv_deform_field {
-    bv_matrix
-        matrix; /* [positions][channels] of the first group of the first image; NULL if absent */
+    bv_matrix matrix; /* [positions][channels] of the first group and image; NULL if absent */
     int64_t positions, image_stride, group_stride;
 } bv_deform_field;
 
@@ -15,24 +14,28 @@ typedef struct bv_deform_field {
 typedef struct bv_field_layout {
     int position, position_count;
     int channel, channel_count;
-    int group; /* or 0 where groups are runs of channels, for bv_field_in_groups to set */
+    int group;              /* or 0, where groups are runs... */
+    int64_t group_channels; /* ...of this many channels */
 } bv_field_layout;
 
 static const bv_field_layout BV_NCHW_FIELD = {
     .position = 2, .position_count = 2, .channel = 1, .channel_count = 1};
 
-/* These copy the tensor only if its positions or its channels have no single stride, or if it is on
- * a GPU and not aligned to its elements. */
+/* [N][positions...][groups, if `grouped`][channels...], with these numbers of dimensions. */
+static inline bv_field_layout bv_channels_last_layout(int positions, bool grouped, int channels) {
+    return (bv_field_layout){1, positions, 1 + positions + grouped, channels,
+                             .group = grouped ? 1 + positions : 0};
+}
+
+/* False if the positions or the channels have no single stride, or if the view is on a GPU and not
+ * aligned to its elements. A view without data gives an absent field. */
+bool bv_field_of(const bv_view *view, bv_field_layout layout, bv_deform_field *field);
+
+/* These stage a view of which that is false. */
 bevel_status bv_field_to_read(bevel_context *context, const bv_view *view, bv_field_layout layout,
                               bv_deform_field *field);
 bevel_status bv_field_to_write(bevel_context *context, const bv_view *view, bv_field_layout layout,
                                bv_deform_field *field);
-
-static inline bv_deform_field bv_field_in_groups(bv_deform_field field,
-                                                 int64_t channels_per_group) {
-    field.group_stride = channels_per_group * field.matrix.column_stride;
-    return field;
-}
 
 typedef struct bv_field_tile {
     int64_t row, rows;

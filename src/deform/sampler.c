@@ -7,20 +7,19 @@
 
 enum { BYTES_PER_TASK = 128 << 10 };
 
-bevel_status bv_place_levels(bevel_context *context, bv_sampler *sampler, const int64_t *sizes) {
-    BV_TRY(
-        bv_scratch_take(context, sampler->level_count, sizeof(bv_image_level), &sampler->levels));
-    sampler->image_pixels = 0;
-    for (int64_t i = 0; i < sampler->level_count; i++) {
-        sampler->levels[i] = (bv_image_level){(int32_t)sizes[2 * i], (int32_t)sizes[2 * i + 1],
-                                              (int32_t)sampler->image_pixels};
-        sampler->image_pixels += bv_padded_pixels(sampler->levels[i]);
-        if (bv_product(sampler->image_pixels, bv_max(sampler->images, 1)) > INT32_MAX)
+bevel_status bv_place_levels(bevel_context *context, bv_sampler_plan *s, const int64_t *sizes) {
+    BV_TRY(bv_scratch_take(context, s->level_count, sizeof(bv_image_level), &s->levels));
+    s->image_pixels = 0;
+    for (int64_t i = 0; i < s->level_count; i++) {
+        s->levels[i] = (bv_image_level){(int32_t)sizes[2 * i], (int32_t)sizes[2 * i + 1],
+                                        (int32_t)s->image_pixels};
+        s->image_pixels += bv_padded_pixels(s->levels[i]);
+        if (bv_product(s->image_pixels, bv_max(s->images, 1)) > INT32_MAX)
             return BV_FAIL(
                 context, BEVEL_ERROR_OVERFLOW,
                 "the batch has over 2^31 pixels, counting a border around each image: split it");
     }
-    return BEVEL_OK;
+    return bv_scratch_take(context, s->tap_count, sizeof *s->taps, &s->taps);
 }
 
 /* Moves one level between a tensor and planes, a padded row of one plane of one image at a time. */
@@ -34,7 +33,7 @@ typedef struct relay_job {
 
 static void relay_rows(int64_t begin, int64_t end, void *argument) {
     const relay_job *job = argument;
-    const bv_sampler *s = job->sampler;
+    const bv_sampler_plan *s = job->sampler->plan;
     const bv_image_level level = job->level;
     const int64_t padded_height = level.height + 3, pixel_bytes = s->plane_channels * s->size;
     const int64_t row_bytes = bv_level_pitch(level) * pixel_bytes;
@@ -42,7 +41,7 @@ static void relay_rows(int64_t begin, int64_t end, void *argument) {
         const int64_t padded_y = index % padded_height, y = padded_y - 2;
         const int64_t image = index / padded_height % s->images,
                       plane = index / padded_height / s->images;
-        char *row = s->planes + plane * s->plane_bytes +
+        char *row = job->sampler->planes + plane * s->plane_bytes +
                     (image * s->image_pixels + level.first_pixel) * pixel_bytes +
                     padded_y * row_bytes;
         if (y < 0 || y >= level.height) {
@@ -56,13 +55,14 @@ static void relay_rows(int64_t begin, int64_t end, void *argument) {
                                     .rows = level.width,
                                     .channel = plane * s->plane_channels,
                                     .channels = s->plane_channels};
-        (job->to_planes ? bv_field_load : bv_field_store)(
-            s->context, job->field, tile, bv_row_major(row + pixel_bytes, s->type, pixel_bytes));
+        (job->to_planes ? bv_field_load
+                        : bv_field_store)(job->sampler->context, job->field, tile,
+                                          bv_row_major(row + pixel_bytes, s->type, pixel_bytes));
     }
 }
 
 static void relay(bevel_context *context, relay_job job) {
-    const bv_sampler *s = job.sampler;
+    const bv_sampler_plan *s = job.sampler->plan;
     for (int64_t i = 0; i < s->level_count && s->plane_channels > 0; i++) {
         job.level = s->levels[i];
         const int64_t rows = s->groups * s->planes_per_group * s->images * (job.level.height + 3);
@@ -72,9 +72,8 @@ static void relay(bevel_context *context, relay_job job) {
     }
 }
 
-bevel_status bv_sampler_open(bevel_context *context, bv_sampler *s) {
-    s->context = context;
-    s->rows = s->images * s->positions;
+void bv_plan_sampler(const bevel_context *context, bv_sampler_plan *s, int64_t *scratch) {
+    s->rows = bv_product(s->images, s->positions);
     s->size = bv_type_size(s->type);
     const bv_tier_set tiers =
         bv_tiers_for_runs(context->tiers, bv_product(s->plane_channels, s->size));
@@ -83,25 +82,38 @@ bevel_status bv_sampler_open(bevel_context *context, bv_sampler *s) {
 
     const int64_t bytes = bv_product(s->images * s->image_pixels, s->plane_channels * s->size);
     s->plane_bytes = bv_round_up(bv_min(bytes, BV_MAX_BYTES), BV_CACHE_LINE) + BV_CACHE_LINE;
-    BV_TRY(bv_scratch_take(context, s->groups * s->planes_per_group, s->plane_bytes, &s->planes));
+    s->planes = bv_reserve(scratch, s->groups * s->planes_per_group, s->plane_bytes);
+}
+
+bevel_status bv_read_deform_fields(bevel_context *context, const bv_sampler_plan *s,
+                                   const bv_deform_views *views, bv_deform_fields *fields) {
+    BV_TRY(bv_field_to_read(context, &views->input, s->input_layout, &fields->input));
+    BV_TRY(bv_field_to_read(context, &views->offset, s->offset_layout, &fields->offset));
+    return bv_field_to_read(context, &views->mask, s->mask_layout, &fields->mask);
+}
+
+bv_sampler bv_open_sampler(bevel_context *context, const bv_sampler_plan *s,
+                           const bv_deform_fields *fields, void *scratch) {
+    const bv_sampler sampler = {s, context, fields, bv_slot_at(scratch, s->planes)};
+    const int64_t bytes = s->images * s->image_pixels * s->plane_channels * s->size;
     /* A spare line for the kernels that overrun. They drop it, but a subnormal would slow them. */
     for (int64_t plane = 0; plane < s->groups * s->planes_per_group; plane++)
-        memset(s->planes + plane * s->plane_bytes + bytes, 0, s->plane_bytes - bytes);
-    relay(context, (relay_job){.sampler = s, .field = &s->input, .to_planes = true});
-    return BEVEL_OK;
+        memset(sampler.planes + plane * s->plane_bytes + bytes, 0, s->plane_bytes - bytes);
+    relay(context, (relay_job){.sampler = &sampler, .field = &fields->input, .to_planes = true});
+    return sampler;
 }
 
 void bv_store_planes(bevel_context *context, const bv_sampler *sampler, const bv_deform_field *to) {
     relay(context, (relay_job){.sampler = sampler, .field = to});
 }
 
-void bv_sampler_tile_at(const bv_sampler *s, int64_t row, int64_t end, bv_sampler_tile *tile) {
+void bv_sampler_tile_at(const bv_sampler_plan *s, int64_t row, int64_t end, bv_sampler_tile *tile) {
     tile->row = row;
     tile->rows = bv_min(BV_SAMPLER_ROWS, end - row);
     if (tile->rows < BV_SAMPLER_ROWS)
         tile->origins = (bv_tile_origins){0};
-    for (int64_t done = 0, run; done < tile->rows;
-         done += run) { /* a run stays in one output row */
+    /* A run stays in one output row. */
+    for (int64_t done = 0, run; done < tile->rows; done += run) {
         const int64_t image = (row + done) / s->positions, position = (row + done) % s->positions;
         const int64_t y = position / s->out_width, x = position % s->out_width;
         run = bv_min(tile->rows - done, s->out_width - x);
@@ -116,9 +128,10 @@ void bv_sampler_tile_at(const bv_sampler *s, int64_t row, int64_t end, bv_sample
     }
 }
 
-void bv_locate_taps(const bv_sampler *s, const bv_sampler_tile *tile, int64_t group, int64_t tap,
-                    int64_t taps, bool for_gradients, void *samples) {
-    const bool masked = s->mask.matrix.data != NULL;
+void bv_locate_taps(const bv_sampler *sampler, const bv_sampler_tile *tile, int64_t group,
+                    int64_t tap, int64_t taps, bool for_gradients, void *samples) {
+    const bv_sampler_plan *s = sampler->plan;
+    const bool masked = sampler->fields->mask.matrix.data != NULL;
     bv_tap_lines lines;
     if (tile->rows < BV_SAMPLER_ROWS) { /* kernels compute on whole vectors of rows */
         const int64_t bytes = bv_min(taps, BV_TAP_BATCH) * BV_SAMPLER_ROWS * s->size;
@@ -127,11 +140,11 @@ void bv_locate_taps(const bv_sampler *s, const bv_sampler_tile *tile, int64_t gr
     }
     for (int64_t done = 0; done < taps; done += BV_TAP_BATCH) {
         const int64_t first = tap + done, count = bv_min(BV_TAP_BATCH, taps - done);
-        bv_field_load(s->context, &s->offset,
+        bv_field_load(sampler->context, &sampler->fields->offset,
                       (bv_field_tile){tile->row, tile->rows, group, 2 * first, 2 * count},
                       bv_lines_matrix(s, lines.offsets));
         if (masked)
-            bv_field_load(s->context, &s->mask,
+            bv_field_load(sampler->context, &sampler->fields->mask,
                           (bv_field_tile){tile->row, tile->rows, group, first, count},
                           bv_lines_matrix(s, lines.masks));
         for (int64_t t = 0; t < count; t++)

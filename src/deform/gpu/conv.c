@@ -76,7 +76,7 @@ static bv_deform_product product_shape(const bv_deform_layer *layer,
                                .column_quads = (int32_t)bv_ceil_div(layer->columns, 4),
                                .input_quads = input_quads,
                                .depth_quads = input_quads * sampler->sampling.taps,
-                               .image_width = sampler->host->levels[0].width,
+                               .image_width = sampler->plan->levels[0].width,
                                .splits = 1,
                                .split_length = (int32_t)layer->columns,
                                .by_input_quads = bv_divider_of(input_quads),
@@ -119,18 +119,20 @@ static bevel_status multiply(bevel_context *context, int product, const bv_gpu_s
                           bv_record(bv_deform_product, p), bv_pointer(result)}});
 }
 
-bevel_status bv_gpu_deform_conv_forward(bevel_context *context, const bevel_deform_conv *conv,
-                                        const bv_sampler *host, const bv_deform_field *out) {
+bevel_status bv_gpu_deform_conv_forward(bevel_context *context, const bv_deform_conv_plan *plan,
+                                        const bv_deform_fields *inputs,
+                                        const bv_deform_field *out) {
+    const bevel_deform_conv *conv = plan->conv;
     const bv_deform_layer *layer = &conv->layer;
     bv_gpu_sampler sampler;
-    BV_TRY(bv_gpu_sampler_open(context, host, false, &sampler));
+    BV_TRY(bv_gpu_sampler_open(context, &plan->sampler, inputs, false, &sampler));
     if (layer->depthwise)
         return bv_gpu_sum_taps(context, &sampler, conv->weights, conv->bias, layer->columns, out);
     bv_quad_table sums;
     BV_TRY(shape_out(context, layer, sampler.sampling.rows, &sums));
     bv_deform_product p = product_shape(layer, &sampler);
     /* By the rows of one image, so that its output does not depend on its batch. */
-    split_sum(&p, host->positions, 4 * (int64_t)p.depth_quads, MOST_PARTS / 2);
+    split_sum(&p, plan->sampler.positions, 4 * (int64_t)p.depth_quads, MOST_PARTS / 2);
     sums.parts = p.splits;
     if (conv->bias || !bv_quads_borrow(out, &sums))
         BV_TRY(bv_quads_take(context, &sums));
@@ -154,7 +156,7 @@ static bevel_status sum_rows(bevel_context *context, const bv_gpu_sampler *sampl
                                    bv_integer(slice), bv_pointer(sampler->image.data),
                                    bv_pointer(times_samples ? sampler->samples : NULL),
                                    bv_record(bv_sample_layout, &sampler->sampling),
-                                   bv_integer(sampler->host->levels[0].width),
+                                   bv_integer(sampler->plan->levels[0].width),
                                    bv_pointer(sums->data)}});
 }
 
@@ -226,21 +228,22 @@ static bevel_status sample_gradients(bevel_context *context, const bv_deform_lay
 }
 
 bevel_status bv_gpu_deform_conv_backward(bevel_context *context, const bevel_deform_conv *conv,
-                                         const bv_sampler *host, const bv_deform_field *grad_out,
-                                         const bv_backward *to, const bv_view *grad_weight,
-                                         const bv_view *grad_bias) {
+                                         const bv_sampler_plan *sampler_plan,
+                                         const bv_deform_conv_backward_operands *operands,
+                                         const bv_view *grad_weight, const bv_view *grad_bias) {
+    const bv_deform_fields *to = &operands->gradients;
     const bv_deform_layer *layer = &conv->layer;
     bv_deform_field to_weight, to_bias;
     bv_gpu_sampler sampler;
     bv_quad_table weights, gradient;
-    BV_TRY(bv_gradient_field(context, grad_weight, BV_NCHW_FIELD, &to_weight));
-    BV_TRY(bv_gradient_field(context, grad_bias, (bv_field_layout){.channel_count = 1}, &to_bias));
+    BV_TRY(bv_field_to_write(context, grad_weight, BV_NCHW_FIELD, &to_weight));
+    BV_TRY(bv_field_to_write(context, grad_bias, (bv_field_layout){.channel_count = 1}, &to_bias));
     to_weight = as_weights(layer, to_weight);
     BV_TRY(shape_weights(context, layer, &weights));
     weights.data = conv->weights;
-    BV_TRY(bv_gpu_sampler_open(context, host, true, &sampler));
+    BV_TRY(bv_gpu_sampler_open(context, sampler_plan, &operands->inputs, true, &sampler));
     BV_TRY(shape_out(context, layer, sampler.sampling.rows, &gradient));
-    BV_TRY(bv_quads_read(context, grad_out, &gradient));
+    BV_TRY(bv_quads_read(context, &operands->grad_out, &gradient));
     if (to->input.matrix.data || to->offset.matrix.data || to->mask.matrix.data)
         BV_TRY(sample_gradients(context, layer,
                                 (bv_gpu_sampler_backward){.sampler = &sampler, .to = to}, &gradient,

@@ -10,13 +10,13 @@
 bevel_status bv_gpu_deform_conv_pack(bevel_context *context, bevel_deform_conv *conv,
                                      const bv_view *weight, const bv_view *bias, bool keep);
 
-bevel_status bv_gpu_deform_conv_forward(bevel_context *context, const bevel_deform_conv *conv,
-                                        const bv_sampler *host, const bv_deform_field *out);
+bevel_status bv_gpu_deform_conv_forward(bevel_context *context, const bv_deform_conv_plan *plan,
+                                        const bv_deform_fields *inputs, const bv_deform_field *out);
 
 /* A gradient that is not wanted has no data. */
 bevel_status bv_gpu_deform_conv_backward(bevel_context *context, const bevel_deform_conv *conv,
-                                         const bv_sampler *host, const bv_deform_field *grad_out,
-                                         const bv_backward *to, const bv_view *grad_weight,
-                                         const bv_view *grad_bias);
+                                         const bv_sampler_plan *sampler_plan,
+                                         const bv_deform_conv_backward_operands *operands,
+                                         const bv_view *grad_weight, const bv_view *grad_bias);
 
 #endif

@@ -15,7 +15,7 @@ bevel_status bv_gpu_check_deform_type(bevel_context *context, bv_type type) {
 }
 
 static bevel_status upload_taps(bevel_context *context, bv_gpu_sampler *sampler) {
-    const bv_sampler *s = sampler->host;
+    const bv_sampler_plan *s = sampler->plan;
     const bv_image_level *level = s->levels;
     bv_gpu_tap *taps;
     int32_t first_pixel = 0;
@@ -32,36 +32,39 @@ static bevel_status upload_taps(bevel_context *context, bv_gpu_sampler *sampler)
 }
 
 static bevel_status locate(bevel_context *context, bv_gpu_sampler *sampler, bool for_gradients) {
-    const bv_sampler *s = sampler->host;
-    const bv_field_strides offset_at = bv_field_strides_of(&s->offset),
-                           mask_at = bv_field_strides_of(&s->mask);
+    const bv_deform_fields *inputs = sampler->inputs;
+    const bv_sampler_plan *s = sampler->plan;
+    const bv_field_strides offset_at = bv_field_strides_of(&inputs->offset),
+                           mask_at = bv_field_strides_of(&inputs->mask);
     const bv_origin_grid grid = {(int32_t)s->out_width, s->stride[0], s->stride[1],
-                                 (int32_t)s->input.positions, s->x_first};
+                                 (int32_t)inputs->input.positions, s->x_first};
     const int64_t count = (int64_t)sampler->sampling.rows * sampler->sampling.slots;
     BV_TRY(bv_gpu_take(context, count, SAMPLE_BYTES, &sampler->samples));
     return bv_gpu_launch(
         context,
         &(bv_launch){bv_deform_locate_source, "deform_locate", .items = count,
-                     .arguments = {
-                         bv_pointer(s->offset.matrix.data), bv_record(bv_field_strides, &offset_at),
-                         bv_pointer(s->mask.matrix.data), bv_record(bv_field_strides, &mask_at),
-                         bv_pointer(sampler->taps), bv_record(bv_sample_layout, &sampler->sampling),
-                         bv_record(bv_origin_grid, &grid), bv_integer(for_gradients),
-                         bv_pointer(sampler->samples)}});
+                     .arguments = {bv_pointer(inputs->offset.matrix.data),
+                                   bv_record(bv_field_strides, &offset_at),
+                                   bv_pointer(inputs->mask.matrix.data),
+                                   bv_record(bv_field_strides, &mask_at), bv_pointer(sampler->taps),
+                                   bv_record(bv_sample_layout, &sampler->sampling),
+                                   bv_record(bv_origin_grid, &grid), bv_integer(for_gradients),
+                                   bv_pointer(sampler->samples)}});
 }
 
-bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler *s, bool for_gradients,
+bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler_plan *s,
+                                 const bv_deform_fields *inputs, bool for_gradients,
                                  bv_gpu_sampler *sampler) {
     const int64_t rows = bv_product(s->images, s->positions);
     const int64_t slots = bv_product(s->groups, s->tap_count);
-    *sampler = (bv_gpu_sampler){.host = s};
+    *sampler = (bv_gpu_sampler){.plan = s, .inputs = inputs};
     BV_TRY(bv_gpu_check_deform_type(context, s->type));
     BV_TRY(bv_gpu_check_count(context, rows, "output positions in the batch"));
     BV_TRY(bv_gpu_check_count(context, slots, "samples for each position"));
-    BV_TRY(bv_quads_shape_of(context, s->images * s->input.positions, 1,
+    BV_TRY(bv_quads_shape_of(context, s->images * inputs->input.positions, 1,
                              s->groups * s->planes_per_group, s->plane_channels, &sampler->image));
     const bool rows_inner =
-        llabs(s->offset.matrix.row_stride) < llabs(s->offset.matrix.column_stride);
+        llabs(inputs->offset.matrix.row_stride) < llabs(inputs->offset.matrix.column_stride);
     sampler->sampling = (bv_sample_layout){
         .rows = (int32_t)rows,
         .positions = (int32_t)s->positions,
@@ -73,7 +76,7 @@ bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler *s, bo
         .pixel_quads = (int32_t)bv_row_quads(sampler->image.shape),
         .group_quads = (int32_t)(s->planes_per_group * sampler->image.shape.plane_quads)};
     BV_TRY(upload_taps(context, sampler));
-    BV_TRY(bv_quads_read(context, &s->input, &sampler->image));
+    BV_TRY(bv_quads_read(context, &inputs->input, &sampler->image));
     return locate(context, sampler, for_gradients);
 }
 
@@ -116,7 +119,7 @@ static bv_image_lines dense_lines(int64_t images, int64_t length) {
 static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sampler,
                                 const bv_quad_table *grad_out, const bv_quad_table *weights,
                                 int64_t terms, bv_fixed_scales *scales) {
-    const bv_sampler *s = sampler->host;
+    const bv_sampler_plan *s = sampler->plan;
     const bv_sample_layout *layout = &sampler->sampling;
     const int64_t count = bv_product(s->positions * s->tap_count, terms);
     scales->term_bits = count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 0;
@@ -126,7 +129,7 @@ static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sa
     if (weights)
         BV_TRY(find_largest(context, weights->data, dense_lines(1, bv_table_quads(weights->shape)),
                             BV_LARGEST_WEIGHT, scales->largest));
-    if (s->mask.matrix.data)
+    if (sampler->inputs->mask.matrix.data)
         BV_TRY(find_largest(context, sampler->samples,
                             layout->rows_inner
                                 ? (bv_image_lines){s->images, s->positions, layout->slots,
@@ -168,7 +171,7 @@ bevel_status bv_gpu_pass_on(bevel_context *context, const bv_gpu_sampler_backwar
                           bv_record(bv_gradient_rows, &wave), bv_pointer(weights),
                           bv_pointer(b->sums.data), bv_pointer(b->scales.largest),
                           bv_integer(b->scales.term_bits), bv_pointer(offset->matrix.data),
-                          bv_record(bv_field_strides, &offset_at), bv_integer(s->host->x_first),
+                          bv_record(bv_field_strides, &offset_at), bv_integer(s->plan->x_first),
                           bv_pointer(mask->matrix.data), bv_record(bv_field_strides, &mask_at)}});
 }
 
@@ -177,18 +180,20 @@ bevel_status bv_gpu_backward_close(bevel_context *context, const bv_gpu_sampler_
                         : BEVEL_OK;
 }
 
-bevel_status bv_gpu_aggregate(bevel_context *context, const bv_sampler *host,
-                              const bv_deform_field *out) {
+bevel_status bv_gpu_aggregate(bevel_context *context, const bv_sampler_plan *plan,
+                              const bv_deform_fields *inputs, const bv_deform_field *out) {
     bv_gpu_sampler sampler;
-    BV_TRY(bv_gpu_sampler_open(context, host, false, &sampler));
+    BV_TRY(bv_gpu_sampler_open(context, plan, inputs, false, &sampler));
     return bv_gpu_sum_taps(context, &sampler, NULL, NULL, 1, out);
 }
 
-bevel_status bv_gpu_aggregate_backward(bevel_context *context, const bv_sampler *host,
-                                       const bv_deform_field *grad_out, const bv_backward *to) {
+bevel_status bv_gpu_aggregate_backward(bevel_context *context, const bv_sampler_plan *plan,
+                                       const bv_deform_fields *inputs,
+                                       const bv_deform_field *grad_out,
+                                       const bv_deform_fields *to) {
     bv_gpu_sampler sampler;
     bv_gpu_sampler_backward backward = {.sampler = &sampler, .to = to};
-    BV_TRY(bv_gpu_sampler_open(context, host, true, &sampler));
+    BV_TRY(bv_gpu_sampler_open(context, plan, inputs, true, &sampler));
     bv_quad_table gradient = sampler.image;
     gradient.shape.rows = sampler.sampling.rows;
     BV_TRY(bv_quads_read(context, grad_out, &gradient));

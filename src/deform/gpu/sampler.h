@@ -1,5 +1,4 @@
-/* Sampling on a GPU, forward and backward, which is all that attention and DCN need. It takes a
- * bv_sampler without planes. */
+/* Sampling on a GPU, forward and backward, which is all that attention and DCN need. */
 #ifndef BEVEL_DEFORM_GPU_SAMPLER_H
 #define BEVEL_DEFORM_GPU_SAMPLER_H
 
@@ -7,7 +6,8 @@
 #include "deform/sampler_backward.h"
 
 typedef struct bv_gpu_sampler {
-    const bv_sampler *host;
+    const bv_sampler_plan *plan;
+    const bv_deform_fields *inputs;
     bv_sample_layout sampling;
     bv_quad_table image;
     const bv_gpu_tap *taps;
@@ -17,7 +17,8 @@ typedef struct bv_gpu_sampler {
 bevel_status bv_gpu_check_deform_type(bevel_context *context, bv_type type);
 
 /* Relays the image and locates every sample. */
-bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler *host, bool for_gradients,
+bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler_plan *plan,
+                                 const bv_deform_fields *inputs, bool for_gradients,
                                  bv_gpu_sampler *sampler);
 
 /* The sum over the taps, with a depthwise layer's `weights` and `bias` or with NULL. */
@@ -28,7 +29,7 @@ bevel_status bv_gpu_sum_taps(bevel_context *context, const bv_gpu_sampler *sampl
 /* The backward pass of the sampler: open it, pass on each row's gradient once, and close it. */
 typedef struct bv_gpu_sampler_backward {
     const bv_gpu_sampler *sampler;
-    const bv_backward *to;
+    const bv_deform_fields *to;
     bv_quad_table sums;
     bv_fixed_scales scales;
 } bv_gpu_sampler_backward;
@@ -42,9 +43,10 @@ bevel_status bv_gpu_pass_on(bevel_context *context, const bv_gpu_sampler_backwar
 bevel_status bv_gpu_backward_close(bevel_context *context, const bv_gpu_sampler_backward *backward);
 
 /* Attention and DCN. */
-bevel_status bv_gpu_aggregate(bevel_context *context, const bv_sampler *host,
-                              const bv_deform_field *out);
-bevel_status bv_gpu_aggregate_backward(bevel_context *context, const bv_sampler *host,
-                                       const bv_deform_field *grad_out, const bv_backward *to);
+bevel_status bv_gpu_aggregate(bevel_context *context, const bv_sampler_plan *plan,
+                              const bv_deform_fields *inputs, const bv_deform_field *out);
+bevel_status bv_gpu_aggregate_backward(bevel_context *context, const bv_sampler_plan *plan,
+                                       const bv_deform_fields *inputs,
+                                       const bv_deform_field *grad_out, const bv_deform_fields *to);
 
 #endif
