@@ -367,6 +367,12 @@ FORMATS = {
     "dynamic-1.pt": Format(make_dynamic, use_dynamic, torch.save, read_module),
     "static-1.safetensors": Format(make_static, use_static, write_state, read_static),
     "static-1.pt": Format(make_static, use_static, torch.save, read_module),
+    "dynamic-2.safetensors": Format(
+        make_dynamic, use_dynamic, write_state, read_state_into(make_dynamic)
+    ),
+    "dynamic-2.pt": Format(make_dynamic, use_dynamic, torch.save, read_module),
+    "static-2.safetensors": Format(make_static, use_static, write_state, read_static),
+    "static-2.pt": Format(make_static, use_static, torch.save, read_module),
     "bags-1.safetensors": Format(make_bags, use_bags, write_state, read_state_into(make_bags)),
     "bags-1.pt": Format(make_bags, use_bags, torch.save, read_module),
     "sharded-1": Format(make_sharded, use_sharded, save_from_two_ranks, open_sharded),

@@ -6,6 +6,7 @@ from collections import namedtuple
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations, parametrize, prune
 
 # pytest attaches handlers to loggers that do not propagate, and torch.export then logs every stack.
 logging.getLogger("torch.__trace").propagate = True
@@ -81,3 +82,38 @@ class TwoWay(nn.Module):
         features = self.image(x).relu()
         logits = self.head(torch.cat([features.mean((2, 3)), self.words(ids)], 1) * gain)
         return {"heads": Heads(logits, features), "ids": [ids + 1, None]}
+
+
+PARAMETRISATIONS = {
+    "old weight_norm": nn.utils.weight_norm,
+    "old spectral_norm": nn.utils.spectral_norm,
+    "weight_norm": parametrizations.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "prune": lambda layer: prune.l1_unstructured(
+        prune.l1_unstructured(layer, "weight", 0.3), "bias", 0.5
+    ),
+    "parametrize": lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+}
+
+
+class Parametrised(nn.Module):
+    """Its last call left tensors with a history, and an optimizer has taken a step since."""
+
+    def __init__(self, apply):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.head = apply(nn.Conv1d(4, 4, 3)), apply(nn.Linear(14, 8))
+        self.kept = {"offsets": [torch.ones(8, requires_grad=True) * 0.1]}
+        self(torch.randn(2, 4, 16))
+        for parameter in self.parameters():
+            parameter.data.mul_(1.5)
+
+    def forward(self, x):
+        return self.head(self.conv(x)) + self.kept["offsets"][0]
+
+
+def snapshot(model):
+    """Which object each attribute is, and the value of each tensor."""
+    tables = [t for m in model.modules() for t in (vars(m), m._parameters, m._buffers)]
+    values = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+    return [{name: id(value) for name, value in table.items()} for table in tables], values

@@ -7,7 +7,9 @@ import weakref
 import pytest
 import safetensors.torch
 import torch
+from static_models import PARAMETRISATIONS, Parametrised, snapshot
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import bevel.torch
@@ -60,8 +62,8 @@ def test_state_dict_replaces_packed_weights(store, mode, assign):
 
 def test_a_later_format_is_refused():
     layer = bevel.torch.Linear(2, 2)
-    with pytest.raises(ValueError, match="format 2"):
-        layer.load_state_dict(layer.state_dict() | {"format_version": torch.tensor(2)})
+    with pytest.raises(ValueError, match="format 3"):
+        layer.load_state_dict(layer.state_dict() | {"format_version": torch.tensor(3)})
 
 
 def test_copies_are_equal_and_separate():
@@ -171,7 +173,8 @@ def test_a_new_tensor_at_an_old_address_is_seen():
 
 def test_a_dispatch_mode_sees_the_layer():
     model = quantize_dynamic(make_model())
-    assert torch.equal(make_fx(model)(X)(-X), model(-X))
+    for pre_dispatch in (False, True):
+        assert torch.equal(make_fx(model, pre_dispatch=pre_dispatch)(X)(-X), model(-X))
 
 
 class Watched(nn.Module):
@@ -193,3 +196,145 @@ def test_hooks_and_attributes_belong_to_the_copy():
     assert model.seen is None
     assert converted.hooked.note == "kept"
     assert converted.patched(torch.ones(4)).tolist() == [-1] * 4
+
+
+def _merge(layer):
+    layer.weight += 0.5
+
+
+WRITES = {
+    "bias": lambda layer: layer.bias.add_(5),
+    "bias.data": lambda layer: layer.bias.data.add_(5),
+    "bias.data =": lambda layer: setattr(layer.bias, "data", layer.bias + 5),
+    "bias =": lambda layer: setattr(layer, "bias", None),
+    "scale.data": lambda layer: layer.scale.data.mul_(2),
+    "codes.data": lambda layer: layer.codes.data.neg_(),
+    "numpy": lambda layer: layer.codes.numpy().fill(3),
+    "state_dict": lambda layer: layer.state_dict()["scale"].mul_(2),
+    "weight": lambda layer: layer.weight.add_(1),
+    "weight +=": _merge,
+    "weight.data": lambda layer: layer.weight.data[3].zero_(),
+    "weight.data =": lambda layer: setattr(layer.weight, "data", -layer.weight),
+    "init": lambda layer: nn.init.eye_(layer.weight),
+    "float state": lambda layer: layer.load_state_dict(make_model(1)[0].state_dict()),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_takes_effect(name, shared, mode):
+    layer = quantize_dynamic(make_model()[0])
+    before = (layer.share_memory() if shared else layer)(X)
+    with mode():
+        WRITES[name](layer)
+    twin = bevel.torch.Linear(40, 70, layer.bias is not None)
+    twin.load_state_dict(layer.state_dict())
+    assert not torch.equal(layer(X), before)
+    assert torch.equal(layer(X), twin(X))
+    assert torch.equal(layer.weight, twin.weight)
+    assert error(layer(X), nn.functional.linear(X, layer.weight, layer.bias)) < 0.02
+
+
+def test_a_lora_merge_gives_the_merged_layer():
+    exact = make_model()[0]
+    layer, delta = quantize_dynamic(exact), torch.randn(70, 2) @ torch.randn(2, 40) / 10
+    held = layer.weight
+    for use in (lambda: layer, lambda: copy.deepcopy(layer), lambda: layer.to(torch.float32)):
+        exact.weight.data += delta
+        held.data += delta
+        assert error(use()(X), exact(X)) < 0.02
+    with pytest.raises(AttributeError, match="cannot be replaced"):
+        layer.weight = delta
+    held.add_(1)
+    layer.scale.mul_(2)
+    with pytest.raises(RuntimeError, match="unknown order"):
+        layer(X)
+    layer.load_state_dict(exact.state_dict())
+    assert error(layer(X), exact(X)) < 0.02
+
+
+def test_memory_with_other_owners_is_watched():
+    first, second = quantize_dynamic(make_model(0)[0]), quantize_dynamic(make_model(1)[0])
+    second.load_state_dict(first.state_dict(), assign=True)
+    before = second(X)
+    first.codes.data.neg_()
+    assert torch.equal(first(X), second(X))
+    assert not torch.equal(second(X), before)
+    array = first.bias.numpy()
+    before = first(X)
+    array += 1
+    torch.testing.assert_close(first(X), before + 1)
+
+
+def test_reading_a_layer_does_not_pack_it_again():
+    layer = through_torch_save(quantize_dynamic(make_model()[0]), weights_only=False)
+    layer(X)
+    packed = _linear._packed[id(layer.codes)]
+    nn.functional.linear(X, layer.weight, layer.bias)
+    layer.state_dict()
+    layer(X)
+    assert _linear._packed[id(layer.codes)] is packed
+    assert not packed.watch._contents
+
+
+def test_functional_call_takes_a_state_dict_and_refuses_float_weights():
+    model, other = quantize_dynamic(make_model(0)), quantize_dynamic(make_model(1))
+    before = model(X)
+    assert torch.equal(torch.func.functional_call(model, other.state_dict(), X), other(X))
+    with pytest.raises(AttributeError, match="cannot be replaced"):
+        torch.func.functional_call(model, {"0.weight": torch.ones(70, 40)}, X)
+    assert torch.equal(model(X), before)
+
+
+def test_a_bias_that_is_a_parameter_is_trained():
+    layer = quantize_dynamic(make_model()[0])
+    layer.bias = nn.Parameter(layer.bias)
+    layer(X).sum().backward()
+    assert layer.bias.grad.tolist() == [15] * 70
+
+
+def test_tangents_pass_through():
+    exact, tangent = make_model()[0], X.flip(0)
+    layer, expected = quantize_dynamic(exact), tangent @ exact.weight.T
+    with forward_ad.dual_level():
+        plain = forward_ad.unpack_dual(layer(forward_ad.make_dual(X, tangent)))
+    for y, actual in (plain, torch.func.jvp(layer, (X,), (tangent,))):
+        assert torch.equal(y, layer(X))
+        assert error(actual, expected) < 0.01
+
+
+def test_a_float_model_refuses_the_state():
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        make_model().load_state_dict(quantize_dynamic(make_model()).state_dict(), strict=False)
+
+
+def test_from_pretrained_refuses_the_folder(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 9}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=1, **sizes))
+    quantize_dynamic(model).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.BertForMaskedLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", PARAMETRISATIONS)
+def test_any_parametrisation_converts(name):
+    model, x = Parametrised(PARAMETRISATIONS[name]), torch.randn(8, 4, 16)
+    before = snapshot(model)
+    converted = quantize_dynamic(model).eval()
+    assert snapshot(model) == before
+    assert type(converted.head) is bevel.torch.Linear
+    converted.load_state_dict(converted.state_dict())
+    assert error(converted(x), model.eval()(x)) < 0.02
+    assert torch.equal(copy.deepcopy(converted.head)(x[..., 2:]), converted.head(x[..., 2:]))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (1, 5), (5, 1)])
+def test_sizes_of_one(inputs, outputs):
+    torch.manual_seed(0)
+    model, x = nn.Linear(inputs, outputs), torch.randn(1, 1, inputs)
+    torch.testing.assert_close(
+        quantize_dynamic(model).share_memory()(x), model(x), atol=0.02, rtol=0
+    )

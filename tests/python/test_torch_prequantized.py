@@ -151,3 +151,15 @@ def test_a_hook_on_an_older_layer_is_kept():
     torch.testing.assert_close(
         from_quantized(model, x)(x), model(x), rtol=0, atol=model[1].scale * 1.01
     )
+
+
+def test_layers_with_one_output(ao):
+    layers = nn.Conv2d(3, 1, 3), nn.Conv2d(1, 1, 10), nn.Flatten(), nn.Linear(1, 1)
+    model, x = trained(lambda: nn.Sequential(*layers)), images(5, seed=8)
+    graph = _pt2e(model)
+    torch.testing.assert_close(from_quantized(graph)(x), graph(x), atol=0.01, rtol=0)
+    eager = nn.Sequential(ao.QuantStub(), model, ao.DeQuantStub()).eval()
+    eager.qconfig = _config(ao)
+    eager = ao.convert(_calibrated(ao.prepare(eager)))
+    eager.kept = torch.ones(1, requires_grad=True) * 2
+    torch.testing.assert_close(from_quantized(eager, x)(x), eager(x), atol=0.02, rtol=0)

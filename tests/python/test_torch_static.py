@@ -13,8 +13,21 @@ import safetensors.torch
 import torch
 import torchvision
 from PIL import Image
-from static_models import Between, Heads, Residual, TwoWay, batches, error, images, trained
+from static_models import (
+    PARAMETRISATIONS,
+    Between,
+    Heads,
+    Parametrised,
+    Residual,
+    TwoWay,
+    batches,
+    error,
+    images,
+    snapshot,
+    trained,
+)
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import bevel.torch
@@ -251,8 +264,8 @@ def test_load_state_dict_takes_everything_or_nothing(converted):
     for broken, kind, message in [
         ({k: v for k, v in state.items() if k != bias}, RuntimeError, "Missing key"),
         (state | {bias: torch.zeros(99)}, RuntimeError, "size mismatch"),
-        (state | {"0.graph": state["0.graph"][:-9]}, ValueError, "cannot load"),
-        (state | {"0.format_version": torch.tensor(2)}, ValueError, "format 2"),
+        (state | {"0.graph": state["0.graph"][:-9]}, ValueError, "checksum"),
+        (state | {"0.format_version": torch.tensor(3)}, ValueError, "format 3"),
     ]:
         with pytest.raises(kind, match=message):
             other.load_state_dict(broken)
@@ -260,13 +273,6 @@ def test_load_state_dict_takes_everything_or_nothing(converted):
     other.load_state_dict(state)
     assert torch.equal(other(x), converted(x))
     assert not torch.equal(before, converted(x))
-
-
-def test_a_saved_graph_can_name_no_python_function(converted):
-    state = converted.state_dict()
-    graph = state["graph"].numpy().tobytes().replace(b"bevel.max_pool2d", b"builtins.print")
-    with pytest.raises(ValueError, match=r"no operator builtins\.print"):
-        QuantizedModel(state | {"graph": torch.tensor(list(graph), dtype=torch.uint8)})
 
 
 def test_compile_runs_it_and_export_refuses_it(converted):
@@ -373,3 +379,130 @@ def test_hidden_aliases_sums_fractional_factors_and_a_train_override():
     converted = quantize_static(model, batches())
     assert model.gain == 1
     assert error(converted(x), model.eval()(x)) < 0.03
+
+
+def _one_channel():
+    norms = nn.BatchNorm2d(1), nn.PReLU(), nn.Conv2d(1, 1, 3, padding=1), nn.GroupNorm(1, 1)
+    return nn.Sequential(nn.Conv2d(1, 1, 1), *norms, nn.Conv2d(1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Linear(1, 8), nn.ReLU(), nn.Linear(8, 1)), (32, 1)),
+        (lambda: nn.Sequential(nn.Linear(1, 1, bias=False), nn.BatchNorm1d(1)), (1, 1)),
+        (lambda: nn.Sequential(nn.Conv1d(3, 1, 1), nn.Conv1d(1, 2, 3, padding=1)), (1, 3, 1)),
+        (lambda: Between(nn.Conv2d(8, 8, 3, padding=1, groups=8)), (1, 3, 1, 1)),
+        (_one_channel, (2, 1, 5, 5)),
+    ],
+)
+def test_sizes_of_one(make, shape):
+    model, x = trained(make), torch.randn(shape)
+    converted = _through_safetensors(quantize_static(model, [x], progress=False))
+    assert not in_float(converted)
+    assert error(converted(x), model(x)) < 0.04
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The tensor attribute")
+@pytest.mark.parametrize("name", PARAMETRISATIONS)
+def test_any_parametrisation_converts(name):
+    model, x = Parametrised(PARAMETRISATIONS[name]), torch.randn(8, 4, 16)
+    before = snapshot(model)
+    converted = quantize_static(model, [x], progress=False)
+    assert snapshot(model) == before
+    assert not in_float(converted)
+    assert error(converted(x), model.eval()(x)) < 0.03
+
+
+def test_an_interrupt_leaves_the_float_model_as_it_was():
+    def interrupt(x):
+        model.seen = x
+        raise KeyboardInterrupt
+
+    model = Between(interrupt)
+    before = snapshot(model)
+    with pytest.raises(KeyboardInterrupt):
+        quantize_static(model, batches(1), progress=False)
+    assert snapshot(model) == before
+    assert torch.is_grad_enabled()
+
+
+def test_a_branch_on_a_size_of_one_is_followed_or_refused():
+    model = trained(lambda: Between(lambda x: x if x.shape[0] == 1 else x - x.mean(0)))
+    for batch, other in [(1, 4), (4, 1)]:
+        converted = quantize_static(model, [images(batch)], progress=False)
+        assert error(converted(images(batch)), model(images(batch))) < 0.04
+        with pytest.raises(ValueError, match="captured"):
+            converted(images(other))
+
+
+def test_a_shortcut_for_a_size_of_one_is_no_obstacle():
+    model = trained(lambda: Between(lambda x: x.flip(0) if x.shape[0] > 1 else x))
+    converted = quantize_static(model, [images(1)], progress=False)
+    for x in (images(1), images(3)):
+        assert error(converted(x), model(x)) < 0.05
+
+
+def test_two_lengths_may_be_one_together():
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return (
+                super().forward(x * mask).cumsum(1) if x.shape[1] > 1 else super().forward(x * mask)
+            )
+
+    model, call = trained(lambda: Masked(4, 4)), (torch.randn(3, 5, 4), torch.ones(3, 5, 4))
+    converted, short = quantize_static(model, [call], progress=False), [t[:, :1] for t in call]
+    assert error(converted(*short), model(*short)) < 0.03
+
+
+@pytest.mark.parametrize("side", [6, 40])
+def test_a_nan_does_not_become_an_answer(converted, side):
+    x = images(side=side)
+    x[1, 2, 3, 4] = torch.inf
+    assert converted(x).isfinite().all()
+    x[1, 2, 3, 4] = torch.nan
+    with pytest.raises(ValueError, match="holds a NaN"):
+        converted(x)
+
+
+def test_derivatives_and_tracing_are_refused(converted):
+    x = images().requires_grad_()
+    y = converted(x)
+    assert torch.equal(y, converted(images()))
+    with pytest.raises(RuntimeError, match="requires a gradient"):
+        (y.sum() + x.sum()).backward()
+    with pytest.raises(RuntimeError, match="has a tangent"):
+        torch.func.jvp(converted, (images(),), (images(),))
+    for pre_dispatch in (False, True):
+        with pytest.raises(RuntimeError, match="cannot be exported or traced"):
+            make_fx(converted, pre_dispatch=pre_dispatch)(images())
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_write_to_a_buffer_takes_effect(converted, shared):
+    model, x = copy.deepcopy(converted), images()
+    model = model.share_memory() if shared else model
+    bias, scales = "constant_linear_corrected_bias", "constant_head_weight_scales"
+    assert model.get_buffer(bias).is_shared() == shared
+    for write in [
+        lambda: model.get_buffer(bias).data.add_(1),
+        torch.inference_mode()(lambda: model.get_buffer(scales).mul_(2)),
+        lambda: setattr(model, bias, torch.zeros(5)),
+        lambda: model.state_dict()["constant_head_weight_codes"].neg_(),
+    ]:
+        before = model(x)
+        write()
+        assert not torch.equal(model(x), before)
+        assert torch.equal(model(x), QuantizedModel(model.state_dict())(x))
+    loaded = model._loaded
+    assert torch.equal(
+        torch.func.functional_call(model, dict(converted.named_buffers()), x), converted(x)
+    )
+    assert torch.equal(model(x), loaded.runner.run({"x": x}))
+
+
+def test_float_and_int8_states_are_not_mistaken_for_each_other(model, converted):
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        Residual().load_state_dict(converted.state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        converted.load_state_dict(model.state_dict(), strict=False)

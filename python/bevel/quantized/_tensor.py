@@ -98,7 +98,7 @@ def parts_of(tensor: QTensor, name: str) -> tuple[Array, Any, Any, int | None]:
 def output_parameters(scale: Any, zero_point: Any) -> tuple[Any, Any]:
     if (scale is None) != (zero_point is None):
         raise TypeError("a quantized output needs both scale and zero_point")
-    return tidy(scale, zero_point, None)
+    return (None, None) if scale is None else tidy(scale, zero_point, None)
 
 
 def quantize(

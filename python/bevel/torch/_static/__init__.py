@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from bevel.torch._conversion import skipped_modules
 from bevel.torch._static import capture, fusion, legacy, pt2e
 from bevel.torch._static.calibration import Calibration, plan
 from bevel.torch._static.lowering import lower
-from bevel.torch._static.model import QuantizedModel, saved_form
+from bevel.torch._static.model import QuantizedModel
 from bevel.torch._static.program import Program, Step
 from bevel.torch._static.runner import Runner
+from bevel.torch._static.saving import saved_form
 from bevel.torch._static.summary import LayerSummary, Summary, measure, summarize
 
 __all__ = ["LayerSummary", "QuantizedModel", "Summary", "from_quantized", "quantize_static"]
@@ -50,12 +52,8 @@ def _is_pt2e(model: nn.Module) -> bool:
 
 
 def _skipper(model: nn.Module, skip: Collection[str]) -> Callable[[Step], bool]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    names = [skip] if isinstance(skip, str) else list(skip)
-    if unknown := [name for name in names if name not in modules]:
-        raise ValueError(f"skip names {unknown}, which the model does not have")
-    skipped = {id(inner) for name in names for inner in modules[name].modules()}
-    paths = {path for path, module in modules.items() if id(module) in skipped}
+    modules, skipped = model.named_modules(remove_duplicate=False), skipped_modules(model, skip)
+    paths = {path for path, module in modules if id(module) in skipped}
     return lambda step: step.layer in paths
 
 
@@ -113,7 +111,7 @@ def quantize_static(
     calibration.apply(program, ranges)
     reasons = lower(program, is_skipped)
     errors = measure(reference, Runner(program), first)
-    return QuantizedModel(saved_form(program, summarize(program, reasons, errors)))
+    return QuantizedModel(saved_form(program, summarize(program, reasons, errors), model))
 
 
 @_in_plain_float32()
@@ -143,4 +141,4 @@ def from_quantized(
     pt2e.read_roundings(program)
     fusion.fuse(program)
     reasons = lower(program)
-    return QuantizedModel(saved_form(program, summarize(program, reasons, {})))
+    return QuantizedModel(saved_form(program, summarize(program, reasons, {}), model))

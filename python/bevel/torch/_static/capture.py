@@ -1,8 +1,7 @@
 """From a module to a program of ATen operators that write to none of their arguments."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -10,9 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+from bevel.torch._conversion import evaluating
+from bevel.torch._static import branches
+from bevel.torch._static.operators import torch_operator
 from bevel.torch._static.program import Input, Program, Ref, Step, plain
-from bevel.torch._static.runner import torch_operator
-from bevel.torch._static.signature import FUNCTIONS
+from bevel.torch._static.signature import formula_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -52,24 +53,6 @@ def copied(call: Call) -> Call:
     return copy
 
 
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    overriders = [m for m, training in modes if training and type(m).train is not nn.Module.train]
-    try:
-        for module in overriders:
-            module.train(False)
-        for module, _ in modes:
-            module.training = False
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module in overriders:
-            module.train(True)
-        for module, training in modes:
-            module.training = training
-
-
 def _export(model: nn.Module, call: Call, widen: bool) -> torch.export.ExportedProgram:
     sizes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
 
@@ -93,20 +76,24 @@ def capture(model: nn.Module, call: Call) -> Program:
         raise ValueError("the model cannot be captured on an empty tensor")
     # torch.export fixes every size of 1, so a batch of one is first tried as a batch of two.
     attempts = [True, False] if tensors[0].shape[:1] == (1,) else [False]
-    with _evaluating(model):
+    with evaluating(model):
         for widen in attempts:
             try:
-                exported = _export(model, call, widen)
-                break
+                with branches.recording() as conditions:
+                    exported = _export(model, call, widen)
             except Exception as error:  # the model's own code may raise anything
-                if not widen:
-                    shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in tensors)
-                    reason = str(error).strip().partition("\n")[0]
-                    raise ValueError(
-                        f"torch.export cannot capture the model on {shapes}: "
-                        f"{type(error).__name__}: {reason}"
-                    ) from error
-        return translate(functional_module(exported))
+                if widen:
+                    continue
+                shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in tensors)
+                reason = str(error).strip().partition("\n")[0]
+                raise ValueError(
+                    f"torch.export cannot capture the model on {shapes}: "
+                    f"{type(error).__name__}: {reason}"
+                ) from error
+            program = translate(functional_module(exported))
+            if branches.add_guards(program, conditions, model, call):
+                break
+    return program
 
 
 def _returns_its_input(node: Any) -> bool:
@@ -174,17 +161,6 @@ def _is_shared_write(node: fx.Node) -> bool:
         target = target.all_input_nodes[0]
 
 
-def _formula(expression: Any) -> Any:
-    if expression.is_Symbol:
-        return str(expression)
-    if expression.is_Number:
-        return int(expression) if expression.is_Integer else float(expression)
-    function = type(expression).__name__
-    if function not in FUNCTIONS:
-        raise NotImplementedError(function)
-    return [function, *map(_formula, expression.args)]
-
-
 def _inputs(values: dict[str, Tensor]) -> tuple[list[Input], list[Any]]:
     """The inputs, and the conditions on their sizes that the captured path depends on."""
     sizes: list[Any] = [size for value in values.values() for size in value.shape]
@@ -198,7 +174,7 @@ def _inputs(values: dict[str, Tensor]) -> tuple[list[Input], list[Any]]:
         is_stride_note = type(condition).__name__ == "Unequality" and condition.rhs == 1
         if condition.free_symbols and condition.free_symbols <= symbols and not is_stride_note:
             try:
-                guards.append(_formula(condition))
+                guards.append(formula_of(condition))
             except NotImplementedError:  # then only the example's sizes are known to be right
                 hints = {node._expr: node.hint for node in nodes}
                 guards += [["Equality", str(s), hints[s]] for s in condition.free_symbols]
@@ -295,4 +271,5 @@ def translate(module: fx.GraphModule) -> Program:
     result = plain(pytree.tree_unflatten(outputs, trees.out_spec))
     program = Program(arguments, len(args), *_inputs(inputs), steps, result, constants)
     program.prune()
+    program.zero_empty_tensors()
     return program

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from bevel.quantized import QTensor
+from bevel.torch._static.operators import is_random
 from bevel.torch._static.program import ENCODE, Program, Ref, Step
 from bevel.torch._static.rules import TAKE_RELU, Kind, operator_name, rule_for
-from bevel.torch._static.runner import bind, torch_operator
+from bevel.torch._static.runner import bind
 
 _ARITHMETIC = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")}
 _WINDOW = ("weight", "bias", "stride", "padding", "dilation", "groups")
@@ -41,7 +42,7 @@ def fold_constants(program: Program) -> None:
         reads = step.reads()
         if step.op == ENCODE or not reads or any(name not in program.constants for name in reads):
             continue
-        if torch.Tag.nondeterministic_seeded in getattr(torch_operator(step.op), "tags", ()):
+        if is_random(step.op):
             continue
         if isinstance(value := bind(step, program.constants)(program.constants), Tensor):
             if (codes := _given_codes(step, program.constants)) is not None:

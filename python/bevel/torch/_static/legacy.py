@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from bevel.torch._conversion import deep_copy
 from bevel.torch._static.program import Grid, Program, Step, encode_step
 from bevel.torch._static.rules import operator_name
 
@@ -278,7 +279,7 @@ def float_twin(model: nn.Module) -> nn.Module:
             visit(child, f"{path}.{name}".lstrip("."))
 
     visit(model, "")
-    twin = copy.deepcopy(model, memo)
+    twin = deep_copy(model, memo)
     for module in list(twin.modules()):
         if isinstance(module, fx.GraphModule):
             _rewrite(module)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from bevel.torch._static.program import ENCODE, Grid, Program, Ref, Step, names_in
 from bevel.torch._static.rules import Kind, Rule, operator_name, rule_for
 
@@ -73,7 +75,9 @@ class _Lowering:
     def weight_arguments(self, step: Step) -> dict[str, Any]:
         name = step.kwargs["weight"].name
         weight = self.program.weights[name]
-        parts = {"codes": weight.values, "scales": weight.scale, "zero_points": weight.zero_point}
+        # A QTensor with one output keeps its zero point as a number.
+        zero_points = torch.as_tensor(weight.zero_point, dtype=torch.int32).reshape(-1)
+        parts = {"codes": weight.values, "scales": weight.scale, "zero_points": zero_points}
         self.program.constants |= {f"{name}_{key}": part for key, part in parts.items()}
         return {key: Ref(f"{name}_{key}") for key in parts}
 

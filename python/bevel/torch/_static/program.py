@@ -1,19 +1,36 @@
 """A captured model as plain data: a list of steps, and the tensors that they read."""
 
+import inspect
 import json
 import sys
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from bevel.quantized import QTensor
 
 ENCODE = "bevel.quantize"
 """The step that rounds a value to a grid. Until lowering, its result counts as a float."""
+
+DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.cfloat, torch.cdouble),
+}
+_ZEROED = {
+    "aten.empty.memory_format": "aten.zeros.default",
+    "aten.empty_like.default": "aten.zeros_like.default",
+    "aten.new_empty.default": "aten.new_zeros.default",
+}
+_OVERWRITING = {
+    *("copy", "fill", "zero", "normal_functional", "uniform", "bernoulli", "exponential"),
+    *("slice", "select", "slice_scatter", "select_scatter", "index_put", "scatter", "sym_size"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,11 +55,22 @@ class Record:
     items: dict[str, Any]
 
     def build(self, items: dict[str, Any]) -> Any:
-        """Nothing is imported for this: without its class, a record becomes a named tuple."""
-        kind: Any = getattr(sys.modules.get(self.module), self.name, None)
-        if isinstance(kind, type) and (is_dataclass(kind) or hasattr(kind, "_fields")):
+        """Nothing is imported, and only a class that was registered as a container is called.
+
+        Without such a class, a record becomes a named tuple.
+        """
+        kind: Any = inspect.getattr_static(sys.modules.get(self.module), self.name, None)
+        if isinstance(kind, type) and is_dataclass(kind) and kind in pytree.SUPPORTED_NODES:
             return kind(**items)
-        return namedtuple(self.name, items)(**items)
+        is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
+        if not is_tuple or getattr(kind, "_fields", None) != tuple(items):
+            kind = _named_tuple(self.name, tuple(items))
+        return tuple.__new__(kind, items.values())
+
+
+@lru_cache
+def _named_tuple(name: str, keys: tuple[str, ...]) -> type:
+    return namedtuple(name, keys)
 
 
 @dataclass
@@ -102,11 +130,15 @@ class Program:
     def rename_result(self, names: dict[str, str]) -> None:
         self.result = renamed(self.result, names)
 
-    def check(self) -> None:
-        known = {*self.constants, *(item.name for item in self.inputs)}
-        known.update(step.name for step in self.steps)
-        if absent := sorted(self.users().keys() - known):
-            raise ValueError(f"it reads {absent}, which are missing")
+    def zero_empty_tensors(self, only_overwritten: bool = False) -> None:
+        """Models fill ``torch.empty`` piece by piece. Zeros show nothing where they do not."""
+        if empties := [step for step in self.steps if step.op in _ZEROED]:
+            users = self.users()
+            for step in empties:
+                readers = {user and user.op.split(".")[1] for user in users[step.name]}
+                if not only_overwritten or readers <= _OVERWRITING:
+                    step.op = _ZEROED[step.op]
+                    step.kwargs.pop("memory_format", None)
 
     def prune(self) -> None:
         """Drop the steps and constants that the result does not need."""
@@ -185,7 +217,15 @@ def last_uses(program: Program) -> Iterator[list[str]]:
 
 # In JSON, a list is itself, and every other container is {tag: contents}.
 _CLASSES = {kind.__name__: kind for kind in (Ref, Record, Step, Input)}
-_TORCH_NAMES = (torch.dtype, torch.layout, torch.memory_format)
+_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
+_TORCH_NAMES = {str(x).removeprefix("torch."): x for x in (*DTYPES, *_FORMATS, torch.strided)}
+_CONTAINERS = {kind.__name__: kind for kind in (tuple, dict, OrderedDict)}
+_MAX_DEPTH = 64
 
 
 def _to_json(value: Any) -> Any:
@@ -200,26 +240,34 @@ def _to_json(value: Any) -> Any:
         return {kind.__name__: [_to_json([key, item]) for key, item in value.items()]}
     if kind in _CLASSES.values():
         return {kind.__name__: _to_json(list(_fields(value).values()))}
-    if isinstance(value, _TORCH_NAMES):
-        return {"torch": str(value).removeprefix("torch.")}
-    if isinstance(value, torch.device):
-        return {"device": str(value)}
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.device):
+        name = str(value).removeprefix("torch.")
+        if name in _TORCH_NAMES or name == "cpu":
+            return {"device" if name == "cpu" else "torch": name}
+        raise TypeError(f"the model uses {value}, which cannot be saved")
     raise TypeError(f"the model passes a {kind.__name__} around, which cannot be saved")
 
 
-def _from_json(tagged: dict[str, Any]) -> Any:
-    [(tag, contents)] = tagged.items()
-    if tag in _CLASSES:
-        return _CLASSES[tag](*contents)
-    if tag == "torch" and isinstance(value := getattr(torch, contents), _TORCH_NAMES):
+def _from_json(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind is int and not -(2**63) <= value < 2**63:
+        raise ValueError("it holds a number of more than 64 bits")
+    if kind is not list and kind is not dict:
         return value
-    builders: dict[str, Callable[[Any], Any]] = {
-        "tuple": tuple,
-        "dict": dict,
-        "OrderedDict": OrderedDict,
-        "device": torch.device,
-    }
-    return builders[tag](contents)
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if kind is list:
+        return [_from_json(item, depth + 1) for item in value]
+    [(tag, contents)] = value.items()
+    if tag == "torch" and contents in _TORCH_NAMES:
+        return _TORCH_NAMES[contents]
+    if tag == "device" and contents == "cpu":
+        return torch.device("cpu")
+    if type(contents) is list and tag in _CLASSES:
+        return _CLASSES[tag](*_from_json(contents, depth))
+    if type(contents) is list and tag in _CONTAINERS:
+        return _CONTAINERS[tag](_from_json(contents, depth))
+    raise ValueError(f"it names {value!r:.80}, which no model may")
 
 
 def dumps(value: Any) -> bytes:
@@ -227,4 +275,4 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(text: bytes) -> Any:
-    return json.loads(text, object_hook=_from_json)
+    return _from_json(json.loads(text), 0)

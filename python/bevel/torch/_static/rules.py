@@ -59,7 +59,7 @@ _ALIKE = {
 # The arguments that they lack, and the value that each must have.
 _REQUIRED = {"training": False, "use_input_stats": True, "scale": 1, "input_scale": 1}
 
-_MOVES = {
+MOVES = {
     *("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
     *("permute", "transpose", "t", "flip", "roll", "pixel_shuffle", "pixel_unshuffle"),
     *("slice", "select", "narrow", "chunk", "split", "split_with_sizes", "unbind"),
@@ -115,7 +115,7 @@ def rule_for(step: Step, program: Program) -> Rule | None:
         return Rule(Kind.EXACT, step.op, given, operands)
     if not step.op.startswith("aten."):
         return None
-    if name in _MOVES or (name == "pad" and not given["value"]):
+    if name in MOVES or (name == "pad" and not given["value"]):
         return Rule(Kind.EXACT, f"codes.{step.op}", given, operands)
     if name in ("add", "sub", "mul", "div") and "other" in given:
         return _arithmetic(step, name, operands)

@@ -1,47 +1,49 @@
 """Runs a program: each step becomes a call with its constant arguments bound once."""
 
-import math
-import operator
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bevel import quantized
+from bevel import _native, quantized
 from bevel.quantized import QTensor
 from bevel.quantized._tensor import checked_qtensor
-from bevel.torch._static.program import Program, Ref, Step, last_uses, names_in, substitute
+from bevel.torch._static.limits import Budget, elements
+from bevel.torch._static.operators import torch_operator
+from bevel.torch._static.program import Grid, Program, Ref, Step, last_uses, names_in, substitute
 from bevel.torch._static.signature import Signature
 
 Values = dict[str, Any]
 
-_ON_SIZES = {
-    "operator": (
-        operator,
-        "getitem add sub mul truediv floordiv mod pow neg pos eq ne lt le gt ge and_ or_",
-    ),
-    "math": (math, "ceil floor trunc"),
-    "torch": (torch, "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sum"),
-}
+_PACKED = "codes", "scales", "zero_points", "bias"
 
 
-def torch_operator(op: str) -> Callable[..., Any]:
-    """An operator of the dispatcher, or a function that graphs apply to sizes."""
-    match op.split("."):
-        case [namespace, name, overload]:
-            packet = getattr(getattr(torch.ops, namespace), name, None)
-            found = getattr(packet, overload, None)
-            if isinstance(found, torch._ops.OpOverload):
-                return found
-        case [module, name] if module in _ON_SIZES and name in _ON_SIZES[module][1].split():
-            function: Callable[..., Any] = getattr(_ON_SIZES[module][0], name)
-            return function
-        case ["builtins", "round"]:
-            return round
-    raise LookupError(f"there is no operator {op}: import the package that defines it")
+class NotANumberError(ValueError, FloatingPointError):
+    pass
+
+
+def _holds_nan(x: Tensor) -> bool:
+    if x.numel() <= 2048:  # the cheapest call, though the slowest loop
+        return not torch.equal(x, x)
+    try:
+        _native.choose_quantization(x, "uint8", None, False, "torch")
+    except ValueError:  # for an infinity too
+        return bool(x.isnan().any())
+    return False
+
+
+def _quantizer(scale: float, zero_point: int, dtype: str) -> Callable[[Tensor], QTensor]:
+    def quantize(x: Tensor) -> QTensor:
+        codes = _native.quantize(x, scale, zero_point, None, "torch", dtype, None)
+        if _holds_nan(x):  # no code stands for it, so later layers would make an answer of it
+            raise NotANumberError("the input of an int8 layer holds a NaN")
+        return checked_qtensor(codes, scale, zero_point, None)
+
+    return quantize
 
 
 def _float_conv(
@@ -67,11 +69,24 @@ def _dequantize(x: QTensor | list[QTensor]) -> Any:
 
 def _pack(op: str, options: dict[str, Any]) -> Callable[..., Any]:
     """The layer with a step's weights, whose arguments are taken out of ``options``."""
-    weight = QTensor(options.pop("codes"), options.pop("scales"), options.pop("zero_points"), 0)
+    # A native read of the model's own tensors would count as a write to them.
+    codes, scales, zero_points, bias = (
+        None if (tensor := options.pop(key)) is None else tensor.clone() for key in _PACKED
+    )
+    weight = QTensor(codes, scales, zero_points, 0)
     if op == "bevel.linear":
-        return quantized.Linear(weight, options.pop("bias"))
-    window = [options.pop(key) for key in ("bias", "stride", "padding", "dilation", "groups")]
+        return quantized.Linear(weight, bias).__call__  # which a partial calls faster
+    window: list[Any] = [
+        bias,
+        *(options.pop(key) for key in ("stride", "padding", "dilation", "groups")),
+    ]
     return (quantized.Conv1d if len(weight.shape) == 3 else quantized.Conv2d)(weight, *window)
+
+
+def packed_constants(program: Program) -> list[Tensor]:
+    layers = [step for step in program.steps if step.op in ("bevel.conv", "bevel.linear")]
+    names = names_in([step.kwargs[key] for step in layers for key in _PACKED])
+    return [program.constants[name] for name in dict.fromkeys(names)]
 
 
 def _function(op: str, options: dict[str, Any]) -> Callable[..., Any]:
@@ -80,12 +95,20 @@ def _function(op: str, options: dict[str, Any]) -> Callable[..., Any]:
         return _pack(op, options)
     if op == "bevel.dequantize":
         return _dequantize
-    if family == "bevel" and name.islower() and name[0] != "_" and hasattr(quantized, name):
+    if op == "bevel.quantize":
+        return _quantizer(*map(options.pop, Grid._fields))
+    if family == "bevel" and name in quantized.__all__:
         function: Callable[..., Any] = getattr(quantized, name)
         return function
     if family == "codes":
         return partial(_on_codes, torch_operator(name))
     return _float_conv if op == "float.conv" else torch_operator(op)
+
+
+def _getter(tree: Any) -> Callable[[Values], Any]:
+    if type(tree) is Ref:
+        return itemgetter(tree.name)
+    return lambda values: substitute(tree, values.__getitem__)
 
 
 def bind(step: Step, constants: dict[str, Tensor]) -> Callable[[Values], Any]:
@@ -97,18 +120,18 @@ def bind(step: Step, constants: dict[str, Tensor]) -> Callable[[Values], Any]:
         if key not in varying
     }
     function = _function(step.op, fixed)
-    function = partial(function, **fixed)
+    function = partial(function, **fixed) if fixed else function
     if step.clamp is None and len(step.args) == 1 and type(step.args[0]) is Ref:
         first = step.args[0].name
         if not varying:
             return lambda values: function(values[first])
-        if varying.keys() == {"residual"}:
-            residual = varying["residual"].name
-            return lambda values: function(values[first], residual=values[residual])
+        if len(varying) == 1:
+            [(key, other)] = [(key, _getter(tree)) for key, tree in varying.items()]
+            return lambda values: function(values[first], **{key: other(values)})
+    args, kwargs = list(map(_getter, step.args)), [(k, _getter(v)) for k, v in varying.items()]
 
     def call(values: Values) -> Any:
-        args, kwargs = substitute((step.args, varying), values.__getitem__)
-        y = function(*args, **kwargs)
+        y = function(*[get(values) for get in args], **{key: get(values) for key, get in kwargs})
         return y if step.clamp is None else y.clamp_(*step.clamp)
 
     return call
@@ -119,20 +142,45 @@ class Runner:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._signature = Signature(program)
+        self.signature = Signature(program)
         self.calls = [
             (step, bind(step, program.constants), dead)
             for step, dead in zip(program.steps, last_uses(program), strict=True)
         ]
+        self._trusted = -1  # inputs of up to this many elements run without a budget
 
     def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Values:
-        return self.program.constants | self._signature.bind(args, kwargs)
+        inputs = self.signature.bind(args, kwargs)
+        return self.program.constants | {name: x.detach() for name, x in inputs.items()}
 
-    def finish(self, values: Values, watch: Callable[[str, Any], None] | None = None) -> Any:
+    def run(self, inputs: Values) -> Any:
+        """The first input is run on a budget, and so is each of twice the size."""
+        size = 0
+        for x in inputs.values():
+            size += x.numel()
+        if size <= self._trusted:
+            return self.finish(self.program.constants | inputs)
+        weights = elements(list(self.program.constants.values()))
+        budget = Budget(min(2**28 + 4 * weights + 2**20 * size, 2**36))
+        result = self.finish(self.program.constants | inputs, budget=budget)
+        self._trusted = 2 * size
+        return result
+
+    def finish(
+        self,
+        values: Values,
+        watch: Callable[[str, Any], None] | None = None,
+        budget: Budget | None = None,
+    ) -> Any:
         """Run every step, freeing each value after its last use, and show ``watch`` the results."""
         for step, call, dead in self.calls:
             try:
-                values[step.name] = call(values)
+                if budget is None:
+                    values[step.name] = call(values)
+                else:
+                    budget.spend(step, values.__getitem__)
+                    values[step.name] = call(values)
+                    budget.hold(step.name, values[step.name], dead)
             except (ValueError, RuntimeError, IndexError) as error:
                 error.add_note(f"in {step.layer or step.name!r} ({step.op})")
                 raise
@@ -140,6 +188,9 @@ class Runner:
                 watch(step.name, values[step.name])
             for name in dead:
                 del values[name]
+        result = self.program.result
+        if type(result) is Ref and type(y := values[result.name]) is Tensor:
+            return y.clone() if result.name in self.program.constants else y.contiguous()
 
         def output(name: str) -> Any:
             value = values[name]
@@ -147,4 +198,4 @@ class Runner:
                 return value.clone()
             return value.contiguous() if isinstance(value, Tensor) else value
 
-        return substitute(self.program.result, output, build=True)
+        return substitute(result, output, build=True)

@@ -10,6 +10,23 @@ from torch import Tensor
 
 from bevel.torch._static.program import Program, Record, Ref, plain
 
+_NUMBERS = {bool, int, float}
+
+
+def bounded(function: Callable[..., Any], *numbers: Any) -> Any:
+    """Python's operators would also repeat lists, format strings and grow integers without end."""
+    if not _NUMBERS.issuperset(map(type, numbers)):
+        raise ValueError("arithmetic on sizes takes only numbers")
+    result = function(*numbers)
+    if type(result) is int and result.bit_length() > 64:
+        raise OverflowError("a size has more than 64 bits")
+    return result
+
+
+def power(base: Any, exponent: Any) -> Any:
+    return base**exponent if abs(exponent) <= 64 else math.pow(base, exponent)
+
+
 # The functions of torch's symbolic sizes, by the names of their classes.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
@@ -28,20 +45,42 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Abs": abs,
     "ToFloat": float,
     "TruncToInt": math.trunc,
-    "RoundToInt": round,
+    "RoundToInt": lambda x: round(x),
     **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
     **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
     **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], operator.truediv),
-    **dict.fromkeys(["Pow", "PowByNatural", "FloatPow"], operator.pow),
+    **dict.fromkeys(["Pow", "PowByNatural", "FloatPow"], power),
     **dict.fromkeys(["floor", "FloorToInt"], math.floor),
     **dict.fromkeys(["ceiling", "CeilToInt"], math.ceil),
 }
 
 
+def formula_of(expression: Any) -> Any:
+    """A SymPy expression as plain data."""
+    if expression.is_Symbol:
+        return str(expression)
+    if expression.is_Number:
+        return int(expression) if expression.is_Integer else float(expression)
+    function = type(expression).__name__
+    if function not in FUNCTIONS:
+        raise NotImplementedError(function)
+    return [function, *map(formula_of, expression.args)]
+
+
 def _evaluate(formula: Any, sizes: dict[str, int]) -> Any:
     if isinstance(formula, list):
-        return FUNCTIONS[formula[0]](*[_evaluate(term, sizes) for term in formula[1:]])
+        result = FUNCTIONS[formula[0]](*[_evaluate(term, sizes) for term in formula[1:]])
+        if not -1e38 < result < 1e38:
+            raise OverflowError
+        return result
     return sizes[formula] if isinstance(formula, str) else formula
+
+
+def guards_hold(guards: list[Any], sizes: dict[str, int]) -> bool:
+    try:
+        return all(_evaluate(guard, sizes) for guard in guards)
+    except ArithmeticError:
+        return False
 
 
 def _tensors(expected: Any, given: Any, path: str) -> Iterator[tuple[str, str, Tensor]]:
@@ -74,9 +113,31 @@ class Signature:
         self._inputs = {item.name: item for item in program.inputs}
         self._guards = program.guards
         self._accepted: list[torch.Size] | None = None
+        is_flat = all(type(value) is Ref for value in program.arguments.values())
+        flat = program.arguments.items() if is_flat else ()
+        self._flat = [(key, self._inputs[ref.name]) for key, ref in flat]
+
+    def _bind_again(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Tensor] | None:
+        """The usual call: tensors alone, and of the shapes that the last call had."""
+        shapes, count = self._accepted, len(args)
+        if not shapes or count > len(self._positional) or count + len(kwargs) != len(self._flat):
+            return None
+        inputs = {}
+        for index, (key, item) in enumerate(self._flat):
+            x = args[index] if index < count else kwargs.get(key)
+            if type(x) is not Tensor or x.dtype is not item.dtype or x.shape != shapes[index]:
+                return None
+            if not x.is_cpu or x.layout is not torch.strided:
+                return None
+            inputs[item.name] = x
+        return inputs
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
         """The tensors of a call, by the names that the steps know them by."""
+        if inputs := self._bind_again(args, kwargs):
+            return inputs
         given = dict(zip(self._positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or given.keys() != self._arguments.keys():
             raise TypeError(
@@ -97,7 +158,7 @@ class Signature:
         if shapes != self._accepted:
             self._check_sizes(found)
             self._accepted = shapes
-        return {name: tensor.detach() for name, _, tensor in found}
+        return {name: tensor for name, _, tensor in found}
 
     def _check_sizes(self, found: list[tuple[str, str, Tensor]]) -> None:
         symbols: dict[str, int] = {}
@@ -113,7 +174,7 @@ class Signature:
                     f"[{', '.join(map(str, expected))}]"
                 )
             symbols |= {s: n for s, n in zip(sizes, tensor.shape, strict=True) if type(s) is str}
-        if not all(_evaluate(guard, symbols) for guard in self._guards):
+        if not guards_hold(self._guards, symbols):
             shapes = ", ".join(f"{path} of shape {list(t.shape)}" for _, path, t in found)
             raise ValueError(
                 f"the captured graph does not hold for {shapes}: the sizes do not fit together, or "

@@ -1,0 +1,98 @@
+"""What the int8 conversions share in their handling of a user's float model."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from bevel._tensors import recorder
+
+Thing = TypeVar("Thing")
+
+
+class _Detaching(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def deep_copy(thing: Thing, memo: dict[int, Any]) -> Thing:
+    """``copy.deepcopy`` refuses tensors with a history, such as ``weight_norm`` leaves behind."""
+    with _Detaching():
+        return copy.deepcopy(thing, memo)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module has its attributes back, even after a Ctrl-C."""
+    modules = list(model.modules())
+    tables = [t for m in modules for t in (vars(m), m._parameters, m._buffers, m._modules)]
+    saved: list[tuple[Any, dict[str, Any]]] = [(table, dict(table)) for table in tables]
+    overriders = [m for m in modules if m.training and type(m).train is not nn.Module.train]
+    gradients = torch.is_grad_enabled()
+
+    def restore() -> None:
+        torch.set_grad_enabled(gradients)
+        for module in overriders:
+            module.train(True)
+        for table, contents in saved:
+            table.update(contents)
+            for name in table.keys() - contents.keys():
+                del table[name]
+
+    try:
+        for module in overriders:
+            module.train(False)
+        for module in modules:
+            module.training = False
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        try:
+            restore()
+        except KeyboardInterrupt:
+            restore()
+            raise
+
+
+def skipped_modules(model: nn.Module, skip: Collection[str]) -> set[int]:
+    """The ids of the modules that ``skip`` names, and of all they contain."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names = [skip] if isinstance(skip, str) else list(skip)
+    if unknown := [name for name in names if name not in modules]:
+        raise ValueError(f"skip names {unknown}, which the model does not have")
+    return {id(inner) for name in names for inner in modules[name].modules()}
+
+
+def stand_in(dimensions: int) -> Tensor:
+    """Saved under the name of a float parameter, to which its shape can never fit.
+
+    A loader that tolerates missing keys, as transformers' does, would otherwise build the float
+    model and leave its weights random.
+    """
+    return torch.zeros([1] * (dimensions + 2), dtype=torch.int8, device="cpu")
+
+
+def is_capturing() -> bool:
+    """Whether something watches torch's operators, and would miss a direct call."""
+    return (
+        is_compiling()
+        or _is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or (_len_torch_function_stack() > 0 and recorder() is not None)
+    )

@@ -1,0 +1,102 @@
+"""Notices writes to the tensors that packed weights were made from.
+
+A version counter misses writes through ``.data`` and in inference mode. But torch clears a
+storage's copy-on-write flag whenever it hands out a mutable pointer, and with no second owner
+nothing is copied. So the flag serves as a dirty bit.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_is_clean = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_address = torch._C._data_address  # type: ignore[attr-defined]
+
+_watches: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Watch]]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()  # setting the flag replaces a storage's deleter
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """This counts as a write. Unlike ``numpy()``, it does not mark the storage as exported."""
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    return np.from_dlpack(flat.view(torch.uint8))
+
+
+def _is_exported(tensor: Tensor) -> bool:
+    """Whether NumPy, a mapped file or another process may write to it behind torch's back."""
+    storage = tensor.untyped_storage()
+    return storage.is_shared() or not storage.resizable()
+
+
+def private(tensor: Tensor) -> Tensor:
+    """A tensor that is cheap to watch, unless it is meant to be shared."""
+    if tensor.is_cpu and not tensor.untyped_storage().is_shared() and _is_exported(tensor):
+        with torch.inference_mode(False):
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return tensor
+
+
+def _is_whole_vector(tensor: Tensor) -> bool:
+    return tensor.stride() == (1,) and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+class Watch:
+    """Read the tensors only with torch's operators: a native call counts as a write."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._is_over = False
+        self._vectors: list[tuple[int, int]] = []  # known by their address, which is quick
+        self._others: list[tuple[int, Tensor]] = []
+        self._flagged: list[Tensor] = []
+        self._versions: list[tuple[Tensor, int]] = []
+        self._contents: list[tuple[Tensor, np.ndarray[Any, Any]]] = []
+        for index, tensor in enumerate(tensors):
+            alias = tensor.detach()
+            if _is_exported(alias):
+                self._contents.append((alias, bytes_of(alias).copy()))
+            else:
+                self._flag(alias)
+            if _is_whole_vector(alias):
+                self._vectors.append((index, _address(alias)))
+            else:
+                self._others.append((index, alias))
+
+    def _flag(self, alias: Tensor) -> None:
+        with _lock:
+            earlier = _watches.get(storage := alias.untyped_storage())
+            if earlier is not None and not alias.is_inference():
+                # Another thread may still be in the write that ended the last watch.
+                self._versions.append((alias, alias._version))
+            if not _is_clean(alias):
+                for other in earlier or ():  # which would miss the write once the flag is set
+                    other._is_over = True
+                torch._lazy_clone(alias)
+            _watches.setdefault(storage, weakref.WeakSet()).add(self)
+        self._flagged.append(alias)
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the same tensor objects still have the same contents."""
+        if self._is_over:
+            return False
+        for alias in self._flagged:
+            if not _is_clean(alias):
+                return False
+        for index, address in self._vectors:
+            if _address(tensors[index]) != address:
+                return False
+        for index, alias in self._others:
+            if not alias.is_set_to(tensors[index]):
+                return False
+        for alias, version in self._versions:
+            if alias._version != version:
+                return False
+        return not self._contents or all(np.array_equal(bytes_of(a), b) for a, b in self._contents)
