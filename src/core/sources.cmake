@@ -15,3 +15,9 @@ set_source_files_properties(core/kernels/philox.c PROPERTIES
 bevel_kernels(transpose_kernels
   core/kernels/transpose_reference.c scalar
   core/kernels/transpose.c ${BEVEL_VECTOR_TIERS})
+
+bevel_sources(indices.c partition.c)
+foreach(element i32 i64)
+  bevel_kernels(index_kernels_${element} TYPE index_kernels ELEMENT ${element}
+    core/kernels/indices.c scalar ${BEVEL_VECTOR_TIERS})
+endforeach()

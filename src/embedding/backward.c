@@ -85,28 +85,28 @@ static bv_row_group group_from(const bv_backward *b, int64_t first, int64_t most
                           worker};
 }
 
-static void sum_run(void *argument, const bv_run *run) {
+static void sum_span(void *argument, const bv_span *span) {
     const sum_job *job = argument;
     const bv_backward *b = job->b;
-    for (int64_t done = 0; done < run->count;) {
+    for (int64_t done = 0; done < span->count;) {
         const bv_row_group group =
-            group_from(b, run->segment + done, run->count - done, run->worker);
+            group_from(b, span->segment + done, span->count - done, span->worker);
         const bv_row_format format = bv_float_rows(BV_F32, b->plan.tables[group.table].format.dim);
-        float *out = run->is_piece ? b->pieces + run->slot * b->widest : (float *)group.sums;
-        job->kernels->sum(&format, &(bv_bags){b->gradients, b->weights, run->bounds + done,
+        float *out = span->is_piece ? b->pieces + span->slot * b->widest : (float *)group.sums;
+        job->kernels->sum(&format, &(bv_bags){b->gradients, b->weights, span->bounds + done,
                                               group.count, out, format.dim, 0, false});
-        if (!run->is_piece)
+        if (!span->is_piece)
             job->function(job->job, &group);
-        else if (run->skipped == 0)
-            b->first_of[run->slot] = run->segment + 1;
+        else if (span->skipped == 0)
+            b->first_of[span->slot] = span->segment + 1;
         done += group.count;
     }
 }
 
 void bv_sum_gradients(bevel_context *context, const bv_backward *b,
                       void (*function)(void *job, const bv_row_group *group), void *job) {
-    bv_for_each_run(context, &b->partition, sum_run,
-                    &(sum_job){b, bv_row_kernels_for(context->tiers), function, job});
+    bv_for_each_span(context, &b->partition, sum_span,
+                     &(sum_job){b, bv_row_kernels_for(context->tiers), function, job});
     for (int64_t slot = 0, slots = bv_piece_slots(&b->partition); slot < slots; slot++) {
         const int64_t row = b->first_of[slot] - 1;
         if (row < 0)

@@ -1,5 +1,5 @@
 /* Lookups on a GPU: the features as its kernels take them, and which of them share a launch. */
-#include "jagged/gpu.h"
+#include "jagged/gpu/segments.h"
 
 #include "embedding/gpu_lookup.h"
 #include "embedding/plan.h"
@@ -125,7 +125,7 @@ static bevel_status open_bags(bevel_context *context, lookup *l) {
 /* The launches follow each other, so they share the memory. */
 static bevel_status take_pieces(bevel_context *context, lookup *l) {
     const bv_plan *plan = l->plan;
-    const bv_bounds *bags = &l->bags.bounds;
+    const bv_gpu_bounds *bags = &l->bags.bounds;
     const int64_t longest = bags->segments == 0 ? 0 : bags->listed ? plan->ids.count : bags->scale;
     if (!plan->pooled || longest <= BV_PIECE_IDS)
         return BEVEL_OK;

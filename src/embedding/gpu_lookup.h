@@ -6,7 +6,7 @@
 #ifndef BEVEL_EMBEDDING_GPU_LOOKUP_H
 #define BEVEL_EMBEDDING_GPU_LOOKUP_H
 
-#include "jagged/gpu_bounds.h"
+#include "jagged/gpu/bounds.h"
 
 enum { BV_PIECE_IDS = 1024, BV_LANE_COLUMNS = 8 };
 
@@ -37,7 +37,7 @@ typedef struct bv_gpu_feature {
 
 /* A launch's features are sorted by key. Those that share one are its layers. */
 typedef struct bv_gpu_lookup {
-    bv_bounds bags;
+    bv_gpu_bounds bags;
     int64_t windows;
     int64_t window_items, items; /* the windows come first, since they may take longest */
     int32_t features, layers, most_lanes;

@@ -54,18 +54,18 @@ static void award_columns(const listing *job, const bv_feature *f, bv_contributi
     }
 }
 
-static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
+static void list_share(void *argument, const bv_feature *f, const bv_span *span) {
     const listing *job = argument;
     bv_plan *plan = job->plan;
     const feature_lists *lists = &job->lists[f - plan->features];
     const int64_t first_id = bv_first_id_of(plan, f->given.key);
     const int64_t first_row = job->first_row[f->given.table],
                   nowhere = job->first_row[plan->table_count];
-    float *buffer = job->buffers + 2 * job->widest * run->worker;
+    float *buffer = job->buffers + 2 * job->widest * span->worker;
     int64_t bad_count = 0;
-    for (int64_t bag = 0; bag < run->count; bag++) {
-        const int64_t begin = run->bounds[bag], end = run->bounds[bag + 1];
-        const float *gradient = f->bags.data + (run->segment + bag) * f->bags.stride;
+    for (int64_t bag = 0; bag < span->count; bag++) {
+        const int64_t begin = span->bounds[bag], end = span->bounds[bag + 1];
+        const float *gradient = f->bags.data + (span->segment + bag) * f->bags.stride;
         int64_t counted = 0;
         for (int64_t at = begin; at < end && f->given.pooling == BEVEL_POOL_MEAN; at++)
             counted += bv_resolve(plan, f, at, &bad_count) != BV_LEFT_OUT;
@@ -87,9 +87,9 @@ static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
     }
 }
 
-static void list_run(void *argument, const bv_run *run) {
+static void list_span(void *argument, const bv_span *span) {
     const listing *job = argument;
-    bv_for_each_feature(job->plan, run, list_share, argument);
+    bv_for_each_feature(job->plan, span, list_share, argument);
 }
 
 static bevel_status read_gradient(bevel_context *context, bv_plan *plan,
@@ -149,6 +149,6 @@ bevel_status bv_list_contributions(bevel_context *context, bv_plan *plan,
     }
     bv_partition whole_bags = plan->partition; /* since a mean and a maximum need all of theirs */
     whole_bags.block = bv_max(plan->ids.count, 1);
-    bv_for_each_run(context, &whole_bags, list_run, &job);
+    bv_for_each_span(context, &whole_bags, list_span, &job);
     return bv_check_ids(context, plan);
 }

@@ -3,7 +3,7 @@
 #include "embedding/plan.h"
 #include "gpu/gpu.h"
 
-enum { MOST_LISTED = 2048, MOST_SHARES = 64, MOST_BOUNDS = BV_MOST_RUN_SEGMENTS + MOST_SHARES };
+enum { MOST_LISTED = 2048, MOST_SHARES = 64, MOST_BOUNDS = BV_MOST_SPAN_SEGMENTS + MOST_SHARES };
 /* Listing this many takes about as long as the rows on their way need to arrive. */
 enum { IDS_PER_SHARE = 96, IDS_PER_CACHED_SHARE = 512 };
 
@@ -130,14 +130,14 @@ static bool stays_cached(const bv_plan *plan, const bv_feature *f) {
            bv_ids_of(plan, f) >= bv_max(f->table->count, LEAST_IDS);
 }
 
-static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
+static void list_share(void *argument, const bv_feature *f, const bv_span *span) {
     row_list *list = argument;
     const bv_plan *plan = &list->job->plan;
     const bool cached = stays_cached(plan, f);
     const int64_t most_ids = cached ? IDS_PER_CACHED_SHARE : IDS_PER_SHARE;
-    for (int64_t first = 0, count; first < run->count; first += count) {
-        const int64_t *bounds = run->bounds + first;
-        for (count = 1; first + count < run->count && bounds[count + 1] - bounds[0] <= most_ids;)
+    for (int64_t first = 0, count; first < span->count; first += count) {
+        const int64_t *bounds = span->bounds + first;
+        for (count = 1; first + count < span->count && bounds[count + 1] - bounds[0] <= most_ids;)
             count++;
         if (list->count + bounds[count] - bounds[0] > MOST_LISTED ||
             list->bound_count + count >= MOST_BOUNDS || list->share_count == MOST_SHARES)
@@ -151,12 +151,12 @@ static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
         *s = (share){f,
                      {list->rows, plan->weights ? list->weights : NULL,
                       list->bounds + list->bound_count, count,
-                      f->bags.data + (run->segment + first) * f->bags.stride, f->bags.stride,
+                      f->bags.data + (span->segment + first) * f->bags.stride, f->bags.stride,
                       plan->pooled ? 0.0F : -0.0F, cached},
-                     f->given.pooling == BEVEL_POOL_MEAN && !run->is_piece};
+                     f->given.pooling == BEVEL_POOL_MEAN && !span->is_piece};
         list->bounds[list->bound_count + count] = list->count;
-        if (run->is_piece) {
-            piece *p = piece_at(list->job, run->slot, f);
+        if (span->is_piece) {
+            piece *p = piece_at(list->job, span->slot, f);
             p->rows = (int32_t)(list->count - s->bags.bounds[0]);
             p->counted = list->counted[list->bound_count];
             s->bags.out = p->values;
@@ -166,22 +166,22 @@ static void list_share(void *argument, const bv_feature *f, const bv_run *run) {
     }
 }
 
-static void pool_run(void *argument, const bv_run *run) {
+static void pool_span(void *argument, const bv_span *span) {
     lookup_job *job = argument;
     row_list list;
     list.job = job;
     list.bad_count = 0;
     clear(&list);
-    bv_for_each_feature(&job->plan, run, list_share, &list);
+    bv_for_each_feature(&job->plan, span, list_share, &list);
     pool_listed(&list);
     if (list.bad_count)
         job->plan.bad_count += list.bad_count;
-    if (run->is_piece && run->skipped == 0)
-        job->first_of[run->slot] = run->segment + 1;
+    if (span->is_piece && span->skipped == 0)
+        job->first_of[span->slot] = span->segment + 1;
 }
 
 /* Sums are joined in float64, so that the error does not grow with the number of pieces. */
-static void join_pieces(void *argument, const bv_feature *f, const bv_run *bag) {
+static void join_pieces(void *argument, const bv_feature *f, const bv_span *bag) {
     enum { COLUMNS = 64 };
     const lookup_job *job = argument;
     const int64_t pieces = bv_ceil_div(bag->bounds[1] - bag->bounds[0], job->plan.partition.block);
@@ -216,7 +216,7 @@ static void join_slots(int64_t begin, int64_t end, void *argument) {
         if (segment < 0)
             continue;
         const int64_t bounds[] = {bv_segment_start(p, segment), bv_segment_start(p, segment + 1)};
-        const bv_run bag = {.segment = segment, .count = 1, .bounds = bounds, .slot = slot};
+        const bv_span bag = {.segment = segment, .count = 1, .bounds = bounds, .slot = slot};
         bv_for_each_feature(&job->plan, &bag, join_pieces, argument);
     }
 }
@@ -284,7 +284,7 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
     BV_TRY(bv_place_rows(context, plan, job.results));
     const int64_t slots = bv_piece_slots(&plan->partition);
     BV_TRY(take_pieces(context, &job, slots));
-    bv_for_each_run(context, &plan->partition, pool_run, &job);
+    bv_for_each_span(context, &plan->partition, pool_span, &job);
     BV_TRY(bv_check_ids(context, plan));
     bv_parallel_ranges(context, slots, SLOTS_PER_TASK, join_slots, &job);
     if (plan->inverse.name && plan->feature_count > 0)

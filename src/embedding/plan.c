@@ -4,8 +4,7 @@
 
 #include "dispatch/step_kernels.h"
 #include "embedding/gpu_lookup.h"
-#include "gpu/gpu.h"
-#include "jagged/keys.h"
+#include "jagged/gpu/segments.h"
 
 /* The cost of an id is in bytes, and a row's first miss weighs as much as many. */
 enum { MISS_COST = 128, TASKS_PER_THREAD = 8, MOST_PARTS = 1 << 24 };
@@ -81,6 +80,7 @@ static bevel_status read_keys(bevel_context *context, const bevel_batch *batch, 
     BV_TRY(bv_check_list(context, batch, batch->keys, MOST_PARTS, "keys"));
     if (batch->stride_per_key)
         BV_TRY(bv_read_host_indices(context, batch->stride_per_key, "stride_per_key", &strides));
+    BV_TRY(bv_take_indices(context, "stride_per_key", batch->keys + 1, true, &storage));
     BV_TRY(bv_partition_keys(context, &(bv_indices){.count = plan->partition.segments},
                              batch->stride_per_key ? &strides : NULL, batch->keys, &storage,
                              &keys));
@@ -297,18 +297,18 @@ bevel_status bv_place_rows(bevel_context *context, bv_plan *plan, float *data) {
 
 /* ---- Walking ---- */
 
-void bv_for_each_feature(const bv_plan *plan, const bv_run *run,
-                         void (*function)(void *job, const bv_feature *f, const bv_run *share),
+void bv_for_each_feature(const bv_plan *plan, const bv_span *span,
+                         void (*function)(void *job, const bv_feature *f, const bv_span *share),
                          void *job) {
-    const int64_t end = run->segment + run->count;
+    const int64_t end = span->segment + span->count;
     const int64_t *starts = plan->first_segment;
-    for (int64_t key = bv_last_at_most(starts, plan->key_count, run->segment); starts[key] < end;
+    for (int64_t key = bv_last_at_most(starts, plan->key_count, span->segment); starts[key] < end;
          key++) {
-        const int64_t first = bv_max(run->segment, starts[key]);
-        bv_run share = *run;
+        const int64_t first = bv_max(span->segment, starts[key]);
+        bv_span share = *span;
         share.segment = first - starts[key];
         share.count = bv_min(end, starts[key + 1]) - first;
-        share.bounds += first - run->segment;
+        share.bounds += first - span->segment;
         for (const bv_feature *f = plan->readers[key]; f && share.count > 0; f = f->next)
             function(job, f, &share);
     }

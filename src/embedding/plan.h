@@ -2,8 +2,8 @@
 #ifndef BEVEL_EMBEDDING_PLAN_H
 #define BEVEL_EMBEDDING_PLAN_H
 
+#include "core/partition.h"
 #include "embedding/table.h"
-#include "jagged/partition.h"
 
 /* Rows of float32, `stride` floats apart. */
 typedef struct bv_rows {
@@ -75,10 +75,10 @@ static inline int64_t bv_last_at_most(const int64_t *starts, int64_t count, int6
     return low;
 }
 
-/* Calls `function` on each feature's share of a run, with `segment` counted from its key's first.
+/* Calls `function` on each feature's share of a span, with `segment` counted from its key's first.
  */
-void bv_for_each_feature(const bv_plan *plan, const bv_run *run,
-                         void (*function)(void *job, const bv_feature *f, const bv_run *share),
+void bv_for_each_feature(const bv_plan *plan, const bv_span *span,
+                         void (*function)(void *job, const bv_feature *f, const bv_span *share),
                          void *job);
 
 /* What an id stands for, if not a row. */

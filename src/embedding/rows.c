@@ -1,8 +1,8 @@
 /* Whole rows: to and from floats, from another table, and at random. */
 #include <math.h>
 
+#include "core/indices.h"
 #include "embedding/noise.h"
-#include "jagged/indices.h"
 
 enum { VALUES_PER_TASK = 16 << 10, MOST_DRAWN_ROWS = 256 };
 

@@ -1,7 +1,8 @@
 /* bevel_check_bounds. */
+#include "bevel/jagged.h"
 #include "core/context.h"
 #include "core/copy.h"
-#include "jagged/partition.h"
+#include "core/partition.h"
 
 typedef struct bounds_job {
     bv_indices ids, rows;
@@ -14,11 +15,11 @@ static bool is_bad_id(const bounds_job *job, int64_t key, int64_t i) {
            bv_index_at(&job->ids, i) >= bv_index_at(&job->rows, key);
 }
 
-static void check_keys(void *argument, const bv_run *run) {
+static void check_keys(void *argument, const bv_span *span) {
     bounds_job *job = argument;
     int64_t faults = 0;
-    for (int64_t k = 0; k < run->count; k++) {
-        const int64_t key = run->segment + k, begin = run->bounds[k], end = run->bounds[k + 1];
+    for (int64_t k = 0; k < span->count; k++) {
+        const int64_t key = span->segment + k, begin = span->bounds[k], end = span->bounds[k + 1];
         if (job->ids.kernels->within(bv_index_address(&job->ids, begin), end - begin, -1,
                                      bv_index_at(&job->rows, key) - 1))
             continue;
@@ -97,8 +98,10 @@ bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
     bv_view ids_view, offsets_view;
     bv_indices bags, key_offsets;
     BV_CALL(context);
-    BV_TRY(bv_view_indices(context, ids, "ids", &ids_view, &job.ids));
-    BV_TRY(bv_view_indices(context, offsets, "offsets", &offsets_view, &bags));
+    BV_TRY(bv_view_list(context, ids, "ids", &ids_view));
+    BV_TRY(bv_view_list(context, offsets, "offsets", &offsets_view));
+    BV_TRY(bv_indices_to_read(context, &ids_view, &job.ids));
+    BV_TRY(bv_indices_to_read(context, &offsets_view, &bags));
     BV_TRY(bv_read_indices(context, rows, "rows", &job.rows));
     BV_TRY(bv_make_private(context, &job.rows));
     BV_TRY(check_sizes(context, &job, &bags));
@@ -116,7 +119,7 @@ bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
         bv_set_index(&key_offsets, key, start);
     }
     const bv_partition partition = bv_partition_of(&key_offsets, bv_type_size(ids_view.type));
-    bv_for_each_run(context, &partition, check_keys, &job);
+    bv_for_each_span(context, &partition, check_keys, &job);
     if (repairs)
         *repairs = job.faults;
     if (job.faults > 0 && !repairs)

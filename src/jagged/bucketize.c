@@ -1,7 +1,7 @@
 /* bevel_block_bucketize: a stable counting sort by shard. Each task counts what it has for each
  * shard, and the running totals of those counts say where it then writes. */
 #include "core/copy.h"
-#include "jagged/keys.h"
+#include "core/partition.h"
 #include "jagged/operands.h"
 
 enum { ID_COST = 32 };
@@ -67,54 +67,54 @@ static void add_length(const bv_indices *lengths, int64_t at, int64_t count) {
 }
 
 /* Calls `visit` on the parts of a run that belong to one key each. */
-BV_INLINE void for_each_key(const bucket_job *job, const bv_run *run,
-                            void (*visit)(const bucket_job *, const bv_run *, rule)) {
-    const int64_t end = run->segment + run->count;
+BV_INLINE void for_each_key(const bucket_job *job, const bv_span *span,
+                            void (*visit)(const bucket_job *, const bv_span *, rule)) {
+    const int64_t end = span->segment + span->count;
     int64_t key = 0;
     for (int64_t count = job->keys.segments; count > 1; count -= count / 2)
-        key += bv_segment_start(&job->keys, key + count / 2) <= run->segment ? count / 2 : 0;
-    for (bv_run part = *run; part.segment < end;
+        key += bv_segment_start(&job->keys, key + count / 2) <= span->segment ? count / 2 : 0;
+    for (bv_span part = *span; part.segment < end;
          part.segment += part.count, part.bounds += part.count, key++) {
         part.count = bv_min(end, bv_segment_start(&job->keys, key + 1)) - part.segment;
         visit(job, &part, job->rules[key]);
     }
 }
 
-static void find_shards(const bucket_job *job, const bv_run *run, rule r) {
+static void find_shards(const bucket_job *job, const bv_span *span, rule r) {
     const bool wide = job->ids.row_bytes == 8;
     const char *ids = job->ids.from;
     uint16_t *shard_of = job->shard_of;
-    for (int64_t i = run->bounds[0], end = run->bounds[run->count]; i < end; i++)
+    for (int64_t i = span->bounds[0], end = span->bounds[span->count]; i < end; i++)
         shard_of[i] = (uint16_t)shard_for(r, id_at(ids, wide, i));
 }
 
-static void count_run(void *argument, const bv_run *run) {
+static void count_span(void *argument, const bv_span *span) {
     const bucket_job *job = argument;
     const bv_indices lengths = job->out_lengths;
     const uint16_t *shard_of = job->shard_of;
     const int64_t segments = job->segments;
-    int64_t *counts = job->cursors + run->task * job->cursor_stride;
-    for_each_key(job, run, find_shards);
-    if (run->is_piece) {
+    int64_t *counts = job->cursors + span->task * job->cursor_stride;
+    for_each_key(job, span, find_shards);
+    if (span->is_piece) {
         int64_t *here = counts + job->shards; /* zeros, before and after */
-        for (int64_t i = run->bounds[0]; i < run->bounds[1]; i++)
+        for (int64_t i = span->bounds[0]; i < span->bounds[1]; i++)
             here[shard_of[i]]++;
         for (int64_t shard = 0; shard < job->shards; shard++) {
-            add_length(&lengths, shard * segments + run->segment, here[shard]);
+            add_length(&lengths, shard * segments + span->segment, here[shard]);
             counts[shard] += here[shard];
             here[shard] = 0;
         }
         return;
     }
-    for (int64_t s = 0; s < run->count; s++)
-        for (int64_t i = run->bounds[s], end = run->bounds[s + 1]; i < end; i++) {
-            const int64_t at = shard_of[i] * segments + run->segment + s;
+    for (int64_t s = 0; s < span->count; s++)
+        for (int64_t i = span->bounds[s], end = span->bounds[s + 1]; i < end; i++) {
+            const int64_t at = shard_of[i] * segments + span->segment + s;
             bv_set_index(&lengths, at, (int64_t)((uint64_t)bv_index_at(&lengths, at) + 1));
             counts[shard_of[i]]++;
         }
 }
 
-static void deal_ids(const bucket_job *job, const bv_run *run, rule r) {
+static void deal_ids(const bucket_job *job, const bv_span *span, rule r) {
     const bv_indices out = {.data = job->ids.to, .wide = job->ids.row_bytes == 8};
     const bv_indices inverse = job->inverse, shards = job->out_shards, positions = job->positions;
     const bool keeps_ids = job->keeps_ids;
@@ -122,9 +122,9 @@ static void deal_ids(const bucket_job *job, const bv_run *run, rule r) {
     char *out_weights = job->weights.to;
     const int64_t weight_bytes = job->weights.row_bytes;
     const uint16_t *shard_of = job->shard_of;
-    int64_t *cursors = job->cursors + run->task * job->cursor_stride;
-    const int64_t *segment = run->bounds;
-    for (int64_t i = run->bounds[0], end = run->bounds[run->count]; i < end; i++) {
+    int64_t *cursors = job->cursors + span->task * job->cursor_stride;
+    const int64_t *segment = span->bounds;
+    for (int64_t i = span->bounds[0], end = span->bounds[span->count]; i < end; i++) {
         const uint64_t id = id_at(ids, out.wide, i);
         const int64_t to = cursors[shard_of[i]]++;
         bv_set_index(&out, to, (int64_t)(keeps_ids ? id : local_id(r, id, shard_of[i])));
@@ -139,12 +139,12 @@ static void deal_ids(const bucket_job *job, const bv_run *run, rule r) {
         if (positions.data) {
             while (segment[1] <= i)
                 segment++;
-            bv_set_index(&positions, to, run->skipped + i - segment[0]);
+            bv_set_index(&positions, to, span->skipped + i - segment[0]);
         }
     }
 }
 
-static void deal_run(void *job, const bv_run *run) { for_each_key(job, run, deal_ids); }
+static void deal_span(void *job, const bv_span *span) { for_each_key(job, span, deal_ids); }
 
 static bevel_status open_per_id(bevel_context *context, const bevel_tensor *tensor,
                                 const char *name, const bv_view *ids, bv_indices *list) {
@@ -154,7 +154,7 @@ static bevel_status open_per_id(bevel_context *context, const bevel_tensor *tens
         return BEVEL_OK;
     if (ids->type == BV_I32 && ids->count > INT32_MAX)
         return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "%s overflows int32: use int64 ids", name);
-    BV_TRY(bv_view_rows_like(context, tensor, name, ids->type, ids, ids->count, &view));
+    BV_TRY(bv_view_jagged_like(context, tensor, name, ids->type, ids, ids->count, &view));
     return bv_indices_to_write(context, &view, list);
 }
 
@@ -236,6 +236,8 @@ static bevel_status read_lengths(bevel_context *context, const bevel_jagged *inp
     BV_TRY(bv_indices_to_read(context, &view, &lengths));
     if (stride_per_key)
         BV_TRY(bv_read_indices(context, stride_per_key, "stride_per_key", &strides));
+    BV_TRY(bv_take_indices(context, "", stride_per_key ? strides.count + 1 : 0, true,
+                           &job->key_bounds));
     BV_TRY(bv_partition_keys(context, &lengths, stride_per_key ? &strides : NULL,
                              stride_per_key ? strides.count : view.shape[0], &job->key_bounds,
                              &job->keys));
@@ -281,13 +283,13 @@ bevel_status bevel_block_bucketize(bevel_context *context, const bevel_jagged *i
     BV_TRY(
         bv_scratch_take_zeroed(context, tasks * job.cursor_stride, sizeof(int64_t), &job.cursors));
     bv_zero(context, job.out_lengths.data, out_lengths.count * bv_type_size(out_lengths.type));
-    bv_for_each_run(context, &partition, count_run, &job);
+    bv_for_each_span(context, &partition, count_span, &job);
     for (int64_t shard = 0, next = 0; shard < job.shards; shard++)
         for (int64_t task = 0; task < tasks; task++) {
             int64_t *cursor = &job.cursors[task * job.cursor_stride + shard];
             next += *cursor;
             *cursor = next - *cursor;
         }
-    bv_for_each_run(context, &partition, deal_run, &job);
+    bv_for_each_span(context, &partition, deal_span, &job);
     return bv_call_end(context);
 }

@@ -1,6 +1,6 @@
 /* Between lengths, offsets and positions. */
-#include "jagged/gpu.h"
-#include "jagged/keys.h"
+#include "jagged/gpu/segments.h"
+#include "jagged/select.h"
 
 static bevel_status open_list(bevel_context *context, const bevel_tensor *out, const char *name,
                               unsigned types, int64_t count, const char *meaning,
@@ -27,11 +27,11 @@ typedef struct list_job {
     bv_indices from, to;
 } list_job;
 
-static void subtract_run(void *argument, const bv_run *run) {
+static void subtract_span(void *argument, const bv_span *span) {
     const list_job *job = argument;
-    job->from.kernels->differences(bv_index_address(&job->from, run->bounds[0]),
-                                   run->bounds[run->count] - run->bounds[0],
-                                   bv_index_address(&job->to, run->bounds[0]));
+    job->from.kernels->differences(bv_index_address(&job->from, span->bounds[0]),
+                                   span->bounds[span->count] - span->bounds[0],
+                                   bv_index_address(&job->to, span->bounds[0]));
 }
 
 bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor *offsets,
@@ -48,7 +48,7 @@ bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor
         return bv_call_end(context);
     }
     const bv_partition all = bv_even_partition(1, job.to.count, sizeof(int64_t));
-    bv_for_each_run(context, &all, subtract_run, &job);
+    bv_for_each_span(context, &all, subtract_span, &job);
     return bv_call_end(context);
 }
 
@@ -69,9 +69,9 @@ bevel_status bevel_offsets_total(bevel_context *context, const bevel_tensor *off
     return bv_call_end(context);
 }
 
-static void number_run(void *argument, const bv_run *run) {
+static void number_span(void *argument, const bv_span *span) {
     const bv_indices *to = argument;
-    to->kernels->number(run->bounds, run->count, run->skipped, to->data);
+    to->kernels->number(span->bounds, span->count, span->skipped, to->data);
 }
 
 bevel_status bevel_segment_positions(bevel_context *context, const bevel_tensor *offsets,
@@ -84,36 +84,8 @@ bevel_status bevel_segment_positions(bevel_context *context, const bevel_tensor 
     BV_TRY(open_list(context, out, "out", total > INT32_MAX ? BV_I64 : BV_INDICES, total,
                      "the last offset", &to));
     const bv_partition partition = bv_partition_within(&from, total, to.wide ? 8 : 4);
-    bv_for_each_run(context, &partition, number_run, &to);
+    bv_for_each_span(context, &partition, number_span, &to);
     return bv_call_end(context);
-}
-
-bevel_status bv_partition_keys(bevel_context *context, const bv_indices *lengths,
-                               const bv_indices *strides, int64_t keys, bv_indices *storage,
-                               bv_partition *partition) {
-    const int64_t size = lengths->wide ? 8 : 4;
-    if (!strides) {
-        const int64_t stride = keys > 0 ? lengths->count / keys : 0;
-        *partition = bv_even_partition(keys, stride, size);
-        if (stride * keys == lengths->count)
-            return BEVEL_OK;
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "lengths has %" PRId64 " entries, which %" PRId64
-                       " keys cannot share equally",
-                       lengths->count, keys);
-    }
-    if (strides->count != keys)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "stride_per_key has %" PRId64 " entries, expected one for each of %" PRId64
-                       " keys",
-                       strides->count, keys);
-    BV_TRY(bv_offsets_of(context, strides, storage));
-    *partition = bv_partition_of(storage, size);
-    if (bv_index_at(storage, keys) == lengths->count)
-        return BEVEL_OK;
-    return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                   "stride_per_key adds up to %" PRId64 ", but lengths has %" PRId64 " entries",
-                   bv_index_at(storage, keys), lengths->count);
 }
 
 typedef struct key_job {
@@ -122,17 +94,17 @@ typedef struct key_job {
     _Atomic int64_t bits;
 } key_job;
 
-static void sum_keys(void *argument, const bv_run *run) {
+static void sum_keys(void *argument, const bv_span *span) {
     key_job *job = argument;
     int64_t bits = 0;
-    for (int64_t i = 0; i < run->count; i++) {
+    for (int64_t i = 0; i < span->count; i++) {
         const bv_length_sum sum = job->lengths->kernels->sum(
-            bv_index_address(job->lengths, run->bounds[i]), run->bounds[i + 1] - run->bounds[i]);
+            bv_index_address(job->lengths, span->bounds[i]), span->bounds[i + 1] - span->bounds[i]);
         bits |= sum.bits;
-        if (run->is_piece)
-            atomic_fetch_add_explicit(&job->sums[run->segment], sum.sum, memory_order_relaxed);
+        if (span->is_piece)
+            atomic_fetch_add_explicit(&job->sums[span->segment], sum.sum, memory_order_relaxed);
         else
-            atomic_store_explicit(&job->sums[run->segment + i], sum.sum, memory_order_relaxed);
+            atomic_store_explicit(&job->sums[span->segment + i], sum.sum, memory_order_relaxed);
     }
     atomic_fetch_or_explicit(&job->bits, bits, memory_order_relaxed);
 }
@@ -143,7 +115,7 @@ bevel_status bv_offset_per_key(bevel_context *context, const bv_indices *lengths
     int64_t total = 0;
     BV_TRY(bv_take_indices(context, "offset_per_key", keys->segments + 1, true, offsets));
     BV_TRY(bv_scratch_take_zeroed(context, keys->segments, sizeof *job.sums, &job.sums));
-    bv_for_each_run(context, keys, sum_keys, &job);
+    bv_for_each_span(context, keys, sum_keys, &job);
     if (!bv_is_plain_sum((bv_length_sum){.bits = job.bits}, lengths->count))
         BV_TRY(bv_total_length(context, lengths, &total));
     bv_set_index(offsets, 0, total = 0);
@@ -183,6 +155,7 @@ bevel_status bevel_length_per_key(bevel_context *context, const bevel_tensor *le
     BV_TRY(bv_expect_shape(context, &offsets_view, 1, (int64_t[]){count + 1}, "[keys + 1]"));
     BV_TRY(bv_indices_to_write(context, &lengths_view, &out_lengths));
     BV_TRY(bv_indices_to_write(context, &offsets_view, &out_offsets));
+    BV_TRY(bv_take_indices(context, "", count + 1, true, &storage));
     BV_TRY(bv_partition_keys(context, &list, stride_per_key ? &strides : NULL, count, &storage,
                              &keys));
     if (bv_on_gpu(context)) {

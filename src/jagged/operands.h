@@ -2,8 +2,31 @@
 #ifndef BEVEL_JAGGED_OPERANDS_H
 #define BEVEL_JAGGED_OPERANDS_H
 
+#include "bevel/jagged.h"
 #include "core/context.h"
-#include "jagged/indices.h"
+#include "core/indices.h"
+
+static inline bevel_status bv_view_jagged(bevel_context *context, const bevel_tensor *tensor,
+                                          const char *name, unsigned types, bv_view *view,
+                                          int64_t *width) {
+    BV_TRY(bv_view_of(context, tensor, name, types, view));
+    if (view->ndim == 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s is a scalar, expected [rows, ...]", name);
+    *width = 1;
+    for (int d = 1; d < view->ndim; d++)
+        *width *= view->shape[d];
+    return BEVEL_OK;
+}
+
+static inline bevel_status bv_view_jagged_like(bevel_context *context, const bevel_tensor *tensor,
+                                               const char *name, unsigned types,
+                                               const bv_view *like, int64_t rows, bv_view *view) {
+    int64_t shape[BEVEL_MAX_DIMS];
+    memcpy(shape, like->shape, like->ndim * sizeof *shape);
+    shape[0] = rows;
+    BV_TRY(bv_view_of(context, tensor, name, types, view));
+    return bv_expect_shape(context, view, like->ndim, shape, "the rows of the result");
+}
 
 typedef struct bv_payload {
     bv_view input, output;
@@ -15,7 +38,7 @@ typedef struct bv_payload {
 static inline bevel_status bv_view_payload(bevel_context *context, const bevel_tensor *input,
                                            const char *name, unsigned types, int64_t rows,
                                            bv_view *view, int64_t *width) {
-    BV_TRY(bv_view_rows(context, input, name, types, view, width));
+    BV_TRY(bv_view_jagged(context, input, name, types, view, width));
     if (view->shape[0] == rows)
         return BEVEL_OK;
     return BV_FAIL(context, BEVEL_ERROR_VALUE,
@@ -33,8 +56,8 @@ static inline bevel_status bv_read_payload(bevel_context *context, const bevel_t
         return BEVEL_OK;
     int64_t width;
     BV_TRY(bv_view_payload(context, input, name, types, rows, &payload->input, &width));
-    BV_TRY(bv_view_rows_like(context, out, out_name, payload->input.type, &payload->input, out_rows,
-                             &payload->output));
+    BV_TRY(bv_view_jagged_like(context, out, out_name, payload->input.type, &payload->input,
+                               out_rows, &payload->output));
     payload->row_bytes = width * bv_type_size(payload->input.type);
     return bv_read(context, &payload->input, payload->input.type, &payload->from);
 }

@@ -1,9 +1,11 @@
 /* Between jagged and padded dense tensors. Both directions share out the rows that they write. */
-#include "dispatch/move_kernels.h"
-#include "jagged/gpu.h"
+#include "dispatch/segment_copy_kernels.h"
+#include "jagged/gpu/segments.h"
+#include "jagged/kernels/segment_copy.h"
+#include "jagged/operands.h"
 
 typedef struct pad_job {
-    const bv_move_kernels *kernels;
+    const bv_segment_copy_kernels *kernels;
     const char *from;
     char *to;
     int64_t row_bytes, from_rows;
@@ -11,27 +13,27 @@ typedef struct pad_job {
     bv_partition source; /* where each segment lies in `from` */
 } pad_job;
 
-static void pad_run(void *argument, const bv_run *run) {
+static void pad_span(void *argument, const bv_span *span) {
     const pad_job *job = argument;
-    int64_t starts[BV_MOST_RUN_SEGMENTS], held[BV_MOST_RUN_SEGMENTS];
+    int64_t starts[BV_MOST_SPAN_SEGMENTS], held[BV_MOST_SPAN_SEGMENTS];
     bool all_held = true;
-    for (int64_t i = 0; i < run->count; i++) {
-        const int64_t end = bv_segment_start(&job->source, run->segment + i + 1),
-                      wanted = run->bounds[i + 1] - run->bounds[i];
-        starts[i] = bv_min(bv_segment_start(&job->source, run->segment + i) + run->skipped, end);
+    for (int64_t i = 0; i < span->count; i++) {
+        const int64_t end = bv_segment_start(&job->source, span->segment + i + 1),
+                      wanted = span->bounds[i + 1] - span->bounds[i];
+        starts[i] = bv_min(bv_segment_start(&job->source, span->segment + i) + span->skipped, end);
         held[i] = bv_min(end - starts[i], wanted);
         all_held &= held[i] == wanted;
     }
     if (all_held) {
-        job->kernels->gather(job->from, job->from_rows, job->row_bytes, starts, run->bounds,
-                             run->count, job->to);
+        job->kernels->gather(job->from, job->from_rows, job->row_bytes, starts, span->bounds,
+                             span->count, job->to);
         return;
     }
-    for (int64_t i = 0; i < run->count; i++)
+    for (int64_t i = 0; i < span->count; i++)
         job->kernels->copy_padded(job->from + starts[i] * job->row_bytes, held[i] * job->row_bytes,
                                   job->pattern,
-                                  (run->bounds[i + 1] - run->bounds[i]) * job->row_bytes,
-                                  job->to + run->bounds[i] * job->row_bytes);
+                                  (span->bounds[i + 1] - span->bounds[i]) * job->row_bytes,
+                                  job->to + span->bounds[i] * job->row_bytes);
 }
 
 static bevel_status read_pattern(bevel_context *context, const bevel_tensor *padding, bv_type type,
@@ -70,7 +72,7 @@ static bevel_status convert(bevel_context *context, const bv_view *jagged, int64
     int64_t shape[BEVEL_MAX_DIMS + 1] = {offsets->count - 1, dense->ndim > 1 ? dense->shape[1] : 0};
     memcpy(shape + 2, jagged->shape + 1, (jagged->ndim - 1) * sizeof *shape);
     BV_TRY(bv_expect_shape(context, dense, jagged->ndim + 1, shape, "[segments, max_length, ...]"));
-    pad_job job = {.kernels = bv_move_kernels_for(context->tiers),
+    pad_job job = {.kernels = bv_segment_copy_kernels_for(context->tiers),
                    .row_bytes = width * bv_type_size(dense->type),
                    .pattern = pattern};
     if ((to_dense ? dense : jagged)->count > 0) {
@@ -84,7 +86,7 @@ static bevel_status convert(bevel_context *context, const bv_view *jagged, int64
         const bv_partition uneven = bv_partition_within(offsets, jagged->shape[0], job.row_bytes),
                            even = bv_even_partition(shape[0], shape[1], job.row_bytes);
         job.source = to_dense ? uneven : even;
-        bv_for_each_run(context, to_dense ? &even : &uneven, pad_run, &job);
+        bv_for_each_span(context, to_dense ? &even : &uneven, pad_span, &job);
     }
     return bv_call_end(context);
 }
@@ -98,7 +100,7 @@ bevel_status bevel_to_padded_dense(bevel_context *context, const bevel_tensor *v
     uint64_t pattern = 0;
     BV_CALL(context);
     BV_TRY(bv_call_on(context, values, "values"));
-    BV_TRY(bv_view_rows(context, values, "values", BV_ANY, &jagged, &width));
+    BV_TRY(bv_view_jagged(context, values, "values", BV_ANY, &jagged, &width));
     BV_TRY(bv_read_offsets(context, offsets, jagged.shape[0], &bounds));
     if (padding)
         BV_TRY(read_pattern(context, padding, jagged.type, &pattern));
@@ -115,7 +117,7 @@ bevel_status bevel_from_padded_dense(bevel_context *context, const bevel_tensor 
     BV_TRY(bv_call_on(context, dense, "dense"));
     BV_TRY(bv_view_of(context, dense, "dense", BV_ANY, &padded));
     BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &bounds));
-    BV_TRY(bv_view_rows(context, out, "out", padded.type, &jagged, &width));
+    BV_TRY(bv_view_jagged(context, out, "out", padded.type, &jagged, &width));
     BV_TRY(bv_expect_cover(context, &bounds, jagged.shape[0], "the result"));
     return convert(context, &jagged, width, &bounds, &padded, false, 0);
 }

@@ -1,11 +1,13 @@
 /* Segment reductions and softmax. */
 #include <math.h>
 
-#include "dispatch/reduce_kernels_f32.h"
-#include "dispatch/reduce_kernels_f64.h"
-#include "dispatch/reduce_kernels_i32.h"
-#include "dispatch/reduce_kernels_i64.h"
-#include "jagged/gpu.h"
+#include "dispatch/segment_reduce_kernels_f32.h"
+#include "dispatch/segment_reduce_kernels_f64.h"
+#include "dispatch/segment_reduce_kernels_i32.h"
+#include "dispatch/segment_reduce_kernels_i64.h"
+#include "jagged/gpu/segments.h"
+#include "jagged/kernels/reduce.h"
+#include "jagged/operands.h"
 
 /* Rows are summed one after another, so their blocks are shorter than those of single values. */
 enum { MOST_BLOCK_ROWS = 256, FEWEST_BLOCK_ROWS = 16, ROW_BLOCK_BYTES = 128 << 10 };
@@ -15,8 +17,8 @@ __extension__ typedef __int128 int128;
 typedef struct reduce_job {
     bevel_reduction reduction;
     bv_type type; /* of the values as kernels see them */
-    const bv_reduce_kernels *kernels;
-    bv_values values;
+    const bv_segment_reduce_kernels *kernels;
+    bv_segment_values values;
     bv_partition partition;
     char *out;
     /* For each slot of a piece: its row of results, as int128 for integer sums and else as `type`,
@@ -60,44 +62,44 @@ static void store_integer_sum(reduce_job *job, int64_t segment, int64_t column, 
     }
 }
 
-static void reduce_piece(const reduce_job *job, const bv_run *run) {
+static void reduce_piece(const reduce_job *job, const bv_span *span) {
     const int64_t width = job->values.width;
     const bevel_reduction reduction =
         job->reduction == BEVEL_REDUCE_MEAN ? BEVEL_REDUCE_SUM : job->reduction;
-    if (run->skipped == 0)
-        job->first_of[run->slot] = 1 + run->segment;
+    if (span->skipped == 0)
+        job->first_of[span->slot] = 1 + span->segment;
     if (!sums_integers(job)) {
-        job->kernels->reduce(reduction, job->values, run->bounds, 1,
-                             job->partials + run->slot * row_bytes(job));
+        job->kernels->reduce(reduction, job->values, span->bounds, 1,
+                             job->partials + span->slot * row_bytes(job));
         return;
     }
-    char *sums = job->partials + run->slot * width * sizeof(int128);
-    const bool exact = job->kernels->reduce(reduction, job->values, run->bounds, 1, sums);
+    char *sums = job->partials + span->slot * width * sizeof(int128);
+    const bool exact = job->kernels->reduce(reduction, job->values, span->bounds, 1, sums);
     for (int64_t c = width - 1; c >= 0; c--) { /* widens in place, so from the end */
-        const int128 sum = exact ? integer_at(job->type, sums, c) : exact_sum(job, run->bounds, c);
+        const int128 sum = exact ? integer_at(job->type, sums, c) : exact_sum(job, span->bounds, c);
         memcpy(sums + c * sizeof sum, &sum, sizeof sum);
     }
 }
 
-static void reduce_run(void *argument, const bv_run *run) {
+static void reduce_span(void *argument, const bv_span *span) {
     reduce_job *job = argument;
-    if (run->is_piece) {
-        reduce_piece(job, run);
+    if (span->is_piece) {
+        reduce_piece(job, span);
         return;
     }
     const bool integer_mean = sums_integers(job) && job->reduction == BEVEL_REDUCE_MEAN;
-    char *out = job->out + run->segment * row_bytes(job);
-    if (!integer_mean && run->bounds[0] == run->bounds[run->count]) {
-        memset(out, 0, run->count * row_bytes(job));
+    char *out = job->out + span->segment * row_bytes(job);
+    if (!integer_mean && span->bounds[0] == span->bounds[span->count]) {
+        memset(out, 0, span->count * row_bytes(job));
         return;
     }
     if (!integer_mean &&
-        job->kernels->reduce(job->reduction, job->values, run->bounds, run->count, out))
+        job->kernels->reduce(job->reduction, job->values, span->bounds, span->count, out))
         return;
-    for (int64_t i = 0; i < run->count; i++)
+    for (int64_t i = 0; i < span->count; i++)
         for (int64_t c = 0; c < job->values.width; c++)
-            store_integer_sum(job, run->segment + i, c, exact_sum(job, run->bounds + i, c),
-                              run->bounds[i + 1] - run->bounds[i]);
+            store_integer_sum(job, span->segment + i, c, exact_sum(job, span->bounds + i, c),
+                              span->bounds[i + 1] - span->bounds[i]);
 }
 
 /* In float64, with the rounding error of each step carried along. */
@@ -135,7 +137,7 @@ static void join_pieces(reduce_job *job, int64_t segment, int64_t slot) {
             store_integer_sum(job, segment, c, sum, length);
         }
     } else if (job->reduction == BEVEL_REDUCE_MIN || job->reduction == BEVEL_REDUCE_MAX) {
-        const bv_values partials = {job->partials + slot * row_bytes(job), pieces, width};
+        const bv_segment_values partials = {job->partials + slot * row_bytes(job), pieces, width};
         job->kernels->reduce(job->reduction, partials, (int64_t[]){0, pieces}, 1,
                              job->out + segment * row_bytes(job));
     } else {
@@ -153,7 +155,7 @@ static bevel_status reduce(bevel_context *context, reduce_job *job, bevel_reduct
         sums_integers(job) ? (int64_t)sizeof(int128) : bv_type_size(job->type);
     BV_TRY(bv_scratch_take(context, slots, job->values.width * partial_size, &job->partials));
     BV_TRY(bv_scratch_take_zeroed(context, slots, sizeof(int64_t), &job->first_of));
-    bv_for_each_run(context, &job->partition, reduce_run, job);
+    bv_for_each_span(context, &job->partition, reduce_span, job);
     for (int64_t slot = 0; slot < slots; slot++)
         if (job->first_of[slot] > 0)
             join_pieces(job, job->first_of[slot] - 1, slot);
@@ -166,17 +168,18 @@ static bevel_status reduce(bevel_context *context, reduce_job *job, bevel_reduct
 static bevel_status prepare(bevel_context *context, const bv_view *values, int64_t width,
                             const bv_indices *offsets, int64_t scale, reduce_job *job) {
     const bv_type type = values->type & BV_HALVES ? BV_F32 : values->type;
-    *job = (reduce_job){.type = type,
-                        .kernels = (type == BV_F32   ? bv_reduce_kernels_f32_for
-                                    : type == BV_F64 ? bv_reduce_kernels_f64_for
-                                    : type == BV_I32 ? bv_reduce_kernels_i32_for
-                                                     : bv_reduce_kernels_i64_for)(context->tiers),
-                        .values = {.rows = values->shape[0], .width = width},
-                        .partition = bv_partition_within(offsets, values->shape[0] / scale,
-                                                         width * bv_type_size(type))};
+    *job = (reduce_job){
+        .type = type,
+        .kernels = (type == BV_F32   ? bv_segment_reduce_kernels_f32_for
+                    : type == BV_F64 ? bv_segment_reduce_kernels_f64_for
+                    : type == BV_I32 ? bv_segment_reduce_kernels_i32_for
+                                     : bv_segment_reduce_kernels_i64_for)(context->tiers),
+        .values = {.rows = values->shape[0], .width = width},
+        .partition =
+            bv_partition_within(offsets, values->shape[0] / scale, width * bv_type_size(type))};
     job->partition.scale = scale;
     job->partition.block =
-        width == 1 ? BV_LONGEST_BLOCK
+        width == 1 ? BV_LONGEST_REDUCTION
                    : bv_clamp(ROW_BLOCK_BYTES / row_bytes(job), FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS);
     job->partition.segment_cost += row_bytes(job);
     return bv_read(context, values, type, &job->values.data);
@@ -198,13 +201,13 @@ bevel_status bevel_segment_reduce(bevel_context *context, bevel_reduction reduct
     if (options.batch_size < 1)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "batch_size is %" PRId64 ", expected 1 or more",
                        options.batch_size);
-    BV_TRY(bv_view_rows(context, values, "values", BV_FLOATS | BV_INDICES, &view, &width));
+    BV_TRY(bv_view_jagged(context, values, "values", BV_FLOATS | BV_INDICES, &view, &width));
     BV_TRY(bv_read_indices(context, offsets, options.batch_size > 1 ? "batch offsets" : "offsets",
                            &bounds));
     BV_TRY(bv_check_offsets(context, &bounds, view.shape[0] / options.batch_size));
     const bv_type out_type =
         view.type & BV_INDICES && reduction == BEVEL_REDUCE_MEAN ? BV_F64 : view.type;
-    BV_TRY(bv_view_rows_like(context, out, "out", out_type, &view, bounds.count - 1, &out_view));
+    BV_TRY(bv_view_jagged_like(context, out, "out", out_type, &view, bounds.count - 1, &out_view));
     if (bv_on_gpu(context)) {
         bv_gpu_offsets listed =
             bv_gpu_listed(context, &bounds, view.shape[0] / options.batch_size, false);
@@ -233,18 +236,18 @@ typedef struct softmax_job {
     void *results;
 } softmax_job;
 
-static void exponentiate_run(void *argument, const bv_run *run) {
+static void exponentiate_span(void *argument, const bv_span *span) {
     const softmax_job *job = argument;
     const reduce_job *r = &job->reduction;
-    r->kernels->exponentiate(r->values, run->bounds, run->count,
-                             r->out + run->segment * row_bytes(r), job->results);
+    r->kernels->exponentiate(r->values, span->bounds, span->count,
+                             r->out + span->segment * row_bytes(r), job->results);
 }
 
-static void divide_run(void *argument, const bv_run *run) {
+static void divide_span(void *argument, const bv_span *span) {
     const softmax_job *job = argument;
     const reduce_job *r = &job->reduction;
-    r->kernels->divide(r->values.width, run->bounds, run->count,
-                       r->out + run->segment * row_bytes(r), job->results);
+    r->kernels->divide(r->values.width, span->bounds, span->count,
+                       r->out + span->segment * row_bytes(r), job->results);
 }
 
 bevel_status bevel_segment_softmax(bevel_context *context, const bevel_tensor *values,
@@ -253,10 +256,10 @@ bevel_status bevel_segment_softmax(bevel_context *context, const bevel_tensor *v
     bv_indices bounds;
     int64_t width;
     BV_CALL(context);
-    BV_TRY(bv_view_rows(context, values, "values", BV_FLOATS, &view, &width));
+    BV_TRY(bv_view_jagged(context, values, "values", BV_FLOATS, &view, &width));
     BV_TRY(bv_read_offsets(context, offsets, view.shape[0], &bounds));
     BV_TRY(bv_expect_cover(context, &bounds, view.shape[0], "values"));
-    BV_TRY(bv_view_rows_like(context, out, "out", view.type, &view, view.shape[0], &out_view));
+    BV_TRY(bv_view_jagged_like(context, out, "out", view.type, &view, view.shape[0], &out_view));
     if (view.count == 0)
         return bv_call_end(context);
 
@@ -267,9 +270,9 @@ bevel_status bevel_segment_softmax(bevel_context *context, const bevel_tensor *v
     BV_TRY(bv_write(context, &out_view, r->type, &job.results));
     BV_TRY(bv_scratch_take(context, bounds.count - 1, row_bytes(r), &of_segments));
     BV_TRY(reduce(context, r, BEVEL_REDUCE_MAX, of_segments));
-    bv_for_each_run(context, &r->partition, exponentiate_run, &job);
+    bv_for_each_span(context, &r->partition, exponentiate_span, &job);
     r->values.data = job.results;
     BV_TRY(reduce(context, r, BEVEL_REDUCE_SUM, of_segments));
-    bv_for_each_run(context, &r->partition, divide_run, &job);
+    bv_for_each_span(context, &r->partition, divide_span, &job);
     return bv_call_end(context);
 }

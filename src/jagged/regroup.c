@@ -1,7 +1,8 @@
 /* bevel_regroup. Each row of the output is a segment of columns. */
+#include "bevel/jagged.h"
 #include "core/context.h"
 #include "core/copy.h"
-#include "jagged/partition.h"
+#include "core/partition.h"
 
 typedef struct block {
     bv_matrix from;
@@ -15,18 +16,18 @@ typedef struct regroup_job {
     bv_matrix out;
 } regroup_job;
 
-static void copy_blocks(void *argument, const bv_run *run) {
+static void copy_blocks(void *argument, const bv_span *span) {
     const regroup_job *job = argument;
-    const int64_t begin = run->skipped, end = begin + run->bounds[1] - run->bounds[0];
+    const int64_t begin = span->skipped, end = begin + span->bounds[1] - span->bounds[0];
     const block *b = job->blocks; /* a piece of a wide row visits only its own */
     for (int64_t count = job->count; count > 1; count -= count / 2)
         b += b[count / 2].column <= begin ? count / 2 : 0;
     for (; b < job->blocks + job->count && b->column < end; b++) {
         const int64_t first = bv_max(b->column, begin), last = bv_min(b->column + b->width, end);
         if (first < last)
-            bv_copy_matrix(job->context, run->count, last - first,
-                           bv_matrix_from(b->from, run->segment, first - b->column),
-                           bv_matrix_from(job->out, run->segment, first));
+            bv_copy_matrix(job->context, span->count, last - first,
+                           bv_matrix_from(b->from, span->segment, first - b->column),
+                           bv_matrix_from(job->out, span->segment, first));
     }
 }
 
@@ -91,6 +92,6 @@ bevel_status bevel_regroup(bevel_context *context, const bevel_tensor *matrices,
     const bv_partition rows =
         bv_even_partition(out_view.shape[0], columns, bv_type_size(out_view.type));
     if (out_view.count > 0)
-        bv_for_each_run(context, &rows, copy_blocks, &job);
+        bv_for_each_span(context, &rows, copy_blocks, &job);
     return bv_call_end(context);
 }

@@ -1,9 +1,10 @@
 /* Selecting and permuting segments, keys or samples. */
 #include "jagged/select.h"
 
-#include "dispatch/move_kernels.h"
-#include "gpu/gpu.h"
-#include "jagged/keys.h"
+#include "core/partition.h"
+#include "dispatch/segment_copy_kernels.h"
+#include "jagged/gpu/segments.h"
+#include "jagged/kernels/segment_copy.h"
 #include "jagged/operands.h"
 
 enum { ITEMS_PER_TASK = 8 << 10, ITEMS_AT_ONCE = 256 };
@@ -64,6 +65,7 @@ static bevel_status read_selection(bevel_context *context, const bevel_tensor *l
     }
     if (!c->by_key)
         return BEVEL_OK;
+    BV_TRY(bv_take_indices(context, "", c->samples + 1, true, &c->key_bounds));
     return bv_partition_keys(context, &c->lengths, selection.stride_per_key ? &strides : NULL,
                              c->samples, &c->key_bounds, &c->keys);
 }
@@ -143,31 +145,31 @@ bevel_status bevel_jagged_select_output_shape(bevel_context *context, const beve
 }
 
 typedef struct gather_job {
-    const bv_move_kernels *kernels;
+    const bv_segment_copy_kernels *kernels;
     const int64_t *starts;
     int64_t from_rows;
     const bv_payload *payloads;
     int payload_count;
 } gather_job;
 
-static void gather_run(void *argument, const bv_run *run) {
+static void gather_span(void *argument, const bv_span *span) {
     const gather_job *job = argument;
-    const int64_t piece_start = job->starts[run->segment] + run->skipped;
+    const int64_t piece_start = job->starts[span->segment] + span->skipped;
     for (const bv_payload *p = job->payloads; p < job->payloads + job->payload_count; p++)
         if (p->row_bytes > 0)
             job->kernels->gather(p->from, job->from_rows, p->row_bytes,
-                                 run->is_piece ? &piece_start : job->starts + run->segment,
-                                 run->bounds, run->count, p->to);
+                                 span->is_piece ? &piece_start : job->starts + span->segment,
+                                 span->bounds, span->count, p->to);
 }
 
 static void gather(bevel_context *context, const bv_indices *starts, const bv_indices *bounds,
                    int64_t from_rows, const bv_payload *payloads, int count) {
     const int64_t row_bytes = payloads[0].row_bytes + (count > 1 ? payloads[1].row_bytes : 0);
     const bv_partition partition = bv_partition_of(bounds, row_bytes);
-    gather_job job = {bv_move_kernels_for(context->tiers), (const int64_t *)starts->data, from_rows,
-                      payloads, count};
+    gather_job job = {bv_segment_copy_kernels_for(context->tiers), (const int64_t *)starts->data,
+                      from_rows, payloads, count};
     if (row_bytes > 0)
-        bv_for_each_run(context, &partition, gather_run, &job);
+        bv_for_each_span(context, &partition, gather_span, &job);
 }
 
 bevel_status bevel_jagged_select(bevel_context *context, const bevel_jagged *input,

@@ -3,7 +3,11 @@
 #ifndef BEVEL_JAGGED_SELECT_H
 #define BEVEL_JAGGED_SELECT_H
 
-#include "jagged/partition.h"
+#include "bevel/jagged.h"
+#include "core/partition.h"
+
+bevel_status bv_offset_per_key(bevel_context *context, const bv_indices *lengths,
+                               const bv_partition *keys, bv_indices *offsets);
 
 typedef struct bv_choice {
     bv_indices lengths, indices;

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "core/context.h"
-#include "jagged/partition.h"
+#include "core/partition.h"
 #include "support.h"
 
 enum { SEGMENTS = 5000, BLOCK = 100, VALUE_COST = 8, SEGMENT_COST = 40, MOST_TASKS = 256 };
@@ -14,18 +14,18 @@ typedef struct tally {
     atomic_int *slots, faults;
 } tally;
 
-static void count_run(void *job, const bv_run *run) {
+static void count_span(void *job, const bv_span *span) {
     tally *t = job;
-    for (int64_t i = 0; i < run->count; i++) {
-        const int64_t segment = run->segment + i, length = run->bounds[i + 1] - run->bounds[i];
-        t->faults += run->bounds[i] != t->offsets[segment] + run->skipped || length > BLOCK;
-        t->faults += run->is_piece != (t->offsets[segment + 1] - t->offsets[segment] > BLOCK);
+    for (int64_t i = 0; i < span->count; i++) {
+        const int64_t segment = span->segment + i, length = span->bounds[i + 1] - span->bounds[i];
+        t->faults += span->bounds[i] != t->offsets[segment] + span->skipped || length > BLOCK;
+        t->faults += span->is_piece != (t->offsets[segment + 1] - t->offsets[segment] > BLOCK);
         t->seen[segment] += length;
         t->visits[segment]++;
-        t->costs[run->task] += length * VALUE_COST + (run->skipped == 0 ? SEGMENT_COST : 0);
+        t->costs[span->task] += length * VALUE_COST + (span->skipped == 0 ? SEGMENT_COST : 0);
     }
-    if (run->is_piece)
-        t->faults += run->skipped % BLOCK != 0 || t->slots[run->slot]++ != 0;
+    if (span->is_piece)
+        t->faults += span->skipped % BLOCK != 0 || t->slots[span->slot]++ != 0;
 }
 
 static void tasks_cover_everything_once_at_even_cost(void **state) {
@@ -46,7 +46,7 @@ static void tasks_cover_everything_once_at_even_cost(void **state) {
         assert_in_range(tasks, 10, MOST_TASKS);
         static tally t;
         t = (tally){.offsets = offsets, .slots = calloc(bv_piece_slots(&p), sizeof *t.slots)};
-        bv_for_each_run(*state, &p, count_run, &t);
+        bv_for_each_span(*state, &p, count_span, &t);
         free(t.slots);
 
         assert_int_equal(t.faults, 0);

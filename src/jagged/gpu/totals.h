@@ -5,7 +5,7 @@
 
 #include "gpu/dialect/elements.h"
 
-#include "jagged/gpu_reduce.h"
+#include "jagged/gpu/reduce_params.h"
 
 #if TOTAL_BYTES == 16
 
@@ -30,7 +30,8 @@ BV_INLINE bool beats(total a, total b, bool least) {
 }
 
 /* False if it does not fit. */
-BV_INLINE bool store_total(bv_reduce_job job, GLOBAL void *out, int64_t at, total t, int64_t rows) {
+BV_INLINE bool store_total(bv_segment_reduce_params job, GLOBAL void *out, int64_t at, total t,
+                           int64_t rows) {
     const int64_t x = rows > 0 ? (int64_t)t.low : 0;
     const bool fits = !job.sums || t.high == (uint64_t)(x >> 63);
 #ifdef HAS_FLOAT64
@@ -65,7 +66,8 @@ BV_INLINE total total_of(int type, int size, value_bits bits) {
 BV_INLINE total add_totals(total a, total b) { return a + b; }
 BV_INLINE bool beats(total a, total b, bool least) { return (least ? a < b : a > b) || a != a; }
 
-BV_INLINE bool store_total(bv_reduce_job job, GLOBAL void *out, int64_t at, total t, int64_t rows) {
+BV_INLINE bool store_total(bv_segment_reduce_params job, GLOBAL void *out, int64_t at, total t,
+                           int64_t rows) {
     if (job.divides)
         t /= (total)bv_max(rows, 1);
     if (TOTAL_BYTES == 8 || job.type == BV_F32)
@@ -85,13 +87,15 @@ enum {
                                      : 2
 };
 
-BV_INLINE int value_size(bv_reduce_job job) { return (int)bv_type_size((bv_type)job.type); }
+BV_INLINE int value_size(bv_segment_reduce_params job) {
+    return (int)bv_type_size((bv_type)job.type);
+}
 
-BV_INLINE total neutral_total(bv_reduce_job job) {
+BV_INLINE total neutral_total(bv_segment_reduce_params job) {
     return total_of(job.type, value_size(job), (value_bits)job.neutral);
 }
 
-BV_INLINE total combine(bv_reduce_job job, bool sums, total a, total b) {
+BV_INLINE total combine(bv_segment_reduce_params job, bool sums, total a, total b) {
     if (sums)
         return add_totals(a, b);
     if (beats(b, a, job.takes_least))
@@ -99,8 +103,8 @@ BV_INLINE total combine(bv_reduce_job job, bool sums, total a, total b) {
     return a;
 }
 
-BV_INLINE void store_result(bv_reduce_job job, GLOBAL void *out, int64_t segment, int column,
-                            total t, int64_t rows, GLOBAL bv_faults *faults) {
+BV_INLINE void store_result(bv_segment_reduce_params job, GLOBAL void *out, int64_t segment,
+                            int column, total t, int64_t rows, GLOBAL bv_faults *faults) {
     if (!store_total(job, out, segment * job.width + column, t, rows))
         report_fault(faults, job.overflows, segment, 8 * value_size(job), 0);
 }

@@ -3,11 +3,12 @@
  * Another thread may write a caller's list during the call, so a check of it proves nothing about a
  * later load. What becomes an address is either read from a private copy, checked after it was
  * made, or loaded once and checked as a value. */
-#ifndef BEVEL_JAGGED_INDICES_H
-#define BEVEL_JAGGED_INDICES_H
+#ifndef BEVEL_CORE_INDICES_H
+#define BEVEL_CORE_INDICES_H
 
+#include "core/kernels/indices.h"
+#include "core/scratch.h"
 #include "core/view.h"
-#include "jagged/kernels.h"
 
 typedef struct bv_indices {
     const char *name;
@@ -32,10 +33,43 @@ static inline void bv_set_index(const bv_indices *x, int64_t i, int64_t value) {
         ((int32_t *)x->data)[i] = (int32_t)value;
 }
 
+static inline int64_t bv_index_size(const bv_indices *x) { return x->wide ? 8 : 4; }
 static inline char *bv_index_address(const bv_indices *x, int64_t i) {
-    return x->data + i * (x->wide ? 8 : 4);
+    return x->data + i * bv_index_size(x);
 }
 static inline bv_type bv_index_type(const bv_indices *x) { return x->wide ? BV_I64 : BV_I32; }
+
+/* ---- For plans, which hold lists without data ---- */
+
+bv_indices bv_indices_like(const bevel_context *context, const bv_view *view);
+
+static inline bv_indices bv_indices_in(const bv_indices *planned, const void *data) {
+    bv_indices list = *planned;
+    list.data = (char *)data;
+    return list;
+}
+
+/* A private list in a run's scratch. */
+typedef struct bv_index_slot {
+    bv_indices list;
+    bv_slot slot;
+} bv_index_slot;
+
+bv_index_slot bv_reserve_indices(const bevel_context *context, int64_t *scratch, const char *name,
+                                 int64_t count, bool wide);
+
+static inline bv_indices bv_indices_at(void *scratch, const bv_index_slot *reserved) {
+    return bv_indices_in(&reserved->list, bv_slot_at(scratch, reserved->slot));
+}
+
+/* `from` has the type and the count of `to`. */
+void bv_copy_indices(bevel_context *context, const void *from, const bv_indices *to);
+
+/* ---- Arguments ---- */
+
+/* Checks for one dimension of BV_INDICES. */
+bevel_status bv_view_list(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                          bv_view *view);
 
 /* All the elements of a view of BV_INDICES, in C order. */
 bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_indices *indices);
@@ -53,14 +87,6 @@ bevel_status bv_refuse_changed(bevel_context *context, const bv_indices *indices
 bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
                              bv_indices *indices);
 
-/* Likewise, for a caller that needs the view too. */
-bevel_status bv_view_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                             bv_view *view, bv_indices *indices);
-
-/* Likewise, for a short list that the host needs. One that is on a GPU is fetched, which waits. */
-bevel_status bv_read_host_indices(bevel_context *context, const bevel_tensor *tensor,
-                                  const char *name, bv_indices *indices);
-
 /* Checks that there is at least one offset, and that they rise from 0 or more to `limit` or less.
  */
 bevel_status bv_check_offsets(bevel_context *context, const bv_indices *offsets, int64_t limit);
@@ -70,26 +96,37 @@ bevel_status bv_read_offsets(bevel_context *context, const bevel_tensor *tensor,
 bevel_status bv_expect_cover(bevel_context *context, const bv_indices *offsets, int64_t total,
                              const char *name);
 
-/* Checks the lengths, and only then writes `offsets`, which has one more element. */
+/* ---- Lengths to offsets: a parallel prefix sum in two passes ---- */
+
+enum { BV_MOST_LENGTH_PARTS = 256 };
+
+typedef struct bv_length_sums {
+    int64_t total, part_size;
+    bv_length_sum before[BV_MOST_LENGTH_PARTS + 1]; /* each part, and the end */
+} bv_length_sums;
+
+/* Checks that the lengths are not negative, and add up to INT32_MAX or INT64_MAX at most. */
+bevel_status bv_sum_lengths(bevel_context *context, const bv_indices *lengths, int64_t limit,
+                            bv_length_sums *sums);
+
+/* `offsets` has one more element, and can hold the total. If it is private, it rises from 0 to that
+ * total or the call fails. */
+bevel_status bv_write_offsets(bevel_context *context, const bv_indices *lengths,
+                              const bv_length_sums *sums, const bv_indices *offsets);
+
+/* Both passes. */
 bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
                            const bv_indices *offsets);
 
 /* Likewise, into scratch, and as int32 where the lengths are and their total fits. */
 bevel_status bv_offsets_of(bevel_context *context, const bv_indices *lengths, bv_indices *offsets);
 
-/* Checks that the lengths are not negative and add up within int64. */
+/* The first pass alone. */
 bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, int64_t *total);
 
 /* Whether `sum`, over `count` lengths, shows that none is negative and that it has not wrapped. */
 static inline bool bv_is_plain_sum(bv_length_sum sum, int64_t count) {
     return sum.bits >= 0 && bv_product(sum.bits, count) < INT64_MAX;
 }
-
-/* A view of [rows, ...], and how many elements a row has. */
-bevel_status bv_view_rows(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                          unsigned types, bv_view *view, int64_t *width);
-/* Checks that `tensor` is as `like`, but with that many rows and one of `types`. */
-bevel_status bv_view_rows_like(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                               unsigned types, const bv_view *like, int64_t rows, bv_view *view);
 
 #endif

@@ -1,32 +1,10 @@
-/* The kernels of the jagged family. `bounds` always holds count + 1 positions, in rows. */
-#ifndef BEVEL_JAGGED_KERNELS_H
-#define BEVEL_JAGGED_KERNELS_H
+/* Loops over lists of int32 or int64, with a table for each. */
+#ifndef BEVEL_CORE_KERNELS_INDICES_H
+#define BEVEL_CORE_KERNELS_INDICES_H
 
-#include "bevel/jagged.h"
 #include "core/base.h"
 
-/* No kernel reduces more rows at once than this. */
-enum { BV_LONGEST_BLOCK_BITS = 12, BV_LONGEST_BLOCK = 1 << BV_LONGEST_BLOCK_BITS };
-
-enum { BV_MOST_RUN_SEGMENTS = 256, BV_MOST_BOUNDS = BV_MOST_RUN_SEGMENTS + 1 };
-
-typedef struct bv_values {
-    const void *data;
-    int64_t rows, width;
-} bv_values;
-
-typedef struct bv_reduce_kernels {
-    /* One row of `out` for each segment. Integers have no mean here, and their sum returns false if
-     * it may have wrapped. */
-    bool (*reduce)(bevel_reduction reduction, bv_values values, const int64_t *bounds,
-                   int64_t count, void *out);
-    /* For floats, with a row of `of_segments` for each segment: out = exp(values - it), and out /=
-     * it. */
-    void (*exponentiate)(bv_values values, const int64_t *bounds, int64_t count,
-                         const void *of_segments, void *out);
-    void (*divide)(int64_t width, const int64_t *bounds, int64_t count, const void *of_segments,
-                   void *out);
-} bv_reduce_kernels;
+enum { BV_MOST_SPAN_SEGMENTS = 256, BV_MOST_BOUNDS = BV_MOST_SPAN_SEGMENTS + 1 };
 
 /* `bits` is all the lengths ORed together: negative if any is, and a bound on each otherwise. */
 typedef struct bv_length_sum {
@@ -59,14 +37,5 @@ typedef struct bv_index_kernels {
     /* Numbers the positions of each segment from `first`. */
     void (*number)(const int64_t *bounds, int64_t count, int64_t first, void *out);
 } bv_index_kernels;
-
-typedef struct bv_move_kernels {
-    /* Fills each segment of `to` with the rows of `from` that begin at its entry of `starts`. */
-    void (*gather)(const char *from, int64_t from_rows, int64_t row_bytes, const int64_t *starts,
-                   const int64_t *bounds, int64_t count, char *to);
-    /* Copies `bytes`, then fills up to `padded_bytes` by repeating the 8 bytes of `pattern`. */
-    void (*copy_padded)(const char *from, int64_t bytes, uint64_t pattern, int64_t padded_bytes,
-                        char *to);
-} bv_move_kernels;
 
 #endif

@@ -1,9 +1,9 @@
 /* The plain loops of softmax, which the reference and the vector kernels share. */
-#ifndef BEVEL_JAGGED_SOFTMAX_LOOPS_H
-#define BEVEL_JAGGED_SOFTMAX_LOOPS_H
+#ifndef BEVEL_JAGGED_KERNELS_SOFTMAX_H
+#define BEVEL_JAGGED_KERNELS_SOFTMAX_H
 
 #include "core/element.h"
-#include "jagged/kernels.h"
+#include "jagged/kernels/reduce.h"
 
 /* out = values - or / their segment's row. */
 BV_INLINE void apply_per_segment(const element *values, int64_t width, const int64_t *bounds,

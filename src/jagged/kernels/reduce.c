@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "core/element.h"
-#include "jagged/kernels.h"
+#include "jagged/kernels/reduce.h"
 #include "simd/simd.h"
 
 enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element), PREFETCH_BYTES = 8192 };
@@ -12,7 +12,8 @@ typedef element vec __attribute__((vector_size(sizeof(vf32))));
 typedef element_bits vbits __attribute__((vector_size(sizeof(vf32))));
 
 /* A block of integers that are each within this of 0 cannot overflow. */
-static const element_bits safe_magnitude = (element_bits)1 << (BITS - BV_LONGEST_BLOCK_BITS - 2);
+static const element_bits safe_magnitude = (element_bits)1
+                                           << (BITS - BV_LONGEST_REDUCTION_BITS - 2);
 
 typedef struct reducer {
     bevel_reduction reduction; /* a constant after inlining; a mean is a sum here */
@@ -198,8 +199,8 @@ BV_INLINE void reduce_rows(reducer *r, const element *x, int64_t width, int64_t 
         reduce_columns(r, x + c, width, length, 1, (width - c) % LANES, out + c);
 }
 
-BV_INLINE bool reduce_with(bevel_reduction reduction, bv_values values, const int64_t *bounds,
-                           int64_t count, element *out) {
+BV_INLINE bool reduce_with(bevel_reduction reduction, bv_segment_values values,
+                           const int64_t *bounds, int64_t count, element *out) {
     const element *x = values.data;
     reducer r = {.reduction = reduction, .end = x + values.rows * values.width};
     if (values.width == 1)
@@ -224,7 +225,7 @@ BV_INLINE void finish(bool mean, int64_t width, const int64_t *bounds, int64_t c
     }
 }
 
-static bool reduce(bevel_reduction reduction, bv_values values, const int64_t *bounds,
+static bool reduce(bevel_reduction reduction, bv_segment_values values, const int64_t *bounds,
                    int64_t count, void *out) {
     const bool exact =
         reduction == BEVEL_REDUCE_MIN   ? reduce_with(BEVEL_REDUCE_MIN, values, bounds, count, out)
@@ -238,7 +239,7 @@ static bool reduce(bevel_reduction reduction, bv_values values, const int64_t *b
 }
 
 #if BV_ELEMENT_IS_FLOAT
-#include "jagged/softmax_loops.h"
+#include "jagged/kernels/softmax.h"
 
 /* For x <= 0, within two roundings. It splits off the nearest power of two and sums the Taylor
  * series of the rest. Results below the normal range are 0. */
@@ -256,7 +257,7 @@ BV_INLINE vf32 exp_of_negative(vf32 x) {
     return (vf32)((vi32)(sum * (vf32)((power + 127) << 23)) & ~(x < -87.3F));
 }
 
-static void exponentiate(bv_values values, const int64_t *bounds, int64_t count,
+static void exponentiate(bv_segment_values values, const int64_t *bounds, int64_t count,
                          const void *of_segments, void *out) {
     element *x = out;
     apply_per_segment(values.data, values.width, bounds, count, of_segments, false, x);
@@ -268,7 +269,8 @@ static void exponentiate(bv_values values, const int64_t *bounds, int64_t count,
             x[at] = (element)exp((double)x[at]);
 }
 
-const bv_reduce_kernels BV_TIERED(BV_TYPED(bv_reduce_kernels)) = {reduce, exponentiate, divide};
+const bv_segment_reduce_kernels BV_TIERED(BV_TYPED(bv_segment_reduce_kernels)) = {
+    reduce, exponentiate, divide};
 #else
-const bv_reduce_kernels BV_TIERED(BV_TYPED(bv_reduce_kernels)) = {.reduce = reduce};
+const bv_segment_reduce_kernels BV_TIERED(BV_TYPED(bv_segment_reduce_kernels)) = {.reduce = reduce};
 #endif

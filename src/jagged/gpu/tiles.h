@@ -4,25 +4,25 @@
 #ifndef BEVEL_JAGGED_GPU_TILES_H
 #define BEVEL_JAGGED_GPU_TILES_H
 
-#include "jagged/gpu_bounds.h"
+#include "jagged/gpu/bounds.h"
 
 /* With one that starts in an earlier tile. */
 enum { BV_TILE_SEGMENTS = 1024 + 1 };
 
-typedef struct bv_tiling {
-    bv_bounds bounds;
+typedef struct bv_segment_tiling {
+    bv_gpu_bounds bounds;
     int64_t tiles;
     int32_t steps, cost; /* of a tile, and after a segment; steps / cost < BV_TILE_SEGMENTS */
     int32_t has_cuts;    /* a list gives the first segment that starts in each tile */
-} bv_tiling;
+} bv_segment_tiling;
 
-typedef struct bv_tile_memory {
+typedef struct bv_segment_tile_memory {
     int64_t cuts[2];
     int32_t is_bad;
     /* The step at which each segment starts, from the tile's first, and clamped to 0 and 2 tiles.
      */
     int32_t starts[BV_TILE_SEGMENTS + 1];
-} bv_tile_memory;
+} bv_segment_tile_memory;
 
 #ifdef BEVEL_GPU_DIALECT_H
 typedef struct tile {
@@ -33,16 +33,17 @@ typedef struct tile {
 } tile;
 
 /* A tile's `segment`, for a kernel that cannot spare the registers. */
-BV_INLINE int64_t first_segment_of(LOCAL const bv_tile_memory *memory) {
+BV_INLINE int64_t first_segment_of(LOCAL const bv_segment_tile_memory *memory) {
     // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): another thread wrote it
     return bv_max(memory->cuts[0] - 1, 0);
 }
 
 /* Every thread of the group must call it, and sync_group when it has done with the tile. */
-BV_INLINE tile open_tile(bv_tiling tiling, GLOBAL const void *offsets, GLOBAL const int64_t *cuts,
-                         int64_t index, GLOBAL bv_faults *faults, LOCAL bv_tile_memory *memory) {
+BV_INLINE tile open_tile(bv_segment_tiling tiling, GLOBAL const void *offsets,
+                         GLOBAL const int64_t *cuts, int64_t index, GLOBAL bv_faults *faults,
+                         LOCAL bv_segment_tile_memory *memory) {
     enum { AT_ONCE = 4 };
-    const bv_bounds b = tiling.bounds;
+    const bv_gpu_bounds b = tiling.bounds;
     const int thread = thread_in_group();
     if (thread < 2)
         memory->cuts[thread] =

@@ -1,8 +1,8 @@
-#include "jagged/indices.h"
+#include "core/indices.h"
 
+#include "core/context.h"
 #include "dispatch/index_kernels_i32.h"
 #include "dispatch/index_kernels_i64.h"
-#include "gpu/gpu.h"
 
 enum { INDICES_PER_TASK = 16 << 10 };
 
@@ -15,15 +15,19 @@ static bv_indices describe(const bevel_context *context, const char *name, int64
                                         : bv_index_kernels_i32_for(context->tiers)};
 }
 
+bv_indices bv_indices_like(const bevel_context *context, const bv_view *view) {
+    bv_indices list = describe(context, view->name, view->count, view->type == BV_I64);
+    list.on_gpu = view->on_gpu;
+    return list;
+}
+
 bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_indices *indices) {
-    *indices = describe(context, view->name, view->count, view->type == BV_I64);
-    indices->on_gpu = view->on_gpu;
+    *indices = bv_indices_like(context, view);
     return bv_read(context, view, view->type, &indices->data);
 }
 
 bevel_status bv_indices_to_write(bevel_context *context, const bv_view *view, bv_indices *indices) {
-    *indices = describe(context, view->name, view->count, view->type == BV_I64);
-    indices->on_gpu = view->on_gpu;
+    *indices = bv_indices_like(context, view);
     return bv_write(context, view, view->type, &indices->data);
 }
 
@@ -31,22 +35,34 @@ bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t c
                              bv_indices *indices) {
     *indices = describe(context, name, count, wide);
     indices->is_private = true;
-    return bv_scratch_take(context, count, wide ? 8 : 4, &indices->data);
+    return bv_scratch_take(context, count, bv_index_size(indices), &indices->data);
+}
+
+bv_index_slot bv_reserve_indices(const bevel_context *context, int64_t *scratch, const char *name,
+                                 int64_t count, bool wide) {
+    bv_index_slot slot = {describe(context, name, count, wide),
+                          bv_reserve(scratch, count, wide ? 8 : 4)};
+    slot.list.is_private = true;
+    return slot;
 }
 
 static void copy_range(int64_t begin, int64_t end, void *argument) {
     const bv_indices *from = argument, *to = from + 1;
     memcpy(bv_index_address(to, begin), bv_index_address(from, begin),
-           (end - begin) * (from->wide ? 8 : 4));
+           (end - begin) * bv_index_size(from));
+}
+
+void bv_copy_indices(bevel_context *context, const void *from, const bv_indices *to) {
+    bv_parallel_ranges(context, to->count, INDICES_PER_TASK, copy_range,
+                       (bv_indices[]){bv_indices_in(to, from), *to});
 }
 
 bevel_status bv_make_private(bevel_context *context, bv_indices *indices) {
     if (indices->is_private || indices->on_gpu)
         return BEVEL_OK;
-    const bv_indices shared = *indices;
-    BV_TRY(bv_take_indices(context, shared.name, shared.count, shared.wide, indices));
-    bv_parallel_ranges(context, shared.count, INDICES_PER_TASK, copy_range,
-                       (bv_indices[]){shared, *indices});
+    const void *shared = indices->data;
+    BV_TRY(bv_take_indices(context, indices->name, indices->count, indices->wide, indices));
+    bv_copy_indices(context, shared, indices);
     return BEVEL_OK;
 }
 
@@ -54,30 +70,17 @@ bevel_status bv_refuse_changed(bevel_context *context, const bv_indices *indices
     return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s changed during the call", indices->name);
 }
 
-bevel_status bv_view_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                             bv_view *view, bv_indices *indices) {
+bevel_status bv_view_list(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                          bv_view *view) {
     BV_TRY(bv_view_of(context, tensor, name, BV_INDICES, view));
-    BV_TRY(bv_expect_ndim(context, view, 1, "a list of integers"));
-    return bv_indices_to_read(context, view, indices);
+    return bv_expect_ndim(context, view, 1, "a list of integers");
 }
 
 bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
                              bv_indices *indices) {
     bv_view view;
-    return bv_view_indices(context, tensor, name, &view, indices);
-}
-
-bevel_status bv_read_host_indices(bevel_context *context, const bevel_tensor *tensor,
-                                  const char *name, bv_indices *indices) {
-    bv_view view;
-    BV_TRY(bv_view_here_or_on_host(context, tensor, name, BV_INDICES, &view));
-    BV_TRY(bv_expect_ndim(context, &view, 1, "a list of integers"));
-    BV_TRY(bv_indices_to_read(context, &view, indices));
-    if (!view.on_gpu)
-        return BEVEL_OK;
-    const void *address = indices->data;
-    BV_TRY(bv_take_indices(context, name, view.count, indices->wide, indices));
-    return bv_gpu_fetch(context, address, view.count * bv_type_size(view.type), indices->data);
+    BV_TRY(bv_view_list(context, tensor, name, &view));
+    return bv_indices_to_read(context, &view, indices);
 }
 
 typedef struct ascent_job {
@@ -136,31 +139,15 @@ bevel_status bv_expect_cover(bevel_context *context, const bv_indices *offsets, 
                    offsets->name, first, last, total, name);
 }
 
-typedef struct length_job {
-    const bv_indices *lengths, *offsets;
-    bv_length_sum *sums; /* for each task and one more; then `sum` is that of all before it */
-    atomic_bool changed;
-} length_job;
+typedef struct sum_job {
+    const bv_indices *lengths;
+    bv_length_sums *sums;
+} sum_job;
 
-static void sum_lengths(int64_t begin, int64_t end, void *argument) {
-    const length_job *job = argument;
-    job->sums[begin / INDICES_PER_TASK] =
+static void sum_part(int64_t begin, int64_t end, void *argument) {
+    const sum_job *job = argument;
+    job->sums->before[begin / job->sums->part_size + 1] =
         job->lengths->kernels->sum(bv_index_address(job->lengths, begin), end - begin);
-}
-
-static void write_offsets(int64_t begin, int64_t end, void *argument) {
-    length_job *job = argument;
-    const bv_indices *to = job->offsets;
-    const bv_length_sum *before = &job->sums[begin / INDICES_PER_TASK];
-    char *ends = bv_index_address(to, begin + 1);
-    job->lengths->kernels->accumulate(bv_index_address(job->lengths, begin), end - begin,
-                                      (int64_t)before[0].sum, to->wide, ends);
-    /* This was the second pass over the lengths, and private offsets are trusted from here on. */
-    if (to->is_private && !job->lengths->is_private &&
-        (bv_index_at(to, begin + 1) < (int64_t)before[0].sum ||
-         bv_index_at(to, end) != (int64_t)before[1].sum ||
-         !to->kernels->ascends(ends, end - begin - 1)))
-        atomic_store(&job->changed, true);
 }
 
 /* One by one, to find the position. */
@@ -182,68 +169,69 @@ static bevel_status check_lengths(bevel_context *context, const bv_indices *leng
     return total == expected ? BEVEL_OK : bv_refuse_changed(context, lengths);
 }
 
-static bevel_status sum_by_task(bevel_context *context, length_job *job, int64_t limit,
-                                int64_t *total) {
-    const int64_t count = job->lengths->count, tasks = bv_ceil_div(count, INDICES_PER_TASK);
-    BV_TRY(bv_scratch_take(context, tasks + 1, sizeof *job->sums, &job->sums));
-    bv_parallel_ranges(context, count, INDICES_PER_TASK, sum_lengths, job);
-    bv_length_sum all = {0, 0};
-    for (int64_t task = 0; task < tasks; task++) {
-        const bv_length_sum part = job->sums[task];
-        job->sums[task].sum = all.sum;
-        all = (bv_length_sum){all.sum + part.sum, all.bits | part.bits};
-    }
-    job->sums[tasks] = all;
-    *total = (int64_t)all.sum;
+bevel_status bv_sum_lengths(bevel_context *context, const bv_indices *lengths, int64_t limit,
+                            bv_length_sums *sums) {
+    const int64_t count = lengths->count;
+    sums->part_size = INDICES_PER_TASK * (count / INDICES_PER_TASK / BV_MOST_LENGTH_PARTS + 1);
+    bv_parallel_ranges(context, count, sums->part_size, sum_part, &(sum_job){lengths, sums});
+    bv_length_sum all = sums->before[0] = (bv_length_sum){0, 0};
+    for (int64_t part = 1; (part - 1) * sums->part_size < count; part++)
+        all = sums->before[part] =
+            (bv_length_sum){all.sum + sums->before[part].sum, all.bits | sums->before[part].bits};
+    sums->total = (int64_t)all.sum;
     return bv_is_plain_sum(all, count) && all.sum <= (uint64_t)limit
                ? BEVEL_OK
-               : check_lengths(context, job->lengths, limit, *total);
+               : check_lengths(context, lengths, limit, sums->total);
 }
 
-bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, int64_t *total) {
-    return sum_by_task(context, &(length_job){.lengths = lengths}, INT64_MAX, total);
+typedef struct scan_job {
+    const bv_indices *lengths, *offsets;
+    const bv_length_sums *sums;
+    atomic_bool changed;
+} scan_job;
+
+static void scan_part(int64_t begin, int64_t end, void *argument) {
+    scan_job *job = argument;
+    const bv_indices *to = job->offsets;
+    const bv_length_sum *before = &job->sums->before[begin / job->sums->part_size];
+    char *ends = bv_index_address(to, begin + 1);
+    job->lengths->kernels->accumulate(bv_index_address(job->lengths, begin), end - begin,
+                                      (int64_t)before[0].sum, to->wide, ends);
+    /* This was the second pass over the lengths, and private offsets are trusted from here on. */
+    if (to->is_private && !job->lengths->is_private &&
+        (bv_index_at(to, begin + 1) < (int64_t)before[0].sum ||
+         bv_index_at(to, end) != (int64_t)before[1].sum ||
+         !to->kernels->ascends(ends, end - begin - 1)))
+        atomic_store(&job->changed, true);
 }
 
-static void finish_offsets(bevel_context *context, length_job *job) {
-    bv_set_index(job->offsets, 0, 0);
-    bv_parallel_ranges(context, job->lengths->count, INDICES_PER_TASK, write_offsets, job);
+bevel_status bv_write_offsets(bevel_context *context, const bv_indices *lengths,
+                              const bv_length_sums *sums, const bv_indices *offsets) {
+    BV_ASSERT(offsets->count == lengths->count + 1 && (offsets->wide || sums->total <= INT32_MAX));
+    scan_job job = {lengths, offsets, sums, false};
+    bv_set_index(offsets, 0, 0);
+    bv_parallel_ranges(context, lengths->count, sums->part_size, scan_part, &job);
+    return job.changed ? bv_refuse_changed(context, lengths) : BEVEL_OK;
 }
 
 bevel_status bv_accumulate(bevel_context *context, const bv_indices *lengths,
                            const bv_indices *offsets) {
-    length_job job = {.lengths = lengths, .offsets = offsets};
-    int64_t total;
-    BV_TRY(sum_by_task(context, &job, offsets->wide ? INT64_MAX : INT32_MAX, &total));
-    finish_offsets(context, &job);
-    return BEVEL_OK;
+    bv_length_sums sums;
+    BV_TRY(bv_sum_lengths(context, lengths, offsets->wide ? INT64_MAX : INT32_MAX, &sums));
+    return bv_write_offsets(context, lengths, &sums, offsets);
 }
 
 bevel_status bv_offsets_of(bevel_context *context, const bv_indices *lengths, bv_indices *offsets) {
-    length_job job = {.lengths = lengths, .offsets = offsets};
-    int64_t total;
-    BV_TRY(sum_by_task(context, &job, INT64_MAX, &total));
+    bv_length_sums sums;
+    BV_TRY(bv_sum_lengths(context, lengths, INT64_MAX, &sums));
     BV_TRY(bv_take_indices(context, lengths->name, lengths->count + 1,
-                           lengths->wide || total > INT32_MAX, offsets));
-    finish_offsets(context, &job);
-    return job.changed ? bv_refuse_changed(context, lengths) : BEVEL_OK;
+                           lengths->wide || sums.total > INT32_MAX, offsets));
+    return bv_write_offsets(context, lengths, &sums, offsets);
 }
 
-bevel_status bv_view_rows(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                          unsigned types, bv_view *view, int64_t *width) {
-    BV_TRY(bv_view_of(context, tensor, name, types, view));
-    if (view->ndim == 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s is a scalar, expected [rows, ...]", name);
-    *width = 1;
-    for (int d = 1; d < view->ndim; d++)
-        *width *= view->shape[d];
+bevel_status bv_total_length(bevel_context *context, const bv_indices *lengths, int64_t *total) {
+    bv_length_sums sums;
+    BV_TRY(bv_sum_lengths(context, lengths, INT64_MAX, &sums));
+    *total = sums.total;
     return BEVEL_OK;
-}
-
-bevel_status bv_view_rows_like(bevel_context *context, const bevel_tensor *tensor, const char *name,
-                               unsigned types, const bv_view *like, int64_t rows, bv_view *view) {
-    int64_t shape[BEVEL_MAX_DIMS];
-    memcpy(shape, like->shape, like->ndim * sizeof *shape);
-    shape[0] = rows;
-    BV_TRY(bv_view_of(context, tensor, name, types, view));
-    return bv_expect_shape(context, view, like->ndim, shape, "the rows of the result");
 }

@@ -1,9 +1,9 @@
 /* Selections on a GPU. The sizes of the outputs are the caller's, and kernels hold the lengths
  * against them, so that only the shape query waits. */
-#include "gpu_sources/jagged_lists.h"
-#include "jagged/gpu.h"
-#include "jagged/operands.h"
 #include "jagged/select.h"
+#include "gpu_sources/jagged_lists.h"
+#include "jagged/gpu/segments.h"
+#include "jagged/operands.h"
 
 typedef struct chooser {
     bv_gpu_offsets indices;
@@ -29,10 +29,11 @@ static bevel_status choose(bevel_context *context, const chooser *c, const bv_gp
     return bv_gpu_launch(
         context,
         &(bv_launch){bv_jagged_lists_source, "choose_items", .items = c->items,
-                     .arguments = {bv_record(bv_bounds, &c->indices.bounds),
+                     .arguments = {bv_record(bv_gpu_bounds, &c->indices.bounds),
                                    bv_pointer(c->indices.data), bv_integer(c->choices),
-                                   bv_integer(c->items), bv_record(bv_bounds, &c->runs.bounds),
-                                   bv_pointer(c->runs.data), bv_record(bv_bounds, &inner->bounds),
+                                   bv_integer(c->items), bv_record(bv_gpu_bounds, &c->runs.bounds),
+                                   bv_pointer(c->runs.data),
+                                   bv_record(bv_gpu_bounds, &inner->bounds),
                                    bv_pointer(inner->data), bv_pointer(found->starts),
                                    bv_integer(found->sizes.wide), bv_pointer(found->sizes.data),
                                    bv_integer(bv_gpu_fault(context, &bad_index)),
@@ -91,7 +92,7 @@ bevel_status bv_gpu_select_shape(bevel_context *context, const bv_choice *choice
     bv_view values;
     int64_t width;
     chooser c;
-    BV_TRY(bv_view_rows(context, input->values, "values", BV_ANY, &values, &width));
+    BV_TRY(bv_view_jagged(context, input->values, "values", BV_ANY, &values, &width));
     BV_TRY(open_choice(context, choice, values.shape[0], &c, &offsets));
     BV_TRY(fetch_chosen_total(context, &c, &offsets, total));
     *lengths_shape = choice->out_shape;
@@ -136,9 +137,9 @@ bevel_status bv_gpu_select(bevel_context *context, const bv_choice *choice,
     bv_payload payloads[2];
     bv_indices out_lengths;
     int64_t width;
-    BV_TRY(bv_view_rows(context, input->values, "values", BV_ANY, &view, &width));
+    BV_TRY(bv_view_jagged(context, input->values, "values", BV_ANY, &view, &width));
     const int64_t rows = view.shape[0];
-    BV_TRY(bv_view_rows(context, out->values, "out.values", BV_ANY, &view, &width));
+    BV_TRY(bv_view_jagged(context, out->values, "out.values", BV_ANY, &view, &width));
     const int64_t out_rows = view.shape[0];
     BV_TRY(bv_read_payloads(context, input, rows, out, out_rows, payloads));
     BV_TRY(

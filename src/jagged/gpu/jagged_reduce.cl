@@ -1,6 +1,6 @@
 /* Segment reductions. A group takes the pieces that start in a tile, and some columns of them. A
  * team of threads, one for each of those columns, takes a strand. */
-#include "jagged/gpu_totals.h"
+#include "jagged/gpu/totals.h"
 
 /* A thread has so many strands, and rows of each, on their way. Strands and rows are equally good
  * at that, so tiny segments keep memory as busy as giant ones. */
@@ -37,13 +37,13 @@ BV_INLINE int first_piece_of(const share *s, int j) {
     return j > 0 ? start : carried;
 }
 
-BV_INLINE int end_of(bv_reduce_job job, const share *s, int j) {
+BV_INLINE int end_of(bv_segment_reduce_params job, const share *s, int j) {
     return s->memory->tile.starts[j + 1] - job.tiling.cost;
 }
 
 /* The piece of segment j that holds step `at`. It has no rows if that belongs to an earlier tile.
  */
-BV_INLINE piece piece_at(bv_reduce_job job, const share *s, int j, int at) {
+BV_INLINE piece piece_at(bv_segment_reduce_params job, const share *s, int j, int at) {
     const int most = 1 << job.piece_bits;
     const int first = first_piece_of(s, j), end = end_of(job, s, j);
     piece p;
@@ -54,7 +54,7 @@ BV_INLINE piece piece_at(bv_reduce_job job, const share *s, int j, int at) {
     return p;
 }
 
-BV_INLINE void finish_piece(bv_reduce_job job, const share *s, int j, piece p, total t) {
+BV_INLINE void finish_piece(bv_segment_reduce_params job, const share *s, int j, piece p, total t) {
     const int64_t segment = first_segment_of(&s->memory->tile) + j;
     if (p.is_whole) {
         store_result(job, s->out, segment, s->column, t, p.rows, s->faults);
@@ -67,7 +67,7 @@ BV_INLINE void finish_piece(bv_reduce_job job, const share *s, int j, piece p, t
 }
 
 /* `size` and `sums` are constants. */
-BV_INLINE void fold_as(int size, bool sums, bv_reduce_job job, GLOBAL const char *values,
+BV_INLINE void fold_as(int size, bool sums, bv_segment_reduce_params job, GLOBAL const char *values,
                        strand *strands, total *totals) {
     BV_ROLLED
     for (bool goes_on = true; goes_on;) {
@@ -94,7 +94,8 @@ BV_INLINE void fold_as(int size, bool sums, bv_reduce_job job, GLOBAL const char
     }
 }
 
-BV_INLINE void fold(bv_reduce_job job, GLOBAL const char *values, strand *strands, total *totals) {
+BV_INLINE void fold(bv_segment_reduce_params job, GLOBAL const char *values, strand *strands,
+                    total *totals) {
     const bool is_large = SMALL_VALUE == LARGE_VALUE || value_size(job) == LARGE_VALUE;
     BV_UNROLL
     for (int k = 0; k < STRANDS; k++)
@@ -110,7 +111,7 @@ BV_INLINE void fold(bv_reduce_job job, GLOBAL const char *values, strand *strand
 }
 
 /* Only a segment's last piece can be short, and then it is one strand. */
-BV_INLINE void reduce_short_pieces(bv_reduce_job job, const share *s) {
+BV_INLINE void reduce_short_pieces(bv_segment_reduce_params job, const share *s) {
     for (int first = s->team; first < s->t.count; first += STRANDS * s->teams) {
         strand strands[STRANDS];
         total totals[STRANDS];
@@ -148,7 +149,7 @@ BV_INLINE int noted_segment(int note) { return note >> 17; }
 BV_INLINE int noted_strands(int note) { return note >> 8 & 511; }
 BV_INLINE int noted_strand(int note) { return note & 255; }
 
-BV_INLINE void reduce_strands(bv_reduce_job job, const share *s, int origin, int marks) {
+BV_INLINE void reduce_strands(bv_segment_reduce_params job, const share *s, int origin, int marks) {
     for (int first = s->team; first < marks; first += STRANDS * s->teams) {
         strand strands[STRANDS];
         total totals[STRANDS];
@@ -175,7 +176,8 @@ BV_INLINE void reduce_strands(bv_reduce_job job, const share *s, int origin, int
 }
 
 /* One level of the tree, whose totals are `stride` strands apart. */
-BV_INLINE void join_strands(bv_reduce_job job, const share *s, int origin, int marks, int stride) {
+BV_INLINE void join_strands(bv_segment_reduce_params job, const share *s, int origin, int marks,
+                            int stride) {
     for (int mark = s->team; mark < marks; mark += s->teams) {
         const int note = s->memory->notes[mark], count = noted_strands(note);
         const int which = noted_strand(note), span = JOINED_STRANDS * stride;
@@ -195,7 +197,7 @@ BV_INLINE void join_strands(bv_reduce_job job, const share *s, int origin, int m
 }
 
 /* `owners` gets the segment of each slot that has a result in `partials`, and -1 for the others. */
-BV_INLINE void reduce_tiles(bv_reduce_job job, GLOBAL const void *offsets,
+BV_INLINE void reduce_tiles(bv_segment_reduce_params job, GLOBAL const void *offsets,
                             GLOBAL const int64_t *cuts, GLOBAL const char *RESTRICT values,
                             GLOBAL void *RESTRICT out, GLOBAL total *RESTRICT partials,
                             GLOBAL int64_t *owners, GLOBAL bv_faults *faults,
@@ -243,7 +245,7 @@ BV_INLINE void reduce_tiles(bv_reduce_job job, GLOBAL const void *offsets,
 }
 
 /* One level of the tree of a long segment's pieces, whose totals are `stride` pieces apart. */
-BV_INLINE void join_pieces(bv_reduce_job job, GLOBAL const void *offsets,
+BV_INLINE void join_pieces(bv_segment_reduce_params job, GLOBAL const void *offsets,
                            GLOBAL const int64_t *owners, GLOBAL total *partials, int64_t stride,
                            GLOBAL void *out, GLOBAL bv_faults *faults) {
     enum { AT_ONCE = 64 / TOTAL_BYTES };

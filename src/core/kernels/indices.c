@@ -1,6 +1,6 @@
 /* Mostly plain loops, in forms that compilers vectorise, so this one source serves every tier. */
+#include "core/kernels/indices.h"
 #include "core/element.h"
-#include "jagged/kernels.h"
 
 #ifdef BV_HAS_VECTORS
 #include "simd/simd.h"

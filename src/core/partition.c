@@ -1,4 +1,4 @@
-#include "jagged/partition.h"
+#include "core/partition.h"
 
 #include "core/context.h"
 
@@ -70,7 +70,7 @@ static cut cut_at(const bv_partition *p, int64_t cost) {
 
 typedef struct walk {
     const bv_partition *partition;
-    void (*function)(void *job, const bv_run *run);
+    void (*function)(void *job, const bv_span *span);
     void *job;
     int worker;
 } walk;
@@ -85,7 +85,7 @@ static void visit_pieces(const walk *w, int64_t task, int64_t segment, int64_t s
         const int64_t bounds[] = {start + skipped, start + bv_min(skipped + p->block, length)};
         /* Two slots a block are enough, since a long segment has under twice as many pieces. */
         const int64_t slot = start / p->block * 2 + skipped / p->block;
-        w->function(w->job, &(bv_run){task, segment, 1, bounds, true, skipped, slot, w->worker});
+        w->function(w->job, &(bv_span){task, segment, 1, bounds, true, skipped, slot, w->worker});
     }
 }
 
@@ -117,11 +117,11 @@ static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t
                 break;
         }
         if (end > first)
-            w->function(w->job, &(bv_run){.task = task,
-                                          .segment = segment + first,
-                                          .count = end - first,
-                                          .bounds = bounds + first,
-                                          .worker = w->worker});
+            w->function(w->job, &(bv_span){.task = task,
+                                           .segment = segment + first,
+                                           .count = end - first,
+                                           .bounds = bounds + first,
+                                           .worker = w->worker});
         if (end < count)
             visit_pieces(w, task, segment + end, 0, INT64_MAX);
     }
@@ -141,15 +141,43 @@ static void visit_task(void *argument, int64_t task, int worker) {
     if (begin.skipped > 0)
         visit_pieces(w, task, begin.segment, begin.skipped, INT64_MAX);
     for (int64_t at = begin.segment + (begin.skipped > 0); at < end.segment;
-         at += BV_MOST_RUN_SEGMENTS)
-        visit_segments(w, task, at, bv_min(BV_MOST_RUN_SEGMENTS, end.segment - at));
+         at += BV_MOST_SPAN_SEGMENTS)
+        visit_segments(w, task, at, bv_min(BV_MOST_SPAN_SEGMENTS, end.segment - at));
     if (end.skipped > 0)
         visit_pieces(w, task, end.segment, 0, end.skipped);
 }
 
-void bv_for_each_run(bevel_context *context, const bv_partition *p,
-                     void (*function)(void *job, const bv_run *run), void *job) {
+void bv_for_each_span(bevel_context *context, const bv_partition *p,
+                      void (*function)(void *job, const bv_span *span), void *job) {
     const int64_t tasks = bv_partition_tasks(p);
     bv_parallel(context, bv_workers(context, tasks, TASKS_PER_WORKER), tasks, visit_task,
                 &(walk){p, function, job, 0});
+}
+
+bevel_status bv_partition_keys(bevel_context *context, const bv_indices *lengths,
+                               const bv_indices *strides, int64_t keys, const bv_indices *starts,
+                               bv_partition *partition) {
+    const int64_t size = bv_index_size(lengths);
+    if (!strides) {
+        const int64_t stride = keys > 0 ? lengths->count / keys : 0;
+        *partition = bv_even_partition(keys, stride, size);
+        if (stride * keys == lengths->count)
+            return BEVEL_OK;
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "lengths has %" PRId64 " entries, which %" PRId64
+                       " keys cannot share equally",
+                       lengths->count, keys);
+    }
+    if (strides->count != keys)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "stride_per_key has %" PRId64 " entries, expected one for each of %" PRId64
+                       " keys",
+                       strides->count, keys);
+    BV_TRY(bv_accumulate(context, strides, starts));
+    *partition = bv_partition_of(starts, size);
+    if (bv_index_at(starts, keys) == lengths->count)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "stride_per_key adds up to %" PRId64 ", but lengths has %" PRId64 " entries",
+                   bv_index_at(starts, keys), lengths->count);
 }

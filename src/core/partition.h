@@ -1,19 +1,20 @@
-/* The one way to share segments among threads. It balances values and segments together, by cutting
- * the path that takes a step for each value and a step for each segment into equal parts.
+/* Merge-path partitioning of segments among threads. The path takes a step for each value and for
+ * each segment, and a task finds the ends of its equal share by binary search in the offsets. So
+ * one huge segment and a million empty ones split alike.
  *
  * A segment longer than `block` is always handed out in pieces, cut at multiples of `block` from
  * its own start. So what an operator computes for it depends on neither the threads nor its
  * neighbours.
  *
- * If the offsets change meanwhile, runs may overlap or leave gaps, but the bounds of each still
+ * If the offsets change meanwhile, spans may overlap or leave gaps, but the bounds of each still
  * rise, and stay from `first` to `last`. */
-#ifndef BEVEL_JAGGED_PARTITION_H
-#define BEVEL_JAGGED_PARTITION_H
+#ifndef BEVEL_CORE_PARTITION_H
+#define BEVEL_CORE_PARTITION_H
 
-#include "jagged/indices.h"
+#include "core/indices.h"
 
 /* Some whole segments, or one piece of a long one. */
-typedef struct bv_run {
+typedef struct bv_span {
     int64_t task;
     int64_t segment, count;
     const int64_t *bounds; /* count + 1 */
@@ -21,7 +22,7 @@ typedef struct bv_run {
     int64_t skipped; /* the values of the segment before this piece */
     int64_t slot;    /* below bv_piece_slots; a segment's pieces have consecutive ones */
     int worker;      /* below the context's threads: see bv_task_function */
-} bv_run;
+} bv_span;
 
 typedef struct bv_partition {
     /* Checked offsets, multiplied by `scale`; or NULL, for segments that are all `scale` long. */
@@ -39,6 +40,12 @@ bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes);
 bv_partition bv_partition_within(const bv_indices *offsets, int64_t limit, int64_t row_bytes);
 bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes);
 
+/* Sees `lengths` as `keys` segments: of equally many entries, or of `strides` each. Those need
+ * `starts`, a private list of keys + 1 int64 that lasts as long as the partition. */
+bevel_status bv_partition_keys(bevel_context *context, const bv_indices *lengths,
+                               const bv_indices *strides, int64_t keys, const bv_indices *starts,
+                               bv_partition *partition);
+
 static inline int64_t bv_segment_start(const bv_partition *p, int64_t segment) {
     return (p->offsets ? bv_clamp(bv_index_at(p->offsets, segment), p->first, p->last) : segment) *
            p->scale;
@@ -51,7 +58,7 @@ static inline int64_t bv_piece_slots(const bv_partition *p) {
 /* Tasks cover the segments in order, and follow from the partition alone. */
 int64_t bv_partition_tasks(const bv_partition *p);
 
-void bv_for_each_run(bevel_context *context, const bv_partition *p,
-                     void (*function)(void *job, const bv_run *run), void *job);
+void bv_for_each_span(bevel_context *context, const bv_partition *p,
+                      void (*function)(void *job, const bv_span *span), void *job);
 
 #endif

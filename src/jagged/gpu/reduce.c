@@ -1,7 +1,7 @@
-#include "jagged/gpu_reduce.h"
+#include "jagged/gpu/reduce_params.h"
 
 #include "gpu_sources/jagged_reduce.h"
-#include "jagged/gpu.h"
+#include "jagged/gpu/segments.h"
 
 /* The bits of the greatest value of a type, or of the least. */
 static int64_t extreme_bits(bv_type type, bool greatest) {
@@ -15,20 +15,21 @@ static int64_t extreme_bits(bv_type type, bool greatest) {
     return (int64_t)(greatest ? infinity : sign | infinity);
 }
 
-static bv_reduce_job describe(bevel_context *context, bevel_reduction reduction, bv_type type,
-                              int32_t width) {
+static bv_segment_reduce_params describe(bevel_context *context, bevel_reduction reduction,
+                                         bv_type type, int32_t width) {
     static const bv_fault overflows = {BEVEL_ERROR_OVERFLOW,
                                        "the sum of segment %" PRId64 " overflows int%" PRId64};
-    bv_reduce_job job = {.type = type,
-                         .row_bytes = width * (int32_t)bv_type_size(type),
-                         .width = width,
-                         .blocks = (int32_t)bv_ceil_div(width, BV_MOST_COLUMNS),
-                         .sums = reduction == BEVEL_REDUCE_SUM || reduction == BEVEL_REDUCE_MEAN,
-                         .divides = reduction == BEVEL_REDUCE_MEAN,
-                         .takes_least = reduction == BEVEL_REDUCE_MIN,
-                         .overflows = (int32_t)bv_gpu_fault(context, &overflows)};
+    bv_segment_reduce_params job = {.type = type,
+                                    .row_bytes = width * (int32_t)bv_type_size(type),
+                                    .width = width,
+                                    .blocks = (int32_t)bv_ceil_div(width, BV_REDUCE_COLUMNS),
+                                    .sums = reduction == BEVEL_REDUCE_SUM ||
+                                            reduction == BEVEL_REDUCE_MEAN,
+                                    .divides = reduction == BEVEL_REDUCE_MEAN,
+                                    .takes_least = reduction == BEVEL_REDUCE_MIN,
+                                    .overflows = (int32_t)bv_gpu_fault(context, &overflows)};
     job.neutral = job.sums ? 0 : extreme_bits(type, job.takes_least);
-    job.columns = (int32_t)bv_min(width, BV_MOST_COLUMNS);
+    job.columns = (int32_t)bv_min(width, BV_REDUCE_COLUMNS);
     job.piece_bits = 31 - __builtin_clz(BV_PIECE_VALUES / job.columns);
     return job;
 }
@@ -41,7 +42,7 @@ bevel_status bv_gpu_reduce(bevel_context *context, bevel_reduction reduction, co
         return BV_FAIL(context, BEVEL_ERROR_DEVICE,
                        "a row of values has %" PRId64 " bytes, but a GPU reduces rows below 2 GiB",
                        width * bv_type_size(values->type));
-    bv_reduce_job job = describe(context, reduction, values->type, (int32_t)width);
+    bv_segment_reduce_params job = describe(context, reduction, values->type, (int32_t)width);
     const int total_bytes = values->type & BV_INDICES ? 16 : values->type == BV_F64 ? 8 : 4;
     const int steps = BV_TILE_PIECES << job.piece_bits;
     void *from, *to, *partials;
@@ -59,22 +60,23 @@ bevel_status bv_gpu_reduce(bevel_context *context, bevel_reduction reduction, co
         &(bv_launch){bv_jagged_reduce_source,
                      "reduce_tiles",
                      {{"TOTAL_BYTES", total_bytes}},
-                     .fewest_threads = BV_MOST_COLUMNS,
+                     .fewest_threads = BV_REDUCE_COLUMNS,
                      .local_bytes = (int)sizeof(bv_reduce_memory) + BV_TILE_STRANDS * total_bytes,
                      .groups = job.tiling.tiles * job.blocks,
-                     .arguments = {bv_record(bv_reduce_job, &job), bv_pointer(offsets->data),
-                                   bv_pointer(cuts), bv_pointer(from), bv_pointer(to),
-                                   bv_pointer(partials), bv_pointer(owners), bv_pointer(faults)}}));
+                     .arguments = {bv_record(bv_segment_reduce_params, &job),
+                                   bv_pointer(offsets->data), bv_pointer(cuts), bv_pointer(from),
+                                   bv_pointer(to), bv_pointer(partials), bv_pointer(owners),
+                                   bv_pointer(faults)}}));
     const int64_t most_pieces = bv_ceil_div(values->shape[0], 1 << job.piece_bits);
     for (int64_t stride = 1; stride < most_pieces; stride *= BV_JOINED_PIECES)
         BV_TRY(bv_gpu_launch(
-            context,
-            &(bv_launch){bv_jagged_reduce_source,
-                         "join_pieces",
-                         {{"TOTAL_BYTES", total_bytes}},
-                         .items = slots * width,
-                         .arguments = {bv_record(bv_reduce_job, &job), bv_pointer(offsets->data),
-                                       bv_pointer(owners), bv_pointer(partials), bv_integer(stride),
-                                       bv_pointer(to), bv_pointer(faults)}}));
+            context, &(bv_launch){bv_jagged_reduce_source,
+                                  "join_pieces",
+                                  {{"TOTAL_BYTES", total_bytes}},
+                                  .items = slots * width,
+                                  .arguments = {bv_record(bv_segment_reduce_params, &job),
+                                                bv_pointer(offsets->data), bv_pointer(owners),
+                                                bv_pointer(partials), bv_integer(stride),
+                                                bv_pointer(to), bv_pointer(faults)}}));
     return BEVEL_OK;
 }

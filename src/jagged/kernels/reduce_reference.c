@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "core/element.h"
-#include "jagged/kernels.h"
+#include "jagged/kernels/reduce.h"
 
 static bool reduce_column(bevel_reduction reduction, const element *x, int64_t stride,
                           int64_t length, element *out) {
@@ -29,7 +29,7 @@ static bool reduce_column(bevel_reduction reduction, const element *x, int64_t s
 #endif
 }
 
-static bool reduce(bevel_reduction reduction, bv_values values, const int64_t *bounds,
+static bool reduce(bevel_reduction reduction, bv_segment_values values, const int64_t *bounds,
                    int64_t count, void *out) {
     bool exact = true;
     for (int64_t i = 0; i < count; i++)
@@ -41,9 +41,9 @@ static bool reduce(bevel_reduction reduction, bv_values values, const int64_t *b
 }
 
 #if BV_ELEMENT_IS_FLOAT
-#include "jagged/softmax_loops.h"
+#include "jagged/kernels/softmax.h"
 
-static void exponentiate(bv_values values, const int64_t *bounds, int64_t count,
+static void exponentiate(bv_segment_values values, const int64_t *bounds, int64_t count,
                          const void *of_segments, void *out) {
     element *x = out;
     apply_per_segment(values.data, values.width, bounds, count, of_segments, false, x);
@@ -51,7 +51,8 @@ static void exponentiate(bv_values values, const int64_t *bounds, int64_t count,
         x[at] = (element)exp((double)x[at]);
 }
 
-const bv_reduce_kernels BV_TIERED(BV_TYPED(bv_reduce_kernels)) = {reduce, exponentiate, divide};
+const bv_segment_reduce_kernels BV_TIERED(BV_TYPED(bv_segment_reduce_kernels)) = {
+    reduce, exponentiate, divide};
 #else
-const bv_reduce_kernels BV_TIERED(BV_TYPED(bv_reduce_kernels)) = {.reduce = reduce};
+const bv_segment_reduce_kernels BV_TIERED(BV_TYPED(bv_segment_reduce_kernels)) = {.reduce = reduce};
 #endif

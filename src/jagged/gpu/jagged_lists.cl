@@ -1,15 +1,16 @@
 /* Kernels with a thread for each entry of a list. */
 #include "gpu/dialect/elements.h"
 
-#include "jagged/gpu_tiles.h"
+#include "jagged/gpu/tiles.h"
 
-BV_INLINE void cut_path(bv_tiling tiling, GLOBAL const void *offsets, GLOBAL int64_t *cuts) {
+BV_INLINE void cut_path(bv_segment_tiling tiling, GLOBAL const void *offsets,
+                        GLOBAL int64_t *cuts) {
     for (int64_t i = thread_index(); i <= tiling.tiles; i += thread_count())
         cuts[i] = first_segment_from(tiling.bounds, offsets, tiling.cost, i * tiling.steps);
 }
 
 /* Checks the offsets, of which there is one even without segments. */
-BV_INLINE void subtract_offsets(bv_bounds b, GLOBAL const void *RESTRICT offsets, bool writes,
+BV_INLINE void subtract_offsets(bv_gpu_bounds b, GLOBAL const void *RESTRICT offsets, bool writes,
                                 GLOBAL void *RESTRICT lengths, GLOBAL bv_faults *faults) {
     for (int64_t i = thread_index(); i < bv_max(b.segments, 1); i += thread_count()) {
         const int64_t begin = offset_at(b, offsets, i),
@@ -22,9 +23,9 @@ BV_INLINE void subtract_offsets(bv_bounds b, GLOBAL const void *RESTRICT offsets
 
 /* Where each chosen item starts, and its size. An item is a run of segments, which `runs` bounds,
  * and `inner` bounds their values. The indices repeat for each further `choices` items. */
-BV_INLINE void choose_items(bv_bounds chosen, GLOBAL const void *indices, int64_t choices,
-                            int64_t items, bv_bounds runs, GLOBAL const void *run_offsets,
-                            bv_bounds inner, GLOBAL const void *offsets, GLOBAL int64_t *starts,
+BV_INLINE void choose_items(bv_gpu_bounds chosen, GLOBAL const void *indices, int64_t choices,
+                            int64_t items, bv_gpu_bounds runs, GLOBAL const void *run_offsets,
+                            bv_gpu_bounds inner, GLOBAL const void *offsets, GLOBAL int64_t *starts,
                             bool wide_sizes, GLOBAL void *sizes, int bad_index,
                             GLOBAL bv_faults *faults) {
     for (int64_t i = thread_index(); i < items; i += thread_count()) {

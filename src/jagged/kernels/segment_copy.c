@@ -1,5 +1,5 @@
 /* Copies of constant size, which compilers turn into each tier's vector moves. */
-#include "jagged/kernels.h"
+#include "jagged/kernels/segment_copy.h"
 
 #ifdef BV_HAS_VECTORS
 #include "simd/simd.h"
@@ -52,4 +52,4 @@ static void copy_padded(const char *from, int64_t bytes, uint64_t pattern, int64
     memcpy(to + bytes, &pattern, padded_bytes - bytes);
 }
 
-const bv_move_kernels BV_TIERED(bv_move_kernels) = {gather, copy_padded};
+const bv_segment_copy_kernels BV_TIERED(bv_segment_copy_kernels) = {gather, copy_padded};

@@ -5,7 +5,7 @@
 
 #include "gpu/faults.h"
 
-typedef struct bv_bounds {
+typedef struct bv_gpu_bounds {
     int64_t segments;
     int64_t listed; /* offsets in memory, after which they are `limit`; if 0, offset i is i */
     int64_t limit;  /* of an offset */
@@ -13,7 +13,7 @@ typedef struct bv_bounds {
     int32_t wide;
     int32_t covers;                       /* they must run from 0 to `limit` */
     int32_t falls, overruns, falls_short; /* kinds of fault */
-} bv_bounds;
+} bv_gpu_bounds;
 
 #ifdef BEVEL_GPU_DIALECT_H
 /* As load_index, but with no branch, so that several can be on their way at once. */
@@ -23,17 +23,17 @@ BV_INLINE int64_t index_at(GLOBAL const void *data, int wide, int64_t i) {
     return (int64_t)((uint64_t)(uint32_t)(wide ? last : last >> 31) << 32 | (uint32_t)low);
 }
 
-BV_INLINE int64_t offset_at(bv_bounds b, GLOBAL const void *offsets, int64_t i) {
+BV_INLINE int64_t offset_at(bv_gpu_bounds b, GLOBAL const void *offsets, int64_t i) {
     return i < b.listed ? index_at(offsets, b.wide, i) : b.listed ? b.limit : i;
 }
 
 /* Where segment i starts, or somewhere among the values if its offset is bad. */
-BV_INLINE int64_t start_of(bv_bounds b, GLOBAL const void *offsets, int64_t i) {
+BV_INLINE int64_t start_of(bv_gpu_bounds b, GLOBAL const void *offsets, int64_t i) {
     return bv_clamp(offset_at(b, offsets, i), 0, b.limit) * b.scale;
 }
 
 /* Whether the offsets `begin` and `end` of segment i are good. If not, it may report them. */
-BV_INLINE bool check_segment(bv_bounds b, int64_t i, int64_t begin, int64_t end, bool reports,
+BV_INLINE bool check_segment(bv_gpu_bounds b, int64_t i, int64_t begin, int64_t end, bool reports,
                              GLOBAL bv_faults *faults) {
     const bool bad_begin = begin < 0 || begin > b.limit || (b.covers && i == 0 && begin != 0);
     if (!bad_begin && end >= begin && end <= b.limit &&
@@ -53,7 +53,7 @@ BV_INLINE bool check_segment(bv_bounds b, int64_t i, int64_t begin, int64_t end,
 /* The first segment whose start, plus `cost` for each before it, is `target` or more; or the
  * number of segments. It asks for several offsets at a time, since each takes long to come. Even
  * among bad offsets, a later target never gives an earlier segment. */
-BV_INLINE int64_t first_segment_from(bv_bounds b, GLOBAL const void *offsets, int cost,
+BV_INLINE int64_t first_segment_from(bv_gpu_bounds b, GLOBAL const void *offsets, int cost,
                                      int64_t target) {
     enum { WAYS = 8 };
     int64_t low = 0, high = b.segments;

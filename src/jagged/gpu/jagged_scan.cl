@@ -3,14 +3,15 @@
 #include "gpu/dialect/collectives.h"
 #include "gpu/dialect/elements.h"
 
-#include "jagged/gpu_bounds.h"
-#include "jagged/gpu_scan.h"
+#include "jagged/gpu/bounds.h"
+#include "jagged/gpu/scan_params.h"
 
 BV_INLINE int spread(int i) { return i + i / BV_SCAN_RUN; }
 
 /* A negative length counts as 0. */
-BV_INLINE void load_lengths(bv_scan scan, GLOBAL const void *lengths, int64_t first, int64_t end,
-                            bool reports, GLOBAL bv_faults *faults, LOCAL uint64_t *tile) {
+BV_INLINE void load_lengths(bv_scan_params scan, GLOBAL const void *lengths, int64_t first,
+                            int64_t end, bool reports, GLOBAL bv_faults *faults,
+                            LOCAL uint64_t *tile) {
     int64_t x[BV_SCAN_RUN];
     BV_UNROLL
     for (int k = 0; k < BV_SCAN_RUN; k++)
@@ -26,8 +27,8 @@ BV_INLINE void load_lengths(bv_scan scan, GLOBAL const void *lengths, int64_t fi
 }
 
 /* Replaces the thread's lengths by where they end. */
-BV_INLINE void accumulate_run(bv_scan scan, int64_t first, uint64_t sum, GLOBAL bv_faults *faults,
-                              LOCAL uint64_t *run) {
+BV_INLINE void accumulate_run(bv_scan_params scan, int64_t first, uint64_t sum,
+                              GLOBAL bv_faults *faults, LOCAL uint64_t *run) {
     const uint64_t most = scan.wide_offsets ? ~(uint64_t)0 >> 1 : ~0U >> 1;
     for (int k = 0; k < BV_SCAN_RUN; k++) {
         if (sum <= most && sum + run[k] > most)
@@ -36,7 +37,7 @@ BV_INLINE void accumulate_run(bv_scan scan, int64_t first, uint64_t sum, GLOBAL 
     }
 }
 
-BV_INLINE void scan_lengths(bv_scan scan, GLOBAL const void *RESTRICT lengths, bool writes,
+BV_INLINE void scan_lengths(bv_scan_params scan, GLOBAL const void *RESTRICT lengths, bool writes,
                             GLOBAL uint64_t *sums, GLOBAL void *RESTRICT offsets,
                             GLOBAL bv_faults *faults, LOCAL uint64_t *tile) {
     LOCAL uint32_t *exchange = (LOCAL uint32_t *)(tile + (BV_SCAN_RUN + 1) * THREADS);

@@ -2,14 +2,15 @@
  * to 16 bytes, and both bounds are scaled to count those, so nothing is divided by a width. */
 #include "gpu/dialect/elements.h"
 
-#include "jagged/gpu_gather.h"
+#include "jagged/gpu/gather_params.h"
 
 enum { AT_ONCE = 4 };
 
 /* Units count from the tile's first step, without those that follow segments. With `scattered`,
  * the source's offsets are only starts. */
-BV_INLINE void find_sources(tile t, bv_bounds source, GLOBAL const void *offsets, bool scattered,
-                            GLOBAL bv_faults *faults, LOCAL bv_gather_memory *memory) {
+BV_INLINE void find_sources(tile t, bv_gpu_bounds source, GLOBAL const void *offsets,
+                            bool scattered, GLOBAL bv_faults *faults,
+                            LOCAL bv_gather_memory *memory) {
     for (int j = thread_in_group(); j < t.count; j += THREADS) {
         int64_t begin = offset_at(source, offsets, t.segment + j),
                 end = scattered ? source.limit : offset_at(source, offsets, t.segment + j + 1);
@@ -53,8 +54,8 @@ BV_INLINE void move_units(int unit, int count, int begin, int end, GLOBAL const 
     }
 }
 
-BV_INLINE void gather_segments(bv_tiling tiling, GLOBAL const void *offsets,
-                               GLOBAL const int64_t *cuts, bv_bounds source,
+BV_INLINE void gather_segments(bv_segment_tiling tiling, GLOBAL const void *offsets,
+                               GLOBAL const int64_t *cuts, bv_gpu_bounds source,
                                GLOBAL const void *source_offsets, bool scattered, int unit,
                                GLOBAL const char *RESTRICT from, uint64_t pattern,
                                GLOBAL char *RESTRICT to, GLOBAL bv_faults *faults,

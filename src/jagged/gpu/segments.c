@@ -1,11 +1,24 @@
 /* Offsets on a GPU, and moving the segments that they bound. */
-#include "jagged/gpu.h"
+#include "jagged/gpu/segments.h"
 
 #include "gpu_sources/jagged_gather.h"
 #include "gpu_sources/jagged_lists.h"
 #include "gpu_sources/jagged_scan.h"
-#include "jagged/gpu_gather.h"
-#include "jagged/gpu_scan.h"
+#include "jagged/gpu/gather_params.h"
+#include "jagged/gpu/scan_params.h"
+
+bevel_status bv_read_host_indices(bevel_context *context, const bevel_tensor *tensor,
+                                  const char *name, bv_indices *indices) {
+    bv_view view;
+    BV_TRY(bv_view_here_or_on_host(context, tensor, name, BV_INDICES, &view));
+    BV_TRY(bv_expect_ndim(context, &view, 1, "a list of integers"));
+    BV_TRY(bv_indices_to_read(context, &view, indices));
+    if (!view.on_gpu)
+        return BEVEL_OK;
+    const void *address = indices->data;
+    BV_TRY(bv_take_indices(context, name, view.count, indices->wide, indices));
+    return bv_gpu_fetch(context, address, view.count * bv_type_size(view.type), indices->data);
+}
 
 bv_gpu_offsets bv_gpu_listed(bevel_context *context, const bv_indices *offsets, int64_t limit,
                              bool covers) {
@@ -47,15 +60,16 @@ static bevel_status scan(bevel_context *context, const bv_indices *lengths,
                                        "the sum of lengths overflows int%" PRId64
                                        " at position %" PRId64};
     const int64_t part = bv_round_up(lengths->count / MOST_PARTS + 1, PART_UNIT);
-    const bv_scan job = {.count = lengths->count,
-                         .parts = bv_max(bv_ceil_div(lengths->count, part), 1),
-                         .part = part,
-                         .expected = total,
-                         .wide_lengths = lengths->wide,
-                         .wide_offsets = offsets->wide,
-                         .negative = (int32_t)bv_gpu_fault(context, &negative),
-                         .overflows = (int32_t)bv_gpu_fault(context, &overflows),
-                         .disagrees = total < 0 ? 0 : (int32_t)bv_gpu_fault(context, disagrees)};
+    const bv_scan_params job = {.count = lengths->count,
+                                .parts = bv_max(bv_ceil_div(lengths->count, part), 1),
+                                .part = part,
+                                .expected = total,
+                                .wide_lengths = lengths->wide,
+                                .wide_offsets = offsets->wide,
+                                .negative = (int32_t)bv_gpu_fault(context, &negative),
+                                .overflows = (int32_t)bv_gpu_fault(context, &overflows),
+                                .disagrees =
+                                    total < 0 ? 0 : (int32_t)bv_gpu_fault(context, disagrees)};
     uint64_t *sums;
     BV_TRY(bv_gpu_take(context, job.parts, sizeof *sums, &sums));
     for (int writes = job.parts == 1; writes <= 1; writes++)
@@ -63,7 +77,7 @@ static bevel_status scan(bevel_context *context, const bv_indices *lengths,
             context,
             &(bv_launch){bv_jagged_scan_source, "scan_lengths",
                          .local_bytes_per_thread = BV_SCAN_BYTES_PER_THREAD, .groups = job.parts,
-                         .arguments = {bv_record(bv_scan, &job), bv_pointer(lengths->data),
+                         .arguments = {bv_record(bv_scan_params, &job), bv_pointer(lengths->data),
                                        bv_integer(writes), bv_pointer(sums),
                                        bv_pointer(offsets->data),
                                        bv_pointer(bv_gpu_faults(context))}}));
@@ -89,7 +103,7 @@ bevel_status bv_gpu_differences(bevel_context *context, const bv_gpu_offsets *of
     return bv_gpu_launch(
         context,
         &(bv_launch){bv_jagged_lists_source, "subtract_offsets", .items = bv_max(segments, 1),
-                     .arguments = {bv_record(bv_bounds, &offsets->bounds),
+                     .arguments = {bv_record(bv_gpu_bounds, &offsets->bounds),
                                    bv_pointer(offsets->data), bv_integer(lengths && segments > 0),
                                    bv_pointer(lengths), bv_pointer(bv_gpu_faults(context))}});
 }
@@ -109,22 +123,22 @@ bevel_status bv_gpu_fetch_total(bevel_context *context, const bv_gpu_offsets *of
 }
 
 bevel_status bv_gpu_tile(bevel_context *context, const bv_gpu_offsets *offsets, int steps, int cost,
-                         bv_tiling *tiling, int64_t **cuts) {
+                         bv_segment_tiling *tiling, int64_t **cuts) {
     enum { FEW_OFFSETS = 64, RESIDENT_GROUPS = 4 };
-    const bv_bounds *b = &offsets->bounds;
+    const bv_gpu_bounds *b = &offsets->bounds;
     const int64_t tiles = bv_ceil_div(b->limit * b->scale + cost * b->segments, steps);
     /* A group finds its own tile where that is quick, or where all of them search at once. */
     const bool has_cuts = b->listed > FEW_OFFSETS &&
                           tiles > (int64_t)RESIDENT_GROUPS * bv_gpu_info(context)->multiprocessors;
-    *tiling = (bv_tiling){*b, tiles, steps, cost, has_cuts};
+    *tiling = (bv_segment_tiling){*b, tiles, steps, cost, has_cuts};
     *cuts = NULL;
     if (!has_cuts)
         return BEVEL_OK;
     BV_TRY(bv_gpu_take(context, tiles + 1, sizeof **cuts, cuts));
     return bv_gpu_launch(
         context, &(bv_launch){bv_jagged_lists_source, "cut_path", .threads = 64, .items = tiles + 1,
-                              .arguments = {bv_record(bv_tiling, tiling), bv_pointer(offsets->data),
-                                            bv_pointer(*cuts)}});
+                              .arguments = {bv_record(bv_segment_tiling, tiling),
+                                            bv_pointer(offsets->data), bv_pointer(*cuts)}});
 }
 
 bevel_status bv_gpu_gather(bevel_context *context, bv_gpu_move move) {
@@ -135,17 +149,17 @@ bevel_status bv_gpu_gather(bevel_context *context, bv_gpu_move move) {
                                                        (uint64_t)move.row_bytes | WIDEST);
     move.source.bounds.scale *= move.row_bytes / unit;
     move.target.bounds.scale *= move.row_bytes / unit;
-    bv_tiling tiling;
+    bv_segment_tiling tiling;
     int64_t *cuts;
     BV_TRY(bv_gpu_tile(context, &move.target, BV_GATHER_STEPS, BV_GATHER_COST, &tiling, &cuts));
     return bv_gpu_launch(
         context,
         &(bv_launch){bv_jagged_gather_source, "gather_segments", .fewest_threads = 2,
                      .local_bytes = sizeof(bv_gather_memory), .groups = tiling.tiles,
-                     .arguments = {bv_record(bv_tiling, &tiling), bv_pointer(move.target.data),
-                                   bv_pointer(cuts), bv_record(bv_bounds, &move.source.bounds),
-                                   bv_pointer(move.source.data), bv_integer(move.scattered),
-                                   bv_integer(unit), bv_pointer(move.from),
-                                   bv_integer((int64_t)move.pattern), bv_pointer(move.to),
-                                   bv_pointer(bv_gpu_faults(context))}});
+                     .arguments = {
+                         bv_record(bv_segment_tiling, &tiling), bv_pointer(move.target.data),
+                         bv_pointer(cuts), bv_record(bv_gpu_bounds, &move.source.bounds),
+                         bv_pointer(move.source.data), bv_integer(move.scattered), bv_integer(unit),
+                         bv_pointer(move.from), bv_integer((int64_t)move.pattern),
+                         bv_pointer(move.to), bv_pointer(bv_gpu_faults(context))}});
 }

@@ -1,14 +1,19 @@
 /* The jagged operators on a GPU. They take what the entry points have checked, which is all but the
  * contents of lists on the device, and they only enqueue unless they give a number. */
-#ifndef BEVEL_JAGGED_GPU_H
-#define BEVEL_JAGGED_GPU_H
+#ifndef BEVEL_JAGGED_GPU_SEGMENTS_H
+#define BEVEL_JAGGED_GPU_SEGMENTS_H
 
+#include "bevel/jagged.h"
+#include "core/partition.h"
 #include "gpu/gpu.h"
-#include "jagged/gpu_tiles.h"
-#include "jagged/partition.h"
+#include "jagged/gpu/tiles.h"
+
+/* As bv_read_indices, for a short list that the host needs. Fetching it from a GPU waits. */
+bevel_status bv_read_host_indices(bevel_context *context, const bevel_tensor *tensor,
+                                  const char *name, bv_indices *indices);
 
 typedef struct bv_gpu_offsets {
-    bv_bounds bounds;
+    bv_gpu_bounds bounds;
     const void *data;
 } bv_gpu_offsets;
 
@@ -36,7 +41,7 @@ bevel_status bv_gpu_fetch_total(bevel_context *context, const bv_gpu_offsets *of
 
 /* `cuts` is for open_tile. */
 bevel_status bv_gpu_tile(bevel_context *context, const bv_gpu_offsets *offsets, int steps, int cost,
-                         bv_tiling *tiling, int64_t **cuts);
+                         bv_segment_tiling *tiling, int64_t **cuts);
 
 /* Fills the segments of `to` from those of `from`, and then by repeating the 8 bytes of `pattern`.
  * If `scattered`, the source's offsets are only where its segments start. */
