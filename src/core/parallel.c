@@ -68,12 +68,17 @@ static void run_range(void *job, int64_t task, int worker) {
 void bv_parallel_ranges(bevel_context *context, int64_t count, int64_t grain,
                         bevel_range_function function, void *job) {
     range_loop loop = {count, grain, function, job};
-    bv_parallel(context, bv_workers(context, count, grain), bv_ceil_div(count, grain), run_range,
-                &loop);
+    if (count > 0 && count <= grain)
+        function(0, count, job);
+    else
+        bv_parallel(context, bv_workers(context, count, grain), bv_ceil_div(count, grain),
+                    run_range, &loop);
 }
 
 bv_schedule bv_even_schedule(const bevel_context *context, int64_t count, int64_t share,
                              int64_t most, int64_t unit) {
+    if (count <= bv_min(share, most)) /* which spares a tiny call the divisions */
+        return (bv_schedule){1, count, bv_max(count, 1)};
     const int workers = bv_workers(context, count, bv_max(share, 1));
     const int64_t units =
         bv_even_block(bv_ceil_div(bv_ceil_div(count, unit), workers), bv_max(most / unit, 1), 1);
@@ -95,5 +100,9 @@ static void run_block(void *argument, int64_t task, int worker) {
 void bv_parallel_blocks(bevel_context *context, bv_schedule schedule, bv_block_function function,
                         void *job) {
     block_loop loop = {schedule.count, schedule.block, function, job};
-    bv_parallel(context, schedule.workers, bv_ceil_div(loop.count, loop.block), run_block, &loop);
+    if (loop.count > 0 && loop.count <= loop.block)
+        function(job, 0, loop.count, 0);
+    else
+        bv_parallel(context, schedule.workers, bv_ceil_div(loop.count, loop.block), run_block,
+                    &loop);
 }

@@ -13,9 +13,11 @@ bv_channel_runs bv_channel_runs_of(bv_split_shape shape, int64_t longest) {
     return (bv_channel_runs){elements, repeats * period, 1, repeats};
 }
 
-static void fill(const char *constant, int64_t count, char *restrict to) {
+static void fill(const char *constant, int64_t count, char *to) {
+    uint32_t word;
+    memcpy(&word, constant, SIZE);
     for (int64_t i = 0; i < count; i++)
-        memcpy(to + i * SIZE, constant, SIZE);
+        memcpy(to + i * SIZE, &word, SIZE);
 }
 
 void bv_repeat_channels(const void *constants, bv_split_shape shape, int64_t repeats, void *to) {

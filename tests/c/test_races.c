@@ -386,6 +386,30 @@ static void sampling(void **state) {
     race(convolve, others[0]);
 }
 
+/* ---- Quantized operators that read their input more than once ---- */
+
+static bevel_status top_k(void) {
+    const bevel_tensor *x = TENSOR(values->data, BEVEL_UINT8, count_of(values) * 4);
+    return bevel_quantized_top_k(context, x, count_of(out), 0, true, out, others[0]);
+}
+
+static bevel_status choose(void) {
+    return bevel_choose_quantization(context, values, NULL, out, others[0]);
+}
+
+static void passes_over_values(void **state) {
+    static const int64_t ks[] = {1, 3, TOTAL};
+    for (int i = 0; i < BV_COUNT(ks); i++) {
+        out = ZEROS(BEVEL_UINT8, ks[i]);
+        others[0] = ZEROS(BEVEL_INT64, ks[i]);
+        race(top_k, values);
+    }
+    out = ZEROS(BEVEL_FLOAT32, 1);
+    others[0] = ZEROS(BEVEL_INT32, 1);
+    for (int i = 0; i < 10; i++) /* few trials take a NaN away at the right moment */
+        race(choose, values);
+}
+
 #define WITH_BITS(test, bits)                                                                      \
     {                                                                                              \
 #test " of int" #bits, test, open_batch, close_batch, &(int) { bits }                      \
@@ -399,7 +423,7 @@ int main(void) {
         BOTH_WIDTHS(bucketizing),  BOTH_WIDTHS(bounds_and_regrouping),
         BOTH_WIDTHS(lookups),      BOTH_WIDTHS(training),
         BOTH_WIDTHS(setting_rows), BOTH_WIDTHS(scoring),
-        BOTH_WIDTHS(sampling),
+        BOTH_WIDTHS(sampling),     WITH_BITS(passes_over_values, 32),
     };
     return RUN_TESTS(tests, NULL, NULL);
 }
