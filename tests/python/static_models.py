@@ -89,6 +89,7 @@ PARAMETRISATIONS = {
     "old spectral_norm": nn.utils.spectral_norm,
     "weight_norm": parametrizations.weight_norm,
     "spectral_norm": parametrizations.spectral_norm,
+    "orthogonal": lambda layer: parametrizations.orthogonal(layer, orthogonal_map="cayley"),
     "prune": lambda layer: prune.l1_unstructured(
         prune.l1_unstructured(layer, "weight", 0.3), "bias", 0.5
     ),

@@ -287,11 +287,14 @@ def test_functional_call_takes_a_state_dict_and_refuses_float_weights():
     assert torch.equal(model(X), before)
 
 
-def test_a_bias_that_is_a_parameter_is_trained():
+def test_a_bias_can_be_trained_and_a_weight_cannot():
     layer = quantize_dynamic(make_model()[0])
     layer.bias = nn.Parameter(layer.bias)
     layer(X).sum().backward()
     assert layer.bias.grad.tolist() == [15] * 70
+    layer.weight.requires_grad_()
+    with pytest.raises(RuntimeError, match="cannot be trained"):
+        layer(X)
 
 
 def test_tangents_pass_through():

@@ -215,6 +215,14 @@ def test_damage_is_refused_and_the_old_model_stays(version):
         assert torch.equal(model(X), expected)
 
 
+def test_an_old_state_must_take_the_models_arguments():
+    def edit(parts, _):
+        parts[1] = 0
+
+    with pytest.raises(ValueError, match="other arguments"):
+        QuantizedModel(saved()).load_state_dict(edited(edit))
+
+
 def test_the_checksum_finds_a_flipped_bit_in_any_tensor():
     draw = random.Random(0).randrange
     for name in [*saved(2)] * 4:

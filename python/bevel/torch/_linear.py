@@ -42,8 +42,15 @@ class _FloatWeight:
             self.tensor.copy_(values)
         self.watch = Watch([self.tensor])
 
+    def settle(self, codes: Tensor, scale: Tensor) -> None:
+        if self.tensor.requires_grad:
+            self.tensor.requires_grad = False
+            raise RuntimeError("an int8 layer's weight cannot be trained, so it was frozen again")
+        if not self.watch.holds([self.tensor]):
+            self._write_back(codes, scale)
+
     @torch.inference_mode()
-    def write_back(self, codes: Tensor, scale: Tensor) -> None:
+    def _write_back(self, codes: Tensor, scale: Tensor) -> None:
         """Quantize the rows that were written to."""
         if self.tensor.shape != self.codes.shape:
             raise ValueError(
@@ -82,8 +89,8 @@ def _pack(codes: Tensor, scale: Tensor, bias: Tensor | None) -> _Packed:
     weight = None
     if packed is not None:
         weight = packed.float_weight
-        if weight is not None and not weight.watch.holds([weight.tensor]):
-            weight.write_back(codes, scale)
+        if weight is not None:
+            weight.settle(codes, scale)
         if packed.scale is scale and packed.bias is bias and packed.watch.holds(tensors):
             return packed
     if weight is not None and weight.codes.shape == codes.shape:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bevel.quantized import QTensor
 from bevel.torch._static.operators import is_random
-from bevel.torch._static.program import ENCODE, Program, Ref, Step
+from bevel.torch._static.program import ENCODE, Program, Ref, Step, names_in
 from bevel.torch._static.rules import TAKE_RELU, Kind, operator_name, rule_for
 from bevel.torch._static.runner import bind
 
@@ -38,11 +38,16 @@ def _given_codes(step: Step, constants: dict[str, Tensor]) -> QTensor | None:
 
 
 def fold_constants(program: Program) -> None:
+    behind_weights: set[str] = set()
+    for step in reversed(program.steps):
+        is_behind = step.name in behind_weights
+        behind_weights.update(step.reads() if is_behind else names_in(step.kwargs.get("weight")))
     for step in list(program.steps):
         reads = step.reads()
-        if step.op == ENCODE or not reads or any(name not in program.constants for name in reads):
+        if step.op == ENCODE or any(name not in program.constants for name in reads):
             continue
-        if is_random(step.op):
+        # A mask made from nothing is smaller as a step. A parametrisation's eye() must go.
+        if is_random(step.op) or not (reads or step.name in behind_weights):
             continue
         if isinstance(value := bind(step, program.constants)(program.constants), Tensor):
             if (codes := _given_codes(step, program.constants)) is not None:

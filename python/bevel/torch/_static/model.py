@@ -53,11 +53,12 @@ class QuantizedModel(nn.Module):
         """Become the model in ``state``, or raise and stay the same."""
         buffers: dict[str, Any] = {n: t for n, t in state.items() if saving.is_buffer(n)}
         buffers["format_version"] = torch.tensor(saving.FORMAT_VERSION, device="cpu")
-        loaded = _Loaded(buffers, needs_trial=saving.version_of(state) == 1)
-        if like is not None:
+        is_unchecked = saving.version_of(state) == 1
+        loaded = _Loaded(buffers, needs_trial=is_unchecked)
+        if is_unchecked and like is not None:  # damage here would pass the trial
             new, old = loaded.runner.program, like.runner.program
-            if list(new.arguments) == list(old.arguments) and new.positional != old.positional:
-                raise ValueError("the saved model takes its arguments in another way")
+            if (list(new.arguments), new.positional) != (list(old.arguments), old.positional):
+                raise ValueError("the saved graph takes other arguments than this model does")
         stand_ins = {name: tensor for name, tensor in state.items() if name not in buffers}
         vars(self).update(_buffers=buffers, _stand_ins=stand_ins, _loaded=loaded)
 

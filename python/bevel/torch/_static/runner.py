@@ -55,12 +55,12 @@ def _float_conv(
 
 def _on_codes(function: Callable[..., Any], x: QTensor, /, **options: Any) -> Any:
     """An operator that only moves elements, or reads a size."""
-
-    def wrap(y: Any) -> Any:
-        return checked_qtensor(y, x.scale, x.zero_point, None) if isinstance(y, Tensor) else y
-
     y = function(x.values, **options)
-    return list(map(wrap, y)) if isinstance(y, list | tuple) else wrap(y)
+    if isinstance(y, Tensor):
+        return checked_qtensor(y, x.scale, x.zero_point, None)
+    if isinstance(y, list | tuple):
+        return [checked_qtensor(part, x.scale, x.zero_point, None) for part in y]
+    return y
 
 
 def _dequantize(x: QTensor | list[QTensor]) -> Any:
@@ -108,7 +108,10 @@ def _function(op: str, options: dict[str, Any]) -> Callable[..., Any]:
 def _getter(tree: Any) -> Callable[[Values], Any]:
     if type(tree) is Ref:
         return itemgetter(tree.name)
-    return lambda values: substitute(tree, values.__getitem__)
+    if not names_in(tree):
+        return lambda _: tree
+    getters = list(map(_getter, tree))
+    return lambda values: [get(values) for get in getters]
 
 
 def bind(step: Step, constants: dict[str, Tensor]) -> Callable[[Values], Any]:
