@@ -30,6 +30,7 @@ def _parse() -> argparse.Namespace:
     add("--fresh", action="store_true", help="draw the cases: odd sizes and tiny batches")
     add("--seed", type=int, help="of the drawn cases; a new one by default")
     add("--rounds", type=int, help="time each case so many times at most")
+    add("--against", type=Path, help="race only the bevel package in this folder, another build")
     add("--record", nargs="*", choices=PASSES, help="store these passes or all, and render")
     add("--render", action="store_true", help="only write the page, from what is stored")
     arguments = parser.parse_args()
@@ -37,7 +38,10 @@ def _parse() -> argparse.Namespace:
         parser.error(f"no family is called {min(unknown)}: choose from {runner.FAMILIES}")
     if min(arguments.threads or [1]) < 1 or (arguments.rounds is not None and arguments.rounds < 1):
         parser.error("--threads and --rounds must be at least 1")
-    picks = any(getattr(arguments, name) for name in ("threads", "only", "isa", "fresh", "rounds"))
+    picks = any(
+        getattr(arguments, name)
+        for name in ("threads", "only", "isa", "fresh", "rounds", "against")
+    )
     if picks and (arguments.record is not None or arguments.render):
         parser.error("--record and --render take whole passes, so only --seed goes with them")
     if not (picks or arguments.families or arguments.record):
@@ -74,10 +78,10 @@ def _record(names: Sequence[str], passes: Sequence[str], scratch: Path, seed: in
 def _render() -> None:
     families = {name: runner.load_family(name) for name in runner.FAMILIES}
     try:
-        page.write(page.load(families, RECORDS), ROOT)
+        page.write(page.load(families, RECORDS), ROOT, RECORDS)
     except ValueError as error:
         sys.exit(f"The page was not written: {error}")
-    print("\nWrote docs/performance.md, its plots, and the README's figures.")
+    print(f"\nWrote docs/performance.md, the README's figures and {RECORDS / page.REPORT}.")
 
 
 def main() -> None:
@@ -93,7 +97,10 @@ def main() -> None:
             sys.exit(not all_right)
         seed = arguments.seed if arguments.fresh else None
         plan = Plan(Path(scratch), 2, arguments.isa, seed, False, arguments.only, arguments.rounds)
-        plans = [replace(plan, threads=threads) for threads in arguments.threads or [2, 1]]
+        plans = [
+            replace(plan, threads=threads, against=arguments.against)
+            for threads in arguments.threads or [2, 1]
+        ]
         outcomes = [runner.run(name, plan) for name in names for plan in plans]
         sys.exit(not all(outcomes))
 

@@ -165,7 +165,7 @@ def _table(title: str, peers: list[str]) -> Table:
         unit="ms",
         columns=[*map(over, peers[:-1]), dense, figure("share", "Of ceiling", percent)],
         summary=[*(_of_models(over(peer)) for peer in peers), plain],
-        headlines={peer: _of_models(over(peer)) for peer in peers},
+        headline=True,
     )
 
 
@@ -178,7 +178,7 @@ ATTENTION = Table(
     each level, and a weighted sum.""",
     peers=["grid_sample"],
     unit="ms",
-    headlines={"the grid_sample formulation": over("grid_sample")},
+    headline=True,
 )
 
 

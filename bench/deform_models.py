@@ -19,7 +19,7 @@ SPEED = Table(
     peers=PEERS,
     unit="ms",
     columns=[over("stock torch")],
-    headlines={peer: over(peer) for peer in PEERS},
+    headline=True,
 )
 MEMORY = Table(
     "Memory and agreement",
@@ -84,7 +84,7 @@ def run(plan: Plan) -> Iterator[Row]:
         result.compare(PEERS, relative_error, 1e-3)
         yield result.row(SPEED, name)
         for runtime, output in result.outputs.items():
-            error = relative_error(output, result.outputs["stock torch"])
+            error = relative_error(output, result.outputs.get("stock torch", output))
             figures = {"peak": result.peak_bytes[runtime] / 1e6, "error": error}
             details.append(Row(MEMORY.title, runtime, name, figures=figures))
     yield from details

@@ -27,7 +27,7 @@ MINILM = Table(
         figure("torch int8 mean", "torch's mean cosine", _FOUR_PLACES),
         figure("torch int8 least", "Least", _FOUR_PLACES),
     ],
-    headlines={"float32": over("float32"), "torch's int8": over("torch int8")},
+    headline=True,
 )
 ALIKED = Table(
     "ALIKED's encoder",

@@ -8,8 +8,10 @@ import math
 import multiprocessing
 import operator
 import os
+import pickle
 import signal
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -123,6 +125,8 @@ def _touch(tables: Iterable[Values]) -> None:
 
 def _serve(pipe: Connection, contender: Contender, threads: int) -> None:
     warnings.simplefilter("ignore")
+    if isinstance(contender, OtherBuild):
+        sys.path.insert(0, str(contender.folder))
     prepared = None
     while True:
         command, argument = pipe.recv()
@@ -164,6 +168,22 @@ class _Worker:
         if isinstance(answer, RuntimeError):
             raise answer
         return answer
+
+
+@dataclass(frozen=True)
+class OtherBuild:
+    """A contender on the ``bevel`` package in ``folder``, which its worker has yet to import."""
+
+    folder: Path
+    pickled: bytes
+
+    def __call__(self, case: Any, threads: int) -> Prepared | None:
+        import bevel
+
+        if not Path(bevel.__file__).is_relative_to(self.folder):
+            raise RuntimeError(f"bevel came from {bevel.__file__}, not from {self.folder}")
+        contender: Contender = pickle.loads(self.pickled)
+        return contender(case, threads)
 
 
 class Race:

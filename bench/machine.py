@@ -8,8 +8,6 @@ import re
 import subprocess
 from pathlib import Path
 
-import bevel
-
 ROOT = Path(__file__).parents[1]
 CLI = ROOT / "build" / "bevel"
 
@@ -38,6 +36,8 @@ def memory() -> str:
 
 def ceiling(name: str, threads: int) -> float:
     """One of the ceilings that ``bevel bench`` measures, in operations or bytes a second."""
+    import bevel  # not on import, since a worker may have to load another build
+
     options = ["--only", f"ceiling {name}", "--isa", bevel.info()["isa"], "--threads", str(threads)]
     output = subprocess.run([CLI, "bench", "--json", *options], capture_output=True, check=False)
     rows = json.loads(output.stdout)["results"]

@@ -13,7 +13,7 @@ import numpy as np
 import bevel
 from bench.harness import Result, Values
 from bench.plan import Family, Plan
-from bench.tables import Row, Table, figure, over
+from bench.tables import Row, Table, figure
 
 SIZE = 4 << 30
 ROUNDS = 3
@@ -26,11 +26,7 @@ TABLE = Table(
         figure("resident", "Resident, by mincore", "{:.1%}".format),
         figure("huge", "On huge pages", "{:.1%}".format),
     ],
-    headlines={
-        "writing a byte a page, where huge pages are granted": over(PEER).where(
-            "huge pages", lambda row: row.case == "auto pages, 2 thread(s)"
-        )
-    },
+    headline=True,
 )
 
 

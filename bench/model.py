@@ -42,14 +42,7 @@ REQUESTS = Table(
     peers=PEERS,
     unit="ms",
     columns=[over(PEERS[0]), *(figure(name, f"{name}'s error") for name in ("Bevel", PEERS[0]))],
-    headlines={
-        text: over(*PEERS).where(case, functools.partial(_is, case))
-        for text, case in [
-            ("TorchRec's int8 inference at batch 1", "batch 1"),
-            ("at 16", "batch 16"),
-            ("at 2,048", "batch 2,048"),
-        ]
-    },
+    headline=True,
 )
 START = Table(
     "The first score",

@@ -1,4 +1,4 @@
-"""Writes docs/performance.md and the README's figures, from stored records."""
+"""From stored records: docs/performance.md, the README's figures, and the report of every case."""
 
 import inspect
 import re
@@ -16,10 +16,10 @@ from bench.tables import LOSS, Row, Table, times
 BEGIN, END = "<!-- `make bench` writes from here -->", "<!-- to here -->"
 CHART = "speed.svg"
 CHART_TEXT = "Bevel's speed as a multiple of the fastest peer's, for each kind of work"
-FOLDED_ROWS = 12  # a longer table of cases is folded away
+REPORT = "report.md"
 
 METHOD = """
-Unless its section says otherwise, each library runs in a process of its own, on the same data and
+Unless its section of the report says otherwise, each library runs in a process of its own, on the same data and
 the same number of threads, while the others are stopped. torch's helper threads are bound to cores.
 Outputs are compared. The libraries take turns in blocks of 6 ms or more, for 7 to 11 rounds, or as
 few as 2 where calls are long. A time is the median over the blocks, and a ratio the median over
@@ -31,17 +31,18 @@ embedding table is read before the first block. zentorch is not raced.
 
 | Pass | Cases |
 | --- | --- |
-| Two threads | All the listed cases, which are shapes from real models. Each family's section gives them |
+| Two threads | All the listed cases, which are shapes from real models. The report gives them |
 | One thread | A third or a quarter of those, without the slowest, and all of the embeddings' |
 | Fresh shapes | Odd sizes and tiny batches on two threads, drawn anew for each run |
 | AVX2 only | A sample of the listed cases on two threads, with Bevel, torch's engines, OpenVINO and NumPy capped. ONNX Runtime cannot be capped, and is left out |
 
 ```sh
-make bench                                  # every pass, then this page
+make bench                                  # every pass, then this page and the report
 make bench FAMILY=deform ARGS="--record"    # one family again, then this page
 make bench ARGS="--render"                  # only this page, from the records in build/bench
 make bench FAMILY=quantized ARGS="--threads 2 --isa avx2 --only BERT"   # only prints
 make bench FAMILY=jagged ARGS="--fresh --seed 7"                        # only prints
+make bench FAMILY=jagged ARGS="--against old/site-packages"             # beside another build of Bevel
 ```
 """  # noqa: E501
 
@@ -109,10 +110,14 @@ def _summary(sections: Sequence[Section]) -> Iterator[str]:
         f"the cases are [losses](#losses), which are under {LOSS}x."
     )
     lines = (
-        [table.title, *(cell(table.speedup.values(passes.get(key, []))) for key in PASSES)]
+        [
+            table.title,
+            "; ".join(table.peers),
+            *(cell(table.speedup.values(passes.get(key, []))) for key in PASSES),
+        ]
         for table, passes in _races(sections)
     )
-    yield grid(["Work", *PASSES.values()], lines)
+    yield grid(["Work", "Peers", *PASSES.values()], lines)
 
 
 def _loss(table: Table, key: str, row: Row) -> list[str]:
@@ -158,10 +163,7 @@ def _gaps(sections: Sequence[Section]) -> Iterator[str]:
 def _cases(table: Table, rows: Sequence[Row]) -> str:
     if table.plot:
         return f"![{escape(table.title)}]({table.plot.name}.svg)"
-    cases = grid(markdown.case_titles(table), (markdown.case_cells(table, row) for row in rows))
-    if len(rows) <= FOLDED_ROWS:
-        return cases
-    return f"<details><summary>The {len(rows)} cases</summary>\n\n{cases}\n\n</details>"
+    return grid(markdown.case_titles(table), (markdown.case_cells(table, row) for row in rows))
 
 
 def _section(section: Section) -> Iterator[str]:
@@ -182,36 +184,44 @@ def _section(section: Section) -> Iterator[str]:
 def performance(sections: Sequence[Section]) -> str:
     blocks = [
         "# Performance",
-        "`make bench` writes this page, so change `bench/` and not the page. A ratio above 1x "
-        "means that Bevel is faster, unless its title says that it is of times. A figure with a "
-        "range is a geometric mean. Single cases are on two threads, and the peers' times are in "
-        "the unit of Bevel's.",
+        "`make bench` writes this page, so change `bench/` and not the page. It also writes "
+        f"`build/bench/{REPORT}`, which has every case, each peer's time, the shares of the "
+        "machine's ceilings, and the accuracy and memory of whole models. A ratio above 1x means "
+        "that Bevel is faster.",
         _setting(sections),
         *_summary(sections),
         "## Method",
         METHOD.strip(),
         *_losses(sections),
         *_gaps(sections),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def report(sections: Sequence[Section]) -> str:
+    blocks = [
+        "# Every case",
+        "A ratio above 1x means that Bevel is faster, unless its title says that it is of times. A "
+        "figure with a range is a geometric mean. Single cases are on two threads, and the peers' "
+        "times are in the unit of Bevel's.",
+        _setting(sections),
         *(block for section in sections for block in _section(section)),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def headlines(sections: Sequence[Section]) -> str:
-    lines = []
-    for table, passes in _races(sections):
-        claims = [
-            f"{times(statistics.geometric_mean(values))} {text}"
-            for text, measure in table.headlines.items()
-            if (values := measure.values(passes.get("listed", [])))
-        ]
-        if claims:
-            lines.append([table.title, ", ".join(claims)])
+    """The same figures as the summary's, so that a label always means one baseline."""
+    lines = [
+        [table.title, times(statistics.geometric_mean(values)), "; ".join(table.peers)]
+        for table, passes in _races(sections)
+        if table.headline and (values := table.speedup.values(passes.get("listed", [])))
+    ]
     return (
         f"![{CHART_TEXT}](docs/{CHART})\n\n"
         f"Geometric means on two threads, with {_hardware(sections)}.\n"
-        "[Performance](docs/performance.md) has the method and every case, the lost ones too.\n\n"
-        + grid(["Work", "Bevel's speed"], lines)
+        "[Performance](docs/performance.md) has the method and the losses.\n\n"
+        + grid(["Work", "Bevel's speed", "Over the fastest of"], lines)
     )
 
 
@@ -223,12 +233,13 @@ def between_markers(text: str, new: str) -> str:
     return result
 
 
-def write(sections: Sequence[Section], root: Path) -> None:
+def write(sections: Sequence[Section], root: Path, reports: Path) -> None:
     if not any("listed" in passes for _, passes in _races(sections)):
         raise ValueError("no race of the listed cases is stored, so run `make bench` first")
     docs, readme = root / "docs", root / "README.md"
     readme.write_text(between_markers(readme.read_text(), headlines(sections)))
     (docs / "performance.md").write_text(performance(sections))
+    (reports / REPORT).write_text(report(sections))
     ratios = {
         table.title: {PASSES[key]: table.speedup.values(passes.get(key, [])) for key in PASSES}
         for table, passes in _races(sections)
@@ -237,4 +248,4 @@ def write(sections: Sequence[Section], root: Path) -> None:
     charts.save(docs / CHART, charts.ranges, ratios)
     for table, passes in _races(sections):
         if table.plot and "listed" in passes:
-            charts.save(docs / f"{table.plot.name}.svg", table.plot.draw, passes["listed"])
+            charts.save(reports / f"{table.plot.name}.svg", table.plot.draw, passes["listed"])

@@ -1,6 +1,7 @@
 """A pass over the benchmark: its threads, its tier, and which cases it takes."""
 
 import math
+import pickle
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.harness import Contender, Race
+from bench.harness import Contender, OtherBuild, Race
 from bench.tables import Row, Table
 
 Case = TypeVar("Case")  # ``str`` gives its label, and it may have a ``group``
@@ -35,6 +36,7 @@ PEER_CAPS = {
         "OV_CPU_MAX_ISA": "AVX512_CORE_BF16",
     },
 }
+OTHER_BUILD = "the other build"
 _UNCAPPED = ("ONNX Runtime", "ORT")  # it has no such switch
 
 
@@ -60,6 +62,7 @@ class Plan:
     sampled: bool = False
     only: str = ""
     rounds: int | None = None  # in place of each race's own
+    against: Path | None = None  # the folder of another build, which is then the only peer
 
     def __str__(self) -> str:
         words = [f"{self.threads} thread{'s' * (self.threads > 1)}"]
@@ -95,6 +98,9 @@ class Plan:
             for name, contender in contenders.items()
             if not (self.isa == "avx2" and name.startswith(_UNCAPPED))
         }
+        if self.against:
+            other = OtherBuild(self.against.resolve(), pickle.dumps(contenders["Bevel"]))
+            fair = {"Bevel": contenders["Bevel"], OTHER_BUILD: other}
         rounds = self.rounds or (min(rounds, 7) if self.sampled else rounds)
         return Race(fair, self.threads, rounds, **options)
 

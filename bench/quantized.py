@@ -21,7 +21,7 @@ import bevel
 from bench import machine, onnx_peers
 from bench.harness import Contender, Prepared, Result, Values, relative_error
 from bench.plan import Dice, Family, Plan
-from bench.tables import Row, Table, figure, over, over_exact, percent
+from bench.tables import Row, Table, figure, over_exact, percent
 from bevel.quantized import Linear, QTensor, choose_parameters, quantize
 
 LAYERS = {  # (N, K)
@@ -170,7 +170,7 @@ STATIC, DYNAMIC = (
         peers=peers,
         columns=[SHARE],
         summary=[over_exact(*peers), SHARE],
-        headlines={"the fastest of FBGEMM, oneDNN and ONNX Runtime": over(*peers)},
+        headline=True,
     )
     for kind, peers in [
         ("static", list(PEERS)),

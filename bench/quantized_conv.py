@@ -220,7 +220,7 @@ LAYERS = Table(
         OF_MODELS,
         over_exact(*PEERS),
     ],
-    headlines={"the fastest of torch's engines and ONNX Runtime": OF_MODELS},
+    headline=True,
 )
 
 

@@ -167,7 +167,7 @@ SPEED = Table(
     unit="ms",
     columns=[OVER_TORCH, OVER_ORT],
     summary=[OVER_TORCH, OVER_ORT],
-    headlines={"torch's int8": OVER_TORCH, "ONNX Runtime's": OVER_ORT},
+    headline=True,
 )
 AGREEMENT = Table(
     "Agreement with float32",

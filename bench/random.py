@@ -102,12 +102,7 @@ DRAWS = Table(
     peers=["torch", "NumPy"],
     columns=[over("torch")],
     summary=[LARGE.within(kind, kind) for kind in KINDS],
-    headlines={
-        f"torch's CPU generator on 4 Mi {kind} values" if kind == "uniform" else f"on {kind}": (
-            LARGE.within(kind, kind)
-        )
-        for kind in ("uniform", "normal", "dropout")
-    },
+    headline=True,
 )
 OFFSET = Table(
     "The offset",

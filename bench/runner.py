@@ -13,9 +13,9 @@ from unittest import mock
 
 import bevel
 from bench import machine, markdown
-from bench.plan import PEER_CAPS, Family, Plan
+from bench.plan import OTHER_BUILD, PEER_CAPS, Family, Plan
 from bench.records import Record
-from bench.tables import Row
+from bench.tables import Row, Table
 
 FAMILIES = [
     "ceilings",
@@ -44,6 +44,8 @@ def _printed(family: Family, plan: Plan, rows: Iterable[Row]) -> Iterator[Row]:
     tables = {table.title: table for table in family.tables}
     for title, of_table in itertools.groupby(rows, lambda row: row.table):
         table, seen = tables[title], []
+        if plan.against and table.peers:
+            table = Table(title, peers=[OTHER_BUILD], unit=table.unit)
         print(f"\n### {title}, {plan}\n\n{markdown.grid(markdown.case_titles(table))}")
         for row in of_table:
             print(markdown.line(markdown.case_cells(table, row)), flush=True)

@@ -4,7 +4,7 @@ Only rows are stored. Prose, columns and summaries can therefore change without 
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,7 +101,7 @@ class Table:
     unit: str = "µs"
     columns: Sequence[Measure] = ()  # shown for each case
     summary: Sequence[Measure] = ()  # shown for each pass
-    headlines: Mapping[str, Measure] = field(default_factory=dict)  # by what Bevel is a multiple of
+    headline: bool = False  # shown in the README
     plot: Plot | None = None  # shown in place of the cases
 
     @property

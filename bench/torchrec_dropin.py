@@ -19,7 +19,7 @@ from bench import machine, torchrec_models
 from bench.embedding import MLPERF_DIM
 from bench.harness import Result, in_new_process, time_block
 from bench.plan import Dice, Family, Plan
-from bench.tables import Row, Table, figure, over, percent, times
+from bench.tables import Row, Table, figure, percent, times
 
 ROUNDS = {1: 80, 16: 24, 256: 16, 2048: 10}  # by samples: a small gain needs many to show
 SIDES = ["FBGEMM", "Bevel"]
@@ -44,7 +44,7 @@ AT_BEST = Table(
     in torch's layers, which `enable()` leaves alone, and with one sample that is nearly all.""",
     peers=["FBGEMM"],
     columns=_COLUMNS,
-    headlines={"itself without enable()": over("FBGEMM"), "on its tables alone": _COLUMNS[1]},
+    headline=True,
 )
 AS_INSTALLED = Table(
     "TorchRec model, FBGEMM as installed",

@@ -14,10 +14,10 @@ from bench import harness, page
 from bench.harness import Prepared, Race, Result, largest_difference
 from bench.plan import Family, Plan
 from bench.records import Record, record_path
-from bench.tables import Row, Table, over
+from bench.tables import Row, Table
 
 ODD_TEXT = r"a|b <i>*c*</i> $\d$ & _e_"
-TABLE = Table(ODD_TEXT, peers=["slow", "fast"], beside=["other"], headlines={"it": over("slow")})
+TABLE = Table(ODD_TEXT, peers=["slow", "fast"], beside=["other"], headline=True)
 README = f"before\n{page.BEGIN}\nstale\n{page.END}\nafter\n"
 
 
@@ -38,7 +38,7 @@ def write(root, readme=README):
         record = Record("CPU", "1 GiB", "avx2", {"torch": "9.9"}, seed, rows, finished=True)
         record.save(record_path(root, "made_up", key))
     family = Family("Made up", "About it.", [TABLE], None, passes=["listed", "fresh", "avx2"])
-    page.write(page.load({"made_up": family}, root), root)
+    page.write(page.load({"made_up": family}, root), root, root)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_the_losses_of_every_pass_are_listed(written):
 
 def test_the_summary_is_against_the_fastest_peer(written):
     assert table_under("Summary", written) == [
-        [ODD_TEXT, "1.00x, 0.50x, 1/2", "-", "0.95x, 0.94x, 1/2", "-"]
+        [ODD_TEXT, "slow; fast", "1.00x, 0.50x, 1/2", "-", "0.95x, 0.94x, 1/2", "-"]
     ]
     assert "fresh shapes: 1234." in (written / "docs/performance.md").read_text()
 
@@ -75,6 +75,11 @@ def test_failures_and_missing_passes_are_listed(written):
         ["broken", "Two threads", "Bevel: is wrong"],
         ["-", "AVX2 only", "This pass did not finish"],
     ]
+
+
+def test_single_cases_go_to_the_report_and_not_to_the_page(written):
+    assert "| won |" in (written / page.REPORT).read_text()
+    assert "| won |" not in (written / "docs/performance.md").read_text()
 
 
 def test_the_chart_keeps_text_as_text(written):
@@ -87,7 +92,7 @@ def test_only_what_is_between_the_markers_changes(written):
     assert readme.startswith(f"before\n{page.BEGIN}")
     assert readme.endswith(f"{page.END}\nafter\n")
     assert "stale" not in readme
-    assert "| 4.00x it |" in readme
+    assert "| 1.00x | slow; fast |" in readme
 
 
 def test_writing_again_changes_nothing(written, tmp_path):
