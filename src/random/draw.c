@@ -26,7 +26,7 @@ bevel_status bv_begin_draw_plan(bevel_context *context, const bevel_draw *draw, 
                                 int distribution, bv_draw_plan *plan) {
     *plan = (bv_draw_plan){.given = bevel_draw_at(0, 0),
                            .count = out->count,
-                           .params = {distribution, out->type},
+                           .params = {.distribution = distribution, .type = out->type},
                            .philox = bv_philox_kernels_for(context->tiers),
                            .transforms = bv_transform_kernels_for(context->tiers),
                            .copies = bv_copy_kernels_for(context->tiers)};
