@@ -17,7 +17,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Without contraction, a float result is what the source says on every tier.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wvla
-  -Wno-unused-parameter $<$<BOOL:${BEVEL_WERROR}>:-Werror>)
+  -Wno-unused-parameter -Wno-missing-field-initializers $<$<BOOL:${BEVEL_WERROR}>:-Werror>)
 add_compile_definitions(_GNU_SOURCE=1)
 if(BEVEL_SANITIZE)
   add_compile_options(-fsanitize=${BEVEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer

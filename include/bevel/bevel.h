@@ -11,6 +11,7 @@
 #include "bevel/jagged.h"
 #include "bevel/memory.h"
 #include "bevel/model.h"
+#include "bevel/network.h"
 #include "bevel/quantized.h"
 #include "bevel/quantized_operators.h"
 #include "bevel/random.h"

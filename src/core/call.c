@@ -20,7 +20,7 @@ void bv_call_leave(bv_call *call) {
     call->context->call = call->caller;
     bv_scratch_rewind(call->context, call->scratch_mark);
     if (!call->caller)
-        bv_scratch_settle(call->context);
+        bv_settle_stack(&call->context->scratch);
 }
 
 static bevel_status copy(bevel_context *context, const bv_view *from, const bv_view *to) {

@@ -158,8 +158,11 @@ bevel_status bevel_context_create(const bevel_context_options *given, bevel_cont
             allocator.release(allocator.user, context);
         return BV_FAIL(NULL, BEVEL_ERROR_MEMORY, "cannot allocate a context");
     }
-    *context =
-        (bevel_context){.tiers = tiers, .threads = threads, .allocator = allocator, .pool = pool};
+    *context = (bevel_context){.tiers = tiers,
+                               .threads = threads,
+                               .allocator = allocator,
+                               .scratch.allocator = allocator,
+                               .pool = pool};
     *created = context;
     return BEVEL_OK;
 }

@@ -14,6 +14,11 @@
 
 enum { BV_MESSAGE_SIZE = 512 };
 
+/* What a higher layer keeps in a context until it is trimmed. */
+typedef struct bv_cache {
+    void (*destroy)(bevel_context *context, struct bv_cache *cache);
+} bv_cache;
+
 struct bevel_context {
     bv_tier_set tiers;
     int threads;
@@ -21,6 +26,7 @@ struct bevel_context {
     bv_scratch scratch;
     bv_call *call;      /* the innermost one that is running */
     bv_gpu_frame *gpus; /* a list of those that it has used */
+    bv_cache *networks; /* their plans and arena, or NULL */
     bv_pool *pool;
     bevel_executor executor;
     void *executor_user;

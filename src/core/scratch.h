@@ -19,6 +19,7 @@ enum { BV_RED_ZONE = 0 };
 #define BV_MAX_BYTES (INT64_C(1) << 60)
 
 typedef struct bv_scratch {
+    bevel_allocator allocator;
     struct bv_scratch_block *blocks; /* the newest first */
     int64_t in_use;                  /* over all blocks */
     int64_t peak;                    /* the size for a new first block */
@@ -37,8 +38,15 @@ int64_t bv_scratch_mark(const bevel_context *context);
 /* Gives back what was taken since `mark`. */
 void bv_scratch_rewind(bevel_context *context, int64_t mark);
 
+/* ---- The same on any stack, such as that of a network's graph or of one of its plans. ---- */
+
+bevel_status bv_take_from(bevel_context *context, bv_scratch *stack, int64_t count,
+                          int64_t item_size, void *pointer);
+void bv_rewind_stack(bv_scratch *stack, int64_t mark);
+void bv_free_stack(bv_scratch *stack);
+
 /* Once nothing is taken: frees a block that was outgrown, so that the next one fits everything. */
-void bv_scratch_settle(bevel_context *context);
+void bv_settle_stack(bv_scratch *stack);
 
 /* ---- A plan lays out its run's scratch in slots, and the caller takes it in one piece. ---- */
 

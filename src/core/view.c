@@ -4,25 +4,20 @@
 
 #include "core/context.h"
 
-typedef struct text {
-    char letters[200];
-    size_t length;
-} text;
-
-static void append(text *to, const char *more) {
+static void append(bv_text *to, const char *more) {
     const size_t length = strnlen(more, sizeof to->letters - 1 - to->length);
     memcpy(to->letters + to->length, more, length);
     to->length += length;
     to->letters[to->length] = '\0';
 }
 
-static void append_number(text *to, int64_t number) {
+static void append_number(bv_text *to, int64_t number) {
     char digits[24];
     snprintf(digits, sizeof digits, "%" PRId64, number);
     append(to, digits);
 }
 
-static void append_dtype(text *to, int code, int bits) {
+static void append_dtype(bv_text *to, int code, int bits) {
     static const char *const kinds[] = {"int",    "uint",    "float", "handle",
                                         "bfloat", "complex", "bool"};
     append(to, code < BV_COUNT(kinds) ? kinds[code] : "unknown");
@@ -30,8 +25,8 @@ static void append_dtype(text *to, int code, int bits) {
         append_number(to, bits);
 }
 
-static text shape_text(int ndim, const int64_t *shape) {
-    text result = {0};
+bv_text bv_shape_text(int ndim, const int64_t *shape) {
+    bv_text result = {0};
     append(&result, "[");
     for (int d = 0; d < ndim; d++) {
         append(&result, d ? ", " : "");
@@ -54,9 +49,22 @@ static const struct {
     {BV_U64, BEVEL_CODE_UINT, 64},
 };
 
+bevel_dtype bv_dtype_of(bv_type type) {
+    int i = 0;
+    while (known_types[i].type != type)
+        i++;
+    return bevel_dtype_of(known_types[i].code, known_types[i].bits);
+}
+
+bv_text bv_type_name(bv_type type) {
+    bv_text name = {0};
+    append_dtype(&name, bv_dtype_of(type).code, bv_dtype_of(type).bits);
+    return name;
+}
+
 static bevel_status refuse_type(bevel_context *context, bevel_dtype dtype, const char *name,
                                 unsigned types) {
-    text given = {0}, expected = {0};
+    bv_text given = {0}, expected = {0};
     append_dtype(&given, dtype.code, dtype.bits);
     if (dtype.lanes != 1) {
         append(&given, "x");
@@ -83,9 +91,10 @@ bevel_status bv_type_of(bevel_context *context, bevel_dtype dtype, const char *n
     return refuse_type(context, dtype, name, types);
 }
 
-static void set_dense_strides(bv_view *view) {
+void bv_set_dense_strides(bv_view *view, const int *order) {
     int64_t stride = bv_type_size(view->type);
-    for (int d = view->ndim - 1; d >= 0; d--) {
+    for (int place = view->ndim - 1; place >= 0; place--) {
+        const int d = order ? order[place] : place;
         view->strides[d] = stride;
         stride *= view->shape[d];
     }
@@ -113,14 +122,23 @@ static bevel_status read_shape(bevel_context *context, const bevel_tensor *tenso
     if (bound > BV_MAX_BYTES / 8)
         return BV_FAIL(context, BEVEL_ERROR_OVERFLOW,
                        "%s has shape %s, which overflows 2^57 elements", view->name,
-                       shape_text(view->ndim, tensor->shape).letters);
+                       bv_shape_text(view->ndim, tensor->shape).letters);
     view->count = empty ? 0 : bound;
+    return BEVEL_OK;
+}
+
+bevel_status bv_view_of_shape(bevel_context *context, const char *name, bv_type type, int ndim,
+                              const int64_t *shape, bv_view *view) {
+    bv_view made = {.name = name, .type = type}; /* `shape` may be the view's own */
+    BV_TRY(read_shape(context, &(bevel_tensor){.ndim = ndim, .shape = shape}, &made));
+    bv_set_dense_strides(&made, NULL);
+    *view = made;
     return BEVEL_OK;
 }
 
 static bevel_status read_strides(bevel_context *context, const bevel_tensor *tensor,
                                  bv_view *view) {
-    set_dense_strides(view);
+    bv_set_dense_strides(view, NULL);
     if (!tensor->strides || view->count == 0)
         return BEVEL_OK;
     const int64_t most = BV_MAX_BYTES / BEVEL_MAX_DIMS;
@@ -170,7 +188,7 @@ bevel_status bv_expect_ndim(bevel_context *context, const bv_view *view, int ndi
     if (view->ndim == ndim)
         return BEVEL_OK;
     return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s has shape %s, expected %d dimension%s: %s",
-                   view->name, shape_text(view->ndim, view->shape).letters, ndim,
+                   view->name, bv_shape_text(view->ndim, view->shape).letters, ndim,
                    ndim == 1 ? "" : "s", meaning);
 }
 
@@ -181,15 +199,15 @@ bevel_status bv_expect_shape(bevel_context *context, const bv_view *view, int nd
         if (view->shape[d] != shape[d])
             return BV_FAIL(context, BEVEL_ERROR_VALUE,
                            "%s has shape %s, expected %s (%s): dimension %d differs", view->name,
-                           shape_text(ndim, view->shape).letters, shape_text(ndim, shape).letters,
-                           meaning, d);
+                           bv_shape_text(ndim, view->shape).letters,
+                           bv_shape_text(ndim, shape).letters, meaning, d);
     return BEVEL_OK;
 }
 
 bevel_status bv_resolve_axis(bevel_context *context, const bv_view *view, int axis, int *resolved) {
     if (axis < -view->ndim || axis >= view->ndim)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "axis is %d, but %s has shape %s", axis,
-                       view->name, shape_text(view->ndim, view->shape).letters);
+                       view->name, bv_shape_text(view->ndim, view->shape).letters);
     *resolved = axis < 0 ? axis + view->ndim : axis;
     return BEVEL_OK;
 }
@@ -198,7 +216,7 @@ bv_view bv_dense_view(const bv_view *like, bv_type type, void *data) {
     bv_view view = *like;
     view.type = type;
     view.data = data;
-    set_dense_strides(&view);
+    bv_set_dense_strides(&view, NULL);
     return view;
 }
 

@@ -25,6 +25,24 @@ bevel_status bv_view_of(bevel_context *context, const bevel_tensor *tensor, cons
 bevel_status bv_view_here_or_on_host(bevel_context *context, const bevel_tensor *tensor,
                                      const char *name, unsigned types, bv_view *view);
 
+/* A dense view without data, if the sizes do not overflow. */
+bevel_status bv_view_of_shape(bevel_context *context, const char *name, bv_type type, int ndim,
+                              const int64_t *shape, bv_view *view);
+
+/* `order` lists the axes from the slowest to the fastest. NULL stands for C order. */
+void bv_set_dense_strides(bv_view *view, const int *order);
+
+/* For messages. */
+typedef struct bv_text {
+    char letters[200];
+    size_t length;
+} bv_text;
+
+bv_text bv_shape_text(int ndim, const int64_t *shape);
+bv_text bv_type_name(bv_type type);
+
+bevel_dtype bv_dtype_of(bv_type type);
+
 /* Checks a type that is not a tensor's. */
 bevel_status bv_type_of(bevel_context *context, bevel_dtype dtype, const char *name, unsigned types,
                         bv_type *type);

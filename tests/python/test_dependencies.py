@@ -8,7 +8,8 @@ CORE = {"core", "simd"}
 SERVICES = {"gemm": set(), "image": set(), "memory": set(), "io": {"memory"}, "gpu": {"memory"}}
 FAMILIES = {
     "quantized": set(),
-    "deform": set(),
+    "dense": set(),
+    "deform": {"dense"},
     "jagged": set(),
     "random": set(),
     "embedding": {"jagged", "random"},
@@ -17,6 +18,8 @@ MAY_USE = {
     **dict.fromkeys(CORE, CORE),
     **{name: CORE | others for name, others in SERVICES.items()},
     **{name: {*CORE, *SERVICES, *others} for name, others in FAMILIES.items()},
+    "network": {*CORE, *SERVICES, *FAMILIES},
+    "onnx": {*CORE, *SERVICES, "network"},
     "model": {*CORE, *SERVICES, *FAMILIES},
 }
 MAY_IMPORT = MAY_USE | {"gpu": CORE, "memory": {*CORE, "gpu"}, "torch": set(MAY_USE)}

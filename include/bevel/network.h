@@ -1,0 +1,140 @@
+/* Whole networks: open an ONNX file or Bevel's own, or build a graph, and run it.
+ *
+ * A network is immutable, so threads share one, each with its own context. A context plans a
+ * network once for each set of input shapes, and keeps its last few plans and one arena, so a warm
+ * call allocates nothing. bevel_context_trim gives that memory back.
+ *
+ * A sample's result has the same bits with any number of threads, in any batch, and on every tier.
+ */
+#ifndef BEVEL_NETWORK_H
+#define BEVEL_NETWORK_H
+
+#include "bevel/core.h"
+#include "bevel/io.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct bevel_network bevel_network;
+
+typedef struct bevel_network_options {
+    size_t size;
+    /* The most bytes that the weights, or the values of one run, may take. With 0, what the machine
+     * and the cgroup have left. */
+    int64_t memory_limit;
+    /* Skips the tokens that an attention mask hides from the others. Outputs are zero there. */
+    bool skip_padding;
+} bevel_network_options;
+
+static inline bevel_network_options bevel_network_defaults(void) {
+    bevel_network_options options = {BEVEL_SIZE_THROUGH(bevel_network_options, skip_padding), 0,
+                                     false};
+    return options;
+}
+
+/* Takes NULL too, and keeps errno. No call on the network may be running. */
+BEVEL_API void bevel_network_close(bevel_network *network);
+
+/* An input or an output, as the network declares it. */
+typedef struct bevel_port {
+    const char *name;
+    bevel_dtype dtype;             /* of 0 bits for an output whose type is not declared */
+    int32_t ndim;                  /* -1 if any will do */
+    const int64_t *shape;          /* -1 for a dynamic size */
+    const char *const *size_names; /* such as "batch". The list, or any of them, may be NULL */
+} bevel_port;
+
+/* In the file's order. */
+BEVEL_API const bevel_port *bevel_network_inputs(const bevel_network *network, int64_t *count);
+BEVEL_API const bevel_port *bevel_network_outputs(const bevel_network *network, int64_t *count);
+
+/* Takes each input once, by name and in any order. Floats of another width are converted, and so
+ * are integers and booleans whose values fit.
+ *
+ * *outputs has the order of bevel_network_outputs. The tensors are dense, and belong to the
+ * context: they last until it next runs a network, or is trimmed. They may be that run's inputs. */
+BEVEL_API bevel_status bevel_network_run(bevel_context *context, const bevel_network *network,
+                                         const bevel_named_tensor *inputs, int64_t input_count,
+                                         const bevel_named_tensor **outputs);
+
+/* A node after fusion. */
+typedef struct bevel_network_node {
+    const char *name, *kind;
+} bevel_network_node;
+
+/* In the order in which they run. */
+BEVEL_API const bevel_network_node *bevel_network_nodes(const bevel_network *network,
+                                                        int64_t *count);
+
+/* As bevel_network_run, and adds each node's time to its entry of `seconds`. */
+BEVEL_API bevel_status bevel_network_profile(bevel_context *context, const bevel_network *network,
+                                             const bevel_named_tensor *inputs, int64_t input_count,
+                                             const bevel_named_tensor **outputs, double *seconds);
+
+/* ---- Building a network ----
+ *
+ * Nodes have the names, inputs and attributes of ONNX's latest operators. Values are known by name,
+ * and each is defined once, before its first use. Every argument is copied. */
+
+typedef struct bevel_graph bevel_graph;
+
+typedef enum bevel_attribute_type {
+    BEVEL_ATTRIBUTE_INTS = 0,
+    BEVEL_ATTRIBUTE_FLOATS = 1,
+    BEVEL_ATTRIBUTE_TEXT = 2,
+} bevel_attribute_type;
+
+/* A single number is a list of one. */
+typedef struct bevel_attribute {
+    const char *name;
+    int32_t type;       /* a bevel_attribute_type */
+    int64_t count;      /* of numbers */
+    const void *values; /* int64_t, float, or a string */
+} bevel_attribute;
+
+typedef struct bevel_node {
+    size_t size;
+    const char *kind;          /* such as "MatMul" */
+    const char *name;          /* for messages; or NULL */
+    const char *const *inputs; /* NULL or "" for one that is left out */
+    int64_t input_count;
+    const char *const *outputs;
+    int64_t output_count;
+    const bevel_attribute *attributes;
+    int64_t attribute_count;
+} bevel_node;
+
+static inline bevel_node bevel_node_of(const char *kind, const char *const *inputs,
+                                       int64_t input_count, const char *const *outputs,
+                                       int64_t output_count) {
+    bevel_node node = {sizeof node, kind,         NULL, inputs, input_count,
+                       outputs,     output_count, NULL, 0};
+    return node;
+}
+
+/* `options` may be NULL. On failure *graph is NULL. */
+BEVEL_API bevel_status bevel_graph_create(bevel_context *context,
+                                          const bevel_network_options *options,
+                                          bevel_graph **graph);
+/* For a graph that is not finished. Takes NULL too. */
+BEVEL_API void bevel_graph_destroy(bevel_graph *graph);
+
+BEVEL_API bevel_status bevel_graph_add_input(bevel_context *context, bevel_graph *graph,
+                                             const bevel_port *input);
+BEVEL_API bevel_status bevel_graph_add_constant(bevel_context *context, bevel_graph *graph,
+                                                const char *name, const bevel_tensor *tensor);
+BEVEL_API bevel_status bevel_graph_add_node(bevel_context *context, bevel_graph *graph,
+                                            const bevel_node *node);
+BEVEL_API bevel_status bevel_graph_add_output(bevel_context *context, bevel_graph *graph,
+                                              const bevel_port *output);
+
+/* Folds, fuses and packs. It takes over the graph, even if it fails. Then *network is NULL. */
+BEVEL_API bevel_status bevel_graph_finish(bevel_context *context, bevel_graph *graph,
+                                          bevel_network **network);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,13 @@
+/* Rewrites of the graph. Each keeps the meaning of every output, for any shapes. */
+#ifndef BEVEL_NETWORK_PASSES_PASSES_H
+#define BEVEL_NETWORK_PASSES_PASSES_H
+
+#include "network/kind.h"
+
+/* Runs every pass, on the main graph and its subgraphs. */
+bevel_status bv_optimize(bevel_context *context, bevel_network *network);
+
+/* Evaluates the nodes whose inputs are all constants. */
+bevel_status bv_fold_constants(bevel_context *context, bevel_network *network, bv_graph *graph);
+
+#endif

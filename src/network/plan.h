@@ -1,0 +1,92 @@
+/* A network's plan for one set of input shapes: a list of steps on places in one arena.
+ *
+ * Where shapes depend on data, the planner runs the steps that it has so far, looks, and records a
+ * guard. A later run that fails a guard is planned again. Planning is deterministic, so the new
+ * plan agrees with the old one up to that guard, and the run goes on from there. */
+#ifndef BEVEL_NETWORK_PLAN_H
+#define BEVEL_NETWORK_PLAN_H
+
+#include "network/value.h"
+
+typedef struct bv_storage {
+    enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA } where;
+    char *data;    /* if it is known */
+    bv_blob *blob; /* which may hold that */
+    int64_t at;    /* the input's index, or the offset in the arena; -1 until it is laid out */
+    int64_t bytes;
+    int64_t last_step, last_node; /* that use it, as far as planning has come */
+    struct bv_storage *next;      /* among the live ones, by offset; or those with new blobs */
+} bv_storage;
+
+typedef struct bv_step {
+    bv_step_function run; /* NULL for a guard, whose `plan` is what its one operand must hold */
+    const void *plan;
+    const bv_node *node; /* for messages */
+    int64_t node_index;  /* in the main graph */
+    int operand_count;
+    bv_view *operands; /* whose data is set before each run */
+    struct bv_place {
+        bv_storage *storage;
+        int64_t offset;
+    } * places;
+    bv_storage scratch;
+    struct bv_step *next;
+} bv_step;
+
+typedef struct bv_network_plan {
+    bv_scratch memory;
+    uint64_t network_id; /* 0 while it holds no plan */
+    uint64_t last_run;
+    bv_view *inputs; /* their shapes are its key */
+    bv_step *steps;
+    bv_value *outputs;
+    bevel_named_tensor *results;
+} bv_network_plan;
+
+/* What steps run on. */
+typedef struct bv_execution {
+    const bevel_network *network;
+    const bv_view *inputs; /* dense */
+    struct bv_arena {
+        char *data;
+        int64_t bytes;
+    } * arena;
+    double *seconds; /* for each node, or NULL */
+} bv_execution;
+
+/* ---- planner.c ---- */
+
+/* Plans and runs. If `stale` is not NULL, its steps have run up to the guard `failed`. */
+bevel_status bv_plan_and_run(bevel_context *context, const bv_execution *run,
+                             const bv_network_plan *stale, const bv_step *failed,
+                             bv_network_plan *plan);
+
+/* For a node whose inputs are constants: makes its outputs constants too, unless that would take
+ * far more time or memory than the inputs' size warrants. */
+bevel_status bv_fold_node(bevel_context *context, bevel_network *network, const bv_node *node,
+                          bool *folded);
+
+/* ---- arena.c ---- */
+
+typedef struct bv_arena_layout {
+    bv_storage *live;
+    int64_t steps, bytes; /* so far */
+} bv_arena_layout;
+
+/* Places the storage of `first` and the steps after it. Nodes from `next_node` on are still to be
+ * planned. */
+void bv_lay_out_arena(bv_arena_layout *layout, bv_step *first, int64_t next_node);
+
+/* Keeps its first `kept` bytes. */
+bevel_status bv_grow_arena(bevel_context *context, const bv_execution *run, int64_t kept,
+                           int64_t bytes);
+
+/* ---- steps.c ---- */
+
+char *bv_address_of(const bv_execution *run, const bv_storage *storage, int64_t offset);
+
+/* Runs to the end of the list, or to the first guard that fails. *step is then that guard, or NULL.
+ */
+bevel_status bv_run_steps(bevel_context *context, const bv_execution *run, const bv_step **step);
+
+#endif

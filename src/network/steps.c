@@ -1,0 +1,63 @@
+/* Runs a plan's steps. */
+#include <time.h>
+
+#include "network/plan.h"
+
+char *bv_address_of(const bv_execution *run, const bv_storage *storage, int64_t offset) {
+    char *base = storage->where == BV_KNOWN      ? storage->data
+                 : storage->where == BV_OF_INPUT ? run->inputs[storage->at].data
+                                                 : run->arena->data + storage->at;
+    return base + offset;
+}
+
+/* Under AddressSanitizer, a step can reach just its own operands and scratch. */
+static void open_storage(const bv_execution *run, const bv_storage *storage) {
+    if (storage->where == BV_IN_ARENA)
+        ASAN_UNPOISON_MEMORY_REGION(run->arena->data + storage->at, storage->bytes);
+}
+
+static void close_storage(const bv_execution *run, const bv_storage *storage) {
+    if (storage && storage->where == BV_IN_ARENA)
+        ASAN_POISON_MEMORY_REGION(run->arena->data + storage->at,
+                                  bv_round_up(storage->bytes, BV_CACHE_LINE) + BV_RED_ZONE);
+}
+
+static void bind_operands(const bv_execution *run, const bv_step *step) {
+    for (int i = 0; i < step->operand_count; i++) {
+        const struct bv_place *place = &step->places[i];
+        if (!place->storage)
+            continue;
+        close_storage(run, place->storage);
+        open_storage(run, place->storage);
+        step->operands[i].data = bv_address_of(run, place->storage, place->offset);
+    }
+    close_storage(run, &step->scratch);
+    open_storage(run, &step->scratch);
+}
+
+static double seconds_now(void) {
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    return (double)(now.tv_sec % 86400) + (double)now.tv_nsec * 1e-9;
+}
+
+bevel_status bv_run_steps(bevel_context *context, const bv_execution *run, const bv_step **next) {
+    for (const bv_step *step; (step = *next); *next = step->next) {
+        bind_operands(run, step);
+        const bv_view *operands = step->operands;
+        if (!step->run) {
+            if (memcmp(operands->data, step->plan,
+                       operands->count * bv_type_size(operands->type)) != 0)
+                return BEVEL_OK;
+            continue;
+        }
+        const double start = run->seconds ? seconds_now() : 0;
+        const bevel_status status =
+            step->run(context, step->plan, operands, run->arena->data + step->scratch.at);
+        if (status != BEVEL_OK)
+            return bv_blame(context, status, step->node->kind->name, step->node->name);
+        if (run->seconds)
+            run->seconds[step->node_index] += seconds_now() - start;
+    }
+    return BEVEL_OK;
+}
