@@ -1,0 +1,5 @@
+file(GLOB dense_lists CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cmake)
+list(REMOVE_ITEM dense_lists ${CMAKE_CURRENT_LIST_FILE})
+foreach(dense_list IN LISTS dense_lists)
+  include(${dense_list})
+endforeach()
