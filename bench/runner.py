@@ -19,6 +19,7 @@ from bench.tables import Row, Table
 
 FAMILIES = [
     "ceilings",
+    "networks",
     "quantized",
     "quantized_conv",
     "quantized_operators",
