@@ -15,11 +15,10 @@ write_basic_package_version_file(bevel-config-version.cmake COMPATIBILITY SameMa
 install(FILES ${PROJECT_BINARY_DIR}/bevel-config.cmake ${PROJECT_BINARY_DIR}/bevel-config-version.cmake
   DESTINATION ${package_dir})
 
-# Relative to the file itself, so that `cmake --install --prefix` and moving the tree both work.
-file(RELATIVE_PATH to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-file(CONFIGURE OUTPUT bevel.pc CONTENT [[
-libdir=${pcfiledir}/..
-includedir=${libdir}/@to_include@
+function(write_pkg_config path libdir includedir)
+  file(CONFIGURE OUTPUT ${path} CONTENT [[
+libdir=@libdir@
+includedir=@includedir@
 
 Name: bevel
 Description: @PROJECT_DESCRIPTION@
@@ -28,4 +27,10 @@ Cflags: -I${includedir}
 Libs: -L${libdir} -lbevel
 Libs.private: -pthread -lm -ldl
 ]] @ONLY)
-install(FILES ${PROJECT_BINARY_DIR}/bevel.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endfunction()
+
+write_pkg_config(bevel.pc ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/include)
+# Relative to the file itself, so that `cmake --install --prefix` and moving the tree both work.
+file(RELATIVE_PATH to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+write_pkg_config(to_install/bevel.pc [[${pcfiledir}/..]] "\${libdir}/${to_include}")
+install(FILES ${PROJECT_BINARY_DIR}/to_install/bevel.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -30,6 +30,7 @@ typedef enum bevel_status {
     BEVEL_ERROR_MEMORY = 5,
     BEVEL_ERROR_OS = 6,
     BEVEL_ERROR_DEVICE = 7,
+    BEVEL_ERROR_INTERRUPTED = 8, /* see bevel_context_set_interrupt */
 } bevel_status;
 
 /* An option struct begins with its size up to the end of its last field, so that a later version
@@ -164,6 +165,15 @@ typedef void (*bevel_executor)(void *user, int64_t count, bevel_range_function b
  * the executor after fork(), since few thread pools survive one. */
 BEVEL_API void bevel_context_set_executor(bevel_context *context, bevel_executor executor,
                                           void *user);
+
+/* Whether the call should stop. It runs on the calling thread, and must leave the context alone. */
+typedef bool (*bevel_interrupt)(void *user);
+
+/* Loads, saves, prefaults and conversions of whole tables ask `interrupt` after some tens of
+ * megabytes; NULL goes back to not asking. A call that stops gives BEVEL_ERROR_INTERRUPTED. It
+ * leaves files as they were, and may have written a part of its output. */
+BEVEL_API void bevel_context_set_interrupt(bevel_context *context, bevel_interrupt interrupt,
+                                           void *user);
 
 /* ---- The machine ---- */
 

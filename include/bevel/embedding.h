@@ -240,11 +240,17 @@ BEVEL_API bevel_status bevel_embedding_backward(
 /* ---- Files ---- */
 
 /* As bevel_file_save, with each table as a tensor of its name, and metadata that describes it. Keys
- * that start with "bevel.table" are taken. */
+ * that start with "bevel.table" are taken. Saving some tables of a model updates that model. */
 BEVEL_API bevel_status bevel_tables_save(bevel_context *context, const char *path,
                                          const bevel_table *tables, int64_t table_count,
                                          const bevel_named_tensor *others, int64_t other_count,
                                          const bevel_metadata *metadata, int64_t metadata_count);
+
+/* As bevel_tables_save, but discards whatever the file held. */
+BEVEL_API bevel_status bevel_tables_replace(bevel_context *context, const char *path,
+                                            const bevel_table *tables, int64_t table_count,
+                                            const bevel_named_tensor *others, int64_t other_count,
+                                            const bevel_metadata *metadata, int64_t metadata_count);
 
 /* Describes the tables of an open file in the order of their saving, as many as fit in `room`, and
  * counts them all. They use the file's memory. Start `tables[0]` from an initialiser. */

@@ -46,8 +46,9 @@ static inline bevel_model_options bevel_model_defaults(void) {
     return options;
 }
 
-/* Checks every name, type and shape, and that memory suffices, before it loads anything. `options`
- * may be NULL. On failure *model is NULL. */
+/* Checks every name, type and shape, and that memory suffices, before it loads anything. What it
+ * reads it holds to its checksums: all but the rows of BEVEL_TABLES_MAP. `options` may be NULL. On
+ * failure *model is NULL. */
 BEVEL_API bevel_status bevel_model_open(bevel_context *context, const char *path,
                                         const bevel_model_options *options, bevel_model **model);
 
@@ -92,11 +93,11 @@ BEVEL_API bevel_status bevel_model_score(bevel_context *context, const bevel_mod
 
 /* ---- Requests in files ---- */
 
-/* As bevel_file_save. */
+/* As bevel_file_save. It replaces a batch, and refuses any other file. */
 BEVEL_API bevel_status bevel_request_save(bevel_context *context, const char *path,
                                           const bevel_request *request);
 
-/* Maps the file and checks it. Its batch has ids of one dimension, and lengths. On failure
+/* Reads the file and checks it. Its batch has ids of one dimension, and lengths. On failure
  * *request is NULL. */
 BEVEL_API bevel_status bevel_request_open(bevel_context *context, const char *path,
                                           const bevel_request **request);
@@ -204,7 +205,8 @@ static inline bevel_model_parts bevel_model_parts_of(const bevel_table *tables, 
     return parts;
 }
 
-/* As bevel_file_save. It refuses parts that do not fit together, and layers that are not finite. */
+/* As bevel_file_save. It replaces a model, and refuses any other file, parts that do not fit
+ * together, layers that are not finite, and a shard of a table without an id map. */
 BEVEL_API bevel_status bevel_model_save(bevel_context *context, const char *path,
                                         const bevel_model_parts *parts);
 

@@ -3,9 +3,14 @@
 import sys
 
 
+def printable(text: str) -> str:
+    """Text from a file, with what a terminal would obey escaped."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def check_format(saved: int, known: int, what: str) -> None:
     if saved != known:
-        raise ValueError(f"this {what} was saved in format {saved}: load it with a later Bevel")
+        raise ValueError(f"this {what} was saved in format {saved!r}: load it with a later Bevel")
 
 
 def publish(module: str, *others: object) -> None:

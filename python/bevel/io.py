@@ -1,4 +1,4 @@
-"""Named arrays in safetensors files, saved in one step and mapped without a copy."""
+"""Named arrays in safetensors files, saved in one step and loaded with their checksums."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -20,20 +20,25 @@ class Contents(NamedTuple):
 
 
 def save(
-    path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+    path: Path,
+    arrays: Mapping[str, Array],
+    metadata: Mapping[str, str] | None = None,
+    *,
+    replace: bool = False,
 ) -> None:
-    """Replace the file in one step, and return once it is on disk.
+    """Write these arrays and metadata, and keep the file's others unless ``replace`` is set.
 
-    After a failure or a crash the old file is whole. Arrays may have any strides, and may be
-    mapped from the file that they replace.
+    The file changes in one step, and is on disk on return. After a failure or a crash the old one
+    is whole. Arrays may have any strides, and may be mapped from that very file.
     """
-    _native.file_save(os.fsencode(path), *flatten(arrays, metadata))
+    _native.file_save(os.fsencode(path), *flatten(arrays, metadata), replace)
 
 
 def load(
     path: Path,
-    mode: str = "copy_on_write",
+    mode: str = "auto",
     *,
+    verify: bool | None = None,
     pages: str = "auto",
     prefault: bool = False,
     pin: bool = False,
@@ -45,14 +50,19 @@ def load(
 ) -> Contents:
     """The file's NumPy arrays, which keep their memory alive, and its metadata.
 
-    ``mode`` is "copy_on_write" or "read_only", which map the file, or "copy", which reads it into
-    a new region. No write reaches the file. The other arguments are those of ``memory.empty``,
-    and only a copy takes ``numa`` and ``shared``. A damaged file raises ValueError.
+    ``mode`` is "copy", which reads the file into a new region; "copy_on_write" or "read_only",
+    which map it; or "auto", which copies unless that would take over half the memory left. No write
+    reaches the file. The arguments from ``pages`` on are those of ``memory.empty``, and only a copy
+    takes ``numa`` and ``shared``.
+
+    A damaged file raises ValueError. Checksums are verified if the bytes are copied, prefaulted or
+    pinned; with ``verify=True`` always, and with False never.
     """
     _, arrays, metadata = open_file(
         path,
         mode,
         prefault,
+        verify,
         pages=pages,
         pin=pin,
         numa=numa,

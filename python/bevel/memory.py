@@ -151,7 +151,7 @@ def prefault(array: Array, write: bool | None = None) -> None:
 
     ``write`` readies the pages for writing, which copies those of a copy-on-write file and marks
     those of a shared file as changed. It is the default, except for NumPy arrays that are
-    read-only or come from ``map_file``, ``io.load`` or ``np.memmap``.
+    read-only or are mapped by ``map_file``, ``io.load`` or ``np.memmap``.
     """
     read_only = isinstance(array, np.ndarray) and not array.flags.writeable
     if write and read_only:

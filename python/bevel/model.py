@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from bevel import _native, _regions
+from bevel import _files, _native, _regions
 from bevel._arguments import by_name, choose, expect_dicts
 from bevel._arrays import Array, DType, as_ids
 from bevel._locks import LOCK
@@ -111,7 +111,11 @@ def _tuples(name: str, given: Iterable[Any], fields: Sequence[str]) -> tuple[Any
     return tuple(map(tuple, items))
 
 
-def _table(name: str, given: Table | Array, dtype: DType) -> Table:
+def _table(name: str, given: Table | Array, dtype: DType, is_mapped: bool) -> Table:
+    if isinstance(given, Table) and given.is_shard and not is_mapped:
+        raise ValueError(
+            f"table {name!r} is a shard: a model needs the whole table, or an id map of its rows"
+        )
     try:
         return given if isinstance(given, Table) else Table(given, dtype)
     except (TypeError, ValueError, MemoryError) as error:
@@ -131,7 +135,9 @@ def save(
     weighted: bool | None = None,
     id_maps: Mapping[str, IdMap | Array] | None = None,
 ) -> None:
-    """Write a model from arrays, replacing the file in one step. Its layers become int8.
+    """Write a model from arrays, in one step. Its layers become int8.
+
+    It replaces a model, and refuses any other file.
 
     ``features`` maps each key to its table, in the order of the interaction. That is DCNv2's with
     ``cross``, and otherwise dot products. A ``Table`` is saved as it is, and a float matrix as
@@ -155,10 +161,14 @@ def save(
         tuple(layer for down, up, bias in crossings for layer in ((down, None), (up, bias))),
         _tuples("top", top, ("weight", "bias")),
     )
-    packed = tuple(_table(name, given, dtypes[name])._parts(name) for name, given in tables.items())
+    _files.verify(given.rows if isinstance(given, Table) else given for given in tables.values())
+    packed = tuple(
+        _table(name, given, dtypes[name], name in id_maps)._parts(name)
+        for name, given in tables.items()
+    )
     _native.model_save(os.fsencode(path), packed, *parts, cross is not None, weighted)
 
 
 def save_batch(path: Path, dense: Array, batch: KeyedJagged) -> None:
-    """Write the arguments of ``Model.score`` for ``bevel score``. It replaces the file whole."""
+    """Write the arguments of ``Model.score`` for ``bevel score``. It replaces only a batch."""
     _native.request_save(os.fsencode(path), dense, *_request(batch))

@@ -8,10 +8,13 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 typedef struct thread_state {
     bevel_context *context;
     unsigned settings_version;
+    bool in_torch_kernel; /* which cannot pass a Python exception on */
+    int64_t next_poll;    /* in milliseconds */
 } thread_state;
 
 static struct {
@@ -61,6 +64,27 @@ static bevel_executor executor_for_torch(void) {
     return torch.get_threads && torch.get_threads(&threads) == 0 && threads == 1 ? run_here : NULL;
 }
 
+/* Runs Python's signal handlers, and leaves their exception set. Taking the GIL may cost a switch
+ * interval of 5 ms, so it is rationed. */
+static bool check_signals(void *argument) {
+    enum { POLL_MILLISECONDS = 50 };
+    thread_state *state = argument;
+    struct timespec clock;
+    clock_gettime(CLOCK_MONOTONIC, &clock);
+    const int64_t now = clock.tv_sec * 1000 + clock.tv_nsec / 1000000;
+    if (state->in_torch_kernel || now < state->next_poll)
+        return false;
+    state->next_poll = now + POLL_MILLISECONDS;
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    const thread_state busy = *state;
+    state->context = NULL; /* a handler that calls Bevel gets another */
+    const bool raised = PyErr_CheckSignals() != 0;
+    bevel_context_destroy(state->context);
+    *state = busy;
+    PyGILState_Release(gil);
+    return raised;
+}
+
 static void end_thread(void *argument) {
     thread_state *state = argument;
     bevel_context_destroy(state->context);
@@ -93,6 +117,8 @@ PyObject *exception_for(bevel_status status) {
 }
 
 void raise_status(bevel_status status, const bevel_context *context) {
+    if (status == BEVEL_ERROR_INTERRUPTED) /* by a signal handler, whose exception is set */
+        return;
     if (status == BEVEL_ERROR_OS) { /* taking the GIL back keeps errno */
         raise_os_error(errno, bevel_context_message(context));
         return;
@@ -128,21 +154,25 @@ bevel_context *thread_context(bool on_torch) {
         bevel_context_destroy(state->context);
         state->context = status != BEVEL_OK ? NULL : create_context(settings.threads, settings.isa);
         state->settings_version = settings.version;
+        bevel_context_set_interrupt(state->context, check_signals, state);
     }
-
+    state->in_torch_kernel = false;
     bevel_context_set_executor(state->context, on_torch ? executor_for_torch() : NULL, NULL);
     return state->context;
 }
 
 bevel_context *torch_kernel_context(void) {
-    const thread_state *state = pthread_getspecific(state_key);
+    thread_state *state = pthread_getspecific(state_key);
     if (state && state->context && state->settings_version == settings.version && torch.sought) {
+        state->in_torch_kernel = true;
         bevel_context_set_executor(state->context, executor_for_torch(), NULL);
         return state->context;
     }
     const PyGILState_STATE gil = PyGILState_Ensure();
     bevel_context *context = thread_context(true);
-    if (!context)
+    if (context)
+        ((thread_state *)pthread_getspecific(state_key))->in_torch_kernel = true;
+    else
         PyErr_WriteUnraisable(NULL);
     PyGILState_Release(gil);
     return context;

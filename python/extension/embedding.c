@@ -254,14 +254,16 @@ static PyObject *table_initialize(PyObject *module, PyObject *const *args, Py_ss
 
 static PyObject *tables_save(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
-    if (!call_begin(&c, count, 6))
+    if (!call_begin(&c, count, 7))
         return NULL;
     const char *path = call_path(&c, args[0]);
     int64_t table_count;
     const bevel_table *tables = read_tables(&c, args[1], NULL, &table_count);
     const file_contents f = call_contents(&c, args + 2);
-    CALL_RUN(&c, bevel_tables_save(c.context, path, tables, table_count, f.tensors, f.tensor_count,
-                                   f.metadata, f.metadata_count));
+    const bool replaces = call_bool(&c, args[6]);
+    CALL_RUN(&c, (replaces ? bevel_tables_replace
+                           : bevel_tables_save)(c.context, path, tables, table_count, f.tensors,
+                                                f.tensor_count, f.metadata, f.metadata_count));
     return call_finish(&c);
 }
 

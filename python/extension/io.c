@@ -39,17 +39,20 @@ static PyObject *list_metadata(const bevel_file *file) {
 
 static PyObject *file_open(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
-    if (!call_begin(&c, count, 3))
+    if (!call_begin(&c, count, 4))
         return NULL;
     const char *path = call_path(&c, args[0]);
     bevel_file_options options = bevel_file_defaults();
     options.mode = call_int32(&c, args[1], "mode");
     const bevel_region_options memory = call_region_options(&c, args[2]);
     options.memory = &memory;
+    options.verify = call_int32(&c, args[3], "verify");
     bevel_file *file = NULL;
     CALL_RUN(&c, bevel_file_open(c.context, path, &options, &file));
     if (call_add_handle(&c, &file_kind, file))
         call_add_region(&c, bevel_file_region(file));
+    if (!c.failed)
+        call_add_result(&c, PyBool_FromLong(bevel_file_is_mapped(file)));
     if (!c.failed)
         call_add_result(&c, list_tensors(file));
     if (!c.failed)
@@ -59,6 +62,16 @@ static PyObject *file_open(PyObject *module, PyObject *const *args, Py_ssize_t c
 
 const bevel_file *call_file(call *c, PyObject *capsule) {
     return call_handle(c, capsule, &file_kind);
+}
+
+static PyObject *file_verify(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    call c;
+    if (!call_begin(&c, count, 2))
+        return NULL;
+    const bevel_file *file = call_file(&c, args[0]);
+    const char *name = call_text(&c, args[1], "name");
+    CALL_RUN(&c, bevel_file_verify(c.context, file, name));
+    return call_finish(&c);
 }
 
 /* An item of a tuple, or None after a failure. */
@@ -88,13 +101,15 @@ file_contents call_contents(call *c, PyObject *const args[4]) {
 
 static PyObject *file_save(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     call c;
-    if (!call_begin(&c, count, 5))
+    if (!call_begin(&c, count, 6))
         return NULL;
     const char *path = call_path(&c, args[0]);
     const file_contents f = call_contents(&c, args + 1);
-    CALL_RUN(&c, bevel_file_save(c.context, path, f.tensors, f.tensor_count, f.metadata,
-                                 f.metadata_count));
+    const bool replaces = call_bool(&c, args[5]);
+    CALL_RUN(&c, (replaces ? bevel_file_replace : bevel_file_save)(
+                     c.context, path, f.tensors, f.tensor_count, f.metadata, f.metadata_count));
     return call_finish(&c);
 }
 
-PyMethodDef io_methods[] = {FAST_METHOD(file_open), FAST_METHOD(file_save), {0}};
+PyMethodDef io_methods[] = {
+    FAST_METHOD(file_open), FAST_METHOD(file_verify), FAST_METHOD(file_save), {0}};

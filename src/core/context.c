@@ -4,11 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/os.h"
+#include "os/pages.h"
+#include "os/process.h"
 
 static _Thread_local char thread_message[BV_MESSAGE_SIZE];
 
 const char *bevel_version(void) { return BEVEL_VERSION; }
+size_t bevel_page_size(void) { return (size_t)bv_os_page_size(); }
+size_t bevel_huge_page_size(void) { return (size_t)bv_os_huge_page_size(); }
 
 /* The bytes of the character at `text` if a terminal would obey it, or else 0: C0, DEL, C1, and
  * Unicode's line separators and bidirectional controls. */
@@ -117,7 +120,7 @@ static bevel_status choose_threads(int32_t asked, int *threads) {
                        BEVEL_MAX_THREADS);
     const char *text = getenv("BEVEL_NUM_THREADS");
     if (asked > 0 || !text || !*text) {
-        *threads = asked > 0 ? asked : bv_os_usable_cpus();
+        *threads = asked > 0 ? asked : (int)bv_min(bv_os_usable_cpus(), BEVEL_MAX_THREADS);
         return BEVEL_OK;
     }
     char *rest;
@@ -130,7 +133,7 @@ static bevel_status choose_threads(int32_t asked, int *threads) {
 }
 
 static void *system_allocate(void *user, size_t bytes) { return bv_os_allocate(bytes); }
-static void system_release(void *user, void *memory) { free(memory); }
+static void system_release(void *user, void *memory) { bv_os_release(memory); }
 
 bevel_status bevel_context_create(const bevel_context_options *given, bevel_context **created) {
     thread_message[0] = '\0';

@@ -8,6 +8,7 @@
 #include "core/base.h"
 #include "core/call.h"
 #include "core/cpu.h"
+#include "core/interrupt.h"
 #include "core/parallel.h"
 #include "core/pool.h"
 #include "core/scratch.h"
@@ -25,6 +26,7 @@ struct bevel_context {
     bevel_executor executor;
     void *executor_user;
     unsigned executor_epoch;
+    bv_interrupt interrupt;
     char message[BV_MESSAGE_SIZE];
     bv_task_queue queues[]; /* one per thread */
 };

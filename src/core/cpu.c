@@ -5,7 +5,7 @@
 
 #include "bevel/core.h"
 #include "core/base.h"
-#include "core/os.h"
+#include "os/process.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -7,7 +7,7 @@
 #include <time.h>
 
 #include "core/base.h"
-#include "core/os.h"
+#include "os/process.h"
 
 /* Long enough to bridge the gap between the layers of a model, since waking a thread costs tens of
  * microseconds; short enough that an idle process is idle. */

@@ -1,4 +1,4 @@
-bevel_sources(axes.c call.c context.c copy.c copy_matrix.c cpu.c device.c os.c os_files.c parallel.c
+bevel_sources(axes.c call.c context.c copy.c copy_matrix.c cpu.c device.c interrupt.c parallel.c
   fork.c pool.c scratch.c transpose.c view.c)
 
 bevel_kernels(copy_kernels

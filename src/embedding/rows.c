@@ -82,6 +82,12 @@ static int64_t task_count(const write_job *job) {
     return bv_ceil_div(job->count, job->rows_per_task);
 }
 
+static bevel_status run_tasks(bevel_context *context, bv_task_function function, write_job *job) {
+    const int64_t task_bytes = job->rows_per_task * job->table.format.dim * (int64_t)sizeof(float);
+    return bv_parallel_interruptible(context, job->workers, task_count(job), task_bytes, function,
+                                     job);
+}
+
 static bevel_status take_buffers(bevel_context *context, write_job *job, int64_t floats) {
     job->workers = bv_workers(context, job->count, 2 * job->rows_per_task);
     job->buffer_floats = bv_round_up(floats, BV_CACHE_LINE);
@@ -191,8 +197,10 @@ bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
                        "row %" PRId64
                        " of the values is not finite, or too large for a float%d scale and bias",
                        (int64_t)job.first_unfit, f->half_scale ? 16 : 32);
-    bv_parallel(context, job.workers, ids ? job.workers : task_count(&job),
-                ids ? write_by_id : write_in_turn, &job);
+    if (ids) /* an update is never left half done */
+        bv_parallel(context, job.workers, job.workers, write_by_id, &job);
+    else
+        BV_TRY(run_tasks(context, write_in_turn, &job));
     return bv_call_end(context);
 }
 
@@ -236,7 +244,7 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
                    {.scale = normal ? second : second - first, .shift = first, .end = second}};
     job.rows_per_task = bv_min(job.rows_per_task, MOST_DRAWN_ROWS);
     BV_TRY(take_buffers(context, &job, job.rows_per_task * bv_round_up(f->dim, 4)));
-    bv_parallel(context, job.workers, task_count(&job), initialize_rows, &job);
+    BV_TRY(run_tasks(context, initialize_rows, &job));
     return bv_call_end(context);
 }
 
@@ -262,8 +270,9 @@ bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
     BV_TRY(bv_expect_shape(context, &view, 2, shape, "[rows, width]"));
     bv_read_in_place(context, &job.table.view);
     BV_TRY(bv_write(context, &view, BV_F32, &job.out));
-    bv_parallel_ranges(context, shape[0], bv_ceil_div(VALUES_PER_TASK, shape[1]), decode_rows,
-                       &job);
+    BV_TRY(bv_parallel_ranges_interruptible(context, shape[0],
+                                            bv_ceil_div(VALUES_PER_TASK, shape[1]),
+                                            shape[1] * (int64_t)sizeof(float), decode_rows, &job));
     return bv_call_end(context);
 }
 
@@ -285,6 +294,22 @@ static void repack_rows(int64_t begin, int64_t end, void *argument) {
     }
 }
 
+static bevel_status copy_floats(bevel_context *context, const bv_table *from, const bv_table *to) {
+    const int64_t step =
+        bv_ceil_div((int64_t)context->threads * BV_SLICE_BYTES, from->format.bytes);
+    for (int64_t first = 0; first < from->count; first += step) {
+        bv_view source = from->view, target = to->view;
+        source.data = bv_row(from, first);
+        target.data = bv_row(to, first);
+        source.shape[0] = target.shape[0] = bv_min(step, from->count - first);
+        source.count = target.count = source.shape[0] * source.shape[1];
+        if (first > 0)
+            BV_TRY(bv_poll_interrupt(context));
+        bv_copy(context, &source, &target);
+    }
+    return BEVEL_OK;
+}
+
 bevel_status bevel_table_copy(bevel_context *context, const bevel_table *from,
                               const bevel_table *to) {
     bv_table tables[2];
@@ -302,9 +327,10 @@ bevel_status bevel_table_copy(bevel_context *context, const bevel_table *from,
                        "quantize the floats again in the new layout");
     BV_TRY(bv_set_apart(context, &tables[0].view, &tables[1].view));
     if (f->type == BV_U8)
-        bv_parallel_ranges(context, tables[0].count, bv_ceil_div(8 * VALUES_PER_TASK, f->bytes),
-                           repack_rows, tables);
+        BV_TRY(bv_parallel_ranges_interruptible(context, tables[0].count,
+                                                bv_ceil_div(8 * VALUES_PER_TASK, f->bytes),
+                                                f->bytes, repack_rows, tables));
     else
-        bv_copy(context, &tables[0].view, &tables[1].view);
+        BV_TRY(copy_floats(context, &tables[0], &tables[1]));
     return bv_call_end(context);
 }

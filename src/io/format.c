@@ -1,8 +1,7 @@
 #include "io/format.h"
 
+#include <stdio.h>
 #include <stdlib.h>
-
-#include "core/context.h"
 
 static const struct {
     const char *name;
@@ -52,15 +51,6 @@ const void *bv_find_name(const bv_name_pointer *index, int64_t count, const char
     return found ? *found : NULL;
 }
 
-bevel_status bv_check_version(bevel_context *context, const bevel_file *file, const char *key,
-                              const char *version, const char *kind) {
-    const char *found = bevel_file_find_metadata(file, key);
-    if (!found)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "the file has no '%s' in its metadata, so it was not saved as %s", key,
-                       kind);
-    if (strcmp(found, version) != 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "the file was saved in format %.20s: load it with a later Bevel", found);
-    return BEVEL_OK;
+void bv_seal_lead(int64_t header_length, char lead[BV_SEAL_LEAD_SIZE]) {
+    snprintf(lead, BV_SEAL_LEAD_SIZE, BV_SEAL_VERSION "%08x ", (unsigned)header_length);
 }

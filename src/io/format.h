@@ -1,15 +1,32 @@
 /* What the reader and the writer agree on. A safetensors file is the size of its header in 8 bytes,
  * the header in JSON, and then the tensors' bytes without gaps. All is little-endian. */
-#ifndef BEVEL_IO_FORMAT_H
-#define BEVEL_IO_FORMAT_H
+#pragma once
 
 #include "bevel/io.h"
+#include "core/base.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are mapped as they are");
 
 enum { BV_PREFIX_BYTES = 8, BV_LARGEST_HEADER = 100000000 };
 
 #define BV_METADATA_NAME "__metadata__"
+#define BV_OWN_KEYS "bevel." /* begins the metadata that describes tables, models and batches */
+
+/* Checksums are fields of the tensors' entries, which other readers skip and other writers drop,
+ * so that metadata stays the caller's. The first entry also has the seal: the version, the header's
+ * length and its checksum, taken with the seal's last digits as zeros. A seal with another length
+ * was copied by a tool that wrote its own header, and then no checksum counts. */
+#define BV_CHECKSUM_FIELD "bevel_checksum"
+#define BV_SEAL_FIELD "bevel_header"
+#define BV_SEAL_VERSION "1 "
+enum { BV_CHECKSUM_DIGITS = 16, BV_SEAL_LEAD_SIZE = sizeof BV_SEAL_VERSION "00000000 " };
+
+/* All of a seal before its checksum. */
+void bv_seal_lead(int64_t header_length, char lead[BV_SEAL_LEAD_SIZE]);
+
+static inline bool bv_starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
 
 /* The format's name for a type, such as "F32". NULL or false where there is none. */
 const char *bv_format_type_name(bevel_dtype dtype);
@@ -23,10 +40,3 @@ const char *bv_index_names(const void *items, int64_t count, size_t item_size,
 
 /* The item of that name, or NULL. */
 const void *bv_find_name(const bv_name_pointer *index, int64_t count, const char *name);
-
-/* Refuses a file without the metadata `key`, or with another version there. `kind` says what it is
- * to hold, as in "a model". */
-bevel_status bv_check_version(bevel_context *context, const bevel_file *file, const char *key,
-                              const char *version, const char *kind);
-
-#endif

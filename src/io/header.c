@@ -6,12 +6,7 @@
 #include <stdlib.h>
 
 #include "io/json.h"
-#include "memory/files.h"
-
-typedef struct extent {
-    int64_t begin, end;
-    const char *name;
-} extent;
+#include "memory/failures.h"
 
 typedef struct parser {
     bevel_context *context;
@@ -19,11 +14,13 @@ typedef struct parser {
     bv_json_reader json;
     const char *entry; /* the name of the one being read, or NULL */
     int64_t tensor_count, metadata_count, size_count;
+    const char *seal; /* or NULL */
+    int64_t seal_end; /* the place of its closing quote in the text */
     /* NULL while counting. */
     bevel_named_tensor *tensors;
     bevel_metadata *metadata;
     int64_t *sizes;
-    extent *extents;
+    bv_file_extent *extents;
 } parser;
 
 /* A fault of syntax comes first, since what was read after it means nothing. */
@@ -73,15 +70,16 @@ static int read_counts(bv_json_reader *json, int most, int64_t *counts) {
 }
 
 typedef struct description {
-    const char *type_name;
+    const char *type_name, *checksum;
     int ndim;
     int64_t shape[BEVEL_MAX_DIMS], offsets[2];
 } description;
 
 /* Other fields are skipped, as the format's own reader does. */
 static bevel_status read_fields(parser *p, description *tensor) {
-    enum { DTYPE, SHAPE, OFFSETS, FIELDS };
-    static const char *const names[] = {"dtype", "shape", "data_offsets"};
+    enum { DTYPE, SHAPE, OFFSETS, REQUIRED, CHECKSUM = REQUIRED, SEAL, FIELDS };
+    static const char *const names[] = {"dtype", "shape", "data_offsets", BV_CHECKSUM_FIELD,
+                                        BV_SEAL_FIELD};
     bool seen[FIELDS + 1] = {false};
     for (int64_t i = 0; bv_json_next(&p->json, '{', i); i++) {
         const char *key = bv_json_key(&p->json);
@@ -98,10 +96,16 @@ static bevel_status read_fields(parser *p, description *tensor) {
             return DAMAGED(p, "its shape has more than %d dimensions", BEVEL_MAX_DIMS);
         if (field == OFFSETS && read_counts(&p->json, 2, tensor->offsets) != 2)
             return DAMAGED(p, "data_offsets is not a pair");
+        if (field == CHECKSUM)
+            tensor->checksum = bv_json_string(&p->json);
+        if (field == SEAL) {
+            p->seal = bv_json_string(&p->json);
+            p->seal_end = p->json.at - 1 - p->text;
+        }
         if (field == FIELDS)
             bv_json_skip_value(&p->json);
     }
-    for (int field = 0; field < FIELDS; field++)
+    for (int field = 0; field < REQUIRED; field++)
         if (!seen[field])
             return DAMAGED(p, "%s is missing", names[field]);
     return check_syntax(p);
@@ -140,7 +144,9 @@ static bevel_status read_tensor(parser *p) {
         bevel_named_tensor *named = &p->tensors[p->tensor_count];
         *named = (bevel_named_tensor){p->entry, bevel_dense(NULL, dtype, tensor.ndim, shape)};
         named->tensor.byte_offset = tensor.offsets[0];
-        p->extents[p->tensor_count] = (extent){tensor.offsets[0], tensor.offsets[1], p->entry};
+        p->extents[p->tensor_count] = (bv_file_extent){
+            tensor.offsets[0], tensor.offsets[1], p->entry, tensor.checksum != NULL,
+            tensor.checksum ? strtoull(tensor.checksum, NULL, 16) : 0};
     }
     p->tensor_count++;
     p->size_count += tensor.ndim;
@@ -167,7 +173,7 @@ static bevel_status read_entries(parser *p, int64_t length, char *strings) {
 }
 
 static int compare_extents(const void *left, const void *right) {
-    const extent *a = left, *b = right;
+    const bv_file_extent *a = left, *b = right;
     return a->begin != b->begin ? (a->begin > b->begin) - (a->begin < b->begin)
                                 : (a->end > b->end) - (a->end < b->end);
 }
@@ -176,7 +182,7 @@ static bevel_status check_coverage(parser *p, int64_t data_bytes) {
     qsort(p->extents, p->tensor_count, sizeof *p->extents, compare_extents);
     int64_t covered = 0;
     for (int64_t i = 0; i < p->tensor_count; i++) {
-        const extent *next = &p->extents[i];
+        const bv_file_extent *next = &p->extents[i];
         p->entry = next->name;
         if (next->begin < covered)
             return DAMAGED(p, "it overlaps tensor '%.100s'", next[-1].name);
@@ -195,11 +201,12 @@ static bevel_status check_coverage(parser *p, int64_t data_bytes) {
 }
 
 /* Lays the arrays out in one allocation. `strings` comes last, since it alone is unaligned. */
-static bevel_status allocate(parser *p, int64_t string_bytes, bv_header *header, char **strings) {
+static bevel_status allocate(parser *p, int64_t string_bytes, bv_file_header *header,
+                             char **strings) {
     const int64_t tensors = p->tensor_count, entries = p->metadata_count;
     const size_t bytes = tensors * sizeof *p->tensors + entries * sizeof *p->metadata +
                          (tensors + entries) * sizeof(bv_name_pointer) +
-                         p->size_count * sizeof *p->sizes;
+                         p->size_count * sizeof *p->sizes + tensors * sizeof *p->extents;
     BV_TRY(bv_allocate(p->context, (int64_t)bytes + string_bytes + 1, &header->tensors));
     header->tensor_count = tensors;
     header->metadata_count = entries;
@@ -208,15 +215,36 @@ static bevel_status allocate(parser *p, int64_t string_bytes, bv_header *header,
     header->tensor_index = (bv_name_pointer *)(p->metadata + entries);
     header->metadata_index = header->tensor_index + tensors;
     p->sizes = (int64_t *)(header->metadata_index + entries);
-    *strings = (char *)(p->sizes + p->size_count);
-    return bv_scratch_take(p->context, tensors, sizeof *p->extents, &p->extents);
+    p->extents = header->extents = (bv_file_extent *)(p->sizes + p->size_count);
+    *strings = (char *)(p->extents + tensors);
+    return BEVEL_OK;
 }
 
-bevel_status bv_header_parse(bevel_context *context, const char *path, const char *text,
-                             int64_t length, int64_t data_bytes, bv_header *header) {
+static bevel_status check_seal(const parser *p, char *text, int64_t length,
+                               bv_file_header *header) {
+    char lead[BV_SEAL_LEAD_SIZE];
+    bv_seal_lead(length, lead);
+    if (p->seal && !bv_starts_with(p->seal, BV_SEAL_VERSION))
+        return BV_FAIL(p->context, BEVEL_ERROR_VALUE,
+                       "'%s' has checksums in format %.*s: load it with a later Bevel",
+                       bv_path_tail(p->path), (int)bv_min((int64_t)strcspn(p->seal, " "), 20),
+                       p->seal);
+    header->has_checksums = p->seal && bv_starts_with(p->seal, lead);
+    if (!header->has_checksums)
+        return BEVEL_OK;
+    char digits[BV_CHECKSUM_DIGITS + 1];
+    memset(text + p->seal_end - BV_CHECKSUM_DIGITS, '0', BV_CHECKSUM_DIGITS);
+    snprintf(digits, sizeof digits, "%016" PRIx64, bv_checksum(p->context, text, 0, length));
+    return strcmp(p->seal + strlen(lead), digits) == 0
+               ? BEVEL_OK
+               : DAMAGED(p, "its header does not match its checksum");
+}
+
+bevel_status bv_header_parse(bevel_context *context, const char *path, char *text, int64_t length,
+                             int64_t data_bytes, bool verifies, bv_file_header *header) {
     parser p = {.context = context, .path = path, .text = text};
     char *strings;
-    *header = (bv_header){0};
+    *header = (bv_file_header){0};
     BV_TRY(bv_scratch_take(context, length, 1, &strings));
     BV_TRY(read_entries(&p, length, strings));
     BV_TRY(allocate(&p, p.json.strings - strings, header, &strings));
@@ -230,5 +258,6 @@ bevel_status bv_header_parse(bevel_context *context, const char *path, const cha
         bv_index_names(p.metadata, p.metadata_count, sizeof *p.metadata, header->metadata_index);
     if (twice)
         return DAMAGED(&p, "the metadata key '%.100s' appears twice", twice);
-    return check_coverage(&p, data_bytes);
+    BV_TRY(check_coverage(&p, data_bytes));
+    return verifies ? check_seal(&p, text, length, header) : BEVEL_OK;
 }

@@ -1,6 +1,5 @@
 /* As much JSON as a header needs, read and written strictly. */
-#ifndef BEVEL_IO_JSON_H
-#define BEVEL_IO_JSON_H
+#pragma once
 
 #include "core/base.h"
 
@@ -36,5 +35,3 @@ void bv_json_put_count(bv_json_writer *json, int64_t count);
 void bv_json_put_string(bv_json_writer *json, const char *utf8);
 
 bool bv_is_utf8(const char *text);
-
-#endif

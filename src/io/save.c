@@ -1,30 +1,11 @@
+#include "io/save.h"
+
 #include <stdio.h>
 
-#include "core/context.h"
-#include "core/copy.h"
-#include "io/format.h"
+#include "io/file.h"
 #include "io/json.h"
-#include "io/replace.h"
 
-enum { DATA_ALIGNMENT = 64, BUFFER_BYTES = 1 << 20 };
-
-typedef struct contents {
-    const bevel_named_tensor *tensors;
-    const bevel_metadata *metadata;
-    int64_t tensor_count, metadata_count, data_bytes;
-    struct place {
-        int64_t begin, bytes;
-    } * places;     /* of each tensor among the data */
-    int64_t *order; /* the tensors as they lie there */
-} contents;
-
-static bevel_status check_list(bevel_context *context, const void *items, int64_t count,
-                               const char *name) {
-    if (count < 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "the count of %s is %" PRId64 ", expected 0 or more", name, count);
-    return count > 0 ? bv_require(context, items, name) : BEVEL_OK;
-}
+/* ---- What is supplied ---- */
 
 static bevel_status check_text(bevel_context *context, const char *text, const char *list,
                                int64_t index, const char *field) {
@@ -43,14 +24,19 @@ static bevel_status check_distinct(bevel_context *context, const void *items, in
                  : BEVEL_OK;
 }
 
-static bevel_status check_names(bevel_context *context, const contents *all) {
-    BV_TRY(check_list(context, all->tensors, all->tensor_count, "tensors"));
-    BV_TRY(check_list(context, all->metadata, all->metadata_count, "metadata"));
+static bevel_status check_contents(bevel_context *context, const bv_file_contents *all) {
+    BV_TRY(bv_check_list(context, all->tensors, all->tensor_count, BV_LARGEST_HEADER, "tensors"));
+    BV_TRY(
+        bv_check_list(context, all->metadata, all->metadata_count, BV_LARGEST_HEADER, "metadata"));
     for (int64_t i = 0; i < all->tensor_count; i++) {
         BV_TRY(check_text(context, all->tensors[i].name, "tensors", i, "name"));
         if (strcmp(all->tensors[i].name, BV_METADATA_NAME) == 0)
             return BV_FAIL(context, BEVEL_ERROR_VALUE,
                            "a tensor is named " BV_METADATA_NAME ", which the format reserves");
+        char label[128];
+        bv_view view;
+        snprintf(label, sizeof label, "tensor '%.100s'", all->tensors[i].name);
+        BV_TRY(bv_view_of(context, &all->tensors[i].tensor, label, BV_ANY, &view));
     }
     for (int64_t i = 0; i < all->metadata_count; i++) {
         BV_TRY(check_text(context, all->metadata[i].key, "metadata", i, "key"));
@@ -62,147 +48,190 @@ static bevel_status check_names(bevel_context *context, const contents *all) {
                           "the metadata key");
 }
 
-/* The format forbids padding, so alignment comes from the order: first the tensors whose sizes are
- * multiples of 64, then of 32, and so on. */
-static bevel_status place_tensors(bevel_context *context, contents *all) {
-    BV_TRY(bv_scratch_take(context, all->tensor_count, sizeof *all->places, &all->places));
-    BV_TRY(bv_scratch_take(context, all->tensor_count, sizeof *all->order, &all->order));
-    for (int64_t i = 0; i < all->tensor_count; i++) {
-        char label[128];
-        bv_view view;
-        snprintf(label, sizeof label, "tensor '%.100s'", all->tensors[i].name);
-        BV_TRY(bv_view_of(context, &all->tensors[i].tensor, label, BV_ANY, &view));
-        all->places[i] = (struct place){-1, view.count * bv_type_size(view.type)};
+/* ---- What is there ---- */
+
+static bool begins_as_safetensors(const char *path) {
+    char start[BV_PREFIX_BYTES + 1];
+    int descriptor;
+    const bool is_read =
+        !bv_os_open_to_read(path, &descriptor) && !bv_os_read(descriptor, 0, sizeof start, start);
+    bv_os_close(descriptor);
+    return is_read && bv_is_safetensors(start, sizeof start);
+}
+
+/* Leaves *old NULL if there is nothing to keep. */
+static bevel_status open_old(bevel_context *context, const char *path, const bv_save_rules *rules,
+                             bevel_file **old) {
+    bv_file_facts facts;
+    if (bv_os_examine_path(path, &facts) || !facts.is_regular || facts.bytes == 0)
+        return BEVEL_OK; /* writing reports what is wrong with the path */
+    const bevel_status status = bv_file_begin(context, path, old);
+    if (status != BEVEL_ERROR_VALUE && status != BEVEL_ERROR_TYPE)
+        return status;
+    if (status == BEVEL_ERROR_VALUE && rules->is_superseded && begins_as_safetensors(path)) {
+        context->message[0] = '\0';
+        return BEVEL_OK;
     }
-    int64_t placed = 0;
-    for (int64_t unit = DATA_ALIGNMENT; unit >= 1; unit /= 2)
-        for (int64_t i = 0; i < all->tensor_count; i++) {
-            struct place *place = &all->places[i];
-            if (place->begin >= 0 || place->bytes % unit != 0)
-                continue;
-            place->begin = all->data_bytes;
-            all->order[placed++] = i;
-            if ((all->data_bytes += place->bytes) > BV_MAX_BYTES)
-                return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "the file would pass 2^60 bytes");
-        }
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "saving would destroy a file that cannot be read, so remove it first: %s",
+                   context->message);
+}
+
+static bevel_status check_kinds(bevel_context *context, const bevel_file *old,
+                                const bv_save_rules *rules) {
+    const bv_file_kind kind = bv_kind_of_file(old);
+    const bool is_empty = old->header.tensor_count == 0 && kind == BV_FILE_OF_ARRAYS;
+    if (kind == rules->kind || is_empty || rules->kind == BV_FILE_OF_ARRAYS ||
+        (rules->kind == BV_FILE_OF_TABLES && kind != BV_FILE_OF_BATCH))
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "it holds %s, which saving %s would destroy: remove it first, or save elsewhere",
+                   bv_file_kind_words(kind), bv_file_kind_words(rules->kind));
+}
+
+/* Tensors or metadata entries, which both begin with their name. */
+typedef struct named_list {
+    const char *items;
+    int64_t count, item_size;
+} named_list;
+
+static const char *name_at(named_list list, int64_t index) {
+    return *(bv_name_pointer)(list.items + index * list.item_size);
+}
+
+typedef struct merger {
+    const bevel_file *old;
+    const bv_save_rules *rules;
+    bool keeps_tensors, keeps_descriptions;
+} merger;
+
+/* An update keeps the old order, and new names follow. Otherwise the supplied order holds. */
+static bevel_status merge_list(bevel_context *context, merger *m, named_list old, bool is_tensor,
+                               named_list *list) {
+    const named_list supplied = *list;
+    const int64_t size = supplied.item_size;
+    bv_name_pointer *index;
+    const void **sources; /* for each old item: its replacement, itself or NULL */
+    bool *is_placed;
+    char *merged;
+    BV_TRY(bv_scratch_take(context, supplied.count, sizeof *index, &index));
+    BV_TRY(bv_scratch_take(context, old.count, sizeof *sources, &sources));
+    BV_TRY(bv_scratch_take_zeroed(context, supplied.count, sizeof *is_placed, &is_placed));
+    BV_TRY(bv_scratch_take(context, old.count + supplied.count, size, &merged));
+    bv_index_names(supplied.items, supplied.count, size, index);
+    for (int64_t i = 0; i < old.count; i++) {
+        const char *name = name_at(old, i);
+        sources[i] = bv_find_name(index, supplied.count, name);
+        if (sources[i] ||
+            (m->rules->is_superseded && m->rules->is_superseded(m->old, name, is_tensor)))
+            continue;
+        sources[i] = old.items + i * size;
+        m->keeps_tensors |= is_tensor;
+        m->keeps_descriptions |= !is_tensor && bv_starts_with(name, BV_OWN_KEYS);
+        if (is_tensor)
+            BV_TRY(bevel_file_verify(context, m->old, name));
+    }
+
+    *list = (named_list){merged, 0, size};
+    for (int64_t i = 0; i < old.count; i++) {
+        const bool is_kept = sources[i] == old.items + i * size;
+        if (!sources[i] || (!is_kept && !m->keeps_tensors))
+            continue;
+        memcpy(merged + list->count++ * size, sources[i], size);
+        if (!is_kept)
+            is_placed[((const char *)sources[i] - supplied.items) / size] = true;
+    }
+    for (int64_t i = 0; i < supplied.count; i++)
+        if (!is_placed[i])
+            memcpy(merged + list->count++ * size, supplied.items + i * size, size);
     return BEVEL_OK;
 }
 
-static void put_counts(bv_json_writer *json, int length, const int64_t *counts) {
-    bv_json_put(json, "[");
-    for (int i = 0; i < length; i++) {
-        bv_json_put(json, i > 0 ? "," : "");
-        bv_json_put_count(json, counts[i]);
-    }
-    bv_json_put(json, "]");
+static bevel_status save_over(bevel_context *context, const char *path, const bevel_file *old,
+                              const bv_file_contents *supplied, const bv_save_rules *rules) {
+    const bv_file_header *h = &old->header;
+    merger m = {.old = old, .rules = rules};
+    named_list tensors = {(const char *)supplied->tensors, supplied->tensor_count,
+                          sizeof *h->tensors};
+    named_list metadata = {(const char *)supplied->metadata, supplied->metadata_count,
+                           sizeof *h->metadata};
+    const named_list old_tensors = {(const char *)h->tensors, h->tensor_count, sizeof *h->tensors};
+    const named_list old_metadata = {(const char *)h->metadata, h->metadata_count,
+                                     sizeof *h->metadata};
+    BV_TRY(bv_blame_file(context, check_kinds(context, old, rules), path));
+    BV_TRY(merge_list(context, &m, old_tensors, true, &tensors));
+    BV_TRY(merge_list(context, &m, old_metadata, false, &metadata));
+    const bv_file_contents merged = {(const void *)tensors.items, (const void *)metadata.items,
+                                     tensors.count, metadata.count};
+    if (rules->check_update && bv_kind_of_file(old) != BV_FILE_OF_ARRAYS &&
+        (m.keeps_tensors || m.keeps_descriptions))
+        BV_TRY(bv_blame_file(context, rules->check_update(context, old, supplied, &merged), path));
+    return bv_write_file(context, path, &merged, m.keeps_tensors ? old : NULL);
 }
 
-static void put_header(bv_json_writer *json, const contents *all) {
-    bv_json_put(json, "{");
-    for (int64_t i = 0; i < all->metadata_count; i++) {
-        bv_json_put(json, i > 0 ? "," : "\"" BV_METADATA_NAME "\":{");
-        bv_json_put_string(json, all->metadata[i].key);
-        bv_json_put(json, ":");
-        bv_json_put_string(json, all->metadata[i].value);
-    }
-    bv_json_put(json, all->metadata_count > 0 ? "}" : "");
-    for (int64_t i = 0; i < all->tensor_count; i++) {
-        const bevel_tensor *tensor = &all->tensors[i].tensor;
-        const struct place place = all->places[i];
-        bv_json_put(json, i > 0 || all->metadata_count > 0 ? "," : "");
-        bv_json_put_string(json, all->tensors[i].name);
-        bv_json_put(json, ":{\"dtype\":");
-        bv_json_put_string(json, bv_format_type_name(tensor->dtype));
-        bv_json_put(json, ",\"shape\":");
-        put_counts(json, tensor->ndim, tensor->shape);
-        bv_json_put(json, ",\"data_offsets\":");
-        put_counts(json, 2, (int64_t[]){place.begin, place.begin + place.bytes});
-        bv_json_put(json, "}");
-    }
-    bv_json_put(json, "}");
-    while (json->length % DATA_ALIGNMENT != 0)
-        bv_json_put(json, " ");
+bevel_status bv_save(bevel_context *context, const char *path, const bv_file_contents *supplied,
+                     const bv_save_rules *rules) {
+    bevel_file *old = NULL;
+    BV_TRY(bv_require(context, path, "path"));
+    BV_TRY(check_contents(context, supplied));
+    if (rules)
+        BV_TRY(open_old(context, path, rules, &old));
+    const bevel_status status = old ? save_over(context, path, old, supplied, rules)
+                                    : bv_write_file(context, path, supplied, NULL);
+    bevel_file_close(old);
+    return status;
 }
 
-/* All that comes before the data, in scratch. */
-static bevel_status compose_start(bevel_context *context, const contents *all,
-                                  bv_json_writer *start) {
-    *start = (bv_json_writer){NULL, BV_PREFIX_BYTES};
-    put_header(start, all);
-    const int64_t length = start->length - BV_PREFIX_BYTES;
-    if (length > BV_LARGEST_HEADER)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "the names and metadata need a header of %" PRId64
-                       " bytes, and the limit is %d",
-                       length, BV_LARGEST_HEADER);
-    BV_TRY(bv_scratch_take(context, start->length, 1, &start->text));
-    memcpy(start->text, &length, BV_PREFIX_BYTES);
-    start->length = BV_PREFIX_BYTES;
-    put_header(start, all);
+/* ---- Plain arrays ---- */
+
+bevel_status bv_check_same_form(bevel_context *context, const bevel_file *old,
+                                const bevel_named_tensor *supplied) {
+    const bevel_tensor *a = bevel_file_find(old, supplied->name), *b = &supplied->tensor;
+    bool is_same = !a || (a->dtype.code == b->dtype.code && a->dtype.bits == b->dtype.bits &&
+                          a->ndim == b->ndim);
+    for (int d = 0; a && is_same && d < a->ndim; d++)
+        is_same = a->shape[d] == b->shape[d];
+    if (is_same)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "it holds %s, whose other parts would not fit tensor '%.100s' in another shape "
+                   "or type",
+                   bv_file_kind_words(bv_kind_of_file(old)), supplied->name);
+}
+
+bevel_status bv_check_same_value(bevel_context *context, const bevel_file *old,
+                                 const bevel_metadata *supplied) {
+    const char *value = bevel_file_find_metadata(old, supplied->key);
+    if (value && strcmp(value, supplied->value) == 0)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "it holds %s, whose other parts would not fit the new metadata '%.100s'",
+                   bv_file_kind_words(bv_kind_of_file(old)), supplied->key);
+}
+
+static bevel_status check_arrays(bevel_context *context, const bevel_file *old,
+                                 const bv_file_contents *supplied, const bv_file_contents *merged) {
+    for (int64_t i = 0; i < supplied->tensor_count; i++)
+        BV_TRY(bv_check_same_form(context, old, &supplied->tensors[i]));
+    for (int64_t i = 0; i < supplied->metadata_count; i++)
+        if (bv_starts_with(supplied->metadata[i].key, BV_OWN_KEYS))
+            BV_TRY(bv_check_same_value(context, old, &supplied->metadata[i]));
     return BEVEL_OK;
-}
-
-/* The run of elements that begins at the `first` in C order and is as long as the buffer allows:
- * whole inner dimensions, and part of the next. */
-static bv_view next_slab(const bv_view *view, int64_t first) {
-    const int64_t room = BUFFER_BYTES / bv_type_size(view->type);
-    bv_view slab = *view;
-    slab.count = 1;
-    bool is_cut = false;
-    for (int d = view->ndim - 1; d >= 0; d--) {
-        const int64_t index = first % view->shape[d];
-        first /= view->shape[d];
-        slab.data += index * view->strides[d];
-        slab.shape[d] = is_cut ? 1 : bv_min(view->shape[d] - index, room / slab.count);
-        slab.count *= slab.shape[d];
-        is_cut |= slab.shape[d] < view->shape[d];
-    }
-    return slab;
-}
-
-static bevel_status write_tensor(bevel_context *context, const bv_replacement *file,
-                                 const bevel_tensor *tensor, char *buffer) {
-    bv_view view;
-    BV_TRY(bv_view_of(context, tensor, "tensor", BV_ANY, &view));
-    const int64_t size = bv_type_size(view.type);
-    if (bv_is_dense(&view))
-        return bv_replace_write(context, file, view.data, view.count * size);
-    for (int64_t done = 0; done < view.count;) {
-        const bv_view slab = next_slab(&view, done),
-                      dense = bv_dense_view(&slab, slab.type, buffer);
-        bv_copy(context, &slab, &dense);
-        BV_TRY(bv_replace_write(context, file, buffer, slab.count * size));
-        done += slab.count;
-    }
-    return BEVEL_OK;
-}
-
-static bevel_status write_file(bevel_context *context, const char *path, const contents *all,
-                               const bv_json_writer *start, bv_replacement *file) {
-    char *buffer;
-    BV_TRY(bv_replace_begin(context, path, start->length + all->data_bytes, file));
-    BV_TRY(bv_scratch_take(context, bv_min(all->data_bytes, BUFFER_BYTES), 1, &buffer));
-    BV_TRY(bv_replace_write(context, file, start->text, start->length));
-    for (int64_t i = 0; i < all->tensor_count; i++)
-        BV_TRY(write_tensor(context, file, &all->tensors[all->order[i]].tensor, buffer));
-    return bv_replace_commit(context, file);
 }
 
 bevel_status bevel_file_save(bevel_context *context, const char *path,
                              const bevel_named_tensor *tensors, int64_t tensor_count,
                              const bevel_metadata *metadata, int64_t metadata_count) {
-    contents all = {.tensors = tensors,
-                    .metadata = metadata,
-                    .tensor_count = tensor_count,
-                    .metadata_count = metadata_count};
-    bv_json_writer start;
+    static const bv_save_rules rules = {BV_FILE_OF_ARRAYS, NULL, check_arrays};
     BV_CALL(context);
-    BV_TRY(bv_require(context, path, "path"));
-    BV_TRY(check_names(context, &all));
-    BV_TRY(place_tensors(context, &all));
-    BV_TRY(compose_start(context, &all, &start));
-    bv_replacement file;
-    const bevel_status status = write_file(context, path, &all, &start, &file);
-    bv_replace_end(&file);
-    return status == BEVEL_OK ? bv_call_end(context) : status;
+    return bv_save(context, path,
+                   &(bv_file_contents){tensors, metadata, tensor_count, metadata_count}, &rules);
+}
+
+bevel_status bevel_file_replace(bevel_context *context, const char *path,
+                                const bevel_named_tensor *tensors, int64_t tensor_count,
+                                const bevel_metadata *metadata, int64_t metadata_count) {
+    BV_CALL(context);
+    return bv_save(context, path,
+                   &(bv_file_contents){tensors, metadata, tensor_count, metadata_count}, NULL);
 }

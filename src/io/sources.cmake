@@ -1,1 +1,5 @@
-bevel_sources(format.c header.c json.c open.c replace.c save.c)
+bevel_sources(checksum.c format.c header.c json.c kinds.c open.c read.c save.c write.c)
+
+bevel_kernels(checksum_kernels
+  io/kernels/checksum_reference.c scalar
+  io/kernels/checksum.c ${BEVEL_VECTOR_TIERS})

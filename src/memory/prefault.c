@@ -1,7 +1,8 @@
-/* Making pages resident, and first making sure that they fit. */
-#include "core/os.h"
-#include "memory/files.h"
-#include "memory/pages.h"
+#include "memory/prefault.h"
+
+#include <stdlib.h>
+
+#include "memory/failures.h"
 
 enum {
     /* Asking what is left costs more than faulting in this much. */
@@ -10,18 +11,34 @@ enum {
     TASK_BYTES = 4 << 20,
 };
 
-static int64_t left_on_machine(void) { return bv_os_machine_memory("/proc"); }
-static int64_t left_in_cgroup(void) {
-    return bv_os_cgroup_memory("/proc/self/cgroup", "/sys/fs/cgroup");
+bv_pages bv_pages_around(char *begin, int64_t bytes) {
+    const int64_t page = bv_os_page_size(), lead = (int64_t)((uintptr_t)begin % page);
+    return bytes ? (bv_pages){begin - lead, bv_round_up(lead + bytes, page)} : (bv_pages){begin, 0};
 }
 
-int64_t bevel_memory_available(void) { return bv_min(left_on_machine(), left_in_cgroup()); }
+bevel_status bv_tensor_span(bevel_context *context, const bevel_tensor *tensor, char **begin,
+                            int64_t *bytes) {
+    bv_view view;
+    BV_TRY(bv_view_of(context, tensor, "array", BV_ANY, &view));
+    *begin = view.data;
+    *bytes = view.count > 0 ? bv_type_size(view.type) : 0;
+    for (int d = 0; d < view.ndim && view.count > 0; d++) {
+        const int64_t reach = view.strides[d] * (view.shape[d] - 1);
+        *begin += bv_min(reach, 0);
+        *bytes += llabs(reach);
+    }
+    return BEVEL_OK;
+}
+
+int64_t bevel_memory_available(void) {
+    return bv_min(bv_os_machine_memory(), bv_os_container_memory());
+}
 
 bevel_status bv_check_memory(bevel_context *context, int64_t bytes, const char *hint) {
     if (bytes <= LARGEST_UNCHECKED)
         return BEVEL_OK;
-    const int64_t page_tables = bytes / (int64_t)bevel_page_size() * (int64_t)sizeof(void *);
-    const int64_t machine = left_on_machine(), cgroup = left_in_cgroup();
+    const int64_t page_tables = bytes / bv_os_page_size() * (int64_t)sizeof(void *);
+    const int64_t machine = bv_os_machine_memory(), cgroup = bv_os_container_memory();
     if (bytes + page_tables <= bv_min(machine, cgroup))
         return BEVEL_OK;
     return BV_FAIL(context, BEVEL_ERROR_MEMORY,
@@ -32,9 +49,10 @@ bevel_status bv_check_memory(bevel_context *context, int64_t bytes, const char *
 
 bevel_status bv_check_missing(bevel_context *context, bv_pages pages) {
     int64_t resident;
-    const bv_error error = bv_pages_resident(pages, &resident);
-    if (error)
-        return BV_FAIL_OS(context, error, "ask which pages are resident", NULL);
+    if (pages.bytes <= LARGEST_UNCHECKED)
+        return BEVEL_OK;
+    BV_TRY(bv_check_os(context, bv_os_resident_bytes(pages, &resident),
+                       "ask which pages are resident", NULL));
     return bv_check_memory(context, pages.bytes - resident, "");
 }
 
@@ -71,8 +89,8 @@ static void prefault_task(void *argument, int64_t task, int worker) {
         touch(job->begin + from, bytes, job->for_writing);
     } else if (!job->error) {
         const bv_error error =
-            bv_pages_advise(bv_pages_around(job->begin + from, bytes),
-                            job->for_writing ? BV_ADVISE_POPULATE_WRITE : BV_ADVISE_POPULATE_READ);
+            bv_os_advise(bv_pages_around(job->begin + from, bytes),
+                         job->for_writing ? BV_ADVISE_POPULATE_WRITE : BV_ADVISE_POPULATE_READ);
         if (error)
             job->error = error;
     }
@@ -82,15 +100,16 @@ bevel_status bv_prefault(bevel_context *context, char *begin, int64_t bytes, boo
     if (bytes == 0)
         return BEVEL_OK;
     /* No two threads race to fill one huge page, or wait for the lock of one page table. */
-    const int64_t task_bytes = bv_max(TASK_BYTES, (int64_t)bevel_huge_page_size());
+    const int64_t task_bytes = bv_max(TASK_BYTES, bv_os_huge_page_size());
     prefault_job job = {.begin = begin,
                         .bytes = bytes,
                         .task_bytes = task_bytes,
                         .lead = (int64_t)((uintptr_t)begin % task_bytes),
                         .for_writing = for_writing,
-                        .populates = bv_pages_can_populate()};
-    bv_parallel(context, bv_workers(context, bytes, TASK_BYTES),
-                bv_ceil_div(job.lead + bytes, task_bytes), prefault_task, &job);
+                        .populates = bv_os_can_populate()};
+    BV_TRY(bv_parallel_interruptible(context, bv_workers(context, bytes, TASK_BYTES),
+                                     bv_ceil_div(job.lead + bytes, task_bytes), task_bytes,
+                                     prefault_task, &job));
     const bv_error error = job.error;
     switch (error) {
     case 0:
@@ -103,11 +122,11 @@ bevel_status bv_prefault(bevel_context *context, char *begin, int64_t bytes, boo
                        "the memory to prefault is not %s, or is a device's",
                        for_writing ? "writable" : "readable");
     case EFAULT:
-        return BV_FAIL_OS(context, EIO,
-                          "prefault a file that has shrunk, or whose disk is full or failing",
-                          NULL);
+        return bv_check_os(context, EIO,
+                           "prefault a file that has shrunk, or whose disk is full or failing",
+                           NULL);
     default:
-        return BV_FAIL_OS(context, error, "prefault the memory", NULL);
+        return bv_check_os(context, error, "prefault the memory", NULL);
     }
 }
 
@@ -115,7 +134,7 @@ bevel_status bevel_prefault(bevel_context *context, const bevel_tensor *tensor, 
     char *begin;
     int64_t bytes;
     BV_CALL(context);
-    BV_TRY(bv_tensor_extent(context, tensor, &begin, &bytes));
+    BV_TRY(bv_tensor_span(context, tensor, &begin, &bytes));
     BV_TRY(bv_check_missing(context, bv_pages_around(begin, bytes)));
     return bv_prefault(context, begin, bytes, for_writing);
 }

@@ -1,12 +1,9 @@
 #include "memory/region.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
-#include "memory/files.h"
-#include "memory/pages.h"
+#include "memory/failures.h"
+#include "memory/numa.h"
+#include "memory/prefault.h"
+#include "os/process.h"
 
 struct bevel_region {
     bevel_allocator allocator;
@@ -14,19 +11,17 @@ struct bevel_region {
     bv_pages reserved; /* the addresses taken, which hold `pages` */
     int64_t bytes;
     int descriptor;
-    pid_t only_process; /* 0 if forked children have the mapping too */
+    int64_t only_process; /* 0 if forked children have the mapping too */
 };
 
 /* What is to be mapped. */
 typedef struct backing {
     int64_t bytes;
-    int descriptor; /* -1 for private memory */
-    int protection, flags;
+    int descriptor;
+    bv_mapping_kind kind;
     bool is_new; /* memory that nobody has touched */
     bool on_disk;
 } backing;
-
-enum { READ_WRITE = PROT_READ | PROT_WRITE };
 
 static bevel_status read_options(bevel_context *context, const bevel_region_options *given,
                                  bool is_new, bevel_region_options *options) {
@@ -65,18 +60,17 @@ static bevel_status begin_request(bevel_context *context, int64_t bytes, bevel_r
 }
 
 static bool holds_a_huge_page(int64_t bytes) {
-    return bevel_huge_page_size() > 0 && bytes >= (int64_t)bevel_huge_page_size();
+    return bv_os_huge_page_size() > 0 && bytes >= bv_os_huge_page_size();
 }
 
 static int64_t new_mapping_bytes(int64_t bytes, const bevel_region_options *options) {
     const bool whole = options->pages == BEVEL_PAGES_HUGE && holds_a_huge_page(bytes);
-    return bv_round_up(bv_max(bytes, 1),
-                       (int64_t)(whole ? bevel_huge_page_size() : bevel_page_size()));
+    return bv_round_up(bv_max(bytes, 1), whole ? bv_os_huge_page_size() : bv_os_page_size());
 }
 
-static bevel_status refuse_mapping(bevel_context *context, int64_t bytes) {
-    if (errno != ENOMEM)
-        return BV_FAIL_OS(context, errno, "map the memory", NULL);
+static bevel_status check_mapping(bevel_context *context, bv_error error, int64_t bytes) {
+    if (error != ENOMEM)
+        return bv_check_os(context, error, "map the memory", NULL);
     return BV_FAIL(context, BEVEL_ERROR_MEMORY,
                    "cannot map %" PRId64 " bytes: the limit on address space, on committed memory "
                    "or on the number of mappings is reached",
@@ -89,19 +83,16 @@ static bevel_status map(bevel_context *context, const backing *source, int64_t l
                         bevel_region *region) {
     char *address = NULL;
     if (holds_a_huge_page(source->bytes)) {
-        const int64_t huge = (int64_t)bevel_huge_page_size();
-        const int64_t room = length + huge + (int64_t)bevel_page_size();
-        address = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (address == MAP_FAILED)
-            return refuse_mapping(context, length);
-        region->reserved = (bv_pages){address, room};
-        address += huge - (int64_t)((uintptr_t)address % huge);
+        const int64_t huge = bv_os_huge_page_size();
+        const int64_t room = length + huge + bv_os_page_size();
+        BV_TRY(check_mapping(
+            context, bv_os_map(BV_MAP_ADDRESSES, BV_NO_DESCRIPTOR, NULL, room, &region->reserved),
+            length));
+        address = region->reserved.begin + huge - (uintptr_t)region->reserved.begin % huge;
     }
-    char *data = mmap(address, length, source->protection,
-                      source->flags | (address ? MAP_FIXED : 0), source->descriptor, 0);
-    if (data == MAP_FAILED)
-        return refuse_mapping(context, length);
-    region->pages = (bv_pages){data, length};
+    BV_TRY(check_mapping(
+        context, bv_os_map(source->kind, source->descriptor, address, length, &region->pages),
+        length));
     if (!address)
         region->reserved = region->pages;
     return BEVEL_OK;
@@ -112,42 +103,38 @@ static void advise_page_size(const backing *source, int32_t policy, bv_pages pag
     if (source->on_disk && policy == BEVEL_PAGES_AUTO)
         return; /* a lookup that missed would read a whole huge page */
     const bool huge = policy != BEVEL_PAGES_BASE && holds_a_huge_page(source->bytes);
-    bv_pages_advise(pages, huge ? BV_ADVISE_HUGE : BV_ADVISE_BASE);
+    bv_os_advise(pages, huge ? BV_ADVISE_HUGE : BV_ADVISE_BASE);
 }
 
 static bevel_status exclude(bevel_context *context, const bevel_region_options *options,
                             bevel_region *region) {
-    bv_error error;
-    if (options->exclude_from_dumps && (error = bv_pages_advise(region->pages, BV_ADVISE_NO_DUMP)))
-        return BV_FAIL_OS(context, error, "exclude the memory from core dumps", NULL);
-    if (options->exclude_from_forks &&
-        (error = bv_pages_advise(region->reserved, BV_ADVISE_NO_FORK)))
-        return BV_FAIL_OS(context, error, "exclude the memory from forks", NULL);
-    region->only_process = options->exclude_from_forks ? getpid() : 0;
+    if (options->exclude_from_dumps)
+        BV_TRY(bv_check_os(context, bv_os_advise(region->pages, BV_ADVISE_NO_DUMP),
+                           "exclude the memory from core dumps", NULL));
+    if (options->exclude_from_forks)
+        BV_TRY(bv_check_os(context, bv_os_advise(region->reserved, BV_ADVISE_NO_FORK),
+                           "exclude the memory from forks", NULL));
+    region->only_process = options->exclude_from_forks ? bv_os_process_id() : 0;
     return BEVEL_OK;
 }
 
 static bevel_status pin(bevel_context *context, bv_pages pages) {
-    const bv_error error = bv_pages_lock(pages);
-    struct rlimit limit;
-    if (!error)
-        return BEVEL_OK;
-    if ((error != ENOMEM && error != EPERM) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
-        limit.rlim_cur == RLIM_INFINITY)
-        return BV_FAIL_OS(context, error, "pin the memory", NULL);
+    const bv_error error = bv_os_lock_pages(pages);
+    if ((error != ENOMEM && error != EPERM) || bv_os_lock_limit() == INT64_MAX)
+        return bv_check_os(context, error, "pin the memory", NULL);
     return BV_FAIL(context, BEVEL_ERROR_MEMORY,
-                   "cannot pin %" PRId64 " more bytes: the lock limit (ulimit -l) is %" PRIu64
+                   "cannot pin %" PRId64 " more bytes: the lock limit (ulimit -l) is %" PRId64
                    " bytes for the whole process",
-                   pages.bytes, (uint64_t)limit.rlim_cur);
+                   pages.bytes, bv_os_lock_limit());
 }
 
 static void collapse_range(int64_t begin, int64_t end, void *data) {
-    bv_pages_advise((bv_pages){(char *)data + begin, end - begin}, BV_ADVISE_COLLAPSE);
+    bv_os_advise((bv_pages){(char *)data + begin, end - begin}, BV_ADVISE_COLLAPSE);
 }
 
 static bevel_status prepare(bevel_context *context, const backing *source,
                             const bevel_region_options *options, bevel_region *region) {
-    const int64_t page = (int64_t)bevel_page_size();
+    const int64_t page = bv_os_page_size();
     const int64_t length = source->is_new ? new_mapping_bytes(source->bytes, options)
                                           : bv_round_up(bv_max(source->bytes, 1), page);
     if (source->on_disk && options->prefault)
@@ -167,19 +154,19 @@ static bevel_status prepare(bevel_context *context, const backing *source,
     BV_TRY(
         bv_prefault(context, pages.begin, source->is_new ? length : source->bytes, source->is_new));
     if (options->pages == BEVEL_PAGES_HUGE && holds_a_huge_page(source->bytes))
-        bv_parallel_ranges(context, length, (int64_t)bevel_huge_page_size(), collapse_range,
-                           pages.begin);
+        return bv_parallel_ranges_interruptible(context, length, bv_os_huge_page_size(), 1,
+                                                collapse_range, pages.begin);
     return BEVEL_OK;
 }
 
 /* The region takes over the descriptor of a shared mapping, even on failure. */
 static bevel_status make_region(bevel_context *context, const backing *source,
                                 const bevel_region_options *options, bevel_region **made) {
-    const int owned = source->flags & MAP_SHARED ? source->descriptor : -1;
+    const int owned = source->kind == BV_MAP_SHARED ? source->descriptor : BV_NO_DESCRIPTOR;
     bevel_region *region;
     bevel_status status = bv_allocate(context, sizeof *region, &region);
     if (status != BEVEL_OK) {
-        bv_close(owned);
+        bv_os_close(owned);
         return status;
     }
     *region = (bevel_region){
@@ -192,9 +179,8 @@ static bevel_status make_region(bevel_context *context, const backing *source,
     return status;
 }
 
-static backing existing_file(int descriptor, int64_t bytes, int protection, int flags) {
-    return (backing){bytes, descriptor, protection, flags,
-                     .on_disk = !bv_is_memory_file(descriptor)};
+static backing existing_file(int descriptor, int64_t bytes, bv_mapping_kind kind) {
+    return (backing){bytes, descriptor, kind, .on_disk = !bv_os_is_memory_file(descriptor)};
 }
 
 bevel_status bevel_region_create(bevel_context *context, int64_t bytes,
@@ -205,33 +191,27 @@ bevel_status bevel_region_create(bevel_context *context, int64_t bytes,
     BV_TRY(read_options(context, given, true, &options));
     const int64_t length = new_mapping_bytes(bytes, &options);
     BV_TRY(bv_check_memory(context, length, ""));
-    backing source = {bytes, -1, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, .is_new = true};
-    if (options.shared) {
-        const bv_error error = bv_memory_file_create(length, &source.descriptor);
-        if (error)
-            return BV_FAIL_OS(context, error, "create shared memory", NULL);
-        source.flags = MAP_SHARED;
-    }
+    backing source = {bytes, BV_NO_DESCRIPTOR, options.shared ? BV_MAP_SHARED : BV_MAP_ZEROS,
+                      .is_new = true};
+    if (options.shared)
+        BV_TRY(bv_check_os(context, bv_os_create_memory_file(length, &source.descriptor),
+                           "create shared memory", NULL));
     return make_region(context, &source, &options, region);
 }
 
 /* With its space reserved, a full disk is an error here and not a signal at some later write. */
 static bevel_status size_file(bevel_context *context, int descriptor, const char *path,
                               int64_t bytes) {
-    int64_t size;
-    BV_TRY(bv_regular_file_size(context, descriptor, path, &size));
-    if (size == bytes)
+    bv_file_facts file;
+    BV_TRY(bv_examine_regular(context, descriptor, path, &file));
+    if (file.bytes == bytes)
         return BEVEL_OK;
-    if (size > 0)
+    if (file.bytes > 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "'%s' has %" PRId64 " bytes, expected %" PRId64,
-                       bv_path_tail(path), size, bytes);
+                       bv_path_tail(path), file.bytes, bytes);
     BV_TRY(bv_check_disk_space(context, descriptor, path, bytes));
-    bv_error error;
-    while ((error = posix_fallocate(descriptor, 0, bytes)) == EINTR)
-        ;
-    if (error && ftruncate(descriptor, 0) != 0)
-        error = errno;
-    return error ? BV_FAIL_OS(context, error, "reserve disk space for", path) : BEVEL_OK;
+    return bv_check_os(context, bv_os_reserve_space(descriptor, bytes), "reserve disk space for",
+                       path);
 }
 
 bevel_status bevel_region_map_file(bevel_context *context, const char *path, int64_t bytes,
@@ -241,44 +221,37 @@ bevel_status bevel_region_map_file(bevel_context *context, const char *path, int
     BV_TRY(begin_request(context, bytes, region));
     BV_TRY(bv_require(context, path, "path"));
     BV_TRY(read_options(context, given, false, &options));
-    const int flags = O_RDWR | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;
-    int descriptor = open(path, flags | O_EXCL, 0666);
-    const bool created = descriptor >= 0;
-    if (!created && errno == EEXIST)
-        descriptor = open(path, flags, 0666);
-    if (descriptor < 0)
-        return BV_FAIL_OS(context, errno, "open", path);
+    int descriptor;
+    bool created;
+    BV_TRY(bv_check_os(context, bv_os_open_to_write(path, &descriptor, &created), "open", path));
 
-    const backing source = existing_file(descriptor, bytes, READ_WRITE, MAP_SHARED);
+    const backing source = existing_file(descriptor, bytes, BV_MAP_SHARED);
     bevel_status status = size_file(context, descriptor, path, bytes);
     if (status == BEVEL_OK)
         status = make_region(context, &source, &options, region);
     else
-        bv_close(descriptor);
-    if (status != BEVEL_OK && created) {
-        const int cause = errno;
-        unlink(path);
-        errno = cause;
-    }
+        bv_os_close(descriptor);
+    if (status != BEVEL_OK && created)
+        bv_os_remove(path);
     return status;
 }
 
 bevel_status bevel_region_attach(bevel_context *context, int descriptor, int64_t bytes,
                                  const bevel_region_options *given, bevel_region **region) {
     bevel_region_options options;
-    int64_t size;
+    bv_file_facts file;
+    int own;
     BV_CALL(context);
     BV_TRY(begin_request(context, bytes, region));
     BV_TRY(read_options(context, given, false, &options));
-    BV_TRY(bv_regular_file_size(context, descriptor, "descriptor", &size));
-    if (bytes > size)
+    BV_TRY(bv_examine_regular(context, descriptor, "descriptor", &file));
+    if (bytes > file.bytes)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "bytes is %" PRId64 ", but the descriptor's memory has %" PRId64, bytes,
-                       size);
-    const int own = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-    if (own < 0)
-        return BV_FAIL_OS(context, errno, "duplicate the descriptor", NULL);
-    const backing source = existing_file(own, bytes, READ_WRITE, MAP_SHARED);
+                       file.bytes);
+    BV_TRY(
+        bv_check_os(context, bv_os_duplicate(descriptor, &own), "duplicate the descriptor", NULL));
+    const backing source = existing_file(own, bytes, BV_MAP_SHARED);
     return make_region(context, &source, &options, region);
 }
 
@@ -291,9 +264,8 @@ bevel_status bv_region_view_file(bevel_context *context, int descriptor, int64_t
         return BV_FAIL(
             context, BEVEL_ERROR_VALUE,
             "shared is set, but only a copy can be shared: workers may map the file themselves");
-    /* Without a reserve, so that a file larger than RAM can be writable. */
-    const backing source = existing_file(descriptor, bytes, copy_on_write ? READ_WRITE : PROT_READ,
-                                         MAP_PRIVATE | MAP_NORESERVE);
+    const backing source =
+        existing_file(descriptor, bytes, copy_on_write ? BV_MAP_COPY_ON_WRITE : BV_MAP_READ_ONLY);
     return make_region(context, &source, &options, region);
 }
 
@@ -302,9 +274,10 @@ void bevel_region_destroy(bevel_region *region) {
         return;
     const int cause = errno;
     /* A child that did not inherit the mapping may have put something else at its address. */
-    if (region->reserved.begin && (!region->only_process || region->only_process == getpid()))
-        munmap(region->reserved.begin, region->reserved.bytes);
-    bv_close(region->descriptor);
+    if (region->reserved.begin &&
+        (!region->only_process || region->only_process == bv_os_process_id()))
+        bv_os_unmap(region->reserved);
+    bv_os_close(region->descriptor);
     region->allocator.release(region->allocator.user, region);
     errno = cause;
 }
@@ -316,7 +289,8 @@ int bevel_region_descriptor(const bevel_region *region) { return region ? region
 bevel_status bevel_region_flush(bevel_context *context, const bevel_region *region) {
     BV_CALL(context);
     BV_TRY(bv_require(context, region, "region"));
-    if (region->descriptor >= 0 && msync(region->pages.begin, region->pages.bytes, MS_SYNC) != 0)
-        return BV_FAIL_OS(context, errno, "write the region to its file", NULL);
-    return BEVEL_OK;
+    if (region->descriptor == BV_NO_DESCRIPTOR)
+        return BEVEL_OK;
+    return bv_check_os(context, bv_os_flush_pages(region->pages), "write the region to its file",
+                       NULL);
 }

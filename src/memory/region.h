@@ -1,6 +1,5 @@
 /* Regions over files that are never changed through them. */
-#ifndef BEVEL_MEMORY_REGION_H
-#define BEVEL_MEMORY_REGION_H
+#pragma once
 
 #include "bevel/memory.h"
 
@@ -8,5 +7,3 @@
 bevel_status bv_region_view_file(bevel_context *context, int descriptor, int64_t bytes,
                                  bool copy_on_write, const bevel_region_options *options,
                                  bevel_region **region);
-
-#endif

@@ -1,1 +1,1 @@
-bevel_sources(files.c numa.c pages.c prefault.c region.c report.c)
+bevel_sources(failures.c numa.c prefault.c region.c report.c)

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "memory/files.h"
+#include "core/context.h"
 
 bv_name bv_make_name(const char *format, ...) {
     bv_name name;
@@ -13,14 +13,6 @@ bv_name bv_make_name(const char *format, ...) {
     vsnprintf(name.text, sizeof name.text, format, arguments);
     va_end(arguments);
     return name;
-}
-
-bevel_status bv_blame_file(bevel_context *context, bevel_status status, const char *path) {
-    if (status == BEVEL_OK)
-        return status;
-    char cause[BV_MESSAGE_SIZE];
-    memcpy(cause, context->message, sizeof cause);
-    return BV_FAIL(context, status, "'%s': %s", bv_path_tail(path), cause);
 }
 
 bevel_status bv_get_tensor(bevel_context *context, const bevel_file *file, bv_name name,
@@ -72,6 +64,11 @@ bevel_status bv_take_entries(bevel_context *context, int64_t tensors, int64_t me
 static const char *keep(bv_entries *entries, bv_name name) {
     entries->names[entries->name_count] = name;
     return entries->names[entries->name_count++].text;
+}
+
+bv_file_contents bv_contents_of(const bv_entries *entries) {
+    return (bv_file_contents){entries->tensors, entries->metadata, entries->tensor_count,
+                              entries->metadata_count};
 }
 
 void bv_put_tensor(bv_entries *entries, bv_name name, const bevel_tensor *tensor) {

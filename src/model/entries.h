@@ -2,7 +2,7 @@
 #ifndef BEVEL_MODEL_ENTRIES_H
 #define BEVEL_MODEL_ENTRIES_H
 
-#include "bevel/io.h"
+#include "io/save.h"
 
 /* A name of ours. None holds a caller's text, so all fit. */
 typedef struct bv_name {
@@ -12,9 +12,6 @@ typedef struct bv_name {
 __attribute__((format(printf, 1, 2))) bv_name bv_make_name(const char *format, ...);
 
 /* ---- Reading ---- */
-
-/* Puts the path before the message of a failure. */
-bevel_status bv_blame_file(bevel_context *context, bevel_status status, const char *path);
 
 bevel_status bv_get_tensor(bevel_context *context, const bevel_file *file, bv_name name,
                            const bevel_tensor **tensor);
@@ -39,6 +36,8 @@ typedef struct bv_entries {
 /* Room for so many. */
 bevel_status bv_take_entries(bevel_context *context, int64_t tensors, int64_t metadata,
                              bv_entries *entries);
+
+bv_file_contents bv_contents_of(const bv_entries *entries);
 
 /* A tensor of NULL is left out. Tensors and texts are borrowed. */
 void bv_put_tensor(bv_entries *entries, bv_name name, const bevel_tensor *tensor);

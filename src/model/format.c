@@ -1,5 +1,6 @@
 /* A model's file is a file of tables with more tensors and metadata. docs/model.md lists them. */
 #include "io/format.h"
+#include "embedding/files.h"
 #include "model/parts.h"
 
 #define KEY "bevel.model"
@@ -44,7 +45,7 @@ static bevel_status read_count(bevel_context *context, const bevel_file *file, c
 
 static bevel_status read_outline(bevel_context *context, const bevel_file *file, bv_parts *p) {
     int32_t interaction, weighted, ignores_weights = true; /* in files without that entry */
-    BV_TRY(bv_check_version(context, file, KEY, version, "a model"));
+    BV_TRY(bv_check_file_kind(context, file, BV_FILE_OF_MODEL, version));
     BV_TRY(bv_get_choice(context, file, key_of("interaction"), interactions, &interaction));
     BV_TRY(bv_get_choice(context, file, key_of("weighted"), truths, &weighted));
     if (bevel_file_find_metadata(file, KEY ".ignores_weights"))
@@ -128,6 +129,20 @@ bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_pa
 
 /* ---- Writing ---- */
 
+/* Whether `name` is `list`, a dot and a number, and perhaps more. */
+static bool is_item_of(const char *name, const char *list) {
+    const size_t length = strlen(list);
+    return bv_starts_with(name, list) && name[length] == '.' && name[length + 1] >= '0' &&
+           name[length + 1] <= '9';
+}
+
+static bool belongs_to_model(const bevel_file *old, const char *name, bool is_tensor) {
+    bool belongs = is_tensor ? is_item_of(name, "map") : bv_starts_with(name, KEY);
+    for (int stage = 0; stage < BV_STAGES && is_tensor; stage++)
+        belongs |= is_item_of(name, stages[stage]);
+    return belongs || bv_belongs_to_tables(old, name, is_tensor);
+}
+
 bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_parts *p) {
     enum { OUTLINE_ENTRIES = 6 + BV_STAGES };
     const bv_network *network = &p->network;
@@ -158,6 +173,7 @@ bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_p
         bv_put_tensor(&e, bv_layer_name(network, i, "scales"), p->layers[i].scales);
         bv_put_tensor(&e, bv_layer_name(network, i, "bias"), p->layers[i].bias);
     }
-    return bevel_tables_save(context, path, p->tables, p->table_count, e.tensors, e.tensor_count,
-                             e.metadata, e.metadata_count);
+    static const bv_save_rules rules = {BV_FILE_OF_MODEL, belongs_to_model, NULL};
+    const bv_file_contents others = bv_contents_of(&e);
+    return bv_save_tables(context, path, p->tables, p->table_count, &others, &rules);
 }

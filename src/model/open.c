@@ -1,11 +1,9 @@
-/* bevel_model_open. The file is mapped and checked, and only then is anything large read. */
+/* bevel_model_open. The header is checked, and only then is anything large read and verified. */
 #include "embedding/table.h"
-#include "memory/files.h"
-#include "memory/pages.h"
+#include "io/file.h"
+#include "memory/prefault.h"
 #include "model/model.h"
 #include "quantized/layers/linear.h"
-
-enum { SLICE_BYTES = 64 << 20 /* between two reports of progress */, COPY_TASK_BYTES = 4 << 20 };
 
 /* A tensor that the model reads as it scores, and the pointer by which it does. */
 typedef struct resident {
@@ -24,18 +22,8 @@ typedef struct loader {
     resident *residents;
     int64_t resident_count;
     int64_t packed_bytes; /* about the most that the layers take */
-    int64_t done, total;
+    bv_read_progress progress;
 } loader;
-
-static int64_t bytes_of_matrix(const bevel_tensor *matrix) {
-    return matrix->shape[0] * matrix->shape[1] * (matrix->dtype.bits / 8);
-}
-
-static void report(loader *l, int64_t bytes) {
-    l->done += bytes;
-    if (l->options.progress)
-        l->options.progress(l->options.user, l->done, l->total);
-}
 
 /* ---- The model's own arrays ---- */
 
@@ -99,14 +87,15 @@ static void describe_lookup(const bv_parts *p, bevel_model *m) {
 static bevel_status list_residents(loader *l) {
     const bevel_model *m = l->model;
     BV_TRY(bv_scratch_take(l->context, 3 * m->table_count, sizeof *l->residents, &l->residents));
-    for (int64_t i = 0; i < m->table_count && l->options.tables != BEVEL_TABLES_MAP; i++) {
+    for (int64_t i = 0; i < m->table_count; i++) {
         bevel_table *t = &m->tables[i];
         bv_id_map *map = &m->maps[i];
         const int64_t map_bytes = map->count * (int64_t)sizeof(int64_t);
-        const resident all[] = {{(const void **)&t->rows.data, bytes_of_matrix(&t->rows), t->name},
+        const resident all[] = {{(const void **)&t->rows.data, bv_dense_bytes(&t->rows), t->name},
                                 {&map->raw_ids, map_bytes, t->name},
                                 {&map->rows, map_bytes, t->name}};
-        for (int j = 0; j < BV_COUNT(all); j++)
+        /* Id maps are checked whole, so they are read even where the rows are not. */
+        for (int j = l->options.tables == BEVEL_TABLES_MAP; j < BV_COUNT(all); j++)
             if (all[j].bytes > 0)
                 l->residents[l->resident_count++] = all[j];
     }
@@ -130,14 +119,16 @@ static bevel_status check_memory(loader *l) {
             layer = bv_layer_name(&p->network, i, "weight");
         largest = bv_max(largest, bytes);
         needed += bytes;
-        l->total += bytes_of_matrix(&p->layers[i].weight);
+        l->progress.total += bv_dense_bytes(&p->layers[i].weight);
     }
     l->packed_bytes = needed;
     for (const resident *r = l->residents; r < l->residents + l->resident_count; r++) {
+        l->progress.total += r->bytes;
+        if (l->options.tables == BEVEL_TABLES_MAP)
+            continue;
         table = r->bytes > largest ? r->table : table;
         largest = bv_max(largest, r->bytes);
         needed += r->bytes;
-        l->total += r->bytes;
     }
     return bv_blame(l->context,
                     bv_check_memory(l->context, needed, table ? ": map the tables instead" : ""),
@@ -145,12 +136,6 @@ static bevel_status check_memory(loader *l) {
 }
 
 /* ---- Loading ---- */
-
-/* Pages of the file that are no longer needed would count as this process's until memory is short.
- */
-static void drop_pages(const void *begin, int64_t bytes) {
-    bv_pages_advise(bv_pages_around((char *)begin, bytes), BV_ADVISE_DROP);
-}
 
 /* Weights that pair up unusually badly may not fit the region. */
 static void *allocate_weights(void *user, size_t bytes) {
@@ -166,6 +151,14 @@ static void release_weights(void *user, void *memory) {
     const bevel_model *m = user;
     if ((uintptr_t)memory - (uintptr_t)bevel_region_data(m->weights) >= (uintptr_t)m->weight_bytes)
         m->allocator.release(m->allocator.user, memory);
+}
+
+/* Into scratch, so that a file which is overwritten meanwhile gives an error and no signal. */
+static bevel_status read_tensor(loader *l, bevel_tensor *tensor, bv_read_progress *progress) {
+    const void *mapped = tensor->data;
+    BV_TRY(bv_scratch_take(l->context, bv_dense_bytes(tensor), 1, &tensor->data));
+    return bv_file_read(l->context, l->model->file, mapped, bv_dense_bytes(tensor), tensor->data,
+                        progress);
 }
 
 static bevel_status pack_layer(const loader *l, const bevel_model_layer *from, bv_layer *to) {
@@ -187,39 +180,18 @@ static bevel_status pack_layers(loader *l) {
     lazy.prefault = false;
     BV_TRY(bevel_region_create(l->context, l->packed_bytes, &lazy, &l->model->weights));
     for (int64_t i = 0; i < bv_layer_count(&p->network); i++) {
-        const bevel_tensor *weight = &p->layers[i].weight;
-        BV_TRY(bv_blame(l->context, pack_layer(l, &p->layers[i], &l->model->layers[i]),
+        const int64_t mark = bv_scratch_mark(l->context);
+        bevel_model_layer layer = p->layers[i];
+        bevel_tensor scales = *layer.scales, bias = *layer.bias;
+        layer.scales = &scales;
+        layer.bias = &bias;
+        BV_TRY(read_tensor(l, &scales, NULL));
+        BV_TRY(read_tensor(l, &bias, NULL));
+        BV_TRY(read_tensor(l, &layer.weight, &l->progress));
+        BV_TRY(bv_blame(l->context, pack_layer(l, &layer, &l->model->layers[i]),
                         "the layer of tensor", bv_layer_name(&p->network, i, "weight").text));
-        drop_pages(weight->data, bytes_of_matrix(weight));
-        report(l, bytes_of_matrix(weight));
+        bv_scratch_rewind(l->context, mark);
     }
-    return BEVEL_OK;
-}
-
-typedef struct copy_job {
-    const char *from;
-    char *to;
-} copy_job;
-
-static void copy_range(int64_t begin, int64_t end, void *argument) {
-    const copy_job *job = argument;
-    memcpy(job->to + begin, job->from + begin, end - begin);
-}
-
-/* Prefaulting comes first even for a copy: it reads ahead, and a failing disk gives an error. */
-static bevel_status load_resident(loader *l, const resident *r, char *copy) {
-    const char *from = *r->data;
-    for (int64_t at = 0; at < r->bytes; at += SLICE_BYTES) {
-        const int64_t bytes = bv_min(SLICE_BYTES, r->bytes - at);
-        BV_TRY(bv_prefault(l->context, (char *)from + at, bytes, false));
-        if (copy) {
-            bv_parallel_ranges(l->context, bytes, COPY_TASK_BYTES, copy_range,
-                               &(copy_job){from + at, copy + at});
-            drop_pages(from + at, bytes);
-        }
-        report(l, bytes);
-    }
-    *r->data = copy ? copy : from;
     return BEVEL_OK;
 }
 
@@ -235,8 +207,20 @@ static bevel_status load_residents(loader *l) {
         copy = bevel_region_data(l->model->copies);
     }
     for (const resident *r = l->residents; r < end; r++) {
-        BV_TRY(bv_blame(l->context, load_resident(l, r, copy), "table", r->table));
-        copy = copy ? copy + bv_round_up(r->bytes, BV_CACHE_LINE) : NULL;
+        BV_TRY(bv_file_read(l->context, l->model->file, *r->data, r->bytes, copy, &l->progress));
+        if (copy) {
+            *r->data = copy;
+            copy += bv_round_up(r->bytes, BV_CACHE_LINE);
+        }
+    }
+    return BEVEL_OK;
+}
+
+/* Where they now lie, which for a copy is out of other processes' reach. */
+static bevel_status check_maps(loader *l) {
+    for (int64_t i = 0; i < l->parts.map_count; i++) {
+        const bv_id_map *loaded = &l->model->maps[l->parts.table_of_map[i]];
+        BV_TRY(bv_check_map(l->context, &l->parts, i, loaded->raw_ids, loaded->rows));
     }
     return BEVEL_OK;
 }
@@ -248,11 +232,13 @@ static bevel_status load(loader *l) {
     describe_lookup(&l->parts, l->model);
     BV_TRY(list_residents(l));
     BV_TRY(check_memory(l));
-    report(l, 0);
-    for (int64_t i = 0; i < l->parts.map_count; i++)
-        BV_TRY(bv_check_map(l->context, &l->parts, i));
+    l->progress = (bv_read_progress){l->options.progress, l->options.user, 0, l->progress.total};
+    if (l->options.progress)
+        l->options.progress(l->options.user, 0, l->progress.total);
     BV_TRY(pack_layers(l));
-    return load_residents(l);
+    BV_TRY(load_residents(l));
+    bv_file_end_reading(l->model->file);
+    return check_maps(l);
 }
 
 static bevel_status read_options(bevel_context *context, const bevel_model_options *given,
@@ -280,7 +266,7 @@ bevel_status bevel_model_open(bevel_context *context, const char *path,
     BV_CALL(context);
     BV_TRY(bv_require(context, model, "model"));
     BV_TRY(read_options(context, options, &l));
-    BV_TRY(bevel_file_open(context, path, NULL, &l.file));
+    BV_TRY(bv_file_begin(context, path, &l.file));
     const bevel_status status = bv_blame_file(context, load(&l), path);
     bevel_file_close(l.file);
     if (status == BEVEL_OK)

@@ -106,22 +106,36 @@ static bevel_status check_maps(bevel_context *context, const bv_parts *p,
     bv_name_pointer *mapped;
     BV_TRY(index_names(context, &p->maps->table, p->map_count, sizeof *p->maps, "a map's table",
                        &mapped));
-    for (int64_t i = 0; i < p->map_count; i++) {
-        const char *table = p->maps[i].table; /* a failure ends the scratch memory */
-        BV_TRY(bv_blame(context, check_map_shape(context, p, tables, i), "the map of", table));
-    }
+    for (int64_t i = 0; i < p->map_count; i++)
+        BV_TRY(bv_blame(context, check_map_shape(context, p, tables, i), "the map of",
+                        p->maps[i].table));
     return BEVEL_OK;
 }
 
-static bevel_status check_map_values(bevel_context *context, const bv_parts *p, int64_t index) {
-    const bevel_id_map *map = &p->maps[index];
+/* Without a map, id 0 would read the shard's first row. */
+static bevel_status check_whole_tables(bevel_context *context, const bv_parts *p) {
+    bool *is_mapped;
+    BV_TRY(bv_scratch_take_zeroed(context, p->table_count, sizeof *is_mapped, &is_mapped));
+    for (int64_t i = 0; i < p->map_count; i++)
+        is_mapped[p->table_of_map[i]] = true;
+    for (int64_t i = 0; i < p->table_count; i++)
+        if (p->tables[i].first_row != 0 && !is_mapped[i])
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "table '%.100s' is a shard that begins at row %" PRId64
+                           ": a model needs the whole table, or an id map of the shard's rows",
+                           p->tables[i].name, p->tables[i].first_row);
+    return BEVEL_OK;
+}
+
+static bevel_status check_map_values(bevel_context *context, const bv_parts *p, int64_t index,
+                                     const void *raw_ids, const void *mapped_rows) {
     const int64_t rows = rows_of_map(p, index);
-    for (int64_t i = 0; i < map->raw_ids.shape[0]; i++) {
-        const int64_t id = bv_int64_at(map->raw_ids.data, i), row = bv_int64_at(map->rows->data, i);
-        if (i > 0 && id <= bv_int64_at(map->raw_ids.data, i - 1))
+    for (int64_t i = 0; i < p->maps[index].raw_ids.shape[0]; i++) {
+        const int64_t id = bv_int64_at(raw_ids, i), row = bv_int64_at(mapped_rows, i);
+        if (i > 0 && id <= bv_int64_at(raw_ids, i - 1))
             return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s has %" PRId64 " %s",
                            bv_map_name(index, "raw_ids").text, id,
-                           id == bv_int64_at(map->raw_ids.data, i - 1) ? "twice" : "out of order");
+                           id == bv_int64_at(raw_ids, i - 1) ? "twice" : "out of order");
         if (row < BEVEL_ROW_PRUNED || row >= rows)
             return BV_FAIL(context, BEVEL_ERROR_VALUE,
                            "%s gives the id %" PRId64 " row %" PRId64 ", but there are %" PRId64
@@ -131,9 +145,10 @@ static bevel_status check_map_values(bevel_context *context, const bv_parts *p, 
     return BEVEL_OK;
 }
 
-bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t index) {
-    const char *table = parts->maps[index].table;
-    return bv_blame(context, check_map_values(context, parts, index), "the map of", table);
+bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t index,
+                          const void *raw_ids, const void *rows) {
+    return bv_blame(context, check_map_values(context, parts, index, raw_ids, rows), "the map of",
+                    parts->maps[index].table);
 }
 
 /* ---- Layers ---- */
@@ -213,6 +228,7 @@ bevel_status bv_check_parts(bevel_context *context, bv_parts *p) {
     BV_TRY(check_tables(context, p, &tables));
     BV_TRY(check_features(context, p, &tables));
     BV_TRY(check_maps(context, p, &tables));
+    BV_TRY(check_whole_tables(context, p));
 
     const int64_t rows = 1 + p->feature_count;
     width = rows * network->dim;

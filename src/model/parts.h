@@ -39,7 +39,8 @@ bevel_status bv_take_parts(bevel_context *context, bv_parts *parts);
 bevel_status bv_check_parts(bevel_context *context, bv_parts *parts);
 
 /* Checks the values of a map as a file has it: dense int64, with the raw ids rising. */
-bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t index);
+bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t index,
+                          const void *raw_ids, const void *rows);
 
 /* Of a map's tensor, which another writer may have left unaligned. */
 static inline int64_t bv_int64_at(const void *values, int64_t index) {
@@ -54,7 +55,7 @@ static inline int64_t bv_int64_at(const void *values, int64_t index) {
 bv_name bv_layer_name(const bv_network *network, int64_t layer, const char *field);
 bv_name bv_map_name(int64_t map, const char *field);
 
-/* These two hold the scratch memory. The parts use the file's memory and its header. */
+/* The parts use the file's memory and its header. */
 bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_parts *parts);
 bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_parts *parts);
 

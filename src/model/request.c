@@ -1,9 +1,8 @@
 /* Requests, in memory and in files. docs/model.md lists what a file holds. */
 #include "model/request.h"
-#include "io/format.h"
 
-#include "memory/files.h"
-#include "memory/pages.h"
+#include "io/file.h"
+#include "memory/prefault.h"
 #include "model/entries.h"
 
 #define KEY "bevel.batch"
@@ -38,6 +37,14 @@ static bv_name key_of(int64_t index) { return bv_make_name(KEY ".keys.%" PRId64,
 
 static bevel_tensor tensor_of(const bv_indices *indices, int ndim, const int64_t *shape) {
     return bevel_dense(indices->data, indices->wide ? BEVEL_INT64 : BEVEL_INT32, ndim, shape);
+}
+
+static bool belongs_to_batch(const bevel_file *old, const char *name, bool is_tensor) {
+    static const char *const optional[] = {"weights", "stride_per_key", "inverse_indices"};
+    for (int i = 0; i < BV_COUNT(optional) && is_tensor; i++)
+        if (strcmp(name, optional[i]) == 0)
+            return true;
+    return !is_tensor && bv_starts_with(name, KEY);
 }
 
 /* However the caller gave the bags, a file has flat ids and lengths. */
@@ -78,7 +85,9 @@ static bevel_status save(bevel_context *context, const char *path, const bv_requ
     bv_put_number(&e, bv_make_name(KEY ".keys"), b->key_count);
     for (int64_t key = 0; key < b->key_count; key++)
         bv_put_text(&e, key_of(key), r->keys[key]);
-    return bevel_file_save(context, path, e.tensors, e.tensor_count, e.metadata, e.metadata_count);
+    static const bv_save_rules rules = {BV_FILE_OF_BATCH, belongs_to_batch, NULL};
+    const bv_file_contents contents = bv_contents_of(&e);
+    return bv_save(context, path, &contents, &rules);
 }
 
 bevel_status bevel_request_save(bevel_context *context, const char *path,
@@ -114,32 +123,33 @@ static bevel_status describe(bevel_context *context, int64_t key_count, open_req
     return bv_read_request(context, &r->request, &checked);
 }
 
-/* Checking the lengths takes as much memory again. A refusal names the largest tensor. */
+/* Checking the lengths takes as much memory again as the file, so one that was too large to be
+ * copied is refused. The message names the largest tensor. */
 static bevel_status check_size(bevel_context *context, const bevel_file *file) {
     int64_t count, largest = -1;
     const bevel_named_tensor *tensors = bevel_file_tensors(file, &count);
     const char *name = NULL;
     for (int64_t i = 0; i < count; i++) {
-        int64_t bytes = tensors[i].tensor.dtype.bits / 8;
-        for (int d = 0; d < tensors[i].tensor.ndim; d++)
-            bytes *= tensors[i].tensor.shape[d];
+        const int64_t bytes = bv_dense_bytes(&tensors[i].tensor);
         name = bytes > largest ? tensors[i].name : name;
         largest = bv_max(largest, bytes);
     }
-    const int64_t needed = 2 * bevel_region_bytes(bevel_file_region(file));
+    const int64_t needed =
+        (1 + bevel_file_is_mapped(file)) * bevel_region_bytes(bevel_file_region(file));
     return bv_blame(context, bv_check_memory(context, needed, ": split the batch"),
                     "it is too large, above all tensor", name);
 }
 
 static bevel_status load(bevel_context *context, bevel_file **file, open_request **made) {
     int64_t key_count, entry_count;
-    BV_TRY(bv_check_version(context, *file, KEY, version, "a batch"));
+    BV_TRY(bv_check_file_kind(context, *file, BV_FILE_OF_BATCH, version));
     bevel_file_metadata(*file, &entry_count);
     BV_TRY(bv_get_number(context, *file, bv_make_name(KEY ".keys"), 0, entry_count, &key_count));
     BV_TRY(bv_allocate(context, (int64_t)(sizeof **made + key_count * sizeof(char *)), made));
     **made = (open_request){.allocator = context->allocator, .file = *file};
     *file = NULL;
     BV_TRY(check_size(context, (*made)->file));
+    BV_TRY(bevel_file_verify(context, (*made)->file, NULL));
     return describe(context, key_count, *made);
 }
 

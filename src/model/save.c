@@ -171,10 +171,13 @@ bevel_status bevel_model_save(bevel_context *context, const char *path,
     BV_TRY(copy_parts(context, &parts, &p));
     BV_TRY(bv_check_parts(context, &p));
     for (int64_t i = 0; i < p.map_count; i++) {
+        BV_TRY(bv_poll_interrupt(context));
         BV_TRY(sort_map(context, &p.maps[i]));
-        BV_TRY(bv_check_map(context, &p, i));
+        BV_TRY(bv_check_map(context, &p, i, p.maps[i].raw_ids.data, p.maps[i].rows->data));
     }
-    for (int64_t i = 0; i < bv_layer_count(&p.network); i++)
+    for (int64_t i = 0; i < bv_layer_count(&p.network); i++) {
+        BV_TRY(bv_note_work(context, p.layers[i].weight.shape[0] * p.layers[i].weight.shape[1]));
         BV_TRY(finish_layer(context, &p, i));
+    }
     return bv_write_parts(context, path, &p);
 }

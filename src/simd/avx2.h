@@ -43,6 +43,13 @@ BV_INLINE vu32 vu32_multiply_crossed(vu32 x, uint32_t factor, vu32 *low) {
     return (vu32)_mm256_shuffle_ps((__m256)even, (__m256)odd, 0xdd);
 }
 
+BV_INLINE vu64 vu64_swap_halves(vu64 x) { return (vu64)_mm256_shuffle_epi32((__m256i)x, 0xb1); }
+
+/* The 64-bit products of the lanes' low 32 bits. */
+BV_INLINE vu64 vu64_multiply_low_halves(vu64 a, vu64 b) {
+    return (vu64)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+}
+
 BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return _mm256_cvtph_ps((__m128i)bits); }
 BV_INLINE vu16_half vf32_to_f16(vf32 x) {
     return (vu16_half)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);

@@ -33,6 +33,12 @@ BV_INLINE vu32 vu32_multiply_crossed(vu32 x, uint32_t factor, vu32 *low) {
     return (vu32)_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB);
 }
 
+BV_INLINE vu64 vu64_swap_halves(vu64 x) { return x << 32 | x >> 32; }
+
+BV_INLINE vu64 vu64_multiply_low_halves(vu64 a, vu64 b) {
+    return (vu64)_mm512_mul_epu32((__m512i)a, (__m512i)b);
+}
+
 BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return _mm512_cvtph_ps((__m256i)bits); }
 BV_INLINE vu16_half vf32_to_f16(vf32 x) {
     return (vu16_half)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);

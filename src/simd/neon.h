@@ -28,6 +28,12 @@ BV_INLINE vu32 vu32_multiply_crossed(vu32 x, uint32_t factor, vu32 *low) {
     return vuzp2q_u32(first, second);
 }
 
+BV_INLINE vu64 vu64_swap_halves(vu64 x) { return (vu64)vrev64q_u32((vu32)x); }
+
+BV_INLINE vu64 vu64_multiply_low_halves(vu64 a, vu64 b) {
+    return (vu64)vmull_u32(vmovn_u64((uint64x2_t)a), vmovn_u64((uint64x2_t)b));
+}
+
 BV_INLINE vf32 vf32_from_f16(vu16_half bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
 BV_INLINE vu16_half vf32_to_f16(vf32 x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 BV_INLINE vu32 vu32_from_u16(vu16_half x) { return vmovl_u16(x); }

@@ -22,6 +22,7 @@ typedef float vf32 __attribute__((vector_size(sizeof(char[V_BYTES]))));
 typedef double vf64 __attribute__((vector_size(sizeof(vf32))));
 typedef int32_t vi32 __attribute__((vector_size(sizeof(vf32))));
 typedef uint32_t vu32 __attribute__((vector_size(sizeof(vf32))));
+typedef uint64_t vu64 __attribute__((vector_size(sizeof(vf32))));
 typedef int16_t vi16 __attribute__((vector_size(sizeof(vf32))));
 typedef uint8_t vu8 __attribute__((vector_size(sizeof(vf32))));
 /* A 16-bit element for each 32-bit lane. */

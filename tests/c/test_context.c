@@ -7,7 +7,7 @@
 
 #include "budget.h"
 #include "core/context.h"
-#include "core/os.h"
+#include "os/linux/limits.h"
 
 static int clear_environment(void **state) {
     return unsetenv("BEVEL_ISA") | unsetenv("BEVEL_NUM_THREADS");
@@ -100,14 +100,14 @@ static void the_tightest_cgroup_quota_counts(void **state) {
     write_file("groups/pod/cpu.max", "250000 100000\n");
     write_file("groups/pod/job/cpu.max", "max 100000\n");
     write_file("groups/member", "0::/pod/job\n");
-    assert_int_equal(bv_os_cgroup_cpus("groups/member", "groups"), 3);
+    assert_int_equal(bv_linux_cgroup_cpus("groups/member", "groups"), 3);
     write_file("groups/member", "0::/\n");
-    assert_int_equal(bv_os_cgroup_cpus("groups/member", "groups"), INT_MAX);
+    assert_int_equal(bv_linux_cgroup_cpus("groups/member", "groups"), INT_MAX);
 
     write_file("groups/cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
     write_file("groups/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
     write_file("groups/member", "5:memory:/x\n4:cpu,cpuacct:/docker/hidden\n");
-    assert_int_equal(bv_os_cgroup_cpus("groups/member", "groups"), 2);
+    assert_int_equal(bv_linux_cgroup_cpus("groups/member", "groups"), 2);
 }
 
 static void the_tightest_cgroup_memory_limit_counts(void **state) {
@@ -121,23 +121,23 @@ static void the_tightest_cgroup_memory_limit_counts(void **state) {
     write_file("limits/pod/job/memory.max", "max\n");
     write_file("limits/pod/job/memory.high", "max\n");
     write_file("limits/pod/job/memory.current", "500\n");
-    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 3320);
+    assert_int_equal(bv_linux_cgroup_memory("limits/member", "limits"), 3320);
     write_file("limits/pod/job/memory.high", "2000\n");
-    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 1500);
+    assert_int_equal(bv_linux_cgroup_memory("limits/member", "limits"), 1500);
     write_file("limits/pod/job/memory.max", "0\n");
-    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 0);
+    assert_int_equal(bv_linux_cgroup_memory("limits/member", "limits"), 0);
     write_file("limits/member", "0::/\n");
-    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), INT64_MAX);
+    assert_int_equal(bv_linux_cgroup_memory("limits/member", "limits"), INT64_MAX);
 
     write_file("limits/member", "5:memory:/docker/hidden\n4:cpu:/pod\n");
     write_file("limits/memory/memory.limit_in_bytes", "9223372036854771712\n");
     write_file("limits/memory/memory.usage_in_bytes", "5000000000\n");
     write_file("limits/memory/memory.stat",
                "inactive_file 1\ntotal_inactive_file 40\ntotal_active_file 2\n");
-    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), INT64_MAX);
+    assert_int_equal(bv_linux_cgroup_memory("limits/member", "limits"), INT64_MAX);
     write_file("limits/memory/memory.limit_in_bytes", "8000000000\n");
-    assert_int_equal(bv_os_cgroup_memory("limits/member", "limits"), 3000000042);
-    assert_int_equal(bv_os_cgroup_memory("limits/missing", "limits"), INT64_MAX);
+    assert_int_equal(bv_linux_cgroup_memory("limits/member", "limits"), 3000000042);
+    assert_int_equal(bv_linux_cgroup_memory("limits/missing", "limits"), INT64_MAX);
 }
 
 static void the_machine_and_its_nodes_say_what_is_left(void **state) {
@@ -147,9 +147,9 @@ static void the_machine_and_its_nodes_say_what_is_left(void **state) {
     write_file("machine/node1/meminfo",
                "Node 1 MemFree:  100 kB\nNode 1 Active(anon): 4000 kB\n"
                "Node 1 Active(file): 20 kB\nNode 1 Inactive(file): 3 kB\n");
-    assert_int_equal(bv_os_machine_memory("machine"), 70 * 1024);
-    assert_int_equal(bv_os_node_memory("machine", 1), 123 * 1024);
-    assert_int_equal(bv_os_machine_memory("missing"), INT64_MAX);
+    assert_int_equal(bv_linux_machine_memory("machine"), 70 * 1024);
+    assert_int_equal(bv_linux_node_memory("machine", 1), 123 * 1024);
+    assert_int_equal(bv_linux_machine_memory("missing"), INT64_MAX);
 }
 
 static bevel_status run_a_layer(bevel_context *context) {

@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 
 #include "../fuzz/read_file.h"
+#include "io/checksum.h"
 #include "support.h"
 
 static uint32_t draw(uint32_t below) {
@@ -49,7 +50,9 @@ static void a_file_is_saved_over_its_own_mapping(void **state) {
     assert_ok(bevel_file_save(*state, "own.safetensors", &named, 1,
                               &(bevel_metadata){"version", "1"}, 1));
     bevel_file *old, *new;
-    assert_ok(bevel_file_open(*state, "own.safetensors", NULL, &old));
+    bevel_file_options mapped = bevel_file_defaults();
+    mapped.mode = BEVEL_FILE_READ_ONLY;
+    assert_ok(bevel_file_open(*state, "own.safetensors", &mapped, &old));
     assert_null(bevel_file_find(old, "y"));
     assert_null(bevel_file_find_metadata(old, "x"));
     named.tensor = *bevel_file_find(old, "x");
@@ -64,6 +67,87 @@ static void a_file_is_saved_over_its_own_mapping(void **state) {
     assert_string_equal(bevel_file_find_metadata(new, "version"), "1");
     bevel_file_close(old);
     bevel_file_close(new);
+}
+
+static void a_changed_bit_never_gives_other_contents(void **state) {
+    uint8_t bytes[1024];
+    const size_t size = save_sealed_sample(*state, bytes, sizeof bytes);
+    size_t refused = 0;
+    for (size_t bit = 0; bit < 8 * size; bit++)
+        refused += !read_damaged(*state, bytes, size, bit / 8, (uint8_t)(1 << bit % 8));
+    assert_in_range(refused, 6 * size, 8 * size);
+}
+
+static void every_tier_has_the_reference_checksum(void **state) {
+    enum { SIZE = 700 };
+    char bytes[SIZE];
+    for (int i = 0; i < SIZE; i++)
+        bytes[i] = (char)draw(256);
+    bevel_context *scalar = new_context("scalar", 1);
+    for (int32_t tier = 0; bevel_isa_name(tier); tier++) {
+        bevel_context *context = new_context(bevel_isa_name(tier), 1);
+        for (int count = 0; count <= SIZE; count++) {
+            const int64_t offset = (int64_t)draw(1 << 30) * draw(1 << 20);
+            assert_int_equal(bv_checksum(context, bytes + SIZE - count, offset, count),
+                             bv_checksum(scalar, bytes + SIZE - count, offset, count));
+        }
+        bevel_context_destroy(context);
+    }
+    bevel_context_destroy(scalar);
+}
+
+static bool interrupt_at_zero(void *countdown) { return --*(int *)countdown == 0; }
+
+static void an_interrupt_stops_long_calls_and_leaves_the_old_file(void **state) {
+    enum { ROWS = 5 << 16, DIM = 64 }; /* 80 MiB of floats */
+    static const float row[DIM];
+    bevel_context *context = new_context(NULL, 1);
+    bevel_named_tensor large = {"a", *TENSOR(row, BEVEL_FLOAT32, ROWS, DIM)};
+    large.tensor.strides = (int64_t[]){0, 1};
+    bevel_file *file, *loaded;
+    bevel_region *region;
+    assert_ok(bevel_file_replace(context, "long", &large, 1, NULL, 0));
+    assert_ok(bevel_file_open(context, "long", NULL, &loaded));
+    const bevel_table table = bevel_float_table(*bevel_file_find(loaded, "a"));
+    const bevel_table zeros = bevel_float_table(large.tensor);
+    int countdown;
+    bevel_context_set_interrupt(context, interrupt_at_zero, &countdown);
+#define assert_stops(call) assert_int_equal((countdown = 2, call), BEVEL_ERROR_INTERRUPTED)
+    assert_stops(bevel_file_save(context, "long", &large, 1, &(bevel_metadata){"new", ""}, 1));
+    assert_stops(bevel_region_create(context, 80 << 20, NULL, &region));
+    assert_stops(bevel_table_write(context, &table, NULL, &large.tensor));
+    assert_stops(bevel_table_read(context, &zeros, &table.rows));
+    assert_stops(bevel_table_copy(context, &zeros, &table));
+    assert_stops(bevel_table_initialize(context, &table, 1, BEVEL_INITIALIZE_UNIFORM, 0, 1));
+    countdown = 1;
+    assert_int_equal(bevel_file_open(context, "long", NULL, &file), BEVEL_ERROR_INTERRUPTED);
+    countdown = -1;
+    assert_ok(bevel_file_open(context, "long", NULL, &file));
+    assert_null(bevel_file_find_metadata(file, "new"));
+    bevel_file_close(file);
+    bevel_file_close(loaded);
+    bevel_context_destroy(context);
+    assert_int_equal(remove("long"), 0);
+}
+
+static bool save_meanwhile(void *context) {
+    const bevel_named_tensor other = {"other", *TENSOR("", BEVEL_UINT8, 1)};
+    return bevel_file_save(context, "shared", &other, 1, NULL, 0) != BEVEL_OK;
+}
+
+static void an_update_does_not_undo_one_that_overtook_it(void **state) {
+    bevel_context *slow = new_context(NULL, 1);
+    const bevel_named_tensor tensors[] = {{"old", *TENSOR("", BEVEL_UINT8, 1)},
+                                          {"new", *TENSOR("", BEVEL_UINT8, 1)}};
+    bevel_file *file;
+    assert_ok(bevel_file_replace(slow, "shared", tensors, 1, NULL, 0));
+    bevel_context_set_interrupt(slow, save_meanwhile, *state);
+    assert_refused(slow, bevel_file_save(slow, "shared", tensors + 1, 1, NULL, 0),
+                   BEVEL_ERROR_VALUE, "another save replaced");
+    assert_ok(bevel_file_open(*state, "shared", NULL, &file));
+    assert_true(bevel_file_find(file, "old") && bevel_file_find(file, "other"));
+    bevel_file_close(file);
+    bevel_context_destroy(slow);
 }
 
 static void bad_arguments_are_named(void **state) {
@@ -128,6 +212,10 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mutated_headers_are_read_or_refused),
         cmocka_unit_test(a_file_is_saved_over_its_own_mapping),
+        cmocka_unit_test(a_changed_bit_never_gives_other_contents),
+        cmocka_unit_test(every_tier_has_the_reference_checksum),
+        cmocka_unit_test(an_interrupt_stops_long_calls_and_leaves_the_old_file),
+        cmocka_unit_test(an_update_does_not_undo_one_that_overtook_it),
         cmocka_unit_test(bad_arguments_are_named),
         cmocka_unit_test(a_named_draft_is_removed_after_a_failure),
     };

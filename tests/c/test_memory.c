@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
@@ -11,7 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "memory/pages.h"
+#include "os/pages.h"
 #include "support.h"
 
 enum { MIB = 1 << 20 };
@@ -64,7 +65,7 @@ static int prefault_on_an_old_kernel(void *unused) {
     REQUIRE(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
     REQUIRE(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){6, no_later_advice}) ==
             0);
-    REQUIRE(!bv_pages_can_populate());
+    REQUIRE(!bv_os_can_populate());
 
     bevel_context *context = new_context(NULL, 2);
     bevel_region_options options = bevel_region_defaults();
@@ -125,6 +126,60 @@ static void the_lock_limit_refuses_before_a_page_is_touched(void **state) {
     run_in_child(pin_past_the_limit, NULL);
 }
 
+static int place_where_numa_is_forbidden(void *unused) {
+    struct sock_filter as_docker[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_get_mempolicy, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mbind, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    REQUIRE(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    REQUIRE(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){5, as_docker}) == 0);
+    bevel_context *context = new_context(NULL, 1);
+    bevel_region_options options = bevel_region_defaults();
+    bevel_region *region;
+    options.numa = BEVEL_NUMA_INTERLEAVE;
+    REQUIRE(bevel_region_create(context, MIB, &options, &region) == BEVEL_OK);
+    options.numa = BEVEL_NUMA_BIND;
+    options.nodes = (int32_t[]){0, 1};
+    options.node_count = 1;
+    REQUIRE(bevel_region_create(context, MIB, &options, &region) == BEVEL_OK);
+    options.node_count = 2;
+    REQUIRE(bevel_region_create(context, MIB, &options, &region) == BEVEL_ERROR_VALUE);
+    return 0;
+}
+
+static void a_container_without_numa_is_one_node(void **state) {
+    run_in_child(place_where_numa_is_forbidden, NULL);
+}
+
+/* The file is sparse, so none of it is cached, and larger than memory. */
+static int map_another_users_file(void *can_read_pagemap) {
+    const int64_t bytes = 2 * bevel_memory_available() / MIB * MIB;
+    const int descriptor = open("foreign", O_RDWR | O_CREAT | O_TRUNC, 0644);
+    REQUIRE(descriptor >= 0 && ftruncate(descriptor, bytes) == 0);
+    const char *data = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    REQUIRE(data != MAP_FAILED && setuid(65534) == 0);
+    REQUIRE(prctl(PR_SET_DUMPABLE, can_read_pagemap != NULL) == 0);
+    bevel_context *context = new_context(NULL, 1);
+    REQUIRE(residency(context, data, 64 * MIB) == 0);
+    REQUIRE(bevel_prefault(context, TENSOR(data, BEVEL_UINT8, bytes), false) == BEVEL_ERROR_MEMORY);
+    REQUIRE(bevel_prefault(context, TENSOR(data, BEVEL_UINT8, MIB), false) == BEVEL_OK);
+    REQUIRE(can_read_pagemap ? residency(context, data, MIB) == 1
+                             : residency(context, data, bytes) > 0);
+    REQUIRE(residency(context, data, bytes) < 0.5);
+    return 0;
+}
+
+static void a_file_that_hides_its_cache_is_not_taken_for_resident(void **state) {
+    if (getuid() != 0) /* only root can make a file of another user's */
+        skip();
+    run_in_child(map_another_users_file, *state);
+    run_in_child(map_another_users_file, NULL);
+    assert_int_equal(remove("foreign"), 0);
+}
+
 static int reuse_the_address(void *region) {
     char *data = bevel_region_data(region);
     /* If this lands elsewhere, a sanitizer has taken the address already, which serves as well. */
@@ -182,7 +237,7 @@ static void bad_requests_are_named(void **state) {
     static const char constant[] = "read-only";
     const bevel_tensor *tensor = TENSOR(constant, BEVEL_UINT8, sizeof constant);
     assert_ok(bevel_prefault(context, tensor, false));
-    if (bv_pages_can_populate())
+    if (bv_os_can_populate())
         assert_refused(context, bevel_prefault(context, tensor, true), BEVEL_ERROR_VALUE,
                        "not writable");
 }
@@ -191,6 +246,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pages_are_touched_where_they_cannot_be_populated),
         cmocka_unit_test(the_lock_limit_refuses_before_a_page_is_touched),
+        cmocka_unit_test(a_container_without_numa_is_one_node),
+        cmocka_unit_test(a_file_that_hides_its_cache_is_not_taken_for_resident),
         cmocka_unit_test(a_child_may_destroy_a_region_that_it_lacks),
         cmocka_unit_test(an_attached_region_outlives_its_maker),
         cmocka_unit_test(bad_requests_are_named),

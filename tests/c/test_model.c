@@ -116,8 +116,8 @@ static bevel_status save_open_and_score(bevel_context *context) {
     float scores[SAMPLES];
     bevel_model *model = NULL;
     const bevel_request *request = NULL;
-    bevel_status status = save_sample_batch(context, path);
-    status = status ? status : bevel_request_open(context, path, &request);
+    bevel_status status = save_sample_batch(context, "batch");
+    status = status ? status : bevel_request_open(context, "batch", &request);
     status = status ? status : save_model(context, BEVEL_INTERACTION_CROSS);
     status = status ? status : bevel_model_open(context, path, NULL, &model);
     status = status ? status : score(context, model, 70, scores);
@@ -209,7 +209,7 @@ static void progress_rises_to_the_bytes_that_are_loaded(void **state) {
         options.user = &r;
         bevel_model *model;
         assert_ok(bevel_model_open(*state, path, &options, &model));
-        assert_int_equal(r.total, LAYERS + (tables == BEVEL_TABLES_MAP ? 0 : TABLE + MAP));
+        assert_int_equal(r.total, LAYERS + MAP + (tables == BEVEL_TABLES_MAP ? 0 : TABLE));
         assert_int_equal(r.done, r.total);
         bevel_model_close(model);
     }

@@ -347,6 +347,9 @@ FORMATS = {
     "arrays-1.safetensors": Format(
         make_arrays, use_arrays, lambda x, path: bevel.io.save(path, *x), bevel.io.load
     ),
+    "arrays-checksums-1.safetensors": Format(
+        make_arrays, use_arrays, lambda x, path: bevel.io.save(path, *x), bevel.io.load
+    ),
     "jagged-1.pickle": Format(make_jagged, use_jagged),
     "generator-1.pickle": Format(lambda: bevel.random.Generator(7, 40, "H100"), use_generator),
     "generator-1.state": Format(
@@ -378,6 +381,7 @@ FORMATS = {
     "sharded-1": Format(make_sharded, use_sharded, save_from_two_ranks, open_sharded),
     "dot-model-1.safetensors": model_format(write_dot_model),
     "cross-model-1.safetensors": model_format(write_cross_model),
+    "cross-model-checksums-1.safetensors": model_format(write_cross_model),
     "batch-1.safetensors": Format(
         lambda: model_format(write_cross_model).make().score(*request()),
         lambda scores: [scores],

@@ -50,18 +50,65 @@ static inline bool read_file(bevel_context *context, const uint8_t *bytes, size_
     char path[PATH_OF_INPUT];
     const int descriptor = write_input(bytes, size, path);
     bevel_file_options options = bevel_file_defaults();
-    options.mode = (int32_t)(size % 3);
+    options.mode = (int32_t)(size % 4);
+    options.verify = (int32_t)(size / 4 % 3);
     bevel_file *file;
     const bevel_status status = bevel_file_open(context, path, &options, &file);
     close(descriptor);
-    if (status == BEVEL_OK)
+    if (status == BEVEL_OK) {
         check_contents(file, bytes, size);
-    else
+        const bevel_status verdict = bevel_file_verify(context, file, NULL);
+        PROMISE(verdict == BEVEL_OK ||
+                (verdict == BEVEL_ERROR_VALUE && bevel_file_is_mapped(file)));
+    } else {
         PROMISE(!file && (status == BEVEL_ERROR_VALUE || status == BEVEL_ERROR_TYPE) &&
                 strstr(bevel_context_message(context), path));
+    }
     bevel_file_close(file);
     return status == BEVEL_OK;
 }
+
+/* ---- A file with checksums, and damage to it ---- */
+
+static const char sealed_values[] = "thirteen bytes and more";
+
+/* Gives its size. It passes through a file in the current folder. */
+static inline size_t save_sealed_sample(bevel_context *context, uint8_t *bytes, size_t room) {
+    const bevel_named_tensor tensors[] = {
+        {"a", bevel_dense(sealed_values, BEVEL_INT32, 2, (int64_t[]){2, 3})},
+        {"b", bevel_dense(sealed_values, BEVEL_UINT8, 1, (int64_t[]){13})}};
+    PROMISE(bevel_file_replace(context, "sealed", tensors, 2, &(bevel_metadata){"k", "v"}, 1) ==
+            BEVEL_OK);
+    FILE *file = fopen("sealed", "rb");
+    PROMISE(file);
+    const size_t size = fread(bytes, 1, room, file);
+    fclose(file);
+    return size;
+}
+
+/* With the bits of `mask` flipped in one byte, the sample is refused or has its old contents. Gives
+ * whether it was accepted. */
+static inline bool read_damaged(bevel_context *context, uint8_t *bytes, size_t size, size_t at,
+                                uint8_t mask) {
+    char path[PATH_OF_INPUT];
+    bytes[at] ^= mask;
+    const int descriptor = write_input(bytes, size, path);
+    bytes[at] ^= mask;
+    bevel_file *file;
+    const bool accepted = bevel_file_open(context, path, NULL, &file) == BEVEL_OK;
+    close(descriptor);
+    if (accepted) {
+        const bevel_tensor *a = bevel_file_find(file, "a"), *b = bevel_file_find(file, "b");
+        const char *value = bevel_file_find_metadata(file, "k");
+        PROMISE(a && a->dtype.code == BEVEL_CODE_INT && memcmp(a->data, sealed_values, 24) == 0);
+        PROMISE(b && b->dtype.code == BEVEL_CODE_UINT && memcmp(b->data, sealed_values, 13) == 0);
+        PROMISE(value && strcmp(value, "v") == 0);
+    }
+    bevel_file_close(file);
+    return accepted;
+}
+
+/* ---- Headers ---- */
 
 /* As a file: the header, and 16 bytes of data. */
 static const char sample_header[] =
@@ -69,7 +116,8 @@ static const char sample_header[] =
     "\"a\":{\"dtype\":\"F32\",\"shape\":[1,2],\"data_offsets\":[0,8]},"
     "\"b\":{\"shape\":[8],\"x\":[{\"y\":-1.5e+3},null,true],\"dtype\":\"U8\",\"data_offsets\":[8,"
     "16]},"
-    "\"c\":{\"dtype\":\"BF16\",\"shape\":[0,9007199254740992],\"data_offsets\":[8,8]}}  ";
+    "\"c\":{\"bevel_checksum\":\"0\",\"bevel_header\":\"1 00000001 "
+    "0\",\"dtype\":\"BF16\",\"shape\":[0,9007199254740992],\"data_offsets\":[8,8]}}  ";
 enum { SAMPLE_DATA_BYTES = 16 };
 
 /* Gives the text a true size and the sample's data, so that a change to it reaches the parser. */

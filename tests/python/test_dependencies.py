@@ -4,7 +4,7 @@ import ast
 import re
 from sys import stdlib_module_names
 
-CORE = {"core", "simd"}
+CORE = {"os", "core", "simd"}
 SERVICES = {"gemm": set(), "image": set(), "memory": set(), "io": {"memory"}, "gpu": {"memory"}}
 FAMILIES = {
     "quantized": set(),
@@ -15,6 +15,7 @@ FAMILIES = {
 }
 MAY_USE = {
     **dict.fromkeys(CORE, CORE),
+    "os": set(),
     **{name: CORE | others for name, others in SERVICES.items()},
     **{name: {*CORE, *SERVICES, *others} for name, others in FAMILIES.items()},
     "model": {*CORE, *SERVICES, *FAMILIES},

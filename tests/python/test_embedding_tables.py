@@ -217,7 +217,10 @@ def test_damaged_files(tmp_path, change, message):
     bevel.io.save(path, arrays, GOOD)
     assert embedding.load(path)["t"].shape == (1, 4)
     bevel.io.save(
-        path, arrays, {key: value for key, value in (GOOD | change).items() if value is not None}
+        path,
+        arrays,
+        {key: value for key, value in (GOOD | change).items() if value is not None},
+        replace=True,
     )
     with pytest.raises(ValueError, match=message):
         embedding.load(path)

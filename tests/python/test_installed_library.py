@@ -45,6 +45,13 @@ def test_the_command_and_pkg_config_give_the_version(prefix, pkg_config):
     assert pkg_config("--modversion") == [bevel.__version__]
 
 
+def test_pkg_config_works_from_the_build_tree(root, tmp_path):
+    environment = os.environ | {"PKG_CONFIG_PATH": str(root / "build")}
+    flags = output_of("pkg-config", "--cflags", "--libs", "bevel", env=environment).split()
+    output_of("cc", root / "tests/install/consumer/app.c", *flags, "-o", tmp_path / "app")
+    assert output_of(tmp_path / "app", env={"LD_LIBRARY_PATH": str(root / "build")}) == PRODUCT
+
+
 def test_the_shared_library_is_small_and_needs_only_the_c_library(library):
     assert library.stat().st_size < 3_000_000
     for name in needed_libraries(library):

@@ -1,5 +1,6 @@
 import errno
 import gc
+import gzip
 import json
 import os
 import resource
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 import safetensors
 import safetensors.numpy
@@ -19,7 +21,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bevel import io, memory
+from bevel import Model, embedding, io, memory
 
 MODES = ["read_only", "copy_on_write", "copy"]
 TYPES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64"
@@ -98,7 +100,7 @@ def test_any_strides_are_saved(path):
 @given(names=st.sets(TEXT, max_size=3), metadata=st.dictionaries(TEXT, TEXT, max_size=3))
 def test_text_is_kept_both_ways(path, names, metadata):
     arrays = {name: np.zeros(0, np.uint8) for name in names}
-    io.save(path, arrays, metadata)
+    io.save(path, arrays, metadata, replace=True)
     with safetensors.safe_open(path, "np") as file:
         assert (set(file.keys()), file.metadata() or {}) == (names, metadata)
     header = json.loads(path.read_bytes()[8:])
@@ -160,14 +162,54 @@ def test_other_files_are_refused(path):
     write(path, f"{{{entry('a', dtype='F8_E4M3')}}}", bytes(4))
     with pytest.raises(TypeError, match="tensor 'a' has the type 'F8_E4M3'"):
         io.load(path)
-    torch.save({}, path)
-    with pytest.raises(ValueError, match="not a safetensors file"):
-        io.load(path)
-    io.save(path, {"a": np.arange(3)})
+    io.save(path, {"a": np.arange(3)}, replace=True)
     for size in reversed(range(path.stat().st_size)):
         os.truncate(path, size)
         with pytest.raises(ValueError, match="truncated"):
             io.load(path)
+
+
+FOREIGN = {
+    "a zip archive": lambda path: torch.save({}, path),
+    "a pickle": lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
+    "a NumPy .npy file": lambda path: np.lib.format.open_memmap(path, "w+", shape=(3,)),
+    "an ONNX model": lambda path: path.write_bytes(
+        onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [])).SerializeToString()
+    ),
+    "compressed with gzip": lambda path: path.write_bytes(gzip.compress(bytes(10**6), mtime=0)),
+    "a GGUF model": lambda path: path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 0)),
+    "an HDF5 file": lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99)),
+    "a Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
+    "JSON text": lambda path: path.write_text('{"a": 1}'),
+    "text": lambda path: path.write_text("user,item\n1,café\n"),
+}
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_another_format_is_named_and_never_saved_over(path, kind):
+    FOREIGN[kind](path)
+    before = path.read_bytes()
+    for use in io.load, embedding.load, Model, lambda path: io.save(path, {"a": [1]}):
+        with pytest.raises(ValueError, match=f"is not a safetensors file: it is {kind}"):
+            use(path)
+    assert path.read_bytes() == before
+
+
+def test_an_empty_file_is_named_and_may_be_saved_over(path):
+    path.touch()
+    with pytest.raises(ValueError, match="it is empty"):
+        Model(path)
+    io.save(path, {"a": [1]})
+    with pytest.raises(ValueError, match=r"holds plain arrays.*not saved as a model"):
+        Model(path)
+
+
+def test_a_loaded_file_may_be_overwritten_in_place(path):
+    values = np.arange(300_000)
+    io.save(path, {"a": values})
+    array = io.load(path).arrays["a"]
+    path.write_bytes(b"")
+    np.testing.assert_array_equal(array, values)
 
 
 def test_many_arrays(path):
@@ -199,7 +241,7 @@ def test_a_file_larger_than_memory_is_mapped_but_not_copied(path):
     write(path, f"{{{entry('a', 0, size)}}}")
     os.truncate(path, path.stat().st_size + size)
     assert io.load(path).arrays["a"][-1] == 0
-    for options in ({"mode": "copy"}, {"prefault": True}):
+    for options in ({"mode": "copy"}, {"prefault": True}, {"shared": True}):
         with pytest.raises(MemoryError, match="available"):
             io.load(path, **options)
     path.unlink()

@@ -131,10 +131,10 @@ def test_flags_reach_the_kernel():
 def test_numa_policies_reach_the_kernel(numa, nodes):
     if not os.path.exists("/proc/self/numa_maps"):
         pytest.skip("this kernel has no NUMA")
-    try:
-        array = memory.empty(8 * MIB, "uint8", numa=numa, nodes=nodes)
-    except PermissionError:
+    get_mempolicy = {"x86_64": 239, "aarch64": 236}[os.uname().machine]
+    if ctypes.CDLL(None).syscall(*map(ctypes.c_long, (get_mempolicy, 0, 0, 0, 0, 0))) != 0:
         pytest.skip("this container forbids NUMA policies")
+    array = memory.empty(8 * MIB, "uint8", numa=numa, nodes=nodes)
     assert f"{array.ctypes.data:x} {numa}:0" in Path("/proc/self/numa_maps").read_text()
     with pytest.raises(ValueError, match=r"nodes\[1\] is 1000"):
         memory.empty(1, "uint8", numa=numa, nodes=[0, 1000])

@@ -496,7 +496,7 @@ def test_the_command_names_what_is_wrong(command, path):
     batch = path.with_name("batch")
     save_batch(batch, np.ones((1, DENSE)), KeyedJagged.from_lists({"history": [[1]], "a": [[2]]}))
     results = {
-        "lacks the key '?[2J'": command(),
+        "lacks the key '\\x1b[2J'": command(),
         "not saved as a batch": command(model=batch, batch=path),
         "not saved as a model": command(model=batch),
         "No such file": command(model="absent"),

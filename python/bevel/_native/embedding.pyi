@@ -58,6 +58,7 @@ def tables_save(
     arrays: tuple[Array, ...],
     keys: tuple[str, ...],
     values: tuple[str, ...],
+    replace: bool,
     /,
 ) -> None: ...
 def file_tables(file: Handle, /) -> tuple[tuple[str, int, int, int, int, int], ...]: ...

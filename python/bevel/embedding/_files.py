@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from bevel import _native
 from bevel._arrays import Array
-from bevel._files import flatten, open_file
+from bevel._files import flatten, open_file, verify
 from bevel._formats import check_format
 from bevel._regions import Path
 from bevel.embedding._optimizers import SGD, Adagrad, Optimizer, RowwiseAdagrad
@@ -15,9 +15,24 @@ from bevel.embedding._table import BITS, LAYOUTS, Table
 
 _OPTIMIZER_FORMAT = 1
 _OPTIMIZER_KEY = "bevel.optimizer"
+_MODEL_KEY = "bevel.model"
 _STATE_PREFIX = "bevel.optimizer."
 _KINDS = {kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad)}
 _SETTINGS = ("lr", "eps", "stochastic_rounding", "seed")
+
+
+class _ModelParts(NamedTuple):
+    """What a model's file has beside its tables, which a save of them all takes along."""
+
+    shapes: dict[str, tuple[int, int]]
+    arrays: dict[str, Array]
+    metadata: dict[str, str]
+
+    def fit(self, tables: Mapping[str, Table]) -> bool:
+        return tables.keys() == self.shapes.keys() and all(
+            len(tables[name]) >= rows and tables[name].dim == dim
+            for name, (rows, dim) in self.shapes.items()
+        )
 
 
 class Checkpoint(dict[str, Table]):
@@ -25,6 +40,7 @@ class Checkpoint(dict[str, Table]):
 
     optimizer: Optimizer | None
     metadata: dict[str, str]
+    _model: "_ModelParts | None" = None
 
 
 def save(
@@ -32,8 +48,14 @@ def save(
     tables: Mapping[str, Table],
     optimizer: Optimizer | None = None,
     metadata: Mapping[str, str] | None = None,
+    *,
+    replace: bool = False,
 ) -> None:
-    """Replace the file in one step. After a failure or a crash the old one is whole."""
+    """Write these, and keep what else the file holds unless ``replace`` is set.
+
+    So saving a model's tables updates the model. The file changes in one step: after a failure or a
+    crash the old one is whole.
+    """
     if not isinstance(tables, Mapping) or not all(isinstance(t, Table) for t in tables.values()):
         raise TypeError("tables is not a dict of Table")
     if len(set(map(id, tables.values()))) < len(tables):
@@ -55,8 +77,11 @@ def save(
             }
             | dict(zip(_SETTINGS, settings, strict=True))
         )
+    if isinstance(tables, Checkpoint) and tables._model and tables._model.fit(tables):
+        states, metadata = tables._model.arrays | states, tables._model.metadata | metadata
+    verify(table.rows for table in tables.values())
     parts = tuple(table._parts(name) for name, table in tables.items())
-    _native.tables_save(os.fsencode(path), parts, *flatten(states, metadata))
+    _native.tables_save(os.fsencode(path), parts, *flatten(states, metadata), replace)
 
 
 def _read_optimizer(text: str, arrays: dict[str, Array]) -> Optimizer:
@@ -73,8 +98,8 @@ def _read_optimizer(text: str, arrays: dict[str, Array]) -> Optimizer:
     return optimizer
 
 
-def load(path: Path, mode: str = "copy_on_write", **memory_options: Any) -> Checkpoint:
-    """The file's tables, mapped without a copy unless ``mode`` is "copy". No write reaches it.
+def load(path: Path, mode: str = "auto", **memory_options: Any) -> Checkpoint:
+    """The file's tables, which may be a model's. No write reaches the file.
 
     The arguments are those of ``bevel.io.load``. A damaged file raises ValueError.
     """
@@ -91,5 +116,12 @@ def load(path: Path, mode: str = "copy_on_write", **memory_options: Any) -> Chec
         )
     text = metadata.pop(_OPTIMIZER_KEY, None)
     checkpoint.optimizer = None if text is None else _read_optimizer(text, arrays)
-    checkpoint.metadata = {k: v for k, v in metadata.items() if not k.startswith("bevel.table")}
+    own = ("bevel.table", _MODEL_KEY)
+    checkpoint.metadata = {k: v for k, v in metadata.items() if not k.startswith(own)}
+    if _MODEL_KEY in metadata:
+        checkpoint._model = _ModelParts(
+            {name: table.shape for name, table in checkpoint.items()},
+            {name: array for name, array in arrays.items() if not name.startswith(_STATE_PREFIX)},
+            {k: v for k, v in metadata.items() if k.startswith(_MODEL_KEY)},
+        )
     return checkpoint

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bevel._formats import printable
 from bevel.quantized import QTensor, quantize
 from bevel.torch._static.capture import Call
 from bevel.torch._static.program import Program, origin
@@ -42,7 +43,7 @@ class Summary(tuple[LayerSummary, ...]):
         def percent(error: float | None) -> str:
             return "-" if error is None else f"{error:.2%}"
 
-        rows = [("Layer", "Operator", "Runs in", "Error", "Total error")]
+        rows: list[tuple[str, ...]] = [("Layer", "Operator", "Runs in", "Error", "Total error")]
         rows += [
             (
                 *(layer.name, layer.operator),
@@ -51,6 +52,7 @@ class Summary(tuple[LayerSummary, ...]):
             )
             for layer in self
         ]
+        rows = [tuple(map(printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map("{:{}{}}".format, row, "<<<>>", widths)) for row in rows]
         floats = len(self.float_layers)

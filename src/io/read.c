@@ -1,0 +1,118 @@
+/* Reading tensors on all threads, and verifying them as they pass. */
+#include "io/file.h"
+#include "memory/prefault.h"
+
+enum {
+    BLOCK_BYTES = 256 << 10, /* still in L2 when its checksum is taken */
+    TASK_BYTES = 4 << 20,
+    TASKS_PER_SLICE = 16, /* between two reports of progress, and polls for an interrupt */
+};
+
+typedef struct read_job {
+    const bevel_context *context;
+    const bevel_file *file;
+    const bv_file_extent *extents; /* those to verify */
+    int64_t extent_count;
+    _Atomic uint64_t *sums;
+    int64_t begin, end; /* among the data */
+    char *memory;       /* of the byte at `begin` */
+    bool copies;
+    int64_t first_task; /* of the slice */
+    _Atomic bv_error error;
+} read_job;
+
+/* Tasks and blocks are aligned among the data, so that none splits a word. */
+static void read_task(void *argument, int64_t task, int worker) {
+    read_job *job = argument;
+    task += job->first_task;
+    const int64_t end = bv_min((task + 1) * TASK_BYTES, job->end);
+    for (int64_t at = bv_max(task * TASK_BYTES, job->begin); at < end && !job->error;) {
+        const int64_t bytes = bv_min(BLOCK_BYTES - at % BLOCK_BYTES, end - at);
+        char *block = job->memory + (at - job->begin);
+        if (job->copies && bytes == BLOCK_BYTES) /* one call in place of a fault for each page */
+            bv_os_advise(bv_pages_around(block, bytes), BV_ADVISE_POPULATE_WRITE);
+        const bv_error error = job->copies ? bv_os_read(job->file->descriptor,
+                                                        job->file->data_start + at, bytes, block)
+                                           : 0;
+        if (error)
+            job->error = error;
+        else
+            bv_checksum_block(job->context, job->extents, job->extent_count, job->sums, block, at,
+                              bytes);
+        at += bytes;
+    }
+}
+
+static bevel_status read_slice(bevel_context *context, read_job *job, int64_t begin, int64_t end) {
+    /* Prefaulting reads ahead, and turns a failing disk's SIGBUS into an error. */
+    if (!job->copies)
+        BV_TRY(bv_prefault(context, job->memory + (begin - job->begin), end - begin, false));
+    job->first_task = begin / TASK_BYTES;
+    bv_parallel(context, bv_workers(context, end - begin, TASK_BYTES),
+                bv_ceil_div(end, TASK_BYTES) - job->first_task, read_task, job);
+    if (job->error == BV_END_OF_FILE)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "it was truncated while it was being read");
+    return bv_check_os(context, job->error, "read it", NULL);
+}
+
+static bevel_status read_all(bevel_context *context, read_job *job, bv_read_progress *progress) {
+    const int64_t slice = bv_max(TASKS_PER_SLICE, 2 * (int64_t)context->threads) * TASK_BYTES;
+    BV_TRY(bv_scratch_take_zeroed(context, job->extent_count, sizeof *job->sums, &job->sums));
+    for (int64_t at = job->begin; at < job->end;) {
+        const int64_t end = bv_min(at - at % TASK_BYTES + slice, job->end);
+        BV_TRY(bv_note_work(context, end - at));
+        BV_TRY(read_slice(context, job, at, end));
+        if (progress && progress->report)
+            progress->report(progress->user, progress->done += end - at, progress->total);
+        at = end;
+    }
+    for (int64_t i = 0; i < job->extent_count; i++)
+        if (job->extents[i].has_checksum && job->extents[i].checksum != job->sums[i])
+            return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                           "tensor '%.100s' is damaged: its bytes do not match their checksum",
+                           job->extents[i].name);
+    return BEVEL_OK;
+}
+
+bevel_status bv_file_read(bevel_context *context, const bevel_file *file, const void *first,
+                          int64_t bytes, void *to, bv_read_progress *progress) {
+    const bv_file_header *header = &file->header;
+    const int64_t begin = (const char *)first - file->data, end = begin + bytes;
+    const int64_t skipped = bv_extent_after(header->extents, header->tensor_count, begin);
+    const int64_t count = bv_extent_after(header->extents, header->tensor_count, end) - skipped;
+    char *mapped =
+        file->original ? (char *)bevel_region_data(file->original) + file->data_start : file->data;
+    read_job job = {.context = context,
+                    .file = file,
+                    .extents = header->extents + skipped,
+                    .extent_count = file->needs_verifying ? count : 0,
+                    .begin = begin,
+                    .end = end,
+                    .memory = to ? to : mapped + begin,
+                    .copies = to != NULL};
+    const int64_t mark = bv_scratch_mark(context);
+    const bevel_status status = read_all(context, &job, progress);
+    bv_scratch_rewind(context, mark);
+    return status;
+}
+
+int64_t bv_dense_bytes(const bevel_tensor *tensor) {
+    int64_t bytes = tensor->dtype.bits / 8;
+    for (int d = 0; d < tensor->ndim; d++)
+        bytes *= tensor->shape[d];
+    return bytes;
+}
+
+bevel_status bevel_file_verify(bevel_context *context, const bevel_file *file, const char *name) {
+    BV_CALL(context);
+    BV_TRY(bv_require(context, file, "file"));
+    const bevel_tensor *tensor = bevel_file_find(file, name);
+    if (name && !tensor)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "'%s' has no tensor '%.100s'", file->path, name);
+    if (!file->needs_verifying)
+        return BEVEL_OK;
+    const int64_t bytes = tensor ? bv_dense_bytes(tensor) : file->facts.bytes - file->data_start;
+    return bv_blame_file(
+        context, bv_file_read(context, file, tensor ? tensor->data : file->data, bytes, NULL, NULL),
+        file->path);
+}

@@ -1,0 +1,42 @@
+/* Files, by descriptor. Descriptors close on exec, and no call waits on a pipe. */
+#pragma once
+
+#include "os/error.h"
+
+enum { BV_NO_DESCRIPTOR = -1 };
+
+/* An error of bv_os_read beside errno's. */
+enum { BV_END_OF_FILE = -1 };
+
+typedef struct bv_file_facts {
+    bool is_regular, is_folder;
+    bool is_private; /* only this user can have written it */
+    int64_t bytes;
+    uint64_t volume, number; /* together they identify it */
+} bv_file_facts;
+
+bv_error bv_os_open_to_read(const char *path, int *descriptor);
+/* For reading and writing. A missing file is created. */
+bv_error bv_os_open_to_write(const char *path, int *descriptor, bool *created);
+bv_error bv_os_duplicate(int descriptor, int *duplicate);
+
+/* These two keep errno. */
+void bv_os_close(int descriptor); /* takes BV_NO_DESCRIPTOR too */
+void bv_os_remove(const char *path);
+
+bv_error bv_os_examine(int descriptor, bv_file_facts *facts);
+/* It follows symbolic links. */
+bv_error bv_os_examine_path(const char *path, bv_file_facts *facts);
+
+/* Each moves all the bytes or fails. Threads may share the descriptor. */
+bv_error bv_os_read(int descriptor, int64_t offset, int64_t bytes, void *to);
+bv_error bv_os_write(int descriptor, int64_t offset, int64_t bytes, const void *from);
+
+/* The room on the disk that holds the file, or INT64_MAX if that is unknown. */
+int64_t bv_os_free_space(int descriptor);
+/* Gives an empty file so many zeros, and their disk space. After a failure it is empty again. */
+bv_error bv_os_reserve_space(int descriptor, int64_t bytes);
+
+/* A nameless file in memory, whose size nobody can change. */
+bv_error bv_os_create_memory_file(int64_t bytes, int *descriptor);
+bool bv_os_is_memory_file(int descriptor);

@@ -1,0 +1,1 @@
+bevel_sources(draft.c files.c limits.c pages.c process.c residency.c)
