@@ -20,7 +20,7 @@ from bevel import embedding
 from bevel.embedding import Table
 from bevel.jagged import KeyedJagged
 from bevel.torch import EmbeddingBag, EmbeddingBagCollection, ShardedEmbeddingBagCollection
-from bevel.torch._sharded import messages
+from bevel.torch._sharded import holder, messages
 
 TABLES = {"items": (101, 8), "users": (37, 5), "flags": (2, 1), "unused": (9, 4)}
 FEATURES = {"viewed": "items", "user": "users", "bought": "items", "flag": "flags"}
@@ -301,14 +301,20 @@ def trains_under_fsdp(rank, ranks):
         fully_shard(fused, mesh=mesh)(ids)
 
 
-def identifies_its_rows(rank, ranks):
-    def make(last):
-        rows = np.float32([[1], [2], [3], [last]])
-        return ShardedEmbeddingBagCollection({"t": Table(rows)}, {"f": "t"}, placement="row")
+def identifies_its_rows(rank, ranks, folder):
+    def make(last, memory=100):
+        tables = {"t": Table(np.float32([[1], [2], [3], [last]]))}
+        return ShardedEmbeddingBagCollection(tables, {"f": "t"}, placement="row", memory=memory)
 
+    holder._BLOCK_VALUES = 1  # so that every rank has some
+
+    layers = [(np.ones((1, 1), np.float32), None)], [(np.ones((1, 2), np.float32), None)]
+    with pytest.raises(ValueError, match="shard"):
+        bevel.model.save(f"{folder}/model", make(4).shards, {"f": "t"}, *layers)
     state = make(4).state_dict()
     dist.broadcast(state["_extra_state"], 0)
-    make(4).load_state_dict(state)
+    for memory in 100, (300, 100)[rank]:  # the same split, and another
+        make(4, memory).load_state_dict(state)
     with pytest.raises(ValueError, match="other rows than these"):
         make(5).load_state_dict(state)
 

@@ -85,8 +85,8 @@ def test_fully_shard(launch):
     launch(2, scenarios.trains_under_fsdp)
 
 
-def test_the_state_dict_of_rank_0_loads_only_over_its_rows(launch):
-    launch(2, scenarios.identifies_its_rows)
+def test_a_part_of_the_rows_never_passes_for_all(launch, tmp_path):
+    launch(2, scenarios.identifies_its_rows, tmp_path)
 
 
 def test_a_group_of_some_ranks(launch):
@@ -169,7 +169,7 @@ def test_a_damaged_shard_changes_no_rank(launch, saved):
     os.truncate(last, last.stat().st_size - 1)
     launch(2, scenarios.refuses_to_load, saved, f"rank 1: .*{last.name} is damaged")
     shutil.copy(middle, last)
-    scenarios.refuses_to_load(0, 1, saved, f"{last.name} has ")
+    scenarios.refuses_to_load(0, 1, saved, f"{last.name} has the rows that were saved as")
     last.unlink()
     scenarios.refuses_to_load(0, 1, saved, last.name)
 

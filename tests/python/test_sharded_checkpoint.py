@@ -108,6 +108,23 @@ def test_a_folder_takes_one_save_at_a_time(tmp_path, monkeypatch):
     assert_holds(tmp_path, make())
 
 
+@pytest.mark.parametrize("tensor", ["t", "u", "bevel.optimizer.u", "extra"])
+def test_a_flipped_bit_is_refused_before_any_row_changes(tmp_path, tensor):
+    train(make()).save(tmp_path, {"epoch": 1})
+    [path] = tmp_path.glob("index*" if tensor == "extra" else "shard*")
+    data = bytearray(path.read_bytes())
+    size = int.from_bytes(data[:8], "little")
+    data[8 + size + json.loads(data[8 : 8 + size])[tensor]["data_offsets"][1] - 1] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="checksum"):
+        (module := make(seed=1)).load(tmp_path)
+    for name, table in make(seed=1).shards.items():
+        np.testing.assert_array_equal(module.shards[name].rows, table.rows)
+    if tensor in ("t", "u"):
+        with pytest.raises(ValueError, match="checksum"):
+            ShardedEmbeddingBagCollection(bevel.embedding.load(path, "read_only"), {})
+
+
 @pytest.mark.parametrize("field", ["format", "optimizer", "save", "forms"])
 def test_names_from_an_index_are_escaped(tmp_path, field):
     make().save(tmp_path)

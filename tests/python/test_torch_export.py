@@ -175,3 +175,20 @@ def test_the_example_trains_and_its_model_takes_a_new_row(
     for dtype in "int8", "int4":
         tables = bevel.embedding.load(tmp_path / f"{dtype}.safetensors")
         assert {table.dtype for table in tables.values()} == {dtype}
+
+    path, batch = tmp_path / "int8.safetensors", tmp_path / "held_out.safetensors"
+    before = example["score_from_c"](root / "build/bevel", path, batch)
+    held, maps = bevel.io.load(batch).arrays, bevel.io.load(path)
+    [items] = [n for n in "01" if maps.metadata[f"bevel.model.maps.{n}.table"] == "items"]
+    samples = np.repeat(np.arange(len(held["lengths"])) % len(before), held["lengths"])
+    is_item = np.arange(len(samples)) >= len(before)  # the users' ids come first
+    raw_id = held["ids"][is_item][0]
+    [row] = maps.arrays[f"map.{items}.rows"][maps.arrays[f"map.{items}.raw_ids"] == raw_id]
+
+    tables = bevel.embedding.load(path)
+    tables["items"].set_rows([row], np.linspace(-3, 3, 16, dtype=np.float32)[None])
+    bevel.embedding.save(path, tables)
+    after = example["score_from_c"](root / "build/bevel", path, batch)
+    uses_it = np.unique(samples[is_item & (held["ids"] == raw_id)])
+    assert 0 < len(uses_it) < len(before) / 10
+    np.testing.assert_array_equal(np.flatnonzero(after != before), uses_it)

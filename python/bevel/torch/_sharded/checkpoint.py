@@ -23,6 +23,7 @@ import torch
 from bevel import embedding, io
 from bevel._arguments import integers
 from bevel._arrays import Array
+from bevel._files import verify
 from bevel._formats import check_format
 from bevel._regions import Path as PathName
 from bevel.embedding import Table
@@ -238,8 +239,16 @@ def _check_fit(index: _Index, holder: Holder) -> None:
         raise ValueError(f"the checkpoint has the state of {index.optimizer}, but this is {kind}")
 
 
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
 def _map_pieces(folder: Path, index: _Index, holder: Holder) -> list[_Piece]:
-    """Opens only the files that have some of this rank's rows, and reads none of those yet."""
+    """Opens only the files that have some of this rank's rows, and verifies those tensors."""
     files: dict[int, embedding.Checkpoint] = {}
     pieces = []
     for name, own in holder.held.items():
@@ -249,10 +258,8 @@ def _map_pieces(folder: Path, index: _Index, holder: Holder) -> list[_Piece]:
                 continue
             path = _shard_file(folder, index.save, rank)
             if rank not in files:
-                try:
+                with _blaming(path):
                     files[rank] = embedding.load(path, "read_only")
-                except ValueError as error:
-                    raise ValueError(f"{path} is damaged: {error}") from None
                 # Files of the same shapes could have been swapped, and each still be whole.
                 if files[rank].metadata.get(_SHARD_KEY, path.name) != path.name:
                     saved_as = files[rank].metadata[_SHARD_KEY]
@@ -268,6 +275,8 @@ def _map_pieces(folder: Path, index: _Index, holder: Holder) -> list[_Piece]:
                 if state is None or (state.shape, state.dtype) != (shape, np.float32):
                     raise ValueError(f"{path} lacks the optimizer's state for {name!r}")
                 state = state[first - start : end - start]
+            with _blaming(path):
+                verify([table.rows, state])
             part = view(
                 table, first - start, end - start, table.id, table.first_row + first - start
             )

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,11 +10,14 @@ import numpy as np
 
 from bevel import jagged, memory
 from bevel._arrays import Array, sliceable
+from bevel._files import verify
 from bevel.embedding import Collection, Optimizer, Table
 from bevel.embedding._table import BITS
 from bevel.jagged import KeyedJagged
 from bevel.torch._sharded.messages import Request, id_type, unpack
 from bevel.torch._sharded.plan import ShardingPlan
+
+_BLOCK_VALUES = 1 << 22
 
 
 class Served(NamedTuple):
@@ -32,6 +35,15 @@ class Served(NamedTuple):
 def view(table: Table, start: int, stop: int, id: int, first_row: int) -> Table:
     rows = table.rows[start:stop]
     return Table.__new__(Table)._adopt(rows, table.dim, table.dtype, table.layout, id, first_row)
+
+
+def checksum_share(table: Table, rank: int, ranks: int) -> int:
+    """Ranks take blocks in turn, so their sum depends on neither their number nor the plan."""
+    total, step = 0, max(_BLOCK_VALUES // table.dim, 1)
+    for start in range(rank * step, len(table), ranks * step):
+        block = view(table, start, start + step, 0, 0).copy()
+        total += zlib.crc32(block.rows.view(np.uint8), start // step)
+    return total
 
 
 def _transposed(rows: int, columns: int) -> Array:
@@ -63,6 +75,7 @@ class Holder:
         for name, (_, start, stop) in self.held.items():
             form, source = plan._forms[name], sources[name]
             if isinstance(source, Table):
+                verify([source.rows, optimizer and optimizer.state.get(name)])
                 tables[name] = view(source, start, stop, source.id, source.first_row + start).copy()
             else:
                 tables[name] = Table.random(
@@ -89,11 +102,11 @@ class Holder:
             table.is_shard = len(self.plan.shards[name]) > 1
         self.collection = Collection(tables, self._features, modes)
 
-    def checksum(self, names: Iterable[str]) -> int:
-        """Of this rank's rows of those tables."""
+    def checksum(self) -> int:
+        """Of this rank's rows."""
         total = 0
-        for name in sorted(self.held.keys() & names):
-            total = zlib.crc32(self.collection.tables[name].rows.view(np.uint8), total)
+        for _, table in sorted(self.collection.tables.items()):
+            total = zlib.crc32(table.rows.view(np.uint8), total)
         return total
 
     def note_change(self, steps: int) -> None:

@@ -23,7 +23,7 @@ from bevel.torch import _fused
 from bevel.torch._embedding import _new_draw, read_batch
 from bevel.torch._embedding_operator import call_uncompiled
 from bevel.torch._sharded import checkpoint
-from bevel.torch._sharded.holder import Holder, Served
+from bevel.torch._sharded.holder import Holder, Served, checksum_share
 from bevel.torch._sharded.link import Link
 from bevel.torch._sharded.messages import pack
 from bevel.torch._sharded.plan import ShardingPlan, memory_pools, share_memory
@@ -137,8 +137,9 @@ class ShardedEmbeddingBagCollection(nn.Module):
                 for name, t in tables.items()
             }
             self._holder = Holder(plan, link.rank, sources, optimizer)
-            making.announce(self._holder.checksum(tables.keys() - draws.keys()))
-        given_rows = [checksum for checksum in making.announcements() if checksum]
+            whole = (table for table in sources.values() if isinstance(table, Table))
+            making.announce([checksum_share(table, link.rank, link.ranks) for table in whole])
+        given_rows = [sum(shares) for shares in zip(*making.announcements(), strict=True)]
         self._holder.origin = _digest([settings["tables"], all_draws[0], given_rows])
         switch = nn.Parameter(torch.zeros(1, device="cpu")) if optimizer else None
         self.register_parameter("trainable", switch)
@@ -266,7 +267,7 @@ class ShardedEmbeddingBagCollection(nn.Module):
     def get_extra_state(self) -> Tensor:
         """What identifies the rows. The checksum notices writes through ``shards``."""
         holder = self._holder
-        own = _digest(sorted(holder.held.items())), holder.checksum(holder.held)
+        own = _digest(sorted(holder.held.items())), holder.checksum()
         return torch.tensor([holder.steps, holder.origin, *own], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
