@@ -94,11 +94,21 @@ static void check_ascent(int64_t begin, int64_t end, void *argument) {
         atomic_store(&job->falls, true);
 }
 
+static bevel_status expect_an_offset(bevel_context *context, const char *name, int64_t count) {
+    return count > 0
+               ? BEVEL_OK
+               : BV_FAIL(context, BEVEL_ERROR_VALUE,
+                         "%s is empty, expected one more entry than there are segments", name);
+}
+
+bevel_status bv_view_offsets(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                             bv_view *view) {
+    BV_TRY(bv_view_list(context, tensor, name, view));
+    return expect_an_offset(context, name, view->count);
+}
+
 bevel_status bv_check_offsets(bevel_context *context, const bv_indices *offsets, int64_t limit) {
-    if (offsets->count == 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "%s is empty, expected one more entry than there are segments",
-                       offsets->name);
+    BV_TRY(expect_an_offset(context, offsets->name, offsets->count));
     if (offsets->on_gpu)
         return BEVEL_OK;
     ascent_job job = {offsets, false};

@@ -87,6 +87,10 @@ bevel_status bv_refuse_changed(bevel_context *context, const bv_indices *indices
 bevel_status bv_read_indices(bevel_context *context, const bevel_tensor *tensor, const char *name,
                              bv_indices *indices);
 
+/* As bv_view_list, and refuses an empty one. */
+bevel_status bv_view_offsets(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                             bv_view *view);
+
 /* Checks that there is at least one offset, and that they rise from 0 or more to `limit` or less.
  */
 bevel_status bv_check_offsets(bevel_context *context, const bv_indices *offsets, int64_t limit);

@@ -21,29 +21,44 @@ bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_byt
                           .segment_cost = SEGMENT_COST};
 }
 
-bv_partition bv_partition_within(const bv_indices *offsets, int64_t limit, int64_t row_bytes) {
-    bv_partition p = bv_even_partition(offsets->count - 1, 1, row_bytes);
+bv_partition bv_plan_partition(int64_t segments, int64_t limit, int64_t row_bytes) {
+    bv_partition p = bv_even_partition(segments, 1, row_bytes);
+    p.last = limit;
+    return p;
+}
+
+bv_partition bv_partition_over(const bv_partition *planned, const bv_indices *offsets) {
+    BV_ASSERT(offsets->count == planned->segments + 1);
+    bv_partition p = *planned;
     p.offsets = offsets;
-    p.first = bv_clamp(bv_index_at(offsets, 0), 0, limit);
-    p.last = bv_clamp(bv_index_at(offsets, p.segments), p.first, limit);
+    p.first = bv_clamp(bv_index_at(offsets, 0), 0, planned->last);
+    p.last = bv_clamp(bv_index_at(offsets, p.segments), p.first, planned->last);
     return p;
 }
 
 bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes) {
-    return bv_partition_within(offsets, INT64_MAX, row_bytes);
+    const bv_partition planned = bv_plan_partition(offsets->count - 1, INT64_MAX, row_bytes);
+    return bv_partition_over(&planned, offsets);
+}
+
+static int64_t cost_of(const bv_partition *p, int64_t segments, int64_t end) {
+    return (end - p->first * p->scale) * p->value_cost + segments * p->segment_cost;
 }
 
 static int64_t cost_before(const bv_partition *p, int64_t segment) {
-    return (bv_segment_start(p, segment) - p->first * p->scale) * p->value_cost +
-           segment * p->segment_cost;
+    return cost_of(p, segment, bv_segment_start(p, segment));
+}
+
+static int64_t total_cost(const bv_partition *p) {
+    return cost_of(p, p->segments, p->last * p->scale);
 }
 
 static int64_t task_cost(const bv_partition *p) {
-    return bv_max(bv_max(p->task_cost, TASK_COST), cost_before(p, p->segments) / MOST_TASKS + 1);
+    return bv_max(bv_max(p->task_cost, TASK_COST), total_cost(p) / MOST_TASKS + 1);
 }
 
 int64_t bv_partition_tasks(const bv_partition *p) {
-    return bv_ceil_div(cost_before(p, p->segments), task_cost(p));
+    return bv_ceil_div(total_cost(p), task_cost(p));
 }
 
 typedef struct cut {

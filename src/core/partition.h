@@ -36,9 +36,12 @@ typedef struct bv_partition {
 
 /* For work that only moves rows of `row_bytes`, and so may cut them anywhere. */
 bv_partition bv_partition_of(const bv_indices *offsets, int64_t row_bytes);
-/* Likewise, for a caller's offsets, which were checked against `limit`. */
-bv_partition bv_partition_within(const bv_indices *offsets, int64_t limit, int64_t row_bytes);
 bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes);
+
+/* Likewise in two steps, for offsets that will be checked against `limit`. The planned partition
+ * can only be asked for its slots, which are enough for any such offsets, and for its tasks. */
+bv_partition bv_plan_partition(int64_t segments, int64_t limit, int64_t row_bytes);
+bv_partition bv_partition_over(const bv_partition *planned, const bv_indices *offsets);
 
 /* Sees `lengths` as `keys` segments: of equally many entries, or of `strides` each. Those need
  * `starts`, a private list of keys + 1 int64 that lasts as long as the partition. */

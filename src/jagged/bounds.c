@@ -1,4 +1,5 @@
-/* bevel_check_bounds. */
+#include "jagged/bounds.h"
+
 #include "bevel/jagged.h"
 #include "core/context.h"
 #include "core/copy.h"
@@ -60,73 +61,93 @@ static int64_t repair_offsets(const bv_indices *offsets, int64_t total) {
     return repairs;
 }
 
-/* A list that had to be copied to be read gets its repairs copied back. */
-static void write_back(bevel_context *context, const bv_view *view, const bv_indices *list) {
-    const bv_view repaired = bv_dense_view(view, view->type, list->data);
-    if (list->data != view->data)
-        bv_copy(context, &repaired, view);
-}
-
-static bevel_status check_sizes(bevel_context *context, const bounds_job *job,
-                                const bv_indices *offsets) {
-    const int64_t keys = job->rows.count, bags = offsets->count - 1;
+bevel_status bv_plan_check_bounds(bevel_context *context, const bv_view *ids,
+                                  const bv_view *offsets, const bv_view *rows, bool repairs,
+                                  bv_check_bounds_plan *plan) {
+    const int64_t keys = rows->count, bags = offsets->count - 1;
     if (bags < 0 || (keys == 0 ? bags : bags % keys) != 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "offsets has %" PRId64
                        " entries, expected one more than a multiple of the %" PRId64 " keys",
                        offsets->count, keys);
-    if (bags == 0 && job->ids.count > 0)
+    if (bags == 0 && ids->count > 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "offsets has no segment to hold the ids");
-    if (!offsets->wide && job->ids.count > INT32_MAX)
+    if (offsets->type == BV_I32 && ids->count > INT32_MAX)
         return BV_FAIL(context, BEVEL_ERROR_OVERFLOW,
                        "the number of ids overflows the int32 of offsets");
+    plan->ids = bv_indices_like(context, ids);
+    plan->offsets = bv_indices_like(context, offsets);
+    plan->repairs = repairs;
+    plan->scratch = 0;
+    plan->rows = bv_reserve_indices(context, &plan->scratch, "rows", keys, rows->type == BV_I64);
+    plan->key_offsets = bv_reserve_indices(context, &plan->scratch, "offsets", keys + 1, true);
+    return BEVEL_OK;
+}
+
+bevel_status bv_run_check_bounds(bevel_context *context, const bv_check_bounds_plan *plan,
+                                 void *ids, void *offsets, const void *rows, void *scratch,
+                                 int64_t *repaired) {
+    bounds_job job = {bv_indices_in(&plan->ids, ids), bv_indices_at(scratch, &plan->rows),
+                      plan->repairs, 0};
+    const bv_indices bags = bv_indices_in(&plan->offsets, offsets),
+                     key_offsets = bv_indices_at(scratch, &plan->key_offsets);
+    const int64_t keys = job.rows.count, samples = (bags.count - 1) / bv_max(keys, 1);
+    bv_copy_indices(context, rows, &job.rows);
     for (int64_t key = 0; key < keys; key++) /* a repair needs a row 0 to point at */
-        if (bv_index_at(&job->rows, key) < job->repair)
+        if (bv_index_at(&job.rows, key) < job.repair)
             return BV_FAIL(context, BEVEL_ERROR_VALUE,
                            "rows[%" PRId64 "] is %" PRId64 ", expected %d or more", key,
-                           bv_index_at(&job->rows, key), job->repair);
-    if (job->repair)
-        return BEVEL_OK;
-    BV_TRY(bv_check_offsets(context, offsets, job->ids.count));
-    return bv_expect_cover(context, offsets, job->ids.count, "ids");
+                           bv_index_at(&job.rows, key), job.repair);
+    if (job.repair) {
+        job.faults = repair_offsets(&bags, job.ids.count);
+    } else {
+        BV_TRY(bv_check_offsets(context, &bags, job.ids.count));
+        BV_TRY(bv_expect_cover(context, &bags, job.ids.count, "ids"));
+    }
+    for (int64_t key = 0, start = 0; key <= keys; key++) {
+        start = bv_clamp(bv_index_at(&bags, key * samples), start, job.ids.count);
+        bv_set_index(&key_offsets, key, start);
+    }
+    const bv_partition partition = bv_partition_of(&key_offsets, bv_index_size(&job.ids));
+    bv_for_each_span(context, &partition, check_keys, &job);
+    *repaired = job.faults;
+    return job.faults > 0 && !job.repair ? refuse_first_id(context, &job, &key_offsets) : BEVEL_OK;
+}
+
+/* A list that was staged gets its repairs copied back. */
+static void write_back(bevel_context *context, const bv_view *view, void *data) {
+    const bv_view repaired = bv_dense_view(view, view->type, data);
+    if (data != view->data)
+        bv_copy(context, &repaired, view);
 }
 
 bevel_status bevel_check_bounds(bevel_context *context, const bevel_tensor *ids,
                                 const bevel_tensor *offsets, const bevel_tensor *rows,
                                 int64_t *repairs) {
-    bounds_job job = {.repair = repairs != NULL};
-    bv_view ids_view, offsets_view;
-    bv_indices bags, key_offsets;
+    bv_view ids_view, offsets_view, rows_view;
     BV_CALL(context);
     BV_TRY(bv_view_list(context, ids, "ids", &ids_view));
     BV_TRY(bv_view_list(context, offsets, "offsets", &offsets_view));
-    BV_TRY(bv_indices_to_read(context, &ids_view, &job.ids));
-    BV_TRY(bv_indices_to_read(context, &offsets_view, &bags));
-    BV_TRY(bv_read_indices(context, rows, "rows", &job.rows));
-    BV_TRY(bv_make_private(context, &job.rows));
-    BV_TRY(check_sizes(context, &job, &bags));
-    if (job.repair) {
+    BV_TRY(bv_view_list(context, rows, "rows", &rows_view));
+    if (repairs) {
         BV_TRY(bv_check_writable(context, &ids_view));
         BV_TRY(bv_check_writable(context, &offsets_view));
     }
-    const int64_t keys = job.rows.count, samples = (bags.count - 1) / bv_max(keys, 1);
-    BV_TRY(bv_take_indices(context, "offsets", keys + 1, true, &key_offsets));
 
-    if (job.repair)
-        job.faults = repair_offsets(&bags, job.ids.count);
-    for (int64_t key = 0, start = 0; key <= keys; key++) {
-        start = bv_clamp(bv_index_at(&bags, key * samples), start, job.ids.count);
-        bv_set_index(&key_offsets, key, start);
+    bv_check_bounds_plan plan;
+    void *listed, *bounds, *limits, *scratch;
+    int64_t repaired;
+    BV_TRY(bv_plan_check_bounds(context, &ids_view, &offsets_view, &rows_view, repairs, &plan));
+    BV_TRY(bv_read(context, &ids_view, ids_view.type, &listed));
+    BV_TRY(bv_read(context, &offsets_view, offsets_view.type, &bounds));
+    BV_TRY(bv_read(context, &rows_view, rows_view.type, &limits));
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    BV_TRY(bv_run_check_bounds(context, &plan, listed, bounds, limits, scratch, &repaired));
+    if (repaired > 0) {
+        write_back(context, &ids_view, listed);
+        write_back(context, &offsets_view, bounds);
     }
-    const bv_partition partition = bv_partition_of(&key_offsets, bv_type_size(ids_view.type));
-    bv_for_each_span(context, &partition, check_keys, &job);
     if (repairs)
-        *repairs = job.faults;
-    if (job.faults > 0 && !repairs)
-        return refuse_first_id(context, &job, &key_offsets);
-    if (job.faults > 0) {
-        write_back(context, &ids_view, &job.ids);
-        write_back(context, &offsets_view, &bags);
-    }
+        *repairs = repaired;
     return bv_call_end(context);
 }

@@ -1,82 +1,57 @@
-/* The values and weights of a bevel_jagged, on their way from an input to an output. */
-#ifndef BEVEL_JAGGED_OPERANDS_H
-#define BEVEL_JAGGED_OPERANDS_H
+/* Jagged arguments: values of [rows, ...], and the three tensors of a bevel_jagged. */
+#ifndef BEVEL_OPERANDS_H
+#define BEVEL_OPERANDS_H
 
 #include "bevel/jagged.h"
 #include "core/context.h"
 #include "core/indices.h"
 
-static inline bevel_status bv_view_jagged(bevel_context *context, const bevel_tensor *tensor,
-                                          const char *name, unsigned types, bv_view *view,
-                                          int64_t *width) {
-    BV_TRY(bv_view_of(context, tensor, name, types, view));
-    if (view->ndim == 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s is a scalar, expected [rows, ...]", name);
-    *width = 1;
+bevel_status bv_view_jagged(bevel_context *context, const bevel_tensor *tensor, const char *name,
+                            unsigned types, bv_view *view);
+
+/* Checks that `tensor` is as `like`, but with that many rows and one of `types`. */
+bevel_status bv_view_jagged_like(bevel_context *context, const bevel_tensor *tensor,
+                                 const char *name, unsigned types, const bv_view *like,
+                                 int64_t rows, bv_view *view);
+
+/* The elements of a row. */
+static inline int64_t bv_jagged_width(const bv_view *view) {
+    int64_t width = 1;
     for (int d = 1; d < view->ndim; d++)
-        *width *= view->shape[d];
-    return BEVEL_OK;
+        width *= view->shape[d];
+    return width;
 }
 
-static inline bevel_status bv_view_jagged_like(bevel_context *context, const bevel_tensor *tensor,
-                                               const char *name, unsigned types,
-                                               const bv_view *like, int64_t rows, bv_view *view) {
-    int64_t shape[BEVEL_MAX_DIMS];
-    memcpy(shape, like->shape, like->ndim * sizeof *shape);
-    shape[0] = rows;
-    BV_TRY(bv_view_of(context, tensor, name, types, view));
-    return bv_expect_shape(context, view, like->ndim, shape, "the rows of the result");
+/* 0 for a view that is absent, and so has no name. */
+static inline int64_t bv_jagged_row_bytes(const bv_view *view) {
+    return view->name ? bv_jagged_width(view) * bv_type_size(view->type) : 0;
 }
 
-typedef struct bv_payload {
-    bv_view input, output;
-    int64_t row_bytes; /* 0 where it is absent */
-    const char *from;
-    char *to;
-} bv_payload;
+typedef struct bv_jagged_views {
+    bv_view values, lengths, weights;
+} bv_jagged_views;
 
-static inline bevel_status bv_view_payload(bevel_context *context, const bevel_tensor *input,
-                                           const char *name, unsigned types, int64_t rows,
-                                           bv_view *view, int64_t *width) {
-    BV_TRY(bv_view_jagged(context, input, name, types, view, width));
-    if (view->shape[0] == rows)
-        return BEVEL_OK;
-    return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                   "lengths add up to %" PRId64 ", but %s has %" PRId64 " rows", rows, name,
-                   view->shape[0]);
-}
+typedef struct bv_jagged_data {
+    char *values, *lengths, *weights;
+} bv_jagged_data;
 
-/* Reads an input of `rows` rows, and checks an output of `out_rows`. Both are NULL, or neither. */
-static inline bevel_status bv_read_payload(bevel_context *context, const bevel_tensor *input,
-                                           const char *name, unsigned types, int64_t rows,
-                                           const bevel_tensor *out, const char *out_name,
-                                           int64_t out_rows, bv_payload *payload) {
-    payload->row_bytes = 0;
-    if (!input && !out)
-        return BEVEL_OK;
-    int64_t width;
-    BV_TRY(bv_view_payload(context, input, name, types, rows, &payload->input, &width));
-    BV_TRY(bv_view_jagged_like(context, out, out_name, payload->input.type, &payload->input,
-                               out_rows, &payload->output));
-    payload->row_bytes = width * bv_type_size(payload->input.type);
-    return bv_read(context, &payload->input, payload->input.type, &payload->from);
-}
+/* Given the view of the input's values, checks its weights, and the values and weights of an output
+ * with `out_rows` rows. Both have weights, or neither. */
+bevel_status bv_view_payloads(bevel_context *context, const bevel_jagged *input,
+                              const bevel_jagged *out, int64_t out_rows, bv_jagged_views *from,
+                              bv_jagged_views *to);
 
-/* The values and then the weights. */
-static inline bevel_status bv_read_payloads(bevel_context *context, const bevel_jagged *input,
-                                            int64_t rows, const bevel_jagged *out, int64_t out_rows,
-                                            bv_payload payloads[2]) {
-    BV_TRY(bv_read_payload(context, input->values, "values", BV_ANY, rows, out->values,
-                           "out.values", out_rows, &payloads[0]));
-    return bv_read_payload(context, input->weights, "weights", BV_ANY, rows, out->weights,
-                           "out.weights", out_rows, &payloads[1]);
-}
+/* Stages those that are present with bv_read or bv_write. */
+bevel_status bv_stage_jagged(bevel_context *context, const bv_jagged_views *views,
+                             bevel_status (*stage)(bevel_context *, const bv_view *, bv_type,
+                                                   void *),
+                             bv_jagged_data *data);
 
-/* Once every input has been read. */
-static inline bevel_status bv_write_payload(bevel_context *context, bv_payload *payload) {
-    return payload->row_bytes
-               ? bv_write(context, &payload->output, payload->output.type, &payload->to)
-               : BEVEL_OK;
-}
+/* Checks the sum of the lengths against the rows of the values. */
+bevel_status bv_expect_total(bevel_context *context, int64_t total, int64_t rows);
+
+/* Checks the lengths against those rows, and only then writes their offsets. */
+bevel_status bv_offsets_of_rows(bevel_context *context, const bv_indices *lengths, int64_t rows,
+                                const bv_indices *offsets);
 
 #endif

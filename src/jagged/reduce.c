@@ -1,12 +1,12 @@
-/* Segment reductions and softmax. */
+#include "jagged/reduce.h"
+
 #include <math.h>
 
 #include "dispatch/segment_reduce_kernels_f32.h"
 #include "dispatch/segment_reduce_kernels_f64.h"
 #include "dispatch/segment_reduce_kernels_i32.h"
 #include "dispatch/segment_reduce_kernels_i64.h"
-#include "jagged/gpu/segments.h"
-#include "jagged/kernels/reduce.h"
+#include "jagged/gpu/reduce.h"
 #include "jagged/operands.h"
 
 /* Rows are summed one after another, so their blocks are shorter than those of single values. */
@@ -16,21 +16,17 @@ __extension__ typedef __int128 int128;
 
 typedef struct reduce_job {
     bevel_reduction reduction;
-    bv_type type; /* of the values as kernels see them */
+    bv_type type;
     const bv_segment_reduce_kernels *kernels;
     bv_segment_values values;
     bv_partition partition;
-    char *out;
-    /* For each slot of a piece: its row of results, as int128 for integer sums and else as `type`,
-     * and 1 + its segment if it is the first of that. */
-    char *partials;
+    char *out, *partials;
     int64_t *first_of;
     _Atomic int64_t overflowed; /* the first such segment */
 } reduce_job;
 
-static bool sums_integers(const reduce_job *job) {
-    return job->type & BV_INDICES &&
-           (job->reduction == BEVEL_REDUCE_SUM || job->reduction == BEVEL_REDUCE_MEAN);
+static bool sums_integers(bv_type type, bevel_reduction reduction) {
+    return type & BV_INDICES && (reduction == BEVEL_REDUCE_SUM || reduction == BEVEL_REDUCE_MEAN);
 }
 
 static int64_t row_bytes(const reduce_job *job) {
@@ -68,7 +64,7 @@ static void reduce_piece(const reduce_job *job, const bv_span *span) {
         job->reduction == BEVEL_REDUCE_MEAN ? BEVEL_REDUCE_SUM : job->reduction;
     if (span->skipped == 0)
         job->first_of[span->slot] = 1 + span->segment;
-    if (!sums_integers(job)) {
+    if (!sums_integers(job->type, job->reduction)) {
         job->kernels->reduce(reduction, job->values, span->bounds, 1,
                              job->partials + span->slot * row_bytes(job));
         return;
@@ -87,7 +83,8 @@ static void reduce_span(void *argument, const bv_span *span) {
         reduce_piece(job, span);
         return;
     }
-    const bool integer_mean = sums_integers(job) && job->reduction == BEVEL_REDUCE_MEAN;
+    const bool integer_mean =
+        sums_integers(job->type, job->reduction) && job->reduction == BEVEL_REDUCE_MEAN;
     char *out = job->out + span->segment * row_bytes(job);
     if (!integer_mean && span->bounds[0] == span->bounds[span->count]) {
         memset(out, 0, span->count * row_bytes(job));
@@ -102,7 +99,7 @@ static void reduce_span(void *argument, const bv_span *span) {
                               span->bounds[i + 1] - span->bounds[i]);
 }
 
-/* In float64, with the rounding error of each step carried along. */
+/* Compensated summation (TwoSum) in float64. */
 static void join_float_sums(const reduce_job *job, int64_t segment, int64_t slot, int64_t pieces,
                             int64_t length) {
     const int64_t width = job->values.width;
@@ -129,7 +126,7 @@ static void join_pieces(reduce_job *job, int64_t segment, int64_t slot) {
     const int64_t length = bv_segment_start(p, segment + 1) - bv_segment_start(p, segment);
     const int64_t pieces = bv_clamp(bv_ceil_div(length, p->block), 1, bv_piece_slots(p) - slot),
                   width = job->values.width;
-    if (sums_integers(job)) {
+    if (sums_integers(job->type, job->reduction)) {
         for (int64_t c = 0; c < width; c++) {
             int128 sum = 0;
             for (int64_t piece = slot; piece < slot + pieces; piece++)
@@ -145,53 +142,82 @@ static void join_pieces(reduce_job *job, int64_t segment, int64_t slot) {
     }
 }
 
-static bevel_status reduce(bevel_context *context, reduce_job *job, bevel_reduction reduction,
-                           void *out) {
-    job->reduction = reduction;
-    job->out = out;
-    job->overflowed = INT64_MAX;
+static reduce_job job_of(const bv_segment_reduce_plan *plan, const void *values,
+                         const bv_indices *offsets, void *out, void *scratch) {
+    return (reduce_job){plan->reduction,
+                        plan->type,
+                        plan->kernels,
+                        {values, plan->rows, plan->width},
+                        bv_partition_over(&plan->partition, offsets),
+                        out,
+                        bv_slot_at(scratch, plan->partials),
+                        bv_slot_at(scratch, plan->first_of),
+                        INT64_MAX};
+}
+
+static void reduce(bevel_context *context, reduce_job *job) {
     const int64_t slots = bv_piece_slots(&job->partition);
-    const int64_t partial_size =
-        sums_integers(job) ? (int64_t)sizeof(int128) : bv_type_size(job->type);
-    BV_TRY(bv_scratch_take(context, slots, job->values.width * partial_size, &job->partials));
-    BV_TRY(bv_scratch_take_zeroed(context, slots, sizeof(int64_t), &job->first_of));
+    memset(job->first_of, 0, slots * sizeof *job->first_of);
     bv_for_each_span(context, &job->partition, reduce_span, job);
     for (int64_t slot = 0; slot < slots; slot++)
         if (job->first_of[slot] > 0)
             join_pieces(job, job->first_of[slot] - 1, slot);
-    if (job->overflowed == INT64_MAX)
-        return BEVEL_OK;
-    return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "the sum of segment %" PRId64 " overflows int%d",
-                   (int64_t)job->overflowed, job->type == BV_I64 ? 64 : 32);
 }
 
-static bevel_status prepare(bevel_context *context, const bv_view *values, int64_t width,
-                            const bv_indices *offsets, int64_t scale, reduce_job *job) {
+static bv_type result_type(bv_type type, bevel_reduction reduction) {
+    return type & BV_INDICES && reduction == BEVEL_REDUCE_MEAN ? BV_F64 : type;
+}
+
+void bv_plan_segment_reduce(const bevel_context *context, bevel_reduction reduction,
+                            const bv_view *values, const bv_view *offsets, int64_t scale,
+                            bv_segment_reduce_plan *plan) {
     const bv_type type = values->type & BV_HALVES ? BV_F32 : values->type;
-    *job = (reduce_job){
-        .type = type,
-        .kernels = (type == BV_F32   ? bv_segment_reduce_kernels_f32_for
-                    : type == BV_F64 ? bv_segment_reduce_kernels_f64_for
-                    : type == BV_I32 ? bv_segment_reduce_kernels_i32_for
-                                     : bv_segment_reduce_kernels_i64_for)(context->tiers),
-        .values = {.rows = values->shape[0], .width = width},
-        .partition =
-            bv_partition_within(offsets, values->shape[0] / scale, width * bv_type_size(type))};
-    job->partition.scale = scale;
-    job->partition.block =
-        width == 1 ? BV_LONGEST_REDUCTION
-                   : bv_clamp(ROW_BLOCK_BYTES / row_bytes(job), FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS);
-    job->partition.segment_cost += row_bytes(job);
-    return bv_read(context, values, type, &job->values.data);
+    const int64_t width = bv_jagged_width(values), bytes = width * bv_type_size(type);
+    plan->reduction = reduction;
+    plan->type = type;
+    plan->out_type = result_type(type, reduction);
+    plan->kernels = (type == BV_F32   ? bv_segment_reduce_kernels_f32_for
+                     : type == BV_F64 ? bv_segment_reduce_kernels_f64_for
+                     : type == BV_I32 ? bv_segment_reduce_kernels_i32_for
+                                      : bv_segment_reduce_kernels_i64_for)(context->tiers);
+    plan->rows = values->shape[0];
+    plan->width = width;
+    plan->offsets = bv_indices_like(context, offsets);
+
+    bv_partition *p = &plan->partition;
+    *p = bv_plan_partition(offsets->count - 1, plan->rows / scale, bytes);
+    p->scale = scale;
+    p->block = width <= 1 ? BV_LONGEST_REDUCTION
+                          : bv_clamp(ROW_BLOCK_BYTES / bytes, FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS);
+    p->segment_cost += bytes;
+    const int64_t slots = width > 0 && p->segments > 0 ? bv_piece_slots(p) : 0;
+    plan->scratch = 0;
+    plan->partials =
+        bv_reserve(&plan->scratch, slots,
+                   sums_integers(type, reduction) ? bv_product(width, sizeof(int128)) : bytes);
+    plan->first_of = bv_reserve(&plan->scratch, slots, sizeof(int64_t));
+}
+
+bevel_status bv_run_segment_reduce(bevel_context *context, const bv_segment_reduce_plan *plan,
+                                   const void *values, const void *offsets, void *out,
+                                   void *scratch) {
+    const bv_indices list = bv_indices_in(&plan->offsets, offsets);
+    BV_TRY(bv_check_offsets(context, &list, plan->partition.last));
+    if (plan->width == 0 || list.count == 1)
+        return BEVEL_OK;
+    reduce_job job = job_of(plan, values, &list, out, scratch);
+    reduce(context, &job);
+    if (job.overflowed == INT64_MAX)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "the sum of segment %" PRId64 " overflows int%d",
+                   (int64_t)job.overflowed, plan->type == BV_I64 ? 64 : 32);
 }
 
 bevel_status bevel_segment_reduce(bevel_context *context, bevel_reduction reduction,
                                   const bevel_tensor *values, const bevel_tensor *offsets,
                                   const bevel_segment_options *given, const bevel_tensor *out) {
     bevel_segment_options options = bevel_segment_defaults();
-    bv_view view, out_view;
-    bv_indices bounds;
-    int64_t width;
+    bv_view view, offsets_view, out_view;
     BV_CALL(context);
     BV_TRY(bv_call_on(context, values, "values"));
     BV_TRY(bv_read_options(context, given, "options", &options));
@@ -201,28 +227,26 @@ bevel_status bevel_segment_reduce(bevel_context *context, bevel_reduction reduct
     if (options.batch_size < 1)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "batch_size is %" PRId64 ", expected 1 or more",
                        options.batch_size);
-    BV_TRY(bv_view_jagged(context, values, "values", BV_FLOATS | BV_INDICES, &view, &width));
-    BV_TRY(bv_read_indices(context, offsets, options.batch_size > 1 ? "batch offsets" : "offsets",
-                           &bounds));
-    BV_TRY(bv_check_offsets(context, &bounds, view.shape[0] / options.batch_size));
-    const bv_type out_type =
-        view.type & BV_INDICES && reduction == BEVEL_REDUCE_MEAN ? BV_F64 : view.type;
-    BV_TRY(bv_view_jagged_like(context, out, "out", out_type, &view, bounds.count - 1, &out_view));
+    BV_TRY(bv_view_jagged(context, values, "values", BV_FLOATS | BV_INDICES, &view));
+    BV_TRY(bv_view_offsets(context, offsets, options.batch_size > 1 ? "batch offsets" : "offsets",
+                           &offsets_view));
+    BV_TRY(bv_view_jagged_like(context, out, "out", result_type(view.type, reduction), &view,
+                               offsets_view.count - 1, &out_view));
     if (bv_on_gpu(context)) {
-        bv_gpu_offsets listed =
-            bv_gpu_listed(context, &bounds, view.shape[0] / options.batch_size, false);
-        listed.bounds.scale = options.batch_size;
-        BV_TRY(bv_gpu_reduce(context, reduction, &view, width, &listed, &out_view));
+        BV_TRY(bv_gpu_segment_reduce(context, reduction, &view, &offsets_view, options.batch_size,
+                                     &out_view));
         return bv_call_end(context);
     }
-    if (out_view.count == 0)
-        return bv_call_end(context);
 
-    reduce_job job;
-    void *results;
-    BV_TRY(prepare(context, &view, width, &bounds, options.batch_size, &job));
-    BV_TRY(bv_write(context, &out_view, out_type & BV_HALVES ? BV_F32 : out_type, &results));
-    BV_TRY(reduce(context, &job, reduction, results));
+    bv_segment_reduce_plan plan;
+    void *input = NULL, *bounds, *output, *scratch;
+    bv_plan_segment_reduce(context, reduction, &view, &offsets_view, options.batch_size, &plan);
+    if (out_view.count > 0)
+        BV_TRY(bv_read(context, &view, plan.type, &input));
+    BV_TRY(bv_read(context, &offsets_view, offsets_view.type, &bounds));
+    BV_TRY(bv_write(context, &out_view, plan.out_type, &output));
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    BV_TRY(bv_run_segment_reduce(context, &plan, input, bounds, output, scratch));
     return bv_call_end(context);
 }
 
@@ -250,29 +274,49 @@ static void divide_span(void *argument, const bv_span *span) {
                        r->out + span->segment * row_bytes(r), job->results);
 }
 
+void bv_plan_segment_softmax(const bevel_context *context, const bv_view *values,
+                             const bv_view *offsets, bv_segment_softmax_plan *plan) {
+    bv_plan_segment_reduce(context, BEVEL_REDUCE_MAX, values, offsets, 1, &plan->reduce);
+    plan->scratch = plan->reduce.scratch;
+    plan->reduced = bv_reserve(&plan->scratch, values->count > 0 ? offsets->count - 1 : 0,
+                               plan->reduce.width * bv_type_size(plan->reduce.type));
+}
+
+bevel_status bv_run_segment_softmax(bevel_context *context, const bv_segment_softmax_plan *plan,
+                                    const void *values, const void *offsets, void *out,
+                                    void *scratch) {
+    const bv_indices list = bv_indices_in(&plan->reduce.offsets, offsets);
+    BV_TRY(bv_check_offsets(context, &list, plan->reduce.rows));
+    BV_TRY(bv_expect_cover(context, &list, plan->reduce.rows, "values"));
+    if (plan->reduce.rows == 0 || plan->reduce.width == 0 || list.count == 1)
+        return BEVEL_OK;
+    softmax_job job = {
+        job_of(&plan->reduce, values, &list, bv_slot_at(scratch, plan->reduced), scratch), out};
+    reduce_job *r = &job.reduction;
+    reduce(context, r);
+    bv_for_each_span(context, &r->partition, exponentiate_span, &job);
+    r->reduction = BEVEL_REDUCE_SUM;
+    r->values.data = out;
+    reduce(context, r);
+    bv_for_each_span(context, &r->partition, divide_span, &job);
+    return BEVEL_OK;
+}
+
 bevel_status bevel_segment_softmax(bevel_context *context, const bevel_tensor *values,
                                    const bevel_tensor *offsets, const bevel_tensor *out) {
-    bv_view view, out_view;
-    bv_indices bounds;
-    int64_t width;
+    bv_view view, offsets_view, out_view;
     BV_CALL(context);
-    BV_TRY(bv_view_jagged(context, values, "values", BV_FLOATS, &view, &width));
-    BV_TRY(bv_read_offsets(context, offsets, view.shape[0], &bounds));
-    BV_TRY(bv_expect_cover(context, &bounds, view.shape[0], "values"));
+    BV_TRY(bv_view_jagged(context, values, "values", BV_FLOATS, &view));
+    BV_TRY(bv_view_offsets(context, offsets, "offsets", &offsets_view));
     BV_TRY(bv_view_jagged_like(context, out, "out", view.type, &view, view.shape[0], &out_view));
-    if (view.count == 0)
-        return bv_call_end(context);
 
-    softmax_job job;
-    reduce_job *r = &job.reduction;
-    void *of_segments;
-    BV_TRY(prepare(context, &view, width, &bounds, 1, r));
-    BV_TRY(bv_write(context, &out_view, r->type, &job.results));
-    BV_TRY(bv_scratch_take(context, bounds.count - 1, row_bytes(r), &of_segments));
-    BV_TRY(reduce(context, r, BEVEL_REDUCE_MAX, of_segments));
-    bv_for_each_span(context, &r->partition, exponentiate_span, &job);
-    r->values.data = job.results;
-    BV_TRY(reduce(context, r, BEVEL_REDUCE_SUM, of_segments));
-    bv_for_each_span(context, &r->partition, divide_span, &job);
+    bv_segment_softmax_plan plan;
+    void *input, *bounds, *output, *scratch;
+    bv_plan_segment_softmax(context, &view, &offsets_view, &plan);
+    BV_TRY(bv_read(context, &view, plan.reduce.type, &input));
+    BV_TRY(bv_read(context, &offsets_view, offsets_view.type, &bounds));
+    BV_TRY(bv_write(context, &out_view, plan.reduce.type, &output));
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    BV_TRY(bv_run_segment_softmax(context, &plan, input, bounds, output, scratch));
     return bv_call_end(context);
 }

@@ -1,4 +1,5 @@
-bevel_sources(bounds.c bucketize.c offsets.c padded.c reduce.c regroup.c select.c)
+bevel_sources(bounds.c bucketize.c keys.c offsets.c operands.c padded.c
+  reduce.c regroup.c select.c)
 bevel_sources(gpu/reduce.c gpu/segments.c gpu/select.c)
 bevel_gpu_sources(gpu/jagged_gather.cl gpu/jagged_lists.cl gpu/jagged_reduce.cl gpu/jagged_scan.cl)
 

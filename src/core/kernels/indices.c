@@ -44,6 +44,7 @@ static void widen(const void *indices, int64_t count, int64_t factor, int64_t *r
 
 static void read_bounds(const void *offsets, int64_t count, int64_t low, int64_t high,
                         int64_t factor, int64_t *restrict to) {
+    BV_ASSERT(count >= 1 && count <= BV_MOST_BOUNDS && low <= high);
     _Alignas(BV_CACHE_LINE) element own[BV_MOST_BOUNDS];
     const volatile element *ends = offsets;
     const int64_t first = ends[0];
@@ -146,8 +147,8 @@ BV_INLINE void count_up(element first, element count, element *to) {
         to[j] = first + j;
 }
 
-/* A short segment is written as a whole stretch, whose excess the next ones overwrite. That spares
- * a branch on its length, which no processor can predict. */
+/* A short segment is written with a fixed-size store, whose excess the next ones overwrite. That
+ * avoids an unpredictable branch on its length. */
 static void number(const int64_t *bounds, int64_t count, int64_t first, void *out) {
     enum { STRETCH = 128 / sizeof(element) };
     const int64_t end = bounds[count];

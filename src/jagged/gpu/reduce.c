@@ -1,7 +1,8 @@
-#include "jagged/gpu/reduce_params.h"
+#include "jagged/gpu/reduce.h"
 
 #include "gpu_sources/jagged_reduce.h"
-#include "jagged/gpu/segments.h"
+#include "jagged/gpu/reduce_params.h"
+#include "jagged/operands.h"
 
 /* The bits of the greatest value of a type, or of the least. */
 static int64_t extreme_bits(bv_type type, bool greatest) {
@@ -34,10 +35,16 @@ static bv_segment_reduce_params describe(bevel_context *context, bevel_reduction
     return job;
 }
 
-bevel_status bv_gpu_reduce(bevel_context *context, bevel_reduction reduction, const bv_view *values,
-                           int64_t width, const bv_gpu_offsets *offsets, const bv_view *out) {
+bevel_status bv_gpu_segment_reduce(bevel_context *context, bevel_reduction reduction,
+                                   const bv_view *values, const bv_view *offsets, int64_t scale,
+                                   const bv_view *out) {
+    const int64_t width = bv_jagged_width(values);
+    bv_indices list;
+    BV_TRY(bv_indices_to_read(context, offsets, &list));
+    bv_gpu_offsets listed = bv_gpu_listed(context, &list, values->shape[0] / scale, false);
+    listed.bounds.scale = scale;
     if (out->count == 0)
-        return bv_gpu_differences(context, offsets, NULL);
+        return bv_gpu_differences(context, &listed, NULL);
     if (width * bv_type_size(values->type) > INT32_MAX)
         return BV_FAIL(context, BEVEL_ERROR_DEVICE,
                        "a row of values has %" PRId64 " bytes, but a GPU reduces rows below 2 GiB",
@@ -49,7 +56,7 @@ bevel_status bv_gpu_reduce(bevel_context *context, bevel_reduction reduction, co
     int64_t *cuts, *owners;
     BV_TRY(bv_read(context, values, values->type, &from));
     BV_TRY(bv_write(context, out, out->type, &to));
-    BV_TRY(bv_gpu_tile(context, offsets, steps, (int)bv_ceil_div(steps, BV_TILE_SEGMENTS - 1),
+    BV_TRY(bv_gpu_tile(context, &listed, steps, (int)bv_ceil_div(steps, BV_TILE_SEGMENTS - 1),
                        &job.tiling, &cuts));
     const int64_t slots = job.tiling.tiles * BV_TILE_SLOTS;
     BV_TRY(bv_gpu_take(context, slots, sizeof *owners, &owners));
@@ -64,19 +71,19 @@ bevel_status bv_gpu_reduce(bevel_context *context, bevel_reduction reduction, co
                      .local_bytes = (int)sizeof(bv_reduce_memory) + BV_TILE_STRANDS * total_bytes,
                      .groups = job.tiling.tiles * job.blocks,
                      .arguments = {bv_record(bv_segment_reduce_params, &job),
-                                   bv_pointer(offsets->data), bv_pointer(cuts), bv_pointer(from),
+                                   bv_pointer(listed.data), bv_pointer(cuts), bv_pointer(from),
                                    bv_pointer(to), bv_pointer(partials), bv_pointer(owners),
                                    bv_pointer(faults)}}));
     const int64_t most_pieces = bv_ceil_div(values->shape[0], 1 << job.piece_bits);
     for (int64_t stride = 1; stride < most_pieces; stride *= BV_JOINED_PIECES)
-        BV_TRY(bv_gpu_launch(
-            context, &(bv_launch){bv_jagged_reduce_source,
-                                  "join_pieces",
-                                  {{"TOTAL_BYTES", total_bytes}},
-                                  .items = slots * width,
-                                  .arguments = {bv_record(bv_segment_reduce_params, &job),
-                                                bv_pointer(offsets->data), bv_pointer(owners),
-                                                bv_pointer(partials), bv_integer(stride),
-                                                bv_pointer(to), bv_pointer(faults)}}));
+        BV_TRY(bv_gpu_launch(context,
+                             &(bv_launch){bv_jagged_reduce_source,
+                                          "join_pieces",
+                                          {{"TOTAL_BYTES", total_bytes}},
+                                          .items = slots * width,
+                                          .arguments = {bv_record(bv_segment_reduce_params, &job),
+                                                        bv_pointer(listed.data), bv_pointer(owners),
+                                                        bv_pointer(partials), bv_integer(stride),
+                                                        bv_pointer(to), bv_pointer(faults)}}));
     return BEVEL_OK;
 }

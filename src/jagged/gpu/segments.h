@@ -1,5 +1,5 @@
-/* The jagged operators on a GPU. They take what the entry points have checked, which is all but the
- * contents of lists on the device, and they only enqueue unless they give a number. */
+/* Offsets and segments on a GPU. These take what the entry points have checked, which is all but
+ * the contents of lists on the device, and they only enqueue unless they give a number. */
 #ifndef BEVEL_JAGGED_GPU_SEGMENTS_H
 #define BEVEL_JAGGED_GPU_SEGMENTS_H
 
@@ -55,9 +55,6 @@ typedef struct bv_gpu_move {
 } bv_gpu_move;
 
 bevel_status bv_gpu_gather(bevel_context *context, bv_gpu_move move);
-
-bevel_status bv_gpu_reduce(bevel_context *context, bevel_reduction reduction, const bv_view *values,
-                           int64_t width, const bv_gpu_offsets *offsets, const bv_view *out);
 
 /* Into `length_per_key` on the host, with one copy from the device. */
 bevel_status bv_gpu_length_per_key(bevel_context *context, const bv_indices *lengths,

@@ -1,9 +1,6 @@
-/* Selections on a GPU. The sizes of the outputs are the caller's, and kernels hold the lengths
- * against them, so that only the shape query waits. */
-#include "jagged/select.h"
+#include "jagged/gpu/select.h"
+
 #include "gpu_sources/jagged_lists.h"
-#include "jagged/gpu/segments.h"
-#include "jagged/operands.h"
 
 typedef struct chooser {
     bv_gpu_offsets indices;
@@ -52,27 +49,26 @@ bevel_status bv_gpu_length_per_key(bevel_context *context, const bv_indices *len
                         length_per_key);
 }
 
-/* Also gives the offsets of the input, which has `rows` values. */
-static bevel_status open_choice(bevel_context *context, const bv_choice *choice, int64_t rows,
-                                chooser *c, bv_gpu_offsets *offsets) {
+/* Also gives the offsets of the input. */
+static bevel_status open_chooser(bevel_context *context, const bv_select_plan *plan,
+                                 const bv_select_operands *operands, void *scratch, chooser *c,
+                                 bv_gpu_offsets *offsets) {
     static const bv_fault disagrees = {BEVEL_ERROR_VALUE, "lengths add up to %" PRId64
                                                           ", but values has %" PRId64 " rows"};
-    const bv_indices *indices = &choice->indices;
+    bv_select_lists lists;
+    BV_TRY(bv_read_select_lists(context, plan, operands, scratch, &lists));
+    const bv_indices *indices = &lists.indices;
     *c = (chooser){{{.segments = indices->count, .listed = indices->count, .wide = indices->wide},
                     indices->data},
-                   choice->samples,
-                   choice->items,
-                   bv_gpu_even(choice->lengths.count, 1)};
+                   plan->choices,
+                   plan->items,
+                   bv_gpu_even(plan->lengths.count, 1)};
     if (!indices->on_gpu)
-        BV_TRY(bv_gpu_upload(context, indices->data, indices->count * (indices->wide ? 8 : 4),
+        BV_TRY(bv_gpu_upload(context, indices->data, indices->count * bv_index_size(indices),
                              &c->indices.data));
-    if (choice->by_key)
-        BV_TRY(bv_gpu_partition(context, &choice->keys, &c->runs));
-    return bv_gpu_offsets_of(context, &choice->lengths, rows, &disagrees, offsets);
-}
-
-static bool has_own_strides(const bv_choice *choice) {
-    return choice->by_key && choice->out_shape.ndim == 1;
+    if (plan->by_key)
+        BV_TRY(bv_gpu_partition(context, &lists.keys, &c->runs));
+    return bv_gpu_offsets_of(context, &lists.lengths, plan->rows, &disagrees, offsets);
 }
 
 static bevel_status fetch_chosen_total(bevel_context *context, const chooser *c,
@@ -84,80 +80,62 @@ static bevel_status fetch_chosen_total(bevel_context *context, const chooser *c,
     return bv_gpu_fetch_total(context, &offsets, total);
 }
 
-bevel_status bv_gpu_select_shape(bevel_context *context, const bv_choice *choice,
-                                 const bevel_jagged *input, bevel_shape *lengths_shape,
-                                 int64_t *total) {
-    const bv_gpu_offsets segments = bv_gpu_even(choice->lengths.count, 1);
+bevel_status bv_gpu_measure_select(bevel_context *context, const bv_select_plan *plan,
+                                   const bv_select_operands *operands, void *scratch,
+                                   bevel_shape *lengths_shape, int64_t *total) {
+    const bv_gpu_offsets segments = bv_gpu_even(plan->lengths.count, 1);
     bv_gpu_offsets offsets;
-    bv_view values;
-    int64_t width;
     chooser c;
-    BV_TRY(bv_view_jagged(context, input->values, "values", BV_ANY, &values, &width));
-    BV_TRY(open_choice(context, choice, values.shape[0], &c, &offsets));
+    BV_TRY(open_chooser(context, plan, operands, scratch, &c, &offsets));
     BV_TRY(fetch_chosen_total(context, &c, &offsets, total));
-    *lengths_shape = choice->out_shape;
-    return has_own_strides(choice)
-               ? fetch_chosen_total(context, &c, &segments, &lengths_shape->sizes[0])
-               : BEVEL_OK;
+    *lengths_shape = plan->out_shape;
+    return plan->strides.name ? fetch_chosen_total(context, &c, &segments, &lengths_shape->sizes[0])
+                              : BEVEL_OK;
 }
 
 static bevel_status gather(bevel_context *context, const chosen *found, int64_t rows,
-                           const bv_gpu_offsets *target, const bv_payload *payload) {
+                           const bv_gpu_offsets *target, const void *from, void *to,
+                           int64_t row_bytes) {
     const int64_t count = found->sizes.count;
     const bv_gpu_offsets source = {
         {.segments = count, .listed = count, .limit = rows, .scale = 1, .wide = true},
         found->starts};
-    if (payload->row_bytes == 0)
-        return BEVEL_OK;
-    return bv_gpu_gather(context, (bv_gpu_move){payload->from, payload->to, payload->row_bytes,
-                                                source, *target, .scattered = true});
+    return bv_gpu_gather(context,
+                         (bv_gpu_move){from, to, row_bytes, source, *target, .scattered = true});
 }
 
-static bevel_status gather_lengths(bevel_context *context, const bv_choice *choice,
-                                   const chooser *c, const bv_indices *out) {
+static bevel_status gather_lengths(bevel_context *context, const bv_select_plan *plan,
+                                   const bv_select_operands *operands, const chooser *c) {
     static const bv_fault disagrees = {BEVEL_ERROR_VALUE,
                                        "the chosen keys have %" PRId64
                                        " segments, but out.lengths has %" PRId64 " entries"};
-    const bv_gpu_offsets segments = bv_gpu_even(choice->lengths.count, 1);
-    const bv_payload payload = {
-        .row_bytes = out->wide ? 8 : 4, .from = choice->lengths.data, .to = out->data};
-    bv_gpu_offsets target = bv_gpu_even(c->items, choice->keys.scale);
+    const bv_gpu_offsets segments = bv_gpu_even(plan->lengths.count, 1);
+    bv_gpu_offsets target = bv_gpu_even(c->items, plan->out_shape.sizes[1]);
     chosen found;
     BV_TRY(choose(context, c, &segments, NULL, &found));
-    if (has_own_strides(choice))
-        BV_TRY(bv_gpu_offsets_of(context, &found.sizes, out->count, &disagrees, &target));
-    return gather(context, &found, choice->lengths.count, &target, &payload);
+    if (plan->strides.name)
+        BV_TRY(bv_gpu_offsets_of(context, &found.sizes, plan->out_shape.sizes[0], &disagrees,
+                                 &target));
+    return gather(context, &found, plan->lengths.count, &target, operands->from.lengths,
+                  operands->to.lengths, bv_index_size(&plan->lengths));
 }
 
-bevel_status bv_gpu_select(bevel_context *context, const bv_choice *choice,
-                           const bevel_jagged *input, const bevel_jagged *out) {
+bevel_status bv_gpu_select(bevel_context *context, const bv_select_plan *plan,
+                           const bv_select_operands *operands, void *scratch) {
     static const bv_fault disagrees = {BEVEL_ERROR_VALUE, "the chosen lengths add up to %" PRId64
                                                           ", but out.values has %" PRId64 " rows"};
-    bv_view view;
-    bv_payload payloads[2];
-    bv_indices out_lengths;
-    int64_t width;
-    BV_TRY(bv_view_jagged(context, input->values, "values", BV_ANY, &view, &width));
-    const int64_t rows = view.shape[0];
-    BV_TRY(bv_view_jagged(context, out->values, "out.values", BV_ANY, &view, &width));
-    const int64_t out_rows = view.shape[0];
-    BV_TRY(bv_read_payloads(context, input, rows, out, out_rows, payloads));
-    BV_TRY(
-        bv_view_of(context, out->lengths, "out.lengths", bv_index_type(&choice->lengths), &view));
-    BV_TRY(bv_expect_shape(context, &view, choice->out_shape.ndim,
-                           has_own_strides(choice) ? &view.count : choice->out_shape.sizes,
-                           "the chosen lengths"));
-    BV_TRY(bv_write_payload(context, &payloads[0]));
-    BV_TRY(bv_write_payload(context, &payloads[1]));
-    BV_TRY(bv_indices_to_write(context, &view, &out_lengths));
-
+    const bv_jagged_data *from = &operands->from, *to = &operands->to;
+    const bv_indices out_lengths = {
+        .data = to->lengths, .count = plan->items, .wide = plan->lengths.wide};
     chooser c;
     chosen found;
     bv_gpu_offsets offsets, target;
-    BV_TRY(open_choice(context, choice, rows, &c, &offsets));
-    BV_TRY(choose(context, &c, &offsets, choice->by_key ? NULL : &out_lengths, &found));
-    BV_TRY(bv_gpu_offsets_of(context, &found.sizes, out_rows, &disagrees, &target));
-    BV_TRY(gather(context, &found, rows, &target, &payloads[0]));
-    BV_TRY(gather(context, &found, rows, &target, &payloads[1]));
-    return choice->by_key ? gather_lengths(context, choice, &c, &out_lengths) : BEVEL_OK;
+    BV_TRY(open_chooser(context, plan, operands, scratch, &c, &offsets));
+    BV_TRY(choose(context, &c, &offsets, plan->by_key ? NULL : &out_lengths, &found));
+    BV_TRY(bv_gpu_offsets_of(context, &found.sizes, plan->out_rows, &disagrees, &target));
+    BV_TRY(
+        gather(context, &found, plan->rows, &target, from->values, to->values, plan->value_bytes));
+    BV_TRY(gather(context, &found, plan->rows, &target, from->weights, to->weights,
+                  plan->weight_bytes));
+    return plan->by_key ? gather_lengths(context, plan, operands, &c) : BEVEL_OK;
 }

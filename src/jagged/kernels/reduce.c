@@ -57,7 +57,7 @@ BV_INLINE vec keep_first(reducer *r, vec x, int64_t count) {
                  (vec)vi32_keep_first((vi32)x, count * (BITS / 32), (vi32)identity(r->reduction)));
 }
 
-/* Reads on into whatever follows, unless the values end there. */
+/* A full-width load and a mask, unless that would pass the end of the values. */
 BV_INLINE vec load_first(reducer *r, const element *x, int64_t count) {
     return keep_first(r, (vec)vu8_load_part(x, (const char *)r->end - (const char *)x), count);
 }
@@ -69,8 +69,8 @@ BV_INLINE void prefetch_vectors(const element *x) {
         __builtin_prefetch((const void *)(ahead + at)); // NOLINT(performance-no-int-to-ptr)
 }
 
-/* For a segment of more than LANES values. It prefetches, since every mispredicted length would
- * otherwise interrupt the stream from memory. */
+/* For a segment of more than LANES values. Software prefetch keeps memory busy across the
+ * branch misprediction at each segment's end. */
 BV_INLINE vec reduce_long(reducer *r, const element *x, int64_t length) {
     vec parts[4] = {identity(r->reduction), identity(r->reduction), identity(r->reduction),
                     identity(r->reduction)};
@@ -202,6 +202,7 @@ BV_INLINE void reduce_rows(reducer *r, const element *x, int64_t width, int64_t 
 BV_INLINE bool reduce_with(bevel_reduction reduction, bv_segment_values values,
                            const int64_t *bounds, int64_t count, element *out) {
     const element *x = values.data;
+    BV_ASSERT(bounds[0] >= 0 && bounds[count] <= values.rows);
     reducer r = {.reduction = reduction, .end = x + values.rows * values.width};
     if (values.width == 1)
         reduce_values(&r, x, bounds, count, out);
@@ -241,8 +242,8 @@ static bool reduce(bevel_reduction reduction, bv_segment_values values, const in
 #if BV_ELEMENT_IS_FLOAT
 #include "jagged/kernels/softmax.h"
 
-/* For x <= 0, within two roundings. It splits off the nearest power of two and sums the Taylor
- * series of the rest. Results below the normal range are 0. */
+/* For x <= 0, within two roundings. Cody-Waite range reduction, then a Taylor
+ * polynomial. Results below the normal range are 0. */
 BV_INLINE vf32 exp_of_negative(vf32 x) {
     const vi32 power = vf32_round(vf32_max(x, vf32_splat(-87.3F)) * 1.442695041F);
     const vf32 whole = vf32_from_i32(power);

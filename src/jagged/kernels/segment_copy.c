@@ -8,7 +8,7 @@ enum { PIECE = V_BYTES };
 enum { PIECE = 16 };
 #endif
 
-enum { STRETCH = 128, AHEAD = 8, LONG_COPY = 2048 };
+enum { STRETCH = 128, PREFETCH_SEGMENTS = 8, LONG_COPY = 2048 };
 
 BV_INLINE void copy_stretch(const char *from, char *to) {
     typedef char piece __attribute__((vector_size(sizeof(char[PIECE])), aligned(1), may_alias));
@@ -17,17 +17,18 @@ BV_INLINE void copy_stretch(const char *from, char *to) {
         *(piece *)(to + at) = *(const piece *)(from + at);
 }
 
-/* Short segments go in whole stretches, whose excess the next ones overwrite. That spares most
- * branches on their lengths, which no processor can predict. */
+/* Short segments go in fixed-size copies, whose excess the next ones overwrite. That avoids most
+ * of the unpredictable branches on their lengths. */
 static void gather(const char *from, int64_t from_rows, int64_t row_bytes, const int64_t *starts,
                    const int64_t *bounds, int64_t count, char *to) {
     const int64_t from_end = from_rows * row_bytes, to_end = bounds[count] * row_bytes;
     for (int64_t i = 0; i < count; i++) {
-        const char *later = from + starts[bv_min(i + AHEAD, count - 1)] * row_bytes;
+        const char *later = from + starts[bv_min(i + PREFETCH_SEGMENTS, count - 1)] * row_bytes;
         __builtin_prefetch(later);
         __builtin_prefetch(later + BV_CACHE_LINE);
         const int64_t source = starts[i] * row_bytes, target = bounds[i] * row_bytes;
         const int64_t bytes = bounds[i + 1] * row_bytes - target;
+        BV_ASSERT(source >= 0 && bytes >= 0 && source + bytes <= from_end);
         if (bytes > LONG_COPY || source + bytes + STRETCH > from_end ||
             target + bytes + STRETCH > to_end) {
             memcpy(to + target, from + source, bytes);
@@ -42,6 +43,7 @@ static void gather(const char *from, int64_t from_rows, int64_t row_bytes, const
 
 static void copy_padded(const char *from, int64_t bytes, uint64_t pattern, int64_t padded_bytes,
                         char *to) {
+    BV_ASSERT(bytes >= 0 && bytes <= padded_bytes);
     memcpy(to, from, bytes);
     if (pattern == 0) {
         memset(to + bytes, 0, padded_bytes - bytes);
