@@ -118,7 +118,7 @@ static bevel_status choose_threads(int32_t asked, int *threads) {
         return BV_FAIL(NULL, BEVEL_ERROR_VALUE,
                        "threads is %d, expected 1 to %d, or 0 for the default", asked,
                        BEVEL_MAX_THREADS);
-    const char *text = getenv("BEVEL_NUM_THREADS");
+    const char *text = bv_os_variable("BEVEL_NUM_THREADS");
     if (asked > 0 || !text || !*text) {
         *threads = asked > 0 ? asked : (int)bv_min(bv_os_usable_cpus(), BEVEL_MAX_THREADS);
         return BEVEL_OK;
@@ -144,7 +144,7 @@ bevel_status bevel_context_create(const bevel_context_options *given, bevel_cont
 
     bv_tier_set tiers = bv_cpu_tiers();
     int threads;
-    BV_TRY(cap_tiers(getenv("BEVEL_ISA"), "BEVEL_ISA", &tiers));
+    BV_TRY(cap_tiers(bv_os_variable("BEVEL_ISA"), "BEVEL_ISA", &tiers));
     BV_TRY(cap_tiers(options.isa, "isa", &tiers));
     BV_TRY(choose_threads(options.threads, &threads));
     const bevel_allocator allocator =

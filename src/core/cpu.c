@@ -1,11 +1,11 @@
 #include "core/cpu.h"
 
-#include <pthread.h>
 #include <strings.h>
 
 #include "bevel/core.h"
 #include "core/base.h"
 #include "os/process.h"
+#include "os/threads.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -126,8 +126,8 @@ static void probe_once(void) { probed_features = probe_features(); }
 
 /* CPUID traps under a hypervisor, so it runs once. */
 static unsigned cpu_features(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, probe_once);
+    static bv_once once;
+    bv_os_run_once(&once, probe_once);
     return probed_features;
 }
 

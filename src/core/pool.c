@@ -1,13 +1,9 @@
 #include "core/pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <time.h>
 
 #include "core/base.h"
-#include "os/process.h"
+#include "os/threads.h"
 
 /* Long enough to bridge the gap between the layers of a model, since waking a thread costs tens of
  * microseconds; short enough that an idle process is idle. */
@@ -20,23 +16,17 @@ typedef struct helper {
     bevel_range_function body; /* beside the state, so that an offer moves one cache line */
     void *argument;
     bv_pool *pool;
-    pthread_t thread;
+    bv_thread thread;
 } helper;
 
 struct bv_pool {
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    bv_mutex mutex;
+    bv_condition wake;
     atomic_int sleepers, caller_cpu;
     unsigned epoch;
     int started;
     helper helpers[];
 };
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 /* Whether the helper left `state` within a short spin. */
 static bool spin_while(helper *self, int state) {
@@ -53,20 +43,20 @@ static bool spin_while(helper *self, int state) {
 }
 
 static void await_offer(helper *self) {
-    const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+    const int64_t deadline = bv_os_nanoseconds() + SPIN_NANOSECONDS;
     do {
         if (spin_while(self, IDLE))
             return;
-    } while (nanoseconds() < deadline);
+    } while (bv_os_nanoseconds() < deadline);
 
     /* One wait, not a loop: a helper that wakes too late for its offer spins for the next. */
     bv_pool *pool = self->pool;
-    pthread_mutex_lock(&pool->mutex);
+    bv_os_lock(&pool->mutex);
     atomic_fetch_add(&pool->sleepers, 1);
     if (atomic_load(&self->state) == IDLE)
-        pthread_cond_wait(&pool->wake, &pool->mutex);
+        bv_os_wait(&pool->wake, &pool->mutex);
     atomic_fetch_sub(&pool->sleepers, 1);
-    pthread_mutex_unlock(&pool->mutex);
+    bv_os_unlock(&pool->mutex);
 }
 
 static void *helper_main(void *argument) {
@@ -90,8 +80,8 @@ static void *helper_main(void *argument) {
 
 /* Also after fork(), when the threads are gone and one of them may have held the mutex. */
 static void reset(bv_pool *pool) {
-    pool->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    pool->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    pool->mutex = (bv_mutex){0};
+    pool->wake = (bv_condition){0};
     atomic_init(&pool->sleepers, 0);
     atomic_init(&pool->caller_cpu, -1);
     pool->epoch = bv_fork_epoch();
@@ -99,25 +89,21 @@ static void reset(bv_pool *pool) {
 }
 
 static void start_helpers(bv_pool *pool, int wanted) {
-    sigset_t all, before; /* signals are the host's business */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; pool->started < wanted; pool->started++) {
         helper *next = &pool->helpers[pool->started];
         atomic_init(&next->state, IDLE);
         next->pool = pool;
-        if (pthread_create(&next->thread, NULL, helper_main, next) != 0)
+        if (bv_os_start_thread(&next->thread, helper_main, next))
             break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 static void wake_sleepers(bv_pool *pool) {
     if (atomic_load(&pool->sleepers) == 0)
         return;
-    pthread_mutex_lock(&pool->mutex); /* a helper that has counted itself is now in its wait */
-    pthread_mutex_unlock(&pool->mutex);
-    pthread_cond_broadcast(&pool->wake);
+    bv_os_lock(&pool->mutex); /* a helper that has counted itself is now in its wait */
+    bv_os_unlock(&pool->mutex);
+    bv_os_wake_all(&pool->wake);
 }
 
 bv_pool *bv_pool_create(const bevel_allocator *allocator, int helpers) {
@@ -134,9 +120,7 @@ void bv_pool_destroy(const bevel_allocator *allocator, bv_pool *pool) {
         atomic_store(&pool->helpers[i].state, QUIT);
     wake_sleepers(pool);
     for (int i = 0; i < pool->started; i++)
-        pthread_join(pool->helpers[i].thread, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->mutex);
+        bv_os_join_thread(pool->helpers[i].thread);
     allocator->release(allocator->user, pool);
 }
 
@@ -162,6 +146,6 @@ void bv_pool_run(bv_pool *pool, int count, bevel_range_function body, void *argu
         int state = OFFERED;
         if (!atomic_compare_exchange_strong(&pool->helpers[i].state, &state, IDLE))
             while (!spin_while(&pool->helpers[i], RUNNING))
-                sched_yield(); /* the helper may be waiting for this very core */
+                bv_os_yield(); /* the helper may be waiting for this very core */
     }
 }

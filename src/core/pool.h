@@ -3,7 +3,7 @@
 #define BEVEL_CORE_POOL_H
 
 #include "bevel/core.h"
-#include "core/fork.h"
+#include "os/fork.h"
 
 typedef struct bv_pool bv_pool;
 

@@ -1,5 +1,5 @@
 bevel_sources(axes.c call.c context.c copy.c copy_matrix.c cpu.c device.c interrupt.c parallel.c
-  fork.c pool.c scratch.c transpose.c view.c)
+ pool.c scratch.c transpose.c view.c)
 
 bevel_kernels(copy_kernels
   core/copy_reference.c scalar

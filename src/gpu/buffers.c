@@ -1,8 +1,8 @@
 /* Device, host-mapped and managed memory, and the map from addresses back to buffers. */
 #include <search.h>
 
-#include "core/fork.h"
 #include "gpu/queue.h"
+#include "os/fork.h"
 
 static void *buffer_tree; /* under the process lock */
 

@@ -3,10 +3,11 @@
 #include <stdlib.h>
 
 #include "gpu/driver.h"
+#include "os/process.h"
 
 typedef struct backend {
     const bv_driver *driver;
-    pthread_mutex_t lock;
+    bv_mutex lock;
     _Atomic unsigned begun; /* 1 + the fork epoch in which it began to start */
     _Atomic bool started;
     int count;
@@ -14,9 +15,8 @@ typedef struct backend {
     char reason[BV_REASON_SIZE]; /* for a count of 0 */
 } backend;
 
-static backend backends[] = {{.driver = &bv_cuda_driver, .lock = PTHREAD_MUTEX_INITIALIZER},
-                             {.driver = &bv_hip_driver, .lock = PTHREAD_MUTEX_INITIALIZER},
-                             {.driver = &bv_opencl_driver, .lock = PTHREAD_MUTEX_INITIALIZER}};
+static backend backends[] = {
+    {.driver = &bv_cuda_driver}, {.driver = &bv_hip_driver}, {.driver = &bv_opencl_driver}};
 
 int32_t bevel_gpu_backend(int32_t index) {
     return index >= 0 && index < BV_COUNT(backends) ? backends[index].driver->type : 0;
@@ -37,14 +37,14 @@ bool bv_is_inherited(const bv_gpu *gpu) { return began_in_a_parent(backend_of(gp
 
 /* A small grid makes every kernel loop over it, which tests want. */
 static void cap_groups(bv_gpu *gpu) {
-    const char *text = getenv("BEVEL_GPU_MAX_GROUPS");
+    const char *text = bv_os_variable("BEVEL_GPU_MAX_GROUPS");
     const int64_t cap = text ? strtoll(text, NULL, 10) : 0;
     if (cap > 0)
         gpu->info.most_groups = bv_min(gpu->info.most_groups, cap);
 }
 
 static void start(backend *b) {
-    const char *allowed = getenv("BEVEL_GPU");
+    const char *allowed = bv_os_variable("BEVEL_GPU");
     if (allowed && *allowed && !strcasestr(allowed, bevel_device_type_name(b->driver->type))) {
         snprintf(b->reason, sizeof b->reason, "BEVEL_GPU is '%.64s'", allowed);
         return;
@@ -58,7 +58,7 @@ static void start(backend *b) {
         gpu->device = (bevel_device){b->driver->type, id};
         gpu->info = bevel_gpu_no_info();
         gpu->info.model = gpu->model;
-        pthread_mutex_init(&gpu->lock, NULL);
+        gpu->lock = (bv_mutex){0};
         const bv_outcome outcome = b->driver->describe(gpu);
         if (outcome.failed) {
             snprintf(b->reason, sizeof b->reason, "%s failed for device %d with error %d: %s",
@@ -82,11 +82,11 @@ static bevel_status started_backend(bevel_context *context, int32_t type, backen
                        bevel_device_type_name(type));
     if (!b->started) {
         b->begun = 1 + bv_fork_epoch();
-        pthread_mutex_lock(&b->lock);
+        bv_os_lock(&b->lock);
         if (!b->started)
             start(b);
         b->started = true;
-        pthread_mutex_unlock(&b->lock);
+        bv_os_unlock(&b->lock);
     }
     if (b->count > 0)
         return BEVEL_OK;
@@ -109,10 +109,10 @@ bevel_status bv_open_gpu(bevel_context *context, bevel_device device, bv_gpu **o
     bv_gpu *gpu = *opened;
     if (gpu->is_open)
         return BEVEL_OK;
-    pthread_mutex_lock(&gpu->lock);
+    bv_os_lock(&gpu->lock);
     const bv_outcome outcome = gpu->is_open ? BV_DONE : gpu->driver->open(gpu);
     gpu->is_open = !outcome.failed;
-    pthread_mutex_unlock(&gpu->lock);
+    bv_os_unlock(&gpu->lock);
     return bv_checked(context, gpu, outcome);
 }
 

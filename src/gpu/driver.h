@@ -2,9 +2,8 @@
 #ifndef BEVEL_GPU_DRIVER_H
 #define BEVEL_GPU_DRIVER_H
 
-#include <pthread.h>
-
 #include "gpu/gpu.h"
+#include "os/threads.h"
 
 /* How a call of the driver went. */
 typedef struct bv_outcome {
@@ -37,7 +36,7 @@ typedef struct bv_gpu {
     char compiler[256];       /* all but the source that a binary depends on */
     int number, architecture; /* CUDA's or HIP's for it, and its compute capability, as 90 */
     void *handle, *context, *queue;
-    pthread_mutex_t lock;
+    bv_mutex lock;
     _Atomic bool is_open;
     _Atomic(struct bv_program *) programs[BV_KERNEL_BUCKETS];
 } bv_gpu;

@@ -5,6 +5,7 @@
 
 enum { BV_SNIFFED_BYTES = 128 };
 
+/* Whether a file's first bytes are a plausible length, and then a brace. */
 bool bv_is_safetensors(const char *start, int64_t count);
 
 /* From a file's first bytes: words such as "a GGUF model", or NULL if it may be safetensors or is

@@ -70,7 +70,7 @@ static bevel_status copy_data(bevel_context *context, bevel_region_options memor
                               bevel_file *file) {
     const int64_t bytes = file->facts.bytes - file->data_start;
     /* Reading makes the pages resident, and finds each in cache just after the kernel zeroes it. */
-    memory.prefault = memory.pages == BEVEL_PAGES_HUGE;
+    memory.prefault = memory.pages == BEVEL_PAGES_HUGE; /* which merges base pages too */
     BV_TRY(bevel_region_create(context, bytes, &memory, &file->region));
     file->data = bevel_region_data(file->region);
     BV_TRY(bv_blame_file(context, bv_file_read(context, file, file->data, bytes, file->data, NULL),

@@ -4,8 +4,6 @@
 
 #include "os/files.h"
 
-enum { BV_PATH_SIZE = 4096 };
-
 typedef struct bv_draft {
     int descriptor;     /* to write to */
     const char *failed; /* after an error: words to put between "cannot" and the path */

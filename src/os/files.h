@@ -3,7 +3,7 @@
 
 #include "os/error.h"
 
-enum { BV_NO_DESCRIPTOR = -1 };
+enum { BV_NO_DESCRIPTOR = -1, BV_PATH_SIZE = 4096 };
 
 /* An error of bv_os_read beside errno's. */
 enum { BV_END_OF_FILE = -1 };
@@ -36,6 +36,15 @@ bv_error bv_os_write(int descriptor, int64_t offset, int64_t bytes, const void *
 int64_t bv_os_free_space(int descriptor);
 /* Gives an empty file so many zeros, and their disk space. After a failure it is empty again. */
 bv_error bv_os_reserve_space(int descriptor, int64_t bytes);
+
+typedef struct bv_file_part {
+    const void *bytes;
+    size_t size;
+} bv_file_part;
+
+/* Makes a file and its folders, for this user alone. It appears whole or not at all, but unlike a
+ * draft need not survive a crash. */
+bv_error bv_os_write_private_file(const char *path, const bv_file_part *parts, int count);
 
 /* A nameless file in memory, whose size nobody can change. */
 bv_error bv_os_create_memory_file(int64_t bytes, int *descriptor);

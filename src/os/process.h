@@ -1,18 +1,20 @@
 /* The process and the processors that it runs on. */
 #pragma once
 
-#include "os/error.h"
+#include "os/files.h"
 
 int64_t bv_os_process_id(void);
 
+/* From the environment, or NULL. A trusted one, such as a path to code, is NULL in a process that
+ * has more privileges than its user. */
+const char *bv_os_variable(const char *name);
+const char *bv_os_trusted_variable(const char *name);
+
+/* Where the user's cached files of a program belong. Gives the length, as snprintf does, or 0. */
+int bv_os_cache_folder(const char *program, char path[BV_PATH_SIZE]);
+
 /* The processors that this process can keep busy: its affinity mask, cut to its cgroup's quota. */
 int bv_os_usable_cpus(void);
-
-/* The processor that runs this thread, or -1 if that is unknown. */
-int bv_os_current_cpu(void);
-
-/* Moves this thread to any other processor that it may use. It is not pinned there. */
-void bv_os_leave_cpu(int cpu);
 
 typedef struct bv_arm_features {
     bool dot_product, i8mm;

@@ -67,6 +67,28 @@ def test_the_library_includes_only_what_lies_below(root):
     assert upward == [f"{root}/src/core/device.c includes bevel/gpu.h"]
 
 
+def test_only_src_os_includes_the_systems_headers(root):
+    """So a port adds a folder there. Its own headers are the same on every system."""
+    portable = {
+        *("assert", "errno", "float", "inttypes", "limits", "math", "stdarg", "stdatomic"),
+        *("stdbool", "stddef", "stdint", "stdio", "stdlib", "string"),
+        *("search", "strings"),  # POSIX's, but they only compute
+        *("arm_neon", "cpuid", "immintrin", "sanitizer/asan_interface"),  # the compiler's
+    }
+    system = r"\b(?:(?:secure_)?getenv|fopen|freopen|remove|rename|tmpfile|system)\(|\b__linux__\b"
+    found = []
+    for path in sources(root / "src", ".c", ".h"):
+        if path.parent.parent != root / "src/os":
+            text = re.sub(r"/\*.*?\*/", "", path.read_text(), flags=re.S)
+            uses = set(re.findall(r"^#include <(.*)\.h>", text, re.M)) - portable
+            uses |= {
+                *re.findall(system, text),
+                *re.findall(r'"(os/\w+/.*|/proc/.*|/sys/.*)"', text),
+            }
+            found += [f"{path} uses {name}" for name in uses]
+    assert not found
+
+
 def test_users_of_the_library_include_only_its_public_headers(root):
     private = [
         f"{path} includes {header}"

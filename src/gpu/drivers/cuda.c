@@ -1,10 +1,10 @@
 /* What is CUDA's own. Bevel works in a device's primary context, as torch and the runtime do. */
-#include <dlfcn.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "gpu/drivers/cuda_hip.h"
+#include "os/libraries.h"
+#include "os/process.h"
 
 #define AS_SYMBOL(field, cuda, hip, parameters) {#cuda, &bv_cuda.call.field},
 #define AS_NAME(field, cuda, hip, parameters) .field = #cuda,
@@ -54,15 +54,10 @@ static bv_outcome load_builtins(void) {
     if (code)
         return (bv_outcome){bv_cuda.name.compiler_version, compiler_words(code), code, false};
     void *function;
-    Dl_info compiler;
+    char file[64];
     memcpy(&function, &nvrtcGetErrorString, sizeof function);
-    const char *slash = dladdr(function, &compiler) ? strrchr(compiler.dli_fname, '/') : NULL;
-    if (slash) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d",
-                 (int)(slash - compiler.dli_fname), compiler.dli_fname, major, minor);
-        dlopen(path, RTLD_NOW);
-    }
+    snprintf(file, sizeof file, "libnvrtc-builtins.so.%d.%d", major, minor);
+    bv_os_load_beside(function, file);
     return BV_DONE;
 }
 
@@ -79,12 +74,12 @@ int bv_cuda_start(char reason[BV_REASON_SIZE]) {
     if (outcome.failed)
         return bv_explain_absence(outcome, reason);
     /* The driver's own major version, or else the one before. */
-    char files[2][32], folder[PATH_MAX];
+    char files[2][32], folder[BV_PATH_SIZE];
     for (int i = 0; i < 2; i++)
         snprintf(files[i], sizeof files[i],
                  version / 1000 - i == 11 ? "libnvrtc.so.%d.2" : "libnvrtc.so.%d",
                  version / 1000 - i);
-    const char *home = secure_getenv("CUDA_HOME");
+    const char *home = bv_os_trusted_variable("CUDA_HOME");
     snprintf(folder, sizeof folder, "%s/lib64", home && *home ? home : "/usr/local/cuda");
     if (!bv_load_library((const char *[]){files[0], files[1], NULL}, folder, compiler,
                          BV_COUNT(compiler), reason))

@@ -1,9 +1,9 @@
 /* What is HIP's own. */
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "gpu/drivers/cuda_hip.h"
+#include "os/process.h"
 
 #define AS_SYMBOL(field, cuda, hip, parameters) {#hip, &bv_hip.call.field},
 #define AS_NAME(field, cuda, hip, parameters) .field = #hip,
@@ -55,8 +55,8 @@ int bv_hip_start(char reason[BV_REASON_SIZE]) {
                              *const compilers[] = {"libhiprtc.so.7",   "libhiprtc.so.6",
                                                    "libhiprtc.so.5",   "libhiprtc.so",
                                                    "libamdhip64.so.5", NULL};
-    char folder[PATH_MAX];
-    const char *home = secure_getenv("ROCM_PATH");
+    char folder[BV_PATH_SIZE];
+    const char *home = bv_os_trusted_variable("ROCM_PATH");
     snprintf(folder, sizeof folder, "%s/lib", home && *home ? home : "/opt/rocm");
     if (!bv_load_library(runtimes, folder, driver, BV_COUNT(driver), reason) ||
         !bv_load_library(compilers, folder, compiler, BV_COUNT(compiler), reason))

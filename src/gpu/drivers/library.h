@@ -9,7 +9,7 @@ typedef struct bv_symbol {
     void *function; /* the address of the pointer to set */
 } bv_symbol;
 
-/* False if `library`, a handle as dlsym takes it, lacks one. */
+/* False if `library`, or with NULL the process, lacks one. */
 bool bv_bind_symbols(void *library, const bv_symbol *symbols, int count);
 
 /* Tries each of `files` up to a NULL: among those loaded, so as to share a framework's copy; on the

@@ -2,13 +2,13 @@
  *
  * OpenCL's buffers have no addresses, so each reserves a range of the host's, with nothing behind
  * it. The rest of the library can then treat device memory as it does CUDA's. */
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "gpu/drivers/library.h"
 #include "gpu/drivers/opencl_api.h"
+#include "os/files.h"
+#include "os/pages.h"
 
 #define AS_FIELD(name, result, parameters)                                                         \
     result(*name) parameters; // NOLINT(bugprone-macro-parentheses)
@@ -45,7 +45,7 @@ static bv_outcome outcome_of(const char *call, int32_t code) {
 static int start(char reason[BV_REASON_SIZE]) {
     const bv_symbol symbols[] = {BV_OPENCL_FUNCTIONS(AS_SYMBOL)};
     /* A simulator or tracer that was preloaded comes first, as for a program linked to OpenCL. */
-    if (!bv_bind_symbols(RTLD_DEFAULT, symbols, BV_COUNT(symbols)) &&
+    if (!bv_bind_symbols(NULL, symbols, BV_COUNT(symbols)) &&
         !bv_load_library((const char *[]){"libOpenCL.so.1", NULL}, NULL, symbols, BV_COUNT(symbols),
                          reason))
         return 0;
@@ -128,14 +128,14 @@ static bv_outcome allocate(bevel_buffer *buffer) {
                                        CL_MEM_READ_WRITE | (buffer->data ? CL_MEM_USE_HOST_PTR : 0),
                                        buffer->bytes, buffer->data, &code);
     BV_PASS_ON(outcome_of("clCreateBuffer", code));
-    if (!buffer->data)
-        buffer->data = mmap(NULL, buffer->bytes, PROT_NONE,
-                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    buffer->device_address = buffer->data;
-    if (buffer->data != MAP_FAILED)
-        return BV_DONE;
-    cl.clReleaseMemObject(buffer->handle);
-    return (bv_outcome){"mmap", "out of address space", 0, true};
+    bv_pages addresses = {buffer->data, buffer->bytes};
+    if (!buffer->data &&
+        bv_os_map(BV_MAP_ADDRESSES, BV_NO_DESCRIPTOR, NULL, buffer->bytes, &addresses)) {
+        cl.clReleaseMemObject(buffer->handle);
+        return (bv_outcome){"mmap", "out of address space", 0, true};
+    }
+    buffer->device_address = buffer->data = addresses.begin;
+    return BV_DONE;
 }
 
 static bv_outcome wait_for(bv_gpu *gpu, void *stream) { return CALL(clFinish, gpu->queue); }
@@ -143,7 +143,7 @@ static bv_outcome wait_for(bv_gpu *gpu, void *stream) { return CALL(clFinish, gp
 /* The driver keeps its own memory for the commands that still need it. */
 static bv_outcome release(bevel_buffer *buffer) {
     if (buffer->kind == BEVEL_MEMORY_DEVICE)
-        munmap(buffer->data, buffer->bytes);
+        bv_os_unmap((bv_pages){buffer->data, buffer->bytes});
     else
         BV_PASS_ON(wait_for(buffer->gpu, NULL));
     return CALL(clReleaseMemObject, buffer->handle);
@@ -291,10 +291,10 @@ static bv_outcome enqueue(bv_gpu *gpu, void *kernel, size_t all_threads, size_t 
 /* A kernel object holds its arguments, so it serves one thread at a time. */
 static bv_outcome launch(bv_gpu *gpu, void *stream, const bv_function *function, int64_t groups,
                          int threads, const bv_argument *arguments, int count) {
-    pthread_mutex_lock(&gpu->lock);
+    bv_os_lock(&gpu->lock);
     const bv_outcome outcome =
         enqueue(gpu, function->handle, groups * threads, threads, arguments, count);
-    pthread_mutex_unlock(&gpu->lock);
+    bv_os_unlock(&gpu->lock);
     return outcome;
 }
 

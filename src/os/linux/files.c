@@ -1,6 +1,9 @@
 #include "os/files.h"
 
 #include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -98,6 +101,34 @@ bv_error bv_os_reserve_space(int descriptor, int64_t bytes) {
     while ((error = posix_fallocate(descriptor, 0, bytes)) == EINTR)
         ;
     return error && ftruncate(descriptor, 0) != 0 ? errno : error;
+}
+
+static void make_folders_of(char *path) {
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(path, 0700);
+        *slash = '/';
+    }
+}
+
+bv_error bv_os_write_private_file(const char *path, const bv_file_part *parts, int count) {
+    char draft[BV_PATH_SIZE + 8];
+    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+    make_folders_of(draft);
+    const int descriptor = mkostemp(draft, O_CLOEXEC);
+    if (descriptor < 0)
+        return errno;
+    bv_error error = 0;
+    int64_t offset = 0;
+    for (int i = 0; i < count && !error; i++) {
+        error = bv_os_write(descriptor, offset, (int64_t)parts[i].size, parts[i].bytes);
+        offset += (int64_t)parts[i].size;
+    }
+    if (close(descriptor) != 0 || (!error && rename(draft, path) != 0))
+        error = errno;
+    if (error)
+        unlink(draft);
+    return error;
 }
 
 bv_error bv_os_create_memory_file(int64_t bytes, int *descriptor) {

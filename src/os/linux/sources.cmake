@@ -1,1 +1,1 @@
-bevel_sources(draft.c files.c limits.c pages.c process.c residency.c)
+bevel_sources(draft.c files.c fork.c libraries.c limits.c pages.c process.c residency.c threads.c)

@@ -1,4 +1,4 @@
-#include "core/fork.h"
+#include "os/fork.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
