@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "memory/pages.h"
+#include "memory/prefault.h"
 #include "network/kind.h"
 
 enum { SMALL_BYTES = 16 << 20 }; /* not worth asking the system about */

@@ -1,7 +1,6 @@
 /* Runs a plan's steps. */
-#include <time.h>
-
 #include "network/plan.h"
+#include "os/process.h"
 
 char *bv_address_of(const bv_execution *run, const bv_storage *storage, int64_t offset) {
     char *base = storage->where == BV_KNOWN      ? storage->data
@@ -35,12 +34,6 @@ static void bind_operands(const bv_execution *run, const bv_step *step) {
     open_storage(run, &step->scratch);
 }
 
-static double seconds_now(void) {
-    struct timespec now;
-    timespec_get(&now, TIME_UTC);
-    return (double)(now.tv_sec % 86400) + (double)now.tv_nsec * 1e-9;
-}
-
 bevel_status bv_run_steps(bevel_context *context, const bv_execution *run, const bv_step **next) {
     for (const bv_step *step; (step = *next); *next = step->next) {
         bind_operands(run, step);
@@ -51,13 +44,13 @@ bevel_status bv_run_steps(bevel_context *context, const bv_execution *run, const
                 return BEVEL_OK;
             continue;
         }
-        const double start = run->seconds ? seconds_now() : 0;
+        const int64_t start = run->seconds ? bv_os_nanoseconds() : 0;
         const bevel_status status =
             step->run(context, step->plan, operands, run->arena->data + step->scratch.at);
         if (status != BEVEL_OK)
             return bv_blame(context, status, step->node->kind->name, step->node->name);
         if (run->seconds)
-            run->seconds[step->node_index] += seconds_now() - start;
+            run->seconds[step->node_index] += (double)(bv_os_nanoseconds() - start) * 1e-9;
     }
     return BEVEL_OK;
 }
