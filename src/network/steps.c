@@ -1,6 +1,6 @@
 /* Runs a plan's steps. */
 #include "network/plan.h"
-#include "os/process.h"
+#include "os/threads.h"
 
 char *bv_address_of(const bv_execution *run, const bv_storage *storage, int64_t offset) {
     char *base = storage->where == BV_KNOWN      ? storage->data
