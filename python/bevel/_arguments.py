@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 
-def choose(name: str, given: str | None, choices: Sequence[str | None]) -> int:
+def choose(name: str, given: object, choices: Sequence[object]) -> int:
     """The C constant for a word."""
     if given not in choices:
         raise ValueError(f"{name} is {given!r}, expected one of {', '.join(map(repr, choices))}")

@@ -1,8 +1,8 @@
 """The uncommon kinds of array, which the extension hands here to be made simple."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -189,22 +189,18 @@ def concatenate(arrays: Sequence[Array]) -> Array:
     return join(list(arrays))
 
 
-def allocator(for_torch: int, dtype: str) -> Callable[[tuple[int, ...]], Array]:
-    """What makes new arrays of a type, from their shape."""
-    if not for_torch:
-        return partial(np.empty, dtype=numpy_dtype(dtype))
-    torch = sys.modules["torch"]
-    return partial(torch.empty, dtype=getattr(torch, dtype), device=torch.device("cpu"))
-
-
-def new_on_gpu(for_torch: int, device: Device, shape: tuple[int, ...], dtype: str) -> Array:
+def new_array(for_torch: int, device: Device, shape: tuple[int, ...], dtype: str) -> Array:
+    """A tensor, or a DeviceArray."""
     if not for_torch:
         return sys.modules["bevel._device_array"].empty(device, shape, dtype)
     torch = sys.modules["torch"]
+    on_gpu = device[0] not in _HOST_TYPES
+    place = f"cuda:{device[1]}" if on_gpu else "cpu"
+    exhausted = torch.OutOfMemoryError if on_gpu else RuntimeError
     try:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=f"cuda:{device[1]}")
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(str(error)) from error
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
+    except exhausted as error:
+        raise MemoryError(f"cannot allocate a {dtype} tensor of shape {shape}: {error}") from error
 
 
 def convert_like(result: Array, like: Array) -> Array:

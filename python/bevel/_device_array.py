@@ -11,7 +11,7 @@ import numpy as np
 from bevel import _native
 from bevel._arrays import CPU, Array, Device, DType, Handle, numpy_dtype
 
-_NAMES = {number: name for name, number in _native.gpu_backends().items()}
+_NAMES = {number: name for name, number in _native.gpu_backends()}
 _NAMES[13] = "cuda"  # DLPack's type for managed memory
 _BASIC_INDICES = (int, slice, type(None), type(...))
 

@@ -33,15 +33,15 @@ def verify(arrays: Iterable[object]) -> None:
 
 def flatten(
     arrays: Mapping[str, Array], metadata: Mapping[str, str] | None
-) -> tuple[tuple[str, ...], tuple[Array, ...], tuple[str, ...], tuple[str, ...]]:
-    """Names, arrays, keys and values, as the extension takes them for a save.
+) -> tuple[tuple[tuple[str, Array], ...], tuple[tuple[str, str], ...]]:
+    """The pairs of each, as the extension takes them for a save.
 
     Mapped arrays are verified, or damage would get a good checksum.
     """
     metadata = {} if metadata is None else metadata
     expect_dicts(arrays=arrays, metadata=metadata)
     verify(arrays.values())
-    return tuple(arrays), tuple(arrays.values()), tuple(metadata), tuple(metadata.values())
+    return tuple(arrays.items()), tuple(metadata.items())
 
 
 def open_file(

@@ -40,7 +40,14 @@ def conv2d(
     ``input``, and is channels-last in memory if that is.
     """
     return _native.conv2d(
-        input, offset, mask, weight, bias, window(stride, padding, dilation), True, out
+        input,
+        offset,
+        mask,
+        weight,
+        bias,
+        window(stride, padding, dilation),
+        follow_layout=True,
+        out=out,
     )
 
 
@@ -128,8 +135,8 @@ def dcn_v3(
     offset, mask = split_v3(
         checked(offset, "offset"), checked(mask, "mask"), kernel_size, remove_center, groups
     )
-    geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
-    return _native.dcn(input, offset, mask, *geometry, offset_scale, remove_center, out)
+    options = pair(kernel_size, "kernel_size"), offset_scale, remove_center
+    return _native.dcn(input, offset, mask, window(stride, padding, dilation), options, out)
 
 
 def dcn_v4(
@@ -150,5 +157,5 @@ def dcn_v4(
     Its last dimension may be padded to a multiple of 8.
     """
     offset, mask = split_v4(checked(offset_mask, "offset_mask"), kernel_size, remove_center, groups)
-    geometry = window(stride, padding, dilation), pair(kernel_size, "kernel_size")
-    return _native.dcn(input, offset, mask, *geometry, offset_scale, remove_center, out)
+    options = pair(kernel_size, "kernel_size"), offset_scale, remove_center
+    return _native.dcn(input, offset, mask, window(stride, padding, dilation), options, out)

@@ -47,7 +47,7 @@ def devices() -> list[str]:
     To learn why a back end is absent, ``describe`` it.
     """
     names: list[str] = []
-    for name, backend in _native.gpu_backends().items():
+    for name, backend in _native.gpu_backends():
         with contextlib.suppress(RuntimeError):
             names += [f"{name}:{index}" for index in range(_native.gpu_count(backend))]
     return names

@@ -16,7 +16,7 @@ from bevel.embedding._collection import describe
 from bevel.jagged import KeyedJagged
 
 if TYPE_CHECKING:
-    from bevel._native.embedding import BatchParts
+    from bevel._native import BatchParts
 
 __all__ = ["IdMap", "Model", "save", "save_batch"]
 
@@ -52,13 +52,13 @@ class Model:
     def __init__(
         self, path: Path, tables: str = "copy", on_bad_id: str = "error", **memory_options: Any
     ) -> None:
-        self._handle, facts = _native.model_open(
+        self._handle, keys, self.dense_width, self.outputs, self.weighted = _native.model_open(
             os.fsencode(path),
             choose("tables", tables, ("copy", "prefault", "map")),
             choose("on_bad_id", on_bad_id, POLICIES),
             _regions.options(**memory_options) if memory_options else None,
         )
-        self.keys, self.dense_width, self.outputs, self.weighted = facts
+        self.keys = tuple(keys)
         self.bad_ids = 0
 
     def score(self, dense: Array, batch: KeyedJagged, *, out: Array | None = None) -> Array:
@@ -151,22 +151,28 @@ def save(
     modes = by_name(mode, features, "mode", "sum")
     dtypes = by_name(dtype, tables, "dtype", "int8")
     crossings = _tuples("cross", () if cross is None else cross, ("down", "up", "bias"))
-    parts = (
-        tuple(
-            (key, table, choose("mode", modes[key], ("sum", "mean")))
-            for key, table in features.items()
-        ),
-        tuple(_map_parts(table, given) for table, given in id_maps.items()),
-        _tuples("bottom", bottom, ("weight", "bias")),
-        tuple(layer for down, up, bias in crossings for layer in ((down, None), (up, bias))),
-        _tuples("top", top, ("weight", "bias")),
+    keys = tuple(
+        (key, table, choose("mode", modes[key], ("sum", "mean"))) for key, table in features.items()
     )
+    maps = tuple(_map_parts(table, given) for table, given in id_maps.items())
+    bottom_layers = _tuples("bottom", bottom, ("weight", "bias"))
+    top_layers = _tuples("top", top, ("weight", "bias"))
     _files.verify(given.rows if isinstance(given, Table) else given for given in tables.values())
     packed = tuple(
         _table(name, given, dtypes[name], name in id_maps)._parts(name)
         for name, given in tables.items()
     )
-    _native.model_save(os.fsencode(path), packed, *parts, cross is not None, weighted)
+    _native.model_save(
+        os.fsencode(path),
+        tables=packed,
+        features=keys,
+        maps=maps,
+        bottom=bottom_layers,
+        cross=tuple(layer for down, up, bias in crossings for layer in ((down, None), (up, bias))),
+        top=top_layers,
+        interaction=cross is not None,
+        weighted=weighted,
+    )
 
 
 def save_batch(path: Path, dense: Array, batch: KeyedJagged) -> None:

@@ -185,7 +185,9 @@ class Generator(_native.GeneratorState):
             raise TypeError(
                 f"like is {like!r}, expected a GPU's name or (SMs, threads per SM)"
             ) from None
-        self._imitate(multiprocessors, threads, PROFILES.index(profile) + 1, place)
+        _native.generator_imitate(
+            self, multiprocessors, threads, PROFILES.index(profile) + 1, place
+        )
         self._like, self._profile = (multiprocessors, threads), profile
         self.seed = seed
         self.offset = offset
@@ -225,7 +227,7 @@ class Generator(_native.GeneratorState):
 
     def get_state(self) -> Array:
         """The 16 bytes of ``torch.cuda.get_rng_state()``, as a uint8 array."""
-        return np.frombuffer(self._get_state(), np.uint8)
+        return np.frombuffer(_native.generator_get_state(self), np.uint8)
 
     def set_state(self, state: Array) -> None:
         """Load 16 bytes, or 8 for a seed alone, from ``bytes``, a list or a uint8 array."""
@@ -236,7 +238,7 @@ class Generator(_native.GeneratorState):
                     f"state is {array.dtype} of shape {tuple(array.shape)}, expected a row of bytes"
                 )
             state = (gpu.to_device(array, "cpu") if is_on_gpu(array) else array).tolist()
-        self._set_state(bytes(state))
+        _native.generator_set_state(self, bytes(state))
 
     def rand(
         self,
@@ -250,7 +252,7 @@ class Generator(_native.GeneratorState):
     ) -> Array:
         """Uniform floats in [low, high), by default float32."""
         where, sizes = _plan(shape, part, out)
-        return _native.random_uniform(self, where, sizes, dtype_name(dtype), out, low, high)
+        return _native.random_uniform((self, where), low, high, sizes, dtype, out)
 
     def randn(
         self,
@@ -264,7 +266,7 @@ class Generator(_native.GeneratorState):
     ) -> Array:
         """Normal floats, by default float32. They differ from torch's in the last digits."""
         where, sizes = _plan(shape, part, out)
-        return _native.random_normal(self, where, sizes, dtype_name(dtype), out, mean, std)
+        return _native.random_normal((self, where), mean, std, sizes, dtype, out)
 
     def randint(
         self,
@@ -286,7 +288,7 @@ class Generator(_native.GeneratorState):
         if low >= high:
             raise ValueError(f"the range from low {low} to high {high} is empty")
         where, sizes = _plan(shape, part, out)
-        return _native.random_integers(self, where, sizes, dtype_name(dtype), out, low, high - 1)
+        return _native.random_integers((self, where), low, high - 1, sizes, dtype, out)
 
     def bernoulli(
         self,
@@ -304,7 +306,7 @@ class Generator(_native.GeneratorState):
         """
         if type(p) is float or isinstance(p, numbers.Real):
             where, sizes = _plan(shape, part, out)
-            return _native.random_bernoulli(self, where, sizes, dtype_name(dtype), out, float(p))
+            return _native.random_bernoulli((self, where), float(p), sizes, dtype, out)
         each = checked(p, "p")
         if shape is None:
             shape = (each if out is None or part is not None else sliceable(out)).shape
@@ -313,7 +315,7 @@ class Generator(_native.GeneratorState):
         if part is not None and out is not None:
             cut = cut.reshape(sliceable(out).shape)
         p = p if cut is each else cut  # a foreign array decides the kind of the result
-        return _native.random_bernoulli(self, where, sizes, dtype_name(dtype), out, p)
+        return _native.random_bernoulli((self, where), p, sizes, dtype, out)
 
     def dropout(
         self,
@@ -339,7 +341,9 @@ class Generator(_native.GeneratorState):
             where = start, total
         elif shape is not None or part is not None:
             raise TypeError("shape and part go together")
-        result, mask = _native.dropout(self, where, width, x, p, out, None if store_mask else False)
+        result, mask = _native.dropout(
+            (self, where), width, x, p, out, None if store_mask else False
+        )
         if store_mask:
             return result, mask
         seed, offset = mask
@@ -353,13 +357,13 @@ def dropout_backward(
     if not isinstance(mask, Replay):
         if mask is None:
             raise TypeError("mask is None, expected an array or a Replay")
-        return _native.dropout_backward(None, None, 1, grad_out, p, out, mask)
+        return _native.dropout_backward(grad_out, p, mask, out=out)
     if _form(grad_out) != (mask.dtype, mask.shape):  # both decide which words an element takes
         raise ValueError(
             f"grad_out is {_form(grad_out)}, but the input was {mask.dtype, mask.shape}"
         )
     generator = Generator(mask.seed, mask.offset, mask.like, profile=mask.profile)
-    return _native.dropout_backward(generator, mask.part, mask.width, grad_out, p, out, None)
+    return _native.dropout_backward(grad_out, p, None, (generator, mask.part), mask.width, out)
 
 
 def _stateless(method: Callable[..., Any]) -> Callable[..., tuple[Any, int]]:

@@ -1,11 +1,23 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
+set(sources arguments.c borrow.c call.c contexts.c module.c qtensor.c tensors.c
+  bindings/deform.c bindings/embedding.c bindings/gpu.c bindings/io.c bindings/jagged.c
+  bindings/memory.c bindings/model.c bindings/quantized.c bindings/quantized_conv.c
+  bindings/quantized_grids.c bindings/quantized_images.c bindings/quantized_operators.c
+  bindings/quantized_statistics.c bindings/random.c
+  dispatcher/fbgemm_dense.c dispatcher/fbgemm_sparse.c dispatcher/fbgemm_tables.c dispatcher/guard.c
+  dispatcher/request.c dispatcher/served.c dispatcher/torch_abi.c dispatcher/torch_bags.c)
+
+set(generated ${PROJECT_BINARY_DIR}/bindings)
+set(stub ${generated}/stubs/bevel/_native.pyi) # where pyproject.toml sends mypy
+add_custom_command(OUTPUT ${generated}/glue.c ${generated}/declared.h ${stub}
+  COMMAND Python::Interpreter generate.py ${generated} ${sources}
+  DEPENDS generate.py ${sources}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+
 Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
-  arguments.c borrow.c call.c contexts.c module.c tensors.c
-  deform.c embedding.c gpu.c io.c jagged.c memory.c quantized.c quantized_conv.c quantized_operators.c
-  qtensor.c quantized_grids.c quantized_images.c quantized_statistics.c random.c model.c)
-target_sources(_native PRIVATE
-  torch_abi.c request.c guard.c served.c fbgemm_dense.c fbgemm_sparse.c fbgemm_tables.c torch_bags.c)
+  ${sources} ${generated}/glue.c ${generated}/declared.h)
+target_include_directories(_native PRIVATE . dispatcher ${generated})
 # torch's exceptions pass through the kernels that it calls.
 target_compile_options(_native PRIVATE -fexceptions)
 target_link_libraries(_native PRIVATE bevel_static ${CMAKE_DL_LIBS})
@@ -14,3 +26,4 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 install(TARGETS _native DESTINATION bevel)
+install(FILES ${stub} DESTINATION bevel)

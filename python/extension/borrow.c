@@ -10,7 +10,7 @@
 static struct known_dtype {
     const char *name;
     uint8_t code, bits;
-    PyObject *python_name, *allocators[2]; /* NumPy's and torch's */
+    PyObject *python_name, *numpy_type;
 } dtypes[] = {
     {.name = "float32", BEVEL_CODE_FLOAT, 32}, {.name = "uint8", BEVEL_CODE_UINT, 8},
     {.name = "int8", BEVEL_CODE_INT, 8},       {.name = "int32", BEVEL_CODE_INT, 32},
@@ -22,12 +22,14 @@ static struct known_dtype {
 };
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
-static PyObject *ndarray_type, *permute_name, *transpose_name;
+static PyObject *ndarray_type, *numpy_empty, *dtype_name_name, *permute_name, *transpose_name;
 static PyObject *type_traits; /* {type: (array_kind, exchange capsule or None)} */
 
 bool borrow_setup(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     bool ready = numpy && (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
+                 (numpy_empty = PyObject_GetAttrString(numpy, "empty")) &&
+                 (dtype_name_name = PyUnicode_InternFromString("dtype_name")) &&
                  (permute_name = PyUnicode_InternFromString("permute")) &&
                  (transpose_name = PyUnicode_InternFromString("transpose")) &&
                  (type_traits = PyDict_New());
@@ -43,14 +45,20 @@ static PyObject *helpers(void) {
     return module ? module : (module = PyImport_ImportModule("bevel._arrays"));
 }
 
-bool parse_dtype(PyObject *name, bevel_dtype *dtype) {
-    for (int i = 0; i < DTYPE_COUNT && PyUnicode_Check(name); i++)
-        if (name == dtypes[i].python_name || PyUnicode_Compare(name, dtypes[i].python_name) == 0) {
-            *dtype = bevel_dtype_of(dtypes[i].code, dtypes[i].bits);
-            return true;
-        }
-    PyErr_Format(PyExc_TypeError, "dtype is %R, which Bevel does not take", name);
-    return false;
+bool parse_dtype(PyObject *given, bevel_dtype *dtype) {
+    PyObject *name = PyUnicode_Check(given)
+                         ? Py_NewRef(given)
+                         : PyObject_CallMethodObjArgs(helpers(), dtype_name_name, given, NULL);
+    const struct known_dtype *found = NULL;
+    for (int i = 0; i < DTYPE_COUNT && !found && name && PyUnicode_Check(name); i++)
+        if (name == dtypes[i].python_name || PyUnicode_Compare(name, dtypes[i].python_name) == 0)
+            found = &dtypes[i];
+    if (found)
+        *dtype = bevel_dtype_of(found->code, found->bits);
+    else if (name)
+        PyErr_Format(PyExc_TypeError, "dtype is %R, which Bevel does not take", name);
+    Py_XDECREF(name);
+    return found != NULL;
 }
 
 /* For a type that no operator gives, any will do: the library is about to refuse the input. */
@@ -270,13 +278,13 @@ static void give_back(borrowed *array) {
 
 /* A producer's deleter may run Python code, which must not meet a pending exception. */
 void give_all_back(borrowed *arrays, Py_ssize_t count) {
-    PyObject *type, *value, *traceback;
-    if (count == 0)
-        return;
-    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *type = NULL, *value, *traceback;
+    if (PyErr_Occurred())
+        PyErr_Fetch(&type, &value, &traceback);
     for (Py_ssize_t i = 0; i < count; i++)
         give_back(&arrays[i]);
-    PyErr_Restore(type, value, traceback);
+    if (type)
+        PyErr_Restore(type, value, traceback);
 }
 
 PyObject *shape_tuple(int ndim, const int64_t *shape) {
@@ -296,10 +304,12 @@ PyObject *shape_tuple(int ndim, const int64_t *shape) {
 static PyObject *try_new_tensor(borrowed *array, int ndim, const int64_t *shape, bevel_dtype dtype,
                                 int fastest) {
     const uint64_t handle = torch_api.to_python ? torch_new_tensor(ndim, shape, dtype, fastest) : 0;
-    bevel_tensor view;
+    bevel_tensor view = bevel_dense(NULL, dtype, ndim, shape);
     void *tensor = NULL;
     if (handle) {
-        if (!torch_describe(handle, &view) || !describe_dlpack(array, &view, "out") ||
+        if (torch_api.get_writable_data(handle, &view.data) != 0 ||
+            torch_api.get_strides(handle, &view.strides) != 0 ||
+            !describe_dlpack(array, &view, "out") ||
             torch_api.to_python(handle, NULL, &tensor) != 0)
             PyErr_Clear();
         torch_api.delete_tensor(handle);
@@ -310,24 +320,16 @@ static PyObject *try_new_tensor(borrowed *array, int ndim, const int64_t *shape,
 static PyObject *new_dense(array_kind kind, bevel_device device, int ndim, const int64_t *shape,
                            bevel_dtype dtype) {
     struct known_dtype *known = find_dtype(dtype);
-    const int for_torch = kind == KIND_TORCH;
-    if (is_on_gpu(device))
-        return PyObject_CallMethod(helpers(), "new_on_gpu", "i(ii)Ns", for_torch, device.type,
-                                   device.id, shape_tuple(ndim, shape), known->name);
-    PyObject **allocator = &known->allocators[for_torch];
-    if (!*allocator &&
-        !(*allocator = PyObject_CallMethod(helpers(), "allocator", "is", for_torch, known->name)))
+    if (kind == KIND_TORCH || is_on_gpu(device))
+        return PyObject_CallMethod(helpers(), "new_array", "i(ii)Ns", kind == KIND_TORCH,
+                                   device.type, device.id, shape_tuple(ndim, shape), known->name);
+    if (!known->numpy_type &&
+        !(known->numpy_type = PyObject_CallMethod(helpers(), "numpy_dtype", "s", known->name)))
         return NULL;
     PyObject *sizes = shape_tuple(ndim, shape);
-    if (!sizes)
-        return NULL;
-    PyObject *array = PyObject_CallFunctionObjArgs(*allocator, sizes, NULL);
-    if (!array && PyErr_ExceptionMatches(PyExc_RuntimeError)) { /* which is how torch says it */
-        PyErr_Clear();
-        PyErr_Format(PyExc_MemoryError, "cannot allocate a %s tensor of shape %R", known->name,
-                     sizes);
-    }
-    Py_DECREF(sizes);
+    PyObject *array =
+        sizes ? PyObject_CallFunctionObjArgs(numpy_empty, sizes, known->numpy_type, NULL) : NULL;
+    Py_XDECREF(sizes);
     return array;
 }
 

@@ -8,16 +8,22 @@
 static const int64_t no_sizes[BEVEL_MAX_DIMS];
 static const bevel_tensor no_tensor = {.shape = no_sizes};
 
-bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
+void call_begin(call *c) {
     c->failed = c->must_wait = c->met_torch = c->makes_float_tensor = false;
     c->kind = KIND_NUMPY;
     c->device = (bevel_device){BEVEL_DEVICE_CPU, 0};
     c->first_input = c->tracked = c->stream = NULL;
     c->blocks = NULL;
     c->array_count = c->result_count = c->rename_count = 0;
-    if (given != expected)
-        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
-    return given == expected;
+}
+
+void call_fail(call *c, PyObject *exception, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    if (!c->failed)
+        PyErr_FormatV(exception, format, values);
+    va_end(values);
+    c->failed = true;
 }
 
 void call_rename(call *c, const char *from, const char *to) {
@@ -67,7 +73,7 @@ static void follow_device(call *c, const borrowed *array, PyObject *object) {
     if (!is_on_gpu(c->device)) {
         c->device = array->tensor.device;
         c->kind = array->kind == KIND_TORCH ? KIND_TORCH : KIND_DEVICE;
-        c->first_input = c->first_input ? c->first_input : object;
+        c->first_input = c->first_input ? c->first_input : Py_NewRef(object);
     }
     if (!c->stream && array->tensor.device.id == c->device.id)
         c->stream = array->stream;
@@ -86,16 +92,18 @@ static const borrowed *hold(call *c, PyObject *object, const char *name, bool wr
     return c->failed ? NULL : array;
 }
 
+READER("Array")
 const bevel_tensor *call_input(call *c, PyObject *object, const char *name) {
     const borrowed *array = hold(c, object, name, false);
     if (array && !c->first_input) {
-        c->first_input = object;
+        c->first_input = Py_NewRef(object);
         c->kind = array->kind;
     }
     return array ? &array->tensor : &no_tensor;
 }
 
-const bevel_tensor *call_in_place(call *c, PyObject *object, const char *name) {
+READER("Array")
+mutable_tensor call_in_place(call *c, PyObject *object, const char *name) {
     const borrowed *array = hold(c, object, name, true);
     if (array && array->kind == KIND_TORCH) {
         c->kind = is_on_gpu(c->device) ? c->kind : KIND_TORCH;
@@ -104,18 +112,37 @@ const bevel_tensor *call_in_place(call *c, PyObject *object, const char *name) {
     return array ? &array->tensor : &no_tensor;
 }
 
-const bevel_tensor *call_optional_input(call *c, PyObject *object, const char *name) {
-    return object == Py_None ? NULL : call_input(c, object, name);
+/* For lists, whose tensors the library takes side by side. */
+READER("Array")
+bevel_tensor call_listed_input(call *c, PyObject *object, const char *name) {
+    return *call_input(c, object, name);
 }
 
-static void add_result(call *c, PyObject *result) {
+/* Refuses what an operator would, for Python code that reads an array itself or keeps it. */
+BINDING("None")
+void py_check_array(call *c, PyObject *array, const char *name) { call_input(c, array, name); }
+
+void call_add_result(call *c, PyObject *result) {
     c->failed |= !result;
+    c->result_is_foreign[c->result_count] = false;
     c->results[c->result_count++] = result;
 }
 
-void call_add_result(call *c, PyObject *result) {
-    c->result_is_foreign[c->result_count] = false;
-    add_result(c, result);
+void call_add_value(call *c, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    if (!c->failed)
+        call_add_result(c, Py_VaBuildValue(format, values));
+    va_end(values);
+}
+
+void call_append(call *c, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyObject *item = c->failed ? NULL : Py_VaBuildValue(format, values);
+    va_end(values);
+    c->failed = !item || PyList_Append(c->results[c->result_count - 1], item) != 0;
+    Py_XDECREF(item);
 }
 
 /* NumPy does this for its large arrays and torch does not, though faulting in base pages can take
@@ -139,10 +166,10 @@ static const bevel_tensor *add_new_result(call *c, array_kind kind, bevel_device
     if (!array)
         return &no_tensor;
     PyObject *result = borrow_new(array, kind, device, ndim, shape, dtype, fastest);
-    c->result_is_foreign[c->result_count] = kind == KIND_OTHER;
-    add_result(c, result);
+    call_add_result(c, result);
     if (!result)
         return &no_tensor;
+    c->result_is_foreign[c->result_count - 1] = kind == KIND_OTHER;
     follow_device(c, array, result);
     c->makes_float_tensor |= kind == KIND_TORCH && is_float(dtype);
     if (kind == KIND_TORCH && !is_on_gpu(device))
@@ -165,31 +192,35 @@ const bevel_tensor *call_new_output(call *c, array_kind kind, bevel_device devic
     return add_new_result(c, kind, device, ndim, shape, dtype, ndim - 1);
 }
 
-const bevel_tensor *call_ordered_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+const bevel_tensor *call_ordered_output(call *c, const bevel_dtype *dtype, PyObject *out, int ndim,
                                         const int64_t *shape, bevel_dtype usual, int fastest) {
-    const bevel_dtype dtype = dtype_name == Py_None ? usual : call_dtype(c, dtype_name);
-    if (c->failed)
-        return &no_tensor;
-    if (!out || out == Py_None)
-        return add_new_result(c, c->kind, c->device, ndim, shape, dtype, fastest);
+    if (!out)
+        return add_new_result(c, c->kind, c->device, ndim, shape, dtype ? *dtype : usual, fastest);
     const bevel_tensor *tensor = add_given_result(c, out);
-    if (!c->failed && dtype_name != Py_None &&
-        (tensor->dtype.code != dtype.code || tensor->dtype.bits != dtype.bits)) {
-        PyErr_Format(PyExc_TypeError,
-                     "out does not have the type of dtype=%R: pass its type as dtype", dtype_name);
-        c->failed = true;
-    }
+    if (dtype && (tensor->dtype.code != dtype->code || tensor->dtype.bits != dtype->bits))
+        call_fail(c, PyExc_TypeError,
+                  "out does not have the type of dtype='%s': pass its type as dtype",
+                  name_of_dtype(*dtype));
     return tensor;
 }
 
-const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+const bevel_tensor *call_typed_output(call *c, const bevel_dtype *dtype, PyObject *out, int ndim,
                                       const int64_t *shape, bevel_dtype usual) {
-    return call_ordered_output(c, dtype_name, out, ndim, shape, usual, ndim - 1);
+    return call_ordered_output(c, dtype, out, ndim, shape, usual, ndim - 1);
 }
 
 const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
                                 bevel_dtype dtype) {
-    return call_typed_output(c, Py_None, out, ndim, shape, dtype);
+    return call_typed_output(c, NULL, out, ndim, shape, dtype);
+}
+
+void call_expect_shape(call *c, const bevel_tensor *out, int ndim, const int64_t *shape) {
+    if (c->failed || (out->ndim == ndim && memcmp(out->shape, shape, ndim * sizeof *shape) == 0))
+        return;
+    PyObject *expected = shape_tuple(ndim, shape);
+    c->failed = !expected;
+    call_fail(c, PyExc_ValueError, "out does not have the shape of the result, %R", expected);
+    Py_XDECREF(expected);
 }
 
 bool is_channels_last(const bevel_tensor *tensor, int channel_axis) {
@@ -210,7 +241,7 @@ int fastest_like(const bevel_tensor *like, int channel_axis, int ndim) {
 const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int64_t *shape,
                                      bevel_dtype dtype, const bevel_tensor *like,
                                      int channel_axis) {
-    return call_ordered_output(c, Py_None, out, ndim, shape, dtype,
+    return call_ordered_output(c, NULL, out, ndim, shape, dtype,
                                fastest_like(like, channel_axis, ndim));
 }
 
@@ -267,6 +298,14 @@ void call_check(call *c, bevel_status status) {
     raise_status(status, c->context);
 }
 
+void call_convert_results(call *c) {
+    for (int i = 0; i < c->result_count && !c->failed; i++)
+        if (c->result_is_foreign[i]) {
+            c->result_is_foreign[i] = false;
+            c->failed = !(c->results[i] = convert_like(c->results[i], c->first_input));
+        }
+}
+
 PyObject *call_finish(call *c) {
     if (c->tracked && c->makes_float_tensor && !c->failed)
         call_settle_gradients(c);
@@ -277,9 +316,8 @@ PyObject *call_finish(call *c) {
         give_all_back(block->memory, block->is_array);
         PyMem_Free(block);
     }
-    for (int i = 0; i < c->result_count && c->kind == KIND_OTHER && !c->failed; i++)
-        if (c->result_is_foreign[i])
-            c->failed = !(c->results[i] = convert_like(c->results[i], c->first_input));
+    call_convert_results(c);
+    Py_XDECREF(c->first_input);
     if (!c->failed && c->result_count <= 1)
         return c->result_count == 1 ? c->results[0] : Py_NewRef(Py_None);
 

@@ -178,39 +178,37 @@ bevel_context *torch_kernel_context(void) {
     return context;
 }
 
-static PyObject *set_num_threads(PyObject *module, PyObject *args) {
-    long long threads;
-    if (!PyArg_ParseTuple(args, "L:set_num_threads", &threads))
-        return NULL;
-    if (threads < 1 || threads > BEVEL_MAX_THREADS)
-        return PyErr_Format(PyExc_ValueError, "threads is %lld, expected 1 to %d", threads,
-                            BEVEL_MAX_THREADS);
+BINDING("None")
+void py_set_num_threads(call *c, int64_t threads) {
+    if (threads < 1 || threads > BEVEL_MAX_THREADS) {
+        call_fail(c, PyExc_ValueError, "threads is %lld, expected 1 to %d", (long long)threads,
+                  BEVEL_MAX_THREADS);
+        return;
+    }
     settings.threads = (int32_t)threads;
     settings.version++;
-    Py_RETURN_NONE;
 }
 
-static PyObject *set_isa(PyObject *module, PyObject *args) {
-    const char *isa;
-    if (!PyArg_ParseTuple(args, "z:set_isa", &isa))
-        return NULL;
+BINDING("None")
+void py_set_isa(call *c, OPTIONAL const char *isa) {
     bevel_context *trial = create_context(1, isa);
-    if (!trial)
-        return NULL;
+    if ((c->failed = !trial))
+        return;
     bevel_context_destroy(trial);
     char *copy = isa ? strdup(isa) : NULL;
-    if (isa && !copy)
-        return PyErr_NoMemory();
+    if (isa && !copy) {
+        c->failed = !PyErr_NoMemory();
+        return;
+    }
     free(settings.isa);
     settings.isa = copy;
     settings.version++;
-    Py_RETURN_NONE;
 }
 
-static PyObject *trim(PyObject *module, PyObject *unused) {
+BINDING("None")
+void py_trim(call *c) {
     const thread_state *state = pthread_getspecific(state_key);
     bevel_context_trim(state ? state->context : NULL);
-    Py_RETURN_NONE;
 }
 
 /* The names that `name_of` lists, or only those of them that are tiers of `filter`. */
@@ -227,23 +225,15 @@ static PyObject *list_names(const char *(*name_of)(int32_t), const bevel_context
     return list;
 }
 
-static PyObject *info(PyObject *module, PyObject *unused) {
+BINDING("dict[str, Any]")
+void py_info(call *c) {
     bevel_context *context = create_context(settings.threads, settings.isa);
-    if (!context)
-        return NULL;
-    PyObject *facts = Py_BuildValue(
-        "{ss ss sN sN si sn sn}", "version", bevel_version(), "isa", bevel_context_isa(context),
+    if ((c->failed = !context))
+        return;
+    call_add_value(
+        c, "{ss ss sN sN si sn sn}", "version", bevel_version(), "isa", bevel_context_isa(context),
         "available_isas", list_names(bevel_isa_name, context), "features",
         list_names(bevel_cpu_feature, NULL), "threads", bevel_context_threads(context), "page_size",
         (Py_ssize_t)bevel_page_size(), "huge_page_size", (Py_ssize_t)bevel_huge_page_size());
     bevel_context_destroy(context);
-    return facts;
 }
-
-PyMethodDef context_methods[] = {
-    {"set_num_threads", set_num_threads, METH_VARARGS, NULL},
-    {"set_isa", set_isa, METH_VARARGS, NULL},
-    {"trim", trim, METH_NOARGS, NULL},
-    {"info", info, METH_NOARGS, NULL},
-    {0},
-};

@@ -1,21 +1,12 @@
-/* The Python extension's shared parts. A binding borrows its arguments, makes one library call
- * without the GIL, and returns the outputs:
- *
- *     call c;
- *     if (!call_begin(&c, count, 2))
- *         return NULL;
- *     const bevel_tensor *x = call_input(&c, args[0], "x");
- *     const bevel_tensor *out = call_output(&c, args[1], x->ndim, x->shape, x->dtype);
- *     CALL_RUN(&c, bevel_something(c.context, x, out));
- *     return call_finish(&c);
- *
- * After a step fails the later ones do nothing, and call_finish raises its error. */
+/* The extension's shared parts. A binding takes its arguments as parameters.h describes, makes its
+ * results, and makes one library call without the GIL. After a step of a call fails, the later ones
+ * do nothing, and the first error is raised. */
 #ifndef BEVEL_EXTENSION_H
 #define BEVEL_EXTENSION_H
 
 #include <Python.h>
 
-#include "bevel/bevel.h"
+#include "parameters.h"
 
 /* ---- borrow.c ---- */
 
@@ -45,8 +36,8 @@ PyObject *borrow_new(borrowed *array, array_kind kind, bevel_device device, int 
                      const int64_t *shape, bevel_dtype dtype, int fastest);
 /* Steals `result`, a NumPy array, and returns it as an array of the library of `like`. */
 PyObject *convert_like(PyObject *result, PyObject *like);
-/* From a name such as "float32". */
-bool parse_dtype(PyObject *name, bevel_dtype *dtype);
+/* From a name such as "float32", or a type of NumPy or torch. */
+bool parse_dtype(PyObject *given, bevel_dtype *dtype);
 const char *name_of_dtype(bevel_dtype dtype);
 
 /* ---- contexts.c ---- */
@@ -58,9 +49,8 @@ bevel_context *thread_context(bool on_torch);
 bevel_context *torch_kernel_context(void);
 void raise_status(bevel_status status, const bevel_context *context);
 PyObject *exception_for(bevel_status status);
-extern PyMethodDef context_methods[];
 
-/* ---- call.c and arguments.c ---- */
+/* ---- call.c ---- */
 
 enum { MOST_ARRAYS = 16, MOST_RESULTS = 8, MOST_RENAMES = 4 };
 
@@ -70,10 +60,10 @@ typedef struct call {
     /* Results follow the first array on a GPU, or without one the first input. */
     array_kind kind;
     bevel_device device;
-    PyObject *first_input;
-    void *stream;   /* that of the first array on a GPU which has one */
-    bool must_wait; /* an array's producer works on a stream that it does not name */
-    bool met_torch, in_dual_level, makes_float_tensor;
+    PyObject *first_input; /* a reference */
+    void *stream;          /* that of the first array on a GPU which has one */
+    bool must_wait;        /* an array's producer works on a stream that it does not name */
+    bool met_torch, makes_float_tensor;
     PyObject *tracked; /* (name, tensor) for each input that requires a gradient, or NULL */
     int array_count, result_count, rename_count;
     const char *renames[MOST_RENAMES][2];
@@ -83,29 +73,29 @@ typedef struct call {
     struct call_block *blocks; /* any further arrays, and other memory */
 } call;
 
-/* False, with an exception set, if the binding was not given `expected` arguments. */
-bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected);
+void call_begin(call *c);
 /* Returns the results: None, the one, or a tuple. */
 PyObject *call_finish(call *c);
 
+/* Raises that exception, with a message as for PyErr_Format, unless the call has failed. */
+void call_fail(call *c, PyObject *exception, const char *format, ...);
 /* If the library's message begins with the words `from`, it gets `to` instead: for an argument
  * that has another name in Python. */
 void call_rename(call *c, const char *from, const char *to);
 
-/* After a failure these give an empty tensor, never NULL. */
-const bevel_tensor *call_input(call *c, PyObject *object, const char *name);
-/* Makes a result, unless the caller gave one as `out`. `out` may be NULL or None. */
+/* Makes a result, unless the caller gave one as `out`, which may be NULL. After a failure these
+ * give an empty tensor, never NULL. */
 const bevel_tensor *call_output(call *c, PyObject *out, int ndim, const int64_t *shape,
                                 bevel_dtype dtype);
 /* A new result of that kind and on that device, wherever the inputs are. */
 const bevel_tensor *call_new_output(call *c, array_kind kind, bevel_device device, int ndim,
                                     const int64_t *shape, bevel_dtype dtype);
-/* A result of the type named `dtype_name`, which a given `out` must have too. None stands for the
+/* A result of the type `dtype`, which a given `out` must have too. NULL stands for the
  * type of `out`, or without one for `usual`. */
-const bevel_tensor *call_typed_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+const bevel_tensor *call_typed_output(call *c, const bevel_dtype *dtype, PyObject *out, int ndim,
                                       const int64_t *shape, bevel_dtype usual);
 /* Likewise. A new result has the axis `fastest` last in memory. */
-const bevel_tensor *call_ordered_output(call *c, PyObject *dtype_name, PyObject *out, int ndim,
+const bevel_tensor *call_ordered_output(call *c, const bevel_dtype *dtype, PyObject *out, int ndim,
                                         const int64_t *shape, bevel_dtype usual, int fastest);
 bool is_channels_last(const bevel_tensor *tensor, int channel_axis);
 /* That axis, for a result that is channels-last if `like` is. */
@@ -115,33 +105,18 @@ const bevel_tensor *call_output_like(call *c, PyObject *out, int ndim, const int
                                      bevel_dtype dtype, const bevel_tensor *like, int channel_axis);
 /* The same, for a result of the shape and type of `like`, with its channels in dimension 1. */
 const bevel_tensor *call_same_output(call *c, PyObject *out, const bevel_tensor *like);
-/* Zeroed memory that lasts until call_finish. NULL after a failure. */
-void *call_allocate(call *c, Py_ssize_t count, size_t size);
-/* The length of a tuple. 0 after a failure. */
-Py_ssize_t call_count(call *c, PyObject *tuple);
-/* The UTF-8 of a str without NUL, which lives as long as the str. */
-const char *call_text(call *c, PyObject *object, const char *name);
+/* For an `out` whose shape the library would take for the one wanted. */
+void call_expect_shape(call *c, const bevel_tensor *out, int ndim, const int64_t *shape);
 /* Steals a result that is not an array. NULL fails the call. */
 void call_add_result(call *c, PyObject *result);
-/* An input that the call may change. */
-const bevel_tensor *call_in_place(call *c, PyObject *object, const char *name);
-/* NULL for None. */
-const bevel_tensor *call_optional_input(call *c, PyObject *object, const char *name);
-
-int32_t call_int32(call *c, PyObject *object, const char *name);
-int64_t call_int64(call *c, PyObject *object, const char *name);
-/* An integer, or a sequence of them. Returns how many. */
-int call_integers(call *c, PyObject *given, const char *name, int64_t values[BEVEL_MAX_DIMS]);
-double call_double(call *c, PyObject *object, const char *name);
-bool call_bool(call *c, PyObject *object);
-/* Of the result. */
-bevel_dtype call_dtype(call *c, PyObject *name);
-/* From DLPack's (type, number). */
-bevel_device call_device(call *c, PyObject *pair);
-/* Item `index` of a tuple. */
-int32_t call_int32_at(call *c, PyObject *tuple, int index, const char *name);
-/* From a tuple of its fields' eight numbers. */
-bevel_window call_window(call *c, PyObject *tuple);
+/* Adds the result that Py_BuildValue makes: None for "". */
+void call_add_value(call *c, const char *format, ...);
+/* Appends such a value to the last result, which is a list. */
+void call_append(call *c, const char *format, ...);
+/* Gives finished results the library of the first input, if that is neither NumPy nor torch. */
+void call_convert_results(call *c);
+/* Zeroed memory that lasts until call_finish. NULL after a failure. */
+void *call_allocate(call *c, Py_ssize_t count, size_t size);
 
 /* A type of the library's objects, which Python holds as capsules. */
 typedef struct handle_kind {
@@ -174,8 +149,24 @@ bevel_status call_settle(const call *c, bevel_status status);
 /* For calls too short to be worth letting go of the GIL. */
 #define CALL_QUERY(c, expression) (call_ready(c) ? call_check(c, (expression)) : (void)0)
 
-#define FAST_METHOD(function)                                                                      \
-    { #function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL }
+/* ---- arguments.c, for the generated glue ---- */
+
+enum { MOST_PARAMETERS = 12 };
+
+typedef struct signature {
+    int count;
+    uint32_t optional; /* a bit for each parameter that may be left out */
+    const char *names[MOST_PARAMETERS];
+    PyObject *interned[MOST_PARAMETERS];
+} signature;
+
+/* Puts a vectorcall's arguments in the parameters' order. False with an exception set. */
+bool call_match(signature *s, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                PyObject **given);
+/* The length of a tuple. 0 after a failure. */
+Py_ssize_t call_count(call *c, PyObject *tuple);
+/* Takes apart a tuple of `count` items. */
+bool call_unpack(call *c, PyObject *tuple, const char *name, int count, PyObject **items);
 
 /* ---- tensors.c ---- */
 
@@ -194,15 +185,16 @@ void call_mark_written(call *c, PyObject *tensor, bool is_result);
 /* Refuses the gradients that were noted, now or in the backward pass. */
 void call_settle_gradients(call *c);
 
-/* ---- One file per family ---- */
+/* ---- What the bindings share ---- */
 
+/* Once the first result is finished, these make it a QTensor. */
+void call_make_qtensor(call *c, PyObject *scale, PyObject *zero_point, const int32_t *axis);
+void call_wrap_qtensor(call *c, const coding *parts);
+/* Adds the result that bevel._regions.Region takes. */
+void call_add_region(call *c, const bevel_region *region);
 bool add_generator_type(PyObject *module);
 
-extern PyMethodDef served_methods[];
-
-extern PyMethodDef deform_methods[], embedding_methods[], gpu_methods[], io_methods[],
-    jagged_methods[], memory_methods[], model_methods[], quantized_methods[],
-    quantized_conv_methods[], quantized_operators_methods[], quantized_grids_methods[],
-    quantized_images_methods[], quantized_statistics_methods[], random_methods[];
+extern PyMethodDef binding_methods[];
+#include "declared.h" /* generated: each BINDING, GROUP and READER */
 
 #endif

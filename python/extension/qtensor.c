@@ -1,123 +1,150 @@
-#include "qtensor.h"
+/* QTensors, and their scales and zero points, as arguments and results. */
+#include "extension.h"
 
-#include <string.h>
+enum { VALUES, SCALE, ZERO_POINT, AXIS, SLOT_COUNT };
 
-enum { VALUES, SCALE, ZERO_POINT, AXIS, FIELD_COUNT };
-
-static PyObject *qtensor_type, *plain_number, *names[FIELD_COUNT];
+/* The slots' descriptors are used directly, which spares a lookup in the class for each. */
+static PyObject *qtensor_type, *plain_number, *slots[SLOT_COUNT];
+static descrgetfunc get_slot;
+static descrsetfunc set_slot;
 
 /* On first use, since the package imports this module before it defines the class. */
-static bool set_up(void) {
-    static const char *const texts[] = {"values", "scale", "zero_point", "axis"};
-    if (qtensor_type)
-        return true;
+static bool set_up(call *c) {
+    static const char *const names[] = {"values", "scale", "zero_point", "axis"};
+    if (set_slot || c->failed)
+        return !c->failed;
     PyObject *module = PyImport_ImportModule("bevel.quantized._tensor");
-    bool found = module && (plain_number = PyObject_GetAttrString(module, "_plain_number"));
-    for (int i = 0; i < FIELD_COUNT && found; i++)
-        found = (names[i] = PyUnicode_InternFromString(texts[i])) != NULL;
-    found = found && (qtensor_type = PyObject_GetAttrString(module, "QTensor"));
+    bool found = module && (plain_number = PyObject_GetAttrString(module, "_plain_number")) &&
+                 (qtensor_type = PyObject_GetAttrString(module, "QTensor"));
+    for (int i = 0; i < SLOT_COUNT && found; i++)
+        found = (slots[i] = PyObject_GetAttrString(qtensor_type, names[i])) != NULL;
     Py_XDECREF(module);
+    if (found) {
+        get_slot = (descrgetfunc)PyType_GetSlot(&PyMemberDescr_Type, Py_tp_descr_get);
+        set_slot = (descrsetfunc)PyType_GetSlot(&PyMemberDescr_Type, Py_tp_descr_set);
+    }
+    c->failed = !found;
     return found;
 }
 
-void call_refuse(call *c, const char *format, PyObject *value) {
-    if (!c->failed)
-        PyErr_Format(PyExc_ValueError, format, value);
-    c->failed = true;
+/* A new reference to a Python number, or NULL after a failure. */
+static PyObject *number_in(call *c, PyObject *object, const char *name) {
+    if (PyFloat_CheckExact(object) || PyLong_CheckExact(object))
+        return Py_NewRef(object);
+    PyObject *number = set_up(c) ? PyObject_CallFunction(plain_number, "Os", object, name) : NULL;
+    c->failed = !number;
+    return number;
 }
 
-void call_expect_shape(call *c, const bevel_tensor *out, int ndim, const int64_t *shape) {
-    if (c->failed || (out->ndim == ndim && memcmp(out->shape, shape, ndim * sizeof *shape) == 0))
-        return;
-    PyObject *expected = shape_tuple(ndim, shape);
-    c->failed = !expected;
-    call_refuse(c, "out does not have the shape of the result, %R", expected);
-    Py_XDECREF(expected);
+READER("float")
+real_scalar call_real_scalar(call *c, PyObject *object, const char *name) {
+    PyObject *number = number_in(c, object, name);
+    const double value = call_double(c, number, name);
+    Py_XDECREF(number);
+    return value;
 }
 
-bool is_qtensor(PyObject *object) {
-    return qtensor_type && PyObject_TypeCheck(object, (PyTypeObject *)qtensor_type);
+READER("int")
+integer_scalar call_integer_scalar(call *c, PyObject *object, const char *name) {
+    PyObject *number = number_in(c, object, name);
+    const int32_t value = call_int32(c, number, name);
+    Py_XDECREF(number);
+    return value;
 }
 
-static coding read_numbers(call *c, PyObject *scale, PyObject *zero_point) {
-    const double given = call_double(c, scale, "scale");
-    return (coding){given, bevel_per_tensor((float)given, call_int32(c, zero_point, "zero_point"))};
+GROUP("Coding")
+coding group_coding(call *c, real_scalar scale, integer_scalar zero_point) {
+    return (coding){scale, bevel_per_tensor((float)scale, zero_point), true};
 }
 
-PyObject *call_qtensor_parts(call *c, PyObject *object, const char *name, coding *parts) {
-    *parts = (coding){1, bevel_per_tensor(1, 0)};
-    if ((c->failed = c->failed || !set_up()))
-        return NULL;
-    if (!is_qtensor(object)) {
+GROUP("OptionalCoding")
+optional_coding group_optional_coding(call *c, OPTIONAL const real_scalar *scale,
+                                      OPTIONAL const integer_scalar *zero_point) {
+    if (!scale != !zero_point)
+        call_fail(c, PyExc_TypeError,
+                  "%s is None, but a quantized output needs both scale and zero_point",
+                  scale ? "zero_point" : "scale");
+    return scale && zero_point ? group_coding(c, *scale, *zero_point) : (coding){0};
+}
+
+GROUP("Quantization")
+bevel_quantization group_quantization(call *c, PyObject *scale, PyObject *zero_point,
+                                      OPTIONAL const int32_t *axis) {
+    if (!axis) {
+        const double number = call_double(c, scale, "scale (without an axis)");
+        return bevel_per_tensor((float)number, call_int32(c, zero_point, "zero_point"));
+    }
+    bevel_quantization q = bevel_per_channel(call_input(c, scale, "scale"), NULL, *axis);
+    if (PyLong_Check(zero_point))
+        q.zero_point = call_int32(c, zero_point, "zero_point");
+    else
+        q.zero_points = call_input(c, zero_point, "zero_point");
+    return q;
+}
+
+static bool is_qtensor(call *c, PyObject *object) {
+    return set_up(c) && PyObject_TypeCheck(object, (PyTypeObject *)qtensor_type);
+}
+
+READER("QTensor")
+any_qtensor call_any_qtensor(call *c, PyObject *object, const char *name) {
+    if (!is_qtensor(c, object) && !c->failed) {
         PyObject *type_name = PyType_GetName(Py_TYPE(object));
-        if (type_name)
-            PyErr_Format(PyExc_TypeError, "%s is a %U, expected a QTensor", name, type_name);
+        c->failed = !type_name;
+        call_fail(c, PyExc_TypeError, "%s is a %U, expected a QTensor", name, type_name);
         Py_XDECREF(type_name);
-        c->failed = true;
-        return NULL;
     }
-    PyObject *held[FIELD_COUNT] = {0};
-    for (int i = 0; i < FIELD_COUNT && !c->failed; i++)
-        c->failed = !(held[i] = PyObject_GetAttr(object, names[i]));
-    if (!c->failed && held[AXIS] != Py_None) {
-        PyErr_Format(PyExc_ValueError,
-                     "%s is quantized along an axis, expected one scale for the whole tensor",
-                     name);
-        c->failed = true;
+    PyObject *held[SLOT_COUNT] = {0};
+    for (int i = 0; i < SLOT_COUNT && !c->failed; i++)
+        c->failed = !(held[i] = get_slot(slots[i], object, NULL));
+    qtensor x = {.values = call_input(c, held[VALUES], name)};
+    if (held[AXIS] == Py_None) {
+        const double scale = call_double(c, held[SCALE], "scale");
+        x.coding = group_coding(c, scale, call_int32(c, held[ZERO_POINT], "zero_point"));
+    } else if (held[AXIS]) {
+        const int32_t axis = call_int32(c, held[AXIS], "axis");
+        x.coding.quantization = group_quantization(c, held[SCALE], held[ZERO_POINT], &axis);
     }
-    *parts = read_numbers(c, held[SCALE], held[ZERO_POINT]);
-    for (int i = c->failed ? VALUES : SCALE; i < FIELD_COUNT; i++)
+    for (int i = 0; i < SLOT_COUNT; i++)
         Py_XDECREF(held[i]);
-    return c->failed ? NULL : held[VALUES];
-}
-
-qtensor call_qtensor(call *c, PyObject *object, const char *name) {
-    qtensor x;
-    PyObject *values = call_qtensor_parts(c, object, name, &x.coding);
-    const bool is_first = !c->first_input;
-    x.values = call_input(c, values, name);
-    if (!is_first || c->failed)
-        Py_XDECREF(values);
     return x;
 }
 
-coding call_coding(call *c, PyObject *const args[2], const coding *usual) {
-    if (usual && args[0] == Py_None && args[1] == Py_None)
-        return *usual;
-    if (c->failed || (PyFloat_CheckExact(args[0]) && PyLong_CheckExact(args[1])))
-        return read_numbers(c, args[0], args[1]);
-    PyObject *numbers[2] = {0};
-    for (int i = 0; i < 2 && !c->failed; i++)
-        c->failed = !set_up() || !(numbers[i] = PyObject_CallFunctionObjArgs(
-                                       plain_number, args[i], names[SCALE + i], NULL));
-    const coding result = read_numbers(c, numbers[0], numbers[1]);
-    Py_XDECREF(numbers[0]);
-    Py_XDECREF(numbers[1]);
-    return result;
+READER("QTensor")
+qtensor call_qtensor(call *c, PyObject *object, const char *name) {
+    const qtensor x = call_any_qtensor(c, object, name);
+    if (x.coding.quantization.scales)
+        call_fail(c, PyExc_ValueError,
+                  "%s is quantized along an axis, expected one scale for the whole tensor", name);
+    return x;
 }
 
-/* Steals `values`. The parts have just been accepted, so the constructor's checks are left out. */
-static PyObject *new_qtensor(PyObject *values, coding parts) {
-    PyObject *held[FIELD_COUNT] = {values, PyFloat_FromDouble(parts.scale),
-                                   PyLong_FromLong(parts.quantization.zero_point),
-                                   Py_NewRef(Py_None)};
-    PyObject *result = PyType_GenericAlloc((PyTypeObject *)qtensor_type, 0);
-    for (int i = 0; i < FIELD_COUNT; i++) {
-        if (result && (!held[i] || PyObject_SetAttr(result, names[i], held[i]) != 0))
-            Py_CLEAR(result);
-        Py_XDECREF(held[i]);
-    }
-    return result;
+READER("QTensor | float")
+operand call_operand(call *c, PyObject *object, const char *name) {
+    if (is_qtensor(c, object))
+        return call_qtensor(c, object, name);
+    return (operand){.coding.scale = call_double(c, object, "b (if not a QTensor)")};
 }
 
-PyObject *call_finish_qtensor(call *c, coding parts) {
-    const bool several = c->result_count > 1;
-    PyObject *results = call_finish(c);
-    Py_XDECREF(c->first_input);
-    if (!results || !several)
-        return results ? new_qtensor(results, parts) : NULL;
-    PyObject *first = new_qtensor(Py_NewRef(PyTuple_GetItem(results, 0)), parts);
-    if (!first || PyTuple_SetItem(results, 0, first) != 0)
-        Py_CLEAR(results);
-    return results;
+/* The parts have just been accepted, so the constructor's checks are left out. */
+void call_make_qtensor(call *c, PyObject *scale, PyObject *zero_point, const int32_t *axis) {
+    call_convert_results(c);
+    if (!set_up(c))
+        return;
+    PyObject *const parts[SLOT_COUNT] = {c->results[0], scale, zero_point,
+                                         axis ? PyLong_FromLong(*axis) : Py_NewRef(Py_None)};
+    c->failed = !(c->results[0] = PyType_GenericAlloc((PyTypeObject *)qtensor_type, 0));
+    for (int i = 0; i < SLOT_COUNT && !c->failed; i++)
+        c->failed = !parts[i] || set_slot(slots[i], c->results[0], parts[i]) != 0;
+    Py_DECREF(parts[VALUES]);
+    Py_XDECREF(parts[AXIS]);
+}
+
+void call_wrap_qtensor(call *c, const coding *parts) {
+    PyObject *scale = c->failed ? NULL : PyFloat_FromDouble(parts->scale);
+    PyObject *zero_point = scale ? PyLong_FromLong(parts->quantization.zero_point) : NULL;
+    c->failed = !zero_point;
+    call_make_qtensor(c, scale, zero_point, NULL);
+    Py_XDECREF(scale);
+    Py_XDECREF(zero_point);
 }

@@ -53,13 +53,12 @@ static bool refuse_recording(void) {
 
 void call_meet_torch(call *c) {
     c->met_torch = true;
-    PyObject *level = PyDict_GetItemWithError(forward_ad_globals, level_name);
-    c->in_dual_level = !level || PyLong_AsLong(level) >= 0;
     c->failed = refuse_recording();
 }
 
 void call_watch_derivatives(call *c, PyObject *tensor, const char *name) {
-    if (c->in_dual_level)
+    PyObject *level = PyDict_GetItemWithError(forward_ad_globals, level_name);
+    if (!level || PyLong_AsLong(level) >= 0)
         c->failed = truth_of(PyObject_CallMethod(rules, "refuse_tangent", "Os", tensor, name)) < 0;
     int is_tracked = c->failed ? -1 : truth_of(PyObject_GetAttr(tensor, requires_grad_name));
     if (is_tracked > 0)

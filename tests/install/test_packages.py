@@ -127,7 +127,7 @@ def test_the_wheel_holds_the_package_and_the_command_alone(checkout, wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/")]
     found = {name.rpartition(".data/")[2] for name in names if ".dist-info/" not in name}
-    assert found == expected | {"bevel/_native.abi3.so", "scripts/bevel"}
+    assert found == expected | {"bevel/_native.abi3.so", "bevel/_native.pyi", "scripts/bevel"}
 
 
 def test_the_wheel_without_torch(run, install, wheel, scratch):

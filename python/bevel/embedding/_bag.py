@@ -7,11 +7,11 @@ import numpy as np
 
 from bevel import _native
 from bevel._arguments import choose
-from bevel._arrays import Array, DType, as_ids, as_numpy, dtype_name, is_on_gpu, sliceable
+from bevel._arrays import Array, DType, as_ids, as_numpy, is_on_gpu, sliceable
 from bevel.embedding._table import Table, pack_numbers, parts_of
 
 if TYPE_CHECKING:
-    from bevel._native.embedding import BatchParts, FeatureParts
+    from bevel._native import BatchParts, FeatureParts
 
 MODES = ("sum", "mean", "max", "none")
 POLICIES = ("error", "skip", "row0")
@@ -72,18 +72,19 @@ def _look_up(
     dtype: DType | None,
     out: Array | None,
 ) -> Array:
-    like, name = None, dtype_name(dtype)
+    like = None
     if isinstance(table, Table):
         width = table.dim
     else:
-        like = table if not isinstance(table, np.ndarray) else None
+        # The result follows the ids, unless the table is of another library than NumPy or theirs.
+        like = None if isinstance(table, np.ndarray) or type(table) is type(batch[1]) else table
         table = sliceable(table, "the table")
         width = table.shape[-1] if table.ndim else 0
-        if name is None and out is None and table.dtype.itemsize == 2:
-            name = dtype_name(table.dtype)
-    shape = () if bags is None else (bags, width)
+        if dtype is None and out is None and table.dtype.itemsize == 2:
+            dtype = table.dtype
+    shape = None if bags is None else (bags, width)
     return _native.embedding_lookup(
-        (parts_of(table),), (feature,), 0, batch, like, shape, name, out
+        like, batch, ((parts_of(table),), (feature,), 0), shape, dtype, out
     )[0]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bevel import _native
 from bevel._arguments import by_name, choose, expect_dicts
-from bevel._arrays import Array, DType, as_ids, checked, dtype_name
+from bevel._arrays import Array, DType, as_ids, checked
 from bevel._formats import check_format
 from bevel._locks import LOCK
 from bevel.embedding._bag import POLICIES, feature_parts
@@ -19,7 +19,7 @@ from bevel.embedding._table import Table
 from bevel.jagged import KeyedJagged
 
 if TYPE_CHECKING:
-    from bevel._native.embedding import BatchParts, FeatureParts
+    from bevel._native import BatchParts, CollectionParts, FeatureParts
 
 _PICKLE_FORMAT = 1
 
@@ -150,17 +150,17 @@ class Collection:
         self._plan = list(keys), parts
         return parts
 
-    def _arguments(self, batch: Batch) -> "tuple[Any, tuple[FeatureParts, ...], int, BatchParts]":
-        return self._table_parts, self._feature_parts(batch.keys), self._policy, batch.parts
+    def _parts(self, batch: Batch) -> "CollectionParts":
+        return self._table_parts, self._feature_parts(batch.keys), self._policy
 
     def __call__(
         self, batch: KeyedJagged | Batch, *, dtype: DType | None = None, out: Array | None = None
     ) -> Array:
         """The batch's rows, by default as float32."""
         batch = describe(batch)
-        arguments = self._arguments(batch)
-        shape = (batch.samples, self._starts[-1]) if self._pooled and batch.samples else ()
-        result, bad_ids = _native.embedding_lookup(*arguments, None, shape, dtype_name(dtype), out)
+        parts = self._parts(batch)
+        shape = (batch.samples, self._starts[-1]) if self._pooled and batch.samples else None
+        result, bad_ids = _native.embedding_lookup(None, batch.parts, parts, shape, dtype, out)
         if bad_ids:
             with LOCK:
                 self.bad_ids += bad_ids
@@ -192,16 +192,15 @@ class Collection:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer is {optimizer!r}, expected one of bevel.embedding's")
         frozen = self._frozen_positions(optimizer.frozen)
-        states = tuple(
-            position not in frozen and optimizer._state_of(name, self.tables[name])
-            for position, name in enumerate(self._names)
+        trained = tuple(
+            (None, None) if i in frozen else (rows, optimizer._state_of(name, self.tables[name]))
+            for i, (name, (_, rows, _)) in enumerate(
+                zip(self._names, self._table_parts, strict=True)
+            )
         )
+        batch = describe(batch)
         result = _native.embedding_step(
-            *self._arguments(describe(batch)),
-            grad_out,
-            weights_gradient,
-            optimizer._parts(),
-            states,
+            grad_out, batch.parts, self._parts(batch), weights_gradient, optimizer._parts(), trained
         )
         optimizer.steps += 1
         return result
@@ -216,7 +215,7 @@ class Collection:
     ) -> Gradients:
         """The backward pass alone, for all the tables that features use and that are not frozen."""
         batch = describe(batch)
-        arguments = self._arguments(batch)
+        parts = self._parts(batch)
         lengths, ids = (
             dict(zip(batch.keys, batch.length_per_key, strict=True)),
             [0] * len(self._names),
@@ -224,14 +223,17 @@ class Collection:
         for feature, name in self.features.items():
             ids[self._positions[name]] += lengths[feature]
         positions = self._frozen_positions(frozen)
-        room = tuple(
-            None if i in positions else _gradient_room(self.tables[name].shape, ids[i])
+        room: tuple[tuple[Array, Array], ...] = tuple(
+            (None, None) if i in positions else _gradient_room(self.tables[name].shape, ids[i])
             for i, name in enumerate(self._names)
         )
-        weights, counts = _native.embedding_backward(*arguments, grad_out, weights_gradient, room)
+        weights, counts = _native.embedding_backward(
+            grad_out, batch.parts, parts, weights_gradient, room
+        )
         found = zip(self._names, room, counts, strict=True)
         return Gradients(
-            {name: (pair[0][:n], pair[1][:n]) for name, pair, n in found if pair}, weights
+            {name: (rows[:n], sums[:n]) for name, (rows, sums), n in found if rows is not None},
+            weights,
         )
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ from bevel._formats import check_format
 from bevel.embedding._table import BITS, Table
 
 if TYPE_CHECKING:
-    from bevel._native.embedding import OptimizerParts
+    from bevel._native import OptimizerParts
 
 _PICKLE_FORMAT = 1
 

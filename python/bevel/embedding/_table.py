@@ -25,7 +25,7 @@ from bevel._device_array import device_name
 from bevel._formats import check_format
 
 if TYPE_CHECKING:
-    from bevel._native.embedding import TableParts
+    from bevel._native import TableParts
 
 _PICKLE_FORMAT = 1
 DTYPES = ("float32", "float16", "bfloat16", "int8", "int4", "int2")
@@ -95,7 +95,7 @@ class Table:
         self._allocate(count, dim, dtype, layout, id, first_row, **memory_options)
         place = _place_of(values)
         _native.table_write(
-            self._parts(), None, values if place == "cpu" else gpu.to_device(values, "cpu")
+            values if place == "cpu" else gpu.to_device(values, "cpu"), self._parts()
         )
         if place != "cpu" and not memory_options:
             self._adopt(gpu.to_device(self.rows, place), dim, self.dtype, layout, id, first_row)
@@ -250,7 +250,7 @@ class Table:
         if dtype == self.dtype:
             _native.table_copy(self._parts(), twin._parts())
         else:
-            _native.table_write(twin._parts(), None, self.rows)
+            _native.table_write(self.rows, twin._parts())
         return twin
 
     def to(self, device: str, kind: str | None = None, **memory_options: Any) -> Self:
@@ -278,13 +278,13 @@ class Table:
 
     def dequantize(self, dtype: DType | None = None, *, out: Array | None = None) -> Array:
         """All the rows as floats, by default float32."""
-        return _native.table_read(self._parts(), dtype_name(dtype), out)
+        return _native.table_read(self._parts(), dtype, out)
 
     def set_rows(self, ids: Array, values: Array) -> None:
         """Replace these rows in place. Where an id repeats, the last wins. Errors change none."""
         if isinstance(values, list | tuple):
             values = as_numpy(values, "values", np.float64)
-        _native.table_write(self._parts(), as_ids(ids), values)
+        _native.table_write(values, self._parts(), as_ids(ids))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -79,7 +79,7 @@ class KeyedJagged:
             raise TypeError("give either lengths or offsets")
         if offsets is not None:
             self.offsets = offsets = as_ids(offsets, "offsets")
-            lengths = _native.offsets_to_lengths(offsets, None)
+            lengths = _native.offsets_to_lengths(offsets)
             if (first := int(_on_host(offsets[0]))) != 0:
                 raise ValueError(f"offsets[0] is {first}, expected 0")
         self.keys = list(keys)
@@ -94,7 +94,10 @@ class KeyedJagged:
             (None, None) if stride_per_key is None else _read_strides(stride_per_key)
         )
         self.length_per_key = _native.length_per_key(
-            self.lengths, len(self.keys), self._strides, self.values, self.weights
+            (self.values, self.lengths, self.weights),
+            len(self.keys),
+            self._strides is not None,
+            tuple(self._strides) if self._strides else (),
         )
         self.inverse_indices = (
             None if inverse_indices is None else self._read_inverse(inverse_indices)
@@ -163,7 +166,7 @@ class KeyedJagged:
     def offsets(self) -> Array:
         """Where each segment starts in ``values``, and then the end."""
         wide = self.values.shape[0] >= 2**31
-        return _native.lengths_to_offsets(self.lengths, "int64" if wide else None, None)
+        return _native.lengths_to_offsets(self.lengths, "int64" if wide else None)
 
     @cached_property
     def offset_per_key(self) -> list[int]:

@@ -80,7 +80,7 @@ def lengths_to_offsets(
     lengths: Array, dtype: DType | None = None, *, out: Array | None = None
 ) -> Array:
     """0, then the running sums of ``lengths``: of their type, unless ``dtype`` is another."""
-    return _native.lengths_to_offsets(lengths, dtype_name(dtype), out)
+    return _native.lengths_to_offsets(lengths, dtype, out)
 
 
 def offsets_to_lengths(offsets: Array, *, out: Array | None = None) -> Array:
@@ -144,7 +144,7 @@ def index_select(
     so many segments each. With ``[keys, samples]`` they choose keys, or with ``axis=1`` the same
     samples from every key.
     """
-    return Jagged(*_native.jagged_select(values, lengths, weights, indices, axis, stride_per_key))
+    return Jagged(*_native.jagged_select((values, lengths, weights), indices, axis, stride_per_key))
 
 
 def block_bucketize(
@@ -168,18 +168,8 @@ def block_bucketize(
     lists = () if boundaries is None else tuple(boundaries)
     if boundaries is not None and (len(lists),) != sliceable(block_sizes, "block_sizes").shape:
         raise ValueError(f"boundaries has {len(lists)} lists, expected one for each block size")
-    return Buckets(
-        *_native.block_bucketize(
-            as_ids(values, "values"),
-            lengths,
-            weights,
-            block_sizes,
-            shards,
-            inverse,
-            positions,
-            lists,
-        )
-    )
+    batch = as_ids(values, "values"), lengths, weights
+    return Buckets(*_native.block_bucketize(batch, block_sizes, shards, inverse, positions, lists))
 
 
 def check_bounds(ids: Array, offsets: Array, rows: Array, repair: bool = False) -> int:
@@ -189,7 +179,10 @@ def check_bounds(ids: Array, offsets: Array, rows: Array, repair: bool = False) 
     unless ``repair`` is set: then ids become 0 and offsets are clamped, in place. Returns how many
     entries were repaired.
     """
-    return _native.check_bounds(ids, offsets, rows, repair)
+    if repair:
+        return _native.repair_bounds(ids, offsets, rows)
+    _native.check_bounds(ids, offsets, rows)
+    return 0
 
 
 def _plan_group(blocks: list[tuple[int, int, int]]) -> tuple[Any, Array, int]:

@@ -4,19 +4,16 @@ from collections.abc import Sequence
 from operator import index
 from typing import Any, ClassVar, TypeAlias, overload
 
-import numpy as np
-
 from bevel import _native
-from bevel._arrays import Array, DType, dtype_name
+from bevel._arrays import Array, DType
 from bevel._formats import check_format
 from bevel._windows import Pair, dense_window
-from bevel.quantized._tensor import QTensor, checked_qtensor, output_parameters, parts_of
+from bevel.quantized._tensor import QTensor, checked_qtensor, refuse_coding
 
 Clamp: TypeAlias = Sequence[float | None]
 """(low, high), either of which may be None."""
 
 _PICKLE_FORMAT = 1
-_NO_TENSOR = (None, None, None, None)
 
 
 def _bounds(clamp: Clamp) -> Clamp:
@@ -39,7 +36,8 @@ class _Conv:
         dilation: Pair = 1,
         groups: int = 1,
     ) -> None:
-        parts = parts_of(weight, "weight")
+        if not isinstance(weight, QTensor):
+            raise TypeError(f"weight is a {type(weight).__name__}, expected a QTensor")
         self._shape = weight.shape
         if len(self._shape) != 2 + self._AXES:
             kernel = "kh, kw" if self._AXES == 2 else "kw"
@@ -47,7 +45,7 @@ class _Conv:
                 f"weight has shape {list(self._shape)}, expected [O, C / groups, {kernel}]"
             )
         self._window = dense_window(self._shape[2:], stride, padding, dilation)
-        self._handle = _native.quantized_conv_create(*parts, bias, groups, self._window)
+        self._handle = _native.quantized_conv_create(weight, bias, groups, self._window)
         self._groups = index(groups)
         self._dtype = weight.dtype
         self._has_bias = bias is not None
@@ -129,42 +127,20 @@ class _Conv:
         ``residual``, a QTensor of the output's shape, is added after the bias. Then come ``relu``
         and ``clamp=(low, high)``, which is ``(0, 6)`` for ReLU6, and only then the rounding.
         """
-        if type(scale) is not float or type(zero_point) is not int:
-            scale, zero_point = output_parameters(scale, zero_point)
-        if isinstance(x, QTensor):
-            x, x_scale, x_zero_point, x_axis = x.values, x.scale, x.zero_point, x.axis
-        elif scale is None:
-            x_scale = x_zero_point = x_axis = None
-        else:
-            raise TypeError(f"x is a {type(x).__name__}, but a quantized output needs a QTensor")
-        r, r_scale, r_zero_point, r_axis = (
-            _NO_TENSOR if residual is None else parts_of(residual, "residual")
-        )
         low, high = (None, None) if clamp is None else _bounds(clamp)
-        values = _native.quantized_conv_run(
-            self._handle,
-            x,
-            x_scale,
-            x_zero_point,
-            x_axis,
-            r,
-            r_scale,
-            r_zero_point,
-            r_axis,
-            scale,
-            zero_point,
-            relu,
-            low,
-            high,
-            None if dtype is None else dtype_name(dtype),
-            out,
-        )
-        return values if scale is None else checked_qtensor(values, scale, zero_point, None)
+        epilogue = residual, relu, low, high
+        if isinstance(x, QTensor):
+            to = scale, zero_point
+            return _native.quantized_conv_static(self._handle, x, epilogue, to, dtype, out)
+        if scale is not None or zero_point is not None:
+            refuse_coding(x)
+        return _native.quantized_conv_dynamic(self._handle, x, epilogue, dtype, out)
 
     def unpack(self) -> tuple[QTensor, Array | None]:
         """The weight, with parameters along axis 0, and the bias, as new NumPy arrays."""
-        values = np.empty(self._shape, self._dtype)
-        scales, zero_points, bias = _native.quantized_conv_unpack(self._handle, values)
+        values, scales, zero_points, bias = _native.quantized_conv_unpack(
+            self._handle, self._shape, self._dtype
+        )
         return checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
 
     def __repr__(self) -> str:

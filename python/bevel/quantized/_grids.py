@@ -57,11 +57,9 @@ class PackedTensor:
 
     def dequantize(self, dtype: DType | None = None, *, out: Array | None = None) -> Array:
         """The values that the codes stand for, as float32 unless ``dtype`` or ``out`` differ."""
-        bits, *limits = _WIDTHS[self.dtype]
-        grid = self.scale, self.zero_point, self.axis, _FRACTIONAL, *limits
-        return _native.dequantize_packed(
-            self.values, bits, self.shape, dtype_name(dtype), out, *grid
-        )
+        bits, lowest, highest = _WIDTHS[self.dtype]
+        grid = self.scale, self.zero_point, self.axis, _FRACTIONAL, lowest, highest
+        return _native.dequantize_packed(self.values, grid, bits, self.shape, dtype, out)
 
     def _parts(self) -> tuple[Any, ...]:
         return self.values, self.shape, self.dtype, self.scale, self.zero_point, self.axis
@@ -94,9 +92,9 @@ def quantize_packed(
     """
     if convention not in _CONVENTIONS:
         raise ValueError(f"convention is {convention!r}, expected 'torch' or 'onnx'")
-    bits, *limits = _WIDTHS[_packed_dtype(dtype)]
-    grid = *tidy(scale, zero_point, axis), axis, _CONVENTIONS[convention], *limits
-    values, shape = _native.quantize_packed(x, bits, out, *grid)
+    bits, lowest, highest = _WIDTHS[_packed_dtype(dtype)]
+    grid = *tidy(scale, zero_point, axis), axis, _CONVENTIONS[convention], lowest, highest
+    values, shape = _native.quantize_packed(x, grid, bits, out)
     return PackedTensor(values, shape, dtype, scale, zero_point, axis)
 
 
@@ -121,8 +119,14 @@ def fake_quantize(
     if learnable:
         refuse_gradient(scale, "scale")
         refuse_gradient(zero_point, "zero_point")
-    grid = *tidy(scale, zero_point, axis), axis, _LEARNED if learnable else None
-    return _native.fake_quantize(x, return_mask, out, *grid, quant_min, quant_max)
+    grid = (
+        *tidy(scale, zero_point, axis),
+        axis,
+        _LEARNED if learnable else None,
+        quant_min,
+        quant_max,
+    )
+    return _native.fake_quantize(x, grid, return_mask, out)
 
 
 def fake_quantize_backward(
@@ -143,6 +147,12 @@ def fake_quantize_backward(
     With ``learnable``, those of ``scale`` and ``zero_point`` follow it, as float32 arrays of one
     dimension, multiplied by ``grad_factor``.
     """
-    grid = *tidy(scale, zero_point, axis), axis, _LEARNED if learnable else None
+    grid = (
+        *tidy(scale, zero_point, axis),
+        axis,
+        _LEARNED if learnable else None,
+        quant_min,
+        quant_max,
+    )
     factor = float(grad_factor) if learnable else None
-    return _native.fake_quantize_backward(x, grad_out, factor, out, *grid, quant_min, quant_max)
+    return _native.fake_quantize_backward(x, grad_out, grid, factor, out)

@@ -27,7 +27,7 @@ def max_pool1d(
 ) -> QTensor:
     """The highest code in each window of ``[N, C, L]`` or ``[C, L]``."""
     return _native.quantized_max_pool(
-        x, 1, kernel_size, stride, padding, ceil_mode, dilation, return_indices, out
+        x, (1, kernel_size, stride, padding, ceil_mode), dilation, return_indices, out
     )
 
 
@@ -44,7 +44,7 @@ def max_pool2d(
 ) -> QTensor:
     """The highest code in each window of ``[N, C, H, W]`` or ``[C, H, W]``."""
     return _native.quantized_max_pool(
-        x, 2, kernel_size, stride, padding, ceil_mode, dilation, return_indices, out
+        x, (2, kernel_size, stride, padding, ceil_mode), dilation, return_indices, out
     )
 
 
@@ -61,7 +61,7 @@ def max_pool3d(
 ) -> QTensor:
     """The highest code in each window of ``[N, C, D, H, W]`` or ``[C, D, H, W]``."""
     return _native.quantized_max_pool(
-        x, 3, kernel_size, stride, padding, ceil_mode, dilation, return_indices, out
+        x, (3, kernel_size, stride, padding, ceil_mode), dilation, return_indices, out
     )
 
 
@@ -77,7 +77,7 @@ def avg_pool1d(
 ) -> QTensor:
     """The mean of each window of ``[N, C, L]`` or ``[C, L]``."""
     return _native.quantized_avg_pool(
-        x, 1, kernel_size, stride, padding, ceil_mode, count_include_pad, None, out
+        x, (1, kernel_size, stride, padding, ceil_mode), count_include_pad, None, out
     )
 
 
@@ -94,7 +94,7 @@ def avg_pool2d(
 ) -> QTensor:
     """The mean of each window of ``[N, C, H, W]`` or ``[C, H, W]``."""
     return _native.quantized_avg_pool(
-        x, 2, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, out
+        x, (2, kernel_size, stride, padding, ceil_mode), count_include_pad, divisor_override, out
     )
 
 
@@ -111,7 +111,7 @@ def avg_pool3d(
 ) -> QTensor:
     """The mean of each window of ``[N, C, D, H, W]`` or ``[C, D, H, W]``."""
     return _native.quantized_avg_pool(
-        x, 3, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, out
+        x, (3, kernel_size, stride, padding, ceil_mode), count_include_pad, divisor_override, out
     )
 
 
@@ -176,5 +176,5 @@ def interpolate(
     if antialias:
         raise ValueError("antialias is not available for quantized tensors")
     return _native.quantized_interpolate(
-        x, size, scale_factor, mode, align_corners, recompute_scale_factor, out
+        x, size, scale_factor, mode, align_corners, recompute_scale_factor, out=out
     )

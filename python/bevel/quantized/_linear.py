@@ -3,9 +3,9 @@
 from typing import Any, overload
 
 from bevel import _native
-from bevel._arrays import Array, DType, dtype_name
+from bevel._arrays import Array, DType
 from bevel._formats import check_format
-from bevel.quantized._tensor import QTensor, checked_qtensor, output_parameters, parts_of
+from bevel.quantized._tensor import QTensor, checked_qtensor, refuse_coding
 
 _PICKLE_FORMAT = 1
 
@@ -20,7 +20,7 @@ class Linear:
     __slots__ = ("__weakref__", "_dtype", "_handle", "_has_bias", "_shape")
 
     def __init__(self, weight: QTensor, bias: Array | None = None) -> None:
-        self._handle = _native.linear_create(*parts_of(weight, "weight"), bias)
+        self._handle = _native.linear_create(weight, bias)
         self._shape = weight.shape
         self._dtype = weight.dtype
         self._has_bias = bias is not None
@@ -67,32 +67,16 @@ class Linear:
         - Floats give floats of their type. Each row is quantized over its own range, so its
           result does not depend on the batch. A row with a NaN or an infinity gives NaNs.
         """
-        if dtype is not None:
-            dtype = dtype_name(dtype)
-        if type(scale) is not float or type(zero_point) is not int:
-            if scale is None and zero_point is None and not isinstance(x, QTensor):
-                return _native.linear_dynamic(self._handle, x, relu, dtype, out)
-            scale, zero_point = output_parameters(scale, zero_point)
-        if not isinstance(x, QTensor):
-            raise TypeError(f"x is a {type(x).__name__}, but a quantized output needs a QTensor")
-        values = _native.linear_static(
-            self._handle,
-            x.values,
-            x.scale,
-            x.zero_point,
-            x.axis,
-            scale,
-            zero_point,
-            relu,
-            dtype,
-            out,
-        )
-        return values if scale is None else checked_qtensor(values, scale, zero_point, None)
+        if isinstance(x, QTensor):
+            return _native.linear_static(self._handle, x, (scale, zero_point), relu, dtype, out)
+        if scale is not None or zero_point is not None:
+            refuse_coding(x)
+        return _native.linear_dynamic(self._handle, x, relu, dtype, out)
 
     def unpack(self) -> tuple[QTensor, Array | None]:
         """The weight, with parameters along axis 0, and the bias, as new NumPy arrays."""
         values, scales, zero_points, bias = _native.linear_unpack(
-            self._handle, self.out_features, self.in_features, self._dtype
+            self._handle, self._shape, self._dtype
         )
         return checked_qtensor(values, scales, zero_points, 0), bias if self._has_bias else None
 
@@ -151,9 +135,4 @@ def matmul(
     ``zero_point`` the result is a QTensor of the type of ``a``. Without them it is float32, or with
     ``dtype="int32"`` the sums. For a ``b`` that does not change, ``Linear`` is faster.
     """
-    if type(scale) is not float or type(zero_point) is not int:
-        scale, zero_point = output_parameters(scale, zero_point)
-    values = _native.quantized_matmul(
-        *parts_of(a, "a"), *parts_of(b, "b"), scale, zero_point, relu, dtype_name(dtype), out
-    )
-    return values if scale is None else checked_qtensor(values, scale, zero_point, None)
+    return _native.quantized_matmul(a, b, (scale, zero_point), relu, dtype, out)

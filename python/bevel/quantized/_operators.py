@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from math import inf
 
 from bevel import _native
-from bevel._arrays import Array, DType, dtype_name
+from bevel._arrays import Array, DType
 from bevel.quantized._tensor import QTensor
 
 (  # bevel_function in quantized_operators.h
@@ -41,7 +41,7 @@ def add(
     out: Array | None = None,
 ) -> QTensor:
     """``a + b``, where ``b`` is a number or broadcasts with ``a``."""
-    return _native.quantized_add(a, b, scale, zero_point, relu, out)
+    return _native.quantized_arithmetic(_ADD, a, b, (scale, zero_point), relu, out)
 
 
 def mul(
@@ -54,7 +54,7 @@ def mul(
     out: Array | None = None,
 ) -> QTensor:
     """``a * b``, where ``b`` is a number or broadcasts with ``a``."""
-    return _native.quantized_mul(a, b, scale, zero_point, relu, out)
+    return _native.quantized_arithmetic(_MUL, a, b, (scale, zero_point), relu, out)
 
 
 def cat(
@@ -67,7 +67,7 @@ def cat(
     out: Array | None = None,
 ) -> QTensor:
     """Join tensors along ``dim``, each requantized to the result's parameters."""
-    return _native.quantized_cat(tuple(tensors), dim, scale, zero_point, relu, out)
+    return _native.quantized_cat(tuple(tensors), dim, (scale, zero_point), relu, out)
 
 
 def requantize(
@@ -79,7 +79,7 @@ def requantize(
     out: Array | None = None,
 ) -> QTensor:
     """The same values under other parameters, and of another ``dtype`` if one is given."""
-    return _activate(x, _IDENTITY, 0.0, 0.0, scale, zero_point, dtype_name(dtype), out)
+    return _activate(x, (_IDENTITY, 0.0, 0.0), (scale, zero_point), out, dtype)
 
 
 def relu(
@@ -90,7 +90,7 @@ def relu(
     out: Array | None = None,
 ) -> QTensor:
     """``max(x, 0)``."""
-    return _activate(x, _CLAMP, 0.0, inf, scale, zero_point, None, out)
+    return _activate(x, (_CLAMP, 0.0, inf), (scale, zero_point), out)
 
 
 def relu6(
@@ -101,7 +101,7 @@ def relu6(
     out: Array | None = None,
 ) -> QTensor:
     """``min(max(x, 0), 6)``."""
-    return _activate(x, _CLAMP, 0.0, 6.0, scale, zero_point, None, out)
+    return _activate(x, (_CLAMP, 0.0, 6.0), (scale, zero_point), out)
 
 
 def clamp(
@@ -115,7 +115,7 @@ def clamp(
 ) -> QTensor:
     """Raise the values to ``min``, then lower them to ``max``. Either may be left out."""
     low, high = -inf if min is None else min, inf if max is None else max
-    return _activate(x, _CLAMP, low, high, scale, zero_point, None, out)
+    return _activate(x, (_CLAMP, low, high), (scale, zero_point), out)
 
 
 def threshold(
@@ -128,7 +128,7 @@ def threshold(
     out: Array | None = None,
 ) -> QTensor:
     """``x`` where it is above ``threshold``, and ``value`` elsewhere."""
-    return _activate(x, _THRESHOLD, threshold, value, scale, zero_point, None, out)
+    return _activate(x, (_THRESHOLD, threshold, value), (scale, zero_point), out)
 
 
 def leaky_relu(
@@ -140,46 +140,46 @@ def leaky_relu(
     out: Array | None = None,
 ) -> QTensor:
     """``x``, times ``negative_slope`` where it is negative."""
-    return _activate(x, _LEAKY_RELU, negative_slope, 0.0, scale, zero_point, None, out)
+    return _activate(x, (_LEAKY_RELU, negative_slope, 0.0), (scale, zero_point), out)
 
 
 def prelu(
     x: QTensor, weight: Array, scale: float, zero_point: int, *, out: Array | None = None
 ) -> QTensor:
     """``leaky_relu`` with a float slope for each channel of ``[N, C, ...]``, or one for all."""
-    return _native.quantized_prelu(x, weight, scale, zero_point, out)
+    return _native.quantized_prelu(x, weight, (scale, zero_point), out)
 
 
 def elu(
     x: QTensor, scale: float, zero_point: int, alpha: float = 1.0, *, out: Array | None = None
 ) -> QTensor:
     """``x``, or ``alpha * (exp(x) - 1)`` where it is negative."""
-    return _activate(x, _ELU, alpha, 0.0, scale, zero_point, None, out)
+    return _activate(x, (_ELU, alpha, 0.0), (scale, zero_point), out)
 
 
 def hardsigmoid(x: QTensor, scale: float, zero_point: int, *, out: Array | None = None) -> QTensor:
     """``relu6(x + 3) / 6``."""
-    return _activate(x, _HARDSIGMOID, 0.0, 0.0, scale, zero_point, None, out)
+    return _activate(x, (_HARDSIGMOID, 0.0, 0.0), (scale, zero_point), out)
 
 
 def hardswish(x: QTensor, scale: float, zero_point: int, *, out: Array | None = None) -> QTensor:
     """``x * relu6(x + 3) / 6``."""
-    return _activate(x, _HARDSWISH, 0.0, 0.0, scale, zero_point, None, out)
+    return _activate(x, (_HARDSWISH, 0.0, 0.0), (scale, zero_point), out)
 
 
 def sigmoid(x: QTensor, scale: float, zero_point: int, *, out: Array | None = None) -> QTensor:
     """``1 / (1 + exp(-x))``."""
-    return _activate(x, _SIGMOID, 0.0, 0.0, scale, zero_point, None, out)
+    return _activate(x, (_SIGMOID, 0.0, 0.0), (scale, zero_point), out)
 
 
 def silu(x: QTensor, scale: float, zero_point: int, *, out: Array | None = None) -> QTensor:
     """``x * sigmoid(x)``."""
-    return _activate(x, _SILU, 0.0, 0.0, scale, zero_point, None, out)
+    return _activate(x, (_SILU, 0.0, 0.0), (scale, zero_point), out)
 
 
 def tanh(x: QTensor, scale: float, zero_point: int, *, out: Array | None = None) -> QTensor:
     """The hyperbolic tangent."""
-    return _activate(x, _TANH, 0.0, 0.0, scale, zero_point, None, out)
+    return _activate(x, (_TANH, 0.0, 0.0), (scale, zero_point), out)
 
 
 def gelu(
@@ -194,4 +194,4 @@ def gelu(
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate is {approximate!r}, expected 'none' or 'tanh'")
     function = _GELU if approximate == "none" else _GELU_TANH
-    return _activate(x, function, 0.0, 0.0, scale, zero_point, None, out)
+    return _activate(x, (function, 0.0, 0.0), (scale, zero_point), out)

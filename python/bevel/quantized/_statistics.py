@@ -26,7 +26,7 @@ def batch_norm(
 ) -> QTensor:
     """Normalize each channel of ``[N, C, ...]`` by the statistics given."""
     return _native.quantized_batch_norm(
-        x, scale, zero_point, weight, bias, eps, relu, out, running_mean, running_var
+        x, running_mean, running_var, (weight, bias, eps, relu), (scale, zero_point), out
     )
 
 
@@ -46,7 +46,7 @@ def group_norm(
     if num_groups is None:
         raise TypeError("num_groups is None, expected an integer")
     return _native.quantized_group_norm(
-        x, scale, zero_point, weight, bias, eps, relu, out, num_groups
+        x, num_groups, (weight, bias, eps, relu), (scale, zero_point), out
     )
 
 
@@ -62,7 +62,9 @@ def instance_norm(
     out: Array | None = None,
 ) -> QTensor:
     """Normalize each channel of each image of ``[N, C, ...]``."""
-    return _native.quantized_group_norm(x, scale, zero_point, weight, bias, eps, relu, out, None)
+    return _native.quantized_group_norm(
+        x, None, (weight, bias, eps, relu), (scale, zero_point), out
+    )
 
 
 def layer_norm(
@@ -79,7 +81,7 @@ def layer_norm(
 ) -> QTensor:
     """Normalize over the last dimensions, whose sizes are ``normalized_shape``."""
     return _native.quantized_layer_norm(
-        x, scale, zero_point, weight, bias, eps, relu, out, normalized_shape
+        x, normalized_shape, (weight, bias, eps, relu), (scale, zero_point), out
     )
 
 
@@ -87,7 +89,7 @@ def softmax(
     x: QTensor, dim: int, scale: float, zero_point: int, *, out: Array | None = None
 ) -> QTensor:
     """``exp(x)``, divided by its sum along ``dim``."""
-    return _native.quantized_softmax(x, dim, scale, zero_point, out)
+    return _native.quantized_softmax(x, dim, (scale, zero_point), out)
 
 
 def mean(
@@ -100,7 +102,7 @@ def mean(
     out: Array | None = None,
 ) -> QTensor:
     """The mean along the dimensions in ``dim``, or along all."""
-    return _native.quantized_reduce(x, dim, keepdim, scale, zero_point, None, out)
+    return _native.quantized_reduce(x, dim, keepdim, (scale, zero_point), None, out)
 
 
 def std(
@@ -114,7 +116,7 @@ def std(
     out: Array | None = None,
 ) -> QTensor:
     """The standard deviation along ``dim``, with ``n - correction`` degrees of freedom."""
-    return _native.quantized_reduce(x, dim, keepdim, scale, zero_point, float(correction), out)
+    return _native.quantized_reduce(x, dim, keepdim, (scale, zero_point), float(correction), out)
 
 
 def topk(

@@ -1,9 +1,9 @@
 """Quantized arrays."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from bevel import _native
-from bevel._arrays import Array, DType, dtype_name, expect_plain
+from bevel._arrays import Array, DType, expect_plain
 from bevel._device_array import DeviceArray
 from bevel._formats import check_format
 
@@ -41,7 +41,7 @@ class QTensor:
     def __init__(self, values: Array, scale: Any, zero_point: Any, axis: int | None = None) -> None:
         if axis is not None or type(scale) is not float or type(zero_point) is not int:
             scale, zero_point = tidy(scale, zero_point, axis)
-        _native.check_quantization(values, scale, zero_point, axis)
+        _native.check_quantization(values, (scale, zero_point, axis))
         self.values = values
         self.scale = scale
         self.zero_point = zero_point
@@ -57,13 +57,11 @@ class QTensor:
         return "int8" if self._describe()[1] else "uint8"
 
     def _describe(self) -> tuple[tuple[int, ...], bool]:
-        return _native.check_quantization(self.values, 1.0, 0, None)
+        return _native.check_quantization(self.values, (1.0, 0, None))
 
     def dequantize(self, dtype: DType | None = None, *, out: Array | None = None) -> Array:
         """The values that the codes stand for, as float32 unless ``dtype`` or ``out`` differ."""
-        return _native.dequantize(
-            self.values, self.scale, self.zero_point, self.axis, dtype_name(dtype), out
-        )
+        return _native.dequantize(self, dtype, out)
 
     def __repr__(self) -> str:
         axis = "" if self.axis is None else f", axis={self.axis}"
@@ -89,16 +87,8 @@ def checked_qtensor(values: Array, scale: Any, zero_point: Any, axis: int | None
     return result
 
 
-def parts_of(tensor: QTensor, name: str) -> tuple[Array, Any, Any, int | None]:
-    if not isinstance(tensor, QTensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}, expected a QTensor")
-    return tensor.values, tensor.scale, tensor.zero_point, tensor.axis
-
-
-def output_parameters(scale: Any, zero_point: Any) -> tuple[Any, Any]:
-    if (scale is None) != (zero_point is None):
-        raise TypeError("a quantized output needs both scale and zero_point")
-    return (None, None) if scale is None else tidy(scale, zero_point, None)
+def refuse_coding(x: Array) -> NoReturn:
+    raise TypeError(f"x is a {type(x).__name__}, but a quantized output needs a QTensor")
 
 
 def quantize(
@@ -118,8 +108,7 @@ def quantize(
     """
     if axis is not None or type(scale) is not float or type(zero_point) is not int:
         scale, zero_point = tidy(scale, zero_point, axis)
-    values = _native.quantize(x, scale, zero_point, axis, convention, dtype_name(dtype), out)
-    return checked_qtensor(values, scale, zero_point, axis)
+    return _native.quantize(x, scale, zero_point, axis, convention, dtype, out=out)
 
 
 def choose_parameters(
@@ -134,7 +123,5 @@ def choose_parameters(
     ``symmetric`` puts the zero point in the middle and ``max(abs(x))`` 127 steps from it, as is
     usual for weights. Otherwise the rule is that of torch or of ONNX's DynamicQuantizeLinear.
     """
-    scale, zero_point = _native.choose_quantization(
-        x, dtype_name(dtype), axis, symmetric, convention
-    )
+    scale, zero_point = _native.choose_quantization(x, dtype, axis, symmetric, convention)
     return (float(scale[0]), int(zero_point[0])) if axis is None else (scale, zero_point)

@@ -38,7 +38,9 @@ def _conv(
     bias: Tensor | None,
     geometry: Sequence[int],
 ) -> Tensor:
-    result: Tensor = _native.conv2d(input, offset, mask, weight, bias, tuple(geometry), False, None)
+    result: Tensor = _native.conv2d(
+        input, offset, mask, weight, bias, tuple(geometry), follow_layout=False
+    )
     return result
 
 
@@ -57,8 +59,10 @@ def _conv_backward(
     geometry: Sequence[int],
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    settings = tuple(geometry), tuple(wanted)
-    return _stand_ins(_native.conv2d_backward(grad, input, offset, mask, weight, *settings), grad)
+    gradients = _native.conv2d_backward(
+        grad, input, offset, mask, weight, tuple(geometry), wanted=tuple(wanted)
+    )
+    return _stand_ins(gradients, grad)
 
 
 @_conv_backward.register_fake
@@ -100,7 +104,7 @@ def deform_conv2d(
 
 @torch.library.custom_op("bevel::deform_attention", mutates_args=(), device_types=_DEVICES)
 def _attention(value: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    result: Tensor = _native.attention(value, levels, locations, weights, None)
+    result: Tensor = _native.attention(value, levels, locations, weights)
     return result
 
 
@@ -171,7 +175,7 @@ def _dcn(
     remove_center: bool,
 ) -> Tensor:
     result: Tensor = _native.dcn(
-        input, offset, mask, tuple(geometry), tuple(kernel), scale, remove_center, None
+        input, offset, mask, tuple(geometry), (tuple(kernel), scale, remove_center)
     )
     return result
 
@@ -193,9 +197,9 @@ def _dcn_backward(
     remove_center: bool,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    settings = tuple(geometry), tuple(kernel), scale, remove_center
+    settings = tuple(geometry), (tuple(kernel), scale, remove_center)
     return _stand_ins(
-        _native.dcn_backward(grad, input, offset, mask, *settings, tuple(wanted)), grad
+        _native.dcn_backward(grad, input, offset, mask, *settings, wanted=tuple(wanted)), grad
     )
 
 

@@ -131,7 +131,7 @@ def _prepack(dtype: str, weight: Tensor, searches: bool = False, *search_setting
     shape = len(weight), _native.row_bytes(bits, 0, weight.shape[1])
     rows = weight.new_empty(shape, dtype=torch.uint8)
     try:
-        _native.table_write(_in_place(dtype, rows)._parts(), None, weight)
+        _native.table_write(weight, _in_place(dtype, rows)._parts())
     except ValueError as error:
         if weight.isfinite().all():  # torch would make that row NaN
             raise RuntimeError(f"embedding_bag_prepack: {error}") from None

@@ -16,6 +16,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from bevel import _native, quantized
 from bevel._arrays import Handle
 from bevel._formats import check_format
+from bevel.quantized._tensor import checked_qtensor
 from bevel.torch._conversion import deep_copy, evaluating, is_capturing, skipped_modules, stand_in
 from bevel.torch._transforms import refuse_jvp
 from bevel.torch._watch import Watch, private
@@ -99,7 +100,8 @@ def _pack(codes: Tensor, scale: Tensor, bias: Tensor | None) -> _Packed:
         weight = None
     watch = Watch(tensors)
     copied_bias = None if bias is None else bias.detach().clone()
-    handle = _native.linear_create(codes.clone(), scale.detach().clone(), 0, 0, copied_bias)
+    copied = checked_qtensor(codes.clone(), scale.detach().clone(), 0, 0)
+    handle = _native.linear_create(copied, copied_bias)
     forget = _packed.pop
     finalizer = weakref.ref(codes, lambda _: forget(key, None))
     packed = _packed[key] = _Packed(scale, bias, watch, handle, weight, finalizer)
@@ -117,7 +119,7 @@ def _dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 @torch.library.custom_op("bevel::linear_dynamic", mutates_args=(), device_types="cpu")
 def _linear_dynamic(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = _native.linear_dynamic(_pack(codes, scale, bias).handle, x, False, None, None)
+    result: Tensor = _native.linear_dynamic(_pack(codes, scale, bias).handle, x, False)
     return result
 
 
@@ -235,7 +237,7 @@ class Linear(nn.Module):
             result = _linear_dynamic(input, codes, scale, bias)
         else:  # the dispatcher would cost more than a small layer
             handle = _pack(codes, scale, bias).handle
-            result = _native.linear_dynamic(handle, input, False, None, None)
+            result = _native.linear_dynamic(handle, input, False)
         return result
 
     def extra_repr(self) -> str:

@@ -117,7 +117,7 @@ def _native_dropout(g: Generator, x: Tensor, p: float, train: bool | None) -> tu
     order, width = dropout_layout(x)
     out, mask = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
     views = [t if order is None else t.permute(order) for t in (x, out, mask)]
-    _native.dropout(g, None, width, views[0], p, views[1], views[2])
+    _native.dropout((g, None), width, views[0], p, views[1], views[2])
     return out, mask
 
 

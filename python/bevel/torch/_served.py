@@ -84,7 +84,7 @@ def is_possible() -> bool:
 
 def _matching_operators(space: str) -> Iterator[tuple[str, bool]]:
     """Each one of a namespace, and whether it takes a list of tensors."""
-    for operator, kinds in _native.served_operators().items():
+    for operator, kinds in _native.served_operators():
         if not operator.startswith(f"{space}::") or _schema(operator) is None:
             continue
         if _kinds(operator) == kinds:

@@ -38,10 +38,10 @@ def _holds_nan(x: Tensor) -> bool:
 
 def _quantizer(scale: float, zero_point: int, dtype: str) -> Callable[[Tensor], QTensor]:
     def quantize(x: Tensor) -> QTensor:
-        codes = _native.quantize(x, scale, zero_point, None, "torch", dtype, None)
+        codes = _native.quantize(x, scale, zero_point, None, "torch", dtype)
         if _holds_nan(x):  # no code stands for it, so later layers would make an answer of it
             raise NotANumberError("the input of an int8 layer holds a NaN")
-        return checked_qtensor(codes, scale, zero_point, None)
+        return codes
 
     return quantize
 
