@@ -184,7 +184,7 @@ bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
     BV_TRY(take_buffers(context, &job, f->dim));
     job.first_unfit = INT64_MAX;
     if (!always_fits(job.values.type, f->type))
-        bv_parallel(context, job.workers, task_count(&job), check_rows, &job);
+        BV_TRY(run_tasks(context, check_rows, &job));
     if (job.first_unfit < INT64_MAX && f->type != BV_U8)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "row %" PRId64 " of the values is too large for %s",
