@@ -32,6 +32,7 @@ include(cmake/Kernels.cmake)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)
+add_subdirectory(cases)
 add_subdirectory(cli)
 if(SKBUILD)
   add_subdirectory(python/extension)

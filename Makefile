@@ -91,7 +91,7 @@ bench: build python
 
 lint: python strict-build arm-build doubles
 	@tools/require.sh lint
-	clang-format --dry-run --Werror $(call SOURCES,cli examples include python src tests)
+	clang-format --dry-run --Werror $(call SOURCES,cases cli examples include python src tests)
 	$(VENV)/python tools/tidy.py
 	$(VENV)/ruff format --check .
 	$(VENV)/ruff check .
@@ -99,7 +99,7 @@ lint: python strict-build arm-build doubles
 
 format: .venv/ready
 	@tools/require.sh lint
-	clang-format -i $(call SOURCES,cli examples include python src tests)
+	clang-format -i $(call SOURCES,cases cli examples include python src tests)
 	$(VENV)/ruff format .
 
 clean:

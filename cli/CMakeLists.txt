@@ -1,9 +1,7 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c bench/*.c check/*.c score/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c score/*.c)
 add_library(bevel_commands OBJECT ${sources})
 target_include_directories(bevel_commands PRIVATE .)
-target_link_libraries(bevel_commands PUBLIC bevel_static Threads::Threads m)
-# Lists of checks leave out the fields that are 0.
-target_compile_options(bevel_commands PRIVATE -Wno-missing-field-initializers)
+target_link_libraries(bevel_commands PUBLIC bevel_cases)
 
 add_executable(bevel_cli)
 target_link_libraries(bevel_cli PRIVATE bevel_commands)

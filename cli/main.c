@@ -17,7 +17,7 @@ static const char usage[] =
     "  --small       check a device on few and small cases, for a simulator\n"
     "  --threads N   use N threads\n"
     "  --only TEXT   check or bench the operators whose names hold TEXT\n"
-    "  --skip A,B    leave those checks out\n"
+    "  --skip A,B    leave those checks out, or with float16 the results of that type\n"
     "  --json        print the results of bench as JSON\n";
 
 static bool refuse(const char *problem, const char *word) {

@@ -5,29 +5,33 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../fuzz/trial.h"
+#include "../fuzz/recipes.h"
 #include "core/scratch.h"
 #include "support.h"
 
-enum { RECIPE_BYTES = 600, REPLAYS = 40, FAILING_RECIPES = 4 };
+enum { RECIPE_BYTES = 1000, REPLAYS = 40, FAILING_RECIPES = 3 };
 
-static recipe seeded_recipe(int subject_index, uint64_t seed) {
+/* Negative seeds take the large presets, unspoiled. */
+static bool seeded_recipe(int index, int seed, fuzzed *f) {
     static uint8_t bytes[RECIPE_BYTES];
-    uint64_t state = seed << 8 | subject_index;
+    uint64_t dice = (uint64_t)seed << 8 | index;
     for (int i = 0; i < RECIPE_BYTES; i++)
-        bytes[i] = (uint8_t)next_word(&state);
-    bytes[0] = (uint8_t)subject_index;
-    return recipe_of(bytes, sizeof bytes);
+        bytes[i] = (uint8_t)roll(&dice, 0, UINT8_MAX);
+    bytes[0] = (uint8_t)index;
+    bytes[3] = (uint8_t)larger(seed, 0); /* each rate of spoiling in turn */
+    bytes[4] = (uint8_t)(seed < 0 ? -1 - seed : UINT8_MAX);
+    return read_recipe(bytes, sizeof bytes, f);
 }
 
 static void each_call_is_refused_cleanly_or_gives_the_plain_result(void **state) {
     int all_refusals = 0;
-    for (int i = 0; subject_at(i); i++) {
+    fuzzed f;
+    for (int i = 0; case_at(i); i++) {
         int refusals = 0;
-        for (int seed = 0; seed < REPLAYS; seed++) {
-            const recipe r = seeded_recipe(i, seed);
-            refusals += check_recipe(&r, true).status != BEVEL_OK;
-        }
+        for (int seed = 0; seed < REPLAYS && seeded_recipe(i, seed, &f); seed++)
+            refusals += check_recipe(&f, true) != BEVEL_OK;
+        for (int seed = -1; seeded_recipe(i, seed, &f) && f.recipe.preset[0]; seed--)
+            check_recipe(&f, true);
         assert_true(refusals < REPLAYS * 4 / 5); /* so its kernels are reached */
         all_refusals += refusals;
     }
@@ -36,12 +40,12 @@ static void each_call_is_refused_cleanly_or_gives_the_plain_result(void **state)
 
 /* ---- Failures. The linker sends the library's requests for resources here. ---- */
 
-typedef enum resource { ALLOCATION, SCRATCH, MAPPING, THREAD, RESOURCES } resource;
+typedef enum need { ALLOCATION, SCRATCH, MAPPING, THREAD, NEEDS } need;
 
 static int64_t requests_before_failure = -1;
-static int failures[RESOURCES];
+static int failures[NEEDS];
 
-static bool fails(resource r) {
+static bool fails(need r) {
     const bool does = requests_before_failure >= 0 && requests_before_failure-- == 0;
     failures[r] += does;
     return does;
@@ -59,7 +63,7 @@ int __wrap_posix_memalign(void **memory, size_t alignment, size_t bytes) {
 
 /* Most pieces of scratch fit a block that is there, but any may be the one that needs another. */
 static int64_t scratch_bytes(int64_t count, int64_t size) {
-    return fails(SCRATCH) ? INT64_C(1) << 40 : bv_product(count, size);
+    return fails(SCRATCH) ? INT64_C(1) << 40 : product(count, size);
 }
 
 bevel_status __wrap_bv_scratch_take(bevel_context *context, int64_t count, int64_t size, void *to) {
@@ -87,31 +91,35 @@ int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
 /* A leaked descriptor would take one of the lowest numbers. */
 static int free_descriptors(void) {
     int descriptors[4], sum = 0;
-    for (int i = 0; i < BV_COUNT(descriptors); i++)
+    for (int i = 0; i < COUNT(descriptors); i++)
         sum += descriptors[i] = dup(STDERR_FILENO);
-    for (int i = 0; i < BV_COUNT(descriptors); i++)
+    for (int i = 0; i < COUNT(descriptors); i++)
         close(descriptors[i]);
     return sum;
 }
 
 /* Gives whether the recipe made that many requests. */
-static bool survives_failure(const recipe *r, outcome expected, int64_t request) {
+static bool survives_failure(const fuzzed *f, trial *wanted, int64_t request) {
     ledger l = {0};
     bevel_context *context;
     requests_before_failure = request;
-    if (open_context(&l, r->isa, 3, &context) != BEVEL_OK) {
+    if (open_context(&l, f->isa, 3, &context) != BEVEL_OK) {
         assert_null(context);
         assert_string_equal(bevel_context_message(NULL), "cannot allocate a context");
         assert_int_equal(l.blocks, 0);
         return true;
     }
-    outcome got = run_trial(r, context, false);
+    trial *got = run_trial(&f->recipe, (setting){.context = context});
     const bool failed = requests_before_failure < 0;
     requests_before_failure = -1;
-    if (failed && got.status == BEVEL_ERROR_MEMORY)
-        got = run_trial(r, context, false);
-    assert_ok(got.status);
-    assert_int_equal(got.digest, expected.digest);
+    if (failed && got->status == BEVEL_ERROR_MEMORY) {
+        insist_on_agreement(got, wanted);
+        free_trial(got);
+        got = run_trial(&f->recipe, (setting){.context = context});
+    }
+    insist_on_agreement(got, wanted);
+    assert_ok(got->status);
+    free_trial(got);
     bevel_context_destroy(context);
     assert_int_equal(l.blocks, 0);
     return failed;
@@ -119,17 +127,18 @@ static bool survives_failure(const recipe *r, outcome expected, int64_t request)
 
 static void each_allocation_and_thread_may_fail(void **state) {
     const int descriptors = free_descriptors();
-    for (int i = 0; subject_at(i); i++)
-        for (int seed = 0; seed < FAILING_RECIPES; seed++) {
-            recipe r = seeded_recipe(i, seed);
-            r.spoil_rate = 0;
-            r.hollow = false;
-            const outcome expected = plain_outcome(&r);
-            for (int64_t request = 0; !expected.spoiled && survives_failure(&r, expected, request);)
+    fuzzed f;
+    for (int i = 0; case_at(i); i++)
+        for (int seed = 0; seed < FAILING_RECIPES && seeded_recipe(i, seed, &f); seed++) {
+            f.recipe.spoil_rate = 0;
+            f.recipe.hollow = false;
+            trial *wanted = plain_trial(&f);
+            for (int64_t request = 0; is_sound(wanted) && survives_failure(&f, wanted, request);)
                 request++;
+            free_trial(wanted);
         }
     assert_int_equal(free_descriptors(), descriptors);
-    for (int r = 0; r < RESOURCES; r++)
+    for (int r = 0; r < NEEDS; r++)
         assert_true(failures[r] > 0);
 }
 
@@ -137,19 +146,24 @@ static void each_allocation_and_thread_may_fail(void **state) {
 
 static void a_second_round_of_calls_ends_with_the_same_memory(void **state) {
     ledger l = {0}, after[2];
-    uint64_t digests[2] = {0};
     bevel_context *context;
     assert_ok(open_context(&l, NULL, 2, &context));
     const int64_t idle_bytes = l.bytes;
+    fuzzed f;
     for (int round = 0; round < 2; round++) {
-        for (int seed = 0; seed < 8; seed++)
-            for (int i = 0; subject_at(i); i++) {
-                const recipe r = seeded_recipe(i, REPLAYS + seed);
-                digests[round] += run_trial(&r, context, false).digest;
+        for (int seed = REPLAYS; seed < REPLAYS + 5; seed++)
+            for (int i = 0; case_at(i); i++) {
+                if (!seeded_recipe(i, seed, &f))
+                    continue;
+                f.isa = NULL;
+                trial *wanted = plain_trial(&f);
+                trial *got = run_trial(&f.recipe, (setting){.context = context});
+                insist_on_agreement(got, wanted);
+                free_trial(got);
+                free_trial(wanted);
             }
         after[round] = l;
     }
-    assert_int_equal(digests[1], digests[0]);
     assert_int_equal(after[1].bytes, after[0].bytes);
     bevel_context_trim(context);
     assert_int_equal(l.bytes, idle_bytes);

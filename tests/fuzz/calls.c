@@ -1,10 +1,9 @@
-/* The libFuzzer target for the families' entry points. run.sh builds and runs it. */
-#include "trial.h"
+/* The libFuzzer target for the cases of cases/. run.sh builds and runs it. */
+#include "recipes.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    if (size >= RECIPE_HEADER) {
-        const recipe r = recipe_of(bytes, size);
-        check_recipe(&r, false);
-    }
+    fuzzed f;
+    if (size >= RECIPE_HEADER && read_recipe(bytes, size, &f))
+        check_recipe(&f, false);
     return 0;
 }

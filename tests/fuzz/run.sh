@@ -16,9 +16,9 @@ printf '%s' '{"__metadata__":{"k\u00e9\n":"\ud83d\ude00é"},"a":{"dtype":"F32","
     '"data_offsets":[0,8]},"b":{"x":[{"y":-1.5e+3},null],"dtype":"U8","shape":[8],' \
     '"data_offsets":[8,16]}}' >corpus/reader/sample
 # Any bytes make a call, which takes a few hundred choices.
-head -c $((600 * 5000)) /dev/urandom | split -b 600 -a 3 - corpus/calls/random-
+head -c $((1000 * 5000)) /dev/urandom | split -b 1000 -a 3 - corpus/calls/random-
 for target in "${targets[@]}"; do
-    [[ $target == calls ]] && lengths=(-len_control=0 -max_len=600) || lengths=()
+    [[ $target == calls ]] && lengths=(-len_control=0 -max_len=1000) || lengths=()
     env -C "corpus/$target" "$PWD/tests/fuzz/fuzz_$target" "${lengths[@]}" -timeout=10 \
         -max_total_time="$seconds" -artifact_prefix="$PWD/$target-" .
 done

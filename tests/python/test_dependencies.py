@@ -92,7 +92,7 @@ def test_only_src_os_includes_the_systems_headers(root):
 def test_users_of_the_library_include_only_its_public_headers(root):
     private = [
         f"{path} includes {header}"
-        for folder in ("cli", "examples", "python/extension")
+        for folder in ("cases", "cli", "examples", "python/extension")
         for path in sources(root / folder, ".c", ".h")
         for header in includes(path)
         if "/" in header and not header.startswith("bevel/")

@@ -173,7 +173,7 @@ def text_of(*patterns):
 @each(WRITTEN)
 def test_paths_and_public_names_exist(page):
     text = " ".join(snippets(page))
-    folders = "bench|cli|cmake|docs|examples|include|python|src|tests|tools"
+    folders = "bench|cases|cli|cmake|docs|examples|include|python|src|tests|tools"
     for path in re.findall(rf"(?<![\w/])(?:{folders})/[\w./]*", text):
         assert (ROOT / path).exists()
     declared = set(
