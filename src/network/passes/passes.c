@@ -2,7 +2,11 @@
 
 typedef bevel_status (*pass)(bevel_context *context, bevel_network *network, bv_graph *graph);
 
-static const pass passes[] = {bv_fold_constants};
+static const pass passes[] = {
+    bv_fold_constants,
+    bv_fuse_linear_layers,
+    bv_merge_linear_layers,
+};
 
 // NOLINTNEXTLINE(misc-no-recursion): subgraphs nest at most BV_MOST_NESTING deep
 static bevel_status apply(bevel_context *context, bevel_network *network, bv_graph *graph,

@@ -10,4 +10,10 @@ bevel_status bv_optimize(bevel_context *context, bevel_network *network);
 /* Evaluates the nodes whose inputs are all constants. */
 bevel_status bv_fold_constants(bevel_context *context, bevel_network *network, bv_graph *graph);
 
+/* Makes Linear nodes of products with constant weights, and of what follows them. */
+bevel_status bv_fuse_linear_layers(bevel_context *context, bevel_network *network, bv_graph *graph);
+/* Joins Linear nodes that read one input. */
+bevel_status bv_merge_linear_layers(bevel_context *context, bevel_network *network,
+                                    bv_graph *graph);
+
 #endif

@@ -1,0 +1,41 @@
+/* The float32 microkernel of networks:
+ *
+ *     C = after(activation(bias + A B) + residual)
+ *
+ * Each sum starts from its bias, and is one chain of fused multiply-adds in k order. So its bits
+ * depend on neither the tier nor the tile that it falls in. */
+#pragma once
+
+#include "core/base.h"
+#include "dense/activation.h"
+
+enum {
+    BV_PANEL = 16, /* the columns in a panel of B: see panels.h */
+    BV_MATMUL_TILE_ROWS = 6,
+    BV_MATMUL_FEW_ROWS = 2, /* these get wider tiles, to hide the latency of their few chains */
+};
+
+/* One thread's work, of any size. Strides count floats. Nothing outside the operands is touched. */
+typedef struct bv_matmul_block {
+    int64_t rows, columns, depth;
+    const float *a;
+    int64_t a_stride;
+    /* Or an indirection: [rows][runs] pointers, each to depth / runs floats. */
+    const float *const *a_runs;
+    int64_t runs;
+    const float *b; /* [ceil(columns / 16)][depth][16] */
+    int64_t panel_stride;
+    const float *bias;     /* [columns], or NULL */
+    const float *residual; /* or NULL. It may be c */
+    int64_t residual_stride;
+    float *c;
+    int64_t c_stride;
+    bv_activation activation, after;
+    /* Room for [rows][tile_columns], which lets a deep B be cut to fit the cache; or NULL. */
+    float *sums;
+} bv_matmul_block;
+
+typedef struct bv_matmul_kernel {
+    void (*multiply)(const bv_matmul_block *block);
+    int tile_rows, tile_columns;
+} bv_matmul_kernel;

@@ -1,0 +1,358 @@
+/* MatMul and Gemm, and the two kinds that passes/linear.c makes of them where B is constant:
+ *
+ *     PackMatrix(B[K, N]) gives the panels that dense/panels.h describes.
+ *     Linear(x[..., K], panels, bias[..., N]?, residual?) gives
+ *         Transpose(activation(x B + bias), perm) + residual,
+ * where `columns` is N, the bias has no other size but 1, and the Transpose needs a `perm`. */
+#include "dense/matmul.h"
+#include "network/activation.h"
+#include "network/value.h"
+
+static int64_t size_from_end(const bv_value *x, int back) {
+    return x->view.shape[x->view.ndim - back];
+}
+
+static int64_t floats_of(int64_t bytes) { return bytes / (int64_t)sizeof(float); }
+
+/* With axes of size 1 in front, up to `ndim`. */
+static bv_value with_ndim(const bv_value *x, int ndim) {
+    bv_value out = *x;
+    const int added = ndim - x->view.ndim;
+    for (int d = 0; d < ndim && added > 0; d++) {
+        out.view.shape[d] = d < added ? 1 : x->view.shape[d - added];
+        out.view.strides[d] = d < added ? 0 : x->view.strides[d - added];
+    }
+    out.view.ndim += (int)bv_max(added, 0);
+    return out;
+}
+
+static bv_value with_last_axes_swapped(const bv_value *x) {
+    int axes[BEVEL_MAX_DIMS];
+    for (int d = 0, ndim = x->view.ndim; d < ndim; d++)
+        axes[d] = d < ndim - 2 ? d : 2 * ndim - 3 - d;
+    return bv_permuted(x, axes);
+}
+
+static bevel_status refuse_shapes(bv_planner *p, const bv_value *a, int ndim, const int64_t *b) {
+    return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                   "'%.100s' has shape %s, which cannot be multiplied by %s", a->view.name,
+                   bv_shape_text(a->view.ndim, a->view.shape).letters,
+                   bv_shape_text(ndim, b).letters);
+}
+
+/* ---- PackMatrix ---- */
+
+static bevel_status run_pack(bevel_context *context, const void *plan, const bv_view *operands,
+                             void *scratch) {
+    bv_pack_panels(context, &operands[0], (float *)operands[1].data);
+    return BEVEL_OK;
+}
+
+static bevel_status plan_pack(bv_planner *p, const bv_node *node, const bv_value *in,
+                              bv_value *out) {
+    BV_TRY(bv_expect_type(p, in, BV_F32));
+    BV_TRY(bv_expect_ndim(bv_context_of(p), &in->view, 2, "[K, N]"));
+    const int64_t shape[] = {bv_panel_count(in->view.shape[1]), in->view.shape[0], BV_PANEL};
+    BV_TRY(bv_new_value(p, BV_F32, 3, shape, NULL, out));
+    return bv_emit(p, &(bv_step_spec){run_pack, BV_OPERANDS(in, out)});
+}
+
+/* ---- Linear ---- */
+
+static bevel_status run_linear(bevel_context *context, const void *plan, const bv_view *operands,
+                               void *scratch) {
+    bv_run_matmul(context, plan,
+                  (bv_matmul_operands){.a = (const float *)operands[0].data,
+                                       .b = (const float *)operands[1].data,
+                                       .bias = (const float *)operands[2].data,
+                                       .residual = (const float *)operands[3].data,
+                                       .c = (float *)operands[4].data},
+                  scratch);
+    return BEVEL_OK;
+}
+
+/* The rows keep their order in memory, and the features come last. */
+static void order_of_rows(const bv_value *x, int order[BEVEL_MAX_DIMS]) {
+    const int last = x->view.ndim - 1;
+    bv_order_of(x, order);
+    for (int i = 0, kept = 0; i <= last; i++)
+        if (order[i] != last)
+            order[kept++] = order[i];
+    order[last] = last;
+}
+
+/* Identity without the attribute. */
+static bevel_status read_permutation(bv_planner *p, const bv_node *node, int ndim, int *axes,
+                                     int *inverse) {
+    const int64_t *perm;
+    const int64_t count = bv_ints_attribute(node, "perm", &perm);
+    unsigned chosen;
+    if (count > 0 && count != ndim)
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                       "perm has %" PRId64 " axes, but there are %d dimensions", count, ndim);
+    BV_TRY(bv_read_axes(p, ndim, perm, (int)count, &chosen));
+    for (int d = 0; d < ndim; d++) {
+        axes[d] = count > 0 ? (int)(perm[d] + ndim) % ndim : d;
+        inverse[axes[d]] = d;
+    }
+    return BEVEL_OK;
+}
+
+static bool has_shape_of(const bv_value *x, const bv_value *y) {
+    return bv_is_given(x) && x->view.type == y->view.type && x->view.ndim == y->view.ndim &&
+           memcmp(x->view.shape, y->view.shape, x->view.ndim * sizeof(int64_t)) == 0;
+}
+
+static bevel_status read_weights(bv_planner *p, const bv_value *in, int64_t columns,
+                                 bv_value *panels, bv_value *bias) {
+    bevel_context *context = bv_context_of(p);
+    BV_TRY(bv_expect_type(p, &in[1], BV_F32));
+    BV_TRY(bv_expect_ndim(context, &in[1].view, 3, "[panels, K, 16]"));
+    if (columns < 0 || columns > BV_MAX_BYTES)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "columns is %" PRId64, columns);
+    const int64_t depth = in[1].view.shape[1];
+    BV_TRY(bv_expect_shape(context, &in[1].view, 3,
+                           (int64_t[]){bv_panel_count(columns), depth, BV_PANEL},
+                           "[panels, K, 16]"));
+    if (in->view.ndim == 0 || size_from_end(in, 1) != depth)
+        return refuse_shapes(p, in, 2, (int64_t[]){depth, columns});
+    BV_TRY(bv_in_order(p, &in[1], NULL, panels));
+    *bias = in[2];
+    if (!bv_is_given(bias))
+        return BEVEL_OK;
+    BV_TRY(bv_expect_type(p, bias, BV_F32));
+    BV_TRY(bv_reshape(p, bias, 1, &columns, bias));
+    return bv_in_order(p, bias, NULL, bias);
+}
+
+static bevel_status plan_linear(bv_planner *p, const bv_node *node, const bv_value *in,
+                                bv_value *out) {
+    bv_matmul m = {.products = 1, .columns = bv_int_attribute(node, "columns", 0)};
+    bv_value panels, bias, y, residual = {0};
+    BV_TRY(bv_expect_type(p, in, BV_F32));
+    BV_TRY(read_weights(p, in, m.columns, &panels, &bias));
+    BV_TRY(bv_read_activation(bv_context_of(p), node, &m.activation));
+
+    bv_value x = with_ndim(in, bv_is_given(&bias) ? in[2].view.ndim : 0);
+    const int ndim = x.view.ndim;
+    int order[BEVEL_MAX_DIMS], axes[BEVEL_MAX_DIMS], inverse[BEVEL_MAX_DIMS];
+    int64_t x_stride, residual_stride = 0;
+    order_of_rows(&x, order);
+    BV_TRY(bv_in_rows(p, &x, order, 1, &x, &x_stride));
+    bv_view result = x.view;
+    result.shape[ndim - 1] = m.columns;
+    BV_TRY(bv_new_value(p, BV_F32, ndim, result.shape, order, &y));
+    BV_TRY(read_permutation(p, node, ndim, axes, inverse));
+    *out = bv_permuted(&y, axes);
+
+    if (has_shape_of(&in[3], out)) {
+        residual = bv_permuted(&in[3], inverse);
+        BV_TRY(bv_in_rows(p, &residual, order, 1, &residual, &residual_stride));
+    }
+    m.rows = y.view.count ? y.view.count / m.columns : 0;
+    m.depth = size_from_end(&x, 1);
+    m.a.row = floats_of(x_stride);
+    m.residual.row = floats_of(residual_stride);
+    m.c.row = m.columns;
+    bv_matmul_plan plan;
+    bv_plan_matmul(bv_context_of(p), &m, &plan);
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_linear, BV_PLAN(plan), .scratch = plan.scratch,
+                                      BV_OPERANDS(&x, &panels, &bias, &residual, &y)}));
+    if (!bv_is_given(&in[3]) || bv_is_given(&residual))
+        return BEVEL_OK;
+    return bv_apply(p, &(bv_application){"Add", BV_OPERANDS(out, &in[3])}, out);
+}
+
+/* ---- Batches. Their operands have one batch shape. ---- */
+
+/* Of the matrix at `index` among the first `axes`. */
+static char *address_in_batch(const bv_view *x, int axes, int64_t index) {
+    char *data = x->data;
+    for (int d = axes - 1; d >= 0; index /= x->shape[d--])
+        data += index % x->shape[d] * x->strides[d];
+    return data;
+}
+
+/* Sums wrap, as NumPy's do. */
+static bevel_status run_integers(bevel_context *context, const void *plan, const bv_view *operands,
+                                 void *scratch) {
+    const bv_view *a = &operands[0], *b = &operands[1], *c = &operands[2];
+    const int axes = c->ndim - 2;
+    const int64_t rows = c->shape[axes], columns = c->shape[axes + 1];
+    const bool is_wide = bv_type_size(c->type) == 8;
+    for (int64_t i = 0; i < c->count; i++) {
+        const char *x = address_in_batch(a, axes + 1, i / columns);
+        const char *w = address_in_batch(b, axes, i / columns / rows);
+        w += i % columns * b->strides[axes + 1];
+        uint64_t sum = 0;
+        for (int64_t k = 0; k < b->shape[axes];
+             k++, x += a->strides[axes + 1], w += b->strides[axes])
+            sum += is_wide ? *(const uint64_t *)x * *(const uint64_t *)w
+                           : (uint64_t) * (const uint32_t *)x * *(const uint32_t *)w;
+        if (is_wide)
+            ((uint64_t *)c->data)[i] = sum;
+        else
+            ((uint32_t *)c->data)[i] = (uint32_t)sum;
+    }
+    return BEVEL_OK;
+}
+
+/* The inner axes of a batch, as far as they step as one, are the products of one matmul. */
+typedef struct batch_plan {
+    bv_matmul_plan matmul;
+    int outer_axes;
+    int64_t outer_count;
+} batch_plan;
+
+static bevel_status run_batch(bevel_context *context, const void *argument, const bv_view *operands,
+                              void *scratch) {
+    const batch_plan *plan = argument;
+    for (int64_t i = 0; i < plan->outer_count; i++)
+        bv_run_matmul(context, &plan->matmul,
+                      (bv_matmul_operands){
+                          .a = (const float *)address_in_batch(&operands[0], plan->outer_axes, i),
+                          .b = (const float *)address_in_batch(&operands[1], plan->outer_axes, i),
+                          .c = (float *)address_in_batch(&operands[2], plan->outer_axes, i)},
+                      scratch);
+    return BEVEL_OK;
+}
+
+/* Gives [...][1][floats]. A matrix that is broadcast is packed once. */
+static bevel_status pack_batch(bv_planner *p, const bv_value *b, bv_value *panels) {
+    const int axes = b->view.ndim - 2;
+    bv_value distinct = *b;
+    for (int d = 0; d < axes; d++)
+        if (b->view.strides[d] == 0)
+            distinct = bv_sliced(&distinct, d, 0, 1, 1);
+    bv_view packed = distinct.view;
+    packed.shape[axes] = 1;
+    packed.shape[axes + 1] = bv_panel_floats(size_from_end(b, 2), size_from_end(b, 1));
+    BV_TRY(bv_new_value(p, BV_F32, axes + 2, packed.shape, NULL, panels));
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_pack, BV_OPERANDS(&distinct, panels)}));
+    memcpy(packed.shape, b->view.shape, axes * sizeof(int64_t));
+    return bv_broadcast(p, panels, axes + 2, packed.shape, panels);
+}
+
+static bevel_status multiply_batch(bv_planner *p, bv_value a, const bv_value *b,
+                                   const bv_value *c) {
+    const int axes = c->view.ndim - 2;
+    bv_value panels;
+    BV_TRY(pack_batch(p, b, &panels));
+    if (size_from_end(&a, 1) > 1 && a.view.strides[axes + 1] != sizeof(float))
+        BV_TRY(bv_in_order(p, &a, NULL, &a));
+    bv_matmul m = {.products = 1,
+                   .rows = size_from_end(c, 2),
+                   .columns = size_from_end(c, 1),
+                   .depth = size_from_end(&a, 1),
+                   .a.row = floats_of(a.view.strides[axes])};
+    m.c = (bv_matmul_strides){m.columns, m.rows * m.columns};
+    batch_plan plan = {.outer_axes = axes};
+    for (int d = axes - 1; d >= 0; plan.outer_axes = d--) {
+        const int64_t a_step = floats_of(a.view.strides[d]);
+        const int64_t b_step = floats_of(panels.view.strides[d]);
+        if (m.products == 1) {
+            m.a.product = a_step;
+            m.b_stride = b_step;
+        } else if (c->view.shape[d] > 1 &&
+                   (a_step != m.a.product * m.products || b_step != m.b_stride * m.products)) {
+            break;
+        }
+        m.products *= c->view.shape[d];
+    }
+    plan.outer_count = c->view.count / (m.products * m.c.product);
+    bv_plan_matmul(bv_context_of(p), &m, &plan.matmul);
+    return bv_emit(p, &(bv_step_spec){run_batch, BV_PLAN(plan), .scratch = plan.matmul.scratch,
+                                      BV_OPERANDS(&a, &panels, c)});
+}
+
+/* ---- MatMul and Gemm ---- */
+
+static bevel_status multiply_by_one_matrix(bv_planner *p, const bv_value *a, const bv_value *b,
+                                           bv_value *out) {
+    const int64_t columns = size_from_end(b, 1);
+    const bv_value x = with_ndim(a, b->view.ndim);
+    bv_value panels;
+    BV_TRY(bv_reshape(p, b, 2, (int64_t[]){size_from_end(b, 2), columns}, &panels));
+    BV_TRY(bv_apply(p, &(bv_application){"PackMatrix", BV_OPERANDS(&panels)}, &panels));
+    return bv_apply(p,
+                    &(bv_application){"Linear", BV_OPERANDS(&x, &panels),
+                                      BV_ATTRIBUTES(BV_INT("columns", columns))},
+                    out);
+}
+
+/* Both have two dimensions or more, and one depth. */
+static bevel_status multiply_matrices(bv_planner *p, bv_value a, bv_value b, bv_value *out) {
+    const int64_t rows = size_from_end(&a, 2), depth = size_from_end(&a, 1);
+    const int64_t columns = size_from_end(&b, 1);
+    if (a.view.type == BV_F32 && b.view.count > 0 && b.view.count == depth * columns)
+        return multiply_by_one_matrix(p, &a, &b, out);
+    bevel_shape shape = {0};
+    for (int i = 0; i < 2; i++) {
+        bv_value batch = i ? b : a;
+        batch.view.ndim -= 2;
+        BV_TRY(bv_join_shape(p, &batch, &shape));
+    }
+    int64_t *matrix = shape.sizes + shape.ndim;
+    matrix[0] = depth;
+    matrix[1] = columns;
+    BV_TRY(bv_broadcast(p, &b, shape.ndim + 2, shape.sizes, &b));
+    matrix[0] = rows;
+    BV_TRY(bv_new_value(p, a.view.type, shape.ndim + 2, shape.sizes, NULL, out));
+    matrix[1] = depth;
+    BV_TRY(bv_broadcast(p, &a, shape.ndim + 2, shape.sizes, &a));
+    if (out->view.count == 0)
+        return BEVEL_OK;
+    return a.view.type == BV_F32
+               ? multiply_batch(p, a, &b, out)
+               : bv_emit(p, &(bv_step_spec){run_integers, BV_OPERANDS(&a, &b, out)});
+}
+
+static bevel_status plan_matmul(bv_planner *p, const bv_node *node, const bv_value *in,
+                                bv_value *out) {
+    BV_TRY(bv_expect_type(p, &in[0], BV_F32 | BV_I32 | BV_I64 | BV_U32 | BV_U64));
+    BV_TRY(bv_expect_type(p, &in[1], in[0].view.type));
+    const bool is_row = in[0].view.ndim == 1, is_column = in[1].view.ndim == 1;
+    const bv_value a = with_ndim(&in[0], 2), wide = with_ndim(&in[1], 2);
+    const bv_value b = is_column ? with_last_axes_swapped(&wide) : wide;
+    if (in[0].view.ndim == 0 || in[1].view.ndim == 0 ||
+        size_from_end(&a, 1) != size_from_end(&b, 2))
+        return refuse_shapes(p, &in[0], in[1].view.ndim, in[1].view.shape);
+    BV_TRY(multiply_matrices(p, a, b, out));
+    if (is_row) /* then its axis is dropped from the end */
+        *out = with_last_axes_swapped(out);
+    out->view.ndim -= is_row + is_column;
+    return BEVEL_OK;
+}
+
+static bevel_status scale(bv_planner *p, float factor, bv_value *x) {
+    if (factor == 1)
+        return BEVEL_OK;
+    bv_value value;
+    BV_TRY(bv_known_value(p, BV_F32, 0, NULL, &factor, &value));
+    return bv_apply(p, &(bv_application){"Mul", BV_OPERANDS(x, &value)}, x);
+}
+
+static bevel_status plan_gemm(bv_planner *p, const bv_node *node, const bv_value *in,
+                              bv_value *out) {
+    BV_TRY(bv_expect_ndim(bv_context_of(p), &in[0].view, 2, "[M, K]"));
+    BV_TRY(bv_expect_ndim(bv_context_of(p), &in[1].view, 2, "[K, N]"));
+    const bv_value a = bv_int_attribute(node, "transA", 0) ? with_last_axes_swapped(&in[0]) : in[0];
+    const bv_value b = bv_int_attribute(node, "transB", 0) ? with_last_axes_swapped(&in[1]) : in[1];
+    BV_TRY(bv_apply(p, &(bv_application){"MatMul", BV_OPERANDS(&a, &b)}, out));
+    BV_TRY(scale(p, bv_float_attribute(node, "alpha", 1), out));
+    const float beta = bv_float_attribute(node, "beta", 1);
+    if (!bv_is_given(&in[2]) || beta == 0)
+        return BEVEL_OK;
+    bv_value addend = in[2];
+    BV_TRY(scale(p, beta, &addend));
+    BV_TRY(bv_broadcast(p, &addend, 2, out->view.shape, &addend));
+    return bv_apply(p, &(bv_application){"Add", BV_OPERANDS(out, &addend)}, out);
+}
+
+const bv_node_kind bv_matmul_nodes[] = {
+    {"Gemm", plan_gemm, 2, 3, 1, "alpha:float beta:float transA:int transB:int"},
+    {"Linear", plan_linear, 2, 4, 1, "columns:int! perm:ints " BV_ACTIVATION_ATTRIBUTES},
+    {"MatMul", plan_matmul, 2, 2, 1},
+    {"PackMatrix", plan_pack, 1, 1, 1},
+    {0},
+};
