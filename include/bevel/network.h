@@ -33,6 +33,12 @@ static inline bevel_network_options bevel_network_defaults(void) {
     return options;
 }
 
+/* Reads an ONNX file, and any external data in its folder. Nothing stays open, so the files may be
+ * replaced at once. `options` may be NULL. On failure *network is NULL. */
+BEVEL_API bevel_status bevel_network_open(bevel_context *context, const char *path,
+                                          const bevel_network_options *options,
+                                          bevel_network **network);
+
 /* Takes NULL too, and keeps errno. No call on the network may be running. */
 BEVEL_API void bevel_network_close(bevel_network *network);
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from bevel import _native, deform, embedding, gpu, io, jagged, memory, model, quantized, random
 from bevel.model import Model
+from bevel.network import Network
 
 __all__ = [
     "Model",
+    "Network",
     "deform",
     "embedding",
     "gpu",

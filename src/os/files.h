@@ -27,6 +27,8 @@ void bv_os_remove(const char *path);
 bv_error bv_os_examine(int descriptor, bv_file_facts *facts);
 /* It follows symbolic links. */
 bv_error bv_os_examine_path(const char *path, bv_file_facts *facts);
+/* The absolute path of a file that exists, without symbolic links. */
+bv_error bv_os_real_path(const char *path, char real[BV_PATH_SIZE]);
 
 /* Each moves all the bytes or fails. Threads may share the descriptor. */
 bv_error bv_os_read(int descriptor, int64_t offset, int64_t bytes, void *to);

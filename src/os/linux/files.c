@@ -1,6 +1,7 @@
 #include "os/files.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -62,6 +63,11 @@ bv_error bv_os_examine(int descriptor, bv_file_facts *facts) {
 bv_error bv_os_examine_path(const char *path, bv_file_facts *facts) {
     struct stat status;
     return describe(stat(path, &status), &status, facts);
+}
+
+bv_error bv_os_real_path(const char *path, char real[BV_PATH_SIZE]) {
+    _Static_assert(BV_PATH_SIZE >= PATH_MAX, "realpath may fill PATH_MAX bytes");
+    return realpath(path, real) ? 0 : errno;
 }
 
 bv_error bv_os_read(int descriptor, int64_t offset, int64_t bytes, void *to) {

@@ -1,0 +1,119 @@
+/* The parts of onnx.proto that inference needs, under the names that they have there. */
+#pragma once
+
+#include "onnx/protobuf.h"
+
+typedef struct bv_onnx_graph bv_onnx_graph;
+
+typedef struct bv_onnx_entry {
+    uint32_t fields;
+    const char *key, *value;
+} bv_onnx_entry;
+
+/* Values of TensorProto.DataType. */
+enum { BV_ONNX_FLOAT = 1, BV_ONNX_INT32 = 6, BV_ONNX_INT64 = 7, BV_ONNX_BOOL = 9 };
+
+typedef struct bv_onnx_tensor {
+    uint32_t fields;
+    const char *name;
+    int64_t data_type, data_location;
+    BV_PROTO_LIST(int64_t) dims;
+    bv_proto_spans raw_data; /* or float_data or double_data, which have the same form */
+    bv_proto_spans varints;  /* int32_data, int64_data or uint64_data */
+    BV_PROTO_LIST(bv_onnx_entry) external_data;
+} bv_onnx_tensor;
+
+typedef struct bv_onnx_sparse_tensor {
+    uint32_t fields;
+    bv_onnx_tensor *values, *indices;
+    BV_PROTO_LIST(int64_t) dims;
+} bv_onnx_sparse_tensor;
+
+typedef struct bv_onnx_attribute {
+    uint32_t fields;
+    float f;
+    const char *name, *ref_attr_name, *s;
+    int64_t type, i;
+    bv_onnx_tensor *t;
+    bv_onnx_sparse_tensor *sparse_tensor;
+    bv_onnx_graph *g;
+    BV_PROTO_LIST(float) floats;
+    BV_PROTO_LIST(int64_t) ints;
+    bv_proto_texts strings;
+} bv_onnx_attribute;
+
+typedef BV_PROTO_LIST(bv_onnx_attribute) bv_onnx_attributes;
+
+typedef struct bv_onnx_node {
+    uint32_t fields;
+    const char *name, *op_type, *domain, *overload;
+    bv_proto_texts input, output;
+    bv_onnx_attributes attribute;
+} bv_onnx_node;
+
+typedef BV_PROTO_LIST(bv_onnx_node) bv_onnx_nodes;
+
+enum { BV_ONNX_HAS_DIM_VALUE = 1 << 1 };
+
+typedef struct bv_onnx_dimension {
+    uint32_t fields;
+    int64_t dim_value;
+    const char *dim_param;
+} bv_onnx_dimension;
+
+typedef struct bv_onnx_shape {
+    uint32_t fields;
+    BV_PROTO_LIST(bv_onnx_dimension) dim;
+} bv_onnx_shape;
+
+typedef struct bv_onnx_tensor_type {
+    uint32_t fields;
+    int64_t elem_type;
+    bv_onnx_shape *shape;
+} bv_onnx_tensor_type;
+
+typedef struct bv_onnx_type {
+    uint32_t fields;
+    bv_onnx_tensor_type *tensor_type;
+    bv_proto_spans other_types; /* a sequence, a map and so on */
+} bv_onnx_type;
+
+typedef struct bv_onnx_value_info {
+    uint32_t fields;
+    const char *name;
+    bv_onnx_type *type;
+} bv_onnx_value_info;
+
+struct bv_onnx_graph {
+    uint32_t fields;
+    bv_onnx_nodes node;
+    BV_PROTO_LIST(bv_onnx_tensor) initializer;
+    BV_PROTO_LIST(bv_onnx_sparse_tensor) sparse_initializer;
+    BV_PROTO_LIST(bv_onnx_value_info) input, output;
+};
+
+typedef struct bv_onnx_opset {
+    uint32_t fields;
+    const char *domain;
+    int64_t version;
+} bv_onnx_opset;
+
+typedef BV_PROTO_LIST(bv_onnx_opset) bv_onnx_opsets;
+
+typedef struct bv_onnx_function {
+    uint32_t fields;
+    const char *name, *domain, *overload;
+    bv_proto_texts input, output;
+    bv_onnx_attributes attribute_proto; /* the defaults */
+    bv_onnx_nodes node;
+    bv_onnx_opsets opset_import;
+} bv_onnx_function;
+
+typedef struct bv_onnx_model {
+    uint32_t fields;
+    bv_onnx_opsets opset_import;
+    bv_onnx_graph *graph;
+    BV_PROTO_LIST(bv_onnx_function) functions;
+} bv_onnx_model;
+
+extern const bv_proto_schema bv_onnx_model_schema;

@@ -1,0 +1,1 @@
+bevel_sources(external.c graphs.c lowering.c messages.c open.c protobuf.c support.c tensors.c upgrade.c)
