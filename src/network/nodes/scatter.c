@@ -1,0 +1,130 @@
+/* ScatterND and ScatterElements. Updates are applied on one thread in C order, so the last of
+ * several for one place wins, and a reduction always has the same bits. */
+#include "network/nodes/indexing.h"
+
+typedef enum reduction { REPLACE, ADD, MULTIPLY, LARGEST, SMALLEST } reduction;
+
+typedef struct scatter_plan {
+    reduction reduction;
+    int axis;
+    int64_t row_bytes;
+} scatter_plan;
+
+/* A sum or product of two float32 is exact enough in float64 to round as it would have. */
+static double combine_floats(reduction how, double a, double b) {
+    return how == ADD        ? a + b
+           : how == MULTIPLY ? a * b
+           : a != a          ? a
+           : how == LARGEST  ? (a > b ? a : b)
+                             : (a < b ? a : b);
+}
+
+static uint64_t combine_integers(reduction how, bool is_unsigned, uint64_t a, uint64_t b) {
+    const bool is_less = is_unsigned ? a < b : (int64_t)a < (int64_t)b;
+    return how == ADD ? a + b : how == MULTIPLY ? a * b : is_less == (how == LARGEST) ? b : a;
+}
+
+static void update(reduction how, bv_type type, char *to, const char *from, int64_t bytes) {
+    if (how == REPLACE) {
+        bv_move_bytes(to, from, bytes);
+        return;
+    }
+    const int64_t size = bv_type_size(type);
+    for (const char *end = from + bytes; from < end; from += size, to += size)
+        if (type == BV_F32)
+            *(float *)to = (float)combine_floats(how, *(float *)to, *(const float *)from);
+        else if (type == BV_F64)
+            *(double *)to = combine_floats(how, *(double *)to, *(const double *)from);
+        else
+            bv_store_integer(type, to,
+                             (int64_t)combine_integers(how, type == BV_U64,
+                                                       bv_load_integer(type, to),
+                                                       bv_load_integer(type, from)));
+}
+
+static bevel_status run_slices(bevel_context *context, const void *argument,
+                               const bv_view *operands, void *scratch) {
+    const scatter_plan *plan = argument;
+    const bv_view *indices = &operands[0], *updates = &operands[1], *out = &operands[2];
+    const char *next = indices->data;
+    for (int64_t at = 0; at < updates->count * bv_type_size(out->type); at += plan->row_bytes) {
+        char *to = out->data;
+        for (int d = 0; d < plan->axis; d++, next += bv_type_size(indices->type)) {
+            int64_t index = bv_load_index(indices->type, next);
+            if (!bv_wrap_index(&index, out->shape[d]))
+                return bv_refuse_index(context, indices, index, out->shape[d]);
+            to += index * out->strides[d];
+        }
+        update(plan->reduction, out->type, to, updates->data + at, plan->row_bytes);
+    }
+    return BEVEL_OK;
+}
+
+static bevel_status run_elements(bevel_context *context, const void *argument,
+                                 const bv_view *operands, void *scratch) {
+    const scatter_plan *plan = argument;
+    const bv_view *indices = &operands[0], *updates = &operands[1], *out = &operands[2];
+    const int axis = plan->axis, last = out->ndim - 1;
+    const bv_view beside = bv_beside_indices(out, indices, axis);
+    const int64_t width = indices->shape[last];
+    for (int64_t row = 0; row * width < indices->count; row++) {
+        const char *list = indices->data + bv_offset_in(indices, last, row);
+        const char *from = updates->data + bv_offset_in(updates, last, row);
+        char *to = out->data + bv_offset_in(&beside, last, row);
+        for (int64_t i = 0; i < width; i++) {
+            int64_t index = bv_load_index(indices->type, list + i * indices->strides[last]);
+            if (!bv_wrap_index(&index, out->shape[axis]))
+                return bv_refuse_index(context, indices, index, out->shape[axis]);
+            update(plan->reduction, out->type,
+                   to + i * beside.strides[last] + index * out->strides[axis],
+                   from + i * updates->strides[last], bv_type_size(out->type));
+        }
+    }
+    return BEVEL_OK;
+}
+
+/* Checks the updates, and copies the data to the output. */
+static bevel_status begin_scatter(bv_planner *p, const bv_node *node, const bv_value *in, int ndim,
+                                  const int64_t *update_shape, scatter_plan *plan, bv_value *out) {
+    static const char *const names[] = {"none", "add", "mul", "max", "min", NULL};
+    int how;
+    BV_TRY(bv_choice_attribute(bv_context_of(p), node, "reduction", names, &how));
+    plan->reduction = (reduction)how;
+    BV_TRY(bv_expect_type(p, in, how == REPLACE ? BV_ANY : BV_ANY & ~BV_HALVES));
+    BV_TRY(bv_expect_type(p, &in[2], in->view.type));
+    BV_TRY(bv_expect_shape(bv_context_of(p), &in[2].view, ndim, update_shape,
+                           "what the indices pick"));
+    BV_TRY(bv_new_value(p, in->view.type, in->view.ndim, in->view.shape, NULL, out));
+    return bv_copy_into(p, in, out);
+}
+
+static bevel_status plan_scatter_nd(bv_planner *p, const bv_node *node, const bv_value *in,
+                                    bv_value *out) {
+    bevel_shape shape;
+    bv_value indices, updates;
+    scatter_plan plan = {.row_bytes = bv_type_size(in->view.type)};
+    BV_TRY(bv_shape_of_slices(p, &in[0], &in[1], 0, &shape));
+    BV_TRY(begin_scatter(p, node, in, shape.ndim, shape.sizes, &plan, out));
+    plan.axis = (int)in[1].view.shape[in[1].view.ndim - 1];
+    for (int d = plan.axis; d < in->view.ndim; d++)
+        plan.row_bytes *= in->view.shape[d];
+    BV_TRY(bv_in_order(p, &in[1], NULL, &indices));
+    BV_TRY(bv_in_order(p, &in[2], NULL, &updates));
+    return bv_emit(
+        p, &(bv_step_spec){run_slices, BV_PLAN(plan), BV_OPERANDS(&indices, &updates, out)});
+}
+
+static bevel_status plan_scatter_elements(bv_planner *p, const bv_node *node, const bv_value *in,
+                                          bv_value *out) {
+    scatter_plan plan = {0};
+    BV_TRY(bv_check_element_indices(p, node, &in[0], &in[1], &plan.axis));
+    BV_TRY(begin_scatter(p, node, in, in[1].view.ndim, in[1].view.shape, &plan, out));
+    return bv_emit(p,
+                   &(bv_step_spec){run_elements, BV_PLAN(plan), BV_OPERANDS(&in[1], &in[2], out)});
+}
+
+const bv_node_kind bv_scatter_nodes[] = {
+    {"ScatterElements", plan_scatter_elements, 3, 3, 1, "axis:int reduction:text"},
+    {"ScatterND", plan_scatter_nd, 3, 3, 1, "reduction:text"},
+    {0},
+};
