@@ -22,12 +22,16 @@ typedef struct part {
     const float *start; /* the sums so far, or the bias for every row */
     int64_t start_stride;
     bool is_last;
-    bool ends_in_registers; /* its vectors are whole, and its activations are clamps */
+    bool ends_in_registers; /* its vectors are whole, and its activations are cheap */
     uintptr_t next_b;       /* only prefetched, so it may pass the end */
     int64_t pace;           /* in bytes for each k of each tile */
 } part;
 
 /* ---- Epilogues ---- */
+
+static bool is_clamp(bv_activation activation) {
+    return activation.kind == BV_ACTIVATION_NONE || activation.kind == BV_ACTIVATION_CLAMP;
+}
 
 /* For all that the registers cannot do: it would be too much code to repeat in each tile. */
 static __attribute__((noinline)) void finish_tile(const part *p, int64_t row, int rows, int vectors,
@@ -48,16 +52,15 @@ static __attribute__((noinline)) void finish_tile(const part *p, int64_t row, in
     }
 }
 
-BV_INLINE void clamp_tile(const bv_activation *activation, int rows, int vectors,
-                          vf32 sums[][MOST_VECTORS]) {
-    if (activation->kind == BV_ACTIVATION_NONE)
+BV_INLINE void activate_tile(bv_activation_kind kind, const bv_activation *activation, int rows,
+                             int vectors, vf32 sums[][MOST_VECTORS]) {
+    if (activation->kind != kind)
         return;
-    const vf32 low = vf32_splat(activation->alpha), high = vf32_splat(activation->beta);
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[r][v] = vf32_min(high, vf32_max(low, sums[r][v]));
+            sums[r][v] = vf32_activate(kind, activation->alpha, activation->beta, sums[r][v]);
     }
 }
 
@@ -78,13 +81,17 @@ BV_INLINE void end_tile(const part *p, int64_t row, int rows, int vectors,
         store_tile(block->sums + row * TILE_COLUMNS, TILE_COLUMNS, rows, vectors, sums);
         return;
     }
-    if (!p->ends_in_registers) {
+    /* Hard swish follows shallow products, where a trip through L1 would add a quarter. */
+    const bool is_whole = rows == TILE_ROWS && vectors == TILE_VECTORS;
+    if (!p->ends_in_registers || (!is_whole && !is_clamp(block->activation))) {
         vf32 tile[TILE_ROWS * MOST_VECTORS];
         store_tile((float *)tile, (int64_t)vectors * V_LANES, rows, vectors, sums);
         finish_tile(p, row, rows, vectors, tile);
         return;
     }
-    clamp_tile(&block->activation, rows, vectors, sums);
+    activate_tile(BV_ACTIVATION_CLAMP, &block->activation, rows, vectors, sums);
+    if (is_whole)
+        activate_tile(BV_ACTIVATION_HARD_SWISH, &block->activation, rows, vectors, sums);
     if (block->residual) {
         const float *residual = block->residual + row * block->residual_stride + p->column;
         BV_UNROLL
@@ -94,7 +101,7 @@ BV_INLINE void end_tile(const part *p, int64_t row, int rows, int vectors,
                 sums[r][v] += vf32_load(residual + v * V_LANES);
         }
     }
-    clamp_tile(&block->after, rows, vectors, sums);
+    activate_tile(BV_ACTIVATION_CLAMP, &block->after, rows, vectors, sums);
     store_tile(block->c + row * block->c_stride + p->column, block->c_stride, rows, vectors, sums);
 }
 
@@ -134,6 +141,7 @@ BV_INLINE void multiply_tile(const part *p, int64_t row, int rows, int vectors, 
         for (int r = 0; r < rows; r++)
             a[r] = block->a_runs ? block->a_runs[(row + r) * block->runs + run]
                                  : block->a + (row + r) * block->a_stride;
+#pragma GCC unroll 2 /* more would spill; less would outrun a front end that is 4 wide */
         for (int64_t k = offset; k < offset + count; k++, b += BV_PANEL, ahead += pace) {
             __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
             vf32 weights[MOST_VECTORS];
@@ -196,10 +204,6 @@ static __attribute__((noinline)) void multiply_part(const part *p) {
         multiply_rows(p, 4);
 }
 
-static bool is_clamp(bv_activation activation) {
-    return activation.kind == BV_ACTIVATION_NONE || activation.kind == BV_ACTIVATION_CLAMP;
-}
-
 static void multiply_columns(const bv_matmul_block *block, int64_t column, int64_t columns) {
     vf32 bias[MOST_VECTORS] = {0};
     for (int64_t n = 0; n < columns && block->bias; n += V_LANES)
@@ -212,8 +216,9 @@ static void multiply_columns(const bv_matmul_block *block, int64_t column, int64
               .columns = columns,
               .run_depth = block->a_runs ? block->depth / block->runs : block->depth,
               .start = (const float *)bias,
-              .ends_in_registers =
-                  columns % V_LANES == 0 && is_clamp(block->activation) && is_clamp(block->after),
+              .ends_in_registers = columns % V_LANES == 0 && is_clamp(block->after) &&
+                                   (is_clamp(block->activation) ||
+                                    block->activation.kind == BV_ACTIVATION_HARD_SWISH),
               .pace = bv_ceil_div(BV_CACHE_LINE, bv_max(tiles / panels, 1))};
     /* A single tile reads each weight once, so keeping B in cache gains nothing. */
     const bool is_cut = block->sums && tiles > 1 && block->depth > PART_DEPTH;
