@@ -7,12 +7,11 @@ const char *const bv_activation_names[] = {"None",        "Clip",  "LeakyRelu", 
                                            "GeluTanh",    "Swish", "Sigmoid",   "HardSwish",
                                            "HardSigmoid", "Tanh",  NULL};
 
-/* A bound with dimensions could broadcast the result, so it is left to Clip's own plan. */
 static bool read_bound(const bv_node *clip, int index, float *bound) {
     if (index >= clip->input_count || !clip->inputs[index])
         return true;
     const bv_view *constant = clip->inputs[index]->constant;
-    if (!constant || constant->type != BV_F32 || constant->ndim != 0)
+    if (!constant || constant->type != BV_F32 || constant->count != 1)
         return false;
     memcpy(bound, constant->data, sizeof *bound);
     return true;
