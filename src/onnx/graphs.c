@@ -109,6 +109,10 @@ static bevel_status resolve(bv_onnx_reader *r, const scope *s, const char *name,
         BV_TRY(bv_onnx_constant(r, b->tensor, name, &b->edge));
     else if (!b->edge && b->sparse_tensor)
         BV_TRY(bv_onnx_sparse_constant(r, b->sparse_tensor, name, &b->edge));
+    if (b->producer && !b->edge)
+        return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
+                       "%.100s '%.100s': its output '%.100s' is not supported",
+                       b->producer->node->op_type, name_of(b->producer->node), name);
     *edge = b->edge;
     return BEVEL_OK;
 }
@@ -290,12 +294,8 @@ static bevel_status name_outputs(bv_lowering *l, const scope *s, const bv_onnx_n
     for (int i = 0; i < l->node.output_count; i++) {
         const char *name = node->output.items[i];
         bv_edge *edge = l->node.outputs[i];
-        if (!*name)
+        if (!*name || !edge)
             continue;
-        if (!edge)
-            return BV_FAIL(l->reader->context, BEVEL_ERROR_VALUE,
-                           "%.100s '%.100s': its output %d is not supported", l->kind, l->node.name,
-                           i);
         find_here(s, name)->edge = edge;
         if (!*edge->name)
             BV_TRY(bv_network_text(l->reader->context, l->reader->network, name,
@@ -437,10 +437,9 @@ static bevel_status add_output(bv_onnx_reader *r, const scope *s, const bv_onnx_
 }
 
 static bool has_half_weights(const bv_onnx_graph *graph) {
-    const int64_t f16 = bv_onnx_data_type(BV_F16), bf16 = bv_onnx_data_type(BV_BF16);
     for (int64_t i = 0; i < graph->initializer.count; i++) {
         const bv_onnx_tensor *tensor = &graph->initializer.items[i];
-        if (tensor->dims.count > 1 && (tensor->data_type == f16 || tensor->data_type == bf16))
+        if (tensor->dims.count > 1 && bv_onnx_is_half(tensor->data_type))
             return true;
     }
     return false;

@@ -1,7 +1,9 @@
 #include "onnx/lowering.h"
 
 const bv_lowering_rule *bv_find_lowering(const bv_onnx_node *node, int64_t opset) {
-    const bv_lowering_rule *rule = bv_onnx_is_standard(node->domain) ? bv_onnx_upgrades : NULL;
+    const bv_lowering_rule *rule = bv_onnx_is_standard(node->domain)            ? bv_standard_rules
+                                   : strcmp(node->domain, "com.microsoft") == 0 ? bv_microsoft_rules
+                                                                                : NULL;
     for (; rule && rule->op_type; rule++)
         if (opset < rule->until && strcmp(rule->op_type, node->op_type) == 0)
             return rule;
@@ -30,11 +32,11 @@ bv_edge *bv_lower_node(bv_lowering *l, const bv_node_spec *spec) {
     return node ? node->outputs[0] : NULL;
 }
 
-void bv_lower_as_is(bv_lowering *l) {
+void bv_lower_as(bv_lowering *l, const char *kind, int most_inputs) {
     bv_node *own = &l->node;
-    const bv_node *node =
-        insert(l, (bv_node_spec){l->kind, NULL, own->input_count, own->inputs, own->attribute_count,
-                                 own->attributes, own->output_count});
+    const bv_node *node = insert(
+        l, (bv_node_spec){kind, NULL, (int)bv_min(own->input_count, most_inputs), own->inputs,
+                          own->attribute_count, own->attributes, own->output_count});
     if (node)
         memcpy(own->outputs, node->outputs, node->output_count * sizeof(bv_edge *));
     own->attribute_count = 0;

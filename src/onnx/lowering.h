@@ -16,7 +16,8 @@ typedef struct bv_lowering {
     int64_t opset;
     const char *kind;
     /* The file's node, which a rule may change. Its lists of edges have room for at least
-     * BV_LOWERING_OPERANDS, its attributes for two more, and its outputs are to be set. */
+     * BV_LOWERING_OPERANDS, its attributes for two more, and it sets the outputs that it supports.
+     */
     bv_node node;
     bool is_blamed; /* the message names the node already */
 } bv_lowering;
@@ -29,8 +30,10 @@ typedef struct bv_lowering_rule {
     int fewest_inputs, most_outputs; /* if it does not leave those checks to the kind */
 } bv_lowering_rule;
 
+#define BV_ANY_OPSET INT64_MAX
+
 /* Each ends with an empty one. */
-extern const bv_lowering_rule bv_onnx_upgrades[];
+extern const bv_lowering_rule bv_standard_rules[], bv_microsoft_rules[];
 
 /* NULL if there is none. */
 const bv_lowering_rule *bv_find_lowering(const bv_onnx_node *node, int64_t opset);
@@ -45,8 +48,10 @@ bevel_status bv_lower(bv_lowering *l, const bv_lowering_rule *rule);
          ? (void)((l)->status = BV_FAIL((l)->reader->context, BEVEL_ERROR_VALUE, __VA_ARGS__))     \
          : (void)0)
 
-/* Adds l->node as it now is. */
-void bv_lower_as_is(bv_lowering *l);
+/* Adds l->node as it now is, but of that kind and with at most so many of its inputs. */
+void bv_lower_as(bv_lowering *l, const char *kind, int most_inputs);
+
+static inline void bv_lower_as_is(bv_lowering *l) { bv_lower_as(l, l->kind, BV_MANY); }
 
 /* Adds a node, and gives its first output. */
 bv_edge *bv_lower_node(bv_lowering *l, const bv_node_spec *spec);

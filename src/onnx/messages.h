@@ -11,7 +11,11 @@ typedef struct bv_onnx_entry {
 } bv_onnx_entry;
 
 /* Values of TensorProto.DataType. */
-enum { BV_ONNX_FLOAT = 1, BV_ONNX_INT32 = 6, BV_ONNX_INT64 = 7, BV_ONNX_BOOL = 9 };
+enum { BV_ONNX_FLOAT = 1, BV_ONNX_INT32 = 6, BV_ONNX_FLOAT16 = 10, BV_ONNX_BFLOAT16 = 16 };
+
+static inline bool bv_onnx_is_half(int64_t data_type) {
+    return data_type == BV_ONNX_FLOAT16 || data_type == BV_ONNX_BFLOAT16;
+}
 
 typedef struct bv_onnx_tensor {
     uint32_t fields;

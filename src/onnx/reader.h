@@ -4,7 +4,7 @@
 #include "network/kind.h"
 #include "onnx/messages.h"
 
-enum { BV_ONNX_OLDEST_OPSET = 11, BV_ONNX_LATEST_OPSET = 29 };
+enum { BV_ONNX_LATEST_OPSET = 29 };
 
 /* A part of a constant that is yet to be read. */
 typedef struct bv_onnx_read {

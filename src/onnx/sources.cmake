@@ -1,1 +1,2 @@
-bevel_sources(external.c graphs.c lowering.c messages.c open.c protobuf.c support.c tensors.c upgrade.c)
+bevel_sources(external.c graphs.c lowering.c messages.c microsoft.c open.c protobuf.c support.c
+  tensors.c upgrade.c)

@@ -90,15 +90,14 @@ static bool is_supported(const bv_onnx_node *node) {
 }
 
 static bevel_status check_opset(bv_onnx_reader *r, int64_t opset) {
-    if (opset >= BV_ONNX_OLDEST_OPSET && opset <= BV_ONNX_LATEST_OPSET)
-        return BEVEL_OK;
-    if (opset == 0)
+    if (opset <= 0)
         return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
                        "it names no opset for its operators, so it may be truncated");
-    return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
-                   "it uses opset %" PRId64 ", and Bevel reads %d to %d: export it at one of "
-                   "those, or convert it with onnx.version_converter",
-                   opset, BV_ONNX_OLDEST_OPSET, BV_ONNX_LATEST_OPSET);
+    if (opset > BV_ONNX_LATEST_OPSET)
+        return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
+                       "it uses opset %" PRId64 ", and this Bevel reads up to %d", opset,
+                       BV_ONNX_LATEST_OPSET);
+    return BEVEL_OK;
 }
 
 // NOLINTBEGIN(misc-no-recursion): the decoder has bounded the depth

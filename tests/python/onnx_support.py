@@ -9,7 +9,6 @@ node, unless ``outputs`` names them.
 """
 
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -72,10 +71,9 @@ def model(nodes, inputs=None, constants=None, outputs=None, shapes=None, opset=O
 
 def load(proto, **options):
     """A bevel.Network, from a model or its bytes."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        path.write_bytes(proto if type(proto) is bytes else proto.SerializeToString())
-        return bevel.Network(path, **options)
+    with tempfile.NamedTemporaryFile(suffix="-model.onnx", buffering=0) as file:
+        file.write(proto if type(proto) is bytes else proto.SerializeToString())
+        return bevel.Network(file.name, **options)
 
 
 def kinds(net):

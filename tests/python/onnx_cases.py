@@ -1,0 +1,97 @@
+"""The cases of onnx's node tests that Bevel claims: all whose operators and types it supports,
+within LIMITS."""
+
+import functools
+import importlib
+import pkgutil
+import warnings
+from unittest import mock
+
+import numpy as np
+from onnx.backend.test.case import base
+from onnx.backend.test.case import node as node_cases
+from onnx_support import load, model, node
+
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+TYPES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {
+    TensorProto.STRING
+}
+
+
+def is_supported(operator):
+    """The reader lists unsupported operators before it looks at anything else."""
+    try:
+        load(model([node(operator, "x", "y")]))
+    except ValueError as error:
+        return "not supported: " not in str(error)
+    return True
+
+
+OPERATORS = {s.name for s in onnx.defs.get_all_schemas() if not s.domain and is_supported(s.name)}
+MODULES = {
+    module.name.replace("_", "").replace("rangeop", "range"): module.name
+    for module in pkgutil.iter_modules(node_cases.__path__)
+}
+
+
+def attribute(n, name, otherwise=None):
+    return next((helper.get_attribute_value(a) for a in n.attribute if a.name == name), otherwise)
+
+
+def nodes_of(graph):
+    for n in graph.node:
+        yield n
+        for a in n.attribute:
+            yield from nodes_of(a.g)
+
+
+def types_of(graph):
+    """Of ports and constants. What is not a tensor has type 0."""
+    yield from (port.type.tensor_type.elem_type for port in [*graph.input, *graph.output])
+    for n in nodes_of(graph):
+        yield from (a.t.data_type for a in n.attribute if a.HasField("t"))
+
+
+def is_training(n, inputs):
+    if n.op_type == "Dropout":
+        return len(n.input) == 3
+    return attribute(n, "training_mode", 0)
+
+
+# Each is true of a node, with the graph's inputs by name, that Bevel does not claim.
+LIMITS = {
+    "training mode": is_training,
+}
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+def inputs_of(case):
+    ((inputs, _),) = case.data_sets
+    return {port.name: as_array(x) for port, x in zip(case.model.graph.input, inputs, strict=True)}
+
+
+def is_claimed(case):
+    nodes = list(nodes_of(case.model.graph))
+    if any(n.domain or n.op_type not in OPERATORS for n in nodes):
+        return False
+    if not TYPES.issuperset(types_of(case.model.graph)):
+        return False
+    inputs = inputs_of(case)
+    return not any(limit(n, inputs) for n in nodes for limit in LIMITS.values())
+
+
+@functools.cache
+def cases_of(operator):
+    """Importing an operator's module makes its cases. Most of that time would go to its docs."""
+    start = len(node_cases._NodeTestCases)
+    with mock.patch.object(base, "process_snippet"), warnings.catch_warnings(action="ignore"):
+        importlib.import_module(f"{node_cases.__name__}.{MODULES[operator.lower()]}")
+    return [case for case in node_cases._NodeTestCases[start:] if is_claimed(case)]
+
+
+TESTED = sorted(operator for operator in OPERATORS if operator.lower() in MODULES)
