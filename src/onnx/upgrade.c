@@ -148,6 +148,12 @@ static void lower_softmax(bv_lowering *l) {
     l->node.outputs[0] = y;
 }
 
+/* A could only be a matrix, which tells the passes that a batch norm's channels are the columns. */
+static void lower_gemm(bv_lowering *l) {
+    bv_give_attribute(l, (bevel_attribute)BV_INT("is_matrix", 1));
+    bv_lower_as_is(l);
+}
+
 static void lower_grid_sample(bv_lowering *l) {
     const char *mode = bv_take_text(l, "mode", "bilinear");
     bv_give_attribute(l, (bevel_attribute)BV_TEXT("mode", mode + (strncmp(mode, "bi", 2) ? 0 : 2)));
@@ -187,6 +193,7 @@ const bv_lowering_rule bv_standard_rules[] = {
     {"ConstantOfShape", BV_ANY_OPSET, lower_constant_of_shape},
     {"Dropout", BV_ANY_OPSET, lower_dropout, 1, 2},
     {"EyeLike", BV_ANY_OPSET, lower_eye_like},
+    {"Gemm", 29, lower_gemm},
     {"GridSample", 20, lower_grid_sample},
     {"GroupNormalization", 21, lower_group_norm, 3, 1},
     {"Hardmax", 13, lower_softmax, 1, 1},

@@ -334,9 +334,11 @@ static bevel_status scale(bv_planner *p, float factor, bv_value *x) {
 
 static bevel_status plan_gemm(bv_planner *p, const bv_node *node, const bv_value *in,
                               bv_value *out) {
-    BV_TRY(bv_expect_ndim(bv_context_of(p), &in[0].view, 2, "[M, K]"));
+    if (bv_int_attribute(node, "is_matrix", 0))
+        BV_TRY(bv_expect_ndim(bv_context_of(p), &in[0].view, 2, "[M, K]"));
     BV_TRY(bv_expect_ndim(bv_context_of(p), &in[1].view, 2, "[K, N]"));
-    const bv_value a = bv_int_attribute(node, "transA", 0) ? with_last_axes_swapped(&in[0]) : in[0];
+    const bool turns_a = bv_int_attribute(node, "transA", 0) && in[0].view.ndim > 1;
+    const bv_value a = turns_a ? with_last_axes_swapped(&in[0]) : in[0];
     const bv_value b = bv_int_attribute(node, "transB", 0) ? with_last_axes_swapped(&in[1]) : in[1];
     BV_TRY(bv_apply(p, &(bv_application){"MatMul", BV_OPERANDS(&a, &b)}, out));
     BV_TRY(scale(p, bv_float_attribute(node, "alpha", 1), out));
@@ -345,12 +347,12 @@ static bevel_status plan_gemm(bv_planner *p, const bv_node *node, const bv_value
         return BEVEL_OK;
     bv_value addend = in[2];
     BV_TRY(scale(p, beta, &addend));
-    BV_TRY(bv_broadcast(p, &addend, 2, out->view.shape, &addend));
+    BV_TRY(bv_broadcast(p, &addend, out->view.ndim, out->view.shape, &addend));
     return bv_apply(p, &(bv_application){"Add", BV_OPERANDS(out, &addend)}, out);
 }
 
 const bv_node_kind bv_matmul_nodes[] = {
-    {"Gemm", plan_gemm, 2, 3, 1, "alpha:float beta:float transA:int transB:int"},
+    {"Gemm", plan_gemm, 2, 3, 1, "alpha:float beta:float transA:int transB:int is_matrix:int"},
     {"Linear", plan_linear, 2, 4, 1, "columns:int! perm:ints " BV_ACTIVATION_ATTRIBUTES},
     {"MatMul", plan_matmul, 2, 2, 1},
     {"PackMatrix", plan_pack, 1, 1, 1},

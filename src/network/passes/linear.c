@@ -226,7 +226,7 @@ static bevel_status fuse_product(const rewriter *r, bv_node *node, packed_weight
     layer l = {.last = node,
                .x = node->inputs[0],
                .columns = weights->constant->shape[!is_transposed],
-               .is_matrix = bv_is_kind(node, "Gemm"),
+               .is_matrix = bv_int_attribute(node, "is_matrix", 0),
                .has_scales = alpha != 1};
     if (addend && !is_per_column(addend, l.columns))
         l.residual = addend;
