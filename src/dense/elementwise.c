@@ -68,7 +68,8 @@ static int cost_of(const bv_instruction *instruction) {
     const bv_operation operation = instruction->operation;
     if (operation == BV_OP_ACTIVATE)
         return instruction->activation <= BV_ACTIVATION_LEAKY_RELU ? 1 : 3;
-    return is_vectorized(instruction) && operation < BV_OP_EXP && operation != BV_OP_POW ? 1 : 3;
+    const bool is_basic = operation < BV_OP_EXP || operation == BV_OP_FMA;
+    return is_vectorized(instruction) && is_basic && operation != BV_OP_POW ? 1 : 3;
 }
 
 void bv_plan_elementwise(const bevel_context *context, const bv_elementwise_program *program,

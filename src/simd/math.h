@@ -31,12 +31,35 @@ BV_INLINE vf32 vf32_clamp(vf32 x, float low, float high) {
     return vf32_min(vf32_splat(high), vf32_max(vf32_splat(low), x));
 }
 
+/* These functions are long chains of dependent instructions, and overlapping several of them takes
+ * more than a processor's scheduler holds. So the hot ones can also work in place on a group of
+ * `n` vectors, up to V_GROUP, which take each step together. The bits are the same. */
+enum { V_GROUP = V_LANES > 1 ? 4 : 1 };
+
+#define V_EACH(i, n)                                                                               \
+    BV_UNROLL                                                                                      \
+    for (int64_t i = 0; i < (n); i++) // NOLINT(bugprone-macro-parentheses)
+
+BV_INLINE void vf32_load_group(vf32 group[V_GROUP], const float *from) {
+    V_EACH(i, V_GROUP) group[i] = vf32_load(from + i * V_LANES);
+}
+
+BV_INLINE void vf32_store_group(float *to, const vf32 group[V_GROUP]) {
+    V_EACH(i, V_GROUP) vf32_store(to + i * V_LANES, group[i]);
+}
+
+BV_INLINE void vf32_group_polynomial(vf32 *x, int n, const float *coefficients, int count) {
+    vf32 sums[V_GROUP];
+    V_EACH(i, n) sums[i] = vf32_splat(coefficients[count - 1]);
+    V_EACH(k, count - 1) {
+        V_EACH(i, n) sums[i] = vf32_fma(sums[i], x[i], vf32_splat(coefficients[count - 2 - k]));
+    }
+    V_EACH(i, n) x[i] = sums[i];
+}
+
 BV_INLINE vf32 vf32_polynomial(vf32 x, const float *coefficients, int count) {
-    vf32 sum = vf32_splat(coefficients[count - 1]);
-    BV_UNROLL
-    for (int i = count - 2; i >= 0; i--)
-        sum = vf32_fma(sum, x, vf32_splat(coefficients[i]));
-    return sum;
+    vf32_group_polynomial(&x, 1, coefficients, count);
+    return x;
 }
 
 /* Adding this rounds to an integer n, and leaves the exponent field of 2^(n - 1) in the low bits.
@@ -44,28 +67,40 @@ BV_INLINE vf32 vf32_polynomial(vf32 x, const float *coefficients, int count) {
  * exponential covers all normal floats, and is never subnormal. */
 #define BV_EXP_ROUNDER (0x1.8p23F + 126)
 
-/* For x in [-87.5, 89]. */
-BV_INLINE vf32 vf32_exp_in_range(vf32 x) {
+/* For x up to 89. */
+BV_INLINE void vf32_group_exp_nonpositive(vf32 *x, int n) {
     static const float twice_exp[] = {
         2, 1.9999994F, 0.999982953F, 0.333353043F, 0.083796382F, 0.0165786259F};
-    const vf32 rounded = vf32_fma(x, vf32_splat(1.44269502F), vf32_splat(BV_EXP_ROUNDER));
-    const vf32 n = rounded - BV_EXP_ROUNDER;
-    const vf32 rest =
-        vf32_fma(n, vf32_splat(1.90465421e-9F), vf32_fma(n, vf32_splat(-0.693147182F), x));
-    return vf32_polynomial(rest, twice_exp, BV_COUNT(twice_exp)) * (vf32)((vu32)rounded << 23);
+    vf32 rounded[V_GROUP];
+    V_EACH(i, n) x[i] = vf32_max(vf32_splat(-87.5F), x[i]);
+    V_EACH(i, n) rounded[i] = vf32_fma(x[i], vf32_splat(1.44269502F), vf32_splat(BV_EXP_ROUNDER));
+    V_EACH(i, n) {
+        const vf32 whole = rounded[i] - BV_EXP_ROUNDER;
+        x[i] = vf32_fma(whole, vf32_splat(1.90465421e-9F),
+                        vf32_fma(whole, vf32_splat(-0.693147182F), x[i]));
+    }
+    vf32_group_polynomial(x, n, twice_exp, BV_COUNT(twice_exp));
+    V_EACH(i, n) x[i] *= (vf32)((vu32)rounded[i] << 23);
 }
 
-/* Exactly 1 at 0, and exactly 0 below -87. */
-BV_INLINE vf32 vf32_exp(vf32 x) { return vf32_exp_in_range(vf32_clamp(x, -87.5F, 89)); }
-
-/* The same bits, for x <= 0, as in a softmax. */
+/* For x <= 0, as in a softmax. Exactly 1 at 0, and exactly 0 below -87. */
 BV_INLINE vf32 vf32_exp_nonpositive(vf32 x) {
-    return vf32_exp_in_range(vf32_max(vf32_splat(-87.5F), x));
+    vf32_group_exp_nonpositive(&x, 1);
+    return x;
+}
+
+BV_INLINE vf32 vf32_exp(vf32 x) { return vf32_exp_nonpositive(vf32_min(vf32_splat(89), x)); }
+
+BV_INLINE void vf32_group_sigmoid(vf32 *x, int n) {
+    vf32 e[V_GROUP];
+    V_EACH(i, n) e[i] = (vf32)((vi32)x[i] | INT32_MIN);
+    vf32_group_exp_nonpositive(e, n);
+    V_EACH(i, n) x[i] = vf32_select((vi32)x[i] < 0, e[i], vf32_splat(1)) / (1 + e[i]);
 }
 
 BV_INLINE vf32 vf32_sigmoid(vf32 x) {
-    const vf32 e = vf32_exp_nonpositive((vf32)((vi32)x | INT32_MIN));
-    return vf32_select(x < 0, e, vf32_splat(1)) / (1 + e);
+    vf32_group_sigmoid(&x, 1);
+    return x;
 }
 
 BV_INLINE vf32 vf32_tanh(vf32 x) {
@@ -83,7 +118,7 @@ BV_INLINE vf32 vf32_tanh(vf32 x) {
 
 /* The standard normal's mass above a, for a in [0, BV_NORMAL_TAIL_END], to within 2^-23. It is the
  * exponential of a polynomial, so small values keep several digits. */
-BV_INLINE vf32 vf32_normal_tail(vf32 a) {
+BV_INLINE void vf32_group_normal_tail(vf32 *a, int n) {
     static const float log2_tail[] = {-1,
                                       -1.1511116F,
                                       -0.459137559F,
@@ -95,9 +130,12 @@ BV_INLINE vf32 vf32_normal_tail(vf32 a) {
                                       -6.43790941e-07F};
     static const float twice_exp2[] = {
         2, 1.38629401F, 0.480444938F, 0.111014232F, 0.0193426032F, 0.00265385886F};
-    const vf32 power = vf32_polynomial(a, log2_tail, BV_COUNT(log2_tail));
-    const vf32 rounded = power + BV_EXP_ROUNDER, rest = power - (rounded - BV_EXP_ROUNDER);
-    return vf32_polynomial(rest, twice_exp2, BV_COUNT(twice_exp2)) * (vf32)((vu32)rounded << 23);
+    vf32 rounded[V_GROUP];
+    vf32_group_polynomial(a, n, log2_tail, BV_COUNT(log2_tail));
+    V_EACH(i, n) rounded[i] = a[i] + BV_EXP_ROUNDER;
+    V_EACH(i, n) a[i] -= rounded[i] - BV_EXP_ROUNDER;
+    vf32_group_polynomial(a, n, twice_exp2, BV_COUNT(twice_exp2));
+    V_EACH(i, n) a[i] *= (vf32)((vu32)rounded[i] << 23);
 }
 
 BV_INLINE vf32 vf32_erf(vf32 x) {
@@ -105,21 +143,18 @@ BV_INLINE vf32 vf32_erf(vf32 x) {
                                 -0.0267374534F, 0.00495182537F, -0.000578723848F};
     const vf32 a = vf32_abs(x), small = vf32_clamp(a, 0x1p-20F, 1);
     const vf32 near = vf32_fma(a, vf32_polynomial(small * small, odd, BV_COUNT(odd)), a);
-    const vf32 tail = vf32_normal_tail(vf32_min(vf32_splat(BV_NORMAL_TAIL_END), a * 1.41421354F));
+    vf32 tail = vf32_min(vf32_splat(BV_NORMAL_TAIL_END), a * 1.41421354F);
+    vf32_group_normal_tail(&tail, 1);
     const vf32 far = vf32_fma(tail, vf32_splat(-2), vf32_splat(1));
     return vf32_with_sign(vf32_select(a < 0.95F, near, far), x);
 }
 
 /* x (1 + erf(x / sqrt 2)) / 2, to within 2^-22 |x|. */
-BV_INLINE vf32 vf32_gelu(vf32 x) {
-    const vf32 a = vf32_min(vf32_splat(BV_NORMAL_TAIL_END), vf32_abs(x));
-    return vf32_fma(-a, vf32_normal_tail(a), vf32_max((vf32){0}, x));
-}
-
-/* x (1 + tanh(u)) / 2, which is x sigmoid(2 u), for u = sqrt(2 / pi) (x + 0.044715 x^3). */
-BV_INLINE vf32 vf32_gelu_tanh(vf32 x) {
-    return x *
-           vf32_sigmoid(x * vf32_fma(x * x, vf32_splat(0.0713548163F), vf32_splat(1.59576912F)));
+BV_INLINE void vf32_group_gelu(vf32 *x, int n) {
+    vf32 a[V_GROUP], tail[V_GROUP];
+    V_EACH(i, n) tail[i] = a[i] = vf32_min(vf32_splat(BV_NORMAL_TAIL_END), vf32_abs(x[i]));
+    vf32_group_normal_tail(tail, n);
+    V_EACH(i, n) x[i] = vf32_fma(-a[i], tail[i], vf32_max((vf32){0}, x[i]));
 }
 
 BV_INLINE vf32 vf32_log(vf32 x) {

@@ -2,7 +2,15 @@
 
 BV_INLINE void activate_as(bv_activation_kind kind, bv_activation a, const float *from, float *to,
                            int64_t count) {
-    for (int64_t i = 0; i < count * V_LANES; i += V_LANES)
+    int64_t i = 0;
+    for (; V_GROUP > 1 && i + (int64_t)V_GROUP * V_LANES <= count * V_LANES;
+         i += (int64_t)V_GROUP * V_LANES) {
+        vf32 group[V_GROUP];
+        vf32_load_group(group, from + i);
+        vf32_group_activate(kind, a.alpha, a.beta, group, V_GROUP);
+        vf32_store_group(to + i, group);
+    }
+    for (; i < count * V_LANES; i += V_LANES)
         vf32_store(to + i, vf32_activate(kind, a.alpha, a.beta, vf32_load(from + i)));
 }
 

@@ -4,30 +4,51 @@
 #include "dense/activation.h"
 #include "simd/math.h"
 
-/* For a `kind` that is a constant. */
-BV_INLINE vf32 vf32_activate(bv_activation_kind kind, float alpha, float beta, vf32 x) {
+/* In place, on a group of vectors as in simd/math.h. `kind` and `n` are constants. */
+BV_INLINE void vf32_group_activate(bv_activation_kind kind, float alpha, float beta, vf32 *x,
+                                   int n) {
+    vf32 gates[V_GROUP];
     switch (kind) {
     case BV_ACTIVATION_CLAMP:
-        return vf32_clamp(x, alpha, beta);
+        V_EACH(i, n) x[i] = vf32_clamp(x[i], alpha, beta);
+        break;
     case BV_ACTIVATION_LEAKY_RELU:
-        return vf32_select(x < 0, x * alpha, x);
+        V_EACH(i, n) x[i] = vf32_select(x[i] < 0, x[i] * alpha, x[i]);
+        break;
     case BV_ACTIVATION_GELU:
-        return vf32_gelu(x);
-    case BV_ACTIVATION_GELU_TANH:
-        return vf32_gelu_tanh(x);
+        vf32_group_gelu(x, n);
+        break;
+    case BV_ACTIVATION_GELU_TANH: /* (1 + tanh(u)) / 2 is sigmoid(2 u) */
     case BV_ACTIVATION_SWISH:
-        return x * vf32_sigmoid(x * alpha);
+        V_EACH(i, n)
+        gates[i] =
+            x[i] * (kind == BV_ACTIVATION_SWISH ? vf32_splat(alpha)
+                                                : vf32_fma(x[i] * x[i], vf32_splat(0.0713548163F),
+                                                           vf32_splat(1.59576912F)));
+        vf32_group_sigmoid(gates, n);
+        V_EACH(i, n) x[i] *= gates[i];
+        break;
     case BV_ACTIVATION_SIGMOID:
-        return vf32_sigmoid(x);
+        vf32_group_sigmoid(x, n);
+        break;
     case BV_ACTIVATION_HARD_SWISH:
-        return x * vf32_clamp(vf32_fma(x, vf32_splat(alpha), vf32_splat(beta)), 0, 1);
     case BV_ACTIVATION_HARD_SIGMOID:
-        return vf32_clamp(vf32_fma(x, vf32_splat(alpha), vf32_splat(beta)), 0, 1);
+        V_EACH(i, n) {
+            const vf32 gate = vf32_clamp(vf32_fma(x[i], vf32_splat(alpha), vf32_splat(beta)), 0, 1);
+            x[i] = kind == BV_ACTIVATION_HARD_SWISH ? x[i] * gate : gate;
+        }
+        break;
     case BV_ACTIVATION_TANH:
-        return vf32_tanh(x);
+        V_EACH(i, n) x[i] = vf32_tanh(x[i]);
+        break;
     default:
-        return x;
+        break;
     }
+}
+
+BV_INLINE vf32 vf32_activate(bv_activation_kind kind, float alpha, float beta, vf32 x) {
+    vf32_group_activate(kind, alpha, beta, &x, 1);
+    return x;
 }
 
 /* From `count` whole vectors to as many, which may be the same ones. Neither need be aligned. Each

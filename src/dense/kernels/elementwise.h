@@ -27,13 +27,13 @@ typedef enum bv_operation {
     /* For floats. */
     BV_OP_RECIPROCAL,
     BV_OP_SQRT,
+    BV_OP_EXP,
+    BV_OP_LOG,
     /* For float32. */
     BV_OP_FMA,
     BV_OP_SOFTSIGN,
     BV_OP_SHRINK,
     BV_OP_THRESHOLD,
-    BV_OP_EXP,
-    BV_OP_LOG,
     BV_OP_ERF,
     BV_OP_SOFTPLUS,
     BV_OP_MISH,

@@ -18,18 +18,18 @@ typedef const void *const sources[BV_MOST_SOURCES];
 /* Of a finite, positive x, by the series of atanh. */
 static double binary_log(double x) {
     int exponent;
-    const double m = frexp(x * 0.5, &exponent), scaled = m < 0.7071 ? 2 * m : m;
+    const double m = frexp(x, &exponent), scaled = m < 0.7071 ? 2 * m : m;
     const double t = (scaled - 1) / (scaled + 1);
     double sum = 0;
     BV_UNROLL
     for (int k = 19; k > 0; k -= 2)
         sum = sum * (t * t) + 1.0 / k;
-    return exponent + (m >= 0.7071) + t * sum * 2.8853900817779268;
+    return exponent - (m < 0.7071) + t * sum * 2.8853900817779268;
 }
 
 static double binary_exp(double x) {
-    if (fabs(x) > 1100)
-        return x > 0 ? INFINITY : 0;
+    if (!(fabs(x) < 1100))
+        return x < 0 ? 0 : x + INFINITY;
     const double whole = floor(x + 0.5), rest = (x - whole) * 0.69314718055994531;
     double sum = 1;
     BV_UNROLL
@@ -46,7 +46,7 @@ double bv_power(double x, double y) {
         return y < 0 ? 1 / product : product;
     }
     /* C fixes these results exactly. */
-    if (!isfinite(x) || !isfinite(y) || fabs(x) < 0x1p-1073 || (x < 0 && y != floor(y)))
+    if (!isfinite(x) || !isfinite(y) || x == 0 || (x < 0 && y != floor(y)))
         return pow(x, y);
     if (y == 0.5)
         return sqrt(x);
@@ -289,6 +289,11 @@ static void float_chunk(const bv_instruction *instruction, const void *first, co
         EACH(x[i] = 1 / x[i]);
     case BV_OP_SQRT:
         EACH(x[i] = sqrt(x[i]));
+    case BV_OP_EXP:
+        EACH(x[i] = binary_exp(x[i] * 1.4426950408889634));
+    case BV_OP_LOG: /* C fixes the other results exactly */
+        EACH(x[i] =
+                 x[i] > 0 && isfinite(x[i]) ? binary_log(x[i]) * 0.69314718055994531 : log(x[i]));
     case BV_OP_EQUAL:
         EACH(x[i] = x[i] == y[i]);
     case BV_OP_LESS:

@@ -1,0 +1,201 @@
+/* The scalar tier compiles this with one lane. */
+#include "dense/kernels/lines.h"
+
+#include "simd/math.h"
+
+enum { VECTORS = BV_PARTIALS / V_LANES };
+
+BV_INLINE vf32 identity_of(bv_line_reduction reduction) {
+    return vf32_splat(reduction == BV_LINE_PRODUCT ? 1
+                      : reduction == BV_LINE_MAX   ? -INFINITY
+                      : reduction == BV_LINE_MIN   ? INFINITY
+                                                   : 0);
+}
+
+/* A lane of ones is a NaN, so an extreme keeps one from either side. */
+BV_INLINE vf32 merge(bv_line_reduction reduction, vf32 a, vf32 b) {
+    if (reduction == BV_LINE_MAX || reduction == BV_LINE_MIN)
+        return (vf32)((vi32)(reduction == BV_LINE_MAX ? vf32_max(b, a) : vf32_min(b, a)) |
+                      (b != b));
+    return reduction == BV_LINE_PRODUCT ? a * b : a + b;
+}
+
+BV_INLINE vf32 accumulate(bv_line_reduction reduction, vf32 partial, vf32 x, vf32 center) {
+    if (reduction == BV_LINE_SQUARES)
+        return vf32_fma(x - center, x - center, partial);
+    return merge(reduction, partial, reduction == BV_LINE_MAGNITUDES ? vf32_abs(x) : x);
+}
+
+BV_INLINE float fold_partials(bv_line_reduction reduction, vf32 partials[VECTORS]) {
+    BV_UNROLL
+    for (int half = VECTORS / 2; half > 0; half /= 2) {
+        BV_UNROLL
+        for (int v = 0; v < half; v++)
+            partials[v] = merge(reduction, partials[v], partials[v + half]);
+    }
+    vf32 all = partials[0];
+    BV_UNROLL
+    for (int half = V_LANES / 2; half > 0; half /= 2) {
+        vf32 swapped = all;
+        BV_UNROLL
+        for (int lane = 0; lane < V_LANES; lane++)
+            swapped[lane] = all[lane ^ half];
+        all = merge(reduction, all, swapped);
+    }
+    return all[0];
+}
+
+/* Several rows at once hide the latency of their chains. */
+BV_INLINE void reduce_rows(bv_line_reduction reduction, int rows, const bv_line_block *block,
+                           const float *x, const float *centers, float *results) {
+    static const int32_t places[BV_PARTIALS] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                8, 9, 10, 11, 12, 13, 14, 15};
+    const int64_t rest = block->length % BV_PARTIALS, whole = block->length - rest,
+                  stride = block->stride;
+    vf32 partials[2][VECTORS], center[2];
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        center[r] = vf32_splat(reduction == BV_LINE_SQUARES ? centers[r] : 0);
+        BV_UNROLL
+        for (int v = 0; v < VECTORS; v++)
+            partials[r][v] = identity_of(reduction);
+    }
+    for (int64_t i = 0; i < whole; i += BV_PARTIALS) {
+        BV_UNROLL
+        for (int64_t k = 0; k < (int64_t)rows * VECTORS; k++) {
+            const int64_t r = k / VECTORS, v = k % VECTORS;
+            partials[r][v] = accumulate(reduction, partials[r][v],
+                                        vf32_load(x + r * stride + i + v * V_LANES), center[r]);
+        }
+    }
+    BV_UNROLL
+    for (int r = 0; r < rows; r++) {
+        BV_UNROLL
+        for (int64_t v = 0; v < VECTORS; v++)
+            if (v * V_LANES < rest) {
+                const vf32 last =
+                    vf32_load_part(x + r * stride + whole + v * V_LANES, rest - v * V_LANES);
+                partials[r][v] = vf32_select((vi32)vf32_load(places + v * V_LANES) < (int32_t)rest,
+                                             accumulate(reduction, partials[r][v], last, center[r]),
+                                             partials[r][v]);
+            }
+        results[r] = fold_partials(reduction, partials[r]);
+    }
+}
+
+/* Reads the matrix in order. Partials that a short line never reaches would change nothing. */
+BV_INLINE void reduce_columns(bv_line_reduction reduction, const bv_line_block *block,
+                              const float *x, const float *centers, float *results) {
+    const int64_t lines = block->lines, whole = lines / V_LANES, rest = lines % V_LANES;
+    const int64_t vectors = whole + (rest > 0), used = bv_clamp(block->length, 1, BV_PARTIALS);
+    vf32 partials[BV_PARTIALS * BV_MOST_LINES / V_LANES];
+    for (int64_t v = 0; v < used * vectors; v++)
+        partials[v] = identity_of(reduction);
+    for (int64_t i = 0; i < block->length; i++) {
+        const float *row = x + i * block->stride;
+        vf32 *partial = partials + i % BV_PARTIALS * vectors;
+        for (int64_t v = 0; v < whole; v++)
+            partial[v] = accumulate(reduction, partial[v], vf32_load(row + v * V_LANES),
+                                    vf32_load(centers + v * V_LANES));
+        if (rest > 0)
+            partial[whole] =
+                accumulate(reduction, partial[whole], vf32_load_part(row + whole * V_LANES, rest),
+                           vf32_load_part(centers + whole * V_LANES, rest));
+    }
+    for (int64_t half = BV_PARTIALS / 2; half > 0; half /= 2)
+        for (int64_t v = 0; v < bv_min(half, used - half) * vectors; v++)
+            partials[v] = merge(reduction, partials[v], partials[v + half * vectors]);
+    memcpy(results, partials, lines * sizeof *results);
+}
+
+BV_INLINE void reduce_as(bv_line_reduction reduction, const bv_line_block *block, const float *x,
+                         const float *centers, float *results) {
+    if (block->are_columns) {
+        reduce_columns(reduction, block, x, centers, results);
+        return;
+    }
+    const bool is_hot = V_LANES > 1 && (reduction == BV_LINE_SUM || reduction == BV_LINE_SQUARES ||
+                                        reduction == BV_LINE_MAX);
+    int64_t row = 0;
+    for (; is_hot && row + 2 <= block->lines; row += 2)
+        reduce_rows(reduction, 2, block, x + row * block->stride, centers + row, results + row);
+    for (; row < block->lines; row++)
+        reduce_rows(reduction, 1, block, x + row * block->stride, centers + row, results + row);
+}
+
+static void reduce(bv_line_reduction reduction, const bv_line_block *block, const float *x,
+                   const float *centers, float *results) {
+    BV_ASSERT(block->lines <= BV_MOST_LINES && centers);
+#define CASE(constant)                                                                             \
+    case constant:                                                                                 \
+        reduce_as(constant, block, x, centers, results);                                           \
+        break
+    switch (reduction) {
+        CASE(BV_LINE_SUM);
+        CASE(BV_LINE_MAGNITUDES);
+        CASE(BV_LINE_SQUARES);
+        CASE(BV_LINE_PRODUCT);
+        CASE(BV_LINE_MAX);
+        CASE(BV_LINE_MIN);
+    }
+#undef CASE
+}
+
+/* A parameter that varies along the matrix's rows, or else from one row to the next. */
+BV_INLINE vf32 parameter(const float *values, bool is_along, int64_t row, int64_t i,
+                         int64_t count) {
+    return is_along ? vf32_load_part(values + i, count) : vf32_splat(values[row]);
+}
+
+BV_INLINE vf32 transformed(bool are_columns, bool has_scales, bv_line_affine a, vf32 x, int64_t row,
+                           int64_t i, int64_t count) {
+    const vf32 deviation = x - parameter(a.centers, are_columns, row, i, count);
+    const vf32 factor = parameter(a.factors, are_columns, row, i, count);
+    if (!has_scales)
+        return vf32_fma(deviation, factor, parameter(a.shifts, are_columns, row, i, count));
+    return vf32_fma(deviation * factor, parameter(a.scales, !are_columns, row, i, count),
+                    a.biases ? parameter(a.biases, !are_columns, row, i, count) : vf32_splat(-0.F));
+}
+
+BV_INLINE void transform_as(bool are_columns, bool has_scales, bv_line_block block, const float *x,
+                            bv_line_affine a, float *y) {
+    const int64_t rows = are_columns ? block.length : block.lines,
+                  columns = are_columns ? block.lines : block.length;
+    for (int64_t row = 0; row < rows; row++) {
+        const float *from = x + row * block.stride;
+        float *to = y + row * block.stride;
+        int64_t i = 0;
+        for (; i + V_LANES <= columns; i += V_LANES)
+            vf32_store(to + i, transformed(are_columns, has_scales, a, vf32_load(from + i), row, i,
+                                           V_LANES));
+        if (i < columns)
+            vf32_store_part(to + i,
+                            transformed(are_columns, has_scales, a,
+                                        vf32_load_part(from + i, columns - i), row, i, columns - i),
+                            columns - i);
+    }
+}
+
+static void transform(const bv_line_block *block, const float *x, const bv_line_affine *affine,
+                      float *y) {
+    if (block->are_columns)
+        transform_as(true, affine->scales, *block, x, *affine, y);
+    else if (affine->scales)
+        transform_as(false, true, *block, x, *affine, y);
+    else
+        transform_as(false, false, *block, x, *affine, y);
+}
+
+static void exponentiate(float *x, int64_t count) {
+    int64_t i = 0;
+    for (; i + (int64_t)V_GROUP * V_LANES <= count; i += (int64_t)V_GROUP * V_LANES) {
+        vf32 group[V_GROUP];
+        vf32_load_group(group, x + i);
+        vf32_group_exp_nonpositive(group, V_GROUP);
+        vf32_store_group(x + i, group);
+    }
+    for (; i < count; i += V_LANES)
+        vf32_store_part(x + i, vf32_exp_nonpositive(vf32_load_part(x + i, count - i)), count - i);
+}
+
+const bv_lines_kernel BV_TIERED(bv_lines_kernel) = {reduce, transform, exponentiate};
