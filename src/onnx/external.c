@@ -47,8 +47,25 @@ static bool is_within(const char *path, const char *folder) {
     return strncmp(path, folder, length) == 0 && (path[length] == '/' || length == 1);
 }
 
+/* The Hugging Face cache keeps a file as CACHE/REPOSITORY/blobs/HASH or as CACHE/blobs/XX/HASH.
+ * Gives the length of "CACHE/", or 0 for any other path. */
+static int cache_length(const char *real) {
+    int slashes[3], found = 0;
+    for (int i = (int)strlen(real) - 1; i >= 0 && found < 3; i--)
+        if (real[i] == '/')
+            slashes[found++] = i;
+    const bool is_blob = found == 3 && (strncmp(real + slashes[1], "/blobs/", 7) == 0 ||
+                                        strncmp(real + slashes[2], "/blobs/", 7) == 0);
+    return is_blob ? slashes[2] + 1 : 0;
+}
+
+static bool have_the_same(int (*prefix_length)(const char *), const char *a, const char *b) {
+    const int length = prefix_length(a);
+    return length > 0 && length == prefix_length(b) && memcmp(a, b, length) == 0;
+}
+
 /* Symbolic links may lead to anywhere in the model's folder. If the model is a link itself, they
- * may also lead to beside its target, as in the Hugging Face cache. */
+ * may also lead to beside its target, or to another blob of the same cache. */
 static bevel_status resolve(bv_onnx_reader *r, const char *location, char *real) {
     char path[BV_PATH_SIZE], base[BV_PATH_SIZE];
     const int folder = folder_length(r->path);
@@ -60,8 +77,8 @@ static bevel_status resolve(bv_onnx_reader *r, const char *location, char *real)
     snprintf(path, sizeof path, "%.*s.", folder, r->path);
     if (bv_os_real_path(path, base) == 0 && is_within(real, base))
         return BEVEL_OK;
-    if (bv_os_real_path(r->path, base) == 0 && folder_length(base) == folder_length(real) &&
-        memcmp(base, real, folder_length(base)) == 0)
+    if (bv_os_real_path(r->path, base) == 0 &&
+        (have_the_same(folder_length, base, real) || have_the_same(cache_length, base, real)))
         return BEVEL_OK;
     return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
                    "its data file '%.100s' is a link that leaves the model's folder", location);

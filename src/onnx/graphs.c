@@ -5,8 +5,8 @@
 #include "onnx/lowering.h"
 
 enum {
-    MOST_DEPTH = 2 * BV_MOST_NESTING, /* of subgraphs and functions together */
-    MOST_ATTRIBUTES = 256,
+    MOST_ATTRIBUTES = 64,
+    MOST_INLINED_BYTES = 256 << 20,
 };
 
 /* Values of AttributeProto.AttributeType. */
@@ -47,10 +47,6 @@ typedef struct binding {
 
 static bevel_status take(bv_onnx_reader *r, int64_t count, int64_t item_size, void *pointer) {
     return bv_proto_take(&r->file, count, item_size, pointer);
-}
-
-static const char *name_of(const bv_onnx_node *node) {
-    return *node->name || node->output.count == 0 ? node->name : node->output.items[0];
 }
 
 /* ---- Names ---- */
@@ -102,7 +98,7 @@ static bevel_status resolve(bv_onnx_reader *r, const scope *s, const char *name,
     if (!b)
         return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
                        "%.100s '%.100s': its input '%.100s' is not defined", user->op_type,
-                       name_of(user), name);
+                       bv_onnx_name_of(user), name);
     if (b->producer)
         BV_TRY(build_in_order(r, b->producer));
     else if (!b->edge && b->tensor)
@@ -112,7 +108,7 @@ static bevel_status resolve(bv_onnx_reader *r, const scope *s, const char *name,
     if (b->producer && !b->edge)
         return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
                        "%.100s '%.100s': its output '%.100s' is not supported",
-                       b->producer->node->op_type, name_of(b->producer->node), name);
+                       b->producer->node->op_type, bv_onnx_name_of(b->producer->node), name);
     *edge = b->edge;
     return BEVEL_OK;
 }
@@ -128,9 +124,6 @@ static bevel_status resolve_output(bv_onnx_reader *r, const scope *s, const char
 
 static bevel_status build_nodes(bv_onnx_reader *r, scope *s, const bv_onnx_nodes *nodes) {
     visit *visits;
-    if ((r->node_count += nodes->count) > BV_MOST_EDGES)
-        return BV_FAIL(r->context, BEVEL_ERROR_OVERFLOW,
-                       "with its functions inlined, it has more than %d nodes", BV_MOST_EDGES);
     BV_TRY(take(r, nodes->count, sizeof *visits, &visits));
     for (int64_t i = 0; i < nodes->count; i++) {
         const bv_onnx_node *node = &nodes->items[i];
@@ -140,7 +133,7 @@ static bevel_status build_nodes(bv_onnx_reader *r, scope *s, const bv_onnx_nodes
                 BV_TRY(
                     bv_blame(r->context,
                              bind(r, s, node->output.items[j], (binding){.producer = &visits[i]}),
-                             node->op_type, name_of(node)));
+                             node->op_type, bv_onnx_name_of(node)));
     }
     for (int64_t i = 0; i < nodes->count; i++)
         BV_TRY(build_in_order(r, &visits[i]));
@@ -253,6 +246,15 @@ static bevel_status convert(bv_lowering *l, scope *owner, const bv_onnx_attribut
 
 /* ---- Nodes ---- */
 
+/* Bounds the time that functions take, whose names and attributes may be of any length. */
+static bevel_status count_inlined(bv_lowering *l, const bv_proto_header *message) {
+    if ((l->reader->inlined_bytes += message->bytes) <= MOST_INLINED_BYTES)
+        return BEVEL_OK;
+    return BV_FAIL(l->reader->context, BEVEL_ERROR_OVERFLOW,
+                   "%.100s '%.100s': inlining functions takes more than %d MiB", l->kind,
+                   l->node.name, MOST_INLINED_BYTES >> 20);
+}
+
 static bevel_status build_operator(bv_lowering *l, scope *s, const bv_onnx_node *node) {
     BV_TRY(
         take(l->reader, node->attribute.count + 2, sizeof(bevel_attribute), &l->node.attributes));
@@ -262,6 +264,8 @@ static bevel_status build_operator(bv_lowering *l, scope *s, const bv_onnx_node 
         bevel_attribute attribute = {node->attribute.items[i].name, .count = 1};
         if (!value)
             continue;
+        if (value != &node->attribute.items[i])
+            BV_TRY(count_inlined(l, &value->header));
         BV_TRY(convert(l, owner, value, &attribute));
         bv_give_attribute(l, attribute);
     }
@@ -271,10 +275,7 @@ static bevel_status build_operator(bv_lowering *l, scope *s, const bv_onnx_node 
 static bevel_status inline_call(bv_lowering *l, const function_call *call) {
     bv_onnx_reader *r = l->reader;
     const bv_onnx_function *function = call->function;
-    for (const function_call *c = call->caller->call; c; c = c->caller->call)
-        if (c->function == function)
-            return BV_FAIL(r->context, BEVEL_ERROR_VALUE, "the function '%.100s' calls itself",
-                           function->name);
+    BV_TRY(count_inlined(l, &function->header));
     if (l->node.input_count > function->input.count ||
         l->node.output_count > function->output.count)
         return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
@@ -317,15 +318,16 @@ static bevel_status build_node(bv_onnx_reader *r, scope *s, const bv_onnx_node *
     if (bv_max(inputs, outputs) > BV_MOST_NODE_OPERANDS || node->attribute.count > MOST_ATTRIBUTES)
         return BV_FAIL(r->context, BEVEL_ERROR_OVERFLOW,
                        "%.100s '%.100s': it has too many inputs, outputs or attributes",
-                       node->op_type, name_of(node));
-    if (r->depth == MOST_DEPTH)
+                       node->op_type, bv_onnx_name_of(node));
+    if (r->depth == BV_ONNX_MOST_DEPTH)
         return BV_FAIL(r->context, BEVEL_ERROR_OVERFLOW,
                        "%.100s '%.100s': subgraphs and functions nest more than %d deep",
-                       node->op_type, name_of(node), MOST_DEPTH);
+                       node->op_type, bv_onnx_name_of(node), BV_ONNX_MOST_DEPTH);
     if (outputs == 0) /* so it has no effect */
         return BEVEL_OK;
-    bv_lowering l = {r,        s->graph,      BEVEL_OK,
-                     s->opset, node->op_type, {NULL, name_of(node), (int)inputs, (int)outputs}};
+    bv_lowering l = {
+        r,        s->graph,      BEVEL_OK,
+        s->opset, node->op_type, {NULL, bv_onnx_name_of(node), (int)inputs, (int)outputs}};
     BV_TRY(take(r, bv_max(inputs, BV_LOWERING_OPERANDS), sizeof(bv_edge *), &l.node.inputs));
     BV_TRY(take(r, bv_max(outputs, BV_LOWERING_OPERANDS), sizeof(bv_edge *), &l.node.outputs));
     r->depth++;
@@ -342,7 +344,7 @@ static bevel_status start(bv_onnx_reader *r, visit *v, visit *consumer) {
     if (v->state == STARTED)
         return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
                        "%.100s '%.100s': it depends on its own output, so the graph has a cycle",
-                       v->node->op_type, name_of(v->node));
+                       v->node->op_type, bv_onnx_name_of(v->node));
     v->state = STARTED;
     v->consumer = consumer;
     return BEVEL_OK;
@@ -400,7 +402,7 @@ static bevel_status read_port(bv_onnx_reader *r, const bv_onnx_value_info *info,
         p->port.ndim = (int32_t)shape->dim.count;
     for (int d = 0; shape && d < p->port.ndim; d++) {
         const bv_onnx_dimension *size = &shape->dim.items[d];
-        p->shape[d] = size->fields & BV_ONNX_HAS_DIM_VALUE ? size->dim_value : -1;
+        p->shape[d] = size->header.fields & BV_ONNX_HAS_DIM_VALUE ? size->dim_value : -1;
         p->size_names[d] = *size->dim_param ? size->dim_param : NULL;
     }
     return BEVEL_OK;

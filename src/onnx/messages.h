@@ -6,7 +6,7 @@
 typedef struct bv_onnx_graph bv_onnx_graph;
 
 typedef struct bv_onnx_entry {
-    uint32_t fields;
+    bv_proto_header header;
     const char *key, *value;
 } bv_onnx_entry;
 
@@ -18,7 +18,7 @@ static inline bool bv_onnx_is_half(int64_t data_type) {
 }
 
 typedef struct bv_onnx_tensor {
-    uint32_t fields;
+    bv_proto_header header;
     const char *name;
     int64_t data_type, data_location;
     BV_PROTO_LIST(int64_t) dims;
@@ -28,13 +28,13 @@ typedef struct bv_onnx_tensor {
 } bv_onnx_tensor;
 
 typedef struct bv_onnx_sparse_tensor {
-    uint32_t fields;
+    bv_proto_header header;
     bv_onnx_tensor *values, *indices;
     BV_PROTO_LIST(int64_t) dims;
 } bv_onnx_sparse_tensor;
 
 typedef struct bv_onnx_attribute {
-    uint32_t fields;
+    bv_proto_header header;
     float f;
     const char *name, *ref_attr_name, *s;
     int64_t type, i;
@@ -49,7 +49,7 @@ typedef struct bv_onnx_attribute {
 typedef BV_PROTO_LIST(bv_onnx_attribute) bv_onnx_attributes;
 
 typedef struct bv_onnx_node {
-    uint32_t fields;
+    bv_proto_header header;
     const char *name, *op_type, *domain, *overload;
     bv_proto_texts input, output;
     bv_onnx_attributes attribute;
@@ -60,36 +60,36 @@ typedef BV_PROTO_LIST(bv_onnx_node) bv_onnx_nodes;
 enum { BV_ONNX_HAS_DIM_VALUE = 1 << 1 };
 
 typedef struct bv_onnx_dimension {
-    uint32_t fields;
+    bv_proto_header header;
     int64_t dim_value;
     const char *dim_param;
 } bv_onnx_dimension;
 
 typedef struct bv_onnx_shape {
-    uint32_t fields;
+    bv_proto_header header;
     BV_PROTO_LIST(bv_onnx_dimension) dim;
 } bv_onnx_shape;
 
 typedef struct bv_onnx_tensor_type {
-    uint32_t fields;
+    bv_proto_header header;
     int64_t elem_type;
     bv_onnx_shape *shape;
 } bv_onnx_tensor_type;
 
 typedef struct bv_onnx_type {
-    uint32_t fields;
+    bv_proto_header header;
     bv_onnx_tensor_type *tensor_type;
     bv_proto_spans other_types; /* a sequence, a map and so on */
 } bv_onnx_type;
 
 typedef struct bv_onnx_value_info {
-    uint32_t fields;
+    bv_proto_header header;
     const char *name;
     bv_onnx_type *type;
 } bv_onnx_value_info;
 
 struct bv_onnx_graph {
-    uint32_t fields;
+    bv_proto_header header;
     bv_onnx_nodes node;
     BV_PROTO_LIST(bv_onnx_tensor) initializer;
     BV_PROTO_LIST(bv_onnx_sparse_tensor) sparse_initializer;
@@ -97,7 +97,7 @@ struct bv_onnx_graph {
 };
 
 typedef struct bv_onnx_opset {
-    uint32_t fields;
+    bv_proto_header header;
     const char *domain;
     int64_t version;
 } bv_onnx_opset;
@@ -105,7 +105,7 @@ typedef struct bv_onnx_opset {
 typedef BV_PROTO_LIST(bv_onnx_opset) bv_onnx_opsets;
 
 typedef struct bv_onnx_function {
-    uint32_t fields;
+    bv_proto_header header;
     const char *name, *domain, *overload;
     bv_proto_texts input, output;
     bv_onnx_attributes attribute_proto; /* the defaults */
@@ -114,7 +114,7 @@ typedef struct bv_onnx_function {
 } bv_onnx_function;
 
 typedef struct bv_onnx_model {
-    uint32_t fields;
+    bv_proto_header header;
     bv_onnx_opsets opset_import;
     bv_onnx_graph *graph;
     BV_PROTO_LIST(bv_onnx_function) functions;

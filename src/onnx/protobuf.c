@@ -212,6 +212,8 @@ static bevel_status decode_field(bv_proto_file *file, bv_proto_span span,
 
 static bevel_status decode_fields(bv_proto_file *file, bv_proto_span span,
                                   const bv_proto_schema *schema, int depth, char *message) {
+    bv_proto_header *header = (bv_proto_header *)message;
+    header->bytes += span.end - span.begin;
     while (span.begin < span.end) {
         wire_field found;
         BV_TRY(next_field(file, &span, &found));
@@ -222,7 +224,7 @@ static bevel_status decode_fields(bv_proto_file *file, bv_proto_span span,
             continue;
         if (!has_wire_type(field, found.type))
             return refuse_bytes(file, found.payload.begin, "a field has the wrong wire type");
-        *(uint32_t *)message |= 1U << field->number;
+        header->fields |= 1U << field->number;
         BV_TRY(decode_field(file, found.payload, field, depth, message + field->offset));
     }
     return BEVEL_OK;

@@ -51,7 +51,12 @@ typedef struct bv_proto_field {
     const struct bv_proto_schema *schema; /* of a message */
 } bv_proto_field;
 
-/* A message's struct begins with a uint32_t, which has a bit for each field number that occurs. */
+/* A message's struct begins with this. */
+typedef struct bv_proto_header {
+    uint32_t fields; /* a bit for each number that occurs */
+    int64_t bytes;   /* in the file */
+} bv_proto_header;
+
 typedef struct bv_proto_schema {
     int64_t size;
     const bv_proto_field *fields; /* up to one with the number 0. Any others are skipped */

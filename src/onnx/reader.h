@@ -4,7 +4,10 @@
 #include "network/kind.h"
 #include "onnx/messages.h"
 
-enum { BV_ONNX_LATEST_OPSET = 29 };
+enum {
+    BV_ONNX_LATEST_OPSET = 29,
+    BV_ONNX_MOST_DEPTH = 2 * BV_MOST_NESTING, /* of subgraphs and functions together */
+};
 
 /* A part of a constant that is yet to be read. */
 typedef struct bv_onnx_read {
@@ -21,8 +24,8 @@ typedef struct bv_onnx_reader {
     const bv_onnx_model *model;
     bv_names functions; /* as bv_onnx_find_function keys them */
     bool has_half_weights;
-    int depth;          /* of the recursion through subgraphs and functions */
-    int64_t node_count; /* with functions inlined */
+    int depth; /* of the recursion through subgraphs and functions */
+    int64_t inlined_bytes;
     BV_PROTO_LIST(bv_onnx_read) reads;
     int64_t reads_done;
     struct {
@@ -37,6 +40,11 @@ static inline bool bv_onnx_is_standard(const char *domain) {
     return !*domain || strcmp(domain, "ai.onnx") == 0;
 }
 
+/* For messages. */
+static inline const char *bv_onnx_name_of(const bv_onnx_node *node) {
+    return *node->name || node->output.count == 0 ? node->name : node->output.items[0];
+}
+
 /* ---- graphs.c ---- */
 
 bevel_status bv_onnx_build(bv_onnx_reader *r);
@@ -46,7 +54,8 @@ bevel_status bv_onnx_build(bv_onnx_reader *r);
 /* The version of the standard operators, or `otherwise` if they are not imported. */
 int64_t bv_onnx_opset_of(const bv_onnx_opsets *imports, int64_t otherwise);
 
-/* Indexes the local functions, and refuses all unsupported operators at once. */
+/* Indexes the local functions, and refuses those that recur or grow without bound. Lists all
+ * unsupported operators at once. */
 bevel_status bv_onnx_check_support(bv_onnx_reader *r);
 
 /* NULL unless the node calls a local function. */

@@ -7,13 +7,13 @@ enum { KEY_SIZE = 1024, LIST_SIZE = BV_MESSAGE_SIZE - 190 /* beside the path */ 
 
 typedef struct function_entry {
     const bv_onnx_function *function;
-    struct function_entry *next_to_check;
-    bool is_called;
+    enum { UNSEEN, ENTERED, COUNTED } state;
+    int64_t node_count; /* with its own calls inlined */
 } function_entry;
 
 typedef struct survey {
     bv_onnx_reader *reader;
-    function_entry *to_check;
+    int depth;
     bv_names unsupported;
     int64_t listed;
     char list[LIST_SIZE];
@@ -100,31 +100,56 @@ static bevel_status check_opset(bv_onnx_reader *r, int64_t opset) {
     return BEVEL_OK;
 }
 
-// NOLINTBEGIN(misc-no-recursion): the decoder has bounded the depth
-static bevel_status check_nodes(survey *s, const bv_onnx_nodes *nodes, int64_t opset);
+// NOLINTBEGIN(misc-no-recursion): at most BV_ONNX_MOST_DEPTH deep
+static bevel_status check_nodes(survey *s, const bv_onnx_nodes *nodes, int64_t opset,
+                                int64_t *count);
 
-static bevel_status check_subgraphs(survey *s, const bv_onnx_attributes *list, int64_t opset) {
+static bevel_status check_subgraphs(survey *s, const bv_onnx_attributes *list, int64_t opset,
+                                    int64_t *count) {
     for (int64_t i = 0; i < list->count; i++)
         if (list->items[i].g)
-            BV_TRY(check_nodes(s, &list->items[i].g->node, opset));
+            BV_TRY(check_nodes(s, &list->items[i].g->node, opset, count));
     return BEVEL_OK;
 }
 
-static bevel_status check_nodes(survey *s, const bv_onnx_nodes *nodes, int64_t opset) {
+static bevel_status check_function(survey *s, function_entry *entry, int64_t opset) {
+    const bv_onnx_function *function = entry->function;
+    if (entry->state == COUNTED)
+        return BEVEL_OK;
+    if (entry->state == ENTERED)
+        return BV_FAIL(s->reader->context, BEVEL_ERROR_VALUE, "the function '%.100s' calls itself",
+                       function->name);
+    entry->state = ENTERED;
+    opset = bv_onnx_opset_of(&function->opset_import, opset);
+    BV_TRY(check_nodes(s, &function->node, opset, &entry->node_count));
+    BV_TRY(check_subgraphs(s, &function->attribute_proto, opset, &entry->node_count));
+    entry->state = COUNTED;
+    return BEVEL_OK;
+}
+
+/* Adds how many there are to *count. */
+static bevel_status check_nodes(survey *s, const bv_onnx_nodes *nodes, int64_t opset,
+                                int64_t *count) {
+    if (++s->depth > BV_ONNX_MOST_DEPTH)
+        return BV_FAIL(s->reader->context, BEVEL_ERROR_OVERFLOW,
+                       "subgraphs and functions nest more than %d deep", BV_ONNX_MOST_DEPTH);
     for (int64_t i = 0; i < nodes->count; i++) {
         const bv_onnx_node *node = &nodes->items[i];
         function_entry *entry = entry_of(s->reader, node);
-        if (entry && !entry->is_called) {
-            entry->is_called = true;
-            entry->next_to_check = s->to_check;
-            s->to_check = entry;
-        }
-        if (!entry && bv_onnx_is_standard(node->domain))
+        if (entry)
+            BV_TRY(check_function(s, entry, opset));
+        else if (bv_onnx_is_standard(node->domain))
             BV_TRY(check_opset(s->reader, opset));
         if (!entry && !is_supported(node))
             BV_TRY(note_unsupported(s, node));
-        BV_TRY(check_subgraphs(s, &node->attribute, opset));
+        BV_TRY(check_subgraphs(s, &node->attribute, opset, count));
+        if ((*count += 1 + (entry ? entry->node_count : 0)) > BV_MOST_EDGES)
+            return BV_FAIL(s->reader->context, BEVEL_ERROR_OVERFLOW,
+                           "%.100s '%.100s': with it, and functions inlined, there are more than "
+                           "%d nodes",
+                           node->op_type, bv_onnx_name_of(node), BV_MOST_EDGES);
     }
+    s->depth--;
     return BEVEL_OK;
 }
 // NOLINTEND(misc-no-recursion)
@@ -132,15 +157,9 @@ static bevel_status check_nodes(survey *s, const bv_onnx_nodes *nodes, int64_t o
 bevel_status bv_onnx_check_support(bv_onnx_reader *r) {
     const int64_t opset = bv_onnx_opset_of(&r->model->opset_import, 0);
     survey s = {r};
+    int64_t node_count = 0;
     BV_TRY(index_functions(r));
-    BV_TRY(check_nodes(&s, &r->model->graph->node, opset));
-    while (s.to_check) {
-        const bv_onnx_function *function = s.to_check->function;
-        const int64_t own_opset = bv_onnx_opset_of(&function->opset_import, opset);
-        s.to_check = s.to_check->next_to_check;
-        BV_TRY(check_nodes(&s, &function->node, own_opset));
-        BV_TRY(check_subgraphs(&s, &function->attribute_proto, own_opset));
-    }
+    BV_TRY(check_nodes(&s, &r->model->graph->node, opset, &node_count));
     const int64_t more = s.unsupported.count - s.listed;
     if (more > 0)
         return BV_FAIL(r->context, BEVEL_ERROR_VALUE,

@@ -5,7 +5,12 @@
 #include "memory/prefault.h"
 #include "onnx/reader.h"
 
-enum { READ_BYTES = 512 << 10, WIDENED_BYTES = 16 << 10, EXTERNAL = 1 };
+enum {
+    READ_BYTES = 512 << 10,
+    READS_PER_SLICE = 128, /* between two polls for an interrupt */
+    WIDENED_BYTES = 16 << 10,
+    EXTERNAL = 1, /* a data_location */
+};
 
 static const struct {
     const char *name;
@@ -100,16 +105,19 @@ static void read_task(void *argument, int64_t task, int worker) {
 }
 
 bevel_status bv_onnx_finish_reads(bv_onnx_reader *r) {
-    const int64_t count = r->reads.count - r->reads_done;
-    if (count == 0)
-        return BEVEL_OK;
-    read_job job = {r->context, r->reads.items + r->reads_done};
-    int64_t bytes = 0;
-    for (int64_t i = 0; i < count; i++)
-        bytes += job.reads[i].bytes;
-    r->reads_done = r->reads.count;
-    bv_parallel(r->context, bv_workers(r->context, bytes, READ_BYTES), count, read_task, &job);
-    return check_read(r->context, job.error);
+    const int64_t slice = bv_max(READS_PER_SLICE, 8 * (int64_t)r->context->threads);
+    while (r->reads_done < r->reads.count) {
+        const int64_t count = bv_min(r->reads.count - r->reads_done, slice);
+        read_job job = {r->context, r->reads.items + r->reads_done};
+        int64_t bytes = 0;
+        for (int64_t i = 0; i < count; i++)
+            bytes += job.reads[i].bytes;
+        r->reads_done += count;
+        BV_TRY(bv_note_work(r->context, bytes));
+        bv_parallel(r->context, bv_workers(r->context, bytes, READ_BYTES), count, read_task, &job);
+        BV_TRY(check_read(r->context, job.error));
+    }
+    return BEVEL_OK;
 }
 
 static bevel_status request(bv_onnx_reader *r, bv_onnx_read whole) {

@@ -15,7 +15,7 @@ from onnx import AttributeProto, helper, numpy_helper
 INTEGERS = [0, 1, -1, 2, -2, 3, 5, 17, -100, 2**16, 2**31 - 1, 2**31, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.3, 2.0, 1e-30, 1e9, 1e30, float("inf"), float("-inf"), float("nan")]
 DTYPES = ["float32", "float64", "float16", "int64", "int32", "uint8", "bool"]
-LARGEST_SEED = 8192  # elements
+LARGEST_SEED = 16384  # elements
 
 
 def _edit_array(rng, x):

@@ -176,13 +176,21 @@ def test_reads_external_data_and_keeps_no_file(tmp_path, options, monkeypatch):
     assert_holds_weights(net)
 
 
-def test_opens_the_links_of_the_hugging_face_cache(tmp_path):
-    path = save_external(tmp_path / "snapshots/1/onnx/model.onnx", location="model.onnx_data")
-    (tmp_path / "blobs").mkdir()
-    for i, file in enumerate(list(path.parent.iterdir())):
-        file.rename(tmp_path / f"blobs/{i}")
-        file.symlink_to(f"../../../blobs/{i}")
-    assert_holds_weights(bevel.Network(path))
+@pytest.mark.parametrize("model_blob", ["hub/repo/blobs/1", "hub/blobs/ab/1"])
+@pytest.mark.parametrize(
+    "data_blob", ["hub/repo/blobs/2", "hub/blobs/cd/2", "hub/other/refs/2", "bus/repo/blobs/2"]
+)
+def test_follows_links_among_the_blobs_of_the_hugging_face_cache(tmp_path, model_blob, data_blob):
+    path = save_external(tmp_path / "hub/repo/snapshots/1/onnx/model.onnx", location="data")
+    for file, blob in [(path, model_blob), (path.with_name("data"), data_blob)]:
+        os.renames(file, tmp_path / blob)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.symlink_to(os.path.relpath(tmp_path / blob, file.parent))
+    if "hub" in data_blob and "blobs" in data_blob:
+        assert_holds_weights(bevel.Network(path))
+    else:
+        with pytest.raises(ValueError, match="leaves the model's folder"):
+            bevel.Network(path)
 
 
 def test_external_data_stays_in_the_folder_of_the_model(tmp_path):
@@ -372,15 +380,17 @@ def test_bounds_the_recursion_and_growth_of_functions():
         return node(f"F{level}", x, y, domain="local")
 
     def load_calling(functions):
-        return load(model([call(0)], {"x": X}, functions=functions), memory_limit=20 << 20)
+        return load(model([call(0)], {"x": X}, functions=functions))
 
     with pytest.raises(ValueError, match="the function 'F0' calls itself"):
         load_calling([function("F0", [call(1)]), function("F1", [call(0)])])
     with pytest.raises(OverflowError, match="nest more than"):
         load_calling([*(function(f"F{i}", [call(i + 1)]) for i in range(999)), turn("F999")])
     doubling = [function(f"F{i}", [call(i + 1, y="t"), call(i + 1, x="t")]) for i in range(50)]
-    with pytest.raises(MemoryError, match="memory_limit"):
+    with pytest.raises(OverflowError, match=r"more than \d+ nodes"):
         load_calling([*doubling, turn("F50")])
+    with pytest.raises(OverflowError, match="inlining functions takes more than"):
+        load_calling([*doubling[:12], turn("F12", doc_string="long" * 50_000)])
     with pytest.raises(ValueError, match=r"'local\.F0' is defined twice"):
         load_calling([turn("F0"), turn("F0")])
     with pytest.raises(ValueError, match="its input 'x' is not defined"):
