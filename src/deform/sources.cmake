@@ -1,5 +1,6 @@
 bevel_sources(aggregate.c attention.c conv.c conv_backward.c conv_depthwise.c conv_forward.c
-  conv_weights.c dcn.c field.c sampler.c sampler_backward.c gpu/conv.c gpu/sampler.c gpu/tables.c)
+  conv_weights.c dcn.c field.c packed_conv.c sampler.c sampler_backward.c
+  gpu/conv.c gpu/sampler.c gpu/tables.c)
 bevel_gpu_sources(gpu/deform_backward.cl gpu/deform_locate.cl gpu/deform_product.cl
   gpu/deform_relay.cl gpu/deform_sums.cl)
 
@@ -8,3 +9,4 @@ foreach(element f32 f64)
     deform/kernels/sampler_reference.c scalar
     deform/kernels/sampler.c ${BEVEL_VECTOR_TIERS})
 endforeach()
+bevel_kernels(bilinear_rows_kernel deform/kernels/bilinear_rows.c scalar ${BEVEL_VECTOR_TIERS})

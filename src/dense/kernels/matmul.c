@@ -215,7 +215,8 @@ static void multiply_columns(const bv_matmul_block *block, int64_t column, int64
               .column = column,
               .columns = columns,
               .run_depth = block->a_runs ? block->depth / block->runs : block->depth,
-              .start = (const float *)bias,
+              .start = block->start ? block->start + column : (const float *)bias,
+              .start_stride = block->start ? block->start_stride : 0,
               .ends_in_registers = columns % V_LANES == 0 && is_clamp(block->after) &&
                                    (is_clamp(block->activation) ||
                                     block->activation.kind == BV_ACTIVATION_HARD_SWISH),
@@ -229,6 +230,8 @@ static void multiply_columns(const bv_matmul_block *block, int64_t column, int64
         p.b = b + k * BV_PANEL;
         p.next_b = p.is_last ? (uintptr_t)b + panels * block->panel_stride * sizeof(float)
                              : (uintptr_t)(p.b + depth * BV_PANEL);
+        if (p.is_last && block->next_b && column + columns == block->columns)
+            p.next_b = (uintptr_t)block->next_b;
         multiply_part(&p);
         if (p.is_last)
             return;

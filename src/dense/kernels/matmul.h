@@ -33,6 +33,10 @@ typedef struct bv_matmul_block {
     bv_activation activation, after;
     /* Room for [rows][tile_columns], which lets a deep B be cut to fit the cache; or NULL. */
     float *sums;
+    /* Sums to continue in place of the bias, in rows of whole panels; or NULL. They may be c. */
+    const float *start;
+    int64_t start_stride;
+    const float *next_b; /* the next call's, to prefetch; or NULL for the panels after these */
 } bv_matmul_block;
 
 typedef struct bv_matmul_kernel {

@@ -7,7 +7,9 @@ static void multiply_row(const bv_matmul_block *block, int64_t row, int64_t colu
     const int64_t runs = block->a_runs ? block->runs : 1, run_depth = block->depth / runs;
     const float *b = block->b + column / BV_PANEL * block->panel_stride;
     float sums[BV_PANEL] = {0};
-    if (block->bias)
+    if (block->start)
+        memcpy(sums, block->start + row * block->start_stride + column, count * sizeof(float));
+    else if (block->bias)
         memcpy(sums, block->bias + column, count * sizeof(float));
     for (int64_t run = 0; run < runs; run++) {
         const float *a =

@@ -237,7 +237,7 @@ static bevel_status plan_mean(bv_planner *p, const bv_node *node, const bv_value
 
 /* ---- Activations ---- */
 
-static bevel_status activate(bv_planner *p, bv_activation a, const bv_value *x, bv_value *out) {
+bevel_status bv_apply_activation(bv_planner *p, bv_activation a, const bv_value *x, bv_value *out) {
     const bool is_relu = a.kind == BV_ACTIVATION_CLAMP && a.alpha == 0 && a.beta == INFINITY;
     if (!is_relu || x->view.type & SINGLES)
         return operate(p, activation_instruction(a), x, NULL, out);
@@ -253,7 +253,7 @@ static bevel_status plan_activation(bv_planner *p, const bv_node *node, const bv
         return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
                        "approximate is '%.100s', expected none or tanh",
                        bv_text_attribute(node, "approximate", ""));
-    return activate(p, activation, in, out);
+    return bv_apply_activation(p, activation, in, out);
 }
 
 static bevel_status plan_clip(bv_planner *p, const bv_node *node, const bv_value *in,
@@ -270,7 +270,8 @@ static bevel_status plan_clip(bv_planner *p, const bv_node *node, const bv_value
         double low = -INFINITY, high = INFINITY;
         BV_TRY(bv_read_number(p, &bounds[0], &low));
         BV_TRY(bv_read_number(p, &bounds[1], &high));
-        return activate(p, (bv_activation){BV_ACTIVATION_CLAMP, (float)low, (float)high}, in, out);
+        return bv_apply_activation(p, (bv_activation){BV_ACTIVATION_CLAMP, (float)low, (float)high},
+                                   in, out);
     }
     *out = *in;
     for (int i = 0; i < 2; i++)
@@ -400,7 +401,8 @@ static bevel_status plan_chain(bv_planner *p, const bv_node *node, const bv_valu
         }
         *out = (bv_value){.storage = NULL};
         if (is_alone && link->operation == BV_OP_ACTIVATE) {
-            BV_TRY(activate(p, (bv_activation){link->activation, link->alpha, link->beta}, x, out));
+            BV_TRY(bv_apply_activation(
+                p, (bv_activation){link->activation, link->alpha, link->beta}, x, out));
         } else if (is_alone) {
             BV_TRY(operate(p, *link, x, source_counts[i] == 2 ? y : NULL, out));
         } else {

@@ -9,7 +9,9 @@
 bevel_status bv_apply_program(bv_planner *planner, const bv_elementwise_program *program,
                               const bv_value *const *inputs, bv_value *out);
 
-/* `out` may be x. */
+/* `out` may be x, in both. */
+bevel_status bv_apply_activation(bv_planner *planner, bv_activation activation, const bv_value *x,
+                                 bv_value *out);
 bevel_status bv_cast_value(bv_planner *planner, const bv_value *x, bv_type type, bv_value *out);
 
 /* The type that Cast's `to` stands for, or 0. */

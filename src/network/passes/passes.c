@@ -4,6 +4,7 @@ typedef bevel_status (*pass)(bevel_context *context, bevel_network *network, bv_
 
 static const pass passes[] = {
     bv_fold_constants,
+    bv_fuse_convolutions,
     bv_fuse_linear_layers,
     bv_merge_linear_layers,
 };

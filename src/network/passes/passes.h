@@ -10,6 +10,9 @@ bevel_status bv_optimize(bevel_context *context, bevel_network *network);
 /* Evaluates the nodes whose inputs are all constants. */
 bevel_status bv_fold_constants(bevel_context *context, bevel_network *network, bv_graph *graph);
 
+/* Packs the constant weights of convolutions, and fuses the nodes around them. */
+bevel_status bv_fuse_convolutions(bevel_context *context, bevel_network *network, bv_graph *graph);
+
 /* Makes Linear nodes of products with constant weights, and of what follows them. */
 bevel_status bv_fuse_linear_layers(bevel_context *context, bevel_network *network, bv_graph *graph);
 /* Joins Linear nodes that read one input. */

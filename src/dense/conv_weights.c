@@ -1,0 +1,118 @@
+#include "dense/conv_weights.h"
+
+#include "core/parallel.h"
+#include "dense/kernels/winograd.h"
+#include "dense/panels.h"
+
+enum { TASK_ROWS = 448, FLOATS_PER_WORKER = 16 << 10, MOST = BV_LARGEST_PATCH };
+
+/* One weight of each output channel in a panel. */
+typedef float panel_row __attribute__((vector_size(sizeof(float[BV_PANEL])), aligned(4)));
+
+typedef struct pack_job {
+    const bevel_context *context;
+    const bv_conv_packing *packing;
+    const bv_view *w;
+    const float *scales;
+    panel_row *packed;
+    int64_t taps, points, task_rows, parts;
+    float transform[MOST][MOST]; /* G */
+} pack_job;
+
+static int64_t side_of(const bv_conv_packing *packing) {
+    return packing->tile + packing->kernel[0] - 1;
+}
+
+void bv_packed_conv_shape(const bv_conv_packing *packing, int64_t shape[BV_PACKED_CONV_DIMS]) {
+    shape[0] = packing->groups;
+    shape[1] = bv_panel_count(packing->columns);
+    shape[2] = packing->tile ? side_of(packing) * side_of(packing)
+                             : packing->kernel[0] * packing->kernel[1];
+    shape[3] = packing->channels;
+    shape[4] = BV_PANEL;
+}
+
+/* A finite point's row of G is its powers, over the product of its distances from the others. */
+static void make_transform(int64_t side, int64_t kernel, float transform[MOST][MOST]) {
+    double points[MOST] = {0};
+    for (int i = 1; i < side - 1; i++)
+        points[i] = bv_winograd_point(side, (i - 1) / 2) * (i % 2 ? 1.0 : -1.0);
+    for (int i = 0; i < side - 1; i++) {
+        double term = 1;
+        for (int other = 0; other < side - 1; other++)
+            term /= other == i ? 1 : points[i] - points[other];
+        for (int j = 0; j < kernel; j++, term *= points[i])
+            transform[i][j] = (float)term;
+    }
+    transform[side - 1][kernel - 1] = 1;
+}
+
+BV_INLINE void transform_line(const pack_job *job, int side, int kernel, const panel_row *from,
+                              int64_t from_stride, panel_row *to, int64_t to_stride) {
+    for (int i = 0; i < side; i++) {
+        panel_row sum = job->transform[i][0] * from[0];
+        for (int j = 1; j < kernel; j++)
+            sum += job->transform[i][j] * from[j * from_stride];
+        to[i * to_stride] = sum;
+    }
+}
+
+static void transform_taps(const pack_job *job, const panel_row *taps, panel_row *points) {
+    const int side = (int)side_of(job->packing), kernel = (int)job->packing->kernel[0];
+    const int64_t channels = job->packing->channels;
+    panel_row half[MOST][MOST];
+    for (int j = 0; j < kernel; j++)
+        transform_line(job, side, kernel, taps + j, kernel, &half[0][j], MOST);
+    for (int64_t i = 0; i < side; i++)
+        transform_line(job, side, kernel, half[i], 1, points + i * side * channels, channels);
+}
+
+/* A task transposes some of one panel's weights, and then sends each to its tap. */
+static void pack_part(void *argument, int64_t task, int worker) {
+    const pack_job *job = argument;
+    const bv_conv_packing *packing = job->packing;
+    const int64_t panel = task / job->parts, panels = bv_panel_count(packing->columns);
+    const int64_t group = panel / panels, column = panel % panels * BV_PANEL;
+    const int64_t columns = bv_min(BV_PANEL, packing->columns - column);
+    const int64_t first = task % job->parts * job->task_rows;
+    const int64_t count = bv_min(job->task_rows, job->w->shape[2] - first);
+    const int64_t *strides = job->w->strides;
+    const bv_matrix w = {job->w->data + group * strides[0], BV_F32, strides[2], strides[1]};
+
+    _Alignas(BV_CACHE_LINE) panel_row rows[TASK_ROWS];
+    bv_pack_matrix(job->context, count, columns, bv_matrix_from(w, first, column), (float *)rows,
+                   0);
+    if (job->scales) {
+        panel_row scales = {0};
+        memcpy(&scales, job->scales + group * packing->columns + column, columns * sizeof(float));
+        for (int64_t i = 0; i < count; i++)
+            rows[i] *= scales;
+    }
+    panel_row *to = job->packed + panel * job->points * packing->channels + first / job->taps;
+    for (int64_t i = 0; i < count && packing->tile; i += job->taps)
+        transform_taps(job, rows + i, to++);
+    for (int64_t i = 0, tap = first % job->taps; i < count && !packing->tile; i++) {
+        to[tap * packing->channels] = rows[i];
+        if (++tap == job->taps) {
+            tap = 0;
+            to++;
+        }
+    }
+}
+
+void bv_pack_conv(bevel_context *context, const bv_conv_packing *packing, const bv_view *w,
+                  const float *scales, float *packed) {
+    if (w->count == 0)
+        return;
+    int64_t shape[BV_PACKED_CONV_DIMS];
+    bv_packed_conv_shape(packing, shape);
+    pack_job job = {context, packing, w, scales, (panel_row *)packed};
+    job.taps = packing->kernel[0] * packing->kernel[1];
+    job.points = shape[2];
+    job.task_rows = packing->tile ? TASK_ROWS / job.taps * job.taps : TASK_ROWS;
+    job.parts = bv_ceil_div(w->shape[2], job.task_rows);
+    if (packing->tile)
+        make_transform(side_of(packing), packing->kernel[0], job.transform);
+    bv_parallel(context, bv_workers(context, w->count, FLOATS_PER_WORKER),
+                shape[0] * shape[1] * job.parts, pack_part, &job);
+}

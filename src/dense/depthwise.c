@@ -1,0 +1,39 @@
+#include "dense/depthwise.h"
+
+#include "core/context.h"
+#include "dense/panels.h"
+#include "dispatch/float_depthwise_kernel.h"
+
+enum { PRODUCTS_PER_WORKER = 32 << 10, TASKS_PER_WORKER = 8 };
+
+void bv_plan_float_depthwise(const bevel_context *context, const bv_float_conv *conv,
+                             bv_float_depthwise_plan *plan) {
+    BV_ASSERT(conv->groups == conv->out_channels && bv_conv_pixels(conv) > 0);
+    const int64_t channels = conv->out_channels, rows = conv->images * conv->out[0];
+    const int workers =
+        bv_workers(context, bv_product(bv_conv_pixels(conv) * channels, bv_conv_taps(conv)),
+                   PRODUCTS_PER_WORKER);
+    const int64_t parts = workers > 1 ? bv_ceil_div((int64_t)workers * TASKS_PER_WORKER, rows) : 1;
+    const int64_t each = bv_round_up(bv_ceil_div(channels, parts), BV_PANEL);
+    *plan = (bv_float_depthwise_plan){*conv, bv_float_depthwise_kernel_for(context->tiers), workers,
+                                      each, bv_ceil_div(channels, each)};
+}
+
+typedef struct depthwise_job {
+    const bv_float_depthwise_plan *plan;
+    bv_float_conv_operands operands;
+} depthwise_job;
+
+static void run_task(void *argument, int64_t task, int worker) {
+    const depthwise_job *job = argument;
+    const bv_float_depthwise_plan *plan = job->plan;
+    const int64_t first = task % plan->parts * plan->part_channels;
+    plan->kernel->convolve_row(&plan->conv, &job->operands, task / plan->parts, first,
+                               bv_min(first + plan->part_channels, plan->conv.out_channels));
+}
+
+void bv_run_float_depthwise(bevel_context *context, const bv_float_depthwise_plan *plan,
+                            bv_float_conv_operands operands) {
+    bv_parallel(context, plan->workers, plan->conv.images * plan->conv.out[0] * plan->parts,
+                run_task, &(depthwise_job){plan, operands});
+}

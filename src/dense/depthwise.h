@@ -1,0 +1,18 @@
+/* Convolution with one input channel and one output channel in each group. */
+#pragma once
+
+#include "bevel/core.h"
+#include "dense/kernels/depthwise.h"
+
+/* A task is one row of outputs, for one part of the channels. */
+typedef struct bv_float_depthwise_plan {
+    bv_float_conv conv;
+    const bv_float_depthwise_kernel *kernel;
+    int workers;
+    int64_t part_channels, parts;
+} bv_float_depthwise_plan;
+
+void bv_plan_float_depthwise(const bevel_context *context, const bv_float_conv *conv,
+                             bv_float_depthwise_plan *plan);
+void bv_run_float_depthwise(bevel_context *context, const bv_float_depthwise_plan *plan,
+                            bv_float_conv_operands operands);

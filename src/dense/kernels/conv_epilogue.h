@@ -1,0 +1,66 @@
+/* The epilogue of kernels that hold one vector of channels for each of a run of pixels. */
+#pragma once
+
+#include "dense/kernels/activate.h"
+#include "dense/kernels/conv.h"
+
+enum { BV_MOST_RUN_PIXELS = 8 };
+
+typedef struct bv_output_run {
+    const bv_float_conv *conv;
+    int64_t pixels;
+    const float *residual; /* or NULL */
+    float *y;
+    bool ends_in_registers;
+} bv_output_run;
+
+BV_INLINE bv_output_run output_run_at(const bv_float_conv *conv, const bv_float_conv_operands *o,
+                                      int64_t pixel, int64_t pixels) {
+    const bv_activation_kind kind = conv->activation.kind;
+    return (bv_output_run){conv, pixels,
+                           o->residual ? o->residual + pixel * conv->residual_pixel : NULL,
+                           o->y + pixel * conv->out_channels,
+                           !o->residual && conv->after.kind == BV_ACTIVATION_NONE &&
+                               (kind == BV_ACTIVATION_NONE || kind == BV_ACTIVATION_CLAMP ||
+                                kind == BV_ACTIVATION_HARD_SWISH)};
+}
+
+static __attribute__((noinline)) void finish_spilled_pixels(const bv_output_run *run,
+                                                            int64_t channel, vf32 *sums) {
+    const bv_float_conv *conv = run->conv;
+    const int64_t left = conv->out_channels - channel;
+    activate_vectors(conv->activation, sums, run->pixels);
+    for (int64_t i = 0; i < run->pixels && run->residual; i++)
+        sums[i] += vf32_load_part(run->residual + i * conv->residual_pixel + channel, left);
+    activate_vectors(conv->after, sums, run->pixels);
+    for (int64_t i = 0; i < run->pixels; i++)
+        vf32_store_part(run->y + i * conv->out_channels + channel, sums[i], left);
+}
+
+BV_INLINE void activate_pixels(bv_activation_kind kind, bv_activation a, vf32 *sums, int most) {
+    if (a.kind != kind)
+        return;
+    BV_UNROLL
+    for (int i = 0; i < most; i++)
+        sums[i] = vf32_activate(kind, a.alpha, a.beta, sums[i]);
+}
+
+/* `most` is a constant, and at least the run's pixels. */
+BV_INLINE void finish_pixels(const bv_output_run *run, int64_t channel, vf32 *sums, int most) {
+    const int64_t channels = run->conv->out_channels, pixels = run->pixels;
+    if (__builtin_expect(!run->ends_in_registers || channel + V_LANES > channels, 0)) {
+        vf32 spilled[BV_MOST_RUN_PIXELS];
+        BV_UNROLL
+        for (int i = 0; i < most; i++)
+            spilled[i] = sums[i];
+        finish_spilled_pixels(run, channel, spilled);
+        return;
+    }
+    activate_pixels(BV_ACTIVATION_CLAMP, run->conv->activation, sums, most);
+    activate_pixels(BV_ACTIVATION_HARD_SWISH, run->conv->activation, sums, most);
+    float *y = run->y + channel;
+    BV_UNROLL
+    for (int i = 0; i < most; i++, y += channels)
+        if (i < pixels)
+            vf32_store(y, sums[i]);
+}

@@ -1,0 +1,140 @@
+/* A register tile is a run of outputs along a row, by one vector of channels. For the usual widths
+ * and strides a row of weights stays in registers, and each input is loaded once for all the
+ * outputs that it reaches. */
+#include "dense/kernels/depthwise.h"
+
+#include "dense/kernels/conv_epilogue.h"
+#include "dense/kernels/matmul.h"
+#include "image/window.h"
+
+enum { RUN = 7, WIDEST = 7 }; /* together they fill AVX2's registers */
+
+/* A run's window, cut to the rows inside the image. */
+typedef struct window {
+    const float *x;       /* the first of those rows */
+    const float *weights; /* likewise */
+    const float *bias;
+    int64_t rows, row_stride, panel_stride;
+    int64_t left; /* the first column, which may be in the padding */
+    bv_output_run run;
+} window;
+
+BV_INLINE const float *weights_at(const window *w, uint64_t channel) {
+    return w->weights + channel / BV_PANEL * w->panel_stride + channel % BV_PANEL;
+}
+
+/* `inside` has a bit for each column that is in the image. */
+BV_INLINE void slide_columns(const window *w, int64_t first, int64_t end, int width, int stride,
+                             uint32_t inside) {
+    const int64_t pixel = w->run.conv->x_pixel;
+    for (int64_t c = first; c < end; c += V_LANES) {
+        const vf32 bias = w->bias ? vf32_load(w->bias + c) : (vf32){0};
+        vf32 sums[RUN], weights[WIDEST];
+        BV_UNROLL
+        for (int i = 0; i < RUN; i++)
+            sums[i] = bias;
+        const float *taps = weights_at(w, c), *x = w->x + c;
+        for (int64_t row = 0; row < w->rows; row++) {
+            int64_t at = row * w->row_stride + w->left * pixel;
+            BV_UNROLL
+            for (int j = 0; j < width; j++, taps += BV_PANEL)
+                weights[j] = vf32_load(taps);
+            BV_UNROLL
+            for (int column = 0; column < (RUN - 1) * stride + width; column++, at += pixel) {
+                __asm__("" : "+r"(at)); /* or the compiler keeps every column's offset, in memory */
+                if (__builtin_expect(!(inside >> column & 1), 0))
+                    continue;
+                const vf32 value = vf32_load(x + at);
+                BV_UNROLL
+                for (int i = 0; i < RUN; i++)
+                    if (column >= i * stride && column < i * stride + width)
+                        sums[i] = vf32_fma(value, weights[column - i * stride], sums[i]);
+            }
+        }
+        finish_pixels(&w->run, c, sums, RUN);
+    }
+}
+
+BV_INLINE void slide(const window *w, int64_t first, int64_t end, int width, int stride) {
+    const int columns = (RUN - 1) * stride + width;
+    const int64_t begin = bv_clamp(-w->left, 0, columns);
+    const int64_t past = bv_clamp(w->run.conv->in[1] - w->left, begin, columns);
+    if (width == 3 && begin == 0 && past == columns) /* its few products cannot hide the tests */
+        slide_columns(w, first, end, width, stride, UINT32_MAX);
+    else
+        slide_columns(w, first, end, width, stride, (1U << past) - (1U << begin));
+}
+
+/* Whole vectors of channels. Returns false for other shapes. */
+static bool convolve_usual(const window *w, int64_t first, int64_t end) {
+    const bv_float_conv *conv = w->run.conv;
+    const int64_t width = conv->kernel[1], stride = conv->stride[1];
+    if (conv->dilation[1] > 1)
+        return false;
+    if (width == 3 && stride == 1)
+        slide(w, first, end, 3, 1);
+    else if (width == 3 && stride == 2)
+        slide(w, first, end, 3, 2);
+    else if (width == 5 && stride == 1)
+        slide(w, first, end, 5, 1);
+    else if (width == 5 && stride == 2)
+        slide(w, first, end, 5, 2);
+    else if (width == 7 && stride == 1)
+        slide(w, first, end, 7, 1);
+    else if (width == 7 && stride == 2)
+        slide(w, first, end, 7, 2);
+    else
+        return false;
+    return true;
+}
+
+static void convolve_any(const window *w, int64_t first, int64_t end) {
+    const bv_float_conv *conv = w->run.conv;
+    for (int64_t c = first; c < end; c += V_LANES) {
+        const vf32 bias = w->bias ? vf32_load_part(w->bias + c, end - c) : (vf32){0};
+        vf32 sums[RUN];
+        BV_UNROLL
+        for (int i = 0; i < RUN; i++)
+            sums[i] = bias;
+        const float *taps = weights_at(w, c);
+        for (int64_t row = 0; row < w->rows; row++)
+            for (int64_t j = 0; j < conv->kernel[1]; j++, taps += BV_PANEL) {
+                const float *x = w->x + row * w->row_stride + c;
+                const vf32 weight = vf32_load(taps);
+                int64_t column = w->left + j * conv->dilation[1];
+                BV_UNROLL
+                for (int i = 0; i < RUN; i++, column += conv->stride[1])
+                    if ((uint64_t)column < (uint64_t)conv->in[1])
+                        sums[i] = vf32_fma(vf32_load_part(x + column * conv->x_pixel, end - c),
+                                           weight, sums[i]);
+            }
+        finish_pixels(&w->run, c, sums, RUN);
+    }
+}
+
+static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands *o, int64_t row,
+                         int64_t first, int64_t end) {
+    BV_ASSERT(first % BV_PANEL == 0 && (end % BV_PANEL == 0 || end == conv->out_channels));
+    const int64_t image = row / conv->out[0], pitch = conv->in[1] * conv->x_pixel;
+    const int64_t top = row % conv->out[0] * conv->stride[0] - conv->padding[0];
+    const int64_t above = bv_taps_before(0, top, conv->dilation[0], conv->kernel[0]);
+    window w = {.x = o->x,
+                .weights = o->weights + above * conv->kernel[1] * BV_PANEL,
+                .bias = o->bias,
+                .rows =
+                    bv_taps_before(conv->in[0], top, conv->dilation[0], conv->kernel[0]) - above,
+                .row_stride = conv->dilation[0] * pitch,
+                .panel_stride = bv_conv_taps(conv) * BV_PANEL};
+    if (w.rows > 0)
+        w.x += (image * conv->in[0] + top + above * conv->dilation[0]) * pitch;
+    const int64_t whole = end - end % V_LANES;
+    for (int64_t x = 0; x < conv->out[1]; x += RUN) {
+        w.left = x * conv->stride[1] - conv->padding[1];
+        w.run = output_run_at(conv, o, row * conv->out[1] + x, bv_min(RUN, conv->out[1] - x));
+        const int64_t done = convolve_usual(&w, first, whole) ? whole : first;
+        if (done < end)
+            convolve_any(&w, done, end);
+    }
+}
+
+const bv_float_depthwise_kernel BV_TIERED(bv_float_depthwise_kernel) = {convolve_row};

@@ -1,0 +1,12 @@
+/* Each sum starts from its bias, and is one chain of fused multiply-adds over the taps that lie
+ * inside the image, row by row. */
+#pragma once
+
+#include "dense/kernels/conv.h"
+
+typedef struct bv_float_depthwise_kernel {
+    /* Channels [first, end) of one row of outputs, counted through the batch. `first` begins a
+     * panel. */
+    void (*convolve_row)(const bv_float_conv *conv, const bv_float_conv_operands *operands,
+                         int64_t row, int64_t first, int64_t end);
+} bv_float_depthwise_kernel;

@@ -1,0 +1,34 @@
+#include <math.h>
+
+#include "dense/kernels/depthwise.h"
+#include "dense/kernels/matmul.h"
+
+static float sum_at(const bv_float_conv *conv, const bv_float_conv_operands *o, bv_conv_position at,
+                    int64_t c) {
+    const float *w = o->weights + c / BV_PANEL * bv_conv_taps(conv) * BV_PANEL + c % BV_PANEL;
+    float sum = o->bias ? o->bias[c] : 0;
+    for (int64_t i = 0; i < conv->kernel[0]; i++)
+        for (int64_t j = 0; j < conv->kernel[1]; j++, w += BV_PANEL) {
+            const int64_t y = at.y * conv->stride[0] - conv->padding[0] + i * conv->dilation[0];
+            const int64_t x = at.x * conv->stride[1] - conv->padding[1] + j * conv->dilation[1];
+            const int64_t pixel = (at.image * conv->in[0] + y) * conv->in[1] + x;
+            if (y >= 0 && y < conv->in[0] && x >= 0 && x < conv->in[1])
+                sum = fmaf(o->x[pixel * conv->x_pixel + c], *w, sum);
+        }
+    return sum;
+}
+
+static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands *o, int64_t row,
+                         int64_t first, int64_t end) {
+    for (int64_t pixel = row * conv->out[1]; pixel < (row + 1) * conv->out[1]; pixel++) {
+        const bv_conv_position at = bv_conv_position_of(conv->out, pixel);
+        for (int64_t c = first; c < end; c++) {
+            float y = bv_activate(conv->activation, sum_at(conv, o, at, c));
+            if (o->residual)
+                y += o->residual[pixel * conv->residual_pixel + c];
+            o->y[pixel * conv->out_channels + c] = bv_activate(conv->after, y);
+        }
+    }
+}
+
+const bv_float_depthwise_kernel BV_TIERED(bv_float_depthwise_kernel) = {convolve_row};
