@@ -25,19 +25,28 @@ typedef struct bevel_network_options {
     int64_t memory_limit;
     /* Skips the tokens that an attention mask hides from the others. Outputs are zero there. */
     bool skip_padding;
+    /* Bevel's own file is held to its checksums on opening, but for embedding tables of over 128
+     * MiB, whose rows are read as they are used. This verifies those too. */
+    bool verify;
 } bevel_network_options;
 
 static inline bevel_network_options bevel_network_defaults(void) {
-    bevel_network_options options = {BEVEL_SIZE_THROUGH(bevel_network_options, skip_padding), 0,
+    bevel_network_options options = {BEVEL_SIZE_THROUGH(bevel_network_options, verify), 0, false,
                                      false};
     return options;
 }
 
 /* Reads an ONNX file, and any external data in its folder. Nothing stays open, so the files may be
- * replaced at once. `options` may be NULL. On failure *network is NULL. */
+ * replaced at once. Or maps Bevel's own file, which may then be replaced or removed, but not
+ * rewritten in place. `options` may be NULL. On failure *network is NULL. */
 BEVEL_API bevel_status bevel_network_open(bevel_context *context, const char *path,
                                           const bevel_network_options *options,
                                           bevel_network **network);
+
+/* Writes Bevel's own file, a safetensors file with the graph already fused and packed, in one step
+ * as bevel_file_save does. It replaces another such network, but no other kind of file. */
+BEVEL_API bevel_status bevel_network_save(bevel_context *context, const bevel_network *network,
+                                          const char *path);
 
 /* Takes NULL too, and keeps errno. No call on the network may be running. */
 BEVEL_API void bevel_network_close(bevel_network *network);
@@ -72,6 +81,11 @@ typedef struct bevel_network_node {
 /* In the order in which they run. */
 BEVEL_API const bevel_network_node *bevel_network_nodes(const bevel_network *network,
                                                         int64_t *count);
+
+/* Lines for a person: the inputs, outputs and weights, and what was fused and what was not. As
+ * snprintf does, it writes at most `size` bytes, and gives the whole text's length. */
+BEVEL_API bevel_status bevel_network_summary(bevel_context *context, const bevel_network *network,
+                                             char *text, int64_t size, int64_t *length);
 
 /* As bevel_network_run, and adds each node's time to its entry of `seconds`. */
 BEVEL_API bevel_status bevel_network_profile(bevel_context *context, const bevel_network *network,

@@ -1,15 +1,19 @@
-"""Whole networks, from ONNX files. This needs neither onnx nor torch."""
+"""Whole networks, from ONNX files or Bevel's own. This needs neither onnx nor torch."""
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from bevel import _native
 from bevel._arguments import expect_dicts
 from bevel._arrays import Array
 from bevel._regions import Path
 
-__all__ = ["Network", "Node", "Port"]
+__all__ = ["Network", "Node", "Port", "Timing"]
+
+_PLAIN = (list, tuple, range, int, float, np.generic)
 
 
 class Port(NamedTuple):
@@ -28,11 +32,21 @@ class Node(NamedTuple):
     kind: str
 
 
+class Timing(NamedTuple):
+    """A node's share of one run."""
+
+    name: str
+    kind: str
+    seconds: float
+
+
 class Network:
-    """A network, which threads may share.
+    """An ONNX file, or one that ``save`` wrote. Threads may share it, and run it at once.
 
     ``skip_padding`` skips the tokens that an attention mask hides, and outputs are zero there.
     ``memory_limit`` is the most bytes that the weights, or the values of one run, may take.
+    Bevel's own file is mapped and held to its checksums, but for embedding tables of over 128 MiB.
+    ``verify`` reads those too.
     """
 
     inputs: tuple[Port, ...]
@@ -41,17 +55,77 @@ class Network:
     """In the order in which they run."""
 
     def __init__(
-        self, path: Path, skip_padding: bool = False, *, memory_limit: int | None = None
+        self,
+        path: Path,
+        skip_padding: bool = False,
+        *,
+        memory_limit: int | None = None,
+        verify: bool = False,
     ) -> None:
         self._handle, inputs, outputs, nodes = _native.network_open(
-            os.fsencode(path), skip_padding, memory_limit or 0
+            os.fsencode(path), skip_padding, memory_limit or 0, verify
         )
         self.inputs = tuple(Port(*port) for port in inputs)
         self.outputs = tuple(Port(*port) for port in outputs)
         self.nodes = tuple(Node(*node) for node in nodes)
+        self._output_names = tuple(port.name for port in self.outputs)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs by name, in the file's order."""
-        expect_dicts(inputs=inputs)
-        arrays = _native.network_run(self._handle, tuple(inputs.items()))
-        return {port.name: array for port, array in zip(self.outputs, arrays, strict=True)}
+        """The outputs by name, in the file's order: new arrays, of the first input's kind.
+
+        An input may be any array, with any strides, or a list or a number. Floats of another width
+        are converted, and so are integers whose values fit. The calling thread keeps its plans for
+        the last few shapes, and one arena, until ``bevel.trim()``.
+        """
+        arrays = _native.network_run(self._handle, self._named_arrays(inputs))
+        return dict(zip(self._output_names, arrays, strict=False))
+
+    def profile(self, inputs: Mapping[str, Array], runs: int = 10) -> list[Timing]:
+        """Each node's median time over so many warm runs, in the order of ``nodes``."""
+        if runs < 1:
+            raise ValueError(f"runs is {runs}, expected 1 or more")
+        named = self._named_arrays(inputs)
+        times = [_native.network_profile(self._handle, named) for _ in range(1 + runs)]
+        medians = np.median(times[1:], axis=0)
+        return [Timing(*node, float(time)) for node, time in zip(self.nodes, medians, strict=True)]
+
+    def save(self, path: Path) -> None:
+        """Write Bevel's own file, which opens without fusing or packing, on any processor.
+
+        It replaces another such network in one step, but no other kind of file.
+        """
+        _native.network_save(self._handle, os.fsencode(path))
+
+    def summary(self) -> str:
+        """The inputs, outputs and weights, and what was fused and what was not, for printing."""
+        return _native.network_summary(self._handle).rstrip("\n")
+
+    def _named_arrays(self, inputs: Mapping[str, Array]) -> tuple[tuple[str, Array], ...]:
+        if type(inputs) is not dict:
+            expect_dicts(inputs=inputs)
+        for given in inputs.values():
+            if type(given) is not np.ndarray and isinstance(given, _PLAIN):
+                return tuple((name, self._as_array(name, x)) for name, x in inputs.items())
+        return tuple(inputs.items())
+
+    def _as_array(self, name: str, given: Any) -> Array:
+        """Python's numbers have no type of their own, so whole ones serve as floats too."""
+        if not isinstance(given, _PLAIN):
+            return given
+        try:
+            array = np.asarray(given)
+        except ValueError:
+            raise ValueError(f"the input {name!r} has rows of several lengths: pad them") from None
+        wanted = next((port.dtype for port in self.inputs if port.name == name), None) or ""
+        if "float" in wanted and array.dtype.kind in "iub":
+            return array.astype(np.float64)
+        return array.astype(np.int64) if array.size == 0 and "float" not in wanted else array
+
+    def __repr__(self) -> str:
+        inputs = [port.name for port in self.inputs]
+        return f"Network({inputs} to {list(self._output_names)}, {len(self.nodes)} nodes)"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a Network cannot be pickled or copied: save it, and open the file in each process"
+        )

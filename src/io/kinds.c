@@ -59,6 +59,7 @@ static const struct {
     [BV_FILE_OF_TABLES] = {"bevel.tables", "tables"},
     [BV_FILE_OF_MODEL] = {"bevel.model", "a model"},
     [BV_FILE_OF_BATCH] = {"bevel.batch", "a batch"},
+    [BV_FILE_OF_NETWORK] = {"bevel.network", "a network"},
 };
 
 bv_file_kind bv_kind_of_file(const bevel_file *file) {

@@ -18,6 +18,7 @@ typedef enum bv_file_kind {
     BV_FILE_OF_TABLES,
     BV_FILE_OF_MODEL, /* which has tables too */
     BV_FILE_OF_BATCH,
+    BV_FILE_OF_NETWORK,
 } bv_file_kind;
 
 bv_file_kind bv_kind_of_file(const bevel_file *file);

@@ -82,7 +82,8 @@ static bevel_status check_kinds(bevel_context *context, const bevel_file *old,
     const bv_file_kind kind = bv_kind_of_file(old);
     const bool is_empty = old->header.tensor_count == 0 && kind == BV_FILE_OF_ARRAYS;
     if (kind == rules->kind || is_empty || rules->kind == BV_FILE_OF_ARRAYS ||
-        (rules->kind == BV_FILE_OF_TABLES && kind != BV_FILE_OF_BATCH))
+        (rules->kind == BV_FILE_OF_TABLES &&
+         (kind == BV_FILE_OF_ARRAYS || kind == BV_FILE_OF_MODEL)))
         return BEVEL_OK;
     return BV_FAIL(context, BEVEL_ERROR_VALUE,
                    "it holds %s, which saving %s would destroy: remove it first, or save elsewhere",

@@ -1,6 +1,7 @@
 /* bevel_network_open. */
 #include "io/kinds.h"
 #include "memory/failures.h"
+#include "network/file.h"
 #include "network/passes/passes.h"
 #include "onnx/reader.h"
 
@@ -33,8 +34,9 @@ static bevel_status read_file(bevel_context *context, const char *path, int desc
     const int64_t count = bv_min(facts.bytes, sizeof start);
     if (count == 0 || bv_os_read(descriptor, 0, count, start) == BV_END_OF_FILE)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "'%s' is empty", bv_path_tail(path));
-    const char *format =
-        bv_is_safetensors(start, count) ? "a safetensors file" : bv_foreign_format(start, count);
+    if (bv_is_safetensors(start, count))
+        return bv_load_network(context, path, network);
+    const char *format = bv_foreign_format(start, count);
     if (format && !strstr(format, "ONNX"))
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "'%s' is not an ONNX model: it is %s",
                        bv_path_tail(path), format);

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+enum { LONG_COPY_BYTES = 1 << 20 }; /* worth letting go of the GIL */
+
 static void close_network(void *handle) { bevel_network_close(handle); }
 
 static const handle_kind network_kind = {"bevel.network", close_network};
@@ -33,10 +35,12 @@ static void add_ports(call *c, const bevel_port *ports, int64_t count) {
 
 /* With the network come its inputs, its outputs and its nodes. */
 BINDING("tuple[Handle, list[Any], list[Any], list[tuple[str, str]]]")
-void py_network_open(call *c, file_path path, bool skip_padding, int64_t memory_limit) {
+void py_network_open(call *c, file_path path, bool skip_padding, int64_t memory_limit,
+                     bool verify) {
     bevel_network_options options = bevel_network_defaults();
     options.skip_padding = skip_padding;
     options.memory_limit = memory_limit;
+    options.verify = verify;
     bevel_network *network = NULL;
     CALL_RUN(c, bevel_network_open(c->context, path, &options, &network));
     if (!call_add_handle(c, &network_kind, network))
@@ -58,8 +62,11 @@ static void append_copy(call *c, const bevel_tensor *from) {
     size_t bytes = from->dtype.bits / 8;
     for (int d = 0; d < from->ndim; d++)
         bytes *= (size_t)from->shape[d];
+    PyThreadState *thread = bytes >= LONG_COPY_BYTES ? PyEval_SaveThread() : NULL;
     if (!c->failed && bytes > 0)
         memcpy(to->data, from->data, bytes);
+    if (thread)
+        PyEval_RestoreThread(thread);
     call_convert_results(c);
     if (!c->failed)
         call_append(c, "N", c->results[--c->result_count]);
@@ -75,4 +82,33 @@ void py_network_run(call *c, const bevel_network *network, const bevel_named_ten
     call_add_value(c, "[]");
     for (int64_t i = 0; outputs && i < count && !c->failed; i++)
         append_copy(c, &outputs[i].tensor);
+}
+
+/* The seconds of each node. */
+BINDING("list[float]")
+void py_network_profile(call *c, const bevel_network *network, const bevel_named_tensor *inputs,
+                        int64_t inputs_count) {
+    const bevel_named_tensor *outputs;
+    int64_t count;
+    bevel_network_nodes(network, &count);
+    double *seconds = call_allocate(c, count + 1, sizeof *seconds);
+    CALL_RUN(c,
+             bevel_network_profile(c->context, network, inputs, inputs_count, &outputs, seconds));
+    call_add_value(c, "[]");
+    for (int64_t i = 0; i < count && !c->failed; i++)
+        call_append(c, "d", seconds[i]);
+}
+
+BINDING("None")
+void py_network_save(call *c, const bevel_network *network, file_path path) {
+    CALL_RUN(c, bevel_network_save(c->context, network, path));
+}
+
+BINDING("str")
+void py_network_summary(call *c, const bevel_network *network) {
+    int64_t length = 0;
+    CALL_RUN(c, bevel_network_summary(c->context, network, NULL, 0, &length));
+    char *text = call_allocate(c, length + 1, 1);
+    CALL_RUN(c, bevel_network_summary(c->context, network, text, length + 1, NULL));
+    call_add_result(c, c->failed ? NULL : PyUnicode_FromString(text));
 }
