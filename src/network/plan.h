@@ -6,13 +6,14 @@
 #ifndef BEVEL_NETWORK_PLAN_H
 #define BEVEL_NETWORK_PLAN_H
 
-#include "network/value.h"
+#include "network/padding.h"
 
 typedef struct bv_storage {
-    enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA } where;
+    enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA, BV_PADDED } where;
     char *data;    /* if it is known */
     bv_blob *blob; /* which may hold that */
     int64_t at;    /* the input's index, or the offset in the arena; -1 until it is laid out */
+    bv_padded_rows *padded; /* see padding.h */
     int64_t bytes;
     int64_t last_step, last_node; /* that use it, as far as planning has come */
     struct bv_storage *next;      /* among the live ones, by offset; or those with new blobs */
@@ -37,6 +38,7 @@ typedef struct bv_network_plan {
     bv_scratch memory;
     uint64_t network_id; /* 0 while it holds no plan */
     uint64_t last_run;
+    bv_skipping skipping;
     bv_view *inputs; /* their shapes are its key */
     bv_step *steps;
     bv_value *outputs;

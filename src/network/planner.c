@@ -22,6 +22,7 @@ struct bv_planner {
     bv_value *values; /* by edge id */
     const bv_node *node;
     int64_t node_index, planned;
+    bv_padding_state padding;
 
     bool eager; /* the node's inputs are known, so its steps run at once */
     bool over_budget;
@@ -35,6 +36,8 @@ struct bv_planner {
     bv_arena_layout layout;
     const bv_step *stale, *failed; /* while retracing the steps of a plan that have already run */
 };
+
+bv_padding_state *bv_padding_of(bv_planner *p) { return &p->padding; }
 
 /* ---- Values ---- */
 
@@ -163,6 +166,8 @@ static bevel_status append_step(bv_planner *p, const bv_step_spec *spec, bv_step
     for (int i = 0; i < count; i++) {
         const bv_value *x = spec->operands[i];
         const bool is_given = x && bv_is_given(x);
+        if (is_given && x->storage->padded)
+            return BV_PADDING_IS_SEEN(p);
         step->operands[i] = is_given ? x->view : (bv_view){.name = ""};
         step->places[i] =
             is_given ? (struct bv_place){x->storage, x->offset} : (struct bv_place){0};
@@ -264,7 +269,8 @@ static bevel_status plan_node(bv_planner *p, const bv_node *node, const bv_value
     const bool was_eager = p->eager;
     BV_TRY(count_one(p));
     p->eager = was_eager || can_run_now(node, in);
-    bevel_status status = node->kind->plan(p, node, in, out);
+    bevel_status status =
+        (p->padding.has_skipped ? bv_plan_on_live_rows : node->kind->plan)(p, node, in, out);
     if (status != BEVEL_OK && p->over_budget && !was_eager) {
         p->eager = p->over_budget = false;
         status = node->kind->plan(p, node, in, out);
@@ -317,7 +323,9 @@ static void bind(bv_planner *p, const bv_edge *edge, const bv_value *value) {
     p->values[edge->id] = *value;
     if (*edge->name)
         p->values[edge->id].view.name = edge->name;
-    value->storage->last_node = bv_max(value->storage->last_node, edge->last_use);
+    const bv_padded_rows *padded = value->storage->padded;
+    bv_storage *storage = padded ? padded->rows.storage : value->storage;
+    storage->last_node = bv_max(storage->last_node, edge->last_use);
 }
 
 static bevel_status plan_graph_node(bv_planner *p, const bv_node *node) {
@@ -355,6 +363,7 @@ bevel_status bv_apply_graph(bv_planner *p, const bv_graph *graph, const bv_value
 
 /* Dense, and in memory of the context's: an input's or the network's might go first. */
 static bevel_status keep_output(bv_planner *p, bv_value *output) {
+    BV_TRY(bv_restore_padding(p, output));
     if (output->storage->where != BV_IN_ARENA || !bv_has_order(output, NULL)) {
         const bv_value source = *output;
         BV_TRY(
@@ -386,13 +395,14 @@ static bevel_status plan_network(bv_planner *p, bv_network_plan *plan) {
     return flush(p);
 }
 
-bevel_status bv_plan_and_run(bevel_context *context, const bv_execution *run,
-                             const bv_network_plan *stale, const bv_step *failed,
-                             bv_network_plan *plan) {
+static bevel_status attempt(bevel_context *context, const bv_execution *run,
+                            const bv_network_plan *stale, const bv_step *failed,
+                            bv_network_plan *plan, bv_padding_state *padding) {
     bv_scratch temporary = context->scratch;
     bv_planner planner = {.context = context,
                           .temporary = &temporary,
                           .network = run->network,
+                          .padding = {plan->skipping, run->network->options.skip_padding},
                           .budget = MOST_KNOWN_BYTES,
                           .run = run,
                           .end = &plan->steps,
@@ -406,7 +416,24 @@ bevel_status bv_plan_and_run(bevel_context *context, const bv_execution *run,
     const bevel_status status = plan_network(&planner, plan);
     plan->memory = context->scratch;
     context->scratch = temporary;
-    plan->network_id = status == BEVEL_OK ? run->network->id : 0;
+    *padding = planner.padding;
+    return status;
+}
+
+bevel_status bv_plan_and_run(bevel_context *context, const bv_execution *run,
+                             const bv_network_plan *stale, const bv_step *failed,
+                             bv_network_plan *plan) {
+    bv_padding_state padding;
+    bool is_kept = true;
+    plan->skipping = stale ? stale->skipping : BV_SKIP_BOTH_ENDS;
+    bevel_status status = attempt(context, run, stale, failed, plan, &padding);
+    while (status != BEVEL_OK && status != BEVEL_ERROR_INTERRUPTED && padding.has_skipped) {
+        /* One odd mask must not decide which outputs are zero for later ones. */
+        is_kept &= !(padding.is_asked && padding.failed_a_check);
+        plan->skipping = padding.has_skipped_first ? BV_SKIP_TRAILING : BV_SKIP_NOTHING;
+        status = attempt(context, run, NULL, NULL, plan, &padding);
+    }
+    plan->network_id = status == BEVEL_OK && is_kept ? run->network->id : 0;
     return status;
 }
 

@@ -12,6 +12,10 @@ bevel_status bv_fold_constants(bevel_context *context, bevel_network *network, b
 
 /* Packs the constant weights of convolutions, and fuses the nodes around them. */
 bevel_status bv_fuse_convolutions(bevel_context *context, bevel_network *network, bv_graph *graph);
+/* Makes FusedAttention of the nodes that spell attention out. */
+bevel_status bv_fuse_attention(bevel_context *context, bevel_network *network, bv_graph *graph);
+/* Marks where padded tokens may be dropped. Plans decide whether they are. */
+bevel_status bv_mark_padding(bevel_context *context, bevel_network *network, bv_graph *graph);
 
 /* Makes Linear nodes of products with constant weights, and of what follows them. */
 bevel_status bv_fuse_linear_layers(bevel_context *context, bevel_network *network, bv_graph *graph);

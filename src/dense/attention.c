@@ -1,0 +1,181 @@
+/* A task is a block of one head's queries. A worker packs the head's keys and values once for all
+ * its blocks: in place, their rows lie a whole projection apart, and so fall into few cache sets.
+ */
+#include "dense/attention.h"
+
+#include "core/context.h"
+#include "core/parallel.h"
+#include "dense/panels.h"
+#include "dispatch/attention_kernel.h"
+
+enum {
+    PRODUCTS_PER_WORKER = 96 << 10,
+    BIASES_PER_WORKER = 16 << 10,
+};
+
+/* The keys and values that a worker's workspace holds. */
+typedef struct packed_head {
+    _Alignas(BV_CACHE_LINE) int64_t index;
+    bv_token_span keys;
+} packed_head;
+
+typedef struct attention_job {
+    const bevel_context *context;
+    const bv_attention_plan *plan;
+    bv_attention_operands operands;
+    bv_token_span *visible;
+    packed_head *packed;
+    char *workspaces;
+} attention_job;
+
+void bv_plan_attention(const bevel_context *context, const bv_attention *a, bv_attention_mask mask,
+                       bool is_jagged, bv_attention_plan *plan) {
+    *plan = (bv_attention_plan){.attention = *a,
+                                .kernel = bv_attention_kernel_for(context->tiers),
+                                .blocks = bv_ceil_div(a->queries, BV_QUERY_BLOCK)};
+    int64_t *shape = plan->visible_shape, *bytes = &plan->workspace_bytes;
+    shape[0] = is_jagged || bv_mask_varies(mask, 0) ? a->samples : 1;
+    shape[1] = bv_mask_varies(mask, 1) ? a->heads : 1;
+    shape[2] = bv_mask_varies(mask, 2) ? plan->blocks : 1;
+    const int64_t spans = shape[0] * shape[1] * shape[2];
+    const int64_t scores = bv_product(a->samples * a->heads, bv_product(a->queries, a->keys));
+    plan->workers =
+        bv_workers(context, bv_product(scores, a->size + a->value_size), PRODUCTS_PER_WORKER);
+    plan->mask_workers = bv_workers(
+        context, bv_product(spans, bv_mask_varies(mask, 2) ? a->keys * BV_QUERY_BLOCK : a->keys),
+        BIASES_PER_WORKER);
+
+    const int64_t block_row = BV_QUERY_BLOCK * sizeof(float);
+    plan->q = bv_reserve(bytes, a->size, block_row);
+    plan->k = bv_reserve(bytes, bv_product(a->keys, a->size), sizeof(float));
+    /* An odd number of rows keeps the panels in different cache sets. */
+    plan->v = bv_reserve(bytes, bv_panel_floats(a->keys | 1, a->value_size), sizeof(float));
+    plan->bias = bv_reserve(bytes, mask.bias->ndim > 0 ? a->keys : 0, block_row);
+    plan->scores = bv_reserve(bytes, a->keys, block_row);
+    plan->sums = bv_reserve(bytes, bv_round_up(a->value_size, BV_PANEL), block_row);
+    plan->visible = bv_reserve(&plan->scratch, spans, sizeof(bv_token_span));
+    plan->packed_heads = bv_reserve(&plan->scratch, plan->workers, sizeof(packed_head));
+    plan->workspaces = bv_reserve(&plan->scratch, plan->workers, *bytes);
+}
+
+static bv_token_span tokens_of(const bv_jagged_tokens *jagged, int64_t sample, int64_t count) {
+    return jagged ? jagged[sample].span : (bv_token_span){0, count};
+}
+
+static bv_token_span queries_of(const attention_job *job, int64_t sample, int64_t block) {
+    const bv_token_span all =
+        tokens_of(job->operands.jagged_queries, sample, job->plan->attention.queries);
+    const int64_t begin = all.begin + block * BV_QUERY_BLOCK;
+    return (bv_token_span){begin, bv_min(begin + BV_QUERY_BLOCK, all.end)};
+}
+
+/* [tokens][size], from `token` on. */
+static bv_matrix head_from(const bv_view *x, const bv_jagged_tokens *jagged, int64_t sample,
+                           int64_t head, int64_t token) {
+    const int64_t row = jagged ? jagged[sample].row + token - jagged[sample].span.begin : token;
+    return (bv_matrix){x->data + (jagged ? 0 : sample * x->strides[0]) + head * x->strides[1] +
+                           row * x->strides[2],
+                       BV_F32, x->strides[2], x->strides[3]};
+}
+
+static void find_visible_keys(void *argument, int64_t task, int worker) {
+    const attention_job *job = argument;
+    const int64_t *shape = job->plan->visible_shape, sample = task / shape[2] / shape[1];
+    job->visible[task] = bv_visible_keys(
+        job->operands.mask, sample, task / shape[2] % shape[1],
+        queries_of(job, sample, task % shape[2]),
+        tokens_of(job->operands.jagged_keys, sample, job->plan->attention.keys), BV_HIDING_BIAS);
+}
+
+/* Packs the keys that any block of the head sees, unless the workspace has them. */
+static void pack_head(const attention_job *job, int64_t sample, int64_t head,
+                      const bv_token_span *visible, packed_head *packed, char *workspace) {
+    const bv_attention_plan *plan = job->plan;
+    const bv_attention *a = &plan->attention;
+    const bv_attention_operands *o = &job->operands;
+    const int64_t shared = head / a->group;
+    const int64_t index = sample * a->heads + (plan->visible_shape[1] > 1 ? head : shared);
+    if (packed->index == index)
+        return;
+    bv_token_span keys = visible[0];
+    for (int64_t i = 1; i < plan->visible_shape[2]; i++)
+        keys =
+            (bv_token_span){bv_min(keys.begin, visible[i].begin), bv_max(keys.end, visible[i].end)};
+    *packed = (packed_head){index, keys};
+    const int64_t count = keys.end - keys.begin;
+    bv_copy_matrix(
+        job->context, count, a->size, head_from(o->k, o->jagged_keys, sample, shared, keys.begin),
+        bv_row_major(bv_slot_at(workspace, plan->k), BV_F32, a->size * (int64_t)sizeof(float)));
+    bv_pack_matrix(job->context, count, a->value_size,
+                   head_from(o->v, o->jagged_keys, sample, shared, keys.begin),
+                   bv_slot_at(workspace, plan->v), (a->keys | 1) * BV_PANEL);
+}
+
+static void attend_block(void *argument, int64_t task, int worker) {
+    const attention_job *job = argument;
+    const bv_attention_plan *plan = job->plan;
+    const bv_attention *a = &plan->attention;
+    const bv_attention_operands *o = &job->operands;
+    const int64_t index = task % plan->blocks, head = task / plan->blocks % a->heads;
+    const int64_t sample = task / plan->blocks / a->heads, *shape = plan->visible_shape;
+    const bv_token_span queries = queries_of(job, sample, index);
+    if (queries.begin >= queries.end)
+        return;
+    const bv_token_span *visible =
+        job->visible +
+        ((shape[0] > 1 ? sample : 0) * shape[1] + (shape[1] > 1 ? head : 0)) * shape[2];
+    const bv_token_span keys = visible[shape[2] > 1 ? index : 0];
+    char *workspace = job->workspaces + worker * plan->workspace_bytes;
+    pack_head(job, sample, head, visible, &job->packed[worker], workspace);
+
+    const int64_t skipped = keys.begin - job->packed[worker].keys.begin;
+    const bv_matrix out = head_from(o->out, o->jagged_queries, sample, head, queries.begin);
+    float *q = bv_slot_at(workspace, plan->q);
+    bv_attention_block block = {.queries = queries.end - queries.begin,
+                                .keys = keys.end - keys.begin,
+                                .size = a->size,
+                                .value_size = a->value_size,
+                                .scoring = a->scoring,
+                                .q = q,
+                                .k = (float *)bv_slot_at(workspace, plan->k) + skipped * a->size,
+                                .v = (float *)bv_slot_at(workspace, plan->v) + skipped * BV_PANEL,
+                                .v_panel_stride = (a->keys | 1) * BV_PANEL,
+                                .out = out.data,
+                                .out_stride = out.row_stride / (int64_t)sizeof(float),
+                                .scores = bv_slot_at(workspace, plan->scores),
+                                .sums = bv_slot_at(workspace, plan->sums)};
+    bv_pack_matrix(job->context, a->size, block.queries,
+                   bv_transposed(head_from(o->q, o->jagged_queries, sample, head, queries.begin)),
+                   q, a->size * BV_PANEL);
+    if (o->mask.bias->data) {
+        const bv_matrix rows = head_from(o->mask.bias, NULL, sample, head, queries.begin);
+        float *bias = bv_slot_at(workspace, plan->bias);
+        bv_pack_matrix(job->context, block.keys, block.queries,
+                       bv_transposed(bv_matrix_from(rows, 0, keys.begin)), bias,
+                       block.keys * BV_PANEL);
+        block.bias = bias;
+    }
+    if (o->mask.key_bias->data) {
+        const bv_matrix row = head_from(o->mask.key_bias, NULL, sample, head, 0);
+        block.key_bias = bv_matrix_from(row, 0, keys.begin).data;
+        block.key_bias_stride = row.column_stride / (int64_t)sizeof(float);
+    }
+    plan->kernel->attend(&block);
+}
+
+void bv_run_attention(bevel_context *context, const bv_attention_plan *plan,
+                      bv_attention_operands operands, void *scratch) {
+    const int64_t *shape = plan->visible_shape;
+    attention_job job = {context,
+                         plan,
+                         operands,
+                         bv_slot_at(scratch, plan->visible),
+                         bv_slot_at(scratch, plan->packed_heads),
+                         bv_slot_at(scratch, plan->workspaces)};
+    for (int worker = 0; worker < plan->workers; worker++)
+        job.packed[worker].index = -1;
+    bv_parallel(context, plan->mask_workers, shape[0] * shape[1] * shape[2], find_visible_keys,
+                &job);
+    bv_parallel(context, plan->workers,
+                plan->attention.samples * plan->attention.heads * plan->blocks, attend_block, &job);
+}
