@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c score/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c network/*.c score/*.c)
 add_library(bevel_commands OBJECT ${sources})
 target_include_directories(bevel_commands PRIVATE .)
 target_link_libraries(bevel_commands PUBLIC bevel_cases)

@@ -72,7 +72,7 @@ static void bench_case(bench *b, const operator_case *of) {
         stopwatch s = {0};
         trial *t = run_trial(&r, (setting){b->context, .timer = time_call, .user = &s});
         if (t->failure[0])
-            give_up(t->failure);
+            give_up("%s", t->failure);
         free_trial(t);
         print_row(b, of->name, r.preset, of->limit, median(s.rates), median(s.shares));
     }

@@ -1,26 +1,49 @@
 /* What the commands share. */
 #include "cli.h"
 
-#include <stdio.h>
+#include <errno.h>
+#include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 #include <time.h>
 
-void give_up(const char *message) {
-    flockfile(stderr); /* for good, so that of several streams only one speaks and exits */
-    fputs("bevel: ", stderr);
-    for (const unsigned char *at = (const unsigned char *)message; *at; at++) {
+void print_safely(FILE *stream, const char *text) {
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
         const bool is_c1 = at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0;
         at += is_c1;
-        fputc(is_c1 || *at < ' ' || *at == 0x7f ? '?' : *at, stderr);
+        fputc(is_c1 || *at < ' ' || *at == 0x7f ? '?' : *at, stream);
     }
+}
+
+void give_up(const char *format, ...) {
+    char message[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    flockfile(stderr); /* for good, so that of several streams only one speaks and exits */
+    fputs("bevel: ", stderr);
+    print_safely(stderr, message);
     fputc('\n', stderr);
     exit(EXIT_FAILURE);
 }
 
+void *allocate_or_give_up(int64_t count, size_t size) {
+    void *memory = calloc(count + 1, size);
+    if (!memory)
+        give_up("memory ran out");
+    return memory;
+}
+
+void finish_printing(void) {
+    if (fflush(stdout) != 0 || ferror(stdout))
+        give_up("cannot write the results: %s", strerror(errno));
+}
+
 void must(const bevel_context *context, bevel_status status) {
     if (status != BEVEL_OK)
-        give_up(bevel_context_message(context));
+        give_up("%s", bevel_context_message(context));
 }
 
 bevel_context *open_context(const char *isa, int32_t threads) {

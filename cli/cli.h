@@ -2,6 +2,8 @@
 #ifndef BEVEL_CLI_H
 #define BEVEL_CLI_H
 
+#include <stdio.h>
+
 #include "bevel/bevel.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
@@ -20,13 +22,23 @@ typedef struct settings {
 int run_info(const settings *chosen);
 int run_check(const settings *chosen);
 int run_bench(const settings *chosen);
-/* It has options of its own. `words` ends with NULL. */
+/* These have options of their own. `words` ends with NULL. */
 int run_score(char **words);
+int run_network(char **words);
+int run_convert(char **words);
+int run_inspect(char **words);
 
-/* Ends the program with a message, in which no byte of a file can control the terminal. */
-_Noreturn void give_up(const char *message);
-/* Likewise with the context's message, unless `status` is BEVEL_OK. */
+/* Prints text from a file, so that no byte of it can control the terminal. */
+void print_safely(FILE *stream, const char *text);
+/* Ends the program with a message, printed likewise. */
+__attribute__((format(printf, 1, 2))) _Noreturn void give_up(const char *format, ...);
+/* With the context's message, unless `status` is BEVEL_OK. */
 void must(const bevel_context *context, bevel_status status);
+
+/* Zeroed. */
+void *allocate_or_give_up(int64_t count, size_t size);
+/* Gives up if anything could not be written to standard output. */
+void finish_printing(void);
 
 double seconds_now(void);
 

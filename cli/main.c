@@ -7,6 +7,9 @@
 static const char usage[] =
     "usage: bevel COMMAND [OPTIONS]\n"
     "\n"
+    "  run     a network on arrays, and time it: see `bevel run --help`\n"
+    "  convert a network to Bevel's own file, which opens at once\n"
+    "  inspect a network: its inputs and outputs, and what is fused or unsupported\n"
     "  score   a batch with a recommender, and time it: see `bevel score --help`\n"
     "  info    processor features, the chosen tier, threads, page sizes and devices\n"
     "  check   every kernel on every tier and device against the reference\n"
@@ -71,13 +74,21 @@ int main(int argc, char **argv) {
         const char *name;
         int (*run)(const settings *);
     } commands[] = {{"info", run_info}, {"check", run_check}, {"bench", run_bench}};
+    static const struct {
+        const char *name;
+        int (*run)(char **words);
+    } file_commands[] = {{"run", run_network},
+                         {"convert", run_convert},
+                         {"inspect", run_inspect},
+                         {"score", run_score}};
 
     if (argc < 2) {
         fputs(usage, stderr);
         return EXIT_USAGE;
     }
-    if (strcmp(argv[1], "score") == 0)
-        return run_score(argv + 2);
+    for (int i = 0; i < COUNT(file_commands); i++)
+        if (strcmp(argv[1], file_commands[i].name) == 0)
+            return file_commands[i].run(argv + 2);
     if (strcmp(argv[argc - 1], "--help") == 0 || strcmp(argv[argc - 1], "-h") == 0) {
         fputs(usage, stdout);
         return EXIT_SUCCESS;

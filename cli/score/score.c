@@ -8,7 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MOST_STREAMS = 1024, MOST_SECONDS = 86400 };
+#include "options.h"
+
+enum { MOST_STREAMS = 1024 };
 
 /* A load of so many bytes shows its progress from the start, and any other after a second. */
 #define LONG_LOAD (INT64_C(256) << 20)
@@ -35,36 +37,7 @@ typedef struct arguments {
     bevel_model_options options;
 } arguments;
 
-void *allocate_or_give_up(int64_t count, size_t size) {
-    void *memory = calloc(count + 1, size);
-    if (!memory)
-        give_up("memory ran out");
-    return memory;
-}
-
 /* ---- Arguments ---- */
-
-_Noreturn static void refuse(const char *word, const char *problem) {
-    fprintf(stderr, "bevel: %s %s\n\n%s", word, problem, usage);
-    exit(EXIT_USAGE);
-}
-
-static int64_t read_count(const char *option, const char *text, int64_t most) {
-    char *rest, problem[64];
-    const long long count = strtoll(text, &rest, 10);
-    snprintf(problem, sizeof problem, "takes 1 to %" PRId64, most);
-    if (*rest || count < 1 || count > most)
-        refuse(option, problem);
-    return count;
-}
-
-static double read_seconds(const char *option, const char *text) {
-    char *rest;
-    const double seconds = strtod(text, &rest);
-    if (rest == text || *rest || !(seconds >= 0 && seconds <= MOST_SECONDS))
-        refuse(option, "takes 0 to 86400");
-    return seconds;
-}
 
 static int32_t read_choice(const char *option, const char *text, const char *const words[3]) {
     for (int32_t i = 0; i < 3; i++)
@@ -72,19 +45,9 @@ static int32_t read_choice(const char *option, const char *text, const char *con
             return i;
     char problem[64];
     snprintf(problem, sizeof problem, "takes %s, %s or %s", words[0], words[1], words[2]);
-    refuse(option, problem);
+    refuse_word(option, problem);
 }
 
-/* Takes it from after an equals sign, or else from the next word. */
-static const char *take_value(char *option, char ***words) {
-    char *sign = strchr(option, '=');
-    if (!sign)
-        return **words ? *(*words)++ : "";
-    *sign = '\0';
-    return sign + 1;
-}
-
-/* A missing value comes as "", which no option takes. */
 static void read_option(const char *option, const char *value, arguments *a) {
     if (strcmp(option, "--streams") == 0)
         a->streams = read_count(option, value, MOST_STREAMS);
@@ -99,29 +62,25 @@ static void read_option(const char *option, const char *value, arguments *a) {
     else if (strcmp(option, "--bad-ids") == 0)
         a->options.on_bad_id =
             read_choice(option, value, (const char *[]){"error", "skip", "row0"});
-    else if (strcmp(option, "--isa") != 0)
-        refuse(option, "is not an option of score");
-    else if (!*(a->isa = value))
-        refuse(option, "takes the name of a tier");
+    else if (strcmp(option, "--isa") == 0)
+        a->isa = value;
+    else
+        refuse_word(option, "is not an option of score");
 }
 
 static arguments read_arguments(char **words) {
     arguments a = {.streams = 1, .seconds = 1, .options = bevel_model_defaults()};
-    while (*words) {
-        char *word = *words++;
-        if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
-            fputs(usage, stdout);
-            exit(EXIT_SUCCESS);
-        }
-        if (word[0] == '-' && word[1])
-            read_option(word, take_value(word, &words), &a);
+    const char *word, *value;
+    while ((word = next_word(&words, usage, (const char *[]){NULL}, &value))) {
+        if (value)
+            read_option(word, value, &a);
         else if (a.batch)
-            refuse(word, "is one file too many");
+            refuse_word(word, "is one file too many");
         else
             *(a.model ? &a.batch : &a.model) = word;
     }
     if (!a.batch)
-        refuse("score", "needs a model and a batch");
+        refuse_word("score", "needs a model and a batch");
     return a;
 }
 
@@ -195,7 +154,7 @@ static float *score_all(bevel_context *context, const bevel_model *model, const 
         if (score_piece(context, model, p, scores + p->first * outputs, &bad_ids) != BEVEL_OK) {
             if (requests->count > 1)
                 fprintf(stderr, "bevel: in the request from sample %" PRId64 ":\n", p->first);
-            give_up(bevel_context_message(context));
+            give_up("%s", bevel_context_message(context));
         }
         all_bad_ids += bad_ids;
         if (p == requests->items)
@@ -219,9 +178,7 @@ static void print_scores(const float *scores, int64_t samples, int64_t outputs) 
 int run_score(char **words) {
     const double start = seconds_now();
     const arguments a = read_arguments(words);
-    bevel_context *context = open_context(a.isa, (int32_t)a.threads);
-    if (a.isa && !bevel_context_has_isa(context, a.isa))
-        refuse(a.isa, "does not run here; see `bevel info`");
+    bevel_context *context = open_chosen_context(a.isa, (int32_t)a.threads);
     const bevel_request *whole;
     must(context, bevel_request_open(context, a.batch, &whole));
     const pieces requests = split_batch(context, whole, a.request_size);

@@ -4,9 +4,6 @@
 
 #include "cli.h"
 
-/* Zeroed. */
-void *allocate_or_give_up(int64_t count, size_t size);
-
 /* ---- requests.c ---- */
 
 /* Some samples of a batch. It points into itself, so it stays where it was made. */
