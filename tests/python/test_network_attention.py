@@ -200,10 +200,11 @@ def test_spellings(name, zeroes_nan):
         ((0, 5, 4), (0, 4, 6), (0, 6, 3), -1),
     ],
 )
-def test_any_ranks(q, k, v, axis):
+@pytest.mark.parametrize("opset", [11, 23])
+def test_any_ranks(q, k, v, axis, opset):
     nodes = [*spell("MatMul q k s", "Add s m t"), node("Softmax", "t", "w", axis=axis)]
     inputs = {"q": normal(*q), "k": normal(*k), "v": normal(*v), "m": normal(6)}
-    net, _ = check(nodes + spell("MatMul w v y"), inputs)
+    net, _ = check(nodes + spell("MatMul w v y"), inputs, opset=opset)
     assert kinds(net) == ["FusedAttention"]
 
 

@@ -97,6 +97,20 @@ static bevel_status scale_operands(bv_planner *p, program *rest, bv_attention_va
     return BEVEL_OK;
 }
 
+static bevel_status take_softmax(bv_planner *p, const bv_node *node, bv_value *x) {
+    const bv_view scores = x->view;
+    int64_t axis = bv_int_attribute(node, "axis", -1);
+    if (bv_int_attribute(node, "flattens", 0)) {
+        BV_TRY(bv_apply(
+            p, &(bv_application){"Flatten", BV_OPERANDS(x), BV_ATTRIBUTES(BV_INT("axis", axis))},
+            x));
+        axis = -1;
+    }
+    BV_TRY(bv_apply(
+        p, &(bv_application){"Softmax", BV_OPERANDS(x), BV_ATTRIBUTES(BV_INT("axis", axis))}, x));
+    return bv_reshape(p, x, scores.ndim, scores.shape, x);
+}
+
 static bevel_status plan_unfused(bv_planner *p, const bv_node *node, program rest,
                                  const bv_attention_values *a, bv_value *out) {
     bv_value x, other;
@@ -107,11 +121,7 @@ static bevel_status plan_unfused(bv_planner *p, const bv_node *node, program res
     }
     for (; rest.step < rest.end; advance(&rest))
         BV_TRY(take_step(p, &rest, &x));
-    BV_TRY(bv_apply(
-        p,
-        &(bv_application){"Softmax", BV_OPERANDS(&x),
-                          BV_ATTRIBUTES(BV_INT("axis", bv_int_attribute(node, "axis", -1)))},
-        &x));
+    BV_TRY(take_softmax(p, node, &x));
     if (a->scoring.zeroed == BV_ZERO_NAN_ROWS) {
         BV_TRY(bv_apply(p, &(bv_application){"IsNaN", BV_OPERANDS(&x)}, &other));
         BV_TRY(bv_bias_where(p, &other, true, 0, &x, &x));
@@ -314,7 +324,8 @@ static bevel_status plan_transpose_matrices(bv_planner *p, const bv_node *node, 
 }
 
 const bv_node_kind bv_fused_attention_nodes[] = {
-    {"FusedAttention", plan_fused_attention, 3, BV_MANY, 1, "steps:ints axis:int zero_nan:int"},
+    {"FusedAttention", plan_fused_attention, 3, BV_MANY, 1,
+     "steps:ints axis:int flattens:int zero_nan:int"},
     {"TransposeMatrices", plan_transpose_matrices, 3, 3, 1},
     {"ZeroProduct", plan_zero_product, 2, 2, 1},
     {0},

@@ -8,6 +8,8 @@ enum { MOST_SCORE_STEPS = 8, MOST_STEPS = MOST_SCORE_STEPS + 2, ONNX_FLOAT = 1 }
 /* Both lists grow backwards from their ends, as the walk goes up the graph. */
 typedef struct pattern {
     bv_node *product;
+    int64_t axis;
+    bool flattens, zeroes_nan;
     int64_t steps[MOST_STEPS];
     bv_edge *inputs[3 + 2 * MOST_STEPS];
     int first_step, first_input;
@@ -52,17 +54,17 @@ static bool is_product(const bv_node *node) {
 
 /* `shapes` counts, for each product, the Shape nodes that read it. */
 // NOLINTNEXTLINE(misc-no-recursion): at most MOST_SCORE_STEPS deep
-static bool find_scores(pattern *m, const bv_edge *edge, const int32_t *shapes) {
+static bool find_scores(pattern *m, const bv_edge *edge, int64_t uses, const int32_t *shapes) {
     bv_node *node = edge->producer;
     if (is_product(node) && edge->uses == 1 + shapes[edge->id]) {
         m->product = node;
         return true;
     }
-    if (!node || edge->uses != 1 || m->first_step == MOST_STEPS - MOST_SCORE_STEPS)
+    if (!node || edge->uses != uses || m->first_step == MOST_STEPS - MOST_SCORE_STEPS)
         return false;
     const int step = m->first_step, input = m->first_input;
     for (int i = 0; i < node->input_count && i < 3; i++) {
-        if (take_step(m, node, i) && find_scores(m, node->inputs[i], shapes))
+        if (take_step(m, node, i) && find_scores(m, node->inputs[i], 1, shapes))
             return true;
         m->first_step = step;
         m->first_input = input;
@@ -86,16 +88,33 @@ static bool is_zero(const bv_edge *edge) {
     return v && v->type == BV_F32 && v->count == 1 && v->ndim <= 1 && *(const float *)v->data == 0;
 }
 
-static bv_node *find_softmax(const bv_edge *weights, bool *zeroes_nan) {
-    for (int casts = 0; casts < 2; casts++) {
-        const bv_node *cast = made_by(weights, "Cast", 1);
-        if (cast && bv_int_attribute(cast, "to", 0) == ONNX_FLOAT)
-            weights = cast->inputs[0];
-    }
+/* Returns the scores, or NULL. */
+static const bv_edge *take_softmax(pattern *m, const bv_edge *weights) {
+    const bv_node *cast;
+    for (int casts = 0; casts < 2 && (cast = made_by(weights, "Cast", 1)); casts++)
+        weights = bv_int_attribute(cast, "to", 0) == ONNX_FLOAT ? cast->inputs[0] : weights;
     const bv_node *where = made_by(weights, "Where", 1);
     const bv_node *is_nan = where ? made_by(where->inputs[0], "IsNaN", 1) : NULL;
-    *zeroes_nan = is_nan && is_zero(where->inputs[1]) && is_nan->inputs[0] == where->inputs[2];
-    return *zeroes_nan ? made_by(where->inputs[2], "Softmax", 2) : made_by(weights, "Softmax", 1);
+    m->zeroes_nan = is_nan && is_zero(where->inputs[1]) && is_nan->inputs[0] == where->inputs[2];
+    weights = m->zeroes_nan ? where->inputs[2] : weights;
+    const bv_node *reshape = made_by(weights, "Reshape", 1 + m->zeroes_nan);
+    const bv_node *softmax = reshape ? made_by(reshape->inputs[0], "Softmax", 1)
+                                     : made_by(weights, "Softmax", 1 + m->zeroes_nan);
+    if (!softmax)
+        return NULL;
+    m->axis = bv_int_attribute(softmax, "axis", -1);
+    if (!reshape)
+        return softmax->inputs[0];
+
+    /* As the reader spells the Softmax of opset 12 and before. */
+    const bv_node *flatten = made_by(softmax->inputs[0], "Flatten", 1);
+    const bv_node *shape = reshape->inputs[1]->producer;
+    m->flattens = flatten && m->axis == -1 && bv_is_kind(shape, "Shape") &&
+                  shape->attribute_count == 0 && shape->inputs[0] == flatten->inputs[0];
+    if (!m->flattens)
+        return NULL;
+    m->axis = bv_int_attribute(flatten, "axis", 1);
+    return flatten->inputs[0];
 }
 
 /* As torch's exporter spells the keys' transposition in scaled_dot_product_attention. */
@@ -119,9 +138,8 @@ static bevel_status fuse_transposition(bevel_context *context, bevel_network *ne
 static bevel_status fuse(bevel_context *context, bevel_network *network, bv_node *node,
                          const int32_t *shapes) {
     pattern m = {.first_step = MOST_STEPS, .first_input = BV_COUNT(m.inputs)};
-    bool zeroes_nan;
-    const bv_node *softmax = find_softmax(node->inputs[0], &zeroes_nan);
-    if (!softmax || !find_scores(&m, softmax->inputs[0], shapes))
+    const bv_edge *scores = take_softmax(&m, node->inputs[0]);
+    if (!scores || !find_scores(&m, scores, 1 + m.flattens, shapes))
         return BEVEL_OK;
     bv_edge *k = take_scale(&m, m.product->inputs[1], BV_MULTIPLY_KEYS);
     bv_edge *q = take_scale(&m, m.product->inputs[0], BV_MULTIPLY_QUERIES);
@@ -131,13 +149,14 @@ static bevel_status fuse(bevel_context *context, bevel_network *network, bv_node
     BV_TRY(fuse_transposition(context, network, k));
     const int steps = MOST_STEPS - m.first_step;
     const bevel_attribute attributes[] = {
-        BV_INT("axis", bv_int_attribute(softmax, "axis", -1)),
-        BV_INT("zero_nan", zeroes_nan),
+        BV_INT("axis", m.axis),
+        BV_INT("flattens", m.flattens),
+        BV_INT("zero_nan", m.zeroes_nan),
         {"steps", BEVEL_ATTRIBUTE_INTS, steps, m.steps + m.first_step}};
     BV_TRY(
         bv_rewrite_node(context, network, node,
                         &(bv_node_spec){"FusedAttention", NULL, BV_COUNT(m.inputs) - m.first_input,
-                                        m.inputs + m.first_input, steps ? 3 : 2, attributes}));
+                                        m.inputs + m.first_input, steps ? 4 : 3, attributes}));
     /* Its shape is still read, as by mask.expand_as(scores). */
     if (shapes[m.product->outputs[0]->id] > 0)
         return bv_rewrite_node(
