@@ -10,6 +10,14 @@ bevel_status bv_optimize(bevel_context *context, bevel_network *network);
 /* Evaluates the nodes whose inputs are all constants. */
 bevel_status bv_fold_constants(bevel_context *context, bevel_network *network, bv_graph *graph);
 
+/* Bypasses nodes that change nothing, and merges equal nodes and equal small constants. */
+bevel_status bv_clean_up(bevel_context *context, bevel_network *network, bv_graph *graph);
+/* These make single nodes of what exporters spell out. */
+bevel_status bv_fuse_norms(bevel_context *context, bevel_network *network, bv_graph *graph);
+bevel_status bv_fuse_activations(bevel_context *context, bevel_network *network, bv_graph *graph);
+/* Joins the elementwise nodes that no layer has taken, and so comes last. */
+bevel_status bv_fuse_chains(bevel_context *context, bevel_network *network, bv_graph *graph);
+
 /* Packs the constant weights of convolutions, and fuses the nodes around them. */
 bevel_status bv_fuse_convolutions(bevel_context *context, bevel_network *network, bv_graph *graph);
 /* Makes FusedAttention of the nodes that spell attention out. */
