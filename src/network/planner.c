@@ -374,6 +374,18 @@ static bevel_status keep_output(bv_planner *p, bv_value *output) {
     return BEVEL_OK;
 }
 
+/* Callers read an output as the type that its port declares. */
+static bevel_status check_output(bv_planner *p, const bevel_port *port, const bv_value *output) {
+    bv_type declared = output->view.type;
+    if (port->dtype.bits)
+        BV_TRY(bv_type_of(p->context, port->dtype, port->name, BV_ANY, &declared));
+    if (declared == output->view.type)
+        return BEVEL_OK;
+    return BV_FAIL(p->context, BEVEL_ERROR_TYPE, "the output '%.100s' is declared as %s, but is %s",
+                   port->name, bv_type_name(declared).letters,
+                   bv_type_name(output->view.type).letters);
+}
+
 static bevel_status plan_network(bv_planner *p, bv_network_plan *plan) {
     const bv_graph *graph = &p->network->graph;
     bv_value *in;
@@ -389,8 +401,10 @@ static bevel_status plan_network(bv_planner *p, bv_network_plan *plan) {
         BV_TRY(new_storage(p, (bv_storage){.where = BV_OF_INPUT, .at = i}, &in[i].storage));
     }
     BV_TRY(bv_apply_graph(p, graph, in, plan->outputs));
-    for (int64_t i = 0; i < graph->outputs.count; i++)
+    for (int64_t i = 0; i < graph->outputs.count; i++) {
+        BV_TRY(check_output(p, &p->network->outputs[i], &plan->outputs[i]));
         BV_TRY(keep_output(p, &plan->outputs[i]));
+    }
     p->node_index++;
     return flush(p);
 }

@@ -438,7 +438,12 @@ static bevel_status add_output(bv_onnx_reader *r, const scope *s, const bv_onnx_
     return bv_add_output(r->context, r->network, &p.port, edge);
 }
 
-static bool has_half_weights(const bv_onnx_graph *graph) {
+static bool computes_in_halves(const bv_onnx_graph *graph) {
+    for (int64_t i = 0; i < graph->input.count; i++) {
+        const bv_onnx_type *type = graph->input.items[i].type;
+        if (type && type->tensor_type && bv_onnx_is_half(type->tensor_type->elem_type))
+            return true;
+    }
     for (int64_t i = 0; i < graph->initializer.count; i++) {
         const bv_onnx_tensor *tensor = &graph->initializer.items[i];
         if (tensor->dims.count > 1 && bv_onnx_is_half(tensor->data_type))
@@ -450,7 +455,7 @@ static bool has_half_weights(const bv_onnx_graph *graph) {
 bevel_status bv_onnx_build(bv_onnx_reader *r) {
     const bv_onnx_graph *graph = r->model->graph;
     scope s = {.graph = &r->network->graph, .opset = bv_onnx_opset_of(&r->model->opset_import, 0)};
-    r->has_half_weights = has_half_weights(graph);
+    r->computes_in_halves = computes_in_halves(graph);
     BV_TRY(bind_initializers(r, &s, graph));
     for (int64_t i = 0; i < graph->input.count; i++)
         BV_TRY(add_input(r, &s, &graph->input.items[i]));

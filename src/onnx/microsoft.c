@@ -170,17 +170,19 @@ static void split_in_three(bv_lowering *l, bv_edge *x, bv_edge *sizes, bv_edge *
         parts[i] = first ? first->producer->outputs[i] : NULL;
 }
 
-static bv_edge *mask_bias(bv_lowering *l, bv_edge *mask, bv_edge *const in[ATTENTION_INPUTS]) {
+/* `tokens` has the batch and the new keys as its first two sizes. Padding can be skipped only in
+ * what comes after the mask, so that should be the input of the projections. */
+static bv_edge *mask_bias(bv_lowering *l, bv_edge *mask, bv_edge *tokens, bv_edge *past) {
     const float filter = bv_take_float(l, "mask_filter_value", -10000);
     if (!mask)
         return NULL;
-    bv_edge *keys = add(l, size_of(l, in[K], 1), in[PAST_K] ? size_of(l, in[PAST_K], 2) : NULL);
-    bv_edge *kept = BV_LOWER(l, "KeyMask", BV_INPUTS(mask, size_of(l, in[Q], 0), keys));
+    bv_edge *keys = add(l, size_of(l, tokens, 1), past ? size_of(l, past, 2) : NULL);
+    bv_edge *kept = BV_LOWER(l, "KeyMask", BV_INPUTS(mask, size_of(l, tokens, 0), keys));
     return BV_LOWER(l, "Where", BV_INPUTS(kept, bv_lower_float(l, 0), bv_lower_float(l, filter)));
 }
 
-/* Gives the result, and with `keeps_cache` the present keys and values after it. */
-static void attend(bv_lowering *l, bv_edge *in[ATTENTION_INPUTS], bv_edge *mask, bool keeps_cache,
+/* Gives the result, and if the node has more outputs the present keys and values after it. */
+static void attend(bv_lowering *l, bv_edge *in[ATTENTION_INPUTS], bv_edge *mask, bv_edge *tokens,
                    bv_edge *out[3]) {
     const int64_t heads = bv_take_int(l, "num_heads", 0);
     const int64_t is_causal = bv_take_int(l, "unidirectional", 0);
@@ -188,9 +190,9 @@ static void attend(bv_lowering *l, bv_edge *in[ATTENTION_INPUTS], bv_edge *mask,
     const bevel_attribute attributes[] = {BV_INT("q_num_heads", heads),
                                           BV_INT("kv_num_heads", heads),
                                           BV_INT("is_causal", is_causal), BV_FLOAT("scale", scale)};
-    in[SCORE_BIAS] = add(l, in[SCORE_BIAS], mask_bias(l, mask, in));
+    in[SCORE_BIAS] = add(l, in[SCORE_BIAS], mask_bias(l, mask, tokens, in[PAST_K]));
     const bv_edge *first = BV_LOWER(l, "Attention", NULL, ATTENTION_INPUTS, in, scale == 0 ? 3 : 4,
-                                    attributes, keeps_cache ? 3 : 1);
+                                    attributes, l->node.output_count > 1 ? 3 : 1);
     for (int i = 0; first && i < first->producer->output_count; i++)
         out[i] = first->producer->outputs[i];
 }
@@ -211,7 +213,7 @@ static void lower_attention(bv_lowering *l) {
                    in);
     for (int64_t i = 0; given[PAST] && i < 2; i++)
         in[PAST_K + i] = rows_of(l, given[PAST], bv_lower_constant(l, BV_I64, -1, &i));
-    attend(l, in, given[MASK], l->node.output_count > 1, out);
+    attend(l, in, given[MASK], given[X], out);
     l->node.outputs[0] = out[0];
     if (l->node.output_count == 1)
         return;
@@ -221,11 +223,17 @@ static void lower_attention(bv_lowering *l) {
         BV_LOWER(l, "Concat", BV_INPUTS(out[1], out[2]), BV_ATTRIBUTES(BV_INT("axis", 0)));
 }
 
+/* The product with constant weights that makes x, or NULL. */
+static const bv_node *projection_of(const bv_edge *x) {
+    const bv_view *weights =
+        bv_is_kind(x->producer, "MatMul") ? x->producer->inputs[1]->constant : NULL;
+    return weights && weights->ndim == 2 ? x->producer : NULL;
+}
+
 /* Taken from the weights where possible, so that the bias is split by folding and can be fused. */
 static bv_edge *width_of(bv_lowering *l, bv_edge *x) {
-    bv_edge *weights = bv_is_kind(x->producer, "MatMul") ? x->producer->inputs[1] : NULL;
-    return weights && weights->constant && weights->constant->ndim == 2 ? size_of(l, weights, 1)
-                                                                        : size_of(l, x, 2);
+    const bv_node *projection = projection_of(x);
+    return projection ? size_of(l, projection->inputs[1], 1) : size_of(l, x, 2);
 }
 
 static void lower_multi_head_attention(bv_lowering *l) {
@@ -242,7 +250,8 @@ static void lower_multi_head_attention(bv_lowering *l) {
     }
     for (int i = Q; i <= V; i++)
         in[i] = add(l, given[i], biases[i]);
-    attend(l, in, given[MASK], l->node.output_count > 1, l->node.outputs);
+    const bv_node *projection = projection_of(given[K]);
+    attend(l, in, given[MASK], projection ? projection->inputs[0] : given[K], l->node.outputs);
 }
 
 const bv_lowering_rule bv_microsoft_rules[] = {

@@ -22,9 +22,9 @@ typedef struct bv_onnx_reader {
     bevel_network *network;
     const char *path;
     const bv_onnx_model *model;
-    bv_names functions; /* as bv_onnx_find_function keys them */
-    bool has_half_weights;
-    int depth; /* of the recursion through subgraphs and functions */
+    bv_names functions;      /* as bv_onnx_find_function keys them */
+    bool computes_in_halves; /* it has such inputs or weights */
+    int depth;               /* of the recursion through subgraphs and functions */
     int64_t inlined_bytes;
     BV_PROTO_LIST(bv_onnx_read) reads;
     int64_t reads_done;

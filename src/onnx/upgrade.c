@@ -44,8 +44,8 @@ static void lower_cast_like(bv_lowering *l) {
     bv_lower_as_is(l);
 }
 
-/* Halves are held as float32. A file with such weights computes wholly in float32, and in any other
- * a cast to a half is there to round. */
+/* Halves are held as float32. A file that computes in them computes wholly in float32, and in any
+ * other a cast to a half is there to round. */
 static void lower_cast(bv_lowering *l) {
     const int64_t to = bv_take_int(l, "to", 0);
     bv_edge *x = l->node.inputs[0];
@@ -53,7 +53,7 @@ static void lower_cast(bv_lowering *l) {
     ignore_float8_attributes(l);
     if (l->status == BEVEL_OK)
         l->status = bv_onnx_type_of(l->reader->context, to, &type);
-    if (!(type & BV_HALVES) || !l->reader->has_half_weights)
+    if (!(type & BV_HALVES) || !l->reader->computes_in_halves)
         x = BV_LOWER(l, "Cast", BV_INPUTS(x), BV_ATTRIBUTES(BV_INT("to", to)));
     if (type & BV_HALVES)
         x = BV_LOWER(l, "Cast", BV_INPUTS(x), BV_ATTRIBUTES(BV_INT("to", BV_ONNX_FLOAT)));

@@ -48,22 +48,32 @@ def nodes_of(graph):
 
 
 def types_of(graph):
-    """Of ports and constants. What is not a tensor has type 0."""
+    """Of ports, constants and casts. What is not a tensor has type 0."""
     yield from (port.type.tensor_type.elem_type for port in [*graph.input, *graph.output])
     for n in nodes_of(graph):
         yield from (a.t.data_type for a in n.attribute if a.HasField("t"))
+        yield from (a.i for a in n.attribute if a.name == "to")
 
 
-def is_training(n, inputs):
-    if n.op_type == "Dropout":
-        return len(n.input) == 3
-    return attribute(n, "training_mode", 0)
+def is_training(n, case):
+    return attribute(n, "training_mode") or (n.op_type == "Dropout" and len(n.input) == 3)
 
 
-# Each is true of a node, with the graph's inputs by name, that Bevel does not claim.
-LIMITS = {
-    "training mode": is_training,
-}
+def convolves_in_3d(n, case):
+    return "Conv" in n.op_type and inputs_of(case)[n.input[0]].ndim > 4
+
+
+def needs_float64_kernels(n, case):
+    return n.op_type in FLOAT32_ONLY and TensorProto.DOUBLE in types_of(case.model.graph)
+
+
+def lacks_the_precision(n, case):
+    """Spelled out, LogSoftmax cannot give what these cases ask for. onnx itself fails them."""
+    return n.op_type == "Log" and "small_log_probability" in case.name
+
+
+FLOAT32_ONLY = {"Softmax", "LogSoftmax"}
+LIMITS = [is_training, convolves_in_3d, needs_float64_kernels, lacks_the_precision]
 
 
 def as_array(value):
@@ -81,8 +91,7 @@ def is_claimed(case):
         return False
     if not TYPES.issuperset(types_of(case.model.graph)):
         return False
-    inputs = inputs_of(case)
-    return not any(limit(n, inputs) for n in nodes for limit in LIMITS.values())
+    return not any(limit(n, case) for n in nodes for limit in LIMITS)
 
 
 @functools.cache

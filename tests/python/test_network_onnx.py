@@ -335,6 +335,12 @@ def test_names_a_node_that_is_wrong(nodes, words):
         load(model(nodes, {"x": X}, outputs="y"))
 
 
+def test_an_output_has_the_type_that_it_declares():
+    net = load(model([node("Transpose", "x", "y")], {"x": X}, outputs={"y": X.astype("q")}))
+    with pytest.raises(TypeError, match="the output 'y' is declared as int64, but is float32"):
+        run(net, {"x": X})
+
+
 # ---- Functions ----
 
 
