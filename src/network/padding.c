@@ -367,6 +367,23 @@ static bevel_status plan_rows(bv_planner *p, const bv_node *node, bv_value *in, 
     return BEVEL_OK;
 }
 
+/* A Reshape would copy all the rows of a broadcast, as of the keys that grouped heads share. */
+static bevel_status copy_repeats(bv_planner *p, bv_value *x) {
+    bool repeats = false;
+    bv_token_axes axes;
+    int order[BEVEL_MAX_DIMS];
+    for (int d = 0; d < x->view.ndim; d++)
+        repeats |= x->view.shape[d] > 1 && x->view.strides[d] == 0;
+    if (!repeats || !find_token_axes(x, &axes))
+        return BEVEL_OK;
+    for (int d = 0; d < x->view.ndim; d++)
+        order[d] = d == 0 ? axes.token : d - (d <= axes.token);
+    bv_live_tokens *live = bv_live_tokens_of(x);
+    *x = live_rows_of(x, axes);
+    BV_TRY(bv_in_order(p, x, order, x));
+    return bv_as_padded(p, live, axes, x);
+}
+
 bevel_status bv_plan_on_live_rows(bv_planner *p, const bv_node *node, const bv_value *in,
                                   bv_value *out) {
     const int most = node->kind->most_inputs, count = most == BV_MANY ? node->input_count : most;
@@ -385,5 +402,7 @@ bevel_status bv_plan_on_live_rows(bv_planner *p, const bv_node *node, const bv_v
     for (int i = lead; i < node->input_count; i++)
         if (padded_rows_of(&in[i]) && is_exact(&in[i]))
             BV_TRY(scatter(p, false, &operands[i]));
+    if (bv_is_kind(node, "Reshape") && padded_rows_of(operands))
+        BV_TRY(copy_repeats(p, operands));
     return node->kind->plan(p, node, operands, out);
 }

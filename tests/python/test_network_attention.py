@@ -220,6 +220,24 @@ def test_keys_transposed_between_reshapes(merged):
     assert kinds(net) == ["TransposeMatrices", "FusedAttention"]
 
 
+def test_heads_in_one_batch_axis():
+    """As nn.MultiheadAttention has them, in [tokens, batch * heads, size]."""
+    nodes = [
+        node("Transpose", "q", "qt", perm=[1, 0, 2]),
+        node("Transpose", "k", "kt", perm=[1, 2, 0]),
+        node("Transpose", "v", "vt", perm=[1, 0, 2]),
+        *spell("MatMul qt kt s", "Add m s t", "Softmax t w", "MatMul w vt y"),
+    ]
+    inputs = {
+        "q": normal(9, 6, 8),
+        "k": normal(7, 6, 8),
+        "v": normal(7, 6, 4),
+        "m": normal(6, 1, 7),
+    }
+    net, _ = check(nodes, inputs)
+    assert kinds(net)[-1] == "FusedAttention"
+
+
 def test_weights_that_are_an_output_stay():
     nodes = spell("MatMul q k s", "Softmax s w", "MatMul w v y")
     net, _ = check(nodes, heads(2, 3, 5, 4, 4), outputs="y w")

@@ -52,6 +52,11 @@ CONSTANTS = {
     "middle": np.array([1, 2]),
     "last": np.array([-1]),
     "along": np.array([1]),
+    "start": np.array([0]),
+    "third": np.array([2]),
+    "twice": np.array([1, 1, 2, 1, 1]),
+    "heads": np.array([0, HEADS, TOKENS, -1]),
+    "tokens": np.array([-1, TOKENS, WIDTH]),
     "first": np.array(0),
     "fifth": np.array(4),
     "one": np.float32(1),
@@ -61,6 +66,7 @@ CONSTANTS = {
 }
 KEY_MASK = ["Unsqueeze mask middle keys", "Sub one keys hidden"]
 BOOLEAN = [*KEY_MASK[:1], "Cast keys visible to=9"]
+SQUARE = ["Transpose keys column perm=0,1,3,2", "Equal column column all", "And visible all square"]
 # Each attends from q, k and v to a.
 SPELLED = ["Transpose k# t# perm=0,1,3,2", "MatMul q# t# s#"]
 STYLES = {
@@ -82,9 +88,7 @@ STYLES = {
     "rotary": (
         [
             *BOOLEAN,
-            "Transpose keys column perm=0,1,3,2",
-            "Equal column column all",
-            "And visible all square",
+            *SQUARE,
         ],
         [
             "RotaryEmbedding q# cos sin places qr#",
@@ -93,6 +97,17 @@ STYLES = {
         ],
     ),
 }
+STYLES["grouped"] = (
+    [*BOOLEAN, *SQUARE],
+    [
+        "Slice k# start along along shared#",
+        "Unsqueeze shared# third group#",
+        "Expand group# twice groups#",
+        "Reshape groups# heads repeated#",
+        "Attention q# repeated# v# square a#",
+    ],
+)
+
 STYLES["old"] = ([*KEY_MASK, "Mul hidden old bias"], STYLES["additive"][1])
 
 
@@ -158,6 +173,49 @@ def test_outputs_are_zero_at_padding_and_the_same_elsewhere(style):
         (expected,) = run(whole, batch(mask))
         expected = np.where(mask[..., None] > 0, expected, np.float32(0))
         assert_same_bits(run(skipping, batch(mask)), [expected])
+
+
+def assert_skips(proto, inputs, is_query_padded=True):
+    (expected,) = run(load(proto), inputs)
+    assert_close([expected], run_ort(proto, inputs), atol=1e-4)
+    got = run(load(proto, skip_padding=True), inputs)
+    np.testing.assert_array_equal(
+        got[0], expected * RIGHT[..., None] if is_query_padded else expected
+    )
+
+
+def test_projections_of_flat_rows():
+    masks, attention = STYLES["additive"]
+    lines = ["Reshape x rows flat", *masks, *layer(0, "x", "h", attention)]
+    for name in "qkv":
+        at = lines.index(f"MatMul x w{name}0 {name}p0")
+        lines[at : at + 1] = [f"Gemm flat w{name}0 {name}f", f"Reshape {name}f tokens {name}p0"]
+    assert_skips(model(spell(*lines), batch(RIGHT), CONSTANTS), batch(RIGHT))
+
+
+def test_a_mask_that_comes_after_its_projections():
+    late = ["Shape q# n# start=3", "Div n# n# ones#", "Expand bias ones# m#", "Max m# lowest mask#"]
+    attention = [*late, *SPELLED, "Add s# mask# b#", *STYLES["additive"][1][3:]]
+    lines = [
+        *STYLES["additive"][0],
+        *layer(0, "x", "x1", attention),
+        *layer(1, "x1", "h", attention),
+    ]
+    assert_skips(model(spell(*lines), batch(RIGHT), CONSTANTS), batch(RIGHT))
+
+
+def test_queries_of_another_sequence():
+    inputs = batch(RIGHT) | {"y": normal(4, 7, WIDTH)}
+    masks, attention = STYLES["additive"]
+    cross = layer(1, "y", "h", attention)
+    for at in 3, 6:
+        cross[at] = cross[at].replace(" y ", " memory ")
+    lines = [*masks, *layer(0, "x", "memory", attention), *cross]
+    proto = model(spell(*lines), inputs, CONSTANTS)
+    assert_skips(proto, inputs, is_query_padded=False)
+    for name in "left", "an empty sample":
+        inputs["mask"] = MASKS[name]
+        assert_same_bits(run(load(proto, skip_padding=True), inputs), run(load(proto), inputs))
 
 
 def test_a_single_sample():

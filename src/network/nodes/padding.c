@@ -110,12 +110,15 @@ static bevel_status search(bv_planner *p, const bv_value *mask, bv_live_tokens *
     return bv_contents(p, &result, found);
 }
 
-static bool can_skip(const bv_value *x, const bv_value *mask) {
-    const int64_t *shape = mask->view.shape;
-    return x->view.ndim == 3 && x->view.count > 0 && x->view.shape[1] > 1 && !bv_is_known(mask) &&
-           !bv_live_tokens_of(x) && !bv_live_tokens_of(mask) && mask->view.ndim == 4 &&
-           mask->view.type & (BV_F32 | BV_BOOL) && mask->view.count > 0 &&
-           (shape[0] == 1 || shape[0] == x->view.shape[0]) && shape[3] == x->view.shape[1];
+/* 0 unless x is [samples, tokens, features] or [samples * tokens, features] for the mask's keys. */
+static int64_t count_samples(const bv_view *x, const bv_view *mask) {
+    if (x->count == 0 || mask->count == 0 || mask->ndim != 4 || mask->shape[3] == 1)
+        return 0;
+    const int64_t tokens = mask->shape[3];
+    const int64_t samples = x->ndim == 3 && x->shape[1] == tokens       ? x->shape[0]
+                            : x->ndim == 2 && x->shape[0] % tokens == 0 ? x->shape[0] / tokens
+                                                                        : 0;
+    return mask->shape[0] == 1 || mask->shape[0] == samples ? samples : 0;
 }
 
 static bevel_status plan_skip_padding(bv_planner *p, const bv_node *node, const bv_value *in,
@@ -123,19 +126,21 @@ static bevel_status plan_skip_padding(bv_planner *p, const bv_node *node, const 
     bv_padding_state *state = bv_padding_of(p);
     bv_value mask = bv_without_repeats(&in[1], 4);
     *out = *in;
-    if (state->skipping == BV_SKIP_NOTHING || !can_skip(in, &mask) ||
+    const int64_t samples = count_samples(&in->view, &mask.view);
+    if (state->skipping == BV_SKIP_NOTHING || samples == 0 || bv_live_tokens_of(in) ||
+        bv_live_tokens_of(&mask) || bv_is_known(&mask) || !(mask.view.type & (BV_F32 | BV_BOOL)) ||
         (bv_int_attribute(node, "is_seen", 0) && !state->is_asked))
         return BEVEL_OK;
     if (mask.view.type == BV_BOOL)
         BV_TRY(bv_bias_where(p, &mask, bv_int_attribute(node, "hides", 0), -INFINITY, NULL, &mask));
     bv_view wide = mask.view;
-    wide.shape[0] = in->view.shape[0];
+    wide.shape[0] = samples;
     BV_TRY(bv_broadcast(p, &mask, 4, wide.shape, &mask));
 
     bv_live_tokens *live;
     const summary *found;
     BV_TRY(bv_scratch_take(bv_context_of(p), 1, sizeof *live, &live));
-    *live = (bv_live_tokens){in->view.shape[0], in->view.shape[1]};
+    *live = (bv_live_tokens){samples, wide.shape[3]};
     BV_TRY(search(p, &mask, live, &found));
     live->rows = found->rows;
     live->has_first_tokens = found->has_first_tokens;
@@ -144,8 +149,9 @@ static bevel_status plan_skip_padding(bv_planner *p, const bv_node *node, const 
         return BEVEL_OK;
     state->has_skipped = true;
     state->has_skipped_first |= !live->has_first_tokens;
-    BV_TRY(bv_gather_live_rows(p, live, (bv_token_axes){0, 1}, out));
-    return bv_as_padded(p, live, (bv_token_axes){0, 1}, out);
+    const bv_token_axes axes = {in->view.ndim - 3, in->view.ndim - 2};
+    BV_TRY(bv_gather_live_rows(p, live, axes, out));
+    return bv_as_padded(p, live, axes, out);
 }
 
 /* ---- Checking them against each attention's mask ---- */
