@@ -2,8 +2,8 @@
 
 #include "core/context.h"
 #include "core/numbers.h"
+#include "dense/kernels/rare_functions.h"
 #include "dispatch/lines_kernel.h"
-#include "simd/math.h"
 
 enum {
     ROW_BLOCK = 2048,       /* elements, which with their results fit in L1 */
@@ -209,6 +209,21 @@ typedef struct softmax_job {
     float *y;
 } softmax_job;
 
+/* Replaces each line's sum of the exponentials in y by its negated logarithm. Where the top's 1 is
+ * most of the sum, the others are summed without it, so that a likely class keeps its digits. */
+static void negate_logs(const bv_lines_kernel *kernel, const bv_line_block *block, float *y,
+                        float *sums) {
+    const int64_t rows = block->are_columns ? block->length : block->lines;
+    const int64_t columns = block->are_columns ? block->lines : block->length;
+    float others[BV_MOST_LINES];
+    for (int64_t row = 0; row < rows; row++)
+        for (float *e = y + row * block->stride, *end = e + columns; e < end; e++)
+            *e = *e == 1 ? 0 : *e;
+    kernel->reduce(BV_LINE_SUM, block, y, zeros, others);
+    for (int64_t i = 0; i < block->lines; i++)
+        sums[i] = sums[i] < 2 ? -vf32_log1p(vf32_splat(others[i]))[0] : -bv_log(sums[i]);
+}
+
 static void softmax(const bv_lines_kernel *kernel, const void *job, const bv_line_block *block,
                     int64_t line, int64_t element) {
     const softmax_job *j = job;
@@ -224,12 +239,14 @@ static void softmax(const bv_lines_kernel *kernel, const void *job, const bv_lin
     else
         kernel->exponentiate(y, block->lines * block->length);
     kernel->reduce(BV_LINE_SUM, block, y, zeros, sums);
-    for (int64_t i = 0; i < block->lines; i++)
-        sums[i] = j->is_log ? -bv_log(sums[i]) : 1 / sums[i];
-    if (j->is_log)
+    if (j->is_log) {
+        negate_logs(kernel, block, y, sums);
         kernel->transform(block, x, &(bv_line_affine){tops, ones, sums}, y);
-    else
-        kernel->transform(block, y, &(bv_line_affine){zeros, sums, zeros}, y);
+        return;
+    }
+    for (int64_t i = 0; i < block->lines; i++)
+        sums[i] = 1 / sums[i];
+    kernel->transform(block, y, &(bv_line_affine){zeros, sums, zeros}, y);
 }
 
 void bv_run_line_softmax(bevel_context *context, const bv_lines_plan *plan, bool is_log,

@@ -67,7 +67,7 @@ BV_INLINE vf32 vf32_polynomial(vf32 x, const float *coefficients, int count) {
  * exponential covers all normal floats, and is never subnormal. */
 #define BV_EXP_ROUNDER (0x1.8p23F + 126)
 
-/* For x up to 89. */
+/* It has no upper clamp, and is right up to 89. */
 BV_INLINE void vf32_group_exp_nonpositive(vf32 *x, int n) {
     static const float twice_exp[] = {
         2, 1.9999994F, 0.999982953F, 0.333353043F, 0.083796382F, 0.0165786259F};
@@ -89,7 +89,15 @@ BV_INLINE vf32 vf32_exp_nonpositive(vf32 x) {
     return x;
 }
 
-BV_INLINE vf32 vf32_exp(vf32 x) { return vf32_exp_nonpositive(vf32_min(vf32_splat(89), x)); }
+BV_INLINE void vf32_group_exp(vf32 *x, int n) {
+    V_EACH(i, n) x[i] = vf32_min(vf32_splat(89), x[i]);
+    vf32_group_exp_nonpositive(x, n);
+}
+
+BV_INLINE vf32 vf32_exp(vf32 x) {
+    vf32_group_exp(&x, 1);
+    return x;
+}
 
 BV_INLINE void vf32_group_sigmoid(vf32 *x, int n) {
     vf32 e[V_GROUP];
@@ -103,14 +111,24 @@ BV_INLINE vf32 vf32_sigmoid(vf32 x) {
     return x;
 }
 
-BV_INLINE vf32 vf32_tanh(vf32 x) {
+BV_INLINE void vf32_group_tanh(vf32 *x, int n) {
     static const float odd[] = {-0.333332807F, 0.133314088F, -0.0537369177F, 0.0206298362F,
                                 -0.00569446804F};
-    const vf32 a = vf32_abs(x), e = vf32_exp_nonpositive(-2 * a);
-    const vf32 small = vf32_clamp(a, 0x1p-20F, 1), square = small * small;
-    const vf32 near =
-        a * vf32_fma(square, vf32_polynomial(square, odd, BV_COUNT(odd)), vf32_splat(1));
-    return vf32_with_sign(vf32_select(a < 0.625F, near, (1 - e) / (1 + e)), x);
+    vf32 e[V_GROUP];
+    V_EACH(i, n) e[i] = -2 * vf32_abs(x[i]);
+    vf32_group_exp_nonpositive(e, n);
+    V_EACH(i, n) {
+        const vf32 a = vf32_abs(x[i]), small = vf32_max(vf32_splat(0x1p-20F), a),
+                   square = small * small;
+        const vf32 near =
+            a * vf32_fma(square, vf32_polynomial(square, odd, BV_COUNT(odd)), vf32_splat(1));
+        x[i] = vf32_with_sign(vf32_select(a < 0.625F, near, (1 - e[i]) / (1 + e[i])), x[i]);
+    }
+}
+
+BV_INLINE vf32 vf32_tanh(vf32 x) {
+    vf32_group_tanh(&x, 1);
+    return x;
 }
 
 /* Where the fit below reaches 2^-126, and so gives 0. */

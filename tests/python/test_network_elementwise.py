@@ -116,7 +116,7 @@ BINARY = {
 
 @pytest.mark.parametrize("dtype", [F, np.float64])
 def test_pairs_of_floats(dtype):
-    a = np.array([*SPECIAL, 2, 3, -3, 65, *(5 * normal(20))], dtype)[:, None]
+    a = np.array([*SPECIAL, 2, 3, -3, 65, 1.0001, -3e5, 1e-3, *(5 * normal(20))], dtype)[:, None]
     for kind, function in {**BINARY, "Div": np.divide}.items():
         np.testing.assert_array_equal(apply(kind, a, a.T), function(a, a.T), strict=True)
     np.testing.assert_array_equal(apply("Mod", a, a.T, fmod=1), np.fmod(a, a.T))

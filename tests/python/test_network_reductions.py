@@ -147,3 +147,8 @@ def test_a_large_mean_does_not_hide_the_variance():
     got = in_any_layout(nodes, x, constants, outputs="y z mean inverse")
     y = (wide - mean) * inverse
     assert_close(got, [a.astype(F) for a in (y, y, mean, inverse)], atol=1e-3)
+
+
+def test_a_likely_class_keeps_the_digits_of_its_log_probability():
+    (y,) = in_any_layout([node("LogSoftmax", "x", "y")], F([[0, -30, -30], [0, 0, -30]]))
+    np.testing.assert_allclose(y[:, 0], [-2 * np.exp(-30), -np.log(2)], rtol=1e-6)

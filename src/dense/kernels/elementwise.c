@@ -4,20 +4,15 @@
 #include "dense/kernels/activate.h"
 #include "dense/kernels/rare_functions.h"
 
-BV_INLINE bool is_all(vf32 x, float value) {
-    const vi32 differs = x != value;
-    return memcmp(&differs, &(vi32){0}, sizeof differs) == 0;
-}
-
-/* bv_power gives squares and square roots the same bits as these do. */
-static vf32 power(vf32 x, vf32 y) {
-    if (is_all(y, 2))
-        return x * x;
-    if (is_all(y, 0.5F))
-        return vf32_select(x == -INFINITY, -x, vf32_sqrt(x + 0));
-    for (int lane = 0; lane < V_LANES; lane++)
-        x[lane] = (float)bv_power(x[lane], y[lane]);
-    return x;
+/* The common exponents take exact arithmetic, whatever those of the other lanes are. */
+BV_INLINE vf32 power(vf32 x, vf32 y) {
+    const vi32 is_product = (y == 2) | (y == 3), is_root = y == 0.5F;
+    const vf32 product = x * x * vf32_select(y == 3, x, vf32_splat(1));
+    if (!vi32_any(~is_product))
+        return product;
+    const vf32 root = vf32_select(x == -INFINITY, -x, vf32_sqrt(x + 0));
+    const vf32 other = vi32_any(~is_root) ? vf32_pow(x, y) : root;
+    return vf32_select(is_product, product, vf32_select(is_root, root, other));
 }
 
 static vf32 modulo(bv_operation operation, vf32 x, vf32 y) {

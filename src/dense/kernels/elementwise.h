@@ -91,6 +91,4 @@ typedef struct bv_elementwise_kernel {
 /* For all that has a type other than float32. Only Where and Cast take 16-bit floats. */
 bv_elementwise_function bv_typed_elementwise_function(const bv_instruction *instruction);
 
-/* As C's pow, to about 2^-45, but with the same bits on every system. */
-double bv_power(double x, double y);
 double bv_float_mod(bv_operation operation, double x, double y);

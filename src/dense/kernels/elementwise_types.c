@@ -38,7 +38,8 @@ static double binary_exp(double x) {
     return ldexp(sum, (int)whole);
 }
 
-double bv_power(double x, double y) {
+/* As C's pow, to about 2^-45, but with the same bits on every system. */
+static double float_power(double x, double y) {
     if (fabs(y) <= 64 && y == (int)y) {
         double product = 1;
         for (int n = (int)fabs(y); n > 0; n /= 2, x *= x)
@@ -263,7 +264,7 @@ static void float_chunk(const bv_instruction *instruction, const void *first, co
     case BV_OP_DIV:
         EACH(x[i] /= y[i]);
     case BV_OP_POW:
-        EACH(x[i] = bv_power(x[i], y[i]));
+        EACH(x[i] = float_power(x[i], y[i]));
     case BV_OP_MOD:
     case BV_OP_FMOD:
         EACH(x[i] = bv_float_mod(operation, x[i], y[i]));

@@ -83,25 +83,42 @@ BV_INLINE void reduce_rows(bv_line_reduction reduction, int rows, const bv_line_
     }
 }
 
-/* Reads the matrix in order. Partials that a short line never reaches would change nothing. */
+/* Adds every 16th row from `first` on to `vectors` partials, which have `count` lanes each. */
+BV_INLINE void add_rows(bv_line_reduction reduction, int vectors, int64_t count, const float *x,
+                        int64_t stride, int64_t first, int64_t end, const float *centers,
+                        vf32 *partials) {
+    vf32 held[V_GROUP], center[V_GROUP];
+    V_EACH(v, vectors) {
+        held[v] = first < BV_PARTIALS ? identity_of(reduction) : partials[v];
+        center[v] = vf32_load_part(centers + v * V_LANES, count);
+    }
+    for (int64_t i = first; i < end; i += BV_PARTIALS) {
+        V_EACH(v, vectors)
+        held[v] = accumulate(reduction, held[v],
+                             vf32_load_part(x + i * stride + v * V_LANES, count), center[v]);
+    }
+    V_EACH(v, vectors) partials[v] = held[v];
+}
+
+/* A partial stays in a register for a few rows, but no more than the prefetcher can follow. Those
+ * that a short line never reaches would change nothing. */
 BV_INLINE void reduce_columns(bv_line_reduction reduction, const bv_line_block *block,
                               const float *x, const float *centers, float *results) {
-    const int64_t lines = block->lines, whole = lines / V_LANES, rest = lines % V_LANES;
-    const int64_t vectors = whole + (rest > 0), used = bv_clamp(block->length, 1, BV_PARTIALS);
+    enum { BAND = 4 * BV_PARTIALS, WIDTH = V_GROUP * V_LANES };
+    const int64_t lines = block->lines, length = block->length, stride = block->stride;
+    const int64_t vectors = bv_ceil_div(lines, V_LANES), used = bv_clamp(length, 1, BV_PARTIALS);
     vf32 partials[BV_PARTIALS * BV_MOST_LINES / V_LANES];
-    for (int64_t v = 0; v < used * vectors; v++)
-        partials[v] = identity_of(reduction);
-    for (int64_t i = 0; i < block->length; i++) {
-        const float *row = x + i * block->stride;
-        vf32 *partial = partials + i % BV_PARTIALS * vectors;
-        for (int64_t v = 0; v < whole; v++)
-            partial[v] = accumulate(reduction, partial[v], vf32_load(row + v * V_LANES),
-                                    vf32_load(centers + v * V_LANES));
-        if (rest > 0)
-            partial[whole] =
-                accumulate(reduction, partial[whole], vf32_load_part(row + whole * V_LANES, rest),
-                           vf32_load_part(centers + whole * V_LANES, rest));
-    }
+    for (int64_t band = 0; band < bv_max(length, 1); band += BAND)
+        for (int64_t k = 0, end = bv_min(band + BAND, length); k < used; k++) {
+            vf32 *partial = partials + k * vectors;
+            int64_t at = 0;
+            for (; V_GROUP > 1 && at + WIDTH <= lines; at += WIDTH, partial += V_GROUP)
+                add_rows(reduction, V_GROUP, V_LANES, x + at, stride, band + k, end, centers + at,
+                         partial);
+            for (; at < lines; at += V_LANES, partial++)
+                add_rows(reduction, 1, lines - at, x + at, stride, band + k, end, centers + at,
+                         partial);
+        }
     for (int64_t half = BV_PARTIALS / 2; half > 0; half /= 2)
         for (int64_t v = 0; v < bv_min(half, used - half) * vectors; v++)
             partials[v] = merge(reduction, partials[v], partials[v + half * vectors]);

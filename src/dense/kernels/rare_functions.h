@@ -3,6 +3,13 @@
 
 #include "simd/math.h"
 
+BV_INLINE bool vi32_any(vi32 mask) {
+    uint64_t words[(V_LANES + 1) / 2] = {0}, any = 0;
+    memcpy(words, &mask, sizeof mask);
+    V_EACH(i, BV_COUNT(words)) any |= words[i];
+    return any != 0;
+}
+
 /* To nearest, ties to even. */
 BV_INLINE vf32 vf32_nearest(vf32 x) {
     const vf32 a = vf32_abs(x);
@@ -37,6 +44,44 @@ BV_INLINE vf32 vf32_mish(vf32 x) {
     return x * (n / (n + 2));
 }
 
+/* As C's powf. The exponent magnifies the logarithm's error, so both series run in float64. */
+static inline vf32 vf32_pow(vf32 x, vf32 y) {
+    typedef double wide __attribute__((vector_size(2 * sizeof(vf32))));
+    const vf32 a = vf32_abs(x);
+    const vi32 is_subnormal = (vi32)a < 0x00800000;
+    const vu32 bits = (vu32)vf32_select(is_subnormal, vf32_from_i32((vi32)a), a);
+    const vi32 exponent = (vi32)(bits - 0x3f3504f3) >> 23;
+    const wide m = __builtin_convertvector((vf32)(bits - ((vu32)exponent << 23)), wide);
+    const wide t = (m - 1) / (m + 1), t2 = t * t, t4 = t2 * t2;
+    const wide series =
+        (1 + t2 * (1.0 / 3)) +
+        t4 * ((1.0 / 5 + t2 * (1.0 / 7)) + t4 * ((1.0 / 9 + t2 * (1.0 / 11)) + t4 * (1.0 / 13)));
+    const wide power = __builtin_convertvector(y, wide) *
+                       (__builtin_convertvector(exponent - (is_subnormal & 149), wide) +
+                        t * 2.8853900817779268 * series);
+    const vf32 rough = __builtin_convertvector(power, vf32),
+               rounded = vf32_clamp(rough, -200, 200) + 0x1.8p23F;
+    const wide r = (power - __builtin_convertvector(rounded - 0x1.8p23F, wide)) *
+                   0.69314718055994531,
+               r2 = r * r, r4 = r2 * r2;
+    const wide rest = ((1 + r) + r2 * (1.0 / 2 + r * (1.0 / 6))) +
+                      r4 * (((1.0 / 24 + r * (1.0 / 120)) + r2 * (1.0 / 720 + r * (1.0 / 5040))) +
+                            r4 * (1.0 / 40320));
+    /* The power of two is applied in halves, since it need not be a float. */
+    const vi32 n = (vi32)((vu32)rounded - 0x4b400000), half = n >> 1;
+    vf32 result = __builtin_convertvector(rest, vf32) * (vf32)((vu32)(half + 127) << 23) *
+                  (vf32)((vu32)(n - half + 127) << 23);
+
+    const vi32 is_extreme = (a == 0) | (a == INFINITY) | ~(vf32_abs(rough) < 200);
+    result = vf32_select(is_extreme,
+                         vf32_select((a > 1) == (y > 0), vf32_splat(INFINITY), (vf32){0}), result);
+    const vi32 is_whole = vf32_nearest(y) == y, is_odd = is_whole & (vf32_nearest(y / 2) != y / 2);
+    const vi32 is_nan = (x != x) | (y != y) | ((x < 0) & (a < INFINITY) & ~is_whole);
+    const vi32 is_one = (y == 0) | (x == 1) | ((x == -1) & is_whole & ~is_odd);
+    result = vf32_select(is_odd, vf32_with_sign(result, x), result);
+    return vf32_select(is_one, vf32_splat(1), vf32_select(is_nan, vf32_splat(NAN), result));
+}
+
 /* x modulo a turn, in quarter turns. Each piece of 2 / pi has 24 bits, so that its product with x
  * and that product's remainder are exact. */
 static inline double quarter_turns(float x) {
@@ -60,7 +105,7 @@ static inline vf32 vf32_sine(vf32 x, uint32_t quarters) {
     rest = vf32_fma(n, vf32_splat(4.37113883e-08F), rest);
     rest = vf32_select(n == 0, x, vf32_fma(n, vf32_splat(1.71512451e-15F), rest));
     const vi32 is_far = vf32_abs(x) > 0x1p17F;
-    if (memcmp(&is_far, &(vi32){0}, sizeof is_far) != 0)
+    if (vi32_any(is_far))
         for (int lane = 0; lane < V_LANES; lane++)
             if (is_far[lane] && isfinite(x[lane])) {
                 const double turns = quarter_turns(x[lane]), whole = floor(turns + 0.5);
