@@ -166,12 +166,16 @@ static bevel_status fuse(bevel_context *context, bevel_network *network, bv_node
 }
 
 bevel_status bv_fuse_attention(bevel_context *context, bevel_network *network, bv_graph *graph) {
+    bv_node *node = graph->first;
+    while (node && !bv_is_kind(node, "MatMul"))
+        node = node->next;
+    if (!node)
+        return BEVEL_OK;
     const int64_t mark = bv_scratch_mark(context);
-    int32_t *shapes = NULL;
-    for (bv_node *node = graph->first; node; node = node->next) {
-        if (!shapes && bv_is_kind(node, "MatMul"))
-            BV_TRY(bv_scratch_take_zeroed(context, network->edge_count, sizeof *shapes, &shapes));
-        if (shapes && bv_is_kind(node, "Shape"))
+    int32_t *shapes;
+    BV_TRY(bv_scratch_take_zeroed(context, network->edge_count, sizeof *shapes, &shapes));
+    for (; node; node = node->next) {
+        if (bv_is_kind(node, "Shape"))
             shapes[node->inputs[0]->id]++;
         if (bv_is_kind(node, "MatMul"))
             BV_TRY(fuse(context, network, node, shapes));
