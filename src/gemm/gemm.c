@@ -217,10 +217,10 @@ static void run_task(void *argument, int64_t task, int worker) {
     const bv_gemm_plan *plan = job->plan;
     worker_state *state = (worker_state *)(job->scratch + worker * plan->worker_scratch);
     const int64_t block = task / plan->column_parts, part = task % plan->column_parts;
-    const int64_t end = bv_part_begin(plan->strips, plan->column_parts, part + 1);
     load_block(job, state, block / plan->blocks, block % plan->blocks);
-    for (int64_t strip = bv_part_begin(plan->strips, plan->column_parts, part); strip < end;
-         strip++)
+    /* Larger and smaller parts alternate too. A stolen one starts with its B not prefetched. */
+    const int64_t end = plan->strips * (part + 1) / plan->column_parts;
+    for (int64_t strip = plan->strips * part / plan->column_parts; strip < end; strip++)
         multiply_strip(job, state, strip);
 }
 

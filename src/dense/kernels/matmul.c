@@ -22,7 +22,7 @@ typedef struct part {
     const float *start; /* the sums so far, or the bias for every row */
     int64_t start_stride;
     bool is_last;
-    bool ends_in_registers; /* its vectors are whole, and its activations are cheap */
+    bool ends_in_registers; /* its vectors are whole, and at most a clamp follows the residual */
     uintptr_t next_b;       /* only prefetched, so it may pass the end */
     int64_t pace;           /* in bytes for each k of each tile */
 } part;
@@ -37,14 +37,14 @@ static bool is_clamp(bv_activation activation) {
 static __attribute__((noinline)) void finish_tile(const part *p, int64_t row, int rows, int vectors,
                                                   vf32 *tile) {
     const bv_matmul_block *block = p->block;
-    activate_vectors(block->activation, tile, rows * vectors);
+    activate_vectors(block->activation, tile, (int64_t)rows * vectors);
     for (int r = 0; r < rows && block->residual; r++) {
         const float *residual = block->residual + (row + r) * block->residual_stride + p->column;
         for (int64_t v = 0; v < vectors; v++)
             tile[r * vectors + v] +=
                 vf32_load_part(residual + v * V_LANES, p->columns - v * V_LANES);
     }
-    activate_vectors(block->after, tile, rows * vectors);
+    activate_vectors(block->after, tile, (int64_t)rows * vectors);
     for (int r = 0; r < rows; r++) {
         float *c = block->c + (row + r) * block->c_stride + p->column;
         for (int64_t v = 0; v < vectors; v++)
@@ -81,17 +81,25 @@ BV_INLINE void end_tile(const part *p, int64_t row, int rows, int vectors,
         store_tile(block->sums + row * TILE_COLUMNS, TILE_COLUMNS, rows, vectors, sums);
         return;
     }
-    /* Hard swish follows shallow products, where a trip through L1 would add a quarter. */
-    const bool is_whole = rows == TILE_ROWS && vectors == TILE_VECTORS;
-    if (!p->ends_in_registers || (!is_whole && !is_clamp(block->activation))) {
-        vf32 tile[TILE_ROWS * MOST_VECTORS];
+    vf32 tile[TILE_ROWS * MOST_VECTORS];
+    if (!p->ends_in_registers) {
         store_tile((float *)tile, (int64_t)vectors * V_LANES, rows, vectors, sums);
         finish_tile(p, row, rows, vectors, tile);
         return;
     }
-    activate_tile(BV_ACTIVATION_CLAMP, &block->activation, rows, vectors, sums);
-    if (is_whole)
+    /* Hard swish follows shallow products, which would feel a trip through L1. */
+    const bool is_whole = rows == TILE_ROWS && vectors == TILE_VECTORS;
+    if (is_clamp(block->activation)) {
+        activate_tile(BV_ACTIVATION_CLAMP, &block->activation, rows, vectors, sums);
+    } else if (is_whole && block->activation.kind == BV_ACTIVATION_HARD_SWISH) {
         activate_tile(BV_ACTIVATION_HARD_SWISH, &block->activation, rows, vectors, sums);
+    } else {
+        store_tile((float *)tile, (int64_t)vectors * V_LANES, rows, vectors, sums);
+        activate_vectors(block->activation, tile, (int64_t)rows * vectors);
+        BV_UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i / vectors][i % vectors] = tile[i];
+    }
     if (block->residual) {
         const float *residual = block->residual + row * block->residual_stride + p->column;
         BV_UNROLL
@@ -217,9 +225,7 @@ static void multiply_columns(const bv_matmul_block *block, int64_t column, int64
               .run_depth = block->a_runs ? block->depth / block->runs : block->depth,
               .start = block->start ? block->start + column : (const float *)bias,
               .start_stride = block->start ? block->start_stride : 0,
-              .ends_in_registers = columns % V_LANES == 0 && is_clamp(block->after) &&
-                                   (is_clamp(block->activation) ||
-                                    block->activation.kind == BV_ACTIVATION_HARD_SWISH),
+              .ends_in_registers = columns % V_LANES == 0 && is_clamp(block->after),
               .pace = bv_ceil_div(BV_CACHE_LINE, bv_max(tiles / panels, 1))};
     /* A single tile reads each weight once, so keeping B in cache gains nothing. */
     const bool is_cut = block->sums && tiles > 1 && block->depth > PART_DEPTH;
