@@ -94,7 +94,8 @@ bv_matmul bv_conv_as_matmul(const bv_float_conv *conv) {
                        .b_stride = bv_panel_floats(depth, columns),
                        .bias_stride = columns,
                        .activation = conv->activation,
-                       .after = conv->after};
+                       .after = conv->after,
+                       .skips_zeros = conv->skips_zeros};
 }
 
 void bv_plan_direct_conv(const bevel_context *context, const bv_float_conv *conv,

@@ -4,19 +4,47 @@
 
 #include "core/context.h"
 #include "dispatch/matmul_kernel.h"
+#include "dispatch/sparse_matmul_kernel.h"
 
-#define STRIPS_OF(panels)                                                                          \
-    {                                                                                              \
-        .tile_rows = BV_MATMUL_TILE_ROWS, .tile_columns = (panels)*BV_PANEL, .k_group = 1,         \
-        .k_step = 1, .a_size = sizeof(float), .b_size = sizeof(float), .c_size = sizeof(float)     \
-    }
+enum {
+    FEWEST_SPARSE_ROWS = 12, /* fewer wait for B anyway */
+    SPARSE_BLOCK_ROWS = 96, /* each part of B comes into L1 once for a block, without prefetching */
+};
 
-static const bv_microkernel narrow_strips = STRIPS_OF(1), wide_strips = STRIPS_OF(4);
+#define STRIPS_OF(columns)                                                                         \
+    .tile_rows = BV_MATMUL_TILE_ROWS, .tile_columns = (columns), .k_group = 1, .k_step = 1,        \
+    .a_size = sizeof(float), .b_size = sizeof(float), .c_size = sizeof(float)
+
+static const bv_microkernel narrow_strips = {STRIPS_OF(BV_PANEL)};
+static const bv_microkernel wide_strips = {STRIPS_OF(4 * BV_PANEL)};
+static const bv_microkernel sparse_strips = {STRIPS_OF(BV_SPARSE_COLUMNS),
+                                             .fewest_block_rows = SPARSE_BLOCK_ROWS};
 
 typedef struct matmul_job {
     const bv_matmul_plan *plan;
     bv_matmul_operands operands;
 } matmul_job;
+
+static int64_t offset_of(bv_matmul_strides strides, const bv_gemm_block *block) {
+    return block->product * strides.product + block->row * strides.row;
+}
+
+/* A block's row terms are its indirection, and then its masks. */
+static uint64_t *masks_of(const bv_matmul *m, const bv_gemm_block *block) {
+    return (uint64_t *)((const float **)block->row_terms + block->rows * m->runs);
+}
+
+/* The part that describes A, unless that comes from a source. */
+static bv_matmul_block rows_of(const matmul_job *job, const bv_gemm_block *block) {
+    const bv_matmul *m = &job->plan->matmul;
+    return (bv_matmul_block){.rows = block->rows,
+                             .depth = m->depth,
+                             .a = m->locate || m->source ? NULL
+                                                         : job->operands.a + offset_of(m->a, block),
+                             .a_stride = m->a.row,
+                             .a_runs = m->locate ? block->row_terms : NULL,
+                             .runs = m->runs};
+}
 
 static void produce_rows(const void *argument, const bv_gemm_block *block, char *a,
                          int64_t a_stride) {
@@ -24,58 +52,74 @@ static void produce_rows(const void *argument, const bv_gemm_block *block, char 
     const bv_matmul *m = &job->plan->matmul;
     if (m->locate)
         m->locate(job->operands.job, block->product, block->row, block->rows, block->row_terms);
-    else
+    else if (m->source)
         m->source(job->operands.job, block->product, block->row, block->rows, (float *)a,
                   a_stride / (int64_t)sizeof(float), block->workspace);
-}
-
-static int64_t offset_of(bv_matmul_strides strides, const bv_gemm_block *block) {
-    return block->product * strides.product + block->row * strides.row;
+    if (job->plan->sparse) {
+        const bv_matmul_block rows = rows_of(job, block);
+        *(bool *)block->workspace = job->plan->sparse->mark(&rows, masks_of(m, block));
+    }
 }
 
 static void multiply_strip(const void *argument, const bv_gemm_block *block, int64_t column,
                            const bv_gemm_strip *strip) {
     const matmul_job *job = argument;
-    const bv_matmul *m = &job->plan->matmul;
+    const bv_matmul_plan *plan = job->plan;
+    const bv_matmul *m = &plan->matmul;
     const bv_matmul_operands *o = &job->operands;
-    job->plan->kernel->multiply(&(bv_matmul_block){
-        .rows = block->rows,
-        .columns = strip->columns,
-        .depth = m->depth,
-        .a = (const float *)strip->a,
-        .a_stride = strip->a_stride / (int64_t)sizeof(float),
-        .a_runs = m->locate ? block->row_terms : NULL,
-        .runs = m->runs,
-        .b = o->b + block->product * m->b_stride + column * m->depth,
-        .panel_stride = m->depth * BV_PANEL,
-        .bias = o->bias ? o->bias + block->product * m->bias_stride + column : NULL,
-        .residual = o->residual ? o->residual + offset_of(m->residual, block) + column : NULL,
-        .residual_stride = m->residual.row,
-        .c = o->c + offset_of(m->c, block) + column,
-        .c_stride = m->c.row,
-        .activation = m->activation,
-        .after = m->after,
-        .sums = strip->c});
+    bv_matmul_block work = rows_of(job, block);
+    if (m->source) {
+        work.a = (const float *)strip->a;
+        work.a_stride = strip->a_stride / (int64_t)sizeof(float);
+    }
+    work.columns = strip->columns;
+    work.b = o->b + block->product * m->b_stride + column * m->depth;
+    work.panel_stride = m->depth * BV_PANEL;
+    work.bias = o->bias ? o->bias + block->product * m->bias_stride + column : NULL;
+    work.residual = o->residual ? o->residual + offset_of(m->residual, block) + column : NULL;
+    work.residual_stride = m->residual.row;
+    work.c = o->c + offset_of(m->c, block) + column;
+    work.c_stride = m->c.row;
+    work.activation = m->activation;
+    work.after = m->after;
+    work.sums = strip->c;
+    const bool is_sparse =
+        plan->sparse && work.columns == BV_SPARSE_COLUMNS && *(const bool *)block->workspace;
+    if (!is_sparse || !plan->sparse->multiply(&work, masks_of(m, block)))
+        plan->kernel->multiply(&work);
 }
 
-void bv_plan_matmul(const bevel_context *context, const bv_matmul *m, bv_matmul_plan *plan) {
-    BV_ASSERT(!m->locate || (m->runs > 0 && m->depth % m->runs == 0));
-    plan->matmul = *m;
+static bool suits_sparse_kernel(const bv_matmul *m) {
+    return m->skips_zeros && !m->source && m->rows >= FEWEST_SPARSE_ROWS &&
+           m->columns >= BV_SPARSE_COLUMNS && m->depth / m->runs >= BV_SPARSE_DEPTH / 2;
+}
+
+void bv_plan_matmul(const bevel_context *context, const bv_matmul *given, bv_matmul_plan *plan) {
+    bv_matmul *m = &plan->matmul;
+    *m = *given;
+    m->runs = m->locate ? m->runs : 1;
+    BV_ASSERT(m->runs > 0 && m->depth % m->runs == 0);
     plan->kernel = bv_matmul_kernel_for(context->tiers);
     const bool is_wide = plan->kernel->tile_columns > BV_PANEL || m->rows <= BV_MATMUL_FEW_ROWS;
+    plan->sparse =
+        !is_wide && suits_sparse_kernel(m) ? bv_sparse_matmul_kernel_for(context->tiers) : NULL;
+    const bool has_terms = m->locate || plan->sparse;
+    const int64_t masks = plan->sparse ? bv_masks_per_row(m->depth, m->runs) : 0;
     const bv_gemm gemm = {
-        .kernel = is_wide ? &wide_strips : &narrow_strips,
+        .kernel = plan->sparse ? &sparse_strips
+                  : is_wide    ? &wide_strips
+                               : &narrow_strips,
         .products = m->products,
         .rows = m->rows,
         .columns = m->columns,
         .depth = m->depth,
-        .a = {.source = m->locate || m->source ? produce_rows : NULL,
-              .computes = m->source_computes,
-              .row_term_bytes = m->locate ? m->runs * (int64_t)sizeof(float *) : 0,
+        .a = {.source = has_terms || m->source ? produce_rows : NULL,
+              .computes = m->source_computes || plan->sparse,
+              .row_term_bytes = has_terms ? (m->runs + masks) * (int64_t)sizeof(uint64_t) : 0,
               .row_stride = m->a.row * (int64_t)sizeof(float),
               .product_stride = m->a.product * (int64_t)sizeof(float)},
         .c = {.epilogue = multiply_strip, .in_registers = true},
-        .workspace_bytes = m->workspace_bytes};
+        .workspace_bytes = plan->sparse ? (int64_t)sizeof(bool) : m->workspace_bytes};
     bv_plan_gemm(context, &gemm, &plan->gemm);
     plan->scratch = plan->gemm.scratch;
 }

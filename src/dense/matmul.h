@@ -2,6 +2,7 @@
  * packed as panels.h says. A worker that has a product to itself can call the kernel instead. */
 #pragma once
 
+#include "dense/kernels/sparse_matmul.h"
 #include "dense/panels.h"
 #include "gemm/gemm.h"
 
@@ -24,11 +25,14 @@ typedef struct bv_matmul {
                    int64_t a_stride, void *workspace);
     int64_t workspace_bytes; /* for each worker's source */
     bool source_computes; /* it does more than copy, so no two workers should produce one block */
+    /* A is likely to be largely zeros, B is finite, and the residual is not c. */
+    bool skips_zeros;
 } bv_matmul;
 
 typedef struct bv_matmul_plan {
     bv_matmul matmul;
     const bv_matmul_kernel *kernel;
+    const bv_sparse_matmul_kernel *sparse; /* or NULL */
     bv_gemm_plan gemm;
     int64_t scratch;
 } bv_matmul_plan;

@@ -155,6 +155,11 @@ BV_INLINE vf32 vf32_row_sums(const vf32 rows[V_LANES]) {
     return _mm256_blend_ps(a, b, 0xf0) + _mm256_permute2f128_ps(a, b, 0x21);
 }
 
+/* ---- On AVX2 only ---- */
+
+/* The lanes' sign bits, the first lowest. */
+BV_INLINE unsigned vi32_signs(vi32 x) { return (unsigned)_mm256_movemask_ps((__m256)x); }
+
 /* ---- On x86 only ---- */
 
 BV_INLINE vi16 vi16_load_i8(const void *from) {

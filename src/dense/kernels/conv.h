@@ -14,6 +14,7 @@ typedef struct bv_float_conv {
     int64_t tile;                    /* of outputs, for Winograd's algorithm; or 0 */
     int64_t x_pixel, residual_pixel; /* from one pixel to the next. y is dense */
     bv_activation activation, after;
+    bool skips_zeros; /* x comes from a ReLU, and the weights are finite */
 } bv_float_conv;
 
 typedef struct bv_float_conv_operands {

@@ -121,6 +121,7 @@ static bevel_status write_layer(const bv_rewriter *r, const conv_layer *l) {
         BV_INT("in_channels", l->conv.in_channels),
         BV_INT("out_channels", l->conv.out_channels),
         BV_INT("tile", l->conv.tile),
+        BV_INT("skips_zeros", l->conv.skips_zeros),
         BV_ACTIVATION(l->tail.activation),
         BV_NAMED_ACTIVATION("after", l->conv.after)};
     static const char *const kept[] = {"group",        "strides",        "dilations",
@@ -162,6 +163,8 @@ static bevel_status fuse_layer(const bv_rewriter *r, conv_layer *l, packed_weigh
         return BEVEL_OK;
     if (is_shared)
         *known = (packed_weights){weights, node->kind, l->conv.groups, l->conv.tile, l->packed};
+    l->conv.skips_zeros = !l->conv.tile && !l->is_deformable && !l->is_transposed &&
+                          bv_is_rectified(r->context, l->x) && bv_is_finite_constant(l->packed);
     BV_TRY(write_layer(r, l));
     /* This frees the weights at once, which keeps the peak of memory low. */
     for (int i = 0; l->tail.last != node && i < node->input_count; i++)

@@ -139,3 +139,23 @@ void bv_extend_tail(bv_layer_tail *tail, bool may_scale) {
     }
     bv_take_activation(tail, &tail->activation);
 }
+
+bool bv_is_rectified(bevel_context *context, const bv_edge *edge) {
+    const bv_node *node = edge->producer;
+    if (bv_is_kind(node, "Concat"))
+        node = node->inputs[0]->producer;
+    bv_activation last = {BV_ACTIVATION_NONE};
+    if (node && !bv_is_activation(node, &last)) {
+        const bool has_residual = node->input_count > 3 && node->inputs[3];
+        bv_read_named_activation(context, node, has_residual ? "after" : "activation", &last);
+    }
+    return last.kind == BV_ACTIVATION_CLAMP && last.alpha == 0;
+}
+
+bool bv_is_finite_constant(const bv_edge *edge) {
+    const float *values = (const float *)edge->constant->data;
+    int finite = 1;
+    for (int64_t i = 0; i < edge->constant->count; i++)
+        finite &= fabsf(values[i]) < INFINITY;
+    return finite;
+}

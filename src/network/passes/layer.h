@@ -58,3 +58,9 @@ void bv_extend_tail(bv_layer_tail *tail, bool may_scale);
 
 /* Takes in the next node if it is an activation. */
 void bv_take_activation(bv_layer_tail *tail, bv_activation *activation);
+
+/* Whether it comes from a ReLU, and so is likely to be largely zeros. */
+bool bv_is_rectified(bevel_context *context, const bv_edge *edge);
+
+/* For one that is dense. */
+bool bv_is_finite_constant(const bv_edge *edge);
