@@ -196,6 +196,36 @@ def test_padding_before(pads, value, is_fused):
     assert ("Pad" not in kinds(net)) == is_fused
 
 
+@pytest.mark.parametrize(
+    ("w", "attributes"),
+    [((150, 100, 1, 1), {}), ((128, 60, 3, 3), {"group": 2, "strides": [2, 2], "pads": [1] * 4})],
+)
+@pytest.mark.parametrize("activation", ["Relu", "Tanh"])
+def test_skipping_zeros_changes_no_bit(w, attributes, activation):
+    """The scalar tier skips none. The images range from nearly all zeros to none."""
+    x = normal(3, w[1] * attributes.get("group", 1), 13, 12) + np.float32(
+        [[[[-2]]], [[[0]]], [[[9]]]]
+    )
+    nodes = [
+        node("Relu", "x", "h"),
+        node("Conv", "h w b", "c", **attributes),
+        node(activation, "c", "a"),
+        node("Add", "a r", "s"),
+        node("Relu", "s", "y"),
+    ]
+    constants = {"w": weights(*w), "b": normal(w[0])}
+    check(nodes, {"x": x, "r": normal(3, w[0], 1, 1)}, constants, atol=5e-5)
+
+
+@pytest.mark.parametrize(("first", "rest", "expected"), [(-1e-30, 1, 0), (1, np.inf, np.nan)])
+def test_zeros_that_matter_are_not_skipped(first, rest, expected):
+    """They turn a sum of -0 into +0, and an infinite weight into NaN."""
+    x, w = np.zeros((1, 64, 4, 4), np.float32), np.full((64, 64, 1, 1), rest, np.float32)
+    x[:, 0], w[:, 0] = 1e-30, first
+    net = load(model([node("Relu", "x", "h"), node("Conv", "h w", "y")], {"x": x}, {"w": w}))
+    assert_same_bits(run(net, {"x": x}), [np.full_like(x, expected)])
+
+
 def test_shared_weights():
     nodes = [
         node("Conv", "x w", "a"),
