@@ -101,7 +101,7 @@ void bv_plan_elementwise(const bevel_context *context, const bv_elementwise_prog
     for (int d = plan->cut + 1; d < plan->ndim; d++)
         tiles *= plan->sizes[d];
     plan->schedule = tiles == 1 ? (bv_schedule){1, 1, 1}
-                                : bv_even_schedule(context, tiles, bv_ceil_div(SHARE, tile * cost),
+                                : bv_even_schedule(context, tiles, SHARE / bv_max(tile * cost, 1),
                                                    MOST_BLOCK / tile, 1);
     plan->scratch = (int64_t)plan->schedule.workers * plan->worker_bytes;
 }
@@ -195,7 +195,7 @@ static void run_tiles(void *argument, int64_t begin, int64_t end, int worker) {
             for (int d = cut; d < plan->ndim; d++)
                 from += at[d] * x->strides[d];
             arrays[i] = x->buffer < 0 ? from : scratch + x->buffer;
-            if (x->buffer >= 0 && (held[i].from != from || held[i].places < places)) {
+            if (x->buffer >= 0 && (held[i].places < places || held[i].from != from)) {
                 gather(plan, x, from, cut, places, scratch + x->buffer);
                 held[i].from = from;
                 held[i].places = places;

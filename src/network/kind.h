@@ -10,6 +10,7 @@ typedef struct bv_value bv_value;
 
 enum { BV_MANY = BV_MOST_NODE_OPERANDS };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): tables give the fields in this order
 struct bv_node_kind {
     const char *name; /* ONNX's, with the meaning of its latest opset; or Bevel's own */
     /* Checks the inputs, sets every output of the node, and emits the steps that compute them.

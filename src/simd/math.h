@@ -21,6 +21,8 @@ BV_INLINE vf32 vf32_select(vi32 mask, vf32 yes, vf32 no) {
 
 BV_INLINE vf32 vf32_abs(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }
 
+BV_INLINE vi32 vf32_is_nan(vf32 x) { return x != x; } // NOLINT(misc-redundant-expression)
+
 /* `magnitude` must not be negative. */
 BV_INLINE vf32 vf32_with_sign(vf32 magnitude, vf32 like) {
     return (vf32)((vi32)magnitude | ((vi32)like & INT32_MIN));
@@ -36,9 +38,11 @@ BV_INLINE vf32 vf32_clamp(vf32 x, float low, float high) {
  * `n` vectors, up to V_GROUP, which take each step together. The bits are the same. */
 enum { V_GROUP = V_LANES > 1 ? 4 : 1 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `i` is a name
 #define V_EACH(i, n)                                                                               \
     BV_UNROLL                                                                                      \
-    for (int64_t i = 0; i < (n); i++) // NOLINT(bugprone-macro-parentheses)
+    for (int64_t i = 0; i < (n); i++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 BV_INLINE void vf32_load_group(vf32 group[V_GROUP], const float *from) {
     V_EACH(i, V_GROUP) group[i] = vf32_load(from + i * V_LANES);

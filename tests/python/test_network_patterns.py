@@ -5,7 +5,16 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_support import assert_same_bits, check, kinds, load, model, node, run, run_everywhere
+from onnx_support import (
+    assert_same_bits,
+    check,
+    kinds,
+    load,
+    model,
+    node,
+    run,
+    run_everywhere,
+)
 
 F = np.float32
 OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", ast.Pow: "Pow"}
@@ -174,3 +183,26 @@ def test_a_chain_has_the_bits_of_its_nodes(seed):
     assert "Elementwise" in kinds(net)
     assert "Elementwise" not in kinds(apart)
     assert_same_bits(got, run(apart, arrays)[-1:])
+
+
+@pytest.mark.parametrize(
+    ("names", "sources", "parameters"),
+    [
+        ("Neg", [0, 0, 0], 2),
+        ("Not ", [0, 0, 0], 2),
+        ("Neg ", [1, 0, 0], 2),
+        ("Neg ", [8, 0, 0], 2),
+        ("Add ", [0, -1, 0], 2),
+        ("Neg ", [0, 0], 2),
+        ("Neg ", [0, 0, 0], 1),
+        ("Neg ", [0] * 6, 4),
+        ("Neg " * 9, [0] * 27, 18),
+    ],
+)
+def test_a_damaged_chain_is_refused(names, sources, parameters):
+    x = {"x": normal(3)}
+    chain = node(
+        "Elementwise", "x", "y", kinds=names, sources=sources, parameters=[0.0] * parameters
+    )
+    with pytest.raises(ValueError, match="do not make a chain"):
+        run(load(model([chain], x)), x)

@@ -44,8 +44,8 @@ static void compute(const bv_instruction *instruction, const void *const in[BV_M
         CASE(BV_OP_POW, power(x, y));
         CASE(BV_OP_MOD, modulo(BV_OP_MOD, x, y));
         CASE(BV_OP_FMOD, modulo(BV_OP_FMOD, x, y));
-        CASE(BV_OP_MIN, vf32_select(x != x, x, vf32_min(x, y)));
-        CASE(BV_OP_MAX, vf32_select(x != x, x, vf32_max(x, y)));
+        CASE(BV_OP_MIN, vf32_select(vf32_is_nan(x), x, vf32_min(x, y)));
+        CASE(BV_OP_MAX, vf32_select(vf32_is_nan(x), x, vf32_max(x, y)));
         CASE(BV_OP_PRELU, vf32_select(x < 0, x * y, x));
         CASE(BV_OP_NEG, -x);
         CASE(BV_OP_ABS, vf32_abs(x));

@@ -8,9 +8,9 @@ enum { CHUNK = 128 };
 
 typedef const void *const sources[BV_MOST_SOURCES];
 
-#define EACH(statement)                                                                            \
+#define EACH(assignment)                                                                           \
     for (int64_t i = 0; i < count; i++)                                                            \
-        statement;                                                                                 \
+        (assignment);                                                                              \
     break
 
 /* ---- Powers and remainders ---- */

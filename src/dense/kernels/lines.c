@@ -16,7 +16,7 @@ BV_INLINE vf32 identity_of(bv_line_reduction reduction) {
 BV_INLINE vf32 merge(bv_line_reduction reduction, vf32 a, vf32 b) {
     if (reduction == BV_LINE_MAX || reduction == BV_LINE_MIN)
         return (vf32)((vi32)(reduction == BV_LINE_MAX ? vf32_max(b, a) : vf32_min(b, a)) |
-                      (b != b));
+                      vf32_is_nan(b));
     return reduction == BV_LINE_PRODUCT ? a * b : a + b;
 }
 

@@ -76,7 +76,7 @@ static inline vf32 vf32_pow(vf32 x, vf32 y) {
     result = vf32_select(is_extreme,
                          vf32_select((a > 1) == (y > 0), vf32_splat(INFINITY), (vf32){0}), result);
     const vi32 is_whole = vf32_nearest(y) == y, is_odd = is_whole & (vf32_nearest(y / 2) != y / 2);
-    const vi32 is_nan = (x != x) | (y != y) | ((x < 0) & (a < INFINITY) & ~is_whole);
+    const vi32 is_nan = vf32_is_nan(x) | vf32_is_nan(y) | ((x < 0) & (a < INFINITY) & ~is_whole);
     const vi32 is_one = (y == 0) | (x == 1) | ((x == -1) & is_whole & ~is_odd);
     result = vf32_select(is_odd, vf32_with_sign(result, x), result);
     return vf32_select(is_one, vf32_splat(1), vf32_select(is_nan, vf32_splat(NAN), result));

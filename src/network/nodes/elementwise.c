@@ -52,7 +52,7 @@ bevel_status bv_apply_program(bv_planner *p, const bv_elementwise_program *progr
     for (int i = 0; i < count; i++)
         BV_TRY(bv_join_shape(p, inputs[i], &shape));
     bv_value wide[BV_MOST_PROGRAM_INPUTS];
-    const bv_value *operands[BV_MOST_PROGRAM_INPUTS + 1], *leader = *inputs;
+    const bv_value *operands[BV_MOST_PROGRAM_INPUTS + 1], *leader = NULL;
     const bv_view *views[BV_MOST_PROGRAM_INPUTS];
     int64_t best = -1;
     for (int i = 0; i < count; i++) {
