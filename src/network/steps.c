@@ -21,7 +21,9 @@ static void close_storage(const bv_execution *run, const bv_storage *storage) {
                                   bv_round_up(storage->bytes, BV_CACHE_LINE) + BV_RED_ZONE);
 }
 
-static void bind_operands(const bv_execution *run, const bv_step *step) {
+/* Gives the bytes of the largest. */
+static int64_t bind_operands(const bv_execution *run, const bv_step *step) {
+    int64_t largest = 0;
     for (int i = 0; i < step->operand_count; i++) {
         const struct bv_place *place = &step->places[i];
         if (!place->storage)
@@ -29,14 +31,16 @@ static void bind_operands(const bv_execution *run, const bv_step *step) {
         close_storage(run, place->storage);
         open_storage(run, place->storage);
         step->operands[i].data = bv_address_of(run, place->storage, place->offset);
+        largest = bv_max(largest, place->storage->bytes);
     }
     close_storage(run, &step->scratch);
     open_storage(run, &step->scratch);
+    return largest;
 }
 
 bevel_status bv_run_steps(bevel_context *context, const bv_execution *run, const bv_step **next) {
     for (const bv_step *step; (step = *next); *next = step->next) {
-        bind_operands(run, step);
+        BV_TRY(bv_note_work(context, bind_operands(run, step)));
         const bv_view *operands = step->operands;
         if (!step->run) {
             if (memcmp(operands->data, step->plan,

@@ -1,4 +1,5 @@
 /* bevel_network_summary. */
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -17,16 +18,18 @@ static const struct {
     {"Erf", NULL, "Erf outside Gelu"},
     {"Sqrt", "ReduceMean", "norm that is spelled out"},
     {"Conv", NULL, "Conv that packs its weights on each run"},
+    {"DeformConv", NULL, "DeformConv that packs its weights on each run"},
     {"Gemm", NULL, "Gemm that packs its weights on each run"},
 };
 
-enum { STEPS_UPSTREAM = 4, MOST_VARIANTS = 12 };
+enum { STEPS_UPSTREAM = 4, MOST_VARIANTS = 16 };
 
 /* The input of each layer that its epilogue adds. */
 static const struct {
     const char *kind;
     int input;
-} residuals[] = {{"Linear", 3}};
+} residuals[] = {
+    {"Linear", 3}, {"PackedConv", 3}, {"PackedConvTranspose", 3}, {"PackedDeformConv", 3}};
 
 typedef struct kind_count {
     const char *kind;
@@ -56,15 +59,22 @@ static void count_variant(kind_count *kind, const char *words) {
         }
 }
 
-static void count_variants(kind_count *kind, const bv_node *node) {
-    const bevel_attribute *activation = bv_find_attribute(node, "activation");
-    if (activation && activation->type == BEVEL_ATTRIBUTE_TEXT &&
-        strcmp(activation->values, bv_activation_names[0]) != 0)
-        count_variant(kind, activation->values);
+static bevel_status count_variants(bevel_context *context, kind_count *kind, const bv_node *node) {
+    for (int i = 0; i < 2; i++) {
+        bv_activation a;
+        BV_TRY(bv_read_named_activation(context, node, i ? "after" : "activation", &a));
+        if (a.kind == BV_ACTIVATION_CLAMP && a.alpha == 0 && a.beta == INFINITY)
+            count_variant(kind, "Relu");
+        else if (a.kind != BV_ACTIVATION_NONE)
+            count_variant(kind, bv_activation_names[a.kind]);
+    }
+    if (bv_int_attribute(node, "tile", 0))
+        count_variant(kind, "Winograd's algorithm");
     for (int i = 0; i < BV_COUNT(residuals); i++)
         if (bv_is_kind(node, residuals[i].kind) && node->input_count > residuals[i].input &&
             node->inputs[residuals[i].input])
             count_variant(kind, "a residual");
+    return BEVEL_OK;
 }
 
 static bool follows(const bv_node *node, const char *kind) {
@@ -93,7 +103,7 @@ static bevel_status count_node(bevel_context *context, network_census *census,
     }
     kind_count kind = census->kinds[at];
     kind.count++;
-    count_variants(&kind, node);
+    BV_TRY(count_variants(context, &kind, node));
     for (; at > 0 && census->kinds[at - 1].count < kind.count; at--)
         census->kinds[at] = census->kinds[at - 1];
     census->kinds[at] = kind;
@@ -164,10 +174,9 @@ static void put_census(summary_text *text, const network_census *census) {
     for (int64_t k = 0; k < census->kind_count; k++) {
         const kind_count *kind = &census->kinds[k];
         put(text, "%6" PRId64 " %s", kind->count, kind->kind);
-        for (int i = 0; i < MOST_VARIANTS && kind->variants[i].words; i++) {
-            put(text, "%s %" PRId64 " with ", i ? "," : ":", kind->variants[i].count);
-            put_escaped(text, kind->variants[i].words);
-        }
+        for (int i = 0; i < MOST_VARIANTS && kind->variants[i].words; i++)
+            put(text, "%s %" PRId64 " with %s", i ? "," : ":", kind->variants[i].count,
+                kind->variants[i].words);
         put(text, "\n");
     }
     for (int i = 0, listed = 0; i < BV_COUNT(near_misses); i++) {
@@ -198,7 +207,7 @@ bevel_status bevel_network_summary(bevel_context *context, const bevel_network *
         bytes += constants.spans[i].end - constants.spans[i].begin;
     put_ports(context, &text, "inputs", network->inputs, network->graph.inputs.count);
     put_ports(context, &text, "outputs", network->outputs, network->graph.outputs.count);
-    put(&text, "weights: %" PRId64 " bytes in %" PRId64 " constants%s\n", bytes, constants.count,
+    put(&text, "weights: %" PRId64 " bytes in %" PRId64 " constant(s)%s\n", bytes, constants.count,
         network->file ? ", mapped" : "");
     put_census(&text, &census);
     if (length)
