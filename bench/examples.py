@@ -16,8 +16,8 @@ from bench.tables import Row, Table, figure, over
 _FOUR_PLACES = "{:.4f}".format
 MINILM = Table(
     "all-MiniLM-L6-v2 in int8",
-    """`python examples/rank_lines.py /usr/share/common-licenses/GPL-3 "can I sell copies?"`, with
-    the three models taking turns in one process. Cosines are against float32.""",
+    """`python -m bench.minilm_int8 /usr/share/common-licenses/GPL-3`, with the three models
+    taking turns in one process. Cosines are against float32.""",
     peers=["float32", "torch int8"],
     unit="ms",
     columns=[
@@ -48,7 +48,8 @@ ACCURACY = Table(
 
 def _printed(plan: Plan, pattern: str, program: str, *arguments: str | Path) -> list[list[str]]:
     """The groups of each line that matches."""
-    command = [sys.executable, machine.ROOT / "examples" / program, *arguments]
+    flags = ["-P"] if program.startswith("bench/") else []  # or bench/random.py hides Python's
+    command = [sys.executable, *flags, machine.ROOT / program, *arguments]
     settings = {
         "OMP_NUM_THREADS": str(plan.threads),
         "BEVEL_NUM_THREADS": str(plan.threads),
@@ -68,9 +69,8 @@ def _race_row(table: Table, case: str, milliseconds: dict[str, str]) -> Row:
 
 
 def _minilm(plan: Plan) -> Iterator[Row]:
-    arguments = "/usr/share/common-licenses/GPL-3", "can I sell copies?"
     pattern = r"(float32|\w+ int8) +(\S+) +\S+x +(\S+) +(\S+)"
-    lines = _printed(plan, pattern, "rank_lines.py", *arguments)
+    lines = _printed(plan, pattern, "bench/minilm_int8.py", "/usr/share/common-licenses/GPL-3")
     milliseconds = {name.replace("Bevel int8", "Bevel"): time for name, time, _, _ in lines}
     row = _race_row(MINILM, "GPL-3", milliseconds)
     for name, _, mean, least in lines:
@@ -86,7 +86,7 @@ def _data(name: str) -> Path:
 
 def _aliked(plan: Plan) -> Iterator[Row]:
     weights, pattern = _data("aliked/aliked-n16.safetensors"), r"(\D+?) +(\S+) ms -> +(\S+) ms.*"
-    for part, before, after in _printed(plan, pattern, "deform_aliked.py", weights):
+    for part, before, after in _printed(plan, pattern, "examples/deform_aliked.py", weights):
         yield _race_row(ALIKED, part, {"Bevel": after, "stock torch": before})
 
 
@@ -94,7 +94,9 @@ def _accuracy(plan: Plan) -> Iterator[Row]:
     purchases = _data("completejourney/transactions_sample.csv.gz")
     columns = "--user", "household_id", "--item", "product_id"
     pattern = r"(.*, in \w+) +(\S+)(?:.*, (\S+) KiB)?"
-    for name, auc, size in _printed(plan, pattern, "train_recommender.py", purchases, *columns):
+    for name, auc, size in _printed(
+        plan, pattern, "examples/train_recommender.py", purchases, *columns
+    ):
         figures = {"AUC": float(auc)} | ({"size": float(size.replace(",", ""))} if size else {})
         yield Row(ACCURACY.title, name, figures=figures)
 

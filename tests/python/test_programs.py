@@ -40,17 +40,28 @@ def test_bench_prints_json(root):
     )
 
 
-def test_minilm_ranks_lines_and_agrees_with_float32(root, tmp_path):
+def test_minilm_ranks_lines_without_torch(root, tmp_path):
     file = tmp_path / "notes.txt"
     file.write_text(
         "The train to Lyon leaves at nine.\n\n"
         "Knead the dough and let it rise for an hour.\n"
         "Interest rates \x1b[31m rose again in March.\n"
     )
-    result = run(sys.executable, root / "examples/rank_lines.py", file, "how to bake bread")
+    start = """if True:
+        import runpy, sys
+        sys.modules.update(torch=None, transformers=None, onnx=None)  # importing them now fails
+        runpy.run_path(sys.argv.pop(1), run_name="__main__")"""
+    arguments = root / "examples/rank_lines.py", file, "how to bake bread"
+    result = run(sys.executable, "-c", start, *arguments)
     assert result.returncode == 0, result.stderr
     assert "line 3: Knead" in result.stdout.splitlines()[0]
     assert "\x1b" not in result.stdout
+
+
+def test_minilm_in_int8_agrees_with_float32(root, tmp_path):
+    (file := tmp_path / "notes.txt").write_text("The train to Lyon leaves at nine.\nKnead it.")
+    result = run(sys.executable, "-m", "bench.minilm_int8", file, cwd=root)
+    assert result.returncode == 0, result.stderr
     assert float(re.search(r"Bevel int8 .*x +(\S+)", result.stdout)[1]) >= 0.99
 
 
