@@ -23,6 +23,7 @@ import bevel.torch
 from bevel import embedding, quantized
 from bevel.embedding import SGD, Adagrad, Collection, RowwiseAdagrad, Table
 from bevel.jagged import KeyedJagged, Regroup
+from onnx import TensorProto, helper, numpy_helper
 
 SAVED = Path(__file__).with_name("saved")
 RESULTS = Path(__file__).with_name("results")
@@ -343,6 +344,63 @@ def score_file(path):
     return np.loadtxt(lines, np.float32)
 
 
+# ---- Networks ----
+
+
+def make_network():
+    """It has each kind of node that the passes make, and each layout of packed weights."""
+    nodes, constants = [], {}
+
+    def add(kind, *inputs, **attributes):
+        names = [x if type(x) is str else f"c{len(nodes)}.{i}" for i, x in enumerate(inputs)]
+        constants.update({n: x for n, x in zip(names, inputs, strict=True) if type(x) is not str})
+        nodes.append(helper.make_node(kind, names, [f"v{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def sizes(*values):
+        return np.int64(values)
+
+    stem = add("Relu", add("Conv", "image", numbers(16, 2, 2, 2), numbers(16), strides=[2, 2]))
+    x = add("HardSwish", add("Conv", stem, numbers(16, 1, 3, 3), group=16, pads=[1] * 4))
+    x = add("Conv", add("Add", x, stem), numbers(2, 16, 3, 3) / 16, pads=[1] * 4)  # Winograd's
+    x = add("DeformConv", x, numbers(4, 2, 1, 1), x)
+    x = add("ConvTranspose", x, numbers(4, 2, 2, 1), strides=[2, 1])
+    x = add("Reshape", add("Conv", x, numbers(4, 1, 1, 2), group=2), sizes(0, -1, 4))
+    q, k, v = (
+        add("Reshape", add("MatMul", x, numbers(4, 16) / scale), sizes(0, 0, 2, 8))
+        for scale in (2, 3, 4)
+    )
+    q, v = (add("Transpose", part, perm=[0, 2, 1, 3]) for part in (q, v))
+    scores = add("MatMul", q, add("Transpose", k, perm=[0, 2, 3, 1]))
+    mask = add("Unsqueeze", add("Cast", "mask", to=TensorProto.FLOAT), sizes(1, 2))
+    mask = add("Mul", add("Sub", np.float32(1), mask), np.finfo(np.float32).min)
+    weights = add("Softmax", add("Add", add("Div", scores, np.float32(3)), mask))
+    y = add("Transpose", add("MatMul", weights, v), perm=[0, 2, 1, 3])
+    y = add("MatMul", add("Reshape", y, sizes(0, 0, 16)), numbers(16, 4))
+    y = add("Add", add("Gelu", add("Add", y, numbers(4))), x)
+    y = add("LayerNormalization", y, numbers(4), numbers(4) / 2)
+    y = add("Sub", add("Mul", add("Tanh", y), y), numbers(4))
+    graph = helper.make_graph(
+        nodes,
+        "network",
+        [
+            helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 2, 4, None]),
+            helper.make_tensor_value_info("mask", TensorProto.INT64, ["batch", "tokens"]),
+        ],
+        [helper.make_tensor_value_info(y, TensorProto.FLOAT, ["batch", "tokens", 4])],
+        [numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()],
+    )
+    with tempfile.NamedTemporaryFile() as file:
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])
+        Path(file.name).write_bytes(model.SerializeToString())
+        return bevel.Network(file.name)
+
+
+def use_network(network):
+    outputs = network.run({"image": numbers(2, 2, 4, 6), "mask": [[1] * 8, [1] * 5 + [0] * 3]})
+    return [repr([*map(tuple, network.inputs + network.outputs)]), *outputs.values()]
+
+
 FORMATS = {
     "arrays-1.safetensors": Format(
         make_arrays, use_arrays, lambda x, path: bevel.io.save(path, *x), bevel.io.load
@@ -388,4 +446,5 @@ FORMATS = {
         lambda _, path: bevel.model.save_batch(path, *request()),
         score_file,
     ),
+    "network-1.safetensors": Format(make_network, use_network, bevel.Network.save, bevel.Network),
 }
