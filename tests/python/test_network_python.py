@@ -181,17 +181,17 @@ def test_the_summary_says_what_was_fused_and_what_was_not():
 
 def test_a_signal_stops_a_long_run():
     """Before its last node, which would fail."""
-    nodes = [node("MatMul", f"x{i} x{i}", f"x{i + 1}") for i in range(100)]
+    nodes = [node("MatMul", f"x{i} x{i}", f"x{i + 1}") for i in range(300)]
     inputs = {"x0": np.eye(1024, dtype=np.float32), "ids": np.array([1024])}
-    net = load(model([*nodes, node("Gather", "x100 ids", "y")], inputs))
+    net = load(model([*nodes, node("Gather", "x300 ids", "y")], inputs))
 
     def stop(*_):
         raise TimeoutError
 
     handler = signal.signal(signal.SIGALRM, stop)
     try:
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
         with pytest.raises(TimeoutError) as stopped:
-            signal.setitimer(signal.ITIMER_REAL, 0.02)
             net.run(inputs)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
