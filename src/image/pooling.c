@@ -71,37 +71,42 @@ static bv_pool_span adaptive_span(int64_t size, int64_t count, int64_t i) {
 }
 
 /* How many of a window's taps lie before `limit`. */
-static int64_t taps_before(const bevel_pool_windows *p, int d, int64_t start, int64_t limit) {
-    return bv_taps_before(limit, start, p->dilation[d], p->kernel_size[d]);
+static int64_t taps_before(const bv_pool_slide *s, int64_t start, int64_t limit) {
+    return bv_taps_before(limit, start, s->dilation, s->kernel);
 }
 
-static bv_pool_span sliding_span(const bevel_pool_windows *p, int d, int64_t size, int64_t i) {
-    const int64_t start = i * p->stride[d] - p->padding[d];
-    const int64_t skipped = taps_before(p, d, start, 0);
-    const int64_t taps = taps_before(p, d, start, size) - skipped;
+static bv_pool_span sliding_span(const bv_pool_slide *s, int64_t size, int64_t i) {
+    const int64_t start = i * s->stride - s->padding_before;
+    const int64_t skipped = taps_before(s, start, 0);
+    const int64_t taps = taps_before(s, start, size) - skipped;
     const int64_t share =
-        p->count_include_pad ? taps_before(p, d, start, size + p->padding[d]) : taps;
+        s->count_include_pad ? taps_before(s, start, size + s->padding_after) : taps;
     /* A dilated window can miss the image altogether. */
-    return (bv_pool_span){taps ? start + skipped * p->dilation[d] : 0, taps, bv_max(share, 1)};
+    return (bv_pool_span){taps ? start + skipped * s->dilation : 0, taps, bv_max(share, 1)};
 }
 
-bevel_status bv_plan_pool_axes(bevel_context *context, const bevel_pool_windows *pooling,
+bevel_status bv_plan_pool_axis(bevel_context *context, const bv_pool_slide *slide, int64_t size,
+                               int64_t count, bv_pool_axis *w) {
+    *w = (bv_pool_axis){.dilation = slide ? bv_min(slide->dilation, size) : 1, .is_identity = true};
+    BV_TRY(bv_scratch_take(context, count, sizeof *w->spans, &w->spans));
+    for (int64_t i = 0; i < count; i++) {
+        w->spans[i] = slide ? sliding_span(slide, size, i) : adaptive_span(size, count, i);
+        w->most_taps = bv_max(w->most_taps, w->spans[i].count);
+        w->is_identity &=
+            w->spans[i].first == i && w->spans[i].count == 1 && w->spans[i].share == 1;
+    }
+    return BEVEL_OK;
+}
+
+bevel_status bv_plan_pool_axes(bevel_context *context, const bevel_pool_windows *p,
                                const bv_images *x, const bv_images *out, bv_pool_axis windows[3]) {
     for (int axis = 0; axis < 3; axis++) {
-        const int d = axis - 3 + pooling->dims;
-        const int64_t size = x->sizes[axis], count = out->sizes[axis];
-        const bool slides = d >= 0 && !pooling->adaptive;
-        bv_pool_axis *w = &windows[axis];
-        *w = (bv_pool_axis){.dilation = slides ? bv_min(pooling->dilation[d], size) : 1,
-                            .is_identity = true};
-        BV_TRY(bv_scratch_take(context, count, sizeof *w->spans, &w->spans));
-        for (int64_t i = 0; i < count; i++) {
-            w->spans[i] =
-                slides ? sliding_span(pooling, d, size, i) : adaptive_span(size, count, i);
-            w->most_taps = bv_max(w->most_taps, w->spans[i].count);
-            w->is_identity &=
-                w->spans[i].first == i && w->spans[i].count == 1 && w->spans[i].share == 1;
-        }
+        const int d = axis - 3 + p->dims;
+        const bv_pool_slide *slide =
+            d < 0 || p->adaptive ? NULL : &(bv_pool_slide){p->kernel_size[d], p->stride[d],
+                                                           p->dilation[d],    p->padding[d],
+                                                           p->padding[d],     p->count_include_pad};
+        BV_TRY(bv_plan_pool_axis(context, slide, x->sizes[axis], out->sizes[axis], &windows[axis]));
     }
     return BEVEL_OK;
 }

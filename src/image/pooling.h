@@ -22,6 +22,16 @@ typedef struct bv_pool_axis {
     bool is_identity; /* window i is element i, with a share of 1 */
 } bv_pool_axis;
 
+/* How windows slide along one dimension. */
+typedef struct bv_pool_slide {
+    int64_t kernel, stride, dilation, padding_before, padding_after;
+    bool count_include_pad;
+} bv_pool_slide;
+
+/* `count` windows over `size` elements. They are adaptive without a `slide`. */
+bevel_status bv_plan_pool_axis(bevel_context *context, const bv_pool_slide *slide, int64_t size,
+                               int64_t count, bv_pool_axis *windows);
+
 /* For depth, height and width. */
 bevel_status bv_plan_pool_axes(bevel_context *context, const bevel_pool_windows *pooling,
                                const bv_images *x, const bv_images *out, bv_pool_axis windows[3]);

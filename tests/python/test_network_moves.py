@@ -229,3 +229,19 @@ def test_top_k_puts_the_lower_index_first(dtype, largest, axis, k):
 def test_top_k_ranks_nan_highest():
     x = np.float32([1, -np.nan, np.inf, -np.inf, np.nan])
     expect("TopK", x, ints(4), gives=(x[[1, 4, 2, 0]], ints(1, 4, 2, 0)))
+
+
+def test_scatter_of_means():
+    x, ids, u = np.float32([1, 2, 3]), ints(0, 2, 0), np.float32([2, 4, 6])
+    expect("ScatterElements", x, ids, u, axis=0, reduction="mean", gives=np.float32([3, 2, 3.5]))
+    expect("ScatterND", x, ids[:, None], u, reduction="mean", gives=np.float32([3, 2, 3.5]))
+
+
+def test_eye_like():
+    check([node("EyeLike", "x", "y", k=1)], {"x": sample((3, 4), "int64")})
+    check([node("EyeLike", "x", "y", k=-1, dtype=1)], {"x": sample((3, 2), "int64")})
+
+
+def test_bytes_are_interpolated_as_floats():
+    x, sizes = np.uint8([[0, 10, 255]]), ints(1, 6)
+    expect("Resize", x, None, None, sizes, mode="linear", gives=np.uint8([[0, 2, 8, 71, 194, 255]]))

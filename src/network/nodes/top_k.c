@@ -1,13 +1,9 @@
 /* TopK. Among equals the lower index comes first, and NaN is larger than any number. */
 #include "core/axes.h"
 #include "network/nodes/indexing.h"
+#include "network/nodes/ranking.h"
 
 enum { ELEMENTS_PER_WORKER = 8192 };
-
-typedef struct candidate {
-    uint64_t key; /* the larger the better */
-    int64_t index;
-} candidate;
 
 typedef struct top_plan {
     uint64_t flip; /* all ones for the smallest */
@@ -17,43 +13,17 @@ typedef struct top_plan {
 typedef struct top_job {
     const top_plan *plan;
     const bv_view *x, *values, *indices; /* with the axis last */
-    candidate *heaps;
+    bv_candidate *heaps;
 } top_job;
 
-/* An unsigned number with the order of the element. */
-static inline uint64_t key_of(bv_type type, const char *element) {
-    const uint64_t sign = UINT64_C(1) << 63;
-    if (!(type & BV_FLOATS))
-        return (uint64_t)bv_load_integer(type, element) ^ (type == BV_U64 ? 0 : sign);
-    const double x = bv_load_number(type, element) + 0.0; /* which turns -0 into 0 */
-    int64_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return x != x ? UINT64_MAX : (uint64_t)bits ^ ((uint64_t)(bits >> 63) | sign);
-}
-
-static inline bool is_worse(candidate a, candidate b) {
-    return (a.key < b.key) | ((a.key == b.key) & (a.index > b.index));
-}
-
-/* Puts `item` at `at` or below it, in a heap with the worst on top. */
-static void sift_down(candidate *heap, int64_t count, int64_t at, candidate item) {
-    for (int64_t child; (child = 2 * at + 1) < count; at = child) {
-        child += is_worse(heap[bv_min(child + 1, count - 1)], heap[child]);
-        if (!is_worse(heap[child], item))
-            break;
-        heap[at] = heap[child];
-    }
-    heap[at] = item;
-}
-
 BV_INLINE void select_best(bv_type type, const char *line, int64_t stride, int64_t size,
-                           uint64_t flip, int64_t k, candidate *heap) {
+                           uint64_t flip, int64_t k, bv_candidate *heap) {
     for (int64_t i = k - 1; i >= 0; i--)
-        sift_down(heap, k, i, (candidate){key_of(type, line + i * stride) ^ flip, i});
+        bv_sift_down(heap, k, i, (bv_candidate){bv_rank_key(type, line + i * stride) ^ flip, i});
     for (int64_t i = k; i < size; i++) {
-        const uint64_t key = key_of(type, line + i * stride) ^ flip;
+        const uint64_t key = bv_rank_key(type, line + i * stride) ^ flip;
         if (key > heap->key)
-            sift_down(heap, k, 0, (candidate){key, i});
+            bv_sift_down(heap, k, 0, (bv_candidate){key, i});
     }
 }
 
@@ -63,7 +33,7 @@ static void select_line(void *argument, int64_t row, int worker) {
     const int last = x->ndim - 1;
     const int64_t k = values->shape[last], stride = x->strides[last];
     const char *line = x->data + bv_offset_in(x, last, row);
-    candidate *heap = job->heaps + worker * k;
+    bv_candidate *heap = job->heaps + worker * k;
     if (x->type == BV_F32)
         select_best(BV_F32, line, stride, x->shape[last], job->plan->flip, k, heap);
     else
@@ -74,7 +44,7 @@ static void select_line(void *argument, int64_t row, int worker) {
         bv_move_bytes(to + i * values->strides[last], line + heap->index * stride,
                       bv_type_size(x->type));
         *(int64_t *)(list + i * indices->strides[last]) = heap->index;
-        sift_down(heap, i, 0, heap[i]);
+        bv_sift_down(heap, i, 0, heap[i]);
     }
 }
 
@@ -114,7 +84,7 @@ static bevel_status plan_top_k(bv_planner *p, const bv_node *node, const bv_valu
         bv_int_attribute(node, "largest", 1) ? 0 : UINT64_MAX,
         (int)bv_min(bv_workers(context, x.view.count, ELEMENTS_PER_WORKER), values.view.count / k)};
     return bv_emit(p, &(bv_step_spec){run_top_k, BV_PLAN(plan),
-                                      bv_product(k, plan.workers * (int64_t)sizeof(candidate)),
+                                      bv_product(k, plan.workers * (int64_t)sizeof(bv_candidate)),
                                       BV_OPERANDS(&x, &values, &indices)});
 }
 

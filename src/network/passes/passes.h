@@ -25,6 +25,10 @@ bevel_status bv_fuse_attention(bevel_context *context, bevel_network *network, b
 /* Marks where padded tokens may be dropped. Plans decide whether they are. */
 bevel_status bv_mark_padding(bevel_context *context, bevel_network *network, bv_graph *graph);
 
+/* Makes one node of the samples of several levels and their weighted sum. */
+bevel_status bv_fuse_deformable_attention(bevel_context *context, bevel_network *network,
+                                          bv_graph *graph);
+
 /* Makes Linear nodes of products with constant weights, and of what follows them. */
 bevel_status bv_fuse_linear_layers(bevel_context *context, bevel_network *network, bv_graph *graph);
 /* Joins Linear nodes that read one input. */
