@@ -62,7 +62,7 @@ def test_roi_align(mode, ratio, transform):
     last = node(
         "RoiAlign", "x rois n", "y", mode=mode, coordinate_transformation_mode=transform, **options
     )
-    check([last], {"x": sample(2, 11, 9, 10), "rois": rois, "n": np.int64([1, 0, 1, 1])})
+    check([last], {"x": sample(2, 11, 9, 10), "rois": rois, "n": np.int64([1, 0, 1, 1])}, opset=16)
 
 
 def test_roi_align_of_a_vast_box_or_a_missing_image():

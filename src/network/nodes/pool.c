@@ -5,9 +5,9 @@
 
 #include "core/axes.h"
 #include "network/nodes/indexing.h"
+#include "network/window.h"
 
 enum { MAXIMUM, AVERAGE };
-enum { EXPLICIT, VALID, SAME_UPPER, SAME_LOWER };
 
 /* Entry `index` of a list that has `count` if it is given. `value` has the default. */
 static bevel_status read_entry(bevel_context *context, const bv_node *node, const char *name,
@@ -26,21 +26,20 @@ static bevel_status read_entry(bevel_context *context, const bv_node *node, cons
 /* Replaces the size along spatial axis d by the number of windows. */
 static bevel_status read_slide(bevel_context *context, const bv_node *node, int dims, int d,
                                bv_pool_slide *s, int64_t *size) {
-    static const char *const paddings[] = {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", NULL};
     int padding;
     *s = (bv_pool_slide){0, 1, 1, 0, 0, bv_int_attribute(node, "count_include_pad", 0) != 0};
-    BV_TRY(bv_choice_attribute(context, node, "auto_pad", paddings, &padding));
+    BV_TRY(bv_choice_attribute(context, node, "auto_pad", bv_auto_pad_names, &padding));
     BV_TRY(read_entry(context, node, "kernel_shape", dims, d, 1, &s->kernel));
     BV_TRY(read_entry(context, node, "strides", dims, d, 1, &s->stride));
     BV_TRY(read_entry(context, node, "dilations", dims, d, 1, &s->dilation));
     const int64_t reach = (s->kernel - 1) * s->dilation + 1;
-    if (padding == EXPLICIT) {
+    if (padding == BV_PAD_NOTSET) {
         BV_TRY(read_entry(context, node, "pads", 2 * dims, d, 0, &s->padding_before));
         BV_TRY(read_entry(context, node, "pads", 2 * dims, dims + d, 0, &s->padding_after));
-    } else if (padding != VALID) {
+    } else if (padding != BV_PAD_VALID) {
         const int64_t total =
             bv_max((bv_ceil_div(*size, s->stride) - 1) * s->stride + reach - *size, 0);
-        s->padding_before = (total + (padding == SAME_LOWER)) / 2;
+        s->padding_before = (total + (padding == BV_PAD_LOWER)) / 2;
         s->padding_after = total - s->padding_before;
     }
     const bool rounds_up = bv_int_attribute(node, "ceil_mode", 0) != 0;
@@ -157,11 +156,10 @@ static bevel_status plan_pool(bv_planner *p, const bv_node *node, const bv_value
     return bv_emit(p, &(bv_step_spec){run_floats, BV_PLAN(plan), BV_OPERANDS(&x, out)});
 }
 
-#define WINDOW                                                                                     \
-    "auto_pad:text ceil_mode:int dilations:ints kernel_shape:ints! pads:ints strides:ints"
-
 const bv_node_kind bv_pool_nodes[] = {
-    {"AveragePool", plan_pool, 1, 1, 1, WINDOW " count_include_pad:int", AVERAGE},
-    {"MaxPool", plan_pool, 1, 1, 2, WINDOW " storage_order:int", MAXIMUM},
+    {"AveragePool", plan_pool, 1, 1, 1, BV_WINDOW_ATTRIBUTES " ceil_mode:int count_include_pad:int",
+     AVERAGE},
+    {"MaxPool", plan_pool, 1, 1, 2, BV_WINDOW_ATTRIBUTES " ceil_mode:int storage_order:int",
+     MAXIMUM},
     {0},
 };
