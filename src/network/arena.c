@@ -2,22 +2,33 @@
  * steps then reuse the same few megabytes, which stay in cache. */
 #include "network/plan.h"
 
+/* With more live values, as in a long loop, searching among them would take quadratic time. Their
+ * memory is then given up, and the layout goes on above it. */
+enum { MOST_LIVE = 512 };
+
 static int64_t extent_of(const bv_storage *storage) {
     return bv_min(bv_round_up(storage->bytes, BV_CACHE_LINE) + BV_RED_ZONE, BV_MAX_BYTES);
 }
 
 static void retire(bv_arena_layout *layout, int64_t next_node) {
+    int64_t count = 0;
     for (bv_storage **link = &layout->live; *link;)
-        if ((*link)->last_step < layout->steps && (*link)->last_node < next_node)
+        if ((*link)->last_step < layout->steps && (*link)->last_node < next_node) {
             *link = (*link)->next;
-        else
+        } else {
             link = &(*link)->next;
+            count++;
+        }
+    if (count > MOST_LIVE) {
+        layout->live = NULL;
+        layout->floor = bv_min(layout->bytes, BV_MAX_BYTES);
+    }
 }
 
 static void place(bv_arena_layout *layout, bv_storage *storage) {
     const int64_t extent = extent_of(storage);
     bv_storage **best = NULL;
-    int64_t best_gap = INT64_MAX, begin = 0;
+    int64_t best_gap = INT64_MAX, begin = layout->floor;
     for (bv_storage **link = &layout->live;; link = &(*link)->next) {
         const int64_t gap = *link ? (*link)->at - begin : INT64_MAX;
         if (gap >= extent && (!best || gap < best_gap)) {

@@ -73,6 +73,7 @@ bevel_status bv_fold_node(bevel_context *context, bevel_network *network, const 
 typedef struct bv_arena_layout {
     bv_storage *live;
     int64_t steps, bytes; /* so far */
+    int64_t floor;        /* nothing below it is reused */
 } bv_arena_layout;
 
 /* Places the storage of `first` and the steps after it. Nodes from `next_node` on are still to be

@@ -206,3 +206,17 @@ def test_einsum(equation, shapes, dtype):
 def test_a_wrong_equation_is_refused(equation):
     with pytest.raises(ValueError, match="is malformed, or does not fit"):
         check([node("Einsum", "x", "y", equation=equation)], {"x": sample(2, 2)})
+
+
+@pytest.mark.parametrize("names", ["trips _ x", "trips c x"])
+def test_a_long_loop_keeps_every_trip(names):
+    inputs = {
+        "minus": np.float32(-np.inf),
+        "trips": np.int64(3000),
+        "c": np.True_,
+        "x": np.float32(-1),
+    }
+    nodes = doubling(names)
+    nodes[1].attribute[0].g.node[0].CopyFrom(node("Neg", "v", "next"))
+    _, scanned = run(load(model(nodes, inputs)), inputs)
+    assert_same_bits([scanned], [np.arange(3000, dtype=np.float32) * np.float32([1, -1] * 1500)])
