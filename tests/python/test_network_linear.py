@@ -112,6 +112,17 @@ def test_nan_and_infinity_stay_in_their_rows():
     assert np.isfinite(np.delete(y, [2, 5], axis=0)).all()
 
 
+@pytest.mark.parametrize("special", [0, np.inf])
+def test_zeros_after_a_relu_still_meet_an_infinite_weight(special):
+    w = weights(150, 140)
+    w[7, 3] = special
+    nodes = [node("Relu", "u", "x"), *BIASED, node("Gelu", "h", "g"), node("Add", "g r", "y")]
+    inputs = {"u": floats(2, 20, 150) - 1, "r": floats(2, 20, 140)}
+    _, (y,) = run_everywhere(model(nodes, inputs, {"w": w, "b": floats(140)}), inputs)
+    assert np.isnan(y[inputs["u"][..., 7] <= 0, 3]).all() == bool(special)
+    assert np.isfinite(np.delete(y, 3, axis=-1)).all()
+
+
 @pytest.mark.parametrize("c_shape", [None, (), (6,), (1, 6), (4, 1), (4, 6)])
 @pytest.mark.parametrize(
     "attributes", [{}, {"transB": 1, "alpha": 0.5}, {"transA": 1, "beta": -2.0}, {"beta": 0.25}]

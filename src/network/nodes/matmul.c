@@ -3,7 +3,8 @@
  *     PackMatrix(B[K, N]) gives the panels that dense/panels.h describes.
  *     Linear(x[..., K], panels, bias[..., N]?, residual?) gives
  *         Transpose(activation(x B + bias), perm) + residual,
- * where `columns` is N, the bias has no other size but 1, and the Transpose needs a `perm`. */
+ * where `columns` is N, the bias has no other size but 1, and the Transpose needs a `perm`.
+ * `skips_zeros` promises finite weights, and expects many zeros in x. */
 #include "dense/matmul.h"
 #include "network/activation.h"
 #include "network/value.h"
@@ -127,7 +128,9 @@ static bevel_status read_weights(bv_planner *p, const bv_value *in, int64_t colu
 
 static bevel_status plan_linear(bv_planner *p, const bv_node *node, const bv_value *in,
                                 bv_value *out) {
-    bv_matmul m = {.products = 1, .columns = bv_int_attribute(node, "columns", 0)};
+    bv_matmul m = {.products = 1,
+                   .columns = bv_int_attribute(node, "columns", 0),
+                   .skips_zeros = bv_int_attribute(node, "skips_zeros", 0)};
     bv_value panels, bias, y, residual = {0};
     BV_TRY(bv_expect_type(p, in, BV_F32));
     BV_TRY(read_weights(p, in, m.columns, &panels, &bias));
@@ -353,7 +356,8 @@ static bevel_status plan_gemm(bv_planner *p, const bv_node *node, const bv_value
 
 const bv_node_kind bv_matmul_nodes[] = {
     {"Gemm", plan_gemm, 2, 3, 1, "alpha:float beta:float transA:int transB:int is_matrix:int"},
-    {"Linear", plan_linear, 2, 4, 1, "columns:int! perm:ints " BV_ACTIVATION_ATTRIBUTES},
+    {"Linear", plan_linear, 2, 4, 1,
+     "columns:int! perm:ints skips_zeros:int " BV_ACTIVATION_ATTRIBUTES},
     {"MatMul", plan_matmul, 2, 2, 1},
     {"PackMatrix", plan_pack, 1, 1, 1},
     {0},

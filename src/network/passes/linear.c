@@ -61,11 +61,14 @@ static bevel_status write_layer(const bv_rewriter *r, const layer *l, const char
     memcpy(bias->constant->data, l->tail.bias, l->tail.channels * sizeof(float));
     if (l->tail.has_scales)
         scale_panels(l);
-    bevel_attribute attributes[4] = {BV_INT("columns", l->tail.channels),
+    bevel_attribute attributes[5] = {BV_INT("columns", l->tail.channels),
                                      BV_ACTIVATION(l->tail.activation)};
     int count = l->tail.activation.kind == BV_ACTIVATION_NONE ? 1 : 3;
     if (l->perm)
         attributes[count++] = *l->perm;
+    const bevel_attribute skips_zeros = BV_INT("skips_zeros", 1);
+    if (bv_is_rectified(r->context, l->x) && bv_is_finite_constant(l->panels))
+        attributes[count++] = skips_zeros;
     return bv_rewrite_node(r->context, r->network, l->tail.last,
                            &(bv_node_spec){"Linear", name,
                                            BV_INPUTS(l->x, l->panels, bias, l->residual), count,
