@@ -33,7 +33,8 @@ typedef enum bevel_file_mode {
     BEVEL_FILE_AUTO = 3, /* a copy, or copy-on-write if that would take over half the memory left */
 } bevel_file_mode;
 
-/* When tensors are held to their checksums. Files of other writers have none, and pass. */
+/* When tensors are held to their checksums, the header's fields "bevel_checksum" and
+ * "bevel_header". Files of other writers have none, and pass. */
 typedef enum bevel_verification {
     BEVEL_VERIFY_WHEN_READ = 0, /* if opening copies, prefaults or pins them */
     BEVEL_VERIFY_ALWAYS = 1,

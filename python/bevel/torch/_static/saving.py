@@ -7,7 +7,7 @@ from dataclasses import astuple
 import torch
 from torch import Tensor, nn
 
-from bevel._formats import check_format
+from bevel._formats import check_format, printable
 from bevel.torch._conversion import stand_in
 from bevel.torch._static.program import DTYPES, Program, dumps, loads
 from bevel.torch._static.runner import Runner
@@ -97,15 +97,11 @@ def verified_copy(saved: Mapping[str, Tensor]) -> State:
     return state
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def _summary_row(name: str, operator: str, int8: bool, reason: str, *errors: float) -> LayerSummary:
     is_typed = all(type(text) is str for text in (name, operator, reason)) and type(int8) is bool
     if not is_typed or not all(isinstance(error, float | None) for error in errors):
         raise ValueError("its summary is malformed")
-    return LayerSummary(_printable(name), _printable(operator), int8, _printable(reason), *errors)
+    return LayerSummary(printable(name), printable(operator), int8, printable(reason), *errors)
 
 
 def read(buffers: Mapping[str, Tensor], needs_trial: bool) -> tuple[Runner, Summary]:
@@ -125,5 +121,5 @@ def read(buffers: Mapping[str, Tensor], needs_trial: bool) -> tuple[Runner, Summ
         raise
     except Exception as error:  # operators raise all kinds for arguments of the wrong type
         reason = " ".join([str(error)[:500], *getattr(error, "__notes__", ())])
-        raise ValueError(f"cannot load this model's graph: {_printable(reason)}") from None
+        raise ValueError(f"cannot load this model's graph: {printable(reason)}") from None
     return runner, summary
