@@ -104,7 +104,7 @@ static void visit_pieces(const walk *w, int64_t task, int64_t segment, int64_t s
     }
 }
 
-static void read_bounds(const bv_partition *p, int64_t segment, int64_t count, int64_t *bounds) {
+void bv_read_bounds(const bv_partition *p, int64_t segment, int64_t count, int64_t *bounds) {
     const bv_indices *offsets = p->offsets;
     if (!offsets)
         for (int64_t i = 0; i <= count; i++)
@@ -119,7 +119,7 @@ static void read_bounds(const bv_partition *p, int64_t segment, int64_t count, i
 static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t count) {
     const bv_partition *p = w->partition;
     _Alignas(BV_CACHE_LINE) int64_t bounds[BV_MOST_BOUNDS];
-    read_bounds(p, segment, count, bounds);
+    bv_read_bounds(p, segment, count, bounds);
     for (int64_t first = 0, end; first < count; first = end + 1) {
         /* Segments that hold no more than a block together are passed over together. */
         end = bounds[count] - bounds[first] <= p->block ? count : first;

@@ -54,6 +54,9 @@ static inline int64_t bv_segment_start(const bv_partition *p, int64_t segment) {
            p->scale;
 }
 
+/* The count + 1 rising bounds of up to BV_MOST_SPAN_SEGMENTS segments. */
+void bv_read_bounds(const bv_partition *p, int64_t segment, int64_t count, int64_t *bounds);
+
 static inline int64_t bv_piece_slots(const bv_partition *p) {
     return 2 * (p->last * p->scale / p->block) + 1;
 }

@@ -46,9 +46,8 @@ BV_INLINE uint64_t local_id(rule r, uint64_t id, uint64_t shard) {
     return is_held ? id - r.boundaries[shard] : id / r.shards;
 }
 
-/* As bv_index_at, but unsigned. */
 BV_INLINE uint64_t id_at(const char *ids, bool wide, int64_t i) {
-    return wide ? ((const volatile uint64_t *)ids)[i] : ((const volatile uint32_t *)ids)[i];
+    return wide ? ((const uint64_t *)ids)[i] : ((const uint32_t *)ids)[i];
 }
 
 /* Only the pieces of one long segment can meet in a length. */
@@ -59,7 +58,7 @@ static void add_length(const bv_indices *lengths, int64_t at, int64_t count) {
         __atomic_fetch_add((int32_t *)lengths->data + at, (int32_t)count, __ATOMIC_RELAXED);
 }
 
-/* Calls `visit` on the parts of a run that belong to one key each. */
+/* Calls `visit` on the parts of a span that belong to one key each. */
 BV_INLINE void for_each_key(const bucket_job *job, const bv_span *span,
                             void (*visit)(const bucket_job *, const bv_span *, rule)) {
     const int64_t end = span->segment + span->count;
@@ -77,8 +76,11 @@ static void find_shards(const bucket_job *job, const bv_span *span, rule r) {
     const bool wide = job->plan->wide_ids;
     const char *ids = job->operands->from.values;
     uint16_t *shard_of = job->shard_of;
-    for (int64_t i = span->bounds[0], end = span->bounds[span->count]; i < end; i++)
-        shard_of[i] = (uint16_t)shard_for(r, id_at(ids, wide, i));
+    for (int64_t i = span->bounds[0], end = span->bounds[span->count]; i < end; i++) {
+        uint64_t id = id_at(ids, wide, i);
+        __asm__("" : "+r"(id)); /* or the compiler could check one load and divide another */
+        shard_of[i] = (uint16_t)shard_for(r, id);
+    }
 }
 
 static void count_span(void *argument, const bv_span *span) {
@@ -102,7 +104,10 @@ static void count_span(void *argument, const bv_span *span) {
     for (int64_t s = 0; s < span->count; s++)
         for (int64_t i = span->bounds[s], end = span->bounds[s + 1]; i < end; i++) {
             const int64_t at = shard_of[i] * segments + span->segment + s;
-            bv_set_index(&lengths, at, (int64_t)((uint64_t)bv_index_at(&lengths, at) + 1));
+            if (lengths.wide)
+                ((uint64_t *)lengths.data)[at]++;
+            else
+                ((uint32_t *)lengths.data)[at]++;
             counts[shard_of[i]]++;
         }
 }

@@ -15,13 +15,13 @@ typedef struct pad_job {
 
 static void pad_span(void *argument, const bv_span *span) {
     const pad_job *job = argument;
-    int64_t starts[BV_MOST_SPAN_SEGMENTS], held[BV_MOST_SPAN_SEGMENTS];
+    int64_t starts[BV_MOST_BOUNDS], held[BV_MOST_SPAN_SEGMENTS];
     bool all_held = true;
+    bv_read_bounds(job->source, span->segment, span->count, starts);
+    starts[0] = bv_min(starts[0] + span->skipped, starts[1]);
     for (int64_t i = 0; i < span->count; i++) {
-        const int64_t end = bv_segment_start(job->source, span->segment + i + 1),
-                      wanted = span->bounds[i + 1] - span->bounds[i];
-        starts[i] = bv_min(bv_segment_start(job->source, span->segment + i) + span->skipped, end);
-        held[i] = bv_min(end - starts[i], wanted);
+        const int64_t wanted = span->bounds[i + 1] - span->bounds[i];
+        held[i] = bv_min(starts[i + 1] - starts[i], wanted);
         all_held &= held[i] == wanted;
     }
     if (all_held) {

@@ -20,6 +20,7 @@ static bv_length_sum sum(const void *lengths, int64_t count) {
 static bool ascends(const void *offsets, int64_t count) {
     const element *x = offsets;
     element falls = 0;
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; i++)
         falls |= -(element)(x[i + 1] < x[i]);
     return !falls;
@@ -36,6 +37,7 @@ static bool within(const void *indices, int64_t count, int64_t low, int64_t high
 
 static void widen(const void *indices, int64_t count, int64_t factor, int64_t *restrict to) {
     const element *x = indices;
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; i++)
         to[i] = x[i];
     for (int64_t i = 0; i < count && factor != 1; i++)
