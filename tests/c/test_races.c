@@ -57,7 +57,7 @@ static int64_t exchange(const bevel_tensor *list, int64_t i, int64_t value) {
 
 static const bevel_tensor *filled(const bevel_tensor *list, const int64_t *values) {
     for (int64_t i = 0; i < count_of(list); i++)
-        exchange(list, i, values[i]);
+        exchange(list, i, values[i]); // NOLINT(clang-analyzer-core.CallAndMessage): it has as many
     return list;
 }
 

@@ -297,9 +297,10 @@ static void guard_bucketize(request *r, const slot *args, const slot last[3]) {
     if (shards < 1)
         request_quote(r, RUNTIME_ERROR,
                       "block_bucketize_sparse_features: my_size must be > 0, got %" PRId64, shards);
-    if (!request_requires(r, shards > 0, "my_size is less than 1") ||
-        !request_requires(r, keys > 0, "block_sizes is empty"))
+    if (shards < 1 || keys < 1) {
+        request_refuse(r, shards < 1 ? "my_size is less than 1" : "block_sizes is empty");
         return;
+    }
     guard_per_key(r, args[7], "batch_size_per_feature", keys);
     guard_per_key(r, last[1], "total_num_blocks", keys);
     guard_per_key(r, last[2], "keep_orig_idx_per_feature", keys);
