@@ -23,7 +23,7 @@ enum { DESCRIPTION_SIZE = 128, COUNT_SIZE = 24, MOST_ENTRIES = 1 << 24 };
 /* The metadata of a save: these, a description of each table, and then the caller's. */
 enum { FORMAT_ENTRY, COUNT_ENTRY, FIRST_DESCRIPTION };
 
-static void describe(const bv_table *table, char text[DESCRIPTION_SIZE]) {
+static void describe(const bv_embedding_table *table, char text[DESCRIPTION_SIZE]) {
     const bevel_table *t = &table->given;
     snprintf(text, DESCRIPTION_SIZE,
              "bits=%d layout=%s dim=%" PRId64 " id=%" PRId64 " first_row=%" PRId64, t->bits,
@@ -40,7 +40,7 @@ static int64_t number_after(const char *text, const char *label) {
 
 /* Reading is loose, and then the text must be just what describing the result gives. */
 static bevel_status read_description(bevel_context *context, const bevel_tensor *rows,
-                                     const char *text, bv_table *table) {
+                                     const char *text, bv_embedding_table *table) {
     if (!rows)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "the file describes it, but has no such tensor");
     bevel_table t =
@@ -77,7 +77,7 @@ bevel_status bevel_file_tables(bevel_context *context, const bevel_file *file, b
         if (!bv_starts_with(entries[i].key, table_prefix))
             continue;
         const char *name = entries[i].key + strlen(table_prefix);
-        bv_table table;
+        bv_embedding_table table;
         BV_TRY(bv_blame(
             context,
             read_description(context, bevel_file_find(file, name), entries[i].value, &table),
@@ -118,7 +118,7 @@ static bevel_status check_others(bevel_context *context, const bv_file_contents 
 
 static bevel_status enter_table(bevel_context *context, const bevel_table *given,
                                 bevel_named_tensor *tensor, bevel_metadata *entry) {
-    bv_table table;
+    bv_embedding_table table;
     char *text;
     BV_TRY(bv_read_table(context, given, &table));
     const char *name = table.given.name;

@@ -2,8 +2,8 @@
 
 #include "dispatch/philox_kernels.h"
 
-static void set_counters(const bv_noise *noise, const bv_table *table, const int64_t *rows,
-                         int64_t blocks_per_row, int64_t first, int64_t count,
+static void set_counters(const bv_row_noise *noise, const bv_embedding_table *table,
+                         const int64_t *rows, int64_t blocks_per_row, int64_t first, int64_t count,
                          bv_philox_blocks *counters) {
     rows += first / blocks_per_row;
     for (int64_t at = 0, block = first % blocks_per_row; at < count; block = 0) {
@@ -19,8 +19,9 @@ static void set_counters(const bv_noise *noise, const bv_table *table, const int
     }
 }
 
-void bv_draw_noise(const bevel_context *context, const bv_noise *noise, const bv_table *table,
-                   const int64_t *rows, int64_t count, int64_t blocks, void *out) {
+void bv_draw_noise(const bevel_context *context, const bv_row_noise *noise,
+                   const bv_embedding_table *table, const int64_t *rows, int64_t count,
+                   int64_t blocks, void *out) {
     const bv_philox_kernels *philox = bv_philox_kernels_for(context->tiers);
     bv_philox_blocks words;
     union {

@@ -13,7 +13,7 @@ typedef struct row_scale {
 static float to_half(float x) { return bv_from_f16(bv_to_f16(x)); }
 
 /* torch's and FBGEMM's two rules. Adding 0 makes the two zeros one. */
-static row_scale choose_scale(const bv_row_format *f, bv_extent e) {
+static row_scale choose_scale(const bv_row_format *f, bv_row_extent e) {
     const float top = (float)((1 << f->bits) - 1), least = e.least + 0.0F, most = e.most + 0.0F;
     if (!f->half_scale)
         return (row_scale){(most - least) / top, least, top / (most - least + 1e-8F)};
@@ -27,7 +27,7 @@ static bool stays_finite(bv_type type, float x) {
                                       : x);
 }
 
-static bool is_representable(const bv_row_format *f, bv_extent e) {
+static bool is_representable(const bv_row_format *f, bv_row_extent e) {
     if (f->type != BV_U8)
         return stays_finite(f->type, e.least) && stays_finite(f->type, e.most);
     const row_scale s = choose_scale(f, e);
@@ -41,7 +41,7 @@ static void store_scale(const bv_row_format *f, float scale, float bias, char *r
         memcpy(row + f->scale_at, (float[]){scale, bias}, 8);
 }
 
-static void store_row(const bevel_context *context, const bv_table *table, int64_t row,
+static void store_row(const bevel_context *context, const bv_embedding_table *table, int64_t row,
                       const float *values) {
     const bv_row_format *f = &table->format;
     if (f->type != BV_U8) {
@@ -49,7 +49,7 @@ static void store_row(const bevel_context *context, const bv_table *table, int64
                        bv_row_matrix(table, row));
         return;
     }
-    char *to = bv_row(table, row);
+    char *to = bv_table_row(table, row);
     const row_scale s = choose_scale(f, table->kernels->extent(values, f->dim));
     table->kernels->encode(values, f->dim, s.bias, s.inverse, f->bits, (uint8_t *)to + f->codes_at);
     store_scale(f, s.scale, s.bias, to);
@@ -57,7 +57,7 @@ static void store_row(const bevel_context *context, const bv_table *table, int64
 
 typedef struct write_job {
     const bevel_context *context;
-    bv_table table;
+    bv_embedding_table table;
     int64_t count, rows_per_task, buffer_floats;
     int workers;
     float *buffers; /* one for each worker */
@@ -66,7 +66,7 @@ typedef struct write_job {
     bv_indices ids;
     _Atomic int64_t first_unfit;
 
-    bv_noise noise;
+    bv_row_noise noise;
 } write_job;
 
 static bevel_status begin_write(bevel_context *context, const bevel_table *table, write_job *job) {
@@ -228,8 +228,8 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
                        "initializer is %d, expected a bevel_initializer", (int)initializer);
     const bool normal = initializer == BEVEL_INITIALIZE_NORMAL;
     const float farthest = 6.8F * second; /* that one word can draw */
-    const bv_extent range =
-        normal ? (bv_extent){first - farthest, first + farthest} : (bv_extent){first, second};
+    const bv_row_extent range = normal ? (bv_row_extent){first - farthest, first + farthest}
+                                       : (bv_row_extent){first, second};
     const bv_row_format *f = &job.table.format;
     const float largest = fmaxf(-range.least, range.most);
     if (!(range.least <= range.most) || !isfinite(range.most - range.least) ||
@@ -238,10 +238,10 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
                        "%s %g and %g give no values that the table can hold",
                        normal ? "the mean and deviation" : "the bounds", first, second);
     job.noise =
-        (bv_noise){seed,
-                   0,
-                   normal ? BV_NOISE_NORMAL : BV_NOISE_UNIFORM,
-                   {.scale = normal ? second : second - first, .shift = first, .end = second}};
+        (bv_row_noise){seed,
+                       0,
+                       normal ? BV_NOISE_NORMAL : BV_NOISE_UNIFORM,
+                       {.scale = normal ? second : second - first, .shift = first, .end = second}};
     job.rows_per_task = bv_min(job.rows_per_task, MOST_DRAWN_ROWS);
     BV_TRY(take_buffers(context, &job, job.rows_per_task * bv_round_up(f->dim, 4)));
     BV_TRY(run_tasks(context, initialize_rows, &job));
@@ -249,7 +249,7 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
 }
 
 typedef struct read_job {
-    bv_table table;
+    bv_embedding_table table;
     float *out;
 } read_job;
 
@@ -277,12 +277,12 @@ bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
 }
 
 static void repack_rows(int64_t begin, int64_t end, void *argument) {
-    const bv_table *from = argument, *to = from + 1;
+    const bv_embedding_table *from = argument, *to = from + 1;
     const bv_row_format *f = &from->format, *t = &to->format;
     const int64_t scale_bytes = f->half_scale ? 4 : 8;
     for (int64_t i = begin; i < end; i++) {
-        const char *source = bv_row(from, i);
-        char *target = bv_row(to, i);
+        const char *source = bv_table_row(from, i);
+        char *target = bv_table_row(to, i);
         memcpy(target + t->codes_at, source + f->codes_at, f->bytes - scale_bytes);
         if (f->half_scale == t->half_scale) {
             memcpy(target + t->scale_at, source + f->scale_at, scale_bytes);
@@ -294,13 +294,14 @@ static void repack_rows(int64_t begin, int64_t end, void *argument) {
     }
 }
 
-static bevel_status copy_floats(bevel_context *context, const bv_table *from, const bv_table *to) {
+static bevel_status copy_floats(bevel_context *context, const bv_embedding_table *from,
+                                const bv_embedding_table *to) {
     const int64_t step =
         bv_ceil_div((int64_t)context->threads * BV_SLICE_BYTES, from->format.bytes);
     for (int64_t first = 0; first < from->count; first += step) {
         bv_view source = from->view, target = to->view;
-        source.data = bv_row(from, first);
-        target.data = bv_row(to, first);
+        source.data = bv_table_row(from, first);
+        target.data = bv_table_row(to, first);
         source.shape[0] = target.shape[0] = bv_min(step, from->count - first);
         source.count = target.count = source.shape[0] * source.shape[1];
         if (first > 0)
@@ -312,7 +313,7 @@ static bevel_status copy_floats(bevel_context *context, const bv_table *from, co
 
 bevel_status bevel_table_copy(bevel_context *context, const bevel_table *from,
                               const bevel_table *to) {
-    bv_table tables[2];
+    bv_embedding_table tables[2];
     BV_CALL(context);
     BV_TRY(bv_read_table(context, from, &tables[0]));
     BV_TRY(bv_read_table(context, to, &tables[1]));

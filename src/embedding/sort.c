@@ -1,7 +1,7 @@
-/* A radix sort from the lowest digit. Each task counts and then moves its own stretch. */
-#include "embedding/sort.h"
+/* A stable LSD radix sort by row. Each task histograms and then scatters its own range. */
+#include "embedding/backward.h"
 
-enum { FEWEST_DIGIT_BITS = 4, MOST_DIGIT_BITS = 10, ITEMS_PER_WORKER = 8192 };
+enum { FEWEST_DIGIT_BITS = 4, ITEMS_PER_WORKER = 8192 };
 
 typedef struct sort_pass {
     bv_contribution *from, *to;
@@ -24,37 +24,34 @@ static void move_items(void *argument, int64_t task, int worker) {
     const int64_t end = bv_part_begin(p.count, p.tasks, task + 1);
     for (int64_t i = bv_part_begin(p.count, p.tasks, task); i < end; i++) {
         bv_contribution *to = &p.to[places[p.from[i].row >> p.shift & (p.digits - 1)]++];
-        __builtin_prefetch((char *)to + BV_CACHE_LINE,
-                           1); /* more streams than the processor follows */
+        /* There are more streams than the hardware prefetcher tracks. */
+        __builtin_prefetch((char *)to + BV_CACHE_LINE, 1);
         *to = p.from[i];
     }
 }
 
 static int bit_length(uint64_t x) { return 64 - __builtin_clzll(x | 1); }
 
-bevel_status bv_sort_contributions(bevel_context *context, bv_contribution **items, int64_t count,
-                                   uint64_t last_row) {
+const bv_contribution *bv_sort_contributions(bevel_context *context, bv_contribution *items,
+                                             bv_contribution *spare, int64_t count,
+                                             uint64_t last_row, int64_t *counts) {
     const int bits = bit_length(last_row);
     const int digit_bits = (int)bv_even_block(
-        bits, bv_clamp(bit_length(count), FEWEST_DIGIT_BITS, MOST_DIGIT_BITS), 1);
-    sort_pass p = {.from = *items,
-                   .count = count,
-                   .tasks = bv_workers(context, count, ITEMS_PER_WORKER),
-                   .digits = 1 << digit_bits};
-    BV_TRY(bv_scratch_take(context, count, sizeof *p.to, &p.to));
-    BV_TRY(bv_scratch_take(context, p.tasks * p.digits, sizeof *p.places, &p.places));
+        bits, bv_clamp(bit_length(count), FEWEST_DIGIT_BITS, BV_MOST_DIGIT_BITS), 1);
+    const int workers = bv_workers(context, count, ITEMS_PER_WORKER);
+    sort_pass p = {items, spare, count, workers, 1 << digit_bits, .places = counts};
     for (; p.shift < bits; p.shift += digit_bits) {
-        bv_parallel(context, (int)p.tasks, p.tasks, count_digits, &p);
+        bv_parallel(context, workers, p.tasks, count_digits, &p);
         for (int64_t digit = 0, place = 0; digit < p.digits; digit++)
             for (int64_t task = 0; task < p.tasks; task++) {
                 const int64_t counted = p.places[task * p.digits + digit];
                 p.places[task * p.digits + digit] = place;
                 place += counted;
             }
-        bv_parallel(context, (int)p.tasks, p.tasks, move_items, &p);
-        *items = p.to;
+        bv_parallel(context, workers, p.tasks, move_items, &p);
+        items = p.to;
         p.to = p.from;
-        p.from = *items;
+        p.from = items;
     }
-    return BEVEL_OK;
+    return items;
 }

@@ -6,11 +6,12 @@
 #include "embedding/backward.h"
 #include "embedding/noise.h"
 
-enum { NOISE_PER_BLOCK = 8, AHEAD = 6 };
+enum { NOISE_PER_BLOCK = 8, PREFETCH_ROWS = 6 };
 
 typedef struct step_job {
     const bevel_context *context;
-    bv_backward backward;
+    const bv_embedding_collection *collection;
+    const bv_optimizer_kernels *steps;
     bevel_optimizer optimizer;
     float **states; /* for each table */
     /* For each worker, a row of floats and then a group's noise. */
@@ -18,14 +19,14 @@ typedef struct step_job {
     int64_t row_bytes, buffer_bytes;
 } step_job;
 
-static int64_t state_width(const step_job *job, const bv_table *table) {
+static int64_t state_width(const step_job *job, const bv_embedding_table *table) {
     const int kind = job->optimizer.kind;
     return kind == BEVEL_ADAGRAD ? table->format.dim : kind == BEVEL_ROWWISE_ADAGRAD;
 }
 
 static void apply(const step_job *job, float *weights, const float *gradient, float *state,
                   int64_t dim) {
-    const bv_step_kernels *steps = job->backward.plan.steps;
+    const bv_optimizer_kernels *steps = job->steps;
     const bevel_optimizer *o = &job->optimizer;
     if (!state) {
         steps->descend(weights, gradient, dim, o->learning_rate);
@@ -38,8 +39,8 @@ static void apply(const step_job *job, float *weights, const float *gradient, fl
 }
 
 /* Between a row of a table and float32. */
-static void convert_row(const step_job *job, const bv_table *table, int64_t row, float *values,
-                        bool stores) {
+static void convert_row(const step_job *job, const bv_embedding_table *table, int64_t row,
+                        float *values, bool stores) {
     const bv_row_format *f = &table->format;
     const bv_copy_kernels *copies = bv_copy_kernels_for(job->context->tiers);
     const bv_matrix stored = bv_row_matrix(table, row), floats = bv_row_major(values, BV_F32, 0);
@@ -53,7 +54,7 @@ static void convert_row(const step_job *job, const bv_table *table, int64_t row,
 
 static void update_group(void *argument, const bv_row_group *group) {
     const step_job *job = argument;
-    const bv_table *table = &job->backward.plan.tables[group->table];
+    const bv_embedding_table *table = &job->collection->tables[group->table];
     const bv_row_format *f = &table->format;
     const int64_t width = state_width(job, table), blocks = bv_ceil_div(f->dim, NOISE_PER_BLOCK);
 
@@ -62,30 +63,29 @@ static void update_group(void *argument, const bv_row_group *group) {
     uint16_t *noise = (uint16_t *)(buffer + job->row_bytes);
     const bool dithers = f->type & BV_HALVES && job->optimizer.stochastic_rounding;
     if (dithers) {
-        const bv_noise words = {.seed = job->optimizer.seed,
-                                .step = (uint32_t)job->optimizer.step + 1};
+        const bv_row_noise words = {.seed = job->optimizer.seed,
+                                    .step = (uint32_t)job->optimizer.step + 1};
         bv_draw_noise(job->context, &words, table, group->rows, group->count, blocks, noise);
     }
     for (int64_t i = 0; i < group->count; i++) {
-        if (i + AHEAD < group->count + group->following) {
-            bv_fetch_row(bv_row(table, group->rows[i + AHEAD]), f->bytes);
+        if (i + PREFETCH_ROWS < group->count + group->following) {
+            bv_prefetch_row(bv_table_row(table, group->rows[i + PREFETCH_ROWS]), f->bytes);
             if (width > 0)
-                bv_fetch_row(states + group->rows[i + AHEAD] * width,
-                             width * (int64_t)sizeof(float));
+                bv_prefetch_row(states + group->rows[i + PREFETCH_ROWS] * width,
+                                width * (int64_t)sizeof(float));
         }
         const int64_t row = group->rows[i];
         const bool in_place = f->type == BV_F32 && f->step == sizeof(float) &&
-                              (uintptr_t)bv_row(table, row) % sizeof(float) == 0;
-        float *weights = (float *)(in_place ? bv_row(table, row) : buffer);
+                              (uintptr_t)bv_table_row(table, row) % sizeof(float) == 0;
+        float *weights = (float *)(in_place ? bv_table_row(table, row) : buffer);
         if (!in_place)
             convert_row(job, table, row, weights, false);
         apply(job, weights, group->sums + i * f->dim, width > 0 ? states + row * width : NULL,
               f->dim);
         if (dithers)
-            job->backward.plan.steps->dither(f->type, weights, noise + i * blocks * NOISE_PER_BLOCK,
-                                             f->dim);
+            job->steps->dither(f->type, weights, noise + i * blocks * NOISE_PER_BLOCK, f->dim);
         else if (f->type & BV_HALVES)
-            job->backward.plan.steps->saturate(f->type, weights, f->dim);
+            job->steps->saturate(f->type, weights, f->dim);
         if (!in_place)
             convert_row(job, table, row, weights, true);
     }
@@ -112,8 +112,8 @@ static bevel_status read_optimizer(bevel_context *context, const bevel_optimizer
     return BEVEL_OK;
 }
 
-static bevel_status open_table(bevel_context *context, step_job *job, int64_t index) {
-    const bv_table *table = &job->backward.plan.tables[index];
+static bevel_status check_trainable(bevel_context *context, step_job *job, int64_t index) {
+    const bv_embedding_table *table = &job->collection->tables[index];
     if (!(table->format.type & (BV_F32 | BV_HALVES)))
         return BV_FAIL(context, BEVEL_ERROR_TYPE,
                        "only float32, float16 and bfloat16 tables can be trained: freeze this one");
@@ -141,12 +141,12 @@ static int compare_ranges(const void *a, const void *b) {
 
 /* Two workers would otherwise update one value at once. */
 static bevel_status check_apart(bevel_context *context, const step_job *job) {
-    const bv_plan *plan = &job->backward.plan;
+    const bv_embedding_collection *c = job->collection;
     struct bv_address_range *ranges;
-    BV_TRY(bv_scratch_take(context, 2 * plan->table_count, sizeof *ranges, &ranges));
+    BV_TRY(bv_scratch_take(context, 2 * c->table_count, sizeof *ranges, &ranges));
     int64_t count = 0;
-    for (int64_t i = 0; i < plan->table_count; i++) {
-        const bv_table *table = &plan->tables[i];
+    for (int64_t i = 0; i < c->table_count; i++) {
+        const bv_embedding_table *table = &c->tables[i];
         if (table->count == 0 || (job->optimizer.frozen && job->optimizer.frozen[i]))
             continue;
         ranges[count++] = bv_range_of(&table->view);
@@ -169,26 +169,34 @@ bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection
                                   const bevel_batch *batch, const bevel_tensor *grad_out,
                                   const bevel_optimizer *optimizer,
                                   const bevel_tensor *grad_weights) {
-    step_job job;
-    job.context = context;
-    bv_backward *b = &job.backward;
+    bv_embedding_operands operands;
+    const bv_embedding_collection *c = &operands.collection;
+    step_job job = {.context = context, .collection = c};
     BV_CALL(context);
-    BV_TRY(bv_read_plan(context, collection, batch, &b->plan));
+    BV_TRY(bv_read_embedding_operands(context, collection, batch, false, &operands));
     BV_TRY(read_optimizer(context, optimizer, &job.optimizer));
     const bool *frozen = job.optimizer.frozen;
-    BV_TRY(bv_scratch_take_zeroed(context, b->plan.table_count, sizeof *job.states, &job.states));
-    for (int64_t i = 0; i < b->plan.table_count; i++) {
-        const char *name = b->plan.tables[i].given.name; /* a failure ends the scratch memory */
+    BV_TRY(bv_scratch_take_zeroed(context, c->table_count, sizeof *job.states, &job.states));
+    for (int64_t i = 0; i < c->table_count; i++)
         if (!frozen || !frozen[i])
-            BV_TRY(bv_blame(context, open_table(context, &job, i), "table", name));
-    }
+            BV_TRY(bv_blame(context, check_trainable(context, &job, i), "table",
+                            c->tables[i].given.name));
     BV_TRY(check_apart(context, &job));
-    BV_TRY(bv_prepare_backward(context, grad_out, frozen, grad_weights, b));
-    const int64_t noise = bv_max(b->widest, BV_GROUP_VALUES) + BV_MOST_GROUP_ROWS * NOISE_PER_BLOCK;
-    job.row_bytes = bv_round_up(b->widest * (int64_t)sizeof(float), BV_CACHE_LINE);
+
+    bv_gradient_plan plan;
+    BV_TRY(bv_plan_gradients(context, &operands, frozen, &plan));
+    const int64_t noise =
+        bv_max(plan.widest, BV_GROUP_VALUES) + BV_MOST_GROUP_ROWS * NOISE_PER_BLOCK;
+    job.steps = plan.lookup.steps;
+    job.row_bytes = bv_round_up(plan.widest * (int64_t)sizeof(float), BV_CACHE_LINE);
     job.buffer_bytes =
         job.row_bytes + bv_round_up(noise * (int64_t)sizeof(uint16_t), BV_CACHE_LINE);
-    BV_TRY(bv_scratch_take(context, context->threads, job.buffer_bytes, &job.buffers));
-    bv_sum_gradients(context, b, update_group, &job);
+    const bv_slot buffers = bv_reserve(&plan.scratch, context->threads, job.buffer_bytes);
+
+    bv_gradient_job gradients = {.plan = &plan, .consume = update_group, .argument = &job};
+    BV_TRY(bv_stage_gradients(context, grad_out, grad_weights, &gradients));
+    job.buffers = bv_slot_at(gradients.scratch, buffers);
+    BV_TRY(bv_find_distinct_rows(context, &gradients));
+    bv_sum_gradients(context, &gradients);
     return bv_call_end(context);
 }

@@ -40,7 +40,7 @@ bevel_status bevel_row_bytes(bevel_context *context, int32_t bits, bevel_row_lay
     return BEVEL_OK;
 }
 
-static bevel_status check_table(bevel_context *context, bv_table *table) {
+static bevel_status check_table(bevel_context *context, bv_embedding_table *table) {
     const bevel_table *t = &table->given;
     const bv_view *view = &table->view;
     bv_row_format *format = &table->format;
@@ -56,7 +56,7 @@ static bevel_status check_table(bevel_context *context, bv_table *table) {
                            "the bytes of a packed row are not adjacent");
     } else {
         BV_TRY(check_dim(context, view->shape[1]));
-        *format = bv_float_rows(view->type, view->shape[1]);
+        *format = bv_float_row_format(view->type, view->shape[1]);
         format->step = format->dim > 1 ? view->strides[1] : format->step;
     }
     if (t->id < 0 || t->id > UINT32_MAX)
@@ -74,16 +74,16 @@ static bevel_status check_table(bevel_context *context, bv_table *table) {
     return BEVEL_OK;
 }
 
-bevel_status bv_read_table(bevel_context *context, const bevel_table *given, bv_table *table) {
+bevel_status bv_read_table(bevel_context *context, const bevel_table *given,
+                           bv_embedding_table *table) {
     table->given = bevel_float_table((bevel_tensor){0});
     BV_TRY(bv_require(context, given, "table"));
     BV_TRY(bv_read_options(context, given, "table", &table->given));
-    const char *name = table->given.name; /* a failure ends the scratch memory */
-    return bv_blame(context, check_table(context, table), "table", name);
+    return bv_blame(context, check_table(context, table), "table", table->given.name);
 }
 
-void bv_decode_row(const bv_table *table, int64_t row, float *out) {
-    const char *rows[] = {bv_row(table, row)};
+void bv_decode_row(const bv_embedding_table *table, int64_t row, float *out) {
+    const char *rows[] = {bv_table_row(table, row)};
     table->kernels->sum(&table->format,
-                        &(bv_bags){rows, NULL, (int64_t[]){0, 1}, 1, out, 0, -0.0F, true});
+                        &(bv_row_bags){rows, NULL, (int64_t[]){0, 1}, 1, out, 0, -0.0F, true});
 }

@@ -9,30 +9,30 @@ static const char *const stages[] = {"bottom", "cross", "top"};
 static const char *const interactions[] = {"dot", "cross"}, *const poolings[] = {"sum", "mean"};
 static const char *const truths[] = {"false", "true"};
 
-static int64_t layers_in(const bv_network *network, int stage) {
+static int64_t layers_in(const bv_model_network *network, int stage) {
     return network->first_layer[stage + 1] - network->first_layer[stage];
 }
 
-static bv_name name_in_stage(int stage, int64_t index, const char *field) {
-    if (stage == BV_CROSS)
+static bv_entry_name name_in_stage(int stage, int64_t index, const char *field) {
+    if (stage == BV_STAGE_CROSS)
         return bv_make_name("cross.%" PRId64 ".%s.%s", index / 2, index % 2 ? "up" : "down", field);
     return bv_make_name("%s.%" PRId64 ".%s", stages[stage], index, field);
 }
 
-bv_name bv_layer_name(const bv_network *network, int64_t layer, const char *field) {
-    int stage = BV_TOP;
-    while (stage > BV_BOTTOM && layer < network->first_layer[stage])
+bv_entry_name bv_layer_name(const bv_model_network *network, int64_t layer, const char *field) {
+    int stage = BV_STAGE_TOP;
+    while (stage > BV_STAGE_BOTTOM && layer < network->first_layer[stage])
         stage--;
     return name_in_stage(stage, layer - network->first_layer[stage], field);
 }
 
-bv_name bv_map_name(int64_t map, const char *field) {
+bv_entry_name bv_map_name(int64_t map, const char *field) {
     return bv_make_name("map.%" PRId64 ".%s", map, field);
 }
 
-static bv_name key_of(const char *field) { return bv_make_name(KEY ".%s", field); }
+static bv_entry_name key_of(const char *field) { return bv_make_name(KEY ".%s", field); }
 
-static bv_name item_key(const char *list, int64_t index, const char *field) {
+static bv_entry_name item_key(const char *list, int64_t index, const char *field) {
     return bv_make_name(KEY ".%s.%" PRId64 ".%s", list, index, field);
 }
 
@@ -43,16 +43,17 @@ static bevel_status read_count(bevel_context *context, const bevel_file *file, c
     return bv_get_number(context, file, key_of(list), 0, BEVEL_MAX_MODEL_PARTS, count);
 }
 
-static bevel_status read_outline(bevel_context *context, const bevel_file *file, bv_parts *p) {
+static bevel_status read_outline(bevel_context *context, const bevel_file *file,
+                                 bv_model_parts *p) {
     int32_t interaction, weighted, ignores_weights = true; /* in files without that entry */
     BV_TRY(bv_check_file_kind(context, file, BV_FILE_OF_MODEL, version));
     BV_TRY(bv_get_choice(context, file, key_of("interaction"), interactions, &interaction));
     BV_TRY(bv_get_choice(context, file, key_of("weighted"), truths, &weighted));
     if (bevel_file_find_metadata(file, KEY ".ignores_weights"))
         BV_TRY(bv_get_choice(context, file, key_of("ignores_weights"), truths, &ignores_weights));
-    *p = (bv_parts){.network.interaction = (bevel_interaction)interaction,
-                    .weighted = weighted,
-                    .ignores_weights = ignores_weights && !weighted};
+    *p = (bv_model_parts){.network.interaction = (bevel_interaction)interaction,
+                          .weighted = weighted,
+                          .ignores_weights = ignores_weights && !weighted};
     for (int stage = 0; stage < BV_STAGES; stage++) {
         int64_t count;
         BV_TRY(read_count(context, file, stages[stage], &count));
@@ -63,8 +64,8 @@ static bevel_status read_outline(bevel_context *context, const bevel_file *file,
     return bevel_file_tables(context, file, NULL, 0, &p->table_count);
 }
 
-static bevel_status read_layer(bevel_context *context, const bevel_file *file, const bv_parts *p,
-                               int64_t index) {
+static bevel_status read_layer(bevel_context *context, const bevel_file *file,
+                               const bv_model_parts *p, int64_t index) {
     bevel_model_layer *layer = &p->layers[index];
     const bevel_tensor *weight;
     BV_TRY(bv_get_tensor(context, file, bv_layer_name(&p->network, index, "weight"), &weight));
@@ -83,7 +84,7 @@ static bevel_status read_feature(bevel_context *context, const bevel_file *file,
                          &f->pooling);
 }
 
-static bevel_status get_int64s(bevel_context *context, const bevel_file *file, bv_name name,
+static bevel_status get_int64s(bevel_context *context, const bevel_file *file, bv_entry_name name,
                                const bevel_tensor **tensor) {
     bv_type type;
     BV_TRY(bv_get_tensor(context, file, name, tensor));
@@ -102,14 +103,15 @@ static bevel_status read_map(bevel_context *context, const bevel_file *file, int
 }
 
 /* A count that is too low would give another model, which might well run. */
-static bevel_status expect_absent(bevel_context *context, const bevel_file *file, bv_name name) {
+static bevel_status expect_absent(bevel_context *context, const bevel_file *file,
+                                  bv_entry_name name) {
     if (!bevel_file_find(file, name.text))
         return BEVEL_OK;
     return BV_FAIL(context, BEVEL_ERROR_VALUE,
                    "it has the tensor '%s', which its metadata does not count", name.text);
 }
 
-bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_parts *p) {
+bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_model_parts *p) {
     BV_TRY(read_outline(context, file, p));
     BV_TRY(bv_take_parts(context, p));
     if (p->table_count > 0)
@@ -119,7 +121,7 @@ bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_pa
         BV_TRY(read_feature(context, file, i, &p->features[i]));
     for (int64_t i = 0; i < p->map_count; i++)
         BV_TRY(read_map(context, file, i, &p->maps[i]));
-    for (int64_t i = 0; i < bv_layer_count(&p->network); i++)
+    for (int64_t i = 0; i < bv_model_layer_count(&p->network); i++)
         BV_TRY(read_layer(context, file, p, i));
     for (int stage = 0; stage < BV_STAGES; stage++)
         BV_TRY(expect_absent(context, file,
@@ -143,11 +145,11 @@ static bool belongs_to_model(const bevel_file *old, const char *name, bool is_te
     return belongs || bv_belongs_to_tables(old, name, is_tensor);
 }
 
-bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_parts *p) {
+bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_model_parts *p) {
     enum { OUTLINE_ENTRIES = 6 + BV_STAGES };
-    const bv_network *network = &p->network;
-    bv_entries e;
-    BV_TRY(bv_take_entries(context, 3 * bv_layer_count(network) + 2 * p->map_count,
+    const bv_model_network *network = &p->network;
+    bv_file_entries e;
+    BV_TRY(bv_take_entries(context, 3 * bv_model_layer_count(network) + 2 * p->map_count,
                            OUTLINE_ENTRIES + 3 * p->feature_count + 2 * p->map_count, &e));
     bv_put_text(&e, bv_make_name(KEY), version);
     bv_put_text(&e, key_of("interaction"), interactions[network->interaction]);
@@ -168,7 +170,7 @@ bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_p
         bv_put_tensor(&e, bv_map_name(i, "raw_ids"), &p->maps[i].raw_ids);
         bv_put_tensor(&e, bv_map_name(i, "rows"), p->maps[i].rows);
     }
-    for (int64_t i = 0; i < bv_layer_count(network); i++) {
+    for (int64_t i = 0; i < bv_model_layer_count(network); i++) {
         bv_put_tensor(&e, bv_layer_name(network, i, "weight"), &p->layers[i].weight);
         bv_put_tensor(&e, bv_layer_name(network, i, "scales"), p->layers[i].scales);
         bv_put_tensor(&e, bv_layer_name(network, i, "bias"), p->layers[i].bias);

@@ -2,9 +2,9 @@
 
 enum { IDS_PER_TASK = 32 << 10, RAW_IDS_PER_TASK = 1 << 10, SEARCHES = 16 };
 
-static bevel_status match_keys(bevel_context *context, const bv_gather *g) {
+static bevel_status match_keys(bevel_context *context, const bv_chunk_gather *g) {
     const bevel_model *m = g->model;
-    const bv_request *r = g->request;
+    const bv_model_request *r = g->request;
     for (int64_t i = 0; i < m->info.key_count; i++)
         g->key_of_feature[i] = -1;
     for (int64_t key = 0; key < r->batch.key_count; key++) {
@@ -15,7 +15,7 @@ static bevel_status match_keys(bevel_context *context, const bv_gather *g) {
             return BV_FAIL(context, BEVEL_ERROR_VALUE, "the batch has the key '%.100s' twice",
                            *found);
         g->key_of_feature[found - m->keys] = key;
-        const int64_t bags = r->batch.first_segment[key + 1] - r->batch.first_segment[key];
+        const int64_t bags = bv_bags_of(&r->batch, key);
         if (bags != r->samples && !r->batch.inverse.name)
             return BV_FAIL(context, BEVEL_ERROR_VALUE,
                            "dense has %" PRId64 " samples, but the key '%.100s' has %" PRId64
@@ -26,10 +26,10 @@ static bevel_status match_keys(bevel_context *context, const bv_gather *g) {
         if (g->key_of_feature[i] < 0)
             return BV_FAIL(context, BEVEL_ERROR_VALUE, "the batch lacks the key '%.100s'",
                            m->keys[i]);
-    if (m->info.weighted && !r->weighted)
+    if (m->info.weighted && !r->batch.weighted)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the model weights its ids, but the batch has no weights");
-    if (r->weighted && !m->info.weighted && !m->info.ignores_weights)
+    if (r->batch.weighted && !m->info.weighted && !m->info.ignores_weights)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the batch has weights, but the model does not say whether training applied "
                        "them: save it with weighted=True, or with weighted=False (in C, "
@@ -41,38 +41,56 @@ static bevel_status take_int64s(bevel_context *context, int64_t count, int64_t *
     return bv_scratch_take(context, count, sizeof **values, values);
 }
 
+static bevel_status take_list(bevel_context *context, const char *name, int64_t count,
+                              bv_indices *list, int64_t **values) {
+    BV_TRY(bv_take_indices(context, name, count, true, list));
+    *values = (int64_t *)list->data;
+    return BEVEL_OK;
+}
+
+static bevel_status read_collection(bevel_context *context, const bevel_model *m, int64_t samples,
+                                    const float *bottom, bv_embedding_collection *c) {
+    const int64_t shape[] = {samples, m->network.dim}, keys = 1 + m->info.key_count;
+    bevel_table *tables;
+    BV_TRY(bv_scratch_take(context, m->table_count + 1, sizeof *tables, &tables));
+    memcpy(tables, m->tables, m->table_count * sizeof *tables);
+    tables[m->table_count] = bevel_float_table(bevel_dense(bottom, BEVEL_FLOAT32, 2, shape));
+    bevel_collection given = bevel_collection_of(tables, m->table_count + 1, m->features, keys);
+    given.on_bad_id = m->on_bad_id;
+    return bv_read_collection(context, &given, keys, m->info.weighted, c);
+}
+
 bevel_status bv_gather_begin(bevel_context *context, const bevel_model *model,
-                             const bv_request *request, int64_t most_samples, bv_gather *g) {
+                             const bv_model_request *request, int64_t most_samples,
+                             const float *bottom, bv_chunk_gather *g) {
     const int64_t keys = 1 + model->info.key_count, bags = keys * most_samples;
-    *g = (bv_gather){.model = model, .request = request};
+    *g = (bv_chunk_gather){.model = model, .request = request, .chunk.key_count = keys};
     BV_TRY(take_int64s(context, model->info.key_count, &g->key_of_feature));
     BV_TRY(match_keys(context, g));
-    BV_TRY(bv_scratch_take(context, model->table_count + 1, sizeof *g->tables, &g->tables));
-    memcpy(g->tables, model->tables, model->table_count * sizeof *g->tables);
+    BV_TRY(read_collection(context, model, most_samples, bottom, &g->collection));
     BV_TRY(take_int64s(context, keys + 1, &g->first_bag));
-    BV_TRY(take_int64s(context, keys, &g->bags_of_key));
-    BV_TRY(take_int64s(context, bags + 1, &g->offsets));
+    g->chunk.first_bag = g->first_bag;
+    BV_TRY(take_list(context, "offsets", bags + 1, &g->chunk.offsets, &g->offsets));
     BV_TRY(take_int64s(context, bags, &g->sources));
     if (!request->batch.inverse.name)
         return BEVEL_OK;
-    BV_TRY(take_int64s(context, bags, &g->inverse));
+    BV_TRY(take_list(context, "inverse_indices", bags, &g->chunk.inverse, &g->inverse));
     BV_TRY(bv_scratch_take(context, bags, sizeof *g->seen_before, &g->seen_before));
-    return bv_scratch_take_zeroed(context, request->batch.partition.segments, sizeof *g->taken,
+    return bv_scratch_take_zeroed(context, request->batch.bags.segments, sizeof *g->taken,
                                   &g->taken);
 }
 
 /* ---- Which bags ---- */
 
 /* Lists those of the chunk's key `key`, from bag `count` on, and gives the new count. */
-static int64_t list_bags(const bv_gather *g, int64_t key, int64_t first, int64_t samples,
+static int64_t list_bags(const bv_chunk_gather *g, int64_t key, int64_t first, int64_t samples,
                          int64_t count) {
-    const bv_plan *b = &g->request->batch;
+    const bv_keyed_batch *b = &g->request->batch;
     const int64_t given = g->key_of_feature[key - 1];
     for (int64_t i = 0; i < samples; i++) {
-        int64_t bag = b->first_segment[given] + first + i;
+        int64_t bag = b->first_bag[given] + first + i;
         if (g->inverse) {
-            bag = b->first_segment[given] +
-                  bv_index_at(&b->inverse, given * g->request->samples + first + i);
+            bag = b->first_bag[given] + bv_bag_of_sample(b, given, first + i);
             const bool is_new = g->taken[bag] <= first;
             if (is_new) {
                 g->seen_before[count] = g->taken[bag] > 0;
@@ -82,32 +100,33 @@ static int64_t list_bags(const bv_gather *g, int64_t key, int64_t first, int64_t
             if (!is_new)
                 continue;
         }
-        g->sources[count] = bv_segment_start(&b->partition, bag);
+        g->sources[count] = bv_segment_start(&b->bags, bag);
         g->offsets[count + 1] =
-            g->offsets[count] + bv_segment_start(&b->partition, bag + 1) - g->sources[count];
+            g->offsets[count] + bv_segment_start(&b->bags, bag + 1) - g->sources[count];
         count++;
     }
     return count;
 }
 
-static void list_all_bags(const bv_gather *g, int64_t first, int64_t samples) {
+static void list_all_bags(const bv_chunk_gather *g, int64_t first, int64_t samples) {
     for (int64_t i = 0; i <= samples; i++)
         g->offsets[i] = i;
     for (int64_t i = 0; i < samples && g->inverse; i++)
         g->inverse[i] = i;
     g->first_bag[0] = 0;
-    g->first_bag[1] = g->bags_of_key[0] = samples;
-    for (int64_t key = 1; key <= g->model->info.key_count; key++) {
+    g->first_bag[1] = samples;
+    for (int64_t key = 1; key <= g->model->info.key_count; key++)
         g->first_bag[key + 1] = list_bags(g, key, first, samples, g->first_bag[key]);
-        g->bags_of_key[key] = g->first_bag[key + 1] - g->first_bag[key];
-    }
 }
 
 /* ---- Their ids ---- */
 
-static int64_t bag_count(const bv_gather *g) { return g->first_bag[1 + g->model->info.key_count]; }
+static int64_t bag_count(const bv_chunk_gather *g) {
+    return g->first_bag[1 + g->model->info.key_count];
+}
 
-/* Several binary searches in step, so that their cache misses overlap. */
+/* Binary search needs no hash table to be built for a mapped file. Several run in lockstep, so that
+ * their cache misses overlap. */
 static void map_ids(const bv_id_map *map, int64_t *ids, int64_t count) {
     for (; count > 0; ids += SEARCHES, count -= SEARCHES) {
         const int searches = (int)bv_min(count, SEARCHES);
@@ -126,8 +145,8 @@ static void map_ids(const bv_id_map *map, int64_t *ids, int64_t count) {
 }
 
 static void fill_ids(int64_t begin, int64_t end, void *argument) {
-    const bv_gather *g = argument;
-    const bv_plan *b = &g->request->batch;
+    const bv_chunk_gather *g = argument;
+    const bv_keyed_batch *b = &g->request->batch;
     const int64_t samples = g->first_bag[1];
     int64_t at = begin;
     for (; at < bv_min(end, samples); at++) {
@@ -135,7 +154,7 @@ static void fill_ids(int64_t begin, int64_t end, void *argument) {
         if (g->weights)
             g->weights[at] = 1;
     }
-    const bv_indices from = b->ids; /* which no store can be thought to change */
+    const bv_indices from = b->ids; /* a copy, which no store can alias */
     for (int64_t bag = bv_last_at_most(g->offsets, bag_count(g), at); at < end; bag++) {
         const int64_t shift = g->sources[bag] - g->offsets[bag];
         const int64_t stop = bv_min(end, g->offsets[bag + 1]);
@@ -163,86 +182,55 @@ static int64_t ids_per_task(const bevel_model *model) {
     return IDS_PER_TASK;
 }
 
-static bool is_bad_id(const bv_gather *g, int64_t key, int64_t at) {
-    const bevel_feature *f = &g->model->features[key];
-    return g->ids[at] < (f->pruned ? BEVEL_ROW_PRUNED : 0) ||
-           g->ids[at] >= g->tables[f->table].rows.shape[0];
-}
-
 /* A bag counts once, however many chunks share it. */
-static int64_t bad_ids_seen_before(const bv_gather *g) {
+static int64_t bad_ids_seen_before(const bv_chunk_gather *g) {
     int64_t count = 0;
     for (int64_t key = 1; key <= g->model->info.key_count; key++)
         for (int64_t bag = g->first_bag[key]; bag < g->first_bag[key + 1]; bag++)
             for (int64_t at = g->offsets[bag]; g->seen_before[bag] && at < g->offsets[bag + 1];
                  at++)
-                count += is_bad_id(g, key, at);
+                count += bv_row_of_id(&g->collection.features[key], g->ids[at]) == BV_BAD;
     return count;
 }
 
 /* The lookup would speak of the chunk's rows, and the caller knows only the request's ids. */
-static bevel_status name_bad_id(bevel_context *context, const bv_gather *g) {
-    const bv_plan *b = &g->request->batch;
-    for (int64_t key = 1; key <= g->model->info.key_count; key++) {
-        const bevel_feature *f = &g->model->features[key];
-        const bevel_table *table = &g->tables[f->table];
-        const int64_t rows = table->rows.shape[0], end = g->offsets[g->first_bag[key + 1]];
-        int64_t at = g->offsets[g->first_bag[key]];
-        while (at < end && !is_bad_id(g, key, at))
-            at++;
-        if (at == end)
-            continue;
-        const int64_t bag = bv_last_at_most(g->offsets, bag_count(g), at);
-        const int64_t source = g->sources[bag] + at - g->offsets[bag];
-        return BV_FAIL(context, BEVEL_ERROR_INDEX,
-                       "the id at position %" PRId64 " of feature '%.100s' is %" PRId64
-                       ", but table '%.100s' has %s",
-                       source - bv_first_id_of(b, g->key_of_feature[key - 1]), f->name,
-                       bv_index_at(&b->ids, source), table->name,
-                       f->pruned ? "no such raw id" : bv_make_name("%" PRId64 " rows", rows).text);
-    }
-    return BEVEL_ERROR_INDEX;
+static bevel_status name_bad_id(bevel_context *context, const bv_chunk_gather *g, int64_t at) {
+    const bv_keyed_batch *b = &g->request->batch;
+    const int64_t bag = bv_last_at_most(g->offsets, bag_count(g), at);
+    const int64_t key = bv_last_at_most(g->first_bag, g->chunk.key_count, bag);
+    const int64_t source = g->sources[bag] + at - g->offsets[bag];
+    const bv_embedding_feature *f = &g->collection.features[key];
+    return BV_FAIL(context, BEVEL_ERROR_INDEX,
+                   "the id at position %" PRId64 " of feature '%.100s' is %" PRId64
+                   ", but table '%.100s' has %s",
+                   source - bv_first_id_of(b, g->key_of_feature[key - 1]), f->given.name,
+                   bv_index_at(&b->ids, source), f->table->given.name,
+                   f->given.pruned ? "no such raw id"
+                                   : bv_make_name("%" PRId64 " rows", f->table->count).text);
 }
 
-static bevel_status look_up(bevel_context *context, bv_gather *g, int64_t samples,
-                            const float *bottom, float *x) {
-    const bevel_model *m = g->model;
-    const int64_t keys = 1 + m->info.key_count, bounds = bag_count(g) + 1;
-    const int64_t bottom_shape[] = {samples, m->network.dim}, inverse_shape[] = {keys, samples},
-                  x_shape[] = {samples, keys * m->network.dim}, *id_count = &g->offsets[bounds - 1];
-    g->tables[m->table_count] =
-        bevel_float_table(bevel_dense(bottom, BEVEL_FLOAT32, 2, bottom_shape));
-    bevel_collection collection =
-        bevel_collection_of(g->tables, m->table_count + 1, m->features, keys);
-    collection.on_bad_id = m->on_bad_id;
-
-    const bevel_tensor ids = bevel_dense(g->ids, BEVEL_INT64, 1, id_count),
-                       weights = bevel_dense(g->weights, BEVEL_FLOAT32, 1, id_count),
-                       offsets = bevel_dense(g->offsets, BEVEL_INT64, 1, &bounds),
-                       strides = bevel_dense(g->bags_of_key, BEVEL_INT64, 1, &keys),
-                       inverse = bevel_dense(g->inverse, BEVEL_INT64, 2, inverse_shape),
-                       out = bevel_dense(x, BEVEL_FLOAT32, 2, x_shape);
-    bevel_batch batch = bevel_batch_of(keys, &ids, NULL);
-    batch.offsets = &offsets;
-    batch.weights = g->weights ? &weights : NULL;
-    batch.stride_per_key = g->inverse ? &strides : NULL;
-    batch.inverse_indices = g->inverse ? &inverse : NULL;
-    int64_t bad_ids = 0;
-    const bevel_status status =
-        bevel_embedding_lookup(context, &collection, &batch, &out, &bad_ids);
-    g->bad_ids += bad_ids > 0 && g->inverse ? bad_ids - bad_ids_seen_before(g) : bad_ids;
-    return status == BEVEL_ERROR_INDEX ? name_bad_id(context, g) : status;
-}
-
-bevel_status bv_gather_x(bevel_context *context, bv_gather *g, int64_t first, int64_t samples,
-                         const float *bottom, float *x) {
+bevel_status bv_gather_x(bevel_context *context, bv_chunk_gather *g, int64_t first, int64_t samples,
+                         float *x) {
+    bv_keyed_batch *chunk = &g->chunk;
     list_all_bags(g, first, samples);
     const int64_t mark = bv_scratch_mark(context), count = g->offsets[bag_count(g)];
-    BV_TRY(take_int64s(context, count, &g->ids));
+    BV_TRY(take_list(context, "ids", count, &chunk->ids, &g->ids));
     if (g->model->info.weighted)
         BV_TRY(bv_scratch_take(context, count, sizeof *g->weights, &g->weights));
     bv_parallel_ranges(context, count, ids_per_task(g->model), fill_ids, g);
-    BV_TRY(look_up(context, g, samples, bottom, x));
+    chunk->weights = g->weights;
+    chunk->samples = samples;
+    chunk->offsets.count = bag_count(g) + 1;
+    chunk->bags = bv_partition_of(&chunk->offsets, 1);
+
+    bv_embedding_plan plan;
+    void *scratch;
+    BV_TRY(bv_plan_embedding(context, &g->collection, chunk, &plan));
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    const bv_bad_ids bad = bv_run_embedding(context, &plan, x, scratch);
+    if (bad.count > 0 && g->model->on_bad_id == BEVEL_BAD_ID_ERROR)
+        return name_bad_id(context, g, bad.first);
+    g->bad_ids += bad.count - (bad.count > 0 && g->inverse ? bad_ids_seen_before(g) : 0);
     bv_scratch_rewind(context, mark);
     return BEVEL_OK;
 }

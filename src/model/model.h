@@ -1,6 +1,5 @@
 /* An open model. */
-#ifndef BEVEL_MODEL_MODEL_H
-#define BEVEL_MODEL_MODEL_H
+#pragma once
 
 #include "bevel/quantized.h"
 #include "io/format.h"
@@ -11,19 +10,18 @@ typedef struct bv_id_map {
     int64_t count, unknown;
 } bv_id_map;
 
-typedef struct bv_layer {
+typedef struct bv_packed_layer {
     bevel_linear *linear;
-    /* A sample or two wait for the weights to arrive, not for multiplications. So where `linear`
-     * has them paired up, which takes up to 40% more bytes, this has them as they are. Or NULL. */
+    /* Without VNNI `linear` may have paired weights, which take up to 40% more bytes. One or two
+     * samples are bound by memory bandwidth, so for them this is packed plainly. Or NULL. */
     bevel_linear *compact;
-    int64_t inputs, outputs;
-} bv_layer;
+} bv_packed_layer;
 
 /* One allocation: this header, then the arrays. */
 struct bevel_model {
     bevel_allocator allocator;
     bevel_model_info info;
-    bv_network network;
+    bv_model_network network;
     int on_bad_id;
     bevel_file *file;      /* which has the names, and the tables unless they are copied */
     bevel_region *copies;  /* or NULL */
@@ -37,7 +35,5 @@ struct bevel_model {
     bevel_feature *features;
     const char **keys;
     bv_name_pointer *key_index;
-    bv_layer *layers;
+    bv_packed_layer *layers;
 };
-
-#endif

@@ -18,7 +18,7 @@ typedef struct loader {
     bevel_region_options memory;
     bevel_file *file; /* until the model has it */
     bevel_model *model;
-    bv_parts parts;
+    bv_model_parts parts;
     resident *residents;
     int64_t resident_count;
     int64_t packed_bytes; /* about the most that the layers take */
@@ -33,12 +33,13 @@ static void *carve(char **memory, int64_t count, size_t size) {
 }
 
 static bevel_status allocate_model(loader *l) {
-    const bv_parts *p = &l->parts;
-    const int64_t layers = bv_layer_count(&p->network);
-    const size_t bytes =
-        sizeof(bevel_model) + p->table_count * (sizeof(bevel_table) + sizeof(bv_id_map)) +
-        (1 + p->feature_count) * sizeof(bevel_feature) +
-        p->feature_count * (sizeof(char *) + sizeof(bv_name_pointer)) + layers * sizeof(bv_layer);
+    const bv_model_parts *p = &l->parts;
+    const int64_t layers = bv_model_layer_count(&p->network);
+    const size_t bytes = sizeof(bevel_model) +
+                         p->table_count * (sizeof(bevel_table) + sizeof(bv_id_map)) +
+                         (1 + p->feature_count) * sizeof(bevel_feature) +
+                         p->feature_count * (sizeof(char *) + sizeof(bv_name_pointer)) +
+                         layers * sizeof(bv_packed_layer);
     char *memory;
     BV_TRY(bv_allocate(l->context, (int64_t)bytes, &memory));
     memset(memory, 0, bytes);
@@ -58,7 +59,7 @@ static bevel_status allocate_model(loader *l) {
     return BEVEL_OK;
 }
 
-static void describe_lookup(const bv_parts *p, bevel_model *m) {
+static void describe_lookup(const bv_model_parts *p, bevel_model *m) {
     memcpy(m->tables, p->tables, p->table_count * sizeof *m->tables);
     for (int64_t i = 0; i < p->map_count; i++) {
         const bevel_id_map *map = &p->maps[i];
@@ -109,11 +110,11 @@ static int64_t packed_bytes_of(const bevel_tensor *weight) {
 
 /* A refusal names the largest tensor. */
 static bevel_status check_memory(loader *l) {
-    const bv_parts *p = &l->parts;
+    const bv_model_parts *p = &l->parts;
     int64_t needed = 0, largest = 0;
-    bv_name layer = {""};
+    bv_entry_name layer = {""};
     const char *table = NULL;
-    for (int64_t i = 0; i < bv_layer_count(&p->network); i++) {
+    for (int64_t i = 0; i < bv_model_layer_count(&p->network); i++) {
         const int64_t bytes = packed_bytes_of(&p->layers[i].weight);
         if (bytes > largest)
             layer = bv_layer_name(&p->network, i, "weight");
@@ -161,11 +162,10 @@ static bevel_status read_tensor(loader *l, bevel_tensor *tensor, bv_read_progres
                         progress);
 }
 
-static bevel_status pack_layer(const loader *l, const bevel_model_layer *from, bv_layer *to) {
+static bevel_status pack_layer(const loader *l, const bevel_model_layer *from,
+                               bv_packed_layer *to) {
     const bevel_allocator allocator = {allocate_weights, release_weights, l->model};
     const bevel_quantization quantization = bevel_per_channel(from->scales, NULL, 0);
-    to->outputs = from->weight.shape[0];
-    to->inputs = from->weight.shape[1];
     BV_TRY(bv_linear_create(l->context, &from->weight, &quantization, from->bias, BV_FOR_STREAMING,
                             allocator, &to->linear));
     if (to->linear->weights.paired_steps == 0)
@@ -175,11 +175,11 @@ static bevel_status pack_layer(const loader *l, const bevel_model_layer *from, b
 }
 
 static bevel_status pack_layers(loader *l) {
-    const bv_parts *p = &l->parts;
+    const bv_model_parts *p = &l->parts;
     bevel_region_options lazy = bevel_region_defaults();
     lazy.prefault = false;
     BV_TRY(bevel_region_create(l->context, l->packed_bytes, &lazy, &l->model->weights));
-    for (int64_t i = 0; i < bv_layer_count(&p->network); i++) {
+    for (int64_t i = 0; i < bv_model_layer_count(&p->network); i++) {
         const int64_t mark = bv_scratch_mark(l->context);
         bevel_model_layer layer = p->layers[i];
         bevel_tensor scales = *layer.scales, bias = *layer.bias;
@@ -280,7 +280,7 @@ void bevel_model_close(bevel_model *model) {
     if (!model)
         return;
     const int cause = errno;
-    for (int64_t i = 0; i < bv_layer_count(&model->network); i++) {
+    for (int64_t i = 0; i < bv_model_layer_count(&model->network); i++) {
         bevel_linear_destroy(model->layers[i].linear);
         bevel_linear_destroy(model->layers[i].compact);
     }

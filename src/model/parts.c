@@ -2,15 +2,16 @@
 
 #include "embedding/table.h"
 #include "io/format.h"
-#include "model/kernels.h"
+#include "model/kernels/interaction.h"
 
-bevel_status bv_take_parts(bevel_context *context, bv_parts *p) {
+bevel_status bv_take_parts(bevel_context *context, bv_model_parts *p) {
     BV_TRY(bv_scratch_take(context, p->table_count, sizeof *p->tables, &p->tables));
     BV_TRY(bv_scratch_take(context, p->feature_count, sizeof *p->features, &p->features));
     BV_TRY(bv_scratch_take(context, p->feature_count, sizeof(int64_t), &p->table_of_feature));
     BV_TRY(bv_scratch_take(context, p->map_count, sizeof *p->maps, &p->maps));
     BV_TRY(bv_scratch_take(context, p->map_count, sizeof(int64_t), &p->table_of_map));
-    return bv_scratch_take(context, bv_layer_count(&p->network), sizeof *p->layers, &p->layers);
+    return bv_scratch_take(context, bv_model_layer_count(&p->network), sizeof *p->layers,
+                           &p->layers);
 }
 
 /* ---- Tables, features and maps ---- */
@@ -42,11 +43,12 @@ static bevel_status find_table(bevel_context *context, const table_names *tables
     return BEVEL_OK;
 }
 
-static bevel_status check_tables(bevel_context *context, const bv_parts *p, table_names *tables) {
+static bevel_status check_tables(bevel_context *context, const bv_model_parts *p,
+                                 table_names *tables) {
     tables->count = p->table_count;
     BV_TRY(bv_scratch_take(context, p->table_count, sizeof *tables->names, &tables->names));
     for (int64_t i = 0; i < p->table_count; i++) {
-        bv_table table;
+        bv_embedding_table table;
         BV_TRY(bv_read_table(context, &p->tables[i], &table));
         BV_TRY(bv_require(context, tables->names[i] = table.given.name, "a table's name"));
         if (table.format.dim != p->network.dim)
@@ -54,14 +56,15 @@ static bevel_status check_tables(bevel_context *context, const bv_parts *p, tabl
                 context, BEVEL_ERROR_VALUE,
                 "table '%.100s' has width %" PRId64 ", but %s has %" PRId64 " outputs",
                 table.given.name, table.format.dim,
-                bv_layer_name(&p->network, p->network.first_layer[BV_CROSS] - 1, "weight").text,
+                bv_layer_name(&p->network, p->network.first_layer[BV_STAGE_CROSS] - 1, "weight")
+                    .text,
                 p->network.dim);
     }
     return index_names(context, tables->names, tables->count, sizeof *tables->names,
                        "a table's name", &tables->index);
 }
 
-static bevel_status check_features(bevel_context *context, const bv_parts *p,
+static bevel_status check_features(bevel_context *context, const bv_model_parts *p,
                                    const table_names *tables) {
     bv_name_pointer *keys;
     BV_TRY(index_names(context, &p->features->key, p->feature_count, sizeof *p->features,
@@ -78,14 +81,15 @@ static bevel_status check_features(bevel_context *context, const bv_parts *p,
     return BEVEL_OK;
 }
 
-static int64_t rows_of_map(const bv_parts *p, int64_t index) {
+static int64_t rows_of_map(const bv_model_parts *p, int64_t index) {
     return p->tables[p->table_of_map[index]].rows.shape[0];
 }
 
-static bevel_status check_map_shape(bevel_context *context, const bv_parts *p,
+static bevel_status check_map_shape(bevel_context *context, const bv_model_parts *p,
                                     const table_names *tables, int64_t index) {
     const bevel_id_map *map = &p->maps[index];
-    const bv_name raw_name = bv_map_name(index, "raw_ids"), rows_name = bv_map_name(index, "rows");
+    const bv_entry_name raw_name = bv_map_name(index, "raw_ids"),
+                        rows_name = bv_map_name(index, "rows");
     bv_view raw_ids, rows;
     BV_TRY(find_table(context, tables, map->table, &p->table_of_map[index]));
     BV_TRY(bv_view_of(context, &map->raw_ids, raw_name.text, BV_INTEGERS, &raw_ids));
@@ -101,7 +105,7 @@ static bevel_status check_map_shape(bevel_context *context, const bv_parts *p,
     return BEVEL_OK;
 }
 
-static bevel_status check_maps(bevel_context *context, const bv_parts *p,
+static bevel_status check_maps(bevel_context *context, const bv_model_parts *p,
                                const table_names *tables) {
     bv_name_pointer *mapped;
     BV_TRY(index_names(context, &p->maps->table, p->map_count, sizeof *p->maps, "a map's table",
@@ -113,7 +117,7 @@ static bevel_status check_maps(bevel_context *context, const bv_parts *p,
 }
 
 /* Without a map, id 0 would read the shard's first row. */
-static bevel_status check_whole_tables(bevel_context *context, const bv_parts *p) {
+static bevel_status check_whole_tables(bevel_context *context, const bv_model_parts *p) {
     bool *is_mapped;
     BV_TRY(bv_scratch_take_zeroed(context, p->table_count, sizeof *is_mapped, &is_mapped));
     for (int64_t i = 0; i < p->map_count; i++)
@@ -127,7 +131,7 @@ static bevel_status check_whole_tables(bevel_context *context, const bv_parts *p
     return BEVEL_OK;
 }
 
-static bevel_status check_map_values(bevel_context *context, const bv_parts *p, int64_t index,
+static bevel_status check_map_values(bevel_context *context, const bv_model_parts *p, int64_t index,
                                      const void *raw_ids, const void *mapped_rows) {
     const int64_t rows = rows_of_map(p, index);
     for (int64_t i = 0; i < p->maps[index].raw_ids.shape[0]; i++) {
@@ -145,7 +149,7 @@ static bevel_status check_map_values(bevel_context *context, const bv_parts *p, 
     return BEVEL_OK;
 }
 
-bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t index,
+bevel_status bv_check_map(bevel_context *context, const bv_model_parts *parts, int64_t index,
                           const void *raw_ids, const void *rows) {
     return bv_blame(context, check_map_values(context, parts, index, raw_ids, rows), "the map of",
                     parts->maps[index].table);
@@ -155,18 +159,18 @@ bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t
 
 enum { ANY_WIDTH = -1 };
 
-static bevel_status check_terms(bevel_context *context, const bevel_tensor *tensor, bv_name name,
-                                int64_t outputs) {
+static bevel_status check_terms(bevel_context *context, const bevel_tensor *tensor,
+                                bv_entry_name name, int64_t outputs) {
     bv_view view;
     BV_TRY(bv_view_of(context, tensor, name.text, BV_FLOATS, &view));
     return bv_expect_shape(context, &view, 1, &outputs, "[outputs]");
 }
 
 /* `width` is what the layer is given, and becomes what it gives. */
-static bevel_status check_layer(bevel_context *context, bv_parts *p, int64_t index, int64_t outputs,
-                                int64_t *width) {
+static bevel_status check_layer(bevel_context *context, bv_model_parts *p, int64_t index,
+                                int64_t outputs, int64_t *width) {
     const bevel_model_layer *layer = &p->layers[index];
-    const bv_name name = bv_layer_name(&p->network, index, "weight");
+    const bv_entry_name name = bv_layer_name(&p->network, index, "weight");
     bv_view weight;
     BV_TRY(
         bv_view_of(context, &layer->weight, name.text, layer->scales ? BV_I8 : BV_FLOATS, &weight));
@@ -190,37 +194,39 @@ static bevel_status check_layer(bevel_context *context, bv_parts *p, int64_t ind
     return BEVEL_OK;
 }
 
-static bevel_status check_stage(bevel_context *context, bv_parts *p, bv_stage stage,
+static bevel_status check_stage(bevel_context *context, bv_model_parts *p, bv_model_stage stage,
                                 int64_t *width) {
     const int64_t first = p->network.first_layer[stage], given = *width;
     for (int64_t i = first; i < p->network.first_layer[stage + 1]; i++) {
-        const bool is_up = stage == BV_CROSS && (i - first) % 2;
+        const bool is_up = stage == BV_STAGE_CROSS && (i - first) % 2;
         BV_TRY(check_layer(context, p, i, is_up ? given : ANY_WIDTH, width));
     }
     return BEVEL_OK;
 }
 
-static bevel_status check_counts(bevel_context *context, const bv_parts *p) {
-    const int64_t *first = p->network.first_layer, cross = first[BV_TOP] - first[BV_CROSS];
-    if (p->feature_count == 0 || first[BV_CROSS] == 0 || first[BV_STAGES] == first[BV_TOP])
+static bevel_status check_counts(bevel_context *context, const bv_model_parts *p) {
+    const int64_t *first = p->network.first_layer,
+                  cross = first[BV_STAGE_TOP] - first[BV_STAGE_CROSS];
+    if (p->feature_count == 0 || first[BV_STAGE_CROSS] == 0 ||
+        first[BV_STAGES] == first[BV_STAGE_TOP])
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "there is no %s",
-                       p->feature_count == 0  ? "feature"
-                       : first[BV_CROSS] == 0 ? "bottom layer"
-                                              : "top layer");
+                       p->feature_count == 0        ? "feature"
+                       : first[BV_STAGE_CROSS] == 0 ? "bottom layer"
+                                                    : "top layer");
     if (cross % 2)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "%s has no layer up after it",
-                       bv_layer_name(&p->network, first[BV_TOP] - 1, "weight").text);
+                       bv_layer_name(&p->network, first[BV_STAGE_TOP] - 1, "weight").text);
     if (cross > 0 && p->network.interaction == BEVEL_INTERACTION_DOT)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "there are cross layers, but the interaction is by dot products");
     return BEVEL_OK;
 }
 
-bevel_status bv_check_parts(bevel_context *context, bv_parts *p) {
-    bv_network *network = &p->network;
+bevel_status bv_check_parts(bevel_context *context, bv_model_parts *p) {
+    bv_model_network *network = &p->network;
     int64_t width = ANY_WIDTH;
     BV_TRY(check_counts(context, p));
-    BV_TRY(check_stage(context, p, BV_BOTTOM, &width));
+    BV_TRY(check_stage(context, p, BV_STAGE_BOTTOM, &width));
     network->dense_width = p->layers[0].weight.shape[1];
     network->dim = width;
 
@@ -240,8 +246,8 @@ bevel_status bv_check_parts(bevel_context *context, bv_parts *p) {
     network->widest = bv_max(network->widest, width);
     if (network->interaction == BEVEL_INTERACTION_DOT)
         width = network->dim + bv_pairs_before(rows, rows);
-    BV_TRY(check_stage(context, p, BV_CROSS, &width));
-    BV_TRY(check_stage(context, p, BV_TOP, &width));
+    BV_TRY(check_stage(context, p, BV_STAGE_CROSS, &width));
+    BV_TRY(check_stage(context, p, BV_STAGE_TOP, &width));
     network->outputs = width;
     return BEVEL_OK;
 }

@@ -1,24 +1,28 @@
 /* A model's parts, checked alike on their way into a file and out of one. */
-#ifndef BEVEL_MODEL_PARTS_H
-#define BEVEL_MODEL_PARTS_H
+#pragma once
 
 #include "bevel/model.h"
 #include "core/context.h"
 #include "model/entries.h"
 
-typedef enum bv_stage { BV_BOTTOM, BV_CROSS, BV_TOP, BV_STAGES } bv_stage;
+typedef enum bv_model_stage {
+    BV_STAGE_BOTTOM,
+    BV_STAGE_CROSS,
+    BV_STAGE_TOP,
+    BV_STAGES
+} bv_model_stage;
 
 /* Layers are numbered through all the stages. */
-typedef struct bv_network {
+typedef struct bv_model_network {
     bevel_interaction interaction;
     int64_t first_layer[BV_STAGES + 1];
     int64_t dense_width, dim, outputs;
     int64_t widest; /* of x and of all that a layer takes or gives */
-} bv_network;
+} bv_model_network;
 
 /* The arrays are in scratch memory. */
-typedef struct bv_parts {
-    bv_network network;
+typedef struct bv_model_parts {
+    bv_model_network network;
     bool weighted, ignores_weights;
     int64_t table_count, feature_count, map_count;
     bevel_table *tables;
@@ -26,20 +30,20 @@ typedef struct bv_parts {
     bevel_id_map *maps;
     bevel_model_layer *layers;
     int64_t *table_of_feature, *table_of_map; /* these two are set by bv_check_parts */
-} bv_parts;
+} bv_model_parts;
 
-static inline int64_t bv_layer_count(const bv_network *network) {
+static inline int64_t bv_model_layer_count(const bv_model_network *network) {
     return network->first_layer[BV_STAGES];
 }
 
 /* Room for as many of each part as the counts say. */
-bevel_status bv_take_parts(bevel_context *context, bv_parts *parts);
+bevel_status bv_take_parts(bevel_context *context, bv_model_parts *parts);
 
 /* Checks names, types and shapes, and works out the network's widths. It reads no tensor. */
-bevel_status bv_check_parts(bevel_context *context, bv_parts *parts);
+bevel_status bv_check_parts(bevel_context *context, bv_model_parts *parts);
 
 /* Checks the values of a map as a file has it: dense int64, with the raw ids rising. */
-bevel_status bv_check_map(bevel_context *context, const bv_parts *parts, int64_t index,
+bevel_status bv_check_map(bevel_context *context, const bv_model_parts *parts, int64_t index,
                           const void *raw_ids, const void *rows);
 
 /* Of a map's tensor, which another writer may have left unaligned. */
@@ -52,11 +56,9 @@ static inline int64_t bv_int64_at(const void *values, int64_t index) {
 /* ---- format.c ---- */
 
 /* The tensors' names in a file, by which all messages go. */
-bv_name bv_layer_name(const bv_network *network, int64_t layer, const char *field);
-bv_name bv_map_name(int64_t map, const char *field);
+bv_entry_name bv_layer_name(const bv_model_network *network, int64_t layer, const char *field);
+bv_entry_name bv_map_name(int64_t map, const char *field);
 
 /* The parts use the file's memory and its header. */
-bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_parts *parts);
-bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_parts *parts);
-
-#endif
+bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_model_parts *parts);
+bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_model_parts *parts);

@@ -8,30 +8,27 @@
 #define KEY "bevel.batch"
 static const char version[] = "1";
 
-bevel_status bv_read_request(bevel_context *context, const bevel_request *given, bv_request *r) {
-    const bevel_collection nothing = bevel_collection_of(NULL, 0, NULL, 0);
+bevel_status bv_read_request(bevel_context *context, const bevel_request *given,
+                             bv_model_request *r) {
     bevel_request request = bevel_request_of(NULL, NULL, NULL);
     BV_TRY(bv_require(context, given, "request"));
     BV_TRY(bv_read_options(context, given, "request", &request));
-    BV_TRY(bv_read_plan(context, &nothing, request.batch, &r->batch));
+    BV_TRY(bv_read_batch(context, request.batch, false, &r->batch));
     BV_TRY(bv_view_of(context, request.dense, "dense", BV_FLOATS, &r->dense));
     BV_TRY(bv_expect_ndim(context, &r->dense, 2, "[samples, features]"));
     r->dense_tensor = request.dense;
     r->samples = r->dense.shape[0];
     r->keys = request.keys;
-    bevel_batch batch = bevel_batch_of(0, NULL, NULL);
-    BV_TRY(bv_read_options(context, request.batch, "batch", &batch));
-    r->weighted = batch.weights != NULL;
     for (int64_t i = 0; i < r->batch.key_count; i++)
         BV_TRY(bv_require(context, r->keys ? r->keys[i] : NULL, "a key's name"));
-    if (r->batch.inverse.name && r->batch.shape.sizes[0] != r->samples)
+    if (r->batch.inverse.name && r->batch.samples != r->samples)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "dense has %" PRId64 " samples, but inverse_indices has %" PRId64,
-                       r->samples, r->batch.shape.sizes[0]);
+                       r->samples, r->batch.samples);
     return BEVEL_OK;
 }
 
-static bv_name key_of(int64_t index) { return bv_make_name(KEY ".keys.%" PRId64, index); }
+static bv_entry_name key_of(int64_t index) { return bv_make_name(KEY ".keys.%" PRId64, index); }
 
 /* ---- Saving ---- */
 
@@ -48,18 +45,18 @@ static bool belongs_to_batch(const bevel_file *old, const char *name, bool is_te
 }
 
 /* However the caller gave the bags, a file has flat ids and lengths. */
-static bevel_status save(bevel_context *context, const char *path, const bv_request *r) {
-    const bv_plan *b = &r->batch;
+static bevel_status save(bevel_context *context, const char *path, const bv_model_request *r) {
+    const bv_keyed_batch *b = &r->batch;
     bv_indices lengths, strides;
-    BV_TRY(bv_take_indices(context, "lengths", b->partition.segments, b->ids.count > INT32_MAX,
-                           &lengths));
+    BV_TRY(
+        bv_take_indices(context, "lengths", b->bags.segments, b->ids.count > INT32_MAX, &lengths));
     BV_TRY(bv_take_indices(context, "stride_per_key", b->key_count, true, &strides));
     for (int64_t i = 0; i < lengths.count; i++)
         bv_set_index(&lengths, i,
-                     bv_segment_start(&b->partition, i + 1) - bv_segment_start(&b->partition, i));
+                     bv_segment_start(&b->bags, i + 1) - bv_segment_start(&b->bags, i));
     bool even = true;
     for (int64_t key = 0; key < b->key_count; key++) {
-        bv_set_index(&strides, key, b->first_segment[key + 1] - b->first_segment[key]);
+        bv_set_index(&strides, key, bv_bags_of(b, key));
         even &= bv_index_at(&strides, key) == bv_index_at(&strides, 0);
     }
 
@@ -72,11 +69,11 @@ static bevel_status save(bevel_context *context, const char *path, const bv_requ
         {"dense", true, *r->dense_tensor},
         {"ids", true, tensor_of(&b->ids, 1, &b->ids.count)},
         {"lengths", true, tensor_of(&lengths, 1, &lengths.count)},
-        {"weights", r->weighted, bevel_dense(b->weights, BEVEL_FLOAT32, 1, &b->ids.count)},
+        {"weights", b->weighted, bevel_dense(b->weights, BEVEL_FLOAT32, 1, &b->ids.count)},
         {"stride_per_key", !even, tensor_of(&strides, 1, &strides.count)},
         {"inverse_indices", b->inverse.name != NULL, tensor_of(&b->inverse, 2, inverse_shape)},
     };
-    bv_entries e;
+    bv_file_entries e;
     BV_TRY(bv_take_entries(context, BV_COUNT(tensors), 2 + b->key_count, &e));
     for (int i = 0; i < BV_COUNT(tensors); i++)
         if (tensors[i].present)
@@ -92,7 +89,7 @@ static bevel_status save(bevel_context *context, const char *path, const bv_requ
 
 bevel_status bevel_request_save(bevel_context *context, const char *path,
                                 const bevel_request *request) {
-    bv_request r;
+    bv_model_request r;
     BV_CALL(context);
     BV_TRY(bv_read_request(context, request, &r));
     return save(context, path, &r);
@@ -119,7 +116,7 @@ static bevel_status describe(bevel_context *context, int64_t key_count, open_req
     r->batch.weights = bevel_file_find(r->file, "weights");
     r->batch.stride_per_key = bevel_file_find(r->file, "stride_per_key");
     r->batch.inverse_indices = bevel_file_find(r->file, "inverse_indices");
-    bv_request checked;
+    bv_model_request checked;
     return bv_read_request(context, &r->request, &checked);
 }
 

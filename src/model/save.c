@@ -23,7 +23,8 @@ static bevel_status copy_list(bevel_context *context, const void *given, int64_t
     return BEVEL_OK;
 }
 
-static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *g, bv_parts *p) {
+static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *g,
+                               bv_model_parts *p) {
     const struct {
         const bevel_model_layer *layers;
         int64_t count;
@@ -39,12 +40,12 @@ static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *
     BV_TRY(check_list(context, g->tables, g->table_count, "tables"));
     BV_TRY(check_list(context, g->features, g->feature_count, "features"));
     BV_TRY(check_list(context, g->maps, g->map_count, "maps"));
-    *p = (bv_parts){.network.interaction = (bevel_interaction)g->interaction,
-                    .weighted = g->weighted,
-                    .ignores_weights = g->ignores_weights,
-                    .table_count = g->table_count,
-                    .feature_count = g->feature_count,
-                    .map_count = g->map_count};
+    *p = (bv_model_parts){.network.interaction = (bevel_interaction)g->interaction,
+                          .weighted = g->weighted,
+                          .ignores_weights = g->ignores_weights,
+                          .table_count = g->table_count,
+                          .feature_count = g->feature_count,
+                          .map_count = g->map_count};
     int64_t *first = p->network.first_layer;
     for (int stage = 0; stage < BV_STAGES; stage++) {
         BV_TRY(check_list(context, stages[stage].layers, stages[stage].count, stages[stage].name));
@@ -102,7 +103,8 @@ static bevel_status quantize_weight(bevel_context *context, bevel_model_layer *l
     return BEVEL_OK;
 }
 
-static bevel_status check_bias(bevel_context *context, const bevel_tensor *bias, bv_name name) {
+static bevel_status check_bias(bevel_context *context, const bevel_tensor *bias,
+                               bv_entry_name name) {
     const float *values;
     BV_TRY(read_as(context, bias, BV_F32, &values));
     for (int64_t i = 0; i < bias->shape[0]; i++)
@@ -113,7 +115,7 @@ static bevel_status check_bias(bevel_context *context, const bevel_tensor *bias,
 }
 
 /* Gives it int8 weights and a bias. */
-static bevel_status finish_layer(bevel_context *context, const bv_parts *p, int64_t index) {
+static bevel_status finish_layer(bevel_context *context, const bv_model_parts *p, int64_t index) {
     bevel_model_layer *layer = &p->layers[index];
     if (!layer->bias)
         BV_TRY(take_tensor(context, BEVEL_FLOAT32, 1, &layer->weight, &layer->bias));
@@ -164,7 +166,7 @@ static bevel_status sort_map(bevel_context *context, bevel_id_map *map) {
 bevel_status bevel_model_save(bevel_context *context, const char *path,
                               const bevel_model_parts *given) {
     bevel_model_parts parts = bevel_model_parts_of(NULL, 0, NULL, 0);
-    bv_parts p;
+    bv_model_parts p;
     BV_CALL(context);
     BV_TRY(bv_require(context, given, "parts"));
     BV_TRY(bv_read_options(context, given, "parts", &parts));
@@ -175,7 +177,7 @@ bevel_status bevel_model_save(bevel_context *context, const char *path,
         BV_TRY(sort_map(context, &p.maps[i]));
         BV_TRY(bv_check_map(context, &p, i, p.maps[i].raw_ids.data, p.maps[i].rows->data));
     }
-    for (int64_t i = 0; i < bv_layer_count(&p.network); i++) {
+    for (int64_t i = 0; i < bv_model_layer_count(&p.network); i++) {
         BV_TRY(bv_note_work(context, p.layers[i].weight.shape[0] * p.layers[i].weight.shape[1]));
         BV_TRY(finish_layer(context, &p, i));
     }

@@ -1,7 +1,6 @@
 /* The interactions. Every tier gives the reference's bits, since the next layer's rounding would
  * magnify any difference. */
-#ifndef BEVEL_MODEL_KERNELS_H
-#define BEVEL_MODEL_KERNELS_H
+#pragma once
 
 #include "core/base.h"
 
@@ -19,5 +18,3 @@ typedef struct bv_interaction_kernels {
     /* out = x * gate + y, rounded once. `out` may be `y`. */
     void (*cross)(const float *x, const float *gate, const float *y, int64_t count, float *out);
 } bv_interaction_kernels;
-
-#endif

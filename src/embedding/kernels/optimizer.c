@@ -1,7 +1,7 @@
 /* Plain loops, which the compiler vectorises for each tier. */
 #include <math.h>
 
-#include "embedding/kernels.h"
+#include "embedding/kernels/optimizer.h"
 
 static void divide(float *values, int64_t count, float divisor) {
     for (int64_t i = 0; i < count; i++)
@@ -44,11 +44,8 @@ static void adagrad(float *restrict weights, const float *restrict gradient, flo
     }
 }
 
-enum {
-    LARGEST_F16 = 0x477fe000,
-    LARGEST_BF16 = 0x7f7f0000,
-    INFINITE = 0x7f800000
-}; /* as float32 */
+/* As the bits of a float32. */
+enum { LARGEST_F16 = 0x477fe000, LARGEST_BF16 = 0x7f7f0000, INFINITE = 0x7f800000 };
 
 BV_INLINE uint32_t saturated(float x, int32_t largest) {
     const uint32_t bits = bv_float_bits(x);
@@ -58,12 +55,13 @@ BV_INLINE uint32_t saturated(float x, int32_t largest) {
 }
 
 static void saturate(bv_type half, float *values, int64_t count) {
+    BV_ASSERT(half & BV_HALVES);
     const int32_t largest = half == BV_F16 ? LARGEST_F16 : LARGEST_BF16;
     for (int64_t i = 0; i < count; i++)
         values[i] = bv_bits_float(saturated(values[i], largest));
 }
 
-/* Noise goes under the last bit that is kept, and the rest is cut off. */
+/* Adds noise below the last bit that is kept, and truncates. */
 BV_INLINE uint32_t cut(uint32_t bits, uint32_t noise, int dropped) {
     const uint32_t rounded = (bits + (noise >> (16 - dropped))) >> dropped << dropped;
     return (int32_t)(bits & 0x7fffffff) < INFINITE ? rounded : bits;
@@ -71,6 +69,7 @@ BV_INLINE uint32_t cut(uint32_t bits, uint32_t noise, int dropped) {
 
 static void dither(bv_type half, float *restrict values, const uint16_t *restrict noise,
                    int64_t count) {
+    BV_ASSERT(half & BV_HALVES);
     const uint32_t least_normal = bv_float_bits(0x1p-14F);
     if (half == BV_BF16)
         for (int64_t i = 0; i < count; i++)
@@ -87,5 +86,5 @@ static void dither(bv_type half, float *restrict values, const uint16_t *restric
         }
 }
 
-const bv_step_kernels BV_TIERED(bv_step_kernels) = {divide,  multiply, dot,   descend,
-                                                    adagrad, saturate, dither};
+const bv_optimizer_kernels BV_TIERED(bv_optimizer_kernels) = {divide,  multiply, dot,   descend,
+                                                              adagrad, saturate, dither};

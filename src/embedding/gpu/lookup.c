@@ -1,15 +1,15 @@
 /* Lookups on a GPU: the features as its kernels take them, and which of them share a launch. */
 #include "jagged/gpu/segments.h"
 
-#include "embedding/gpu_lookup.h"
-#include "embedding/plan.h"
+#include "embedding/gpu/lookup_params.h"
+#include "embedding/lookup.h"
 #include "gpu_sources/embedding_lookup.h"
 
 enum { VECTOR_BYTES = 16, WIDEST_WAVE = 64 };
 
 typedef struct lookup {
-    const bv_plan *plan;
-    bv_gpu_lookup job;
+    const bv_embedding_plan *plan;
+    bv_gpu_pooling job;
     bv_gpu_offsets bags;
     bv_gpu_feature *features; /* in the collection's order */
     char *results, *out;      /* the same, but for inverse indices */
@@ -28,11 +28,11 @@ typedef struct launch {
 
 static bool is_multiple(int64_t bits, int64_t size) { return (bits & (size - 1)) == 0; }
 
-static int64_t places_of(const bv_table *table) {
+static int64_t places_of(const bv_embedding_table *table) {
     return (int64_t)(uintptr_t)table->view.data | table->view.strides[0];
 }
 
-static bv_row_loads choose_loads(const bv_table *table) {
+static bv_row_loads choose_loads(const bv_embedding_table *table) {
     const bv_row_format *f = &table->format;
     if (f->type == BV_U8)
         return is_multiple(places_of(table) | f->bytes, 4) ? BV_CODE_WORDS : BV_CODE_BYTES;
@@ -44,7 +44,8 @@ static bv_row_loads choose_loads(const bv_table *table) {
     return f->type == BV_F32 ? BV_FLOAT32_ELEMENTS : BV_HALF_ELEMENTS;
 }
 
-static bv_gpu_feature describe(bevel_context *context, const bv_plan *plan, const bv_feature *f) {
+static bv_gpu_feature describe(bevel_context *context, const bv_embedding_plan *plan,
+                               const bv_embedding_feature *f) {
     static const bv_fault past_rows = {BEVEL_ERROR_INDEX,
                                        "the id at position %" PRId64 " is %" PRId64
                                        ", but the table has %" PRId64 " rows"},
@@ -52,17 +53,21 @@ static bv_gpu_feature describe(bevel_context *context, const bv_plan *plan, cons
                                     "the id at position %" PRId64 " of feature %" PRId64
                                     " is %" PRId64 ", which has no row"};
     const bv_row_format *format = &f->table->format;
-    const bool names_feature = plan->feature_count > 1 || f->given.remap;
+    const bv_bag_layout *layout = &plan->layouts[f->number];
+    const bool names_feature = plan->collection->feature_count > 1 || f->given.remap;
     return (bv_gpu_feature){
-        .first_bag = plan->first_segment[f->given.key],
-        .bags = bv_segments_of(plan, f),
+        .first_bag = plan->batch->first_bag[f->given.key],
+        .bags = bv_bags_of(plan->batch, f->given.key),
         .row_stride = f->table->view.strides[0],
         .column_stride = format->step,
         .rows = f->table->count,
         .padding = f->given.padding,
         .remap_count = f->given.remap ? f->remap.count : -1,
+        .out = layout->at,
+        .out_stride = layout->stride,
         .key = f->given.key,
-        .number = (int32_t)(f - plan->features),
+        .column = layout->column,
+        .number = (int32_t)f->number,
         .dim = (int32_t)f->dim,
         .lanes = (int32_t)bv_ceil_div(f->dim, BV_LANE_COLUMNS),
         .loads = choose_loads(f->table),
@@ -79,23 +84,12 @@ static bv_gpu_feature describe(bevel_context *context, const bv_plan *plan, cons
         .names_feature = names_feature};
 }
 
-/* As bv_place_rows. */
-static bevel_status place_rows(bevel_context *context, lookup *l) {
-    const bv_plan *plan = l->plan;
-    const bool side_by_side = plan->pooled && plan->shape.ndim == 2 && !plan->inverse.name;
+static bevel_status take_results(bevel_context *context, lookup *l) {
     const int64_t size = bv_type_size(l->job.out_type);
-    int64_t column = 0, flat = 0;
-    for (bv_gpu_feature *f = l->features; f < l->features + plan->feature_count; f++) {
-        f->column = column;
-        f->out = side_by_side ? column : plan->pooled ? flat : 0;
-        f->out_stride = side_by_side ? plan->shape.sizes[1] : f->dim;
-        column += f->dim;
-        flat = bv_min(flat + bv_min(bv_product(f->dim, f->bags), BV_MAX_BYTES), BV_MAX_BYTES);
-    }
     l->results = l->out;
-    if (plan->inverse.name)
-        BV_TRY(bv_gpu_take(context, flat, size, &l->results));
-    for (bv_gpu_feature *f = l->features; f < l->features + plan->feature_count; f++)
+    if (l->plan->batch->inverse.name)
+        BV_TRY(bv_gpu_take(context, l->plan->bag_values, size, &l->results));
+    for (bv_gpu_feature *f = l->features; f < l->features + l->plan->collection->feature_count; f++)
         f->stores_vectors = size < 8 && is_multiple((int64_t)(uintptr_t)l->results |
                                                         (f->out | f->out_stride | f->dim) * size,
                                                     VECTOR_BYTES);
@@ -106,38 +100,39 @@ static bevel_status place_rows(bevel_context *context, lookup *l) {
 static bevel_status open_bags(bevel_context *context, lookup *l) {
     static const bv_fault disagrees = {BEVEL_ERROR_VALUE, "lengths add up to %" PRId64
                                                           ", but there are %" PRId64 " ids"};
-    const bv_plan *plan = l->plan;
-    const int64_t bags = plan->partition.segments;
-    if (plan->lengths.name)
-        return bv_gpu_offsets_of(context, &plan->lengths, plan->ids.count, &disagrees, &l->bags);
-    if (!plan->offsets.name) {
-        l->bags = bv_gpu_even(bags, plan->partition.scale);
+    const bv_embedding_plan *plan = l->plan;
+    const int64_t bags = plan->batch->bags.segments;
+    if (plan->batch->lengths.name)
+        return bv_gpu_offsets_of(context, &plan->batch->lengths, plan->batch->ids.count, &disagrees,
+                                 &l->bags);
+    if (!plan->batch->offsets.name) {
+        l->bags = bv_gpu_even(bags, plan->batch->bags.scale);
         return BEVEL_OK;
     }
-    l->bags = bv_gpu_listed(context, &plan->offsets, plan->ids.count, true);
+    l->bags = bv_gpu_listed(context, &plan->batch->offsets, plan->batch->ids.count, true);
     l->bags.bounds.segments = bags; /* one more if only their starts are listed */
-    bool all_pooled = plan->pooled && bags > 0;
-    for (int64_t key = 0; key < plan->key_count; key++)
-        all_pooled &= plan->readers[key] != NULL;
+    bool all_pooled = plan->collection->pooled && bags > 0;
+    for (int64_t key = 0; key < plan->batch->key_count; key++)
+        all_pooled &= plan->collection->readers[key] != NULL;
     return all_pooled ? BEVEL_OK : bv_gpu_differences(context, &l->bags, NULL);
 }
 
 /* The launches follow each other, so they share the memory. */
 static bevel_status take_pieces(bevel_context *context, lookup *l) {
-    const bv_plan *plan = l->plan;
+    const bv_embedding_plan *plan = l->plan;
     const bv_gpu_bounds *bags = &l->bags.bounds;
-    const int64_t longest = bags->segments == 0 ? 0 : bags->listed ? plan->ids.count : bags->scale;
-    if (!plan->pooled || longest <= BV_PIECE_IDS)
+    const int64_t longest = bags->segments == 0 ? 0
+                            : bags->listed      ? plan->batch->ids.count
+                                                : bags->scale;
+    if (!plan->collection->pooled || longest <= BV_PIECE_IDS)
         return BEVEL_OK;
     int64_t layers = 0, lanes = 0;
-    for (int64_t key = 0; key < plan->key_count; key++) {
-        int64_t sharing = 0;
-        for (const bv_feature *f = plan->readers[key]; f; f = f->next) {
-            layers = bv_max(layers, ++sharing);
-            lanes = bv_max(lanes, l->features[f - plan->features].lanes);
-        }
+    for (const bv_embedding_feature *f = plan->collection->features; f < plan->collection->end;
+         f++) {
+        layers = bv_max(layers, f->later + 1);
+        lanes = bv_max(lanes, l->features[f->number].lanes);
     }
-    l->job.windows = bv_ceil_div(plan->ids.count, BV_PIECE_IDS);
+    l->job.windows = bv_ceil_div(plan->batch->ids.count, BV_PIECE_IDS);
     const int64_t entries = bv_product(l->job.windows, layers);
     BV_TRY(bv_gpu_take(context, entries, 2 * lanes * BV_LANE_COLUMNS * (int64_t)sizeof(float),
                        &l->partials));
@@ -156,11 +151,11 @@ static int64_t distance_from(const char **base, const char *address) {
 }
 
 /* Moves those of the `waiting` features that can share a launch with the first into `next`. */
-static void fill_launch(const bevel_context *context, const lookup *l, const bv_feature **waiting,
-                        int64_t *count, launch *next) {
+static void fill_launch(const bevel_context *context, const lookup *l,
+                        const bv_embedding_feature **waiting, int64_t *count, launch *next) {
     int64_t left = 0;
     for (int64_t i = 0; i < *count; i++) {
-        const bv_feature *f = waiting[i];
+        const bv_embedding_feature *f = waiting[i];
         const char *table = f->table->count > 0 ? f->table->view.data : NULL,
                    *remap = f->given.remap && f->remap.count > 0 ? f->remap.data : NULL;
         if (!can_join(context, next->tables, table) || !can_join(context, next->remaps, remap)) {
@@ -168,7 +163,7 @@ static void fill_launch(const bevel_context *context, const lookup *l, const bv_
             continue;
         }
         bv_gpu_feature *added = &next->features[next->count++];
-        *added = l->features[f - l->plan->features];
+        *added = l->features[f->number];
         added->table = distance_from(&next->tables, table);
         added->remap = distance_from(&next->remaps, remap);
         added->layer = next->count > 1 && added[-1].key == added->key ? added[-1].layer + 1 : 0;
@@ -176,9 +171,9 @@ static void fill_launch(const bevel_context *context, const lookup *l, const bv_
     *count = left;
 }
 
-/* A wave has items of one feature, so that its threads take the same branches. */
-static bv_gpu_lookup number_items(const lookup *l, const launch *next) {
-    bv_gpu_lookup job = l->job;
+/* A wave has items of one feature, so that its threads do not diverge. */
+static bv_gpu_pooling number_items(const lookup *l, const launch *next) {
+    bv_gpu_pooling job = l->job;
     bv_gpu_feature *const end = next->features + next->count;
     job.features = next->count;
     for (const bv_gpu_feature *f = next->features; f < end; f++) {
@@ -192,7 +187,7 @@ static bv_gpu_lookup number_items(const lookup *l, const launch *next) {
         job.items += bv_round_up(f->bags * f->lanes, WIDEST_WAVE);
     }
     if (!job.pooled)
-        job.items = l->plan->ids.count * job.most_lanes;
+        job.items = l->plan->batch->ids.count * job.most_lanes;
     job.only = *next->features;
     return job;
 }
@@ -201,35 +196,36 @@ static bevel_status run_launch(bevel_context *context, const lookup *l, const la
     static const bv_fault bad_inverse = {BEVEL_ERROR_INDEX,
                                          "inverse_indices[%" PRId64 "][%" PRId64 "] is %" PRId64
                                          ", not a bag of that key"};
-    const bv_plan *plan = l->plan;
-    const bv_gpu_lookup job = number_items(l, next);
+    const bv_embedding_plan *plan = l->plan;
+    const bv_gpu_pooling job = number_items(l, next);
     void *list = NULL, *faults = bv_gpu_faults(context);
     if (next->count > 1)
         BV_TRY(bv_gpu_upload(context, next->features, next->count * (int64_t)sizeof(bv_gpu_feature),
                              &list));
     BV_TRY(bv_gpu_launch(
-        context, &(bv_launch){bv_embedding_lookup_source,
-                              "pool_bags",
-                              {{"MANY", next->count > 1}},
-                              .threads = 128,
-                              .items = job.items,
-                              .arguments = {bv_record(bv_gpu_lookup, &job), bv_pointer(list),
-                                            bv_pointer(l->bags.data), bv_pointer(plan->ids.data),
-                                            bv_pointer(plan->weights), bv_pointer(next->tables),
-                                            bv_pointer(next->remaps), bv_pointer(l->results),
-                                            bv_pointer(l->partials), bv_pointer(l->counts),
-                                            bv_pointer(l->long_bags), bv_pointer(l->bad_ids),
-                                            bv_pointer(faults)}}));
+        context,
+        &(bv_launch){bv_embedding_lookup_source,
+                     "pool_bags",
+                     {{"MANY", next->count > 1}},
+                     .threads = 128,
+                     .items = job.items,
+                     .arguments = {bv_record(bv_gpu_pooling, &job), bv_pointer(list),
+                                   bv_pointer(l->bags.data), bv_pointer(plan->batch->ids.data),
+                                   bv_pointer(plan->batch->weights), bv_pointer(next->tables),
+                                   bv_pointer(next->remaps), bv_pointer(l->results),
+                                   bv_pointer(l->partials), bv_pointer(l->counts),
+                                   bv_pointer(l->long_bags), bv_pointer(l->bad_ids),
+                                   bv_pointer(faults)}}));
     BV_TRY(bv_gpu_launch(
         context, &(bv_launch){bv_embedding_lookup_source,
                               "join_bags",
                               {{"MANY", next->count > 1}},
                               .items = job.windows * job.layers * job.most_lanes * BV_LANE_COLUMNS,
-                              .arguments = {bv_record(bv_gpu_lookup, &job), bv_pointer(list),
+                              .arguments = {bv_record(bv_gpu_pooling, &job), bv_pointer(list),
                                             bv_pointer(l->bags.data), bv_pointer(l->partials),
                                             bv_pointer(l->counts), bv_pointer(l->long_bags),
                                             bv_pointer(l->results)}}));
-    if (!plan->inverse.name)
+    if (!plan->batch->inverse.name)
         return BEVEL_OK;
     const int64_t samples = plan->shape.sizes[0];
     return bv_gpu_launch(
@@ -238,22 +234,23 @@ static bevel_status run_launch(bevel_context *context, const lookup *l, const la
                      "expand_samples",
                      {{"MANY", 1}},
                      .items = next->count * samples * job.most_lanes,
-                     .arguments = {bv_record(bv_gpu_lookup, &job), bv_pointer(list),
-                                   bv_pointer(plan->inverse.data), bv_integer(plan->inverse.wide),
-                                   bv_integer(samples), bv_pointer(l->results), bv_pointer(l->out),
+                     .arguments = {bv_record(bv_gpu_pooling, &job), bv_pointer(list),
+                                   bv_pointer(plan->batch->inverse.data),
+                                   bv_integer(plan->batch->inverse.wide), bv_integer(samples),
+                                   bv_pointer(l->results), bv_pointer(l->out),
                                    bv_integer(plan->shape.sizes[1]), bv_pointer(faults),
                                    bv_integer(bv_gpu_fault(context, &bad_inverse))}});
 }
 
 static bevel_status run_launches(bevel_context *context, const lookup *l) {
-    const bv_plan *plan = l->plan;
-    const bv_feature **waiting;
+    const bv_embedding_plan *plan = l->plan;
+    const bv_embedding_feature **waiting;
     bv_gpu_feature *features;
     int64_t count = 0;
-    BV_TRY(bv_scratch_take(context, plan->feature_count, sizeof(void *), &waiting));
-    BV_TRY(bv_scratch_take(context, plan->feature_count, sizeof *features, &features));
-    for (int64_t key = 0; key < plan->key_count; key++)
-        for (const bv_feature *f = plan->readers[key]; f; f = f->next)
+    BV_TRY(bv_scratch_take(context, plan->collection->feature_count, sizeof(void *), &waiting));
+    BV_TRY(bv_scratch_take(context, plan->collection->feature_count, sizeof *features, &features));
+    for (int64_t key = 0; key < plan->batch->key_count; key++)
+        for (const bv_embedding_feature *f = plan->collection->readers[key]; f; f = f->next)
             waiting[count++] = f;
     while (count > 0) {
         launch next = {.features = features};
@@ -263,22 +260,24 @@ static bevel_status run_launches(bevel_context *context, const lookup *l) {
     return BEVEL_OK;
 }
 
-bevel_status bv_gpu_embedding_lookup(bevel_context *context, const bv_plan *plan, bv_type out_type,
-                                     void *out, int64_t *bad_ids) {
-    lookup l = {.plan = plan,
-                .job = {.wide_ids = plan->ids.wide,
-                        .weighted = plan->weights != NULL,
-                        .pooled = plan->pooled,
-                        .out_type = out_type,
-                        .rounds_as_fbgemm = plan->rounds_as_fbgemm,
-                        .reports_bad_ids = plan->on_bad_id == BEVEL_BAD_ID_ERROR,
-                        .counts_bad_ids = plan->on_bad_id != BEVEL_BAD_ID_ERROR && bad_ids,
-                        .reads_row_0 = plan->on_bad_id == BEVEL_BAD_ID_ROW_0},
-                .out = out};
-    BV_TRY(bv_scratch_take(context, plan->feature_count, sizeof *l.features, &l.features));
-    for (const bv_feature *f = plan->features; f < plan->features + plan->feature_count; f++)
-        l.features[f - plan->features] = describe(context, plan, f);
-    BV_TRY(place_rows(context, &l));
+bevel_status bv_gpu_embedding_lookup(bevel_context *context, const bv_embedding_plan *plan,
+                                     bv_type out_type, void *out, int64_t *bad_ids) {
+    lookup l = {
+        .plan = plan,
+        .job = {.wide_ids = plan->batch->ids.wide,
+                .weighted = plan->batch->weights != NULL,
+                .pooled = plan->collection->pooled,
+                .out_type = out_type,
+                .rounds_as_fbgemm = plan->collection->rounds_as_fbgemm,
+                .reports_bad_ids = plan->collection->on_bad_id == BEVEL_BAD_ID_ERROR,
+                .counts_bad_ids = plan->collection->on_bad_id != BEVEL_BAD_ID_ERROR && bad_ids,
+                .reads_row_0 = plan->collection->on_bad_id == BEVEL_BAD_ID_ROW_0},
+        .out = out};
+    BV_TRY(
+        bv_scratch_take(context, plan->collection->feature_count, sizeof *l.features, &l.features));
+    for (const bv_embedding_feature *f = plan->collection->features; f < plan->collection->end; f++)
+        l.features[f->number] = describe(context, plan, f);
+    BV_TRY(take_results(context, &l));
     BV_TRY(open_bags(context, &l));
     l.job.bags = l.bags.bounds;
     BV_TRY(take_pieces(context, &l));

@@ -4,11 +4,11 @@
 
 #include "gpu/dialect/elements.h"
 
-#include "embedding/gpu_lookup.h"
+#include "embedding/gpu/lookup_params.h"
 
 enum { COLUMNS = BV_LANE_COLUMNS, ROWS = 4 };
 
-/* Each loader asks for all the rows before it looks at any. A negative row is not read, and no
+/* Each loader issues all its loads before it uses any. A negative row is not read, and no
  * byte past the thread's `columns` is. A column stands for scale * value + bias. */
 typedef struct fetched {
     float values[ROWS][COLUMNS];
@@ -114,7 +114,7 @@ BV_INLINE void load_other_floats(const bv_gpu_feature *f, GLOBAL const char *fir
 }
 
 /* For each row, the first `count` of the 8 bytes at `first`. With `by_words`, whole words are read.
- * Bytes come one of each row at a time, since each on its way holds a register. */
+ * Bytes come one of each row at a time, since each load in flight holds a register. */
 BV_INLINE void load_bytes(bool by_words, const bv_gpu_feature *f, GLOBAL const char *first,
                           int count, const int64_t *rows, uint64_t *to) {
     BV_UNROLL

@@ -1,7 +1,7 @@
 /* These also serve tables of float64, and those with gaps between their columns. */
 #include <math.h>
 
-#include "embedding/kernels.h"
+#include "embedding/kernels/rows.h"
 
 static float float_at(bv_type type, const char *from) {
     union {
@@ -33,7 +33,7 @@ static float add_value(const bv_row_format *f, const char *row, int64_t column, 
     return fmaf(weight * scale, (float)code, sum + weight * bias);
 }
 
-static void pool(const bv_row_format *f, const bv_bags *bags, bool sums) {
+static void pool(const bv_row_format *f, const bv_row_bags *bags, bool sums) {
     for (int64_t bag = 0; bag < bags->count; bag++) {
         const int64_t begin = bags->bounds[bag], end = bags->bounds[bag + 1];
         float *out = bags->out + bag * bags->stride;
@@ -50,11 +50,11 @@ static void pool(const bv_row_format *f, const bv_bags *bags, bool sums) {
     }
 }
 
-static void sum(const bv_row_format *format, const bv_bags *bags) { pool(format, bags, true); }
-static void max(const bv_row_format *format, const bv_bags *bags) { pool(format, bags, false); }
+static void sum(const bv_row_format *format, const bv_row_bags *bags) { pool(format, bags, true); }
+static void max(const bv_row_format *format, const bv_row_bags *bags) { pool(format, bags, false); }
 
-static bv_extent extent(const float *values, int64_t count) {
-    bv_extent e = {INFINITY, -INFINITY};
+static bv_row_extent extent(const float *values, int64_t count) {
+    bv_row_extent e = {INFINITY, -INFINITY};
     for (int64_t i = 0; i < count; i++) {
         e.least = values[i] < e.least || values[i] != values[i] ? values[i] : e.least;
         e.most = values[i] > e.most ? values[i] : e.most;

@@ -3,8 +3,8 @@
  * A thread pools 8 columns of one piece of a bag, in the order of its ids, and so gets the CPU's
  * bits. Every bag has a first piece. The later ones are found through windows of the ids, each as
  * long as a piece: at most one starts in a window, and its bag holds the window's first id. */
-#ifndef BEVEL_EMBEDDING_GPU_LOOKUP_H
-#define BEVEL_EMBEDDING_GPU_LOOKUP_H
+#ifndef BEVEL_EMBEDDING_GPU_LOOKUP_PARAMS_H
+#define BEVEL_EMBEDDING_GPU_LOOKUP_PARAMS_H
 
 #include "jagged/gpu/bounds.h"
 
@@ -36,7 +36,7 @@ typedef struct bv_gpu_feature {
 } bv_gpu_feature;
 
 /* A launch's features are sorted by key. Those that share one are its layers. */
-typedef struct bv_gpu_lookup {
+typedef struct bv_gpu_pooling {
     bv_gpu_bounds bags;
     int64_t windows;
     int64_t window_items, items; /* the windows come first, since they may take longest */
@@ -44,7 +44,7 @@ typedef struct bv_gpu_lookup {
     int32_t wide_ids, weighted, pooled, out_type, rounds_as_fbgemm;
     int32_t reports_bad_ids, counts_bad_ids, reads_row_0;
     bv_gpu_feature only; /* a single feature needs no copy to the device */
-} bv_gpu_lookup;
+} bv_gpu_pooling;
 
 /* Each layer of a window has two slots, of `most_lanes` lanes: for a later piece that starts there,
  * and for the first piece of a long bag. */

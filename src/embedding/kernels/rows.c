@@ -1,8 +1,8 @@
-/* A bag is taken in strips of columns, whose sums stay in registers. Each pass fetches ahead only
- * its own strip of the later rows, which keeps requests to memory at an even pace. */
+/* A bag is pooled in strips of columns, whose accumulators stay in registers. Each pass prefetches
+ * only its own strip of the later rows, which spreads the misses evenly. */
 #include <math.h>
 
-#include "embedding/kernels.h"
+#include "embedding/kernels/rows.h"
 #include "simd/simd.h"
 
 enum { MOST_VECTORS = V_REGISTERS / 2, BAGS_AHEAD = 4 };
@@ -38,7 +38,7 @@ BV_INLINE vf32 load_values(variant v, const char *from, int64_t count) {
     return v.bits == 8 ? vf32_from_i32(vi32_load_u8(from)) : vf32_load_fields(from, v.bits);
 }
 
-BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_bags *bags, int64_t i,
+BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_row_bags *bags, int64_t i,
                             vf32 *factor, vf32 *bias) {
     const char *scale = bags->rows[i] + f->scale_at;
     if (v.type != BV_U8) {
@@ -57,7 +57,7 @@ BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_bags *ba
 
 /* The last vector starts at column `last`, so that it can overlap the one before it and end with
  * the row. `count` is less than the lanes only for a single vector. */
-BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags, int64_t bag,
+BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *bags, int64_t bag,
                           int64_t column, int vectors, int64_t last, int64_t count) {
     if (bags->bounds[bag] == bags->bounds[bag + 1]) {
         memset(bags->out + bag * bags->stride, 0, f->dim * sizeof(float));
@@ -68,7 +68,7 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     const int64_t skipped = (int64_t)((uint64_t)column * v.bits / 8),
                   last_at = vectors > 1 ? (int64_t)((uint64_t)last * v.bits / 8) - skipped : 0;
     /* An unaligned row's last line goes with the strip that first needs it, for its scale or for
-     * its values. Asking twice for a line costs time. */
+     * its values. Prefetching a line twice is not free. */
     const bool aligned = ((uintptr_t)bags->rows[bags->bounds[bag]] | f->bytes) % BV_CACHE_LINE == 0;
     const bool fetches_end =
         v.type == BV_U8 ? column == 0 : !aligned && column + vectors * V_LANES >= f->dim;
@@ -80,12 +80,12 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     for (int64_t i = bags->bounds[bag]; i < bags->bounds[bag + 1]; i++) {
         const char *values = as_base(bags->rows[i] + (f->codes_at + skipped));
         if (!bags->cached) {
-            const char *later = as_base(bags->rows[i + BV_ROWS_AHEAD] + skipped);
+            const char *later = as_base(bags->rows[i + BV_PREFETCH_ROWS] + skipped);
             BV_UNROLL
             for (int64_t at = 0; at < vectors * vector_bytes; at += BV_CACHE_LINE)
-                bv_fetch_line(later + at);
+                bv_prefetch_to_l2(later + at);
             if (fetches_end)
-                bv_fetch_line(later + (f->bytes - 1 - skipped));
+                bv_prefetch_to_l2(later + (f->bytes - 1 - skipped));
         }
         vf32 factor, bias = {0};
         load_factors(v, f, bags, i, &factor, &bias);
@@ -104,7 +104,7 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     for (int k = 0; k < vectors; k++)
         vf32_store_part(out + (k < vectors - 1 ? k * V_LANES : last - column),
                         v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k], count);
-    if (bags->stride != f->dim) { /* the processor cannot follow */
+    if (bags->stride != f->dim) { /* too far apart for the hardware prefetcher */
         const char *later = as_base(out + BAGS_AHEAD * bags->stride);
         BV_UNROLL
         for (int at = 0; at < vectors * V_BYTES; at += BV_CACHE_LINE)
@@ -112,11 +112,11 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_bags *bags
     }
 }
 
-/* Takes as few strips as it can, since a narrow one waits for its own sums. A partial load is the
- * last resort: it is slow, or under a mask waits for a line that it does not need. */
-BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_bags *given) {
-    const bv_row_format f = *format; /* copies, which no store can change */
-    const bv_bags bags = *given;
+/* Takes as few strips as it can, since a narrow one is bound by FMA latency. A partial load is the
+ * last resort: it is slow, or when masked stalls on a line that it does not need. */
+BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_row_bags *given) {
+    const bv_row_format f = *format; /* copies, which no store can alias */
+    const bv_row_bags bags = *given;
     const int widest = v.sums ? MOST_VECTORS : 4, widest_rest = v.sums ? 8 : 4;
     const bool overlaps = f.dim >= V_LANES && f.dim * v.bits % 8 == 0;
     const int64_t end = overlaps ? f.dim : f.dim & -V_LANES;
@@ -139,7 +139,9 @@ BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_bags *
     }
 }
 
-BV_INLINE void pool(const bv_row_format *f, const bv_bags *bags, bool sums, bool weighted) {
+BV_INLINE void pool(const bv_row_format *f, const bv_row_bags *bags, bool sums, bool weighted) {
+    BV_ASSERT(f->type == BV_U8 || (f->type != BV_F64 && f->step == bv_type_size(f->type)));
+    BV_ASSERT(f->type != BV_U8 || f->half_scale || f->bits == 8);
     if (f->type == BV_F32)
         pool_bags((variant){BV_F32, 32, false, sums, weighted}, f, bags);
     else if (f->type == BV_F16)
@@ -156,18 +158,20 @@ BV_INLINE void pool(const bv_row_format *f, const bv_bags *bags, bool sums, bool
         pool_bags((variant){BV_U8, 2, true, sums, weighted}, f, bags);
 }
 
-static void sum(const bv_row_format *format, const bv_bags *bags) {
+static void sum(const bv_row_format *format, const bv_row_bags *bags) {
     if (bags->weights)
         pool(format, bags, true, true);
     else
         pool(format, bags, true, false);
 }
 
-static void max(const bv_row_format *format, const bv_bags *bags) {
+static void max(const bv_row_format *format, const bv_row_bags *bags) {
+    BV_ASSERT(!bags->weights);
     pool(format, bags, false, false);
 }
 
-static bv_extent extent(const float *values, int64_t count) {
+static bv_row_extent extent(const float *values, int64_t count) {
+    BV_ASSERT(count > 0);
     vf32 least = vf32_splat(values[0]), most = least;
     vi32 unordered = {0};
     for (int64_t i = 0; i < count; i += count < V_LANES ? 1 : V_LANES) { /* the last overlaps */
@@ -177,16 +181,17 @@ static bv_extent extent(const float *values, int64_t count) {
         most = vf32_max(x, most);
         unordered |= are_nan(x);
     }
-    bv_extent e = {least[0], most[0]};
+    bv_row_extent e = {least[0], most[0]};
     for (int lane = 1; lane < V_LANES; lane++) {
         e.least = least[lane] < e.least ? least[lane] : e.least;
         e.most = most[lane] > e.most ? most[lane] : e.most;
     }
-    return vu32_sum((vu32)unordered) ? (bv_extent){NAN, NAN} : e;
+    return vu32_sum((vu32)unordered) ? (bv_row_extent){NAN, NAN} : e;
 }
 
 static void encode(const float *values, int64_t count, float bias, float inverse, int bits,
                    uint8_t *codes) {
+    BV_ASSERT(bits == 8 || bits == 4 || bits == 2);
     const vf32 top = vf32_splat((float)((1 << bits) - 1));
     for (int64_t i = 0; i < count; i += V_BYTES) {
         const int64_t left = bv_min(count - i, V_BYTES);

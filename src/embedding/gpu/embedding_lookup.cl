@@ -1,6 +1,7 @@
 /* Lookups. No thread waits for another: each reads its bag's ids itself, as do its neighbours, who
- * share the cache line. MANY says whether there is a list of features. */
-#include "embedding/gpu_rows.h"
+ * share the cache line. Row types are run-time branches, so one launch serves all tables. MANY
+ * says whether there is a list of features. */
+#include "embedding/gpu/rows.h"
 
 enum { PRUNED = -1, LEFT_OUT = -2, BAD = -3 };
 
@@ -18,14 +19,14 @@ typedef struct pooled {
     int bad_ids, first_bad;
 } pooled;
 
-BV_INLINE bv_gpu_feature feature_at(bool many, bv_gpu_lookup job,
+BV_INLINE bv_gpu_feature feature_at(bool many, bv_gpu_pooling job,
                                     GLOBAL const bv_gpu_feature *features, int k) {
     if (many)
         return features[k];
     return job.only;
 }
 
-BV_INLINE int64_t slot_of(bv_gpu_lookup job, int64_t window, int layer, bool is_first) {
+BV_INLINE int64_t slot_of(bv_gpu_pooling job, int64_t window, int layer, bool is_first) {
     return 2 * (window * job.layers + layer) + is_first;
 }
 
@@ -34,7 +35,7 @@ BV_INLINE int64_t slot_of(bv_gpu_lookup job, int64_t window, int layer, bool is_
 typedef enum order { BY_ITEM, BY_BAG, BY_ID } order;
 
 /* The last feature that starts at `x` or before, or else the first. */
-BV_INLINE int find_feature(order by, bv_gpu_lookup job, GLOBAL const bv_gpu_feature *features,
+BV_INLINE int find_feature(order by, bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
                            GLOBAL const void *offsets, int64_t x) {
     int low = 0;
     for (int count = MANY ? job.features : 1; count > 1; count -= count >> 1) {
@@ -47,7 +48,7 @@ BV_INLINE int find_feature(order by, bv_gpu_lookup job, GLOBAL const bv_gpu_feat
     return low;
 }
 
-BV_INLINE piece first_piece(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *features,
+BV_INLINE piece first_piece(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
                             GLOBAL const void *offsets, int64_t item, GLOBAL bv_faults *faults) {
     piece p = {find_feature(BY_ITEM, job, features, offsets, item), 0, -1, 0, 0, -1};
     const bv_gpu_feature f = feature_at(MANY, job, features, p.feature);
@@ -67,7 +68,7 @@ BV_INLINE piece first_piece(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *feat
     return p;
 }
 
-BV_INLINE piece later_piece(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *features,
+BV_INLINE piece later_piece(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
                             GLOBAL const void *offsets, int64_t item,
                             GLOBAL bv_long_bag *long_bags) {
     const int64_t entry = item / job.most_lanes, window = entry / job.layers;
@@ -96,7 +97,7 @@ BV_INLINE piece later_piece(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *feat
 }
 
 /* Without pooling, each id is a piece, and all features have one width. */
-BV_INLINE piece single_id(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *features,
+BV_INLINE piece single_id(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
                           GLOBAL const void *offsets, int64_t item) {
     const int64_t at = item / job.most_lanes;
     piece p = {find_feature(BY_ID, job, features, offsets, at),
@@ -129,7 +130,7 @@ BV_INLINE int64_t row_of_id(const bv_gpu_feature *f, GLOBAL const char *remaps, 
     return (uint64_t)id < (uint64_t)f->rows ? id : BAD;
 }
 
-BV_INLINE void load_ids(bv_gpu_lookup job, GLOBAL const void *ids, piece p, int first,
+BV_INLINE void load_ids(bv_gpu_pooling job, GLOBAL const void *ids, piece p, int first,
                         int64_t *to) {
     BV_UNROLL
     for (int r = 0; r < ROWS; r++)
@@ -152,8 +153,8 @@ BV_INLINE void add_row(const bv_gpu_feature *f, const float *values, float facto
     }
 }
 
-/* The next ids are asked for before these rows, so that a step waits for memory once. */
-BV_INLINE pooled pool_piece(bv_gpu_lookup job, const bv_gpu_feature *f, piece p, int columns,
+/* The next ids are loaded before these rows, so that an iteration pays one memory latency. */
+BV_INLINE pooled pool_piece(bv_gpu_pooling job, const bv_gpu_feature *f, piece p, int columns,
                             GLOBAL const void *ids, GLOBAL const float *weights,
                             GLOBAL const char *tables, GLOBAL const char *remaps) {
     pooled result = {{0}, {0, 0}, 0, 0};
@@ -190,7 +191,7 @@ BV_INLINE pooled pool_piece(bv_gpu_lookup job, const bv_gpu_feature *f, piece p,
     return result;
 }
 
-BV_INLINE void finish_bag(bv_gpu_lookup job, const bv_gpu_feature *f, pooled *result) {
+BV_INLINE void finish_bag(bv_gpu_pooling job, const bv_gpu_feature *f, pooled *result) {
     const float count = (float)result->counts.counted;
     BV_UNROLL
     for (int c = 0; c < COLUMNS; c++) {
@@ -202,7 +203,7 @@ BV_INLINE void finish_bag(bv_gpu_lookup job, const bv_gpu_feature *f, pooled *re
 }
 
 /* `bad_ids` is the two words of a count. */
-BV_INLINE void note_bad_ids(bv_gpu_lookup job, const bv_gpu_feature *f, GLOBAL const void *offsets,
+BV_INLINE void note_bad_ids(bv_gpu_pooling job, const bv_gpu_feature *f, GLOBAL const void *offsets,
                             GLOBAL const void *ids, int64_t first, uint32_t count,
                             GLOBAL uint32_t *bad_ids, GLOBAL bv_faults *faults) {
     if (job.counts_bad_ids && fetch_add(bad_ids, count) + count < count)
@@ -215,7 +216,7 @@ BV_INLINE void note_bad_ids(bv_gpu_lookup job, const bv_gpu_feature *f, GLOBAL c
                  f->names_feature ? id : f->rows);
 }
 
-BV_INLINE void pool_bags(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *RESTRICT features,
+BV_INLINE void pool_bags(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *RESTRICT features,
                          GLOBAL const void *RESTRICT offsets, GLOBAL const void *RESTRICT ids,
                          GLOBAL const float *RESTRICT weights, GLOBAL const char *RESTRICT tables,
                          GLOBAL const char *RESTRICT remaps, GLOBAL void *RESTRICT out,
@@ -261,7 +262,7 @@ typedef float joined;
 #endif
 
 /* A thread joins one column of a long bag's pieces, in their order. */
-BV_INLINE void join_bags(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *RESTRICT features,
+BV_INLINE void join_bags(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *RESTRICT features,
                          GLOBAL const void *RESTRICT offsets, GLOBAL const float *RESTRICT partials,
                          GLOBAL const bv_piece_counts *RESTRICT counts,
                          GLOBAL const bv_long_bag *RESTRICT long_bags, GLOBAL void *RESTRICT out) {
@@ -308,7 +309,7 @@ BV_INLINE void join_bags(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *RESTRIC
 }
 
 /* Gives each sample the row of its bag, for inverse indices. A bad one gives zeros. */
-BV_INLINE void expand_samples(bv_gpu_lookup job, GLOBAL const bv_gpu_feature *RESTRICT features,
+BV_INLINE void expand_samples(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *RESTRICT features,
                               GLOBAL const void *RESTRICT inverse, bool wide, int64_t samples,
                               GLOBAL const void *RESTRICT bags, GLOBAL void *RESTRICT out,
                               int64_t width, GLOBAL bv_faults *faults, int bad_index) {

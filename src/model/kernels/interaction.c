@@ -1,13 +1,13 @@
-/* reference.c on the vector layer. */
-#include "model/kernels.h"
+/* The interactions on the vector layer. Each sum runs along one lane, so all tiers agree. */
+#include "model/kernels/interaction.h"
 
 #include "simd/simd.h"
 
-enum { TILE_ROWS = 8 }; /* enough chains to hide the latency of a multiply-add */
+enum { TILE_ROWS = 8 }; /* enough accumulators to hide FMA latency */
 
 _Static_assert((int)V_LANES <= (int)BV_DOT_PANEL, "a panel has a vector for each column of x");
 
-/* Each lane gets a row of x, so that a sum runs along k in one lane, as in the reference. */
+/* Packs rows of x transposed, one to a lane. */
 static void fill_panel(const float *x, int64_t rows, int64_t dim, float *panel) {
     for (int64_t k = 0; k < dim; k += V_LANES) {
         vf32 block[V_LANES];
@@ -36,6 +36,7 @@ static void multiply_tile(const float *x, int64_t rows, int64_t dim, const float
 }
 
 static void dot_pairs(const float *x, int64_t count, int64_t dim, float *panel, float *out) {
+    BV_ASSERT(count >= 2 && dim >= 1);
     for (int64_t first = 1; first < count; first += V_LANES) {
         const int64_t end = bv_min(first + V_LANES, count);
         fill_panel(x + first * dim, end - first, dim, panel);

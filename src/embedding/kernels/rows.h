@@ -1,0 +1,62 @@
+/* Pooling and quantizing rows of an embedding table. */
+#pragma once
+
+#include "core/types.h"
+
+typedef struct bv_row_format {
+    bv_type type; /* a float type, or BV_U8 for codes */
+    int bits;     /* of a float or a code */
+    bool half_scale;
+    int64_t dim, bytes;
+    int64_t step;               /* from float to float in bytes; vector kernels need no gaps */
+    int64_t codes_at, scale_at; /* the bias follows the scale */
+} bv_row_format;
+
+static inline bv_row_format bv_float_row_format(bv_type type, int64_t dim) {
+    const int64_t size = bv_type_size(type);
+    return (bv_row_format){
+        .type = type, .bits = (int)(8 * size), .dim = dim, .bytes = dim * size, .step = size};
+}
+
+/* The prefetch distance, and so the spare entries that a list of rows needs. It keeps a core's miss
+ * buffers full even for rows of one cache line. */
+enum { BV_PREFETCH_ROWS = 48 };
+
+/* Bag i is rows[bounds[i]] up to rows[bounds[i + 1]], and goes to out + i * stride. */
+typedef struct bv_row_bags {
+    const char *const *rows;
+    const float *weights; /* beside the rows, or NULL */
+    const int64_t *bounds;
+    int64_t count;
+    float *out;
+    int64_t stride;
+    /* What a sum starts from: 0 as in torch, or -0, which lets a single row keep its bits. */
+    float zero;
+    bool cached; /* no prefetching, so the list needs no spare entries */
+} bv_row_bags;
+
+/* L2 tracks more outstanding misses than L1. */
+BV_INLINE void bv_prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+/* The hardware prefetcher takes over past the first KiB. */
+BV_INLINE void bv_prefetch_row(const void *row, int64_t bytes) {
+    const int64_t last = bv_min(bytes, 1024) - 1;
+    for (int64_t at = 0; at < last; at += BV_CACHE_LINE)
+        bv_prefetch_to_l2((const char *)row + at);
+    bv_prefetch_to_l2((const char *)row + last);
+}
+
+typedef struct bv_row_extent {
+    float least, most; /* one is NaN if any value is */
+} bv_row_extent;
+
+typedef struct bv_row_kernels {
+    /* A row of floats adds fma(weight, x, sum), and one of codes fma(weight * scale, q, sum +
+     * weight * bias). An empty bag gives 0. */
+    void (*sum)(const bv_row_format *format, const bv_row_bags *bags);
+    void (*max)(const bv_row_format *format, const bv_row_bags *bags);
+    bv_row_extent (*extent)(const float *values, int64_t count);
+    /* Packs round((x - bias) * inverse), clamped to the codes' range. */
+    void (*encode)(const float *values, int64_t count, float bias, float inverse, int bits,
+                   uint8_t *codes);
+} bv_row_kernels;
