@@ -15,7 +15,7 @@ typedef struct header {
     uint64_t checksum;
 } header;
 
-static header header_for(bv_gpu_binary binary) {
+static header header_for(bv_program_binary binary) {
     return (header){"bevel kernel 1\n", bv_hash(binary.bytes, binary.size, 0)};
 }
 
@@ -37,8 +37,8 @@ static bool find_entry(const char *compiler, const char *text, char path[BV_PATH
 }
 
 /* A binary is code that this process runs, so nobody else may have written it. */
-static bv_gpu_binary read_own_file(const char *path) {
-    bv_gpu_binary file = {0};
+static bv_program_binary read_own_file(const char *path) {
+    bv_program_binary file = {0};
     bv_file_facts facts;
     int descriptor;
     if (!bv_os_open_to_read(path, &descriptor) && !bv_os_examine(descriptor, &facts) &&
@@ -50,25 +50,25 @@ static bv_gpu_binary read_own_file(const char *path) {
     return file;
 }
 
-bv_gpu_binary bv_cache_find(const char *compiler, const char *text) {
+bv_program_binary bv_cache_find(const char *compiler, const char *text) {
     char path[BV_PATH_SIZE];
-    const bv_gpu_binary file =
-        find_entry(compiler, text, path) ? read_own_file(path) : (bv_gpu_binary){0};
+    const bv_program_binary file =
+        find_entry(compiler, text, path) ? read_own_file(path) : (bv_program_binary){0};
     const size_t text_at = sizeof(header) + strlen(compiler) + 1,
                  binary_at = text_at + strlen(text) + 1;
     if (file.size > binary_at) {
-        const bv_gpu_binary binary = {file.bytes + binary_at, file.size - binary_at};
+        const bv_program_binary binary = {file.bytes + binary_at, file.size - binary_at};
         const header expected = header_for(binary);
         if (memcmp(file.bytes, &expected, sizeof expected) == 0 &&
             memcmp(file.bytes + sizeof expected, compiler, text_at - sizeof expected) == 0 &&
             memcmp(file.bytes + text_at, text, binary_at - text_at) == 0)
-            return (bv_gpu_binary){memmove(file.bytes, binary.bytes, binary.size), binary.size};
+            return (bv_program_binary){memmove(file.bytes, binary.bytes, binary.size), binary.size};
     }
     free(file.bytes);
-    return (bv_gpu_binary){0};
+    return (bv_program_binary){0};
 }
 
-void bv_cache_keep(const char *compiler, const char *text, bv_gpu_binary binary) {
+void bv_cache_keep(const char *compiler, const char *text, bv_program_binary binary) {
     char path[BV_PATH_SIZE];
     const header start = header_for(binary);
     const bv_file_part parts[] = {{&start, sizeof start},

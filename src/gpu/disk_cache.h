@@ -6,8 +6,8 @@
 
 bool bv_cache_is_on(void);
 /* Has no bytes on a miss. */
-bv_gpu_binary bv_cache_find(const char *compiler, const char *text);
-void bv_cache_keep(const char *compiler, const char *text, bv_gpu_binary binary);
+bv_program_binary bv_cache_find(const char *compiler, const char *text);
+void bv_cache_keep(const char *compiler, const char *text, bv_program_binary binary);
 
 /* FNV-1a. `seed` is 0, or the hash of the bytes before. */
 static inline uint64_t bv_hash(const char *bytes, size_t size, uint64_t seed) {

@@ -60,10 +60,10 @@ typedef struct bv_function {
     int64_t local_bytes;
 } bv_function;
 
-typedef struct bv_gpu_binary {
+typedef struct bv_program_binary {
     char *bytes; /* from malloc */
     size_t size;
-} bv_gpu_binary;
+} bv_program_binary;
 
 #define BV_ENTRY_NAME "bevel_entry"
 
@@ -97,8 +97,8 @@ typedef struct bv_driver {
 
     /* It may leave `binary`, and after a failure the compiler's `log`. The caller frees both. */
     bv_outcome (*compile)(bv_gpu *gpu, const char *text, bool wants_binary, bv_function *function,
-                          bv_gpu_binary *binary, char **log);
-    bv_outcome (*load)(bv_gpu *gpu, bv_gpu_binary binary, bv_function *function);
+                          bv_program_binary *binary, char **log);
+    bv_outcome (*load)(bv_gpu *gpu, bv_program_binary binary, bv_function *function);
     bv_outcome (*unload)(bv_gpu *gpu, bv_function *function);
     bv_outcome (*launch)(bv_gpu *gpu, void *stream, const bv_function *function, int64_t groups,
                          int threads, const bv_argument *arguments, int count);

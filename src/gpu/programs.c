@@ -47,12 +47,12 @@ static char *program_text(const bv_gpu *gpu, const bv_launch *launch, int thread
 
 static bv_outcome load_or_compile(bv_gpu *gpu, const char *text, bv_function *function,
                                   char **log) {
-    bv_gpu_binary binary = bv_cache_find(gpu->compiler, text);
+    bv_program_binary binary = bv_cache_find(gpu->compiler, text);
     const bool is_loaded = binary.bytes && !gpu->driver->load(gpu, binary, function).failed;
     free(binary.bytes);
     if (is_loaded)
         return BV_DONE;
-    binary = (bv_gpu_binary){0};
+    binary = (bv_program_binary){0};
     const bv_outcome outcome =
         gpu->driver->compile(gpu, text, bv_cache_is_on(), function, &binary, log);
     if (!outcome.failed && binary.bytes)

@@ -14,3 +14,23 @@ endforeach()
 
 add_test(NAME check COMMAND bevel_cli check --device cpu --threads 3)
 add_test(NAME demo COMMAND demo --small)
+
+# All internal headers in one translation unit, so that a name with two meanings fails the build.
+# Those of the vector layer, the GPU dialect and per-element templates need a build of their own,
+# and so does any header that includes one.
+set(not_host "(simd/|gpu/dialect/|core/element\\.h)")
+file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS
+  ${PROJECT_SOURCE_DIR}/src/*.h)
+list(FILTER headers EXCLUDE REGEX "^${not_host}")
+set(includes "")
+foreach(header IN LISTS headers)
+  file(STRINGS ${PROJECT_SOURCE_DIR}/src/${header} needs REGEX "^#include \"${not_host}")
+  if(NOT needs)
+    string(APPEND includes "#include \"${header}\"\n")
+  endif()
+endforeach()
+file(CONFIGURE OUTPUT all_headers.c CONTENT "@includes@" @ONLY)
+add_library(all_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/all_headers.c)
+target_link_libraries(all_headers PRIVATE bevel_internal)
+target_compile_options(all_headers PRIVATE -Werror)
+set_target_properties(all_headers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

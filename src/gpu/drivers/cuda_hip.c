@@ -179,20 +179,20 @@ static bv_outcome inspect(const bv_vendor *v, bv_function *function) {
     return BV_DONE;
 }
 
-static bv_outcome load_here(const bv_vendor *v, bv_gpu_binary binary, bv_function *function) {
+static bv_outcome load_here(const bv_vendor *v, bv_program_binary binary, bv_function *function) {
     BV_PASS_ON(CALL(v, load, &function->module, binary.bytes));
     const bv_outcome outcome = inspect(v, function);
     return outcome.failed ? first_failure(outcome, CALL(v, unload, function->module)) : outcome;
 }
 
-static bv_outcome load(bv_gpu *gpu, bv_gpu_binary binary, bv_function *function) {
+static bv_outcome load(bv_gpu *gpu, bv_program_binary binary, bv_function *function) {
     RETURN_ON_DEVICE(gpu, load_here(v, binary, function));
 }
 static bv_outcome unload(bv_gpu *gpu, bv_function *function) {
     RETURN_ON_DEVICE(gpu, CALL(v, unload, function->module));
 }
 
-static bv_outcome run_compiler(const bv_gpu *gpu, void *program, bv_gpu_binary *binary,
+static bv_outcome run_compiler(const bv_gpu *gpu, void *program, bv_program_binary *binary,
                                char **log) {
     const bv_vendor *v = vendor_of(gpu);
     const char *options[BV_MOST_OPTIONS];
@@ -210,7 +210,7 @@ static bv_outcome run_compiler(const bv_gpu *gpu, void *program, bv_gpu_binary *
 }
 
 static bv_outcome compile_here(const bv_gpu *gpu, const char *text, bv_function *function,
-                               bv_gpu_binary *binary, char **log) {
+                               bv_program_binary *binary, char **log) {
     const bv_vendor *v = vendor_of(gpu);
     void *program;
     BV_PASS_ON(CALL_COMPILER(v, create_program, &program, text, "bevel.cu", 0, NULL, NULL));
@@ -220,7 +220,7 @@ static bv_outcome compile_here(const bv_gpu *gpu, const char *text, bv_function 
 }
 
 static bv_outcome compile(bv_gpu *gpu, const char *text, bool wants_binary, bv_function *function,
-                          bv_gpu_binary *binary, char **log) {
+                          bv_program_binary *binary, char **log) {
     RETURN_ON_DEVICE(gpu, compile_here(gpu, text, function, binary, log));
 }
 

@@ -233,18 +233,18 @@ static char *build_log(const bv_gpu *gpu, void *program) {
 }
 
 /* Has no bytes if the driver gives none. */
-static bv_gpu_binary binary_of(void *program) {
-    bv_gpu_binary b = {0};
+static bv_program_binary binary_of(void *program) {
+    bv_program_binary b = {0};
     if (cl.clGetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof b.size, &b.size, NULL) == 0 &&
         b.size > 0 && (b.bytes = malloc(b.size)) &&
         cl.clGetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof b.bytes, &b.bytes, NULL) == 0)
         return b;
     free(b.bytes);
-    return (bv_gpu_binary){0};
+    return (bv_program_binary){0};
 }
 
 static bv_outcome compile(bv_gpu *gpu, const char *text, bool wants_binary, bv_function *function,
-                          bv_gpu_binary *binary, char **log) {
+                          bv_program_binary *binary, char **log) {
     int32_t code;
     *function =
         (bv_function){.module = cl.clCreateProgramWithSource(gpu->context, 1, &text, NULL, &code)};
@@ -259,7 +259,7 @@ static bv_outcome compile(bv_gpu *gpu, const char *text, bool wants_binary, bv_f
     return outcome;
 }
 
-static bv_outcome load(bv_gpu *gpu, bv_gpu_binary binary, bv_function *function) {
+static bv_outcome load(bv_gpu *gpu, bv_program_binary binary, bv_function *function) {
     int32_t code;
     *function =
         (bv_function){.module = cl.clCreateProgramWithBinary(
