@@ -30,14 +30,15 @@ def redefines_operators(tensor_type: Any) -> bool:
     return tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def fits_its_storage(tensor: Tensor) -> bool:
-    if tensor.numel() == 0:
-        return True
-    first, size = tensor.storage_offset(), tensor.element_size()
+def storage_of(tensor: Tensor) -> tuple[int, int]:
+    """The bytes of its storage, and the element there at which it starts."""
+    return tensor.untyped_storage().nbytes(), tensor.storage_offset()
+
+
+def _fits_its_storage(tensor: Tensor) -> bool:
+    (size, first), item = storage_of(tensor), tensor.element_size()
     last = first + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    return bool(
-        tensor.untyped_storage().nbytes() >= (last + 1) * size and tensor.data_ptr() != first * size
-    )
+    return not tensor.numel() or ((last + 1) * item <= size and tensor.data_ptr() != first * item)
 
 
 def _oddity(tensor: Tensor) -> str | None:
@@ -53,7 +54,7 @@ def _oddity(tensor: Tensor) -> str | None:
         return f"a tensor of layout {tensor.layout}"
     if tensor._is_zerotensor():
         return "a zero tensor"
-    return None if fits_its_storage(tensor) else "a tensor whose storage was freed or shrunk"
+    return None if _fits_its_storage(tensor) else "a tensor whose storage was freed or shrunk"
 
 
 def plain(tensor: Tensor, name: str, writable: bool) -> Tensor:

@@ -5,7 +5,7 @@
 
 /* The parameter of that name, or -1. A keyword in source code is interned, as ours are. */
 static int find_parameter(signature *s, PyObject *keyword) {
-    for (int i = s->count - 1; i >= 0; i--)
+    for (int i = 0; i < s->count; i++)
         if (s->interned[i] == keyword)
             return i;
     for (int i = 0; i < s->count; i++)
@@ -22,20 +22,20 @@ bool call_match(signature *s, PyObject *const *args, Py_ssize_t count, PyObject 
     if (count > s->count)
         return PyErr_Format(PyExc_TypeError, "expected %d arguments, got %zd", s->count, count);
     for (int i = 0; i < s->count; i++)
-        given[i] = i < count ? args[i] : Py_None;
-    uint32_t open = (1U << s->count) - (1U << count);
+        given[i] = i < count ? args[i] : NULL;
     for (Py_ssize_t k = 0, named = keywords ? PyTuple_Size(keywords) : 0; k < named; k++) {
         PyObject *keyword = PyTuple_GetItem(keywords, k);
         const int i = find_parameter(s, keyword);
-        if (i < 0 || !(open >> i & 1))
+        if (i < 0 || given[i])
             return PyErr_Format(PyExc_TypeError, "the argument %R is unknown or repeated", keyword);
         given[i] = args[count + k];
-        open &= ~(1U << i);
     }
-    if ((open &= ~s->optional))
-        PyErr_Format(PyExc_TypeError, "the argument '%s' is missing",
-                     s->names[__builtin_ctz(open)]);
-    return !open;
+    for (Py_ssize_t i = count; i < s->count; i++) {
+        if (!given[i] && !s->is_optional[i])
+            return PyErr_Format(PyExc_TypeError, "the argument '%s' is missing", s->names[i]);
+        given[i] = given[i] ? given[i] : Py_None;
+    }
+    return true;
 }
 
 Py_ssize_t call_count(call *c, PyObject *tuple) {

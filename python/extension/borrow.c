@@ -216,30 +216,31 @@ static bool find_stream(borrowed *array, const dlpack_exchange *table) {
 }
 
 /* These two leave no exception: the slow route words the error. */
+static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchange *table) {
+    if (table->export_object(object, &array->exchanged) == 0)
+        return true;
+    array->exchanged = NULL;
+    PyErr_Clear();
+    return false;
+}
+
 static bool try_torch(borrowed *array, PyObject *object, const dlpack_exchange *table) {
     uint64_t handle = 0;
     bevel_tensor view;
     if (torch_api.from_python && torch_api.from_python(object, &handle) != 0)
         handle = 0;
     /* DLPack is the slower way, but also serves GPUs, rare types and torch before 2.14. */
-    const bool is_viewed = (handle && torch_describe(handle, &view)) ||
-                           (table->view_object && table->view_object(object, &view) == 0 &&
-                            tensor_fits_its_storage(object, handle, &view));
-    const bool is_plain =
-        is_viewed && describe_dlpack(array, &view, "") && !tensor_is_negated(object);
+    const bool is_viewed = handle && torch_describe(handle, &view)
+                               ? describe_dlpack(array, &view, "")
+                               : try_exchange(array, object, table) &&
+                                     describe_versioned(array, array->exchanged, "", false) &&
+                                     tensor_fits_its_storage(object, &array->tensor);
     if (handle)
         torch_api.delete_tensor(handle);
-    if (is_plain)
+    if (is_viewed && !tensor_is_negated(object)) {
         array->owner = Py_NewRef(object);
-    else
-        PyErr_Clear();
-    return is_plain;
-}
-
-static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchange *table) {
-    if (table->export_object(object, &array->exchanged) == 0)
         return true;
-    array->exchanged = NULL;
+    }
     PyErr_Clear();
     return false;
 }

@@ -23,8 +23,7 @@ typedef struct dlpack_exchange {
     const struct dlpack_exchange *older;
     void (*allocate)(void);
     int (*export_object)(void *object, dlpack_versioned **out);
-    void (*import_object)(void);
-    int (*view_object)(void *object, bevel_tensor *out); /* takes no reference; may be NULL */
+    void (*import_object)(void), (*view_object)(void);
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } dlpack_exchange;
 

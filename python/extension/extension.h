@@ -155,7 +155,7 @@ enum { MOST_PARAMETERS = 12 };
 
 typedef struct signature {
     int count;
-    uint32_t optional; /* a bit for each parameter that may be left out */
+    bool is_optional[MOST_PARAMETERS];
     const char *names[MOST_PARAMETERS];
     PyObject *interned[MOST_PARAMETERS];
 } signature;
@@ -172,8 +172,8 @@ bool call_unpack(call *c, PyObject *tuple, const char *name, int count, PyObject
 
 /* Once torch is loaded, and before any of the others. */
 bool tensors_setup(void);
-/* These two may leave an exception. `handle` is torch's for the tensor, or 0 before torch 2.14. */
-bool tensor_fits_its_storage(PyObject *tensor, uint64_t handle, const bevel_tensor *view);
+/* These two may leave an exception. */
+bool tensor_fits_its_storage(PyObject *tensor, const bevel_tensor *view);
 /* torch can defer a negation, and then exports the memory without it. */
 bool tensor_is_negated(PyObject *tensor);
 /* At a call's first tensor: refuses a tracer, which would keep the results as constants. */

@@ -117,11 +117,11 @@ def unpacker(group: Declaration, parameters: list[Parameter]) -> str:
 
 def entry(binding: Declaration, parameters: list[Parameter]) -> str:
     names = ", ".join(f'"{p.name}"' for p in parameters) or "NULL"
-    optional = sum(p.is_optional << i for i, p in enumerate(parameters))
+    optional = ", ".join(str(int(p.is_optional)) for p in parameters) or "0"
     return f"""static PyObject *enter_{binding.name}(
     PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {{
     static signature expected = {{
-        .count = {len(parameters)}, .optional = {optional}, .names = {{{names}}}}};
+        .count = {len(parameters)}, .is_optional = {{{optional}}}, .names = {{{names}}}}};
     PyObject *given[MOST_PARAMETERS];
     call frame, *c = &frame;
     if (!call_match(&expected, args, count, keywords, given))

@@ -136,7 +136,7 @@ void call_make_qtensor(call *c, PyObject *scale, PyObject *zero_point, const int
     c->failed = !(c->results[0] = PyType_GenericAlloc((PyTypeObject *)qtensor_type, 0));
     for (int i = 0; i < SLOT_COUNT && !c->failed; i++)
         c->failed = !parts[i] || set_slot(slots[i], c->results[0], parts[i]) != 0;
-    Py_DECREF(parts[VALUES]);
+    Py_XDECREF(parts[VALUES]);
     Py_XDECREF(parts[AXIS]);
 }
 

@@ -6,7 +6,7 @@
 
 /* Those of bevel._tensors. */
 static PyObject *rules, *recording_probes, *forward_ad_globals, *is_grad_enabled, *is_neg,
-    *mark_written;
+    *storage_of, *mark_written;
 static PyObject *requires_grad_name, *level_name;
 
 bool tensors_setup(void) {
@@ -18,6 +18,7 @@ bool tensors_setup(void) {
         (recording_probes = PyObject_GetAttrString(module, "RECORDING_PROBES")) &&
         (is_grad_enabled = PyObject_GetAttrString(module, "is_grad_enabled")) &&
         (is_neg = PyObject_GetAttrString(module, "is_neg")) &&
+        (storage_of = PyObject_GetAttrString(module, "storage_of")) &&
         (mark_written = PyObject_GetAttrString(module, "mark_written")) &&
         (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
         (level_name = PyUnicode_InternFromString("_current_level")))
@@ -33,9 +34,13 @@ static int truth_of(PyObject *result) {
     return truth;
 }
 
-bool tensor_fits_its_storage(PyObject *tensor, uint64_t handle, const bevel_tensor *view) {
-    return handle ? torch_storage_holds(handle, view)
-                  : truth_of(PyObject_CallMethod(rules, "fits_its_storage", "(O)", tensor)) > 0;
+bool tensor_fits_its_storage(PyObject *tensor, const bevel_tensor *view) {
+    long long bytes, first;
+    PyObject *pair = PyObject_CallFunctionObjArgs(storage_of, tensor, NULL);
+    const bool fits =
+        pair && PyArg_ParseTuple(pair, "LL", &bytes, &first) && view_fits(view, bytes, first);
+    Py_XDECREF(pair);
+    return fits;
 }
 
 bool tensor_is_negated(PyObject *tensor) {

@@ -50,15 +50,27 @@ class Tensor:
     def __init__(self, array, device):
         self.memory = bevel.gpu.to_device(array, device)
 
-    def is_neg(self):
-        return False
+
+# What Bevel asks of torch about a tensor. These are plain memory, and nothing traces them.
+rules = types.ModuleType("bevel._tensors")
+vars(rules).update(
+    dict.fromkeys(
+        ["redefines_operators", "is_neg", "is_grad_enabled", "mark_written"], lambda *_: False
+    ),
+    storage_of=lambda tensor: (tensor.memory.size * tensor.memory.dtype.itemsize, 0),
+    forward_ad=types.ModuleType("forward_ad"),
+    RECORDING_PROBES=(),
+)
 
 
 def check(vendor):
     def empty(shape, dtype, device):
         return Tensor(np.full(shape, 99, dtype), device.replace("cuda", vendor))
 
-    sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, empty=empty, int32="int32")
+    sys.modules["torch"] = types.SimpleNamespace(
+        Tensor=Tensor, empty=empty, int32="int32", OutOfMemoryError=MemoryError
+    )
+    sys.modules[rules.__name__] = rules
     double = ctypes.CDLL({"cuda": "libcuda.so.1", "hip": "libamdhip64.so.7"}[vendor])
 
     lengths = Tensor(np.int32([3, 0, 2]), f"{vendor}:1")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from every_call import contents, every_call, with_each_array
 
+import bevel
 from bevel import embedding, jagged
 from bevel import quantized as q
 
@@ -99,6 +100,15 @@ def test_such_a_tensor_is_refused_as_out_and_as_a_number(words):
             q.quantize(np.ones(2), scale, 0)
         with pytest.raises(TypeError, match=f"^values .*{re.escape(words)}"):
             jagged.segment_sum([out, out], [0, 2])
+
+
+def test_a_rare_type_is_held_to_its_storage_too():
+    """It takes the route through DLPack, as a tensor on a GPU does."""
+    x = torch.tensor([1, 2, 3], dtype=torch.uint16)
+    assert bevel.gpu.to_device(x[1:], "cpu").tolist() == [2, 3]
+    for words in ("freed", "shrunk"):
+        with pytest.raises(TypeError, match=words):
+            bevel.gpu.to_device(ODDITIES[words](x), "cpu")
 
 
 def masked(x):

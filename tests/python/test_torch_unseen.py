@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torchvision
 from every_call import contents, every_call, with_each_array
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -122,6 +123,16 @@ def test_torch_operators_refuse_tangents(name):
     )
     assert torch.equal(tangent, operator(x))
     assert torch.equal(torch.func.vmap(operator)(torch.stack([x, -x]))[1], operator(-x))
+
+
+def test_torchvision_s_operator_refuses_a_tangent_under_enable():
+    x = random(1, 2, 2, 2)
+    bevel.torch.enable()
+    try:
+        with pytest.raises(RuntimeError, match="has a tangent"):
+            torch.func.jvp(lambda x: torchvision.ops.deform_conv2d(x, OFFSET, WEIGHT), (x,), (x,))
+    finally:
+        bevel.torch.disable()
 
 
 def test_no_call_drops_a_tangent(calls):

@@ -10,6 +10,7 @@ from bevel._locks import LOCK
 from bevel.torch import _embedding_kernels, _fbgemm, _served, _torchvision
 from bevel.torch._imports import AfterImport
 from bevel.torch._overrides import Kernel, Overrides, can_remove_kernels
+from bevel.torch._transforms import tangent_checks
 
 _enabled = False
 _changes: list[Overrides | _served.NativeKernels | AfterImport] = []  # for disable() to undo
@@ -44,6 +45,12 @@ def _override(kernels: dict[str, Kernel]) -> None:
     _changes.append(
         Overrides({name: partial(_serve, name, kernel) for name, kernel in kernels.items()})
     )
+
+
+def _override_torchvision() -> None:
+    kernels = _torchvision.kernels()
+    _override(kernels)
+    _changes.append(tangent_checks(*kernels))
 
 
 def _override_fbgemm() -> None:
@@ -86,9 +93,7 @@ def enable() -> None:
             return
         _changes.extend(map(_served.NativeKernels, ["aten", "quantized"]))
         _override(_embedding_kernels.kernels())
-        _once_loaded(
-            _torchvision.PACKAGE, _torchvision.is_loaded, lambda: _override(_torchvision.kernels())
-        )
+        _once_loaded(_torchvision.PACKAGE, _torchvision.is_loaded, _override_torchvision)
         _once_loaded(_fbgemm.PACKAGE, _fbgemm.is_loaded, _override_fbgemm)
 
 

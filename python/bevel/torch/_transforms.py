@@ -17,11 +17,16 @@ def _check_tangents(stock: Any, *args: Any) -> Any:
     return stock(*args)
 
 
-def refuse_jvp(*operators: str) -> None:
-    """``torch.func.jvp`` gives a custom operator a tangent of 0. This makes it raise.
+def tangent_checks(*operators: str) -> Overrides:
+    """``torch.func.jvp`` gives a custom operator a tangent of 0. These make it raise.
 
-    The check runs only inside a transform. Plain dual tensors reach the extension, which refuses
+    They run only inside a transform. Plain dual tensors reach the extension, which refuses
     them.
     """
     kernels = dict.fromkeys(operators, _check_tangents)
-    _registrations.append(Overrides(kernels, ("FuncTorchDynamicLayerFrontMode",)))
+    return Overrides(kernels, ("FuncTorchDynamicLayerFrontMode",))
+
+
+def refuse_jvp(*operators: str) -> None:
+    """``tangent_checks`` that stay for good."""
+    _registrations.append(tangent_checks(*operators))

@@ -159,17 +159,21 @@ static bool dtype_to_torch(bevel_dtype dtype, int32_t *number) {
     return false;
 }
 
-bool torch_storage_holds(uint64_t tensor, const bevel_tensor *view) {
-    int64_t bytes, first, span = 0;
+bool view_fits(const bevel_tensor *view, int64_t bytes, int64_t first) {
+    int64_t last = first;
     for (int d = 0; d < view->ndim; d++) {
         if (view->shape[d] == 0)
             return true;
-        span += (view->shape[d] - 1) * view->strides[d];
+        last += (view->shape[d] - 1) * view->strides[d];
     }
     const int64_t size = view->dtype.bits / 8;
+    return (last + 1) * size <= bytes && (uintptr_t)view->data != (uintptr_t)(first * size);
+}
+
+bool torch_storage_holds(uint64_t tensor, const bevel_tensor *view) {
+    int64_t bytes, first;
     return torch_api.get_storage_size(tensor, &bytes) == 0 &&
-           torch_api.get_storage_offset(tensor, &first) == 0 &&
-           (first + span + 1) * size <= bytes && (uintptr_t)view->data != (uintptr_t)(first * size);
+           torch_api.get_storage_offset(tensor, &first) == 0 && view_fits(view, bytes, first);
 }
 
 bool torch_describe(uint64_t tensor, bevel_tensor *view) {

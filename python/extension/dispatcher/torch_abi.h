@@ -75,8 +75,11 @@ _Noreturn void torch_throw(torch_error type, const char *message);
 /* False for a type that Bevel lacks. */
 bool dtype_from_torch(int32_t number, bevel_dtype *dtype);
 
-/* Whether the tensor's storage holds all of `view`, which describes it with strides. A zero tensor
- * has no memory and FSDP frees a parameter's, and a slice of either lies at an offset from NULL. */
+/* Whether a storage of `bytes` holds all of `view`, which has strides and starts at its element
+ * `first`. A zero tensor has no memory and FSDP frees a parameter's, and a slice of either lies at
+ * an offset from NULL. */
+bool view_fits(const bevel_tensor *view, int64_t bytes, int64_t first);
+/* The same, for the tensor that `view` describes. */
 bool torch_storage_holds(uint64_t tensor, const bevel_tensor *view);
 
 /* Views a tensor on the CPU, with torch's own sizes and strides. False for one that is undefined or
