@@ -39,8 +39,8 @@ BV_INLINE bv_prefetcher bv_prefetcher_for(const bv_gemm_strip *strip, int tile_r
 }
 
 BV_INLINE void bv_prefetch_step(bv_prefetcher *prefetcher) {
-    __builtin_prefetch((const void *)prefetcher->address, 0,
-                       2); // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch((const void *)prefetcher->address, 0, 2);
     prefetcher->address += prefetcher->pace;
 }
 
