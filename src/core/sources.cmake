@@ -1,9 +1,9 @@
-bevel_sources(axes.c call.c context.c copy.c copy_matrix.c cpu.c device.c interrupt.c parallel.c
- pool.c scratch.c transpose.c view.c)
+bevel_sources(axes.c call.c context.c copy.c copy_matrix.c cpu.c device.c indices.c interrupt.c
+  parallel.c partition.c pool.c scratch.c transpose.c view.c)
 
 bevel_kernels(copy_kernels
-  core/copy_reference.c scalar
-  core/copy_kernels.c ${BEVEL_VECTOR_TIERS})
+  core/kernels/copy_reference.c scalar
+  core/kernels/copy.c ${BEVEL_VECTOR_TIERS})
 
 bevel_kernels(philox_kernels
   core/kernels/philox_reference.c scalar
@@ -16,7 +16,6 @@ bevel_kernels(transpose_kernels
   core/kernels/transpose_reference.c scalar
   core/kernels/transpose.c ${BEVEL_VECTOR_TIERS})
 
-bevel_sources(indices.c partition.c)
 foreach(element i32 i64)
   bevel_kernels(index_kernels_${element} TYPE index_kernels ELEMENT ${element}
     core/kernels/indices.c scalar ${BEVEL_VECTOR_TIERS})
