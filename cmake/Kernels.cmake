@@ -20,8 +20,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(BEVEL_FLAGS_neon_i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
-# These two passes of GCC lengthen the lives of values until a full register tile spills.
-set(BEVEL_KERNEL_FLAGS $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns -fno-tree-pre>)
+# These two passes of GCC lengthen the lives of values until a full register tile spills. With aligned
+# functions, a kernel's speed does not depend on what is linked before it.
+set(BEVEL_KERNEL_FLAGS -falign-functions=64 $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns -fno-tree-pre>)
 
 set(BEVEL_BUILT_TIERS scalar)
 set(BEVEL_BUILT_TIER_BITS 1)
