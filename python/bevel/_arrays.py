@@ -179,9 +179,10 @@ def checked(array: Array, name: str) -> Array:
 
 def as_ids(array: Array, name: str = "ids") -> Array:
     """``sliceable``, except that an empty list holds integers."""
-    if type(array) in _LISTS and not array:
-        return np.zeros(0, np.int64)
-    return sliceable(array, name)
+    kind = array.__class__
+    if kind is np.ndarray or (_kind(kind) == _TORCH and not array.is_nested):
+        return array
+    return np.zeros(0, np.int64) if kind in _LISTS and not array else sliceable(array, name)
 
 
 def concatenate(arrays: Sequence[Array]) -> Array:

@@ -91,14 +91,14 @@ static bool refuse_read_only(const char *name) {
 static bool describe_buffer(borrowed *array) {
     const Py_buffer *buffer = &array->buffer;
     const char *format = buffer->format ? buffer->format : "B";
-    format += strspn(format, PY_LITTLE_ENDIAN ? "@=<" : "@=>");
+    format += *format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>');
     if (!format[0] || format[1] || !strchr("efdbhilqBHILQ?", format[0]) ||
         buffer->ndim > BEVEL_MAX_DIMS)
         return false;
-    const uint8_t code = strchr("efd", format[0]) ? BEVEL_CODE_FLOAT
-                         : format[0] == '?'       ? BEVEL_CODE_BOOL
-                         : format[0] >= 'a'       ? BEVEL_CODE_INT
-                                                  : BEVEL_CODE_UINT;
+    const uint8_t code = format[0] >= 'd' && format[0] <= 'f' ? BEVEL_CODE_FLOAT
+                         : format[0] == '?'                   ? BEVEL_CODE_BOOL
+                         : format[0] >= 'a'                   ? BEVEL_CODE_INT
+                                                              : BEVEL_CODE_UINT;
     for (int d = 0; d < buffer->ndim; d++) {
         array->shape[d] = buffer->shape[d];
         if (buffer->strides && buffer->strides[d] % buffer->itemsize != 0)

@@ -189,7 +189,7 @@ void call_settle_gradients(call *c);
 
 /* Once the first result is finished, these make it a QTensor. */
 void call_make_qtensor(call *c, PyObject *scale, PyObject *zero_point, const int32_t *axis);
-void call_wrap_qtensor(call *c, const coding *parts);
+void call_wrap_qtensor(call *c, const qparams *parts);
 /* Adds the result that bevel._regions.Region takes. */
 void call_add_region(call *c, const bevel_region *region);
 bool add_generator_type(PyObject *module);

@@ -50,15 +50,15 @@ typedef double real_scalar;
 typedef int32_t integer_scalar;
 
 /* A scale and a zero point. `scale` is as the caller gave it. */
-typedef struct coding {
+typedef struct qparams {
     double scale;
     bevel_quantization quantization;
     bool is_given;
-} coding, optional_coding;
+} qparams, optional_qparams;
 
 typedef struct qtensor {
     const bevel_tensor *values;
-    coding coding;
+    qparams qparams;
 } qtensor, any_qtensor; /* the first is quantized per tensor */
 
 typedef qtensor operand; /* or a number, with `values` NULL and the number as its scale */

@@ -52,19 +52,19 @@ integer_scalar call_integer_scalar(call *c, PyObject *object, const char *name) 
     return value;
 }
 
-GROUP("Coding")
-coding group_coding(call *c, real_scalar scale, integer_scalar zero_point) {
-    return (coding){scale, bevel_per_tensor((float)scale, zero_point), true};
+GROUP("QParams")
+qparams group_qparams(call *c, real_scalar scale, integer_scalar zero_point) {
+    return (qparams){scale, bevel_per_tensor((float)scale, zero_point), true};
 }
 
-GROUP("OptionalCoding")
-optional_coding group_optional_coding(call *c, OPTIONAL const real_scalar *scale,
-                                      OPTIONAL const integer_scalar *zero_point) {
+GROUP("OptionalQParams")
+optional_qparams group_optional_qparams(call *c, OPTIONAL const real_scalar *scale,
+                                        OPTIONAL const integer_scalar *zero_point) {
     if (!scale != !zero_point)
         call_fail(c, PyExc_TypeError,
                   "%s is None, but a quantized output needs both scale and zero_point",
                   scale ? "zero_point" : "scale");
-    return scale && zero_point ? group_coding(c, *scale, *zero_point) : (coding){0};
+    return scale && zero_point ? group_qparams(c, *scale, *zero_point) : (qparams){0};
 }
 
 GROUP("Quantization")
@@ -100,10 +100,10 @@ any_qtensor call_any_qtensor(call *c, PyObject *object, const char *name) {
     qtensor x = {.values = call_input(c, held[VALUES], name)};
     if (held[AXIS] == Py_None) {
         const double scale = call_double(c, held[SCALE], "scale");
-        x.coding = group_coding(c, scale, call_int32(c, held[ZERO_POINT], "zero_point"));
+        x.qparams = group_qparams(c, scale, call_int32(c, held[ZERO_POINT], "zero_point"));
     } else if (held[AXIS]) {
         const int32_t axis = call_int32(c, held[AXIS], "axis");
-        x.coding.quantization = group_quantization(c, held[SCALE], held[ZERO_POINT], &axis);
+        x.qparams.quantization = group_quantization(c, held[SCALE], held[ZERO_POINT], &axis);
     }
     for (int i = 0; i < SLOT_COUNT; i++)
         Py_XDECREF(held[i]);
@@ -113,7 +113,7 @@ any_qtensor call_any_qtensor(call *c, PyObject *object, const char *name) {
 READER("QTensor")
 qtensor call_qtensor(call *c, PyObject *object, const char *name) {
     const qtensor x = call_any_qtensor(c, object, name);
-    if (x.coding.quantization.scales)
+    if (x.qparams.quantization.scales)
         call_fail(c, PyExc_ValueError,
                   "%s is quantized along an axis, expected one scale for the whole tensor", name);
     return x;
@@ -123,7 +123,7 @@ READER("QTensor | float")
 operand call_operand(call *c, PyObject *object, const char *name) {
     if (is_qtensor(c, object))
         return call_qtensor(c, object, name);
-    return (operand){.coding.scale = call_double(c, object, "b (if not a QTensor)")};
+    return (operand){.qparams.scale = call_double(c, object, "b (if not a QTensor)")};
 }
 
 /* The parts have just been accepted, so the constructor's checks are left out. */
@@ -140,7 +140,7 @@ void call_make_qtensor(call *c, PyObject *scale, PyObject *zero_point, const int
     Py_XDECREF(parts[AXIS]);
 }
 
-void call_wrap_qtensor(call *c, const coding *parts) {
+void call_wrap_qtensor(call *c, const qparams *parts) {
     PyObject *scale = c->failed ? NULL : PyFloat_FromDouble(parts->scale);
     PyObject *zero_point = scale ? PyLong_FromLong(parts->quantization.zero_point) : NULL;
     c->failed = !zero_point;

@@ -8,7 +8,7 @@ from bevel import _native
 from bevel._arrays import Array, DType
 from bevel._formats import check_format
 from bevel._windows import Pair, dense_window
-from bevel.quantized._tensor import QTensor, checked_qtensor, refuse_coding
+from bevel.quantized._tensor import QTensor, checked_qtensor, refuse_qparams
 
 Clamp: TypeAlias = Sequence[float | None]
 """(low, high), either of which may be None."""
@@ -133,7 +133,7 @@ class _Conv:
             to = scale, zero_point
             return _native.quantized_conv_static(self._handle, x, epilogue, to, dtype, out)
         if scale is not None or zero_point is not None:
-            refuse_coding(x)
+            refuse_qparams(x)
         return _native.quantized_conv_dynamic(self._handle, x, epilogue, dtype, out)
 
     def unpack(self) -> tuple[QTensor, Array | None]:

@@ -5,7 +5,7 @@ from typing import Any, overload
 from bevel import _native
 from bevel._arrays import Array, DType
 from bevel._formats import check_format
-from bevel.quantized._tensor import QTensor, checked_qtensor, refuse_coding
+from bevel.quantized._tensor import QTensor, checked_qtensor, refuse_qparams
 
 _PICKLE_FORMAT = 1
 
@@ -70,7 +70,7 @@ class Linear:
         if isinstance(x, QTensor):
             return _native.linear_static(self._handle, x, (scale, zero_point), relu, dtype, out)
         if scale is not None or zero_point is not None:
-            refuse_coding(x)
+            refuse_qparams(x)
         return _native.linear_dynamic(self._handle, x, relu, dtype, out)
 
     def unpack(self) -> tuple[QTensor, Array | None]:

@@ -87,7 +87,7 @@ def checked_qtensor(values: Array, scale: Any, zero_point: Any, axis: int | None
     return result
 
 
-def refuse_coding(x: Array) -> NoReturn:
+def refuse_qparams(x: Array) -> NoReturn:
     raise TypeError(f"x is a {type(x).__name__}, but a quantized output needs a QTensor")
 
 

@@ -53,7 +53,7 @@ BINDING("Array")
 void py_dequantize(call *c, NAMED("values") const any_qtensor *x, OPTIONAL const bevel_dtype *dtype,
                    OPTIONAL PyObject *out) {
     const bevel_tensor *y = converted_output(c, dtype, out, x->values, BEVEL_FLOAT32);
-    CALL_RUN(c, bevel_dequantize(c->context, x->values, &x->coding.quantization, y));
+    CALL_RUN(c, bevel_dequantize(c->context, x->values, &x->qparams.quantization, y));
 }
 
 BINDING("tuple[Array, Array]")
@@ -76,7 +76,7 @@ void py_choose_quantization(call *c, const bevel_tensor *x, bevel_dtype dtype,
 BINDING("Handle")
 void py_linear_create(call *c, const any_qtensor *weight, OPTIONAL const bevel_tensor *bias) {
     bevel_linear *linear = NULL;
-    CALL_RUN(c, bevel_linear_create(c->context, weight->values, &weight->coding.quantization, bias,
+    CALL_RUN(c, bevel_linear_create(c->context, weight->values, &weight->qparams.quantization, bias,
                                     &linear));
     call_add_handle(c, &linear_kind, linear);
 }
@@ -100,14 +100,14 @@ static bevel_linear_options linear_options(bool relu) {
 
 BINDING("QTensor | Array")
 void py_linear_static(call *c, const bevel_linear *linear, const any_qtensor *x,
-                      const optional_coding *to, bool relu, OPTIONAL const bevel_dtype *dtype,
+                      const optional_qparams *to, bool relu, OPTIONAL const bevel_dtype *dtype,
                       OPTIONAL PyObject *out) {
     const bevel_linear_options options = linear_options(relu);
     bevel_shape shape = {0};
     CALL_QUERY(c, bevel_linear_output_shape(c->context, linear, x->values, &shape));
     const bevel_tensor *y = call_typed_output(c, dtype, out, shape.ndim, shape.sizes,
                                               to->is_given ? x->values->dtype : BEVEL_FLOAT32);
-    CALL_RUN(c, bevel_linear_static(c->context, linear, x->values, &x->coding.quantization,
+    CALL_RUN(c, bevel_linear_static(c->context, linear, x->values, &x->qparams.quantization,
                                     &options, to->is_given ? &to->quantization : NULL, y));
     if (to->is_given)
         call_wrap_qtensor(c, to);
@@ -125,15 +125,15 @@ void py_linear_dynamic(call *c, const bevel_linear *linear, const bevel_tensor *
 
 BINDING("QTensor | Array")
 void py_quantized_matmul(call *c, const any_qtensor *a, const any_qtensor *b,
-                         const optional_coding *to, bool relu, OPTIONAL const bevel_dtype *dtype,
+                         const optional_qparams *to, bool relu, OPTIONAL const bevel_dtype *dtype,
                          OPTIONAL PyObject *out) {
     const bevel_linear_options options = linear_options(relu);
     bevel_shape shape = {0};
     CALL_QUERY(c, bevel_matmul_output_shape(c->context, a->values, b->values, &shape));
     const bevel_tensor *y = call_typed_output(c, dtype, out, shape.ndim, shape.sizes,
                                               to->is_given ? a->values->dtype : BEVEL_FLOAT32);
-    CALL_RUN(c, bevel_quantized_matmul(c->context, a->values, &a->coding.quantization, b->values,
-                                       &b->coding.quantization, &options,
+    CALL_RUN(c, bevel_quantized_matmul(c->context, a->values, &a->qparams.quantization, b->values,
+                                       &b->qparams.quantization, &options,
                                        to->is_given ? &to->quantization : NULL, y));
     if (to->is_given)
         call_wrap_qtensor(c, to);

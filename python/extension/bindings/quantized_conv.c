@@ -17,7 +17,7 @@ bevel_conv_options group_epilogue(call *c, OPTIONAL const any_qtensor *residual,
     bevel_conv_options options = bevel_conv_defaults();
     bevel_quantization *kept = residual ? call_allocate(c, 1, sizeof *kept) : NULL;
     if (kept) {
-        *kept = residual->coding.quantization;
+        *kept = residual->qparams.quantization;
         options.residual = residual->values;
         options.residual_quantization = kept;
     }
@@ -31,7 +31,7 @@ BINDING("Handle")
 void py_quantized_conv_create(call *c, const any_qtensor *weight, OPTIONAL const bevel_tensor *bias,
                               int64_t groups, const bevel_window *window) {
     bevel_conv *conv = NULL;
-    CALL_RUN(c, bevel_conv_create(c->context, weight->values, &weight->coding.quantization, bias,
+    CALL_RUN(c, bevel_conv_create(c->context, weight->values, &weight->qparams.quantization, bias,
                                   window, groups, &conv));
     call_add_handle(c, &conv_kind, conv);
 }
@@ -56,11 +56,11 @@ static const bevel_tensor *conv_output(call *c, const bevel_conv *conv, const be
 
 BINDING("QTensor | Array")
 void py_quantized_conv_static(call *c, const bevel_conv *conv, const any_qtensor *x,
-                              const bevel_conv_options *epilogue, const optional_coding *to,
+                              const bevel_conv_options *epilogue, const optional_qparams *to,
                               OPTIONAL const bevel_dtype *dtype, OPTIONAL PyObject *out) {
     const bevel_tensor *y = conv_output(c, conv, x->values, dtype, out,
                                         to->is_given ? x->values->dtype : BEVEL_FLOAT32);
-    CALL_RUN(c, bevel_conv_static(c->context, conv, x->values, &x->coding.quantization, epilogue,
+    CALL_RUN(c, bevel_conv_static(c->context, conv, x->values, &x->qparams.quantization, epilogue,
                                   to->is_given ? &to->quantization : NULL, y));
     if (to->is_given)
         call_wrap_qtensor(c, to);

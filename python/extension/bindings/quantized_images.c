@@ -68,9 +68,9 @@ static void pool(call *c, const qtensor *x, const bevel_pool_windows *windows, b
     const bevel_tensor *y = call_output_like(c, out, shape.ndim, shape.sizes, x->values->dtype,
                                              x->values, shape.ndim - windows->dims - 1);
     CALL_RUN(c, averages ? bevel_quantized_average_pool(c->context, x->values,
-                                                        &x->coding.quantization, windows, y)
+                                                        &x->qparams.quantization, windows, y)
                          : bevel_quantized_max_pool(c->context, x->values, windows, y));
-    call_wrap_qtensor(c, &x->coding);
+    call_wrap_qtensor(c, &x->qparams);
 }
 
 BINDING("QTensor")
@@ -161,6 +161,6 @@ void py_quantized_interpolate(call *c, const qtensor *x, OPTIONAL PyObject *size
     const bevel_tensor *y =
         call_output_like(c, out, shape.ndim, shape.sizes, codes->dtype, codes, 1);
     call_expect_shape(c, y, shape.ndim, shape.sizes);
-    CALL_RUN(c, bevel_quantized_resize(c->context, codes, &x->coding.quantization, &resizing, y));
-    call_wrap_qtensor(c, &x->coding);
+    CALL_RUN(c, bevel_quantized_resize(c->context, codes, &x->qparams.quantization, &resizing, y));
+    call_wrap_qtensor(c, &x->qparams);
 }

@@ -18,12 +18,12 @@ bevel_norm_options group_norm_options(call *c, OPTIONAL const bevel_tensor *weig
 BINDING("QTensor")
 void py_quantized_batch_norm(call *c, const qtensor *x, const bevel_tensor *running_mean,
                              const bevel_tensor *running_var, const bevel_norm_options *options,
-                             const coding *to, OPTIONAL PyObject *out) {
+                             const qparams *to, OPTIONAL PyObject *out) {
     call_rename(c, "mean", "running_mean");
     call_rename(c, "variance", "running_var");
     const bevel_tensor *y = call_same_output(c, out, x->values);
     CALL_RUN(c,
-             bevel_quantized_batch_norm(c->context, x->values, &x->coding.quantization,
+             bevel_quantized_batch_norm(c->context, x->values, &x->qparams.quantization,
                                         running_mean, running_var, options, &to->quantization, y));
     call_wrap_qtensor(c, to);
 }
@@ -31,12 +31,12 @@ void py_quantized_batch_norm(call *c, const qtensor *x, const bevel_tensor *runn
 /* Without `num_groups`, each channel is a group. */
 BINDING("QTensor")
 void py_quantized_group_norm(call *c, const qtensor *x, OPTIONAL const int64_t *num_groups,
-                             const bevel_norm_options *options, const coding *to,
+                             const bevel_norm_options *options, const qparams *to,
                              OPTIONAL PyObject *out) {
     const int64_t channels = x->values->ndim > 1 ? Py_MAX(x->values->shape[1], 1) : 1;
     call_rename(c, "groups", "num_groups");
     const bevel_tensor *y = call_same_output(c, out, x->values);
-    CALL_RUN(c, bevel_quantized_group_norm(c->context, x->values, &x->coding.quantization,
+    CALL_RUN(c, bevel_quantized_group_norm(c->context, x->values, &x->qparams.quantization,
                                            num_groups ? *num_groups : channels, options,
                                            &to->quantization, y));
     call_wrap_qtensor(c, to);
@@ -44,7 +44,7 @@ void py_quantized_group_norm(call *c, const qtensor *x, OPTIONAL const int64_t *
 
 BINDING("QTensor")
 void py_quantized_layer_norm(call *c, const qtensor *x, PyObject *normalized_shape,
-                             const bevel_norm_options *options, const coding *to,
+                             const bevel_norm_options *options, const qparams *to,
                              OPTIONAL PyObject *out) {
     const bevel_shape last = call_shape(c, normalized_shape, "normalized_shape");
     const int first = x->values->ndim - last.ndim;
@@ -53,7 +53,7 @@ void py_quantized_layer_norm(call *c, const qtensor *x, PyObject *normalized_sha
         call_fail(c, PyExc_ValueError, "normalized_shape is %.100R, expected the last sizes of x",
                   normalized_shape);
     const bevel_tensor *y = call_same_output(c, out, x->values);
-    CALL_RUN(c, bevel_quantized_layer_norm(c->context, x->values, &x->coding.quantization,
+    CALL_RUN(c, bevel_quantized_layer_norm(c->context, x->values, &x->qparams.quantization,
                                            last.ndim, options, &to->quantization, y));
     call_wrap_qtensor(c, to);
 }
@@ -104,24 +104,24 @@ static const bevel_tensor *reduced_output(call *c, PyObject *given, const bevel_
 /* The standard deviation, or without a `correction` the mean. */
 BINDING("QTensor")
 void py_quantized_reduce(call *c, const qtensor *x, OPTIONAL PyObject *dim, bool keepdim,
-                         const optional_coding *to, OPTIONAL const double *correction,
+                         const optional_qparams *to, OPTIONAL const double *correction,
                          OPTIONAL PyObject *out) {
-    to = to->is_given ? to : &x->coding;
+    to = to->is_given ? to : &x->qparams;
     laid_out room;
     const bevel_tensor *y =
         reduced_output(c, out, x->values, read_reduced(c, dim, x->values->ndim), keepdim, &room);
-    const bevel_quantization *of_x = &x->coding.quantization, *of_y = &to->quantization;
+    const bevel_quantization *of_x = &x->qparams.quantization, *of_y = &to->quantization;
     CALL_RUN(c, correction ? bevel_quantized_std(c->context, x->values, of_x, *correction, of_y, y)
                            : bevel_quantized_mean(c->context, x->values, of_x, of_y, y));
     call_wrap_qtensor(c, to);
 }
 
 BINDING("QTensor")
-void py_quantized_softmax(call *c, const qtensor *x, int32_t dim, const coding *to,
+void py_quantized_softmax(call *c, const qtensor *x, int32_t dim, const qparams *to,
                           OPTIONAL PyObject *out) {
     call_rename(c, "axis", "dim");
     const bevel_tensor *y = call_same_output(c, out, x->values);
-    CALL_RUN(c, bevel_quantized_softmax(c->context, x->values, &x->coding.quantization, dim,
+    CALL_RUN(c, bevel_quantized_softmax(c->context, x->values, &x->qparams.quantization, dim,
                                         &to->quantization, y));
     call_wrap_qtensor(c, to);
 }
@@ -139,5 +139,5 @@ void py_quantized_topk(call *c, const qtensor *x, int64_t k, int32_t dim, bool l
     const bevel_tensor *indices =
         call_output_like(c, NULL, codes->ndim, shape, BEVEL_INT64, codes, 1);
     CALL_RUN(c, bevel_quantized_top_k(c->context, codes, k, dim, largest, y, indices));
-    call_wrap_qtensor(c, &x->coding);
+    call_wrap_qtensor(c, &x->qparams);
 }
