@@ -225,6 +225,10 @@ class Generator(_native.GeneratorState):
         self.seed = seed
         return self
 
+    def advance(self, increment: int, /) -> int:
+        """Add a multiple of 4 to the offset, in one atomic step, and return the old offset."""
+        return _native.generator_advance(self, increment)
+
     def get_state(self) -> Array:
         """The 16 bytes of ``torch.cuda.get_rng_state()``, as a uint8 array."""
         return np.frombuffer(_native.generator_get_state(self), np.uint8)

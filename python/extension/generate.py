@@ -18,7 +18,7 @@ PARAMETER = re.compile(r'(?:NAMED\("([^"]*)"\) )?(OPTIONAL )?(.*?) ?(\w+)$')
 STUB_TEXT = re.compile(r'^STUB\(((?:\s*"[^\n]*")+)\)', re.M)
 
 STUB_IMPORTS = """from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, TypeAlias
 
 from bevel._arrays import Array, Device, DType, Handle
 from bevel._regions import Extent

@@ -84,31 +84,17 @@ static int set_offset(PyObject *self, PyObject *value, void *unused) {
     return done ? 0 : -1;
 }
 
-static PyObject *advance(PyObject *self, PyObject *value) {
-    uint64_t increment, before;
-    const bool done =
-        read_unsigned(value, "increment", false, &increment) &&
-        succeeded(bevel_generator_advance(NULL, generator_of(self), increment, &before));
-    return done ? PyLong_FromUnsignedLongLong(before) : NULL;
-}
-
 STUB("class GeneratorState:"
      "    seed: int"
-     "    offset: int"
-     "    def advance(self, increment: SupportsIndex, /) -> int: ...")
+     "    offset: int")
 
 bool add_generator_type(PyObject *module) {
     static PyGetSetDef fields[] = {
         {"seed", get_seed, set_seed, "Setting it sets the offset to 0.", NULL},
         {"offset", get_offset, set_offset, "A multiple of 4. Each draw adds to it.", NULL},
         {0}};
-    static PyMethodDef methods[] = {
-        {"advance", advance, METH_O, "Add to the offset atomically, and return what it was."}, {0}};
-    static PyType_Slot slots[] = {{Py_tp_new, new_generator},
-                                  {Py_tp_dealloc, free_generator},
-                                  {Py_tp_getset, fields},
-                                  {Py_tp_methods, methods},
-                                  {0}};
+    static PyType_Slot slots[] = {
+        {Py_tp_new, new_generator}, {Py_tp_dealloc, free_generator}, {Py_tp_getset, fields}, {0}};
     static PyType_Spec spec = {"bevel._native.GeneratorState", sizeof(generator_object), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
     generator_type = PyType_FromSpec(&spec);
@@ -120,6 +106,14 @@ generator_object *call_generator(call *c, PyObject *object, const char *name) {
     if (!PyObject_TypeCheck(object, (PyTypeObject *)generator_type))
         call_fail(c, PyExc_TypeError, "expected a Generator");
     return (generator_object *)object;
+}
+
+BINDING("int")
+void py_generator_advance(call *c, generator_object *g, PyObject *increment) {
+    uint64_t steps, before = 0;
+    c->failed = !read_unsigned(increment, "increment", false, &steps) ||
+                !succeeded(bevel_generator_advance(NULL, g->generator, steps, &before));
+    call_add_value(c, "K", (unsigned long long)before);
 }
 
 BINDING("bytearray")
