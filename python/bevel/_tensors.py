@@ -16,6 +16,7 @@ _functorch = torch._C._functorch
 forward_ad = torch.autograd.forward_ad
 is_grad_enabled = torch.is_grad_enabled
 is_neg = torch.Tensor.is_neg
+requires_grad = torch.Tensor.requires_grad  # its descriptor, which spares a lookup
 
 RECORDING_PROBES: tuple[Callable[[], object], ...] = (
     torch._C._is_tracing,

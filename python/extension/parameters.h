@@ -65,8 +65,8 @@ typedef qtensor operand; /* or a number, with `values` NULL and the number as it
 
 typedef bevel_table mutable_table;
 
-/* What a step changes of one table. */
 typedef struct trained_table {
+    bevel_table table;
     bool frozen;
     bevel_tensor state;
 } trained_table;

@@ -7,7 +7,8 @@
 /* Those of bevel._tensors. */
 static PyObject *rules, *recording_probes, *forward_ad_globals, *is_grad_enabled, *is_neg,
     *storage_of, *mark_written;
-static PyObject *requires_grad_name, *level_name;
+static PyObject *requires_grad, *level_name;
+static descrgetfunc get_property;
 
 bool tensors_setup(void) {
     if (rules)
@@ -20,9 +21,11 @@ bool tensors_setup(void) {
         (is_neg = PyObject_GetAttrString(module, "is_neg")) &&
         (storage_of = PyObject_GetAttrString(module, "storage_of")) &&
         (mark_written = PyObject_GetAttrString(module, "mark_written")) &&
-        (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
+        (requires_grad = PyObject_GetAttrString(module, "requires_grad")) &&
         (level_name = PyUnicode_InternFromString("_current_level")))
         rules = module;
+    if (rules)
+        get_property = (descrgetfunc)PyType_GetSlot(Py_TYPE(requires_grad), Py_tp_descr_get);
     torch_abi_load();
     return rules != NULL;
 }
@@ -65,7 +68,7 @@ void call_watch_derivatives(call *c, PyObject *tensor, const char *name) {
     PyObject *level = PyDict_GetItemWithError(forward_ad_globals, level_name);
     if (!level || PyLong_AsLong(level) >= 0)
         c->failed = truth_of(PyObject_CallMethod(rules, "refuse_tangent", "Os", tensor, name)) < 0;
-    int is_tracked = c->failed ? -1 : truth_of(PyObject_GetAttr(tensor, requires_grad_name));
+    int is_tracked = c->failed ? -1 : truth_of(get_property(requires_grad, tensor, NULL));
     if (is_tracked > 0)
         is_tracked = truth_of(PyObject_CallNoArgs(is_grad_enabled));
     c->failed = is_tracked < 0;

@@ -59,6 +59,7 @@ vars(rules).update(
     ),
     storage_of=lambda tensor: (tensor.memory.size * tensor.memory.dtype.itemsize, 0),
     forward_ad=types.ModuleType("forward_ad"),
+    requires_grad=property(lambda _: False),
     RECORDING_PROBES=(),
 )
 

@@ -106,7 +106,7 @@ class Collection:
         self._names = list(first_names.values())
         positions = {identity: position for position, identity in enumerate(first_names)}
         self._positions = {name: positions[id(tables[name])] for name in self.features.values()}
-        self._table_parts = tuple(self.tables[name]._parts(name) for name in self._names)
+        self._table_parts = tuple((*self.tables[name]._head, name) for name in self._names)
         self._starts = list(
             accumulate((self.tables[t].dim for t in self.features.values()), initial=0)
         )
@@ -192,15 +192,24 @@ class Collection:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer is {optimizer!r}, expected one of bevel.embedding's")
         frozen = self._frozen_positions(optimizer.frozen)
-        trained = tuple(
-            (None, None) if i in frozen else (rows, optimizer._state_of(name, self.tables[name]))
-            for i, (name, (_, rows, _)) in enumerate(
-                zip(self._names, self._table_parts, strict=True)
-            )
-        )
+        states = optimizer.state
+        if optimizer._state_dimensions:
+            for i, name in enumerate(self._names):
+                if name not in states and i not in frozen:
+                    optimizer._make_state(name, self.tables[name])
+        trained = [
+            (numbers, rows, name, i not in frozen and states.get(name))
+            for i, (numbers, rows, name) in enumerate(self._table_parts)
+        ]
         batch = describe(batch)
         result = _native.embedding_step(
-            grad_out, batch.parts, self._parts(batch), weights_gradient, optimizer._parts(), trained
+            grad_out,
+            batch.parts,
+            tuple(trained),
+            self._feature_parts(batch.keys),
+            self._policy,
+            optimizer._parts(),
+            wants_weights=weights_gradient,
         )
         optimizer.steps += 1
         return result

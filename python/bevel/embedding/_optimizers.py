@@ -50,10 +50,9 @@ class Optimizer:
     def _parts(self) -> "OptimizerParts":
         return self._kind, self.lr, self.eps, self.stochastic_rounding, self.seed, self.steps
 
-    def _state_of(self, name: str, table: Table) -> Array | None:
-        if self._state_dimensions and name not in self.state and table.dtype not in BITS:
+    def _make_state(self, name: str, table: Table) -> None:
+        if table.dtype not in BITS:
             self.state[name] = memory.empty(table.shape[: self._state_dimensions], "float32")
-        return self.state.get(name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(lr={self.lr}, steps={self.steps})"

@@ -119,35 +119,39 @@ bevel_optimizer group_optimizer(call *c, int32_t kind, double lr, double eps,
     return optimizer;
 }
 
-/* `rows` are the table's own once more, now to be written, or None if it is frozen. */
+/* A table's parts, then False if it is frozen, and otherwise the optimizer's state for it or None.
+ */
 GROUP("TrainedTable")
-trained_table group_trained_table(call *c, NAMED("the table") OPTIONAL mutable_tensor rows,
-                                  NAMED("the optimizer's state") OPTIONAL mutable_tensor state) {
-    return (trained_table){!rows, state ? *state : (bevel_tensor){0}};
-}
-
-static void expect_one_per_table(call *c, int64_t count, const bevel_collection *collection) {
-    if (count != collection->table_count)
-        call_fail(c, PyExc_ValueError, "expected an entry for each table");
+trained_table group_trained_table(call *c, byte_string numbers, PyObject *rows,
+                                  OPTIONAL const char *name, OPTIONAL PyObject *state) {
+    trained_table trained = {.frozen = state == Py_False};
+    trained.table = group_table(
+        c, numbers, (trained.frozen ? call_input : call_in_place)(c, rows, "the table"), name);
+    if (state && !trained.frozen)
+        trained.state = *call_in_place(c, state, "the optimizer's state");
+    return trained;
 }
 
 BINDING("Array | None")
 void py_embedding_step(call *c, const bevel_tensor *grad_out, const bevel_batch *batch,
-                       const bevel_collection *collection, bool wants_weights,
-                       bevel_optimizer optimizer, const trained_table *trained,
-                       int64_t trained_count) {
-    expect_one_per_table(c, trained_count, collection);
+                       const trained_table *trained, int64_t trained_count,
+                       const bevel_feature *features, int64_t features_count, int32_t on_bad_id,
+                       bevel_optimizer optimizer, bool wants_weights) {
+    bevel_table *tables = call_allocate(c, trained_count, sizeof *tables);
     bevel_tensor *states = call_allocate(c, trained_count, sizeof *states);
     bool *frozen = call_allocate(c, trained_count, sizeof *frozen);
     for (int64_t i = 0; i < trained_count && !c->failed; i++) {
+        tables[i] = trained[i].table;
         states[i] = trained[i].state;
         frozen[i] = trained[i].frozen;
     }
+    const bevel_collection collection =
+        group_collection(c, tables, trained_count, features, features_count, on_bad_id);
     optimizer.states = states;
     optimizer.frozen = frozen;
     const bevel_tensor *grad_weights = weights_gradient(c, wants_weights, batch);
-    CALL_RUN(
-        c, bevel_embedding_step(c->context, collection, batch, grad_out, &optimizer, grad_weights));
+    CALL_RUN(c, bevel_embedding_step(c->context, &collection, batch, grad_out, &optimizer,
+                                     grad_weights));
 }
 
 GROUP("GradientRoom")
@@ -161,7 +165,8 @@ BINDING("tuple[Array | None, tuple[int, ...]]")
 void py_embedding_backward(call *c, const bevel_tensor *grad_out, const bevel_batch *batch,
                            const bevel_collection *collection, bool wants_weights,
                            bevel_row_gradients *room, int64_t room_count) {
-    expect_one_per_table(c, room_count, collection);
+    if (room_count != collection->table_count)
+        call_fail(c, PyExc_ValueError, "expected room for each table");
     const bevel_tensor *grad_weights = weights_gradient(c, wants_weights, batch);
     CALL_RUN(c,
              bevel_embedding_backward(c->context, collection, batch, grad_out, room, grad_weights));
