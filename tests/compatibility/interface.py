@@ -135,6 +135,7 @@ def _members(owner, path):
 def public_modules(folder=ROOT / "python"):
     """Griffe reads the sources and the extension's stubs, so nothing is imported."""
     options = {"allow_inspection": False, "resolve_aliases": True, "resolve_external": False}
+    griffe.stdlib_decorators["bevel._locks.cached_property"] = {"cached", "property"}
     extensions = griffe.load_extensions(_AttributesOfSelf)
     package = griffe.load("bevel", search_paths=[folder], extensions=extensions, **options)
     # Not by __all__, which lacks bevel.torch.
