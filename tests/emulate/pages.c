@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "bevel/bevel.h"
 
@@ -40,13 +41,16 @@ static void check_region(int64_t page, int64_t bytes, bevel_region_options optio
 }
 
 static void check_file(const char *path) {
-    /* With its header the file fills whole pages, since qemu does not map the rest of a last one.
-     */
-    static char values[5 * 65536 - 128];
-    const int64_t count = sizeof values;
+    static char values[5 * 65536];
+    int64_t count = sizeof values;
     for (int64_t i = 0; i < count; i++)
         values[i] = (char)(i % 101);
     const bevel_named_tensor named = {"x", bevel_dense(values, BEVEL_UINT8, 1, &count)};
+    EXPECT(bevel_file_save(context, path, &named, 1, NULL, 0) == BEVEL_OK);
+    /* With its header the file must fill whole pages: qemu does not map the rest of a last one. */
+    struct stat saved;
+    EXPECT(stat(path, &saved) == 0);
+    count -= saved.st_size - count;
     EXPECT(bevel_file_save(context, path, &named, 1, NULL, 0) == BEVEL_OK);
     const bevel_region_options prefaulted = bevel_region_defaults();
     bevel_file_options options = bevel_file_defaults();
