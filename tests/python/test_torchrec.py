@@ -9,6 +9,7 @@ import pytest
 import torch
 import torchrec
 from fbgemm_support import LOOKUP, assert_identical, compare, integers, take_counts
+from processes import python_output
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torchrec import KeyedJaggedTensor, KeyedTensor, PoolingType
@@ -241,16 +242,25 @@ def test_tensors_without_values_are_not_served(mode):
 
 
 def test_disable_puts_fbgemm_back():
-    names = [f"fbgemm::{name}" for name in (CUMSUM, PAD, "regroup_keyed_tensor")]
-    before = [torch._C._dispatch_dump(name) for name in names]
     with warnings.catch_warnings(action="error"):
         bevel.torch.enable()
-    assert not set(before) & {torch._C._dispatch_dump(name) for name in names}
     bevel.torch.disable()
     take_counts()
-    assert [torch._C._dispatch_dump(name) for name in names] == before
     assert batch_maker()().offsets()[0] == 0
     assert take_counts() == [set(), set()]
+
+
+def test_disable_removes_the_kernels_where_no_other_thread_exists():
+    names = [f"fbgemm::{name}" for name in (CUMSUM, PAD, "regroup_keyed_tensor")]
+    python_output(f"""
+import torch, fbgemm_gpu, bevel.torch
+dump = lambda: [torch._C._dispatch_dump(name) for name in {names}]
+before = dump()
+bevel.torch.enable()
+assert not set(before) & set(dump())
+bevel.torch.disable()
+assert dump() == before
+""")
 
 
 def test_the_libraries_may_be_imported_after_enable():

@@ -1,7 +1,6 @@
 """All the tables of a batch in one call."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from itertools import accumulate
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +11,7 @@ from bevel import _native
 from bevel._arguments import by_name, choose, expect_dicts
 from bevel._arrays import Array, DType, as_ids, checked
 from bevel._formats import check_format
-from bevel._locks import LOCK
+from bevel._locks import LOCK, cached_property
 from bevel.embedding._bag import POLICIES, feature_parts
 from bevel.embedding._optimizers import Optimizer
 from bevel.embedding._table import Table

@@ -5,8 +5,6 @@ storage's copy-on-write flag whenever it hands out a mutable pointer, and with n
 nothing is copied. So the flag serves as a dirty bit.
 """
 
-import os
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,14 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bevel._locks import LOCK
+
 _is_clean = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _address = torch._C._data_address  # type: ignore[attr-defined]
 
 _watches: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Watch]]" = weakref.WeakKeyDictionary()
-_lock = threading.Lock()  # setting the flag replaces a storage's deleter
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -71,7 +67,7 @@ class Watch:
                 self._others.append((index, alias))
 
     def _flag(self, alias: Tensor) -> None:
-        with _lock:
+        with LOCK:  # setting the flag replaces a storage's deleter
             earlier = _watches.get(storage := alias.untyped_storage())
             if earlier is not None and not alias.is_inference():
                 # Another thread may still be in the write that ended the last watch.
