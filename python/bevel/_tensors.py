@@ -16,6 +16,7 @@ _functorch = torch._C._functorch
 forward_ad = torch.autograd.forward_ad
 is_grad_enabled = torch.is_grad_enabled
 is_neg = torch.Tensor.is_neg
+requires_grad = torch.Tensor.requires_grad  # its descriptor, which spares a lookup
 
 RECORDING_PROBES: tuple[Callable[[], object], ...] = (
     torch._C._is_tracing,
@@ -30,14 +31,15 @@ def redefines_operators(tensor_type: Any) -> bool:
     return tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def fits_its_storage(tensor: Tensor) -> bool:
-    if tensor.numel() == 0:
-        return True
-    first, size = tensor.storage_offset(), tensor.element_size()
+def storage_of(tensor: Tensor) -> tuple[int, int]:
+    """The bytes of its storage, and the element there at which it starts."""
+    return tensor.untyped_storage().nbytes(), tensor.storage_offset()
+
+
+def _fits_its_storage(tensor: Tensor) -> bool:
+    (size, first), item = storage_of(tensor), tensor.element_size()
     last = first + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    return bool(
-        tensor.untyped_storage().nbytes() >= (last + 1) * size and tensor.data_ptr() != first * size
-    )
+    return not tensor.numel() or ((last + 1) * item <= size and tensor.data_ptr() != first * item)
 
 
 def _oddity(tensor: Tensor) -> str | None:
@@ -53,7 +55,7 @@ def _oddity(tensor: Tensor) -> str | None:
         return f"a tensor of layout {tensor.layout}"
     if tensor._is_zerotensor():
         return "a zero tensor"
-    return None if fits_its_storage(tensor) else "a tensor whose storage was freed or shrunk"
+    return None if _fits_its_storage(tensor) else "a tensor whose storage was freed or shrunk"
 
 
 def plain(tensor: Tensor, name: str, writable: bool) -> Tensor:
