@@ -196,7 +196,6 @@ const bv_lowering_rule bv_standard_rules[] = {
     {"Gemm", 29, lower_gemm},
     {"GridSample", 20, lower_grid_sample},
     {"GroupNormalization", 21, lower_group_norm, 3, 1},
-    {"Hardmax", 13, lower_softmax, 1, 1},
     {"LogSoftmax", 13, lower_softmax, 1, 1},
     {"Pad", 11, lower_pad},
     {"PRelu", 7, refuse_old_form},

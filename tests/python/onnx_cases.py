@@ -72,8 +72,20 @@ def lacks_the_precision(n, case):
     return n.op_type == "Log" and "small_log_probability" in case.name
 
 
+def counts_the_overhang(n, case):
+    """One case averages over what ceil_mode adds. ONNX Runtime and torch count only the pads."""
+    flags = [bool(attribute(n, name)) for name in ("ceil_mode", "count_include_pad", "pads")]
+    return n.op_type == "AveragePool" and flags == [True, True, False]
+
+
 FLOAT32_ONLY = {"Softmax", "LogSoftmax"}
-LIMITS = [is_training, convolves_in_3d, needs_float64_kernels, lacks_the_precision]
+LIMITS = [
+    is_training,
+    convolves_in_3d,
+    needs_float64_kernels,
+    lacks_the_precision,
+    counts_the_overhang,
+]
 
 
 def as_array(value):

@@ -123,21 +123,26 @@ static bevel_status plan_scatter_elements(bv_planner *p, const bv_node *node, co
                    &(bv_step_spec){run_elements, BV_PLAN(plan), BV_OPERANDS(&in[1], &in[2], out)});
 }
 
-/* The sum of the data and its updates, over their number. */
+/* The sum of the data and its updates, over their number. Integers are rounded down. */
 static bevel_status plan_mean(bv_planner *p, const bv_node *node, const bv_value *in,
                               bv_value *out) {
     const bevel_attribute attributes[] = {BV_TEXT("reduction", "add"),
                                           BV_INT("axis", bv_int_attribute(node, "axis", 0))};
     bv_application sum = {node->kind->name, BV_OPERANDS(&in[0], &in[1], &in[2]),
                           bv_find_attribute(node, "axis") ? 2 : 1, attributes};
-    bv_value counts, ones;
-    BV_TRY(bv_expect_type(p, in, BV_F32));
+    bv_value counts, ones, rest;
+    BV_TRY(bv_expect_type(p, in, BV_F32 | BV_F64 | BV_INDICES)); /* narrow sums would wrap */
     BV_TRY(bv_apply(p, &sum, out));
     BV_TRY(bv_known_value(p, BV_F32, 0, NULL, &(float){1}, &ones));
+    BV_TRY(bv_apply(p, &(bv_application){"CastLike", BV_OPERANDS(&ones, in)}, &ones));
     BV_TRY(bv_broadcast(p, &ones, in[0].view.ndim, in[0].view.shape, &counts));
     BV_TRY(bv_broadcast(p, &ones, in[2].view.ndim, in[2].view.shape, &ones));
     sum.operands = (const bv_value *[]){&counts, &in[1], &ones};
     BV_TRY(bv_apply(p, &sum, &counts));
+    if (!(in->view.type & BV_FLOATS)) {
+        BV_TRY(bv_apply(p, &(bv_application){"Mod", BV_OPERANDS(out, &counts)}, &rest));
+        BV_TRY(bv_apply(p, &(bv_application){"Sub", BV_OPERANDS(out, &rest)}, out));
+    }
     return bv_apply(p, &(bv_application){"Div", BV_OPERANDS(out, &counts)}, out);
 }
 
