@@ -7,8 +7,8 @@
 #include "dispatch/matmul_kernel.h"
 
 enum {
-    PASS_DEPTH = 384, /* so that a panel's part of the weights stays in L1 */
-    BLOCK_BYTES = 256 << 10,
+    PASS_DEPTH = 768, /* the sums go through L2 between passes, which costs more than B's misses */
+    BLOCK_BYTES = 384 << 10,
     FEWEST_BLOCK_ROWS = 24, /* fewer would not repay streaming the weights once more */
     MOST_BLOCK_ROWS = 96,
     PRODUCTS_PER_WORKER = 64 << 10,

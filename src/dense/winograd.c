@@ -13,9 +13,10 @@ enum {
      * see small images, whose few tiles would wait for those to stream from memory. */
     MOST_FOR_LARGE_TILES = 320 * 320,
     BLOCK_BYTES = 320 << 10, /* of transformed inputs and products, which should stay in L2 */
-    FEWEST_BLOCK_TILES = 24, /* fewer would not repay streaming the weights once more */
+    FEWEST_BLOCK_TILES = 48, /* fewer would not repay streaming the weights once more */
+    FEWEST_SHARED_TILES = 24,
     MOST_BLOCK_TILES = 96,
-    PART_COLUMNS = 64,
+    PART_COLUMNS = 128,
     TASKS_PER_WORKER = 4,
     PRODUCTS_PER_WORKER = 64 << 10,
 };
@@ -52,7 +53,7 @@ static void plan_tasks(bv_float_winograd_plan *plan, int workers) {
     const int64_t fewest = FEWEST_BLOCK_TILES;
     const int64_t most = bv_clamp(BLOCK_BYTES / tile_bytes, fewest, MOST_BLOCK_TILES);
     const int64_t row_tiles = bv_ceil_div(plan->tiles, BV_MATMUL_TILE_ROWS);
-    const int64_t sharing = bv_clamp(plan->tiles / FEWEST_BLOCK_TILES, 1, workers);
+    const int64_t sharing = bv_clamp(plan->tiles / FEWEST_SHARED_TILES, 1, workers);
     plan->blocks =
         bv_min(row_tiles, bv_round_up(bv_ceil_div(row_tiles, most / BV_MATMUL_TILE_ROWS), sharing));
     const int64_t wanted = workers > 1 ? bv_ceil_div(workers * TASKS_PER_WORKER, plan->blocks) : 1;

@@ -7,7 +7,11 @@
 #include "dense/kernels/matmul.h"
 #include "image/window.h"
 
-enum { RUN = 7, WIDEST = 7 }; /* together they fill AVX2's registers */
+enum {
+    RUN = 7, /* with a row of weights, it fills AVX2's registers */
+    WIDEST = 7,
+    CACHED_FLOATS = 216 << 10, /* an input this small is in the workers' L2 already */
+};
 
 /* A run's window, cut to the rows inside the image. */
 typedef struct window {
@@ -17,14 +21,25 @@ typedef struct window {
     int64_t rows, row_stride, panel_stride;
     int64_t left; /* the first column, which may be in the padding */
     bv_output_run run;
+    bool prefetches;
+    uintptr_t next_x, next_y; /* for the next row of outputs, so they may pass the end */
 } window;
 
 BV_INLINE const float *weights_at(const window *w, uint64_t channel) {
     return w->weights + channel / BV_PANEL * w->panel_stride + channel % BV_PANEL;
 }
 
+/* A pass over the channels strides from pixel to pixel, which defeats the hardware's prefetcher. So
+ * each tile prefetches its share of the next row into L2. */
+BV_INLINE void prefetch_share(uintptr_t *next, int vectors) {
+    BV_UNROLL
+    for (int at = 0; at < vectors * V_BYTES; at += BV_CACHE_LINE)
+        __builtin_prefetch((const void *)(*next + at), 0, 2); // NOLINT(performance-no-int-to-ptr)
+    *next += (uintptr_t)vectors * V_BYTES;
+}
+
 /* `inside` has a bit for each column that is in the image. */
-BV_INLINE void slide_columns(const window *w, int64_t first, int64_t end, int width, int stride,
+BV_INLINE void slide_columns(window *w, int64_t first, int64_t end, int width, int stride,
                              uint32_t inside) {
     const int64_t pixel = w->run.conv->x_pixel;
     for (int64_t c = first; c < end; c += V_LANES) {
@@ -33,6 +48,10 @@ BV_INLINE void slide_columns(const window *w, int64_t first, int64_t end, int wi
         BV_UNROLL
         for (int i = 0; i < RUN; i++)
             sums[i] = bias;
+        if (w->prefetches) {
+            prefetch_share(&w->next_x, RUN * stride * stride);
+            prefetch_share(&w->next_y, RUN);
+        }
         const float *taps = weights_at(w, c), *x = w->x + c;
         for (int64_t row = 0; row < w->rows; row++) {
             int64_t at = row * w->row_stride + w->left * pixel;
@@ -55,7 +74,7 @@ BV_INLINE void slide_columns(const window *w, int64_t first, int64_t end, int wi
     }
 }
 
-BV_INLINE void slide(const window *w, int64_t first, int64_t end, int width, int stride) {
+BV_INLINE void slide(window *w, int64_t first, int64_t end, int width, int stride) {
     const int columns = (RUN - 1) * stride + width;
     const int64_t begin = bv_clamp(-w->left, 0, columns);
     const int64_t past = bv_clamp(w->run.conv->in[1] - w->left, begin, columns);
@@ -66,7 +85,7 @@ BV_INLINE void slide(const window *w, int64_t first, int64_t end, int width, int
 }
 
 /* Whole vectors of channels. Returns false for other shapes. */
-static bool convolve_usual(const window *w, int64_t first, int64_t end) {
+static bool convolve_usual(window *w, int64_t first, int64_t end) {
     const bv_float_conv *conv = w->run.conv;
     const int64_t width = conv->kernel[1], stride = conv->stride[1];
     if (conv->dilation[1] > 1)
@@ -124,9 +143,15 @@ static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands
                 .rows =
                     bv_taps_before(conv->in[0], top, conv->dilation[0], conv->kernel[0]) - above,
                 .row_stride = conv->dilation[0] * pitch,
-                .panel_stride = bv_conv_taps(conv) * BV_PANEL};
+                .panel_stride = bv_conv_taps(conv) * BV_PANEL,
+                .prefetches = conv->images * conv->in[0] * pitch > CACHED_FLOATS};
     if (w.rows > 0)
         w.x += (image * conv->in[0] + top + above * conv->dilation[0]) * pitch;
+    const int64_t skipped = first * conv->out[1];
+    w.next_x = (uintptr_t)w.x + sizeof(float) * (w.rows * w.row_stride +
+                                                 skipped * conv->stride[1] * conv->stride[1]);
+    w.next_y =
+        (uintptr_t)o->y + sizeof(float) * ((row + 1) * conv->out[1] * conv->out_channels + skipped);
     const int64_t whole = end - end % V_LANES;
     for (int64_t x = 0; x < conv->out[1]; x += RUN) {
         w.left = x * conv->stride[1] - conv->padding[1];

@@ -6,6 +6,13 @@
 
 enum { MOST = BV_LARGEST_PATCH, CHUNK = 64 };
 
+/* The next tile is along the row, so a pixel's counterpart is `floats` on. It may pass the end. */
+BV_INLINE void prefetch_next(const float *pixel, int64_t floats, int64_t count) {
+    const uintptr_t next = (uintptr_t)pixel + floats * sizeof(float);
+    for (uint64_t at = 0; at < count * sizeof(float); at += BV_CACHE_LINE)
+        __builtin_prefetch((const void *)(next + at), 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
 BV_INLINE vf32 add_times(vf32 sum, float factor, vf32 x) {
     return factor == 1 ? sum + x : factor == -1 ? sum - x : vf32_fma(vf32_splat(factor), x, sum);
 }
@@ -72,6 +79,8 @@ BV_INLINE void spread_tile(int side, const bv_float_conv *conv, const float *x, 
             BV_UNROLL
             for (int i = 0; i < side; i++, offset += width * pixel)
                 pixels[i] = (uint64_t)(top + i) < rows ? x + offset : zeros;
+            for (int64_t i = side - conv->tile; i < side && j >= side - conv->tile; i++)
+                prefetch_next(pixels[i], conv->tile * pixel, count);
             for (; c + V_LANES <= count; c += V_LANES)
                 spread_column(side, pixels, c, V_LANES, half + j * CHUNK);
             if (c < count)
@@ -136,6 +145,8 @@ BV_INLINE void gather_tile(int side, int tile, const bv_float_conv *conv,
             }
         for (int64_t i = 0; i < rows; i++) {
             const bv_output_run run = output_run_at(conv, o, pixel + i * conv->out[1], columns);
+            for (int64_t j = 0; j < tile; j++)
+                prefetch_next(run.y + first, (tile + j) * conv->out_channels, count);
             for (int64_t c = 0; c < count; c += V_LANES) {
                 const vf32 shift = bias ? vf32_load_part(bias + first + c, count - c) : (vf32){0};
                 gather_line(side, tile, half + i * side * CHUNK + c, CHUNK, y);
