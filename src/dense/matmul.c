@@ -61,6 +61,19 @@ static void produce_rows(const void *argument, const bv_gemm_block *block, char 
     }
 }
 
+static void drop_rows(bv_matmul_block *work, int64_t count) {
+    work->rows -= count;
+    if (work->rows == 0)
+        return;
+    if (work->a_runs)
+        work->a_runs += count * work->runs;
+    else
+        work->a += count * work->a_stride;
+    if (work->residual)
+        work->residual += count * work->residual_stride;
+    work->c += count * work->c_stride;
+}
+
 static void multiply_strip(const void *argument, const bv_gemm_block *block, int64_t column,
                            const bv_gemm_strip *strip) {
     const matmul_job *job = argument;
@@ -83,9 +96,9 @@ static void multiply_strip(const void *argument, const bv_gemm_block *block, int
     work.activation = m->activation;
     work.after = m->after;
     work.sums = strip->c;
-    const bool is_sparse =
-        plan->sparse && work.columns == BV_SPARSE_COLUMNS && *(const bool *)block->workspace;
-    if (!is_sparse || !plan->sparse->multiply(&work, masks_of(m, block)))
+    if (plan->sparse && work.columns == BV_SPARSE_COLUMNS && *(const bool *)block->workspace)
+        drop_rows(&work, plan->sparse->multiply(&work, masks_of(m, block)));
+    if (work.rows > 0)
         plan->kernel->multiply(&work);
 }
 

@@ -25,8 +25,7 @@ typedef struct bv_matmul {
                    int64_t a_stride, void *workspace);
     int64_t workspace_bytes; /* for each worker's source */
     bool source_computes; /* it does more than copy, so no two workers should produce one block */
-    /* A is likely to be largely zeros, B is finite, and the residual is not c. */
-    bool skips_zeros;
+    bool skips_zeros;     /* A is likely to be largely zeros, and B is finite */
 } bv_matmul;
 
 typedef struct bv_matmul_plan {

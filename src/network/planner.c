@@ -22,6 +22,7 @@ struct bv_planner {
     bv_value *values; /* by edge id */
     const bv_node *node;
     int64_t node_index, planned;
+    const bv_graph *graph; /* that holds `node` */
     bv_padding_state padding;
 
     bool eager; /* the node's inputs are known, so its steps run at once */
@@ -99,6 +100,13 @@ bevel_status bv_known_value(bv_planner *p, bv_type type, int ndim, const int64_t
 }
 
 bool bv_is_known(const bv_value *x) { return x->storage->where == BV_KNOWN; }
+
+bool bv_is_spent(const bv_planner *p, const bv_value *x) {
+    const bv_storage *storage = x->storage;
+    return p->graph == &p->network->graph && storage->where == BV_IN_ARENA &&
+           storage->last_node <= p->node_index &&
+           storage->bytes == x->view.count * bv_type_size(x->view.type);
+}
 
 static bevel_status value_of_constant(bv_planner *p, const bv_edge *edge, bv_value *value) {
     const struct bv_address_range range = bv_range_of(edge->constant);
@@ -350,6 +358,7 @@ bevel_status bv_apply_graph(bv_planner *p, const bv_graph *graph, const bv_value
     for (int64_t i = 0; i < graph->inputs.count; i++)
         bind(p, graph->inputs.edges[i], &in[i]);
     for (const bv_node *node = graph->first; node; node = node->next) {
+        p->graph = graph;
         BV_TRY(plan_graph_node(p, node));
         p->node_index += graph == &p->network->graph;
     }

@@ -152,6 +152,21 @@ def test_residual_broadcasts(shape):
     check(nodes, inputs | {"r": normal(*shape)}, constants)
 
 
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("residual", "outputs"), [("r", "y"), ("r", "y view"), ("x", "y")])
+def test_only_a_spent_residual_is_overwritten(name, residual, outputs):
+    first, inputs, constants = layer(name)
+    nodes = [
+        node("Conv", "image u", "x"),
+        node("Conv", "image v", "r"),
+        node("Transpose", "r", "view"),
+        first,
+        node("Add", ["c", residual], "y"),
+    ]
+    constants |= {"u": weights(20, 20, 1, 1), "v": weights(20, 20, 1, 1, seed=2)}
+    check(nodes, {"image": inputs["x"]}, constants, outputs, atol=5e-5)
+
+
 def test_factors_along_a_row_are_not_channels():
     nodes = [node("Conv", "x w", "c"), node("Mul", "c s", "y")]
     check(nodes, {"x": normal(1, 4, 4, 4)}, {"w": weights(4, 4, 1, 1), "s": normal(4)})
@@ -221,7 +236,7 @@ def test_skipping_zeros_changes_no_bit(w, attributes, activation):
 def test_zeros_that_matter_are_not_skipped(first, rest, expected):
     """They turn a sum of -0 into +0, and an infinite weight into NaN."""
     x, w = np.zeros((1, 64, 4, 4), np.float32), np.full((64, 64, 1, 1), rest, np.float32)
-    x[:, 0], w[:, 0] = 1e-30, first
+    x[:, 0, 2:], w[:, 0] = 1e-30, first
     net = load(model([node("Relu", "x", "h"), node("Conv", "h w", "y")], {"x": x}, {"w": w}))
     assert_same_bits(run(net, {"x": x}), [np.full_like(x, expected)])
 

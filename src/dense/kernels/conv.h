@@ -19,7 +19,7 @@ typedef struct bv_float_conv {
 
 typedef struct bv_float_conv_operands {
     const float *x, *weights;     /* packed as conv_weights.h says */
-    const float *bias, *residual; /* or NULL */
+    const float *bias, *residual; /* or NULL. The residual may be y, unless transposed */
     float *y;
 } bv_float_conv_operands;
 

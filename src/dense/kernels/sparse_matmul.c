@@ -82,12 +82,15 @@ BV_INLINE void activate_row(const bv_activation *activation, vf32 *sums) {
         sums[v] = spilled[v];
 }
 
-/* Returns the lanes in which a sum was -0. */
-BV_INLINE vi32 finish_row(const bv_matmul_block *block, int64_t row, vf32 *sums) {
-    vi32 doubts = {0};
+BV_INLINE bool has_negative_zero(const vf32 *sums) {
+    vi32 found = {0};
     BV_UNROLL
     for (int v = 0; v < VECTORS; v++)
-        doubts |= (vi32)sums[v] == INT32_MIN;
+        found |= (vi32)sums[v] == INT32_MIN;
+    return vi32_signs(found) != 0;
+}
+
+BV_INLINE void finish_row(const bv_matmul_block *block, int64_t row, vf32 *sums) {
     activate_row(&block->activation, sums);
     if (block->residual) {
         const float *residual = block->residual + row * block->residual_stride;
@@ -100,7 +103,6 @@ BV_INLINE vi32 finish_row(const bv_matmul_block *block, int64_t row, vf32 *sums)
     BV_UNROLL
     for (int64_t v = 0; v < VECTORS; v++)
         vf32_store(c + v * V_LANES, sums[v]);
-    return doubts;
 }
 
 /* The terms of one mask, for every row. */
@@ -112,14 +114,13 @@ typedef struct part {
     int64_t start_stride;
 } part;
 
-BV_INLINE bool multiply_part(const bv_matmul_block *block, part p, bool is_last) {
+BV_INLINE int64_t multiply_part(const bv_matmul_block *block, part p, bool is_last) {
     const int64_t rows = block->rows, stride = block->panel_stride;
     const int64_t pace = bv_ceil_div(BV_SPARSE_DEPTH, rows);
     const float *panels[PANELS];
     BV_UNROLL
     for (int i = 0; i < PANELS; i++)
         panels[i] = p.b + i * stride;
-    vi32 doubts = {0};
     for (int64_t row = 0, fetched = 0; row < rows; row++, p.start += p.start_stride) {
         vf32 sums[VECTORS];
         BV_UNROLL
@@ -144,7 +145,9 @@ BV_INLINE bool multiply_part(const bv_matmul_block *block, part p, bool is_last)
                     sums[v]);
         }
         if (is_last) {
-            doubts |= finish_row(block, row, sums);
+            if (has_negative_zero(sums))
+                return row;
+            finish_row(block, row, sums);
             continue;
         }
         float *kept = block->sums + row * BV_SPARSE_COLUMNS;
@@ -152,10 +155,10 @@ BV_INLINE bool multiply_part(const bv_matmul_block *block, part p, bool is_last)
         for (int64_t v = 0; v < VECTORS; v++)
             vf32_store(kept + v * V_LANES, sums[v]);
     }
-    return vi32_signs(doubts) == 0;
+    return rows;
 }
 
-static bool multiply(const bv_matmul_block *block, const uint64_t *masks) {
+static int64_t multiply(const bv_matmul_block *block, const uint64_t *masks) {
     BV_ASSERT(block->columns == BV_SPARSE_COLUMNS && block->depth > 0 && !block->start);
     static const float zeros[BV_SPARSE_COLUMNS];
     const int64_t depth = block->depth / block->runs;

@@ -15,7 +15,7 @@ static inline int64_t bv_masks_per_row(int64_t depth, int64_t runs) {
 typedef struct bv_sparse_matmul_kernel {
     /* Marks what is not zero in A. Gives up if there are too few zeros to gain by. */
     bool (*mark)(const bv_matmul_block *block, uint64_t *masks);
-    /* For BV_SPARSE_COLUMNS, with `sums` for as many, no `start`, and a residual that is not c.
-     * Returns false if a sum is -0, which the terms left out could have made +0. */
-    bool (*multiply)(const bv_matmul_block *block, const uint64_t *masks);
+    /* For BV_SPARSE_COLUMNS, with `sums` for as many and no `start`. Returns how many rows it
+     * finished: it stops at a sum of -0, which the terms left out could have made +0. */
+    int64_t (*multiply)(const bv_matmul_block *block, const uint64_t *masks);
 } bv_sparse_matmul_kernel;

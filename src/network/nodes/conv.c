@@ -346,25 +346,38 @@ static bevel_status add_and_activate(bv_planner *p, const bv_value *residual, bv
     return after.kind == BV_ACTIVATION_NONE ? BEVEL_OK : bv_apply_activation(p, after, y, y);
 }
 
+/* That saves a third of a residual network's arena, and fetching the lines of y. */
+static bool may_overwrite_residual(const bv_planner *p, const conv_layer *l) {
+    const bv_value *others[] = {&l->x, &l->packed, &l->bias, l->offsets, l->mask};
+    for (int i = 0; i < BV_COUNT(others); i++)
+        if (others[i] && others[i]->storage == l->residual.storage)
+            return false;
+    return l->variant != TRANSPOSED && bv_is_spent(p, &l->residual);
+}
+
 /* `l` has its weights' geometry, the packed weights and the activations. */
 static bevel_status convolve(bv_planner *p, const bv_node *node, conv_layer *l, const bv_value *x,
                              const bv_value *bias, const bv_value *residual, bv_value *out) {
     bv_float_conv *c = &l->conv;
     BV_TRY(read_input(p, node, x, l));
     BV_TRY(read_vector(p, bias, c->out_channels, &l->bias));
-    BV_TRY(bv_new_value(p, BV_F32, 4, (int64_t[]){c->images, c->out_channels, c->out[0], c->out[1]},
-                        channels_last, &l->y));
+    const int64_t shape[] = {c->images, c->out_channels, c->out[0], c->out[1]};
+    BV_TRY(bv_new_value(p, BV_F32, 4, shape, channels_last, &l->y));
     *out = bv_from_image(&l->y, l->ndim);
-    if (bv_is_given(residual) && !broadcasts_to(&residual->view, &out->view)) {
+    if (!bv_is_given(residual))
+        return emit_layer(p, node, l);
+    if (!broadcasts_to(&residual->view, &out->view)) {
         const bv_activation after = c->after;
         c->after.kind = BV_ACTIVATION_NONE;
         BV_TRY(emit_layer(p, node, l));
         return add_and_activate(p, residual, after, out);
     }
-    if (bv_is_given(residual)) {
-        BV_TRY(bv_broadcast(p, residual, l->ndim, out->view.shape, &l->residual));
-        l->residual = bv_as_image(&l->residual);
-        BV_TRY(read_pixels(p, &l->residual, &c->residual_pixel));
+    BV_TRY(bv_broadcast(p, residual, l->ndim, out->view.shape, &l->residual));
+    l->residual = bv_as_image(&l->residual);
+    BV_TRY(read_pixels(p, &l->residual, &c->residual_pixel));
+    if (may_overwrite_residual(p, l)) {
+        l->y.storage = l->residual.storage;
+        *out = bv_from_image(&l->y, l->ndim);
     }
     return emit_layer(p, node, l);
 }
