@@ -77,16 +77,16 @@ bevel_status bv_plan_pooling(bevel_context *context, const bevel_pool_windows *p
     bv_pool_axis axes[3];
     BV_TRY(bv_plan_pool_axes(context, pooling, x, out, axes));
     const int64_t most_taps = axes[0].most_taps * axes[1].most_taps * axes[2].most_taps;
-    plan->row = (bv_pool_row){.width = x->sizes[2],
-                              .channels = x->channels,
-                              .spans = axes[2].spans,
-                              .out_width = out->sizes[2],
-                              .dilation = axes[2].dilation,
-                              .most_taps = axes[2].most_taps,
-                              .direct = axes[2].most_taps * out->sizes[2] <= 2 * x->sizes[2] &&
-                                        most_taps <= MOST_DIRECT_TAPS,
-                              .divisor = pooling->adaptive ? 0 : pooling->divisor,
-                              .qparams = qparams};
+    plan->row = (bv_qpool_row){.width = x->sizes[2],
+                               .channels = x->channels,
+                               .spans = axes[2].spans,
+                               .out_width = out->sizes[2],
+                               .dilation = axes[2].dilation,
+                               .most_taps = axes[2].most_taps,
+                               .direct = axes[2].most_taps * out->sizes[2] <= 2 * x->sizes[2] &&
+                                         most_taps <= MOST_DIRECT_TAPS,
+                               .divisor = pooling->adaptive ? 0 : pooling->divisor,
+                               .qparams = qparams};
     bv_split_shape summed;
     plan->is_mean = averages && bv_pools_whole_axes(axes, x, out, &summed) &&
                     summed.count > (x->channels < FEWEST_PLANES ? LONGEST_NARROW_WINDOW
@@ -119,7 +119,7 @@ typedef struct pooling_job {
 } pooling_job;
 
 /* `slices` holds the taps of `depth`, each from row `first_row` on. */
-static void pool_rows(const bv_pooling_plan *plan, bv_pool_row *row, const uint8_t *slices,
+static void pool_rows(const bv_pooling_plan *plan, bv_qpool_row *row, const uint8_t *slices,
                       int64_t slice_step, bv_pool_span depth, int64_t first_row, int64_t begin,
                       int64_t end, uint8_t *out) {
     const int64_t row_bytes = row->width * row->channels;
@@ -149,7 +149,7 @@ static void pool_band(const pooling_job *job, int64_t index, char *own) {
     const uint8_t *x = job->x + image * x_bytes + depth.first * slice_bytes;
     uint8_t *out = job->out + image * out_bytes +
                    (z * plan->out.sizes[1] + begin) * plan->out.sizes[2] * plan->out.channels;
-    bv_pool_row row = plan->row;
+    bv_qpool_row row = plan->row;
     row.rows = bv_slot_at(own, plan->rows);
     row.buffer = bv_slot_at(own, plan->buffer);
     row.totals = bv_slot_at(own, plan->totals);

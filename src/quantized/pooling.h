@@ -8,11 +8,11 @@
 typedef struct bv_pooling_plan {
     bool is_mean; /* then only `mean` runs */
     bv_qreduce_plan mean;
-    void (*pool_row)(const bv_pool_row *row, uint8_t *out);
+    void (*pool_row)(const bv_qpool_row *row, uint8_t *out);
     const bv_transpose_kernels *layout_kernels;
     bv_images x, out;
     bv_pool_axis depth, height;
-    bv_pool_row row;     /* the fields that all rows share */
+    bv_qpool_row row;    /* the fields that all rows share */
     int64_t planes;      /* in a group, or 0 where nothing is transposed */
     int64_t band, bands; /* output rows in a band, and bands in a slice */
     bv_schedule schedule;

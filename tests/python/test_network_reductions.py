@@ -152,3 +152,15 @@ def test_a_large_mean_does_not_hide_the_variance():
 def test_a_likely_class_keeps_the_digits_of_its_log_probability():
     (y,) = in_any_layout([node("LogSoftmax", "x", "y")], F([[0, -30, -30], [0, 0, -30]]))
     np.testing.assert_allclose(y[:, 0], [-2 * np.exp(-30), -np.log(2)], rtol=1e-6)
+
+
+def test_a_batch_norm_in_training_mode_uses_and_reports_the_batch_s_statistics():
+    rng = np.random.default_rng(0)
+    x, parts = rng.standard_normal((2, 3, 9), np.float32), rng.random((4, 3), np.float32)
+    norm = node("BatchNormalization", "x s b m v", "n mean variance", training_mode=1, momentum=0.7)
+    check(
+        [norm, node("Relu", "n", "y")],
+        {"x": x},
+        dict(zip("sbmv", parts, strict=True)),
+        "y mean variance",
+    )

@@ -179,18 +179,55 @@ static bevel_status read_channels(bv_planner *p, const bv_value *vector, const b
     return bv_reshape(p, vector, x->ndim > 1 ? x->ndim - 1 : 0, shape, out);
 }
 
+static bevel_status mean_by_channel(bv_planner *p, const bv_value *x, bv_value *mean) {
+    int64_t others[BEVEL_MAX_DIMS] = {0};
+    for (int d = 2; d < x->view.ndim; d++)
+        others[d - 1] = d;
+    bv_value axes;
+    BV_TRY(bv_known_value(p, BV_I64, 1, (int64_t[]){bv_max(x->view.ndim - 1, 1)}, others, &axes));
+    return bv_apply(p, &(bv_application){"ReduceMean", BV_OPERANDS(x, &axes)}, mean);
+}
+
+/* Replaces a mean or a variance by the batch's own. `running`, if not NULL, gets their blend. */
+static bevel_status update_statistic(bv_planner *p, const bv_node *node, const bv_value *samples,
+                                     bv_value *statistic, bv_value *running) {
+    const bv_value old = *statistic;
+    BV_TRY(mean_by_channel(p, samples, statistic));
+    if (!running)
+        return BEVEL_OK;
+    bv_value momentum;
+    BV_TRY(bv_known_value(p, BV_F32, 0, NULL, &(float){bv_float_attribute(node, "momentum", 0.9F)},
+                          &momentum));
+    BV_TRY(transform(p, (bv_activation){0},
+                     (const bv_value *[]){&old, statistic, &momentum, statistic}, running));
+    return bv_reshape(p, running, 1, &old.view.count, running);
+}
+
+/* Exporters use training_mode for weight standardization, as in NFNet and BiT. */
+static bevel_status use_batch_statistics(bv_planner *p, const bv_node *node, const bv_value *x,
+                                         bv_value *mean, bv_value *variance, bv_value *out) {
+    bv_value squares;
+    BV_TRY(update_statistic(p, node, x, mean, node->output_count > 1 ? &out[1] : NULL));
+    BV_TRY(bv_apply(p, &(bv_application){"Sub", BV_OPERANDS(x, mean)}, &squares));
+    BV_TRY(bv_apply(p, &(bv_application){"Mul", BV_OPERANDS(&squares, &squares)}, &squares));
+    return update_statistic(p, node, &squares, variance, node->output_count > 2 ? &out[2] : NULL);
+}
+
 static bevel_status plan_batch_norm(bv_planner *p, const bv_node *node, const bv_value *in,
                                     bv_value *out) {
     enum { SCALE, BIAS, MEAN, VARIANCE };
-    if (bv_int_attribute(node, "training_mode", 0))
+    const bool is_training = bv_int_attribute(node, "training_mode", 0);
+    if (!is_training && node->output_count > 1)
         return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
-                       "training_mode is not supported: export the model for inference");
+                       "only training_mode has running statistics as outputs");
     bv_activation activation;
     bv_value v[4], factor;
     BV_TRY(bv_read_activation(bv_context_of(p), node, &activation));
     BV_TRY(bv_expect_type(p, in, BV_F32));
     for (int i = 0; i < 4; i++)
         BV_TRY(read_channels(p, &in[1 + i], &in->view, &v[i]));
+    if (is_training)
+        BV_TRY(use_batch_statistics(p, node, in, &v[MEAN], &v[VARIANCE], out));
     BV_TRY(deviation_from(p, node, &v[VARIANCE], &factor));
     BV_TRY(bv_apply(p, &(bv_application){"Div", BV_OPERANDS(&v[SCALE], &factor)}, &factor));
     return transform(p, activation, (const bv_value *[]){in, &v[MEAN], &factor, &v[BIAS]}, out);
@@ -317,7 +354,7 @@ const bv_node_kind bv_norms_nodes[] = {
     {"RMSNormalization", plan_layer_norm, 2, 2, 1, "axis:int epsilon:float stash_type:int", false},
     {"Normalize", plan_normalize, 1, 3, 1, "axes:ints! centered:int epsilon:float"},
     {"LpNormalization", plan_lp_norm, 1, 1, 1, "axis:int p:int"},
-    {"BatchNormalization", plan_batch_norm, 5, 5, 1,
+    {"BatchNormalization", plan_batch_norm, 5, 5, 3,
      "epsilon:float momentum:float training_mode:int " BV_ACTIVATION_ATTRIBUTES},
     {"InstanceNormalization", plan_group_norm, 3, 3, 1, "epsilon:float " BV_ACTIVATION_ATTRIBUTES},
     {"GroupNormalization", plan_group_norm, 3, 3, 1,

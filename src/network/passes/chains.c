@@ -88,7 +88,7 @@ static bevel_status activate_norm(bevel_context *context, bevel_network *network
     const bool is_by_channel =
         bv_is_kind(norm, "BatchNormalization") || bv_is_kind(norm, "InstanceNormalization") ||
         bv_is_kind(norm, "GroupNormalization") || bv_is_kind(norm, "NormalizeGroups");
-    if (!is_by_channel || norm->outputs[0]->uses > 1 ||
+    if (!is_by_channel || norm->output_count > 1 || norm->outputs[0]->uses > 1 ||
         bv_find_attribute(norm, attributes[0].name) || bv_find_attribute(norm, attributes[1].name))
         return BEVEL_OK;
     for (int i = 0; i < norm->attribute_count; i++)

@@ -13,13 +13,13 @@ BV_INLINE vu8 scaled_codes(vf32 steps[4], float factor, bool small, int32_t zero
     return to_codes(steps, small, zero_point);
 }
 
-BV_INLINE bool is_alike(const bv_pool_row *row, int64_t pixel, bv_pool_span span) {
+BV_INLINE bool is_alike(const bv_qpool_row *row, int64_t pixel, bv_pool_span span) {
     return pixel < row->out_width && row->spans[pixel].count == span.count &&
            row->spans[pixel].share == span.share;
 }
 
 /* The pixels from `pixel` on whose windows are like its own. Returns the next. */
-BV_INLINE int64_t pool_directly(const bv_pool_row *row, bool averages, uint8_t flip, int64_t pixel,
+BV_INLINE int64_t pool_directly(const bv_qpool_row *row, bool averages, uint8_t flip, int64_t pixel,
                                 int64_t row_count, int64_t taps, uint8_t *restrict out) {
     BV_ASSERT(row->channels >= V_BYTES && row_count * taps <= BV_MOST_TAPS_IN_16_BITS);
     const bv_pool_span span = row->spans[pixel];
@@ -52,7 +52,8 @@ BV_INLINE int64_t pool_directly(const bv_pool_row *row, bool averages, uint8_t f
     return pixel;
 }
 
-BV_INLINE void pool_each_window(const bv_pool_row *row, bool averages, uint8_t flip, uint8_t *out) {
+BV_INLINE void pool_each_window(const bv_qpool_row *row, bool averages, uint8_t flip,
+                                uint8_t *out) {
     for (int64_t pixel = 0; pixel < row->out_width;) {
         const int64_t taps = row->spans[pixel].count;
         if (row->row_count == 2 && taps == 2)
@@ -68,7 +69,7 @@ BV_INLINE void pool_each_window(const bv_pool_row *row, bool averages, uint8_t f
     }
 }
 
-BV_INLINE bool try_directly(const bv_pool_row *row, bool averages, uint8_t *out) {
+BV_INLINE bool try_directly(const bv_qpool_row *row, bool averages, uint8_t *out) {
     if (!row->direct || row->channels < V_BYTES)
         return false;
     if (row->qparams.flip)
@@ -78,7 +79,7 @@ BV_INLINE bool try_directly(const bv_pool_row *row, bool averages, uint8_t *out)
     return true;
 }
 
-BV_INLINE void maximum_down(const bv_pool_row *row, int64_t row_count, uint8_t *restrict highest) {
+BV_INLINE void maximum_down(const bv_qpool_row *row, int64_t row_count, uint8_t *restrict highest) {
     const int64_t count = row->width * row->channels;
     const uint8_t flip = row->qparams.flip;
     for (int64_t next = 0; next < count; next += V_BYTES) {
@@ -90,7 +91,7 @@ BV_INLINE void maximum_down(const bv_pool_row *row, int64_t row_count, uint8_t *
     }
 }
 
-BV_INLINE void maximum_across(const bv_pool_row *row, const uint8_t *first, int64_t taps,
+BV_INLINE void maximum_across(const bv_qpool_row *row, const uint8_t *first, int64_t taps,
                               uint8_t *out, int64_t room) {
     for (int64_t c = 0; c < row->channels; c += V_BYTES) {
         vu8 codes = {0};
@@ -100,8 +101,8 @@ BV_INLINE void maximum_across(const bv_pool_row *row, const uint8_t *first, int6
     }
 }
 
-static void maximum(const bv_pool_row *given, uint8_t *out) {
-    const bv_pool_row row = *given;
+static void maximum(const bv_qpool_row *given, uint8_t *out) {
+    const bv_qpool_row row = *given;
     if (try_directly(&row, false, out))
         return;
     if (row.row_count == 2)
@@ -124,7 +125,7 @@ static void maximum(const bv_pool_row *given, uint8_t *out) {
     }
 }
 
-BV_INLINE void sum_down(const bv_pool_row *row, int64_t row_count, uint16_t *restrict sums) {
+BV_INLINE void sum_down(const bv_qpool_row *row, int64_t row_count, uint16_t *restrict sums) {
     BV_ASSERT(row_count <= BV_MOST_TAPS_IN_16_BITS);
     const int64_t count = row->width * row->channels;
     const uint8_t flip = row->qparams.flip;
@@ -162,7 +163,7 @@ BV_INLINE void sum_across(const uint16_t *first, int64_t taps, int64_t step, boo
 }
 
 /* As pool_directly, from the sums of the vertical pass. */
-BV_INLINE int64_t average_across(const bv_pool_row *row, int64_t pixel, int64_t taps,
+BV_INLINE int64_t average_across(const bv_qpool_row *row, int64_t pixel, int64_t taps,
                                  bool fits_16_bits, uint8_t *out) {
     const bv_pool_span span = row->spans[pixel];
     const int64_t channels = row->channels, step = row->dilation * channels;
@@ -184,7 +185,7 @@ BV_INLINE int64_t average_across(const bv_pool_row *row, int64_t pixel, int64_t 
 
 /* For windows that would overflow those sums. They are so tall that only the vertical pass matters.
  */
-static void average_huge(bv_pool_row row, uint8_t *out) {
+static void average_huge(bv_qpool_row row, uint8_t *out) {
     const int64_t count = row.width * row.channels;
     int64_t *restrict totals = row.totals;
     memset(totals, 0, count * sizeof *totals);
@@ -206,8 +207,8 @@ static void average_huge(bv_pool_row row, uint8_t *out) {
         }
 }
 
-static void average(const bv_pool_row *given, uint8_t *out) {
-    const bv_pool_row row = *given;
+static void average(const bv_qpool_row *given, uint8_t *out) {
+    const bv_qpool_row row = *given;
     const int64_t most_taps = row.row_count * row.most_taps;
     if (row.row_count > BV_MOST_TAPS_IN_16_BITS || most_taps > BV_MOST_TAPS_IN_32_BITS) {
         average_huge(row, out);
