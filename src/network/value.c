@@ -117,9 +117,14 @@ static bevel_status run_copy(bevel_context *context, const void *plan, const bv_
     return BEVEL_OK;
 }
 
+/* In the order that `to` has in memory, in which more axes merge and the writes move forward. */
 bevel_status bv_copy_into(bv_planner *planner, const bv_value *from, const bv_value *to) {
-    return to->view.count ? bv_emit(planner, &(bv_step_spec){run_copy, BV_OPERANDS(from, to)})
-                          : BEVEL_OK;
+    if (to->view.count == 0)
+        return BEVEL_OK;
+    int order[BEVEL_MAX_DIMS];
+    bv_order_of(to, order);
+    const bv_value source = bv_permuted(from, order), target = bv_permuted(to, order);
+    return bv_emit(planner, &(bv_step_spec){run_copy, BV_OPERANDS(&source, &target)});
 }
 
 static bevel_status relay(bv_planner *planner, const bv_value *x, const int *order, bv_value *out) {

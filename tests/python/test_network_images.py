@@ -231,3 +231,11 @@ def test_a_point_that_is_nan_harms_only_its_query():
     _, (y,) = run_everywhere(model(nodes, inputs, constants), inputs)
     assert np.isnan(y[1, :, 5]).all()
     assert (~np.isfinite(y)).sum() == 8
+
+
+@pytest.mark.parametrize("output", ["y", "s0"])
+def test_a_grid_may_be_float64(output):
+    nodes, inputs, constants = deformable_attention(2, 8, [4, 4])
+    wide = inputs | {"g0": inputs["g0"].astype(np.float64)}
+    got, expected = (run(load(model(nodes, x, constants, [output])), x) for x in (wide, inputs))
+    assert_same_bits(got, expected)

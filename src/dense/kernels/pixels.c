@@ -89,8 +89,8 @@ BV_INLINE void blend_taps(bool is_indexed, const tap_list *taps, float *out) {
     int64_t c = 0;
     for (; c + BLOCK_LANES <= taps->channels; c += BLOCK_LANES)
         blend_block(is_indexed, BLOCK, taps, c, out);
-    for (; c + V_LANES <= taps->channels; c += V_LANES)
-        blend_block(is_indexed, 1, taps, c, out);
+    for (; c < taps->channels && taps->channels >= V_LANES; c += V_LANES) /* the last overlaps */
+        blend_block(is_indexed, 1, taps, bv_min(c, taps->channels - V_LANES), out);
     /* Planar and RGB images have only these, and partial vectors would cost them more. */
     for (; c < taps->channels; c++) {
         float sum = empty_sum(taps);
@@ -105,13 +105,26 @@ static void blend(const float *const *pixels, const float *weights, int64_t taps
     blend_taps(false, &(tap_list){pixels, NULL, NULL, weights, taps, channels}, out);
 }
 
-static void filter_row(const bv_filter *filter, const float *row, int64_t channels, float *out) {
-    tap_list taps = {NULL, row, filter->indices, filter->weights, filter->taps, channels};
-    for (int64_t i = 0, count = filter->count; i < count; i++) {
+BV_INLINE void filter_pixels(const bv_filter *filter, int64_t count, const float *row,
+                             int64_t channels, float *out) {
+    tap_list taps = {NULL, row, filter->indices, filter->weights, count, channels};
+    for (int64_t i = 0, outputs = filter->count; i < outputs; i++) {
         blend_taps(true, &taps, out + i * channels);
-        taps.indices += taps.count;
-        taps.weights += taps.count;
+        taps.indices += count;
+        taps.weights += count;
     }
+}
+
+/* With one channel the loops would cost more than their work, unless their counts are known. */
+static void filter_row(const bv_filter *filter, const float *row, int64_t channels, float *out) {
+    if (channels == 1 && filter->taps == 1)
+        filter_pixels(filter, 1, row, 1, out);
+    else if (channels == 1 && filter->taps == 2)
+        filter_pixels(filter, 2, row, 1, out);
+    else if (channels == 1 && filter->taps == 4)
+        filter_pixels(filter, 4, row, 1, out);
+    else
+        filter_pixels(filter, filter->taps, row, channels, out);
 }
 
 /* ---- Bilinear samples. Here lanes are points. ---- */

@@ -2,7 +2,7 @@
  * from the data is a guard, so the rest is planned again when it changes. */
 #include "network/nodes/indexing.h"
 
-enum { MOST_TRIPS = 10000 };
+enum { MOST_TRIPS = 10000, MOST_RESULTS = 1 << 20 /* of all the trips */ };
 
 static bevel_status expect_ports(bv_planner *p, const bv_graph *graph, int64_t inputs,
                                  int64_t outputs) {
@@ -82,15 +82,16 @@ static bevel_status plan_loop(bv_planner *p, const bv_node *node, const bv_value
     if (!has_condition)
         BV_TRY(bv_known_value(p, BV_BOOL, 0, NULL, &(uint8_t){1}, &state[1]));
 
+    const int64_t most = bv_min(MOST_TRIPS, MOST_RESULTS / body->outputs.count);
     trip *last = NULL, *next;
     for (bool goes_on = true; trips < limit; trips++) {
         if (has_condition)
             BV_TRY(read_condition(p, &state[1], &goes_on));
         if (!goes_on)
             break;
-        if ((has_condition ? trips + 1 : limit) > MOST_TRIPS)
-            return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "it takes more than %d trips",
-                           MOST_TRIPS);
+        if ((has_condition ? trips + 1 : limit) > most)
+            return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "it takes more than %" PRId64 " trips",
+                           most);
         BV_TRY(bv_known_value(p, BV_I64, 0, NULL, &trips, &state[0]));
         BV_TRY(bv_apply_graph(p, body, state, results));
         memcpy(state + 1, results, (1 + carried) * sizeof *state);

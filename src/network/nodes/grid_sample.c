@@ -11,6 +11,9 @@
 #include "core/axes.h"
 #include "network/nodes/indexing.h"
 
+/* torch's older exporter can leave a grid in float64. */
+enum { GRID_TYPES = BV_F32 | BV_F64 };
+
 static bevel_status with_dense_channels(bv_planner *p, const bv_value *x, bv_value *out) {
     int order[BEVEL_MAX_DIMS];
     bv_channels_last_order(x->view.ndim, order);
@@ -18,6 +21,11 @@ static bevel_status with_dense_channels(bv_planner *p, const bv_value *x, bv_val
     return x->view.shape[1] == 1 || x->view.strides[1] == sizeof(float)
                ? BEVEL_OK
                : bv_in_order(p, x, order, out);
+}
+
+static bevel_status like_image(bv_planner *p, const bv_value *grid, const bv_value *image,
+                               bv_value *out) {
+    return bv_apply(p, &(bv_application){"CastLike", BV_OPERANDS(grid, image)}, out);
 }
 
 static bevel_status run_grid_sample(bevel_context *context, const void *plan,
@@ -36,7 +44,7 @@ static bevel_status plan_grid_sample(bv_planner *p, const bv_node *node, const b
     BV_TRY(bv_choice_attribute(context, node, "mode", modes, &mode));
     BV_TRY(bv_choice_attribute(context, node, "padding_mode", paddings, &padding));
     BV_TRY(bv_expect_type(p, &in[0], BV_F32));
-    BV_TRY(bv_expect_type(p, &in[1], BV_F32));
+    BV_TRY(bv_expect_type(p, &in[1], GRID_TYPES));
     BV_TRY(bv_expect_dims(p, &in[0], 3, 2 + BV_MOST_GRID_DIMS));
     BV_TRY(bv_expect_dims(p, &in[1], ndim, ndim));
     bevel_shape points = bv_shape_of(&in[1].view), shape = bv_shape_of(&in->view);
@@ -54,7 +62,8 @@ static bevel_status plan_grid_sample(bv_planner *p, const bv_node *node, const b
                                       bv_int_attribute(node, "align_corners", 0) != 0};
     bv_value x, grid;
     BV_TRY(with_dense_channels(p, &in[0], &x));
-    BV_TRY(bv_in_order(p, &in[1], NULL, &grid));
+    BV_TRY(like_image(p, &in[1], &x, &grid));
+    BV_TRY(bv_in_order(p, &grid, NULL, &grid));
     return bv_emit(p, &(bv_step_spec){run_grid_sample, BV_PLAN(plan), BV_OPERANDS(&x, &grid, out)});
 }
 
@@ -83,7 +92,7 @@ static bool are_regular(const bv_node *node, const level_list *levels, bevel_sha
     int64_t points = 0;
     for (int i = 0; i < levels->count; i++) {
         const bv_view *x = &levels->images[i].view, *g = &levels->grids[i].view;
-        if (x->type != BV_F32 || g->type != BV_F32 || x->ndim != 4 || g->ndim != 4 ||
+        if (x->type != BV_F32 || !(g->type & GRID_TYPES) || x->ndim != 4 || g->ndim != 4 ||
             x->count == 0 || g->count == 0 || x->shape[0] != image[0] || x->shape[1] != image[1] ||
             g->shape[0] != image[0] || g->shape[1] != grid[1] || g->shape[3] != 2 ||
             (is_stacked && g->shape[2] != grid[2]))
@@ -171,14 +180,15 @@ static bevel_status plan_deformable_attention(bv_planner *p, const bv_node *node
         return sum_plainly(p, node, in, &levels, out);
 
     bv_level_sum_plan plan = {0};
-    bv_value images[BV_MOST_SAMPLED_LEVELS];
+    bv_value images[BV_MOST_SAMPLED_LEVELS], grids[BV_MOST_SAMPLED_LEVELS];
     const bv_value *operands[2 + 2 * BV_MOST_SAMPLED_LEVELS] = {out, in};
     for (int i = 0; i < levels.count; i++) {
         BV_TRY(with_dense_channels(p, &levels.images[i], &images[i]));
         if (!bv_add_level(&plan, &images[i].view, levels.grids[i].view.shape[2]))
             return sum_plainly(p, node, in, &levels, out);
+        BV_TRY(like_image(p, &levels.grids[i], &images[i], &grids[i]));
         operands[2 + i] = &images[i];
-        operands[2 + levels.count + i] = &levels.grids[i];
+        operands[2 + levels.count + i] = &grids[i];
     }
     /* With a query's heads side by side, as the projection that follows wants them. */
     BV_TRY(bv_new_value(p, BV_F32, 3, sizes, (int[]){2, 0, 1}, out));
