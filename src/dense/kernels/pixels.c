@@ -22,8 +22,8 @@ BV_INLINE void pool_block(bool is_max, int vectors, int64_t lanes, const bv_pool
                 for (int64_t v = 0; v < vectors; v++) {
                     const vf32 x = vf32_load_part(pixel + v * V_LANES, lanes);
                     /* All ones is a NaN, which later maxima keep. */
-                    results[v] =
-                        is_max ? (vf32)((vi32)vf32_max(x, results[v]) | (x != x)) : results[v] + x;
+                    results[v] = is_max ? (vf32)((vi32)vf32_max(x, results[v]) | vf32_is_nan(x))
+                                        : results[v] + x;
                 }
             }
     const float divisor = (float)row->share * (float)span.share;
@@ -149,7 +149,7 @@ BV_INLINE neighbours neighbours_of(const float *coordinates, const int32_t *size
         n.is_inside[side] = (index + side >= 0) & (index + side < size);
         n.offsets[side] = ((index + side) & n.is_inside[side]) * stride;
         const vi32 weight = (vi32)(side ? fraction : 1 - fraction) & n.is_inside[side];
-        n.weights[side] = (vf32)(weight | (exact != exact));
+        n.weights[side] = (vf32)(weight | vf32_is_nan(exact));
     }
     return n;
 }
@@ -172,7 +172,7 @@ static void attend(const bv_point_images *images, const bv_query_points *points,
             products[corner] =
                 y.weights[row] * x.weights[column] * vf32_load(points->weights + first);
             counts[corner] =
-                (y.is_inside[row] & x.is_inside[column]) | (products[corner] != products[corner]);
+                (y.is_inside[row] & x.is_inside[column]) | vf32_is_nan(products[corner]);
         }
         /* The taps that count are packed without a branch. */
         for (int64_t lane = 0; lane < bv_min(V_LANES, images->count - first); lane++) {
