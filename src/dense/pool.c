@@ -29,7 +29,7 @@ static void pool_rows(int64_t begin, int64_t end, void *argument) {
         const int64_t image = row / to[1] / to[0];
         const bv_pool_span z = plan->windows[0].spans[row / to[1] % to[0]];
         const bv_pool_span y = plan->windows[1].spans[row % to[1]];
-        plan->kernel(&(bv_pool_row){
+        plan->kernel(&(bv_float_pool_row){
             job->x + (image * from[0] + z.first) * slice_stride + y.first * row_stride, z.count,
             slice_stride * plan->windows[0].dilation, y.count,
             row_stride * plan->windows[1].dilation, z.share * y.share, &plan->windows[2], to[2],

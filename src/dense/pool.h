@@ -8,7 +8,7 @@ typedef struct bv_float_pool_plan {
     int64_t pixel_stride; /* of x, in floats */
     bv_pool_axis windows[3];
     /* bv_plan_float_pool sets the rest. */
-    void (*kernel)(const bv_pool_row *row);
+    void (*kernel)(const bv_float_pool_row *row);
     int64_t rows_per_task;
 } bv_float_pool_plan;
 

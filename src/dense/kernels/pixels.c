@@ -7,7 +7,7 @@ enum { BLOCK = 4, BLOCK_LANES = BLOCK * V_LANES };
 
 /* ---- Pooling ---- */
 
-BV_INLINE void pool_block(bool is_max, int vectors, int64_t lanes, const bv_pool_row *row,
+BV_INLINE void pool_block(bool is_max, int vectors, int64_t lanes, const bv_float_pool_row *row,
                           bv_pool_span span, const float *first, float *out) {
     const int64_t step = row->columns->dilation * row->pixel_stride;
     vf32 results[BLOCK];
@@ -32,8 +32,8 @@ BV_INLINE void pool_block(bool is_max, int vectors, int64_t lanes, const bv_pool
         vf32_store_part(out + v * V_LANES, is_max ? results[v] : results[v] / divisor, lanes);
 }
 
-BV_INLINE void pool(bool is_max, const bv_pool_row *given) {
-    const bv_pool_row row = *given; /* which no store can then alias */
+BV_INLINE void pool(bool is_max, const bv_float_pool_row *given) {
+    const bv_float_pool_row row = *given; /* which no store can then alias */
     for (int64_t i = 0; i < row.width; i++) {
         const bv_pool_span span = row.columns->spans[i];
         const float *first = row.first + span.first * row.pixel_stride;
@@ -46,8 +46,8 @@ BV_INLINE void pool(bool is_max, const bv_pool_row *given) {
     }
 }
 
-static void max_pool(const bv_pool_row *row) { pool(true, row); }
-static void average_pool(const bv_pool_row *row) { pool(false, row); }
+static void max_pool(const bv_float_pool_row *row) { pool(true, row); }
+static void average_pool(const bv_float_pool_row *row) { pool(false, row); }
 
 /* ---- Weighted sums ---- */
 

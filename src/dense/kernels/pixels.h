@@ -5,13 +5,13 @@
 #include "image/pooling.h"
 
 /* A row of windows, which all cover the same slices and rows of the image. */
-typedef struct bv_pool_row {
+typedef struct bv_float_pool_row {
     const float *first; /* the first of those rows */
     int64_t slices, slice_stride, rows, row_stride, share;
     const bv_pool_axis *columns;
     int64_t width, pixel_stride, channels;
     float *out;
-} bv_pool_row;
+} bv_float_pool_row;
 
 /* Output i is the sum over t of weights[i][t] * input[indices[i][t]]. */
 typedef struct bv_filter {
@@ -36,8 +36,8 @@ typedef struct bv_query_points {
 } bv_query_points;
 
 typedef struct bv_pixel_kernels {
-    void (*max_pool)(const bv_pool_row *row);
-    void (*average_pool)(const bv_pool_row *row);
+    void (*max_pool)(const bv_float_pool_row *row);
+    void (*average_pool)(const bv_float_pool_row *row);
     /* The weighted sum of `taps` pixels, as one chain of fused multiply-adds. */
     void (*blend)(const float *const *pixels, const float *weights, int64_t taps, int64_t channels,
                   float *out);
