@@ -450,7 +450,8 @@ bevel_status bv_plan_and_run(bevel_context *context, const bv_execution *run,
     bool is_kept = true;
     plan->skipping = stale ? stale->skipping : BV_SKIP_BOTH_ENDS;
     bevel_status status = attempt(context, run, stale, failed, plan, &padding);
-    while (status != BEVEL_OK && status != BEVEL_ERROR_INTERRUPTED && padding.has_skipped) {
+    while (status != BEVEL_OK && status != BEVEL_ERROR_INTERRUPTED &&
+           status != BEVEL_ERROR_MEMORY && padding.has_skipped) {
         /* One odd mask must not decide which outputs are zero for later ones. */
         is_kept &= !(padding.is_asked && padding.failed_a_check);
         plan->skipping = padding.has_skipped_first ? BV_SKIP_TRAILING : BV_SKIP_NOTHING;

@@ -168,6 +168,7 @@ static bevel_status run_planned(bevel_context *context, runner *r, const bv_exec
     *ran = least_recently_run(r);
     (*ran)->last_run = 0;
     BV_TRY(bv_plan_and_run(context, run, found, step, *ran));
+    context->message[0] = '\0'; /* of an attempt that was given up */
     (*ran)->last_run = ++r->runs;
     if (found) /* its memory serves the next failed guard */
         found->network_id = found->last_run = 0;

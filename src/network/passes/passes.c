@@ -25,5 +25,6 @@ bevel_status bv_optimize(bevel_context *context, bevel_network *network) {
     bv_prune(network, &network->graph);
     for (int i = 0; i < BV_COUNT(passes); i++)
         BV_TRY(apply(context, network, &network->graph, passes[i]));
+    context->message[0] = '\0'; /* a pass leaves a node that it finds invalid to the planner */
     return BEVEL_OK;
 }
