@@ -1,6 +1,7 @@
 """Models that are nearly right, made from onnx's node tests. Run as a script, it writes them to a
 folder, as the fuzzer's seeds."""
 
+import contextlib
 import copy
 import random
 import sys
@@ -9,7 +10,9 @@ from pathlib import Path
 import numpy as np
 from onnx_cases import OPERATORS, TESTED, cases_of, inputs_of, nodes_of
 from onnx_support import declare
+from safetensors.numpy import save_file
 
+import bevel
 from onnx import AttributeProto, helper, numpy_helper
 
 INTEGERS = [0, 1, -1, 2, -2, 3, 5, 17, -100, 2**16, 2**31 - 1, 2**31, 2**62, 2**63 - 1, -(2**63)]
@@ -104,7 +107,19 @@ def mutants(operator, count, seed=0):
         yield _mutant(rng, rng.choice(cases), cases, 0 if i % 10 == 0 else rng.choice([1, 1, 2, 3]))
 
 
+def _write_in_own_format(source, path):
+    """Without checksums, which would keep the fuzzer's mutations from the reader."""
+    with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, MemoryError):
+        bevel.Network(source, memory_limit=2 << 20).save(path)
+        arrays, metadata = bevel.io.load(path, "copy")
+        save_file(arrays, path, metadata)
+
+
 if __name__ == "__main__":
     for tested in TESTED:
         for index, (contents, _) in enumerate(mutants(tested, 40 + 4 * len(cases_of(tested)))):
-            Path(sys.argv[1], f"{tested}-{index}").write_bytes(contents)
+            (seed := Path(sys.argv[1], f"{tested}-{index}")).write_bytes(contents)
+            if index % 10 == 0:
+                _write_in_own_format(seed, seed.with_suffix(".safetensors"))
+    for saved in Path(__file__).parents[1].glob("compatibility/saved/network-*"):
+        _write_in_own_format(saved, Path(sys.argv[1], saved.name))

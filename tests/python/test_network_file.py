@@ -70,7 +70,7 @@ def with_graph(path, change):
     return copy
 
 
-@pytest.mark.parametrize("make", [encoder])
+@pytest.mark.parametrize("make", [encoder, branches])
 def test_a_saved_network_is_the_same(make, tmp_path, tier):
     proto, inputs = make()
     first = load(proto)
@@ -153,24 +153,28 @@ def test_later_files_are_refused_by_name(path):
         bevel.Network(renamed)
 
 
-@pytest.mark.parametrize("make", [encoder])
-def test_a_mutated_graph_is_refused_or_runs(make, tmp_path):
-    proto, inputs = make()
-    net = load(proto)
+@pytest.mark.parametrize("make", [encoder, branches, None])
+def test_a_mutated_graph_is_refused_or_runs(make, root, tmp_path):
+    if make:
+        proto, inputs = make()
+        net = load(proto)
+    else:  # with every fused kind
+        net = bevel.Network(root / "tests/compatibility/saved/network-1.safetensors")
+        inputs = {"image": normal(1, 2, 4, 6), "mask": np.array([[1] * 5 + [0] * 3])}
     net.save(path := tmp_path / "net.safetensors")
     copy = with_graph(path, bytes)
     assert_same_bits(run(bevel.Network(copy), inputs), run(net, inputs))
-    whole, start = copy.read_bytes(), place_of(copy, "network.graph")
-    random, outcomes = np.random.default_rng(1), set()
-    for at in np.tile(np.arange(load_file(copy)["network.graph"].size), 4):
-        data = bytearray(whole)
-        data[start + at] = random.choice([0, 1, 2, 255, data[start + at] ^ 1 << random.integers(8)])
-        copy.write_bytes(data)
-        try:
-            mutant = bevel.Network(copy, memory_limit=1 << 24)
-            mutant.summary()
-            mutant.run(inputs)
-            outcomes.add("ran")
-        except (ValueError, TypeError, IndexError, OverflowError, MemoryError):
-            outcomes.add("refused")
+    start, random, outcomes = place_of(copy, "network.graph"), np.random.default_rng(1), set()
+    with copy.open("r+b") as file:
+        for at, byte in [*enumerate(load_file(copy)["network.graph"].tolist(), start)] * 2:
+            mutation = random.choice([0, 1, 2, 255, byte ^ 1 << random.integers(8)])
+            os.pwrite(file.fileno(), bytes([mutation]), at)
+            try:
+                mutant = bevel.Network(copy, at % 2 == 1, memory_limit=1 << 24)
+                mutant.summary()
+                mutant.run(inputs)
+                outcomes.add("ran")
+            except (ValueError, TypeError, IndexError, OverflowError, MemoryError):
+                outcomes.add("refused")
+            os.pwrite(file.fileno(), bytes([byte]), at)
     assert outcomes == {"ran", "refused"}
