@@ -25,6 +25,8 @@ build:
 demo: build
 	build/examples/demo build
 	build/bevel score build/model.safetensors build/batch.safetensors >build/scores.txt
+	build/examples/build_network build/network.safetensors
+	build/bevel run build/network.safetensors --shape batch=8
 
 .venv/ready: requirements-dev.txt
 	@tools/require.sh python

@@ -1,2 +1,4 @@
-add_executable(demo demo.c)
-target_link_libraries(demo PRIVATE bevel::bevel m)
+foreach(name build_network classify demo)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE bevel::bevel m)
+endforeach()

@@ -14,6 +14,7 @@ endforeach()
 
 add_test(NAME check COMMAND bevel_cli check --device cpu --threads 3)
 add_test(NAME demo COMMAND demo --small)
+add_test(NAME build_network COMMAND build_network network.safetensors)
 
 # All internal headers in one translation unit, so that a name with two meanings fails the build.
 # Those of the vector layer, the GPU dialect and per-element templates need a build of their own,

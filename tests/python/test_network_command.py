@@ -6,7 +6,9 @@ import re
 import numpy as np
 import processes
 import pytest
+import skimage.data
 from onnx_support import model, node
+from PIL import Image
 
 import bevel
 
@@ -140,3 +142,25 @@ def test_a_mutated_npy_file_is_refused_or_read_as_numpy_reads_it(command, tmp_pa
             np.testing.assert_allclose(np.load("y.npy"), expected @ W, atol=1e-30)
             read += 1
     assert read > 0
+
+
+def test_the_example_in_c_prepares_a_photograph_as_pillow_does(root, tmp_path):
+    """The classes of this network are the pixels of its input."""
+    photograph = Image.fromarray(skimage.data.chelsea())
+    photograph.save(tmp_path / "cat.ppm")
+    inputs = {"x": np.zeros((1, 3, 6, 6), np.float32)}
+    proto = model([node("Flatten", "x", "y")], inputs, shapes={"x": ["batch", 3, 6, 6]})
+    write(tmp_path / "model.onnx", proto)
+    (tmp_path / "labels").write_text("".join(f"pixel {i}\n" for i in range(108)))
+    arguments = [tmp_path / name for name in ("model.onnx", "cat.ppm", "labels")]
+    printed = processes.output_of(root / "build/examples/classify", *arguments)
+
+    square = np.float32(photograph.crop((94, 18, 94 + 263, 18 + 263)))
+    planes = [Image.fromarray(square[..., c]).resize((6, 6), Image.BICUBIC) for c in range(3)]
+    pixels = np.reshape(planes, (3, -1)).T / 255
+    odds = np.exp((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).T.ravel()
+    best = np.argsort(-odds)[:5]
+    lines = re.findall(r"(\S+)%  class (\d+)  pixel \2\n", printed)
+    assert [int(index) for _, index in lines] == best.tolist()
+    shares = [float(share) for share, _ in lines]
+    np.testing.assert_allclose(shares, 100 * odds[best] / odds.sum(), atol=0.06)

@@ -4,6 +4,7 @@ import array
 import copy
 import os
 import pickle
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from types import MappingProxyType
 import array_api_strict
 import numpy as np
 import pytest
+from onnx_cases import OPERATORS
 from onnx_support import load, model, node
 
 import bevel
@@ -198,3 +200,8 @@ def test_a_signal_stops_a_long_run():
         signal.signal(signal.SIGALRM, handler)
     assert stopped.value.__context__ is None
     assert net.run({"x0": [[1]], "ids": [0]})["y"] == 1
+
+
+def test_the_manual_lists_the_operators(root):
+    listed = re.search(r"It has these:\n\n(.*?)\.\n", (root / "docs/networks.md").read_text(), re.S)
+    assert set(re.findall(r"\w+", listed[1])) == OPERATORS
