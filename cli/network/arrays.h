@@ -48,8 +48,8 @@ void free_inputs(const input_set *inputs);
 /* ---- outputs.c ---- */
 
 /* Refuses, before any work, a place whose writing would lose something. */
-void check_destinations(const bevel_network *network, word_list places, const char *model,
-                        word_list inputs);
+void check_destinations(bevel_context *context, const bevel_network *network, word_list places,
+                        const char *model, word_list inputs);
 void write_outputs(bevel_context *context, const bevel_network *network, word_list places,
                    const bevel_named_tensor *outputs);
 

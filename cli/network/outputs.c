@@ -36,9 +36,22 @@ static bool are_same_file(const char *a, const char *b) {
            (stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino);
 }
 
-/* The library guards the contents of a safetensors file itself. */
-void check_destinations(const bevel_network *network, word_list places, const char *model,
-                        word_list inputs) {
+/* Saving keeps a safetensors file's other arrays, and refuses a file that it cannot read. */
+static void check_is_plain(bevel_context *context, const char *path) {
+    bevel_file_options options = bevel_file_defaults();
+    options.mode = BEVEL_FILE_READ_ONLY;
+    bevel_file *file;
+    int64_t count;
+    bevel_file_open(context, path, &options, &file);
+    const bevel_metadata *metadata = bevel_file_metadata(file, &count);
+    for (int64_t i = 0; i < count; i++)
+        if (strncmp(metadata[i].key, "bevel.", strlen("bevel.")) == 0)
+            give_up("'%s' is a %s file, so no output may go there", path, metadata[i].key);
+    bevel_file_close(file);
+}
+
+void check_destinations(bevel_context *context, const bevel_network *network, word_list places,
+                        const char *model, word_list inputs) {
     for (int64_t i = 0; i < places.count; i++) {
         const char *path, *other;
         struct stat facts;
@@ -47,8 +60,10 @@ void check_destinations(const bevel_network *network, word_list places, const ch
             if (are_same_file(path, j < 0 ? model : inputs.words[j]))
                 give_up("'%s' is %s, so no output may go there", path,
                         j < 0 ? "the model" : "an input");
-        if (!ends_with(path, ".npy"))
+        if (!ends_with(path, ".npy")) {
+            check_is_plain(context, path);
             continue;
+        }
         if (stat(path, &facts) == 0 && (!S_ISREG(facts.st_mode) || facts.st_size > 0) &&
             !is_npy_file(path))
             give_up("'%s' is not a .npy file, and writing would destroy it", path);

@@ -160,7 +160,7 @@ int run_network(char **words) {
     const double opened = seconds_now();
     const input_set inputs = a.inputs.count ? read_inputs(context, network, a.inputs)
                                             : generate_inputs(network, a.shapes);
-    check_destinations(network, a.outputs, a.model, inputs.paths);
+    check_destinations(context, network, a.outputs, a.model, inputs.paths);
     for (int64_t i = 0; i < inputs.count && a.inputs.count == 0; i++) {
         fputs("generated:    ", stderr);
         print_array(stderr, &inputs.tensors[i], false);

@@ -90,6 +90,7 @@ def test_inputs_are_generated_and_runs_are_profiled(command):
         ("run one.onnx --output two.onnx", "neither .npy nor .safetensors"),
         ("run one.onnx --output text.safetensors", "would destroy"),
         ("run own.safetensors --output own.safetensors", "is the model"),
+        ("run one.onnx --output own.safetensors", "is a bevel.network file"),
         ("run two.onnx --output y=a.npy --output z=a.npy", "only one output"),
         ("run two.onnx --output a.npy", "as in y=a.npy"),
         ("run one.onnx --output q=a.npy", "names no output"),
