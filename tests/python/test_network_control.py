@@ -188,6 +188,7 @@ def test_recurrent_activations_and_lengths():
         ("ij,jk->ik", [(2, 1), (3, 4)]),
         ("ij,jk->ik", [(2, 0), (0, 4)]),
         (",i->i", [(), (3,)]),
+        ("zy,yw", [(2, 3), (3, 4)]),
     ],
 )
 def test_einsum(equation, shapes, dtype):

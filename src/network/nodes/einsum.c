@@ -3,7 +3,7 @@
 
 /* Labels are numbered: the axes of an ellipsis, aligned at their end, and then A-Z and a-z. So the
  * order of the numbers is that of an output that the equation leaves out. */
-enum { FIRST_LETTER = BEVEL_MAX_DIMS, LABELS = FIRST_LETTER + 52, MOST_OPERANDS = 16 };
+enum { LABELS = 64, FIRST_LETTER = LABELS - 52, MOST_OPERANDS = 16 };
 
 typedef uint64_t label_set;
 
@@ -57,7 +57,7 @@ static int64_t count_letters(const char *text, size_t length) {
 
 /* An ellipsis stands for `unnamed` axes. */
 static bool parse_term(const char *text, size_t length, int64_t unnamed, term *t) {
-    bool fits = unnamed >= 0;
+    bool fits = unnamed >= 0 && unnamed <= FIRST_LETTER;
     t->count = 0;
     for (size_t i = 0; i < length && fits; i++)
         if (strncmp(text + i, "...", 3) == 0)
