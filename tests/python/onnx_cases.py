@@ -56,7 +56,7 @@ def types_of(graph):
 
 
 def is_training(n, case):
-    return attribute(n, "training_mode") or (n.op_type == "Dropout" and len(n.input) == 3)
+    return n.op_type == "Dropout" and len(n.input) == 3
 
 
 def convolves_in_3d(n, case):
