@@ -2,7 +2,7 @@
 
 #include "core/context.h"
 
-enum { MOST_STEM_CHANNELS = 15, COPIED_PER_TASK = 8 << 10 };
+enum { RGB = 3, MOST_STEM_CHANNELS = 15, COPIED_PER_TASK = 8 << 10 };
 
 typedef struct conv_job {
     const bv_direct_conv_plan *plan;
@@ -19,23 +19,30 @@ bool bv_is_stem(const bv_float_conv *conv) {
 
 /* ---- Stems ---- */
 
+BV_INLINE void interleave(const char *from, const int64_t *strides, int64_t channels, int64_t width,
+                          float *to) {
+    const int64_t channel_step = strides[1], step = strides[3];
+    for (int64_t x = 0; x < width; x++, from += step)
+        for (int64_t c = 0; c < channels; c++)
+            *to++ = *(const float *)(from + c * channel_step);
+}
+
 static void copy_rows(int64_t begin, int64_t end, void *argument) {
     const conv_job *job = argument;
     const bv_float_conv *conv = &job->plan->conv;
     const int64_t *padded = job->plan->padded, *strides = job->x->strides;
-    const int64_t channels = conv->in_channels, step = strides[3];
+    const int64_t channels = conv->in_channels, pitch = padded[1] * channels;
     const int64_t width = bv_min(conv->in[1], padded[1] - conv->padding[1]);
     for (int64_t row = begin; row < end; row++) {
         const int64_t y = row % padded[0] - conv->padding[0];
-        float *line =
-            memset(job->copy + row * padded[1] * channels, 0, padded[1] * channels * sizeof(float));
-        for (int64_t c = 0; c < channels && y >= 0 && y < conv->in[0] && width > 0; c++) {
-            const char *from =
-                job->x->data + row / padded[0] * strides[0] + c * strides[1] + y * strides[2];
-            float *to = line + conv->padding[1] * channels + c;
-            for (int64_t x = 0; x < width; x++)
-                to[x * channels] = *(const float *)(from + x * step);
-        }
+        float *line = memset(job->copy + row * pitch, 0, pitch * sizeof(float));
+        if (y < 0 || y >= conv->in[0] || width <= 0)
+            continue;
+        const char *from = job->x->data + row / padded[0] * strides[0] + y * strides[2];
+        if (channels == RGB)
+            interleave(from, strides, RGB, width, line + conv->padding[1] * channels);
+        else
+            interleave(from, strides, channels, width, line + conv->padding[1] * channels);
     }
 }
 
@@ -45,11 +52,18 @@ static void locate_rows(const void *argument, int64_t group, int64_t row, int64_
     const bv_float_conv conv = job->plan->conv;
     const int64_t height = job->plan->padded[0], pitch = job->plan->padded[1] * conv.in_channels;
     bv_conv_position at = bv_conv_position_of(conv.out, row);
-    for (; rows > 0; rows--, bv_next_conv_position(conv.out, &at)) {
-        const float *corner = job->copy + (at.image * height + at.y * conv.stride[0]) * pitch +
-                              at.x * conv.stride[1] * conv.in_channels;
+    const int64_t step = conv.stride[1] * conv.in_channels;
+    while (rows > 0) {
+        const int64_t count = bv_min(rows, conv.out[1] - at.x);
+        const float *line = job->copy + (at.image * height + at.y * conv.stride[0]) * pitch;
         for (int64_t i = 0; i < conv.kernel[0]; i++)
-            *runs++ = corner + i * conv.dilation[0] * pitch;
+            for (int64_t x = 0; x < count; x++)
+                runs[x * conv.kernel[0] + i] =
+                    line + i * conv.dilation[0] * pitch + (at.x + x) * step;
+        runs += count * conv.kernel[0];
+        rows -= count;
+        at.x += count - 1;
+        bv_next_conv_position(conv.out, &at);
     }
 }
 

@@ -7,7 +7,7 @@
 #include "dispatch/sparse_matmul_kernel.h"
 
 enum {
-    FEWEST_SPARSE_ROWS = 12, /* fewer wait for B anyway */
+    FEWEST_SPARSE_ROWS = 12, /* fewer wait for B anyway, but one can leave much of it unread */
     SPARSE_BLOCK_ROWS = 96, /* each part of B comes into L1 once for a block, without prefetching */
 };
 
@@ -85,7 +85,8 @@ static void multiply_strip(const void *argument, const bv_gemm_block *block, int
         work.a = (const float *)strip->a;
         work.a_stride = strip->a_stride / (int64_t)sizeof(float);
     }
-    work.columns = strip->columns;
+    work.columns =
+        column + strip->columns == plan->gemm.gemm.columns ? m->columns - column : strip->columns;
     work.b = o->b + block->product * m->b_stride + column * m->depth;
     work.panel_stride = m->depth * BV_PANEL;
     work.bias = o->bias ? o->bias + block->product * m->bias_stride + column : NULL;
@@ -103,7 +104,7 @@ static void multiply_strip(const void *argument, const bv_gemm_block *block, int
 }
 
 static bool suits_sparse_kernel(const bv_matmul *m) {
-    return m->skips_zeros && !m->source && m->rows >= FEWEST_SPARSE_ROWS &&
+    return m->skips_zeros && !m->source && (m->rows == 1 || m->rows >= FEWEST_SPARSE_ROWS) &&
            m->columns >= BV_SPARSE_COLUMNS && m->depth / m->runs >= BV_SPARSE_DEPTH / 2;
 }
 
@@ -114,17 +115,22 @@ void bv_plan_matmul(const bevel_context *context, const bv_matmul *given, bv_mat
     BV_ASSERT(m->runs > 0 && m->depth % m->runs == 0);
     plan->kernel = bv_matmul_kernel_for(context->tiers);
     const bool is_wide = plan->kernel->tile_columns > BV_PANEL || m->rows <= BV_MATMUL_FEW_ROWS;
-    plan->sparse =
-        !is_wide && suits_sparse_kernel(m) ? bv_sparse_matmul_kernel_for(context->tiers) : NULL;
+    plan->sparse = plan->kernel->tile_columns == BV_PANEL && suits_sparse_kernel(m)
+                       ? bv_sparse_matmul_kernel_for(context->tiers)
+                       : NULL;
     const bool has_terms = m->locate || plan->sparse;
     const int64_t masks = plan->sparse ? bv_masks_per_row(m->depth, m->runs) : 0;
+    /* The kernel is quicker if half a panel comes with the last strip. */
+    const int64_t rest = m->columns % BV_PANEL;
+    const bool joins_rest =
+        !is_wide && !plan->sparse && m->columns > BV_PANEL && rest <= BV_PANEL / 2;
     const bv_gemm gemm = {
         .kernel = plan->sparse ? &sparse_strips
                   : is_wide    ? &wide_strips
                                : &narrow_strips,
         .products = m->products,
         .rows = m->rows,
-        .columns = m->columns,
+        .columns = m->columns - (joins_rest ? rest : 0),
         .depth = m->depth,
         .a = {.source = has_terms || m->source ? produce_rows : NULL,
               .computes = m->source_computes || plan->sparse,

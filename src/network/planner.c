@@ -22,7 +22,7 @@ struct bv_planner {
     bv_value *values; /* by edge id */
     const bv_node *node;
     int64_t node_index, planned;
-    const bv_graph *graph; /* that holds `node` */
+    const bv_graph *graph; /* that holds the node being planned; NULL within bv_apply */
     bv_padding_state padding;
 
     bool eager; /* the node's inputs are known, so its steps run at once */
@@ -314,7 +314,11 @@ bevel_status bv_apply(bv_planner *p, const bv_application *a, bv_value *out) {
     for (int i = 0; i < node.input_count; i++)
         if (a->operands[i] && bv_is_given(a->operands[i]))
             in[i] = *a->operands[i];
-    BV_TRY(plan_node(p, &node, in, results));
+    const bv_graph *graph = p->graph;
+    p->graph = NULL;
+    const bevel_status status = plan_node(p, &node, in, results);
+    p->graph = graph;
+    BV_TRY(status);
     memcpy(out, results, node.output_count * sizeof *out);
     bv_rewind_stack(p->temporary, mark);
     return BEVEL_OK;

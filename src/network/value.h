@@ -86,8 +86,8 @@ bevel_status bv_known_value(bv_planner *planner, bv_type type, int ndim, const i
 
 bool bv_is_known(const bv_value *x);
 
-/* Whether x is as large as its storage, which no later node uses. A node of the graph itself, not
- * one that bv_apply plans, may then treat that as its own. Its other inputs may still share it. */
+/* Whether x is as large as its storage, which no later node uses, so that this node may treat it as
+ * its own. The node's other inputs may still share it. */
 bool bv_is_spent(const bv_planner *planner, const bv_value *x);
 
 /* The elements of x in C order, for a node whose shapes or steps depend on them. If they are not

@@ -11,18 +11,25 @@ typedef struct bv_output_run {
     int64_t pixels;
     const float *residual; /* or NULL */
     float *y;
-    bool ends_in_registers;
+    int64_t channels;
+    bv_activation activation;
+    int64_t in_registers; /* the channels whose epilogue needs no spill */
 } bv_output_run;
 
 BV_INLINE bv_output_run output_run_at(const bv_float_conv *conv, const bv_float_conv_operands *o,
                                       int64_t pixel, int64_t pixels) {
     const bv_activation_kind kind = conv->activation.kind;
-    return (bv_output_run){conv, pixels,
+    const bool is_light = !o->residual && conv->after.kind == BV_ACTIVATION_NONE &&
+                          (kind == BV_ACTIVATION_NONE || kind == BV_ACTIVATION_CLAMP ||
+                           kind == BV_ACTIVATION_HARD_SWISH);
+    const int64_t channels = conv->out_channels;
+    return (bv_output_run){conv,
+                           pixels,
                            o->residual ? o->residual + pixel * conv->residual_pixel : NULL,
-                           o->y + pixel * conv->out_channels,
-                           !o->residual && conv->after.kind == BV_ACTIVATION_NONE &&
-                               (kind == BV_ACTIVATION_NONE || kind == BV_ACTIVATION_CLAMP ||
-                                kind == BV_ACTIVATION_HARD_SWISH)};
+                           o->y + pixel * channels,
+                           channels,
+                           conv->activation,
+                           is_light ? channels & -V_LANES : 0};
 }
 
 static __attribute__((noinline)) void finish_spilled_pixels(const bv_output_run *run,
@@ -47,17 +54,18 @@ BV_INLINE void activate_pixels(bv_activation_kind kind, bv_activation a, vf32 *s
 
 /* `most` is a constant, and at least the run's pixels. */
 BV_INLINE void finish_pixels(const bv_output_run *run, int64_t channel, vf32 *sums, int most) {
-    const int64_t channels = run->conv->out_channels, pixels = run->pixels;
-    if (__builtin_expect(!run->ends_in_registers || channel + V_LANES > channels, 0)) {
+    const int64_t channels = run->channels, pixels = run->pixels;
+    if (__builtin_expect(channel >= run->in_registers, 0)) {
         vf32 spilled[BV_MOST_RUN_PIXELS];
         BV_UNROLL
         for (int i = 0; i < most; i++)
             spilled[i] = sums[i];
-        finish_spilled_pixels(run, channel, spilled);
+        const bv_output_run copy = *run; /* so that the caller's can stay in registers */
+        finish_spilled_pixels(&copy, channel, spilled);
         return;
     }
-    activate_pixels(BV_ACTIVATION_CLAMP, run->conv->activation, sums, most);
-    activate_pixels(BV_ACTIVATION_HARD_SWISH, run->conv->activation, sums, most);
+    activate_pixels(BV_ACTIVATION_CLAMP, run->activation, sums, most);
+    activate_pixels(BV_ACTIVATION_HARD_SWISH, run->activation, sums, most);
     float *y = run->y + channel;
     BV_UNROLL
     for (int i = 0; i < most; i++, y += channels)

@@ -38,50 +38,60 @@ BV_INLINE void prefetch_share(uintptr_t *next, int vectors) {
     *next += (uintptr_t)vectors * V_BYTES;
 }
 
-/* `inside` has a bit for each column that is in the image. */
-BV_INLINE void slide_columns(window *w, int64_t first, int64_t end, int width, int stride,
-                             uint32_t inside) {
-    const int64_t pixel = w->run.conv->x_pixel;
+/* `inside` has a bit for each column that is in the image, and `sure` for each that is known to be.
+ * The front end limits this loop, so every test and address that it spares counts. */
+BV_INLINE void slide_columns(window *given, int64_t first, int64_t end, int width, int stride,
+                             uint32_t inside, uint32_t sure) {
+    window w = *given;
+    const uintptr_t pixel = w.run.conv->x_pixel * sizeof(float);
+    const uintptr_t row_bytes = w.row_stride * sizeof(float);
+    const uintptr_t corner = (uintptr_t)w.x + w.left * pixel; /* which may be in the padding */
+    w.run.pixels = sure ? RUN : w.run.pixels;
     for (int64_t c = first; c < end; c += V_LANES) {
-        const vf32 bias = w->bias ? vf32_load(w->bias + c) : (vf32){0};
+        const vf32 bias = w.bias ? vf32_load(w.bias + c) : (vf32){0};
         vf32 sums[RUN], weights[WIDEST];
         BV_UNROLL
         for (int i = 0; i < RUN; i++)
             sums[i] = bias;
-        if (w->prefetches) {
-            prefetch_share(&w->next_x, RUN * stride * stride);
-            prefetch_share(&w->next_y, RUN);
+        if (w.prefetches) {
+            prefetch_share(&given->next_x, RUN * stride * stride);
+            prefetch_share(&given->next_y, RUN);
         }
-        const float *taps = weights_at(w, c), *x = w->x + c;
-        for (int64_t row = 0; row < w->rows; row++) {
-            int64_t at = row * w->row_stride + w->left * pixel;
+        const float *taps = weights_at(&w, c);
+        uintptr_t line = corner + c * sizeof(float);
+        for (int64_t row = w.rows; row > 0; row--, line += row_bytes) {
+            uintptr_t at = line;
             BV_UNROLL
             for (int j = 0; j < width; j++, taps += BV_PANEL)
                 weights[j] = vf32_load(taps);
+            __asm__("" : "+r"(inside)); /* or the compiler keeps each bit apart, in memory */
             BV_UNROLL
             for (int column = 0; column < (RUN - 1) * stride + width; column++, at += pixel) {
-                __asm__("" : "+r"(at)); /* or the compiler keeps every column's offset, in memory */
-                if (__builtin_expect(!(inside >> column & 1), 0))
+                __asm__("" : "+r"(at)); /* and likewise each column's address */
+                if (!(sure >> column & 1) && __builtin_expect(!(inside >> column & 1), 0))
                     continue;
-                const vf32 value = vf32_load(x + at);
+                const vf32 value = vf32_load((const void *)at); // NOLINT(performance-no-int-to-ptr)
                 BV_UNROLL
                 for (int i = 0; i < RUN; i++)
                     if (column >= i * stride && column < i * stride + width)
                         sums[i] = vf32_fma(value, weights[column - i * stride], sums[i]);
             }
         }
-        finish_pixels(&w->run, c, sums, RUN);
+        finish_pixels(&w.run, c, sums, RUN);
     }
 }
 
+/* With the usual padding, a whole run can miss only the columns at its ends. */
 BV_INLINE void slide(window *w, int64_t first, int64_t end, int width, int stride) {
     const int columns = (RUN - 1) * stride + width;
     const int64_t begin = bv_clamp(-w->left, 0, columns);
     const int64_t past = bv_clamp(w->run.conv->in[1] - w->left, begin, columns);
-    if (width == 3 && begin == 0 && past == columns) /* its few products cannot hide the tests */
-        slide_columns(w, first, end, width, stride, UINT32_MAX);
+    const uint32_t inside = (1U << past) - (1U << begin);
+    const uint32_t middle = (1U << (columns - width / 2)) - (1U << width / 2);
+    if (w->run.pixels == RUN && (inside & middle) == middle)
+        slide_columns(w, first, end, width, stride, inside, middle);
     else
-        slide_columns(w, first, end, width, stride, (1U << past) - (1U << begin));
+        slide_columns(w, first, end, width, stride, inside, 0);
 }
 
 /* Whole vectors of channels. Returns false for other shapes. */

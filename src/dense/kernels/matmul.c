@@ -9,8 +9,10 @@ enum {
     MOST_VECTORS = 4,
     TILE_VECTORS = V_REGISTERS / 8,
     TILE_COLUMNS = TILE_VECTORS * V_LANES,
+    TILE_SUMS = TILE_ROWS * TILE_VECTORS,
     PANEL_VECTORS = BV_PANEL / V_LANES,
     PART_DEPTH = 384,
+    SHALLOW_DEPTH = 96,
 };
 
 /* A tile's width of B, over a range of k. */
@@ -88,7 +90,7 @@ BV_INLINE void end_tile(const part *p, int64_t row, int rows, int vectors,
         return;
     }
     /* Hard swish follows shallow products, which would feel a trip through L1. */
-    const bool is_whole = rows == TILE_ROWS && vectors == TILE_VECTORS;
+    const bool is_whole = rows * vectors == TILE_SUMS;
     if (is_clamp(block->activation)) {
         activate_tile(BV_ACTIVATION_CLAMP, &block->activation, rows, vectors, sums);
     } else if (is_whole && block->activation.kind == BV_ACTIVATION_HARD_SWISH) {
@@ -177,13 +179,15 @@ BV_INLINE uintptr_t share_of_next_b(const part *p, int64_t tile, int vectors) {
 }
 
 /* Edge tiles get code of their own, so that they cost no more than their size. */
-BV_INLINE void multiply_rows(const part *p, int vectors) {
+BV_INLINE void multiply_rows(const part *p, int64_t first, int vectors) {
     const int64_t rows = p->block->rows;
-    const int most = vectors > TILE_VECTORS ? BV_MATMUL_FEW_ROWS : TILE_ROWS;
-    for (int64_t row = 0, tile = 0, count; row < rows; row += count, tile++) {
+    const int most = vectors <= TILE_VECTORS  ? TILE_ROWS
+                     : vectors < MOST_VECTORS ? TILE_SUMS / vectors
+                                              : BV_MATMUL_FEW_ROWS;
+    for (int64_t row = first, tile = first / TILE_ROWS, count; row < rows; row += count, tile++) {
         /* A tile under 4 rows waits on its own latency, so the last two share what is left. */
         const int64_t left = rows - row;
-        count = left <= TILE_ROWS ? left : left < TILE_ROWS + 4 ? (left + 1) / 2 : TILE_ROWS;
+        count = left <= most ? left : left < bv_min(most + 4, most + most) ? (left + 1) / 2 : most;
         const uintptr_t ahead = share_of_next_b(p, tile, vectors);
         if (count == 6 && most >= 6)
             multiply_tile(p, row, 6, vectors, ahead);
@@ -200,16 +204,45 @@ BV_INLINE void multiply_rows(const part *p, int vectors) {
     }
 }
 
+/* A shallow tile lasts a hundred cycles or so, and would spend thirty more on finding its operands.
+ * With copies of the usual case, the compiler drops the others and steps pointers. Returns how many
+ * rows it took. */
+static __attribute__((noinline)) int64_t multiply_shallow(const part *given) {
+    bv_matmul_block block = *given->block;
+    block.a_runs = NULL;
+    const part p = {.block = &block,
+                    .column = given->column,
+                    .depth = given->depth,
+                    .run_depth = given->depth,
+                    .b = given->b,
+                    .start = given->start,
+                    .is_last = true,
+                    .ends_in_registers = true,
+                    .next_b = given->next_b,
+                    .pace = given->pace};
+    const int64_t tiles = (block.rows - (block.rows % TILE_ROWS ? 4 : 0)) / TILE_ROWS;
+    for (int64_t tile = 0; tile < tiles; tile++)
+        multiply_tile(&p, tile * TILE_ROWS, TILE_ROWS, TILE_VECTORS,
+                      share_of_next_b(&p, tile, TILE_VECTORS));
+    return tiles * TILE_ROWS;
+}
+
 static __attribute__((noinline)) void multiply_part(const part *p) {
+    const bool is_usual =
+        p->columns == TILE_COLUMNS && p->ends_in_registers && !p->block->a_runs && !p->block->start;
+    const int64_t first =
+        is_usual && p->block->depth <= SHALLOW_DEPTH && p->block->rows >= 4 * TILE_ROWS
+            ? multiply_shallow(p)
+            : 0;
     const int64_t vectors = bv_ceil_div(p->columns, V_LANES);
     if (vectors == 1)
-        multiply_rows(p, 1);
+        multiply_rows(p, first, 1);
     else if (vectors == 2)
-        multiply_rows(p, 2);
+        multiply_rows(p, first, 2);
     else if (vectors == 3)
-        multiply_rows(p, 3);
+        multiply_rows(p, first, 3);
     else
-        multiply_rows(p, 4);
+        multiply_rows(p, first, 4);
 }
 
 static void multiply_columns(const bv_matmul_block *block, int64_t column, int64_t columns) {
@@ -250,8 +283,13 @@ static void multiply_columns(const bv_matmul_block *block, int64_t column, int64
 
 static void multiply(const bv_matmul_block *block) {
     const int64_t width = block->rows <= BV_MATMUL_FEW_ROWS ? MOST_VECTORS * V_LANES : TILE_COLUMNS;
-    for (int64_t column = 0; column < block->columns; column += width)
-        multiply_columns(block, column, bv_min(width, block->columns - column));
+    /* A last vector would wait on its own latency, so where tiles have two it joins them. */
+    const int64_t widest =
+        width + (width == (int64_t)2 * V_LANES && block->depth <= PART_DEPTH) * V_LANES;
+    for (int64_t column = 0, count; column < block->columns; column += count) {
+        count = block->columns - column <= widest ? block->columns - column : width;
+        multiply_columns(block, column, count);
+    }
 }
 
 const bv_matmul_kernel BV_TIERED(bv_matmul_kernel) = {multiply, TILE_ROWS, TILE_COLUMNS};

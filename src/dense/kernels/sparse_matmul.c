@@ -116,7 +116,7 @@ typedef struct part {
 
 BV_INLINE int64_t multiply_part(const bv_matmul_block *block, part p, bool is_last) {
     const int64_t rows = block->rows, stride = block->panel_stride;
-    const int64_t pace = bv_ceil_div(BV_SPARSE_DEPTH, rows);
+    const int64_t pace = rows > 1 ? bv_ceil_div(BV_SPARSE_DEPTH, rows) : 0;
     const float *panels[PANELS];
     BV_UNROLL
     for (int i = 0; i < PANELS; i++)

@@ -44,8 +44,18 @@ static bool runs_across(const bv_view *x, const int *order) {
     return llabs(x->strides[order[place]]) >= BV_CACHE_LINE;
 }
 
-bevel_status bv_apply_program(bv_planner *p, const bv_elementwise_program *program,
-                              const bv_value *const *inputs, bv_value *out) {
+/* Whether a float32 result in that order can take the place of x, which is one of `inputs`. */
+static bool may_overwrite(const bv_planner *p, const bv_value *x, const int *order,
+                          const bv_value *inputs, int count) {
+    for (const bv_value *other = inputs; other < inputs + count; other++)
+        if (other != x && other->storage == x->storage)
+            return false;
+    return x->view.type == BV_F32 && bv_has_order(x, order) && bv_is_spent(p, x);
+}
+
+/* `ends_node` says that the result is float32, and that no later step needs the node's inputs. */
+static bevel_status apply_program(bv_planner *p, const bv_elementwise_program *program,
+                                  const bv_value *const *inputs, bool ends_node, bv_value *out) {
     const int count = program->input_count;
     bevel_shape shape;
     shape.ndim = 0;
@@ -74,11 +84,18 @@ bevel_status bv_apply_program(bv_planner *p, const bv_elementwise_program *progr
                         shape.sizes, order, out));
     if (out->view.count == 0)
         return BEVEL_OK;
+    if (ends_node && may_overwrite(p, leader, order, wide, count))
+        out->storage = leader->storage;
     bv_elementwise_plan plan;
     bv_plan_elementwise(bv_context_of(p), program, views, order, &plan);
     operands[count] = out;
     return bv_emit(p,
                    &(bv_step_spec){run_program, BV_PLAN(plan), plan.scratch, count + 1, operands});
+}
+
+bevel_status bv_apply_program(bv_planner *p, const bv_elementwise_program *program,
+                              const bv_value *const *inputs, bv_value *out) {
+    return apply_program(p, program, inputs, false, out);
 }
 
 static bevel_status apply_one(bv_planner *p, bv_instruction instruction, int count,
@@ -200,6 +217,14 @@ static bv_instruction instruction_of(const bv_node *node) {
 
 static bevel_status plan_operation(bv_planner *p, const bv_node *node, const bv_value *in,
                                    bv_value *out) {
+    const bv_operation operation = (bv_operation)node->kind->variant;
+    if ((operation == BV_OP_ADD || operation == BV_OP_MUL) && in[0].view.type == BV_F32 &&
+        in[1].view.type == BV_F32) {
+        const bv_instruction only = {operation, .type = BV_F32, .result = BV_F32,
+                                     .sources = {0, 1}};
+        return apply_program(p, &(bv_elementwise_program){2, 1, {only}},
+                             (const bv_value *[]){in, in + 1}, true, out);
+    }
     return operate(p, instruction_of(node), in, node->input_count == 2 ? &in[1] : NULL, out);
 }
 
@@ -414,7 +439,7 @@ static bevel_status plan_chain(bv_planner *p, const bv_node *node, const bv_valu
     if (!is_valid)
         return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
                        "its kinds, sources and parameters do not make a chain");
-    return bv_is_given(out) ? BEVEL_OK : bv_apply_program(p, &program, inputs, out);
+    return bv_is_given(out) ? BEVEL_OK : apply_program(p, &program, inputs, true, out);
 }
 
 #define CAST_ATTRIBUTES "saturate:int round_mode:text" /* which concern only 8-bit floats */
