@@ -8,13 +8,18 @@ enum { PRODUCTS_PER_WORKER = 32 << 10, TASKS_PER_WORKER = 8 };
 
 void bv_plan_float_depthwise(const bevel_context *context, const bv_float_conv *conv,
                              bv_float_depthwise_plan *plan) {
-    BV_ASSERT(conv->groups == conv->out_channels && bv_conv_pixels(conv) > 0);
+    BV_ASSERT((bv_is_narrow(conv) || conv->groups == conv->out_channels) &&
+              bv_conv_pixels(conv) > 0);
     const int64_t channels = conv->out_channels, rows = conv->images * conv->out[0];
     const int workers =
-        bv_workers(context, bv_product(bv_conv_pixels(conv) * channels, bv_conv_taps(conv)),
+        bv_workers(context,
+                   bv_product(bv_conv_pixels(conv) * channels,
+                              conv->in_channels / conv->groups * bv_conv_taps(conv)),
                    PRODUCTS_PER_WORKER);
     const int64_t parts = workers > 1 ? bv_ceil_div((int64_t)workers * TASKS_PER_WORKER, rows) : 1;
-    const int64_t each = bv_round_up(bv_ceil_div(channels, parts), BV_PANEL);
+    const int64_t unit =
+        bv_is_narrow(conv) && conv->groups > 1 ? channels / conv->groups : BV_PANEL;
+    const int64_t each = bv_round_up(bv_ceil_div(channels, parts), unit);
     *plan = (bv_float_depthwise_plan){*conv, bv_float_depthwise_kernel_for(context->tiers), workers,
                                       each, bv_ceil_div(channels, each)};
 }

@@ -1,4 +1,5 @@
-/* Convolution with one input channel and one output channel in each group. */
+/* Convolution by sliding a row of weights along a row of pixels, for depthwise layers with one
+ * output channel in each group, and for narrow ones. The latter take any x_strides. */
 #pragma once
 
 #include "bevel/core.h"

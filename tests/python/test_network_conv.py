@@ -35,6 +35,14 @@ CONVOLUTIONS = {
     "same lower": ((1, 4, 8, 7), (4, 4, 2, 4), {"auto_pad": "SAME_LOWER"}),
     "valid": ((1, 4, 8, 7), (4, 4, 3, 3), {"auto_pad": "VALID"}),
     "groups": ((2, 12, 6, 6), (15, 4, 3, 3), {"group": 3, "pads": [1] * 4}),
+    "small stem": ((2, 3, 9, 44), (43, 3, 3, 3), {"strides": [2, 2], "pads": [1] * 4}),
+    "groups of 8": ((2, 40, 5, 23), (40, 8, 3, 3), {"group": 5, "pads": [1, 1, 4, 1]}),
+    "groups of 20": (
+        (2, 9, 7, 30),
+        (60, 3, 2, 3),
+        {"group": 3, "strides": [1, 2], "pads": [2] * 4},
+    ),
+    "wide groups": ((2, 34, 5, 4), (10, 17, 3, 3), {"group": 2, "pads": [1] * 4}),
     "pointwise groups": ((2, 12, 6, 6), (36, 6, 1, 1), {"group": 2}),
     "multiplier": ((2, 6, 6, 9), (18, 1, 3, 3), {"group": 6, "pads": [1] * 4}),
     "dilated depthwise": ((2, 19, 9, 17), (19, 1, 3, 4), {"group": 19, "dilations": [2, 2]}),
@@ -114,6 +122,7 @@ LAYERS = {
     "direct": ("Conv", "x w", (20, 20, 1, 3), {"pads": [0, 1, 0, 1]}),
     "winograd": ("Conv", "x w", (20, 20, 3, 3), {"pads": [1] * 4}),
     "depthwise": ("Conv", "x w", (20, 1, 3, 3), {"pads": [1] * 4, "group": 20}),
+    "narrow": ("Conv", "x w", (20, 10, 3, 3), {"pads": [1] * 4, "group": 2}),
     "transposed": ("ConvTranspose", "x w", (20, 10, 3, 3), {"pads": [1] * 4, "group": 2}),
     "deformable": ("DeformConv", "x w o", (20, 20, 3, 3), {"pads": [1] * 4}),
 }

@@ -13,6 +13,7 @@ typedef struct bv_float_conv {
     int64_t in[2], out[2], kernel[2], stride[2], dilation[2], padding[2]; /* padding before */
     int64_t tile;                    /* of outputs, for Winograd's algorithm; or 0 */
     int64_t x_pixel, residual_pixel; /* from one pixel to the next. y is dense */
+    int64_t x_strides[4];            /* of [N, C, H, W], for the layers that take any layout */
     bv_activation activation, after;
     bool skips_zeros; /* x comes from a ReLU, and the weights are finite */
 } bv_float_conv;
@@ -33,6 +34,13 @@ static inline int64_t bv_conv_pixels(const bv_float_conv *conv) {
 
 static inline bool bv_is_depthwise(const bv_float_conv *conv) {
     return conv->groups > 1 && conv->groups == conv->in_channels;
+}
+
+/* A group has so few input channels that a matrix product would spend its time between taps. */
+static inline bool bv_is_narrow(const bv_float_conv *conv) {
+    const int64_t channels = conv->in_channels / conv->groups;
+    return conv->kernel[1] == 3 && conv->stride[1] <= 2 && conv->dilation[1] == 1 && !conv->tile &&
+           !bv_is_depthwise(conv) && channels > 0 && channels <= (conv->groups > 1 ? 16 : 4);
 }
 
 /* An output pixel, for loops that step through them without dividing. */

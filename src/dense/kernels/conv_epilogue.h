@@ -13,6 +13,7 @@ typedef struct bv_output_run {
     float *y;
     int64_t channels;
     bv_activation activation;
+    int64_t end;          /* of the channels that may be written */
     int64_t in_registers; /* the channels whose epilogue needs no spill */
 } bv_output_run;
 
@@ -29,13 +30,14 @@ BV_INLINE bv_output_run output_run_at(const bv_float_conv *conv, const bv_float_
                            o->y + pixel * channels,
                            channels,
                            conv->activation,
+                           channels,
                            is_light ? channels & -V_LANES : 0};
 }
 
 static __attribute__((noinline)) void finish_spilled_pixels(const bv_output_run *run,
                                                             int64_t channel, vf32 *sums) {
     const bv_float_conv *conv = run->conv;
-    const int64_t left = conv->out_channels - channel;
+    const int64_t left = run->end - channel;
     activate_vectors(conv->activation, sums, run->pixels);
     for (int64_t i = 0; i < run->pixels && run->residual; i++)
         sums[i] += vf32_load_part(run->residual + i * conv->residual_pixel + channel, left);

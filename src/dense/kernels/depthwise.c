@@ -1,6 +1,6 @@
 /* A register tile is a run of outputs along a row, by one vector of channels. For the usual widths
  * and strides a row of weights stays in registers, and each input is loaded once for all the
- * outputs that it reaches. */
+ * outputs that it reaches: as a vector in a depthwise layer, and broadcast in a narrow one. */
 #include "dense/kernels/depthwise.h"
 
 #include "dense/kernels/conv_epilogue.h"
@@ -19,14 +19,29 @@ typedef struct window {
     const float *weights; /* likewise */
     const float *bias;
     int64_t rows, row_stride, panel_stride;
-    int64_t left; /* the first column, which may be in the padding */
+    int64_t depth, columns; /* a group's input and output channels */
+    int64_t left;           /* the first column, which may be in the padding */
     bv_output_run run;
     bool prefetches;
     uintptr_t next_x, next_y; /* for the next row of outputs, so they may pass the end */
 } window;
 
+/* Constants that select a variant. */
+typedef struct sliding {
+    int width, stride;
+    bool is_narrow;
+    uint32_t sure; /* a bit for each column known to be in the image. With any, the run is whole */
+} sliding;
+
 BV_INLINE const float *weights_at(const window *w, uint64_t channel) {
     return w->weights + channel / BV_PANEL * w->panel_stride + channel % BV_PANEL;
+}
+
+BV_INLINE void start_sums(const window *w, int64_t channel, int64_t count, vf32 *sums) {
+    const vf32 bias = w->bias ? vf32_load_part(w->bias + channel, count) : (vf32){0};
+    BV_UNROLL
+    for (int i = 0; i < RUN; i++)
+        sums[i] = bias;
 }
 
 /* A pass over the channels strides from pixel to pixel, which defeats the hardware's prefetcher. So
@@ -38,60 +53,104 @@ BV_INLINE void prefetch_share(uintptr_t *next, int vectors) {
     *next += (uintptr_t)vectors * V_BYTES;
 }
 
-/* `inside` has a bit for each column that is in the image, and `sure` for each that is known to be.
- * The front end limits this loop, so every test and address that it spares counts. */
-BV_INLINE void slide_columns(window *given, int64_t first, int64_t end, int width, int stride,
-                             uint32_t inside, uint32_t sure) {
-    window w = *given;
-    const uintptr_t pixel = w.run.conv->x_pixel * sizeof(float);
-    const uintptr_t row_bytes = w.row_stride * sizeof(float);
-    const uintptr_t corner = (uintptr_t)w.x + w.left * pixel; /* which may be in the padding */
-    w.run.pixels = sure ? RUN : w.run.pixels;
-    for (int64_t c = first; c < end; c += V_LANES) {
-        const vf32 bias = w.bias ? vf32_load(w.bias + c) : (vf32){0};
-        vf32 sums[RUN], weights[WIDEST];
+/* One row of taps, from an address that may be in the padding. `inside` has a bit for each column
+ * that is not. The front end limits this, so every test and address that it spares counts. */
+BV_INLINE void add_row(sliding s, uint32_t inside, uintptr_t at, uintptr_t pixel, const float *taps,
+                       int64_t tap_stride, vf32 *sums) {
+    vf32 weights[WIDEST];
+    BV_UNROLL
+    for (int j = 0; j < s.width; j++)
+        weights[j] = vf32_load(taps + j * tap_stride);
+    __asm__ volatile("" : "+r"(inside)); /* or the compiler keeps each bit apart, in memory */
+    BV_UNROLL
+    for (int column = 0; column < (RUN - 1) * s.stride + s.width; column++, at += pixel) {
+        __asm__("" : "+r"(at)); /* and likewise each column's address */
+        if (!(s.sure >> column & 1) && __builtin_expect(!(inside >> column & 1), 0))
+            continue;
+        const float *x = (const float *)at; // NOLINT(performance-no-int-to-ptr)
+        const vf32 value = s.is_narrow ? vf32_splat(*x) : vf32_load(x);
         BV_UNROLL
         for (int i = 0; i < RUN; i++)
-            sums[i] = bias;
+            if (column >= i * s.stride && column < i * s.stride + s.width)
+                sums[i] = vf32_fma(value, weights[column - i * s.stride], sums[i]);
+    }
+}
+
+BV_INLINE void slide_depthwise(window *given, int64_t first, int64_t end, sliding s,
+                               uint32_t inside) {
+    window w = *given;
+    const uintptr_t pixel = w.run.conv->x_strides[3] * sizeof(float);
+    const uintptr_t row_bytes = w.row_stride * sizeof(float);
+    w.run.pixels = s.sure ? RUN : w.run.pixels;
+    for (int64_t c = first; c < end; c += V_LANES) {
+        vf32 sums[RUN];
+        start_sums(&w, c, V_LANES, sums);
         if (w.prefetches) {
-            prefetch_share(&given->next_x, RUN * stride * stride);
+            prefetch_share(&given->next_x, RUN * s.stride * s.stride);
             prefetch_share(&given->next_y, RUN);
         }
         const float *taps = weights_at(&w, c);
-        uintptr_t line = corner + c * sizeof(float);
+        uintptr_t line = (uintptr_t)w.x + c * sizeof(float) + w.left * pixel;
         for (int64_t row = w.rows; row > 0; row--, line += row_bytes) {
-            uintptr_t at = line;
-            BV_UNROLL
-            for (int j = 0; j < width; j++, taps += BV_PANEL)
-                weights[j] = vf32_load(taps);
-            __asm__("" : "+r"(inside)); /* or the compiler keeps each bit apart, in memory */
-            BV_UNROLL
-            for (int column = 0; column < (RUN - 1) * stride + width; column++, at += pixel) {
-                __asm__("" : "+r"(at)); /* and likewise each column's address */
-                if (!(sure >> column & 1) && __builtin_expect(!(inside >> column & 1), 0))
-                    continue;
-                const vf32 value = vf32_load((const void *)at); // NOLINT(performance-no-int-to-ptr)
-                BV_UNROLL
-                for (int i = 0; i < RUN; i++)
-                    if (column >= i * stride && column < i * stride + width)
-                        sums[i] = vf32_fma(value, weights[column - i * stride], sums[i]);
-            }
+            add_row(s, inside, line, pixel, taps, BV_PANEL, sums);
+            taps += (int64_t)s.width * BV_PANEL;
         }
         finish_pixels(&w.run, c, sums, RUN);
     }
 }
 
+BV_INLINE void slide_narrow(const window *given, int64_t first, int64_t end, sliding s,
+                            uint32_t inside) {
+    window w = *given;
+    const uintptr_t pixel = w.run.conv->x_strides[3] * sizeof(float);
+    const uintptr_t plane = w.run.conv->x_strides[1] * sizeof(float);
+    const int64_t tap_stride = w.depth * BV_PANEL, packed = bv_round_up(w.columns, BV_PANEL);
+    const bool is_light = w.run.in_registers > 0;
+    w.run.pixels = s.sure ? RUN : w.run.pixels;
+    for (int64_t group = first ? first / w.columns : 0, c = first; c < end;
+         group++, c = w.run.end) {
+        const uintptr_t corner = (uintptr_t)w.x + w.left * pixel + group * w.depth * plane;
+        w.run.end = bv_min(end, (group + 1) * w.columns);
+        w.run.in_registers = is_light ? w.run.end - V_LANES + 1 : 0;
+        for (; c < w.run.end; c += V_LANES) {
+            vf32 sums[RUN];
+            start_sums(&w, c, w.run.end - c, sums);
+            const float *taps = weights_at(&w, c + group * (packed - w.columns));
+            for (int64_t row = 0; row < w.rows; row++, taps += (s.width - 1) * tap_stride) {
+                uintptr_t line = corner + row * w.row_stride * sizeof(float);
+                for (const float *past = taps + tap_stride; taps < past;
+                     taps += BV_PANEL, line += plane)
+                    add_row(s, inside, line, pixel, taps, tap_stride, sums);
+            }
+            finish_pixels(&w.run, c, sums, RUN);
+        }
+    }
+}
+
 /* With the usual padding, a whole run can miss only the columns at its ends. */
-BV_INLINE void slide(window *w, int64_t first, int64_t end, int width, int stride) {
-    const int columns = (RUN - 1) * stride + width;
+BV_INLINE void slide(window *w, int64_t first, int64_t end, sliding s) {
+    const int columns = (RUN - 1) * s.stride + s.width;
     const int64_t begin = bv_clamp(-w->left, 0, columns);
     const int64_t past = bv_clamp(w->run.conv->in[1] - w->left, begin, columns);
     const uint32_t inside = (1U << past) - (1U << begin);
-    const uint32_t middle = (1U << (columns - width / 2)) - (1U << width / 2);
-    if (w->run.pixels == RUN && (inside & middle) == middle)
-        slide_columns(w, first, end, width, stride, inside, middle);
+    const sliding usual = {s.width, s.stride, s.is_narrow,
+                           (1U << (columns - s.width / 2)) - (1U << s.width / 2)};
+    const bool is_usual = w->run.pixels == RUN && (inside & usual.sure) == usual.sure;
+    if (s.is_narrow && is_usual)
+        slide_narrow(w, first, end, usual, inside);
+    else if (s.is_narrow)
+        slide_narrow(w, first, end, s, inside);
+    else if (is_usual)
+        slide_depthwise(w, first, end, usual, inside);
     else
-        slide_columns(w, first, end, width, stride, inside, 0);
+        slide_depthwise(w, first, end, s, inside);
+}
+
+static __attribute__((noinline)) void convolve_narrow(window *w, int64_t first, int64_t end) {
+    if (w->run.conv->stride[1] == 1)
+        slide(w, first, end, (sliding){3, 1, true});
+    else
+        slide(w, first, end, (sliding){3, 2, true});
 }
 
 /* Whole vectors of channels. Returns false for other shapes. */
@@ -101,17 +160,17 @@ static bool convolve_usual(window *w, int64_t first, int64_t end) {
     if (conv->dilation[1] > 1)
         return false;
     if (width == 3 && stride == 1)
-        slide(w, first, end, 3, 1);
+        slide(w, first, end, (sliding){3, 1});
     else if (width == 3 && stride == 2)
-        slide(w, first, end, 3, 2);
+        slide(w, first, end, (sliding){3, 2});
     else if (width == 5 && stride == 1)
-        slide(w, first, end, 5, 1);
+        slide(w, first, end, (sliding){5, 1});
     else if (width == 5 && stride == 2)
-        slide(w, first, end, 5, 2);
+        slide(w, first, end, (sliding){5, 2});
     else if (width == 7 && stride == 1)
-        slide(w, first, end, 7, 1);
+        slide(w, first, end, (sliding){7, 1});
     else if (width == 7 && stride == 2)
-        slide(w, first, end, 7, 2);
+        slide(w, first, end, (sliding){7, 2});
     else
         return false;
     return true;
@@ -120,11 +179,8 @@ static bool convolve_usual(window *w, int64_t first, int64_t end) {
 static void convolve_any(const window *w, int64_t first, int64_t end) {
     const bv_float_conv *conv = w->run.conv;
     for (int64_t c = first; c < end; c += V_LANES) {
-        const vf32 bias = w->bias ? vf32_load_part(w->bias + c, end - c) : (vf32){0};
         vf32 sums[RUN];
-        BV_UNROLL
-        for (int i = 0; i < RUN; i++)
-            sums[i] = bias;
+        start_sums(w, c, end - c, sums);
         const float *taps = weights_at(w, c);
         for (int64_t row = 0; row < w->rows; row++)
             for (int64_t j = 0; j < conv->kernel[1]; j++, taps += BV_PANEL) {
@@ -134,7 +190,7 @@ static void convolve_any(const window *w, int64_t first, int64_t end) {
                 BV_UNROLL
                 for (int i = 0; i < RUN; i++, column += conv->stride[1])
                     if ((uint64_t)column < (uint64_t)conv->in[1])
-                        sums[i] = vf32_fma(vf32_load_part(x + column * conv->x_pixel, end - c),
+                        sums[i] = vf32_fma(vf32_load_part(x + column * conv->x_strides[3], end - c),
                                            weight, sums[i]);
             }
         finish_pixels(&w->run, c, sums, RUN);
@@ -143,29 +199,35 @@ static void convolve_any(const window *w, int64_t first, int64_t end) {
 
 static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands *o, int64_t row,
                          int64_t first, int64_t end) {
-    BV_ASSERT(first % BV_PANEL == 0 && (end % BV_PANEL == 0 || end == conv->out_channels));
-    const int64_t image = row / conv->out[0], pitch = conv->in[1] * conv->x_pixel;
+    const bool is_narrow = bv_is_narrow(conv);
+    BV_ASSERT(is_narrow || first % BV_PANEL == 0);
+    const int64_t *strides = conv->x_strides, depth = conv->in_channels / conv->groups;
     const int64_t top = row % conv->out[0] * conv->stride[0] - conv->padding[0];
     const int64_t above = bv_taps_before(0, top, conv->dilation[0], conv->kernel[0]);
     window w = {.x = o->x,
-                .weights = o->weights + above * conv->kernel[1] * BV_PANEL,
+                .weights = o->weights + above * conv->kernel[1] * depth * BV_PANEL,
                 .bias = o->bias,
                 .rows =
                     bv_taps_before(conv->in[0], top, conv->dilation[0], conv->kernel[0]) - above,
-                .row_stride = conv->dilation[0] * pitch,
-                .panel_stride = bv_conv_taps(conv) * BV_PANEL,
-                .prefetches = conv->images * conv->in[0] * pitch > CACHED_FLOATS};
+                .row_stride = bv_min(conv->dilation[0], conv->in[0]) * strides[2],
+                .panel_stride = bv_conv_taps(conv) * depth * BV_PANEL,
+                .depth = depth,
+                .columns = conv->out_channels / conv->groups,
+                .prefetches = conv->images * conv->in[0] * strides[2] > CACHED_FLOATS};
     if (w.rows > 0)
-        w.x += (image * conv->in[0] + top + above * conv->dilation[0]) * pitch;
-    const int64_t skipped = first * conv->out[1];
+        w.x += row / conv->out[0] * strides[0] + (top + above * conv->dilation[0]) * strides[2];
+    const uintptr_t skipped = first * conv->out[1];
     w.next_x = (uintptr_t)w.x + sizeof(float) * (w.rows * w.row_stride +
                                                  skipped * conv->stride[1] * conv->stride[1]);
     w.next_y =
         (uintptr_t)o->y + sizeof(float) * ((row + 1) * conv->out[1] * conv->out_channels + skipped);
-    const int64_t whole = end - end % V_LANES;
-    for (int64_t x = 0; x < conv->out[1]; x += RUN) {
+    for (int64_t x = 0, whole = end - end % V_LANES; x < conv->out[1]; x += RUN) {
         w.left = x * conv->stride[1] - conv->padding[1];
         w.run = output_run_at(conv, o, row * conv->out[1] + x, bv_min(RUN, conv->out[1] - x));
+        if (is_narrow) {
+            convolve_narrow(&w, first, end);
+            continue;
+        }
         const int64_t done = convolve_usual(&w, first, whole) ? whole : first;
         if (done < end)
             convolve_any(&w, done, end);

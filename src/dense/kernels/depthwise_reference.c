@@ -5,16 +5,23 @@
 
 static float sum_at(const bv_float_conv *conv, const bv_float_conv_operands *o, bv_conv_position at,
                     int64_t c) {
-    const float *w = o->weights + c / BV_PANEL * bv_conv_taps(conv) * BV_PANEL + c % BV_PANEL;
+    const int64_t *s = conv->x_strides, depth = conv->in_channels / conv->groups;
+    const int64_t columns = conv->out_channels / conv->groups;
+    const int64_t packed =
+        bv_is_narrow(conv) ? c / columns * bv_round_up(columns, BV_PANEL) + c % columns : c;
+    const float *w =
+        o->weights + packed / BV_PANEL * bv_conv_taps(conv) * depth * BV_PANEL + packed % BV_PANEL;
     float sum = o->bias ? o->bias[c] : 0;
     for (int64_t i = 0; i < conv->kernel[0]; i++)
-        for (int64_t j = 0; j < conv->kernel[1]; j++, w += BV_PANEL) {
-            const int64_t y = at.y * conv->stride[0] - conv->padding[0] + i * conv->dilation[0];
-            const int64_t x = at.x * conv->stride[1] - conv->padding[1] + j * conv->dilation[1];
-            const int64_t pixel = (at.image * conv->in[0] + y) * conv->in[1] + x;
-            if (y >= 0 && y < conv->in[0] && x >= 0 && x < conv->in[1])
-                sum = fmaf(o->x[pixel * conv->x_pixel + c], *w, sum);
-        }
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t j = 0; j < conv->kernel[1]; j++) {
+                const int64_t y = at.y * conv->stride[0] - conv->padding[0] + i * conv->dilation[0];
+                const int64_t x = at.x * conv->stride[1] - conv->padding[1] + j * conv->dilation[1];
+                if (y >= 0 && y < conv->in[0] && x >= 0 && x < conv->in[1])
+                    sum = fmaf(o->x[at.image * s[0] + (c / columns * depth + k) * s[1] + y * s[2] +
+                                    x * s[3]],
+                               w[((i * conv->kernel[1] + j) * depth + k) * BV_PANEL], sum);
+            }
     return sum;
 }
 

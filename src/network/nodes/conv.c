@@ -178,6 +178,18 @@ static bevel_status run_depthwise(bevel_context *context, const void *plan, cons
     return BEVEL_OK;
 }
 
+/* A stem's few channels are read where they lie. */
+static bevel_status emit_sliding(bv_planner *p, conv_layer *l) {
+    bv_float_depthwise_plan plan;
+    if (l->conv.groups > 1)
+        BV_TRY(read_pixels(p, &l->x, &l->conv.x_pixel));
+    for (int d = 0; d < 4; d++)
+        l->conv.x_strides[d] = l->x.view.strides[d] / (int64_t)sizeof(float);
+    bv_plan_float_depthwise(bv_context_of(p), &l->conv, &plan);
+    return bv_emit(p,
+                   &(bv_step_spec){run_depthwise, BV_PLAN(plan), BV_OPERANDS(LAYER_OPERANDS(l))});
+}
+
 /* With several outputs in a group, each gets a copy of its input channel. */
 static bevel_status emit_depthwise(bv_planner *p, conv_layer *l) {
     bv_float_conv *c = &l->conv;
@@ -191,11 +203,7 @@ static bevel_status emit_depthwise(bv_planner *p, conv_layer *l) {
         BV_TRY(
             bv_reshape(p, &l->x, 4, (int64_t[]){c->images, c->groups, c->in[0], c->in[1]}, &l->x));
     }
-    bv_float_depthwise_plan plan;
-    BV_TRY(read_pixels(p, &l->x, &c->x_pixel));
-    bv_plan_float_depthwise(bv_context_of(p), c, &plan);
-    return bv_emit(p,
-                   &(bv_step_spec){run_depthwise, BV_PLAN(plan), BV_OPERANDS(LAYER_OPERANDS(l))});
+    return emit_sliding(p, l);
 }
 
 /* ---- Transposed convolution ---- */
@@ -330,6 +338,8 @@ static bevel_status emit_layer(bv_planner *p, const bv_node *node, conv_layer *l
         return emit_deformable(p, l, offset_groups);
     if (l->conv.tile)
         return emit_winograd(p, l);
+    if (bv_is_narrow(&l->conv))
+        return emit_sliding(p, l);
     return bv_is_depthwise(&l->conv) ? emit_depthwise(p, l) : emit_direct(p, l);
 }
 
