@@ -176,6 +176,17 @@ def test_only_a_spent_residual_is_overwritten(name, residual, outputs):
     check(nodes, {"image": inputs["x"]}, constants, outputs, atol=5e-5)
 
 
+@pytest.mark.parametrize(("gate", "outputs"), [("g", "y"), ("g", "y view"), ("view", "y")])
+def test_only_a_spent_image_is_gated_in_place(gate, outputs):
+    nodes = [
+        node("Conv", "x w", "c"),
+        node("Transpose", "c", "view", perm=[0, 1, 3, 2]),
+        node("GlobalAveragePool", "c", "g"),
+        node("Mul", ["c", gate], "y"),
+    ]
+    check(nodes, {"x": normal(2, 8, 12, 12)}, {"w": weights(20, 8, 1, 1)}, outputs)
+
+
 def test_factors_along_a_row_are_not_channels():
     nodes = [node("Conv", "x w", "c"), node("Mul", "c s", "y")]
     check(nodes, {"x": normal(1, 4, 4, 4)}, {"w": weights(4, 4, 1, 1), "s": normal(4)})
