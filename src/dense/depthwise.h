@@ -11,6 +11,7 @@ typedef struct bv_float_depthwise_plan {
     const bv_float_depthwise_kernel *kernel;
     int workers;
     int64_t part_channels, parts;
+    bool splits_channels; /* among the workers, which otherwise get runs of rows */
 } bv_float_depthwise_plan;
 
 void bv_plan_float_depthwise(const bevel_context *context, const bv_float_conv *conv,

@@ -187,6 +187,17 @@ def test_only_a_spent_image_is_gated_in_place(gate, outputs):
     check(nodes, {"x": normal(2, 8, 12, 12)}, {"w": weights(20, 8, 1, 1)}, outputs)
 
 
+def test_mean_of_an_image_has_the_same_bits_in_both_layouts():
+    x, identity = normal(2, 20, 14, 18), np.eye(20, dtype=np.float32)[..., None, None]
+    nodes = [
+        node("Conv", "x w", "c"),
+        node("GlobalAveragePool", "c", "channels_last"),
+        node("GlobalAveragePool", "x", "planar"),
+    ]
+    _, (a, b) = check(nodes, {"x": x}, {"w": identity}, "channels_last planar")
+    assert_same_bits([a], [b])
+
+
 def test_factors_along_a_row_are_not_channels():
     nodes = [node("Conv", "x w", "c"), node("Mul", "c s", "y")]
     check(nodes, {"x": normal(1, 4, 4, 4)}, {"w": weights(4, 4, 1, 1), "s": normal(4)})

@@ -84,7 +84,7 @@ static bevel_status apply_program(bv_planner *p, const bv_elementwise_program *p
                         shape.sizes, order, out));
     if (out->view.count == 0)
         return BEVEL_OK;
-    if (ends_node && may_overwrite(p, leader, order, wide, count))
+    if (ends_node && leader && may_overwrite(p, leader, order, wide, count))
         out->storage = leader->storage;
     bv_elementwise_plan plan;
     bv_plan_elementwise(bv_context_of(p), program, views, order, &plan);

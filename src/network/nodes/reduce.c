@@ -5,6 +5,8 @@
 
 #include "network/nodes/elementwise.h"
 
+enum { IMAGE_BANDS = 4, FEWEST_BANDED_PIXELS = 128 };
+
 /* Variants, beside those of bv_line_reduction. */
 enum { MEAN = BV_LINE_MIN + 1, L2, LOG_SUM, LOG_SUM_EXP };
 
@@ -122,6 +124,22 @@ static bevel_status log_sum_exp(bv_planner *p, const bv_value *x, unsigned axes,
     return bv_apply(p, &(bv_application){"Add", BV_OPERANDS(out, &top)}, out);
 }
 
+/* The mean of an image is that of its bands' means. Each thread then reads the rows that it has
+ * just written, where lines of whole channels would cross all the threads' caches. */
+static bevel_status average_image(bv_planner *p, const bv_value *x, bv_value *out) {
+    const int64_t *size = x->view.shape;
+    const int64_t shape[] = {size[0], size[1], IMAGE_BANDS, size[2] * size[3] / IMAGE_BANDS};
+    BV_TRY(bv_reshape(p, x, 4, shape, out));
+    BV_TRY(reduce(p, MEAN, out, 1U << 3, out));
+    return reduce(p, MEAN, out, 1U << 2, out);
+}
+
+static bool has_bands(const bv_view *x, unsigned axes) {
+    return x->type == BV_F32 && x->count > 0 && x->ndim == 4 && axes == bv_axes_from(2, 4) &&
+           x->shape[2] * x->shape[3] % IMAGE_BANDS == 0 &&
+           x->shape[2] * x->shape[3] >= FEWEST_BANDED_PIXELS;
+}
+
 static bevel_status reduce_any(bv_planner *p, int variant, const bv_value *x, unsigned axes,
                                bv_value *out) {
     const bv_type type = x->view.type;
@@ -140,6 +158,8 @@ static bevel_status reduce_any(bv_planner *p, int variant, const bv_value *x, un
         BV_TRY(reduce(p, variant == L2 ? BV_LINE_SQUARES : BV_LINE_SUM, &wide, axes, out));
         BV_TRY(
             bv_apply(p, &(bv_application){variant == L2 ? "Sqrt" : "Log", BV_OPERANDS(out)}, out));
+    } else if (variant == MEAN && has_bands(&wide.view, axes)) {
+        BV_TRY(average_image(p, &wide, out));
     } else {
         BV_TRY(reduce(p, variant, &wide, axes, out));
     }
