@@ -129,7 +129,17 @@ def test_an_endless_loop_is_refused(names):
         run(load(model(doubling(names), inputs)), inputs)
 
 
-@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("direction", "hidden", "batch"),
+    # Threads share out directions, parts of a batch, or else each product.
+    [
+        ("forward", 19, 3),
+        ("reverse", 19, 14),
+        ("bidirectional", 19, 3),
+        ("bidirectional", 70, 9),
+        ("forward", 261, 3),
+    ],
+)
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -141,13 +151,14 @@ def test_an_endless_loop_is_refused(names):
     ],
     ids=str,
 )
-def test_recurrent(kind, options, direction):
-    count, hidden = 1 + (direction == "bidirectional"), 19
+def test_recurrent(kind, options, direction, hidden, batch):
+    count = 1 + (direction == "bidirectional")
     width = {"LSTM": 4, "GRU": 3, "RNN": 1}[kind] * hidden
     shapes = {"w": (width, 5), "r": (width, hidden), "b": (2 * width,), "p": (3 * hidden,)}
     constants = {name: sample(count, *s, seed=ord(name)) * 0.3 for name, s in shapes.items()}
-    inputs = {"x": sample(7, 3, 5), "n": np.int32([7, 2, 5])}
-    inputs |= {name: sample(count, 3, hidden, seed=ord(name)) for name in "hc"}
+    constants["r"] *= (19 / hidden) ** 0.5
+    inputs = {"x": sample(7, batch, 5), "n": np.resize(np.int32([7, 2, 5]), batch)}
+    inputs |= {name: sample(count, batch, hidden, seed=ord(name)) for name in "hc"}
     names, outputs = ("x w r b n h c p", "y yh yc") if kind == "LSTM" else ("x w r b n h", "y yh")
     options = options | {"direction": direction, "hidden_size": hidden}
     check([node(kind, names, outputs, **options)], inputs, constants)

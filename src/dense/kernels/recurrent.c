@@ -2,66 +2,108 @@
 
 #include "dense/kernels/activate.h"
 
-/* The vector at unit `at` of part `index`. */
-BV_INLINE vf32 load(const bv_cell *cell, const float *parts, int64_t index, int64_t at) {
-    return vf32_load_part(parts + index * cell->hidden + at, cell->hidden - at);
+enum { MOST_VECTORS = 16, MOST_UNITS = MOST_VECTORS * V_LANES };
+
+/* The units that take each stage together, so that their activations overlap. */
+typedef struct units {
+    const bv_cell *cell;
+    const bv_cell_operands *o;
+    int64_t first, vectors;
+} units;
+
+static units units_from(const bv_cell *cell, const bv_cell_operands *o, int64_t first) {
+    return (units){cell, o, first,
+                   bv_min(MOST_VECTORS, bv_ceil_div(cell->hidden - first, V_LANES))};
 }
 
-static vf32 activate(const bv_cell *cell, int which, vf32 x) {
-    x = vf32_clamp(x, -cell->clip, cell->clip);
-    activate_vectors(cell->activations[which], &x, 1);
-    return x;
+/* Vector v of part `index`. */
+BV_INLINE vf32 load(const units *u, const float *parts, int64_t index, int64_t v) {
+    const int64_t at = u->first + v * V_LANES;
+    return vf32_load_part(parts + index * u->cell->hidden + at, u->cell->hidden - at);
 }
 
-static vf32 gate_sum(const bv_cell *cell, const bv_cell_operands *o, int64_t gate, int64_t at) {
-    return load(cell, o->from_input, gate, at) + load(cell, o->from_state, gate, at);
+BV_INLINE void store(const units *u, float *to, int64_t v, vf32 x) {
+    const int64_t at = u->first + v * V_LANES;
+    vf32_store_part(to + at, x, u->cell->hidden - at);
 }
 
-static vf32 lstm_gate(const bv_cell *cell, const bv_cell_operands *o, int64_t gate, int64_t at,
-                      vf32 state) {
-    const vf32 sum = gate_sum(cell, o, gate, at);
-    return activate(cell, 0,
-                    o->peepholes ? vf32_fma(load(cell, o->peepholes, gate, at), state, sum) : sum);
+static void activate(const units *u, int which, vf32 *x) {
+    for (int64_t v = 0; v < u->vectors; v++)
+        x[v] = vf32_clamp(x[v], -u->cell->clip, u->cell->clip);
+    activate_vectors(u->cell->activations[which], x, u->vectors);
 }
 
-static vf32 advance_lstm(const bv_cell *cell, const bv_cell_operands *o, int64_t at) {
+/* With `peepholes`, it also sees an LSTM's cell. */
+static void compute_gate(const units *u, int64_t gate, int which, const float *peepholes, vf32 *x) {
+    for (int64_t v = 0; v < u->vectors; v++) {
+        x[v] = load(u, u->o->from_input, gate, v) + load(u, u->o->from_state, gate, v);
+        if (peepholes)
+            x[v] = vf32_fma(load(u, peepholes, gate, v), load(u, u->o->cell, 0, v), x[v]);
+    }
+    activate(u, which, x);
+}
+
+static void advance_lstm(const units *u, vf32 *hidden) {
     enum { INPUT, OUTPUT, FORGET, CANDIDATE };
-    vf32 state = load(cell, o->cell, 0, at);
-    const vf32 input = lstm_gate(cell, o, INPUT, at, state);
-    const vf32 forget = cell->couples_gates ? 1 - input : lstm_gate(cell, o, FORGET, at, state);
-    state = vf32_fma(forget, state, input * activate(cell, 1, gate_sum(cell, o, CANDIDATE, at)));
-    vf32_store_part(o->cell + at, state, cell->hidden - at);
-    const vf32 output = lstm_gate(cell, o, OUTPUT, at, state);
-    activate_vectors(cell->activations[2], &state, 1);
-    return output * state;
+    const bv_cell_operands *o = u->o;
+    const bool is_coupled = u->cell->couples_gates;
+    vf32 input[MOST_VECTORS], forget[MOST_VECTORS], state[MOST_VECTORS];
+    compute_gate(u, INPUT, 0, o->peepholes, input);
+    if (!is_coupled)
+        compute_gate(u, FORGET, 0, o->peepholes, forget);
+    compute_gate(u, CANDIDATE, 1, NULL, state);
+    for (int64_t v = 0; v < u->vectors; v++) {
+        state[v] = vf32_fma(is_coupled ? 1 - input[v] : forget[v], load(u, o->cell, 0, v),
+                            input[v] * state[v]);
+        store(u, o->cell, v, state[v]);
+    }
+    compute_gate(u, OUTPUT, 0, o->peepholes, hidden);
+    activate_vectors(u->cell->activations[2], state, u->vectors);
+    for (int64_t v = 0; v < u->vectors; v++)
+        hidden[v] *= state[v];
 }
 
 enum { GRU_UPDATE, GRU_RESET, GRU_CANDIDATE };
 
-static vf32 advance_gru(const bv_cell *cell, const bv_cell_operands *o, int64_t at) {
-    const vf32 update = activate(cell, 0, gate_sum(cell, o, GRU_UPDATE, at));
-    vf32 product = load(cell, o->from_state, GRU_CANDIDATE, at);
-    if (cell->resets_product)
-        product *= activate(cell, 0, gate_sum(cell, o, GRU_RESET, at));
-    const vf32 candidate =
-        activate(cell, 1, load(cell, o->from_input, GRU_CANDIDATE, at) + product);
-    return vf32_fma(update, load(cell, o->hidden, 0, at), (1 - update) * candidate);
+static void advance_gru(const units *u, vf32 *hidden) {
+    const bv_cell_operands *o = u->o;
+    const bool resets = u->cell->resets_product;
+    vf32 update[MOST_VECTORS], candidate[MOST_VECTORS];
+    compute_gate(u, GRU_UPDATE, 0, NULL, update);
+    if (resets)
+        compute_gate(u, GRU_RESET, 0, NULL, candidate);
+    for (int64_t v = 0; v < u->vectors; v++) {
+        const vf32 product = load(u, o->from_state, GRU_CANDIDATE, v);
+        candidate[v] =
+            load(u, o->from_input, GRU_CANDIDATE, v) + (resets ? product * candidate[v] : product);
+    }
+    activate(u, 1, candidate);
+    for (int64_t v = 0; v < u->vectors; v++)
+        hidden[v] = vf32_fma(update[v], load(u, o->hidden, 0, v), (1 - update[v]) * candidate[v]);
 }
 
 static void advance(const bv_cell *cell, const bv_cell_operands *o) {
-    for (int64_t at = 0; at < cell->hidden; at += V_LANES) {
-        const vf32 hidden = cell->kind == BV_CELL_LSTM ? advance_lstm(cell, o, at)
-                            : cell->kind == BV_CELL_GRU
-                                ? advance_gru(cell, o, at)
-                                : activate(cell, 0, gate_sum(cell, o, 0, at));
-        vf32_store_part(o->hidden + at, hidden, cell->hidden - at);
+    for (int64_t first = 0; first < cell->hidden; first += MOST_UNITS) {
+        const units u = units_from(cell, o, first);
+        vf32 hidden[MOST_VECTORS];
+        if (cell->kind == BV_CELL_LSTM)
+            advance_lstm(&u, hidden);
+        else if (cell->kind == BV_CELL_GRU)
+            advance_gru(&u, hidden);
+        else
+            compute_gate(&u, 0, 0, NULL, hidden);
+        for (int64_t v = 0; v < u.vectors; v++)
+            store(&u, o->hidden, v, hidden[v]);
     }
 }
 
 static void reset(const bv_cell *cell, const bv_cell_operands *o, float *out) {
-    for (int64_t at = 0; at < cell->hidden; at += V_LANES) {
-        const vf32 gate = activate(cell, 0, gate_sum(cell, o, GRU_RESET, at));
-        vf32_store_part(out + at, gate * load(cell, o->hidden, 0, at), cell->hidden - at);
+    for (int64_t first = 0; first < cell->hidden; first += MOST_UNITS) {
+        const units u = units_from(cell, o, first);
+        vf32 gate[MOST_VECTORS];
+        compute_gate(&u, GRU_RESET, 0, NULL, gate);
+        for (int64_t v = 0; v < u.vectors; v++)
+            store(&u, out, v, gate[v] * load(&u, o->hidden, 0, v));
     }
 }
 

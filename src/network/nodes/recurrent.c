@@ -1,4 +1,4 @@
-/* LSTM, GRU and RNN. One product takes all the inputs, and one step then walks each direction. */
+/* LSTM, GRU and RNN. One product takes all the inputs, and one step then walks the sequences. */
 #include "dense/recurrent.h"
 
 #include <math.h>
@@ -70,10 +70,14 @@ static bevel_status read_cells(bevel_context *context, const bv_node *node, int 
 
 /* ---- Steps ---- */
 
-static bevel_status run_direction(bevel_context *context, const void *plan, const bv_view *operands,
-                                  void *scratch) {
+enum { DIRECTION_OPERANDS = 8 };
+
+/* The lengths come first, and then the operands of each direction. */
+static bevel_status run_layer(bevel_context *context, const void *argument, const bv_view *operands,
+                              void *scratch) {
+    const bv_recurrent_plan *plan = argument;
     const bv_view *lengths = &operands[0];
-    const int64_t steps = ((const bv_recurrent_plan *)plan)->steps;
+    const int64_t steps = plan->steps;
     for (int64_t i = 0; i < lengths->count; i++) {
         const int64_t length = bv_load_index(BV_I32, lengths->data + 4 * i);
         if (length < 0 || length > steps)
@@ -81,16 +85,18 @@ static bevel_status run_direction(bevel_context *context, const void *plan, cons
                            "'%.100s' holds %" PRId64 ", expected 0 to %" PRId64, lengths->name,
                            length, steps);
     }
-    const bv_recurrent_operands o = {
-        (const int32_t *)lengths->data,
-        (const float *)operands[1].data,
-        {(const float *)operands[2].data, (const float *)operands[3].data},
-        (const float *)operands[4].data,
-        (const float *)operands[5].data,
-        (float *)operands[6].data,
-        (float *)operands[7].data,
-        (float *)operands[8].data};
-    bv_run_recurrent(context, plan, &o, scratch);
+    bv_recurrent_operands o[2];
+    const bv_view *own = operands + 1;
+    for (int d = 0; d < plan->directions; d++, own += DIRECTION_OPERANDS)
+        o[d] = (bv_recurrent_operands){(const int32_t *)lengths->data,
+                                       (const float *)own[0].data,
+                                       {(const float *)own[1].data, (const float *)own[2].data},
+                                       (const float *)own[3].data,
+                                       (const float *)own[4].data,
+                                       (float *)own[5].data,
+                                       (float *)own[6].data,
+                                       (float *)own[7].data};
+    bv_run_recurrent(context, plan, o, scratch);
     return BEVEL_OK;
 }
 
@@ -113,15 +119,15 @@ static bevel_status pack(bv_planner *p, const bv_value *matrix, int64_t first, i
 
 /* `in` and `state` are time-major, and the latter's first axis is the direction. */
 static bevel_status plan_direction(bv_planner *p, const bv_value *in, const bv_value state[3],
-                                   int direction, bv_recurrent_plan *plan) {
-    bv_value own[INPUTS], results[3], gates, panels[2], bias = {0}, lengths = in[LENGTHS];
+                                   int direction, const bv_recurrent_plan *plan,
+                                   bv_value *operands) {
+    bv_value own[INPUTS], results[3], gates, panels[2], bias = {0};
     BV_TRY(of_direction(p, &in[WEIGHTS], direction, &own[WEIGHTS]));
     BV_TRY(of_direction(p, &in[RECURRENCE], direction, &own[RECURRENCE]));
     BV_TRY(of_direction(p, &in[BIAS], direction, &own[BIAS]));
     BV_TRY(of_direction(p, &in[PEEPHOLES], direction, &own[PEEPHOLES]));
     for (int i = 0; i < 3; i++)
         BV_TRY(of_direction(p, &state[i], direction, &results[i]));
-    bv_plan_recurrent(bv_context_of(p), plan);
 
     const int64_t width = own[WEIGHTS].view.shape[0], first = plan->products[0].matmul.columns;
     BV_TRY(pack(p, &own[WEIGHTS], 0, width, &panels[0]));
@@ -139,12 +145,25 @@ static bevel_status plan_direction(bv_planner *p, const bv_value *in, const bv_v
     BV_TRY(pack(p, &own[RECURRENCE], first, width - first, &panels[1]));
     if (bv_is_given(&own[PEEPHOLES]))
         BV_TRY(bv_in_order(p, &own[PEEPHOLES], NULL, &own[PEEPHOLES]));
-    if (bv_is_given(&lengths))
-        BV_TRY(bv_in_order(p, &lengths, NULL, &lengths));
+    const bv_value all[DIRECTION_OPERANDS] = {gates,          panels[0],  panels[1],  own[BIAS],
+                                              own[PEEPHOLES], results[0], results[1], results[2]};
+    memcpy(operands, all, sizeof all);
+    return BEVEL_OK;
+}
+
+static bevel_status emit_layer(bv_planner *p, const bv_value *in, const bv_value state[3],
+                               bv_recurrent_plan *plan) {
+    bv_value values[1 + 2 * DIRECTION_OPERANDS] = {in[LENGTHS]}, *own = values + 1;
+    const bv_value *operands[BV_COUNT(values)];
+    bv_plan_recurrent(bv_context_of(p), plan);
+    if (bv_is_given(values))
+        BV_TRY(bv_in_order(p, values, NULL, values));
+    for (int d = 0; d < plan->directions; d++, own += DIRECTION_OPERANDS)
+        BV_TRY(plan_direction(p, in, state, d, plan, own));
+    for (int i = 0; i < BV_COUNT(values); i++)
+        operands[i] = &values[i];
     return bv_emit(
-        p, &(bv_step_spec){run_direction, BV_PLAN(*plan), plan->scratch,
-                           BV_OPERANDS(&lengths, &gates, &panels[0], &panels[1], &own[BIAS],
-                                       &own[PEEPHOLES], &results[0], &results[1], &results[2])});
+        p, &(bv_step_spec){run_layer, BV_PLAN(*plan), plan->scratch, BV_COUNT(values), operands});
 }
 
 static bevel_status expect(bv_planner *p, const bv_value *x, bv_type type, int ndim,
@@ -207,11 +226,11 @@ static bevel_status plan_recurrent(bv_planner *p, const bv_node *node, const bv_
         BV_TRY(bv_new_value(p, BV_F32, 3, shape, NULL, &state[i]));
         BV_TRY(bv_copy_into(p, bv_is_given(first) ? first : &zero, &state[i]));
     }
-    for (int d = 0; d < directions && state->view.count > 0; d++) {
-        bv_recurrent_plan plan = {cells[d], steps, batch, directions * hidden,
-                                  direction == REVERSE || d == 1};
-        BV_TRY(plan_direction(p, in, state, d, &plan));
-    }
+    bv_recurrent_plan plan = {
+        directions,          {cells[0], cells[directions - 1]}, steps, batch, directions * hidden,
+        direction == REVERSE};
+    if (state->view.count > 0)
+        BV_TRY(emit_layer(p, in, state, &plan));
     out[0] = bv_permuted(state, is_batch_major ? (int[]){2, 1, 0, 3} : (int[]){1, 0, 2, 3});
     for (int i = 1; i < node->output_count; i++)
         out[i] = is_batch_major ? bv_permuted(&state[i], swapped) : state[i];
