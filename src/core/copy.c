@@ -5,7 +5,7 @@
 #include "core/context.h"
 #include "core/transpose.h"
 
-enum { TILE = 64, TILE_ELEMENTS = TILE * TILE, ELEMENTS_PER_TASK = 32 << 10 };
+enum { SMALL_TILE = 16, TILE = 64, TILE_ELEMENTS = TILE * TILE, ELEMENTS_PER_TASK = 32 << 10 };
 
 typedef struct axis {
     int64_t size, from_stride, to_stride;
@@ -77,6 +77,18 @@ static axis take_fastest_axis(copy_job *job, bool of_source) {
     return taken;
 }
 
+/* In a pixel shuffle both sides are so short that finding a tile costs more than copying it. The
+ * rows then change places with the last axis that is long. */
+static void lengthen_rows(copy_job *job) {
+    for (int d = job->outer_count - 1; d >= 0; d--)
+        if (job->outer[d].size >= 2 * job->rows.size &&
+            job->rows.size * job->columns.size <= SMALL_TILE) {
+            const axis longer = job->outer[d];
+            job->outer[d] = job->rows;
+            job->rows = longer;
+        }
+}
+
 void bv_copy(bevel_context *context, const bv_view *from, const bv_view *to) {
     if (from->count == 0 || bv_copy_by_transposing(context, from, to))
         return;
@@ -84,6 +96,7 @@ void bv_copy(bevel_context *context, const bv_view *from, const bv_view *to) {
     collect_axes(&job);
     job.columns = take_fastest_axis(&job, false);
     job.rows = take_fastest_axis(&job, true);
+    lengthen_rows(&job);
 
     const bool transposes = llabs(job.rows.from_stride) < llabs(job.columns.from_stride);
     job.tile_columns =

@@ -142,6 +142,13 @@ def test_tile(repeats):
     expect("Tile", x, ints(*repeats), gives=np.tile(x, repeats))
 
 
+@pytest.mark.parametrize("perm", [(0, 2, 1, 3), (2, 0, 3, 1), (3, 0, 1, 2)])
+@pytest.mark.parametrize("shape", [(5, 17, 2, 2), (1500, 3, 6, 3), (9, 4, 1, 4)])
+def test_transposes_of_short_axes(shape, perm):
+    x = sample(shape)
+    expect("Transpose", x, perm=perm, gives=x.transpose(perm))
+
+
 @pytest.mark.parametrize("mode", ["DCR", "CRD"])
 def test_depth_and_space(mode):
     x = sample((2, 18, 3, 6))
