@@ -4,10 +4,10 @@
 #include "dense/activation.h"
 #include "simd/math.h"
 
-/* In place, on a group of vectors as in simd/math.h. `kind` and `n` are constants. */
+/* In place, on a group of vectors as in simd/math.h. `kind` and `n` are constants. Swish and
+ * the tanh form of GELU are only in bv_activate_vectors. */
 BV_INLINE void vf32_group_activate(bv_activation_kind kind, float alpha, float beta, vf32 *x,
                                    int n) {
-    vf32 e[V_GROUP];
     switch (kind) {
     case BV_ACTIVATION_CLAMP:
         V_EACH(i, n) x[i] = vf32_clamp(x[i], alpha, beta);
@@ -17,16 +17,6 @@ BV_INLINE void vf32_group_activate(bv_activation_kind kind, float alpha, float b
         break;
     case BV_ACTIVATION_GELU:
         vf32_group_gelu(x, n);
-        break;
-    case BV_ACTIVATION_GELU_TANH: /* (1 + tanh(u)) / 2 is sigmoid(2 u) */
-    case BV_ACTIVATION_SWISH:
-        V_EACH(i, n)
-        e[i] = x[i] *
-               (kind == BV_ACTIVATION_SWISH
-                    ? vf32_splat(-alpha)
-                    : vf32_fma(x[i] * x[i], vf32_splat(-0.0713548163F), vf32_splat(-1.59576912F)));
-        vf32_group_exp(e, n);
-        V_EACH(i, n) x[i] /= 1 + e[i];
         break;
     case BV_ACTIVATION_SIGMOID:
         vf32_group_sigmoid(x, n);
