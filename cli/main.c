@@ -31,11 +31,9 @@ static bool refuse(const char *problem, const char *word) {
 static bool parse_options(char **words, settings *chosen) {
     for (; *words; words++) {
         const char *option = *words;
-        bool *flag = strcmp(option, "--json") == 0    ? &chosen->json
-                     : strcmp(option, "--small") == 0 ? &chosen->small
-                                                      : NULL;
-        if (flag) {
-            *flag = true;
+        const bool is_json = strcmp(option, "--json") == 0;
+        if (is_json || strcmp(option, "--small") == 0) {
+            *(is_json ? &chosen->json : &chosen->small) = true;
             continue;
         }
         const char *threads = NULL;

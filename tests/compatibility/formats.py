@@ -17,13 +17,13 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import bevel.torch
 from bevel import embedding, quantized
 from bevel.embedding import SGD, Adagrad, Collection, RowwiseAdagrad, Table
 from bevel.jagged import KeyedJagged, Regroup
-from onnx import TensorProto, helper, numpy_helper
 
 SAVED = Path(__file__).with_name("saved")
 RESULTS = Path(__file__).with_name("results")

@@ -8,12 +8,11 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case import base
 from onnx.backend.test.case import node as node_cases
 from onnx_support import load, model, node
-
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 TYPES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {
     TensorProto.STRING

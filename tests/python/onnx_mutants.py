@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from onnx import AttributeProto, helper, numpy_helper
 from onnx_cases import OPERATORS, TESTED, cases_of, inputs_of, nodes_of
 from onnx_support import declare
 from safetensors.numpy import save_file
 
 import bevel
-from onnx import AttributeProto, helper, numpy_helper
 
 INTEGERS = [0, 1, -1, 2, -2, 3, 5, 17, -100, 2**16, 2**31 - 1, 2**31, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.3, 2.0, 1e-30, 1e9, 1e30, float("inf"), float("-inf"), float("nan")]

@@ -12,9 +12,9 @@ import tempfile
 
 import numpy as np
 import onnxruntime
+from onnx import helper, numpy_helper
 
 import bevel
-from onnx import helper, numpy_helper
 
 OPSET = 23
 

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from onnx_support import assert_same_bits, check, load, model, node, run, run_everywhere
-
 from onnx import helper
+from onnx_support import assert_same_bits, check, load, model, node, run, run_everywhere
 
 F = np.float32
 SPECIAL = [0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 1e-40, 3e38, -3e38, np.inf, -np.inf, np.nan]

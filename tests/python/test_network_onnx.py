@@ -7,12 +7,12 @@ import zipfile
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from onnx_support import assert_same_bits, check, graph, kinds, load, model, node, run
 
 import bevel
-import onnx
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 X = np.arange(6, dtype="f").reshape(2, 3)
 REFUSALS = (ValueError, TypeError, IndexError, OverflowError, MemoryError, OSError)

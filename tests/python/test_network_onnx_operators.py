@@ -2,8 +2,10 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from onnx import TensorProto
 from onnx_support import (
     assert_close,
     assert_same_bits,
@@ -17,9 +19,6 @@ from onnx_support import (
     run_everywhere,
     run_ort,
 )
-
-import onnx
-from onnx import TensorProto
 
 
 def floats(*shape, seed=0):

@@ -127,7 +127,7 @@ static void sample_across(bv_padded_plane plane, const bv_tap_samples *samples, 
 }
 
 static void pair_lines(void *lines, int64_t count, int64_t width) {
-    BV_ASSERT(sizeof(real) == sizeof(float) && width % V_LANES == 0);
+    BV_ASSERT((int)R_LANES == (int)V_LANES && width % V_LANES == 0);
     float *floats = lines;
     for (int64_t line = 0; line < count; line += 2)
         for (int64_t at = 0; at < width; at += V_LANES) {

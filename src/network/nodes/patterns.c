@@ -40,10 +40,11 @@ static bevel_status run_range(bevel_context *context, const void *argument, cons
 
 /* In unsigned arithmetic, since the distance need not fit int64. */
 static int64_t count_whole_steps(int64_t start, int64_t limit, int64_t delta) {
-    if (delta == 0 || (delta > 0 ? limit <= start : limit >= start))
+    const uint64_t stride = delta > 0 ? (uint64_t)delta : -(uint64_t)delta;
+    if (stride == 0 || (delta > 0 ? limit <= start : limit >= start))
         return 0;
     const uint64_t distance = (uint64_t)bv_max(start, limit) - (uint64_t)bv_min(start, limit);
-    const uint64_t steps = (distance - 1) / (delta > 0 ? (uint64_t)delta : -(uint64_t)delta);
+    const uint64_t steps = (distance - 1) / stride;
     return steps < BV_MAX_BYTES ? (int64_t)steps + 1 : INT64_MAX;
 }
 

@@ -207,7 +207,7 @@ static bevel_status make_column_terms(bevel_context *context, const bv_channel_q
 }
 
 static bevel_status make_ones(bevel_context *context, bv_qmatmul_plan *plan) {
-    const bv_microkernel *kernel = plan->qgemm.microkernel;
+    const bv_microkernel *kernel = &plan->layout.gemm->kernel;
     char *ones;
     BV_TRY(bv_scratch_take_zeroed(context, bv_round_up(plan->layout.depth, kernel->k_step),
                                   kernel->a_size, &ones));
