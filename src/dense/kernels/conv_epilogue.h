@@ -34,11 +34,30 @@ BV_INLINE bv_output_run output_run_at(const bv_float_conv *conv, const bv_float_
                            is_light ? channels & -V_LANES : 0};
 }
 
+/* An exponential takes twice as long on a few vectors at a time. So where nothing follows it, it
+ * can wait until `count` channels of the run are stored. The caller then owes activate_stored. */
+BV_INLINE bool defer_activation(bv_output_run *run, int64_t count) {
+    if (run->in_registers > 0 || run->residual || run->conv->after.kind != BV_ACTIVATION_NONE ||
+        count % V_LANES != 0)
+        return false;
+    run->activation.kind = BV_ACTIVATION_NONE;
+    run->in_registers = run->channels & -V_LANES;
+    return true;
+}
+
+BV_INLINE void activate_stored(const bv_output_run *run, int64_t first, int64_t count) {
+    const int64_t together = count == run->channels ? run->pixels : 1;
+    for (int64_t i = 0; i < run->pixels; i += together) {
+        float *y = run->y + i * run->channels + first;
+        BV_TIERED(bv_activate_vectors)(run->conv->activation, y, y, together * count / V_LANES);
+    }
+}
+
 static __attribute__((noinline)) void finish_spilled_pixels(const bv_output_run *run,
                                                             int64_t channel, vf32 *sums) {
     const bv_float_conv *conv = run->conv;
     const int64_t left = run->end - channel;
-    activate_vectors(conv->activation, sums, run->pixels);
+    activate_vectors(run->activation, sums, run->pixels);
     for (int64_t i = 0; i < run->pixels && run->residual; i++)
         sums[i] += vf32_load_part(run->residual + i * conv->residual_pixel + channel, left);
     activate_vectors(conv->after, sums, run->pixels);

@@ -224,13 +224,16 @@ static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands
     for (int64_t x = 0, whole = end - end % V_LANES; x < conv->out[1]; x += RUN) {
         w.left = x * conv->stride[1] - conv->padding[1];
         w.run = output_run_at(conv, o, row * conv->out[1] + x, bv_min(RUN, conv->out[1] - x));
+        const bool is_deferred = defer_activation(&w.run, end - first);
         if (is_narrow) {
             convolve_narrow(&w, first, end);
-            continue;
+        } else {
+            const int64_t done = convolve_usual(&w, first, whole) ? whole : first;
+            if (done < end)
+                convolve_any(&w, done, end);
         }
-        const int64_t done = convolve_usual(&w, first, whole) ? whole : first;
-        if (done < end)
-            convolve_any(&w, done, end);
+        if (is_deferred)
+            activate_stored(&w.run, first, end - first);
     }
 }
 

@@ -144,7 +144,8 @@ BV_INLINE void gather_tile(int side, int tile, const bv_float_conv *conv,
                     vf32_store(half + (i * side + j) * CHUNK + c, y[i]);
             }
         for (int64_t i = 0; i < rows; i++) {
-            const bv_output_run run = output_run_at(conv, o, pixel + i * conv->out[1], columns);
+            bv_output_run run = output_run_at(conv, o, pixel + i * conv->out[1], columns);
+            const bool is_deferred = defer_activation(&run, count);
             for (int64_t j = 0; j < tile; j++)
                 prefetch_next(run.y + first, (tile + j) * conv->out_channels, count);
             for (int64_t c = 0; c < count; c += V_LANES) {
@@ -155,6 +156,8 @@ BV_INLINE void gather_tile(int side, int tile, const bv_float_conv *conv,
                     y[j] += shift;
                 finish_pixels(&run, first + c, y, tile);
             }
+            if (is_deferred)
+                activate_stored(&run, first, count);
         }
     }
 }
