@@ -27,11 +27,11 @@ def same_bits(ours, theirs):
     return all(a.tobytes() == b.tobytes() for a, b in zip(ours, theirs, strict=True))
 
 
-def check_export(path):
+def check_export(path, oracle):
     inputs = dict(np.load(path.with_suffix(".npz")))
     network = bevel.Network(path)
     outputs = list(network.run(inputs).values())
-    expected = onnxruntime.InferenceSession(path).run(None, inputs)
+    expected = onnxruntime.InferenceSession(oracle).run(None, inputs)
     for ours, theirs in zip(outputs, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-4 * np.abs(theirs).max())
 
@@ -47,5 +47,8 @@ def check_export(path):
 
 @pytest.mark.parametrize(("name", "dynamo"), EXPORTS)
 def test_an_export_agrees_with_onnx_runtime_and_keeps_its_bits(name, dynamo, tmp_path):
-    zoo.export(zoo.SMALL[name], path := tmp_path / "model.onnx", dynamo)
-    check_export(path)
+    oracle = path = tmp_path / "model.onnx"
+    zoo.export(zoo.SMALL[name], path, dynamo)
+    if name == "deformable_detr" and not dynamo:  # ONNX Runtime lacks its grids' type, float64
+        zoo.export(zoo.SMALL[name], oracle := tmp_path / "twin.onnx", True)
+    check_export(path, oracle)
