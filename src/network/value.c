@@ -144,21 +144,25 @@ bevel_status bv_in_order(bv_planner *planner, const bv_value *x, const int *orde
     return BEVEL_OK;
 }
 
-bevel_status bv_in_rows(bv_planner *planner, const bv_value *x, const int *order, int inner,
-                        bv_value *out, int64_t *row_stride) {
+bool bv_has_rows(const bv_value *x, const int *order, int inner, int64_t *row_stride) {
     const bv_view *v = &x->view;
     const int outer = v->ndim - inner;
     int64_t row_bytes = bv_type_size(v->type);
     for (int i = outer; i < v->ndim; i++)
         row_bytes *= v->shape[order ? order[i] : i];
-    *row_stride = row_bytes;
-    if (v->count > 0 && is_dense_from(v, order, outer) &&
-        steps_as_one(v, order, 0, outer, row_stride) && *row_stride >= row_bytes) {
-        *out = *x;
-        return BEVEL_OK;
-    }
-    *row_stride = row_bytes;
-    return bv_in_order(planner, x, order, out);
+    int64_t stride = row_bytes;
+    const bool has_rows = v->count > 0 && is_dense_from(v, order, outer) &&
+                          steps_as_one(v, order, 0, outer, &stride) && stride >= row_bytes;
+    *row_stride = has_rows ? stride : row_bytes;
+    return has_rows;
+}
+
+bevel_status bv_in_rows(bv_planner *planner, const bv_value *x, const int *order, int inner,
+                        bv_value *out, int64_t *row_stride) {
+    if (!bv_has_rows(x, order, inner, row_stride))
+        return bv_in_order(planner, x, order, out);
+    *out = *x;
+    return BEVEL_OK;
 }
 
 /* Matches runs of old and new axes that have the same size. Each old run must step as one. */

@@ -34,6 +34,8 @@ void bv_order_of(const bv_value *x, int order[BEVEL_MAX_DIMS]);
 /* 0, 2, 3, ..., 1. */
 void bv_channels_last_order(int ndim, int order[BEVEL_MAX_DIMS]);
 bool bv_has_order(const bv_value *x, const int *order);
+/* Whether bv_in_rows needs no copy, and the stride that it gives. */
+bool bv_has_rows(const bv_value *x, const int *order, int inner, int64_t *row_stride);
 
 /* Axis d of the result is axes[d] of x. */
 bv_value bv_permuted(const bv_value *x, const int *axes);

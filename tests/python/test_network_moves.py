@@ -149,6 +149,23 @@ def test_transposes_of_short_axes(shape, perm):
     expect("Transpose", x, perm=perm, gives=x.transpose(perm))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_concat_of_rows_in_any_layout(axis, dtype):
+    """Its parts are dense, a slice of each row, transposed, and empty."""
+    a, b = sample((300, 20, 20), dtype), sample((300, 20, 20), dtype, seed=1)
+    nodes = [
+        node("Slice", "b three ten axis", "s"),
+        node("Transpose", "b", "t", perm=[0, 2, 1]),
+        node("Slice", "b three three axis", "e"),
+        node("Concat", "a s t e b", "y", axis=axis),
+    ]
+    constants = {"three": ints(3), "ten": ints(10), "axis": ints(axis)}
+    _, (y,) = run_everywhere(model(nodes, {"a": a, "b": b}, constants), {"a": a, "b": b})
+    parts = [a, b.take(range(3, 10), axis), b.transpose(0, 2, 1), b]
+    np.testing.assert_array_equal(y, np.concatenate(parts, axis), strict=True)
+
+
 @pytest.mark.parametrize("mode", ["DCR", "CRD"])
 def test_depth_and_space(mode):
     x = sample((2, 18, 3, 6))
