@@ -131,12 +131,14 @@ def test_an_endless_loop_is_refused(names):
 
 @pytest.mark.parametrize(
     ("direction", "hidden", "batch"),
-    # Threads share out directions, parts of a batch, or else each product.
+    # Threads share out directions, parts of a batch, or else each product. Constant weights are
+    # packed once if `hidden` is a multiple of 16.
     [
         ("forward", 19, 3),
         ("reverse", 19, 14),
         ("bidirectional", 19, 3),
-        ("bidirectional", 70, 9),
+        ("bidirectional", 80, 9),
+        ("forward", 272, 1),
         ("forward", 261, 3),
     ],
 )
@@ -167,6 +169,12 @@ def test_recurrent(kind, options, direction, hidden, batch):
     inputs = {"x": inputs["x"].transpose(1, 0, 2).copy()}
     net = load(model([node(kind, "x w r", "y yh", layout=1, **options)], inputs, constants))
     assert_same_bits(run(net, inputs), [y.transpose(2, 0, 1, 3), last.transpose(1, 0, 2)])
+
+
+def test_packed_recurrent_weights_need_whole_panels():
+    inputs = {"x": sample(4, 1, 2), "w": sample(1, 3, 2), "r": sample(1, 3, 3)}
+    with pytest.raises(ValueError, match="hidden size 3 is not a multiple of 16"):
+        run(load(model([node("RNN", "x w r", "y", is_packed=1)], inputs)), inputs)
 
 
 def test_recurrent_activations_and_lengths():

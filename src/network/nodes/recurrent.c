@@ -1,4 +1,7 @@
-/* LSTM, GRU and RNN. One product takes all the inputs, and one step then walks the sequences. */
+/* LSTM, GRU and RNN. One product takes all the inputs, and one step then walks the sequences.
+ *
+ * With `is_packed`, W and R keep their shapes, but hold each direction's transpose as the panels of
+ * dense/panels.h. The hidden size is then a multiple of 16. */
 #include "dense/recurrent.h"
 
 #include <math.h>
@@ -110,17 +113,22 @@ static bevel_status of_direction(bv_planner *p, const bv_value *x, int direction
 }
 
 /* Rows of a [gates, depth] matrix, as the panels of its transpose. */
-static bevel_status pack(bv_planner *p, const bv_value *matrix, int64_t first, int64_t count,
-                         bv_value *panels) {
+static bevel_status pack(bv_planner *p, bool is_packed, const bv_value *matrix, int64_t first,
+                         int64_t count, bv_value *panels) {
     *panels = bv_sliced(matrix, 0, first, count, 1);
+    if (is_packed) {
+        BV_TRY(bv_in_order(p, panels, NULL, panels));
+        return bv_reshape(p, panels, 3,
+                          (int64_t[]){count / BV_PANEL, matrix->view.shape[1], BV_PANEL}, panels);
+    }
     *panels = bv_permuted(panels, (int[]){1, 0});
     return bv_apply(p, &(bv_application){"PackMatrix", BV_OPERANDS(panels)}, panels);
 }
 
 /* `in` and `state` are time-major, and the latter's first axis is the direction. */
-static bevel_status plan_direction(bv_planner *p, const bv_value *in, const bv_value state[3],
-                                   int direction, const bv_recurrent_plan *plan,
-                                   bv_value *operands) {
+static bevel_status plan_direction(bv_planner *p, bool is_packed, const bv_value *in,
+                                   const bv_value state[3], int direction,
+                                   const bv_recurrent_plan *plan, bv_value *operands) {
     bv_value own[INPUTS], results[3], gates, panels[2], bias = {0};
     BV_TRY(of_direction(p, &in[WEIGHTS], direction, &own[WEIGHTS]));
     BV_TRY(of_direction(p, &in[RECURRENCE], direction, &own[RECURRENCE]));
@@ -130,7 +138,7 @@ static bevel_status plan_direction(bv_planner *p, const bv_value *in, const bv_v
         BV_TRY(of_direction(p, &state[i], direction, &results[i]));
 
     const int64_t width = own[WEIGHTS].view.shape[0], first = plan->products[0].matmul.columns;
-    BV_TRY(pack(p, &own[WEIGHTS], 0, width, &panels[0]));
+    BV_TRY(pack(p, is_packed, &own[WEIGHTS], 0, width, &panels[0]));
     if (bv_is_given(&own[BIAS])) {
         BV_TRY(bv_in_order(p, &own[BIAS], NULL, &own[BIAS]));
         bias = bv_sliced(&own[BIAS], 0, 0, width, 1);
@@ -141,8 +149,8 @@ static bevel_status plan_direction(bv_planner *p, const bv_value *in, const bv_v
                                       BV_ATTRIBUTES(BV_INT("columns", width))},
                     &gates));
     BV_TRY(bv_in_order(p, &gates, NULL, &gates));
-    BV_TRY(pack(p, &own[RECURRENCE], 0, first, &panels[0]));
-    BV_TRY(pack(p, &own[RECURRENCE], first, width - first, &panels[1]));
+    BV_TRY(pack(p, is_packed, &own[RECURRENCE], 0, first, &panels[0]));
+    BV_TRY(pack(p, is_packed, &own[RECURRENCE], first, width - first, &panels[1]));
     if (bv_is_given(&own[PEEPHOLES]))
         BV_TRY(bv_in_order(p, &own[PEEPHOLES], NULL, &own[PEEPHOLES]));
     const bv_value all[DIRECTION_OPERANDS] = {gates,          panels[0],  panels[1],  own[BIAS],
@@ -151,15 +159,15 @@ static bevel_status plan_direction(bv_planner *p, const bv_value *in, const bv_v
     return BEVEL_OK;
 }
 
-static bevel_status emit_layer(bv_planner *p, const bv_value *in, const bv_value state[3],
-                               bv_recurrent_plan *plan) {
+static bevel_status emit_layer(bv_planner *p, bool is_packed, const bv_value *in,
+                               const bv_value state[3], bv_recurrent_plan *plan) {
     bv_value values[1 + 2 * DIRECTION_OPERANDS] = {in[LENGTHS]}, *own = values + 1;
     const bv_value *operands[BV_COUNT(values)];
     bv_plan_recurrent(bv_context_of(p), plan);
     if (bv_is_given(values))
         BV_TRY(bv_in_order(p, values, NULL, values));
     for (int d = 0; d < plan->directions; d++, own += DIRECTION_OPERANDS)
-        BV_TRY(plan_direction(p, in, state, d, plan, own));
+        BV_TRY(plan_direction(p, is_packed, in, state, d, plan, own));
     for (int i = 0; i < BV_COUNT(values); i++)
         operands[i] = &values[i];
     return bv_emit(
@@ -214,6 +222,12 @@ static bevel_status plan_recurrent(bv_planner *p, const bv_node *node, const bv_
     const int64_t hidden = in[RECURRENCE].view.shape[2];
     BV_TRY(read_cells(context, node, directions, hidden, cells));
     BV_TRY(check_inputs(p, in, directions, hidden, hidden * bv_gate_count(cells->kind)));
+    const bool is_packed = bv_int_attribute(node, "is_packed", 0);
+    if (is_packed && hidden % BV_PANEL != 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "its weights are packed, but the hidden size %" PRId64
+                       " is not a multiple of 16",
+                       hidden);
 
     /* The directions of a step lie side by side, as the next layer wants them. */
     const int64_t shape[] = {directions, batch, hidden};
@@ -230,7 +244,7 @@ static bevel_status plan_recurrent(bv_planner *p, const bv_node *node, const bv_
         directions,          {cells[0], cells[directions - 1]}, steps, batch, directions * hidden,
         direction == REVERSE};
     if (state->view.count > 0)
-        BV_TRY(emit_layer(p, in, state, &plan));
+        BV_TRY(emit_layer(p, is_packed, in, state, &plan));
     out[0] = bv_permuted(state, is_batch_major ? (int[]){2, 1, 0, 3} : (int[]){1, 0, 2, 3});
     for (int i = 1; i < node->output_count; i++)
         out[i] = is_batch_major ? bv_permuted(&state[i], swapped) : state[i];
@@ -239,7 +253,7 @@ static bevel_status plan_recurrent(bv_planner *p, const bv_node *node, const bv_
 
 #define COMMON                                                                                     \
     "activation_alpha:floats activation_beta:floats activations:text clip:float direction:text "   \
-    "hidden_size:int layout:int"
+    "hidden_size:int layout:int is_packed:int"
 
 const bv_node_kind bv_recurrent_nodes[] = {
     {"GRU", plan_recurrent, 3, 6, 2, COMMON " linear_before_reset:int", BV_CELL_GRU},

@@ -35,4 +35,7 @@ bevel_status bv_fuse_linear_layers(bevel_context *context, bevel_network *networ
 bevel_status bv_merge_linear_layers(bevel_context *context, bevel_network *network,
                                     bv_graph *graph);
 
+bevel_status bv_pack_recurrent_layers(bevel_context *context, bevel_network *network,
+                                      bv_graph *graph);
+
 #endif
