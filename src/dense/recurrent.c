@@ -6,6 +6,7 @@
 enum {
     FEWEST_PART_ROWS = 4, /* fewer would wait on the weights, which each part reads whole */
     MOST_PART_ROWS = 96,
+    MOST_PART_WEIGHTS = 1 << 20, /* with more, meeting costs less than reading them apart */
     PRODUCTS_PER_WORKER = 64 << 10,
 };
 
@@ -19,7 +20,8 @@ static void plan_parts(const bevel_context *context, int64_t weights, bv_recurre
     const int64_t wanted = bv_round_up(bv_ceil_div(plan->batch, MOST_PART_ROWS),
                                        bv_ceil_div(plan->workers, plan->directions));
     const int64_t parts = bv_clamp(plan->batch / FEWEST_PART_ROWS, 1, wanted);
-    plan->parts = plan->directions * parts >= plan->products->gemm.workers ? parts : 0;
+    const bool keeps_busy = plan->directions * parts >= plan->products->gemm.workers;
+    plan->parts = keeps_busy && weights <= MOST_PART_WEIGHTS ? parts : 0;
 }
 
 void bv_plan_recurrent(const bevel_context *context, bv_recurrent_plan *plan) {

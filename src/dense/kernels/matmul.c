@@ -153,7 +153,9 @@ BV_INLINE void multiply_tile(const part *p, int64_t row, int rows, int vectors, 
                                  : block->a + (row + r) * block->a_stride;
 #pragma GCC unroll 2 /* more would spill; less would outrun a front end that is 4 wide */
         for (int64_t k = offset; k < offset + count; k++, b += BV_PANEL, ahead += pace) {
-            __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
+            /* A wide tile of few rows waits on memory already, and more requests only slow it. */
+            if (vectors <= TILE_VECTORS)
+                __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
             vf32 weights[MOST_VECTORS];
             BV_UNROLL
             for (int64_t v = 0; v < vectors; v++)
