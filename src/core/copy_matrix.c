@@ -8,12 +8,6 @@ enum { TILE = 32, TILE_ELEMENTS = 2048, SHORTEST_FOR_VECTORS = 4 };
 
 BV_INLINE void move_items(int64_t rows, int64_t columns, bv_matrix from, bv_matrix to,
                           size_t size) {
-    if (columns < SHORTEST_FOR_VECTORS) { /* too short for an inner loop */
-        for (int64_t c = 0; c < columns; c++)
-            for (int64_t r = 0; r < rows; r++)
-                memcpy(bv_matrix_from(to, r, c).data, bv_matrix_from(from, r, c).data, size);
-        return;
-    }
     for (int64_t r = 0; r < rows; r++)
         for (int64_t c = 0; c < columns; c++)
             memcpy(bv_matrix_from(to, r, c).data, bv_matrix_from(from, r, c).data, size);
