@@ -1,5 +1,23 @@
-file(GLOB dense_lists CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cmake)
-list(REMOVE_ITEM dense_lists ${CMAKE_CURRENT_LIST_FILE})
-foreach(dense_list IN LISTS dense_lists)
-  include(${dense_list})
-endforeach()
+bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c conv_weights.c depthwise.c
+  elementwise.c grid_sample.c kernels/elementwise_types.c lines.c matmul.c panels.c pool.c recurrent.c
+  resample.c winograd.c)
+
+bevel_kernels(attention_kernel
+  dense/kernels/attention_reference.c scalar
+  dense/kernels/attention.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(float_depthwise_kernel
+  dense/kernels/depthwise_reference.c scalar
+  dense/kernels/depthwise.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(matmul_kernel
+  dense/kernels/matmul_reference.c scalar
+  dense/kernels/matmul.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(sparse_matmul_kernel dense/kernels/sparse_matmul.c avx2)
+
+# For these, the scalar tier is the same source on vectors of one lane.
+bevel_kernels(activate_vectors dense/kernels/activate.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(cell_kernels dense/kernels/recurrent.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(col2im_kernel dense/kernels/col2im.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(elementwise_kernel dense/kernels/elementwise.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(float_winograd_kernels dense/kernels/winograd.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(lines_kernel dense/kernels/lines.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(pixel_kernels dense/kernels/pixels.c scalar ${BEVEL_VECTOR_TIERS})
