@@ -12,3 +12,6 @@ foreach(element f32 f64)
     gemm/kernels/float.c ${BEVEL_VECTOR_TIERS})
 endforeach()
 bevel_kernels(bfloat16_gemm TYPE float_gemm gemm/kernels/bfloat16.c avx512_bf16)
+# The loop of a single row is slower where it straddles two cache lines, and GCC takes it for cold.
+set_source_files_properties(gemm/kernels/int8_madd.c PROPERTIES COMPILE_OPTIONS
+  "-falign-loops=64;$<$<C_COMPILER_ID:GNU>:--param=align-threshold=65536>")

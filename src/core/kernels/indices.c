@@ -44,23 +44,21 @@ static void widen(const void *indices, int64_t count, int64_t factor, int64_t *r
         to[i] = (int64_t)((uint64_t)to[i] * (uint64_t)factor);
 }
 
+/* Checks its own copy, which another thread cannot change. */
 static void read_bounds(const void *offsets, int64_t count, int64_t low, int64_t high,
                         int64_t factor, int64_t *restrict to) {
-    BV_ASSERT(count >= 1 && count <= BV_MOST_BOUNDS && low <= high);
-    _Alignas(BV_CACHE_LINE) element own[BV_MOST_BOUNDS];
-    const volatile element *ends = offsets;
-    const int64_t first = ends[0];
-    if (first == ends[count - 1]) { /* all are empty */
+    BV_ASSERT(count >= 1 && 0 <= low && low <= high);
+    widen(offsets, count, 1, to);
+    __asm__("" : : "r"(to) : "memory"); /* or the compiler could load from `offsets` again */
+    uint64_t signs = 0;
+#pragma GCC unroll 4
+    for (int64_t i = 1; i < count; i++)
+        signs |= (uint64_t)to[i] | ((uint64_t)to[i] - (uint64_t)to[i - 1]);
+    if (signs >> 63 || to[0] < low || to[count - 1] > high)
         for (int64_t i = 0; i < count; i++)
-            to[i] = bv_clamp(first, low, high) * factor;
-        return;
-    }
-    memcpy(own, offsets, count * sizeof *own);
-    __asm__("" : : "r"(own) : "memory"); /* or the compiler could load from `offsets` again */
-    if (own[0] < low || own[count - 1] > high || !ascends(own, count - 1))
-        for (int64_t i = 0; i < count; i++)
-            own[i] = (element)(low = bv_clamp(own[i], low, high));
-    widen(own, count, factor, to);
+            to[i] = low = bv_clamp(to[i], low, high);
+    for (int64_t i = 0; i < count && factor != 1; i++)
+        to[i] *= factor;
 }
 
 static void accumulate(const void *lengths, int64_t count, int64_t start, bool wide,

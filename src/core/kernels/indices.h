@@ -18,8 +18,7 @@ typedef struct bv_index_kernels {
     bool (*ascends)(const void *offsets, int64_t count);
     bool (*within)(const void *indices, int64_t count, int64_t low, int64_t high);
     void (*widen)(const void *indices, int64_t count, int64_t factor, int64_t *to);
-    /* Likewise for up to BV_MOST_BOUNDS offsets, which are first made to rise from `low` to `high`.
-     */
+    /* Likewise for offsets, which are first made to rise from `low` to `high`. */
     void (*read_bounds)(const void *offsets, int64_t count, int64_t low, int64_t high,
                         int64_t factor, int64_t *to);
     /* ends[i] = start + lengths[0] + ... + lengths[i], as int64 if `wide` and int32 otherwise. */
