@@ -15,7 +15,7 @@ from bench.tables import Row, Table, figure, over
 
 PEERS = ["stock torch", "ONNX Runtime", "OpenVINO"]
 SPEED = Table(
-    "Deformable networks",
+    "Deformable networks in eager torch",
     peers=PEERS,
     unit="ms",
     columns=[over("stock torch")],

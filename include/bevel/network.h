@@ -62,6 +62,7 @@ typedef struct bevel_port {
 
 /* In the file's order. */
 BEVEL_API const bevel_port *bevel_network_inputs(const bevel_network *network, int64_t *count);
+/* In the file's order, which is that of a run's results. */
 BEVEL_API const bevel_port *bevel_network_outputs(const bevel_network *network, int64_t *count);
 
 /* Takes each input once, by name and in any order. Floats of another width are converted, and so
@@ -140,12 +141,16 @@ BEVEL_API bevel_status bevel_graph_create(bevel_context *context,
 /* For a graph that is not finished. Takes NULL too. */
 BEVEL_API void bevel_graph_destroy(bevel_graph *graph);
 
+/* A tensor that each run is given. */
 BEVEL_API bevel_status bevel_graph_add_input(bevel_context *context, bevel_graph *graph,
                                              const bevel_port *input);
+/* A weight, or any other tensor that no run changes. */
 BEVEL_API bevel_status bevel_graph_add_constant(bevel_context *context, bevel_graph *graph,
                                                 const char *name, const bevel_tensor *tensor);
+/* One operator, with its attributes. */
 BEVEL_API bevel_status bevel_graph_add_node(bevel_context *context, bevel_graph *graph,
                                             const bevel_node *node);
+/* A tensor that each run returns. */
 BEVEL_API bevel_status bevel_graph_add_output(bevel_context *context, bevel_graph *graph,
                                               const bevel_port *output);
 

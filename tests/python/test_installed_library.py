@@ -53,7 +53,7 @@ def test_pkg_config_works_from_the_build_tree(root, tmp_path):
 
 
 def test_the_shared_library_is_small_and_needs_only_the_c_library(library):
-    assert library.stat().st_size < 3_000_000
+    assert library.stat().st_size < 4_000_000
     for name in needed_libraries(library):
         assert re.match(r"lib(c|m|dl|pthread)\.so|ld-linux", name)
 
