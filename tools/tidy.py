@@ -15,7 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-GCC_ONLY_FLAGS = ["-fno-schedule-insns", "-fno-tree-pre", "-fno-tree-ter"]
+GCC_ONLY_FLAGS = [
+    "-fno-schedule-insns",
+    "-fno-tree-pre",
+    "-fno-tree-ter",
+    "--param=align-threshold=65536",
+]
 
 
 FEWER_PATHS = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=22500"]
