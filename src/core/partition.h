@@ -54,6 +54,8 @@ static inline int64_t bv_segment_start(const bv_partition *p, int64_t segment) {
            p->scale;
 }
 
+enum { BV_MOST_SPAN_SEGMENTS = 256, BV_MOST_BOUNDS = BV_MOST_SPAN_SEGMENTS + 1 };
+
 /* The count + 1 rising bounds of up to BV_MOST_SPAN_SEGMENTS segments. */
 void bv_read_bounds(const bv_partition *p, int64_t segment, int64_t count, int64_t *bounds);
 

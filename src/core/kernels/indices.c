@@ -35,13 +35,17 @@ static bool within(const void *indices, int64_t count, int64_t low, int64_t high
     return !outside;
 }
 
+static void scale(int64_t *x, int64_t count, int64_t factor) {
+    for (int64_t i = 0; i < count && factor != 1; i++)
+        x[i] = (int64_t)((uint64_t)x[i] * (uint64_t)factor);
+}
+
 static void widen(const void *indices, int64_t count, int64_t factor, int64_t *restrict to) {
     const element *x = indices;
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; i++)
         to[i] = x[i];
-    for (int64_t i = 0; i < count && factor != 1; i++)
-        to[i] = (int64_t)((uint64_t)to[i] * (uint64_t)factor);
+    scale(to, count, factor);
 }
 
 /* Checks its own copy, which another thread cannot change. */
@@ -57,8 +61,7 @@ static void read_bounds(const void *offsets, int64_t count, int64_t low, int64_t
     if (signs >> 63 || to[0] < low || to[count - 1] > high)
         for (int64_t i = 0; i < count; i++)
             to[i] = low = bv_clamp(to[i], low, high);
-    for (int64_t i = 0; i < count && factor != 1; i++)
-        to[i] *= factor;
+    scale(to, count, factor);
 }
 
 static void accumulate(const void *lengths, int64_t count, int64_t start, bool wide,

@@ -4,8 +4,6 @@
 
 #include "core/base.h"
 
-enum { BV_MOST_SPAN_SEGMENTS = 256, BV_MOST_BOUNDS = BV_MOST_SPAN_SEGMENTS + 1 };
-
 /* `bits` is all the lengths ORed together: negative if any is, and a bound on each otherwise. */
 typedef struct bv_length_sum {
     uint64_t sum;
