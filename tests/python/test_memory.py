@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from processes import resident_changes
 
 import bevel
 from bevel import memory
@@ -109,12 +110,13 @@ def test_the_report_tells_huge_pages_from_base_ones():
 
 @pytest.mark.parametrize("pages", ["auto", "huge"])
 def test_small_regions_take_no_huge_page(pages):
-    def resident_bytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE
-
-    before = resident_bytes()
-    arrays = [memory.empty(100, "uint8", pages) for _ in range(200)]
-    assert resident_bytes() - before < len(arrays) * PAGE + 2 * MIB
+    (growth,) = resident_changes(f"""
+from bevel import memory
+memory.empty(100, "uint8", "base")
+with measured():
+    arrays = [memory.empty(100, "uint8", {pages!r}) for _ in range(200)]
+""")
+    assert growth < 200 * PAGE + 2 * MIB
 
 
 def test_flags_reach_the_kernel():

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from onnx_cases import OPERATORS
 from onnx_support import load, model, node
+from processes import resident_changes
 
 import bevel
 
@@ -128,25 +129,24 @@ def test_a_forked_child_runs_it(net, tmp_path):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def test_memory_stays_flat_over_changing_shapes_and_trim_gives_it_back(net):
-    ids, scale = np.zeros((8, 1024), np.int64), np.float32([2])
-
-    def run_many(count):
-        for batch, tokens in RANDOM.integers(1, [4, 40], (count, 2)):
-            net.run({"ids": ids[:batch, :tokens], "scale": scale})
-        return resident_bytes()
-
-    warm = run_many(500)
-    assert run_many(10_000) < warm + (1 << 20)
-    net.run({"ids": np.tile(ids, 8), "scale": scale})  # its arena has 64 MiB of y
-    held = resident_bytes()
+def test_memory_stays_flat_over_changing_shapes_and_trim_gives_it_back(net, tmp_path):
+    net.save(tmp_path / "net")
+    growth, given_back = resident_changes(f"""
+import numpy as np, bevel
+net, random = bevel.Network({str(tmp_path / "net")!r}), np.random.default_rng(0)
+ids, scale = np.zeros((8, 1024), np.int64), np.float32([2])
+def run_many(count):
+    for batch, tokens in random.integers(1, [4, 40], (count, 2)):
+        net.run(dict(ids=ids[:batch, :tokens], scale=scale))
+run_many(500)
+with measured():
+    run_many(10_000)
+net.run(dict(ids=np.tile(ids, 8), scale=scale))  # its arena has 64 MiB of y
+with measured():
     bevel.trim()
-    assert resident_bytes() < held - (60 << 20)
+""")
+    assert growth < 1 << 20
+    assert given_back < -(60 << 20)
 
 
 def test_a_profile_has_each_node(net):
