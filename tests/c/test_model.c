@@ -8,7 +8,7 @@
 #include "../fuzz/read_model.h"
 #include "core/context.h"
 #include "dispatch/interaction_kernels.h"
-#include "model/kernels/interaction.h"
+#include "recommender/kernels/interaction.h"
 
 enum { DENSE = 3, DIM = 32, ROWS = 50, FEATURES = 3, WIDTH = (1 + FEATURES) * DIM, HIDDEN = 64 };
 enum { SAMPLES = 400 /* more than a chunk on two threads */, BAG = 2 };

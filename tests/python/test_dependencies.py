@@ -21,12 +21,17 @@ MAY_USE = {
     **{name: {*CORE, *SERVICES, *others} for name, others in FAMILIES.items()},
     "network": {*CORE, *SERVICES, *FAMILIES},
     "onnx": {*CORE, *SERVICES, "network"},
-    "model": {*CORE, *SERVICES, *FAMILIES},
+    "recommender": {*CORE, *SERVICES, *FAMILIES, "network"},
 }
-MAY_IMPORT = MAY_USE | {"gpu": CORE, "memory": {*CORE, "gpu"}, "torch": set(MAY_USE)}
+MAY_IMPORT = MAY_USE | {
+    "gpu": CORE,
+    "memory": {*CORE, "gpu"},
+    "model": MAY_USE["recommender"],
+    "torch": {*MAY_USE, "model"},
+}
 
 GENERATED = ("dispatch/", "gpu_sources/")
-PARTS_OF_HEADERS = {"window": "image", "quantized_operators": "quantized"}
+PARTS_OF_HEADERS = {"window": "image", "quantized_operators": "quantized", "model": "recommender"}
 
 
 def sources(folder, *suffixes):

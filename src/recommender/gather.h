@@ -2,8 +2,8 @@
 #pragma once
 
 #include "embedding/lookup.h"
-#include "model/model.h"
-#include "model/request.h"
+#include "recommender/model.h"
+#include "recommender/request.h"
 
 /* The lookup gets a batch of its own for each chunk: the keys in the model's order, and rows in
  * place of raw ids. The bottom's output joins it as one more table, read by key 0, so that it

@@ -1,9 +1,9 @@
 /* Requests, in memory and in files. docs/model.md lists what a file holds. */
-#include "model/request.h"
+#include "recommender/request.h"
 
 #include "io/file.h"
 #include "memory/prefault.h"
-#include "model/entries.h"
+#include "recommender/entries.h"
 
 #define KEY "bevel.batch"
 static const char version[] = "1";

@@ -1,7 +1,7 @@
 /* A model's file is a file of tables with more tensors and metadata. docs/model.md lists them. */
 #include "io/format.h"
 #include "embedding/files.h"
-#include "model/parts.h"
+#include "recommender/parts.h"
 
 #define KEY "bevel.model"
 static const char version[] = "1";

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "bevel/quantized.h"
-#include "model/parts.h"
+#include "recommender/parts.h"
 
 static bevel_status check_list(bevel_context *context, const void *items, int64_t count,
                                const char *name) {

@@ -3,7 +3,7 @@
 
 #include "bevel/quantized.h"
 #include "io/format.h"
-#include "model/parts.h"
+#include "recommender/parts.h"
 
 typedef struct bv_id_map {
     const void *raw_ids, *rows; /* int64, with the raw ids rising; NULL where ids are rows */

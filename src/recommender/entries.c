@@ -1,4 +1,4 @@
-#include "model/entries.h"
+#include "recommender/entries.h"
 
 #include <stdarg.h>
 #include <stdio.h>

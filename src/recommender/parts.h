@@ -3,7 +3,7 @@
 
 #include "bevel/model.h"
 #include "core/context.h"
-#include "model/entries.h"
+#include "recommender/entries.h"
 
 typedef enum bv_model_stage {
     BV_STAGE_BOTTOM,

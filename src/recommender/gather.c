@@ -1,4 +1,4 @@
-#include "model/gather.h"
+#include "recommender/gather.h"
 
 enum { IDS_PER_TASK = 32 << 10, RAW_IDS_PER_TASK = 1 << 10, SEARCHES = 16 };
 

@@ -2,8 +2,8 @@
 #include "embedding/table.h"
 #include "io/file.h"
 #include "memory/prefault.h"
-#include "model/model.h"
 #include "quantized/layers/linear.h"
+#include "recommender/model.h"
 
 /* A tensor that the model reads as it scores, and the pointer by which it does. */
 typedef struct resident {

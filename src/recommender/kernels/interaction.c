@@ -1,5 +1,5 @@
 /* The interactions on the vector layer. Each sum runs along one lane, so all tiers agree. */
-#include "model/kernels/interaction.h"
+#include "recommender/kernels/interaction.h"
 
 #include "simd/simd.h"
 

@@ -1,8 +1,8 @@
-#include "model/parts.h"
+#include "recommender/parts.h"
 
 #include "embedding/table.h"
 #include "io/format.h"
-#include "model/kernels/interaction.h"
+#include "recommender/kernels/interaction.h"
 
 bevel_status bv_take_parts(bevel_context *context, bv_model_parts *p) {
     BV_TRY(bv_scratch_take(context, p->table_count, sizeof *p->tables, &p->tables));

@@ -1,5 +1,5 @@
 bevel_sources(entries.c format.c gather.c open.c parts.c request.c save.c score.c)
 
 bevel_kernels(interaction_kernels
-  model/kernels/interaction_reference.c scalar
-  model/kernels/interaction.c ${BEVEL_VECTOR_TIERS})
+  recommender/kernels/interaction_reference.c scalar
+  recommender/kernels/interaction.c ${BEVEL_VECTOR_TIERS})

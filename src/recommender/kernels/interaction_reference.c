@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "model/kernels/interaction.h"
+#include "recommender/kernels/interaction.h"
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the vector tiers write to `panel`
 static void dot_pairs(const float *x, int64_t count, int64_t dim, float *panel, float *out) {

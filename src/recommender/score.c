@@ -3,9 +3,9 @@
 #include <math.h>
 
 #include "dispatch/interaction_kernels.h"
-#include "model/gather.h"
-#include "model/kernels/interaction.h"
 #include "quantized/layers/linear.h"
+#include "recommender/gather.h"
+#include "recommender/kernels/interaction.h"
 
 enum {
     /* A worker's share of one buffer. With fewer samples, streaming the weights would show. */
