@@ -10,7 +10,7 @@ target_link_libraries(bevel_scalar PRIVATE bevel_internal)
 target_compile_definitions(bevel_scalar PRIVATE BV_TIER=scalar)
 set_property(GLOBAL APPEND PROPERTY BEVEL_OBJECTS $<TARGET_OBJECTS:bevel_scalar>)
 
-foreach(part os core gemm image memory io gpu dense quantized deform jagged random embedding network onnx model)
+foreach(part os core gemm image memory io gpu dense quantized deform jagged random embedding network onnx recommender)
   include(${part}/sources.cmake)
 endforeach()
 
