@@ -101,7 +101,8 @@ static bool list_plainly(row_list *list, const bv_embedding_feature *f, const in
     const bv_view *rows = &f->table->view;
     if (f->given.remap || f->given.padding >= 0 ||
         !batch->ids.kernels->locate(bv_index_address(&batch->ids, begin), end - begin, rows->data,
-                                    rows->strides[0], f->table->count, list->rows + list->count))
+                                    rows->strides[0], f->table->plain_rows,
+                                    list->rows + list->count))
         return false;
     if (batch->weights)
         memcpy(list->weights + list->count, batch->weights + begin, (end - begin) * sizeof(float));
@@ -122,7 +123,7 @@ static void list_with_care(row_list *list, const bv_embedding_feature *f, const 
         list->bounds[list->bound_count + i] = listed;
         for (int64_t position = bounds[i]; position < bounds[i + 1]; position++) {
             const int64_t row = bv_resolve_id(plan, f, position, &list->job->first_bad, &bad_count);
-            list->rows[listed] = bv_table_row(f->table, bv_max(row, 0));
+            list->rows[listed] = bv_locate_row(f->table, bv_max(row, 0));
             list->weights[listed] = plan->batch->weights ? plan->batch->weights[position] : 1;
             listed += row >= 0;
             counted += row != BV_LEFT_OUT;

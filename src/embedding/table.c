@@ -46,7 +46,8 @@ static bevel_status check_table(bevel_context *context, bv_embedding_table *tabl
     bv_row_format *format = &table->format;
     BV_TRY(bv_view_of(context, &t->rows, "the table", t->bits ? BV_U8 : BV_FLOATS, &table->view));
     BV_TRY(bv_expect_ndim(context, view, 2, "[rows, width]"));
-    table->count = view->shape[0];
+    table->count = table->plain_rows = view->shape[0];
+    table->patches = NULL;
     if (t->bits) {
         BV_TRY(describe_codes(context, t->bits, t->layout, t->dim, format));
         BV_TRY(bv_expect_shape(context, view, 2, (int64_t[]){table->count, format->bytes},
@@ -80,6 +81,23 @@ bevel_status bv_read_table(bevel_context *context, const bevel_table *given,
     BV_TRY(bv_require(context, given, "table"));
     BV_TRY(bv_read_options(context, given, "table", &table->given));
     return bv_blame(context, check_table(context, table), "table", table->given.name);
+}
+
+void bv_patch_table(bv_embedding_table *table, const bv_table_patches *patches) {
+    table->patches = patches;
+    table->count = patches->rows;
+    if (patches->staged)
+        table->plain_rows = bv_min(table->plain_rows, patches->staged->rows[0]);
+    if (patches->kept)
+        table->plain_rows = bv_min(table->plain_rows, patches->kept->rows[0]);
+}
+
+const char *bv_locate_patched_row(const bv_embedding_table *table, int64_t row) {
+    const bv_table_patches *patches = table->patches;
+    const char *found = patches ? bv_find_in_patch(patches->staged, row) : NULL;
+    if (patches && !found)
+        found = bv_find_in_patch(patches->kept, row);
+    return found ? found : bv_table_row(table, row);
 }
 
 void bv_decode_row(const bv_embedding_table *table, int64_t row, float *out) {

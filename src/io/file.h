@@ -33,6 +33,12 @@ typedef struct bv_read_progress {
 bevel_status bv_file_read(bevel_context *context, const bevel_file *file, const void *first,
                           int64_t bytes, void *to, bv_read_progress *progress);
 
+/* A number that tells this file from one with other tensors, without reading them: it is made of
+ * their checksums. Of a tensor that has none, it reads both ends. Only before bv_file_end_reading.
+ */
+bevel_status bv_file_fingerprint(bevel_context *context, const bevel_file *file,
+                                 uint64_t *fingerprint);
+
 /* Of a file's tensor. */
 int64_t bv_dense_bytes(const bevel_tensor *tensor);
 

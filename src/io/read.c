@@ -6,6 +6,7 @@ enum {
     BLOCK_BYTES = 256 << 10, /* still in L2 when its checksum is taken */
     TASK_BYTES = 4 << 20,
     TASKS_PER_SLICE = 16, /* between two reports of progress, and polls for an interrupt */
+    END_BYTES = 4 << 10,  /* of a tensor without a checksum, for the fingerprint */
 };
 
 typedef struct read_job {
@@ -43,6 +44,12 @@ static void read_task(void *argument, int64_t task, int worker) {
     }
 }
 
+static bevel_status check_read(bevel_context *context, bv_error error) {
+    if (error == BV_END_OF_FILE)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "it was truncated while it was being read");
+    return bv_check_os(context, error, "read it", NULL);
+}
+
 static bevel_status read_slice(bevel_context *context, read_job *job, int64_t begin, int64_t end) {
     /* Prefaulting reads ahead, and turns a failing disk's SIGBUS into an error. */
     if (!job->copies)
@@ -50,9 +57,7 @@ static bevel_status read_slice(bevel_context *context, read_job *job, int64_t be
     job->first_task = begin / TASK_BYTES;
     bv_parallel(context, bv_workers(context, end - begin, TASK_BYTES),
                 bv_ceil_div(end, TASK_BYTES) - job->first_task, read_task, job);
-    if (job->error == BV_END_OF_FILE)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "it was truncated while it was being read");
-    return bv_check_os(context, job->error, "read it", NULL);
+    return check_read(context, job->error);
 }
 
 static bevel_status read_all(bevel_context *context, read_job *job, bv_read_progress *progress) {
@@ -94,6 +99,34 @@ bevel_status bv_file_read(bevel_context *context, const bevel_file *file, const 
     const bevel_status status = read_all(context, &job, progress);
     bv_scratch_rewind(context, mark);
     return status;
+}
+
+static bevel_status checksum_ends(bevel_context *context, const bevel_file *file,
+                                  const bv_file_extent *extent, uint64_t *checksum) {
+    char sample[2][END_BYTES];
+    const int64_t bytes = bv_min(END_BYTES, extent->end - extent->begin);
+    const int64_t starts[] = {extent->begin, extent->end - bytes};
+    *checksum = 0;
+    for (int i = 0; i < 2; i++) {
+        BV_TRY(check_read(
+            context, bv_os_read(file->descriptor, file->data_start + starts[i], bytes, sample[i])));
+        *checksum += bv_checksum(context, sample[i], (int64_t)i * END_BYTES, bytes);
+    }
+    return BEVEL_OK;
+}
+
+bevel_status bv_file_fingerprint(bevel_context *context, const bevel_file *file,
+                                 uint64_t *fingerprint) {
+    *fingerprint = 0;
+    for (int64_t i = 0; i < file->header.tensor_count; i++) {
+        const bv_file_extent *extent = &file->header.extents[i];
+        uint64_t terms[] = {extent->checksum, extent->end - extent->begin,
+                            bv_checksum(context, extent->name, 0, (int64_t)strlen(extent->name))};
+        if (!extent->has_checksum)
+            BV_TRY(checksum_ends(context, file, extent, &terms[0]));
+        *fingerprint += bv_checksum(context, (const char *)terms, 0, sizeof terms);
+    }
+    return BEVEL_OK;
 }
 
 int64_t bv_dense_bytes(const bevel_tensor *tensor) {

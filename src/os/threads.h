@@ -33,6 +33,8 @@ typedef struct bv_thread {
 bv_error bv_os_start_thread(bv_thread *thread, void *(*function)(void *), void *argument);
 void bv_os_join_thread(bv_thread thread);
 void bv_os_yield(void);
+/* For under a second. A signal may end it early. */
+void bv_os_sleep(int64_t nanoseconds);
 
 /* The processor that runs this thread, or -1 if that is unknown. */
 int bv_os_current_cpu(void);

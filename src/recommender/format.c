@@ -26,10 +26,6 @@ bv_entry_name bv_layer_name(const bv_model_network *network, int64_t layer, cons
     return name_in_stage(stage, layer - network->first_layer[stage], field);
 }
 
-bv_entry_name bv_map_name(int64_t map, const char *field) {
-    return bv_make_name("map.%" PRId64 ".%s", map, field);
-}
-
 static bv_entry_name key_of(const char *field) { return bv_make_name(KEY ".%s", field); }
 
 static bv_entry_name item_key(const char *list, int64_t index, const char *field) {
@@ -60,8 +56,7 @@ static bevel_status read_outline(bevel_context *context, const bevel_file *file,
         p->network.first_layer[stage + 1] = p->network.first_layer[stage] + count;
     }
     BV_TRY(read_count(context, file, "features", &p->feature_count));
-    BV_TRY(read_count(context, file, "maps", &p->map_count));
-    return bevel_file_tables(context, file, NULL, 0, &p->table_count);
+    return bv_read_model_tables(context, file, &p->tables);
 }
 
 static bevel_status read_layer(bevel_context *context, const bevel_file *file,
@@ -84,24 +79,6 @@ static bevel_status read_feature(bevel_context *context, const bevel_file *file,
                          &f->pooling);
 }
 
-static bevel_status get_int64s(bevel_context *context, const bevel_file *file, bv_entry_name name,
-                               const bevel_tensor **tensor) {
-    bv_type type;
-    BV_TRY(bv_get_tensor(context, file, name, tensor));
-    return bv_type_of(context, (*tensor)->dtype, name.text, BV_I64, &type);
-}
-
-static bevel_status read_map(bevel_context *context, const bevel_file *file, int64_t index,
-                             bevel_id_map *map) {
-    const bevel_tensor *raw_ids;
-    BV_TRY(get_int64s(context, file, bv_map_name(index, "raw_ids"), &raw_ids));
-    *map = bevel_id_map_of(NULL, *raw_ids, NULL);
-    BV_TRY(get_int64s(context, file, bv_map_name(index, "rows"), &map->rows));
-    BV_TRY(bv_get_text(context, file, item_key("maps", index, "table"), &map->table));
-    return bv_get_number(context, file, item_key("maps", index, "unknown"), BEVEL_ROW_BAD,
-                         INT64_MAX, &map->unknown);
-}
-
 /* A count that is too low would give another model, which might well run. */
 static bevel_status expect_absent(bevel_context *context, const bevel_file *file,
                                   bv_entry_name name) {
@@ -114,19 +91,14 @@ static bevel_status expect_absent(bevel_context *context, const bevel_file *file
 bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_model_parts *p) {
     BV_TRY(read_outline(context, file, p));
     BV_TRY(bv_take_parts(context, p));
-    if (p->table_count > 0)
-        p->tables[0] = bevel_float_table((bevel_tensor){0});
-    BV_TRY(bevel_file_tables(context, file, p->tables, p->table_count, &p->table_count));
     for (int64_t i = 0; i < p->feature_count; i++)
         BV_TRY(read_feature(context, file, i, &p->features[i]));
-    for (int64_t i = 0; i < p->map_count; i++)
-        BV_TRY(read_map(context, file, i, &p->maps[i]));
     for (int64_t i = 0; i < bv_model_layer_count(&p->network); i++)
         BV_TRY(read_layer(context, file, p, i));
     for (int stage = 0; stage < BV_STAGES; stage++)
         BV_TRY(expect_absent(context, file,
                              name_in_stage(stage, layers_in(&p->network, stage), "weight")));
-    return expect_absent(context, file, bv_map_name(p->map_count, "raw_ids"));
+    return BEVEL_OK;
 }
 
 /* ---- Writing ---- */
@@ -149,14 +121,13 @@ bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_m
     enum { OUTLINE_ENTRIES = 6 + BV_STAGES };
     const bv_model_network *network = &p->network;
     bv_file_entries e;
-    BV_TRY(bv_take_entries(context, 3 * bv_model_layer_count(network) + 2 * p->map_count,
-                           OUTLINE_ENTRIES + 3 * p->feature_count + 2 * p->map_count, &e));
+    BV_TRY(bv_take_entries(context, 3 * bv_model_layer_count(network) + 2 * p->tables.map_count,
+                           OUTLINE_ENTRIES + 3 * p->feature_count + 2 * p->tables.map_count, &e));
     bv_put_text(&e, bv_make_name(KEY), version);
     bv_put_text(&e, key_of("interaction"), interactions[network->interaction]);
     bv_put_text(&e, key_of("weighted"), truths[p->weighted]);
     bv_put_text(&e, key_of("ignores_weights"), truths[p->ignores_weights]);
     bv_put_number(&e, key_of("features"), p->feature_count);
-    bv_put_number(&e, key_of("maps"), p->map_count);
     for (int stage = 0; stage < BV_STAGES; stage++)
         bv_put_number(&e, key_of(stages[stage]), layers_in(network, stage));
     for (int64_t i = 0; i < p->feature_count; i++) {
@@ -164,12 +135,7 @@ bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_m
         bv_put_text(&e, item_key("features", i, "table"), p->features[i].table);
         bv_put_text(&e, item_key("features", i, "pooling"), poolings[p->features[i].pooling]);
     }
-    for (int64_t i = 0; i < p->map_count; i++) {
-        bv_put_text(&e, item_key("maps", i, "table"), p->maps[i].table);
-        bv_put_number(&e, item_key("maps", i, "unknown"), p->maps[i].unknown);
-        bv_put_tensor(&e, bv_map_name(i, "raw_ids"), &p->maps[i].raw_ids);
-        bv_put_tensor(&e, bv_map_name(i, "rows"), p->maps[i].rows);
-    }
+    bv_put_maps(&e, &p->tables);
     for (int64_t i = 0; i < bv_model_layer_count(network); i++) {
         bv_put_tensor(&e, bv_layer_name(network, i, "weight"), &p->layers[i].weight);
         bv_put_tensor(&e, bv_layer_name(network, i, "scales"), p->layers[i].scales);
@@ -177,5 +143,5 @@ bevel_status bv_write_parts(bevel_context *context, const char *path, const bv_m
     }
     static const bv_save_rules rules = {BV_FILE_OF_MODEL, belongs_to_model, NULL};
     const bv_file_contents others = bv_contents_of(&e);
-    return bv_save_tables(context, path, p->tables, p->table_count, &others, &rules);
+    return bv_save_tables(context, path, p->tables.tables, p->tables.count, &others, &rules);
 }

@@ -1,6 +1,6 @@
 #include "recommender/gather.h"
 
-enum { IDS_PER_TASK = 32 << 10, RAW_IDS_PER_TASK = 1 << 10, SEARCHES = 16 };
+enum { IDS_PER_TASK = 32 << 10, RAW_IDS_PER_TASK = 1 << 10 };
 
 static bevel_status match_keys(bevel_context *context, const bv_chunk_gather *g) {
     const bevel_model *m = g->model;
@@ -52,22 +52,24 @@ static bevel_status read_collection(bevel_context *context, const bevel_model *m
                                     const float *bottom, bv_embedding_collection *c) {
     const int64_t shape[] = {samples, m->network.dim}, keys = 1 + m->info.key_count;
     bevel_table *tables;
-    BV_TRY(bv_scratch_take(context, m->table_count + 1, sizeof *tables, &tables));
-    memcpy(tables, m->tables, m->table_count * sizeof *tables);
-    tables[m->table_count] = bevel_float_table(bevel_dense(bottom, BEVEL_FLOAT32, 2, shape));
-    bevel_collection given = bevel_collection_of(tables, m->table_count + 1, m->features, keys);
+    BV_TRY(bv_scratch_take(context, m->store->count + 1, sizeof *tables, &tables));
+    memcpy(tables, m->store->tables, m->store->count * sizeof *tables);
+    tables[m->store->count] = bevel_float_table(bevel_dense(bottom, BEVEL_FLOAT32, 2, shape));
+    bevel_collection given = bevel_collection_of(tables, m->store->count + 1, m->features, keys);
     given.on_bad_id = m->on_bad_id;
     return bv_read_collection(context, &given, keys, m->info.weighted, c);
 }
 
 bevel_status bv_gather_begin(bevel_context *context, const bevel_model *model,
-                             const bv_model_request *request, int64_t most_samples,
-                             const float *bottom, bv_chunk_gather *g) {
+                             const bv_snapshot *snapshot, const bv_model_request *request,
+                             int64_t most_samples, const float *bottom, bv_chunk_gather *g) {
     const int64_t keys = 1 + model->info.key_count, bags = keys * most_samples;
-    *g = (bv_chunk_gather){.model = model, .request = request, .chunk.key_count = keys};
+    *g = (bv_chunk_gather){
+        .model = model, .snapshot = snapshot, .request = request, .chunk.key_count = keys};
     BV_TRY(take_int64s(context, model->info.key_count, &g->key_of_feature));
     BV_TRY(match_keys(context, g));
     BV_TRY(read_collection(context, model, most_samples, bottom, &g->collection));
+    bv_patch_collection(model->store, snapshot, &g->collection);
     BV_TRY(take_int64s(context, keys + 1, &g->first_bag));
     g->chunk.first_bag = g->first_bag;
     BV_TRY(take_list(context, "offsets", bags + 1, &g->chunk.offsets, &g->offsets));
@@ -125,25 +127,6 @@ static int64_t bag_count(const bv_chunk_gather *g) {
     return g->first_bag[1 + g->model->info.key_count];
 }
 
-/* Binary search needs no hash table to be built for a mapped file. Several run in lockstep, so that
- * their cache misses overlap. */
-static void map_ids(const bv_id_map *map, int64_t *ids, int64_t count) {
-    for (; count > 0; ids += SEARCHES, count -= SEARCHES) {
-        const int searches = (int)bv_min(count, SEARCHES);
-        int64_t low[SEARCHES] = {0};
-        for (int64_t left = map->count; left > 1; left -= left / 2)
-            for (int i = 0; i < searches; i++)
-                low[i] +=
-                    left / 2 & -(int64_t)(bv_int64_at(map->raw_ids, low[i] + left / 2) <= ids[i]);
-        for (int i = 0; i < searches; i++)
-            ids[i] = map->count > 0 && bv_int64_at(map->raw_ids, low[i]) == ids[i]
-                         ? bv_int64_at(map->rows, low[i])
-                         : map->unknown;
-        if (searches < SEARCHES)
-            return;
-    }
-}
-
 static void fill_ids(int64_t begin, int64_t end, void *argument) {
     const bv_chunk_gather *g = argument;
     const bv_keyed_batch *b = &g->request->batch;
@@ -170,14 +153,14 @@ static void fill_ids(int64_t begin, int64_t end, void *argument) {
         const bevel_feature *f = &g->model->features[key];
         const int64_t first = bv_max(begin, g->offsets[g->first_bag[key]]);
         if (f->pruned)
-            map_ids(&g->model->maps[f->table], g->ids + first,
-                    bv_min(end, g->offsets[g->first_bag[key + 1]]) - first);
+            bv_map_ids(&g->snapshot->tables[f->table].map, g->ids + first,
+                       bv_min(end, g->offsets[g->first_bag[key + 1]]) - first);
     }
 }
 
 static int64_t ids_per_task(const bevel_model *model) {
-    for (int64_t i = 0; i < model->table_count; i++)
-        if (model->maps[i].rows)
+    for (int64_t i = 0; i < model->info.key_count; i++)
+        if (model->features[1 + i].pruned)
             return RAW_IDS_PER_TASK;
     return IDS_PER_TASK;
 }

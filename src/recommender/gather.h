@@ -10,6 +10,7 @@
  * writes all of x at once. */
 typedef struct bv_chunk_gather {
     const bevel_model *model;
+    const bv_snapshot *snapshot;
     const bv_model_request *request;
     bv_embedding_collection collection;
     int64_t *key_of_feature;
@@ -28,8 +29,8 @@ typedef struct bv_chunk_gather {
 /* Matches the keys and checks the tables, once for a request. Each chunk's bottom output will be in
  * `bottom`, which is [most_samples][dim]. */
 bevel_status bv_gather_begin(bevel_context *context, const bevel_model *model,
-                             const bv_model_request *request, int64_t most_samples,
-                             const float *bottom, bv_chunk_gather *gather);
+                             const bv_snapshot *snapshot, const bv_model_request *request,
+                             int64_t most_samples, const float *bottom, bv_chunk_gather *gather);
 
 /* `x` is [samples][1 + features][dim]. Chunks differ in their offsets, so each plans its lookup. */
 bevel_status bv_gather_x(bevel_context *context, bv_chunk_gather *gather, int64_t first,

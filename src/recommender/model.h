@@ -4,11 +4,7 @@
 #include "bevel/quantized.h"
 #include "io/format.h"
 #include "recommender/parts.h"
-
-typedef struct bv_id_map {
-    const void *raw_ids, *rows; /* int64, with the raw ids rising; NULL where ids are rows */
-    int64_t count, unknown;
-} bv_id_map;
+#include "recommender/store.h"
 
 typedef struct bv_packed_layer {
     bevel_linear *linear;
@@ -23,13 +19,10 @@ struct bevel_model {
     bevel_model_info info;
     bv_model_network network;
     int on_bad_id;
-    bevel_file *file;      /* which has the names, and the tables unless they are copied */
-    bevel_region *copies;  /* or NULL */
+    bevel_file *file; /* which has the names, and the tables unless they are copied */
+    bv_table_store *store;
     bevel_region *weights; /* for the layers, which then share huge pages */
     int64_t weight_bytes;  /* how much of it they have */
-    int64_t table_count;
-    bevel_table *tables;
-    bv_id_map *maps; /* for each table */
     /* The first takes the bottom's output from a table past the last, so that the lookup gives all
      * of x. Each reads the key of its own number. */
     bevel_feature *features;

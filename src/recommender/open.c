@@ -1,16 +1,8 @@
 /* bevel_model_open. The header is checked, and only then is anything large read and verified. */
-#include "embedding/table.h"
 #include "io/file.h"
 #include "memory/prefault.h"
 #include "quantized/layers/linear.h"
 #include "recommender/model.h"
-
-/* A tensor that the model reads as it scores, and the pointer by which it does. */
-typedef struct resident {
-    const void **data;
-    int64_t bytes;
-    const char *table; /* the name of the one that it is or maps to */
-} resident;
 
 typedef struct loader {
     bevel_context *context;
@@ -19,8 +11,6 @@ typedef struct loader {
     bevel_file *file; /* until the model has it */
     bevel_model *model;
     bv_model_parts parts;
-    resident *residents;
-    int64_t resident_count;
     int64_t packed_bytes; /* about the most that the layers take */
     bv_read_progress progress;
 } loader;
@@ -35,9 +25,7 @@ static void *carve(char **memory, int64_t count, size_t size) {
 static bevel_status allocate_model(loader *l) {
     const bv_model_parts *p = &l->parts;
     const int64_t layers = bv_model_layer_count(&p->network);
-    const size_t bytes = sizeof(bevel_model) +
-                         p->table_count * (sizeof(bevel_table) + sizeof(bv_id_map)) +
-                         (1 + p->feature_count) * sizeof(bevel_feature) +
+    const size_t bytes = sizeof(bevel_model) + (1 + p->feature_count) * sizeof(bevel_feature) +
                          p->feature_count * (sizeof(char *) + sizeof(bv_name_pointer)) +
                          layers * sizeof(bv_packed_layer);
     char *memory;
@@ -47,11 +35,8 @@ static bevel_status allocate_model(loader *l) {
     *m = (bevel_model){.allocator = l->context->allocator,
                        .network = p->network,
                        .on_bad_id = l->options.on_bad_id,
-                       .file = l->file,
-                       .table_count = p->table_count};
+                       .file = l->file};
     l->file = NULL;
-    m->tables = carve(&memory, p->table_count, sizeof *m->tables);
-    m->maps = carve(&memory, p->table_count, sizeof *m->maps);
     m->features = carve(&memory, 1 + p->feature_count, sizeof *m->features);
     m->keys = carve(&memory, p->feature_count, sizeof *m->keys);
     m->key_index = carve(&memory, p->feature_count, sizeof *m->key_index);
@@ -60,18 +45,12 @@ static bevel_status allocate_model(loader *l) {
 }
 
 static void describe_lookup(const bv_model_parts *p, bevel_model *m) {
-    memcpy(m->tables, p->tables, p->table_count * sizeof *m->tables);
-    for (int64_t i = 0; i < p->map_count; i++) {
-        const bevel_id_map *map = &p->maps[i];
-        m->maps[p->table_of_map[i]] =
-            (bv_id_map){map->raw_ids.data, map->rows->data, map->raw_ids.shape[0], map->unknown};
-    }
-    m->features[0] = bevel_feature_of(p->table_count, 0, BEVEL_POOL_SUM);
+    m->features[0] = bevel_feature_of(p->tables.count, 0, BEVEL_POOL_SUM);
     for (int64_t i = 0; i < p->feature_count; i++) {
         bevel_feature *f = &m->features[1 + i];
         *f = bevel_feature_of(p->table_of_feature[i], 1 + i, (bevel_pooling)p->features[i].pooling);
         f->name = m->keys[i] = p->features[i].key;
-        f->pruned = m->maps[f->table].rows != NULL;
+        f->pruned = p->tables.is_mapped[f->table];
     }
     bv_index_names(m->keys, p->feature_count, sizeof *m->keys, m->key_index);
     m->info = (bevel_model_info){BEVEL_SIZE_THROUGH(bevel_model_info, ignores_weights),
@@ -85,24 +64,6 @@ static void describe_lookup(const bv_model_parts *p, bevel_model *m) {
 
 /* ---- What will be in memory ---- */
 
-static bevel_status list_residents(loader *l) {
-    const bevel_model *m = l->model;
-    BV_TRY(bv_scratch_take(l->context, 3 * m->table_count, sizeof *l->residents, &l->residents));
-    for (int64_t i = 0; i < m->table_count; i++) {
-        bevel_table *t = &m->tables[i];
-        bv_id_map *map = &m->maps[i];
-        const int64_t map_bytes = map->count * (int64_t)sizeof(int64_t);
-        const resident all[] = {{(const void **)&t->rows.data, bv_dense_bytes(&t->rows), t->name},
-                                {&map->raw_ids, map_bytes, t->name},
-                                {&map->rows, map_bytes, t->name}};
-        /* Id maps are checked whole, so they are read even where the rows are not. */
-        for (int j = l->options.tables == BEVEL_TABLES_MAP; j < BV_COUNT(all); j++)
-            if (all[j].bytes > 0)
-                l->residents[l->resident_count++] = all[j];
-    }
-    return BEVEL_OK;
-}
-
 /* Packing pads a layer's sides, and a paired copy seldom takes more than a half more. */
 static int64_t packed_bytes_of(const bevel_tensor *weight) {
     return bv_round_up(weight->shape[0], 64) * (weight->shape[1] + 32) * 5 / 2;
@@ -113,7 +74,6 @@ static bevel_status check_memory(loader *l) {
     const bv_model_parts *p = &l->parts;
     int64_t needed = 0, largest = 0;
     bv_entry_name layer = {""};
-    const char *table = NULL;
     for (int64_t i = 0; i < bv_model_layer_count(&p->network); i++) {
         const int64_t bytes = packed_bytes_of(&p->layers[i].weight);
         if (bytes > largest)
@@ -123,14 +83,10 @@ static bevel_status check_memory(loader *l) {
         l->progress.total += bv_dense_bytes(&p->layers[i].weight);
     }
     l->packed_bytes = needed;
-    for (const resident *r = l->residents; r < l->residents + l->resident_count; r++) {
-        l->progress.total += r->bytes;
-        if (l->options.tables == BEVEL_TABLES_MAP)
-            continue;
-        table = r->bytes > largest ? r->table : table;
-        largest = bv_max(largest, r->bytes);
-        needed += r->bytes;
-    }
+    const bv_store_cost cost = bv_cost_of_store(&p->tables, l->options.tables);
+    const char *table = cost.largest_bytes > largest ? cost.largest : NULL;
+    l->progress.total += cost.read_bytes;
+    needed += cost.memory_bytes;
     return bv_blame(l->context,
                     bv_check_memory(l->context, needed, table ? ": map the tables instead" : ""),
                     "it is too large, above all tensor", table ? table : layer.text);
@@ -195,50 +151,20 @@ static bevel_status pack_layers(loader *l) {
     return BEVEL_OK;
 }
 
-static bevel_status load_residents(loader *l) {
-    const resident *end = l->residents + l->resident_count;
-    char *copy = NULL;
-    if (l->options.tables == BEVEL_TABLES_COPY) {
-        int64_t bytes = 0;
-        for (const resident *r = l->residents; r < end; r++)
-            bytes += bv_round_up(r->bytes, BV_CACHE_LINE);
-        l->memory.prefault = false; /* the copy touches every page, and reports its progress */
-        BV_TRY(bevel_region_create(l->context, bytes, &l->memory, &l->model->copies));
-        copy = bevel_region_data(l->model->copies);
-    }
-    for (const resident *r = l->residents; r < end; r++) {
-        BV_TRY(bv_file_read(l->context, l->model->file, *r->data, r->bytes, copy, &l->progress));
-        if (copy) {
-            *r->data = copy;
-            copy += bv_round_up(r->bytes, BV_CACHE_LINE);
-        }
-    }
-    return BEVEL_OK;
-}
-
-/* Where they now lie, which for a copy is out of other processes' reach. */
-static bevel_status check_maps(loader *l) {
-    for (int64_t i = 0; i < l->parts.map_count; i++) {
-        const bv_id_map *loaded = &l->model->maps[l->parts.table_of_map[i]];
-        BV_TRY(bv_check_map(l->context, &l->parts, i, loaded->raw_ids, loaded->rows));
-    }
-    return BEVEL_OK;
-}
-
 static bevel_status load(loader *l) {
     BV_TRY(bv_read_parts(l->context, l->file, &l->parts));
     BV_TRY(bv_check_parts(l->context, &l->parts));
     BV_TRY(allocate_model(l));
     describe_lookup(&l->parts, l->model);
-    BV_TRY(list_residents(l));
     BV_TRY(check_memory(l));
     l->progress = (bv_read_progress){l->options.progress, l->options.user, 0, l->progress.total};
     if (l->options.progress)
         l->options.progress(l->options.user, 0, l->progress.total);
     BV_TRY(pack_layers(l));
-    BV_TRY(load_residents(l));
+    BV_TRY(bv_open_store(l->context, l->model->file, &l->parts.tables, l->options.tables,
+                         &l->memory, &l->progress, &l->model->store));
     bv_file_end_reading(l->model->file);
-    return check_maps(l);
+    return BEVEL_OK;
 }
 
 static bevel_status read_options(bevel_context *context, const bevel_model_options *given,
@@ -285,7 +211,7 @@ void bevel_model_close(bevel_model *model) {
         bevel_linear_destroy(model->layers[i].compact);
     }
     bevel_region_destroy(model->weights);
-    bevel_region_destroy(model->copies);
+    bv_close_store(model->store);
     bevel_file_close(model->file);
     model->allocator.release(model->allocator.user, model);
     errno = cause;

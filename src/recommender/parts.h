@@ -3,7 +3,7 @@
 
 #include "bevel/model.h"
 #include "core/context.h"
-#include "recommender/entries.h"
+#include "recommender/tables.h"
 
 typedef enum bv_model_stage {
     BV_STAGE_BOTTOM,
@@ -24,40 +24,28 @@ typedef struct bv_model_network {
 typedef struct bv_model_parts {
     bv_model_network network;
     bool weighted, ignores_weights;
-    int64_t table_count, feature_count, map_count;
-    bevel_table *tables;
+    bv_model_tables tables;
+    int64_t feature_count;
     bevel_model_feature *features;
-    bevel_id_map *maps;
     bevel_model_layer *layers;
-    int64_t *table_of_feature, *table_of_map; /* these two are set by bv_check_parts */
+    int64_t *table_of_feature; /* is set by bv_check_parts */
 } bv_model_parts;
 
 static inline int64_t bv_model_layer_count(const bv_model_network *network) {
     return network->first_layer[BV_STAGES];
 }
 
-/* Room for as many of each part as the counts say. */
+/* Room for as many features and layers as the counts say. */
 bevel_status bv_take_parts(bevel_context *context, bv_model_parts *parts);
 
-/* Checks names, types and shapes, and works out the network's widths. It reads no tensor. */
+/* Checks names, types and shapes, and works out the network's widths. It reads no tensor. The
+ * tables have been checked. */
 bevel_status bv_check_parts(bevel_context *context, bv_model_parts *parts);
-
-/* Checks the values of a map as a file has it: dense int64, with the raw ids rising. */
-bevel_status bv_check_map(bevel_context *context, const bv_model_parts *parts, int64_t index,
-                          const void *raw_ids, const void *rows);
-
-/* Of a map's tensor, which another writer may have left unaligned. */
-static inline int64_t bv_int64_at(const void *values, int64_t index) {
-    int64_t value;
-    memcpy(&value, (const char *)values + index * (int64_t)sizeof value, sizeof value);
-    return value;
-}
 
 /* ---- format.c ---- */
 
 /* The tensors' names in a file, by which all messages go. */
 bv_entry_name bv_layer_name(const bv_model_network *network, int64_t layer, const char *field);
-bv_entry_name bv_map_name(int64_t map, const char *field);
 
 /* The parts use the file's memory and its header. */
 bevel_status bv_read_parts(bevel_context *context, const bevel_file *file, bv_model_parts *parts);

@@ -1,6 +1,5 @@
 /* bevel_model_save: a caller's parts become what a file holds. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "bevel/quantized.h"
 #include "recommender/parts.h"
@@ -43,22 +42,22 @@ static bevel_status copy_parts(bevel_context *context, const bevel_model_parts *
     *p = (bv_model_parts){.network.interaction = (bevel_interaction)g->interaction,
                           .weighted = g->weighted,
                           .ignores_weights = g->ignores_weights,
-                          .table_count = g->table_count,
-                          .feature_count = g->feature_count,
-                          .map_count = g->map_count};
+                          .tables = {.count = g->table_count, .map_count = g->map_count},
+                          .feature_count = g->feature_count};
     int64_t *first = p->network.first_layer;
     for (int stage = 0; stage < BV_STAGES; stage++) {
         BV_TRY(check_list(context, stages[stage].layers, stages[stage].count, stages[stage].name));
         first[stage + 1] = first[stage] + stages[stage].count;
     }
+    BV_TRY(bv_take_model_tables(context, &p->tables));
     BV_TRY(bv_take_parts(context, p));
     const bevel_table table = bevel_float_table((bevel_tensor){0});
     const bevel_model_feature feature = bevel_model_feature_of(NULL, NULL, BEVEL_POOL_SUM);
     const bevel_id_map map = bevel_id_map_of(NULL, (bevel_tensor){0}, NULL);
     const bevel_model_layer layer = bevel_model_layer_of((bevel_tensor){0}, NULL);
-    BV_TRY(copy_list(context, g->tables, p->table_count, "table", &table, p->tables));
+    BV_TRY(copy_list(context, g->tables, g->table_count, "table", &table, p->tables.tables));
     BV_TRY(copy_list(context, g->features, p->feature_count, "feature", &feature, p->features));
-    BV_TRY(copy_list(context, g->maps, p->map_count, "map", &map, p->maps));
+    BV_TRY(copy_list(context, g->maps, g->map_count, "map", &map, p->tables.maps));
     for (int stage = 0; stage < BV_STAGES; stage++)
         BV_TRY(copy_list(context, stages[stage].layers, stages[stage].count, "layer", &layer,
                          p->layers + first[stage]));
@@ -128,41 +127,6 @@ static bevel_status finish_layer(bevel_context *context, const bv_model_parts *p
                     "tensor", bv_layer_name(&p->network, index, "scales").text);
 }
 
-/* ---- Maps ---- */
-
-typedef struct mapped_id {
-    int64_t raw, row;
-} mapped_id;
-
-static int compare_raw_ids(const void *left, const void *right) {
-    const mapped_id *a = left, *b = right;
-    return (a->raw > b->raw) - (a->raw < b->raw);
-}
-
-static bevel_status sort_map(bevel_context *context, bevel_id_map *map) {
-    const int64_t count = map->raw_ids.shape[0];
-    const bevel_tensor *sorted_ids, *sorted_rows;
-    BV_TRY(take_tensor(context, BEVEL_INT64, 1, &map->raw_ids, &sorted_ids));
-    BV_TRY(take_tensor(context, BEVEL_INT64, 1, &map->raw_ids, &sorted_rows));
-    const int64_t mark = bv_scratch_mark(context), *raw_ids, *rows = NULL;
-    mapped_id *pairs;
-    BV_TRY(read_as(context, &map->raw_ids, BV_I64, &raw_ids));
-    if (map->rows)
-        BV_TRY(read_as(context, map->rows, BV_I64, &rows));
-    BV_TRY(bv_scratch_take(context, count, sizeof *pairs, &pairs));
-    for (int64_t i = 0; i < count; i++)
-        pairs[i] = (mapped_id){raw_ids[i], rows ? rows[i] : i};
-    qsort(pairs, count, sizeof *pairs, compare_raw_ids);
-    for (int64_t i = 0; i < count; i++) {
-        ((int64_t *)sorted_ids->data)[i] = pairs[i].raw;
-        ((int64_t *)sorted_rows->data)[i] = pairs[i].row;
-    }
-    map->raw_ids = *sorted_ids;
-    map->rows = sorted_rows;
-    bv_scratch_rewind(context, mark);
-    return BEVEL_OK;
-}
-
 bevel_status bevel_model_save(bevel_context *context, const char *path,
                               const bevel_model_parts *given) {
     bevel_model_parts parts = bevel_model_parts_of(NULL, 0, NULL, 0);
@@ -171,12 +135,9 @@ bevel_status bevel_model_save(bevel_context *context, const char *path,
     BV_TRY(bv_require(context, given, "parts"));
     BV_TRY(bv_read_options(context, given, "parts", &parts));
     BV_TRY(copy_parts(context, &parts, &p));
+    BV_TRY(bv_check_model_tables(context, &p.tables));
     BV_TRY(bv_check_parts(context, &p));
-    for (int64_t i = 0; i < p.map_count; i++) {
-        BV_TRY(bv_poll_interrupt(context));
-        BV_TRY(sort_map(context, &p.maps[i]));
-        BV_TRY(bv_check_map(context, &p, i, p.maps[i].raw_ids.data, p.maps[i].rows->data));
-    }
+    BV_TRY(bv_sort_maps(context, &p.tables));
     for (int64_t i = 0; i < bv_model_layer_count(&p.network); i++) {
         BV_TRY(bv_note_work(context, p.layers[i].weight.shape[0] * p.layers[i].weight.shape[1]));
         BV_TRY(finish_layer(context, &p, i));

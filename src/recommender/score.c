@@ -165,7 +165,8 @@ static bevel_status score(bevel_context *context, const bevel_model *model,
     const float *dense;
     float *scores;
     BV_TRY(take_buffers(&s, chunk));
-    BV_TRY(bv_gather_begin(context, model, r, chunk, s.mixed, &gather));
+    BV_PIN_SNAPSHOT(snapshot, model->store);
+    BV_TRY(bv_gather_begin(context, model, snapshot, r, chunk, s.mixed, &gather));
     BV_TRY(bv_read(context, &r->dense, BV_F32, &dense));
     BV_TRY(bv_scratch_take(context, out_view.count, sizeof *scores, &scores));
     const int64_t mark = bv_scratch_mark(context);

@@ -39,6 +39,8 @@ void bv_os_join_thread(bv_thread thread) { pthread_join((pthread_t)thread.opaque
 
 void bv_os_yield(void) { sched_yield(); }
 
+void bv_os_sleep(int64_t nanoseconds) { nanosleep(&(struct timespec){0, nanoseconds}, NULL); }
+
 int bv_os_current_cpu(void) { return sched_getcpu(); }
 
 void bv_os_leave_cpu(int cpu) {

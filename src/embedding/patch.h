@@ -1,0 +1,31 @@
+/* Rows that lie outside their table's memory, and replace or follow the rows there. */
+#pragma once
+
+#include "core/context.h"
+
+/* Immutable once it is indexed, and one allocation. It does not own the rows' bytes. */
+typedef struct bv_row_patch {
+    int64_t count;
+    int64_t *rows; /* rising */
+    char **addresses;
+    /* Where each range of 2^shift rows, from rows[0] on, begins in the list. There are about as
+     * many ranges as rows, so most searches take a step or none. */
+    int64_t *buckets;
+    int shift;
+} bv_row_patch;
+
+/* Room for `count` rows, at least one. The context's allocator releases it. */
+bevel_status bv_allocate_patch(bevel_context *context, int64_t count, bv_row_patch **patch);
+
+/* Once its rows are filled in. */
+void bv_index_patch(bv_row_patch *patch);
+
+/* NULL if the patch lacks that row, or is NULL itself. */
+char *bv_find_in_patch(const bv_row_patch *patch, int64_t row);
+
+/* What makes a table differ from its memory. Either patch may be NULL. */
+typedef struct bv_table_patches {
+    int64_t rows;         /* of the whole table */
+    bv_row_patch *staged; /* is searched first */
+    bv_row_patch *kept;   /* has at least all the rows past the table's memory */
+} bv_table_patches;
