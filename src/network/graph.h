@@ -59,6 +59,14 @@ struct bv_graph {
     int depth; /* 0 for the main graph */
 };
 
+/* See packing.h. It is the one part of a finished network that changes. */
+enum { BV_PACKED_BUCKETS = 256 };
+typedef struct bv_packed_weights bv_packed_weights;
+typedef struct bv_packed_cache {
+    _Atomic(bv_packed_weights *) buckets[BV_PACKED_BUCKETS];
+    _Atomic int64_t bytes;
+} bv_packed_cache;
+
 struct bevel_network {
     bv_scratch memory; /* of everything but the blobs */
     bevel_network_options options;
@@ -68,11 +76,13 @@ struct bevel_network {
     bv_blob *blobs;
     int64_t blob_bytes;
     bevel_file *file; /* from which constants are mapped; or NULL */
+    bool is_trial;    /* it runs only a few times, so weights are packed in the quickest way */
     /* Once finished. No other network has this `id`, so plans cannot outlive it unnoticed. */
     uint64_t id;
     bv_names input_ports;
     bevel_network_node *nodes;
     int64_t node_count;
+    bv_packed_cache *packed;
 };
 
 /* ---- network.c ---- */

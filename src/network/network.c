@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "memory/prefault.h"
-#include "network/kind.h"
+#include "network/packing.h"
 
 enum { SMALL_BYTES = 16 << 20 }; /* not worth asking the system about */
 
@@ -24,6 +24,7 @@ void bevel_network_close(bevel_network *network) {
         return;
     const int cause = errno;
     const bevel_allocator allocator = network->memory.allocator;
+    bv_free_packed_weights(network);
     for (bv_blob *blob; (blob = network->blobs);) {
         network->blobs = blob->next;
         allocator.release(allocator.user, blob);
@@ -187,6 +188,7 @@ bevel_status bv_network_finish(bevel_context *context, bevel_network *network) {
     }
     for (int64_t i = 0; i < graph->outputs.count; i++)
         graph->outputs.edges[i]->last_use = INT64_MAX;
+    BV_TRY(bv_network_take(context, network, 1, sizeof *network->packed, &network->packed));
     network->id = ++last_id;
     return BEVEL_OK;
 }

@@ -3,6 +3,7 @@
 #include "core/copy.h"
 #include "core/parallel.h"
 #include "dense/attention.h"
+#include "network/int8/linear.h"
 #include "network/plan.h"
 
 enum { MOST_OPERANDS = 16, BYTES_PER_WORKER = 128 << 10 };
@@ -235,8 +236,10 @@ static bevel_status find_mixed_axes(bv_planner *p, const bv_node *node, const bv
         count = (int)bv_ints_attribute(node, "axes", &axes);
     else if (bv_is_kind(node, "ArgMax"))
         read[0] = bv_int_attribute(node, "axis", 0);
-    else if (!is_among(node, " Linear LayerNormalization RMSNormalization LpNormalization Softmax "
-                             "LogSoftmax Concat ") ||
+    else if (!is_among(
+                 node,
+                 " Linear Int8Linear LayerNormalization RMSNormalization LpNormalization Softmax "
+                 "LogSoftmax Concat ") ||
              bv_find_attribute(node, "perm"))
         count = 0;
     *first = count > 0 ? ndim : 0;
@@ -247,6 +250,8 @@ static bevel_status find_mixed_axes(bv_planner *p, const bv_node *node, const bv
 
 /* Whether an input has no part in broadcasting. */
 static bool is_parameter(const bv_node *node, int input) {
+    if (bv_is_kind(node, "Int8Linear"))
+        return input != BV_INT8_LINEAR_X && input != BV_INT8_LINEAR_RESIDUAL;
     return input == 1 &&
            (bv_is_kind(node, "Linear") || strncmp(node->kind->name, "Reduce", 6) == 0);
 }

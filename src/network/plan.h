@@ -10,9 +10,10 @@
 
 typedef struct bv_storage {
     enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA, BV_PADDED } where;
-    char *data;    /* if it is known */
-    bv_blob *blob; /* which may hold that */
-    int64_t at;    /* the input's index, or the offset in the arena; -1 until it is laid out */
+    char *data;       /* if it is known */
+    bv_blob *blob;    /* which may hold that */
+    bool is_constant; /* of the network, and not just of this plan */
+    int64_t at;       /* the input's index, or the offset in the arena; -1 until it is laid out */
     bv_padded_rows *padded; /* see padding.h */
     int64_t bytes;
     int64_t last_step, last_node; /* that use it, as far as planning has come */
@@ -57,6 +58,8 @@ typedef struct bv_execution {
 } bv_execution;
 
 /* ---- planner.c ---- */
+
+const bevel_network *bv_network_of(const bv_planner *planner);
 
 /* Plans and runs. If `stale` is not NULL, its steps have run up to the guard `failed`. */
 bevel_status bv_plan_and_run(bevel_context *context, const bv_execution *run,

@@ -40,6 +40,8 @@ struct bv_planner {
 
 bv_padding_state *bv_padding_of(bv_planner *p) { return &p->padding; }
 
+const bevel_network *bv_network_of(const bv_planner *p) { return p->network; }
+
 /* ---- Values ---- */
 
 static bevel_status new_storage(bv_planner *p, bv_storage fields, bv_storage **storage) {
@@ -116,6 +118,7 @@ static bevel_status value_of_constant(bv_planner *p, const bv_edge *edge, bv_val
                        (bv_storage){.where = BV_KNOWN,
                                     .data = edge->constant->data,
                                     .blob = edge->blob,
+                                    .is_constant = true,
                                     .bytes = (int64_t)(range.end - range.begin)},
                        &value->storage);
 }

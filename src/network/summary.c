@@ -28,8 +28,11 @@ enum { STEPS_UPSTREAM = 4, MOST_VARIANTS = 16 };
 static const struct {
     const char *kind;
     int input;
-} residuals[] = {
-    {"Linear", 3}, {"PackedConv", 3}, {"PackedConvTranspose", 3}, {"PackedDeformConv", 3}};
+} residuals[] = {{"Linear", 3},
+                 {"Int8Linear", 4},
+                 {"PackedConv", 3},
+                 {"PackedConvTranspose", 3},
+                 {"PackedDeformConv", 3}};
 
 typedef struct kind_count {
     const char *kind;

@@ -19,6 +19,7 @@ bevel_sources(layers/conv.c layers/conv_depthwise.c layers/conv_im2col.c layers/
 bevel_kernels(qgemm_kernels
   quantized/kernels/qgemm_reference.c scalar
   quantized/kernels/qgemm.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(qlinear_epilogue_kernel quantized/kernels/linear_epilogue.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(qgemm_fused_kernel quantized/kernels/qgemm_fused.c avx_vnni avx512_vnni)
 bevel_kernels(depthwise_kernel
   quantized/kernels/depthwise_reference.c scalar

@@ -99,8 +99,8 @@ static const float *run_cross(const scorer *s) {
          i += 2, y = s->mixed) {
         run_layer(s, i, y, s->hidden[0]);
         run_layer(s, i + 1, s->hidden[0], s->hidden[1]);
-        bv_parallel_ranges(s->context, s->samples * s->layers[i].linear->in_features, CROSS_GRAIN,
-                           cross_range, &(cross_job){s, s->hidden[1], y});
+        bv_parallel_ranges(s->context, s->samples * s->layers[i].layer.linear->in_features,
+                           CROSS_GRAIN, cross_range, &(cross_job){s, s->hidden[1], y});
     }
     return y;
 }

@@ -7,8 +7,8 @@ from sys import stdlib_module_names
 CORE = {"os", "core", "simd"}
 SERVICES = {"gemm": set(), "image": set(), "memory": set(), "io": {"memory"}, "gpu": {"memory"}}
 FAMILIES = {
-    "quantized": set(),
     "dense": set(),
+    "quantized": {"dense"},
     "deform": {"dense"},
     "jagged": set(),
     "random": set(),

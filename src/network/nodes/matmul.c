@@ -7,25 +7,13 @@
  * `skips_zeros` promises finite weights, and expects many zeros in x. */
 #include "dense/matmul.h"
 #include "network/activation.h"
-#include "network/value.h"
+#include "network/linear_rows.h"
 
 static int64_t size_from_end(const bv_value *x, int back) {
     return x->view.shape[x->view.ndim - back];
 }
 
 static int64_t floats_of(int64_t bytes) { return bytes / (int64_t)sizeof(float); }
-
-/* With axes of size 1 in front, up to `ndim`. */
-static bv_value with_ndim(const bv_value *x, int ndim) {
-    bv_value out = *x;
-    const int added = ndim - x->view.ndim;
-    for (int d = 0; d < ndim && added > 0; d++) {
-        out.view.shape[d] = d < added ? 1 : x->view.shape[d - added];
-        out.view.strides[d] = d < added ? 0 : x->view.strides[d - added];
-    }
-    out.view.ndim += (int)bv_max(added, 0);
-    return out;
-}
 
 static bv_value with_last_axes_swapped(const bv_value *x) {
     int axes[BEVEL_MAX_DIMS];
@@ -72,38 +60,6 @@ static bevel_status run_linear(bevel_context *context, const void *plan, const b
     return BEVEL_OK;
 }
 
-/* The rows keep their order in memory, and the features come last. */
-static void order_of_rows(const bv_value *x, int order[BEVEL_MAX_DIMS]) {
-    const int last = x->view.ndim - 1;
-    bv_order_of(x, order);
-    for (int i = 0, kept = 0; i <= last; i++)
-        if (order[i] != last)
-            order[kept++] = order[i];
-    order[last] = last;
-}
-
-/* Identity without the attribute. */
-static bevel_status read_permutation(bv_planner *p, const bv_node *node, int ndim, int *axes,
-                                     int *inverse) {
-    const int64_t *perm;
-    const int64_t count = bv_ints_attribute(node, "perm", &perm);
-    unsigned chosen;
-    if (count > 0 && count != ndim)
-        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
-                       "perm has %" PRId64 " axes, but there are %d dimensions", count, ndim);
-    BV_TRY(bv_read_axes(p, ndim, perm, (int)count, &chosen));
-    for (int d = 0; d < ndim; d++) {
-        axes[d] = count > 0 ? (int)(perm[d] + ndim) % ndim : d;
-        inverse[axes[d]] = d;
-    }
-    return BEVEL_OK;
-}
-
-static bool has_shape_of(const bv_value *x, const bv_value *y) {
-    return bv_is_given(x) && x->view.type == y->view.type && x->view.ndim == y->view.ndim &&
-           memcmp(x->view.shape, y->view.shape, x->view.ndim * sizeof(int64_t)) == 0;
-}
-
 static bevel_status read_weights(bv_planner *p, const bv_value *in, int64_t columns,
                                  bv_value *panels, bv_value *bias) {
     bevel_context *context = bv_context_of(p);
@@ -131,39 +87,23 @@ static bevel_status plan_linear(bv_planner *p, const bv_node *node, const bv_val
     bv_matmul m = {.products = 1,
                    .columns = bv_int_attribute(node, "columns", 0),
                    .skips_zeros = bv_int_attribute(node, "skips_zeros", 0)};
-    bv_value panels, bias, y, residual = {0};
+    bv_value panels, bias;
+    bv_linear_rows r;
     BV_TRY(bv_expect_type(p, in, BV_F32));
     BV_TRY(read_weights(p, in, m.columns, &panels, &bias));
     BV_TRY(bv_read_activation(bv_context_of(p), node, &m.activation));
 
-    bv_value x = with_ndim(in, bv_is_given(&bias) ? in[2].view.ndim : 0);
-    const int ndim = x.view.ndim;
-    int order[BEVEL_MAX_DIMS], axes[BEVEL_MAX_DIMS], inverse[BEVEL_MAX_DIMS];
-    int64_t x_stride, residual_stride = 0;
-    order_of_rows(&x, order);
-    BV_TRY(bv_in_rows(p, &x, order, 1, &x, &x_stride));
-    bv_view result = x.view;
-    result.shape[ndim - 1] = m.columns;
-    BV_TRY(bv_new_value(p, BV_F32, ndim, result.shape, order, &y));
-    BV_TRY(read_permutation(p, node, ndim, axes, inverse));
-    *out = bv_permuted(&y, axes);
-
-    if (has_shape_of(&in[3], out)) {
-        residual = bv_permuted(&in[3], inverse);
-        BV_TRY(bv_in_rows(p, &residual, order, 1, &residual, &residual_stride));
-    }
-    m.rows = y.view.count ? y.view.count / m.columns : 0;
-    m.depth = size_from_end(&x, 1);
-    m.a.row = floats_of(x_stride);
-    m.residual.row = floats_of(residual_stride);
+    BV_TRY(bv_lay_out_linear(p, node, in, &in[2], &in[3], BV_F32, m.columns, &r, out));
+    m.rows = r.rows;
+    m.depth = size_from_end(in, 1);
+    m.a.row = r.x_stride;
+    m.residual.row = r.residual_stride;
     m.c.row = m.columns;
     bv_matmul_plan plan;
     bv_plan_matmul(bv_context_of(p), &m, &plan);
     BV_TRY(bv_emit(p, &(bv_step_spec){run_linear, BV_PLAN(plan), .scratch = plan.scratch,
-                                      BV_OPERANDS(&x, &panels, &bias, &residual, &y)}));
-    if (!bv_is_given(&in[3]) || bv_is_given(&residual))
-        return BEVEL_OK;
-    return bv_apply(p, &(bv_application){"Add", BV_OPERANDS(out, &in[3])}, out);
+                                      BV_OPERANDS(&r.x, &panels, &bias, &r.residual, &r.y)}));
+    return bv_add_broadcast_residual(p, &r, &in[3], out);
 }
 
 /* ---- Batches. Their operands have one batch shape. ---- */
@@ -273,7 +213,7 @@ static bevel_status multiply_batch(bv_planner *p, bv_value a, const bv_value *b,
 static bevel_status multiply_by_one_matrix(bv_planner *p, const bv_value *a, const bv_value *b,
                                            bv_value *out) {
     const int64_t columns = size_from_end(b, 1);
-    const bv_value x = with_ndim(a, b->view.ndim);
+    const bv_value x = bv_with_ndim(a, b->view.ndim);
     bv_value panels;
     BV_TRY(bv_reshape(p, b, 2, (int64_t[]){size_from_end(b, 2), columns}, &panels));
     BV_TRY(bv_apply(p, &(bv_application){"PackMatrix", BV_OPERANDS(&panels)}, &panels));
@@ -315,7 +255,7 @@ static bevel_status plan_matmul(bv_planner *p, const bv_node *node, const bv_val
     BV_TRY(bv_expect_type(p, &in[0], BV_F32 | BV_I32 | BV_I64 | BV_U32 | BV_U64));
     BV_TRY(bv_expect_type(p, &in[1], in[0].view.type));
     const bool is_row = in[0].view.ndim == 1, is_column = in[1].view.ndim == 1;
-    const bv_value a = with_ndim(&in[0], 2), wide = with_ndim(&in[1], 2);
+    const bv_value a = bv_with_ndim(&in[0], 2), wide = bv_with_ndim(&in[1], 2);
     const bv_value b = is_column ? with_last_axes_swapped(&wide) : wide;
     if (in[0].view.ndim == 0 || in[1].view.ndim == 0 ||
         size_from_end(&a, 1) != size_from_end(&b, 2))

@@ -2,6 +2,7 @@
  * identity, and network/padding.h decides what it skips. So this pass only guesses, and does not
  * depend on the option skip_padding. */
 #include "network/fused_attention.h"
+#include "network/linear_rows.h"
 #include "network/passes/passes.h"
 
 enum {
@@ -22,7 +23,7 @@ static bool is_attention(const bv_node *node) {
 }
 
 static bool keeps_every_token(const bv_node *node) {
-    return bv_is_kind(node, "Linear") || bv_is_kind(node, "LayerNormalization") ||
+    return bv_is_linear(node) || bv_is_kind(node, "LayerNormalization") ||
            bv_is_kind(node, "RMSNormalization") || bv_is_kind(node, "Normalize") ||
            bv_is_kind(node, "Add") || bv_is_kind(node, "Reshape") || bv_is_kind(node, "Transpose");
 }
@@ -62,7 +63,7 @@ static bv_edge *mask_of(const bv_node *node, const uint8_t *flags, bool *hides) 
 static bv_node *projection_of(const bv_edge *edge) {
     for (int hop = 0; hop < MOST_HOPS && edge && edge->producer; hop++) {
         bv_node *node = edge->producer;
-        if (bv_is_kind(node, "Linear"))
+        if (bv_is_linear(node))
             return node;
         edge = node->input_count > 0 ? node->inputs[0] : NULL;
     }
@@ -73,7 +74,7 @@ static bv_node *projection_of(const bv_edge *edge) {
 static bv_node *first_projection(const bv_node *attention, const bv_edge *x) {
     bv_node *first = NULL, *node = attention->previous;
     for (int seen = 0; node && node != x->producer && seen < REACH; node = node->previous, seen++)
-        if (bv_is_kind(node, "Linear") && node->inputs[0] == x)
+        if (bv_is_linear(node) && node->inputs[0] == x)
             first = node;
     return first;
 }
@@ -160,7 +161,7 @@ static bevel_status skip_before(bevel_context *context, bevel_network *network, 
         &skip));
     flags[skip->outputs[0]->id] = flags[x->id] | FROM_SKIPPING;
     for (bv_node *node = first; node != attention; node = node->next) {
-        if (bv_is_kind(node, "Linear") && node->inputs[0] == x)
+        if (bv_is_linear(node) && node->inputs[0] == x)
             bv_redirect(network, &node->inputs[0], skip->outputs[0]);
         pass_flags_on(node, flags);
     }

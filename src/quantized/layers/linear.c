@@ -2,6 +2,13 @@
 #include "quantized/layers/linear.h"
 
 #include "core/context.h"
+#include "dispatch/qlinear_epilogue_kernel.h"
+
+typedef struct linear_job {
+    bv_qgemm_job qgemm;
+    const bv_qlinear_plan *plan;
+    bv_qlinear_epilogue floats;
+} linear_job;
 
 /* Into row `r` of the block's A. */
 static void quantize_row(const bv_qgemm_plan *plan, const bv_gemm_block *block, int64_t r,
@@ -27,41 +34,110 @@ static void quantize_rows(const void *argument, const bv_gemm_block *block, char
                           int64_t a_stride) {
     enum { MOST_ROWS = 16, MOST_FLOATS = 2 << 10 };
     const bv_qgemm_job *job = argument;
+    const int64_t stride = ((const linear_job *)argument)->plan->layer.x_stride;
     const int64_t depth = block->depth, most = bv_clamp(MOST_FLOATS / (depth + 1), 1, MOST_ROWS);
     for (int64_t first = 0; first < block->rows; first += most) {
         const int64_t rows = bv_min(most, block->rows - first);
-        const float *x = (const float *)job->x + (block->row + first) * depth;
+        const float *x = (const float *)job->x + (block->row + first) * stride;
         bv_value_range ranges[MOST_ROWS];
         bv_qparams qparams[MOST_ROWS];
         for (int64_t r = 0; r < rows; r++)
-            ranges[r] = job->plan->codes->range(x + r * depth, depth);
+            ranges[r] = job->plan->codes->range(x + r * stride, depth);
         for (int64_t r = 0; r < rows; r++)
             qparams[r] = bv_choose_dynamically(ranges[r]);
         for (int64_t r = 0; r < rows; r++)
-            quantize_row(job->plan, block, first + r, x + r * depth, qparams[r],
+            quantize_row(job->plan, block, first + r, x + r * stride, qparams[r],
                          a + (first + r) * a_stride);
     }
 }
 
-void bv_plan_qlinear(const bevel_context *context, const bevel_linear *linear, int64_t rows,
-                     const bv_qgemm_options *options, bv_qlinear_plan *plan) {
-    bv_plan_qgemm(linear->tiers, &linear->weights, linear->columns, options, &plan->qgemm);
-    bv_gemm gemm = bv_qgemm_as_gemm(&plan->qgemm, &linear->weights, rows);
+static void load_codes(const void *argument, const bv_gemm_block *block, char *a,
+                       int64_t a_stride) {
+    const linear_job *job = argument;
+    const bv_qgemm_plan *plan = job->qgemm.plan;
+    bv_gather_runs runs = bv_runs_to_a(&job->qgemm, block->rows, a, a_stride);
+    runs.from_stride = job->plan->layer.x_stride;
+    runs.from = job->qgemm.x + block->row * runs.from_stride;
+    runs.bytes = block->depth;
+    plan->kernels->gather(&runs);
+    for (int64_t r = 0; r < block->rows && bv_has_row_terms(plan); r++)
+        bv_set_row_terms(plan, block, r, plan->x_qparams, a + r * a_stride);
+}
+
+static void finish_floats(const void *argument, const bv_gemm_block *block, int64_t column,
+                          const bv_gemm_strip *strip) {
+    const linear_job *job = argument;
+    const bv_qgemm_plan *plan = job->qgemm.plan;
+    const bv_row_terms shared = bv_row_terms_of(plan->x_qparams, plan->a_flip);
+    plan->microkernel->multiply(strip);
+    job->plan->epilogue->finish(
+        &job->floats,
+        &(bv_raw_sums){.sums = strip->c,
+                       .stride = plan->microkernel->tile_columns,
+                       .row = block->row,
+                       .rows = block->rows,
+                       .column = column,
+                       .columns = strip->columns,
+                       .row_terms = bv_has_row_terms(plan) ? block->row_terms : &shared,
+                       .uniform = !bv_has_row_terms(plan)});
+}
+
+void bv_set_qlinear_qparams(bv_qlinear_plan *plan, bv_qparams x_qparams) {
+    const bevel_linear *linear = plan->layer.linear;
+    plan->layer.options.x.qparams = x_qparams;
+    bv_plan_qgemm(linear->tiers, &linear->weights, linear->columns, &plan->layer.options,
+                  &plan->qgemm);
+}
+
+void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer,
+                           bv_qlinear_plan *plan) {
+    const bevel_linear *linear = layer->linear;
+    plan->layer = *layer;
+    plan->epilogue = bv_qlinear_epilogue_kernel_for(linear->tiers);
+    bv_set_qlinear_qparams(plan, layer->options.x.qparams);
+    bv_gemm gemm = bv_qgemm_as_gemm(&plan->qgemm, &linear->weights, layer->rows);
+    gemm.a.row_stride = layer->x_stride;
     if (plan->qgemm.dynamic) {
         gemm.a.source = quantize_rows;
         gemm.workspace_bytes = linear->in_features + BV_CACHE_LINE;
+    } else if (gemm.a.source || layer->x_stride < linear->in_features) {
+        gemm.a.source = load_codes;
     }
+    if (layer->options.out.type == BV_F32 &&
+        (layer->activation.kind != BV_ACTIVATION_NONE || layer->options.low == -INFINITY))
+        gemm.c.epilogue = finish_floats;
     bv_plan_gemm(context, &gemm, &plan->qgemm.gemm);
-    plan->linear = linear;
     plan->scratch = plan->qgemm.gemm.scratch;
+}
+
+void bv_run_fused_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
+                          bv_qlinear_operands operands, void *scratch) {
+    const bv_qlinear *layer = &plan->layer;
+    const bevel_linear *linear = layer->linear;
+    const int64_t x_count =
+        layer->rows ? bv_max((layer->rows - 1) * layer->x_stride, 0) + linear->in_features : 0;
+    const linear_job job = {
+        bv_qgemm_job_of(&plan->qgemm, operands.x, x_count, operands.residual, operands.out),
+        plan,
+        {.columns = &linear->columns,
+         .activation = layer->activation,
+         .residual = operands.residual,
+         .residual_stride = layer->residual_stride,
+         .out = operands.out,
+         .out_stride = linear->out_features}};
+    bv_run_gemm(context, &plan->qgemm.gemm,
+                (bv_gemm_operands){operands.x, linear->packed, .job = &job}, scratch);
+}
+
+void bv_plan_qlinear(const bevel_context *context, const bevel_linear *linear, int64_t rows,
+                     const bv_qgemm_options *options, bv_qlinear_plan *plan) {
+    bv_plan_fused_qlinear(
+        context, &(bv_qlinear){linear, rows, *options, .x_stride = linear->in_features}, plan);
 }
 
 void bv_run_qlinear(bevel_context *context, const bv_qlinear_plan *plan, const void *x,
                     const void *residual, void *out, void *scratch) {
-    const bv_gemm_plan *gemm = &plan->qgemm.gemm;
-    const bv_qgemm_job job =
-        bv_qgemm_job_of(&plan->qgemm, x, gemm->gemm.rows * gemm->gemm.depth, residual, out);
-    bv_run_gemm(context, gemm, (bv_gemm_operands){x, plan->linear->packed, .job = &job}, scratch);
+    bv_run_fused_qlinear(context, plan, (bv_qlinear_operands){x, residual, out}, scratch);
 }
 
 static bevel_status view_input(bevel_context *context, const bevel_linear *linear,

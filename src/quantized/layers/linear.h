@@ -3,6 +3,7 @@
 #define BEVEL_QUANTIZED_LINEAR_H
 
 #include "gemm/int8_weights.h"
+#include "quantized/kernels/linear_epilogue.h"
 #include "quantized/layers/qgemm.h"
 #include "quantized/operands.h"
 
@@ -31,6 +32,10 @@ bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
                               const bevel_quantization *quantization, const bevel_tensor *bias,
                               bv_qweights *weights);
 
+/* Just the codes, of which uint8 become their int8 twins. */
+bevel_status bv_read_signed_codes(bevel_context *context, const bv_view *view,
+                                  const int8_t **codes);
+
 /* As an int8. */
 static inline int32_t bv_weight_zero_point(const bv_qweights *weights, int64_t column) {
     return weights->qparams.zero_points[weights->qparams.axis == 0 ? column : 0] - 128;
@@ -54,11 +59,35 @@ bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,
 /* [out_features][in_features], in the type that was given. */
 void bv_unpack_codes(const bevel_linear *linear, uint8_t *codes);
 
-typedef struct bv_qlinear_plan {
-    bv_qgemm_plan qgemm;
+/* One use of a layer. The activation and the residual are for float results. */
+typedef struct bv_qlinear {
     const bevel_linear *linear;
+    int64_t rows;
+    bv_qgemm_options options;
+    bv_activation activation;
+    int64_t x_stride, residual_stride; /* in elements */
+} bv_qlinear;
+
+typedef struct bv_qlinear_plan {
+    bv_qlinear layer;
+    bv_qgemm_plan qgemm;
+    const bv_qlinear_epilogue_kernel *epilogue;
     int64_t scratch;
 } bv_qlinear_plan;
+
+typedef struct bv_qlinear_operands {
+    const void *x;
+    const void *residual; /* or NULL: floats for a float result, or else dense codes */
+    void *out;            /* dense */
+} bv_qlinear_operands;
+
+void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer,
+                           bv_qlinear_plan *plan);
+void bv_run_fused_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
+                          bv_qlinear_operands operands, void *scratch);
+
+/* For codes whose qparams are not known until the run. */
+void bv_set_qlinear_qparams(bv_qlinear_plan *plan, bv_qparams x_qparams);
 
 void bv_plan_qlinear(const bevel_context *context, const bevel_linear *linear, int64_t rows,
                      const bv_qgemm_options *options, bv_qlinear_plan *plan);

@@ -25,6 +25,20 @@ static bevel_status check_sums_fit(bevel_context *context, const bv_qweights *we
     return BEVEL_OK;
 }
 
+bevel_status bv_read_signed_codes(bevel_context *context, const bv_view *view,
+                                  const int8_t **codes) {
+    const bv_view ordered = bv_channels_last(view);
+    BV_TRY(bv_read(context, &ordered, view->type, codes));
+    if (view->type == BV_U8) {
+        uint8_t *flipped;
+        BV_TRY(bv_scratch_take(context, view->count, 1, &flipped));
+        bv_quantize_kernels_for(context->tiers)
+            ->flip_codes((const uint8_t *)*codes, view->count, 0x80, flipped);
+        *codes = (const int8_t *)flipped;
+    }
+    return BEVEL_OK;
+}
+
 bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
                               const bevel_quantization *quantization, const bevel_tensor *bias,
                               bv_qweights *weights) {
@@ -42,15 +56,7 @@ bevel_status bv_read_qweights(bevel_context *context, const bv_view *view,
                                view->ndim == 2 ? "[out_features]" : "[out_channels]"));
         BV_TRY(bv_read(context, &bias_view, BV_F32, &weights->bias));
     }
-    const bv_view ordered = bv_channels_last(view);
-    BV_TRY(bv_read(context, &ordered, view->type, &weights->codes));
-    if (view->type == BV_U8) {
-        uint8_t *flipped;
-        BV_TRY(bv_scratch_take(context, view->count, 1, &flipped));
-        bv_quantize_kernels_for(context->tiers)
-            ->flip_codes((const uint8_t *)weights->codes, view->count, 0x80, flipped);
-        weights->codes = (const int8_t *)flipped;
-    }
+    BV_TRY(bv_read_signed_codes(context, view, &weights->codes));
     return check_sums_fit(context, weights);
 }
 
