@@ -158,6 +158,17 @@ BEVEL_API bevel_status bevel_graph_add_output(bevel_context *context, bevel_grap
 BEVEL_API bevel_status bevel_graph_finish(bevel_context *context, bevel_graph *graph,
                                           bevel_network **network);
 
+/* What these are given lasts until they return. Any status but BEVEL_OK ends the visit. */
+typedef bevel_status bevel_constant_visitor(void *user, const bevel_named_tensor *constant);
+typedef bevel_status bevel_node_visitor(void *user, const bevel_node *node);
+
+/* Shows the constants and then the nodes, after fusion, so of Bevel's own kinds too. With the
+ * network's ports, they build the same network again.
+ * BEVEL_ERROR_VALUE: it has a subgraph, which the builder does not take. */
+BEVEL_API bevel_status bevel_network_visit(bevel_context *context, const bevel_network *network,
+                                           bevel_constant_visitor *visit_constant,
+                                           bevel_node_visitor *visit_node, void *user);
+
 #ifdef __cplusplus
 }
 #endif

@@ -93,6 +93,44 @@ static void an_output_may_be_the_next_input(void **state) {
     bevel_network_close(network);
 }
 
+typedef struct rebuilding {
+    bevel_context *context;
+    bevel_graph *graph;
+} rebuilding;
+
+static bevel_status copy_constant(void *user, const bevel_named_tensor *constant) {
+    const rebuilding *r = user;
+    return bevel_graph_add_constant(r->context, r->graph, constant->name, &constant->tensor);
+}
+
+static bevel_status copy_node(void *user, const bevel_node *node) {
+    const rebuilding *r = user;
+    return bevel_graph_add_node(r->context, r->graph, node);
+}
+
+static void a_visit_builds_the_same_network(void **state) {
+    bevel_network *network, *copy;
+    const bevel_named_tensor *outputs;
+    rebuilding r = {*state};
+    int64_t count;
+    assert_ok(build(*state, &network));
+    assert_ok(bevel_graph_create(*state, NULL, &r.graph));
+    const bevel_port *ports = bevel_network_inputs(network, &count);
+    for (int64_t i = 0; i < count; i++)
+        assert_ok(bevel_graph_add_input(*state, r.graph, &ports[i]));
+    assert_ok(bevel_network_visit(*state, network, copy_constant, copy_node, &r));
+    assert_refused(*state, bevel_network_visit(*state, network, copy_constant, copy_node, &r),
+                   BEVEL_ERROR_VALUE, "defined twice");
+    ports = bevel_network_outputs(network, &count);
+    for (int64_t i = 0; i < count; i++)
+        assert_ok(bevel_graph_add_output(*state, r.graph, &ports[i]));
+    assert_ok(bevel_graph_finish(*state, r.graph, &copy));
+    bevel_network_close(network);
+    assert_ok(run(*state, copy, TENSOR(square, BEVEL_INT32, 2, 2), 4, 2, &outputs));
+    assert_memory_equal(outputs[0].tensor.data, joined, sizeof joined);
+    bevel_network_close(copy);
+}
+
 static void inputs_are_converted_or_refused_by_name(void **state) {
     bevel_network *network;
     const bevel_named_tensor *outputs;
@@ -141,6 +179,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_failed_guard_plans_the_rest_again),
         cmocka_unit_test(an_output_may_be_the_next_input),
+        cmocka_unit_test(a_visit_builds_the_same_network),
         cmocka_unit_test(inputs_are_converted_or_refused_by_name),
         cmocka_unit_test(each_allocation_may_fail),
     };
