@@ -1,13 +1,20 @@
 #include "onnx/lowering.h"
 
-const bv_lowering_rule *bv_find_lowering(const bv_onnx_node *node, int64_t opset) {
-    const bv_lowering_rule *rule = bv_onnx_is_standard(node->domain)            ? bv_standard_rules
-                                   : strcmp(node->domain, "com.microsoft") == 0 ? bv_microsoft_rules
-                                                                                : NULL;
-    for (; rule && rule->op_type; rule++)
-        if (opset < rule->until && strcmp(rule->op_type, node->op_type) == 0)
+const bv_lowering_rule *bv_find_rule(const bv_lowering_rule *rules, const char *op_type,
+                                     int64_t opset) {
+    for (const bv_lowering_rule *rule = rules; rule->op_type; rule++)
+        if (opset < rule->until && strcmp(rule->op_type, op_type) == 0)
             return rule;
     return NULL;
+}
+
+const bv_lowering_rule *bv_find_lowering(const bv_onnx_node *node, int64_t opset) {
+    if (bv_onnx_is_standard(node->domain))
+        return bv_find_rule(bv_standard_rules, node->op_type, opset);
+    if (strcmp(node->domain, "com.microsoft") != 0)
+        return NULL;
+    const bv_lowering_rule *rule = bv_find_rule(bv_microsoft_rules, node->op_type, opset);
+    return rule ? rule : bv_find_rule(bv_microsoft_quantized_rules, node->op_type, opset);
 }
 
 static bv_node *insert(bv_lowering *l, bv_node_spec spec) {

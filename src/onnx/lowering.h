@@ -6,7 +6,7 @@
 
 enum {
     BV_ATTRIBUTE_TENSOR = BV_ATTRIBUTE_GRAPH + 1, /* only here. `values` is a constant's bv_edge */
-    BV_LOWERING_OPERANDS = 10,
+    BV_LOWERING_OPERANDS = 18,
 };
 
 typedef struct bv_lowering {
@@ -33,9 +33,12 @@ typedef struct bv_lowering_rule {
 #define BV_ANY_OPSET INT64_MAX
 
 /* Each ends with an empty one. */
-extern const bv_lowering_rule bv_standard_rules[], bv_microsoft_rules[];
+extern const bv_lowering_rule bv_standard_rules[], bv_microsoft_rules[],
+    bv_microsoft_quantized_rules[];
 
-/* NULL if there is none. */
+/* These give NULL if there is none. */
+const bv_lowering_rule *bv_find_rule(const bv_lowering_rule *rules, const char *op_type,
+                                     int64_t opset);
 const bv_lowering_rule *bv_find_lowering(const bv_onnx_node *node, int64_t opset);
 
 /* Lowers by the rule, or without one keeps the node as it is. */

@@ -68,6 +68,12 @@ static void lower_eye_like(bv_lowering *l) {
     bv_lower_as_is(l);
 }
 
+/* Halves are held as float32. */
+static void lower_dequantize(bv_lowering *l) {
+    bv_take_int(l, "output_dtype", 0);
+    bv_lower_as_is(l);
+}
+
 static bool is_false(const bv_edge *edge) {
     const bv_view *x = edge->constant;
     return x && x->type == BV_BOOL && x->count == 1 && !*x->data;
@@ -191,6 +197,7 @@ const bv_lowering_rule bv_standard_rules[] = {
     {"Clip", 11, lower_clip},
     {"Constant", BV_ANY_OPSET, lower_constant, 0, 1},
     {"ConstantOfShape", BV_ANY_OPSET, lower_constant_of_shape},
+    {"DequantizeLinear", BV_ANY_OPSET, lower_dequantize},
     {"Dropout", BV_ANY_OPSET, lower_dropout, 1, 2},
     {"EyeLike", BV_ANY_OPSET, lower_eye_like},
     {"Gemm", 29, lower_gemm},

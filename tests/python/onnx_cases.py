@@ -51,7 +51,7 @@ def types_of(graph):
     yield from (port.type.tensor_type.elem_type for port in [*graph.input, *graph.output])
     for n in nodes_of(graph):
         yield from (a.t.data_type for a in n.attribute if a.HasField("t"))
-        yield from (a.i for a in n.attribute if a.name == "to")
+        yield from (a.i for a in n.attribute if a.name in ("to", "output_dtype") and a.i)
 
 
 def is_training(n, case):

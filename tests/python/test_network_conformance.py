@@ -21,8 +21,8 @@ def check_case(case):
 
 def test_no_operator_or_case_goes_missing():
     assert set(TESTED) == OPERATORS
-    assert len(OPERATORS) >= 142
-    assert sum(len(cases_of(operator)) for operator in TESTED) >= 1362
+    assert len(OPERATORS) >= 149
+    assert sum(len(cases_of(operator)) for operator in TESTED) >= 1393
 
 
 @pytest.mark.parametrize("operator", TESTED)

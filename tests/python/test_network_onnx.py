@@ -281,14 +281,14 @@ def test_lists_all_unsupported_operators():
     inner = graph([node("Det", "x", "d")])
     body = [node("Bernoulli", "x", "y")]
     nodes = [
-        node("DynamicQuantizeLinear", "x", "q"),
-        node("QGemm", "q", "a", domain="com.microsoft"),
-        node("QGemm", "a", "b", domain="com.microsoft"),
+        node("Hardmax", "x", "q"),
+        node("MatMulNBits", "q", "a", domain="com.microsoft"),
+        node("MatMulNBits", "a", "b", domain="com.microsoft"),
         node("Repeat", "b", "c", body=inner),
         node("Call", "c", "y", domain="local"),
     ]
     functions = [function("Call", body), function("Unused", [node("DFT", "x", "y")])]
-    listed = "DynamicQuantizeLinear, com.microsoft.QGemm, Repeat, Det, Bernoulli"
+    listed = "Hardmax, com.microsoft.MatMulNBits, Repeat, Det, Bernoulli"
     with pytest.raises(ValueError, match=f"these operators are not supported: {listed}$"):
         load(model(nodes, {"x": X}, functions=functions))
     with pytest.raises(ValueError, match=r"Op0, Op1, .*, and \d+ more$"):

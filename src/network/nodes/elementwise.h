@@ -14,6 +14,12 @@ bevel_status bv_apply_activation(bv_planner *planner, bv_activation activation, 
                                  bv_value *out);
 bevel_status bv_cast_value(bv_planner *planner, const bv_value *x, bv_type type, bv_value *out);
 
+/* Plans a kind with two inputs and no attributes. `out` may be either. */
+static inline bevel_status bv_apply_binary(bv_planner *planner, const char *kind, const bv_value *x,
+                                           const bv_value *y, bv_value *out) {
+    return bv_apply(planner, &(bv_application){kind, BV_OPERANDS(x, y)}, out);
+}
+
 /* The type that Cast's `to` stands for, or 0. */
 bv_type bv_cast_type(int64_t onnx_type);
 
