@@ -1,8 +1,6 @@
-/* Whole rows: to and from floats, from another table, and at random. */
-#include <math.h>
+#include "embedding/rows.h"
 
-#include "core/indices.h"
-#include "embedding/noise.h"
+#include <math.h>
 
 enum { VALUES_PER_TASK = 16 << 10, MOST_DRAWN_ROWS = 256 };
 
@@ -55,65 +53,65 @@ static void store_row(const bevel_context *context, const bv_embedding_table *ta
     store_scale(f, s.scale, s.bias, to);
 }
 
+static bv_row_write_plan plan_write(const bevel_context *context, int64_t count,
+                                    int64_t rows_per_task, int64_t buffer_floats) {
+    bv_row_write_plan plan = {.count = count,
+                              .rows_per_task = rows_per_task,
+                              .buffer_floats = bv_round_up(buffer_floats, BV_CACHE_LINE),
+                              .workers = bv_workers(context, count, 2 * rows_per_task)};
+    plan.buffers = bv_reserve(&plan.scratch, plan.workers * plan.buffer_floats, sizeof(float));
+    return plan;
+}
+
+bv_row_write_plan bv_plan_table_write(const bevel_context *context, int64_t count, int64_t dim) {
+    return plan_write(context, count, bv_ceil_div(VALUES_PER_TASK, dim), dim);
+}
+
+bv_row_write_plan bv_plan_table_initialize(const bevel_context *context, int64_t count,
+                                           int64_t dim) {
+    const int64_t rows_per_task = bv_min(bv_ceil_div(VALUES_PER_TASK, dim), MOST_DRAWN_ROWS);
+    return plan_write(context, count, rows_per_task, rows_per_task * bv_round_up(dim, 4));
+}
+
 typedef struct write_job {
     const bevel_context *context;
-    bv_embedding_table table;
-    int64_t count, rows_per_task, buffer_floats;
-    int workers;
-    float *buffers; /* one for each worker */
-
-    bv_view values;
-    bv_indices ids;
+    const bv_row_write_plan *plan;
+    const bv_embedding_table *table;
+    float *buffers;
+    const bv_view *values;
+    const bv_indices *ids;
+    const bv_row_noise *noise;
     _Atomic int64_t first_unfit;
-
-    bv_row_noise noise;
 } write_job;
 
-static bevel_status begin_write(bevel_context *context, const bevel_table *table, write_job *job) {
-    job->context = context;
-
-    BV_TRY(bv_read_table(context, table, &job->table));
-    job->count = job->table.count;
-    job->rows_per_task = bv_ceil_div(VALUES_PER_TASK, job->table.format.dim);
-    return bv_check_writable(context, &job->table.view);
-}
-
-static int64_t task_count(const write_job *job) {
-    return bv_ceil_div(job->count, job->rows_per_task);
-}
-
 static bevel_status run_tasks(bevel_context *context, bv_task_function function, write_job *job) {
-    const int64_t task_bytes = job->rows_per_task * job->table.format.dim * (int64_t)sizeof(float);
-    return bv_parallel_interruptible(context, job->workers, task_count(job), task_bytes, function,
-                                     job);
-}
-
-static bevel_status take_buffers(bevel_context *context, write_job *job, int64_t floats) {
-    job->workers = bv_workers(context, job->count, 2 * job->rows_per_task);
-    job->buffer_floats = bv_round_up(floats, BV_CACHE_LINE);
-    return bv_scratch_take(context, job->workers * job->buffer_floats, sizeof(float),
-                           &job->buffers);
+    const bv_row_write_plan *plan = job->plan;
+    const int64_t task_bytes =
+        plan->rows_per_task * job->table->format.dim * (int64_t)sizeof(float);
+    return bv_parallel_interruptible(context, plan->workers,
+                                     bv_ceil_div(plan->count, plan->rows_per_task), task_bytes,
+                                     function, job);
 }
 
 static const float *values_of(const write_job *job, int64_t i, int worker) {
-    const bv_view *v = &job->values;
+    const bv_view *v = job->values;
     const bv_matrix row = {v->data + i * v->strides[0], v->type, 0, v->strides[1]};
     if (row.type == BV_F32 && row.column_stride == sizeof(float) &&
         (uintptr_t)row.data % sizeof(float) == 0)
         return row.data;
-    float *buffer = job->buffers + worker * job->buffer_floats;
+    float *buffer = job->buffers + worker * job->plan->buffer_floats;
     bv_copy_matrix(job->context, 1, v->shape[1], row, bv_row_major(buffer, BV_F32, 0));
     return buffer;
 }
 
 /* A table of floats holds infinities and NaN, but must not make them. */
 static bool overflows(const write_job *job, int64_t i, const float *values) {
-    const bv_view *v = &job->values;
+    const bv_view *v = job->values;
     for (int64_t c = 0; c < v->shape[1]; c++) {
         double given = values[c];
         if (v->type == BV_F64)
             memcpy(&given, v->data + i * v->strides[0] + c * v->strides[1], sizeof given);
-        if (isfinite(given) && !stays_finite(job->table.format.type, values[c]))
+        if (isfinite(given) && !stays_finite(job->table->format.type, values[c]))
             return true;
     }
     return false;
@@ -127,11 +125,11 @@ static bool always_fits(bv_type values, bv_type rows) {
 
 static void check_rows(void *argument, int64_t task, int worker) {
     write_job *job = argument;
-    const bv_row_format *f = &job->table.format;
-    const int64_t end = bv_min(job->count, (task + 1) * job->rows_per_task);
-    for (int64_t i = task * job->rows_per_task; i < end; i++) {
+    const bv_row_format *f = &job->table->format;
+    const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task);
+    for (int64_t i = task * job->plan->rows_per_task; i < end; i++) {
         const float *values = values_of(job, i, worker);
-        if (!is_representable(f, job->table.kernels->extent(values, f->dim)) &&
+        if (!is_representable(f, job->table->kernels->extent(values, f->dim)) &&
             (f->type == BV_U8 || overflows(job, i, values))) {
             bv_atomic_min(&job->first_unfit, i);
             return;
@@ -141,88 +139,118 @@ static void check_rows(void *argument, int64_t task, int worker) {
 
 static void write_in_turn(void *argument, int64_t task, int worker) {
     const write_job *job = argument;
-    const int64_t end = bv_min(job->count, (task + 1) * job->rows_per_task);
-    for (int64_t i = task * job->rows_per_task; i < end; i++)
-        store_row(job->context, &job->table, i, values_of(job, i, worker));
+    const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task);
+    for (int64_t i = task * job->plan->rows_per_task; i < end; i++)
+        store_row(job->context, job->table, i, values_of(job, i, worker));
 }
 
 /* Each task owns some rows, by a hash, and writes them in the order of the ids. */
 static void write_by_id(void *argument, int64_t task, int worker) {
     const write_job *job = argument;
-    for (int64_t i = 0; i < job->count; i++) {
-        const int64_t row = bv_index_at(&job->ids, i);
+    for (int64_t i = 0; i < job->plan->count; i++) {
+        const int64_t row = bv_index_at(job->ids, i);
         const uint64_t hash = (uint32_t)((uint64_t)row * 0x9E3779B9);
-        if ((int64_t)(hash * job->workers >> 32) == task)
-            store_row(job->context, &job->table, row, values_of(job, i, worker));
+        if ((int64_t)(hash * job->plan->workers >> 32) == task)
+            store_row(job->context, job->table, row, values_of(job, i, worker));
     }
 }
 
-static bevel_status read_ids(bevel_context *context, const bevel_tensor *ids, write_job *job) {
-    BV_TRY(bv_read_indices(context, ids, "ids", &job->ids));
-    BV_TRY(bv_make_private(context, &job->ids));
-    job->count = job->ids.count;
-    for (int64_t i = 0; i < job->count; i++)
-        if ((uint64_t)bv_index_at(&job->ids, i) >= (uint64_t)job->table.count)
+bevel_status bv_run_table_write(bevel_context *context, const bv_row_write_plan *plan,
+                                const bv_embedding_table *table, const bv_indices *ids,
+                                const bv_view *values, void *scratch) {
+    write_job job = {context,
+                     plan,
+                     table,
+                     bv_slot_at(scratch, plan->buffers),
+                     values,
+                     ids,
+                     .first_unfit = INT64_MAX};
+    const bv_row_format *f = &table->format;
+    if (!always_fits(values->type, f->type))
+        BV_TRY(run_tasks(context, check_rows, &job));
+    const int64_t unfit = job.first_unfit;
+    if (unfit < INT64_MAX && f->type != BV_U8)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "row %" PRId64 " of the values is too large for %s", unfit,
+                       f->type == BV_F16    ? "float16"
+                       : f->type == BV_BF16 ? "bfloat16"
+                                            : "float32");
+    if (unfit < INT64_MAX)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "row %" PRId64
+                       " of the values is not finite, or too large for a float%d scale and bias",
+                       unfit, f->half_scale ? 16 : 32);
+    if (!ids)
+        return run_tasks(context, write_in_turn, &job);
+    bv_parallel(context, plan->workers, plan->workers, write_by_id, &job); /* never half done */
+    return BEVEL_OK;
+}
+
+static bevel_status read_ids(bevel_context *context, const bevel_tensor *given, int64_t rows,
+                             bv_indices *ids) {
+    BV_TRY(bv_read_indices(context, given, "ids", ids));
+    BV_TRY(bv_make_private(context, ids));
+    for (int64_t i = 0; i < ids->count; i++)
+        if ((uint64_t)bv_index_at(ids, i) >= (uint64_t)rows)
             return BV_FAIL(context, BEVEL_ERROR_INDEX,
                            "ids[%" PRId64 "] is %" PRId64 ", but the table has %" PRId64 " rows", i,
-                           bv_index_at(&job->ids, i), job->table.count);
+                           bv_index_at(ids, i), rows);
     return BEVEL_OK;
+}
+
+static bevel_status read_target(bevel_context *context, const bevel_table *given,
+                                bv_embedding_table *table) {
+    BV_TRY(bv_read_table(context, given, table));
+    return bv_check_writable(context, &table->view);
 }
 
 bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
                                const bevel_tensor *ids, const bevel_tensor *values) {
-    write_job job;
+    bv_embedding_table to;
+    bv_indices rows;
+    bv_view view;
+    void *scratch;
     BV_CALL(context);
-    BV_TRY(begin_write(context, table, &job));
-    const bv_row_format *f = &job.table.format;
+    BV_TRY(read_target(context, table, &to));
     if (ids)
-        BV_TRY(read_ids(context, ids, &job));
-    BV_TRY(bv_view_of(context, values, "values", BV_FLOATS, &job.values));
-    BV_TRY(
-        bv_expect_shape(context, &job.values, 2, (int64_t[]){job.count, f->dim}, "[rows, width]"));
-    BV_TRY(bv_set_apart(context, &job.values, &job.table.view));
-    BV_TRY(take_buffers(context, &job, f->dim));
-    job.first_unfit = INT64_MAX;
-    if (!always_fits(job.values.type, f->type))
-        BV_TRY(run_tasks(context, check_rows, &job));
-    if (job.first_unfit < INT64_MAX && f->type != BV_U8)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "row %" PRId64 " of the values is too large for %s",
-                       (int64_t)job.first_unfit,
-                       f->type == BV_F16    ? "float16"
-                       : f->type == BV_BF16 ? "bfloat16"
-                                            : "float32");
-    if (job.first_unfit < INT64_MAX)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "row %" PRId64
-                       " of the values is not finite, or too large for a float%d scale and bias",
-                       (int64_t)job.first_unfit, f->half_scale ? 16 : 32);
-    if (ids) /* an update is never left half done */
-        bv_parallel(context, job.workers, job.workers, write_by_id, &job);
-    else
-        BV_TRY(run_tasks(context, write_in_turn, &job));
+        BV_TRY(read_ids(context, ids, to.count, &rows));
+    const int64_t shape[] = {ids ? rows.count : to.count, to.format.dim};
+    BV_TRY(bv_view_of(context, values, "values", BV_FLOATS, &view));
+    BV_TRY(bv_expect_shape(context, &view, 2, shape, "[rows, width]"));
+    const bv_row_write_plan plan = bv_plan_table_write(context, shape[0], shape[1]);
+    BV_TRY(bv_set_apart(context, &view, &to.view));
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    BV_TRY(bv_run_table_write(context, &plan, &to, ids ? &rows : NULL, &view, scratch));
     return bv_call_end(context);
 }
 
 static void initialize_rows(void *argument, int64_t task, int worker) {
     const write_job *job = argument;
-    const int64_t first = task * job->rows_per_task,
-                  count = bv_min(job->rows_per_task, job->count - first);
-    const int64_t blocks = bv_ceil_div(job->table.format.dim, 4);
-    float *values = job->buffers + worker * job->buffer_floats;
+    const int64_t first = task * job->plan->rows_per_task,
+                  count = bv_min(job->plan->rows_per_task, job->plan->count - first);
+    const int64_t blocks = bv_ceil_div(job->table->format.dim, 4);
+    float *values = job->buffers + worker * job->plan->buffer_floats;
     int64_t rows[MOST_DRAWN_ROWS];
     for (int64_t i = 0; i < MOST_DRAWN_ROWS; i++)
         rows[i] = first + i;
-    bv_draw_noise(job->context, &job->noise, &job->table, rows, count, blocks, values);
+    bv_draw_noise(job->context, job->noise, job->table, rows, count, blocks, values);
     for (int64_t i = 0; i < count; i++)
-        store_row(job->context, &job->table, first + i, values + 4 * blocks * i);
+        store_row(job->context, job->table, first + i, values + 4 * blocks * i);
+}
+
+bevel_status bv_run_table_initialize(bevel_context *context, const bv_row_write_plan *plan,
+                                     const bv_embedding_table *table, const bv_row_noise *noise,
+                                     void *scratch) {
+    write_job job = {context, plan, table, bv_slot_at(scratch, plan->buffers), .noise = noise};
+    return run_tasks(context, initialize_rows, &job);
 }
 
 bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *table, uint64_t seed,
                                     bevel_initializer initializer, float first, float second) {
-    write_job job;
+    bv_embedding_table to;
+    void *scratch;
     BV_CALL(context);
-    BV_TRY(begin_write(context, table, &job));
+    BV_TRY(read_target(context, table, &to));
     if ((unsigned)initializer > BEVEL_INITIALIZE_NORMAL)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "initializer is %d, expected a bevel_initializer", (int)initializer);
@@ -230,49 +258,56 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
     const float farthest = 6.8F * second; /* that one word can draw */
     const bv_row_extent range = normal ? (bv_row_extent){first - farthest, first + farthest}
                                        : (bv_row_extent){first, second};
-    const bv_row_format *f = &job.table.format;
+    const bv_row_format *f = &to.format;
     const float largest = fmaxf(-range.least, range.most);
     if (!(range.least <= range.most) || !isfinite(range.most - range.least) ||
         !stays_finite(f->half_scale ? BV_F16 : f->type, largest))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%s %g and %g give no values that the table can hold",
                        normal ? "the mean and deviation" : "the bounds", first, second);
-    job.noise =
-        (bv_row_noise){seed,
-                       0,
-                       normal ? BV_NOISE_NORMAL : BV_NOISE_UNIFORM,
-                       {.scale = normal ? second : second - first, .shift = first, .end = second}};
-    job.rows_per_task = bv_min(job.rows_per_task, MOST_DRAWN_ROWS);
-    BV_TRY(take_buffers(context, &job, job.rows_per_task * bv_round_up(f->dim, 4)));
-    BV_TRY(run_tasks(context, initialize_rows, &job));
+    const bv_row_noise noise = {
+        seed,
+        0,
+        normal ? BV_NOISE_NORMAL : BV_NOISE_UNIFORM,
+        {.scale = normal ? second : second - first, .shift = first, .end = second}};
+    const bv_row_write_plan plan = bv_plan_table_initialize(context, to.count, f->dim);
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    BV_TRY(bv_run_table_initialize(context, &plan, &to, &noise, scratch));
     return bv_call_end(context);
 }
 
 typedef struct read_job {
-    bv_embedding_table table;
+    const bv_embedding_table *table;
     float *out;
 } read_job;
 
 static void decode_rows(int64_t begin, int64_t end, void *argument) {
     const read_job *job = argument;
     for (int64_t row = begin; row < end; row++)
-        bv_decode_row(&job->table, row, job->out + row * job->table.format.dim);
+        bv_decode_row(job->table, row, job->out + row * job->table->format.dim);
+}
+
+bevel_status bv_run_table_read(bevel_context *context, const bv_embedding_table *table,
+                               float *out) {
+    const int64_t dim = table->format.dim;
+    return bv_parallel_ranges_interruptible(
+        context, table->count, bv_ceil_div(VALUES_PER_TASK, dim), dim * (int64_t)sizeof(float),
+        decode_rows, &(read_job){table, out});
 }
 
 bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
                               const bevel_tensor *out) {
-    read_job job;
+    bv_embedding_table from;
     bv_view view;
+    float *floats;
     BV_CALL(context);
-    BV_TRY(bv_read_table(context, table, &job.table));
-    const int64_t shape[] = {job.table.count, job.table.format.dim};
+    BV_TRY(bv_read_table(context, table, &from));
     BV_TRY(bv_view_of(context, out, "out", BV_FLOATS, &view));
-    BV_TRY(bv_expect_shape(context, &view, 2, shape, "[rows, width]"));
-    bv_read_in_place(context, &job.table.view);
-    BV_TRY(bv_write(context, &view, BV_F32, &job.out));
-    BV_TRY(bv_parallel_ranges_interruptible(context, shape[0],
-                                            bv_ceil_div(VALUES_PER_TASK, shape[1]),
-                                            shape[1] * (int64_t)sizeof(float), decode_rows, &job));
+    BV_TRY(bv_expect_shape(context, &view, 2, (int64_t[]){from.count, from.format.dim},
+                           "[rows, width]"));
+    bv_read_in_place(context, &from.view);
+    BV_TRY(bv_write(context, &view, BV_F32, &floats));
+    BV_TRY(bv_run_table_read(context, &from, floats));
     return bv_call_end(context);
 }
 
@@ -311,13 +346,22 @@ static bevel_status copy_floats(bevel_context *context, const bv_embedding_table
     return BEVEL_OK;
 }
 
+bevel_status bv_run_table_copy(bevel_context *context, const bv_embedding_table *from,
+                               const bv_embedding_table *to) {
+    const bv_row_format *f = &from->format;
+    if (f->type != BV_U8)
+        return copy_floats(context, from, to);
+    return bv_parallel_ranges_interruptible(context, from->count,
+                                            bv_ceil_div(8 * VALUES_PER_TASK, f->bytes), f->bytes,
+                                            repack_rows, (bv_embedding_table[]){*from, *to});
+}
+
 bevel_status bevel_table_copy(bevel_context *context, const bevel_table *from,
                               const bevel_table *to) {
     bv_embedding_table tables[2];
     BV_CALL(context);
     BV_TRY(bv_read_table(context, from, &tables[0]));
-    BV_TRY(bv_read_table(context, to, &tables[1]));
-    BV_TRY(bv_check_writable(context, &tables[1].view));
+    BV_TRY(read_target(context, to, &tables[1]));
     const bv_row_format *f = &tables[0].format, *t = &tables[1].format;
     if (f->type != t->type || f->bits != t->bits || f->dim != t->dim ||
         tables[0].count != tables[1].count)
@@ -327,11 +371,6 @@ bevel_status bevel_table_copy(bevel_context *context, const bevel_table *from,
                        "torch's 8-bit rows have float32 scales, which float16 would change: "
                        "quantize the floats again in the new layout");
     BV_TRY(bv_set_apart(context, &tables[0].view, &tables[1].view));
-    if (f->type == BV_U8)
-        BV_TRY(bv_parallel_ranges_interruptible(context, tables[0].count,
-                                                bv_ceil_div(8 * VALUES_PER_TASK, f->bytes),
-                                                f->bytes, repack_rows, tables));
-    else
-        BV_TRY(copy_floats(context, &tables[0], &tables[1]));
+    BV_TRY(bv_run_table_copy(context, &tables[0], &tables[1]));
     return bv_call_end(context);
 }

@@ -42,6 +42,31 @@ bevel_status bv_offset_per_key(bevel_context *context, const bv_indices *lengths
     return BEVEL_OK;
 }
 
+bv_length_per_key_plan bv_plan_length_per_key(const bevel_context *context, int64_t keys) {
+    bv_length_per_key_plan plan = {0};
+    plan.starts = bv_reserve_indices(context, &plan.scratch, "stride_per_key", keys + 1, true);
+    plan.offsets = bv_reserve_indices(context, &plan.scratch, "offset_per_key", keys + 1, true);
+    return plan;
+}
+
+bevel_status bv_run_length_per_key(bevel_context *context, const bv_length_per_key_plan *plan,
+                                   const bv_indices *lengths, const bv_indices *strides,
+                                   const bv_indices *length_per_key,
+                                   const bv_indices *offset_per_key, void *scratch) {
+    const bv_indices starts = bv_indices_at(scratch, &plan->starts),
+                     offsets = bv_indices_at(scratch, &plan->offsets);
+    bv_partition keys;
+    BV_TRY(bv_partition_keys(context, lengths, strides, length_per_key->count, &starts, &keys));
+    if (bv_on_gpu(context)) {
+        BV_TRY(bv_gpu_length_per_key(context, lengths, &keys, (int64_t *)length_per_key->data));
+        return bv_accumulate(context, length_per_key, offset_per_key);
+    }
+    BV_TRY(bv_offset_per_key(context, lengths, &keys, &offsets));
+    memcpy(offset_per_key->data, offsets.data, offsets.count * sizeof(int64_t));
+    offsets.kernels->differences(offsets.data, length_per_key->count, length_per_key->data);
+    return BEVEL_OK;
+}
+
 static bevel_status view_on_host(bevel_context *context, const bevel_tensor *out, const char *name,
                                  bv_view *view) {
     BV_TRY(bv_view_here_or_on_host(context, out, name, BV_I64, view));
@@ -55,8 +80,8 @@ bevel_status bevel_length_per_key(bevel_context *context, const bevel_tensor *le
                                   const bevel_tensor *length_per_key,
                                   const bevel_tensor *offset_per_key) {
     bv_view lengths_view, offsets_view;
-    bv_indices list, strides, starts, offsets, out_lengths, out_offsets;
-    bv_partition keys;
+    bv_indices list, strides, out_lengths, out_offsets;
+    void *scratch;
     BV_CALL(context);
     BV_TRY(bv_call_on(context, lengths, "lengths"));
     BV_TRY(bv_read_indices(context, lengths, "lengths", &list));
@@ -69,17 +94,9 @@ bevel_status bevel_length_per_key(bevel_context *context, const bevel_tensor *le
     BV_TRY(bv_expect_shape(context, &offsets_view, 1, (int64_t[]){count + 1}, "[keys + 1]"));
     BV_TRY(bv_indices_to_write(context, &lengths_view, &out_lengths));
     BV_TRY(bv_indices_to_write(context, &offsets_view, &out_offsets));
-    BV_TRY(bv_take_indices(context, "stride_per_key", count + 1, true, &starts));
-    BV_TRY(
-        bv_partition_keys(context, &list, stride_per_key ? &strides : NULL, count, &starts, &keys));
-    if (bv_on_gpu(context)) {
-        BV_TRY(bv_gpu_length_per_key(context, &list, &keys, (int64_t *)out_lengths.data));
-        BV_TRY(bv_accumulate(context, &out_lengths, &out_offsets));
-        return bv_call_end(context);
-    }
-    BV_TRY(bv_take_indices(context, "offset_per_key", count + 1, true, &offsets));
-    BV_TRY(bv_offset_per_key(context, &list, &keys, &offsets));
-    memcpy(out_offsets.data, offsets.data, offsets.count * sizeof(int64_t));
-    offsets.kernels->differences(offsets.data, count, out_lengths.data);
+    const bv_length_per_key_plan plan = bv_plan_length_per_key(context, count);
+    BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
+    BV_TRY(bv_run_length_per_key(context, &plan, &list, stride_per_key ? &strides : NULL,
+                                 &out_lengths, &out_offsets, scratch));
     return bv_call_end(context);
 }

@@ -1,4 +1,5 @@
-/* Between lengths, offsets and positions. These need no scratch, and so no plan. */
+#include "jagged/offsets.h"
+
 #include "jagged/gpu/segments.h"
 
 static bevel_status open_list(bevel_context *context, const bevel_tensor *out, const char *name,
@@ -33,21 +34,26 @@ static void subtract_span(void *argument, const bv_span *span) {
                                    bv_index_address(&job->to, span->bounds[0]));
 }
 
+void bv_run_lengths(bevel_context *context, const bv_partition *plan, const bv_indices *offsets,
+                    const bv_indices *lengths) {
+    bv_for_each_span(context, plan, subtract_span, &(list_job){*offsets, *lengths});
+}
+
 bevel_status bevel_offsets_to_lengths(bevel_context *context, const bevel_tensor *offsets,
                                       const bevel_tensor *out) {
-    list_job job;
+    bv_indices from, to;
     BV_CALL(context);
     BV_TRY(bv_call_on(context, offsets, "offsets"));
-    BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &job.from));
-    BV_TRY(open_list(context, out, "out", bv_index_type(&job.from), job.from.count - 1,
-                     "one fewer than offsets", &job.to));
+    BV_TRY(bv_read_offsets(context, offsets, INT64_MAX, &from));
+    BV_TRY(open_list(context, out, "out", bv_index_type(&from), from.count - 1,
+                     "one fewer than offsets", &to));
     if (bv_on_gpu(context)) {
-        const bv_gpu_offsets listed = bv_gpu_listed(context, &job.from, INT64_MAX, false);
-        BV_TRY(bv_gpu_differences(context, &listed, job.to.data));
+        const bv_gpu_offsets listed = bv_gpu_listed(context, &from, INT64_MAX, false);
+        BV_TRY(bv_gpu_differences(context, &listed, to.data));
         return bv_call_end(context);
     }
-    const bv_partition all = bv_even_partition(1, job.to.count, sizeof(int64_t));
-    bv_for_each_span(context, &all, subtract_span, &job);
+    const bv_partition plan = bv_plan_lengths(to.count);
+    bv_run_lengths(context, &plan, &from, &to);
     return bv_call_end(context);
 }
 
@@ -73,6 +79,12 @@ static void number_span(void *argument, const bv_span *span) {
     to->kernels->number(span->bounds, span->count, span->skipped, to->data);
 }
 
+void bv_run_positions(bevel_context *context, const bv_partition *plan, const bv_indices *offsets,
+                      const bv_indices *positions) {
+    const bv_partition partition = bv_partition_over(plan, offsets);
+    bv_for_each_span(context, &partition, number_span, (void *)positions);
+}
+
 bevel_status bevel_segment_positions(bevel_context *context, const bevel_tensor *offsets,
                                      const bevel_tensor *out) {
     bv_indices from, to;
@@ -82,8 +94,7 @@ bevel_status bevel_segment_positions(bevel_context *context, const bevel_tensor 
     BV_TRY(bv_expect_cover(context, &from, total, "the result"));
     BV_TRY(open_list(context, out, "out", total > INT32_MAX ? BV_I64 : BV_INDICES, total,
                      "the last offset", &to));
-    const bv_partition planned = bv_plan_partition(from.count - 1, total, bv_index_size(&to)),
-                       partition = bv_partition_over(&planned, &from);
-    bv_for_each_span(context, &partition, number_span, &to);
+    const bv_partition plan = bv_plan_positions(from.count - 1, &to);
+    bv_run_positions(context, &plan, &from, &to);
     return bv_call_end(context);
 }
