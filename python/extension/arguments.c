@@ -92,8 +92,21 @@ static void refuse_number(call *c, PyObject *object, const char *name, const cha
     c->failed = true;
 }
 
+/* A masked array without dimensions converts to the number that it hides. */
+static void refuse_masked(call *c, PyObject *object, const char *name) {
+    if (c->failed || PyLong_CheckExact(object) || !PySequence_Check(object))
+        return;
+    PyObject *mask = PyObject_GetAttrString(object, "_mask");
+    const bool is_masked = mask && PyObject_IsTrue(mask) > 0;
+    Py_XDECREF(mask);
+    PyErr_Clear();
+    if (is_masked)
+        call_fail(c, PyExc_ValueError, "%s has masked elements: fill them first", name);
+}
+
 static int64_t read_integer(call *c, PyObject *object, const char *name, int64_t most) {
     int overflow = 0;
+    refuse_masked(c, object, name);
     const long long value = c->failed ? 0 : PyLong_AsLongLongAndOverflow(object, &overflow);
     if (value == -1 && PyErr_Occurred())
         refuse_number(c, object, name, "an integer");
@@ -114,6 +127,7 @@ int64_t call_int64(call *c, PyObject *object, const char *name) {
 
 READER("float")
 double call_double(call *c, PyObject *object, const char *name) {
+    refuse_masked(c, object, name);
     const double value = c->failed ? 0 : PyFloat_AsDouble(object);
     if (value == -1 && PyErr_Occurred())
         refuse_number(c, object, name, "a number");

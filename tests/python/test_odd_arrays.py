@@ -115,6 +115,14 @@ def masked(x):
     return np.ma.array(x, mask=np.arange(x.size).reshape(x.shape) == 0)
 
 
+def test_a_masked_number_is_refused():
+    values, hidden = np.arange(2), np.ma.array(1, mask=True)
+    with pytest.raises(ValueError, match="stride_per_key has masked elements"):
+        bevel.jagged.KeyedJagged(["a", "b"], values, [1, 1], stride_per_key=[1, hidden])
+    with pytest.raises(ValueError, match="max_length has masked elements"):
+        bevel.jagged.to_padded_dense(values, np.array([0, 2]), hidden)
+
+
 def test_masked_elements_are_refused(tmp_path):
     operators = [call for call in every_call(tmp_path) if "memory" not in call.func.__module__]
     found = dict(outcomes(operators, np.ndarray, masked))

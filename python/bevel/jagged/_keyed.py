@@ -42,6 +42,8 @@ def _take(matrix: Array, key: Any) -> Array:
 
 def _read_strides(given: Any) -> tuple[list[int], list[list[int]] | None]:
     """The stride of each key, and its parts by rank if those were given."""
+    if type(given) is list and given and type(given[0]) is int:
+        return given.copy(), None  # the extension checks each entry as it reads it
     given = _on_host(given, "stride_per_key")
     strides = given.tolist() if hasattr(given, "tolist") else list(given)
     if not strides or not hasattr(strides[0], "__len__"):
