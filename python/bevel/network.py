@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from bevel import _native
 from bevel._arguments import expect_dicts
-from bevel._arrays import Array
+from bevel._arrays import Array, Handle
 from bevel._regions import Path
 
 __all__ = ["Network", "Node", "Port", "Timing"]
@@ -62,9 +62,19 @@ class Network:
         memory_limit: int | None = None,
         verify: bool = False,
     ) -> None:
-        self._handle, inputs, outputs, nodes = _native.network_open(
-            os.fsencode(path), skip_padding, memory_limit or 0, verify
+        self._hold(
+            *_native.network_open(os.fsencode(path), skip_padding, memory_limit or 0, verify)
         )
+
+    @classmethod
+    def _of(cls, parts: tuple[Any, ...]) -> Self:
+        """From what the extension gives for a network that it has made."""
+        network = cls.__new__(cls)
+        network._hold(*parts)
+        return network
+
+    def _hold(self, handle: Handle, inputs: Any, outputs: Any, nodes: Any) -> None:
+        self._handle = handle
         self.inputs = tuple(Port(*port) for port in inputs)
         self.outputs = tuple(Port(*port) for port in outputs)
         self.nodes = tuple(Node(*node) for node in nodes)

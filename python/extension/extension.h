@@ -192,6 +192,8 @@ void call_make_qtensor(call *c, PyObject *scale, PyObject *zero_point, const int
 void call_wrap_qtensor(call *c, const qparams *parts);
 /* Adds the result that bevel._regions.Region takes. */
 void call_add_region(call *c, const bevel_region *region);
+/* Takes over a network, which is NULL after a failure. Adds it, its inputs, outputs and nodes. */
+void call_add_network(call *c, bevel_network *network);
 bool add_generator_type(PyObject *module);
 
 extern PyMethodDef binding_methods[];

@@ -82,5 +82,6 @@ typedef struct placed_draw {
 } placed_draw;
 
 typedef struct generator_object generator_object;
+typedef bevel_graph **graph_builder; /* which points to NULL once the graph is finished */
 
 #endif

@@ -33,16 +33,7 @@ static void add_ports(call *c, const bevel_port *ports, int64_t count) {
                     sizes_of(&ports[i]));
 }
 
-/* With the network come its inputs, its outputs and its nodes. */
-BINDING("tuple[Handle, list[Any], list[Any], list[tuple[str, str]]]")
-void py_network_open(call *c, file_path path, bool skip_padding, int64_t memory_limit,
-                     bool verify) {
-    bevel_network_options options = bevel_network_defaults();
-    options.skip_padding = skip_padding;
-    options.memory_limit = memory_limit;
-    options.verify = verify;
-    bevel_network *network = NULL;
-    CALL_RUN(c, bevel_network_open(c->context, path, &options, &network));
+void call_add_network(call *c, bevel_network *network) {
     if (!call_add_handle(c, &network_kind, network))
         return;
     int64_t count;
@@ -54,6 +45,20 @@ void py_network_open(call *c, file_path path, bool skip_padding, int64_t memory_
     call_add_value(c, "[]");
     for (int64_t i = 0; i < count && !c->failed; i++)
         call_append(c, "ss", nodes[i].name, nodes[i].kind);
+}
+
+STUB("NetworkParts: TypeAlias = tuple[Handle, list[Any], list[Any], list[tuple[str, str]]]")
+
+BINDING("NetworkParts")
+void py_network_open(call *c, file_path path, bool skip_padding, int64_t memory_limit,
+                     bool verify) {
+    bevel_network_options options = bevel_network_defaults();
+    options.skip_padding = skip_padding;
+    options.memory_limit = memory_limit;
+    options.verify = verify;
+    bevel_network *network = NULL;
+    CALL_RUN(c, bevel_network_open(c->context, path, &options, &network));
+    call_add_network(c, network);
 }
 
 /* The context owns an output only until its next run. */

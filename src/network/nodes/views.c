@@ -7,6 +7,22 @@ static bevel_status plan_identity(bv_planner *p, const bv_node *node, const bv_v
     return BEVEL_OK;
 }
 
+/* Require(x, condition) is x. It refuses the sizes for which a traced model would take another
+ * path.
+ */
+static bevel_status plan_require(bv_planner *p, const bv_node *node, const bv_value *in,
+                                 bv_value *out) {
+    const char *holds;
+    BV_TRY(bv_expect_type(p, &in[1], BV_BOOL));
+    BV_TRY(bv_expect_ndim(bv_context_of(p), &in[1].view, 0, "one truth value"));
+    BV_TRY(bv_contents(p, &in[1], &holds));
+    if (!*holds)
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE, "the network takes only %.200s",
+                       bv_text_attribute(node, "what", "other inputs"));
+    *out = *in;
+    return BEVEL_OK;
+}
+
 static int64_t clamp_bound(int64_t bound, int64_t size, int64_t low, int64_t high) {
     return bv_clamp(bound < 0 ? bv_max(bound, -BV_MAX_BYTES) + size : bound, low, high);
 }
@@ -176,6 +192,7 @@ const bv_node_kind bv_views_nodes[] = {
     {"Expand", plan_expand, 2, 2, 1},
     {"Flatten", plan_flatten, 1, 1, 1, "axis:int"},
     {"Identity", plan_identity, 1, 1, 1},
+    {"Require", plan_require, 2, 2, 1, "what:text"},
     {"Reshape", plan_reshape, 2, 2, 1, "allowzero:int"},
     {"Shape", plan_shape, 1, 1, 1, "start:int end:int"},
     {"Size", plan_size, 1, 1, 1},
