@@ -5,6 +5,7 @@
 
 #include "network/activation.h"
 #include "network/file.h"
+#include "network/int8/conv.h"
 
 /* Nodes that the passes usually remove. One counts if `upstream` is NULL, or is the kind of a node
  * a few steps up its first input. */
@@ -30,6 +31,8 @@ static const struct {
     int input;
 } residuals[] = {{"Linear", 3},
                  {"Int8Linear", 4},
+                 {"Int8Conv", BV_INT8_CONV_RESIDUAL},
+                 {"Int8DeformConv", BV_INT8_CONV_RESIDUAL},
                  {"PackedConv", 3},
                  {"PackedConvTranspose", 3},
                  {"PackedDeformConv", 3}};

@@ -14,12 +14,17 @@ bevel_kernels(lookup_kernels
 
 # The layers that run on the matrix driver.
 bevel_sources(layers/conv.c layers/conv_depthwise.c layers/conv_im2col.c layers/conv_runs.c
+  layers/conv_rounding.c
   layers/conv_weights.c layers/conv_winograd.c layers/qgemm.c layers/linear.c
   layers/linear_weights.c layers/matmul.c)
 bevel_kernels(qgemm_kernels
   quantized/kernels/qgemm_reference.c scalar
   quantized/kernels/qgemm.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(qlinear_epilogue_kernel quantized/kernels/linear_epilogue.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(finish_with_extras quantized/kernels/qgemm_extras.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(rounding_kernels
+  quantized/kernels/rounding_reference.c scalar
+  quantized/kernels/rounding.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(qgemm_fused_kernel quantized/kernels/qgemm_fused.c avx_vnni avx512_vnni)
 bevel_kernels(depthwise_kernel
   quantized/kernels/depthwise_reference.c scalar

@@ -9,7 +9,7 @@ SERVICES = {"gemm": set(), "image": set(), "memory": set(), "io": {"memory"}, "g
 FAMILIES = {
     "dense": set(),
     "quantized": {"dense"},
-    "deform": {"dense"},
+    "deform": {"dense", "quantized"},
     "jagged": set(),
     "random": set(),
     "embedding": {"jagged", "random"},

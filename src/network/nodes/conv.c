@@ -13,6 +13,7 @@
 #include "dense/depthwise.h"
 #include "dense/winograd.h"
 #include "network/activation.h"
+#include "network/convolution.h"
 #include "network/nodes/elementwise.h"
 #include "network/window.h"
 
@@ -258,43 +259,11 @@ static bevel_status emit_transposed(bv_planner *p, conv_layer *l) {
 
 /* ---- Deformable convolution ---- */
 
-static bv_strided_field field_of(const bv_view *view) {
-    bv_strided_field field = {(const float *)view->data};
-    for (int d = 0; d < 4; d++)
-        field.strides[d] = view->strides[d] / (int64_t)sizeof(float);
-    return field;
-}
-
 static bevel_status run_deformable(bevel_context *context, const void *plan,
                                    const bv_view *operands, void *scratch) {
-    bv_run_packed_deform(context, plan, pointers_of(operands), field_of(&operands[5]),
-                         field_of(&operands[6]), scratch);
+    bv_run_packed_deform(context, plan, pointers_of(operands), bv_strided_field_of(&operands[5]),
+                         bv_strided_field_of(&operands[6]), scratch);
     return BEVEL_OK;
-}
-
-static bevel_status check_field(bv_planner *p, const conv_layer *l, const bv_value *field,
-                                int64_t channels, const char *meaning) {
-    const bv_float_conv *c = &l->conv;
-    BV_TRY(bv_expect_type(p, field, BV_F32));
-    return bv_expect_shape(bv_context_of(p), &field->view, 4,
-                           (int64_t[]){c->images, channels, c->out[0], c->out[1]}, meaning);
-}
-
-static bevel_status check_deformable(bv_planner *p, const conv_layer *l, int64_t groups) {
-    bevel_context *context = bv_context_of(p);
-    if (l->ndim != 4 || !bv_is_given(l->offsets))
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "it needs images of two axes, and offsets");
-    if (groups < 1 || l->conv.in_channels % groups != 0)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "offset_group is %" PRId64 ", which does not divide %" PRId64 " channels",
-                       groups, l->conv.in_channels);
-    const int64_t points = bv_product(groups, bv_conv_taps(&l->conv));
-    BV_TRY(check_field(p, l, l->offsets, bv_product(points, 2),
-                       "[N, 2 * offset_group * taps, output height, output width]"));
-    if (!bv_is_given(l->mask))
-        return BEVEL_OK;
-    return check_field(p, l, l->mask, points,
-                       "[N, offset_group * taps, output height, output width]");
 }
 
 static bevel_status emit_deformable(bv_planner *p, conv_layer *l, int64_t offset_groups) {
@@ -329,7 +298,7 @@ static bevel_status read_input(bv_planner *p, const bv_node *node, const bv_valu
 static bevel_status emit_layer(bv_planner *p, const bv_node *node, conv_layer *l) {
     const int64_t offset_groups = bv_int_attribute(node, "offset_group", 1);
     if (l->variant == DEFORMABLE)
-        BV_TRY(check_deformable(p, l, offset_groups));
+        BV_TRY(bv_check_deformable(p, &l->conv, l->ndim, offset_groups, l->offsets, l->mask));
     if (l->y.view.count == 0)
         return BEVEL_OK;
     if (l->variant == TRANSPOSED)
@@ -341,13 +310,6 @@ static bevel_status emit_layer(bv_planner *p, const bv_node *node, conv_layer *l
     if (bv_is_narrow(&l->conv))
         return emit_sliding(p, l);
     return bv_is_depthwise(&l->conv) ? emit_depthwise(p, l) : emit_direct(p, l);
-}
-
-static bool broadcasts_to(const bv_view *x, const bv_view *y) {
-    for (int back = 1; back <= x->ndim && back <= y->ndim; back++)
-        if (x->shape[x->ndim - back] != 1 && x->shape[x->ndim - back] != y->shape[y->ndim - back])
-            return false;
-    return x->type == y->type && x->ndim <= y->ndim;
 }
 
 static bevel_status add_and_activate(bv_planner *p, const bv_value *residual, bv_activation after,
@@ -376,7 +338,7 @@ static bevel_status convolve(bv_planner *p, const bv_node *node, conv_layer *l, 
     *out = bv_from_image(&l->y, l->ndim);
     if (!bv_is_given(residual))
         return emit_layer(p, node, l);
-    if (!broadcasts_to(&residual->view, &out->view)) {
+    if (residual->view.type != BV_F32 || !bv_broadcasts_to(&residual->view, &out->view)) {
         const bv_activation after = c->after;
         c->after.kind = BV_ACTIVATION_NONE;
         BV_TRY(emit_layer(p, node, l));

@@ -35,7 +35,7 @@ BV_INLINE void finish_tile(const bv_qgemm_epilogue *epilogue, bv_type type,
     if (type != BV_I32 && epilogue->residual.codes) {
         BV_UNROLL
         for (int r = 0; r < rows; r++)
-            add_residual(epilogue, at + r * epilogue->out_stride, raw->columns, vectors,
+            add_residual(epilogue, terms, at + r * epilogue->out_stride, raw->columns, vectors,
                          y + r * vectors);
     }
     if (type == BV_U8) {
@@ -57,6 +57,7 @@ BV_INLINE void finish_rows(bv_qgemm_epilogue epilogue, bv_type type, bv_raw_sums
     raw.columns = columns;
     strip_terms terms;
     set_bounds(&epilogue, type, &terms);
+    set_residual_scales(&epilogue.residual, raw.column, vectors, &terms);
     if (tiled)
         scale_terms(&epilogue.columns, raw.row_terms, raw.column, vectors, &terms);
     for (int64_t r = 0; r < raw.rows; r += rows) {
@@ -97,7 +98,9 @@ BV_INLINE void finish_strip(const bv_qgemm_epilogue *epilogue, bv_type type, con
 
 static void finish(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw) {
     BV_ASSERT(raw->columns > 0 && raw->columns <= 4 * V_LANES && raw->stride % V_LANES == 0);
-    if (epilogue->type == BV_F32)
+    if (epilogue->extras)
+        BV_TIERED(bv_finish_with_extras)(epilogue, raw);
+    else if (epilogue->type == BV_F32)
         finish_strip(epilogue, BV_F32, raw, false);
     else if (epilogue->type == BV_I32)
         finish_strip(epilogue, BV_I32, raw, false);

@@ -3,6 +3,9 @@
 #ifndef BEVEL_QUANTIZED_KERNELS_QGEMM_H
 #define BEVEL_QUANTIZED_KERNELS_QGEMM_H
 
+#include <stdatomic.h>
+
+#include "dense/activation.h"
 #include "gemm/microkernel.h"
 #include "quantized/kernels/quantize.h"
 
@@ -26,13 +29,35 @@ typedef struct bv_column_terms {
 /* Room for a whole strip from any column. */
 static inline int64_t bv_padded_columns(int64_t columns) { return bv_round_up(columns, 16) + 64; }
 
-/* Codes in the layout of the output, whose values are added to it. */
+/* In the layout of the output, to which its values are added. */
 typedef struct bv_qresidual {
-    const uint8_t *codes; /* NULL for none */
+    const uint8_t *codes; /* or NULL */
+    const float *floats;  /* or NULL. They may be the output itself */
     float scale;
+    const float *scales; /* for each column, instead; or NULL */
     int32_t zero_point;
     uint8_t flip;
 } bv_qresidual;
+
+/* What networks add to the epilogue, which then is
+ *     clamp(after(activation(value) + residual))
+ * The arrays have bv_padded_columns entries, and take the place of single qparams. */
+typedef struct bv_qgemm_extras {
+    bv_activation activation, after;
+    const int32_t *residual_zero_points; /* for codes, which must have `scales` too */
+    const float *inverse_scales;         /* these two for 8-bit outputs */
+    const int32_t *zero_points;
+} bv_qgemm_extras;
+
+/* Codes cannot hold NaN or infinity, so an image whose values had one gets a mark instead. */
+typedef struct bv_marks {
+    atomic_bool *images;
+    int64_t image_rows;
+} bv_marks;
+
+static inline void bv_mark_row(bv_marks marks, int64_t row) {
+    atomic_store_explicit(&marks.images[row / marks.image_rows], true, memory_order_relaxed);
+}
 
 typedef struct bv_qgemm_epilogue {
     bv_column_terms columns;
@@ -42,6 +67,8 @@ typedef struct bv_qgemm_epilogue {
     float inverse_scale; /* these two for 8-bit outputs */
     int32_t zero_point;
     bool clamp_is_idle; /* it spans all that the output can hold, and no code has 2^31 steps */
+    const bv_qgemm_extras *extras; /* or NULL. Floats in the residual need them */
+    bv_marks marks;                /* where those floats end in codes */
     char *out;
     int64_t out_stride; /* in elements */
 } bv_qgemm_epilogue;

@@ -17,12 +17,15 @@ BV_INLINE vf32 vf32_now(vf32 x) {
     return x;
 }
 
+/* `finish` for an epilogue that has extras. */
+void BV_TIERED(bv_finish_with_extras)(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw);
+
 enum { MOST_VECTORS = 8 /* of a tile */, RESIDUAL_ROWS_AHEAD = 12 };
 
 /* What a strip's rows have in common, worked out once. The columns' zero points are left out. */
 typedef struct strip_terms {
     vu32 starts[4]; /* what a raw sum needs added */
-    vf32 scales[4], bias[4];
+    vf32 scales[4], bias[4], residual_scales[4];
     vf32 low, high; /* in steps for an 8-bit output */
 } strip_terms;
 
@@ -35,6 +38,15 @@ BV_INLINE void scale_terms(const bv_column_terms *columns, const bv_row_terms *r
         terms->scales[v] = row->scale * vf32_load(columns->scales + n);
         terms->bias[v] = vf32_load(columns->bias + n);
     }
+}
+
+BV_INLINE void set_residual_scales(const bv_qresidual *residual, int64_t column, int vectors,
+                                   strip_terms *terms) {
+    BV_UNROLL
+    for (int v = 0; v < vectors; v++)
+        terms->residual_scales[v] = residual->scales
+                                        ? vf32_load(residual->scales + column + v * V_LANES)
+                                        : vf32_splat(residual->scale);
 }
 
 /* Scaling keeps the order of values, so clamping may wait until they are steps. Then it also keeps
@@ -79,8 +91,8 @@ BV_INLINE void to_steps(const bv_qgemm_epilogue *epilogue, const strip_terms *te
         clamp_values(terms, count, y);
 }
 
-BV_INLINE void add_residual(const bv_qgemm_epilogue *epilogue, int64_t at, int64_t columns,
-                            int vectors, vf32 *y) {
+BV_INLINE void add_residual(const bv_qgemm_epilogue *epilogue, const strip_terms *terms, int64_t at,
+                            int64_t columns, int vectors, vf32 *y) {
     const bv_qresidual *residual = &epilogue->residual;
     const uint8_t *codes = residual->codes + at;
     /* A strip has a line of each row, which no processor sees coming. */
@@ -94,7 +106,7 @@ BV_INLINE void add_residual(const bv_qgemm_epilogue *epilogue, int64_t at, int64
         const vi32 lanes = v + 1 < vectors
                                ? vi32_load_u8(codes + v * V_LANES)
                                : vi32_load_u8_part(codes + v * V_LANES, columns - v * V_LANES);
-        y[v] += ((vf32)(lanes ^ bits) - zero) * residual->scale;
+        y[v] += ((vf32)(lanes ^ bits) - zero) * terms->residual_scales[v];
     }
 }
 

@@ -47,8 +47,8 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_epilogue *fused, 
         BV_UNROLL
         for (int i = 0; i < some; i++)
             if (epilogue->residual.codes)
-                add_residual(epilogue, at + i * epilogue->out_stride, strip->columns, vectors,
-                             y + i * vectors);
+                add_residual(epilogue, fused->terms, at + i * epilogue->out_stride, strip->columns,
+                             vectors, y + i * vectors);
         to_steps(epilogue, fused->terms, count, y);
         store_codes(epilogue, y, some, vectors, at, strip->columns);
         at += 2 * epilogue->out_stride;
@@ -60,6 +60,7 @@ BV_INLINE void multiply_vectors(const bv_gemm_strip *strip, bv_qgemm_epilogue ep
                                 const bv_raw_sums *place, int vectors) {
     strip_terms terms;
     set_bounds(&epilogue, BV_U8, &terms);
+    set_residual_scales(&epilogue.residual, place->column, vectors, &terms);
     scale_terms(&epilogue.columns, place->row_terms, place->column, vectors, &terms);
     const uint32_t *zero_points = epilogue.columns.zero_points;
     const tile_epilogue fused = {&terms, &epilogue,

@@ -1,6 +1,16 @@
 /* The formula of a layer's output, one element at a time. */
 #include "quantized/kernels/qgemm.h"
 
+static float residual_at(const bv_qgemm_epilogue *epilogue, int64_t column, int64_t at) {
+    const bv_qresidual *residual = &epilogue->residual;
+    if (residual->floats)
+        return residual->floats[at];
+    const int32_t zero_point =
+        epilogue->extras ? epilogue->extras->residual_zero_points[column] : residual->zero_point;
+    return (float)((residual->codes[at] ^ residual->flip) - zero_point) *
+           (residual->scales ? residual->scales[column] : residual->scale);
+}
+
 static void finish_one(const bv_qgemm_epilogue *epilogue, uint32_t raw, const bv_row_terms *row,
                        int64_t column, int64_t at) {
     const bv_column_terms *columns = &epilogue->columns;
@@ -12,13 +22,23 @@ static void finish_one(const bv_qgemm_epilogue *epilogue, uint32_t raw, const bv
         return;
     }
     float y = (float)sum * (row->scale * columns->scales[column]) + columns->bias[column];
-    const bv_qresidual *residual = &epilogue->residual;
-    if (residual->codes)
-        y += (float)((residual->codes[at] ^ residual->flip) - residual->zero_point) *
-             residual->scale;
+    const bv_qgemm_extras *extras = epilogue->extras;
+    if (extras)
+        y = bv_activate(extras->activation, y);
+    if (epilogue->residual.codes || epilogue->residual.floats)
+        y += residual_at(epilogue, column, at);
+    if (epilogue->residual.floats && epilogue->type != BV_F32 &&
+        !isfinite(epilogue->residual.floats[at]))
+        bv_mark_row(epilogue->marks, at / epilogue->out_stride);
+    if (extras)
+        y = bv_activate(extras->after, y);
     y = y < epilogue->low ? epilogue->low : y > epilogue->high ? epilogue->high : y;
     if (epilogue->type == BV_F32)
         ((float *)epilogue->out)[at] = y;
+    else if (extras)
+        ((uint8_t *)epilogue->out)[at] =
+            bv_to_code(y * extras->inverse_scales[column], extras->zero_points[column],
+                       bv_flip_of(epilogue->type));
     else
         ((uint8_t *)epilogue->out)[at] = bv_to_code(
             y * epilogue->inverse_scale, epilogue->zero_point, bv_flip_of(epilogue->type));

@@ -1,19 +1,19 @@
-/* Running a bevel_conv: the choice of an algorithm, padding, and dynamic quantization. */
+/* Running a bevel_conv: the choice of an algorithm, and padding. */
 #include "quantized/layers/conv.h"
 
 #include "core/context.h"
 #include "image/window.h"
 
-enum { FLOATS_PER_TASK = 16 << 10, PADDING_BYTES = 2 << 10 };
+enum { PADDING_BYTES = 2 << 10 };
 
 /* ---- The plan ---- */
 
-static int64_t image_size(const bv_qconv_plan *plan) {
-    return plan->image[0] * plan->image[1] * plan->conv->in_channels;
-}
-
-static int64_t pieces_of_image(const bv_qconv_plan *plan) {
-    return bv_ceil_div(image_size(plan), FLOATS_PER_TASK);
+bool bv_reads_single_pixels(const bevel_conv *conv) {
+    bool is_so = conv->groups == 1 && conv->in_channels > 0;
+    for (int axis = 0; axis < 2; axis++)
+        is_so &= conv->kernel[axis] == 1 && conv->window.padding_before[axis] == 0 &&
+                 conv->window.padding_after[axis] == 0;
+    return is_so;
 }
 
 static void plan_padding(bv_qconv_plan *plan) {
@@ -25,27 +25,24 @@ static void plan_padding(bv_qconv_plan *plan) {
     plan->padding_pixels = bv_clamp(PADDING_BYTES / step, 1, plan->out[1]);
     const int64_t row = conv->depthwise ? (plan->padding_pixels - 1) * step + conv->in_channels
                                         : conv->matrix->in_features / conv->kernel[0];
-    plan->padding_bytes = padded ? row + BV_CACHE_LINE : 0;
-    plan->padding =
-        bv_reserve(&plan->scratch, plan->qgemm.dynamic ? plan->batch : 1, plan->padding_bytes);
+    plan->padding_bytes = padded ? bv_max(row, conv->in_channels) + BV_CACHE_LINE : 0;
+    plan->padding = bv_reserve(
+        &plan->scratch, plan->rounding == BV_ROUND_BY_IMAGE ? plan->batch : 1, plan->padding_bytes);
 }
 
 bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64_t batch,
-                           const int64_t image[2], const bv_qgemm_options *options,
-                           bv_qconv_plan *plan) {
+                           const int64_t image[2], bv_qconv_rounding rounding,
+                           const bv_qgemm_options *options, bv_qconv_plan *plan) {
     const bevel_linear *matrix = conv->matrix;
-    *plan = (bv_qconv_plan){.conv = conv, .batch = batch, .image = {image[0], image[1]}};
+    *plan = (bv_qconv_plan){
+        .conv = conv, .batch = batch, .image = {image[0], image[1]}, .rounding = rounding};
     BV_TRY(bv_window_output(context, &conv->window, conv->kernel, image, plan->out));
     if (batch == 0 || matrix->out_features == 0 || plan->out[0] == 0 || plan->out[1] == 0)
         return BEVEL_OK;
     bv_plan_qgemm(matrix->tiers, &matrix->weights, matrix->columns, options, &plan->qgemm);
     plan_padding(plan);
-    if (plan->qgemm.dynamic) {
-        plan->ranges =
-            bv_reserve(&plan->scratch, batch * pieces_of_image(plan), sizeof(bv_value_range));
-        plan->qparams = bv_reserve(&plan->scratch, batch, sizeof(bv_qparams));
-        plan->codes = bv_reserve(&plan->scratch, batch, image_size(plan));
-    }
+    if (rounding)
+        bv_plan_qconv_rounding(plan);
     const int64_t bytes = conv->depthwise          ? bv_plan_depthwise(context, plan)
                           : bv_winograd_pays(plan) ? bv_plan_winograd(context, plan)
                                                    : bv_plan_im2col(context, plan);
@@ -55,65 +52,29 @@ bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64
 
 /* ---- The run ---- */
 
-/* A task is one piece of one image. */
-typedef struct quantize_job {
-    const bv_quantize_kernels *kernels;
-    const float *x;
-    int64_t image_size, pieces;
-    bv_value_range *ranges;
-    const bv_qparams *qparams; /* NULL while finding ranges */
-    uint8_t *codes;
-} quantize_job;
-
-static void quantize_piece(void *argument, int64_t task, int worker) {
-    const quantize_job *job = argument;
-    const int64_t image = task / job->pieces, first = task % job->pieces * FLOATS_PER_TASK;
-    const int64_t at = image * job->image_size + first;
-    const int64_t count = bv_min(FLOATS_PER_TASK, job->image_size - first);
-    if (!job->qparams) {
-        job->ranges[task] = job->kernels->range(job->x + at, count);
-        return;
-    }
-    const bv_qparams *qparams = &job->qparams[image];
-    const bv_qparams_run run = {.scales = &qparams->scale, .zero_points = &qparams->zero_point};
-    job->kernels->quantize(job->x + at, count, &run, job->codes + at);
+/* The zero points of all channels, again and again. */
+static void repeat_pixel(const bv_qconv_plan *plan, const uint8_t *zero_points, uint8_t *padding) {
+    const int64_t channels = plan->conv->in_channels;
+    for (int64_t at = 0; at < plan->padding_bytes && channels > 0; at += channels)
+        memcpy(padding + at, zero_points, bv_min(channels, plan->padding_bytes - at));
 }
 
-/* Returns the codes. */
-static const uint8_t *quantize_images(bevel_context *context, const bv_qconv_plan *plan,
-                                      const float *x, bv_qparams *qparams, void *scratch) {
-    quantize_job job = {.kernels = plan->qgemm.codes,
-                        .x = x,
-                        .image_size = image_size(plan),
-                        .pieces = pieces_of_image(plan),
-                        .ranges = bv_slot_at(scratch, plan->ranges),
-                        .codes = bv_slot_at(scratch, plan->codes)};
-    const int workers = bv_workers(context, plan->codes.bytes, FLOATS_PER_TASK);
-    bv_parallel(context, workers, plan->batch * job.pieces, quantize_piece, &job);
-    for (int64_t image = 0; image < plan->batch; image++) {
-        bv_value_range all = {0, 0, true};
-        for (int64_t piece = image * job.pieces; piece < (image + 1) * job.pieces; piece++)
-            all = (bv_value_range){fminf(all.low, job.ranges[piece].low),
-                                   fmaxf(all.high, job.ranges[piece].high),
-                                   all.finite && job.ranges[piece].finite};
-        qparams[image] = bv_choose_dynamically(all);
-    }
-    job.qparams = qparams;
-    bv_parallel(context, workers, plan->batch * job.pieces, quantize_piece, &job);
-    return job.codes;
-}
-
-void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const void *x,
-                  const void *residual, void *out, void *scratch) {
+void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const bv_qconv_operands *o,
+                  void *scratch) {
     if (!plan->algorithm) /* the output is empty */
         return;
-    bv_qparams *qparams = plan->qgemm.dynamic ? bv_slot_at(scratch, plan->qparams) : NULL;
-    const void *codes = qparams ? quantize_images(context, plan, x, qparams, scratch) : x;
+    const int64_t count = plan->batch * plan->image[0] * plan->image[1] * plan->conv->in_channels;
+    const void *codes = plan->rounding ? bv_slot_at(scratch, plan->codes) : o->x;
     uint8_t *padding = bv_slot_at(scratch, plan->padding);
-    const bv_qconv_job job = {
-        bv_qgemm_job_of(&plan->qgemm, codes, plan->batch * image_size(plan), residual, out), plan,
-        qparams, padding};
-    for (int64_t image = 0; image < (qparams ? plan->batch : 1); image++)
+    bv_qconv_job job = {
+        bv_qgemm_job_of(&plan->qgemm, codes, plan->rounds_into_a ? 0 : count, o->residual, o->out),
+        plan, .padding = padding};
+    job.qgemm.epilogue.marks = (bv_marks){o->marks, plan->out[0] * plan->out[1]};
+    if (plan->rounding)
+        bv_start_rounding(context, o, &job, scratch);
+    if (o->zero_points)
+        repeat_pixel(plan, o->zero_points, padding);
+    for (int64_t image = 0; !o->zero_points && image < (job.qparams ? plan->batch : 1); image++)
         memset(padding + image * plan->padding_bytes,
                bv_qconv_qparams(&job, image).zero_point ^ plan->qgemm.x_flip, plan->padding_bytes);
     plan->algorithm(context, &job, bv_slot_at(scratch, plan->algorithm_scratch));
@@ -198,13 +159,15 @@ static bevel_status apply(bevel_context *context, const bevel_conv *conv, const 
     bv_qconv_plan plan;
     void *input, *residual = NULL, *output, *scratch;
     const bv_view out_pixels = bv_channels_last(&o.out);
-    BV_TRY(bv_plan_qconv(context, conv, o.x.shape[0], o.image, &o.options, &plan));
+    BV_TRY(bv_plan_qconv(context, conv, o.x.shape[0], o.image,
+                         o.options.x.type == BV_F32 ? BV_ROUND_BY_IMAGE : BV_ROUND_NOTHING,
+                         &o.options, &plan));
     BV_TRY(read_pixels(context, &o.x, o.options.x.type, &input));
     if (o.options.residual.type)
         BV_TRY(read_pixels(context, &o.residual, o.residual.type, &residual));
     BV_TRY(bv_write(context, &out_pixels, o.options.out.type, &output));
     BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
-    bv_run_qconv(context, &plan, input, residual, output, scratch);
+    bv_run_qconv(context, &plan, &(bv_qconv_operands){input, residual, output}, scratch);
     return bv_call_end(context);
 }
 

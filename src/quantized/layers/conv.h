@@ -23,6 +23,34 @@ struct bevel_conv {
     bv_winograd *winograd; /* the weights once more, for the images where that is faster; or NULL */
 };
 
+/* `weight` is [O, C / groups, kh, kw], or has no kh. This checks it, and fills in the geometry. */
+bevel_status bv_read_qconv(bevel_context *context, const bv_view *weight,
+                           const bevel_window *window, int64_t groups, bevel_conv *header);
+/* From that, and its allocator. */
+bevel_status bv_make_qconv(bevel_context *context, const bevel_conv *header, bv_qweights *weights,
+                           bv_int8_use use, bevel_conv **conv);
+
+/* How the input becomes codes. */
+typedef enum bv_qconv_rounding {
+    BV_ROUND_NOTHING,
+    BV_ROUND_STATICALLY, /* floats times factors, to codes with the options' qparams */
+    BV_ROUND_BY_IMAGE,   /* with qparams from each image's range */
+    BV_ROUND_BY_PIXEL,   /* or from each pixel's times factors, where bv_reads_single_pixels */
+} bv_qconv_rounding;
+
+/* Whether each output reads just one pixel, all of its channels, and no padding. */
+bool bv_reads_single_pixels(const bevel_conv *conv);
+
+typedef struct bv_qconv_operands {
+    const void *x, *residual;
+    void *out;
+    /* These have a value for each input channel, or are NULL. */
+    const float *factors;
+    const float *gates;         /* further factors, for each image */
+    const uint8_t *zero_points; /* in place of 0, for static rounding and for padding */
+    atomic_bool *marks;         /* of each image, which rounding may set; or NULL if x is codes */
+} bv_qconv_operands;
+
 typedef struct bv_qconv_job bv_qconv_job;
 
 typedef struct bv_qconv_plan {
@@ -34,7 +62,12 @@ typedef struct bv_qconv_plan {
      * depthwise layer what one tap of `padding_pixels` outputs reads, and a cache line more. */
     int64_t padding_bytes, padding_pixels;
     bv_slot padding, algorithm_scratch;
-    bv_slot ranges, qparams, codes; /* of a dynamic layer's images */
+    bv_qconv_rounding rounding;
+    const bv_rounding_kernels *rounding_kernels;
+    bool rounds_into_a; /* a block at a time. Otherwise there is a pass from floats to `codes` */
+    int64_t row_pixels; /* that such a pass takes as one row */
+    bv_slot factors, zero_points;   /* of a row, and the first for each image */
+    bv_slot ranges, qparams, codes; /* of the images */
     int64_t tiles[2];               /* Winograd's, down and across an image */
     struct bv_depthwise_plan {
         const bv_depthwise_kernel *kernel;
@@ -46,12 +79,13 @@ typedef struct bv_qconv_plan {
     int64_t scratch;
 } bv_qconv_plan;
 
+/* options->x has the type of the codes, or BV_F32 where their qparams come from ranges. */
 bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64_t batch,
-                           const int64_t image[2], const bv_qgemm_options *options,
-                           bv_qconv_plan *plan);
+                           const int64_t image[2], bv_qconv_rounding rounding,
+                           const bv_qgemm_options *options, bv_qconv_plan *plan);
 
-void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const void *x,
-                  const void *residual, void *out, void *scratch);
+void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan,
+                  const bv_qconv_operands *operands, void *scratch);
 
 /* ---- What the algorithms share ---- */
 
@@ -60,7 +94,21 @@ struct bv_qconv_job {
     const bv_qconv_plan *plan;
     const bv_qparams *qparams; /* of each image, for a dynamic layer */
     const uint8_t *padding;
+    const float *floats, *factors; /* before rounding. Factors are padded, and each image's */
+    const int32_t *zero_points;
+    atomic_bool *marks;
 };
+
+/* ---- conv_rounding.c ---- */
+
+void bv_plan_qconv_rounding(bv_qconv_plan *plan);
+/* Completes the job, and rounds x unless the source will. */
+void bv_start_rounding(bevel_context *context, const bv_qconv_operands *operands, bv_qconv_job *job,
+                       void *scratch);
+/* The driver's job for a layer that rounds into A. */
+void bv_round_in_source(const bv_qconv_plan *plan, bv_gemm *gemm);
+
+/* ---- The algorithms ---- */
 
 /* Output pixels side by side, for which the same taps fall inside the image. */
 typedef struct bv_pixel_run {
@@ -94,6 +142,10 @@ int64_t bv_plan_im2col(const bevel_context *context, bv_qconv_plan *plan);
 int64_t bv_plan_depthwise(const bevel_context *context, bv_qconv_plan *plan);
 int64_t bv_plan_winograd(const bevel_context *context, bv_qconv_plan *plan);
 bool bv_winograd_pays(const bv_qconv_plan *plan);
+
+/* From the layer's allocator. `pointer` is the address of any object pointer. */
+bevel_status bv_allocate_for_qconv(bevel_context *context, const bevel_conv *conv, int64_t bytes,
+                                   void *pointer);
 
 /* These leave a layer that does not suit them as it is. */
 bevel_status bv_pack_winograd(bevel_context *context, const bv_qweights *weights, bevel_conv *conv);

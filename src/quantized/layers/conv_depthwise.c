@@ -38,7 +38,7 @@ bevel_status bv_pack_depthwise(bevel_context *context, const bv_qweights *weight
     const bv_depthwise_form form = conv->depthwise_form = choose_form(kernel, weights, channels);
     const int64_t each = bv_depthwise_strip_bytes(width, form, taps);
     const int64_t bytes = bv_product(bv_ceil_div(weights->columns, width), each);
-    BV_TRY(bv_allocate(context, bytes, &conv->depthwise));
+    BV_TRY(bv_allocate_for_qconv(context, conv, bytes, &conv->depthwise));
     memset(conv->depthwise, 0, bytes);
     for (int64_t n = 0; n < weights->columns; n++) {
         char *strip = conv->depthwise + n / width * each;
@@ -105,7 +105,7 @@ static void run_block(void *argument, int64_t task, int worker) {
     const bv_row_terms terms = bv_row_terms_of(bv_qconv_qparams(job->conv, image), 0);
     const bv_depthwise_form form = plan->conv->depthwise_form;
     const bool fused = own->kernel->to_codes && form.group == 1 && epilogue->type & BV_BYTES &&
-                       !epilogue->residual.codes;
+                       !epilogue->residual.codes && !epilogue->extras;
     bv_depthwise_strip strip = {.runs = runs,
                                 .taps = job->taps,
                                 .step = job->step,

@@ -2,6 +2,16 @@
  * L2, so the column matrix never exists as a whole. */
 #include "quantized/layers/conv.h"
 
+/* Each tap is a run of its own, unless one group has all the channels. */
+static void gather_padding(const bv_qconv_job *job, bv_gather_runs *padding, int64_t channels,
+                           int64_t taps, char *to) {
+    const bool whole = channels == job->plan->conv->in_channels;
+    padding->bytes = whole ? taps * channels : channels;
+    padding->more = whole ? 0 : taps - 1;
+    padding->to = to;
+    job->plan->qgemm.kernels->gather(padding);
+}
+
 static void gather_run(const bv_qconv_job *job, const bv_pixel_run *run, int64_t group, char *a,
                        int64_t a_stride) {
     const bv_qconv_plan *plan = job->plan;
@@ -15,7 +25,7 @@ static void gather_run(const bv_qconv_job *job, const bv_pixel_run *run, int64_t
     void (*const gather)(const bv_gather_runs *) = plan->qgemm.kernels->gather;
     bv_gather_runs padding = bv_runs_to_a(&job->qgemm, run->pixels, a, a_stride);
     bv_gather_runs inside = bv_runs_to_a(&job->qgemm, run->pixels, a, a_stride);
-    padding.from = zeros;
+    padding.from = zeros + group * channels;
     padding.end = zeros + plan->padding_bytes;
     inside.from_stride = conv->window.stride[1] * conv->in_channels;
     inside.more_stride = conv->window.dilation[1] * conv->in_channels;
@@ -27,21 +37,15 @@ static void gather_run(const bv_qconv_job *job, const bv_pixel_run *run, int64_t
         const bool within = y >= run->first[0] && y < run->end[0];
         const int64_t first = within ? run->first[1] : width, end = within ? run->end[1] : width;
         char *row = a + y * width * tap_bytes;
-        if (first > 0) {
-            padding.bytes = first * channels;
-            padding.to = row;
-            gather(&padding);
-        }
+        if (first > 0)
+            gather_padding(job, &padding, channels, first, row);
         if (first < end) {
             inside.from = bv_run_tap(job, run, y, first) + group * channels;
             inside.to = row + first * tap_bytes;
             gather(&inside);
         }
-        if (end < width) {
-            padding.bytes = (width - end) * channels;
-            padding.to = row + end * tap_bytes;
-            gather(&padding);
-        }
+        if (end < width)
+            gather_padding(job, &padding, channels, width - end, row + end * tap_bytes);
     }
 }
 
@@ -78,7 +82,9 @@ static bool is_pointwise(const bv_qconv_plan *plan) {
 int64_t bv_plan_im2col(const bevel_context *context, bv_qconv_plan *plan) {
     bv_gemm gemm = bv_qgemm_as_gemm(&plan->qgemm, &plan->conv->matrix->weights,
                                     plan->batch * plan->out[0] * plan->out[1]);
-    if (!is_pointwise(plan))
+    if (plan->rounds_into_a)
+        bv_round_in_source(plan, &gemm);
+    else if (!is_pointwise(plan))
         gemm.a.source = gather_windows;
     bv_plan_gemm(context, &gemm, &plan->qgemm.gemm);
     plan->algorithm = run_im2col;

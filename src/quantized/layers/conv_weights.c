@@ -5,8 +5,8 @@
 
 enum { FEWEST_COLUMNS = 16 }; /* of a group; fewer would leave lanes idle */
 
-static bevel_status read_geometry(bevel_context *context, const bv_view *weight,
-                                  const bevel_window *window, int64_t groups, bevel_conv *conv) {
+bevel_status bv_read_qconv(bevel_context *context, const bv_view *weight,
+                           const bevel_window *window, int64_t groups, bevel_conv *conv) {
     if (weight->ndim != 3)
         BV_TRY(bv_expect_ndim(context, weight, 4, "[O, C / groups, kh, kw], or 3 without kh"));
     if (groups < 1 || weight->shape[0] % groups != 0 || groups > bv_max(weight->shape[0], 1))
@@ -27,6 +27,17 @@ static bevel_status read_geometry(bevel_context *context, const bv_view *weight,
         return BV_FAIL(
             context, BEVEL_ERROR_VALUE,
             "window has a vertical stride, padding or dilation, but weight has no height");
+    return BEVEL_OK;
+}
+
+bevel_status bv_allocate_for_qconv(bevel_context *context, const bevel_conv *conv, int64_t bytes,
+                                   void *pointer) {
+    void *memory = bytes <= BV_MAX_BYTES
+                       ? conv->allocator.allocate(conv->allocator.user, (size_t)bytes)
+                       : NULL;
+    if (!memory)
+        return BV_FAIL(context, BEVEL_ERROR_MEMORY, "cannot allocate %" PRId64 " bytes", bytes);
+    memcpy(pointer, (void *)&memory, sizeof memory);
     return BEVEL_OK;
 }
 
@@ -64,19 +75,32 @@ static bevel_status join_groups(bevel_context *context, const bevel_conv *conv,
     return BEVEL_OK;
 }
 
-static bevel_status pack(bevel_context *context, bv_qweights *weights, bevel_conv *conv) {
+static bevel_status pack(bevel_context *context, bv_qweights *weights, bv_int8_use use,
+                         bevel_conv *conv) {
     BV_TRY(bv_pack_depthwise(context, weights, conv));
     if (conv->depthwise)
-        return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, context->allocator,
-                              &conv->matrix);
-    BV_TRY(bv_pack_winograd(context, weights, conv));
+        return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, conv->allocator, &conv->matrix);
+    if (use != BV_FOR_KEEPING)
+        BV_TRY(bv_pack_winograd(context, weights, conv));
     conv->joined = groups_to_join(conv->groups, weights->columns / conv->groups);
     if (conv->joined > 1)
         BV_TRY(join_groups(context, conv, weights));
     /* Beside Winograd's weights, the matrix serves only the smallest images. */
     return bv_linear_make(context, weights, conv->groups / conv->joined,
-                          conv->winograd ? BV_FOR_FEW_ROWS : BV_FOR_MANY_ROWS, context->allocator,
-                          &conv->matrix);
+                          conv->winograd ? BV_FOR_FEW_ROWS : use, conv->allocator, &conv->matrix);
+}
+
+bevel_status bv_make_qconv(bevel_context *context, const bevel_conv *header, bv_qweights *weights,
+                           bv_int8_use use, bevel_conv **made) {
+    bevel_conv *conv;
+    BV_TRY(bv_allocate_for_qconv(context, header, sizeof *header, &conv));
+    *conv = *header;
+    const bevel_status status = pack(context, weights, use, conv);
+    if (status != BEVEL_OK)
+        bevel_conv_destroy(conv);
+    else
+        *made = conv;
+    return status;
 }
 
 bevel_status bevel_conv_create(bevel_context *context, const bevel_tensor *weight,
@@ -86,21 +110,14 @@ bevel_status bevel_conv_create(bevel_context *context, const bevel_tensor *weigh
         *created = NULL;
     bv_view view;
     bv_qweights weights;
-    bevel_conv header, *conv;
+    bevel_conv header;
     BV_CALL(context);
     BV_TRY(bv_require(context, created, "conv"));
     BV_TRY(bv_view_of(context, weight, "weight", BV_BYTES, &view));
-    BV_TRY(read_geometry(context, &view, window, groups, &header));
+    BV_TRY(bv_read_qconv(context, &view, window, groups, &header));
     BV_TRY(bv_read_qweights(context, &view, quantization, bias, &weights));
     header.allocator = context->allocator;
-    BV_TRY(bv_allocate(context, sizeof header, &conv));
-    *conv = header;
-    const bevel_status status = pack(context, &weights, conv);
-    if (status != BEVEL_OK) {
-        bevel_conv_destroy(conv);
-        return status;
-    }
-    *created = conv;
+    BV_TRY(bv_make_qconv(context, &header, &weights, BV_FOR_MANY_ROWS, created));
     return bv_call_end(context);
 }
 

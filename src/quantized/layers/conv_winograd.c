@@ -112,8 +112,8 @@ bevel_status bv_pack_winograd(bevel_context *context, const bv_qweights *weights
     const bv_microkernel *kernel = &form_of(&header)->kernel;
     const int64_t strips = bv_ceil_div(weights->columns, kernel->tile_columns);
     header.strip_bytes = bv_gemm_strip_bytes(kernel, header.points * header.channels);
-    BV_TRY(bv_allocate(context, (int64_t)sizeof header + strips * header.strip_bytes,
-                       &conv->winograd));
+    BV_TRY(bv_allocate_for_qconv(
+        context, conv, (int64_t)sizeof header + strips * header.strip_bytes, &conv->winograd));
     *conv->winograd = header;
     bv_parallel(context, context->threads, strips, pack_strip,
                 &(pack_job){conv->winograd, weights});

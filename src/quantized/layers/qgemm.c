@@ -39,8 +39,12 @@ bevel_status bv_read_qgemm_options(bevel_context *context, const bv_view *x,
 
 /* Whether packing to bytes does all that the clamp would, and no value can overflow on the way. */
 static bool saturation_suffices(const bv_qgemm_epilogue *e, float x_scale) {
+    float residual_scale = e->residual.scale;
+    for (int64_t n = 0; e->residual.scales && n < e->out_stride; n++)
+        residual_scale =
+            e->residual.scales[n] > residual_scale ? e->residual.scales[n] : residual_scale;
     const float largest = 0x1p31F * (x_scale * e->columns.largest_scale) + e->columns.largest_bias +
-                          255 * e->residual.scale;
+                          255 * residual_scale;
     return largest * e->inverse_scale < 0x1p31F &&
            bv_to_code(e->low * e->inverse_scale, e->zero_point, 0) == 0 &&
            bv_to_code(e->high * e->inverse_scale, e->zero_point, 0) == 255;
@@ -50,24 +54,29 @@ static bv_qgemm_epilogue plan_epilogue(const bv_qgemm_options *options, bv_colum
                                        int64_t out_stride) {
     const bv_qgemm_operand residual = options->residual, out = options->out;
     bv_qgemm_epilogue e = {.columns = columns,
-                           .residual = {NULL, residual.qparams.scale, residual.qparams.zero_point,
-                                        bv_flip_of(residual.type)},
+                           .residual = {.scale = residual.qparams.scale,
+                                        .scales = options->residual_scales,
+                                        .zero_point = residual.qparams.zero_point,
+                                        .flip = bv_flip_of(residual.type)},
                            .type = out.type,
                            .low = options->low,
                            .high = options->high,
                            .clamp_is_idle = options->low == -INFINITY && options->high == INFINITY,
+                           .extras = options->extras,
                            .out_stride = out_stride};
-    if (out.type & BV_BYTES) {
+    if (out.type & BV_BYTES && !e.extras) {
         e.inverse_scale = 1 / out.qparams.scale;
         e.zero_point = out.qparams.zero_point;
-        e.clamp_is_idle = saturation_suffices(&e, options->x.qparams.scale);
+        e.clamp_is_idle =
+            options->x.type != BV_F32 && saturation_suffices(&e, options->x.qparams.scale);
     }
     return e;
 }
 
 void bv_plan_qgemm(bv_tier_set tiers, const bv_int8_layout *weights, bv_column_terms columns,
                    const bv_qgemm_options *options, bv_qgemm_plan *plan) {
-    const bool fuses = weights->gemm->is_vnni && options->out.type & BV_BYTES;
+    const bool fuses = weights->gemm->is_vnni && options->out.type & BV_BYTES &&
+                       options->x.type != BV_F32 && !options->extras;
     plan->codes = bv_quantize_kernels_for(tiers);
     plan->kernels = bv_qgemm_kernels_for(tiers);
     plan->fused = fuses ? bv_qgemm_fused_kernel_for(tiers) : NULL;
@@ -75,6 +84,7 @@ void bv_plan_qgemm(bv_tier_set tiers, const bv_int8_layout *weights, bv_column_t
     plan->x_flip = bv_flip_of(options->x.type);
     plan->a_flip = weights->gemm->signed_a ? 0x80 : 0;
     plan->dynamic = options->x.type == BV_F32;
+    plan->has_float_residual = options->residual.type == BV_F32;
     plan->x_qparams = options->x.qparams;
     plan->epilogue = plan_epilogue(options, columns, weights->groups * weights->columns);
 }
@@ -128,6 +138,33 @@ void bv_qgemm_load_rows(const bv_qgemm_job *job, const bv_gemm_block *block, con
     plan->kernels->gather(&runs);
     for (int64_t r = 0; r < block->rows && bv_has_row_terms(plan); r++)
         bv_set_row_terms(plan, block, r, plan->x_qparams, a + r * a_stride);
+}
+
+bool bv_round_into_a(const bv_qgemm_plan *plan, const bv_rounding_kernels *kernels,
+                     const bv_gemm_block *block, int64_t r, bv_float_rows rows, void *workspace,
+                     char *a, int64_t a_stride) {
+    const bool widens = plan->microkernel->a_size == 2;
+    bv_qparams qparams[BV_MOST_RANGED_ROWS];
+    bool finite = true;
+    a += r * a_stride;
+    rows.flip = plan->a_flip;
+    rows.to = widens ? workspace : a;
+    rows.to_stride = widens ? block->depth : a_stride;
+    rows.to_end = rows.to + (rows.rows - 1) * rows.to_stride + block->depth + BV_CACHE_LINE;
+    if (plan->dynamic)
+        kernels->round_by_row(&rows, qparams);
+    else
+        finite = kernels->round(&rows);
+    if (widens)
+        plan->kernels->gather(&(bv_gather_runs){rows.to, rows.to_end, block->depth, rows.rows,
+                                                block->depth, .widen = true, .to = a,
+                                                .to_stride = a_stride});
+    for (int64_t i = 0; i < rows.rows && bv_has_row_terms(plan); i++) {
+        const bv_qparams own = plan->dynamic ? qparams[i] : plan->x_qparams;
+        bv_set_row_terms(plan, block, r + i, own, a + i * a_stride);
+        finite &= !isnan(own.scale);
+    }
+    return finite;
 }
 
 void bv_qgemm_finish(const bv_qgemm_plan *plan, const bv_qgemm_epilogue *epilogue,

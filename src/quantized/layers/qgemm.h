@@ -10,6 +10,7 @@
 #include "gemm/int8_weights.h"
 #include "quantized/choose.h"
 #include "quantized/kernels/qgemm.h"
+#include "quantized/kernels/rounding.h"
 
 /* An operand's type, and its scale and zero point if that is 8-bit. */
 typedef struct bv_qgemm_operand {
@@ -22,6 +23,9 @@ typedef struct bv_qgemm_options {
     bv_qgemm_operand residual; /* of type 0 for none */
     bv_qgemm_operand out;      /* 8-bit, BV_F32, or BV_I32 for the sums */
     float low, high;           /* the clamp */
+    /* Both may be NULL, and must last as long as the plan. */
+    const float *residual_scales; /* for each of bv_padded_columns */
+    const bv_qgemm_extras *extras;
 } bv_qgemm_options;
 
 typedef struct bv_qgemm_plan {
@@ -30,7 +34,7 @@ typedef struct bv_qgemm_plan {
     const bv_qgemm_fused_kernel *fused; /* or NULL */
     const bv_microkernel *microkernel;
     uint8_t x_flip, a_flip; /* 0x80 where x is int8, and where the microkernel takes A as int8 */
-    bool dynamic;
+    bool dynamic, has_float_residual;
     bv_qparams x_qparams;       /* unless it is dynamic */
     bv_qgemm_epilogue epilogue; /* without its operands */
     bv_gemm_plan gemm;
@@ -77,7 +81,10 @@ bv_gemm bv_qgemm_as_gemm(const bv_qgemm_plan *plan, const bv_int8_layout *weight
 static inline bv_qgemm_job bv_qgemm_job_of(const bv_qgemm_plan *plan, const void *x, int64_t count,
                                            const void *residual, void *out) {
     bv_qgemm_job job = {plan, x, count ? (const uint8_t *)x + count : x, plan->epilogue};
-    job.epilogue.residual.codes = residual;
+    if (plan->has_float_residual)
+        job.epilogue.residual.floats = residual;
+    else
+        job.epilogue.residual.codes = residual;
     job.epilogue.out = out;
     return job;
 }
@@ -110,6 +117,13 @@ void bv_set_row_terms(const bv_qgemm_plan *plan, const bv_gemm_block *block, int
 /* A source's work, for a matrix whose rows follow each other from `first`. */
 void bv_qgemm_load_rows(const bv_qgemm_job *job, const bv_gemm_block *block, const uint8_t *first,
                         char *a, int64_t a_stride);
+
+/* A source's work, for up to BV_MOST_RANGED_ROWS of floats that belong at row `r` of the block. A
+ * dynamic plan gives each its own qparams. `workspace` has a byte for each float, and a cache line
+ * more. Returns whether they are all finite. */
+bool bv_round_into_a(const bv_qgemm_plan *plan, const bv_rounding_kernels *kernels,
+                     const bv_gemm_block *block, int64_t r, bv_float_rows rows, void *workspace,
+                     char *a, int64_t a_stride);
 
 /* An epilogue's work, for a strip that belongs at `row` and `column` of the output. */
 void bv_qgemm_finish(const bv_qgemm_plan *plan, const bv_qgemm_epilogue *epilogue,

@@ -1,0 +1,58 @@
+/* int8 convolution in the graph, on one or two axes. Int8Conv gives
+ *
+ *     y = after(activation(sum * (x_scale * weight_scale) + bias) + residual)
+ *
+ * where `sum` is the convolution of x's codes less their zero points with the weights less theirs.
+ * It is exact, modulo 2^32, and padding stands for 0. The attributes are those of Conv, and
+ * `activation` and `after` as in network/activation.h. The first three inputs must be given.
+ *
+ * "One or C" is a tensor of any shape that has one value, or one for each channel. Zero points have
+ * the type of their codes. To round v is to take round(v) + zero point, ties to even, saturated.
+ *
+ * A float x becomes uint8 codes in one of three ways. In the first two, what is rounded is
+ * x * (1 / channel_scale * gate), so the weights must hold the channels' scales.
+ *   - With a zero point, statically. x_scale is then 1.
+ *   - With a 1x1 kernel, one group and no padding, over each pixel's own range.
+ *   - Otherwise over each sample's range, by the rule of DynamicQuantizeLinear.
+ *
+ * Codes cannot hold NaN or infinity, so they may come with marks: bool [N], true for a sample whose
+ * floats were not all finite. A second output gives those of y: the samples that are marked in
+ * x or the residual, or whose floats there are not finite. A float y is NaN in the samples that
+ * the inputs mark, and in those whose x is not finite.
+ *
+ * Int8DeformConv has the attributes of DeformConv, and takes float x, offsets and a mask. It
+ * samples in float32, and rounds the samples of one output pixel and group over their own range,
+ * after dividing them by the channels' scales. It takes no zero point for x, and no gate. */
+#pragma once
+
+enum bv_int8_conv_input {
+    BV_INT8_CONV_X, /* [N, C, ...]: float32, or uint8 or int8 codes */
+    /* Constants. */
+    BV_INT8_CONV_WEIGHTS,     /* int8 or uint8 [O, C / group, ...], with any strides */
+    BV_INT8_CONV_SCALES,      /* float32, one or O */
+    BV_INT8_CONV_BIAS,        /* float32, one or O */
+    BV_INT8_CONV_ZERO_POINTS, /* one or O */
+    /* One of each may change from run to run, and they stand for 1 and 0 if they are left out. Zero
+     * points may instead be a constant of C uint8, without a scale. */
+    BV_INT8_CONV_X_SCALE,
+    BV_INT8_CONV_X_ZERO_POINT,
+    /* With scales, one or O, the result is codes of y * (1 / scale). They have the type of the zero
+     * points, which are one or O, or are uint8 without them. */
+    BV_INT8_CONV_OUT_SCALE,
+    BV_INT8_CONV_OUT_ZERO_POINT,
+    /* float32, or codes that stand for (code - zero point) * scale, with one or O of each. It
+     * broadcasts as in Add, but may widen y only if both are floats. */
+    BV_INT8_CONV_RESIDUAL,
+    BV_INT8_CONV_RESIDUAL_SCALE,
+    BV_INT8_CONV_RESIDUAL_ZERO_POINT,
+    /* For a float x. */
+    BV_INT8_CONV_CHANNEL_SCALES, /* float32, one or C */
+    BV_INT8_CONV_GATE,           /* float32, which broadcasts with x as in Mul */
+    BV_INT8_CONV_X_MARKS,
+    BV_INT8_CONV_RESIDUAL_MARKS,
+    BV_INT8_CONV_INPUTS,
+    /* Of Int8DeformConv alone. */
+    BV_INT8_CONV_OFFSETS = BV_INT8_CONV_INPUTS,
+    BV_INT8_CONV_MASK,
+    BV_INT8_DEFORM_CONV_INPUTS
+};
