@@ -76,6 +76,14 @@ bevel_status bv_plan_pooling(bevel_context *context, const bevel_pool_windows *p
                              const bv_images *out, bv_pooling_plan *plan) {
     bv_pool_axis axes[3];
     BV_TRY(bv_plan_pool_axes(context, pooling, x, out, axes));
+    bv_plan_pooling_along(context, axes, averages, pooling->adaptive ? 0 : pooling->divisor, x,
+                          qparams, out, plan);
+    return BEVEL_OK;
+}
+
+void bv_plan_pooling_along(bevel_context *context, const bv_pool_axis axes[3], bool averages,
+                           int64_t divisor, const bv_images *x, bv_qparams qparams,
+                           const bv_images *out, bv_pooling_plan *plan) {
     const int64_t most_taps = axes[0].most_taps * axes[1].most_taps * axes[2].most_taps;
     plan->row = (bv_qpool_row){.width = x->sizes[2],
                                .channels = x->channels,
@@ -85,7 +93,7 @@ bevel_status bv_plan_pooling(bevel_context *context, const bevel_pool_windows *p
                                .most_taps = axes[2].most_taps,
                                .direct = axes[2].most_taps * out->sizes[2] <= 2 * x->sizes[2] &&
                                          most_taps <= MOST_DIRECT_TAPS,
-                               .divisor = pooling->adaptive ? 0 : pooling->divisor,
+                               .divisor = divisor,
                                .qparams = qparams};
     bv_split_shape summed;
     plan->is_mean = averages && bv_pools_whole_axes(axes, x, out, &summed) &&
@@ -96,7 +104,7 @@ bevel_status bv_plan_pooling(bevel_context *context, const bevel_pool_windows *p
         bv_plan_mean(context, summed, qparams, bv_pool_factor(&plan->row, *axes[2].spans), qparams,
                      &plan->mean);
         plan->scratch = plan->mean.scratch;
-        return BEVEL_OK;
+        return;
     }
     const int64_t run = x->channels > 1 ? x->channels : INT64_MAX; /* planes are transposed */
     const bv_pooling_kernels *kernels =
@@ -108,7 +116,6 @@ bevel_status bv_plan_pooling(bevel_context *context, const bevel_pool_windows *p
     plan->depth = axes[0];
     plan->height = axes[1];
     plan_bands(context, plan);
-    return BEVEL_OK;
 }
 
 typedef struct pooling_job {

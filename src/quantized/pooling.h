@@ -25,5 +25,9 @@ typedef struct bv_pooling_plan {
 bevel_status bv_plan_pooling(bevel_context *context, const bevel_pool_windows *pooling,
                              bool averages, const bv_images *x, bv_qparams qparams,
                              const bv_images *out, bv_pooling_plan *plan);
+/* Likewise for any windows. A `divisor` of 0 stands for their shares. */
+void bv_plan_pooling_along(bevel_context *context, const bv_pool_axis axes[3], bool averages,
+                           int64_t divisor, const bv_images *x, bv_qparams qparams,
+                           const bv_images *out, bv_pooling_plan *plan);
 void bv_run_pooling(bevel_context *context, const bv_pooling_plan *plan, const uint8_t *x,
                     uint8_t *out, void *scratch);

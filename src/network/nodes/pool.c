@@ -6,6 +6,7 @@
 #include "core/axes.h"
 #include "network/nodes/indexing.h"
 #include "network/window.h"
+#include "quantized/pooling.h"
 
 enum { MAXIMUM, AVERAGE };
 
@@ -62,7 +63,23 @@ static bevel_status run_floats(bevel_context *context, const void *plan, const b
     return BEVEL_OK;
 }
 
-/* ---- Maxima of bytes, or with their indices: plain code on planar images ---- */
+static bevel_status run_codes(bevel_context *context, const void *plan, const bv_view *operands,
+                              void *scratch) {
+    bv_run_pooling(context, plan, (const uint8_t *)operands[0].data, (uint8_t *)operands[1].data,
+                   scratch);
+    return BEVEL_OK;
+}
+
+static bevel_status emit_codes(bv_planner *p, const bv_float_pool_plan *geometry, const bv_value *x,
+                               const bv_value *out) {
+    bv_pooling_plan plan;
+    bv_plan_pooling_along(bv_context_of(p), geometry->windows, false, 0, &geometry->x,
+                          (bv_qparams){.flip = bv_flip_of(x->view.type)}, &geometry->out, &plan);
+    return bv_emit(
+        p, &(bv_step_spec){run_codes, BV_PLAN(plan), .scratch = plan.scratch, BV_OPERANDS(x, out)});
+}
+
+/* ---- Maxima with their indices: plain code on planar images ---- */
 
 typedef struct search_plan {
     bv_float_pool_plan pool;
@@ -119,7 +136,7 @@ static bevel_status plan_pool(bv_planner *p, const bv_node *node, const bv_value
                               bv_value *out) {
     bevel_context *context = bv_context_of(p);
     const bool is_max = node->kind->variant == MAXIMUM;
-    const bool searches = node->output_count > 1 || in->view.type != BV_F32;
+    const bool searches = node->output_count > 1;
     BV_TRY(bv_expect_type(p, in, is_max ? BV_F32 | BV_BYTES : BV_F32));
     BV_TRY(bv_expect_dims(p, in, 3, 5));
     bevel_shape shape = bv_shape_of(&in->view);
@@ -149,6 +166,10 @@ static bevel_status plan_pool(bv_planner *p, const bv_node *node, const bv_value
         return bv_emit(
             p, &(bv_step_spec){run_search, BV_PLAN(search),
                                BV_OPERANDS(&x, out, node->output_count > 1 ? &out[1] : NULL)});
+    }
+    if (in->view.type != BV_F32) {
+        BV_TRY(bv_in_order(p, in, order, &x));
+        return emit_codes(p, &plan, &x, out);
     }
     BV_TRY(bv_in_rows(p, in, order, 1, &x, &plan.pixel_stride));
     plan.pixel_stride /= (int64_t)sizeof(float);

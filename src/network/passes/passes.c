@@ -3,10 +3,22 @@
 typedef bevel_status (*pass)(bevel_context *context, bevel_network *network, bv_graph *graph);
 
 static const pass passes[] = {
-    bv_fold_constants,        bv_clean_up,           bv_fuse_norms,
-    bv_fuse_activations,      bv_fuse_attention,     bv_fuse_deformable_attention,
-    bv_fuse_convolutions,     bv_fuse_linear_layers, bv_merge_linear_layers,
-    bv_pack_recurrent_layers, bv_mark_padding,       bv_fuse_chains,
+    bv_fold_all_but_codes,
+    bv_clean_up,
+    bv_fuse_norms,
+    bv_fuse_activations,
+    bv_move_codes,
+    bv_lower_quantized_layers,
+    bv_lower_quantized_operators,
+    bv_fold_constants,
+    bv_fuse_attention,
+    bv_fuse_deformable_attention,
+    bv_fuse_convolutions,
+    bv_fuse_linear_layers,
+    bv_merge_linear_layers,
+    bv_pack_recurrent_layers,
+    bv_mark_padding,
+    bv_fuse_chains,
 };
 
 // NOLINTNEXTLINE(misc-no-recursion): subgraphs nest at most BV_MOST_NESTING deep

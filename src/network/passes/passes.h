@@ -9,6 +9,18 @@ bevel_status bv_optimize(bevel_context *context, bevel_network *network);
 
 /* Evaluates the nodes whose inputs are all constants. */
 bevel_status bv_fold_constants(bevel_context *context, bevel_network *network, bv_graph *graph);
+/* Likewise, but weights that are quantized stay so. */
+bevel_status bv_fold_all_but_codes(bevel_context *context, bevel_network *network, bv_graph *graph);
+/* For one node, which it then removes. */
+bevel_status bv_fold_if_constant(bevel_context *context, bevel_network *network, bv_graph *graph,
+                                 bv_node *node);
+
+/* These put the nodes of a quantized file on the int8 kernels, as passes/quantized.h says. */
+bevel_status bv_move_codes(bevel_context *context, bevel_network *network, bv_graph *graph);
+bevel_status bv_lower_quantized_layers(bevel_context *context, bevel_network *network,
+                                       bv_graph *graph);
+bevel_status bv_lower_quantized_operators(bevel_context *context, bevel_network *network,
+                                          bv_graph *graph);
 
 /* Bypasses nodes that change nothing, and merges equal nodes and equal small constants. */
 bevel_status bv_clean_up(bevel_context *context, bevel_network *network, bv_graph *graph);

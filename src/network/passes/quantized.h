@@ -1,0 +1,30 @@
+/* What the passes over quantized files share. Such a file puts float operators between
+ * DequantizeLinear and QuantizeLinear. The passes keep every rounding that it asks for, and only
+ * the order of float32 operations may change. */
+#pragma once
+
+#include "network/passes/layer.h"
+
+/* The inputs of QuantizeLinear or DequantizeLinear. */
+typedef struct bv_coded {
+    bv_edge *x, *scale, *zero_point;
+} bv_coded;
+
+static inline bv_edge *bv_input_or_null(const bv_node *node, int index) {
+    return index < node->input_count ? node->inputs[index] : NULL;
+}
+
+static inline bv_coded bv_coded_at(const bv_node *node, int first) {
+    return (bv_coded){node->inputs[first], node->inputs[first + 1],
+                      bv_input_or_null(node, first + 2)};
+}
+
+/* NULL unless the edge comes from a DequantizeLinear that gives float32. */
+bv_node *bv_dequantizer_of(const bv_edge *edge);
+
+/* Whether the node is of that kind, with 8-bit codes, and with one constant zero point and usable
+ * scale. It may be NULL. */
+bool bv_has_fixed_qparams(const bv_node *node, const char *kind);
+
+/* Folding leaves these alone until the passes have had their codes. */
+bool bv_holds_constant_codes(const bv_node *node);
