@@ -93,6 +93,85 @@ BEVEL_API bevel_status bevel_network_profile(bevel_context *context, const bevel
                                              const bevel_named_tensor *inputs, int64_t input_count,
                                              const bevel_named_tensor **outputs, double *seconds);
 
+/* ---- Converting to int8 ----
+ *
+ * An output's error is the norm of its difference from the float network's, over the norm of that
+ * less its mean. */
+
+/* What samples have shown of a float network. Its memory does not grow with their number. One
+ * thread may use it at a time. */
+typedef struct bevel_calibration bevel_calibration;
+
+/* The network must outlive it. On failure *calibration is NULL. */
+BEVEL_API bevel_status bevel_calibration_create(bevel_context *context,
+                                                const bevel_network *network,
+                                                bevel_calibration **calibration);
+/* Takes NULL too. */
+BEVEL_API void bevel_calibration_destroy(bevel_calibration *calibration);
+
+/* Adds a sample, which may be a batch: inputs as for bevel_network_run, or several such stacked
+ * along their first axes. It refuses one that gives a layer a NaN or an infinity. */
+BEVEL_API bevel_status bevel_calibration_add(bevel_context *context, bevel_calibration *calibration,
+                                             const bevel_named_tensor *inputs, int64_t input_count);
+
+/* How a static scale for a whole tensor is chosen. */
+typedef enum bevel_ranges {
+    BEVEL_RANGES_MSE = 0,    /* for the least squared error, which may clip rare values */
+    BEVEL_RANGES_MINMAX = 1, /* to cover every value that was seen */
+} bevel_ranges;
+
+typedef struct bevel_quantize_options {
+    size_t size;
+    double max_error; /* for each output. It may be below the default only with samples */
+    /* Layers to leave in float, by the first whole words of their names: "a.b" takes "a.b.c", but
+     * not "a.bc". */
+    const char *const *skip;
+    int64_t skip_count;
+    /* Called on the caller's thread, unless NULL. Returning false stops the conversion. */
+    bool (*progress)(void *user, int64_t done, int64_t total);
+    void *user;
+    int32_t ranges; /* a bevel_ranges */
+} bevel_quantize_options;
+
+static inline bevel_quantize_options bevel_quantize_defaults(void) {
+    bevel_quantize_options options = {BEVEL_SIZE_THROUGH(bevel_quantize_options, ranges),
+                                      0.1,
+                                      NULL,
+                                      0,
+                                      NULL,
+                                      NULL,
+                                      BEVEL_RANGES_MSE};
+    return options;
+}
+
+/* Makes a new network, in which each layer has the fastest form that keeps every output within
+ * max_error on samples that were held out, with a margin. The same samples give the same network on
+ * every tier and with any threads. With a NULL `calibration` nothing is measured, and layers take
+ * only forms that withstand outliers. A calibration may serve several calls.
+ *
+ * `options` may be NULL. A network without layers is refused. On failure *quantized is NULL. */
+BEVEL_API bevel_status bevel_network_quantize(bevel_context *context, const bevel_network *network,
+                                              bevel_calibration *calibration,
+                                              const bevel_quantize_options *options,
+                                              bevel_network **quantized);
+
+/* What conversion made of a layer. An error that was not measured is NaN. Those of a layer in float
+ * are what its finest int8 form would have. */
+typedef struct bevel_network_layer {
+    const char *name, *kind; /* of the float node */
+    const char *form;        /* "float", or an int8 form such as "static" */
+    const char *reason;      /* why it is in float; or "" */
+    float local_error;       /* of its own result */
+    float error;             /* of the worst output, with all other layers in float */
+} bevel_network_layer;
+
+/* None unless the network came from bevel_network_quantize, at once or by way of a file. */
+BEVEL_API const bevel_network_layer *bevel_network_layers(const bevel_network *network,
+                                                          int64_t *count);
+/* The error of each output on the samples that were held out; or NULL if none was measured. An
+ * output of integers has that of the floats that it is computed from. */
+BEVEL_API const float *bevel_network_errors(const bevel_network *network);
+
 /* ---- Building a network ----
  *
  * Nodes have the names, inputs and attributes of ONNX's latest operators. Values are known by name,

@@ -5,7 +5,7 @@ set(sources arguments.c borrow.c call.c contexts.c module.c qtensor.c tensors.c
   bindings/memory.c bindings/model.c bindings/network.c
   bindings/quantized.c bindings/quantized_conv.c
   bindings/quantized_fake.c bindings/quantized_images.c bindings/quantized_operators.c
-  bindings/network_builder.c bindings/network_contents.c
+  bindings/network_builder.c bindings/network_contents.c bindings/network_int8.c
   bindings/quantized_packed.c bindings/quantized_statistics.c bindings/random.c
   dispatcher/fbgemm_dense.c dispatcher/fbgemm_sparse.c dispatcher/fbgemm_tables.c dispatcher/guard.c
   dispatcher/request.c dispatcher/served.c dispatcher/torch_abi.c dispatcher/torch_bags.c)

@@ -64,6 +64,20 @@ static bevel_executor executor_for_torch(void) {
     return torch.get_threads && torch.get_threads(&threads) == 0 && threads == 1 ? run_here : NULL;
 }
 
+bool call_back(bool (*function)(void *argument), void *argument) {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    thread_state *state = pthread_getspecific(state_key);
+    const thread_state busy = *state;
+    state->context = NULL;
+    const bool result = function(argument);
+    bevel_context_destroy(state->context);
+    *state = busy;
+    PyGILState_Release(gil);
+    return result;
+}
+
+static bool handler_raises(void *unused) { return PyErr_CheckSignals() != 0; }
+
 /* Runs Python's signal handlers, and leaves their exception set. Taking the GIL may cost a switch
  * interval of 5 ms, so it is rationed. */
 static bool check_signals(void *argument) {
@@ -75,14 +89,7 @@ static bool check_signals(void *argument) {
     if (state->in_torch_kernel || now < state->next_poll)
         return false;
     state->next_poll = now + POLL_MILLISECONDS;
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    const thread_state busy = *state;
-    state->context = NULL; /* a handler that calls Bevel gets another */
-    const bool raised = PyErr_CheckSignals() != 0;
-    bevel_context_destroy(state->context);
-    *state = busy;
-    PyGILState_Release(gil);
-    return raised;
+    return call_back(handler_raises, NULL);
 }
 
 static void end_thread(void *argument) {

@@ -47,6 +47,9 @@ bool contexts_setup(void);
 bevel_context *thread_context(bool on_torch);
 /* Likewise on torch's threads, for a caller without the GIL. NULL with the error printed. */
 bevel_context *torch_kernel_context(void);
+/* Runs Python code from within a library call, without the GIL. If that code calls Bevel, it gets
+ * another context. Gives what `function` gives. */
+bool call_back(bool (*function)(void *argument), void *argument);
 void raise_status(bevel_status status, const bevel_context *context);
 PyObject *exception_for(bevel_status status);
 

@@ -8,7 +8,9 @@
  * items:
  *
  *     description  the number of weights tensors; lists of the kinds' names, of constants and of
- *                  input ports; a list of nodes; a list of outputs, each a port and an edge
+ *                  input ports; a list of nodes; a list of outputs, each a port and an edge; and
+ *                  after conversion to int8 a list of layers, and one of the outputs' errors
+ *     layer        the texts and errors of a bevel_network_layer. An error is float32's bits
  *     constant     name, type, weights tensor, offset in bytes, a list of sizes, and a stride in
  *                  elements for each
  *     type         DLPack's code and bits

@@ -77,6 +77,10 @@ struct bevel_network {
     int64_t blob_bytes;
     bevel_file *file; /* from which constants are mapped; or NULL */
     bool is_trial;    /* it runs only a few times, so weights are packed in the quickest way */
+    /* What conversion to int8 reported: `errors` has one for each output, or is NULL. */
+    bevel_network_layer *layers;
+    int64_t layer_count;
+    float *errors;
     /* Once finished. No other network has this `id`, so plans cannot outlive it unnoticed. */
     uint64_t id;
     bv_names input_ports;

@@ -284,6 +284,46 @@ static bevel_status take_nodes(network_loader *l, bv_graph *graph) {
 }
 // NOLINTEND(misc-no-recursion)
 
+/* ---- What conversion to int8 reported ---- */
+
+static bevel_status take_error(network_loader *l, float *error) {
+    int64_t bits;
+    BV_TRY(take_number(l, 0, UINT32_MAX, "error", &bits));
+    *error = bv_bits_float((uint32_t)bits);
+    return BEVEL_OK;
+}
+
+static bevel_status take_layer(network_loader *l, bevel_network_layer *layer) {
+    const char **texts[] = {&layer->name, &layer->kind, &layer->form, &layer->reason}, *text;
+    for (int i = 0; i < BV_COUNT(texts); i++) {
+        BV_TRY(take_text(l, &text));
+        BV_TRY(bv_network_text(l->context, l->network, text, (int64_t)strlen(text), texts[i]));
+    }
+    BV_TRY(take_error(l, &layer->local_error));
+    return take_error(l, &layer->error);
+}
+
+/* Without one, the description ends or its padding begins. */
+static bevel_status take_report(network_loader *l) {
+    bevel_network *network = l->network;
+    int64_t count;
+    if (l->at == l->end || *l->at == 0)
+        return BEVEL_OK;
+    BV_TRY(take_count(l, BV_MOST_EDGES, "number of layers", &count));
+    BV_TRY(bv_network_take(l->context, network, count, sizeof *network->layers, &network->layers));
+    for (; network->layer_count < count; network->layer_count++)
+        BV_TRY(take_layer(l, &network->layers[network->layer_count]));
+    BV_TRY(take_count(l, BV_MOST_EDGES, "number of errors", &count));
+    if (count == 0)
+        return BEVEL_OK;
+    if (count != network->graph.outputs.count)
+        return refuse(l, "number of errors");
+    BV_TRY(bv_network_take(l->context, network, count, sizeof(float), &network->errors));
+    for (int64_t i = 0; i < count; i++)
+        BV_TRY(take_error(l, &network->errors[i]));
+    return BEVEL_OK;
+}
+
 /* ---- The file ---- */
 
 static bevel_status find_bytes(const network_loader *l, const char *name, mapped_weights *found) {
@@ -333,6 +373,7 @@ static bevel_status read_description(network_loader *l) {
     BV_TRY(take_ports(l, true));
     BV_TRY(take_nodes(l, &l->network->graph));
     BV_TRY(take_ports(l, false));
+    BV_TRY(take_report(l));
     return l->end - l->at < BV_CACHE_LINE ? BEVEL_OK : refuse(l, "ending");
 }
 

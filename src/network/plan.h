@@ -57,6 +57,14 @@ typedef struct bv_execution {
     double *seconds; /* for each node, or NULL */
 } bv_execution;
 
+/* ---- run.c ---- */
+
+/* Checks a caller's inputs, and gives them dense, in the types and order of the ports. Any copies
+ * are in the context's scratch. */
+bevel_status bv_read_network_inputs(bevel_context *context, const bevel_network *network,
+                                    const bevel_named_tensor *given, int64_t count,
+                                    bv_view **inputs);
+
 /* ---- planner.c ---- */
 
 const bevel_network *bv_network_of(const bv_planner *planner);

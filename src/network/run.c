@@ -109,10 +109,12 @@ static bevel_status read_input(bevel_context *context, const runner *r, const be
     return BEVEL_OK;
 }
 
-static bevel_status read_inputs(bevel_context *context, const runner *r,
-                                const bevel_network *network, const bevel_named_tensor *given,
-                                int64_t count, bv_view **inputs) {
+bevel_status bv_read_network_inputs(bevel_context *context, const bevel_network *network,
+                                    const bevel_named_tensor *given, int64_t count,
+                                    bv_view **inputs) {
     const int64_t expected = network->graph.inputs.count;
+    runner *r;
+    BV_TRY(runner_of(context, &r));
     BV_TRY(bv_check_list(context, given, count, BV_MOST_EDGES, "inputs"));
     BV_TRY(bv_scratch_take_zeroed(context, expected, sizeof **inputs, inputs));
     for (int64_t i = 0; i < count; i++) {
@@ -187,7 +189,7 @@ static bevel_status run_network(bevel_context *context, const bevel_network *net
     BV_TRY(bv_require(context, network, "network"));
     BV_TRY(bv_require(context, outputs, "outputs"));
     BV_TRY(runner_of(context, &r));
-    BV_TRY(read_inputs(context, r, network, given, count, &inputs));
+    BV_TRY(bv_read_network_inputs(context, network, given, count, &inputs));
     const bv_execution run = {network, inputs, &r->arena, seconds};
     BV_TRY(run_planned(context, r, &run, &plan));
     for (int64_t i = 0; i < network->graph.outputs.count; i++) {

@@ -153,6 +153,24 @@ static void put_nodes(network_writer *w, const bv_graph *graph) {
 }
 // NOLINTEND(misc-no-recursion)
 
+static void put_report(network_writer *w) {
+    const bevel_network *network = w->network;
+    const int64_t error_count = network->errors ? network->graph.outputs.count : 0;
+    put_number(w, network->layer_count);
+    for (int64_t i = 0; i < network->layer_count; i++) {
+        const bevel_network_layer *layer = &network->layers[i];
+        put_text(w, layer->name);
+        put_text(w, layer->kind);
+        put_text(w, layer->form);
+        put_text(w, layer->reason);
+        put_number(w, bv_float_bits(layer->local_error));
+        put_number(w, bv_float_bits(layer->error));
+    }
+    put_number(w, error_count);
+    for (int64_t i = 0; i < error_count; i++)
+        put_number(w, bv_float_bits(network->errors[i]));
+}
+
 static void put_description(network_writer *w) {
     const bv_graph *graph = &w->network->graph;
     w->length = w->stacked = 0;
@@ -174,6 +192,8 @@ static void put_description(network_writer *w) {
         put_port(w, &w->network->outputs[i]);
         put_edge(w, graph->outputs.edges[i]);
     }
+    if (w->network->layer_count > 0)
+        put_report(w);
     while (w->length % BV_CACHE_LINE != 0) /* so that a tool may put the tensors in any order */
         put_byte(w, 0);
 }

@@ -23,7 +23,7 @@ static const struct {
     {"Gemm", NULL, "Gemm that packs its weights on each run"},
 };
 
-enum { STEPS_UPSTREAM = 4, MOST_VARIANTS = 16 };
+enum { STEPS_UPSTREAM = 4, MOST_VARIANTS = 16, WIDEST_FORM = 40 };
 
 /* The input of each layer that its epilogue adds. */
 static const struct {
@@ -198,6 +198,42 @@ static void put_census(summary_text *text, const network_census *census) {
     }
 }
 
+static void put_error(summary_text *text, float error) {
+    if (isnan(error))
+        put(text, "%8s", "-");
+    else
+        put(text, "%8.4f", (double)error);
+}
+
+static void put_conversion(summary_text *text, const bevel_network *network) {
+    int64_t converted = 0, width = 0;
+    for (int64_t i = 0; i < network->layer_count; i++) {
+        converted += strcmp(network->layers[i].form, "float") != 0;
+        width = bv_max(width, (int64_t)strlen(network->layers[i].form));
+    }
+    width = bv_min(width, WIDEST_FORM);
+    put(text, "int8: %" PRId64 " of %" PRId64 " layers\n", converted, network->layer_count);
+    put(text, "%8s%8s  %-*s  layer\n", "local", "error", (int)width, "form");
+    for (int64_t i = 0; i < network->layer_count; i++) {
+        const bevel_network_layer *layer = &network->layers[i];
+        put_error(text, layer->local_error);
+        put_error(text, layer->error);
+        put(text, "  ");
+        put_escaped(text, layer->form);
+        put(text, "%*s  ", (int)bv_max(width - (int64_t)strlen(layer->form), 0), "");
+        put_escaped(text, layer->name);
+        put(text, *layer->reason ? ": " : "");
+        put_escaped(text, layer->reason);
+        put(text, "\n");
+    }
+    put(text, network->errors ? "measured error:\n" : "error: not measured, for lack of samples\n");
+    for (int64_t i = 0; network->errors && i < network->graph.outputs.count; i++) {
+        put(text, "  ");
+        put_escaped(text, network->outputs[i].name);
+        put(text, ": %.4f\n", (double)network->errors[i]);
+    }
+}
+
 bevel_status bevel_network_summary(bevel_context *context, const bevel_network *network,
                                    char *letters, int64_t size, int64_t *length) {
     bv_constant_list constants;
@@ -216,6 +252,8 @@ bevel_status bevel_network_summary(bevel_context *context, const bevel_network *
     put(&text, "weights: %" PRId64 " bytes in %" PRId64 " constant(s)%s\n", bytes, constants.count,
         network->file ? ", mapped" : "");
     put_census(&text, &census);
+    if (network->layer_count > 0)
+        put_conversion(&text, network);
     if (length)
         *length = text.length;
     return BEVEL_OK;

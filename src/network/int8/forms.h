@@ -88,3 +88,6 @@ extern const bv_layer_family *const bv_layer_families[];
 /* For any edge that the float network has too. NULL for others, for constants, where a value was
  * never computed or not finite, and if `seen` is NULL. */
 const bv_statistics *bv_statistics_of(const bv_observations *seen, const bv_edge *edge);
+/* Along axis 1, for input 0 and output 0 of the layers whose channel_axis that is; or NULL. */
+const bv_channel_statistics *bv_channel_statistics_of(const bv_observations *seen,
+                                                      const bv_edge *edge);

@@ -1,0 +1,140 @@
+/* Conversion to int8, from inside.
+ *
+ *     calibration.c  cuts samples into pieces, and keeps a few
+ *     statistics.c   tallies the values of every edge on the pieces that are not held out
+ *     layers.c       finds the layers and their forms, and builds the network for any choice
+ *     trials.c       measures such a network against the float one
+ *     search.c       looks for the fastest choice within max_error
+ *     quantize.c     the public call, and its report */
+#pragma once
+
+#include "network/int8/forms.h"
+#include "network/int8/variant.h"
+
+/* ---- statistics.c ---- */
+
+/* Its memory comes from `memory`, which must stay where it is. */
+bevel_status bv_begin_observations(bevel_context *context, const bevel_network *network,
+                                   bv_scratch *memory, bv_observations **seen);
+void bv_end_observations(bv_observations *seen);
+
+bevel_status bv_observe(bevel_context *context, bv_observations *seen,
+                        const bevel_named_tensor *inputs);
+/* Tallies nothing, and refuses inputs that give a layer a NaN or an infinity. */
+bevel_status bv_check_layer_inputs(bevel_context *context, bv_observations *seen,
+                                   const bevel_named_tensor *inputs);
+
+/* Turns the tallies so far into statistics, for bv_statistics_of and the next two. */
+void bv_settle_observations(bv_observations *seen, bool clips);
+const bv_channel_statistics *bv_statistics_along(const bv_observations *seen, const bv_edge *edge,
+                                                 int channel_axis);
+/* Whether it has had a float32 value. */
+bool bv_was_float(const bv_observations *seen, const bv_edge *edge);
+
+/* ---- calibration.c ---- */
+
+enum { BV_MOST_PIECES = 1024 };
+
+/* The inputs of one run: a sample, or some rows of one. */
+typedef struct bv_piece {
+    uint64_t hash;
+    int64_t sample, bytes;
+    bool is_observed;            /* or else held out */
+    bevel_named_tensor inputs[]; /* in the order of the ports. Their shapes and data follow */
+} bv_piece;
+
+struct bevel_calibration {
+    bv_scratch memory;
+    const bevel_network *network;
+    bv_observations *seen;
+    enum { BV_SPLITTING_UNTRIED, BV_SPLITS, BV_DOES_NOT_SPLIT } splitting;
+    int64_t sample_count, dropped_count, piece_count, piece_bytes;
+    /* Those of the least hashes, in that order: a uniform choice, without duplicates. */
+    bv_piece *pieces[BV_MOST_PIECES + 1];
+};
+
+/* Observes the pieces that are not to be held out. Those that are come first. */
+bevel_status bv_hold_out(bevel_context *context, bevel_calibration *calibration, int64_t *held_out);
+
+/* Puts the number of a sample before the message of a failure. */
+bevel_status bv_blame_sample(bevel_context *context, bevel_status status, int64_t sample);
+
+/* ---- layers.c ---- */
+
+/* Errors are squared throughout, so that those of different layers add up. */
+typedef struct bv_convertible_layer {
+    bv_float_layer facts;
+    const bv_layer_family *family;
+    bv_ladder ladder;
+    int form;                /* ladder.count stands for float */
+    bevel_network *fragment; /* in the last form that was built */
+    int fragment_form;
+    /* For each form; NaN until measured. */
+    double local_errors[BV_MOST_FORMS]; /* of its own result */
+    double errors[BV_MOST_FORMS];       /* of the outputs, with the other layers in float */
+    double gain;                        /* the latest ratio of the two */
+} bv_convertible_layer;
+
+typedef struct bv_conversion {
+    bevel_context *context;
+    bv_scratch memory;
+    const bevel_network *network;
+    bevel_quantize_options options;
+    bevel_calibration *calibration; /* NULL without samples, and `seen` too */
+    const bv_observations *seen;
+    int64_t held_out;
+    bv_convertible_layer *layers, **layer_of_edge; /* the second by the id of its output */
+    int64_t layer_count;
+    double float_cost; /* of an average run, in nanoseconds */
+    float *errors;     /* of each output, once measured. These are not squared */
+    int64_t progress;
+} bv_conversion;
+
+/* NULL unless the node is a float layer. */
+const bv_layer_family *bv_family_of(const bv_node *node);
+/* Its node's, or else that of its result. */
+const char *bv_name_of_layer(const bv_node *node);
+/* Refuses a network that has nothing to convert. */
+bevel_status bv_check_convertible(bevel_context *context, const bevel_network *network);
+
+/* Lists the layers and the forms that they may take, and gives each its fastest. */
+bevel_status bv_find_layers(bv_conversion *c);
+void bv_free_layers(bv_conversion *c);
+
+/* Appends the layer in that form. A layer holds one form at a time, so older variants must go. */
+bevel_status bv_splice_form(bv_conversion *c, bv_copier *copier, bv_convertible_layer *layer,
+                            int form, bv_edge **output);
+
+/* The layers from `first` to before `end` have their forms, and the others are float. Otherwise as
+ * bv_copy_network. */
+bevel_status bv_build_variant(bv_conversion *c, int64_t first, int64_t end,
+                              const bv_edge_list *more_outputs, bevel_network **variant);
+
+/* ---- trials.c ---- */
+
+typedef struct bv_trials bv_trials;
+
+/* Runs the float network on the pieces that trials will use. */
+bevel_status bv_begin_trials(bv_conversion *c, bv_trials **trials);
+
+/* Measures the whole network with the layers' present forms, and sets c->errors. *bound is what the
+ * worst output's error may be expected to stay under. */
+bevel_status bv_verify(bv_trials *trials, double *bound);
+
+/* Probes will run on up to `wanted` pieces, those that the last bv_verify found worst. */
+bevel_status bv_choose_probe_pieces(bv_trials *trials, int64_t wanted, int64_t *count);
+
+/* The worst output's error with only those layers in their forms. */
+bevel_status bv_probe(bv_trials *trials, int64_t first, int64_t end, double *error);
+
+/* Sets local_errors[form] of each layer that has such a form. */
+bevel_status bv_measure_local_errors(bv_trials *trials, int form);
+
+/* ---- search.c ---- */
+
+bevel_status bv_search_forms(bv_conversion *c);
+
+/* ---- quantize.c ---- */
+
+/* Reports that this share of the work is done, and lets the caller stop it. */
+bevel_status bv_report_progress(bv_conversion *c, double share);
