@@ -29,6 +29,7 @@ FAMILIES = [
     "jagged",
     "random",
     "embedding",
+    "search",
     "torchrec_dropin",
     "model",
     "memory",

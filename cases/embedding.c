@@ -1,4 +1,4 @@
-/* Embedding tables: lookups, updates and files. */
+/* Embedding tables: lookups, search, updates and files. */
 #include "embedding.h"
 
 enum { MOST_TABLES = 3, PIECE = 1024 }; /* a bag is summed in pieces of so many ids */
@@ -116,6 +116,28 @@ static void bag(trial *t) {
     if (t->recipe.purpose == TIMING) /* the bytes of the rows that it reads */
         t->work = (double)(offsets[bags] * table->rows.shape[1] * table->rows.dtype.bits) / 8;
     RUN(t, bevel_embedding_bag(t->context, table, ids, bounds, integer32(t, pooling), out));
+}
+
+static void search(trial *t) {
+    table_format f = any_format(t);
+    f.rows = named(t, "rows", between(t, 1, ONE_OF(t, 20, 120)));
+    const bevel_table *table = given_table(t, READ, f);
+    const int64_t count = named(t, "queries", between(t, 0, ONE_OF(t, 3, 17)));
+    const int64_t k = named(t, "k", between(t, 0, smaller(f.rows, 30)));
+    bevel_search_options options = bevel_search_defaults();
+    options.metric = integer32(t, named(t, "cosine", between(t, 0, BEVEL_METRIC_COSINE)));
+    if (one_in(t, 2)) {
+        const int64_t *offsets = offsets_of(t, numbers(t, count, 0, 9), count);
+        options.exclude = input(t, index_type(t), SHAPE(offsets[count]), -1, (double)f.rows - 1);
+        options.exclude_offsets = one_in(t, 2) ? indices(t, READ, SHAPE(count + 1), offsets) : NULL;
+    }
+    const bevel_tensor *queries = tensor(t, READ, float_type(t), SHAPE(count, f.dim),
+                                         (contents){-3, 5, .extremes = ONE_OF(t, 0, 0, 50)});
+    const bevel_tensor *scores = output(t, BEVEL_FLOAT32, SHAPE(count, k));
+    const bevel_tensor *rows = output(t, BEVEL_INT64, SHAPE(count, k));
+    const bevel_search_options *given = sized(t, &options);
+    t->work = 2.0 * (double)(count * f.rows * f.dim);
+    RUN(t, bevel_embedding_search(t->context, table, queries, given, scores, rows));
 }
 
 typedef enum bag_form { LENGTHS, OFFSETS, STARTS, MATRIX } bag_form;
@@ -362,6 +384,9 @@ const operator_case embedding_cases[] = {
     {"table_files", table_files},
     {"embedding_bag", bag, 42, .large = "dim=5 bags=2 length=1100", .timed = past_caches},
     {"embedding_lookup", lookup, 36, 56, NULL, faults},
+    {"embedding_search", search, 42, .edges = "bits=8,4,2 dim=64,131,300 rows=50 queries=15",
+     .large = "bits=0,4 rows=9000 dim=40 queries=9 k=20; rows=60 dim=1100 queries=35 k=3",
+     .timed = "bits=0,8 rows=1000000 dim=128 queries=64 k=10", .limit = FLOAT32_OPERATIONS},
     {"embedding_step", step, 18, 0, "trainable=1"},
     {"embedding_step_frozen", step, 4},
     {"embedding_backward", backward, 8},

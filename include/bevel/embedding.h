@@ -1,4 +1,4 @@
-/* Embedding tables: lookups, updates and files.
+/* Embedding tables: lookups, search, updates and files.
  *
  * A bag is summed in the order of its ids, in float32, in blocks of 1,024 ids that are joined in
  * order. So results are the same, bit for bit, on every tier and with any number of threads.
@@ -185,6 +185,42 @@ BEVEL_API bevel_status bevel_embedding_lookup(bevel_context *context,
 BEVEL_API bevel_status bevel_embedding_bag(bevel_context *context, const bevel_table *table,
                                            const bevel_tensor *ids, const bevel_tensor *offsets,
                                            bevel_pooling pooling, const bevel_tensor *out);
+
+/* ---- Search ---- */
+
+typedef enum bevel_metric {
+    BEVEL_METRIC_INNER_PRODUCT = 0,
+    BEVEL_METRIC_COSINE = 1, /* which is 0 for a row or a query of zeros */
+} bevel_metric;
+
+typedef struct bevel_search_options {
+    size_t size;
+    /* Integers [n]: rows to leave out, in any order, among which -1 is ignored; or NULL. */
+    const bevel_tensor *exclude;
+    /* [queries + 1], from 0 to n: each query's part of `exclude`. With NULL they share all of it.
+     */
+    const bevel_tensor *exclude_offsets;
+    int32_t metric; /* a bevel_metric */
+} bevel_search_options;
+
+static inline bevel_search_options bevel_search_defaults(void) {
+    bevel_search_options options = {BEVEL_SIZE_THROUGH(bevel_search_options, metric), NULL, NULL,
+                                    BEVEL_METRIC_INNER_PRODUCT};
+    return options;
+}
+
+/* The exact best k rows for each of the float `queries` [queries, dim], best first: float `scores`
+ * and int64 `rows`, both [queries, k]. For one query all three may lack the first dimension. k is
+ * at most the number of rows. Where `exclude` leaves fewer, the rest are row -1 and score
+ * -infinity. Ties go to the lower row, and NaN comes last. `options` may be NULL.
+ *
+ * An inner product is one chain of float32 fused multiply-adds over the decoded row. So a query's
+ * result has the same bits on every tier, with any number of threads, and in any batch. After
+ * BEVEL_ERROR_INTERRUPTED the outputs are unspecified. */
+BEVEL_API bevel_status bevel_embedding_search(bevel_context *context, const bevel_table *table,
+                                              const bevel_tensor *queries,
+                                              const bevel_search_options *options,
+                                              const bevel_tensor *scores, const bevel_tensor *rows);
 
 /* ---- Training ----
  * The gradients of each distinct row are summed in the order of the features and their ids.

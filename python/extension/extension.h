@@ -197,6 +197,9 @@ void call_wrap_qtensor(call *c, const qparams *parts);
 void call_add_region(call *c, const bevel_region *region);
 /* Takes over a network, which is NULL after a failure. Adds it, its inputs, outputs and nodes. */
 void call_add_network(call *c, bevel_network *network);
+/* Adds the scores and the rows of a search. */
+void call_search_outputs(call *c, const bevel_tensor *queries, int64_t k, int64_t table_rows,
+                         const bevel_tensor *outputs[2]);
 bool add_generator_type(PyObject *module);
 
 extern PyMethodDef binding_methods[];

@@ -1,5 +1,5 @@
 bevel_sources(backward.c batch.c contributions.c files.c lookup.c noise.c patch.c plan.c rows.c
-  sort.c step.c table.c)
+  search.c sort.c step.c table.c)
 bevel_sources(gpu/lookup.c)
 bevel_gpu_sources(gpu/embedding_lookup.cl)
 
@@ -7,3 +7,6 @@ bevel_kernels(row_kernels
   embedding/kernels/rows_reference.c scalar
   embedding/kernels/rows.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(optimizer_kernels embedding/kernels/optimizer.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(search_kernels
+  embedding/kernels/search_reference.c scalar
+  embedding/kernels/search.c ${BEVEL_VECTOR_TIERS})

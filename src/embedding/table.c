@@ -100,8 +100,8 @@ const char *bv_locate_patched_row(const bv_embedding_table *table, int64_t row) 
     return found ? found : bv_table_row(table, row);
 }
 
-void bv_decode_row(const bv_embedding_table *table, int64_t row, float *out) {
-    const char *rows[] = {bv_table_row(table, row)};
+void bv_decode_row_at(const bv_embedding_table *table, const char *address, float *out) {
+    const char *rows[] = {address};
     table->kernels->sum(&table->format,
                         &(bv_row_bags){rows, NULL, (int64_t[]){0, 1}, 1, out, 0, -0.0F, true});
 }

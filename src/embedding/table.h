@@ -41,4 +41,8 @@ static inline bv_matrix bv_row_matrix(const bv_embedding_table *table, int64_t r
     return (bv_matrix){bv_table_row(table, row), table->view.type, 0, table->view.strides[1]};
 }
 
-void bv_decode_row(const bv_embedding_table *table, int64_t row, float *out);
+void bv_decode_row_at(const bv_embedding_table *table, const char *address, float *out);
+
+static inline void bv_decode_row(const bv_embedding_table *table, int64_t row, float *out) {
+    bv_decode_row_at(table, bv_table_row(table, row), out);
+}

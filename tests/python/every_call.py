@@ -114,6 +114,7 @@ def _embedding(floats, integers, codes, folder):
     return [
         partial(embedding.bag, table, ids, integers(0, 2), "sum", floats(6), out=None),
         partial(embedding.lookup, rows, ids, remap=integers(*range(8))),
+        partial(embedding.search, table, rows, 3, "cosine", integers(1, 4)),
         partial(table.dequantize, "float32"),
         partial(table.to_packed, "fbgemm"),
         partial(collection, batch, out=None),

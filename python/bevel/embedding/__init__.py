@@ -1,4 +1,4 @@
-"""Embedding tables from float32 to 2 bits: lookups, fused training and files.
+"""Embedding tables from float32 to 2 bits: lookups, search, fused training and files.
 
 Results are the same, bit for bit, on every processor and with any number of threads.
 """
@@ -8,6 +8,7 @@ from bevel.embedding._bag import bag, lookup
 from bevel.embedding._collection import Collection, Gradients
 from bevel.embedding._files import Checkpoint, load, save
 from bevel.embedding._optimizers import SGD, Adagrad, Optimizer, RowwiseAdagrad
+from bevel.embedding._search import search
 from bevel.embedding._table import Table
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "load",
     "lookup",
     "save",
+    "search",
 ]
 
 publish(__name__)

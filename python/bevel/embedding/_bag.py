@@ -88,7 +88,7 @@ def _look_up(
     )[0]
 
 
-def _as_table(table: Table | Array) -> Table | Array:
+def as_table(table: Table | Array) -> Table | Array:
     if isinstance(table, Table):
         return table
     if isinstance(table, (list, tuple)):
@@ -119,7 +119,7 @@ def bag(
     pruned, and with ``pruned`` the id -1 is too. A pruned id adds nothing, but a mean counts it.
     The arithmetic is float32, and so is the result unless the table is a 16-bit matrix.
     """
-    table, ids = _as_table(table), as_ids(indices, "indices")
+    table, ids = as_table(table), as_ids(indices, "indices")
     if mode == "none":
         raise ValueError("mode is 'none': use lookup for rows that are not pooled")
     if offsets is None:
@@ -152,7 +152,7 @@ def lookup(
     out: Array | None = None,
 ) -> Array:
     """A row for each of a list or a matrix of ids, and zeros for one that is padding or pruned."""
-    table, ids = _as_table(table), as_ids(indices, "indices")
+    table, ids = as_table(table), as_ids(indices, "indices")
     if ids.ndim not in (1, 2):
         raise ValueError(f"indices has shape {list(ids.shape)}, expected a list or a matrix")
     feature = _only_feature(table, "none", padding_idx, pruned, remap)

@@ -99,6 +99,36 @@ void py_embedding_lookup(call *c, NAMED("the table") OPTIONAL const bevel_tensor
     call_add_result(c, c->failed ? NULL : PyLong_FromLongLong(bad_ids));
 }
 
+GROUP("SearchOptions")
+bevel_search_options group_search_options(call *c, int32_t metric,
+                                          OPTIONAL const bevel_tensor *exclude,
+                                          OPTIONAL const bevel_tensor *exclude_offsets) {
+    bevel_search_options options = bevel_search_defaults();
+    options.metric = metric;
+    options.exclude = exclude;
+    options.exclude_offsets = exclude_offsets;
+    return options;
+}
+
+void call_search_outputs(call *c, const bevel_tensor *queries, int64_t k, int64_t table_rows,
+                         const bevel_tensor *outputs[2]) {
+    if (k < 0 || k > table_rows) /* before so many are allocated */
+        call_fail(c, PyExc_ValueError, "k is %lld, but the table has %lld rows", (long long)k,
+                  (long long)table_rows);
+    const bool is_single = queries->ndim < 2;
+    const int64_t shape[] = {is_single ? 1 : queries->shape[0], k};
+    outputs[0] = call_output(c, NULL, 2 - is_single, shape + is_single, BEVEL_FLOAT32);
+    outputs[1] = call_output(c, NULL, 2 - is_single, shape + is_single, BEVEL_INT64);
+}
+
+BINDING("tuple[Array, Array]")
+void py_embedding_search(call *c, const bevel_tensor *queries, const bevel_table *table, int64_t k,
+                         const bevel_search_options *options) {
+    const bevel_tensor *out[2];
+    call_search_outputs(c, queries, k, table->rows.ndim ? table->rows.shape[0] : 0, out);
+    CALL_RUN(c, bevel_embedding_search(c->context, table, queries, options, out[0], out[1]));
+}
+
 /* Adds a result, which is None unless it is `wanted`. */
 static const bevel_tensor *weights_gradient(call *c, bool wanted, const bevel_batch *batch) {
     if (wanted && batch->weights)
