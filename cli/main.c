@@ -8,7 +8,7 @@ static const char usage[] =
     "usage: bevel COMMAND [OPTIONS]\n"
     "\n"
     "  run     a network on arrays, and time it: see `bevel run --help`\n"
-    "  convert a network to Bevel's own file, which opens at once\n"
+    "  convert a network to Bevel's own file, in float or int8: see `bevel convert --help`\n"
     "  inspect a network: its inputs and outputs, and what is fused or unsupported\n"
     "  score   a batch with a recommender, and time it: see `bevel score --help`\n"
     "  info    processor features, the chosen tier, threads, page sizes and devices\n"

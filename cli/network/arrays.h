@@ -1,4 +1,5 @@
-/* The arrays that `bevel run` reads, generates and writes. Any failure ends the program. */
+/* The arrays that the commands for networks read, generate and write. Any failure ends the program.
+ */
 #pragma once
 
 #include "cli.h"
@@ -47,6 +48,8 @@ void free_inputs(const input_set *inputs);
 
 /* ---- outputs.c ---- */
 
+bool are_same_file(const char *a, const char *b);
+
 /* Refuses, before any work, a place whose writing would lose something. */
 void check_destinations(bevel_context *context, const bevel_network *network, word_list places,
                         const char *model, word_list inputs);
@@ -55,3 +58,7 @@ void write_outputs(bevel_context *context, const bevel_network *network, word_li
 
 /* A line with its name, type, shape and first few values. */
 void print_array(FILE *stream, const bevel_named_tensor *array, bool with_values);
+
+/* ---- inspect.c ---- */
+
+void print_summary(bevel_context *context, const bevel_network *network);

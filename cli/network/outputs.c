@@ -30,7 +30,7 @@ static const bevel_port *destination_of(const bevel_network *network, const char
     return port;
 }
 
-static bool are_same_file(const char *a, const char *b) {
+bool are_same_file(const char *a, const char *b) {
     struct stat x, y;
     return strcmp(a, b) == 0 ||
            (stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino);
