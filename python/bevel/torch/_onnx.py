@@ -1,75 +1,112 @@
-"""Maps torchvision's deformable convolution to ONNX's DeformConv."""
+"""Export to standard ONNX, through either of torch's exporters."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+
+from bevel.torch._onnx_operators import SPELLINGS, Value
 
 _FIRST_OPSET = 19
 
 
-def _attributes(settings: Sequence[Any]) -> dict[str, Any]:
-    return {
-        "strides": list(settings[0:2]),
-        "pads": list(settings[2:4]) * 2,
-        "dilations": list(settings[4:6]),
-        "group": settings[6],
-        "offset_group": settings[7],
-    }
+def _known(size: object, axis: int) -> int:
+    if not isinstance(size, int):
+        raise ValueError(f"ONNX needs a fixed size in dimension {axis} of an operand, not {size}")
+    return size
 
 
-def _translation(opset: int) -> Any:
-    operators = getattr(importlib.import_module("onnxscript"), f"opset{opset}")
+class _DynamoWriter:
+    def __init__(self, opset: int) -> None:
+        self._operators = getattr(importlib.import_module("onnxscript"), f"opset{opset}")
+        self._tensor = importlib.import_module("onnxscript.ir").tensor
 
-    # The exporter matches arguments by this signature, so each is spelled out.
-    def deform_conv2d(
-        input: Any,
-        weight: Any,
-        offset: Any,
-        mask: Any,
-        bias: Any,
-        stride_h: int,
-        stride_w: int,
-        pad_h: int,
-        pad_w: int,
-        dilation_h: int,
-        dilation_w: int,
-        groups: int,
-        offset_groups: int,
-        use_mask: bool,
-    ) -> Any:
-        settings = stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w, groups, offset_groups
-        return operators.DeformConv(
-            input, weight, offset, bias, mask if use_mask else None, **_attributes(settings)
-        )
+    def __call__(self, kind: str, *inputs: Value, **attributes: Any) -> Value:
+        values = [
+            self("Constant", value=self._tensor(x)) if isinstance(x, np.ndarray) else x
+            for x in inputs
+        ]
+        return getattr(self._operators, kind)(*values, **attributes)
 
-    return deform_conv2d
+    def size(self, x: Value, axis: int) -> int:
+        return _known(x.shape[axis], axis)
+
+    def rank(self, x: Value) -> int:
+        return len(x.shape)
 
 
-def _symbolic(
-    graph: Any, input: Any, weight: Any, offset: Any, mask: Any, bias: Any, *settings: Any
-) -> Any:
-    *numbers, use_mask = (int(value.node().t("value")) for value in settings)
-    attributes = {f"{name}_i": value for name, value in _attributes(numbers).items()}
-    return graph.op("DeformConv", input, weight, offset, bias, *[mask] * use_mask, **attributes)
+class _ScriptWriter:
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+
+    def _value(self, x: Value) -> Value:
+        if x is None:
+            omitted = self._graph.op("prim::Constant")
+            return omitted.setType(torch._C.OptionalType.ofTensor())
+        if isinstance(x, np.ndarray):
+            return self._graph.op("Constant", value_t=torch.tensor(x))
+        return x
+
+    def __call__(self, kind: str, *inputs: Value, **attributes: Any) -> Value:
+        named = {f"{name}_i": value for name, value in attributes.items()}
+        return self._graph.op(kind, *map(self._value, inputs), **named)
+
+    def size(self, x: Value, axis: int) -> int:
+        return _known(x.type().varyingSizes()[axis], axis)
+
+    def rank(self, x: Value) -> int:
+        return len(x.type().varyingSizes())
+
+
+def _translation(spell: Callable[..., Value], opset: int) -> Callable[..., Value]:
+    def translate(*arguments: Any) -> Value:
+        return spell(_DynamoWriter(opset), *arguments)
+
+    return translate
+
+
+def _script_argument(value: Any, declared: Any) -> Any:
+    """TorchScript passes numbers and lists as nodes too."""
+    if value.node().mustBeNone():
+        return None
+    if "Tensor" in str(declared.type):
+        return value
+    parts = value.node().inputs() if value.node().kind() == "prim::ListConstruct" else None
+    if parts is None:
+        return value.node().t("value").tolist()
+    return [part.node().t("value").item() for part in parts]
+
+
+def _symbolic(spell: Callable[..., Value], operator: Any) -> Callable[..., Value]:
+    def symbolic(graph: Any, *values: Any) -> Value:
+        arguments = map(_script_argument, values, operator._schema.arguments)
+        return spell(_ScriptWriter(graph), *arguments)
+
+    return symbolic
 
 
 def export_onnx(
     model: torch.nn.Module, args: tuple[Any, ...], f: Any = None, **options: Any
 ) -> Any:
-    """``torch.onnx.export``, with each ``deform_conv2d`` as one ``DeformConv`` node.
+    """``torch.onnx.export``, with standard nodes for deformable operators and int8 layers.
 
     It works with either of torch's exporters. ``opset_version`` is 19 unless a later one is given.
     """
-    importlib.import_module("torchvision")
     opset = options["opset_version"] = options.get("opset_version") or _FIRST_OPSET
     if opset < _FIRST_OPSET:
         raise ValueError(f"opset_version is {opset}, but DeformConv needs {_FIRST_OPSET} or later")
+    exporter: Any = torch.onnx  # which does not declare register_custom_op_symbolic
+    translations = {}
+    for name, spell in SPELLINGS.items():
+        namespace, _, own_name = name.partition("::")
+        if overloads := getattr(getattr(torch.ops, namespace), own_name, None):
+            translations[overloads.default] = _translation(spell, opset)
+            if not options.get("dynamo", True):
+                symbolic = _symbolic(spell, overloads.default)
+                exporter.register_custom_op_symbolic(name, symbolic, _FIRST_OPSET)
     if options.get("dynamo", True):
-        ours = {torch.ops.torchvision.deform_conv2d.default: _translation(opset)}
-        options["custom_translation_table"] = ours | (options.get("custom_translation_table") or {})
-    else:
-        exporter: Any = torch.onnx  # which does not declare this function
-        exporter.register_custom_op_symbolic("torchvision::deform_conv2d", _symbolic, _FIRST_OPSET)
+        theirs = options.get("custom_translation_table") or {}
+        options["custom_translation_table"] = translations | theirs
     return torch.onnx.export(model, args, f, **options)

@@ -1,0 +1,87 @@
+"""Models with Bevel's operators export as standard ONNX, which ONNX Runtime and Bevel run."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx_support import kinds, run, run_ort
+from torch import nn
+
+import bevel.torch
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(params=[True, False], ids=["dynamo", "script"])
+def export(request, tmp_path):
+    """Gives the network, and its result for another batch with ONNX Runtime's and the model's."""
+
+    def export(model, inputs):
+        path, names = tmp_path / "model.onnx", [f"x{i}" for i in range(len(inputs))]
+        batched = [{0: "batch"} if x.is_floating_point() else {} for x in inputs]
+        sizes = (
+            {"dynamic_shapes": (tuple(batched),)}
+            if request.param
+            else {"dynamic_axes": dict(zip(names, batched, strict=True))}
+        )
+        example = tuple(x[:2] if x.is_floating_point() else x for x in inputs)
+        bevel.torch.export_onnx(
+            model.eval(), example, path, input_names=names, dynamo=request.param, **sizes
+        )
+        proto, net = onnx.load(path), bevel.Network(path)
+        onnx.checker.check_model(proto, full_check=True)
+        assert {n.domain for n in proto.graph.node} == {""}
+        feed = dict(zip(names, inputs, strict=True))
+        return net, run(net, feed)[0], run_ort(proto, feed)[0], model(*inputs).detach().numpy()
+
+    torch.manual_seed(0)
+    return export
+
+
+class Calling(nn.Module):
+    def __init__(self, function, *parameters):
+        super().__init__()
+        self.function, self.held = function, nn.ParameterList(parameters)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.held)
+
+
+def assert_all_close(net, *results):
+    for result in results[:-1]:
+        np.testing.assert_allclose(result, results[-1], atol=2e-5, strict=True)
+    return net
+
+
+@pytest.mark.parametrize("levels_are_an_input", [False, True])
+def test_deformable_attention(export, levels_are_an_input):
+    def attend(value, locations, weights, levels=((4, 5), (3, 2))):
+        return bevel.torch.multi_scale_attention(value, levels, locations, weights)
+
+    locations = torch.rand(3, 7, 2, 2, 4, 2) * 1.4 - 0.2
+    inputs = torch.randn(3, 26, 2, 8), locations, torch.rand(3, 7, 2, 2, 4)
+    levels = [torch.tensor([[5, 4], [2, 3]])] * levels_are_an_input
+    net = assert_all_close(*export(Calling(attend), (*inputs, *levels)))
+    assert "DeformableAttention" in kinds(net)
+    assert "GridSample" not in kinds(net)
+
+
+def test_deformable_convolution(export):
+    def convolve(x, offset, mask, weight):
+        return bevel.torch.deform_conv2d(
+            x, offset, weight, None, (2, 1), (1, 2, 0, 1), (1, 2), mask
+        )
+
+    inputs = torch.randn(3, 8, 9, 7), torch.randn(3, 24, 4, 8), torch.rand(3, 12, 4, 8)
+    net = assert_all_close(*export(Calling(convolve, torch.randn(6, 4, 3, 2)), inputs))
+    assert kinds(net) == ["PackedDeformConv"]
+
+
+@pytest.mark.parametrize("remove_center", [False, True])
+def test_dcn(export, remove_center):
+    def aggregate(x, offset, mask):
+        return bevel.torch.dcn_v3(x, offset, mask, (3, 5), (2, 1), 2, (2, 1), 2, 1.5, remove_center)
+
+    taps = 2 * (15 - remove_center)
+    inputs = torch.randn(3, 9, 7, 8), torch.randn(3, 5, 7, 2 * taps), torch.rand(3, 5, 7, taps)
+    assert_all_close(*export(Calling(aggregate), inputs))
