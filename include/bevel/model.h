@@ -1,17 +1,14 @@
-/* A whole recommender: a DLRM with embedding tables and int8 layers, and its files.
+/* A whole recommender: embedding tables, a network that reads their rows, and its files.
  *
- *     x = [bottom(dense), a pooled row for each feature]       all of one width
- *     scores = top(interaction(x))
- *
- * A ReLU follows each layer of the bottom and the top but the very last, so scores are logits. A
- * sample's score has the same bits on every tier, with any number of threads, and whatever else is
- * in its request. */
+ * A sample's scores have the same bits on every tier, with any number of threads, and whatever else
+ * is in its request. */
 #ifndef BEVEL_MODEL_H
 #define BEVEL_MODEL_H
 
 #include "bevel/core.h"
 #include "bevel/embedding.h"
 #include "bevel/memory.h"
+#include "bevel/network.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -63,6 +60,10 @@ typedef struct bevel_model_info {
     const char *const *keys; /* that a request must have */
     bool weighted;           /* a request must have weights */
     bool ignores_weights;    /* it may have them, to no effect. With neither, it must have none */
+    /* The network's outputs, which lie side by side in a sample's scores. */
+    int64_t result_count;
+    const bevel_port *results;
+    const bevel_network *network; /* for bevel_network_summary and the like */
 } bevel_model_info;
 
 /* What a request must have, and the number of scores for each sample. */
@@ -70,7 +71,7 @@ BEVEL_API const bevel_model_info *bevel_model_describe(const bevel_model *model)
 
 typedef struct bevel_request {
     size_t size;
-    const bevel_tensor *dense; /* float [samples, dense_width] */
+    const bevel_tensor *dense; /* float [samples, dense_width]; with a width of 0, also NULL */
     /* The name of each of the batch's keys. Their order is free, and others may be among them. */
     const char *const *keys;
     /* Each of the model's keys has a bag for each sample, unless there are inverse indices. */
@@ -84,7 +85,8 @@ static inline bevel_request bevel_request_of(const bevel_tensor *dense, const ch
 }
 
 /* `out` is float [samples, outputs], or with one output also [samples]. A refused call leaves it
- * alone. A sample with a NaN or an infinity scores NaN. `bad_ids` may be NULL.
+ * alone. A NaN or an infinity harms no other sample, and in a DLRM scores NaN. `bad_ids` may be
+ * NULL.
  *
  * Once a context has scored a request, it allocates nothing for another of the same sizes. */
 BEVEL_API bevel_status bevel_model_score(bevel_context *context, const bevel_model *model,
@@ -107,9 +109,14 @@ BEVEL_API void bevel_request_close(const bevel_request *request);
 
 /* ---- Writing a model ---- */
 
-#define BEVEL_MAX_MODEL_WIDTH (1 << 20) /* of x, and of a layer's input and output */
+#define BEVEL_MAX_MODEL_WIDTH (1 << 20) /* of an input, a DLRM's x and layers, and the scores */
 #define BEVEL_MAX_MODEL_PARTS (1 << 16) /* tables, features, or layers of one list */
 
+/* A DLRM can be given as its layers. A ReLU follows each layer of the bottom and the top but the
+ * very last, so scores are logits.
+ *
+ *     x = [bottom(dense), a pooled row for each feature]       all of one width
+ *     scores = top(interaction(x)) */
 typedef enum bevel_interaction {
     /* The bottom's output, then the dot product of each two rows i < j of x, i changing slowest. */
     BEVEL_INTERACTION_DOT = 0,
@@ -119,7 +126,8 @@ typedef enum bevel_interaction {
 
 typedef struct bevel_model_layer {
     size_t size;
-    /* [outputs, inputs]: int8, or float, which is saved as int8 with a scale for each output. */
+    /* [outputs, inputs]: int8, or float, which is saved as int8 with a scale for each output. The
+     * first layer stays float, and so does one with a column that rounding would lose. */
     bevel_tensor weight;
     const bevel_tensor *scales; /* float [outputs] for int8, and otherwise NULL */
     const bevel_tensor *bias;   /* float [outputs], or NULL */
@@ -133,15 +141,15 @@ static inline bevel_model_layer bevel_model_layer_of(bevel_tensor weight,
 
 typedef struct bevel_model_feature {
     size_t size;
-    const char *key;   /* its own: no two features have the same */
-    const char *table; /* features may share one */
-    int32_t pooling;   /* BEVEL_POOL_SUM or BEVEL_POOL_MEAN */
+    const char *key, *table; /* features may share either */
+    int32_t pooling;         /* a bevel_pooling. A DLRM's features are pooled */
+    bool ignores_weights;    /* though the model is weighted. An unpooled feature always does */
+    int64_t padding;         /* a row that is left out, also from a mean's count; or negative */
 } bevel_model_feature;
 
 static inline bevel_model_feature bevel_model_feature_of(const char *key, const char *table,
                                                          bevel_pooling pooling) {
-    bevel_model_feature feature = {BEVEL_SIZE_THROUGH(bevel_model_feature, pooling), key, table,
-                                   pooling};
+    bevel_model_feature feature = {sizeof feature, key, table, pooling, false, -1};
     return feature;
 }
 
@@ -170,7 +178,7 @@ typedef struct bevel_model_parts {
     size_t size;
     const bevel_table *tables; /* with names; they are saved in the type that they have */
     int64_t table_count;
-    const bevel_model_feature *features; /* in the order of x */
+    const bevel_model_feature *features; /* in the order of x, or of "pooled" */
     int64_t feature_count;
     const bevel_id_map *maps;
     int64_t map_count;
@@ -181,12 +189,23 @@ typedef struct bevel_model_parts {
     /* Whether training applied a batch's weights, or ignored them, as TorchRec does by default.
      * With neither, a request that has weights is refused. */
     bool weighted, ignores_weights;
+    /* In place of a DLRM's layers; or NULL. It runs on a few samples at a time, so it must treat
+     * each alone. Its outputs are float32 [samples, fixed sizes...], and its inputs are any of
+     * these:
+     *
+     *     "dense"                  float32 [samples, dense_width]
+     *     "pooled"                 float32 [samples, width]: the pooled features, side by side
+     *     "rows.N"                 float32 [ids, width]: feature N, which is not pooled
+     *     "lengths.KEY"            int64 [samples]
+     *     "offsets.KEY"            int64 [samples + 1]
+     *     "ids.KEY", "weights.KEY" int64 and float32 [ids], as the request has them */
+    const bevel_network *network;
 } bevel_model_parts;
 
 static inline bevel_model_parts bevel_model_parts_of(const bevel_table *tables, int64_t table_count,
                                                      const bevel_model_feature *features,
                                                      int64_t feature_count) {
-    bevel_model_parts parts = {BEVEL_SIZE_THROUGH(bevel_model_parts, ignores_weights),
+    bevel_model_parts parts = {sizeof parts,
                                tables,
                                table_count,
                                features,
@@ -201,7 +220,8 @@ static inline bevel_model_parts bevel_model_parts_of(const bevel_table *tables, 
                                0,
                                BEVEL_INTERACTION_DOT,
                                false,
-                               false};
+                               false,
+                               NULL};
     return parts;
 }
 

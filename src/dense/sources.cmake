@@ -1,5 +1,5 @@
 bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c conv_weights.c depthwise.c
-  elementwise.c grid_sample.c kernels/elementwise_types.c lines.c matmul.c panels.c pool.c recurrent.c
+  elementwise.c grid_sample.c interaction.c kernels/elementwise_types.c lines.c matmul.c panels.c pool.c recurrent.c
   resample.c winograd.c)
 
 bevel_kernels(attention_kernel
@@ -8,6 +8,9 @@ bevel_kernels(attention_kernel
 bevel_kernels(float_depthwise_kernel
   dense/kernels/depthwise_reference.c scalar
   dense/kernels/depthwise.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(interaction_kernels
+  dense/kernels/interaction_reference.c scalar
+  dense/kernels/interaction.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(matmul_kernel
   dense/kernels/matmul_reference.c scalar
   dense/kernels/matmul.c ${BEVEL_VECTOR_TIERS})

@@ -25,6 +25,9 @@
  * its own. So a file can describe no cycle, and no use of an edge outside its scope. */
 #pragma once
 
+#include "io/file.h"
+#include "io/format.h"
+#include "io/save.h"
 #include "network/graph.h"
 
 #define BV_NETWORK_VERSION "1"
@@ -34,8 +37,21 @@
 
 enum { BV_WEIGHTS_NAME_SIZE = 40 };
 
+static inline bool bv_is_network_tensor(const char *name) {
+    return strcmp(name, BV_DESCRIPTION_TENSOR) == 0 ||
+           bv_starts_with(name, BV_NETWORK_TENSORS "weights.");
+}
+
 /* Fills an empty network, and finishes it. */
 bevel_status bv_load_network(bevel_context *context, const char *path, bevel_network *network);
+
+/* For a network among the tensors of another kind of file, which says what version it has. This
+ * copies the weights, and counts their bytes as progress. */
+bevel_status bv_read_network(bevel_context *context, const bevel_file *file,
+                             bv_read_progress *progress, bevel_network *network);
+/* Its tensors, in the context's scratch, and no metadata. They borrow the network's weights. */
+bevel_status bv_network_contents(bevel_context *context, const bevel_network *network,
+                                 bv_file_contents *contents);
 
 /* ---- constants.c ---- */
 

@@ -19,6 +19,8 @@ typedef struct mapped_weights {
 typedef struct network_loader {
     bevel_context *context;
     bevel_network *network;
+    const bevel_file *file;
+    bv_read_progress *progress;   /* only where the weights are copied */
     const char *begin, *at, *end; /* of a copy of the description */
     mapped_weights *weights;
     const char **kinds;
@@ -327,23 +329,34 @@ static bevel_status take_report(network_loader *l) {
 /* ---- The file ---- */
 
 static bevel_status find_bytes(const network_loader *l, const char *name, mapped_weights *found) {
-    const bevel_tensor *tensor = bevel_file_find(l->network->file, name);
+    const bevel_tensor *tensor = bevel_file_find(l->file, name);
     if (!tensor)
         return BV_FAIL(l->context, BEVEL_ERROR_VALUE, "its tensor '%s' is missing", name);
     *found = (mapped_weights){tensor->data, bv_dense_bytes(tensor)};
     return BEVEL_OK;
 }
 
+/* The blob keeps its one user, and so lasts as long as the network. */
+static bevel_status copy_weights(const network_loader *l, mapped_weights *weights) {
+    bv_blob *blob;
+    BV_TRY(bv_new_blob(l->context, l->network, weights->bytes, &blob));
+    BV_TRY(
+        bv_file_read(l->context, l->file, weights->data, weights->bytes, blob->data, l->progress));
+    weights->data = blob->data;
+    return BEVEL_OK;
+}
+
 static bevel_status find_weights(network_loader *l) {
     int64_t total = 0;
-    BV_TRY(take_number(l, 0, l->network->file->header.tensor_count, "number of tensors",
-                       &l->weights_count));
+    BV_TRY(take_number(l, 0, l->file->header.tensor_count, "number of tensors", &l->weights_count));
     BV_TRY(bv_scratch_take(l->context, l->weights_count, sizeof *l->weights, &l->weights));
     for (int64_t i = 0; i < l->weights_count; i++) {
         char name[BV_WEIGHTS_NAME_SIZE];
         snprintf(name, sizeof name, BV_WEIGHTS_TENSOR, i);
         BV_TRY(find_bytes(l, name, &l->weights[i]));
         total += l->weights[i].bytes;
+        if (l->progress)
+            BV_TRY(copy_weights(l, &l->weights[i]));
     }
     /* Mapped pages can be dropped, so only the caller's own limit applies. */
     return l->network->options.memory_limit > 0
@@ -359,7 +372,7 @@ static bevel_status read_description(network_loader *l) {
     const int64_t bytes = description.bytes, most_edges = bv_min(bytes, BV_MOST_EDGES);
     BV_TRY(bv_check_network_memory(l->context, l->network, 0, bytes));
     BV_TRY(bv_scratch_take(l->context, bytes, 1, &copy));
-    BV_TRY(bv_file_read(l->context, l->network->file, description.data, bytes, copy, NULL));
+    BV_TRY(bv_file_read(l->context, l->file, description.data, bytes, copy, l->progress));
     l->begin = l->at = copy;
     l->end = copy + bytes;
     BV_TRY(bv_scratch_take(l->context, most_edges, sizeof(bv_edge *), &l->stack));
@@ -382,7 +395,7 @@ static bevel_status verify_tables(const network_loader *l) {
     for (const mapped_weights *w = l->weights; w < l->weights + l->weights_count; w++) {
         if (w->is_read_whole || (w->bytes > LARGEST_VERIFIED_TABLE && !l->network->options.verify))
             continue;
-        BV_TRY(bv_file_read(l->context, l->network->file, w->data, w->bytes, NULL, NULL));
+        BV_TRY(bv_file_read(l->context, l->file, w->data, w->bytes, NULL, NULL));
         bv_os_advise(bv_pages_around(w->data, w->bytes), BV_ADVISE_DROP);
     }
     return BEVEL_OK;
@@ -398,13 +411,13 @@ static bevel_status read_weights(const network_loader *l) {
             continue;
         for (; next < end && next->is_read_whole && next->data == first->data + bytes; next++)
             bytes += next->bytes;
-        BV_TRY(bv_file_read(l->context, l->network->file, first->data, bytes, NULL, NULL));
+        BV_TRY(bv_file_read(l->context, l->file, first->data, bytes, NULL, NULL));
     }
     return BEVEL_OK;
 }
 
 static bevel_status load(bevel_context *context, bevel_network *network) {
-    network_loader loader = {context, network};
+    network_loader loader = {context, network, network->file};
     BV_TRY(bv_check_file_kind(context, network->file, BV_FILE_OF_NETWORK, BV_NETWORK_VERSION));
     BV_TRY(read_description(&loader));
     BV_TRY(verify_tables(&loader));
@@ -417,4 +430,10 @@ bevel_status bv_load_network(bevel_context *context, const char *path, bevel_net
     const bevel_status status = load(context, network);
     bv_file_end_reading(network->file);
     return bv_blame_file(context, status, path);
+}
+
+bevel_status bv_read_network(bevel_context *context, const bevel_file *file,
+                             bv_read_progress *progress, bevel_network *network) {
+    BV_TRY(read_description(&(network_loader){context, network, file, progress}));
+    return bv_network_finish(context, network);
 }

@@ -372,6 +372,67 @@ static bevel_status plan_rows(bv_planner *p, const bv_node *node, bv_value *in, 
     return BEVEL_OK;
 }
 
+/* ---- Nodes that pick tokens, such as the last of each history ---- */
+
+static bevel_status run_marks(bevel_context *context, const void *plan, const bv_view *operands,
+                              void *scratch) {
+    const int64_t tokens = operands[1].shape[1];
+    memset(operands[1].data, false, operands[1].count);
+    for (int64_t sample = 0; sample < operands[1].shape[0]; sample++) {
+        const bv_token_span span = ((const bv_jagged_tokens *)operands[0].data)[sample].span;
+        memset(operands[1].data + sample * tokens + span.begin, true, span.end - span.begin);
+    }
+    return BEVEL_OK;
+}
+
+static bevel_status run_all(bevel_context *context, const void *plan, const bv_view *operands,
+                            void *scratch) {
+    *operands[1].data = (char)!memchr(operands[0].data, false, operands[0].count);
+    return BEVEL_OK;
+}
+
+/* The last axis along which the data decide what it picks, or -1 for any other node. */
+static int64_t last_picked_axis(const bv_node *node, const bv_value *in) {
+    const int ndim = in->view.ndim;
+    if (!is_among(node, " Gather GatherElements GatherND PaddedToJagged ") || bv_is_known(&in[1]))
+        return -1;
+    const int64_t axis = bv_clamp(bv_int_attribute(node, "axis", 0), -ndim, ndim);
+    if (bv_is_kind(node, "Gather"))
+        return axis < 0 ? axis + ndim : axis;
+    if (bv_is_kind(node, "GatherND") && in[1].view.ndim > 0)
+        return bv_clamp(bv_int_attribute(node, "batch_dims", 0), 0, ndim) +
+               in[1].view.shape[in[1].view.ndim - 1] - 1;
+    return bv_is_kind(node, "PaddedToJagged") ? 1 : ndim;
+}
+
+/* The node first picks from marks that say which tokens are live. */
+static bevel_status plan_picks(bv_planner *p, const bv_node *node, bv_value *in, bv_token_axes axes,
+                               int64_t last_axis, bv_value *out) {
+    const bv_live_tokens *live = bv_live_tokens_of(in);
+    bv_value marks[2] = {[1] = in[1]}, picked, flag;
+    bv_view spread = in->view;
+    const char *are_live;
+    BV_TRY(bv_new_value(p, BV_BOOL, 2, (int64_t[]){live->samples, live->tokens}, NULL, marks));
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_marks, BV_OPERANDS(&live->spans, marks)}));
+    spread.type = BV_BOOL;
+    for (int d = 0; d < spread.ndim; d++) {
+        spread.strides[d] = d == axes.token ? 1 : d == axes.sample ? live->tokens : 0;
+        spread.shape[d] = d <= last_axis || spread.strides[d] ? spread.shape[d] : 1;
+    }
+    resize(&spread, axes, live->samples, live->tokens);
+    marks->view = spread;
+    BV_TRY(node->kind->plan(p, node, marks, &picked));
+    BV_TRY(bv_in_order(p, &picked, NULL, &picked));
+    BV_TRY(bv_new_value(p, BV_BOOL, 0, NULL, NULL, &flag));
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_all, BV_OPERANDS(&picked, &flag)}));
+    BV_TRY(bv_contents(p, &flag, &are_live));
+    bv_padding_of(p)->failed_a_check |= !*are_live;
+    if (!*are_live)
+        return BV_PADDING_IS_SEEN(p);
+    BV_TRY(scatter(p, false, in));
+    return node->kind->plan(p, node, in, out);
+}
+
 /* A Reshape would copy all the rows of a broadcast, as of the keys that grouped heads share. */
 static bevel_status copy_repeats(bv_planner *p, bv_value *x) {
     bool repeats = false;
@@ -407,6 +468,9 @@ bevel_status bv_plan_on_live_rows(bv_planner *p, const bv_node *node, const bv_v
     for (int i = lead; i < node->input_count; i++)
         if (padded_rows_of(&in[i]) && is_exact(&in[i]))
             BV_TRY(scatter(p, false, &operands[i]));
+    const int64_t last_axis = padded_rows_of(operands) ? last_picked_axis(node, operands) : -1;
+    if (last_axis >= 0 && find_token_axes(operands, &axes))
+        return plan_picks(p, node, operands, axes, last_axis, out);
     if (bv_is_kind(node, "Reshape") && padded_rows_of(operands))
         BV_TRY(copy_repeats(p, operands));
     return node->kind->plan(p, node, operands, out);

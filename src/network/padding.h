@@ -4,7 +4,8 @@
  * live, and copies their rows together. Its result is a padded value: its view is that of all the
  * rows, so shapes, reshapes, slices and transpositions go on as ever, but its storage holds only
  * the live ones. Nodes that treat each token alone are planned on those rows, and so is attention,
- * once it has checked that its mask hides the others.
+ * once it has checked that its mask hides the others. A gather checks that it picks live tokens.
+ * A JaggedToPadded node gives a padded value too, whose live tokens are the jagged rows.
  *
  * Any other step that would read a padded value fails the plan, which the planner then makes
  * again, skipping less. So nothing is skipped that an output depends on, whatever the graph. */
@@ -24,13 +25,14 @@ typedef struct bv_padding_state {
     bool is_asked; /* outputs may be zero at hidden tokens */
     bool has_skipped, has_skipped_first;
     bool failed_a_check; /* of the data, which other inputs of these shapes may pass */
+    struct bv_live_tokens *last_jagged; /* or NULL */
 } bv_padding_state;
 
 /* One span of each sample. Hidden tokens inside it are computed. */
 typedef struct bv_live_tokens {
     int64_t samples, tokens, rows;
     bv_value spans;  /* a bv_jagged_tokens for each sample */
-    bv_value hidden; /* boolean [samples][tokens] */
+    bv_value hidden; /* boolean [samples][tokens]; left out if only the skipped ones are */
     bool has_first_tokens;
     bv_value checked[2]; /* the biases of the last self-attention, which hide the other tokens */
 } bv_live_tokens;

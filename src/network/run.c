@@ -1,4 +1,6 @@
 /* bevel_network_run: checks the inputs, finds or makes their plan, and runs it. */
+#include "network/run.h"
+
 #include <stdio.h>
 
 #include "core/copy.h"
@@ -13,10 +15,15 @@ typedef struct runner {
     struct bv_arena arena;
     uint64_t runs;
     bv_network_plan plans[MOST_PLANS];
+    /* Another runner, or NULL, for the networks that the library runs as a part of other calls. So
+     * the caller's outputs stay, and may be the inputs of such a call. */
+    bv_cache *inner;
 } runner;
 
 static void destroy_runner(bevel_context *context, bv_cache *cache) {
     runner *r = (runner *)cache;
+    if (r->inner)
+        r->inner->destroy(context, r->inner);
     for (int i = 0; i < MOST_PLANS; i++)
         bv_free_stack(&r->plans[i].memory);
     if (r->arena.data) {
@@ -26,15 +33,15 @@ static void destroy_runner(bevel_context *context, bv_cache *cache) {
     context->allocator.release(context->allocator.user, r);
 }
 
-static bevel_status runner_of(bevel_context *context, runner **r) {
-    if (!context->networks) {
+static bevel_status runner_in(bevel_context *context, bv_cache **cache, runner **r) {
+    if (!*cache) {
         BV_TRY(bv_allocate(context, sizeof **r, r));
         **r = (runner){.cache = {destroy_runner}};
         for (int i = 0; i < MOST_PLANS; i++)
             (*r)->plans[i].memory.allocator = context->allocator;
-        context->networks = &(*r)->cache;
+        *cache = &(*r)->cache;
     }
-    *r = (runner *)context->networks;
+    *r = (runner *)*cache;
     return BEVEL_OK;
 }
 
@@ -114,7 +121,7 @@ bevel_status bv_read_network_inputs(bevel_context *context, const bevel_network 
                                     bv_view **inputs) {
     const int64_t expected = network->graph.inputs.count;
     runner *r;
-    BV_TRY(runner_of(context, &r));
+    BV_TRY(runner_in(context, &context->networks, &r));
     BV_TRY(bv_check_list(context, given, count, BV_MOST_EDGES, "inputs"));
     BV_TRY(bv_scratch_take_zeroed(context, expected, sizeof **inputs, inputs));
     for (int64_t i = 0; i < count; i++) {
@@ -177,19 +184,10 @@ static bevel_status run_planned(bevel_context *context, runner *r, const bv_exec
     return BEVEL_OK;
 }
 
-static bevel_status run_network(bevel_context *context, const bevel_network *network,
-                                const bevel_named_tensor *given, int64_t count,
-                                const bevel_named_tensor **outputs, double *seconds) {
-    if (outputs)
-        *outputs = NULL;
-    runner *r;
-    bv_view *inputs;
+static bevel_status run_on(bevel_context *context, runner *r, const bevel_network *network,
+                           const bv_view *inputs, const bevel_named_tensor **outputs,
+                           double *seconds) {
     bv_network_plan *plan;
-    BV_CALL(context);
-    BV_TRY(bv_require(context, network, "network"));
-    BV_TRY(bv_require(context, outputs, "outputs"));
-    BV_TRY(runner_of(context, &r));
-    BV_TRY(bv_read_network_inputs(context, network, given, count, &inputs));
     const bv_execution run = {network, inputs, &r->arena, seconds};
     BV_TRY(run_planned(context, r, &run, &plan));
     for (int64_t i = 0; i < network->graph.outputs.count; i++) {
@@ -203,6 +201,29 @@ static bevel_status run_network(bevel_context *context, const bevel_network *net
     }
     *outputs = plan->results;
     return BEVEL_OK;
+}
+
+bevel_status bv_run_inner_network(bevel_context *context, const bevel_network *network,
+                                  const bv_view *inputs, const bevel_named_tensor **outputs) {
+    runner *r;
+    BV_TRY(runner_in(context, &context->networks, &r));
+    BV_TRY(runner_in(context, &r->inner, &r));
+    return run_on(context, r, network, inputs, outputs, NULL);
+}
+
+static bevel_status run_network(bevel_context *context, const bevel_network *network,
+                                const bevel_named_tensor *given, int64_t count,
+                                const bevel_named_tensor **outputs, double *seconds) {
+    if (outputs)
+        *outputs = NULL;
+    runner *r;
+    bv_view *inputs;
+    BV_CALL(context);
+    BV_TRY(bv_require(context, network, "network"));
+    BV_TRY(bv_require(context, outputs, "outputs"));
+    BV_TRY(runner_in(context, &context->networks, &r));
+    BV_TRY(bv_read_network_inputs(context, network, given, count, &inputs));
+    return run_on(context, r, network, inputs, outputs, seconds);
 }
 
 bevel_status bevel_network_run(bevel_context *context, const bevel_network *network,

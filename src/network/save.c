@@ -228,7 +228,7 @@ static bevel_status place_weights(bevel_context *context, network_writer *w) {
     const bv_weights_span *spans = w->constants.spans;
     BV_TRY(bv_scratch_take(context, count, sizeof *w->places, &w->places));
     BV_TRY(bv_scratch_take(context, count + 2, sizeof *w->tensors, &w->tensors));
-    BV_TRY(bv_scratch_take(context, count + 1, sizeof *w->tensor_bytes, &w->tensor_bytes));
+    BV_TRY(bv_scratch_take(context, count + 2, sizeof *w->tensor_bytes, &w->tensor_bytes));
     BV_TRY(add_weights(context, w, NULL, 0));
     for (int64_t i = 0; i < count; i++) {
         const int64_t bytes = spans[i].end - spans[i].begin;
@@ -254,20 +254,31 @@ static bool belongs_to_network(const bevel_file *old, const char *name, bool is_
                           is_tensor ? BV_NETWORK_TENSORS : bv_file_kind_key(BV_FILE_OF_NETWORK));
 }
 
-bevel_status bevel_network_save(bevel_context *context, const bevel_network *network,
-                                const char *path) {
-    static const bv_save_rules rules = {BV_FILE_OF_NETWORK, belongs_to_network, NULL};
+bevel_status bv_network_contents(bevel_context *context, const bevel_network *network,
+                                 bv_file_contents *contents) {
     network_writer w = {network};
-    BV_CALL(context);
-    BV_TRY(bv_require(context, network, "network"));
     if (network->file) /* new checksums must not vouch for a damaged table */
         BV_TRY(bevel_file_verify(context, network->file, NULL));
     BV_TRY(bv_list_constants(context, network, &w.constants));
     BV_TRY(place_weights(context, &w));
     BV_TRY(describe(context, &w));
-    w.tensors[w.tensor_count] = (bevel_named_tensor){
-        BV_DESCRIPTION_TENSOR, bevel_dense(w.bytes, BEVEL_UINT8, 1, &w.length)};
+    int64_t *length = &w.tensor_bytes[w.tensor_count];
+    *length = w.length;
+    w.tensors[w.tensor_count] =
+        (bevel_named_tensor){BV_DESCRIPTION_TENSOR, bevel_dense(w.bytes, BEVEL_UINT8, 1, length)};
+    *contents = (bv_file_contents){.tensors = w.tensors, .tensor_count = w.tensor_count + 1};
+    return BEVEL_OK;
+}
+
+bevel_status bevel_network_save(bevel_context *context, const bevel_network *network,
+                                const char *path) {
+    static const bv_save_rules rules = {BV_FILE_OF_NETWORK, belongs_to_network, NULL};
+    bv_file_contents contents;
+    BV_CALL(context);
+    BV_TRY(bv_require(context, network, "network"));
+    BV_TRY(bv_network_contents(context, network, &contents));
     const bevel_metadata version = {bv_file_kind_key(BV_FILE_OF_NETWORK), BV_NETWORK_VERSION};
-    return bv_save(context, path, &(bv_file_contents){w.tensors, &version, w.tensor_count + 1, 1},
-                   &rules);
+    contents.metadata = &version;
+    contents.metadata_count = 1;
+    return bv_save(context, path, &contents, &rules);
 }

@@ -43,14 +43,21 @@ bevel_status bv_get_number(bevel_context *context, const bevel_file *file, bv_en
 }
 
 bevel_status bv_get_choice(bevel_context *context, const bevel_file *file, bv_entry_name key,
-                           const char *const words[2], int32_t *choice) {
+                           const char *const *words, int32_t *choice) {
     const char *text;
     BV_TRY(bv_get_text(context, file, key, &text));
-    *choice = strcmp(text, words[0]) != 0;
-    if (strcmp(text, words[*choice]) == 0)
-        return BEVEL_OK;
-    return BV_FAIL(context, BEVEL_ERROR_VALUE, "the metadata '%s' is '%.40s', expected %s or %s",
-                   key.text, text, words[0], words[1]);
+    char expected[sizeof(bv_entry_name)] = "";
+    for (*choice = 0; words[*choice]; ++*choice)
+        if (strcmp(text, words[*choice]) == 0)
+            return BEVEL_OK;
+    for (int i = 0; words[i]; i++)
+        snprintf(expected + strlen(expected), sizeof expected - strlen(expected), "%s%s",
+                 i == 0         ? ""
+                 : words[i + 1] ? ", "
+                                : " or ",
+                 words[i]);
+    return BV_FAIL(context, BEVEL_ERROR_VALUE, "the metadata '%s' is '%.40s', expected %s",
+                   key.text, text, expected);
 }
 
 bevel_status bv_take_entries(bevel_context *context, int64_t tensors, int64_t metadata,

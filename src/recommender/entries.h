@@ -18,9 +18,9 @@ bevel_status bv_get_text(bevel_context *context, const bevel_file *file, bv_entr
                          const char **text);
 bevel_status bv_get_number(bevel_context *context, const bevel_file *file, bv_entry_name key,
                            int64_t low, int64_t high, int64_t *number);
-/* Which of two words. */
+/* Which of some words, whose list ends with NULL. */
 bevel_status bv_get_choice(bevel_context *context, const bevel_file *file, bv_entry_name key,
-                           const char *const words[2], int32_t *choice);
+                           const char *const *words, int32_t *choice);
 
 /* ---- Writing ---- */
 

@@ -14,10 +14,15 @@ bevel_status bv_read_request(bevel_context *context, const bevel_request *given,
     BV_TRY(bv_require(context, given, "request"));
     BV_TRY(bv_read_options(context, given, "request", &request));
     BV_TRY(bv_read_batch(context, request.batch, false, &r->batch));
-    BV_TRY(bv_view_of(context, request.dense, "dense", BV_FLOATS, &r->dense));
-    BV_TRY(bv_expect_ndim(context, &r->dense, 2, "[samples, features]"));
+    if (request.dense) {
+        BV_TRY(bv_view_of(context, request.dense, "dense", BV_FLOATS, &r->dense));
+        BV_TRY(bv_expect_ndim(context, &r->dense, 2, "[samples, features]"));
+    }
     r->dense_tensor = request.dense;
-    r->samples = r->dense.shape[0];
+    r->samples = request.dense            ? r->dense.shape[0]
+                 : r->batch.inverse.name  ? r->batch.samples
+                 : r->batch.key_count > 0 ? bv_bags_of(&r->batch, 0)
+                                          : 0;
     r->keys = request.keys;
     for (int64_t i = 0; i < r->batch.key_count; i++)
         BV_TRY(bv_require(context, r->keys ? r->keys[i] : NULL, "a key's name"));
@@ -60,13 +65,14 @@ static bevel_status save(bevel_context *context, const char *path, const bv_mode
         even &= bv_index_at(&strides, key) == bv_index_at(&strides, 0);
     }
 
-    const int64_t inverse_shape[] = {b->key_count, r->samples};
+    const int64_t inverse_shape[] = {b->key_count, r->samples}, no_dense[] = {r->samples, 0};
     const struct {
         const char *name;
         bool present;
         bevel_tensor tensor;
     } tensors[] = {
-        {"dense", true, *r->dense_tensor},
+        {"dense", true,
+         r->dense_tensor ? *r->dense_tensor : bevel_dense(NULL, BEVEL_FLOAT32, 2, no_dense)},
         {"ids", true, tensor_of(&b->ids, 1, &b->ids.count)},
         {"lengths", true, tensor_of(&lengths, 1, &lengths.count)},
         {"weights", b->weighted, bevel_dense(b->weights, BEVEL_FLOAT32, 1, &b->ids.count)},

@@ -5,9 +5,9 @@
 #include "embedding/batch.h"
 
 typedef struct bv_model_request {
-    const bevel_tensor *dense_tensor;
+    const bevel_tensor *dense_tensor; /* or NULL */
     bv_view dense;
-    int64_t samples;
+    int64_t samples; /* without dense features or inverse indices, the bags of the first key */
     const char *const *keys;
     bv_keyed_batch batch;
 } bv_model_request;

@@ -1,6 +1,3 @@
-bevel_sources(entries.c format.c gather.c open.c parts.c request.c save.c score.c)
+bevel_sources(dlrm.c dlrm_graph.c entries.c format.c gather.c open.c parts.c request.c save.c
+  score.c wiring.c)
 bevel_sources(id_map.c store.c tables.c)
-
-bevel_kernels(interaction_kernels
-  recommender/kernels/interaction_reference.c scalar
-  recommender/kernels/interaction.c ${BEVEL_VECTOR_TIERS})

@@ -23,8 +23,10 @@ bevel_status bv_take_model_tables(bevel_context *context, bv_model_tables *t) {
 
 /* ---- Checks ---- */
 
-bevel_status bv_index_distinct_names(bevel_context *context, const void *items, int64_t count,
-                                     size_t item_size, const char *what, bv_name_pointer **index) {
+/* Sorts `count` names, `item_size` bytes apart, which must be there and differ. */
+static bevel_status index_distinct_names(bevel_context *context, const void *items, int64_t count,
+                                         size_t item_size, const char *what,
+                                         bv_name_pointer **index) {
     for (int64_t i = 0; i < count; i++)
         BV_TRY(bv_require(context, *(bv_name_pointer)((const char *)items + i * item_size), what));
     BV_TRY(bv_scratch_take(context, count, sizeof **index, index));
@@ -75,10 +77,10 @@ bevel_status bv_check_model_tables(bevel_context *context, bv_model_tables *t) {
         t->names[i] = table.given.name;
         t->dims[i] = table.format.dim;
     }
-    BV_TRY(bv_index_distinct_names(context, t->names, t->count, sizeof *t->names, "a table's name",
-                                   &t->name_index));
-    BV_TRY(bv_index_distinct_names(context, &t->maps->table, t->map_count, sizeof *t->maps,
-                                   "a map's table", &mapped));
+    BV_TRY(index_distinct_names(context, t->names, t->count, sizeof *t->names, "a table's name",
+                                &t->name_index));
+    BV_TRY(index_distinct_names(context, &t->maps->table, t->map_count, sizeof *t->maps,
+                                "a map's table", &mapped));
     for (int64_t i = 0; i < t->map_count; i++)
         BV_TRY(bv_blame(context, check_map_shape(context, t, i), "the map of", t->maps[i].table));
     for (int64_t i = 0; i < t->count; i++) /* without a map, id 0 would read a shard's first row */

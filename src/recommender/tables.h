@@ -42,7 +42,3 @@ bevel_status bv_sort_maps(bevel_context *context, bv_model_tables *tables);
 
 /* Takes 2 * map_count tensors, and 1 + 2 * map_count entries of metadata. */
 void bv_put_maps(bv_file_entries *entries, const bv_model_tables *tables);
-
-/* Sorts `count` names, `item_size` bytes apart, which must be there and differ. */
-bevel_status bv_index_distinct_names(bevel_context *context, const void *items, int64_t count,
-                                     size_t item_size, const char *what, bv_name_pointer **index);

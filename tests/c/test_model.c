@@ -7,8 +7,8 @@
 
 #include "../fuzz/read_model.h"
 #include "core/context.h"
+#include "dense/kernels/interaction.h"
 #include "dispatch/interaction_kernels.h"
-#include "recommender/kernels/interaction.h"
 
 enum { DENSE = 3, DIM = 32, ROWS = 50, FEATURES = 3, WIDTH = (1 + FEATURES) * DIM, HIDDEN = 64 };
 enum { SAMPLES = 400 /* more than a chunk on two threads */, BAG = 2 };
@@ -104,9 +104,14 @@ static void a_second_request_allocates_nothing(void **state) {
         assert_ok(score(context, model, SAMPLES, scores));
         const int warm = b.made;
         assert_true(warm > cold);
-        for (int64_t samples = SAMPLES; samples > 0; samples /= 4)
-            assert_ok(score(context, model, samples, scores));
+        assert_ok(score(context, model, SAMPLES, scores));
         assert_int_equal(b.made, warm);
+        for (int round = 0; round < 2; round++) { /* each size has its plan after the first */
+            const int before = b.made;
+            for (int64_t samples = SAMPLES; samples > 0; samples /= 4)
+                assert_ok(score(context, model, samples, scores));
+            assert_true(round == 0 || b.made == before);
+        }
         bevel_context_destroy(context);
         bevel_model_close(model);
     }
@@ -199,7 +204,7 @@ static void note_progress(void *user, int64_t done, int64_t total) {
 }
 
 static void progress_rises_to_the_bytes_that_are_loaded(void **state) {
-    enum { LAYERS = DIM * DENSE + DIM + 6, TABLE = ROWS * DIM * 4, MAP = 2 * ROWS * 8 };
+    enum { LAYERS = DIM * DENSE * 4 + DIM + 6, TABLE = ROWS * DIM * 4, MAP = 2 * ROWS * 8 };
     assert_ok(save_model(*state, BEVEL_INTERACTION_DOT));
     for (int32_t tables = BEVEL_TABLES_COPY; tables <= BEVEL_TABLES_MAP; tables++) {
         reports r = {0};
@@ -322,7 +327,7 @@ static void dot_products_have_the_bits_of_a_plain_loop(void **state) {
     for (int64_t count = 2; count < 40; count += 1 + count / 18)
         for (int64_t dim = 1; dim < 40; dim += 1 + dim / 3) {
             float *out = malloc(count * (count - 1) / 2 * sizeof *out), panel[40 * BV_DOT_PANEL];
-            kernels->dot_pairs(values, count, dim, panel, out);
+            kernels->dot_pairs(values, values + dim, count, dim, panel, out);
             for (int64_t i = 0, at = 0; i < count; i++)
                 for (int64_t j = i + 1; j < count; j++) {
                     float sum = 0;

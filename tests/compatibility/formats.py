@@ -22,6 +22,7 @@ from torch import nn
 
 import bevel.torch
 from bevel import embedding, quantized
+from bevel._graph import Graph
 from bevel.embedding import SGD, Adagrad, Collection, RowwiseAdagrad, Table
 from bevel.jagged import KeyedJagged, Regroup
 
@@ -318,6 +319,23 @@ def write_cross_model(path):
     bevel.model.save(path, tables, features, layers(2, 4), layers(12, 2), cross, **options)
 
 
+def write_network_model(path):
+    graph = Graph()
+    for name, width in ("dense", 2), ("pooled", 4), ("rows.1", 4):
+        graph.add_input(name, "float32", [None, width])
+    graph.add_input("offsets.b", "int64", [None])
+    graph.add_constant("length", np.array(2))
+    graph.add_constant("weights", numbers(2, 4))
+    graph.add_node("JaggedToPadded", ["rows.1", "offsets.b", "length"], ["history"])
+    graph.add_node("MatMul", ["dense", "weights"], ["x"])
+    graph.add_node("CrossInteraction", ["x", "pooled", "x"], ["y"])
+    graph.add_node("DotInteraction", ["y", "pooled"], ["pairs"])
+    graph.add_output("pairs", "float32", [None, 5])
+    graph.add_output("history", "float32", [None, 2, 4])
+    features = [("a", "t", "mean", 2, True), ("b", "t", "none")]
+    bevel.model.save_network(path, {"t": numbers(4, 4)}, features, graph.finish(), weighted=True)
+
+
 def request():
     inverse = ["b", "a"], np.array([[0, 1, 1], [0, 0, 0]])
     batch = KeyedJagged(["b", "a"], [0, 1, 3, 2, 1], [2, 1, 2], numbers(5), [2, 1], inverse)
@@ -440,6 +458,8 @@ FORMATS = {
     "dot-model-1.safetensors": model_format(write_dot_model),
     "cross-model-1.safetensors": model_format(write_cross_model),
     "cross-model-checksums-1.safetensors": model_format(write_cross_model),
+    "cross-model-2.safetensors": model_format(write_cross_model),
+    "network-model-2.safetensors": model_format(write_network_model),
     "batch-1.safetensors": Format(
         lambda: model_format(write_cross_model).make().score(*request()),
         lambda scores: [scores],

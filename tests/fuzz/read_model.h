@@ -4,14 +4,60 @@
 
 #include "read_file.h"
 
-/* ---- A small model of each kind, and a batch for both ---- */
+/* ---- A small model of each kind, and a batch for them all ---- */
 
-enum { SAMPLE_DOT, SAMPLE_CROSS, SAMPLE_BATCH, SAMPLE_FILES };
+enum { SAMPLE_DOT, SAMPLE_CROSS, SAMPLE_NETWORK, SAMPLE_BATCH, SAMPLE_FILES };
 
 static const float sample_values[] = {0.5F, -1, 0.25F, 2, -0.75F, 1, 1.5F, -0.5F, 0, 1.25F, -2, 3};
 
-static inline bevel_status save_sample_model(bevel_context *context, const char *path,
-                                             bevel_interaction interaction) {
+/* It has an input of each kind, and picks a token of a sequence that it does not pad. */
+static inline bevel_network *build_sample_network(bevel_context *context) {
+    static const int64_t shapes[][2] = {{-1, 3}, {-1, 2}, {2, 2}}, length = 4, zero = 0, one = 1;
+    static const struct {
+        const char *kind, *inputs[3], *output;
+        bevel_attribute attribute;
+    } nodes[] = {
+        {"JaggedToPadded", {"rows.1", "offsets.b", "length"}, "x"},
+        {"MatMul", {"x", "w"}, "y"},
+        {"Clip", {"lengths.b", "0", "0"}, "i"},
+        {"Unsqueeze", {"i", "1"}, "j"},
+        {"GatherND", {"y", "j"}, "z", {"batch_dims", BEVEL_ATTRIBUTE_INTS, 1, &one}},
+        {"CrossInteraction", {"z", "pooled", "z"}, "c"},
+        {"DotInteraction", {"c", "pooled"}, "d"},
+    };
+    const bevel_port ports[] = {
+        {"dense", BEVEL_FLOAT32, 2, shapes[0]},    {"pooled", BEVEL_FLOAT32, 2, shapes[1]},
+        {"rows.1", BEVEL_FLOAT32, 2, shapes[1]},   {"offsets.b", BEVEL_INT64, 1, shapes[0]},
+        {"lengths.b", BEVEL_INT64, 1, shapes[0]},  {"ids.a", BEVEL_INT64, 1, shapes[0]},
+        {"weights.a", BEVEL_FLOAT32, 1, shapes[0]}};
+    const bevel_named_tensor constants[] = {
+        {"w", bevel_dense(sample_values, BEVEL_FLOAT32, 2, shapes[2])},
+        {"length", bevel_dense(&length, BEVEL_INT64, 0, NULL)},
+        {"0", bevel_dense(&zero, BEVEL_INT64, 0, NULL)},
+        {"1", bevel_dense(&one, BEVEL_INT64, 1, &one)}};
+    bevel_graph *graph;
+    bevel_network *network = NULL;
+    PROMISE(bevel_graph_create(context, NULL, &graph) == BEVEL_OK);
+    for (size_t i = 0; i < sizeof ports / sizeof *ports; i++)
+        PROMISE(bevel_graph_add_input(context, graph, &ports[i]) == BEVEL_OK);
+    for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
+        PROMISE(bevel_graph_add_constant(context, graph, constants[i].name, &constants[i].tensor) ==
+                BEVEL_OK);
+    for (size_t i = 0; i < sizeof nodes / sizeof *nodes; i++) {
+        bevel_node node = bevel_node_of(nodes[i].kind, nodes[i].inputs, nodes[i].inputs[2] ? 3 : 2,
+                                        &nodes[i].output, 1);
+        node.attributes = &nodes[i].attribute;
+        node.attribute_count = nodes[i].attribute.count;
+        PROMISE(bevel_graph_add_node(context, graph, &node) == BEVEL_OK);
+    }
+    const bevel_port result = {"d", BEVEL_FLOAT32, 2, shapes[0]};
+    PROMISE(bevel_graph_add_output(context, graph, &result) == BEVEL_OK);
+    PROMISE(bevel_graph_add_output(context, graph, &ports[0]) == BEVEL_OK);
+    PROMISE(bevel_graph_finish(context, graph, &network) == BEVEL_OK);
+    return network;
+}
+
+static inline bevel_status save_sample_model(bevel_context *context, const char *path, int kind) {
     static const uint8_t packed[2][5] = {{0x21, 0, 0x3c, 0, 0}, {0xf3, 0, 0x38, 0, 0xbc}};
     static const int64_t raw_ids[] = {1 << 30, -7, 2}, rows[] = {1, BEVEL_ROW_PRUNED, 0}, three = 3;
     static const int64_t shapes[][2] = {{3, 2}, {2, 5}, {2, 3}, {1, 6}, {6, 1}, {2, 6}, {1, 2}};
@@ -21,8 +67,8 @@ static inline bevel_status save_sample_model(bevel_context *context, const char 
                            2)};
     tables[0].name = "floats";
     tables[1].name = "codes";
-    const bevel_model_feature features[] = {bevel_model_feature_of("a", "floats", BEVEL_POOL_SUM),
-                                            bevel_model_feature_of("b", "codes", BEVEL_POOL_MEAN)};
+    bevel_model_feature features[] = {bevel_model_feature_of("a", "floats", BEVEL_POOL_SUM),
+                                      bevel_model_feature_of("b", "codes", BEVEL_POOL_MEAN)};
     const bevel_tensor row_list = bevel_dense(rows, BEVEL_INT64, 1, &three);
     const bevel_id_map map =
         bevel_id_map_of("codes", bevel_dense(raw_ids, BEVEL_INT64, 1, &three), &row_list);
@@ -32,15 +78,26 @@ static inline bevel_status save_sample_model(bevel_context *context, const char 
             bevel_model_layer_of(bevel_dense(sample_values, BEVEL_FLOAT32, 2, shapes[2 + i]), NULL);
     bevel_model_parts parts = bevel_model_parts_of(tables, 2, features, 2);
     parts.maps = &map;
-    parts.map_count = parts.bottom_count = 1;
+    parts.map_count = 1;
+    if (kind == SAMPLE_NETWORK) {
+        bevel_network *network = build_sample_network(context);
+        features[0].padding = 1;
+        features[1].pooling = BEVEL_POOL_NONE;
+        parts.network = network;
+        parts.weighted = features[0].ignores_weights = true;
+        const bevel_status status = bevel_model_save(context, path, &parts);
+        bevel_network_close(network);
+        return status;
+    }
+    parts.bottom_count = 1;
     parts.bottom = layers;
     parts.cross = layers + 1;
     parts.top = layers + 3;
     parts.top_count = 2;
-    parts.interaction = interaction;
-    parts.weighted = interaction == BEVEL_INTERACTION_CROSS;
+    parts.interaction = kind == SAMPLE_CROSS ? BEVEL_INTERACTION_CROSS : BEVEL_INTERACTION_DOT;
+    parts.weighted = kind == SAMPLE_CROSS;
     parts.ignores_weights = !parts.weighted;
-    if (interaction == BEVEL_INTERACTION_CROSS)
+    if (kind == SAMPLE_CROSS)
         parts.cross_count = 2;
     else
         layers[3].weight.shape = shapes[1];
@@ -79,9 +136,8 @@ static inline sample_set open_samples(bevel_context *context, const char *folder
     for (int i = 0; i < SAMPLE_FILES; i++) {
         char path[4096];
         snprintf(path, sizeof path, "%s/sample%d", folder, i);
-        PROMISE((i == SAMPLE_BATCH
-                     ? save_sample_batch(context, path)
-                     : save_sample_model(context, path, (bevel_interaction)i)) == BEVEL_OK);
+        PROMISE((i == SAMPLE_BATCH ? save_sample_batch(context, path)
+                                   : save_sample_model(context, path, i)) == BEVEL_OK);
         PROMISE(bevel_file_open(context, path, NULL, &s.files[i]) == BEVEL_OK);
         PROMISE(i != SAMPLE_CROSS || bevel_model_open(context, path, NULL, &s.model) == BEVEL_OK);
         PROMISE(i != SAMPLE_BATCH || bevel_request_open(context, path, &s.request) == BEVEL_OK);
@@ -202,7 +258,7 @@ static inline void apply_edit(draft *d, const uint8_t edit[4]) {
         t->dtype = dtypes[edit[3] % 7];
         break;
     case 3:
-        t->data[edit[2] % (draft_bytes(t) + 1) % TENSOR_ROOM] = edit[3];
+        t->data[(edit[0] / 8 * 256 + edit[2]) % (draft_bytes(t) + 1) % TENSOR_ROOM] = edit[3];
         break;
     case 4:
         *(edit[3] % 2 ? &t->name : &d->keys[entry]) = NULL;

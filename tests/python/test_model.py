@@ -148,6 +148,33 @@ def test_a_score_depends_on_its_sample_alone(path, kind):
             assert_same(model.score(dense[chosen], batch.select(chosen)), whole[chosen])
 
 
+@pytest.mark.parametrize("folded_into", ["bottom", "top"])
+def test_inputs_of_unlike_sizes_are_not_rounded_together(path, folded_into):
+    parts, (dense, bags) = draw_parts(0), draw_request(60)
+    expected = oracle(parts, dense, bags)
+    if folded_into == "bottom":
+        sizes = np.array([1, 1e4, 0.01, 30, 1e3], np.float32)
+        dense = dense * sizes
+        parts["bottom"][0][0][...] /= sizes
+    else:
+        parts["tables"]["users"] *= 1e3
+        parts["top"][0][0][:, DIM : 2 * DIM] /= 1e3
+    save(path, **parts)
+    assert_near(bevel.Model(path).score(dense, KeyedJagged.from_lists(bags)), expected)
+    arrays = bevel.io.load(path).arrays
+    floats = {name for name in arrays if name.endswith("weight") and arrays[name].dtype != np.int8}
+    assert floats == {"bottom.0.weight", f"{folded_into}.0.weight"}
+
+
+def test_a_relu_does_not_hide_an_infinity(path):
+    parts, (dense, bags) = draw_parts("dot"), draw_request(3)
+    parts["bottom"][0][0][:, 2] = -1
+    dense[1, 2] = np.inf
+    save(path, **parts)
+    scores = bevel.Model(path).score(dense, KeyedJagged.from_lists(bags))
+    assert np.isnan(scores).tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize("weights", ["light", "bell-shaped", "uniform"])
 def test_every_packing_of_deep_layers_is_exact(path, weights):
     """Weights choose their packing, and the number of samples the kernel's way through it."""
@@ -380,7 +407,7 @@ def test_the_safetensors_package_reads_and_rewrites_a_model(model, path):
         ({"map.0.rows": np.array([0, 99])}, "map.0.rows gives the id 2 row 99"),
         ({"bevel.model.top": "1"}, "'top.1.weight', which its metadata does not count"),
         ({"bevel.model.features": "99999999999"}, "'bevel.model.features' is '99999999999'"),
-        ({"bevel.model": "2"}, "format 2: load it with a later Bevel"),
+        ({"bevel.model": "3"}, "format 3: load it with a later Bevel"),
         ({"bevel.model": None}, "not saved as a model"),
     ],
 )

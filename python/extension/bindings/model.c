@@ -10,8 +10,9 @@ const bevel_model *call_model(call *c, PyObject *object, const char *name) {
     return call_handle(c, object, &model_kind);
 }
 
-/* With the model come its keys, its dense features, its outputs, and whether it is weighted. */
-BINDING("tuple[Handle, list[str], int, int, bool | None]")
+/* With the model come its keys, its dense features, its outputs, whether it is weighted, and the
+ * name and width of each result. */
+BINDING("tuple[Handle, list[str], int, int, bool | None, list[tuple[str, int]]]")
 void py_model_open(call *c, file_path path, int32_t tables, int32_t on_bad_id,
                    OPTIONAL const bevel_region_options *memory) {
     bevel_model_options options = bevel_model_defaults();
@@ -29,16 +30,26 @@ void py_model_open(call *c, file_path path, int32_t tables, int32_t on_bad_id,
     call_add_value(c, "L", (long long)info->dense_width);
     call_add_value(c, "L", (long long)info->outputs);
     call_add_value(c, "O", info->weighted ? Py_True : info->ignores_weights ? Py_False : Py_None);
+    call_add_value(c, "[]");
+    for (const bevel_port *port = info->results; port < info->results + info->result_count;
+         port++) {
+        long long width = 1;
+        for (int d = 1; d < port->ndim; d++)
+            width *= port->shape[d];
+        call_append(c, "sL", port->name, width);
+    }
 }
 
-/* Gives the scores, and the number of bad ids. */
+/* Gives the scores, and the number of bad ids. `samples` counts only without dense features. */
 BINDING("tuple[Array, int]")
-void py_model_score(call *c, const bevel_model *model, const bevel_tensor *dense,
+void py_model_score(call *c, const bevel_model *model, OPTIONAL const bevel_tensor *dense,
                     NAMED("a key") const char *const *keys, int64_t keys_count, bevel_batch *batch,
-                    OPTIONAL PyObject *out) {
+                    int64_t samples, OPTIONAL PyObject *out) {
     batch->keys = keys_count;
     const bevel_request request = bevel_request_of(dense, keys, batch);
-    const int64_t shape[] = {dense->ndim == 2 ? dense->shape[0] : 0,
+    const int64_t shape[] = {!dense             ? samples
+                             : dense->ndim == 2 ? dense->shape[0]
+                                                : 0,
                              bevel_model_describe(model)->outputs};
     const bevel_tensor *scores = call_output(c, out, shape[1] == 1 ? 1 : 2, shape, BEVEL_FLOAT32);
     int64_t bad_ids = 0;
@@ -46,8 +57,13 @@ void py_model_score(call *c, const bevel_model *model, const bevel_tensor *dense
     call_add_result(c, c->failed ? NULL : PyLong_FromLongLong(bad_ids));
 }
 
+BINDING("str")
+void py_model_summary(call *c, const bevel_model *model) {
+    py_network_summary(c, bevel_model_describe(model)->network);
+}
+
 BINDING("None")
-void py_request_save(call *c, file_path path, const bevel_tensor *dense,
+void py_request_save(call *c, file_path path, OPTIONAL const bevel_tensor *dense,
                      NAMED("a key") const char *const *keys, int64_t keys_count,
                      bevel_batch *batch) {
     batch->keys = keys_count;
@@ -57,8 +73,12 @@ void py_request_save(call *c, file_path path, const bevel_tensor *dense,
 
 GROUP("ModelFeature")
 bevel_model_feature group_model_feature(call *c, NAMED("a feature's key") const char *key,
-                                        NAMED("a table's name") const char *table, int32_t mode) {
-    return bevel_model_feature_of(key, table, mode);
+                                        NAMED("a table's name") const char *table, int32_t mode,
+                                        int64_t padding, bool ignores_weights) {
+    bevel_model_feature feature = bevel_model_feature_of(key, table, mode);
+    feature.padding = padding;
+    feature.ignores_weights = ignores_weights;
+    return feature;
 }
 
 GROUP("IdMap")
@@ -82,13 +102,14 @@ void py_model_save(call *c, file_path path, const bevel_table *tables, int64_t t
                    const bevel_id_map *maps, int64_t maps_count, const bevel_model_layer *bottom,
                    int64_t bottom_count, const bevel_model_layer *cross, int64_t cross_count,
                    const bevel_model_layer *top, int64_t top_count, int32_t interaction,
-                   OPTIONAL const bool *weighted) {
+                   OPTIONAL const bevel_network *network, OPTIONAL const bool *weighted) {
     bevel_model_parts parts = bevel_model_parts_of(tables, tables_count, features, features_count);
     parts.maps = maps, parts.map_count = maps_count;
     parts.bottom = bottom, parts.bottom_count = bottom_count;
     parts.cross = cross, parts.cross_count = cross_count;
     parts.top = top, parts.top_count = top_count;
     parts.interaction = interaction;
+    parts.network = network;
     parts.weighted = weighted && *weighted;
     parts.ignores_weights = weighted && !*weighted;
     CALL_RUN(c, bevel_model_save(c->context, path, &parts));

@@ -1,5 +1,5 @@
 /* The interactions on the vector layer. Each sum runs along one lane, so all tiers agree. */
-#include "recommender/kernels/interaction.h"
+#include "dense/kernels/interaction.h"
 
 #include "simd/simd.h"
 
@@ -20,30 +20,35 @@ static void fill_panel(const float *x, int64_t rows, int64_t dim, float *panel) 
     }
 }
 
-/* Some rows of x against the panel. Where there are fewer than a tile's, the last is repeated. */
-static void multiply_tile(const float *x, int64_t rows, int64_t dim, const float *panel,
+static void multiply_tile(const float *const rows[TILE_ROWS], int64_t dim, const float *panel,
                           float products[TILE_ROWS][V_LANES]) {
     vf32 sums[TILE_ROWS] = {0};
     for (int64_t k = 0; k < dim; k++) {
         const vf32 column = vf32_load(panel + k * V_LANES);
         BV_UNROLL
         for (int r = 0; r < TILE_ROWS; r++)
-            sums[r] = vf32_fma(vf32_splat(x[bv_min(r, rows - 1) * dim + k]), column, sums[r]);
+            sums[r] = vf32_fma(vf32_splat(rows[r][k]), column, sums[r]);
     }
     BV_UNROLL
     for (int r = 0; r < TILE_ROWS; r++)
         vf32_store(products[r], sums[r]);
 }
 
-static void dot_pairs(const float *x, int64_t count, int64_t dim, float *panel, float *out) {
+static void dot_pairs(const float *first_row, const float *others, int64_t count, int64_t dim,
+                      float *panel, float *out) {
     BV_ASSERT(count >= 2 && dim >= 1);
     for (int64_t first = 1; first < count; first += V_LANES) {
         const int64_t end = bv_min(first + V_LANES, count);
-        fill_panel(x + first * dim, end - first, dim, panel);
+        fill_panel(others + (first - 1) * dim, end - first, dim, panel);
         for (int64_t tile = 0; tile < end - 1; tile += TILE_ROWS) {
             const int64_t rows = bv_min(TILE_ROWS, end - 1 - tile);
             float products[TILE_ROWS][V_LANES];
-            multiply_tile(x + tile * dim, rows, dim, panel, products);
+            const float *left[TILE_ROWS]; /* where there are too few, the last is repeated */
+            for (int r = 0; r < TILE_ROWS; r++) {
+                const int64_t i = tile + bv_min(r, rows - 1);
+                left[r] = i == 0 ? first_row : others + (i - 1) * dim;
+            }
+            multiply_tile(left, dim, panel, products);
             for (int64_t i = tile; i < tile + rows; i++) {
                 const int64_t j = bv_max(first, i + 1);
                 float *to = out + bv_pairs_before(count, i) + j - (i + 1);

@@ -12,9 +12,10 @@ static inline int64_t bv_pairs_before(int64_t count, int64_t row) {
 }
 
 typedef struct bv_interaction_kernels {
-    /* The dot product of each two rows i < j of x[count][dim], as one chain of fused multiply-adds.
-     * `panel` is room for dim * BV_DOT_PANEL floats. */
-    void (*dot_pairs)(const float *x, int64_t count, int64_t dim, float *panel, float *out);
-    /* out = x * gate + y, rounded once. `out` may be `y`. */
+    /* The dot product of each two rows i < j of `first` and others[count - 1][dim], as one chain of
+     * fused multiply-adds. `panel` is room for dim * BV_DOT_PANEL floats. */
+    void (*dot_pairs)(const float *first, const float *others, int64_t count, int64_t dim,
+                      float *panel, float *out);
+    /* out = x * gate + y, rounded once. `out` may be any of them. */
     void (*cross)(const float *x, const float *gate, const float *y, int64_t count, float *out);
 } bv_interaction_kernels;
