@@ -1,6 +1,7 @@
 """Bevel under PyTorch models."""
 
 from bevel._formats import publish
+from bevel.torch._aten import to_network
 from bevel.torch._deform import dcn_v3, dcn_v4, deform_conv2d, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
 from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection, _refresh_optimizer, _Rows
@@ -44,6 +45,7 @@ __all__ = [
     "quantize_dynamic",
     "quantize_static",
     "stats",
+    "to_network",
 ]
 
 publish(__name__, _Rows, _refresh_optimizer)  # a pickled collection holds these
