@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -45,10 +45,15 @@ def _tensors_by_name(tree: Any, stem: str) -> dict[str, Tensor]:
     return named
 
 
+def _same(result: Any) -> Any:
+    return result
+
+
 class _Flat:
     """Takes and returns only tensors, so that no other argument or result stops an export."""
 
-    def __init__(self, model: Callable[..., Any], example: Any) -> None:
+    def __init__(self, model: Callable[..., Any], example: Any, on_result: Rule = _same) -> None:
+        self._on_result = on_result
         self.model = model = getattr(model, "_orig_mod", model)  # of torch.compile
         if isinstance(example, Mapping):
             args, kwargs = (), dict(example)
@@ -75,7 +80,7 @@ class _Flat:
         rest = iter(tensors)
         leaves = [next(rest) if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._spec)
-        outputs = _tensors_by_name(self.model(*args, **kwargs), "output")
+        outputs = _tensors_by_name(self._on_result(self.model(*args, **kwargs)), "output")
         self.output_names = list(outputs)
         return list(outputs.values())
 
@@ -265,9 +270,12 @@ def _capture(flat: _Flat) -> Capture:
         ) from error
 
 
-def capture(model: Callable[..., Any], example: Any) -> Capture:
-    """The model in evaluation mode, for every size of input that takes the same path through it."""
-    flat = _Flat(model, example)
+def capture(model: Callable[..., Any], example: Any, on_result: Rule = _same) -> Capture:
+    """The model in evaluation mode, for every size of input that takes the same path through it.
+
+    The outputs are the tensors in what ``on_result`` makes of the model's result.
+    """
+    flat = _Flat(model, example, on_result)
     if not flat.inputs:
         raise TypeError("example holds no torch.Tensor")
     with evaluating(_Exportable(flat)):
@@ -291,6 +299,8 @@ def to_network(model: Callable[..., Any], example: Any, *, skip_padding: bool = 
 
     An operator that Bevel lacks is refused with a ``ValueError`` that names it.
     """
+    if hasattr(model, "_as_network"):  # it is one inside
+        return cast(Network, model._as_network())
     network = capture(model, example).network(skip_padding=skip_padding)
     # Bevel checks shapes and types when it plans.
     tensors = _Flat(model, example).inputs

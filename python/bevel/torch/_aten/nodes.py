@@ -25,6 +25,13 @@ def fake_of(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def plain(number: Any) -> Any:
+    """An ordinary number for a symbolic one that is fixed."""
+    if isinstance(number, torch.SymInt) and number.node.expr.is_Integer:
+        return int(number.node.expr)
+    return number
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes, or two lists of them, are equal in every run. It adds no guard."""
     if isinstance(a, Sequence):

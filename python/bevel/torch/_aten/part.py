@@ -34,7 +34,8 @@ def _expressions(fake: Any) -> list[Any]:
 class Part:
     """What computes ``outputs`` from the nodes that are not ``inside``.
 
-    It serves any weights of the traced shapes. ``ports`` names inputs, used or not.
+    It serves any weights of the traced shapes. ``ports`` names inputs, used or not, and a weight
+    among them is read in each run.
     """
 
     def __init__(

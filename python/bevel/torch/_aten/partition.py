@@ -48,7 +48,7 @@ class _Stages:
             elif self._floats(node, bool(has_data)):
                 self.floating.add(node)
                 without_data.update([] if has_data else [node])
-            elif node in translation.values:
+            elif node in translation.values and not without_data.issuperset(read):
                 if nodes.is_selection(node):
                     stage = ready[node.all_input_nodes[0]]
                 else:

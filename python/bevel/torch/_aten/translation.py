@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bevel.torch._aten import nodes
-from bevel.torch._aten.nodes import NUMBERS, SYMBOLIC, fake_of
+from bevel.torch._aten.nodes import NUMBERS, SYMBOLIC, fake_of, plain
 from bevel.torch._aten.sizes import Sizes
 from bevel.torch._aten.values import (
     DECOMPOSITIONS,
@@ -69,13 +69,6 @@ def _expect_held(fakes: Any) -> None:
         if isinstance(x, Tensor) and not _is_held(x):
             trait = x.dtype if x.dtype not in ONNX_TYPES else x.layout if x.is_cpu else x.device
             raise Unsupported(f"it has a tensor of {trait}")
-
-
-def _plain(number: Any) -> Any:
-    """An ordinary number for a symbolic one that is fixed."""
-    if isinstance(number, torch.SymInt) and number.node.expr.is_Integer:
-        return int(number.node.expr)
-    return number
 
 
 def _described(values: Any, fakes: Any) -> Any:
@@ -192,7 +185,7 @@ class Translation:
         def value_of(argument: fx.Node) -> Any:
             fake = fake_of(argument)
             if isinstance(fake, NUMBERS):
-                return _plain(fake)
+                return plain(fake)
             if not isinstance(fake, Tensor):
                 raise Unsupported(f"it takes {argument.name}, which is not a tensor")
             return Value(argument, 0, fake)
@@ -277,7 +270,7 @@ class _Translating(TorchDispatchMode):
         if not any(isinstance(x, Tensor) for x in pytree.tree_leaves(result)):
             return result  # a size or a device, or an item, whose symbol nothing defines
         call = Call(self._call.translation, self._call.name, result)
-        given = pytree.tree_map_only(SYMBOLIC, _plain, (args, kwargs))
+        given = pytree.tree_map_only(SYMBOLIC, plain, (args, kwargs))
         values = call.translation.apply(
             call, pure, *pytree.tree_map_only(Tensor, self.value_of, given)
         )

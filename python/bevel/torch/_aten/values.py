@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from bevel._arrays import dtype_name
-from bevel.torch._aten.nodes import SYMBOLIC
+from bevel.torch._aten.nodes import SYMBOLIC, plain
 
 if TYPE_CHECKING:
     from bevel.torch._aten.translation import Translation
@@ -75,7 +75,7 @@ class Value:
 
     @property
     def shape(self) -> list[Size]:
-        return list(self.fake.shape)
+        return list(map(plain, self.fake.shape))
 
     @property
     def ndim(self) -> int:

@@ -87,13 +87,13 @@ def _adaptive_pool(which: str, axes: int, t: Call, x: Value, counts: Sequence[Si
     def pool(images: Value) -> Value:
         if all(same(count, 1) for count in counts):
             return t.node(f"Global{which}Pool", images)
-        sizes, wanted = _each(x.shape[-axes:], axes), _each(counts, axes)
-        if all(size % count == 0 for size, count in zip(sizes, wanted, strict=True)):
-            kernel = [size // count for size, count in zip(sizes, wanted, strict=True)]
+        pairs = list(zip(x.shape[-axes:], _each(counts, axes), strict=True))
+        if all(isinstance(size, int) and size % count == 0 for size, count in pairs):
+            kernel = [size // count for size, count in pairs]
             return t.node(f"{which}Pool", images, kernel_shape=kernel, strides=kernel)
         kind = "ReduceMax" if which == "Max" else "ReduceMean"
-        for axis, size, count in zip(range(2, 2 + axes), sizes, wanted, strict=True):
-            spans = ((i * size // count, -((i + 1) * size // -count)) for i in range(count))
+        for axis, (size, count) in enumerate(pairs, 2):
+            spans = ((i * size // count, ((i + 1) * size - 1) // count + 1) for i in range(count))
             parts = (t.node(kind, t.slice(images, axis, *span), t.ints([axis])) for span in spans)
             images = t.node("Concat", *parts, axis=axis)
         return images
