@@ -137,6 +137,36 @@ BEVEL_API bevel_status bevel_linear_dynamic(bevel_context *context, const bevel_
                                             const bevel_linear_options *options,
                                             const bevel_tensor *out);
 
+/* A matrix W [N, K] in a form that withstands outliers in the rows that it multiplies, and needs no
+ * calibration. Its columns are centred and brought to one size, and each row is rotated before it
+ * is rounded. With D being K rounded up to a multiple of 32,
+ *     W[n][k] = scales[n] * (codes[n] R)[k] * terms[0][k] + terms[2][k]
+ * R is the D x D matrix that mixes a row in stages. A stage takes groups of m elements that lie a
+ * stride apart; the stride starts at 1, and each stage multiplies it by m. First m is 2, as often
+ * as that divides D, and (a, b) becomes (a + b, a - b). Then it is 3, 5 and 7 likewise, and each
+ * element loses 2 / m of its group's sum. */
+typedef struct bevel_rotated {
+    const bevel_tensor *codes;  /* int8 [N, D] */
+    const bevel_tensor *scales; /* float32 [N] */
+    const bevel_tensor *terms;  /* float32 [3, K], for K from 1 to 65,536 */
+} bevel_rotated;
+
+/* Fills `rotated` from a float `weight`. The result is the same on every machine.
+ * BEVEL_ERROR_VALUE: a weight is NaN, or has a magnitude of 2^60 or more. */
+BEVEL_API bevel_status bevel_rotate_weights(bevel_context *context, const bevel_tensor *weight,
+                                            const bevel_rotated *rotated);
+
+/* Writes W. Any choice of rows of the codes and scales gives those rows, as an embedding needs. */
+BEVEL_API bevel_status bevel_unrotate_weights(bevel_context *context, const bevel_rotated *rotated,
+                                              const bevel_tensor *weight);
+
+/* A layer for bevel_linear_dynamic alone, which then rounds (x * terms[0] + terms[1]) R, padded
+ * with zeros, in the place of x, and adds x . terms[2] to the result. bevel_rotate_weights leaves
+ * terms[1] zero. bevel_linear_unpack gives the codes and their scales. */
+BEVEL_API bevel_status bevel_linear_create_rotated(bevel_context *context,
+                                                   const bevel_rotated *weight,
+                                                   const bevel_tensor *bias, bevel_linear **linear);
+
 /* The product of two quantized tensors: `a` [..., M, K] times `b` [..., K, N]. Their leading
  * dimensions broadcast, and a vector stands for a row of `a` or a column of `b`, as in NumPy. `a`
  * is quantized per tensor, and `b` per tensor or along N. The formula and the choice of output are

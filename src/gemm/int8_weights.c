@@ -2,6 +2,7 @@
 
 #include "core/context.h"
 #include "dispatch/int8_gemm.h"
+#include "gemm/bounded.h"
 
 enum { WEIGHTS_PER_TASK = 16 << 10 };
 
@@ -17,15 +18,15 @@ static span span_of(const bv_int8_layout *layout, int64_t strip) {
                   bv_min(width, layout->columns - column)};
 }
 
-typedef struct pairing_job {
+typedef struct packing_job {
     const bv_int8_layout *layout;
     const int8_t *weights;
     char *packed; /* NULL while counting */
     _Atomic int64_t most_steps, all_steps;
-} pairing_job;
+} packing_job;
 
 static void pair_strips(int64_t begin, int64_t end, void *argument) {
-    pairing_job *job = argument;
+    packing_job *job = argument;
     const bv_int8_layout *layout = job->layout;
     for (int64_t strip = begin; strip < end; strip++) {
         const span s = span_of(layout, strip);
@@ -43,7 +44,7 @@ static void pair_strips(int64_t begin, int64_t end, void *argument) {
     }
 }
 
-static void run_pairing(bevel_context *context, pairing_job *job) {
+static void run_pairing(bevel_context *context, packing_job *job) {
     bv_parallel_ranges(context, bv_int8_strips(job->layout),
                        bv_ceil_div(WEIGHTS_PER_TASK, job->layout->depth), pair_strips, job);
 }
@@ -86,16 +87,29 @@ static bv_pairing choose_form(int width, int64_t columns, int64_t depth, const i
     return best;
 }
 
+static bv_int8_layout bounded_layout(bv_int8_layout layout, const int8_t *weights) {
+    if (!layout.gemm->bounded || layout.depth % BV_BOUNDED_GROUP != 0 ||
+        !bv_are_weights_bounded(weights, layout.groups * layout.columns * layout.depth))
+        return layout;
+    layout.gemm = layout.gemm->bounded;
+    layout.is_bounded = true;
+    layout.strip_bytes =
+        layout.depth / BV_BOUNDED_GROUP * bv_bounded_group_bytes(layout.gemm->kernel.tile_columns);
+    return layout;
+}
+
 bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t groups, int64_t columns,
                                      int64_t depth, const int8_t *weights, bv_int8_use use) {
     const bv_int8_layout plain = bv_int8_plain_layout(context, groups, columns, depth);
+    if (use == BV_FOR_BOUNDED_ROWS)
+        return bounded_layout(plain, weights);
     if (!plain.gemm->paired || use == BV_FOR_KEEPING || columns == 0 || depth == 0 ||
         depth > UINT32_MAX)
         return plain;
     bv_int8_layout paired = plain;
     paired.gemm = plain.gemm->paired;
     paired.form = choose_form(paired.gemm->kernel.tile_columns, columns, depth, weights, use);
-    pairing_job job = {.layout = &paired, .weights = weights};
+    packing_job job = {.layout = &paired, .weights = weights};
     run_pairing(context, &job);
     paired.paired_steps = job.most_steps;
     paired.strip_bytes = bv_paired_strip_bytes(paired.form, job.most_steps);
@@ -103,11 +117,27 @@ bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t groups, int
     return cost_of(paired.form, job.all_steps) <= plain_cost ? paired : plain;
 }
 
+static void pack_bounded_strips(int64_t begin, int64_t end, void *argument) {
+    const packing_job *job = argument;
+    const bv_int8_layout *layout = job->layout;
+    for (int64_t strip = begin; strip < end; strip++) {
+        const span s = span_of(layout, strip);
+        bv_pack_bounded(layout->gemm->kernel.tile_columns, s.columns, layout->depth,
+                        job->weights + s.first, job->packed + strip * layout->strip_bytes);
+    }
+}
+
 void bv_int8_pack(bevel_context *context, const bv_int8_layout *layout, const int8_t *weights,
                   void *packed) {
+    if (layout->is_bounded) {
+        bv_parallel_ranges(context, bv_int8_strips(layout),
+                           bv_ceil_div(WEIGHTS_PER_TASK, layout->depth), pack_bounded_strips,
+                           &(packing_job){.layout = layout, .weights = weights, .packed = packed});
+        return;
+    }
     if (layout->paired_steps) {
         run_pairing(context,
-                    &(pairing_job){.layout = layout, .weights = weights, .packed = packed});
+                    &(packing_job){.layout = layout, .weights = weights, .packed = packed});
         return;
     }
     const int64_t strips = bv_int8_strips(layout) / layout->groups;
@@ -122,7 +152,10 @@ void bv_int8_unpack(const bv_int8_layout *layout, const void *packed, int8_t *we
     for (int64_t strip = 0; strip < bv_int8_strips(layout); strip++) {
         const span s = span_of(layout, strip);
         const void *from = (const char *)packed + strip * layout->strip_bytes;
-        if (layout->paired_steps)
+        if (layout->is_bounded)
+            bv_unpack_bounded(kernel->tile_columns, s.columns, layout->depth, from,
+                              weights + s.first);
+        else if (layout->paired_steps)
             bv_unpack_paired(from, s.columns, layout->depth, weights + s.first);
         else
             bv_gemm_unpack(kernel, s.columns, layout->depth, from, weights + s.first);

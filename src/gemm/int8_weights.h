@@ -2,6 +2,7 @@
  *
  *   Tiers                     Instruction                    Register tile
  *   avx2, avx512              vpmaddubsw, paired weights     3 x 32 or 2 x 32; 6 x 64
+ *   the same, bounded codes   vpmaddubsw, 16-bit sums        3 x 16; 3 x 64
  *   the same, unpaired        vpmaddwd on widened values     6 x 16; 6 x 32
  *   avx_vnni, avx512_vnni     vpdpbusd                       6 x 16; 6 x 64
  *   neon                      smull and sadalp               4 x 16
@@ -14,6 +15,7 @@
 
 typedef struct bv_int8_layout {
     const bv_int8_gemm *gemm;
+    bool is_bounded;
     bv_pairing form;
     int64_t paired_steps; /* the most of any strip, or 0 if they are not paired */
     int64_t groups, columns, depth, strip_bytes; /* each group has strips of its own */
@@ -32,6 +34,7 @@ typedef enum bv_int8_use {
     BV_FOR_MANY_ROWS, /* every multiplication counts */
     BV_FOR_STREAMING, /* likewise, and other layers push the weights out of cache between calls */
     BV_FOR_KEEPING,   /* the time to pack them counts */
+    BV_FOR_BOUNDED_ROWS, /* whose zero point is 128, and which keep the bounds of bounded.h */
 } bv_int8_use;
 
 /* `weights` is dense [groups][columns][depth] throughout. `packed` has `strip_bytes` for each

@@ -70,6 +70,8 @@ typedef struct bv_int8_gemm {
     bool signed_a; /* A holds int8. Otherwise it holds uint8, as int16 if `a_size` is 2. */
     bool is_vnni;  /* it is the tile of int8_vnni.h */
     const struct bv_int8_gemm *paired; /* a faster kernel for weights that pair up: see pairing.h */
+    /* A faster one still: see bounded.h. Its sums are those of A less 128. */
+    const struct bv_int8_gemm *bounded;
 } bv_int8_gemm;
 
 #endif

@@ -1,8 +1,8 @@
-bevel_sources(gemm.c int8_weights.c pack.c pairing.c)
+bevel_sources(bounded.c gemm.c int8_weights.c pack.c pairing.c)
 
 bevel_kernels(int8_gemm
   gemm/kernels/int8_reference.c scalar
-  gemm/kernels/int8_madd.c gemm/kernels/int8_paired.c avx2 avx512
+  gemm/kernels/int8_madd.c gemm/kernels/int8_paired.c gemm/kernels/int8_bounded.c avx2 avx512
   gemm/kernels/int8_vnni.c avx_vnni avx512_vnni
   gemm/kernels/int8_neon.c neon neon_dot
   gemm/kernels/int8_i8mm.c neon_i8mm)

@@ -8,6 +8,8 @@ foreach(name binary fake_quantize moments packed pooling quantize resize scale_s
     quantized/kernels/${name}_reference.c scalar
     quantized/kernels/${name}.c ${BEVEL_VECTOR_TIERS})
 endforeach()
+bevel_sources(rotation.c)
+bevel_kernels(rotate_kernels quantized/kernels/rotate.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(lookup_kernels
   quantized/kernels/lookup_reference.c scalar
   quantized/kernels/lookup.c ${BEVEL_VECTOR_TIERS} avx512_vbmi)
@@ -16,7 +18,7 @@ bevel_kernels(lookup_kernels
 bevel_sources(layers/conv.c layers/conv_depthwise.c layers/conv_im2col.c layers/conv_runs.c
   layers/conv_rounding.c
   layers/conv_weights.c layers/conv_winograd.c layers/qgemm.c layers/linear.c
-  layers/linear_weights.c layers/matmul.c)
+  layers/linear_rotated.c layers/linear_weights.c layers/matmul.c)
 bevel_kernels(qgemm_kernels
   quantized/kernels/qgemm_reference.c scalar
   quantized/kernels/qgemm.c ${BEVEL_VECTOR_TIERS})

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from onnx_support import assert_close, assert_same_bits, load, model, node, run, run_everywhere
 
-INPUTS = "x w scales bias residual zero_points x_scale x_zero_point out_scale out_zero_point"
+from bevel import _native
+
+INPUTS = "x w scales bias residual zero_points x_scale x_zero_point out_scale out_zero_point terms"
 
 
 def layer(inputs, constants, **attributes):
@@ -94,3 +96,88 @@ def test_operands_that_do_not_fit(name, value, message):
     net = load(layer(inputs, weights(np.random.default_rng(3), 4, 8) | {name: value}))
     with pytest.raises((TypeError, ValueError), match=message):
         run(net, inputs)
+
+
+def rotation(depth):
+    matrix = np.ones((1, 1))
+    for m in (2, 3, 5, 7):
+        while depth % (len(matrix) * m) == 0:
+            matrix = np.kron([[1, 1], [1, -1]] if m == 2 else np.eye(m) - 2 / m, matrix)
+    return np.kron(np.eye(depth // len(matrix)), matrix)
+
+
+def set_norms(steps):
+    squares = steps.astype(np.float64).reshape(len(steps), -1, 8, 2, 2) ** 2
+    return np.sqrt(squares.sum((2, 4)).max((1, 2)))[:, None]
+
+
+def rotated(w):
+    return dict(zip(("w", "scales", "terms"), _native.rotate_weights(w), strict=True))
+
+
+def relative_error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected - expected.mean())
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "features"),
+    [(1, 1, 1), (4, 70, 45), (16, 33, 384), (2, 9, 352), (61, 96, 1120), (7, 130, 1536)],
+)
+@pytest.mark.parametrize("is_bounded", [True, False])
+def test_rotated_layer_follows_its_definition(rows, columns, features, is_bounded):
+    rng = np.random.default_rng(4)
+    c = rotated(rng.standard_normal((columns, features), np.float32))
+    assert set_norms(c["w"]).max() <= 160
+    if not is_bounded:
+        c["w"] = rng.integers(-128, 128, c["w"].shape, np.int8)
+    c["terms"][1:] = rng.standard_normal((2, features))
+    c["bias"] = rng.standard_normal(columns, np.float32)
+    inputs = {
+        "x": rng.standard_normal((rows, features), np.float32),
+        "residual": rng.standard_normal((rows, columns), np.float32),
+    }
+    _, (y,) = run_everywhere(layer(inputs, c), inputs)
+
+    x, (factors, shifts, means) = inputs["x"].astype(np.float64), c["terms"]
+    z = (x * factors + shifts) @ rotation(c["w"].shape[1])[:features]
+    scale = np.maximum(abs(z).max(1, keepdims=True) / 127, set_norms(z) / 202)
+    steps = np.rint(z / scale)
+    expected = steps @ c["w"].T * c["scales"] * scale + c["bias"] + (x @ means)[:, None]
+    near_ties = abs(abs(z / scale - steps) - 0.5) < 1e-4  # which float32 may round either way
+    slack = near_ties @ abs(c["w"].T.astype(np.float64)) * c["scales"] * scale
+    assert (abs(y - expected - inputs["residual"]) <= slack + 1e-5 * abs(expected).max()).all()
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_rows_that_match_the_weights_reach_the_bound_of_16_bit_sums(size):
+    w = np.random.default_rng(5).standard_normal((40, 64), np.float32)
+    c = rotated(w)
+    c["w"][:8] = np.repeat([[40], [-40]], 4, 0)
+    x = (c["w"] @ rotation(64) / c["terms"][0] * size).astype(np.float32)
+    _, (y,) = run_everywhere(layer({"x": x}, c), {"x": x})
+    expected = (c["w"].astype(np.float64) ** 2).sum(1) * 64 * c["scales"] * size
+    np.testing.assert_allclose(y.diagonal(), expected, rtol=0.02)
+
+
+def test_a_rotated_row_that_is_not_finite_harms_no_other():
+    rng = np.random.default_rng(6)
+    x = rng.standard_normal((7, 352), np.float32)
+    proto = layer({"x": x}, rotated(rng.standard_normal((20, 352), np.float32)))
+    _, (expected,) = run_everywhere(proto, {"x": x})
+    x[2, 5], x[4, 351], x[5] = np.nan, -np.inf, 0
+    expected[[2, 4]], expected[5] = np.nan, 0
+    np.testing.assert_array_equal(run_everywhere(proto, {"x": x})[1][0], expected)
+
+
+def test_rotated_table():
+    rng = np.random.default_rng(7)
+    table = rng.standard_normal((100, 150), np.float32) * np.geomspace(1e-3, 1e3, 150, dtype="f")
+    table[:, 3] += 5
+    c, ids = rotated(table), {"ids": np.array([[0, 99, -1], [7, 7, 50]])}
+    net, (y,) = run_everywhere(model([node("Int8Gather", "w ids scales terms", "y")], ids, c), ids)
+    restored = (c["w"] @ rotation(160)[:, :150] * c["scales"][:, None]) * c["terms"][0]
+    sizes = table.std(0)
+    np.testing.assert_allclose((y - c["terms"][2]) / sizes, restored[ids["ids"]] / sizes, atol=1e-3)
+    assert relative_error((y - table[0]) / sizes, (table[ids["ids"]] - table[0]) / sizes) < 0.015
+    with pytest.raises(IndexError):
+        run(net, {"ids": np.array([[100]])})

@@ -81,6 +81,39 @@ void py_linear_create(call *c, const any_qtensor *weight, OPTIONAL const bevel_t
     call_add_handle(c, &linear_kind, linear);
 }
 
+/* Gives the codes, the scales and the terms. */
+BINDING("tuple[Array, Array, Array]")
+void py_rotate_weights(call *c, const bevel_tensor *weight) {
+    const bool is_matrix = weight->ndim == 2; /* or else the library refuses it */
+    const int64_t rows = is_matrix ? weight->shape[0] : 1,
+                  features = is_matrix ? weight->shape[1] : 1;
+    bevel_rotated rotated;
+    rotated.codes =
+        call_output(c, NULL, 2, (int64_t[]){rows, (features + 31) / 32 * 32}, BEVEL_INT8);
+    rotated.scales = call_output(c, NULL, 1, &rows, BEVEL_FLOAT32);
+    rotated.terms = call_output(c, NULL, 2, (int64_t[]){3, features}, BEVEL_FLOAT32);
+    CALL_RUN(c, bevel_rotate_weights(c->context, weight, &rotated));
+}
+
+BINDING("Array")
+void py_unrotate_weights(call *c, const bevel_tensor *codes, const bevel_tensor *scales,
+                         const bevel_tensor *terms) {
+    const int64_t shape[] = {codes->ndim == 2 ? codes->shape[0] : 0,
+                             terms->ndim == 2 ? terms->shape[1] : 0};
+    const bevel_tensor *weight = call_output(c, NULL, 2, shape, BEVEL_FLOAT32);
+    const bevel_rotated rotated = {codes, scales, terms};
+    CALL_RUN(c, bevel_unrotate_weights(c->context, &rotated, weight));
+}
+
+BINDING("Handle")
+void py_linear_create_rotated(call *c, const bevel_tensor *codes, const bevel_tensor *scales,
+                              const bevel_tensor *terms, OPTIONAL const bevel_tensor *bias) {
+    const bevel_rotated rotated = {codes, scales, terms};
+    bevel_linear *linear = NULL;
+    CALL_RUN(c, bevel_linear_create_rotated(c->context, &rotated, bias, &linear));
+    call_add_handle(c, &linear_kind, linear);
+}
+
 /* Gives the weight, its scales and zero points, and the bias. */
 BINDING("tuple[Array, Array, Array, Array]")
 void py_linear_unpack(call *c, const bevel_linear *linear, const bevel_shape *shape,

@@ -15,9 +15,10 @@ BV_INLINE vu32 multiply_add(vu32 sums, vu8 a, vu8 b) {
 
 #include "gemm/kernels/outer_product.h"
 
-extern const bv_int8_gemm BV_TIERED(bv_int8_paired);
+extern const bv_int8_gemm BV_TIERED(bv_int8_paired), BV_TIERED(bv_int8_bounded);
 
 const bv_int8_gemm BV_TIERED(bv_int8_gemm) = {
     .kernel = OUTER_PRODUCT_KERNEL((16 << 10) / TILE_COLUMNS),
     .paired = &BV_TIERED(bv_int8_paired),
+    .bounded = &BV_TIERED(bv_int8_bounded),
 };

@@ -1,4 +1,4 @@
-/* int8 linear layers in the graph. Int8Linear gives
+/* int8 linear layers and tables in the graph. Int8Linear gives
  *
  *     Transpose(activation(x W^T + bias), perm) + residual
  *
@@ -6,7 +6,10 @@
  * below, of which the first two must be given.
  *
  * A float x is rounded a row at a time, over that row's own range, and a row that is not finite
- * gives NaN. Sums are exact, modulo 2^32, and y = sum * (x_scale * weight_scale) + bias. */
+ * gives NaN. Sums are exact, modulo 2^32, and y = sum * (x_scale * weight_scale) + bias.
+ *
+ * Int8Gather(codes, indices, scales, terms) is Gather along axis 0 of the float32 matrix W that
+ * quantized/rotation.h makes of those three. */
 #pragma once
 
 enum bv_int8_linear_input {
@@ -26,5 +29,8 @@ enum bv_int8_linear_input {
     /* With a scale, the result is codes of the zero point's type, or uint8 without one. */
     BV_INT8_LINEAR_OUT_SCALE,
     BV_INT8_LINEAR_OUT_ZERO_POINT,
+    /* Constant float32 [3, K]: the terms of quantized/rotation.h, whose arithmetic the layer then
+     * has. The weights are its codes [N, D] with N scales and no zero points, and x is float32. */
+    BV_INT8_LINEAR_ROTATION,
     BV_INT8_LINEAR_INPUTS
 };

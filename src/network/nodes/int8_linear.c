@@ -16,6 +16,7 @@ enum {
     X_ZERO_POINT = BV_INT8_LINEAR_X_ZERO_POINT,
     OUT_SCALE = BV_INT8_LINEAR_OUT_SCALE,
     OUT_ZERO_POINT = BV_INT8_LINEAR_OUT_ZERO_POINT,
+    ROTATION = BV_INT8_LINEAR_ROTATION,
 };
 
 /* ---- Weights ---- */
@@ -52,6 +53,14 @@ static bevel_status pack(bevel_context *context, const bv_pack_request *request,
                           (bevel_linear **)packed);
 }
 
+/* Its operands are the codes, the scales, the terms and the bias. */
+static bevel_status pack_rotated(bevel_context *context, const bv_pack_request *request,
+                                 void **packed) {
+    const bv_view *o = request->operands;
+    return bv_rotated_linear_make(context, &o[0], &o[1], &o[2], o[3].type ? &o[3] : NULL,
+                                  request->allocator, (bevel_linear **)packed);
+}
+
 /* Unless it is left out. */
 static bevel_status expect_count(bv_planner *p, const bv_value *x, unsigned types, int64_t count,
                                  int64_t other_count) {
@@ -65,20 +74,31 @@ static bevel_status expect_count(bv_planner *p, const bv_value *x, unsigned type
 }
 
 static bevel_status read_weights(bv_planner *p, const bv_value *in, const bevel_linear **linear) {
-    const bv_view *x = &in[X].view, *weights = &in[WEIGHTS].view;
+    const bv_view *weights = &in[WEIGHTS].view;
+    const bool is_rotated = bv_is_given(&in[ROTATION]);
     BV_TRY(bv_expect_type(p, &in[WEIGHTS], BV_BYTES));
     BV_TRY(bv_expect_ndim(bv_context_of(p), weights, 2, "[N, K]"));
-    if (x->ndim == 0 || x->shape[x->ndim - 1] != weights->shape[1])
-        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
-                       "'%.100s' has shape %s, expected %" PRId64 " features", x->name,
-                       bv_shape_text(x->ndim, x->shape).letters, weights->shape[1]);
     const int64_t columns = weights->shape[0];
     BV_TRY(expect_count(p, &in[SCALES], BV_F32, columns, 1));
     BV_TRY(expect_count(p, &in[ZERO_POINTS], weights->type, columns, 1));
     BV_TRY(expect_count(p, &in[BIAS], BV_F32, columns, columns));
+    if (is_rotated && (in[X].view.type != BV_F32 || bv_is_given(&in[ZERO_POINTS])))
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                       "a rotated layer takes floats, and has no zero points");
     return bv_pack_once(
-        p, &(bv_packing){pack, BV_OPERANDS(&in[WEIGHTS], &in[SCALES], &in[ZERO_POINTS], &in[BIAS])},
+        p,
+        &(bv_packing){is_rotated ? pack_rotated : pack,
+                      BV_OPERANDS(&in[WEIGHTS], &in[SCALES],
+                                  &in[is_rotated ? ROTATION : ZERO_POINTS], &in[BIAS])},
         linear);
+}
+
+static bevel_status expect_features(bv_planner *p, const bv_view *x, int64_t features) {
+    if (x->ndim > 0 && x->shape[x->ndim - 1] == features)
+        return BEVEL_OK;
+    return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                   "'%.100s' has shape %s, expected %" PRId64 " features", x->name,
+                   bv_shape_text(x->ndim, x->shape).letters, features);
 }
 
 /* ---- The layer ---- */
@@ -117,7 +137,7 @@ static bevel_status choose_result(bv_planner *p, const bv_value *in, bv_qlinear 
                        "without scales, it can only multiply codes");
     BV_TRY(expect_count(p, &in[OUT_SCALE], BV_F32, 1, 1));
     BV_TRY(expect_count(p, &in[OUT_ZERO_POINT], BV_BYTES, 1, 1));
-    if (!bv_is_given(&in[OUT_SCALE]) || bv_is_given(&in[RESIDUAL]) ||
+    if (!bv_is_given(&in[OUT_SCALE]) || bv_is_given(&in[RESIDUAL]) || layer->linear->rotate ||
         activation.kind > BV_ACTIVATION_CLAMP || !(activation.alpha <= activation.beta))
         return BEVEL_OK;
     const float *scale;
@@ -143,6 +163,7 @@ static bevel_status plan_int8_linear(bv_planner *p, const bv_node *node, const b
     BV_TRY(expect_count(p, &in[X_SCALE], BV_F32, 1, 1));
     BV_TRY(expect_count(p, &in[X_ZERO_POINT], in[X].view.type & BV_BYTES, 1, 1));
     BV_TRY(read_weights(p, in, &layer.linear));
+    BV_TRY(expect_features(p, &in[X].view, layer.linear->in_features));
     BV_TRY(bv_read_activation(bv_context_of(p), node, &layer.activation));
     BV_TRY(choose_result(p, in, &layer));
 

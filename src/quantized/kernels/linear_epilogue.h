@@ -1,9 +1,15 @@
 /* The epilogue of a linear layer whose results are floats:
- *     activation(sum * (row's scale * column's scale) + bias) + residual */
+ *     activation(sum * (row's scale * column's scale) + bias) + residual
+ * or for rotated rows, with a fused multiply-add,
+ *     activation((sum * column's scale) * row's scale + (bias + row's offset)) + residual */
 #pragma once
 
 #include "dense/activation.h"
 #include "quantized/kernels/qgemm.h"
+
+typedef struct bv_rotated_row {
+    float scale, offset;
+} bv_rotated_row;
 
 typedef struct bv_qlinear_epilogue {
     const bv_column_terms *columns;
@@ -14,7 +20,10 @@ typedef struct bv_qlinear_epilogue {
     int64_t out_stride;
 } bv_qlinear_epilogue;
 
+/* Both may overwrite the sums. If those are `uniform`, one row's terms serve all. */
 typedef struct bv_qlinear_epilogue_kernel {
-    /* It may overwrite the sums. If they are `uniform`, one row's terms serve all. */
     void (*finish)(const bv_qlinear_epilogue *epilogue, const bv_raw_sums *raw);
+    /* Of the sums' own terms it reads only the one zero point. */
+    void (*finish_rotated)(const bv_qlinear_epilogue *epilogue, const bv_raw_sums *raw,
+                           const bv_rotated_row *rows);
 } bv_qlinear_epilogue_kernel;

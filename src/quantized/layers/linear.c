@@ -1,14 +1,7 @@
 /* Running a bevel_linear. A dynamic layer quantizes its rows straight into the driver's A. */
-#include "quantized/layers/linear.h"
-
 #include "core/context.h"
 #include "dispatch/qlinear_epilogue_kernel.h"
-
-typedef struct linear_job {
-    bv_qgemm_job qgemm;
-    const bv_qlinear_plan *plan;
-    bv_qlinear_epilogue floats;
-} linear_job;
+#include "quantized/layers/linear_job.h"
 
 /* Into row `r` of the block's A. */
 static void quantize_row(const bv_qgemm_plan *plan, const bv_gemm_block *block, int64_t r,
@@ -34,7 +27,7 @@ static void quantize_rows(const void *argument, const bv_gemm_block *block, char
                           int64_t a_stride) {
     enum { MOST_ROWS = 16, MOST_FLOATS = 2 << 10 };
     const bv_qgemm_job *job = argument;
-    const int64_t stride = ((const linear_job *)argument)->plan->layer.x_stride;
+    const int64_t stride = ((const bv_qlinear_job *)argument)->plan->layer.x_stride;
     const int64_t depth = block->depth, most = bv_clamp(MOST_FLOATS / (depth + 1), 1, MOST_ROWS);
     for (int64_t first = 0; first < block->rows; first += most) {
         const int64_t rows = bv_min(most, block->rows - first);
@@ -53,7 +46,7 @@ static void quantize_rows(const void *argument, const bv_gemm_block *block, char
 
 static void load_codes(const void *argument, const bv_gemm_block *block, char *a,
                        int64_t a_stride) {
-    const linear_job *job = argument;
+    const bv_qlinear_job *job = argument;
     const bv_qgemm_plan *plan = job->qgemm.plan;
     bv_gather_runs runs = bv_runs_to_a(&job->qgemm, block->rows, a, a_stride);
     runs.from_stride = job->plan->layer.x_stride;
@@ -66,20 +59,14 @@ static void load_codes(const void *argument, const bv_gemm_block *block, char *a
 
 static void finish_floats(const void *argument, const bv_gemm_block *block, int64_t column,
                           const bv_gemm_strip *strip) {
-    const linear_job *job = argument;
+    const bv_qlinear_job *job = argument;
     const bv_qgemm_plan *plan = job->qgemm.plan;
     const bv_row_terms shared = bv_row_terms_of(plan->x_qparams, plan->a_flip);
+    bv_raw_sums raw = bv_sums_of_strip(block, column, strip);
+    raw.uniform = !bv_has_row_terms(plan);
+    raw.row_terms = raw.uniform ? &shared : block->row_terms;
     plan->microkernel->multiply(strip);
-    job->plan->epilogue->finish(
-        &job->floats,
-        &(bv_raw_sums){.sums = strip->c,
-                       .stride = plan->microkernel->tile_columns,
-                       .row = block->row,
-                       .rows = block->rows,
-                       .column = column,
-                       .columns = strip->columns,
-                       .row_terms = bv_has_row_terms(plan) ? block->row_terms : &shared,
-                       .uniform = !bv_has_row_terms(plan)});
+    job->plan->epilogue->finish(&job->floats, &raw);
 }
 
 void bv_set_qlinear_qparams(bv_qlinear_plan *plan, bv_qparams x_qparams) {
@@ -93,6 +80,8 @@ void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer
                            bv_qlinear_plan *plan) {
     const bevel_linear *linear = layer->linear;
     plan->layer = *layer;
+    if (linear->rotate && layer->options.low == 0)
+        plan->layer.activation = (bv_activation){BV_ACTIVATION_CLAMP, 0, INFINITY};
     plan->epilogue = bv_qlinear_epilogue_kernel_for(linear->tiers);
     bv_set_qlinear_qparams(plan, layer->options.x.qparams);
     bv_gemm gemm = bv_qgemm_as_gemm(&plan->qgemm, &linear->weights, layer->rows);
@@ -100,12 +89,14 @@ void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer
     if (plan->qgemm.dynamic) {
         gemm.a.source = quantize_rows;
         gemm.workspace_bytes = linear->in_features + BV_CACHE_LINE;
-    } else if (gemm.a.source || layer->x_stride < linear->in_features) {
+    } else if (gemm.a.source) {
         gemm.a.source = load_codes;
     }
     if (layer->options.out.type == BV_F32 &&
         (layer->activation.kind != BV_ACTIVATION_NONE || layer->options.low == -INFINITY))
         gemm.c.epilogue = finish_floats;
+    if (linear->rotate)
+        bv_rotate_gemm(linear, &gemm);
     bv_plan_gemm(context, &gemm, &plan->qgemm.gemm);
     plan->scratch = plan->qgemm.gemm.scratch;
 }
@@ -116,7 +107,7 @@ void bv_run_fused_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
     const bevel_linear *linear = layer->linear;
     const int64_t x_count =
         layer->rows ? bv_max((layer->rows - 1) * layer->x_stride, 0) + linear->in_features : 0;
-    const linear_job job = {
+    const bv_qlinear_job job = {
         bv_qgemm_job_of(&plan->qgemm, operands.x, x_count, operands.residual, operands.out),
         plan,
         {.columns = &linear->columns,
@@ -168,6 +159,8 @@ static bevel_status apply(bevel_context *context, const bevel_linear *linear, co
     bv_qgemm_options qgemm;
     BV_CALL(context);
     BV_TRY(view_input(context, linear, x, x_types, &x_view, &shape));
+    if (linear->rotate && x_view.type & BV_BYTES)
+        return BV_FAIL(context, BEVEL_ERROR_TYPE, "a rotated layer takes floats, and x is codes");
     BV_TRY(bv_view_of(context, out, "out", out_types, &out_view));
     BV_TRY(bv_expect_shape(context, &out_view, shape.ndim, shape.sizes, "[..., out_features]"));
     BV_TRY(bv_read_options(context, given, "options", &options));

@@ -6,8 +6,9 @@
 #include "quantized/kernels/linear_epilogue.h"
 #include "quantized/layers/qgemm.h"
 #include "quantized/operands.h"
+#include "quantized/rotation.h"
 
-/* One allocation: this header, the packed weights, then the arrays of `columns`. */
+/* One allocation: this header, the packed weights, then the arrays of `columns` and `rotation`. */
 struct bevel_linear {
     bevel_allocator allocator;
     bv_int8_layout weights;
@@ -15,6 +16,8 @@ struct bevel_linear {
     int64_t out_features, in_features;
     bv_type weight_type; /* as given; packed weights are int8 */
     bv_column_terms columns;
+    const bv_rotate_kernels *rotate; /* NULL unless it has the form of rotation.h */
+    bv_rotation rotation;
     _Alignas(BV_CACHE_LINE) char packed[];
 };
 
@@ -24,7 +27,9 @@ typedef struct bv_qweights {
     int64_t columns, depth;
     const int8_t *codes; /* [columns][depth] */
     bv_channel_qparams qparams;
-    const float *bias; /* or NULL */
+    const float *bias;     /* or NULL */
+    const float *rotation; /* the terms [3][features] of rotated weights, or NULL */
+    int64_t features;
 } bv_qweights;
 
 /* Dimension 0 of `view` is the columns. Depth runs over the others, channels last. */
@@ -51,12 +56,18 @@ bevel_status bv_linear_create(bevel_context *context, const bevel_tensor *weight
                               const bevel_quantization *quantization, const bevel_tensor *bias,
                               bv_int8_use use, bevel_allocator allocator, bevel_linear **linear);
 
+/* `bias` is NULL, or floats with one for each row of the codes. It checks the others. */
+bevel_status bv_rotated_linear_make(bevel_context *context, const bv_view *codes,
+                                    const bv_view *scales, const bv_view *terms,
+                                    const bv_view *bias, bevel_allocator allocator,
+                                    bevel_linear **linear);
+
 /* Writes the outputs of bevel_linear_unpack but the weight. */
 bevel_status bv_unpack_terms(bevel_context *context, const bevel_linear *linear,
                              const bevel_tensor *scales, const bevel_tensor *zero_points,
                              const bevel_tensor *bias);
 
-/* [out_features][in_features], in the type that was given. */
+/* [out_features][weights.depth], in the type that was given. */
 void bv_unpack_codes(const bevel_linear *linear, uint8_t *codes);
 
 /* One use of a layer. The activation and the residual are for float results. */

@@ -3,6 +3,7 @@
 
 #include "core/context.h"
 #include "dispatch/quantize_kernels.h"
+#include "dispatch/rotate_kernels.h"
 #include "quantized/layers/linear.h"
 
 /* An activation is at most 255 steps from its zero point. */
@@ -82,6 +83,16 @@ static void fill_column_terms(bevel_linear *linear, const bv_qweights *weights, 
     }
 }
 
+static void set_rotation(bevel_linear *linear, const float *terms) {
+    bool has_means = false;
+    linear->rotate = bv_rotate_kernels_for(linear->tiers);
+    linear->rotation = bv_rotation_of(linear->in_features, terms);
+    for (int64_t k = 0; k < linear->in_features; k++)
+        has_means |= linear->rotation.means[k] != 0;
+    if (!has_means)
+        linear->rotation.means = NULL;
+}
+
 bevel_status bv_linear_make(bevel_context *context, const bv_qweights *weights, int64_t groups,
                             bv_int8_use use, bevel_allocator allocator, bevel_linear **made) {
     const bevel_linear header = {
@@ -90,7 +101,7 @@ bevel_status bv_linear_make(bevel_context *context, const bv_qweights *weights, 
                                          weights->codes, use),
         .tiers = context->tiers,
         .out_features = weights->columns,
-        .in_features = weights->depth,
+        .in_features = weights->rotation ? weights->features : weights->depth,
         .weight_type = weights->type};
     const int64_t packed_bytes =
         bv_round_up(bv_min(bv_product(bv_int8_strips(&header.weights), header.weights.strip_bytes),
@@ -98,7 +109,8 @@ bevel_status bv_linear_make(bevel_context *context, const bv_qweights *weights, 
                     BV_CACHE_LINE);
     const int64_t padded = bv_padded_columns(weights->columns);
     const int64_t term_bytes = 4 * padded * (int64_t)sizeof(float);
-    const int64_t bytes = (int64_t)sizeof header + packed_bytes + term_bytes;
+    const int64_t rotation_bytes = BV_ROTATION_TERMS * weights->features * (int64_t)sizeof(float);
+    const int64_t bytes = (int64_t)sizeof header + packed_bytes + term_bytes + rotation_bytes;
     bevel_linear *linear = allocator.allocate(allocator.user, (size_t)bytes);
     if (!linear)
         return BV_FAIL(context, BEVEL_ERROR_MEMORY, "cannot allocate %" PRId64 " bytes", bytes);
@@ -106,6 +118,9 @@ bevel_status bv_linear_make(bevel_context *context, const bv_qweights *weights, 
     bv_int8_pack(context, &linear->weights, weights->codes, linear->packed);
     memset(linear->packed + packed_bytes, 0, term_bytes);
     fill_column_terms(linear, weights, linear->packed + packed_bytes, padded);
+    if (weights->rotation)
+        set_rotation(linear, memcpy(linear->packed + packed_bytes + term_bytes, weights->rotation,
+                                    rotation_bytes));
     *made = linear;
     return BEVEL_OK;
 }
@@ -178,7 +193,8 @@ bevel_status bevel_linear_unpack(bevel_context *context, const bevel_linear *lin
                                  const bevel_tensor *zero_points, const bevel_tensor *bias) {
     BV_CALL(context);
     BV_TRY(bv_require(context, linear, "linear"));
-    const int64_t shape[] = {linear->out_features, linear->in_features};
+    const int64_t shape[] = {linear->out_features,
+                             linear->rotate ? linear->weights.depth : linear->in_features};
     uint8_t *codes;
     BV_TRY(open_output(context, weight, "weight", linear->weight_type, 2, shape, &codes));
     BV_TRY(bv_unpack_terms(context, linear, scales, zero_points, bias));

@@ -1,0 +1,202 @@
+/* The scalar tier compiles this with one lane. */
+#include "quantized/kernels/rotate.h"
+
+#include "simd/math.h"
+#ifdef BV_HAS_VECTORS
+#include "simd/codes.h"
+#endif
+
+enum { GROUP = BV_BOUNDED_GROUP, VECTORS = GROUP / V_LANES, HALF = VECTORS / 2 };
+
+/* Lane i gets lane i ^ stride. */
+BV_INLINE vf32 swap_lanes(vf32 x, int stride) {
+    vf32 swapped = x;
+    BV_UNROLL
+    for (int lane = 0; lane < V_LANES; lane++)
+        swapped[lane] = x[lane ^ stride];
+    return swapped;
+}
+
+/* The stages of 2 between `count` vectors. */
+BV_INLINE void butterflies(vf32 *v, int count) {
+    BV_UNROLL
+    for (int stride = 1; stride < count; stride *= 2) {
+        V_EACH(i, count) {
+            if (i & stride)
+                continue;
+            const vf32 a = v[i], b = v[i + stride];
+            v[i] = a + b;
+            v[i + stride] = a - b;
+        }
+    }
+}
+
+/* The first five stages. A product with 1 or -1 is exact, so lanes round as vectors do. */
+BV_INLINE void mix_group(vf32 v[VECTORS], float *z) {
+    BV_UNROLL
+    for (int stride = 1; stride < V_LANES; stride *= 2) {
+        vf32 signs = {0};
+        BV_UNROLL
+        for (int lane = 0; lane < V_LANES; lane++)
+            signs[lane] = lane & stride ? -1 : 1;
+        V_EACH(i, VECTORS) v[i] = vf32_fma(v[i], signs, swap_lanes(v[i], stride));
+    }
+    butterflies(v, VECTORS);
+    V_EACH(i, VECTORS) vf32_store(z + i * V_LANES, v[i]);
+}
+
+/* One stage of an odd radix, or up to three of 2. Returns the next stride. */
+BV_INLINE int64_t mix_across(float *z, int64_t depth, int64_t stride, int radix) {
+    for (float *block = z; block < z + depth; block += radix * stride)
+        for (float *at = block; at < block + stride; at += V_LANES) {
+            vf32 v[8];
+            V_EACH(i, radix) v[i] = vf32_load(at + i * stride);
+            if (radix % 2) {
+                vf32 sum = v[0];
+                V_EACH(i, radix - 1) sum += v[i + 1];
+                V_EACH(i, radix) v[i] = vf32_fma(sum, vf32_splat(-2.F / (float)radix), v[i]);
+            } else {
+                butterflies(v, radix);
+            }
+            V_EACH(i, radix) vf32_store(at + i * stride, v[i]);
+        }
+    return stride * radix;
+}
+
+static void mix_groups(float *z, int64_t depth) {
+    int64_t stride = GROUP;
+    uint32_t left = (uint32_t)(depth / GROUP);
+    for (; left % 8 == 0; left /= 8)
+        stride = mix_across(z, depth, stride, 8);
+    for (; left % 4 == 0; left /= 4)
+        stride = mix_across(z, depth, stride, 4);
+    for (; left % 2 == 0; left /= 2)
+        stride = mix_across(z, depth, stride, 2);
+    for (; left % 3 == 0; left /= 3)
+        stride = mix_across(z, depth, stride, 3);
+    for (; left % 5 == 0; left /= 5)
+        stride = mix_across(z, depth, stride, 5);
+    for (; left % 7 == 0; left /= 7)
+        stride = mix_across(z, depth, stride, 7);
+}
+
+/* Each of 16 elements gets the sum of itself and the one at its index ^ stride. */
+BV_INLINE void add_partners(vf32 v[HALF], int stride) {
+    vf32 sums[HALF];
+    V_EACH(i, HALF)
+    sums[i] = v[i] + (stride < V_LANES ? swap_lanes(v[i], stride) : v[i ^ stride / V_LANES]);
+    V_EACH(i, HALF) v[i] = sums[i];
+}
+
+/* On their bits, which cannot miss a NaN. */
+BV_INLINE vf32 larger_magnitude(vf32 a, vf32 b) {
+#ifdef BV_HAS_VECTORS
+    return (vf32)vu32_max((vu32)a, (vu32)b);
+#else
+    return ((vu32)a)[0] > ((vu32)b)[0] ? a : b;
+#endif
+}
+
+BV_INLINE float largest_lane(vf32 x) {
+    BV_UNROLL
+    for (int stride = V_LANES / 2; stride > 0; stride /= 2)
+        x = larger_magnitude(x, swap_lanes(x, stride));
+    return x[0];
+}
+
+BV_INLINE bv_rotated_extent measure(const float *z, int64_t depth) {
+    vf32 peaks = {0}, norms = {0};
+    for (const float *group = z; group < z + depth; group += GROUP) {
+        vf32 squares[HALF];
+        V_EACH(i, HALF) {
+            const vf32 a = vf32_load(group + i * V_LANES),
+                       b = vf32_load(group + (HALF + i) * V_LANES);
+            peaks = larger_magnitude(peaks, larger_magnitude(vf32_abs(a), vf32_abs(b)));
+            squares[i] = vf32_fma(b, b, a * a);
+        }
+        add_partners(squares, 8);
+        add_partners(squares, 4);
+        add_partners(squares, 1);
+        norms = larger_magnitude(norms, squares[0]);
+        if (V_LANES == 1)
+            norms = larger_magnitude(norms, squares[2 / V_LANES]);
+    }
+    const float peak = largest_lane(peaks);
+    const bool squares_fit = peak > 0x1p-50F && peak < 0x1p50F;
+    return (bv_rotated_extent){peak, squares_fit ? sqrtf(largest_lane(norms)) : 4 * peak};
+}
+
+/* `count` features from `k` on. The dot product has 32 lanes on every tier. */
+BV_INLINE void enter_group(bv_rotation r, const float *x, int64_t k, int64_t count, float *z,
+                           vf32 offsets[VECTORS]) {
+    vf32 v[VECTORS] = {0};
+    V_EACH(i, VECTORS) {
+        const int64_t at = k + i * V_LANES, left = count - i * V_LANES;
+        if (left <= 0)
+            continue;
+        const vf32 given = vf32_load_part(x + at, left);
+        v[i] = vf32_fma(given, vf32_load_part(r.factors + at, left),
+                        vf32_load_part(r.shifts + at, left));
+        if (r.means)
+            offsets[i] = vf32_fma(given, vf32_load_part(r.means + at, left), offsets[i]);
+    }
+    mix_group(v, z + k);
+}
+
+static bv_rotated_extent rotate(const bv_rotation *rotation, const float *x, float *z) {
+    const bv_rotation r = *rotation;
+    const int64_t depth = bv_rotated_depth(r.features);
+    vf32 offsets[VECTORS] = {0};
+    int64_t k = 0;
+    for (; k + GROUP <= r.features; k += GROUP)
+        enter_group(r, x, k, GROUP, z, offsets);
+    if (k < r.features)
+        enter_group(r, x, k, r.features - k, z, offsets);
+    mix_groups(z, depth);
+    bv_rotated_extent extent = measure(z, depth);
+    if (!r.means)
+        return extent;
+    V_EACH(i, HALF) offsets[i] += offsets[HALF + i];
+    BV_UNROLL
+    for (int stride = 8; stride > 0; stride /= 2)
+        add_partners(offsets, stride);
+    extent.offset = offsets[0][0] + 0.F; /* without the sign that padding may change */
+    return extent;
+}
+
+static void round_row(const float *z, int64_t depth, float factor, uint8_t flip, uint8_t *codes) {
+#ifdef BV_HAS_VECTORS
+    for (int64_t k = 0; k < depth; k += V_BYTES) {
+        vf32 steps[4];
+        V_EACH(i, 4) steps[i] = vf32_load(z + k + i * V_LANES) * factor;
+        vu8_store(codes + k, vu8_unspread_32(vu8_round_pack(steps, 128)) ^ flip);
+    }
+#else
+    for (int64_t k = 0; k < depth; k++) /* adding 1.5 * 2^23 leaves the integer in the low bits */
+        codes[k] = (uint8_t)((((vu32)vf32_splat(z[k] * factor + 0x1.8p23F))[0] + 128) ^ flip);
+#endif
+}
+
+static void unrotate(const bv_rotation *rotation, const int8_t *codes, float scale, float *z,
+                     float *x) {
+    const bv_rotation r = *rotation;
+    const int64_t depth = bv_rotated_depth(r.features);
+    for (int64_t k = 0; k < depth; k += GROUP) {
+        vf32 v[VECTORS];
+#ifdef BV_HAS_VECTORS
+        V_EACH(i, VECTORS)
+        v[i] = vf32_from_i32((vi32_load_u8(codes + k + i * V_LANES) ^ 128) - 128);
+#else
+        V_EACH(i, VECTORS) v[i] = vf32_splat(codes[k + i]);
+#endif
+        mix_group(v, z + k);
+    }
+    mix_groups(z, depth);
+    for (int64_t k = 0, left = r.features; left > 0; k += V_LANES, left -= V_LANES)
+        vf32_store_part(x + k,
+                        vf32_fma(vf32_load(z + k) * scale, vf32_load_part(r.factors + k, left),
+                                 vf32_load_part(r.means + k, left)),
+                        left);
+}
+
+const bv_rotate_kernels BV_TIERED(bv_rotate_kernels) = {rotate, round_row, unrotate};
