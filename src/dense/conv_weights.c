@@ -116,3 +116,87 @@ void bv_pack_conv(bevel_context *context, const bv_conv_packing *packing, const 
     bv_parallel(context, bv_workers(context, w->count, FLOATS_PER_WORKER),
                 shape[0] * shape[1] * job.parts, pack_part, &job);
 }
+
+/* ---- Unpacking ---- */
+
+typedef struct unpack_job {
+    const bv_conv_packing *packing;
+    const panel_row *packed;
+    float *weights;
+    int64_t taps, points;
+    float inverse[MOST][MOST]; /* of G, on its left */
+} unpack_job;
+
+/* Solves the normal equations. They are positive definite, and so need no pivoting. */
+static void invert_transform(int64_t side, int64_t kernel, float inverse[MOST][MOST]) {
+    float g[MOST][MOST] = {0};
+    double rows[MOST][2 * MOST] = {0};
+    make_transform(side, kernel, g);
+    for (int i = 0; i < kernel; i++)
+        for (int point = 0; point < side; point++) {
+            double norm = 0; /* points count alike, whatever their scales */
+            for (int j = 0; j < kernel; j++)
+                norm += (double)g[point][j] * g[point][j];
+            rows[i][MOST + point] = g[point][i] / norm;
+            for (int j = 0; j < kernel; j++)
+                rows[i][j] += rows[i][MOST + point] * g[point][j];
+        }
+    for (int pivot = 0; pivot < kernel; pivot++)
+        for (int i = 0; i < kernel; i++) {
+            const double factor = i == pivot ? 0 : rows[i][pivot] / rows[pivot][pivot];
+            for (int j = 0; j < 2 * MOST; j++)
+                rows[i][j] -= factor * rows[pivot][j];
+        }
+    for (int i = 0; i < kernel; i++)
+        for (int point = 0; point < side; point++)
+            inverse[i][point] = (float)(rows[i][MOST + point] / rows[i][i]);
+}
+
+static void recover_taps(const unpack_job *job, const panel_row *points, panel_row *taps) {
+    const int64_t side = side_of(job->packing), kernel = job->packing->kernel[0];
+    memset(taps, 0, kernel * kernel * sizeof *taps);
+    for (int64_t i = 0; i < side; i++)
+        for (int64_t x = 0; x < kernel; x++) {
+            panel_row half = {0};
+            for (int64_t j = 0; j < side; j++)
+                half += job->inverse[x][j] * points[(i * side + j) * job->packing->channels];
+            for (int64_t y = 0; y < kernel; y++)
+                taps[y * kernel + x] += job->inverse[y][i] * half;
+        }
+}
+
+static void unpack_panels(int64_t begin, int64_t end, void *argument) {
+    const unpack_job *job = argument;
+    const bv_conv_packing *packing = job->packing;
+    const int64_t panels = bv_panel_count(packing->columns), channels = packing->channels;
+    const int64_t depth = job->taps * channels;
+    for (int64_t panel = begin; panel < end; panel++) {
+        const int64_t column = panel % panels * BV_PANEL;
+        const int64_t columns = bv_min(BV_PANEL, packing->columns - column);
+        const panel_row *from = job->packed + panel * job->points * channels;
+        float *to = job->weights + (panel / panels * packing->columns + column) * depth;
+        for (int64_t c = 0; c < channels; c++) {
+            panel_row recovered[MOST * MOST];
+            if (packing->tile)
+                recover_taps(job, from + c, recovered);
+            for (int64_t tap = 0; tap < job->taps; tap++) {
+                const panel_row *row = packing->tile ? &recovered[tap] : &from[tap * channels + c];
+                for (int64_t n = 0; n < columns; n++)
+                    to[n * depth + tap * channels + c] = (*row)[n];
+            }
+        }
+    }
+}
+
+void bv_unpack_conv(bevel_context *context, const bv_conv_packing *packing, const float *packed,
+                    float *weights) {
+    int64_t shape[BV_PACKED_CONV_DIMS];
+    bv_packed_conv_shape(packing, shape);
+    unpack_job job = {packing, (const panel_row *)packed, weights,
+                      packing->kernel[0] * packing->kernel[1], shape[2]};
+    if (packing->tile)
+        invert_transform(side_of(packing), packing->kernel[0], job.inverse);
+    bv_parallel_ranges(context, shape[0] * shape[1],
+                       bv_ceil_div(FLOATS_PER_WORKER / BV_PANEL, job.points * packing->channels),
+                       unpack_panels, &job);
+}

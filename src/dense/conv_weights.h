@@ -22,3 +22,8 @@ void bv_packed_conv_shape(const bv_conv_packing *packing, int64_t shape[BV_PACKE
  * each output channel, or is NULL. */
 void bv_pack_conv(bevel_context *context, const bv_conv_packing *packing, const bv_view *w,
                   const float *scales, float *packed);
+
+/* The other way, to [groups][columns][taps][channels]. Winograd's weights come back to within the
+ * rounding of their transform. */
+void bv_unpack_conv(bevel_context *context, const bv_conv_packing *packing, const float *packed,
+                    float *weights);

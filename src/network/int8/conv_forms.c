@@ -1,0 +1,226 @@
+/* The int8 forms of PackedConv and PackedDeformConv, and what each costs. */
+#include "network/int8/conv_forms.h"
+
+#include <math.h>
+
+#include "dense/conv_weights.h"
+#include "dense/winograd.h"
+#include "network/int8/conv.h"
+#include "network/int8/conv_rounding.h"
+#include "network/window.h"
+
+enum { STATIC, BY_PIXEL, BY_SAMPLE };
+
+/* With fewer in a run, the samples show too little of each channel's range. */
+enum { FEWEST_STATIC_PIXELS = 16 };
+
+/* Inputs of the float kinds. */
+enum { X, PACKED, BIAS, RESIDUAL, OFFSETS, MASK };
+
+typedef struct float_conv {
+    bool is_deformable, reads_single_pixels;
+    int axes;
+    bv_float_conv conv;
+    bv_conv_packing packing;
+} float_conv;
+
+static bv_edge *input_at(const bv_node *node, int index) {
+    return index < node->input_count ? node->inputs[index] : NULL;
+}
+
+static bool has_layer(const bv_node *node) {
+    return (bv_is_kind(node, "PackedConv") || bv_is_kind(node, "PackedDeformConv")) &&
+           bv_is_float_constant(node->inputs[PACKED]);
+}
+
+static bool is_dense_floats(const bv_edge *edge, int ndim, const int64_t *shape) {
+    return bv_is_float_constant(edge) && edge->constant->ndim == ndim &&
+           memcmp(edge->constant->shape, shape, ndim * sizeof *shape) == 0 &&
+           bv_is_dense(edge->constant);
+}
+
+/* False for a node that its plan would refuse, or that has no weights. */
+static bool read_layer(bevel_context *context, const bv_node *node, float_conv *l) {
+    const int64_t *kernel;
+    bv_node_window w;
+    *l = (float_conv){bv_is_kind(node, "PackedDeformConv"),
+                      .axes = (int)bv_min(bv_ints_attribute(node, "kernel_shape", &kernel), 3),
+                      {.groups = bv_int_attribute(node, "group", 1),
+                       .in_channels = bv_int_attribute(node, "in_channels", 0),
+                       .out_channels = bv_int_attribute(node, "out_channels", 0),
+                       .tile = bv_int_attribute(node, "tile", 0),
+                       .skips_zeros = bv_int_attribute(node, "skips_zeros", 0)}};
+    bv_float_conv *c = &l->conv;
+    if (bv_read_node_window(context, node, l->axes, NULL, &w) != BEVEL_OK ||
+        bv_read_activation(context, node, &c->activation) != BEVEL_OK)
+        return false;
+    bv_set_conv_window(c, &w);
+    if (c->groups < 1 || c->in_channels < 1 || c->out_channels < 1 ||
+        c->out_channels > node->inputs[PACKED]->constant->count ||
+        c->in_channels % c->groups != 0 || c->out_channels % c->groups != 0 ||
+        (c->tile && !bv_suits_winograd(c, c->tile)))
+        return false;
+    l->reads_single_pixels = c->groups == 1 && bv_conv_taps(c) == 1 &&
+                             w.before[0] + w.before[1] + w.after[0] + w.after[1] == 0;
+    l->packing = (bv_conv_packing){!l->is_deformable && bv_is_depthwise(c) ? 1 : c->groups,
+                                   0,
+                                   c->in_channels / c->groups,
+                                   {c->kernel[0], c->kernel[1]},
+                                   c->tile};
+    l->packing.columns = c->out_channels / l->packing.groups;
+    int64_t shape[BV_PACKED_CONV_DIMS];
+    bv_packed_conv_shape(&l->packing, shape);
+    return is_dense_floats(node->inputs[PACKED], BV_PACKED_CONV_DIMS, shape) &&
+           (!input_at(node, BIAS) || is_dense_floats(node->inputs[BIAS], 1, &c->out_channels));
+}
+
+/* ---- Costs, in nanoseconds ---- */
+
+typedef struct layer_sizes {
+    double inputs, outputs, weights, products;
+} layer_sizes;
+
+static layer_sizes sizes_of(const float_conv *l, const bv_float_layer *layer) {
+    const bv_float_conv *c = &l->conv;
+    const int64_t depth = l->packing.channels * bv_conv_taps(c);
+    if (!layer->input || !layer->output)
+        return (layer_sizes){0};
+    return (layer_sizes){layer->input->elements, layer->output->elements,
+                         (double)(c->out_channels * depth),
+                         layer->output->elements * (double)depth};
+}
+
+static double float_cost(const float_conv *l, layer_sizes s) {
+    const bv_float_conv *c = &l->conv;
+    const double side = (double)bv_patch_side(c);
+    const double points = c->tile ? side * side / (double)bv_conv_taps(c) : 1;
+    const double product = c->tile              ? 0.028 * points / (double)(c->tile * c->tile)
+                           : bv_is_depthwise(c) ? 0.028
+                           : c->skips_zeros     ? 0.017
+                                                : 0.0215;
+    return fmax(s.products * product, 0.12 * s.weights * points) + 0.08 * (s.inputs + s.outputs);
+}
+
+static double int8_cost(const float_conv *l, layer_sizes s, int variant) {
+    const bv_float_conv *c = &l->conv;
+    const bool has_tiles =
+        c->tile && c->kernel[0] == 3 && bv_min(c->in_channels, c->out_channels) >= 32;
+    const double product = bv_is_depthwise(c) ? 0.028 : has_tiles ? 0.006 : 0.0095;
+    const double rounding = variant == STATIC ? 0.02 : 0.15;
+    return fmax(s.products * product, 0.04 * s.weights) + rounding * s.inputs +
+           (variant == STATIC ? 0.05 : 0.08) * s.outputs;
+}
+
+static bevel_status list_forms(bevel_context *context, const bv_float_layer *layer,
+                               bv_ladder *ladder) {
+    float_conv l;
+    const bool is_valid = read_layer(context, layer->node, &l);
+    context->message[0] = '\0';
+    if (!is_valid || !bv_is_finite_constant(layer->node->inputs[PACKED])) {
+        ladder->reason = "its weights are not valid, or not finite";
+        return BEVEL_OK;
+    }
+    const bv_float_conv *c = &l.conv;
+    const layer_sizes s = sizes_of(&l, layer);
+    const bool is_seen = layer->channels && layer->channels->count == c->in_channels;
+    const bool is_depthwise = !l.is_deformable && bv_is_depthwise(c);
+    const bool is_safe = !layer->reads_raw_input && !is_depthwise && l.packing.channels >= 16;
+    ladder->float_cost = float_cost(&l, s);
+    ladder->reason = layer->reads_raw_input ? "its input is raw" : "its groups are narrow";
+    if (is_seen && !l.is_deformable &&
+        (layer->reads_raw_input || s.inputs >= (double)(FEWEST_STATIC_PIXELS * c->in_channels)))
+        ladder->forms[ladder->count++] =
+            (bv_form){"static", STATIC, int8_cost(&l, s, STATIC), .is_calibrated = true};
+    if (l.reads_single_pixels || l.is_deformable)
+        ladder->forms[ladder->count++] =
+            (bv_form){"per pixel", BY_PIXEL, int8_cost(&l, s, BY_PIXEL), is_seen, is_safe};
+    else if (!is_seen && is_safe)
+        ladder->forms[ladder->count++] =
+            (bv_form){"per sample", BY_SAMPLE, int8_cost(&l, s, BY_SAMPLE), false, true};
+    return BEVEL_OK;
+}
+
+/* ---- Rewriting ---- */
+
+static bevel_status choose_input_scales(const bv_rewriter *r, const bv_float_layer *layer,
+                                        const bv_conv_filters *filters, int variant,
+                                        bv_edge **inputs) {
+    const bv_range_sharing sharing = layer->reads_raw_input   ? BV_SHARE_NOTHING
+                                     : filters->channels == 1 ? BV_SHARE_A_QUARTER
+                                                              : BV_SHARE_HALF;
+    if (variant == STATIC)
+        return bv_choose_channel_qparams(r, layer->channels, sharing,
+                                         &inputs[BV_INT8_CONV_CHANNEL_SCALES],
+                                         &inputs[BV_INT8_CONV_X_ZERO_POINT]);
+    if (variant == BY_PIXEL)
+        return bv_equalise_channels(r, filters, layer->channels,
+                                    &inputs[BV_INT8_CONV_CHANNEL_SCALES]);
+    return BEVEL_OK;
+}
+
+/* The codes lie with their channels last, as packing wants them. */
+static bevel_status round_weights(const bv_rewriter *r, const float_conv *l,
+                                  const bv_conv_filters *filters, const bv_edge *bias,
+                                  const float *means, bv_edge **inputs) {
+    const bv_float_conv *c = &l->conv;
+    const bv_edge *channel_scales = inputs[BV_INT8_CONV_CHANNEL_SCALES];
+    const int64_t shape[] = {c->out_channels, filters->channels, c->kernel[2 - l->axes],
+                             c->kernel[1]};
+    BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_I8, l->axes + 2, shape,
+                           &inputs[BV_INT8_CONV_WEIGHTS]));
+    BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, shape,
+                           &inputs[BV_INT8_CONV_SCALES]));
+    BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, shape,
+                           &inputs[BV_INT8_CONV_BIAS]));
+    bv_view *codes = inputs[BV_INT8_CONV_WEIGHTS]->constant;
+    codes->strides[1] = 1;
+    codes->strides[2] = c->kernel[1] * filters->channels;
+    codes->strides[l->axes + 1] = filters->channels;
+    float *own_bias = (float *)inputs[BV_INT8_CONV_BIAS]->constant->data;
+    for (int64_t n = 0; n < c->out_channels; n++)
+        own_bias[n] = bias ? ((const float *)bias->constant->data)[n] : 0;
+    bv_round_filters(r->context, filters,
+                     channel_scales ? (const float *)channel_scales->constant->data : NULL, means,
+                     (int8_t *)codes->data, (float *)inputs[BV_INT8_CONV_SCALES]->constant->data,
+                     own_bias);
+    return BEVEL_OK;
+}
+
+static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, const bv_form *form,
+                            bv_node *node) {
+    float_conv l;
+    read_layer(r->context, node, &l);
+    const bv_float_conv *c = &l.conv;
+    bv_conv_filters filters = {c->groups, c->out_channels, bv_conv_taps(c), l.packing.channels};
+    BV_TRY(bv_scratch_take(r->context, filters.columns * filters.taps * filters.channels,
+                           sizeof(float), &filters.weights));
+    bv_unpack_conv(r->context, &l.packing, (const float *)node->inputs[PACKED]->constant->data,
+                   filters.weights);
+
+    bv_float_layer facts = *layer;
+    facts.channels = form->is_calibrated ? layer->channels : NULL;
+    bv_edge *inputs[BV_INT8_DEFORM_CONV_INPUTS] = {
+        node->inputs[X], [BV_INT8_CONV_RESIDUAL] = input_at(node, RESIDUAL),
+        [BV_INT8_CONV_OFFSETS] = input_at(node, OFFSETS), input_at(node, MASK)};
+    BV_TRY(choose_input_scales(r, &facts, &filters, form->variant, inputs));
+    /* A mask changes the samples' means. */
+    const float *means = facts.channels && !l.is_deformable ? facts.channels->mean : NULL;
+    BV_TRY(round_weights(r, &l, &filters, input_at(node, BIAS), means, inputs));
+
+    static const char *const kept[] = {
+        "auto_pad",     "dilations",  "kernel_shape",          "pads",  "strides",         "group",
+        "offset_group", "activation", "activation_parameters", "after", "after_parameters"};
+    bevel_attribute attributes[BV_COUNT(kept)];
+    bv_node_spec spec = {l.is_deformable ? "Int8DeformConv" : "Int8Conv",
+                         NULL,
+                         l.is_deformable ? BV_INT8_DEFORM_CONV_INPUTS : BV_INT8_CONV_INPUTS,
+                         inputs,
+                         0,
+                         attributes};
+    for (int i = 0; i < BV_COUNT(kept); i++)
+        if (bv_find_attribute(node, kept[i]))
+            attributes[spec.attribute_count++] = *bv_find_attribute(node, kept[i]);
+    return bv_rewrite_node(r->context, r->network, node, &spec);
+}
+
+const bv_layer_family bv_conv_family = {has_layer, 1, list_forms, rewrite, bv_hand_over_images};

@@ -1,0 +1,169 @@
+#include "network/int8/conv_rounding.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "quantized/qparams.h"
+
+enum { WEIGHTS_PER_TASK = 16 << 10, MOST_BALANCED = 64 };
+
+/* ---- Activations ---- */
+
+/* A channel that the samples never woke counts as one with this share of the widest's range. */
+static const float least_share = 0x1p-8F;
+static const float narrowest_range = 0x1p-60F, widest_range = 0x1p100F;
+
+/* Both are magnitudes. */
+static float shared_end(float own, float widest, bv_range_sharing sharing) {
+    if (sharing == BV_SHARE_NOTHING || widest == 0)
+        return own;
+    const float half = sqrtf(fmaxf(own / widest, least_share));
+    return widest * (sharing == BV_SHARE_HALF ? half : half * sqrtf(half));
+}
+
+bevel_status bv_choose_channel_qparams(const bv_rewriter *r, const bv_channel_statistics *channels,
+                                       bv_range_sharing sharing, bv_edge **scales,
+                                       bv_edge **zero_points) {
+    BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, &channels->count, scales));
+    BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_U8, 1, &channels->count, zero_points));
+    float lowest = 0, highest = 0;
+    for (int64_t c = 0; c < channels->count; c++) {
+        lowest = fminf(lowest, channels->low[c]);
+        highest = fmaxf(highest, channels->high[c]);
+    }
+    for (int64_t c = 0; c < channels->count; c++) {
+        const float below = shared_end(-channels->low[c], -lowest, sharing);
+        const float range = below + shared_end(channels->high[c], highest, sharing);
+        const float scale = (range < narrowest_range ? 1 : fminf(range, widest_range)) / 255;
+        ((float *)(*scales)->constant->data)[c] = scale;
+        ((uint8_t *)(*zero_points)->constant->data)[c] = bv_to_code(below / scale, 0, 0);
+    }
+    return BEVEL_OK;
+}
+
+static int64_t first_channel(const bv_conv_filters *f, int64_t column) {
+    return column / (f->columns / f->groups) * f->channels;
+}
+
+/* Of each input channel's weights, with every column scaled to a norm of 1. */
+static void sum_squares(const bv_conv_filters *f, double *squares) {
+    const int64_t depth = f->taps * f->channels;
+    for (int64_t n = 0; n < f->columns; n++) {
+        const float *w = f->weights + n * depth;
+        double *own = squares + first_channel(f, n), all = 0;
+        for (int64_t k = 0; k < depth; k++)
+            all += (double)w[k] * w[k];
+        const double share = all > 0 ? 1 / all : 0;
+        for (int64_t k = 0; k < depth; k += f->channels)
+            for (int64_t c = 0; c < f->channels; c++)
+                own[c] += (double)w[k + c] * w[k + c] * share;
+    }
+}
+
+bevel_status bv_equalise_channels(const bv_rewriter *r, const bv_conv_filters *f,
+                                  const bv_channel_statistics *channels, bv_edge **edge) {
+    const int64_t count = f->groups * f->channels;
+    double *squares, mean_weight = 0, mean_input = 0;
+    BV_TRY(bv_scratch_take_zeroed(r->context, count, sizeof *squares, &squares));
+    BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, &count, edge));
+    sum_squares(f, squares);
+    for (int64_t c = 0; c < count; c++) {
+        mean_weight += squares[c] / (double)count;
+        mean_input += channels ? channels->mean_square[c] / (double)count : 0;
+    }
+    for (int64_t c = 0; c < count; c++) {
+        const double weight = mean_weight > 0 ? squares[c] / mean_weight : 1;
+        const double input = mean_input > 0 ? channels->mean_square[c] / mean_input : 1;
+        ((float *)(*edge)->constant->data)[c] =
+            (float)sqrt(sqrt(sqrt((input + 0.1) / (weight + 0.01))));
+    }
+    return BEVEL_OK;
+}
+
+/* ---- Weights ---- */
+
+typedef struct rounding_job {
+    const bv_conv_filters *filters;
+    const float *channel_scales, *means;
+    int8_t *codes;
+    float *scales, *bias;
+} rounding_job;
+
+/* Inputs that lie close together are alike, so errors that cancel among their weights cost less.
+ * This rounds those nearest to a tie the other way, until the errors add up to half a step. */
+static void balance(const float *steps, int8_t *codes, int64_t count, int64_t stride, float *sum) {
+    for (int64_t i = 0; i < count * stride; i += stride)
+        *sum += (float)codes[i] - steps[i];
+    while (fabsf(*sum) > 0.5F) {
+        const int sign = *sum > 0 ? 1 : -1;
+        int64_t worst = -1;
+        float most = 0;
+        for (int64_t i = 0; i < count * stride; i += stride) {
+            const float error = (float)sign * ((float)codes[i] - steps[i]);
+            worst = error > most ? i : worst;
+            most = error > most ? error : most;
+        }
+        if (worst < 0 || abs(codes[worst] - sign) > 127)
+            return;
+        codes[worst] = (int8_t)(codes[worst] - sign);
+        *sum -= (float)sign;
+    }
+}
+
+static void balance_column(const rounding_job *job, const float *steps, int8_t *codes) {
+    const bv_conv_filters *f = job->filters;
+    float sum = 0;
+    if (f->taps > 1 && f->taps <= MOST_BALANCED) {
+        for (int64_t c = 0; c < f->channels; c++, sum = job->means ? 0 : sum)
+            balance(steps + c, codes + c, f->taps, f->channels, &sum);
+        return;
+    }
+    const int64_t depth = f->taps * f->channels;
+    for (int64_t k = 0; k < depth && !job->means; k += MOST_BALANCED)
+        balance(steps + k, codes + k, bv_min(MOST_BALANCED, depth - k), 1, &sum);
+}
+
+static double mean_error(const rounding_job *job, int64_t first, const float *steps,
+                         const int8_t *codes) {
+    const bv_conv_filters *f = job->filters;
+    double sum = 0;
+    for (int64_t c = 0; c < f->channels; c++) {
+        float error = 0;
+        for (int64_t k = c; k < f->taps * f->channels; k += f->channels)
+            error += (float)codes[k] - steps[k];
+        sum += error * job->means[first + c] /
+               (job->channel_scales ? job->channel_scales[first + c] : 1);
+    }
+    return sum;
+}
+
+static void round_columns(int64_t begin, int64_t end, void *argument) {
+    const rounding_job *job = argument;
+    const bv_conv_filters *f = job->filters;
+    const int64_t depth = f->taps * f->channels;
+    for (int64_t n = begin; n < end; n++) {
+        const int64_t first = first_channel(f, n);
+        float *w = f->weights + n * depth, largest = 0;
+        int8_t *codes = job->codes + n * depth;
+        for (int64_t k = 0; k < depth && job->channel_scales; k += f->channels)
+            for (int64_t c = 0; c < f->channels; c++)
+                w[k + c] *= job->channel_scales[first + c];
+        for (int64_t k = 0; k < depth; k++)
+            largest = fabsf(w[k]) > largest ? fabsf(w[k]) : largest;
+        const float scale = job->scales[n] = fmaxf(largest / 127, 0x1p-120F);
+        for (int64_t k = 0; k < depth; k++) {
+            w[k] /= scale;
+            codes[k] = (int8_t)bv_to_code(w[k], 128, 0x80);
+        }
+        balance_column(job, w, codes);
+        if (job->means)
+            job->bias[n] -= (float)(mean_error(job, first, w, codes) * scale);
+    }
+}
+
+void bv_round_filters(bevel_context *context, const bv_conv_filters *f, const float *channel_scales,
+                      const float *means, int8_t *codes, float *scales, float *bias) {
+    bv_parallel_ranges(context, f->columns, bv_ceil_div(WEIGHTS_PER_TASK, f->taps * f->channels),
+                       round_columns,
+                       &(rounding_job){f, channel_scales, means, codes, scales, bias});
+}

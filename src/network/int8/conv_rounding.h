@@ -1,0 +1,35 @@
+/* The arithmetic of converting a convolution: the channels' qparams, and the weights' codes. */
+#pragma once
+
+#include "network/int8/forms.h"
+
+/* How far each channel's range moves from its own towards the whole tensor's. That leaves room for
+ * inputs unlike the samples, and keeps the weights that hold the scales from drifting apart. */
+typedef enum bv_range_sharing {
+    BV_SHARE_NOTHING,
+    BV_SHARE_A_QUARTER, /* as an exponent */
+    BV_SHARE_HALF,
+} bv_range_sharing;
+
+/* New constants, with a value for each channel. They depend on nothing else, so the layers that
+ * read one value agree on them. */
+bevel_status bv_choose_channel_qparams(const bv_rewriter *r, const bv_channel_statistics *channels,
+                                       bv_range_sharing sharing, bv_edge **scales,
+                                       bv_edge **zero_points);
+
+typedef struct bv_conv_filters {
+    int64_t groups, columns, taps, channels; /* `columns` of all groups, `channels` of one */
+    float *weights;                          /* [columns][taps][channels] */
+} bv_conv_filters;
+
+/* Scales for the input's channels that balance the noise of rounding them over a common range with
+ * that of rounding the weights. `channels` may be NULL. */
+bevel_status bv_equalise_channels(const bv_rewriter *r, const bv_conv_filters *filters,
+                                  const bv_channel_statistics *channels, bv_edge **scales);
+
+/* Multiplies the weights by `channel_scales`, and rounds them with a scale for each column. With
+ * the input's `means`, it takes the error that is left on average out of `bias`. Both may be NULL.
+ */
+void bv_round_filters(bevel_context *context, const bv_conv_filters *filters,
+                      const float *channel_scales, const float *means, int8_t *codes, float *scales,
+                      float *bias);
