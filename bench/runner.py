@@ -32,6 +32,7 @@ FAMILIES = [
     "search",
     "torchrec_dropin",
     "model",
+    "live",
     "memory",
     "examples",
 ]

@@ -9,6 +9,7 @@
 #include "bevel/image.h"
 #include "bevel/io.h"
 #include "bevel/jagged.h"
+#include "bevel/live.h"
 #include "bevel/memory.h"
 #include "bevel/model.h"
 #include "bevel/network.h"

@@ -6,7 +6,19 @@ the kind that came in. ``bevel.torch`` is imported on its own, since it needs to
 
 from typing import Any
 
-from bevel import _native, deform, embedding, gpu, io, jagged, memory, model, quantized, random
+from bevel import (
+    _native,
+    deform,
+    embedding,
+    gpu,
+    io,
+    jagged,
+    live,
+    memory,
+    model,
+    quantized,
+    random,
+)
 from bevel.model import Model
 from bevel.network import Network
 
@@ -19,6 +31,7 @@ __all__ = [
     "info",
     "io",
     "jagged",
+    "live",
     "memory",
     "model",
     "quantized",

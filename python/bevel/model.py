@@ -10,10 +10,12 @@ from bevel import _files, _native, _regions
 from bevel._arguments import by_name, choose, expect_dicts
 from bevel._arrays import Array, DType, as_ids
 from bevel._locks import LOCK
+from bevel._raw_ids import raw_ids as as_raw_ids
 from bevel._regions import Path
 from bevel.embedding import Table
 from bevel.embedding._bag import POLICIES
 from bevel.embedding._collection import describe
+from bevel.embedding._search import search_arguments
 from bevel.jagged import KeyedJagged
 from bevel.network import Network
 
@@ -99,6 +101,25 @@ class Model:
         """The network's inputs, outputs and nodes, and which layers are int8, for printing."""
         return _native.model_summary(self._handle).rstrip("\n")
 
+    def apply(self, path: Path) -> None:
+        """Apply the next delta of ``bevel.live``, while other threads go on scoring.
+
+        Each request sees all of it or none. After an error or an interrupt nothing has changed.
+        """
+        _native.model_apply(self._handle, os.fsencode(path))
+
+    @property
+    def version(self) -> int:
+        """How many deltas it has applied."""
+        return _native.model_version(self._handle)
+
+    def search(
+        self, table: str, queries: Array, k: int, metric: str = "inner_product", exclude: Any = None
+    ) -> tuple[Array, Array]:
+        """``bevel.embedding.search`` in one of its tables, as its deltas have left it."""
+        queries, options = search_arguments(queries, metric, exclude)
+        return _native.model_search(queries, self._handle, table, k, options)
+
     def __repr__(self) -> str:
         return f"Model({self.dense_width} dense features, {len(self.keys)} keys)"
 
@@ -107,7 +128,7 @@ class Model:
 
 
 class IdMap(NamedTuple):
-    """Gives a table's rows to raw ids, which may be any int64."""
+    """Gives a table's rows to raw ids, which may be text or any 64-bit integers."""
 
     raw_ids: Array
     """Distinct, in any order."""
@@ -147,7 +168,7 @@ def _map_parts(table: str, given: IdMap | Array) -> tuple[str, Array, Array | No
     if unknown is not None and operator.index(unknown) < -1:
         raise ValueError(f"the map of {table!r} has unknown={unknown}, expected a row, -1 or None")
     rows = None if rows is None else as_ids(rows)
-    return table, as_ids(raw_ids), rows, -2 if unknown is None else unknown
+    return table, as_raw_ids(raw_ids), rows, -2 if unknown is None else unknown
 
 
 def _tuples(name: str, given: Iterable[Any], fields: Sequence[str]) -> tuple[Any, ...]:

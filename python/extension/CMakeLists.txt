@@ -2,7 +2,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 set(sources arguments.c borrow.c call.c contexts.c module.c qtensor.c tensors.c
   bindings/deform.c bindings/embedding.c bindings/gpu.c bindings/io.c bindings/jagged.c
-  bindings/memory.c bindings/model.c bindings/network.c
+  bindings/live.c bindings/memory.c bindings/model.c bindings/network.c
   bindings/quantized.c bindings/quantized_conv.c
   bindings/quantized_fake.c bindings/quantized_images.c bindings/quantized_operators.c
   bindings/network_builder.c bindings/network_contents.c bindings/network_int8.c

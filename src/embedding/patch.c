@@ -1,25 +1,33 @@
 #include "embedding/patch.h"
 
-bevel_status bv_allocate_patch(bevel_context *context, int64_t count, bv_row_patch **patch) {
-    const int64_t entry_bytes = 2 * sizeof(int64_t) + sizeof(char *);
-    BV_TRY(bv_allocate(context, (int64_t)sizeof **patch + (count + 1) * entry_bytes, patch));
-    int64_t *rows = (int64_t *)(*patch + 1), *buckets = rows + count;
-    **patch = (bv_row_patch){count, rows, (char **)(buckets + count + 1), buckets, 0};
-    return BEVEL_OK;
+bv_row_patch *bv_patch_in(void *memory, int64_t count) {
+    bv_row_patch *patch = memory;
+    int64_t *rows = (int64_t *)(patch + 1), *buckets = rows + count;
+    *patch = (bv_row_patch){count, rows, (char **)(buckets + count + 1), buckets, 0};
+    return patch;
 }
 
 static int64_t bucket_of(const bv_row_patch *patch, int64_t row) {
     return (row - patch->rows[0]) >> patch->shift;
 }
 
-void bv_index_patch(bv_row_patch *patch) {
+void bv_index_patch(bv_row_patch *patch, bv_pacer *pacer) {
     while (bucket_of(patch, patch->rows[patch->count - 1]) >= patch->count)
         patch->shift++;
-    int64_t bucket = 0;
-    for (int64_t i = 0; i < patch->count; i++)
-        while (bucket <= bucket_of(patch, patch->rows[i]))
-            patch->buckets[bucket++] = i;
-    patch->buckets[bucket] = patch->count;
+    /* A counting sort's offsets. A scan for each bucket's start would mispredict on every row. */
+    int64_t *buckets = patch->buckets;
+    for (int64_t i = 0; i <= patch->count; i++) {
+        bv_pace_step(pacer, i);
+        buckets[i] = 0;
+    }
+    for (int64_t i = 0; i < patch->count; i++) {
+        bv_pace_step(pacer, i);
+        buckets[bucket_of(patch, patch->rows[i]) + 1] = i + 1;
+    }
+    for (int64_t i = 0; i < patch->count; i++) {
+        bv_pace_step(pacer, i);
+        buckets[i + 1] = bv_max(buckets[i + 1], buckets[i]);
+    }
 }
 
 char *bv_find_in_patch(const bv_row_patch *patch, int64_t row) {

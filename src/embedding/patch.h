@@ -1,9 +1,9 @@
 /* Rows that lie outside their table's memory, and replace or follow the rows there. */
 #pragma once
 
-#include "core/context.h"
+#include "core/pacer.h"
 
-/* Immutable once it is indexed, and one allocation. It does not own the rows' bytes. */
+/* Immutable once it is indexed. */
 typedef struct bv_row_patch {
     int64_t count;
     int64_t *rows; /* rising */
@@ -14,11 +14,16 @@ typedef struct bv_row_patch {
     int shift;
 } bv_row_patch;
 
-/* Room for `count` rows, at least one. The context's allocator releases it. */
-bevel_status bv_allocate_patch(bevel_context *context, int64_t count, bv_row_patch **patch);
+/* For `count` rows, at least one. */
+static inline int64_t bv_patch_bytes(int64_t count) {
+    return (int64_t)(sizeof(bv_row_patch) + (count + 1) * (2 * sizeof(int64_t) + sizeof(char *)));
+}
+
+/* Lays one out at the start of `memory`. */
+bv_row_patch *bv_patch_in(void *memory, int64_t count);
 
 /* Once its rows are filled in. */
-void bv_index_patch(bv_row_patch *patch);
+void bv_index_patch(bv_row_patch *patch, bv_pacer *pacer);
 
 /* NULL if the patch lacks that row, or is NULL itself. */
 char *bv_find_in_patch(const bv_row_patch *patch, int64_t row);

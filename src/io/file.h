@@ -1,6 +1,7 @@
 /* An open file from inside, for readers that load its tensors one by one. */
 #pragma once
 
+#include "core/pacer.h"
 #include "io/header.h"
 #include "memory/failures.h"
 
@@ -32,6 +33,10 @@ typedef struct bv_read_progress {
  * Messages leave the path to bv_blame_file. */
 bevel_status bv_file_read(bevel_context *context, const bevel_file *file, const void *first,
                           int64_t bytes, void *to, bv_read_progress *progress);
+
+/* Likewise copies one of the file's tensors, on the calling thread alone. */
+bevel_status bv_file_read_paced(bevel_context *context, const bevel_file *file,
+                                const bevel_tensor *tensor, void *to, bv_pacer *pacer);
 
 /* A number that tells this file from one with other tensors, without reading them: it is made of
  * their checksums. Of a tensor that has none, it reads both ends. Only before bv_file_end_reading.

@@ -58,6 +58,7 @@ static const struct {
     [BV_FILE_OF_ARRAYS] = {NULL, "plain arrays"},
     [BV_FILE_OF_TABLES] = {"bevel.tables", "tables"},
     [BV_FILE_OF_MODEL] = {"bevel.model", "a model"},
+    [BV_FILE_OF_DELTA] = {"bevel.delta", "a delta"},
     [BV_FILE_OF_BATCH] = {"bevel.batch", "a batch"},
     [BV_FILE_OF_NETWORK] = {"bevel.network", "a network"},
 };

@@ -17,6 +17,7 @@ typedef enum bv_file_kind {
     BV_FILE_OF_ARRAYS,
     BV_FILE_OF_TABLES,
     BV_FILE_OF_MODEL, /* which has tables too */
+    BV_FILE_OF_DELTA, /* likewise */
     BV_FILE_OF_BATCH,
     BV_FILE_OF_NETWORK,
 } bv_file_kind;

@@ -6,7 +6,8 @@ enum {
     BLOCK_BYTES = 256 << 10, /* still in L2 when its checksum is taken */
     TASK_BYTES = 4 << 20,
     TASKS_PER_SLICE = 16, /* between two reports of progress, and polls for an interrupt */
-    END_BYTES = 4 << 10,  /* of a tensor without a checksum, for the fingerprint */
+    PACED_BYTES = 64 << 10,
+    END_BYTES = 4 << 10, /* of a tensor without a checksum, for the fingerprint */
 };
 
 typedef struct read_job {
@@ -50,6 +51,14 @@ static bevel_status check_read(bevel_context *context, bv_error error) {
     return bv_check_os(context, error, "read it", NULL);
 }
 
+static bevel_status check_sum(bevel_context *context, const bv_file_extent *extent, uint64_t sum) {
+    if (!extent->has_checksum || extent->checksum == sum)
+        return BEVEL_OK;
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "tensor '%.100s' is damaged: its bytes do not match their checksum",
+                   extent->name);
+}
+
 static bevel_status read_slice(bevel_context *context, read_job *job, int64_t begin, int64_t end) {
     /* Prefaulting reads ahead, and turns a failing disk's SIGBUS into an error. */
     if (!job->copies)
@@ -72,10 +81,7 @@ static bevel_status read_all(bevel_context *context, read_job *job, bv_read_prog
         at = end;
     }
     for (int64_t i = 0; i < job->extent_count; i++)
-        if (job->extents[i].has_checksum && job->extents[i].checksum != job->sums[i])
-            return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                           "tensor '%.100s' is damaged: its bytes do not match their checksum",
-                           job->extents[i].name);
+        BV_TRY(check_sum(context, &job->extents[i], job->sums[i]));
     return BEVEL_OK;
 }
 
@@ -99,6 +105,26 @@ bevel_status bv_file_read(bevel_context *context, const bevel_file *file, const 
     const bevel_status status = read_all(context, &job, progress);
     bv_scratch_rewind(context, mark);
     return status;
+}
+
+bevel_status bv_file_read_paced(bevel_context *context, const bevel_file *file,
+                                const bevel_tensor *tensor, void *to, bv_pacer *pacer) {
+    const bv_file_header *header = &file->header;
+    const int64_t begin = (char *)tensor->data - file->data, end = begin + bv_dense_bytes(tensor);
+    uint64_t sum = 0;
+    if (begin == end)
+        return BEVEL_OK;
+    for (int64_t at = begin, bytes; at < end; at += bytes) {
+        char *block = (char *)to + (at - begin);
+        bytes = bv_min(PACED_BYTES - at % PACED_BYTES, end - at);
+        bv_pace(pacer);
+        BV_TRY(bv_note_work(context, bytes));
+        BV_TRY(
+            check_read(context, bv_os_read(file->descriptor, file->data_start + at, bytes, block)));
+        sum += bv_checksum(context, block, at, bytes);
+    }
+    const int64_t index = bv_extent_after(header->extents, header->tensor_count, begin);
+    return check_sum(context, &header->extents[index], sum);
 }
 
 static bevel_status checksum_ends(bevel_context *context, const bevel_file *file,

@@ -94,30 +94,25 @@ void bv_map_ids(const bv_id_map *map, int64_t *ids, int64_t count) {
 /* ---- Changing ---- */
 
 /* An id that is back as it was saved is dropped, so ids that come and go take no memory. */
-bevel_status bv_merge_id_changes(bevel_context *context, const bv_id_map *map, bv_id_list changes,
-                                 bv_id_list *merged) {
-    const int64_t *old_ids = map->changed.raw_ids, *old_rows = map->changed.rows;
-    const int64_t room = map->changed.count + changes.count;
-    int64_t *ids, count = 0, old = 0;
-    BV_TRY(bv_allocate(context, 2 * room * (int64_t)sizeof *ids, &ids));
-    int64_t *rows = ids + room;
-    for (int64_t i = 0; i < changes.count; i++) {
-        const int64_t id = bv_int64_at(changes.raw_ids, i), row = bv_int64_at(changes.rows, i);
-        for (; old < map->changed.count && old_ids[old] <= id; old++) {
-            ids[count] = old_ids[old];
-            rows[count] = old_rows[old];
-            count += old_ids[old] < id;
+bv_id_list bv_merge_id_changes(const bv_id_map *map, bv_id_list changes, int64_t *memory,
+                               bv_pacer *pacer) {
+    const bv_id_list old = map->changed;
+    int64_t *ids = memory, *rows = ids + old.count + changes.count, count = 0;
+    for (int64_t from_old = 0, i = 0; from_old < old.count || i < changes.count;) {
+        bv_pace_step(pacer, from_old + i);
+        const int64_t old_id = from_old < old.count ? bv_int64_at(old.raw_ids, from_old) : 0;
+        const int64_t id = i < changes.count ? bv_int64_at(changes.raw_ids, i) : 0;
+        if (from_old < old.count && (i == changes.count || old_id <= id)) {
+            ids[count] = old_id;
+            rows[count] = bv_int64_at(old.rows, from_old++);
+            count += i == changes.count || old_id < id;
+        } else {
+            int64_t saved_row = BEVEL_ROW_BAD;
+            find_rows(map->saved, &id, 1, &saved_row);
+            ids[count] = id;
+            rows[count] = bv_int64_at(changes.rows, i++);
+            count += rows[count] != saved_row;
         }
-        int64_t saved_row = BEVEL_ROW_BAD;
-        find_rows(map->saved, &id, 1, &saved_row);
-        ids[count] = id;
-        rows[count] = row;
-        count += row != saved_row;
     }
-    for (; old < map->changed.count; old++, count++) {
-        ids[count] = old_ids[old];
-        rows[count] = old_rows[old];
-    }
-    *merged = (bv_id_list){ids, rows, count};
-    return BEVEL_OK;
+    return (bv_id_list){ids, rows, count};
 }

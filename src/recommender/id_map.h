@@ -3,6 +3,7 @@
 
 #include "bevel/model.h"
 #include "core/context.h"
+#include "core/pacer.h"
 
 /* Dense int64, with the raw ids rising. Another writer may have left a file's unaligned. */
 typedef struct bv_id_list {
@@ -36,6 +37,6 @@ typedef struct bv_id_map {
 /* Replaces each raw id by its row, BEVEL_ROW_PRUNED or BEVEL_ROW_BAD. */
 void bv_map_ids(const bv_id_map *map, int64_t *ids, int64_t count);
 
-/* The map's `changed` with `changes` laid over it, in a new allocation. */
-bevel_status bv_merge_id_changes(bevel_context *context, const bv_id_map *map, bv_id_list changes,
-                                 bv_id_list *merged);
+/* The map's `changed` with `changes` laid over it. `memory` has room for the pairs of both. */
+bv_id_list bv_merge_id_changes(const bv_id_map *map, bv_id_list changes, int64_t *memory,
+                               bv_pacer *pacer);

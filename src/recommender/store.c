@@ -123,15 +123,19 @@ void bv_release_snapshot(const bv_table_store *store, bv_snapshot *snapshot,
     release_unless(store, snapshot, NULL);
 }
 
+void bv_release_blocks(const bv_table_store *store, bv_row_block *first) {
+    for (bv_row_block *next; first; first = next) {
+        next = first->next;
+        release_unless(store, first, NULL);
+    }
+}
+
 void bv_close_store(bv_table_store *store) {
     if (!store)
         return;
     bv_release_snapshot(store, store->slots[0], store->slots[1]);
     bv_release_snapshot(store, store->slots[1], NULL);
-    for (bv_row_block *block = store->blocks, *next; block; block = next) {
-        next = block->next;
-        release_unless(store, block, NULL);
-    }
+    bv_release_blocks(store, store->blocks);
     bevel_region_destroy(store->copies);
     release_unless(store, store, NULL);
 }
@@ -173,29 +177,30 @@ void bv_patch_collection(const bv_table_store *store, const bv_snapshot *snapsho
 /* ---- Updates ----
  * They poll, since a mutex could be left locked by a fork, and waking one would slow requests. */
 
-bevel_status bv_begin_update(bevel_context *context, bv_table_store *store, bool *was_cut_short) {
-    const unsigned self = 1 + bv_fork_epoch();
-    unsigned holder;
-    while ((holder = atomic_exchange(&store->writer, self)) == self) {
-        BV_TRY(bv_poll_interrupt(context));
-        bv_os_sleep(NAP_NANOSECONDS);
-    }
-    *was_cut_short = holder != 0;
-    return BEVEL_OK;
-}
-
-void bv_end_update(bv_table_store *store) { store->writer = 0; }
-
-void bv_retire_old_snapshot(bv_table_store *store) {
+static void retire_old_snapshot(bv_table_store *store) {
     const int old = 1 - store->current;
     while (readers_in(store->readers[old].word) > 0)
         bv_os_sleep(NAP_NANOSECONDS);
     bv_release_snapshot(store, atomic_exchange(&store->slots[old], NULL), store->slots[1 - old]);
 }
 
+bevel_status bv_begin_update(bevel_context *context, bv_table_store *store) {
+    const unsigned self = 1 + bv_fork_epoch();
+    unsigned holder;
+    while ((holder = atomic_exchange(&store->writer, self)) == self) {
+        BV_TRY(bv_poll_interrupt(context));
+        bv_os_sleep(NAP_NANOSECONDS);
+    }
+    if (holder != 0)
+        retire_old_snapshot(store);
+    return BEVEL_OK;
+}
+
+void bv_end_update(bv_table_store *store) { store->writer = 0; }
+
 void bv_publish(bv_table_store *store, bv_snapshot *next) {
     const int spare = 1 - store->current;
     store->slots[spare] = next;
     store->current = spare;
-    bv_retire_old_snapshot(store);
+    retire_old_snapshot(store);
 }

@@ -95,16 +95,14 @@ static inline int64_t bv_snapshot_bytes(const bv_table_store *store) {
     return (int64_t)(sizeof(bv_snapshot) + store->count * sizeof(bv_table_state));
 }
 
-/* Waits for any other update. Gives whether a fork cut one short, which the caller must finish. */
-bevel_status bv_begin_update(bevel_context *context, bv_table_store *store, bool *was_cut_short);
+/* Waits for any other update. In a child, one that the fork cut short is taken over. */
+bevel_status bv_begin_update(bevel_context *context, bv_table_store *store);
 void bv_end_update(bv_table_store *store);
 
 /* Makes `next` current, waits until no request reads the old snapshot, and releases it. */
 void bv_publish(bv_table_store *store, bv_snapshot *next);
 
-/* Waits until no request reads the snapshot that is not current, and releases it. */
-void bv_retire_old_snapshot(bv_table_store *store);
-
 /* Releases a snapshot, or NULL, with all that it does not share with `other`, which may be NULL. */
 void bv_release_snapshot(const bv_table_store *store, bv_snapshot *snapshot,
                          const bv_snapshot *other);
+void bv_release_blocks(const bv_table_store *store, bv_row_block *first);

@@ -354,6 +354,37 @@ def model_format(write):
     return Format(make, use, lambda _, path: write(path), bevel.Model)
 
 
+DELTA_BASE = SAVED / "cross-model-checksums-1.safetensors"
+
+
+def write_deltas(_, folder):
+    """A chain of two, so that the fingerprints of a model and of a delta are both pinned."""
+    os.mkdir(folder)
+    first, second = (f"{folder}/{number}.safetensors" for number in (1, 2))
+    ids = {"t": bevel.model.IdMap(["café", 3], [4, -1])}
+    bevel.live.save_delta(first, DELTA_BASE, {"t": ([4, 0], numbers(2, 4) + 1)}, ids)
+    bevel.live.save_delta(second, first, {"t": ([3], numbers(1, 4) - 2)}, forget={"t": [2]})
+
+
+def apply_deltas(folder):
+    model = bevel.Model(DELTA_BASE)
+    for number in 1, 2:
+        model.apply(f"{folder}/{number}.safetensors")
+    return model
+
+
+def make_deltas():
+    with tempfile.TemporaryDirectory() as folder:
+        write_deltas(None, f"{folder}/deltas")
+        return apply_deltas(f"{folder}/deltas")
+
+
+def use_deltas(model):
+    batch = bevel.live.batch_of({"a": [["café"]], "b": [[2]]}, {"a": [[1]], "b": [[1]]})
+    scores = model.score(*request()), model.score(numbers(1, 2), batch)
+    return [*scores, *model.search("t", numbers(4), 5)]
+
+
 def score_file(path):
     """Only C opens a batch."""
     model = SAVED / "cross-model-1.safetensors"
@@ -460,6 +491,7 @@ FORMATS = {
     "cross-model-checksums-1.safetensors": model_format(write_cross_model),
     "cross-model-2.safetensors": model_format(write_cross_model),
     "network-model-2.safetensors": model_format(write_network_model),
+    "deltas-1": Format(make_deltas, use_deltas, write_deltas, apply_deltas),
     "batch-1.safetensors": Format(
         lambda: model_format(write_cross_model).make().score(*request()),
         lambda scores: [scores],

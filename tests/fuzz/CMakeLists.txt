@@ -8,7 +8,7 @@ foreach(request posix_memalign bv_scratch_take bv_scratch_take_zeroed mmap pthre
 endforeach()
 
 if(BEVEL_SANITIZE MATCHES fuzzer-no-link)
-  foreach(target calls reader model onnx)
+  foreach(target calls reader model delta onnx)
     add_executable(fuzz_${target} ${target}.c)
     target_link_libraries(fuzz_${target} PRIVATE bevel_static bevel_internal)
     target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)

@@ -1,18 +1,19 @@
 #!/usr/bin/env bash
 # Fuzzes under ASan and UBSan: run.sh [SECONDS [TARGET...]]
-# `calls` tries the entry points, `reader` safetensors files, `model` models and batches, and `onnx`
-# ONNX files and the networks in them. That one needs the Python package and onnx for its seeds.
+# `calls` tries the entry points, `reader` safetensors files, `model` models and batches, `delta`
+# deltas, and `onnx` ONNX files and the networks in them. That one needs the Python package and
+# onnx for its seeds.
 # A finding is saved in build/fuzz. To run it again: build/fuzz/tests/fuzz/fuzz_TARGET FILE
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 seconds=${1:-60}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(calls reader model onnx)
+((${#targets[@]})) || targets=(calls reader model delta onnx)
 cmake --preset asan -B build/fuzz -DBEVEL_SANITIZE=address,undefined,fuzzer-no-link --log-level WARNING
 cmake --build build/fuzz --target "${targets[@]/#/fuzz_}"
 
 cd build/fuzz
-mkdir -p corpus/{calls,reader,model,onnx}
+mkdir -p corpus/{calls,reader,model,delta,onnx}
 printf '%s' '{"__metadata__":{"k\u00e9\n":"\ud83d\ude00é"},"a":{"dtype":"F32","shape":[1,2],' \
     '"data_offsets":[0,8]},"b":{"x":[{"y":-1.5e+3},null],"dtype":"U8","shape":[8],' \
     '"data_offsets":[8,16]}}' >corpus/reader/sample

@@ -27,11 +27,17 @@ MAY_IMPORT = MAY_USE | {
     "gpu": CORE,
     "memory": {*CORE, "gpu"},
     "model": MAY_USE["recommender"],
-    "torch": {*MAY_USE, "model"},
+    "live": {*MAY_USE["recommender"], "model"},
+    "torch": {*MAY_USE, "live", "model"},
 }
 
 GENERATED = ("dispatch/", "gpu_sources/")
-PARTS_OF_HEADERS = {"window": "image", "quantized_operators": "quantized", "model": "recommender"}
+PARTS_OF_HEADERS = {
+    "window": "image",
+    "quantized_operators": "quantized",
+    "model": "recommender",
+    "live": "recommender",
+}
 
 
 def sources(folder, *suffixes):

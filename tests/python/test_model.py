@@ -360,7 +360,7 @@ def test_a_request_that_does_not_fit_is_named(model):
         ({"id_maps": {"items": [5, 9, 5]}}, "'items': map.0.raw_ids has 5 twice"),
         ({"id_maps": {"items": range(24)}}, "gives the id 23 row 23, but there are 23 rows"),
         ({"id_maps": {"items": IdMap([1], unknown=23)}}, "unknown ids get row 23"),
-        ({"id_maps": {"items": [1.5]}}, "raw_ids has type float64"),
+        ({"id_maps": {"items": [1.5]}}, "an id is 1.5, expected an integer or text"),
         ({"id_maps": {"items": {5: 1}}}, "'items' is a dict, expected an array or IdMap"),
         ({"id_maps": {"item": [1]}}, "there is no table 'item'"),
     ],
