@@ -131,16 +131,20 @@ typedef struct bevel_quantize_options {
     bool (*progress)(void *user, int64_t done, int64_t total);
     void *user;
     int32_t ranges; /* a bevel_ranges */
+    /* For samples that may not be typical: they are measured on, but layers take only the forms
+     * that they would without samples. */
+    bool only_safe;
 } bevel_quantize_options;
 
 static inline bevel_quantize_options bevel_quantize_defaults(void) {
-    bevel_quantize_options options = {BEVEL_SIZE_THROUGH(bevel_quantize_options, ranges),
+    bevel_quantize_options options = {BEVEL_SIZE_THROUGH(bevel_quantize_options, only_safe),
                                       0.1,
                                       NULL,
                                       0,
                                       NULL,
                                       NULL,
-                                      BEVEL_RANGES_MSE};
+                                      BEVEL_RANGES_MSE,
+                                      false};
     return options;
 }
 
@@ -156,7 +160,7 @@ BEVEL_API bevel_status bevel_network_quantize(bevel_context *context, const beve
                                               bevel_network **quantized);
 
 /* What conversion made of a layer. An error that was not measured is NaN. Those of a layer in float
- * are what its finest int8 form would have. */
+ * are those of the finest int8 form that was tried. */
 typedef struct bevel_network_layer {
     const char *name, *kind; /* of the float node */
     const char *form;        /* "float", or an int8 form such as "static" */

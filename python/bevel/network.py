@@ -45,7 +45,7 @@ class Timing(NamedTuple):
 class Layer(NamedTuple):
     """What ``quantize`` made of a layer. An error that it did not measure is None.
 
-    The errors of a layer in float are what its finest int8 form would have.
+    The errors of a layer in float are those of the finest int8 form that was tried.
     """
 
     name: str
@@ -227,10 +227,18 @@ class _Calibration:
         max_error: float,
         skip: str | Iterable[str] = (),
         progress: Callable[[int, int], object] | None = None,
+        only_safe: bool = False,
     ) -> Network:
+        """With ``only_safe`` the samples are measured on, but set no ranges."""
         names = (skip,) if isinstance(skip, str) else tuple(skip)
         return Network._of(
             _native.network_quantize(
-                self._network._handle, self._handle, max_error, names, self._ranges, progress
+                self._network._handle,
+                self._handle,
+                max_error,
+                names,
+                self._ranges,
+                only_safe,
+                progress,
             )
         )

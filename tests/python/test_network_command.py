@@ -106,6 +106,15 @@ def test_inputs_are_generated_and_runs_are_profiled(command):
         ("run --profile", "needs a model"),
         ("convert one.onnx one.onnx", "an ONNX model"),
         ("convert one.onnx x.npy", "a NumPy"),
+        ("convert one.onnx out x.npy", "one file too many"),
+        ("convert one.onnx out --max-error 1", "needs --int8"),
+        ("convert --int8 one.onnx out x.npy --max-error=-1", "takes a number"),
+        ("convert --int8 one.onnx out --max-error=0.01", "only samples can show"),
+        ("convert --int8 own.safetensors ./own.safetensors", "is the float model"),
+        ("convert --int8 one.onnx x.npy x.npy", "comes before the samples"),
+        ("convert --int8 one.onnx text.safetensors x.npy", "would destroy"),
+        ("convert --int8 one.onnx absent/out x.npy", "no folder that can be written"),
+        ("convert --int8 two.onnx out x=x.npy", "'x=x.npy': sample 0: the input 'ids' is missing"),
         ("inspect odd.onnx", "not supported: Sift, Weld"),
     ],
 )
@@ -125,6 +134,23 @@ def test_mistakes_are_named_and_lose_nothing(command, tmp_path, line, words):
 
 def test_inspect_prints_the_summary(command):
     assert succeed(command("inspect two.onnx")) == bevel.Network("two.onnx").summary() + "\n"
+
+
+def test_conversion_to_int8_is_that_of_python(command, tmp_path):
+    random = np.random.default_rng(0)
+    samples = [{"x": random.random((8, 3, 4), np.float32), "ids": np.array([i])} for i in range(3)]
+    bevel.io.save("0.safetensors", samples[0])
+    for i, name in (1, "x"), (1, "ids"), (2, "x"), (2, "ids"):
+        np.save(f"{name}{i}.npy", samples[i][name])
+    files = "0.safetensors x=x1.npy ids=ids1.npy ids=ids2.npy x=x2.npy"
+    result = command(f"convert --int8 two.onnx out {files} --max-error 0.5 --threads 3")
+    expected = bevel.Network("two.onnx").quantize(samples, 0.5)
+    assert succeed(result) == expected.summary() + "\n"
+    assert "int8: 1 of 1 layers" in result.stdout and result.stderr.endswith("] 100%\n")
+    assert succeed(command("inspect out")) == result.stdout.replace("(s)", "(s), mapped")
+    expected.save("expected")
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "expected").read_bytes()
+    assert "int8: 0 of 1" in succeed(command("convert --int8 one.onnx out x1.npy --skip layer"))
 
 
 def test_a_mutated_npy_file_is_refused_or_read_as_numpy_reads_it(command, tmp_path):

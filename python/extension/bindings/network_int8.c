@@ -40,12 +40,14 @@ static bool report_progress(void *function, int64_t done, int64_t total) {
 BINDING("NetworkParts")
 void py_network_quantize(call *c, const bevel_network *network, OPTIONAL PyObject *handle,
                          double max_error, NAMED("a name to skip") const char *const *skip,
-                         int64_t skip_count, int32_t ranges, OPTIONAL PyObject *progress) {
+                         int64_t skip_count, int32_t ranges, bool only_safe,
+                         OPTIONAL PyObject *progress) {
     bevel_calibration *calibration = handle ? call_handle(c, handle, &calibration_kind) : NULL;
     bevel_quantize_options options = bevel_quantize_defaults();
     options.max_error = max_error;
     options.skip = skip, options.skip_count = skip_count;
     options.ranges = ranges;
+    options.only_safe = only_safe;
     options.progress = progress ? report_progress : NULL, options.user = progress;
     bevel_network *quantized = NULL;
     CALL_RUN(c, bevel_network_quantize(c->context, network, calibration, &options, &quantized));

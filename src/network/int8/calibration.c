@@ -231,8 +231,9 @@ static bevel_status add_sample(bevel_context *context, bevel_calibration *c, bat
     BV_TRY(read_batch(context, c->network, b));
     if (b->length > 0 && !b->is_stack && c->splitting == BV_SPLITTING_UNTRIED) {
         bool splits = false; /* as for a network that fails on so few rows */
-        if (try_splitting(context, c->network, b, &splits) == BEVEL_ERROR_INTERRUPTED)
-            return BEVEL_ERROR_INTERRUPTED;
+        const bevel_status status = try_splitting(context, c->network, b, &splits);
+        if (status == BEVEL_ERROR_INTERRUPTED || status == BEVEL_ERROR_MEMORY)
+            return status;
         c->splitting = splits ? BV_SPLITS : BV_DOES_NOT_SPLIT;
     }
     context->message[0] = '\0';

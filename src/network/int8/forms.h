@@ -33,7 +33,8 @@ typedef struct bv_float_layer {
      * may have any scales. */
     bool reads_raw_input;
     bool is_last; /* its result reaches an output with no layer between */
-    /* Of input 0 and output 0. NULL without samples, and the first two for a table. */
+    /* Of input 0 and output 0. NULL without samples, and the first two for a table. `channels`
+     * is also NULL where the samples are too few or not typical. */
     const bv_statistics *input;
     const bv_channel_statistics *channels;
     const bv_statistics *output;

@@ -137,14 +137,13 @@ static bool find_statistics(const bv_observations *seen, bv_convertible_layer *l
     return facts->output && facts->input && facts->channels;
 }
 
-/* Without pieces to hold out, nothing could show that a range or an outlier was missed. */
 static void keep_usable_forms(const bv_conversion *c, bv_ladder *ladder) {
     const int listed = ladder->count;
     const char *reason = ladder->reason ? ladder->reason : "it has no int8 form";
     ladder->count = 0;
     for (int i = 0; i < listed; i++) {
         const bv_form form = ladder->forms[i];
-        if (c->held_out == 0 && (!form.is_safe || form.is_calibrated))
+        if (c->options.only_safe && (!form.is_safe || form.is_calibrated))
             reason = ladder->reason ? ladder->reason : "int8 is not safe here without more samples";
         else
             ladder->forms[ladder->count++] = form;
@@ -182,6 +181,8 @@ static bevel_status list_forms(bv_conversion *c, bv_convertible_layer *layer) {
         ladder->reason = "no sample gave it finite values";
         return BEVEL_OK;
     }
+    if (c->options.only_safe)
+        layer->facts.channels = NULL;
     BV_CALL(c->context);
     BV_TRY(layer->family->list_forms(c->context, &layer->facts, ladder));
     c->float_cost += ladder->float_cost;

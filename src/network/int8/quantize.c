@@ -41,7 +41,9 @@ static bevel_status write_report(const bv_conversion *c, bevel_network *result) 
     for (int64_t i = 0; i < c->layer_count; i++) {
         const bv_convertible_layer *l = &c->layers[i];
         const bool is_float = l->form == l->ladder.count;
-        const int form = (int)bv_min(l->form, l->ladder.count - 1); /* for float, the finest */
+        int form = l->form - is_float;
+        while (is_float && form > 0 && isnan(l->errors[form]))
+            form--;
         const char *name = bv_name_of_layer(l->facts.node);
         bevel_network_layer *report = &result->layers[i];
         *report = (bevel_network_layer){.kind = l->facts.node->kind->name,
@@ -73,6 +75,8 @@ static bevel_status convert(bv_conversion *c, bevel_network **quantized) {
         c->seen = c->calibration->seen;
         BV_TRY(bv_report_progress(c, 0.1));
     }
+    /* Without pieces to hold out, nothing could show that a range or an outlier was missed. */
+    c->options.only_safe |= c->held_out == 0;
     BV_TRY(bv_find_layers(c));
     if (c->calibration)
         BV_TRY(bv_search_forms(c));

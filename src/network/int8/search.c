@@ -185,13 +185,30 @@ static bv_convertible_layer *most_doubtful(const form_search *s, double least) {
     return found;
 }
 
+/* Of the layers that were slowed for their group's error alone, the one that stands to gain most.
+ * It is given its fastest form. */
+static bv_convertible_layer *most_suspected(const bv_conversion *c) {
+    bv_convertible_layer *found = NULL;
+    double most = c->float_cost / 1000;
+    for (bv_convertible_layer *l = c->layers; l < c->layers + c->layer_count; l++)
+        if (l->form > 0 && isnan(l->errors[0]) && cost_of(l, l->form) - cost_of(l, 0) > most) {
+            found = l;
+            most = cost_of(l, l->form) - cost_of(l, 0);
+        }
+    if (found)
+        found->form = 0;
+    return found;
+}
+
 /* Chooses, and probes what the choice relies on, until it stands. */
 static bevel_status choose_and_probe(form_search *s, double allowance) {
     bv_conversion *c = s->conversion;
     for (;;) {
         choose_within(s, allowance);
+        if (s->probes_left <= 0)
+            return BEVEL_OK;
         bv_convertible_layer *l = most_doubtful(s, allowance / 400);
-        if (!l || s->probes_left <= 0)
+        if (!l && !(l = most_suspected(c)))
             return BEVEL_OK;
         BV_TRY(bv_probe(s->trials, l - c->layers, l - c->layers + 1, &l->errors[l->form]));
         l->gain = l->errors[l->form] / (l->local_errors[l->form] + least_error);

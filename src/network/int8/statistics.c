@@ -25,6 +25,7 @@ typedef struct edge_tally {
 typedef struct channel_tally {
     bv_watcher watcher;
     bv_observations *seen;
+    const bv_graph *graph; /* that last got its watcher. Another branch needs one too */
     int64_t rows;
     double *sums, *squares;
     float *low, *high, *mean, *mean_square;
@@ -134,8 +135,6 @@ static bevel_status tally_channels(bevel_context *context, const void *plan,
 static bevel_status watch_edge(bv_copier *copier, const bv_edge *edge) {
     bv_observations *seen = copier->user;
     edge_tally **t = &seen->edges[edge->id];
-    if (*t || edge->constant)
-        return BEVEL_OK;
     BV_TRY(take_zeroed(copier->context, seen, 1, sizeof **t, t));
     **t = (edge_tally){{.watch = tally_edge}, seen};
     return bv_add_watcher(copier, &(*t)->watcher, copier->edges[edge->id], NULL);
@@ -144,18 +143,19 @@ static bevel_status watch_edge(bv_copier *copier, const bv_edge *edge) {
 static bevel_status watch_channels(bv_copier *copier, const bv_edge *edge, int axis) {
     bv_observations *seen = copier->user;
     channel_tally **t = &seen->channels[edge->id][axis == 1];
-    if (*t || edge->constant)
+    if (edge->constant || (*t && (*t)->graph == copier->graph))
         return BEVEL_OK;
-    BV_TRY(take_zeroed(copier->context, seen, 1, sizeof **t, t));
-    **t = (channel_tally){{.watch = tally_channels, .channel_axis = axis}, seen};
+    if (!*t)
+        BV_TRY(take_zeroed(copier->context, seen, 1, sizeof **t, t));
+    **t = (channel_tally){{.watch = tally_channels, .channel_axis = axis}, seen, copier->graph};
     return bv_add_watcher(copier, &(*t)->watcher, copier->edges[edge->id], NULL);
 }
 
 static bevel_status copy_and_watch(bv_copier *copier, const bv_node *node) {
     const bv_layer_family *family = bv_family_of(node);
-    for (int i = 0; i < node->input_count; i++)
-        if (node->inputs[i]) /* for the graph's inputs, which no node makes */
-            BV_TRY(watch_edge(copier, node->inputs[i]));
+    const bv_edge_list *inputs = &copier->original->inputs;
+    for (int64_t i = 0; i < inputs->count && !node->previous; i++)
+        BV_TRY(watch_edge(copier, inputs->edges[i]));
     if (family && family->channel_axis != 0)
         BV_TRY(watch_channels(copier, node->inputs[0], family->channel_axis));
     BV_TRY(bv_copy_node_for_watchers(copier, node));

@@ -22,6 +22,7 @@ static bevel_status copy_of(bv_copier *c, const bv_edge *edge, bv_edge **copy) {
 }
 
 static bevel_status copy_nodes(bv_copier *c, const bv_graph *graph) {
+    c->original = graph;
     for (const bv_node *node = graph->first; node; node = node->next) {
         const int64_t mark = bv_scratch_mark(c->context);
         BV_TRY(c->copy_node(c, node));

@@ -18,8 +18,9 @@ struct bv_copier {
     bevel_context *context;
     bevel_network *network; /* the copy, and the graph of it that is being filled */
     bv_graph *graph;
-    bv_edge **edges; /* the copy of each edge, by the original's id */
-    bool keeps_ids;  /* then the copy has that id too */
+    const bv_graph *original; /* of that graph */
+    bv_edge **edges;          /* the copy of each edge, by the original's id */
+    bool keeps_ids;           /* then the copy has that id too */
     bv_node_copier copy_node;
     void *user;
 };
