@@ -1,7 +1,8 @@
 """Serves other libraries' CPU operators in place of their own kernels."""
 
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from bevel.torch._transforms import tangent_checks
 _enabled = False
 _changes: list[Overrides | _served.NativeKernels | AfterImport] = []  # for disable() to undo
 _counts: dict[str, dict[str, int]] = {}
+_tallies: list["Tally"] = []
 
 
 def _count(operator: str, served: int = 0, fell_back: int = 0) -> None:
@@ -22,6 +24,25 @@ def _count(operator: str, served: int = 0, fell_back: int = 0) -> None:
         counts = _counts.setdefault(operator, {"served": 0, "fell_back": 0})
         counts["served"] += served
         counts["fell_back"] += fell_back
+
+
+class Tally:
+    """Counts the runs of some compiled operators, which ``stats`` credits to each of them."""
+
+    def __init__(self, operators: Iterable[str]) -> None:
+        self.served = self.fell_back = 0
+        self._operators = Counter(operators)
+        self._taken = 0, 0
+        with LOCK:
+            _tallies.append(self)
+
+    def fall_back(self) -> None:
+        self.fell_back += 1
+
+    def take(self) -> None:
+        before, self._taken = self._taken, (self.served, self.fell_back)
+        for operator, times in self._operators.items() if self._taken != before else ():
+            _count(operator, *(times * (a - b) for a, b in zip(self._taken, before, strict=True)))
 
 
 def _serve(operator: str, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
@@ -107,10 +128,15 @@ def disable() -> None:
 
 
 def stats(reset: bool = False) -> dict[str, dict[str, int]]:
-    """``{operator: {"served": n, "fell_back": n}}``, since the start or the last ``reset``."""
+    """``{operator: {"served": n, "fell_back": n}}``, since the start or the last ``reset``.
+
+    It counts the operators of ``enable``, and those of models compiled with ``backend="bevel"``.
+    """
     with LOCK:
         for operator, native_counts in _served.take_counts().items():
             _count(operator, *native_counts)
+        for tally in _tallies:
+            tally.take()
         result = {operator: dict(counts) for operator, counts in _counts.items()}
         if reset:
             for counts in _counts.values():

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from bevel._locks import LOCK
 
-_is_clean = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_address = torch._C._data_address  # type: ignore[attr-defined]
+is_clean = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+address = torch._C._data_address  # type: ignore[attr-defined]
 
-_watches: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Watch]]" = weakref.WeakKeyDictionary()
+_watches: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -45,11 +45,26 @@ def _is_whole_vector(tensor: Tensor) -> bool:
     return tensor.stride() == (1,) and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
+def flag(alias: Tensor, watch: Any) -> bool:
+    """Marks a tensor as clean, for something with ``is_over``. Returns whether it was ever watched.
+
+    Then its version counts too: another thread may still be in the write that ended the last watch.
+    """
+    with LOCK:  # setting the flag replaces a storage's deleter
+        earlier = _watches.get(storage := alias.untyped_storage())
+        if not is_clean(alias):
+            for other in earlier or ():  # which would miss the write once the flag is set
+                other.is_over = True
+            torch._lazy_clone(alias)
+        _watches.setdefault(storage, weakref.WeakSet()).add(watch)
+    return earlier is not None
+
+
 class Watch:
     """Read the tensors only with torch's operators: a native call counts as a write."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._is_over = False
+        self.is_over = False
         self._vectors: list[tuple[int, int]] = []  # known by their address, which is quick
         self._others: list[tuple[int, Tensor]] = []
         self._flagged: list[Tensor] = []
@@ -62,32 +77,24 @@ class Watch:
             else:
                 self._flag(alias)
             if _is_whole_vector(alias):
-                self._vectors.append((index, _address(alias)))
+                self._vectors.append((index, address(alias)))
             else:
                 self._others.append((index, alias))
 
     def _flag(self, alias: Tensor) -> None:
-        with LOCK:  # setting the flag replaces a storage's deleter
-            earlier = _watches.get(storage := alias.untyped_storage())
-            if earlier is not None and not alias.is_inference():
-                # Another thread may still be in the write that ended the last watch.
-                self._versions.append((alias, alias._version))
-            if not _is_clean(alias):
-                for other in earlier or ():  # which would miss the write once the flag is set
-                    other._is_over = True
-                torch._lazy_clone(alias)
-            _watches.setdefault(storage, weakref.WeakSet()).add(self)
+        if flag(alias, self) and not alias.is_inference():
+            self._versions.append((alias, alias._version))
         self._flagged.append(alias)
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the same tensor objects still have the same contents."""
-        if self._is_over:
+        if self.is_over:
             return False
         for alias in self._flagged:
-            if not _is_clean(alias):
+            if not is_clean(alias):
                 return False
-        for index, address in self._vectors:
-            if _address(tensors[index]) != address:
+        for index, known in self._vectors:
+            if address(tensors[index]) != known:
                 return False
         for index, alias in self._others:
             if not alias.is_set_to(tensors[index]):

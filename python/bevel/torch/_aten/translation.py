@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, fx
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils import _pytree as pytree
@@ -36,7 +35,7 @@ from bevel.torch._aten.values import (
 def faking(graph: fx.Graph) -> Iterator[None]:
     """In which operators run on the graph's fake tensors, and reach a dispatch mode whole."""
     fakes = (x for node in graph.nodes for x in pytree.tree_leaves(fake_of(node)))
-    mode: Any = detect_fake_mode([next((x for x in fakes if isinstance(x, FakeTensor)), None)])
+    mode = next((x.fake_mode for x in fakes if isinstance(x, FakeTensor)), None)
     sizes = mode and mode.shape_env
     with (
         mode or nullcontext(),
