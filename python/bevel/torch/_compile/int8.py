@@ -32,7 +32,7 @@ class Options:
             raise ValueError(f"max_error is {options.max_error}, expected 0 or more")
         if type(options.calibration_calls) is not int or options.calibration_calls < 0:
             raise ValueError(
-                f"calibration_calls is {options.calibration_calls!r:.100}, expected a count of calls"
+                f"calibration_calls is {options.calibration_calls!r:.100}, expected a count"
             )
         return options
 

@@ -107,7 +107,7 @@ def _is_weight(node: fx.Node) -> bool:
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """With the placeholders that are weights. ``Unsupported`` names what keeps it all with torch."""
+    """With the placeholders that are weights. ``Unsupported`` names what keeps it with torch."""
     _expect_plain(inputs)
     placeholders = module.graph.find_nodes(op="placeholder")
     fakes = [node.meta["example_value"] for node in placeholders]
@@ -134,8 +134,9 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule
             raise Unsupported("a graph that cannot be traced")
         if nodes.base_name(node.target) == "_assert_tensor_metadata":  # the guards do that
             traced.graph.erase_node(node)
-        elif node.op == "call_function" and not isinstance(node.target, OpOverload):
-            if not (nodes.is_selection(node) or nodes.is_size(node)):
-                raise Unsupported(nodes.operator_name(node))
+        elif node.op == "call_function" and not (
+            isinstance(node.target, OpOverload) or nodes.is_selection(node) or nodes.is_size(node)
+        ):
+            raise Unsupported(nodes.operator_name(node))
     pairs = zip(placeholders, traced.graph.find_nodes(op="placeholder"), strict=True)
     return traced, [ours for theirs, ours in pairs if _is_weight(theirs)]
