@@ -35,6 +35,10 @@ demo: build
 	$(VENV)/pip install --quiet --no-compile --no-deps torchrec==1.9.2
 	touch $@
 
+.venv/bench-ready: requirements-bench.txt .venv/ready
+	$(VENV)/pip install --quiet --no-compile -r requirements-bench.txt
+	touch $@
+
 python: .venv/ready
 	PATH="$(CURDIR)/$(VENV):$$PATH" pip install --quiet --no-deps --no-build-isolation \
 	    --config-settings build-dir=build-python \
@@ -88,7 +92,7 @@ test-install: build python
 record: build python
 	$(VENV)/python tests/compatibility/record.py $(ARGS)
 
-bench: build python
+bench: build python .venv/bench-ready
 	$(VENV)/python -m bench $(FAMILY) $(ARGS)
 
 lint: python strict-build arm-build doubles

@@ -47,7 +47,7 @@ STARTING = Table(
 @dataclass(frozen=True)
 class Case:
     label: str
-    name: str  # in zoo.FULL_SIZE, or MiniLM's
+    name: str  # in the zoo, or MiniLM's
     skip_padding: bool = False
 
     def __str__(self) -> str:
@@ -76,12 +76,13 @@ PADDED = Case("all-MiniLM-L6-v2, 16 x 128 tokens", "minilm_padded", skip_padding
 _LENGTHS = {"minilm": [16], "minilm_padded": [128, *np.linspace(8, 95, 15).round().astype(int)]}
 
 
-def _make(case: Case) -> None:
+def make(case: Case) -> None:
+    """Writes the ONNX file and its inputs."""
     MODELS.mkdir(parents=True, exist_ok=True)
     if case.name not in _LENGTHS:
         from bench import zoo
 
-        return zoo.export(zoo.FULL_SIZE[case.name], case.path, dynamo=False)
+        return zoo.export((zoo.FULL_SIZE | zoo.TRAINED)[case.name], case.path, dynamo=False)
     from huggingface_hub import hf_hub_download
 
     case.path.unlink(missing_ok=True)
@@ -170,7 +171,7 @@ def run(plan: Plan) -> Iterator[Row]:
     starts = plan.cases(STARTING, [CASES[0], *CASES[2:5]], sample=[])
     for case in {*(case for _, case in races), *starts}:
         if not case.path.with_suffix(".npz").exists():
-            in_new_process(_make, case)
+            in_new_process(make, case)
     for table, case in races:
         with plan.race(CONTENDERS, rounds=9, block=0.1, seconds_a_case=6) as race:
             result = race.run(case)

@@ -33,30 +33,44 @@ def build_model(
     return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString())
 
 
-def on_onnxruntime(model: bytes, inputs: Mapping[str, Values], threads: int) -> Prepared:
+def onnxruntime_session(model: bytes, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def on_onnxruntime(model: bytes, inputs: Mapping[str, Values], threads: int) -> Prepared:
+    session = onnxruntime_session(model, threads)
     # The compiled session itself, without the checks of its Python wrapper.
     names = [output.name for output in session.get_outputs()]
     return Prepared(lambda: session._sess.run(names, inputs, None)[0])
 
 
-def on_openvino(model: bytes, inputs: Mapping[str, Values], threads: int) -> Prepared:
+def openvino_graph(model: bytes) -> Any:
     import openvino
 
-    core = openvino.Core()
+    graph = openvino.Core().read_model(model)
+    for node in graph.get_ops():  # its importer leaves the border rule that ONNX does not have
+        if node.get_type_name() == "DeformableConvolution":
+            node.set_attribute("bilinear_interpolation_pad", True)
+    return graph
+
+
+def openvino_request(graph: Any, threads: int) -> Any:
+    """For a graph, or the path of one."""
+    import openvino
+
     settings = {
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
     }
-    graph = core.read_model(model)
-    for node in graph.get_ops():  # its importer leaves the border rule that ONNX does not have
-        if node.get_type_name() == "DeformableConvolution":
-            node.set_attribute("bilinear_interpolation_pad", True)
-    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return openvino.Core().compile_model(graph, "CPU", settings).create_infer_request()
+
+
+def on_openvino(model: bytes, inputs: Mapping[str, Values], threads: int) -> Prepared:
+    request = openvino_request(openvino_graph(model), threads)
     return Prepared(lambda: request.infer(dict(inputs), share_inputs=True, share_outputs=True)[0])

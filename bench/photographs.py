@@ -24,11 +24,11 @@ def path(name: str) -> str:
     return str(distribution("scikit-image").locate_file(f"skimage/data/{name}"))
 
 
-def crops(names: Iterable[str], each: int) -> Tensor:
-    """Seeded crops of 224x224, normalized as for ImageNet."""
+def crops(names: Iterable[str], each: int, size: int = 224) -> Tensor:
+    """Seeded square crops, normalized as for ImageNet."""
     crop = transforms.Compose(
         [
-            transforms.RandomResizedCrop(224, scale=(0.2, 1)),
+            transforms.RandomResizedCrop(size, scale=(0.2, 1)),
             transforms.RandomHorizontalFlip(),
             transforms.ToTensor(),
             transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),

@@ -20,6 +20,7 @@ from bench.tables import Row, Table
 FAMILIES = [
     "ceilings",
     "networks",
+    "int8_networks",
     "quantized",
     "quantized_conv",
     "quantized_operators",

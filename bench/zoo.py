@@ -167,11 +167,21 @@ def _deformable(index: int, height: int = 0, width: int = 0) -> Specimen:
     return Specimen(model, {"x": x[..., : height or None, : width or None].contiguous()})
 
 
-def _dinov2() -> Specimen:
+def _trained(kind: str, name: str, outputs: list[str], size: int = 224) -> Specimen:
     import transformers
 
-    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()
-    return Specimen(_Outputs(model, ["pixel_values"], _HIDDEN), {"pixel_values": _image(224)})
+    model = getattr(transformers, kind).from_pretrained(name).eval()
+    return Specimen(_Outputs(model, ["pixel_values"], outputs), {"pixel_values": _image(size)})
+
+
+def _language_model(kind: str, name: str) -> Specimen:
+    import transformers
+
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
+    model.config.use_cache = False
+    inputs = {"input_ids": torch.randint(1000, 20000, (2, 16))}
+    inputs["attention_mask"] = torch.ones(2, 16, dtype=torch.long)
+    return Specimen(_Outputs(model, list(inputs), ["logits"]), inputs, {0: "batch", 1: "tokens"})
 
 
 _RT_DETR = "RTDetrForObjectDetection", "RTDetrConfig"
@@ -179,11 +189,29 @@ _RT_DETR = "RTDetrForObjectDetection", "RTDetrConfig"
 FULL_SIZE: dict[str, Callable[[], Specimen]] = {
     "resnet50": partial(_timm, "resnet50.a1_in1k", 224, trained=True),
     "mobilenetv3": partial(_timm, "mobilenetv3_large_100.ra_in1k", 224, trained=True),
-    "dinov2": _dinov2,
+    "dinov2": partial(_trained, "AutoModel", "facebook/dinov2-small", _HIDDEN),
     "resnet50_dcn": partial(_deformable, 0, 384, 512),
     "rt_detr": partial(_detector, *_RT_DETR, 640),
     "resnet50_dcn_large": partial(_deformable, 0),
     "birefnet_decoder": partial(_deformable, 1),
+}
+
+# More trained networks, on which int8's accuracy is measured.
+TRAINED: dict[str, Callable[[], Specimen]] = {
+    "resnet18": partial(_timm, "resnet18.a1_in1k", 224, trained=True),
+    "mobilenetv2": partial(_timm, "mobilenetv2_100.ra_in1k", 224, trained=True),
+    "efficientnet_b0": partial(_timm, "efficientnet_b0.ra_in1k", 224, trained=True),
+    "convnext_tiny": partial(_timm, "convnext_tiny.in12k_ft_in1k", 224, trained=True),
+    "vit_b": partial(
+        _trained, "AutoModelForImageClassification", "google/vit-base-patch16-224", ["logits"]
+    ),
+    "detr": partial(
+        _trained, "AutoModelForObjectDetection", "facebook/detr-resnet-50", _BOXES, 384
+    ),
+    "roberta": partial(_language_model, "AutoModelForMaskedLM", "FacebookAI/roberta-base"),
+    "bert": partial(_language_model, "AutoModelForMaskedLM", "google-bert/bert-base-uncased"),
+    "gpt2": partial(_language_model, "AutoModelForCausalLM", "openai-community/gpt2"),
+    "smollm2": partial(_language_model, "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M"),
 }
 
 SMALL: dict[str, Callable[[], Specimen]] = {
