@@ -4,7 +4,7 @@
 
 #include "dispatch/rotate_kernels.h"
 
-enum { WEIGHTS_PER_TASK = 64 << 10, FEATURES_PER_TASK = 256, FEWEST_ROWS_TO_JUDGE = 8 };
+enum { WEIGHTS_PER_TASK = 64 << 10, FEATURES_PER_TASK = 256, FEWEST_ROWS_TO_JUDGE = 64, MOST_SPIKES = 4 };
 
 bool bv_can_rotate(const float *weights, int64_t count) {
     int fits = 1;
@@ -18,10 +18,10 @@ bool bv_can_rotate(const float *weights, int64_t count) {
 typedef struct column_job {
     const float *weights;
     int64_t rows, features;
-    double *means, *spreads;
+    double *means, *spreads, *peaks;
 } column_job;
 
-/* Leaves the variances in `spreads`. Both start as zeros. */
+/* Leaves the variances in `spreads`. All start as zeros. */
 static void measure_columns(int64_t begin, int64_t end, void *argument) {
     const column_job job = *(const column_job *)argument;
     for (int64_t n = 0; n < job.rows; n++)
@@ -29,9 +29,11 @@ static void measure_columns(int64_t begin, int64_t end, void *argument) {
             const double weight = job.weights[n * job.features + k];
             job.means[k] += weight;
             job.spreads[k] += weight * weight;
+            job.peaks[k] = weight * weight > job.peaks[k] ? weight * weight : job.peaks[k];
         }
     for (int64_t k = begin; k < end; k++) {
         job.means[k] /= (double)job.rows;
+        job.peaks[k] = sqrt(job.peaks[k]) - fabs(job.means[k]);
         job.spreads[k] = fmax(job.spreads[k] / (double)job.rows - job.means[k] * job.means[k], 0);
     }
 }
@@ -40,7 +42,7 @@ static void measure_columns(int64_t begin, int64_t end, void *argument) {
  * `spreads` are the root mean squares of what is left. */
 static void centre_columns(const column_job *job, float *means) {
     bool pays = false;
-    for (int64_t k = 0; k < job->features && job->rows >= 8 * FEWEST_ROWS_TO_JUDGE; k++)
+    for (int64_t k = 0; k < job->features && job->rows >= FEWEST_ROWS_TO_JUDGE; k++)
         pays |= job->means[k] * job->means[k] > job->spreads[k];
     for (int64_t k = 0; k < job->features; k++) {
         means[k] = pays ? (float)job->means[k] : 0;
@@ -49,11 +51,38 @@ static void centre_columns(const column_job *job, float *means) {
     }
 }
 
+/* A lone huge weight turns a feature into a transformer's massive activation, which later layers
+ * cancel, leaving its noise. So the few largest spikes get weights that are finer, at a cost to the
+ * other columns of a few percent of their noise. */
+static void favour_spikes(const column_job *job, double typical, float *factors) {
+    for (int i = 0; i < MOST_SPIKES; i++) {
+        int64_t spike = -1;
+        for (int64_t k = 0; k < job->features; k++)
+            if (job->peaks[k] > 12 * job->spreads[k] &&
+                job->peaks[k] > (spike < 0 ? 20 * typical : job->peaks[spike]))
+                spike = k;
+        if (spike < 0)
+            return;
+        factors[spike] /= (float)sqrt(1 + (double)job->features / 64);
+        job->peaks[spike] = 0;
+    }
+}
+
 /* Training gives small weights to features that are large, and so does folding a scaler. With
- * columns of one size, each feature is rounded in proportion to what it adds to the result. */
+ * columns of one size, each feature is rounded in proportion to what it adds to the result. In
+ * trained transformers, features whose columns are of unusual size add more than the others, so
+ * their columns end up larger, by a bounded factor. */
 static void equalise_by_weights(const column_job *job, float *factors) {
+    double typical = 0;
     for (int64_t k = 0; k < job->features; k++)
-        factors[k] = (float)job->spreads[k];
+        typical += job->spreads[k] / (double)job->features;
+    const bool judges = job->rows >= FEWEST_ROWS_TO_JUDGE && typical > 0;
+    for (int64_t k = 0; k < job->features; k++) {
+        const double size = judges ? job->spreads[k] / typical : 1;
+        factors[k] = (float)(job->spreads[k] * fmax(size < 1 ? size : 1 / size, 1. / 3));
+    }
+    if (judges)
+        favour_spikes(job, typical, factors);
 }
 
 /* The noise of a product is least where features and columns have the same sizes. A feature that
@@ -87,6 +116,7 @@ static bevel_status choose_terms(bevel_context *context, const float *weights,
     column_job job = {weights, m->rows, features};
     BV_TRY(bv_scratch_take_zeroed(context, features, sizeof(double), &job.means));
     BV_TRY(bv_scratch_take_zeroed(context, features, sizeof(double), &job.spreads));
+    BV_TRY(bv_scratch_take_zeroed(context, features, sizeof(double), &job.peaks));
     if (m->rows > 0)
         bv_parallel_ranges(context, features, FEATURES_PER_TASK, measure_columns, &job);
     centre_columns(&job, means);
