@@ -5,11 +5,11 @@ from bevel.torch._aten import to_network
 from bevel.torch._deform import dcn_v3, dcn_v4, deform_conv2d, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
 from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection, _refresh_optimizer, _Rows
-from bevel.torch._export import export_dlrm
 from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, quantize_dynamic
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_generator, cuda_random, dropout
+from bevel.torch._recommender import export_dlrm, export_recommender
 from bevel.torch._sharded import ShardedEmbeddingBagCollection, ShardingPlan
 from bevel.torch._static import (
     LayerSummary,
@@ -39,6 +39,7 @@ __all__ = [
     "enable",
     "export_dlrm",
     "export_onnx",
+    "export_recommender",
     "fake_quantize",
     "from_quantized",
     "multi_scale_attention",

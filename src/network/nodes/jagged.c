@@ -4,6 +4,7 @@
  *         It cuts longer samples, and pads shorter ones at the end, by default with zeros.
  *     PaddedToJagged(x[samples, length, ...], offsets) gives [the last offset, ...], with zeros for
  *         the rows past `length`.
+ *     SamplesOfRows(offsets) gives int64 [the last offset]: the sample of each row.
  *
  * Rows of floats are not padded unless something reads the padding: see padding.h. */
 #include "dense/attention.h"
@@ -19,6 +20,12 @@ static bevel_status expect_offsets(bv_planner *p, const bv_value *given, bv_valu
         return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
                        "'%.100s' is empty, expected [samples + 1] offsets", given->view.name);
     return bv_in_order(p, given, NULL, offsets);
+}
+
+static bevel_status read_total(bv_planner *p, const bv_value *offsets, int64_t *rows) {
+    const bv_value last = bv_sliced(offsets, 0, offsets->view.count - 1, 1, 1);
+    int count;
+    return bv_read_ints(p, &last, 1, rows, &count);
 }
 
 /* The rows of a sample, which are checked where they are used. */
@@ -185,13 +192,11 @@ static bevel_status plan_padded_to_jagged(bv_planner *p, const bv_node *node, co
                                           bv_value *out) {
     bv_value x, offsets;
     bevel_shape shape = {.ndim = 1};
-    int count;
     BV_TRY(bv_expect_dims(p, in, 2, BEVEL_MAX_DIMS));
     BV_TRY(expect_offsets(p, &in[1], &offsets));
     BV_TRY(bv_expect_shape(bv_context_of(p), &offsets.view, 1, (int64_t[]){in->view.shape[0] + 1},
                            "[samples + 1]"));
-    const bv_value last = bv_sliced(&offsets, 0, offsets.view.count - 1, 1, 1);
-    BV_TRY(bv_read_ints(p, &last, 1, shape.sizes, &count));
+    BV_TRY(read_total(p, &offsets, shape.sizes));
     BV_TRY(bv_append_sizes(p, &shape, in->view.shape + 2, in->view.ndim - 2));
     BV_TRY(bv_in_order(p, in, NULL, &x));
     BV_TRY(bv_new_value(p, x.view.type, shape.ndim, shape.sizes, NULL, out));
@@ -200,8 +205,32 @@ static bevel_status plan_padded_to_jagged(bv_planner *p, const bv_node *node, co
                : BEVEL_OK;
 }
 
+static bevel_status run_samples(bevel_context *context, const void *plan, const bv_view *operands,
+                                void *scratch) {
+    int64_t *samples = (int64_t *)operands[1].data;
+    memset(samples, 0, operands[1].count * sizeof *samples);
+    for (int64_t sample = 0; sample < operands[0].count - 1; sample++) {
+        bv_token_span bounds;
+        BV_TRY(read_bounds(context, &operands[0], sample, operands[1].count, &bounds));
+        for (int64_t row = bounds.begin; row < bounds.end; row++)
+            samples[row] = sample;
+    }
+    return BEVEL_OK;
+}
+
+static bevel_status plan_samples_of_rows(bv_planner *p, const bv_node *node, const bv_value *in,
+                                         bv_value *out) {
+    bv_value offsets;
+    int64_t rows;
+    BV_TRY(expect_offsets(p, in, &offsets));
+    BV_TRY(read_total(p, &offsets, &rows));
+    BV_TRY(bv_new_value(p, BV_I64, 1, &rows, NULL, out));
+    return bv_emit(p, &(bv_step_spec){run_samples, BV_OPERANDS(&offsets, out)});
+}
+
 const bv_node_kind bv_jagged_nodes[] = {
     {"JaggedToPadded", plan_jagged_to_padded, 3, 4, 1},
     {"PaddedToJagged", plan_padded_to_jagged, 2, 2, 1},
+    {"SamplesOfRows", plan_samples_of_rows, 1, 1, 1},
     {0},
 };

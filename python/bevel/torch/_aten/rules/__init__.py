@@ -5,9 +5,10 @@ from bevel.torch._aten.rules import (
     elementwise,
     images,
     indexing,
+    jagged,
     layers,
     reductions,
     views,
 )
 
-__all__ = ["custom", "elementwise", "images", "indexing", "layers", "reductions", "views"]
+__all__ = ["custom", "elementwise", "images", "indexing", "jagged", "layers", "reductions", "views"]
