@@ -34,6 +34,7 @@ FAMILIES = [
     "torchrec_dropin",
     "model",
     "live",
+    "recommenders",
     "memory",
     "examples",
 ]

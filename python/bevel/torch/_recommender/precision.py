@@ -1,7 +1,7 @@
 """Which tables and layers may be int8, as measured on the example."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,7 +19,8 @@ from bevel.torch._recommender.tracing import Needs
 
 _MOST_SAMPLES = 4096
 _FEWEST_TO_CALIBRATE = 64
-_PIECES = 16
+"""Fewer samples say too little of a column's scale."""
+_PIECES, _MOST_CONVERSIONS = 16, 5
 _MOST_TASKS = 8
 """A result with more columns is an embedding, and is measured whole."""
 _ROWS_AT_ONCE = 1 << 16
@@ -174,15 +175,18 @@ class Chooser:
             dtypes |= dict.fromkeys(candidates, dtype)
         return {**dtypes, **given}
 
-    def _conversions(self, network: Network, dtypes: Mapping[Source, DType]) -> Iterator[Network]:
-        """Each is finer than the last. A few samples say too little of a column's scale."""
-        if len(self._samples) >= _FEWEST_TO_CALIBRATE:
-            pieces = [self._trial.inputs(dtypes, x) for x in self._samples.chunk(_PIECES)]
-            with suppress(ValueError):  # a NaN that reaches a layer, but no score
-                for share in 1, 0.7, 0.4, 0.1:
-                    yield network.quantize(pieces, self._max_error * share, progress=False)
-                return
-        yield network.quantize(progress=False)
+    def _calibrated(
+        self, network: Network, dtypes: Mapping[Source, DType], bound: float
+    ) -> Network:
+        """Conversion has a measure of its own, so its limit is lowered until this one holds."""
+        pieces = [self._trial.inputs(dtypes, x) for x in self._samples.chunk(_PIECES)]
+        limit = self._max_error
+        for _ in range(_MOST_CONVERSIONS):
+            converted = network.quantize(pieces, limit, progress=False)
+            if (error := self._error(converted, dtypes)) <= bound:
+                return converted
+            limit = min(limit, max(converted.errors.values())) * 0.9 * bound / error
+        return network
 
     def layers(self, network: Network, dtypes: Mapping[Source, DType]) -> Network:
         """What tables of a type that the caller chose cost comes on top of the error."""
@@ -192,7 +196,8 @@ class Chooser:
         bound = self._max_error if tables <= self._max_error / 2 else tables + self._max_error / 2
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "every layer stays in float")
-            for converted in self._conversions(network, dtypes):
-                if self._error(converted, dtypes) <= bound:
-                    return converted
-        return network
+            if len(self._samples) >= _FEWEST_TO_CALIBRATE:
+                with suppress(ValueError):  # for a NaN that reaches a layer, but no score
+                    return self._calibrated(network, dtypes, bound)
+            converted = network.quantize(progress=False)
+        return converted if self._error(converted, dtypes) <= bound else network
