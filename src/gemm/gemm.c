@@ -19,8 +19,8 @@ enum {
 typedef struct worker_state {
     bv_gemm_block block;
     char *a_copy, *c;
-    const char *a; /* the block: in a_copy, or where the caller has it */
-    int64_t a_stride;
+    bv_gemm_strip
+        rows; /* what the block's strips share. A is in a_copy, or where the caller has it */
 } worker_state;
 
 static int64_t c_row_bytes(const bv_microkernel *kernel) {
@@ -99,7 +99,7 @@ static void plan_scratch(bv_gemm_plan *plan) {
     plan->a = bv_reserve(each, plan->rows_in_place < gemm->rows ? rows : 0, plan->a_stride);
     plan->c = bv_reserve(each, rows, c_row_bytes(gemm->kernel));
     plan->row_terms = bv_reserve(each, rows, gemm->a.row_term_bytes);
-    plan->workspace = bv_reserve(each, 1, gemm->workspace_bytes);
+    plan->workspace = bv_reserve(each, 1, gemm->workspace_bytes + rows * gemm->workspace_row_bytes);
     bv_reserve(&plan->scratch, plan->workers, *each);
 }
 
@@ -135,21 +135,22 @@ static void load_block(const gemm_job *job, worker_state *state, int64_t product
     const bv_gemm *gemm = &plan->gemm;
     bv_gemm_block *block = &state->block;
     const int64_t row = first_row(plan, index);
-    if (block->product == product && block->row == row)
-        return;
     block->product = product;
     block->row = row;
     block->rows = bv_min(first_row(plan, index + 1), gemm->rows) - row;
-    state->a = state->a_copy;
-    state->a_stride = plan->a_stride;
+    state->rows = (bv_gemm_strip){.rows = block->rows,
+                                  .a = state->a_copy,
+                                  .a_stride = plan->a_stride,
+                                  .c = state->c,
+                                  .c_stride = c_row_bytes(gemm->kernel)};
     if (gemm->a.source) {
         gemm->a.source(job->operands.job, block, state->a_copy, plan->a_stride);
         return;
     }
     const int64_t offset = product * gemm->a.product_stride + row * gemm->a.row_stride;
     if (row + block->rows <= plan->rows_in_place) {
-        state->a = (const char *)job->operands.a + offset;
-        state->a_stride = gemm->a.row_stride;
+        state->rows.a = (const char *)job->operands.a + offset;
+        state->rows.a_stride = gemm->a.row_stride;
         return;
     }
     const int64_t bytes = gemm->depth * gemm->kernel->a_size;
@@ -184,14 +185,10 @@ static void multiply_strip(const gemm_job *job, const worker_state *state, int64
     const bv_gemm_block *block = &state->block;
     const int64_t *matrices = gemm->b.matrix_of_product, column = index * kernel->tile_columns;
     const int64_t matrix = matrices ? matrices[block->product] : block->product;
-    bv_gemm_strip strip = {.rows = block->rows,
-                           .columns = bv_min(kernel->tile_columns, gemm->columns - column),
-                           .a = state->a,
-                           .a_stride = state->a_stride,
-                           .b = (const char *)job->operands.packed_b +
-                                (matrix * job->plan->strips + index) * gemm->b.strip_bytes,
-                           .c = state->c,
-                           .c_stride = c_row_bytes(kernel)};
+    bv_gemm_strip strip = state->rows;
+    strip.columns = bv_min(kernel->tile_columns, gemm->columns - column);
+    strip.b = (const char *)job->operands.packed_b +
+              (matrix * job->plan->strips + index) * gemm->b.strip_bytes;
     if (gemm->c.epilogue) {
         multiply_leading_depth(job->plan, &strip);
         gemm->c.epilogue(job->operands.job, block, column, &strip);
@@ -217,7 +214,12 @@ static void run_task(void *argument, int64_t task, int worker) {
     const bv_gemm_plan *plan = job->plan;
     worker_state *state = (worker_state *)(job->scratch + worker * plan->worker_scratch);
     const int64_t block = task / plan->column_parts, part = task % plan->column_parts;
-    load_block(job, state, block / plan->blocks, block % plan->blocks);
+    const int64_t product = block / plan->blocks, index = block % plan->blocks;
+    if (state->block.product != product || state->block.row != first_row(plan, index)) {
+        load_block(job, state, product, index);
+        if (plan->gemm.a.inspect)
+            plan->gemm.a.inspect(job->operands.job, &state->block, &state->rows);
+    }
     /* Larger and smaller parts alternate too. A stolen one starts with its B not prefetched. */
     const int64_t end = plan->strips * (part + 1) / plan->column_parts;
     for (int64_t strip = plan->strips * part / plan->column_parts; strip < end; strip++)

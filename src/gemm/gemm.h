@@ -11,13 +11,16 @@
 typedef struct bv_gemm_block {
     int64_t product, row, rows, depth;
     void *row_terms; /* a.row_term_bytes for each row, which the source leaves for the epilogue */
-    void *workspace; /* `workspace_bytes`, for either */
+    void *workspace; /* for either */
 } bv_gemm_block;
 
 typedef struct bv_gemm_a {
     /* Writes the block's rows, and may spill a cache line past the end of each. Up to the next
      * multiple of k_step it must write zeros, unless B's padding is integer zeros. */
     void (*source)(const void *job, const bv_gemm_block *block, char *a, int64_t a_stride);
+    /* Sees each block once it is ready, wherever it came from; or NULL. For an epilogue's sake it
+     * may change the rows, A and C that the block's strips will have. */
+    void (*inspect)(const void *job, const bv_gemm_block *block, bv_gemm_strip *rows);
     bool computes; /* it does more than copy, so no two workers should produce one block */
     int64_t row_term_bytes;
     int64_t row_stride, product_stride; /* without a source: of A in memory, in bytes */
@@ -43,7 +46,7 @@ typedef struct bv_gemm {
     bv_gemm_a a;
     bv_gemm_b b;
     bv_gemm_c c;
-    int64_t workspace_bytes;
+    int64_t workspace_bytes, workspace_row_bytes; /* the latter for each row of a block */
 } bv_gemm;
 
 /* A task is one block of rows of one product, against one part of the strips. */

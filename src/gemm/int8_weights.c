@@ -2,6 +2,7 @@
 
 #include "core/context.h"
 #include "dispatch/int8_gemm.h"
+#include "dispatch/small_codes_kernels.h"
 #include "gemm/bounded.h"
 
 enum { WEIGHTS_PER_TASK = 16 << 10 };
@@ -69,7 +70,7 @@ static int64_t cost_of(bv_pairing form, int64_t steps) {
 /* Judges by the first strip, and tries no form that could not win. */
 static bv_pairing choose_form(int width, int64_t columns, int64_t depth, const int8_t *weights,
                               bv_int8_use use) {
-    const bool streams = use == BV_FOR_STREAMING;
+    const bool streams = use == BV_FOR_STREAMING || use == BV_FOR_SMALL_CODES;
     const bv_pairing forms[] = {
         {width, 2, true, true}, {width, 1, false, streams}, {width, 1, true, streams}};
     bv_pairing best = forms[1];
@@ -98,11 +99,28 @@ static bv_int8_layout bounded_layout(bv_int8_layout layout, const int8_t *weight
     return layout;
 }
 
+static bool suits_small_codes(const bv_int8_layout *plain, const int8_t *weights) {
+    bool suits = plain->gemm->paired && plain->depth > 0;
+    for (int64_t n = 0; n < plain->groups * plain->columns && suits; n++)
+        suits = bv_largest_part(weights + n * plain->depth, plain->depth) <=
+                BV_MOST_PART_NORM * BV_MOST_PART_NORM;
+    return suits;
+}
+
+static bv_int8_layout small_codes_layout(const bevel_context *context, bv_int8_layout layout) {
+    layout.small_codes = bv_small_codes_kernels_for(context->tiers);
+    layout.gemm = &layout.small_codes->gemm;
+    layout.strip_bytes = bv_gemm_strip_bytes(&layout.gemm->kernel, layout.depth);
+    return layout;
+}
+
 bv_int8_layout bv_int8_choose_layout(bevel_context *context, int64_t groups, int64_t columns,
                                      int64_t depth, const int8_t *weights, bv_int8_use use) {
     const bv_int8_layout plain = bv_int8_plain_layout(context, groups, columns, depth);
     if (use == BV_FOR_BOUNDED_ROWS)
         return bounded_layout(plain, weights);
+    if (use == BV_FOR_SMALL_CODES && suits_small_codes(&plain, weights))
+        return small_codes_layout(context, plain);
     if (!plain.gemm->paired || use == BV_FOR_KEEPING || columns == 0 || depth == 0 ||
         depth > UINT32_MAX)
         return plain;

@@ -1,4 +1,4 @@
-bevel_sources(bounded.c gemm.c int8_weights.c pack.c pairing.c)
+bevel_sources(bounded.c gemm.c int8_weights.c pack.c pairing.c small_codes.c)
 
 bevel_kernels(int8_gemm
   gemm/kernels/int8_reference.c scalar
@@ -6,6 +6,7 @@ bevel_kernels(int8_gemm
   gemm/kernels/int8_vnni.c avx_vnni avx512_vnni
   gemm/kernels/int8_neon.c neon neon_dot
   gemm/kernels/int8_i8mm.c neon_i8mm)
+bevel_kernels(small_codes_kernels gemm/kernels/int8_small.c avx2 avx512)
 foreach(element f32 f64)
   bevel_kernels(float_gemm_${element} TYPE float_gemm ELEMENT ${element}
     gemm/kernels/float_reference.c scalar

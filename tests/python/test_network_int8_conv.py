@@ -156,6 +156,24 @@ def test_a_sample_that_is_not_finite_is_marked(x_shape, w_shape, window, is_stat
     assert run(net, inputs)[1].tolist() == [False, True, True, True]
 
 
+@pytest.mark.parametrize(("channels", "kernel"), [(32, 1), (70, 1), (200, 1), (20, 3)])
+def test_small_codes_are_exact_for_large_ones_too(channels, kernel):
+    """Each set of weights is as large as may be, and rows lie on both sides of their limit."""
+    rng = np.random.default_rng(7)
+    w = rng.choice(np.int8([-32, 32]), (41, channels, kernel, kernel))
+    w[:2] = [[[[32]]], [[[-32]]]]
+    w[2] = 0
+    w[2, ::32, 0, 0] = -128
+    c = {"w": w, "scales": np.ones(41, np.float32), "bias": np.zeros(41, np.float32)}
+    x = np.empty((1, channels, 16, 16), np.uint8)
+    x[:] = rng.choice(np.uint8([0, 9, 62, 63, 64, 65, 255]), (16, 16))
+    x[..., 0] = rng.integers(0, 2, (channels, 16)) * rng.integers(80, 100, 16)
+    x[..., 1:3] = 0
+    x[0, rng.integers(0, channels, 40), rng.integers(0, 16, 40), rng.integers(1, 3, 40)] = 255
+    _, got = run_everywhere(layer({"x": x}, c, small_codes=1), {"x": x})
+    np.testing.assert_array_equal(got[0], convolved(x, c, {}))
+
+
 def test_operands_that_widen_the_others():
     rng = np.random.default_rng(4)
     c = weights(rng, (6, 5, 1, 1)) | {"x_zero_point": np.uint8(100)}
@@ -199,7 +217,7 @@ def test_deformable(groups, offset_groups):
         ({"w": np.zeros((4, 2, 3, 3), np.int8)}, "3 channels"),
         ({"scales": np.ones(3, np.float32)}, "expected one or 4"),
         ({"x_scale": np.float32(1)}, "with floats"),
-        ({"channel_scales": np.ones(3, np.float32)}, "statically or by pixel"),
+        ({"channel_scales": np.ones(2, np.float32)}, "expected one or 3"),
         ({"out_scale": np.float32(0)}, "positive scale"),
         ({"x_marks": np.zeros(3, bool)}, "broadcast"),
     ],

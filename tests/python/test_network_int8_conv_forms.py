@@ -134,4 +134,4 @@ def test_raw_channels_keep_their_own_scales():
     b.constants["c0"] /= scales
     plain = b.inputs
     b.inputs = lambda count: {"x": plain(count)["x"] * scales}
-    assert forms(b.convert()) == ["static"]
+    assert forms(b.convert()) == ["per sample"]

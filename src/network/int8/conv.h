@@ -9,11 +9,13 @@
  * "One or C" is a tensor of any shape that has one value, or one for each channel. Zero points have
  * the type of their codes. To round v is to take round(v) + zero point, ties to even, saturated.
  *
- * A float x becomes uint8 codes in one of three ways. In the first two, what is rounded is
+ * A float x becomes uint8 codes in one of three ways. What is rounded is
  * x * (1 / channel_scale * gate), so the weights must hold the channels' scales.
  *   - With a zero point, statically. x_scale is then 1.
  *   - With a 1x1 kernel, one group and no padding, over each pixel's own range.
  *   - Otherwise over each sample's range, by the rule of DynamicQuantizeLinear.
+ * The attribute `small_codes` says that the weights were made for gemm/small_codes.h. Own ranges
+ * then span the codes from 0 to 127, and nothing else changes.
  *
  * Codes cannot hold NaN or infinity, so they may come with marks: bool [N], true for a sample whose
  * floats were not all finite. A second output gives those of y: the samples that are marked in

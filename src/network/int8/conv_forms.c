@@ -5,14 +5,16 @@
 
 #include "dense/conv_weights.h"
 #include "dense/winograd.h"
+#include "gemm/small_codes.h"
 #include "network/int8/conv.h"
 #include "network/int8/conv_rounding.h"
 #include "network/window.h"
 
-enum { STATIC, BY_PIXEL, BY_SAMPLE };
+/* A form's variant is a set of these. */
+enum { STATIC = 1, SMALL_CODES = 2 };
 
 /* With fewer in a run, the samples show too little of each channel's range. */
-enum { FEWEST_STATIC_PIXELS = 16 };
+enum { FEWEST_STATIC_PIXELS = 100 };
 
 /* Inputs of the float kinds. */
 enum { X, PACKED, BIAS, RESIDUAL, OFFSETS, MASK };
@@ -101,14 +103,67 @@ static double float_cost(const float_conv *l, layer_sizes s) {
     return fmax(s.products * product, 0.12 * s.weights * points) + 0.08 * (s.inputs + s.outputs);
 }
 
+/* Whether it multiplies by Winograd's algorithm, unless it takes small codes. */
+static bool has_int8_tiles(const bv_float_conv *c) {
+    return c->tile && c->kernel[0] == 3 && bv_min(c->in_channels, c->out_channels) >= 32;
+}
+
 static double int8_cost(const float_conv *l, layer_sizes s, int variant) {
     const bv_float_conv *c = &l->conv;
-    const bool has_tiles =
-        c->tile && c->kernel[0] == 3 && bv_min(c->in_channels, c->out_channels) >= 32;
-    const double product = bv_is_depthwise(c) ? 0.028 : has_tiles ? 0.006 : 0.0095;
-    const double rounding = variant == STATIC ? 0.02 : 0.15;
-    return fmax(s.products * product, 0.04 * s.weights) + rounding * s.inputs +
-           (variant == STATIC ? 0.05 : 0.08) * s.outputs;
+    const int64_t depth = l->packing.channels * bv_conv_taps(c);
+    const double product =
+        bv_is_depthwise(c) ? 0.028
+        : variant & SMALL_CODES
+            ? 0.0068 * (double)bv_round_up(depth, BV_BOUNDED_GROUP) / (double)depth
+        : has_int8_tiles(c) && c->in_channels * c->out_channels <= 65536 ? 0.0055
+                                                                         : 0.0095;
+    return fmax(s.products * product, 0.04 * s.weights) +
+           (variant & STATIC ? 0.02 : 0.15) * s.inputs +
+           (variant & STATIC ? 0.05 : 0.08) * s.outputs;
+}
+
+/* ---- Ladders ---- */
+
+/* Whether its codes will lie near 0, as those after a ReLU or a swish do. */
+static bool is_mostly_positive(const bv_channel_statistics *channels) {
+    double below = 0, above = 0;
+    for (int64_t c = 0; c < channels->count; c++) {
+        below -= channels->low[c];
+        above += channels->high[c];
+    }
+    return below <= above * .125;
+}
+
+/* A raw input may leave the samples' range, and costs little to measure. */
+static bool suits(const float_conv *l, const bv_float_layer *layer, int variant) {
+    const bv_channel_statistics *channels = layer->channels;
+    if (!channels || channels->count != l->conv.in_channels)
+        return variant == 0;
+    if (variant & STATIC && (l->is_deformable || layer->reads_raw_input ||
+                             layer->input->elements < FEWEST_STATIC_PIXELS * channels->count))
+        return false;
+    if (!(variant & SMALL_CODES))
+        return true;
+    return l->packing.channels >= BV_BOUNDED_GROUP && is_mostly_positive(channels) &&
+           (!(variant & STATIC) ||
+            bv_typical_set_norm(channels, BV_SHARE_HALF) < 0.68 * BV_MOST_SMALL_NORM);
+}
+
+static void add_form(const float_conv *l, layer_sizes s, bv_form form, bv_ladder *ladder) {
+    static const char *const names[][2] = {{"static", "static, small codes"},
+                                           {"per pixel", "per pixel, small codes"},
+                                           {"per sample", "per sample, small codes"}};
+    const int rounding = form.variant & STATIC                        ? 0
+                         : l->reads_single_pixels || l->is_deformable ? 1
+                                                                      : 2;
+    form.name = names[rounding][(form.variant & SMALL_CODES) != 0];
+    form.cost = int8_cost(l, s, form.variant);
+    if (form.variant & SMALL_CODES && form.cost > 0.95 * int8_cost(l, s, form.variant & STATIC))
+        return;
+    int place = ladder->count++;
+    for (; place > 0 && ladder->forms[place - 1].cost > form.cost; place--)
+        ladder->forms[place] = ladder->forms[place - 1];
+    ladder->forms[place] = form;
 }
 
 static bevel_status list_forms(bevel_context *context, const bv_float_layer *layer,
@@ -123,20 +178,16 @@ static bevel_status list_forms(bevel_context *context, const bv_float_layer *lay
     const bv_float_conv *c = &l.conv;
     const layer_sizes s = sizes_of(&l, layer);
     const bool is_seen = layer->channels && layer->channels->count == c->in_channels;
-    const bool is_depthwise = !l.is_deformable && bv_is_depthwise(c);
-    const bool is_safe = !layer->reads_raw_input && !is_depthwise && l.packing.channels >= 16;
+    const bool is_safe = !layer->reads_raw_input && l.packing.channels >= 16;
     ladder->float_cost = float_cost(&l, s);
     ladder->reason = layer->reads_raw_input ? "its input is raw" : "its groups are narrow";
-    if (is_seen && !l.is_deformable &&
-        (layer->reads_raw_input || s.inputs >= (double)(FEWEST_STATIC_PIXELS * c->in_channels)))
-        ladder->forms[ladder->count++] =
-            (bv_form){"static", STATIC, int8_cost(&l, s, STATIC), .is_calibrated = true};
-    if (l.reads_single_pixels || l.is_deformable)
-        ladder->forms[ladder->count++] =
-            (bv_form){"per pixel", BY_PIXEL, int8_cost(&l, s, BY_PIXEL), is_seen, is_safe};
-    else if (!is_seen && is_safe)
-        ladder->forms[ladder->count++] =
-            (bv_form){"per sample", BY_SAMPLE, int8_cost(&l, s, BY_SAMPLE), false, true};
+    for (int variant = 0; variant <= (STATIC | SMALL_CODES); variant++)
+        if (suits(&l, layer, variant))
+            add_form(&l, s,
+                     (bv_form){.variant = variant,
+                               .is_calibrated = is_seen,
+                               .is_safe = is_safe && !variant},
+                     ladder);
     return BEVEL_OK;
 }
 
@@ -145,17 +196,14 @@ static bevel_status list_forms(bevel_context *context, const bv_float_layer *lay
 static bevel_status choose_input_scales(const bv_rewriter *r, const bv_float_layer *layer,
                                         const bv_conv_filters *filters, int variant,
                                         bv_edge **inputs) {
-    const bv_range_sharing sharing = layer->reads_raw_input   ? BV_SHARE_NOTHING
-                                     : filters->channels == 1 ? BV_SHARE_A_QUARTER
-                                                              : BV_SHARE_HALF;
-    if (variant == STATIC)
-        return bv_choose_channel_qparams(r, layer->channels, sharing,
-                                         &inputs[BV_INT8_CONV_CHANNEL_SCALES],
-                                         &inputs[BV_INT8_CONV_X_ZERO_POINT]);
-    if (variant == BY_PIXEL)
-        return bv_equalise_channels(r, filters, layer->channels,
-                                    &inputs[BV_INT8_CONV_CHANNEL_SCALES]);
-    return BEVEL_OK;
+    bv_edge **scales = &inputs[BV_INT8_CONV_CHANNEL_SCALES], *unused;
+    if (variant & STATIC)
+        return bv_choose_channel_qparams(
+            r, layer->channels, filters->channels == 1 ? BV_SHARE_A_QUARTER : BV_SHARE_HALF, scales,
+            &inputs[BV_INT8_CONV_X_ZERO_POINT]);
+    if (layer->reads_raw_input && layer->channels)
+        return bv_choose_channel_qparams(r, layer->channels, BV_SHARE_NOTHING, scales, &unused);
+    return bv_equalise_channels(r, filters, layer->channels, scales);
 }
 
 /* The codes lie with their channels last, as packing wants them. */
@@ -191,7 +239,8 @@ static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, c
     float_conv l;
     read_layer(r->context, node, &l);
     const bv_float_conv *c = &l.conv;
-    bv_conv_filters filters = {c->groups, c->out_channels, bv_conv_taps(c), l.packing.channels};
+    bv_conv_filters filters = {c->groups, c->out_channels, bv_conv_taps(c), l.packing.channels,
+                               form->variant & SMALL_CODES};
     BV_TRY(bv_scratch_take(r->context, filters.columns * filters.taps * filters.channels,
                            sizeof(float), &filters.weights));
     bv_unpack_conv(r->context, &l.packing, (const float *)node->inputs[PACKED]->constant->data,
@@ -210,12 +259,13 @@ static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, c
     static const char *const kept[] = {
         "auto_pad",     "dilations",  "kernel_shape",          "pads",  "strides",         "group",
         "offset_group", "activation", "activation_parameters", "after", "after_parameters"};
-    bevel_attribute attributes[BV_COUNT(kept)];
+    bevel_attribute attributes[1 + BV_COUNT(kept)] = {
+        BV_INT("small_codes", filters.takes_small_codes)};
     bv_node_spec spec = {l.is_deformable ? "Int8DeformConv" : "Int8Conv",
                          NULL,
                          l.is_deformable ? BV_INT8_DEFORM_CONV_INPUTS : BV_INT8_CONV_INPUTS,
                          inputs,
-                         0,
+                         1,
                          attributes};
     for (int i = 0; i < BV_COUNT(kept); i++)
         if (bv_find_attribute(node, kept[i]))

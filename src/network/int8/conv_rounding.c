@@ -3,7 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "quantized/qparams.h"
+#include "gemm/small_codes.h"
+#include "quantized/kernels/quantize.h"
 
 enum { WEIGHTS_PER_TASK = 16 << 10, MOST_BALANCED = 64 };
 
@@ -21,24 +22,49 @@ static float shared_end(float own, float widest, bv_range_sharing sharing) {
     return widest * (sharing == BV_SHARE_HALF ? half : half * sqrtf(half));
 }
 
+static bv_value_range whole_range(const bv_channel_statistics *channels) {
+    bv_value_range whole = {0};
+    for (int64_t c = 0; c < channels->count; c++) {
+        whole.low = fminf(whole.low, channels->low[c]);
+        whole.high = fmaxf(whole.high, channels->high[c]);
+    }
+    return whole;
+}
+
+static bv_qparams qparams_of_channel(const bv_channel_statistics *channels, int64_t c,
+                                     bv_value_range whole, bv_range_sharing sharing) {
+    const float below = shared_end(-channels->low[c], -whole.low, sharing);
+    const float range = below + shared_end(channels->high[c], whole.high, sharing);
+    const float scale = (range < narrowest_range ? 1 : fminf(range, widest_range)) / 255;
+    return bv_qparams_of(scale, bv_to_code(below / scale, 0, 0), 0);
+}
+
 bevel_status bv_choose_channel_qparams(const bv_rewriter *r, const bv_channel_statistics *channels,
                                        bv_range_sharing sharing, bv_edge **scales,
                                        bv_edge **zero_points) {
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, &channels->count, scales));
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_U8, 1, &channels->count, zero_points));
-    float lowest = 0, highest = 0;
+    const bv_value_range whole = whole_range(channels);
     for (int64_t c = 0; c < channels->count; c++) {
-        lowest = fminf(lowest, channels->low[c]);
-        highest = fmaxf(highest, channels->high[c]);
-    }
-    for (int64_t c = 0; c < channels->count; c++) {
-        const float below = shared_end(-channels->low[c], -lowest, sharing);
-        const float range = below + shared_end(channels->high[c], highest, sharing);
-        const float scale = (range < narrowest_range ? 1 : fminf(range, widest_range)) / 255;
-        ((float *)(*scales)->constant->data)[c] = scale;
-        ((uint8_t *)(*zero_points)->constant->data)[c] = bv_to_code(below / scale, 0, 0);
+        const bv_qparams qparams = qparams_of_channel(channels, c, whole, sharing);
+        ((float *)(*scales)->constant->data)[c] = qparams.scale;
+        ((uint8_t *)(*zero_points)->constant->data)[c] = (uint8_t)qparams.zero_point;
     }
     return BEVEL_OK;
+}
+
+double bv_typical_set_norm(const bv_channel_statistics *channels, bv_range_sharing sharing) {
+    const bv_value_range whole = whole_range(channels);
+    double sets[2] = {0}, largest = 0;
+    for (int64_t c = 0; c < channels->count; c++) {
+        const bv_qparams q = qparams_of_channel(channels, c, whole, sharing);
+        double *set = &sets[c / 2 % 2];
+        *set = c % BV_BOUNDED_GROUP < 4 && c % 2 == 0 ? 0 : *set;
+        *set += (double)channels->mean_square[c] / q.scale / q.scale +
+                (2.0 * channels->mean[c] / q.scale + q.zero_point) * q.zero_point;
+        largest = fmax(largest, *set);
+    }
+    return sqrt(largest);
 }
 
 static int64_t first_channel(const bv_conv_filters *f, int64_t column) {
@@ -137,25 +163,56 @@ static double mean_error(const rounding_job *job, int64_t first, const float *st
     return sum;
 }
 
+/* An estimate of the finest step that keeps the codes within the bounds of small_codes.h. */
+static float step_for_small_codes(const float *w, int64_t depth) {
+    float largest = 0;
+    for (int64_t first = 0; first < depth; first += BV_BOUNDED_GROUP) {
+        float parts[2][2] = {0};
+        for (int64_t k = first; k < bv_min(first + BV_BOUNDED_GROUP, depth); k++)
+            parts[k / 2 % 2][w[k] > 0] += w[k] * w[k];
+        for (int i = 0; i < 4; i++)
+            largest = parts[i / 2][i % 2] > largest ? parts[i / 2][i % 2] : largest;
+    }
+    return sqrtf(largest) / (BV_MOST_PART_NORM - 0.5F);
+}
+
+/* Leaves the weights in steps, and returns the size of one. */
+static float round_column(const rounding_job *job, float *w, int8_t *codes) {
+    const bv_conv_filters *f = job->filters;
+    const int64_t depth = f->taps * f->channels;
+    float largest = 0;
+    for (int64_t k = 0; k < depth; k++)
+        largest = fabsf(w[k]) > largest ? fabsf(w[k]) : largest;
+    float scale = 1, step = fmaxf(largest / INT8_MAX, 0x1p-120F);
+    for (bool is_first = true;; is_first = false) {
+        scale *= step;
+        for (int64_t k = 0; k < depth; k++)
+            w[k] /= step;
+        step = f->takes_small_codes && is_first ? step_for_small_codes(w, depth) : 0;
+        if (step > 1)
+            continue;
+        for (int64_t k = 0; k < depth; k++)
+            codes[k] = (int8_t)bv_to_code(w[k], 128, 0x80);
+        balance_column(job, w, codes);
+        if (!f->takes_small_codes ||
+            bv_largest_part(codes, depth) <= BV_MOST_PART_NORM * BV_MOST_PART_NORM)
+            return scale;
+        step = 1.01F;
+    }
+}
+
 static void round_columns(int64_t begin, int64_t end, void *argument) {
     const rounding_job *job = argument;
     const bv_conv_filters *f = job->filters;
     const int64_t depth = f->taps * f->channels;
     for (int64_t n = begin; n < end; n++) {
         const int64_t first = first_channel(f, n);
-        float *w = f->weights + n * depth, largest = 0;
+        float *w = f->weights + n * depth;
         int8_t *codes = job->codes + n * depth;
         for (int64_t k = 0; k < depth && job->channel_scales; k += f->channels)
             for (int64_t c = 0; c < f->channels; c++)
                 w[k + c] *= job->channel_scales[first + c];
-        for (int64_t k = 0; k < depth; k++)
-            largest = fabsf(w[k]) > largest ? fabsf(w[k]) : largest;
-        const float scale = job->scales[n] = fmaxf(largest / 127, 0x1p-120F);
-        for (int64_t k = 0; k < depth; k++) {
-            w[k] /= scale;
-            codes[k] = (int8_t)bv_to_code(w[k], 128, 0x80);
-        }
-        balance_column(job, w, codes);
+        const float scale = job->scales[n] = round_column(job, w, codes);
         if (job->means)
             job->bias[n] -= (float)(mean_error(job, first, w, codes) * scale);
     }

@@ -17,8 +17,12 @@ bevel_status bv_choose_channel_qparams(const bv_rewriter *r, const bv_channel_st
                                        bv_range_sharing sharing, bv_edge **scales,
                                        bv_edge **zero_points);
 
+/* The root mean square norm of the largest set of gemm/bounded.h, in codes with those qparams. */
+double bv_typical_set_norm(const bv_channel_statistics *channels, bv_range_sharing sharing);
+
 typedef struct bv_conv_filters {
     int64_t groups, columns, taps, channels; /* `columns` of all groups, `channels` of one */
+    bool takes_small_codes;                  /* see gemm/small_codes.h */
     float *weights;                          /* [columns][taps][channels] */
 } bv_conv_filters;
 

@@ -4,7 +4,7 @@
 #include "network/packing.h"
 
 enum { WEIGHTS, SCALES, BIAS, ZERO_POINTS, X_ZERO_POINTS };
-enum { GROUPS, IS_DEFORMABLE, STRIDES, DILATIONS = STRIDES + 2 };
+enum { GROUPS, IS_DEFORMABLE, HAS_SMALL_CODES, STRIDES, DILATIONS = STRIDES + 2 };
 
 bevel_status bv_expect_one_or_each(bv_planner *p, const bv_value *x, unsigned types,
                                    int64_t count) {
@@ -16,20 +16,6 @@ bevel_status bv_expect_one_or_each(bv_planner *p, const bv_value *x, unsigned ty
     return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
                    "'%.100s' has %" PRId64 " values, expected one or %" PRId64, x->view.name,
                    x->view.count, count);
-}
-
-/* As int8, with the channels last. */
-static bevel_status read_codes(bevel_context *context, const bv_view *view, bv_qweights *w) {
-    const bv_view ordered = bv_channels_last(view);
-    BV_TRY(bv_read(context, &ordered, view->type, &w->codes));
-    if (view->type == BV_I8)
-        return BEVEL_OK;
-    int8_t *flipped;
-    BV_TRY(bv_scratch_take(context, view->count, 1, &flipped));
-    for (int64_t i = 0; i < view->count; i++)
-        flipped[i] = (int8_t)(w->codes[i] ^ INT8_MIN);
-    w->codes = flipped;
-    return BEVEL_OK;
 }
 
 static bevel_status read_terms(bevel_context *context, const bv_view *views, bv_qweights *w,
@@ -82,14 +68,16 @@ static bevel_status pack(bevel_context *context, const bv_pack_request *request,
     float *bias;
     bv_qweights w = {views[WEIGHTS].type, columns, views[WEIGHTS].count / columns};
     BV_TRY(bv_read_qconv(context, &views[WEIGHTS], &window, choices[GROUPS], &header));
-    BV_TRY(read_codes(context, &views[WEIGHTS], &w));
+    BV_TRY(bv_read_signed_codes(context, &views[WEIGHTS], &w.codes));
     BV_TRY(read_terms(context, views, &w, &bias));
     if (views[X_ZERO_POINTS].type) {
         const uint8_t *zero_points;
         BV_TRY(bv_read(context, &views[X_ZERO_POINTS], BV_U8, &zero_points));
         subtract_zero_points(&header, &w, zero_points, bias);
     }
-    const bv_int8_use use = request->is_brief ? BV_FOR_KEEPING : BV_FOR_STREAMING;
+    const bv_int8_use use = choices[HAS_SMALL_CODES] ? BV_FOR_SMALL_CODES
+                            : request->is_brief      ? BV_FOR_KEEPING
+                                                     : BV_FOR_STREAMING;
     header.allocator = request->allocator;
     if (choices[IS_DEFORMABLE]) {
         BV_TRY(bv_linear_make(context, &w, header.groups, use, header.allocator, &header.matrix));
@@ -103,7 +91,8 @@ static bevel_status pack(bevel_context *context, const bv_pack_request *request,
 }
 
 bevel_status bv_pack_int8_conv(bv_planner *p, const bv_value *in, const bv_float_conv *conv,
-                               bool is_deformable, const bevel_conv **packed) {
+                               bool is_deformable, bool has_small_codes,
+                               const bevel_conv **packed) {
     const bv_value *w = &in[BV_INT8_CONV_WEIGHTS], *x_zero_points = &in[BV_INT8_CONV_X_ZERO_POINT];
     const int64_t columns = conv->out_channels;
     BV_TRY(bv_expect_one_or_each(p, &in[BV_INT8_CONV_SCALES], BV_F32, columns));
@@ -113,8 +102,8 @@ bevel_status bv_pack_int8_conv(bv_planner *p, const bv_value *in, const bv_float
     return bv_pack_once(
         p,
         &(bv_packing){pack,
-                      {conv->groups, is_deformable, conv->stride[0], conv->stride[1],
-                       conv->dilation[0], conv->dilation[1]},
+                      {conv->groups, is_deformable, has_small_codes, conv->stride[0],
+                       conv->stride[1], conv->dilation[0], conv->dilation[1]},
                       BV_OPERANDS(w, &in[BV_INT8_CONV_SCALES], &in[BV_INT8_CONV_BIAS],
                                   &in[BV_INT8_CONV_ZERO_POINTS],
                                   by_channel ? x_zero_points : NULL)},

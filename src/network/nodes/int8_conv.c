@@ -123,7 +123,8 @@ static bevel_status emit_layer(bv_planner *p, const int8_conv *l) {
     conv_step step = {.factors = l->factors, .zero_points = l->zero_points};
     bv_step_spec spec = {run_empty, BV_PLAN(step), .operand_count = OPERANDS, operands};
     const bevel_conv *packed;
-    BV_TRY(bv_pack_int8_conv(p, l->in, &l->conv, l->is_deformable, &packed));
+    BV_TRY(bv_pack_int8_conv(p, l->in, &l->conv, l->is_deformable, l->options.has_small_codes,
+                             &packed));
     if (l->operands[Y].view.count > 0 && l->is_deformable) {
         bv_plan_int8_deform(bv_context_of(p), &l->conv, l->offset_groups, packed->matrix,
                             &l->options, &step.deformable);
@@ -274,13 +275,12 @@ static bevel_status read_input(bv_planner *p, int8_conv *l) {
     }
     if (l->options.x.type != BV_F32)
         BV_TRY(read_x_qparams(p, l));
-    if (l->rounding == BV_ROUND_STATICALLY || l->rounding == BV_ROUND_BY_PIXEL) {
+    if (l->rounding != BV_ROUND_NOTHING) {
         BV_TRY(read_scales(p, &in[BV_INT8_CONV_CHANNEL_SCALES], l->conv.in_channels, true,
                            &l->factors));
     } else {
-        const char *why = "unless it rounds floats statically or by pixel";
-        BV_TRY(refuse(p, &in[BV_INT8_CONV_CHANNEL_SCALES], why));
-        BV_TRY(refuse(p, &in[BV_INT8_CONV_GATE], why));
+        BV_TRY(refuse(p, &in[BV_INT8_CONV_CHANNEL_SCALES], "with codes"));
+        BV_TRY(refuse(p, &in[BV_INT8_CONV_GATE], "with codes"));
     }
     *x = bv_as_image(x);
     return bv_in_order(p, x, channels_last, x);
@@ -389,7 +389,8 @@ static bevel_status convolve(bv_planner *p, int8_conv *l, bv_value *out) {
 static bevel_status plan_int8_conv(bv_planner *p, const bv_node *node, const bv_value *in,
                                    bv_value *out) {
     int8_conv l = {in, node->kind->variant == DEFORMABLE,
-                   .offset_groups = bv_int_attribute(node, "offset_group", 1)};
+                   .offset_groups = bv_int_attribute(node, "offset_group", 1),
+                   .options.has_small_codes = bv_int_attribute(node, "small_codes", 0) != 0};
     BV_TRY(read_gate(p, &l));
     BV_TRY(read_geometry(p, node, &l));
     BV_TRY(read_input(p, &l));
@@ -408,7 +409,7 @@ static bevel_status plan_int8_conv(bv_planner *p, const bv_node *node, const bv_
 }
 
 #define CONV                                                                                       \
-    BV_WINDOW_ATTRIBUTES " group:int " BV_ACTIVATION_ATTRIBUTES                                    \
+    BV_WINDOW_ATTRIBUTES " group:int small_codes:int " BV_ACTIVATION_ATTRIBUTES                    \
                          " " BV_NAMED_ACTIVATION_ATTRIBUTES("after")
 
 const bv_node_kind bv_int8_conv_nodes[] = {

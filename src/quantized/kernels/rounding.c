@@ -60,8 +60,25 @@ BV_INLINE void find_extremes(const bv_float_rows *rows, const float *x, vf32 *lo
     *high = (vf32)highest;
 }
 
+static bv_value_range range_of(const bv_float_rows *given) {
+    const bv_float_rows rows = *given;
+    vf32 lows = -(vf32){0}, highs = {0}, low, high;
+    for (int64_t r = 0; r < rows.rows; r++) {
+        find_extremes(&rows, rows.x + r * rows.stride, &low, &high);
+        lows = (vf32)vu32_max((vu32)lows, (vu32)low);
+        highs = (vf32)vi32_max((vi32)highs, (vi32)high);
+    }
+    bv_value_range range = {0, 0, true};
+    for (int lane = 0; lane < V_LANES; lane++)
+        range = (bv_value_range){lows[lane] < range.low ? lows[lane] : range.low,
+                                 highs[lane] > range.high ? highs[lane] : range.high,
+                                 range.finite && isfinite(lows[lane]) && isfinite(highs[lane])};
+    return range;
+}
+
 /* bv_qparams_of_pixel for a vector of rows. A transposition does all their reductions at once. */
-BV_INLINE void choose_qparams(vf32 *lows, vf32 *highs, vf32 *scales, vf32 *inverses, vi32 *zeros) {
+BV_INLINE void choose_qparams(vf32 *lows, vf32 *highs, int top_code, vf32 *scales, vf32 *inverses,
+                              vi32 *zeros) {
     vf32_transpose(lows);
     vf32_transpose(highs);
     vf32 low = lows[0], high = highs[0];
@@ -69,11 +86,12 @@ BV_INLINE void choose_qparams(vf32 *lows, vf32 *highs, vf32 *scales, vf32 *inver
         low = (vf32)vu32_max((vu32)low, (vu32)lows[i + 1]);
         high = (vf32)vi32_max((vi32)high, (vi32)highs[i + 1]);
     }
-    const vf32 width = high - low, scale = vf32_max(width, vf32_splat(0x1p-100F)) * (1.0F / 255);
+    const vf32 width = high - low,
+               scale = vf32_max(width, vf32_splat(0x1p-100F)) * (1 / (float)top_code);
     const vi32 is_finite = width < INFINITY;
     *inverses = 1 / scale;
     *scales = vf32_select(is_finite, scale, vf32_splat(NAN));
-    *zeros = vf32_round_any(vf32_min(vf32_splat(255), -low * *inverses)) & is_finite;
+    *zeros = vf32_round_any(-low * *inverses) & is_finite;
 }
 
 BV_INLINE vu8 round_scaled(const bv_float_rows *rows, const float *x, int64_t c, int64_t count,
@@ -84,7 +102,7 @@ BV_INLINE vu8 round_scaled(const bv_float_rows *rows, const float *x, int64_t c,
     return vu8_unspread_32(vu8_round_pack(steps, (int16_t)zero_point)) ^ rows->flip;
 }
 
-static void round_by_row(const bv_float_rows *given, bv_qparams *qparams) {
+static void round_by_row(const bv_float_rows *given, int top_code, bv_qparams *qparams) {
     const bv_float_rows rows = *given;
     BV_ASSERT(rows.rows <= BV_MOST_RANGED_ROWS);
     for (int64_t first = 0; first < rows.rows; first += V_LANES) {
@@ -95,7 +113,7 @@ static void round_by_row(const bv_float_rows *given, bv_qparams *qparams) {
             find_extremes(&rows, rows.x + (first + i) * rows.stride, &lows[i], &highs[i]);
         for (int64_t i = count; i < V_LANES; i++)
             lows[i] = highs[i] = (vf32){0};
-        choose_qparams(lows, highs, &scales, &inverses, &zeros);
+        choose_qparams(lows, highs, top_code, &scales, &inverses, &zeros);
         for (int64_t i = 0; i < count; i++) {
             const float *x = rows.x + (first + i) * rows.stride;
             uint8_t *to = rows.to + (first + i) * rows.to_stride;
@@ -111,4 +129,4 @@ static void round_by_row(const bv_float_rows *given, bv_qparams *qparams) {
     }
 }
 
-const bv_rounding_kernels BV_TIERED(bv_rounding_kernels) = {round_rows, round_by_row};
+const bv_rounding_kernels BV_TIERED(bv_rounding_kernels) = {round_rows, range_of, round_by_row};

@@ -20,16 +20,21 @@ typedef struct bv_float_rows {
 typedef struct bv_rounding_kernels {
     /* Returns whether every x * factor is finite. */
     bool (*round)(const bv_float_rows *rows);
+    /* The range of every x * factor. */
+    bv_value_range (*range)(const bv_float_rows *rows);
     /* For up to BV_MOST_RANGED_ROWS. Each has the qparams that bv_qparams_of_pixel gives the range
      * of its x * factor, and `zero_points` is not read. */
-    void (*round_by_row)(const bv_float_rows *rows, bv_qparams *qparams);
+    void (*round_by_row)(const bv_float_rows *rows, int top_code, bv_qparams *qparams);
 } bv_rounding_kernels;
 
-/* The range holds 0. If it is not finite, or too wide to be, the scale is NaN. */
-static inline bv_qparams bv_qparams_of_pixel(float low, float high, float *inverse_scale) {
-    const float width = high - low, scale = (width > 0x1p-100F ? width : 0x1p-100F) * (1.0F / 255);
+/* The range holds 0, and spans the codes up to `top_code`. If it is not finite, or too wide to be,
+ * the scale is NaN. */
+static inline bv_qparams bv_qparams_of_pixel(bv_value_range range, int top_code,
+                                             float *inverse_scale) {
+    const float width = range.high - range.low,
+                scale = (width > 0x1p-100F ? width : 0x1p-100F) * (1 / (float)top_code);
     *inverse_scale = 1 / scale;
-    if (!(width < INFINITY))
+    if (!range.finite || width == INFINITY)
         return bv_qparams_of(NAN, 0, 0);
-    return bv_qparams_of(scale, bv_to_code(-low * *inverse_scale, 0, 0), 0);
+    return bv_qparams_of(scale, bv_to_code(-range.low * *inverse_scale, 0, 0), 0);
 }

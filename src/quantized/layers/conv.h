@@ -30,12 +30,12 @@ bevel_status bv_read_qconv(bevel_context *context, const bv_view *weight,
 bevel_status bv_make_qconv(bevel_context *context, const bevel_conv *header, bv_qweights *weights,
                            bv_int8_use use, bevel_conv **conv);
 
-/* How the input becomes codes. */
+/* How floats become codes, once they are multiplied by their factors. */
 typedef enum bv_qconv_rounding {
     BV_ROUND_NOTHING,
-    BV_ROUND_STATICALLY, /* floats times factors, to codes with the options' qparams */
+    BV_ROUND_STATICALLY, /* to codes with the options' qparams */
     BV_ROUND_BY_IMAGE,   /* with qparams from each image's range */
-    BV_ROUND_BY_PIXEL,   /* or from each pixel's times factors, where bv_reads_single_pixels */
+    BV_ROUND_BY_PIXEL,   /* or from each pixel's, where bv_reads_single_pixels */
 } bv_qconv_rounding;
 
 /* Whether each output reads just one pixel, all of its channels, and no padding. */
@@ -66,7 +66,7 @@ typedef struct bv_qconv_plan {
     const bv_rounding_kernels *rounding_kernels;
     bool rounds_into_a; /* a block at a time. Otherwise there is a pass from floats to `codes` */
     int64_t row_pixels; /* that such a pass takes as one row */
-    bv_slot factors, zero_points;   /* of a row, and the first for each image */
+    bv_slot factors, zero_points;   /* of a row, for each image */
     bv_slot ranges, qparams, codes; /* of the images */
     int64_t tiles[2];               /* Winograd's, down and across an image */
     struct bv_depthwise_plan {
@@ -94,7 +94,7 @@ struct bv_qconv_job {
     const bv_qconv_plan *plan;
     const bv_qparams *qparams; /* of each image, for a dynamic layer */
     const uint8_t *padding;
-    const float *floats, *factors; /* before rounding. Factors are padded, and each image's */
+    const float *floats, *factors; /* before rounding. Each image has its own factors */
     const int32_t *zero_points;
     atomic_bool *marks;
 };

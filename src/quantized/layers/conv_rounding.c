@@ -6,7 +6,7 @@
 
 enum {
     FLOATS_PER_TASK = 16 << 10,
-    FEWEST_ROW_FLOATS = 64, /* pixels with fewer channels go that many to a row */
+    WIDEST_VECTOR = 64, /* pixels with fewer channels go several to a row, to fill whole ones */
 };
 
 static int64_t image_size(const bv_qconv_plan *plan) {
@@ -35,26 +35,27 @@ void bv_plan_qconv_rounding(bv_qconv_plan *plan) {
     plan->rounding_kernels = bv_rounding_kernels_for(conv->matrix->tiers);
     plan->rounds_into_a = plan->rounding != BV_ROUND_BY_IMAGE && bv_reads_single_pixels(conv);
     BV_ASSERT(plan->rounds_into_a || plan->rounding != BV_ROUND_BY_PIXEL);
-    plan->row_pixels =
-        plan->rounds_into_a || conv->in_channels >= FEWEST_ROW_FLOATS ? 1 : FEWEST_ROW_FLOATS;
+    const int64_t channels = conv->in_channels;
+    const bool is_narrow = !plan->rounds_into_a && channels > 0 && channels < WIDEST_VECTOR;
+    plan->row_pixels = is_narrow ? WIDEST_VECTOR / (channels & -channels) : 1;
     plan->codes =
         bv_reserve(&plan->scratch, plan->rounds_into_a ? 0 : plan->batch, image_size(plan));
     if (plan->rounding == BV_ROUND_BY_IMAGE) {
         plan->ranges =
             bv_reserve(&plan->scratch, plan->batch * pieces_of_image(plan), sizeof(bv_value_range));
         plan->qparams = bv_reserve(&plan->scratch, plan->batch, sizeof(bv_qparams));
-        return;
     }
     plan->factors =
         bv_reserve(&plan->scratch, bv_product(plan->batch, factor_stride(plan)), sizeof(float));
-    plan->zero_points = bv_reserve(&plan->scratch, factor_stride(plan), sizeof(int32_t));
+    plan->zero_points =
+        bv_reserve(&plan->scratch, bv_product(plan->batch, factor_stride(plan)), sizeof(int32_t));
 }
 
 /* The caller says which rows, and where their codes go. */
 static bv_float_rows rows_of_image(const bv_qconv_job *job, int64_t image) {
     return (bv_float_rows){.x = job->floats + image * image_size(job->plan),
                            .factors = job->factors + image * factor_stride(job->plan),
-                           .zero_points = job->zero_points};
+                           .zero_points = job->zero_points + image * factor_stride(job->plan)};
 }
 
 static void mark(const bv_qconv_job *job, int64_t image) {
@@ -98,65 +99,66 @@ void bv_round_in_source(const bv_qconv_plan *plan, bv_gemm *gemm) {
 typedef struct pass_job {
     const bv_qconv_job *conv;
     int64_t pieces;
-    bv_value_range *ranges;
+    bv_value_range *ranges; /* of each piece, while this finds them; and then NULL */
     uint8_t *codes;
 } pass_job;
 
-typedef struct piece {
-    int64_t image, at, count;
-} piece;
+static bv_value_range joined(bv_value_range a, bv_value_range b) {
+    return (bv_value_range){fminf(a.low, b.low), fmaxf(a.high, b.high), a.finite && b.finite};
+}
 
-static piece piece_of(const pass_job *job, int64_t task) {
+static void pass_over_piece(void *argument, int64_t task, int worker) {
+    const pass_job *job = argument;
     const bv_qconv_plan *plan = job->conv->plan;
     const int64_t image = task / job->pieces, first = task % job->pieces * piece_size(plan);
-    return (piece){image, image * image_size(plan) + first,
-                   bv_min(piece_size(plan), image_size(plan) - first)};
-}
-
-static void round_statically(void *argument, int64_t task, int worker) {
-    const pass_job *job = argument;
-    const bv_qconv_plan *plan = job->conv->plan;
-    const piece p = piece_of(job, task);
-    bv_float_rows rows = rows_of_image(job->conv, p.image);
-    rows.stride = rows.to_stride = row_floats(plan);
-    rows.to_end = job->codes + p.at + p.count;
+    const int64_t end = bv_min(first + piece_size(plan), image_size(plan));
+    uint8_t *codes = job->codes + image * image_size(plan);
+    bv_value_range range = {0, 0, true};
     /* Whole rows, and then the pixels that are left. */
-    for (int64_t done = 0; done < p.count; done += rows.rows * rows.channels) {
-        rows.x = job->conv->floats + p.at + done;
-        rows.to = job->codes + p.at + done;
-        rows.channels = bv_min(rows.stride, p.count - done);
-        rows.rows = (p.count - done) / rows.channels;
-        if (!plan->rounding_kernels->round(&rows))
-            mark(job->conv, p.image);
+    for (int64_t at = first; at < end;) {
+        bv_float_rows rows = rows_of_image(job->conv, image);
+        rows.x += at;
+        rows.to = codes + at;
+        rows.to_end = codes + end;
+        rows.stride = rows.to_stride = rows.channels = bv_min(row_floats(plan), end - at);
+        rows.rows = (end - at) / rows.channels;
+        if (job->ranges)
+            range = joined(range, plan->rounding_kernels->range(&rows));
+        else if (!plan->rounding_kernels->round(&rows))
+            mark(job->conv, image);
+        at += rows.rows * rows.channels;
     }
+    if (job->ranges)
+        job->ranges[task] = range;
 }
 
-static void find_range(void *argument, int64_t task, int worker) {
-    const pass_job *job = argument;
-    const piece p = piece_of(job, task);
-    job->ranges[task] = job->conv->plan->qgemm.codes->range(job->conv->floats + p.at, p.count);
+static void run_pass(bevel_context *context, pass_job *job) {
+    const bv_qconv_plan *plan = job->conv->plan;
+    bv_parallel(context, bv_workers(context, plan->codes.bytes, FLOATS_PER_TASK),
+                plan->batch * job->pieces, pass_over_piece, job);
 }
 
-static void round_by_image(void *argument, int64_t task, int worker) {
-    const pass_job *job = argument;
-    const piece p = piece_of(job, task);
-    const bv_qparams *qparams = &job->conv->qparams[p.image];
-    const bv_qparams_run run = {.scales = &qparams->scale, .zero_points = &qparams->zero_point};
-    job->conv->plan->qgemm.codes->quantize(job->conv->floats + p.at, p.count, &run,
-                                           job->codes + p.at);
-}
-
-static void choose_qparams(const pass_job *job, bv_qparams *qparams) {
-    for (int64_t image = 0; image < job->conv->plan->batch; image++) {
+/* Once an image has its qparams, it is rounded as if they were static. */
+static void choose_qparams(bevel_context *context, pass_job *job, float *factors,
+                           int32_t *zero_points, bv_qparams *qparams) {
+    const bv_qconv_plan *plan = job->conv->plan;
+    run_pass(context, job);
+    for (int64_t image = 0; image < plan->batch; image++) {
         bv_value_range all = {0, 0, true};
         for (int64_t i = image * job->pieces; i < (image + 1) * job->pieces; i++)
-            all = (bv_value_range){fminf(all.low, job->ranges[i].low),
-                                   fmaxf(all.high, job->ranges[i].high),
-                                   all.finite && job->ranges[i].finite};
-        qparams[image] = bv_choose_dynamically(all);
-        if (!all.finite)
-            mark(job->conv, image);
+            all = joined(all, job->ranges[i]);
+        float inverse_scale;
+        if (plan->qgemm.top_code < UINT8_MAX)
+            qparams[image] = bv_qparams_of_pixel(all, plan->qgemm.top_code, &inverse_scale);
+        else
+            qparams[image] = bv_choose_dynamically(all);
+        inverse_scale = 1 / qparams[image].scale;
+        for (int64_t c = 0, at = image * factor_stride(plan); c < row_floats(plan); c++) {
+            factors[at + c] *= inverse_scale;
+            zero_points[at + c] = qparams[image].zero_point;
+        }
     }
+    job->ranges = NULL;
 }
 
 /* ---- Before either ---- */
@@ -186,25 +188,22 @@ void bv_start_rounding(bevel_context *context, const bv_qconv_operands *o, bv_qc
                        void *scratch) {
     const bv_qconv_plan *plan = job->plan;
     pass_job pass = {job, pieces_of_image(plan), .codes = bv_slot_at(scratch, plan->codes)};
-    const int workers = bv_workers(context, plan->codes.bytes, FLOATS_PER_TASK);
-    job->floats = o->x;
-    job->marks = o->marks;
-    if (plan->rounding == BV_ROUND_BY_IMAGE) {
-        bv_qparams *qparams = bv_slot_at(scratch, plan->qparams);
-        pass.ranges = bv_slot_at(scratch, plan->ranges);
-        job->qparams = qparams;
-        bv_parallel(context, workers, plan->batch * pass.pieces, find_range, &pass);
-        choose_qparams(&pass, qparams);
-        bv_parallel(context, workers, plan->batch * pass.pieces, round_by_image, &pass);
-        return;
-    }
     float *factors = bv_slot_at(scratch, plan->factors);
     int32_t *zero_points = bv_slot_at(scratch, plan->zero_points);
-    for (int64_t image = 0; image < plan->batch; image++)
+    for (int64_t image = 0; image < plan->batch; image++) {
         fill_factors(plan, o, image, factors + image * factor_stride(plan));
-    fill_zero_points(plan, o->zero_points, zero_points);
+        fill_zero_points(plan, o->zero_points, zero_points + image * factor_stride(plan));
+    }
+    job->floats = o->x;
+    job->marks = o->marks;
     job->factors = factors;
     job->zero_points = zero_points;
+    if (plan->rounding == BV_ROUND_BY_IMAGE) {
+        bv_qparams *qparams = bv_slot_at(scratch, plan->qparams);
+        job->qparams = qparams;
+        pass.ranges = bv_slot_at(scratch, plan->ranges);
+        choose_qparams(context, &pass, factors, zero_points, qparams);
+    }
     if (!plan->rounds_into_a)
-        bv_parallel(context, workers, plan->batch * pass.pieces, round_statically, &pass);
+        run_pass(context, &pass);
 }

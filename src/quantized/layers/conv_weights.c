@@ -80,7 +80,7 @@ static bevel_status pack(bevel_context *context, bv_qweights *weights, bv_int8_u
     BV_TRY(bv_pack_depthwise(context, weights, conv));
     if (conv->depthwise)
         return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, conv->allocator, &conv->matrix);
-    if (use != BV_FOR_KEEPING)
+    if (use != BV_FOR_KEEPING && use != BV_FOR_SMALL_CODES)
         BV_TRY(bv_pack_winograd(context, weights, conv));
     conv->joined = groups_to_join(conv->groups, weights->columns / conv->groups);
     if (conv->joined > 1)

@@ -80,6 +80,8 @@ void bv_plan_qgemm(bv_tier_set tiers, const bv_int8_layout *weights, bv_column_t
     plan->codes = bv_quantize_kernels_for(tiers);
     plan->kernels = bv_qgemm_kernels_for(tiers);
     plan->fused = fuses ? bv_qgemm_fused_kernel_for(tiers) : NULL;
+    plan->small_codes = weights->small_codes;
+    plan->top_code = options->has_small_codes ? INT8_MAX : UINT8_MAX;
     plan->microkernel = &weights->gemm->kernel;
     plan->x_flip = bv_flip_of(options->x.type);
     plan->a_flip = weights->gemm->signed_a ? 0x80 : 0;
@@ -94,6 +96,12 @@ static void load_x(const void *argument, const bv_gemm_block *block, char *a, in
     bv_qgemm_load_rows(job, block, job->x, a, a_stride);
 }
 
+static void split_large_rows(const void *argument, const bv_gemm_block *block,
+                             bv_gemm_strip *rows) {
+    const bv_qgemm_job *job = argument;
+    bv_split_large_rows(job->plan->small_codes, block, rows);
+}
+
 static void finish_group(const void *argument, const bv_gemm_block *block, int64_t column,
                          const bv_gemm_strip *strip) {
     const bv_qgemm_job *job = argument;
@@ -104,17 +112,22 @@ static void finish_group(const void *argument, const bv_gemm_block *block, int64
 bv_gemm bv_qgemm_as_gemm(const bv_qgemm_plan *plan, const bv_int8_layout *weights, int64_t rows) {
     const bool x_is_a =
         plan->microkernel->a_size == 1 && plan->x_flip == plan->a_flip && !bv_has_row_terms(plan);
-    return (bv_gemm){.kernel = plan->microkernel,
-                     .products = weights->groups,
-                     .rows = rows,
-                     .columns = weights->columns,
-                     .depth = weights->depth,
-                     .a = {.source = x_is_a ? NULL : load_x,
-                           .computes = plan->dynamic,
-                           .row_term_bytes = sizeof(bv_row_terms),
-                           .row_stride = weights->depth},
-                     .b.strip_bytes = weights->strip_bytes,
-                     .c = {.epilogue = finish_group, .in_registers = plan->fused != NULL}};
+    bv_gemm gemm = {.kernel = plan->microkernel,
+                    .products = weights->groups,
+                    .rows = rows,
+                    .columns = weights->columns,
+                    .depth = weights->depth,
+                    .a = {.source = x_is_a ? NULL : load_x,
+                          .computes = plan->dynamic,
+                          .row_term_bytes = sizeof(bv_row_terms),
+                          .row_stride = weights->depth},
+                    .b.strip_bytes = weights->strip_bytes,
+                    .c = {.epilogue = finish_group, .in_registers = plan->fused != NULL}};
+    if (plan->small_codes) {
+        gemm.a.inspect = split_large_rows;
+        bv_reserve_large_rows(&gemm);
+    }
+    return gemm;
 }
 
 /* ---- Runs ---- */
@@ -152,7 +165,7 @@ bool bv_round_into_a(const bv_qgemm_plan *plan, const bv_rounding_kernels *kerne
     rows.to_stride = widens ? block->depth : a_stride;
     rows.to_end = rows.to + (rows.rows - 1) * rows.to_stride + block->depth + BV_CACHE_LINE;
     if (plan->dynamic)
-        kernels->round_by_row(&rows, qparams);
+        kernels->round_by_row(&rows, plan->top_code, qparams);
     else
         finite = kernels->round(&rows);
     if (widens)
@@ -184,5 +197,7 @@ void bv_qgemm_finish(const bv_qgemm_plan *plan, const bv_qgemm_epilogue *epilogu
         return;
     }
     plan->microkernel->multiply(strip);
+    if (plan->small_codes)
+        bv_join_large_rows(block, strip);
     plan->kernels->finish(epilogue, &raw);
 }

@@ -23,6 +23,7 @@ typedef struct bv_qgemm_options {
     bv_qgemm_operand residual; /* of type 0 for none */
     bv_qgemm_operand out;      /* 8-bit, BV_F32, or BV_I32 for the sums */
     float low, high;           /* the clamp */
+    bool has_small_codes;      /* floats that are rounded over their own range get 7 bits */
     /* Both may be NULL, and must last as long as the plan. */
     const float *residual_scales; /* for each of bv_padded_columns */
     const bv_qgemm_extras *extras;
@@ -31,11 +32,13 @@ typedef struct bv_qgemm_options {
 typedef struct bv_qgemm_plan {
     const bv_quantize_kernels *codes;
     const bv_qgemm_kernels *kernels;
-    const bv_qgemm_fused_kernel *fused; /* or NULL */
+    const bv_qgemm_fused_kernel *fused;        /* or NULL */
+    const bv_small_codes_kernels *small_codes; /* or NULL */
     const bv_microkernel *microkernel;
     uint8_t x_flip, a_flip; /* 0x80 where x is int8, and where the microkernel takes A as int8 */
     bool dynamic, has_float_residual;
     bv_qparams x_qparams;       /* unless it is dynamic */
+    int top_code;               /* of floats that are rounded over their own range */
     bv_qgemm_epilogue epilogue; /* without its operands */
     bv_gemm_plan gemm;
 } bv_qgemm_plan;
