@@ -210,6 +210,20 @@ def use_dynamic(model):
     return [model(tensor(2, 12))]
 
 
+def make_rotated(seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Embedding(5, 12), nn.Linear(12, 12), nn.Linear(12, 5))
+    model[2].weight = model[0].weight
+    attention = nn.MultiheadAttention(4, 2)
+    return bevel.torch.quantize_dynamic(nn.ModuleList([model, attention]))
+
+
+def use_rotated(modules):
+    attention, x = modules[1], tensor(2, 4)
+    layers = attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj
+    return [modules[0](torch.tensor([4, 0])), *(layer(x) for layer in layers)]
+
+
 def make_static():
     return bevel.torch.quantize_static(float_network(0), [tensor(4, 2, 6, 6)], progress=False)
 
@@ -481,6 +495,10 @@ FORMATS = {
         make_dynamic, use_dynamic, write_state, read_state_into(make_dynamic)
     ),
     "dynamic-2.pt": Format(make_dynamic, use_dynamic, torch.save, read_module),
+    "dynamic-3.safetensors": Format(
+        make_rotated, use_rotated, write_state, read_state_into(make_rotated)
+    ),
+    "dynamic-3.pt": Format(make_rotated, use_rotated, torch.save, read_module),
     "static-2.safetensors": Format(make_static, use_static, write_state, read_static),
     "static-2.pt": Format(make_static, use_static, torch.save, read_module),
     "bags-1.safetensors": Format(make_bags, use_bags, write_state, read_state_into(make_bags)),

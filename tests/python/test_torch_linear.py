@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import bevel.torch
-from bevel.torch import _linear, quantize_dynamic
+from bevel.torch import _int8_operators, quantize_dynamic
 
 
 def make_model(seed=0):
@@ -62,8 +62,8 @@ def test_state_dict_replaces_packed_weights(store, mode, assign):
 
 def test_a_later_format_is_refused():
     layer = bevel.torch.Linear(2, 2)
-    with pytest.raises(ValueError, match="format 3"):
-        layer.load_state_dict(layer.state_dict() | {"format_version": torch.tensor(3)})
+    with pytest.raises(ValueError, match="format 4"):
+        layer.load_state_dict(layer.state_dict() | {"format_version": torch.tensor(4)})
 
 
 def test_copies_are_equal_and_separate():
@@ -83,25 +83,25 @@ def test_copies_are_equal_and_separate():
 
 def test_packed_weights_go_with_their_layer():
     gc.collect()
-    before = len(_linear._packed)
+    before = len(_int8_operators._packed)
     model = quantize_dynamic(make_model())
     codes = weakref.ref(model[0].codes)
-    assert len(_linear._packed) == before + 2
+    assert len(_int8_operators._packed) == before + 2
     del model
     assert codes() is None
-    assert len(_linear._packed) == before
+    assert len(_int8_operators._packed) == before
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_compile_export_and_trace_pack_only_once():
     model = quantize_dynamic(make_model())
-    packed = _linear._packed[id(model[0].codes)]
+    packed = _int8_operators._packed[id(model[0].codes)]
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for x in (X, X[:2], X.transpose(0, 1)):
         assert torch.equal(compiled(x), model(x))
     assert torch.equal(torch.export.export(model, (X,)).module()(-X), model(-X))
     assert torch.equal(torch.jit.trace(model, X)(-X), model(-X))
-    assert _linear._packed[id(model[0].codes)] is packed
+    assert _int8_operators._packed[id(model[0].codes)] is packed
     model.load_state_dict(quantize_dynamic(make_model(1)).state_dict())
     assert torch.equal(compiled(X), model(X))
 
@@ -113,7 +113,9 @@ def test_gradients_pass_through():
     layer = quantize_dynamic(model)
     [actual] = torch.autograd.grad(layer(x).square().sum(), x)
     assert error(actual, expected) < 0.02
-    torch.library.opcheck(torch.ops.bevel.linear_dynamic, (x, layer.codes, layer.scale, layer.bias))
+    torch.library.opcheck(
+        torch.ops.bevel.linear_dynamic, (x, layer.codes, layer.scale, layer.bias, layer.terms)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -145,7 +147,7 @@ def test_skipped_shared_and_hooked_layers():
 def test_a_bad_weight_is_named():
     model = make_model()
     model[2][0].weight.data[1, 1] = torch.nan
-    with pytest.raises(ValueError, match=r"'2\.0': x holds nan"):
+    with pytest.raises(ValueError, match=r"'2\.0': the weights hold a NaN"):
         quantize_dynamic(model)
 
 
@@ -157,7 +159,7 @@ def test_torchs_own_transformer_uses_the_int8_layers():
     padding = torch.zeros(5, 3, dtype=torch.bool)
     assert error(converted(X, src_key_padding_mask=padding), model(X)) < 0.02
     layer = converted.layers[0].linear1
-    assert _linear._pack(layer.codes, layer.scale, layer.bias).float_weight is None
+    assert id(layer.codes) not in _int8_operators.float_weights
     assert error(layer.weight, model.layers[0].linear1.weight) < 0.01
 
 
@@ -208,6 +210,7 @@ WRITES = {
     "bias.data =": lambda layer: setattr(layer.bias, "data", layer.bias + 5),
     "bias =": lambda layer: setattr(layer, "bias", None),
     "scale.data": lambda layer: layer.scale.data.mul_(2),
+    "terms": lambda layer: layer.terms.mul_(2),
     "codes.data": lambda layer: layer.codes.data.neg_(),
     "numpy": lambda layer: layer.codes.numpy().fill(3),
     "state_dict": lambda layer: layer.state_dict()["scale"].mul_(2),
@@ -270,11 +273,11 @@ def test_memory_with_other_owners_is_watched():
 def test_reading_a_layer_does_not_pack_it_again():
     layer = through_torch_save(quantize_dynamic(make_model()[0]), weights_only=False)
     layer(X)
-    packed = _linear._packed[id(layer.codes)]
+    packed = _int8_operators._packed[id(layer.codes)]
     nn.functional.linear(X, layer.weight, layer.bias)
     layer.state_dict()
     layer(X)
-    assert _linear._packed[id(layer.codes)] is packed
+    assert _int8_operators._packed[id(layer.codes)] is packed
     assert not packed.watch._contents
 
 

@@ -2,11 +2,13 @@
 
 from bevel._formats import publish
 from bevel.torch._aten import to_network
+from bevel.torch._attention import MultiheadAttention
 from bevel.torch._deform import dcn_v3, dcn_v4, deform_conv2d, multi_scale_attention
 from bevel.torch._dropin import disable, enable, stats
+from bevel.torch._dynamic import _keep_saved_floats, quantize_dynamic
 from bevel.torch._embedding import EmbeddingBag, EmbeddingBagCollection, _refresh_optimizer, _Rows
 from bevel.torch._fake_quantize import fake_quantize
-from bevel.torch._linear import Linear, quantize_dynamic
+from bevel.torch._linear import Linear, TiedEmbedding
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_generator, cuda_random, dropout
 from bevel.torch._recommender import export_dlrm, export_recommender
@@ -24,10 +26,12 @@ __all__ = [
     "EmbeddingBagCollection",
     "LayerSummary",
     "Linear",
+    "MultiheadAttention",
     "QuantizedModel",
     "ShardedEmbeddingBagCollection",
     "ShardingPlan",
     "Summary",
+    "TiedEmbedding",
     "UnmatchedDrawWarning",
     "cuda_generator",
     "cuda_random",
@@ -49,4 +53,4 @@ __all__ = [
     "to_network",
 ]
 
-publish(__name__, _Rows, _refresh_optimizer)  # a pickled collection holds these
+publish(__name__, _Rows, _refresh_optimizer, _keep_saved_floats)  # pickles hold these

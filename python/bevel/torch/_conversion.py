@@ -14,11 +14,16 @@ from torch._C import (
     _len_torch_function_stack,
 )
 from torch.compiler import is_compiling
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from bevel._tensors import recorder
 
 Thing = TypeVar("Thing")
+
+_WEIGHT_HOOKS = WeightNorm, SpectralNorm, BasePruningMethod
 
 
 class _Detaching(TorchFunctionMode):
@@ -67,6 +72,22 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         except KeyboardInterrupt:
             restore()
             raise
+
+
+def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
+    """As they are in evaluation mode. In training, spectral_norm would take another step."""
+    with evaluating(module):
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, _WEIGHT_HOOKS):
+                hook(module, ())
+        return module.weight.detach(), getattr(module, "bias", None)
+
+
+def computes_weight(hook: Any) -> bool:
+    """Whether a hook belongs to one of torch's parametrisations, in a call or a state_dict."""
+    hook = getattr(hook, "hook", hook)
+    origin = getattr(hook, "__module__", None) or ""
+    return isinstance(hook, _WEIGHT_HOOKS) or origin.startswith("torch.nn.utils.")
 
 
 def skipped_modules(model: nn.Module, skip: Collection[str]) -> set[int]:

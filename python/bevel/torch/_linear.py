@@ -1,270 +1,128 @@
-"""Dynamically quantized linear layers, on plain int8 tensors."""
+"""Linear layers and embeddings whose weights are plain int8 tensors."""
 
-import weakref
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.utils import parametrize
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
-from bevel import _native, quantized
-from bevel._arrays import Handle
+from bevel import _native
 from bevel._formats import check_format
-from bevel.quantized._tensor import checked_qtensor
-from bevel.torch._conversion import deep_copy, evaluating, is_capturing, skipped_modules, stand_in
-from bevel.torch._transforms import refuse_jvp
-from bevel.torch._watch import Watch, private
+from bevel.torch._conversion import is_capturing, stand_in, weight_and_bias
+from bevel.torch._int8_operators import (
+    FloatWeight,
+    Matrix,
+    all_rows,
+    are_equal,
+    float_weights,
+    int8_rows,
+    linear_dynamic,
+    linear_with_tangent,
+    pack,
+    quantize,
+    settle,
+)
+from bevel.torch._watch import private
 
-_FORMAT_VERSION = 2
-_WEIGHT_HOOKS = WeightNorm, SpectralNorm, BasePruningMethod
-
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
-
-
-class _FloatWeight:
-    """What ``Linear.weight`` hands out, and the codes that it stood for when it was last read."""
-
-    def __init__(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
-        with torch.inference_mode(False):
-            self.tensor = torch.empty(codes.shape, dtype=dtype, device=codes.device)
-        self.follow(codes, scale)
-
-    @torch.inference_mode()
-    def follow(self, codes: Tensor, scale: Tensor) -> None:
-        self.codes, self.scale = codes.clone(), scale.clone()
-        values = _dequantize(codes, scale, self.tensor.dtype)
-        if not torch.equal(self.tensor, values):  # autograd may hold it, and counts writes
-            self.tensor.copy_(values)
-        self.watch = Watch([self.tensor])
-
-    def settle(self, codes: Tensor, scale: Tensor) -> None:
-        if self.tensor.requires_grad:
-            self.tensor.requires_grad = False
-            raise RuntimeError("an int8 layer's weight cannot be trained, so it was frozen again")
-        if not self.watch.holds([self.tensor]):
-            self._write_back(codes, scale)
-
-    @torch.inference_mode()
-    def _write_back(self, codes: Tensor, scale: Tensor) -> None:
-        """Quantize the rows that were written to."""
-        if self.tensor.shape != self.codes.shape:
-            raise ValueError(
-                f"weight has shape {list(self.tensor.shape)}, expected {list(self.codes.shape)}"
-            )
-        rows = (self.tensor != _dequantize(self.codes, self.scale, self.tensor.dtype)).any(1)
-        if rows.any():
-            if not (torch.equal(codes, self.codes) and torch.equal(scale, self.scale)):
-                raise RuntimeError(
-                    "both weight and its codes or scale were written to, in an unknown order: "
-                    "call the layer between such writes, or load a state_dict"
-                )
-            codes[rows], scale[rows] = _quantize(self.tensor[rows])
-        self.follow(codes, scale)
+FORMAT_VERSION = 3
+_MATRIX = "codes", "scale", "terms"
+_STORED = *_MATRIX, "floats"
 
 
-@dataclass
-class _Packed:
-    """What is derived from one layer's tensors."""
+class Int8Weights(nn.Module):
+    """A module with one matrix, which it holds in one of three ways.
 
-    scale: Tensor
-    bias: Tensor | None
-    watch: Watch
-    handle: Handle
-    float_weight: _FloatWeight | None
-    finalizer: object
-
-
-# By the id of the codes, not on the module: a compiled or exported graph passes only tensors.
-_packed: dict[int, _Packed] = {}
-
-
-def _pack(codes: Tensor, scale: Tensor, bias: Tensor | None) -> _Packed:
-    key, tensors = id(codes), (codes, scale) if bias is None else (codes, scale, bias)
-    packed = _packed.get(key)
-    weight = None
-    if packed is not None:
-        weight = packed.float_weight
-        if weight is not None:
-            weight.settle(codes, scale)
-        if packed.scale is scale and packed.bias is bias and packed.watch.holds(tensors):
-            return packed
-    if weight is not None and weight.codes.shape == codes.shape:
-        weight.follow(codes, scale)
-    else:
-        weight = None
-    watch = Watch(tensors)
-    copied_bias = None if bias is None else bias.detach().clone()
-    copied = checked_qtensor(codes.clone(), scale.detach().clone(), 0, 0)
-    handle = _native.linear_create(copied, copied_bias)
-    forget = _packed.pop
-    finalizer = weakref.ref(codes, lambda _: forget(key, None))
-    packed = _packed[key] = _Packed(scale, bias, watch, handle, weight, finalizer)
-    return packed
-
-
-def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    scale, _ = quantized.choose_parameters(weight, "int8", axis=0, symmetric=True)
-    return private(quantized.quantize(weight, scale, 0, "int8", axis=0).values), private(scale)
-
-
-def _dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return (codes * scale.unsqueeze(1)).to(dtype)
-
-
-@torch.library.custom_op("bevel::linear_dynamic", mutates_args=(), device_types="cpu")
-def _linear_dynamic(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = _native.linear_dynamic(_pack(codes, scale, bias).handle, x, False)
-    return result
-
-
-@_linear_dynamic.register_fake
-def _(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], codes.shape[0]))
-
-
-def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-
-
-def _pass_straight_through(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.needs_input_grad[2]:
-        raise RuntimeError("the scale of an int8 layer is frozen, and has no gradient")
-    codes, scale = ctx.saved_tensors
-    is_bias_trained = len(ctx.needs_input_grad) > 3 and ctx.needs_input_grad[3]
-    grad_bias = grad.reshape(-1, len(codes)).sum(0) if is_bias_trained else None
-    return grad @ _dequantize(codes, scale, grad.dtype), None, None, grad_bias
-
-
-_linear_dynamic.register_autograd(_pass_straight_through, setup_context=_save_weight)
-refuse_jvp("bevel::linear_dynamic")  # in a graph that was traced from the layer
-
-
-def _constant(tensor: Tensor) -> Tensor:
-    """The same object if it can be, or the layer would be packed again."""
-    tangent = forward_ad.unpack_dual(tensor).tangent  # type: ignore[no-untyped-call]
-    return tensor.detach() if tensor.requires_grad or tangent is not None else tensor
-
-
-def _with_tangent(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """A custom operator has no forward-mode rule, so add a zero with the float layer's tangent."""
-    exact = x @ _dequantize(codes, scale, x.dtype).T
-    exact = (exact if bias is None else exact + bias).to(x.dtype)
-    y: Tensor = _linear_dynamic(
-        x.detach(), codes, _constant(scale), bias if bias is None else _constant(bias)
-    )
-    return y + (exact - exact.detach())
-
-
-class Linear(nn.Module):
-    """``nn.Linear`` with int8 weights, a scale per output, and inputs quantized row by row.
-
-    The weights are not trained. Gradients reach the input as if the rounding were not there.
+    Usually that is ``codes``, ``scale`` and perhaps ``terms``. A state that was saved while such
+    modules stayed in float gives it ``floats``. With neither, it is tied to another module.
     """
 
     codes: Tensor
     scale: Tensor
-    bias: Tensor | None
+    terms: Tensor | None
+    floats: Tensor | None
     _float_type: Tensor
+    _tied_to: "Int8Weights | None" = None
+    _is_transposed = False  # `weight` is [features, rows], as in transformers' Conv1D
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+    def __init__(self, rows: int, features: int) -> None:
         super().__init__()
-        self.in_features = in_features
-        self.out_features = out_features
-        self.register_buffer("codes", torch.zeros(out_features, in_features, dtype=torch.int8))
-        self.register_buffer("scale", torch.ones(out_features, dtype=torch.float32))
-        self.register_buffer("bias", torch.zeros(out_features) if bias else None)
+        self.register_buffer("codes", torch.zeros(rows, features, dtype=torch.int8))
+        self.register_buffer("scale", torch.ones(rows, dtype=torch.float32))
+        self.register_buffer("terms", None)
+        self.register_buffer("floats", None)
         # Empty: it only follows the model through to(dtype).
         self.register_buffer("_float_type", torch.empty(0), persistent=False)
         # A tensor, since safetensors keeps nothing else of a state_dict.
-        self.register_buffer("format_version", torch.tensor(_FORMAT_VERSION))
+        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
 
-    @classmethod
-    def from_float(cls, linear: nn.Linear) -> Self:
-        """Quantize a float layer, symmetrically and per output."""
-        with evaluating(linear):  # in training, spectral_norm would take another step
-            for hook in linear._forward_pre_hooks.values():
-                if isinstance(hook, _WEIGHT_HOOKS):
-                    hook(linear, ())
-            weight, bias = linear.weight.detach(), linear.bias
-        layer = cls(linear.in_features, linear.out_features, bias=False)
-        layer.codes, layer.scale = _quantize(weight)
-        layer._float_type = weight.new_empty(0)
-        if bias is not None:
-            layer.bias = bias.detach().clone()
-        _pack(layer.codes, layer.scale, layer.bias)  # so that errors come now
-        return layer.train(linear.training)
+    def _shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self._shape()[:: -1 if self._is_transposed else 1]
+
+    def _oriented(self, weight: Tensor) -> Tensor:
+        return weight.T if self._is_transposed else weight
+
+    def _convert(self, weight: Tensor, tied_to: "Int8Weights | None") -> None:
+        vars(self)["_tied_to"] = tied_to  # not a submodule, or its tensors would be saved twice
+        matrix = (None,) * 3 if tied_to else quantize(self._oriented(weight))
+        self._buffers.update(zip(_MATRIX, matrix, strict=True))
+        self._float_type = weight.new_empty(0)
+
+    def _holder(self) -> "Int8Weights":
+        has_own = self._buffers["codes"] is not None or self._buffers["floats"] is not None
+        return self if has_own or self._tied_to is None else self._tied_to
+
+    def _matrix(self) -> Matrix:
+        holder = self._holder()
+        return holder.codes, holder.scale, holder.terms
 
     @property
     def weight(self) -> Tensor:
         """The weights as floats, kept once asked for. What is written to them is quantized."""
-        dtype = self._float_type.dtype
-        if is_capturing() or self.codes.is_meta:
-            return _dequantize(self.codes, self.scale, dtype)
-        packed = _pack(self.codes, self.scale, self.bias)
-        if packed.float_weight is None or packed.float_weight.tensor.dtype != dtype:
-            packed.float_weight = _FloatWeight(self.codes, self.scale, dtype)
-        weight = packed.float_weight.tensor
-        vars(weight)["_layer_id"] = id(self)
-        return weight
+        dtype, matrix, floats = self._float_type.dtype, self._matrix(), self._holder().floats
+        if floats is not None:
+            return floats
+        if is_capturing() or matrix[0].is_meta:
+            return self._oriented(all_rows(*matrix, dtype))
+        settle(matrix)
+        kept = float_weights.get(key := id(matrix[0]))
+        if kept is None or kept.tensor.dtype != dtype:
+            kept = float_weights[key] = FloatWeight(matrix, dtype, self._is_transposed)
+        vars(kept.tensor)["_layer_id"] = id(self._holder())
+        return kept.tensor
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
         # `weight += delta` assigns the layer's own, and functional_call a state_dict's stand-in.
-        if getattr(value, "_layer_id", None) != id(self) and not _is_stand_in(value):
+        holder = self._holder()
+        is_own = getattr(value, "_layer_id", None) == id(holder) or value is holder.floats
+        if value is None or not (is_own or _is_stand_in(value)):
             raise AttributeError("an int8 layer's weight cannot be replaced: use weight.copy_()")
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply the layer to floats ``[..., in_features]``. The result has their type."""
-        buffers: dict[str, Any] = self._buffers  # attribute lookup on a module takes a microsecond
-        codes, scale = buffers["codes"], buffers["scale"]
-        bias = buffers["bias"] if "bias" in buffers else self.bias  # noqa: SIM401
-        result: Tensor
-        if forward_ad._current_level >= 0:
-            result = _with_tangent(input, codes, scale, bias)
-        elif (
-            type(input) is not Tensor
-            or input.requires_grad
-            or scale.requires_grad
-            or (bias is not None and bias.requires_grad)
-            or is_capturing()
-        ):
-            result = _linear_dynamic(input, codes, scale, bias)
-        else:  # the dispatcher would cost more than a small layer
-            handle = _pack(codes, scale, bias).handle
-            result = _native.linear_dynamic(handle, input, False)
-        return result
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, dtype=int8"
-        )
 
     def _settle(self) -> None:
         """Bring what was written to ``weight`` into the buffers."""
-        packed = _packed.get(id(self.codes))
-        if packed is not None and packed.float_weight is not None and not is_capturing():
-            _pack(self.codes, self.scale, self.bias)
+        if not is_capturing():
+            settle(self._matrix())
 
     def _take_over(self) -> None:
         """After loading: the buffers are in today's format, and in memory of their own."""
-        for name, tensor in self._buffers.items():
+        for name in (*self._buffers, *_STORED):
+            tensor = self._buffers.get(name)
             self._buffers[name] = None if tensor is None else private(tensor)
-        self.format_version = torch.tensor(_FORMAT_VERSION)
+        self.format_version = torch.tensor(FORMAT_VERSION)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keep the scales in float32 through ``half()`` and ``to(dtype)``."""
+        """Keep the scales and terms in float32 through ``half()`` and ``to(dtype)``."""
         self._settle()
-        scale = self.scale
+        before = {name: self._buffers[name] for name in _MATRIX}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self.scale.dtype != scale.dtype:
-            self.scale = scale.to(self.scale.device)
+        for name, old in before.items():
+            new = self._buffers[name]
+            if old is not None and new is not None and new.dtype != old.dtype:
+                self._buffers[name] = old.to(new.device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -272,22 +130,59 @@ class Linear(nn.Module):
         super()._save_to_state_dict(destination, prefix, *args)
         destination[prefix + "weight"] = stand_in(2)
 
+    def _take_float_weight(self, weight: Tensor, state: dict[str, Any], prefix: str) -> None:
+        """Put in the state what the weight becomes."""
+        shape = list(self._weight_shape())
+        if not weight.is_floating_point() or list(weight.shape) != shape:
+            raise RuntimeError(
+                f"size mismatch for {prefix}weight: expected floats of shape {shape}, "
+                f"not {weight.dtype} {list(weight.shape)}"
+            )
+        if prefix + "format_version" in state and prefix + "codes" not in state:
+            state[prefix + "floats"] = weight
+            return
+        matrix = quantize(self._oriented(weight.detach()))
+        tie = self._tied_to
+        stays_tied = tie is not None and are_equal(matrix, tie._matrix())
+        state[prefix + "format_version"] = self.format_version
+        for name, tensor in zip(_MATRIX, matrix, strict=True):
+            state.pop(prefix + name, None)
+            if tensor is not None and not stays_tied:
+                state[prefix + name] = tensor
+
+    def _take_form_of(self, state: dict[str, Any], prefix: str) -> None:
+        """Make the buffers those that the state should fill."""
+        rows, features = self._shape()
+        wanted: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        if prefix + "floats" in state:
+            wanted["floats"] = self._weight_shape(), self._float_type.dtype
+        elif prefix + "codes" in state:
+            wanted = {"codes": ((rows, features), torch.int8), "scale": ((rows,), torch.float32)}
+            if prefix + "terms" in state:
+                wanted["codes"] = (rows, -(-features // 32) * 32), torch.int8
+                wanted["terms"] = (3, features), torch.float32
+        elif self._tied_to is None or prefix + "format_version" not in state:
+            return
+        if wanted.keys() == {name for name in _STORED if self._buffers[name] is not None}:
+            return
+        for name, (shape, _) in wanted.items():  # before anything is lost
+            if getattr(state.get(prefix + name), "shape", None) != shape:
+                raise RuntimeError(f"size mismatch for {prefix}{name}: expected {list(shape)}")
+        self._buffers.update(dict.fromkeys(_STORED))
+        with torch.inference_mode(False):
+            for name, (shape, dtype) in wanted.items():
+                self._buffers[name] = self._float_type.new_zeros(shape, dtype=dtype)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        _check_version(state_dict.get(prefix + "format_version", _FORMAT_VERSION))
+        _check_version(state_dict.get(prefix + "format_version", FORMAT_VERSION))
         weight = state_dict.pop(prefix + "weight", None)  # load_state_dict passes a copy
         if weight is not None and not _is_stand_in(weight):
-            if not weight.is_floating_point() or weight.shape != self.codes.shape:
-                raise RuntimeError(
-                    f"size mismatch for {prefix}weight: expected floats of shape "
-                    f"{list(self.codes.shape)}, not {weight.dtype} {list(weight.shape)}"
-                )
-            state_dict[prefix + "codes"], state_dict[prefix + "scale"] = _quantize(weight.detach())
-            state_dict[prefix + "format_version"] = self.format_version
-        packed = _packed.get(id(self.codes))
+            self._take_float_weight(weight, state_dict, prefix)
         if prefix + "codes" not in state_dict:
             self._settle()
-        elif packed is not None and packed.float_weight is not None:
-            packed.float_weight.follow(self.codes, self.scale)  # undoes what was written to it
+        elif (kept := float_weights.get(id(self.codes))) is not None:
+            kept.follow(self._matrix())  # undoes what was written to it
+        self._take_form_of(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._take_over()
 
@@ -303,71 +198,114 @@ class Linear(nn.Module):
 
 def _check_version(saved: Tensor | int) -> None:
     version = int(saved)
-    check_format(_FORMAT_VERSION if version == 1 else version, _FORMAT_VERSION, "layer")
+    check_format(FORMAT_VERSION if version in (1, 2) else version, FORMAT_VERSION, "layer")
 
 
 def _is_stand_in(weight: object) -> bool:
     return isinstance(weight, Tensor) and weight.shape == stand_in(2).shape
 
 
-def _computes_weight(hook: Any) -> bool:
-    """Whether a hook belongs to one of torch's parametrisations, in a call or a state_dict."""
-    hook = getattr(hook, "hook", hook)
-    origin = getattr(hook, "__module__", None) or ""
-    return isinstance(hook, _WEIGHT_HOOKS) or origin.startswith("torch.nn.utils.")
+class Linear(Int8Weights):
+    """``nn.Linear`` with int8 weights, and inputs that are quantized row by row.
 
-
-def _carry_over(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> None:
-    """Hooks and other attributes, which then refer to the copy of the model."""
-    tensors = "_parameters", "_buffers", "_non_persistent_buffers_set", "weight", "bias"
-    state = {k: v for k, v in vars(source).items() if k not in (*tensors, "_compiled_call_impl")}
-    state["_modules"] = {k: v for k, v in source._modules.items() if k != "parametrizations"}
-    for name in ("_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"):
-        state[name] = type(state[name])(
-            x for x in state[name].items() if not _computes_weight(x[1])
-        )
-    vars(target).update(deep_copy(state, memo))
-
-
-def quantize_dynamic(model: AnyModule, *, skip: Collection[str] = ()) -> AnyModule:
-    """A copy of ``model`` whose ``nn.Linear`` layers are Bevel's int8 ones.
-
-    ``skip`` names modules, as ``named_modules()`` does, to leave in float with all they contain.
-    Subclasses of ``nn.Linear`` stay too, since they may compute something else.
+    The weights are not trained. Gradients reach the input as if the rounding were not there.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
-    skipped = skipped_modules(model, skip)
 
-    # deepcopy takes these in place of the float layers, whose weights it then never copies.
-    memo: dict[int, Any] = {}
-    replaced = []
-    for name, module in model.named_modules():
-        if id(module) not in skipped and _is_plain_linear(module):
-            try:
-                memo[id(module)] = Linear.from_float(module)
-            except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-                raise type(error)(f"cannot quantize the weight of {name!r}: {error}") from error
-            replaced.append(module)
-    result = deep_copy(model, memo)
-    for module in replaced:
-        _carry_over(module, memo[id(module)], memo)
+    bias: Tensor | None
+    _shares_packing = False  # with a layer of another bias, so each adds its own afterwards
 
-    # These have a fused float path that reads the weights and would pass our layers by.
-    for module in result.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__(out_features, in_features)
+        self.in_features = in_features
+        self.out_features = out_features
+        self.register_buffer("bias", torch.zeros(out_features) if bias else None)
+
+    @classmethod
+    def from_float(cls, linear: nn.Linear) -> Self:
+        """Quantize a float layer, in the rotated form that withstands outliers."""
+        return cls._of(*weight_and_bias(linear)).train(linear.training)
+
+    @classmethod
+    def _of(
+        cls,
+        weight: Tensor,
+        bias: Tensor | None,
+        tied_to: Int8Weights | None = None,
+        is_transposed: bool = False,
+    ) -> Self:
+        layer = cls(0, 0, bias=False)
+        layer._is_transposed = is_transposed
+        layer.out_features, layer.in_features = layer._oriented(weight).shape
+        layer._convert(weight, tied_to)
+        layer.bias = None if bias is None else bias.detach().clone()
+        if tied_to is None:
+            pack(layer.codes, layer.scale, layer.bias, layer.terms)  # so that errors come now
+        return layer
+
+    def _shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer to floats ``[..., in_features]``. The result has their type."""
+        buffers: dict[str, Any] = self._buffers  # attribute lookup on a module takes a microsecond
+        bias = buffers["bias"] if "bias" in buffers else self.bias  # noqa: SIM401
+        if buffers["codes"] is None:
+            buffers = self._holder()._buffers
+            if buffers["floats"] is not None:
+                return nn.functional.linear(input, self._oriented(buffers["floats"]), bias)
+        if self._shares_packing and bias is not None:
+            return _multiply(input, buffers, None) + bias.to(input.dtype)
+        return _multiply(input, buffers, bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, dtype=int8"
+        )
+
+
+def _multiply(x: Tensor, buffers: dict[str, Any], bias: Tensor | None) -> Tensor:
+    codes, scale, terms = buffers["codes"], buffers["scale"], buffers["terms"]
+    result: Tensor
+    if forward_ad._current_level >= 0:
+        result = linear_with_tangent(x, codes, scale, bias, terms)
+    elif (
+        type(x) is not Tensor
+        or x.requires_grad
+        or scale.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or is_capturing()
+    ):
+        result = linear_dynamic(x, codes, scale, bias, terms)
+    else:  # the dispatcher would cost more than a small layer
+        result = _native.linear_dynamic(pack(codes, scale, bias, terms), x, False)
     return result
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
-    """False if its forward is patched, or a hook that is not torch's own may set its weight."""
-    if parametrize.type_before_parametrizations(module) is not nn.Linear:
-        return False
-    is_set_by_hook = "weight" in vars(module)
-    hooks = module._forward_pre_hooks.values()
-    return "forward" not in vars(module) and (
-        not is_set_by_hook or (bool(hooks) and all(map(_computes_weight, hooks)))
-    )
+class TiedEmbedding(Int8Weights):
+    """What ``quantize_dynamic`` makes of an ``nn.Embedding`` that is tied to a linear layer."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        super().__init__(num_embeddings, embedding_dim)
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
+
+    @classmethod
+    def _of(cls, weight: Tensor, tied_to: Int8Weights | None) -> Self:
+        table = cls(0, 0)
+        table.num_embeddings, table.embedding_dim = weight.shape
+        table._convert(weight, tied_to)
+        return table
+
+    def _shape(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        """The rows that these indices name, as floats."""
+        if (floats := self._holder().floats) is not None:
+            return nn.functional.embedding(input, floats)
+        rows: Tensor = int8_rows(input, *self._matrix())
+        return rows.to(self._float_type.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, dtype=int8"

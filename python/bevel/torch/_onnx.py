@@ -7,9 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from bevel.torch._onnx_operators import SPELLINGS, Value
+from bevel.torch import _onnx_deform, _onnx_int8
+from bevel.torch._linear import Int8Weights
+from bevel.torch._onnx_writer import FLOAT, Value
 
 _FIRST_OPSET = 19
+_SPELLINGS: dict[str, Callable[..., Value]] = {
+    "bevel::dcn": _onnx_deform.dcn,
+    "bevel::deform_attention": _onnx_deform.deform_attention,
+    "bevel::deform_conv2d": _onnx_deform.deform_conv2d,
+    "bevel::int8_rows": _onnx_int8.int8_rows,
+    "bevel::linear_dynamic": _onnx_int8.linear_dynamic,
+    "torchvision::deform_conv2d": _onnx_deform.torchvision_deform_conv2d,
+}
 
 
 def _known(size: object, axis: int) -> int:
@@ -36,6 +46,9 @@ class _DynamoWriter:
     def rank(self, x: Value) -> int:
         return len(x.shape)
 
+    def is_float32(self, x: Value) -> bool:
+        return bool(x.dtype == FLOAT)
+
 
 class _ScriptWriter:
     def __init__(self, graph: Any) -> None:
@@ -58,6 +71,9 @@ class _ScriptWriter:
 
     def rank(self, x: Value) -> int:
         return len(x.type().varyingSizes())
+
+    def is_float32(self, x: Value) -> bool:
+        return x.type().scalarType() in ("Float", None)
 
 
 def _translation(spell: Callable[..., Value], opset: int) -> Callable[..., Value]:
@@ -97,9 +113,12 @@ def export_onnx(
     opset = options["opset_version"] = options.get("opset_version") or _FIRST_OPSET
     if opset < _FIRST_OPSET:
         raise ValueError(f"opset_version is {opset}, but DeformConv needs {_FIRST_OPSET} or later")
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if isinstance(module, Int8Weights):
+            module._settle()
     exporter: Any = torch.onnx  # which does not declare register_custom_op_symbolic
     translations = {}
-    for name, spell in SPELLINGS.items():
+    for name, spell in _SPELLINGS.items():
         namespace, _, own_name = name.partition("::")
         if overloads := getattr(getattr(torch.ops, namespace), own_name, None):
             translations[overloads.default] = _translation(spell, opset)

@@ -28,3 +28,13 @@ bool bv_has_fixed_qparams(const bv_node *node, const char *kind);
 
 /* Folding leaves these alone until the passes have had their codes. */
 bool bv_holds_constant_codes(const bv_node *node);
+
+/* The nodes up to `last` compute a layer in the form of quantized/rotation.h. */
+typedef struct bv_rotated_layer {
+    bv_edge *x, *scales, *terms;
+    bv_node *last;
+} bv_rotated_layer;
+
+/* From its MatMulInteger. `last` is NULL if that is part of no such layer. */
+bevel_status bv_read_rotated_layer(const bv_rewriter *r, const bv_node *product,
+                                   bv_rotated_layer *layer);

@@ -1,9 +1,10 @@
 /* Makes Int8Linear and Int8Conv of the products of codes with constant codes. Files spell them in
- * three ways:
+ * these ways:
  *
  *     MatMul, Gemm or Conv of two DequantizeLinear
  *     QLinearMatMul or QLinearConv
  *     MatMulInteger or ConvInteger, then Cast, then Mul by the product of both scales
+ *     MatMulInteger within the nodes that passes/rotated_layers.c recognises
  *
  * A layer takes in the bias, activation, residual and QuantizeLinear that follow it. One that is
  * not valid stays as it is, for its plan to refuse. */
@@ -20,6 +21,7 @@ typedef struct layer {
     int axis; /* of the weights' output channels */
     bv_coded x, weights, residual, out;
     const bv_edge *channel_scales; /* of x, which a depthwise layer's weights take over */
+    bv_edge *rotation;
     bv_layer_tail tail;
     bv_activation after;
 } layer;
@@ -143,7 +145,7 @@ static void take_quantizer(layer *l) {
 
 static void extend(layer *l) {
     if (!l->residual.x) {
-        bv_extend_tail(&l->tail, true);
+        bv_extend_tail(&l->tail, !l->rotation); /* whose means are added after the scales */
         bv_node *sum = bv_only_user(l->tail.last);
         if (bv_is_kind(sum, "Add")) {
             take_residual(l, bv_other_input(&l->tail, sum));
@@ -237,6 +239,19 @@ static bevel_status read_integer(const bv_rewriter *r, layer *l) {
     return BEVEL_OK;
 }
 
+static bevel_status read_integer_matmul(const bv_rewriter *r, layer *l) {
+    bv_rotated_layer rotated;
+    BV_TRY(bv_read_rotated_layer(r, l->product, &rotated));
+    if (!rotated.last || !read_weights(l, (bv_coded){l->product->inputs[1], rotated.scales}))
+        return read_integer(r, l);
+    l->x = (bv_coded){rotated.x};
+    l->rotation = rotated.terms;
+    l->tail.last = rotated.last;
+    BV_TRY(begin_tail(r, l, 1, NULL, 1));
+    extend(l);
+    return BEVEL_OK;
+}
+
 /* ---- Writing ---- */
 
 /* The channels are the last of `ndim` axes. */
@@ -258,7 +273,8 @@ static bevel_status write_linear(const bv_rewriter *r, const layer *l) {
                      [BV_INT8_LINEAR_X_SCALE] = l->x.scale,
                      [BV_INT8_LINEAR_X_ZERO_POINT] = l->x.zero_point,
                      [BV_INT8_LINEAR_OUT_SCALE] = l->out.scale,
-                     [BV_INT8_LINEAR_OUT_ZERO_POINT] = l->out.zero_point};
+                     [BV_INT8_LINEAR_OUT_ZERO_POINT] = l->out.zero_point,
+                     [BV_INT8_LINEAR_ROTATION] = l->rotation};
     if (l->axis == 1)
         BV_TRY(bv_evaluate(r, &(bv_node_spec){"Transpose", BV_INPUTS(l->weights.x)},
                            &in[BV_INT8_LINEAR_WEIGHTS]));
@@ -305,7 +321,7 @@ static const struct {
 } spellings[] = {
     {"MatMul", read_dequantized},        {"Gemm", read_dequantized},
     {"Conv", read_dequantized, true},    {"QLinearMatMul", read_qlinear},
-    {"QLinearConv", read_qlinear, true}, {"MatMulInteger", read_integer},
+    {"QLinearConv", read_qlinear, true}, {"MatMulInteger", read_integer_matmul},
     {"ConvInteger", read_integer, true},
 };
 

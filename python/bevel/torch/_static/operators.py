@@ -99,7 +99,14 @@ _LISTED = {
         *MOVES,
         *_OTHERS,
     },
-    "bevel": {"deform_conv2d", "deform_attention", "dcn", "fake_quantize", "linear_dynamic"},
+    "bevel": {
+        "deform_conv2d",
+        "deform_attention",
+        "dcn",
+        "fake_quantize",
+        "linear_dynamic",
+        "int8_rows",
+    },
     "torchvision": {"nms", "roi_align"},
     "quantized_decomposed": {
         *(f"{d}quantize_per_{unit}" for d in ("", "de") for unit in ("tensor", "channel", "token")),

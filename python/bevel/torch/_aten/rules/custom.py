@@ -63,8 +63,19 @@ def _deform_attention(t: Call, value: Value, levels: Value, places: Value, weigh
 
 
 @translates("bevel.linear_dynamic")
-def _linear_dynamic(t: Call, x: Value, codes: Value, scale: Value, bias: Value | None) -> Value:
+def _linear_dynamic(
+    t: Call, x: Value, codes: Value, scale: Value, bias: Value | None, terms: Value | None = None
+) -> Value:
     t.expect_float32(x)
-    for weight in filter(None, (codes, scale, bias)):
+    for weight in filter(None, (codes, scale, bias, terms)):
         t.translation.constant_node(weight)
-    return t.node("Int8Linear", x, codes, scale, bias and t.cast(bias, torch.float32))
+    bias = bias and t.cast(bias, torch.float32)
+    return t.node("Int8Linear", x, codes, scale, bias, *[None] * 6, terms)
+
+
+@translates("bevel.int8_rows")
+def _int8_rows(t: Call, ids: Value, codes: Value, scale: Value, terms: Value | None) -> Value:
+    if terms is not None:
+        return t.node("Int8Gather", codes, ids, scale, terms)
+    scales = t.node("Unsqueeze", t.node("Gather", scale, ids), t.ints([-1]))
+    return t.node("Mul", t.cast(t.node("Gather", codes, ids), torch.float32), scales)

@@ -1,44 +1,23 @@
-"""Bevel's operators, spelled in standard ONNX ones. Each takes the arguments of its torch operator.
+"""Deformable operators, spelled in standard ONNX ones. Each takes its operator's arguments."""
 
-Attention and int8 layers are spelled as the passes in src/network/passes recognise them.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Value = Any
-_INT64 = 7
+from bevel.torch._onnx_writer import INT64, TypedWriter, Value, ints
 
 
-class Writer(Protocol):
-    """Adds nodes to the graph of one of torch's exporters."""
-
-    def __call__(self, kind: str, *inputs: Value | NDArray[Any] | None, **attributes: Any) -> Value:
-        """Add a node. Arrays become constants."""
-
-    def size(self, x: Value, axis: int) -> int:
-        """A size that must be known while exporting."""
-
-    def rank(self, x: Value) -> int: ...
-
-
-def _ints(*values: int) -> NDArray[np.int64]:
-    return np.array(values, np.int64)
-
-
-def _size(op: Writer, x: Value, axis: int) -> Value:
+def _size(op: TypedWriter, x: Value, axis: int) -> Value:
     return op("Shape", x, start=axis, end=axis + 1)
 
 
-def _reshape(op: Writer, x: Value, *sizes: Value | int) -> Value:
-    parts = [_ints(size) if isinstance(size, int) else size for size in sizes]
+def _reshape(op: TypedWriter, x: Value, *sizes: Value | int) -> Value:
+    parts = [ints(size) if isinstance(size, int) else size for size in sizes]
     return op("Reshape", x, op("Concat", *parts, axis=0))
 
 
-def _like(op: Writer, values: Any, x: Value) -> Value:
+def _like(op: TypedWriter, values: Any, x: Value) -> Value:
     return op("CastLike", np.asarray(values, np.float64), x)
 
 
@@ -47,7 +26,13 @@ def _window(geometry: Sequence[int]) -> dict[str, Any]:
 
 
 def torchvision_deform_conv2d(
-    op: Writer, x: Value, weight: Value, offset: Value, mask: Value, bias: Value, *settings: int
+    op: TypedWriter,
+    x: Value,
+    weight: Value,
+    offset: Value,
+    mask: Value,
+    bias: Value,
+    *settings: int,
 ) -> Value:
     *numbers, groups, offset_groups, use_mask = settings
     window = _window([*numbers[:4], *numbers[2:]])
@@ -56,7 +41,7 @@ def torchvision_deform_conv2d(
 
 
 def deform_conv2d(
-    op: Writer,
+    op: TypedWriter,
     x: Value,
     offset: Value,
     mask: Value,
@@ -75,7 +60,7 @@ def deform_conv2d(
 
 
 def dcn(
-    op: Writer,
+    op: TypedWriter,
     x: Value,
     offset: Value,
     mask: Value,
@@ -95,11 +80,11 @@ def dcn(
     dilation = np.array(geometry[6:])
     steps = taps * dilation - dilation * (np.array(kernel) - 1) // 2
 
-    offset = op("Gather", op("Gather", offset, order, axis=4), _ints(1, 0), axis=5)
+    offset = op("Gather", op("Gather", offset, order, axis=4), ints(1, 0), axis=5)
     offset = op("Mul", offset, _like(op, scale, x))
     offset = op("Add", offset, _like(op, steps * (scale - 1), x))
     x, offset, mask = (
-        op("Transpose", op("Reshape", field, _ints(0, 0, 0, -1)), perm=[0, 3, 1, 2])
+        op("Transpose", op("Reshape", field, ints(0, 0, 0, -1)), perm=[0, 3, 1, 2])
         for field in (x, offset, op("Gather", mask, order, axis=4))
     )
     inputs = x, _like(op, weights.reshape(channels, 1, height, width), x), offset, None, mask
@@ -108,33 +93,25 @@ def dcn(
 
 
 def deform_attention(
-    op: Writer, value: Value, levels: Value, locations: Value, weights: Value
+    op: TypedWriter, value: Value, levels: Value, locations: Value, weights: Value
 ) -> Value:
-    """A GridSample for each level, with the heads in its batch."""
+    """A GridSample for each level, with the heads in its batch, as Bevel's networks fuse it."""
     batch, heads, channels = (_size(op, value, axis) for axis in (0, 2, 3))
     queries, points = (_size(op, locations, axis) for axis in (1, 4))
     images = op("Mul", batch, heads)
     planes = op("Transpose", value, perm=[0, 2, 3, 1])
     grids = op("Sub", op("Add", locations, locations), _like(op, 1, locations))
     grids = op("Transpose", grids, perm=[0, 2, 1, 3, 4, 5])
-    levels = op("Cast", levels, to=_INT64)
-    samples, start = [], _ints(0)
+    levels = op("Cast", levels, to=INT64)
+    samples, start = [], ints(0)
     for level in map(np.array, range(op.size(locations, 3))):
         shape = op("Gather", levels, level)
         end = op("Add", start, op("ReduceProd", shape))
-        image = _reshape(op, op("Slice", planes, start, end, _ints(3)), images, channels, shape)
+        image = _reshape(op, op("Slice", planes, start, end, ints(3)), images, channels, shape)
         grid = _reshape(op, op("Gather", grids, level, axis=3), images, queries, points, 2)
         samples.append(op("GridSample", image, op("CastLike", grid, value)))
         start = end
     weights = _reshape(op, op("Transpose", weights, perm=[0, 2, 1, 3, 4]), images, 1, queries, -1)
     terms = op("Mul", op("Concat", *samples, axis=3), op("CastLike", weights, value))
-    sums = op("ReduceSum", terms, _ints(3), keepdims=0)
+    sums = op("ReduceSum", terms, ints(3), keepdims=0)
     return op("Transpose", _reshape(op, sums, batch, -1, queries), perm=[0, 2, 1])
-
-
-SPELLINGS: dict[str, Callable[..., Value]] = {
-    "bevel::dcn": dcn,
-    "bevel::deform_attention": deform_attention,
-    "bevel::deform_conv2d": deform_conv2d,
-    "torchvision::deform_conv2d": torchvision_deform_conv2d,
-}
