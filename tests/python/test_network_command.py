@@ -146,7 +146,8 @@ def test_conversion_to_int8_is_that_of_python(command, tmp_path):
     result = command(f"convert --int8 two.onnx out {files} --max-error 0.5 --threads 3")
     expected = bevel.Network("two.onnx").quantize(samples, 0.5)
     assert succeed(result) == expected.summary() + "\n"
-    assert "int8: 1 of 1 layers" in result.stdout and result.stderr.endswith("] 100%\n")
+    assert "int8: 1 of 1 layers" in result.stdout
+    assert result.stderr.endswith("] 100%\n")
     assert succeed(command("inspect out")) == result.stdout.replace("(s)", "(s), mapped")
     expected.save("expected")
     assert (tmp_path / "out").read_bytes() == (tmp_path / "expected").read_bytes()
