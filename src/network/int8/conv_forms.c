@@ -145,8 +145,7 @@ static bool suits(const float_conv *l, const bv_float_layer *layer, int variant)
     if (!(variant & SMALL_CODES))
         return true;
     return l->packing.channels >= BV_BOUNDED_GROUP && is_mostly_positive(channels) &&
-           (!(variant & STATIC) ||
-            bv_typical_set_norm(channels, BV_SHARE_HALF) < 0.68 * BV_MOST_SMALL_NORM);
+           (!(variant & STATIC) || bv_typical_set_norm(channels) < 0.68 * BV_MOST_SMALL_NORM);
 }
 
 static void add_form(const float_conv *l, layer_sizes s, bv_form form, bv_ladder *ladder) {
@@ -198,11 +197,10 @@ static bevel_status choose_input_scales(const bv_rewriter *r, const bv_float_lay
                                         bv_edge **inputs) {
     bv_edge **scales = &inputs[BV_INT8_CONV_CHANNEL_SCALES], *unused;
     if (variant & STATIC)
-        return bv_choose_channel_qparams(
-            r, layer->channels, filters->channels == 1 ? BV_SHARE_A_QUARTER : BV_SHARE_HALF, scales,
-            &inputs[BV_INT8_CONV_X_ZERO_POINT]);
+        return bv_choose_channel_qparams(r, layer->channels, scales,
+                                         &inputs[BV_INT8_CONV_X_ZERO_POINT]);
     if (layer->reads_raw_input && layer->channels)
-        return bv_choose_channel_qparams(r, layer->channels, BV_SHARE_NOTHING, scales, &unused);
+        return bv_choose_channel_qparams(r, layer->channels, scales, &unused);
     return bv_equalise_channels(r, filters, layer->channels, scales);
 }
 
@@ -273,4 +271,29 @@ static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, c
     return bv_rewrite_node(r->context, r->network, node, &spec);
 }
 
-const bv_layer_family bv_conv_family = {has_layer, 1, list_forms, rewrite, bv_hand_over_images};
+/* Winograd's points stand in for the taps well enough. The weights are [groups][panels][taps]
+ * [channels][columns], or for a depthwise layer one group with one channel. */
+static void weigh_channels(const bv_node *node, int64_t count, double *squares) {
+    const bv_view *packed = node->inputs[PACKED]->constant;
+    if (packed->ndim != BV_PACKED_CONV_DIMS || !bv_is_dense(packed))
+        return;
+    const int64_t *shape = packed->shape, lanes = shape[4];
+    const bool is_depthwise = shape[0] * shape[3] != count;
+    const int64_t multiplier = bv_max(bv_int_attribute(node, "out_channels", 0) / count, 1);
+    const float *w = (const float *)packed->data;
+    for (int64_t row = 0; row * lanes < packed->count; row++, w += lanes) {
+        const int64_t panel = row / shape[3] / shape[2];
+        const int64_t channel = panel / shape[1] * shape[3] + row % shape[3];
+        double sum = 0;
+        for (int64_t n = 0; n < lanes; n++)
+            if (!is_depthwise)
+                sum += (double)w[n] * w[n];
+            else if ((panel * lanes + n) / multiplier < count)
+                squares[(panel * lanes + n) / multiplier] += (double)w[n] * w[n];
+        if (!is_depthwise)
+            squares[channel] += sum;
+    }
+}
+
+const bv_layer_family bv_conv_family = {has_layer,     1, list_forms, rewrite, bv_hand_over_images,
+                                        weigh_channels};

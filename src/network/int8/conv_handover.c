@@ -140,8 +140,7 @@ static bevel_status settle(const handover *h, const bv_node *node) {
     if (y->code_uses < edge->uses)
         y->scales = NULL;
     else if (!y->scales && channels && channels->count == y->channels)
-        BV_TRY(bv_choose_channel_qparams(h->r, channels, BV_SHARE_A_QUARTER, &y->scales,
-                                         &y->zero_points));
+        BV_TRY(bv_choose_channel_qparams(h->r, channels, &y->scales, &y->zero_points));
     for (int64_t i = 0, first = 0; y->scales && passes_codes(node) && i < node->input_count; i++) {
         image *x = image_of(h, node->inputs[i]);
         BV_TRY(copy_part(h->r, y->scales, first, x->channels, &x->scales));

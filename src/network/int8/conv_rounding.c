@@ -4,60 +4,36 @@
 #include <stdlib.h>
 
 #include "gemm/small_codes.h"
-#include "quantized/kernels/quantize.h"
+#include "quantized/qparams.h"
 
 enum { WEIGHTS_PER_TASK = 16 << 10, MOST_BALANCED = 64 };
 
 /* ---- Activations ---- */
 
-/* A channel that the samples never woke counts as one with this share of the widest's range. */
-static const float least_share = 0x1p-8F;
 static const float narrowest_range = 0x1p-60F, widest_range = 0x1p100F;
 
-/* Both are magnitudes. */
-static float shared_end(float own, float widest, bv_range_sharing sharing) {
-    if (sharing == BV_SHARE_NOTHING || widest == 0)
-        return own;
-    const float half = sqrtf(fmaxf(own / widest, least_share));
-    return widest * (sharing == BV_SHARE_HALF ? half : half * sqrtf(half));
-}
-
-static bv_value_range whole_range(const bv_channel_statistics *channels) {
-    bv_value_range whole = {0};
-    for (int64_t c = 0; c < channels->count; c++) {
-        whole.low = fminf(whole.low, channels->low[c]);
-        whole.high = fmaxf(whole.high, channels->high[c]);
-    }
-    return whole;
-}
-
-static bv_qparams qparams_of_channel(const bv_channel_statistics *channels, int64_t c,
-                                     bv_value_range whole, bv_range_sharing sharing) {
-    const float below = shared_end(-channels->low[c], -whole.low, sharing);
-    const float range = below + shared_end(channels->high[c], whole.high, sharing);
+static bv_qparams qparams_of_channel(const bv_channel_statistics *channels, int64_t c) {
+    const float below = -channels->safe_low[c], range = below + channels->safe_high[c];
     const float scale = (range < narrowest_range ? 1 : fminf(range, widest_range)) / 255;
     return bv_qparams_of(scale, bv_to_code(below / scale, 0, 0), 0);
 }
 
 bevel_status bv_choose_channel_qparams(const bv_rewriter *r, const bv_channel_statistics *channels,
-                                       bv_range_sharing sharing, bv_edge **scales,
-                                       bv_edge **zero_points) {
+                                       bv_edge **scales, bv_edge **zero_points) {
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, &channels->count, scales));
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_U8, 1, &channels->count, zero_points));
-    const bv_value_range whole = whole_range(channels);
     for (int64_t c = 0; c < channels->count; c++) {
-        const bv_qparams qparams = qparams_of_channel(channels, c, whole, sharing);
+        const bv_qparams qparams = qparams_of_channel(channels, c);
         ((float *)(*scales)->constant->data)[c] = qparams.scale;
         ((uint8_t *)(*zero_points)->constant->data)[c] = (uint8_t)qparams.zero_point;
     }
     return BEVEL_OK;
 }
 
-double bv_typical_set_norm(const bv_channel_statistics *channels, bv_range_sharing sharing) {
-    const bv_value_range whole = whole_range(channels);
+double bv_typical_set_norm(const bv_channel_statistics *channels) {
     double sets[2] = {0}, largest = 0;
     for (int64_t c = 0; c < channels->count; c++) {
-        const bv_qparams q = qparams_of_channel(channels, c, whole, sharing);
+        const bv_qparams q = qparams_of_channel(channels, c);
         double *set = &sets[c / 2 % 2];
         *set = c % BV_BOUNDED_GROUP < 4 && c % 2 == 0 ? 0 : *set;
         *set += (double)channels->mean_square[c] / q.scale / q.scale +

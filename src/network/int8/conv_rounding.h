@@ -3,22 +3,13 @@
 
 #include "network/int8/forms.h"
 
-/* How far each channel's range moves from its own towards the whole tensor's. That leaves room for
- * inputs unlike the samples, and keeps the weights that hold the scales from drifting apart. */
-typedef enum bv_range_sharing {
-    BV_SHARE_NOTHING,
-    BV_SHARE_A_QUARTER, /* as an exponent */
-    BV_SHARE_HALF,
-} bv_range_sharing;
-
 /* New constants, with a value for each channel. They depend on nothing else, so the layers that
  * read one value agree on them. */
 bevel_status bv_choose_channel_qparams(const bv_rewriter *r, const bv_channel_statistics *channels,
-                                       bv_range_sharing sharing, bv_edge **scales,
-                                       bv_edge **zero_points);
+                                       bv_edge **scales, bv_edge **zero_points);
 
 /* The root mean square norm of the largest set of gemm/bounded.h, in codes with those qparams. */
-double bv_typical_set_norm(const bv_channel_statistics *channels, bv_range_sharing sharing);
+double bv_typical_set_norm(const bv_channel_statistics *channels);
 
 typedef struct bv_conv_filters {
     int64_t groups, columns, taps, channels; /* `columns` of all groups, `channels` of one */

@@ -25,11 +25,17 @@ bevel_status bv_check_layer_inputs(bevel_context *context, bv_observations *seen
                                    const bevel_named_tensor *inputs);
 
 /* Turns the tallies so far into statistics, for bv_statistics_of and the next two. */
-void bv_settle_observations(bv_observations *seen, bool clips);
+bevel_status bv_settle_observations(bevel_context *context, bv_observations *seen, bool clips);
 const bv_channel_statistics *bv_statistics_along(const bv_observations *seen, const bv_edge *edge,
                                                  int channel_axis);
 /* Whether it has had a float32 value. */
 bool bv_was_float(const bv_observations *seen, const bv_edge *edge);
+
+/* ---- ranges.c ---- */
+
+/* `importance` has each channel's squared weights in the next layers, or is NULL. */
+void bv_widen_ranges(const bv_channel_statistics *channels, int64_t rows, const double *importance,
+                     float *low, float *high);
 
 /* ---- calibration.c ---- */
 

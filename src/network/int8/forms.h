@@ -25,6 +25,8 @@ typedef struct bv_channel_statistics {
     int64_t count;
     const float *low, *high; /* widened to hold 0 */
     const float *mean, *mean_square;
+    /* The range to give 256 codes. It leaves room for inputs unlike the samples. */
+    const float *safe_low, *safe_high;
 } bv_channel_statistics;
 
 typedef struct bv_float_layer {
@@ -81,6 +83,9 @@ typedef struct bv_layer_family {
      * neighbours, so roundings that a handover adds should be few and small. `seen` is NULL without
      * samples. */
     bevel_status (*hand_over)(const bv_rewriter *r, const bv_observations *seen);
+
+    /* Adds to each of `count` input channels the sum of its squared weights; or NULL. */
+    void (*weigh_channels)(const bv_node *node, int64_t count, double *squares);
 } bv_layer_family;
 
 /* families.c lists them, in the order of their handovers, and ends with NULL. */

@@ -137,18 +137,31 @@ static bool find_statistics(const bv_observations *seen, bv_convertible_layer *l
     return facts->output && facts->input && facts->channels;
 }
 
-static void keep_usable_forms(const bv_conversion *c, bv_ladder *ladder) {
+static bool is_safe(const bv_form *form) { return form->is_safe && !form->is_calibrated; }
+
+static void keep_forms(bv_ladder *ladder, const bool *keeps, const char *reason) {
     const int listed = ladder->count;
-    const char *reason = ladder->reason ? ladder->reason : "it has no int8 form";
     ladder->count = 0;
-    for (int i = 0; i < listed; i++) {
-        const bv_form form = ladder->forms[i];
-        if (c->options.only_safe && (!form.is_safe || form.is_calibrated))
-            reason = ladder->reason ? ladder->reason : "int8 is not safe here without more samples";
-        else
-            ladder->forms[ladder->count++] = form;
+    for (int i = 0; i < listed; i++)
+        if (keeps[i])
+            ladder->forms[ladder->count++] = ladder->forms[i];
+    if (listed > 0 && ladder->count == 0)
+        ladder->reason = reason;
+}
+
+/* Where that would convert nothing, a form that is measured may do without being safe. */
+static void keep_safe_forms(bv_conversion *c) {
+    bool must_be_safe = !c->seen;
+    for (const bv_convertible_layer *l = c->layers; l < c->layers + c->layer_count; l++)
+        for (int i = 0; i < l->ladder.count; i++)
+            must_be_safe |= is_safe(&l->ladder.forms[i]);
+    for (bv_convertible_layer *l = c->layers; l < c->layers + c->layer_count; l++) {
+        bv_ladder *ladder = &l->ladder;
+        bool keeps[BV_MOST_FORMS];
+        for (int i = 0; i < ladder->count; i++)
+            keeps[i] = must_be_safe ? is_safe(&ladder->forms[i]) : !ladder->forms[i].is_calibrated;
+        keep_forms(ladder, keeps, ladder->reason ? ladder->reason : "it needs more samples");
     }
-    ladder->reason = ladder->count > 0 ? "int8 would exceed max_error" : reason;
 }
 
 /* A network that is too small for its time to matter, or that no form would speed up, still gains
@@ -161,15 +174,12 @@ static void keep_faster_forms(bv_conversion *c) {
             gains_time |= l->ladder.forms[i].cost < l->ladder.float_cost;
     for (bv_convertible_layer *l = c->layers; l < c->layers + c->layer_count; l++) {
         bv_ladder *ladder = &l->ladder;
-        const int listed = ladder->count;
-        for (int i = 0; i < listed && (c->float_cost < tiny_cost || !gains_time); i++)
+        bool keeps[BV_MOST_FORMS];
+        for (int i = 0; i < ladder->count && (c->float_cost < tiny_cost || !gains_time); i++)
             ladder->float_cost = fmax(ladder->float_cost, 1.25 * ladder->forms[i].cost + 1);
-        ladder->count = 0;
-        for (int i = 0; i < listed; i++)
-            if (ladder->forms[i].cost < ladder->float_cost)
-                ladder->forms[ladder->count++] = ladder->forms[i];
-        if (listed > 0 && ladder->count == 0)
-            ladder->reason = "int8 is no faster";
+        for (int i = 0; i < ladder->count; i++)
+            keeps[i] = ladder->forms[i].cost < ladder->float_cost;
+        keep_forms(ladder, keeps, "int8 is no faster");
     }
 }
 
@@ -186,7 +196,6 @@ static bevel_status list_forms(bv_conversion *c, bv_convertible_layer *layer) {
     BV_CALL(c->context);
     BV_TRY(layer->family->list_forms(c->context, &layer->facts, ladder));
     c->float_cost += ladder->float_cost;
-    keep_usable_forms(c, ladder);
     if (is_skipped(&c->options, bv_name_of_layer(layer->facts.node)))
         *ladder = (bv_ladder){.reason = "it is among those to skip"};
     return BEVEL_OK;
@@ -205,6 +214,8 @@ bevel_status bv_find_layers(bv_conversion *c) {
     mark_last_layers(c, graph, memset(flags, 0, edges));
     for (int64_t i = 0; i < c->layer_count; i++)
         BV_TRY(list_forms(c, &c->layers[i]));
+    if (c->options.only_safe)
+        keep_safe_forms(c);
     if (c->seen)
         keep_faster_forms(c);
     return BEVEL_OK;

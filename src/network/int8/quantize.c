@@ -33,6 +33,12 @@ static bevel_status read_options(bv_conversion *c, const bevel_quantize_options 
     return BEVEL_OK;
 }
 
+static const char *reason_for_float(const bv_ladder *ladder) {
+    return ladder->count > 0 ? "int8 would exceed max_error"
+           : ladder->reason  ? ladder->reason
+                             : "it has no int8 form";
+}
+
 static bevel_status write_report(const bv_conversion *c, bevel_network *result) {
     const int64_t outputs = result->graph.outputs.count;
     BV_TRY(bv_network_take(c->context, result, c->layer_count, sizeof *result->layers,
@@ -48,7 +54,7 @@ static bevel_status write_report(const bv_conversion *c, bevel_network *result) 
         bevel_network_layer *report = &result->layers[i];
         *report = (bevel_network_layer){.kind = l->facts.node->kind->name,
                                         .form = is_float ? "float" : l->ladder.forms[form].name,
-                                        .reason = is_float ? l->ladder.reason : "",
+                                        .reason = is_float ? reason_for_float(&l->ladder) : "",
                                         .local_error = NAN,
                                         .error = NAN};
         if (form >= 0 && !isnan(l->local_errors[form]))
@@ -71,7 +77,8 @@ static bevel_status convert(bv_conversion *c, bevel_network **quantized) {
         BV_TRY(bevel_file_verify(c->context, c->network->file, NULL));
     if (c->calibration) {
         BV_TRY(bv_hold_out(c->context, c->calibration, &c->held_out));
-        bv_settle_observations(c->calibration->seen, c->options.ranges == BEVEL_RANGES_MSE);
+        BV_TRY(bv_settle_observations(c->context, c->calibration->seen,
+                                      c->options.ranges == BEVEL_RANGES_MSE));
         c->seen = c->calibration->seen;
         BV_TRY(bv_report_progress(c, 0.1));
     }

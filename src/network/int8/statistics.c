@@ -28,7 +28,11 @@ typedef struct channel_tally {
     const bv_graph *graph; /* that last got its watcher. Another branch needs one too */
     int64_t rows;
     double *sums, *squares;
-    float *low, *high, *mean, *mean_square;
+    float *low, *high, *mean, *mean_square, *safe_low, *safe_high;
+    struct reader {
+        const bv_node *layer;
+        struct reader *next;
+    } * readers;
     bv_channel_statistics statistics;
 } channel_tally;
 
@@ -100,12 +104,15 @@ static void add_row(const float *restrict x, int64_t count, double *restrict sum
 
 static bevel_status begin_channels(bevel_context *context, channel_tally *t, int64_t count) {
     BV_TRY(take_zeroed(context, t->seen, count, 2 * sizeof(double), &t->sums));
-    BV_TRY(take_zeroed(context, t->seen, count, 4 * sizeof(float), &t->low));
+    BV_TRY(take_zeroed(context, t->seen, count, 6 * sizeof(float), &t->low));
     t->squares = t->sums + count;
     t->high = t->low + count;
     t->mean = t->high + count;
     t->mean_square = t->mean + count;
-    t->statistics = (bv_channel_statistics){count, t->low, t->high, t->mean, t->mean_square};
+    t->safe_low = t->mean_square + count;
+    t->safe_high = t->safe_low + count;
+    t->statistics = (bv_channel_statistics){count,          t->low,      t->high,     t->mean,
+                                            t->mean_square, t->safe_low, t->safe_high};
     return BEVEL_OK;
 }
 
@@ -140,14 +147,25 @@ static bevel_status watch_edge(bv_copier *copier, const bv_edge *edge) {
     return bv_add_watcher(copier, &(*t)->watcher, copier->edges[edge->id], NULL);
 }
 
-static bevel_status watch_channels(bv_copier *copier, const bv_edge *edge, int axis) {
+/* `layer` reads the edge, or is NULL. */
+static bevel_status watch_channels(bv_copier *copier, const bv_edge *edge, int axis,
+                                   const bv_node *layer) {
     bv_observations *seen = copier->user;
     channel_tally **t = &seen->channels[edge->id][axis == 1];
-    if (edge->constant || (*t && (*t)->graph == copier->graph))
+    if (edge->constant)
         return BEVEL_OK;
     if (!*t)
         BV_TRY(take_zeroed(copier->context, seen, 1, sizeof **t, t));
-    **t = (channel_tally){{.watch = tally_channels, .channel_axis = axis}, seen, copier->graph};
+    struct reader *readers = (*t)->readers;
+    if (layer) {
+        BV_TRY(take_zeroed(copier->context, seen, 1, sizeof *readers, &readers));
+        *readers = (struct reader){layer, (*t)->readers};
+        (*t)->readers = readers;
+    }
+    if ((*t)->graph == copier->graph)
+        return BEVEL_OK;
+    **t = (channel_tally){
+        {.watch = tally_channels, .channel_axis = axis}, seen, copier->graph, .readers = readers};
     return bv_add_watcher(copier, &(*t)->watcher, copier->edges[edge->id], NULL);
 }
 
@@ -157,10 +175,10 @@ static bevel_status copy_and_watch(bv_copier *copier, const bv_node *node) {
     for (int64_t i = 0; i < inputs->count && !node->previous; i++)
         BV_TRY(watch_edge(copier, inputs->edges[i]));
     if (family && family->channel_axis != 0)
-        BV_TRY(watch_channels(copier, node->inputs[0], family->channel_axis));
+        BV_TRY(watch_channels(copier, node->inputs[0], family->channel_axis, node));
     BV_TRY(bv_copy_node_for_watchers(copier, node));
     if (family && family->channel_axis == 1)
-        BV_TRY(watch_channels(copier, node->outputs[0], 1));
+        BV_TRY(watch_channels(copier, node->outputs[0], 1, NULL));
     for (int i = 0; i < node->output_count; i++)
         BV_TRY(watch_edge(copier, node->outputs[i]));
     return BEVEL_OK;
@@ -245,21 +263,34 @@ static void settle_edge(edge_tally *t, int64_t runs, bool clips) {
                                     t->extremes[0], 0 - ends[1], ends[0]};
 }
 
-static void settle_channels(channel_tally *t) {
+static bevel_status settle_channels(bevel_context *context, channel_tally *t) {
+    double *importance = NULL;
+    BV_CALL(context);
+    for (const struct reader *reader = t->readers; reader; reader = reader->next) {
+        const bv_layer_family *family = bv_family_of(reader->layer);
+        if (family->weigh_channels && !importance)
+            BV_TRY(
+                bv_scratch_take_zeroed(context, t->statistics.count, sizeof(double), &importance));
+        if (family->weigh_channels)
+            family->weigh_channels(reader->layer, t->statistics.count, importance);
+    }
     for (int64_t i = 0; i < t->statistics.count; i++) {
         t->mean[i] = (float)(t->sums[i] / (double)t->rows);
         t->mean_square[i] = (float)fmin(t->squares[i] / (double)t->rows, 0x1p127);
     }
+    bv_widen_ranges(&t->statistics, t->rows, importance, t->safe_low, t->safe_high);
+    return BEVEL_OK;
 }
 
-void bv_settle_observations(bv_observations *seen, bool clips) {
+bevel_status bv_settle_observations(bevel_context *context, bv_observations *seen, bool clips) {
     for (int64_t id = 0; id < seen->edge_count; id++) {
         if (seen->edges[id] && seen->edges[id]->counts)
             settle_edge(seen->edges[id], seen->runs, clips);
         for (int axis = 0; axis < 2; axis++)
             if (seen->channels[id][axis] && seen->channels[id][axis]->rows > 0)
-                settle_channels(seen->channels[id][axis]);
+                BV_TRY(settle_channels(context, seen->channels[id][axis]));
     }
+    return BEVEL_OK;
 }
 
 bool bv_was_float(const bv_observations *seen, const bv_edge *edge) {
