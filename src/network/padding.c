@@ -225,10 +225,11 @@ static bevel_status find_mixed_axes(bv_planner *p, const bv_node *node, const bv
     const int64_t *axes = read;
     int count = 1;
     *first = ndim;
-    if (is_among(node,
-                 " Elementwise Add Sub Mul Div Pow Min Max Sum Neg Abs Sqrt Exp Log Erf "
-                 "Reciprocal Softplus Mish Elu Relu LeakyRelu Gelu Swish Sigmoid HardSwish "
-                 "HardSigmoid Tanh Clip Where Cast Equal Less Greater IsNaN IsInf Not And Or "))
+    if (is_among(node, " Elementwise Add Sub Mul Div Pow Min Max Sum Neg Abs Sqrt Exp Log Erf "
+                       "Reciprocal Softplus Mish Elu Relu LeakyRelu Gelu Swish Sigmoid HardSwish "
+                       "HardSigmoid Tanh Clip Where Cast Equal Less Greater IsNaN IsInf Not And Or "
+                       "Lookup QuantizedAdd QuantizedMul ") ||
+        (is_among(node, " QuantizeLinear DequantizeLinear ") && in[1].view.count == 1))
         return BEVEL_OK;
     if (is_among(node, " ReduceMean ReduceSum ReduceMax ReduceMin ReduceL1 ReduceL2 "))
         BV_TRY(bv_read_ints(p, &in[1], BEVEL_MAX_DIMS, read, &count));
@@ -253,7 +254,7 @@ static bool is_parameter(const bv_node *node, int input) {
     if (bv_is_kind(node, "Int8Linear"))
         return input != BV_INT8_LINEAR_X && input != BV_INT8_LINEAR_RESIDUAL;
     return input == 1 &&
-           (bv_is_kind(node, "Linear") || strncmp(node->kind->name, "Reduce", 6) == 0);
+           (is_among(node, " Linear Lookup ") || strncmp(node->kind->name, "Reduce", 6) == 0);
 }
 
 /* Gives an ordinary operand `ndim` axes, and every token or just one, which is the same for all. */

@@ -51,7 +51,7 @@ def _edit_attribute(rng, a):
         a.ints[:] = rng.choice([a.ints[1:], [*a.ints, 1]])
 
 
-def _edit(rng, nodes, arrays, relatives):
+def edit(rng, nodes, arrays, relatives):
     n = rng.choice(nodes)
     match rng.randrange(10):
         case 0 | 1 if n.attribute:
@@ -76,7 +76,7 @@ def _mutant(rng, case, relatives, edits):
     graph, arrays, inputs = proto.graph, inputs_of(case), {}
     with np.errstate(all="ignore"):
         for _ in range(edits):
-            _edit(rng, list(nodes_of(graph)), arrays, relatives)
+            edit(rng, list(nodes_of(graph)), arrays, relatives)
     graph.ClearField("input")
     for i, (name, x) in enumerate(arrays.items()):
         if rng.random() < (0.1 if i == 0 else 0.5 if x.size > 8 else 0.9):

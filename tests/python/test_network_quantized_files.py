@@ -1,8 +1,11 @@
 """Files that are quantized already run on the int8 kernels, with the meaning that they have."""
 
+import random
+
 import numpy as np
 import onnx
 import pytest
+from onnx_mutants import edit
 from onnx_support import (
     assert_same_bits,
     kinds,
@@ -167,6 +170,104 @@ def test_a_table_of_embeddings_stays_codes(g):
     table = g("DequantizeLinear", g.rng.integers(0, 256, (50, 16), "B"), F(0.01), np.uint8(99))
     g("Gather", table, "x")
     g.check(g.rng.integers(0, 50, (2, 7)), "Gather DQ")
+
+
+def test_padded_tokens_are_skipped_between_roundings(g):
+    def heads(x):
+        x = g("Reshape", g("MatMul", x, g.weights(32, 32, axis=1)), np.int64([0, 0, 2, 16]))
+        return g("Transpose", x, perm=[0, 2, 1, 3])
+
+    x = g.rounded("x")
+    y = g("Transpose", g("Attention", heads(x), heads(x), heads(x), "mask"), perm=[0, 2, 1, 3])
+    y = g.rounded(g("Add", g.rounded(g("Reshape", y, np.int64([0, 0, 32]))), x))
+    g.rounded(g("Tanh", y), 0.01)
+    is_live = np.arange(20) < np.array([[20], [7]])
+    inputs = {"x": g.normal(2, 20, 32), "mask": is_live[:, None, None]}
+    proto = model(g.nodes, inputs, g.constants)
+    [whole], [skipped] = (run(load(proto, skip_padding=skips), inputs) for skips in (False, True))
+    assert whole[~is_live].any()
+    np.testing.assert_array_equal(skipped, whole * is_live[..., None])
+
+
+# ---- Random graphs ----
+
+
+def random_graph(seed):
+    """All scales are powers of two, so every sum is exact, and so is each rounding."""
+    g, pick = Graph(), random.Random(seed).choice
+    g.rng = np.random.default_rng(seed)
+
+    def qparams():
+        return F(pick([1 / 8, 1 / 16])), pick([MIDDLE, MIDDLE, np.uint8(0), np.int8(-5)])
+
+    def weights(*shape, axis=0):
+        codes, scales = g.rng.integers(-8, 8, shape, "int8"), 2.0 ** -g.rng.integers(4, 6, 8)
+        return g("DequantizeLinear", codes, F(scales), g.rng.integers(-1, 2, 8, "int8"), axis=axis)
+
+    def grid(*shape):
+        return F(g.rng.integers(-8, 8, shape) / 8)
+
+    def integer_product(x):
+        codes, w = g("QuantizeLinear", x, F(1 / 8), MIDDLE), g.rng.integers(0, 9, (8, 8), "B")
+        sums = g("MatMulInteger", codes, w, MIDDLE, np.uint8(4))
+        return g("Mul", g("Cast", sums, to=1), F(1 / 128))
+
+    def qlinear_conv(x):
+        w = g.rng.integers(0, 9, (8, 8, 1, 1), "B"), F(1 / 16), np.uint8(4)
+        codes, bias = g("QuantizeLinear", x, F(1 / 8), MIDDLE), g.rng.integers(-99, 99, 8, "i")
+        y = g("QLinearConv", codes, F(1 / 8), MIDDLE, *w, F(1 / 8), MIDDLE, bias)
+        return g("DequantizeLinear", y, F(1 / 8), MIDDLE)
+
+    steps = [
+        integer_product,
+        qlinear_conv,
+        lambda x: g("Conv", x, weights(8, 8, 3, 3), grid(8), pads=[1] * 4),
+        lambda x: g("Conv", x, weights(8, 1, 1, 1), group=8),
+        lambda x: g("MatMul", x, g("Transpose", weights(8, 8))),
+        lambda x: g("MatMul", x, pick(values)),
+        lambda x: g(pick(["Add", "Add", "Mul", "Sub"]), x, pick(values)),
+        lambda x: g("Add", grid(*pick([(), (8,), (8, 1, 1)])), x),
+        lambda x: g("Mul", x, F(pick([-0.5, [0.5] * 8]))),
+        lambda x: g(pick(["Relu", "Abs", "Neg"]), x),
+        lambda x: g("Transpose", x, perm=pick([[0, 2, 3, 1], [0, 1, 3, 2]])),
+        lambda x: g("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4),
+        lambda x: g("Add", g.rounded(g("GlobalAveragePool", x), *qparams()), x),
+        lambda x: g("Slice", g("Concat", x, pick(values), axis=1), *np.int64([[3], [11], [1]])),
+    ]
+    values = [g.rounded("x", *qparams())]
+    for _ in range(10):
+        x = pick(steps)(pick(values[-2:]))
+        if pick([True, False]):
+            x = pick(steps[6:])(x)
+        values.append(g.rounded(x, *qparams()))
+    outputs = {values[-1], pick(values), pick([n.output[0] for n in g.nodes if n.input[0] != "x"])}
+    return g, {"x": g.normal(2, 8, 8, 8)}, sorted(outputs)
+
+
+@pytest.mark.parametrize("first", range(0, 100, 20))
+def test_random_graphs_keep_every_rounding(first):
+    for seed in range(first, first + 20):
+        g, inputs, outputs = random_graph(seed)
+        proto = model(g.nodes, inputs, g.constants, outputs)
+        for got, expected in zip(run(load(proto), inputs), run_ort(proto, inputs), strict=True):
+            np.testing.assert_array_equal(got, expected, err_msg=f"seed {seed}", strict=True)
+
+
+def test_damaged_graphs_run_or_are_refused():
+    ran = 0
+    for seed in range(300):
+        (g, inputs, outputs), rng = random_graph(seed), random.Random(seed)
+        with np.errstate(all="ignore"):
+            for _ in range(2):
+                edit(rng, g.nodes, g.constants, [])
+        try:
+            net = load(model(g.nodes, inputs, g.constants, outputs), memory_limit=2 << 20)
+            results = run(net, inputs)
+        except (ValueError, TypeError, IndexError, OverflowError, MemoryError):
+            continue
+        assert_same_bits(run(net, inputs), results)
+        ran += 1
+    assert 30 < ran < 270
 
 
 # ---- As ONNX Runtime's tools write them ----
