@@ -23,12 +23,13 @@ bv_token_span bv_visible_keys(bv_attention_mask mask, int64_t sample, int64_t he
     bv_token_span visible = {keys.end, keys.begin};
     const int64_t last = bv_mask_varies(mask, 2) ? queries.end : queries.begin + 1;
     const mask_row b = row_of(mask.key_bias, sample, head, 0);
-    for (int64_t query = queries.begin; query < bv_min(last, queries.end); query++) {
+    /* Backwards, since under a causal mask the last query leaves the others nothing to trim. */
+    for (int64_t query = bv_min(last, queries.end) - 1; query >= queries.begin; query--) {
         const mask_row a = row_of(mask.bias, sample, head, query);
         int64_t begin = keys.begin, end = keys.end;
         while (begin < end && bias_at(a, b, begin) <= hiding)
             begin++;
-        while (begin < end && bias_at(a, b, end - 1) <= hiding)
+        while (bv_max(begin, visible.end) < end && bias_at(a, b, end - 1) <= hiding)
             end--;
         if (begin == end || !(bias_at(a, b, begin) > hiding / 2))
             return keys;

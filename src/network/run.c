@@ -7,24 +7,26 @@
 #include "core/numbers.h"
 #include "network/plan.h"
 
-enum { MOST_PLANS = 16 };
+/* Inner networks are recommenders'. Their plans are small, and their shapes follow each history. */
+enum { OUTER_PLANS = 16, INNER_PLANS = 64 };
 
 /* A context's plans, of any networks, and their one arena. */
 typedef struct runner {
     bv_cache cache;
     struct bv_arena arena;
     uint64_t runs;
-    bv_network_plan plans[MOST_PLANS];
     /* Another runner, or NULL, for the networks that the library runs as a part of other calls. So
      * the caller's outputs stay, and may be the inputs of such a call. */
     bv_cache *inner;
+    int plan_count;
+    bv_network_plan plans[];
 } runner;
 
 static void destroy_runner(bevel_context *context, bv_cache *cache) {
     runner *r = (runner *)cache;
     if (r->inner)
         r->inner->destroy(context, r->inner);
-    for (int i = 0; i < MOST_PLANS; i++)
+    for (int i = 0; i < r->plan_count; i++)
         bv_free_stack(&r->plans[i].memory);
     if (r->arena.data) {
         ASAN_UNPOISON_MEMORY_REGION(r->arena.data, r->arena.bytes);
@@ -33,12 +35,12 @@ static void destroy_runner(bevel_context *context, bv_cache *cache) {
     context->allocator.release(context->allocator.user, r);
 }
 
-static bevel_status runner_in(bevel_context *context, bv_cache **cache, runner **r) {
+static bevel_status runner_in(bevel_context *context, bv_cache **cache, int plans, runner **r) {
     if (!*cache) {
-        BV_TRY(bv_allocate(context, sizeof **r, r));
-        **r = (runner){.cache = {destroy_runner}};
-        for (int i = 0; i < MOST_PLANS; i++)
-            (*r)->plans[i].memory.allocator = context->allocator;
+        BV_TRY(bv_allocate(context, (int64_t)(sizeof **r + plans * sizeof(bv_network_plan)), r));
+        **r = (runner){.cache = {destroy_runner}, .plan_count = plans};
+        for (int i = 0; i < plans; i++)
+            (*r)->plans[i] = (bv_network_plan){.memory.allocator = context->allocator};
         *cache = &(*r)->cache;
     }
     *r = (runner *)*cache;
@@ -121,7 +123,7 @@ bevel_status bv_read_network_inputs(bevel_context *context, const bevel_network 
                                     bv_view **inputs) {
     const int64_t expected = network->graph.inputs.count;
     runner *r;
-    BV_TRY(runner_in(context, &context->networks, &r));
+    BV_TRY(runner_in(context, &context->networks, OUTER_PLANS, &r));
     BV_TRY(bv_check_list(context, given, count, BV_MOST_EDGES, "inputs"));
     BV_TRY(bv_scratch_take_zeroed(context, expected, sizeof **inputs, inputs));
     for (int64_t i = 0; i < count; i++) {
@@ -142,7 +144,7 @@ bevel_status bv_read_network_inputs(bevel_context *context, const bevel_network 
 /* ---- Plans ---- */
 
 static bv_network_plan *find_plan(runner *r, const bv_execution *run) {
-    for (bv_network_plan *plan = r->plans; plan < r->plans + MOST_PLANS; plan++) {
+    for (bv_network_plan *plan = r->plans; plan < r->plans + r->plan_count; plan++) {
         bool fits = plan->network_id == run->network->id;
         for (int64_t i = 0; fits && i < run->network->graph.inputs.count; i++) {
             const bv_view *a = &plan->inputs[i], *b = &run->inputs[i];
@@ -157,7 +159,7 @@ static bv_network_plan *find_plan(runner *r, const bv_execution *run) {
 
 static bv_network_plan *least_recently_run(runner *r) {
     bv_network_plan *oldest = r->plans;
-    for (bv_network_plan *plan = r->plans; plan < r->plans + MOST_PLANS; plan++)
+    for (bv_network_plan *plan = r->plans; plan < r->plans + r->plan_count; plan++)
         if (plan->last_run < oldest->last_run ||
             (plan->last_run == oldest->last_run && plan->memory.blocks))
             oldest = plan;
@@ -206,8 +208,8 @@ static bevel_status run_on(bevel_context *context, runner *r, const bevel_networ
 bevel_status bv_run_inner_network(bevel_context *context, const bevel_network *network,
                                   const bv_view *inputs, const bevel_named_tensor **outputs) {
     runner *r;
-    BV_TRY(runner_in(context, &context->networks, &r));
-    BV_TRY(runner_in(context, &r->inner, &r));
+    BV_TRY(runner_in(context, &context->networks, OUTER_PLANS, &r));
+    BV_TRY(runner_in(context, &r->inner, INNER_PLANS, &r));
     return run_on(context, r, network, inputs, outputs, NULL);
 }
 
@@ -221,7 +223,7 @@ static bevel_status run_network(bevel_context *context, const bevel_network *net
     BV_CALL(context);
     BV_TRY(bv_require(context, network, "network"));
     BV_TRY(bv_require(context, outputs, "outputs"));
-    BV_TRY(runner_in(context, &context->networks, &r));
+    BV_TRY(runner_in(context, &context->networks, OUTER_PLANS, &r));
     BV_TRY(bv_read_network_inputs(context, network, given, count, &inputs));
     return run_on(context, r, network, inputs, outputs, seconds);
 }

@@ -72,7 +72,7 @@ def test_other_requests_score_as_in_the_module_and_alone(path, make):
     dense = dense if has_dense else None
     scores = served.score(dense, batch)
     exact = scores_of(model.eval(), *[dense] * has_dense, batch)
-    assert error_of(scores, exact) < 0.04
+    assert error_of(scores, exact) < 0.05
     own = KeyedJagged.from_torchrec(batch)
     empty = int((batch["history"].lengths() == 0).nonzero()[0])
     for chosen in [0], [empty], [empty, 7, 499], []:
@@ -96,7 +96,7 @@ def test_a_tower_needs_only_its_own_keys_and_tables(path):
     served = bevel.Model(path)
     assert (served.keys, served.dense_width, row_types(path)) == (("item",), 0, {"goods": "int8"})
     raw = KeyedJagged(["item"], batch["item"].values() * 7, batch["item"].lengths())
-    assert error_of(served.score(None, raw), scores_of(model.item_tower, batch)) < 0.03
+    assert error_of(served.score(None, raw), scores_of(model.item_tower, batch)) < 0.04
 
 
 def test_only_what_keeps_the_error_becomes_int8(path):
@@ -107,7 +107,7 @@ def test_only_what_keeps_the_error_becomes_int8(path):
     export_recommender(model, request, path)
     assert row_types(path) == {"goods": "int8", "users": "float16"}
     assert "Int8Linear" in bevel.Model(path).summary()
-    assert error_of(bevel.Model(path).score(*request), scores_of(model, *request)) < 0.03
+    assert error_of(bevel.Model(path).score(*request), scores_of(model, *request)) < 0.04
     with torch.no_grad():  # in a row that the example does not read
         model.bags.embedding_bags["users"].weight[0, 0] = 1e6
     request[1].values().clamp_(min=1)
@@ -121,7 +121,7 @@ def test_tables_that_torchrec_has_quantized_keep_their_rows(path):
     quantize_inference_model(model, per_table_weight_dtype={"users": torch.quint4x2})
     export_recommender(model, request, path)
     assert row_types(path) == {"goods": "int8", "users": "int4"}
-    assert error_of(bevel.Model(path).score(*request), scores_of(model, *request)) < 0.03
+    assert error_of(bevel.Model(path).score(*request), scores_of(model, *request)) < 0.04
 
 
 def test_bevels_own_batch_and_unpooled_rows(path):

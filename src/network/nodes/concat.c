@@ -73,6 +73,16 @@ static bevel_status fill(bv_planner *p, const bv_value *in, int count, int axis,
     return bv_emit(p, &(bv_step_spec){run_join, BV_PLAN(plan), 0, 1 + plan.count, operands});
 }
 
+/* Whether the parts are consecutive slices of one value, as the features of a lookup are. */
+static bool are_adjacent(const bv_value *in, int count, int axis) {
+    for (const bv_value *x = in + 1; x < in + count; x++)
+        if (x->storage != in->storage ||
+            memcmp(x->view.strides, in->view.strides, x->view.ndim * sizeof(int64_t)) != 0 ||
+            x->offset != x[-1].offset + x[-1].view.shape[axis] * in->view.strides[axis])
+            return false;
+    return true;
+}
+
 static bevel_status plan_concat(bv_planner *p, const bv_node *node, const bv_value *in,
                                 bv_value *out) {
     int axis, order[BEVEL_MAX_DIMS];
@@ -91,6 +101,13 @@ static bevel_status plan_concat(bv_planner *p, const bv_node *node, const bv_val
     joined.shape[axis] = size;
     if (largest->view.shape[axis] == size) {
         *out = *largest;
+        return BEVEL_OK;
+    }
+    if (largest->view.count > 0 && in->view.strides[axis] > 0 &&
+        are_adjacent(in, node->input_count, axis)) {
+        *out = *in;
+        out->view.count = largest->view.count / largest->view.shape[axis] * size;
+        out->view.shape[axis] = size;
         return BEVEL_OK;
     }
     bv_order_of(largest, order);

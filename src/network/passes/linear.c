@@ -135,18 +135,29 @@ bevel_status bv_fuse_linear_layers(bevel_context *context, bevel_network *networ
     return BEVEL_OK;
 }
 
-/* ---- Merging, as of Q, K and V ---- */
+/* ---- Merging, as of Q, K and V, or of experts ---- */
 
-/* It has no epilogue but a bias, and whole panels of its own. */
+/* It has no epilogue but a bias and an activation, and whole panels of its own. */
 static bool can_merge(const bv_node *node) {
-    if (!bv_is_kind(node, "Linear") || node->attribute_count != 1 || node->input_count != 4 ||
-        node->inputs[3] || !bv_is_float_constant(node->inputs[1]) ||
-        !bv_is_float_constant(node->inputs[2]))
+    if (!bv_is_kind(node, "Linear") || bv_find_attribute(node, "perm") ||
+        bv_find_attribute(node, "skips_zeros") || node->input_count != 4 || node->inputs[3] ||
+        !bv_is_float_constant(node->inputs[1]) || !bv_is_float_constant(node->inputs[2]))
         return false;
     const bv_view *panels = node->inputs[1]->constant, *bias = node->inputs[2]->constant;
     return node->inputs[1]->uses == 1 && panels->ndim == 3 && panels->shape[2] == BV_PANEL &&
            bias->ndim == 1 && bias->count == bv_product(panels->shape[0], BV_PANEL) &&
            bias->count == bv_int_attribute(node, "columns", 0);
+}
+
+static bv_activation activation_of(const bv_rewriter *r, const bv_node *node) {
+    bv_activation activation = {BV_ACTIVATION_NONE};
+    bv_read_activation(r->context, node, &activation);
+    return activation;
+}
+
+static bool has_same_activation(const bv_rewriter *r, const bv_node *a, const bv_node *b) {
+    const bv_activation x = activation_of(r, a), y = activation_of(r, b);
+    return x.kind == y.kind && x.alpha == y.alpha && x.beta == y.beta;
 }
 
 static bevel_status concatenate(const bv_rewriter *r, bv_node **nodes, int count, int input,
@@ -169,10 +180,14 @@ static bevel_status merge(const bv_rewriter *r, bv_node **nodes, int count, bv_n
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_I64, 1, (int64_t[]){count}, &sizes));
     for (int i = 0; i < count; i++)
         ((int64_t *)sizes->constant->data)[i] = nodes[i]->inputs[2]->constant->count;
-    BV_TRY(bv_insert_node(r->context, r->network, r->graph, nodes[0],
-                          &(bv_node_spec){"Linear", BV_INPUTS(nodes[0]->inputs[0], panels, bias),
-                                          BV_ATTRIBUTES(BV_INT("columns", bias->constant->count))},
-                          &merged));
+    const bv_activation activation = activation_of(r, nodes[0]);
+    const bevel_attribute attributes[] = {BV_INT("columns", bias->constant->count),
+                                          BV_ACTIVATION(activation)};
+    BV_TRY(
+        bv_insert_node(r->context, r->network, r->graph, nodes[0],
+                       &(bv_node_spec){"Linear", BV_INPUTS(nodes[0]->inputs[0], panels, bias),
+                                       activation.kind == BV_ACTIVATION_NONE ? 1 : 3, attributes},
+                       &merged));
     BV_TRY(bv_insert_node(r->context, r->network, r->graph, nodes[0],
                           &(bv_node_spec){"Split", BV_INPUTS(merged->outputs[0], sizes),
                                           BV_ATTRIBUTES(BV_INT("axis", -1)), .output_count = count},
@@ -196,6 +211,7 @@ bevel_status bv_merge_linear_layers(bevel_context *context, bevel_network *netwo
         for (int seen = 0; other && seen < BV_PATTERN_REACH && count < MOST_MERGED;
              other = other->next, seen++)
             if (can_merge(other) && other->inputs[0] == node->inputs[0] &&
+                has_same_activation(&r, node, other) &&
                 other->inputs[1]->constant->shape[1] == node->inputs[1]->constant->shape[1])
                 nodes[count++] = other;
         if (count > 1)

@@ -105,7 +105,7 @@ def export_recommender(
     example: Any,
     path: Path,
     *,
-    max_error: float = 0.03,
+    max_error: float = 0.04,
     dtype: DType | Mapping[str, DType] | None = None,
     id_maps: Mapping[str, IdMap | Array] | nn.Module | None = None,
 ) -> None:

@@ -16,6 +16,7 @@ from bevel.torch._aten import Call, Capture, Unsupported, Value
 from bevel.torch._aten.capture import _export, _Flat, _tensors_by_name
 from bevel.torch._aten.nodes import fake_of, same
 from bevel.torch._recommender.example import Example, Request
+from bevel.torch._recommender.picks import hoist_picks
 from bevel.torch._recommender.replacements import Collections, exportable, replacing
 from bevel.torch._recommender.stand_ins import Feature, Inputs, OwnBatch, TorchRecBatch
 from bevel.torch._recommender.tables import Lookup
@@ -226,5 +227,8 @@ def trace(owner: nn.Module, model: Callable[..., Any], example: Example) -> tupl
                 f"torch.export cannot capture the model: {type(error).__name__}: {reason}"
             ) from error
     _admit_small_sizes(captured)
+    hoist_picks(captured.graph)
+    results = captured.graph.output_node().args[0]
+    captured.outputs = dict(zip(captured.outputs, results, strict=True))
     rules = {"aten.matmul": _matmul, "bevel.dot_interaction": _dot_interaction}
     return captured.network(rules), recorder.needs
