@@ -276,17 +276,22 @@ static const bevel_tensor *weight_gradient(trial *t, const job *j) {
 }
 
 static void step(trial *t) {
-    const int64_t kind = between(t, 0, BEVEL_ROWWISE_ADAGRAD);
+    const int64_t kind = between(t, 0, BEVEL_ROWWISE_ADAM);
     const job j = any_job(t, CHANGED);
     bevel_optimizer o = bevel_optimizer_of(integer32(t, kind), (float)real(t, 0.05));
     o.epsilon = (float)real(t, o.epsilon);
     o.stochastic_rounding = !one_in(t, 3);
     o.step = integer(t, 2);
+    o.beta2 = real(t, o.beta2);
+    o.weight_decay = (float)real(t, one_in(t, 2) ? 0.1 : 0);
+    o.decoupled = one_in(t, 2);
     bevel_tensor *states = keep(t, NULL, j.table_count * sizeof *states);
     bool *frozen = keep(t, NULL, j.table_count);
     for (int64_t i = 0; i < j.table_count; i++) {
         const table_format f = j.formats[i];
-        const bevel_shape shape = kind == BEVEL_ADAGRAD ? SHAPE(f.rows, f.dim) : SHAPE(f.rows);
+        const int64_t width = kind == BEVEL_ADAM ? 2 * f.dim : f.dim + (kind == BEVEL_ROWWISE_ADAM);
+        const bevel_shape shape =
+            kind == BEVEL_ROWWISE_ADAGRAD ? SHAPE(f.rows) : SHAPE(f.rows, width);
         frozen[i] = f.bits || f.type.bits == 64 || one_in(t, 8);
         if (kind != BEVEL_SGD)
             states[i] = by_value(tensor(t, CHANGED | DENSE, BEVEL_FLOAT32, shape,

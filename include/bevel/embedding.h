@@ -232,6 +232,10 @@ typedef enum bevel_optimizer_kind {
     BEVEL_SGD = 0,             /* w -= rate * g */
     BEVEL_ADAGRAD = 1,         /* h += g * g; w -= rate * g / (sqrt(h) + epsilon) */
     BEVEL_ROWWISE_ADAGRAD = 2, /* likewise, with one h for a row and the mean of g * g */
+    /* As torch's SparseAdam, with t = step + 1: m += (1 - beta1) * (g - m); h += (1 - beta2) *
+     * (g * g - h); w -= rate * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(h) + epsilon) */
+    BEVEL_ADAM = 3,
+    BEVEL_ROWWISE_ADAM = 4, /* likewise, with one h for a row and the mean of g * g */
 } bevel_optimizer_kind;
 
 typedef struct bevel_optimizer {
@@ -242,14 +246,32 @@ typedef struct bevel_optimizer {
      * follows from the seed, the step, the table's id, the row's number and the column. */
     bool stochastic_rounding;
     uint64_t seed;
-    int64_t step;               /* from 0; add 1 for each call */
-    const bevel_tensor *states; /* dense float32 for each table: [rows, dim], or row-wise [rows] */
-    const bool *frozen;         /* for each table, or NULL. Quantized and float64 ones must be */
+    int64_t step; /* from 0; add 1 for each call */
+    /* Dense float32 for each table. Adagrad's is [rows, dim], or row-wise [rows]. Adam's has a
+     * row's m and then its h: [rows, 2 * dim], or row-wise [rows, dim + 1]. */
+    const bevel_tensor *states;
+    const bool *frozen; /* for each table, or NULL. Quantized and float64 ones must be */
+    double beta1, beta2;
+    /* Of the rows in the batch: g += weight_decay * w, or decoupled w -= rate * weight_decay * w.
+     */
+    float weight_decay;
+    bool decoupled;
 } bevel_optimizer;
 
 static inline bevel_optimizer bevel_optimizer_of(bevel_optimizer_kind kind, float learning_rate) {
-    bevel_optimizer optimizer = {
-        sizeof optimizer, kind, learning_rate, 1e-8F, true, 0, 0, NULL, NULL};
+    bevel_optimizer optimizer = {BEVEL_SIZE_THROUGH(bevel_optimizer, decoupled),
+                                 kind,
+                                 learning_rate,
+                                 1e-8F,
+                                 true,
+                                 0,
+                                 0,
+                                 NULL,
+                                 NULL,
+                                 0.9,
+                                 0.999,
+                                 0,
+                                 false};
     return optimizer;
 }
 

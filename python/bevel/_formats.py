@@ -8,8 +8,8 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
-def check_format(saved: int, known: int, what: str) -> None:
-    if saved != known:
+def check_format(saved: int, latest: int, what: str) -> None:
+    if saved not in range(1, latest + 1):
         raise ValueError(f"this {what} was saved in format {saved!r}: load it with a later Bevel")
 
 

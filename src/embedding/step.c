@@ -13,6 +13,7 @@ typedef struct step_job {
     const bv_embedding_collection *collection;
     const bv_optimizer_kernels *steps;
     bevel_optimizer optimizer;
+    float rate;     /* with Adam's bias correction */
     float **states; /* for each table */
     /* For each worker, a row of floats and then a group's noise. */
     char *buffers;
@@ -20,21 +21,47 @@ typedef struct step_job {
 } step_job;
 
 static int64_t state_width(const step_job *job, const bv_embedding_table *table) {
-    const int kind = job->optimizer.kind;
-    return kind == BEVEL_ADAGRAD ? table->format.dim : kind == BEVEL_ROWWISE_ADAGRAD;
+    const int64_t dim = table->format.dim;
+    const int64_t widths[] = {[BEVEL_SGD] = 0,
+                              [BEVEL_ADAGRAD] = dim,
+                              [BEVEL_ROWWISE_ADAGRAD] = 1,
+                              [BEVEL_ADAM] = 2 * dim,
+                              [BEVEL_ROWWISE_ADAM] = dim + 1};
+    return widths[job->optimizer.kind];
 }
 
-static void apply(const step_job *job, float *weights, const float *gradient, float *state,
-                  int64_t dim) {
+static float corrected_rate(const bevel_optimizer *o) {
+    if (o->kind != BEVEL_ADAM && o->kind != BEVEL_ROWWISE_ADAM)
+        return o->learning_rate;
+    const double t = (double)o->step + 1;
+    return (float)(o->learning_rate * sqrt(1 - pow(o->beta2, t)) / (1 - pow(o->beta1, t)));
+}
+
+static void apply(const step_job *job, float *weights, float *gradient, float *state, int64_t dim) {
     const bv_optimizer_kernels *steps = job->steps;
     const bevel_optimizer *o = &job->optimizer;
+    if (o->weight_decay != 0 && o->decoupled)
+        steps->multiply(weights, dim, 1 - o->learning_rate * o->weight_decay);
+    else if (o->weight_decay != 0)
+        steps->descend(gradient, weights, dim, -o->weight_decay);
     if (!state) {
-        steps->descend(weights, gradient, dim, o->learning_rate);
+        steps->descend(weights, gradient, dim, job->rate);
     } else if (o->kind == BEVEL_ADAGRAD) {
-        steps->adagrad(weights, gradient, state, dim, o->learning_rate, o->epsilon);
-    } else {
+        steps->adagrad(weights, gradient, state, dim, job->rate, o->epsilon);
+    } else if (o->kind == BEVEL_ROWWISE_ADAGRAD) {
         *state += steps->dot(gradient, gradient, dim) / (float)dim;
-        steps->descend(weights, gradient, dim, o->learning_rate / (sqrtf(*state) + o->epsilon));
+        steps->descend(weights, gradient, dim, job->rate / (sqrtf(*state) + o->epsilon));
+    } else {
+        const float share = (float)(1 - o->beta2);
+        float *squares = state + dim;
+        steps->follow(state, gradient, dim, (float)(1 - o->beta1));
+        if (o->kind == BEVEL_ADAM) {
+            steps->adam(weights, gradient, state, squares, dim, share, job->rate, o->epsilon);
+        } else {
+            steps->follow(squares, &(float){steps->dot(gradient, gradient, dim) / (float)dim}, 1,
+                          share);
+            steps->descend(weights, state, dim, job->rate / (sqrtf(*squares) + o->epsilon));
+        }
     }
 }
 
@@ -96,7 +123,7 @@ static bevel_status read_optimizer(bevel_context *context, const bevel_optimizer
     *o = bevel_optimizer_of(BEVEL_SGD, 0);
     BV_TRY(bv_require(context, given, "optimizer"));
     BV_TRY(bv_read_options(context, given, "optimizer", o));
-    if ((unsigned)o->kind > BEVEL_ROWWISE_ADAGRAD)
+    if ((unsigned)o->kind > BEVEL_ROWWISE_ADAM)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the optimizer's kind is %d, expected a bevel_optimizer_kind", o->kind);
     if (!(o->learning_rate >= 0 && isfinite(o->learning_rate)))
@@ -106,6 +133,13 @@ static bevel_status read_optimizer(bevel_context *context, const bevel_optimizer
     if (o->kind != BEVEL_SGD && !(o->epsilon > 0))
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "epsilon is %g, expected more than 0",
                        o->epsilon);
+    if (!(o->beta1 >= 0 && o->beta1 < 1 && o->beta2 >= 0 && o->beta2 < 1))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the betas are %g and %g, expected at least 0 and less than 1", o->beta1,
+                       o->beta2);
+    if (!(o->weight_decay >= 0 && isfinite(o->weight_decay)))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the weight decay is %g, expected a finite number from 0", o->weight_decay);
     if (o->step < 0 || o->step >= UINT32_MAX)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "step is %" PRId64 ", expected 0 to 2^32 - 2",
                        o->step);
@@ -121,12 +155,16 @@ static bevel_status check_trainable(bevel_context *context, step_job *job, int64
     if (job->optimizer.kind == BEVEL_SGD)
         return BEVEL_OK;
     bv_view state;
-    const bool rowwise = job->optimizer.kind == BEVEL_ROWWISE_ADAGRAD;
+    static const char *const shapes[] = {[BEVEL_ADAGRAD] = "[rows, width]",
+                                         [BEVEL_ROWWISE_ADAGRAD] = "[rows]",
+                                         [BEVEL_ADAM] = "[rows, 2 * width]",
+                                         [BEVEL_ROWWISE_ADAM] = "[rows, width + 1]"};
+    const int kind = job->optimizer.kind;
     BV_TRY(bv_require(context, job->optimizer.states, "optimizer.states"));
     BV_TRY(bv_view_of(context, &job->optimizer.states[index], "the optimizer's state", BV_F32,
                       &state));
-    BV_TRY(bv_expect_shape(context, &state, rowwise ? 1 : 2, table->view.shape,
-                           rowwise ? "[rows]" : "[rows, width]"));
+    BV_TRY(bv_expect_shape(context, &state, kind == BEVEL_ROWWISE_ADAGRAD ? 1 : 2,
+                           (int64_t[]){table->count, state_width(job, table)}, shapes[kind]));
     if (!bv_is_dense(&state))
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the optimizer's state must be dense and aligned");
@@ -175,6 +213,7 @@ bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection
     BV_CALL(context);
     BV_TRY(bv_read_embedding_operands(context, collection, batch, false, &operands));
     BV_TRY(read_optimizer(context, optimizer, &job.optimizer));
+    job.rate = corrected_rate(&job.optimizer);
     const bool *frozen = job.optimizer.frozen;
     BV_TRY(bv_scratch_take_zeroed(context, c->table_count, sizeof *job.states, &job.states));
     for (int64_t i = 0; i < c->table_count; i++)

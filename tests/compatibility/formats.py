@@ -23,7 +23,7 @@ from torch import nn
 import bevel.torch
 from bevel import embedding, quantized
 from bevel._graph import Graph
-from bevel.embedding import SGD, Adagrad, Collection, RowwiseAdagrad, Table
+from bevel.embedding import SGD, Adagrad, Adam, Collection, RowwiseAdagrad, RowwiseAdam, Table
 from bevel.jagged import KeyedJagged, Regroup
 
 SAVED = Path(__file__).with_name("saved")
@@ -184,6 +184,13 @@ def make_collection():
     optimizers = [kind(0.1, seed=1, frozen=["u"]) for kind in (SGD, Adagrad, RowwiseAdagrad)]
     use_collection((collection, optimizers))
     return collection, optimizers
+
+
+def make_adam(kind):
+    tables = {"t": Table(numbers(4, 4), "float32"), "u": Table(numbers(4, 3), "float32")}
+    optimizer = kind(0.1, betas=(0.5, 0.75), weight_decay=0.25, decoupled=kind is Adam)
+    step(tables, optimizer)
+    return tables, optimizer, {}
 
 
 def use_collection(things):
@@ -484,6 +491,10 @@ FORMATS = {
     "tables-1.safetensors": Format(
         make_tables, use_tables, lambda x, path: embedding.save(path, *x), open_tables
     ),
+    "optimizer-2.safetensors": Format(
+        lambda: make_adam(Adam), use_tables, lambda x, path: embedding.save(path, *x), open_tables
+    ),
+    "optimizer-2.pickle": Format(lambda: make_adam(RowwiseAdam), use_tables),
     "collection-1.pickle": Format(make_collection, use_collection),
     "dynamic-1.safetensors": Format(
         make_dynamic, use_dynamic, write_state, read_state_into(make_dynamic)

@@ -112,7 +112,7 @@ def train_both(sharded, single, rank, ranks, exact=False, **options):
 
 
 def equals_one_process(rank, ranks):
-    for optimizer in "SGD", "Adagrad", "RowwiseAdagrad", None:
+    for optimizer in "SGD", "Adagrad", "RowwiseAdagrad", "Adam", "RowwiseAdam", None:
         for placement in "table", "row":
             modules = pair(optimizer, sharding={"placement": placement})
             train_both(*modules, rank, ranks, exact=placement == "table", weighted=True)
@@ -127,6 +127,31 @@ def equals_one_process(rank, ranks):
         train_both(sharded, single, rank, ranks, weighted=True, past=9)
         dist.all_reduce(count := torch.tensor(sharded.bad_ids))
         assert count == single.collection.bad_ids > 0
+
+
+def looks_up_unpooled(rank, ranks):
+    tables = {name: (rows, 6) for name, (rows, _) in TABLES.items()}
+    options = {"on_bad_id": "skip", "padding_idx": {"viewed": 3}}
+    for placement in "table", "row", {"items": "row"}:
+        sharded, single = pair("Adam", tables, "none", {"placement": placement}, **options)
+        for seed, samples in enumerate(SAMPLES):
+            batch = whole_batch(sum(samples[:ranks]), seed, past=2)
+            with pytest.raises(ValueError, match=r"\['other'\] have none"):
+                sharded(batch)
+            batch = batch.permute([3, 1, 4, 2])
+            weights = torch.linspace(-1, 2, len(batch.values), requires_grad=True)
+            batch = KeyedJagged(batch.keys, batch.values, batch.lengths, weights)
+            places = KeyedJagged(batch.keys, np.arange(len(weights)), batch.lengths)
+            first, end = sum(samples[:rank]), sum(samples[: rank + 1])
+            own, places = own_part(batch, first, end), places.select(np.arange(first, end)).values
+            out, expected = sharded(own), single(batch)
+            assert_close(out, expected[places], exact=True)
+            gradient = torch.randn(expected.shape, generator=torch.Generator().manual_seed(seed))
+            (expected * gradient).sum().backward()
+            wanted, weights.grad = weights.grad, None
+            (out * gradient[places]).sum().backward()
+            assert_close(weights.grad[places], wanted[places], exact=True)
+            assert_same_rows(sharded, single, exact=True)
 
 
 def follows_uneven_memory(rank, ranks):

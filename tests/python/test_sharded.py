@@ -59,6 +59,7 @@ def saved(first_save, tmp_path):
     [
         scenarios.equals_one_process,
         scenarios.equals_torch,
+        scenarios.looks_up_unpooled,
         scenarios.rounds_halves_as_one_process,
         scenarios.takes_batches_that_differ_in_kind,
         scenarios.sends_the_documented_bytes,

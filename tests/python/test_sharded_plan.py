@@ -87,7 +87,7 @@ def test_containers_share_their_machine_within_their_limits():
         ({"placement": "table"}, MemoryError, "'t' needs 400 bytes on one rank"),
         ({"mode": "max"}, MemoryError, "on one rank"),
         ({"mode": "max", "placement": "row"}, ValueError, "cannot be split"),
-        ({"mode": "none"}, ValueError, "mode is 'none'"),
+        ({"mode": "least"}, ValueError, "mode is 'least'"),
         ({"placement": "column"}, ValueError, "placement is 'column'"),
         ({"placement": {"u": "row"}}, ValueError, "placement names"),
         ({"optimizer": "sgd"}, TypeError, "optimizer is 'sgd'"),

@@ -192,7 +192,7 @@ class Collection:
             raise TypeError(f"optimizer is {optimizer!r}, expected one of bevel.embedding's")
         frozen = self._frozen_positions(optimizer.frozen)
         states = optimizer.state
-        if optimizer._state_dimensions:
+        if optimizer._state_shape(0, 0):
             for i, name in enumerate(self._names):
                 if name not in states and i not in frozen:
                     optimizer._make_state(name, self.tables[name])

@@ -10,15 +10,16 @@ from bevel._arrays import Array
 from bevel._files import flatten, open_file, verify
 from bevel._formats import check_format
 from bevel._regions import Path
-from bevel.embedding._optimizers import SGD, Adagrad, Optimizer, RowwiseAdagrad
+from bevel.embedding._optimizers import SGD, Adagrad, Adam, Optimizer, RowwiseAdagrad, RowwiseAdam
 from bevel.embedding._table import BITS, LAYOUTS, Table
 
-_OPTIMIZER_FORMAT = 1
+_OPTIMIZER_FORMAT = 2
 _OPTIMIZER_KEY = "bevel.optimizer"
 _MODEL_KEY = "bevel.model"
 _STATE_PREFIX = "bevel.optimizer."
-_KINDS = {kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad)}
-_SETTINGS = ("lr", "eps", "stochastic_rounding", "seed")
+_KINDS = {kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad, Adam, RowwiseAdam)}
+_SETTINGS = ("lr", "eps", "stochastic_rounding", "seed", "frozen")
+_SETTINGS_SINCE_FORMAT_2 = ("weight_decay", "decoupled", "betas")
 
 
 class _ModelParts(NamedTuple):
@@ -65,17 +66,14 @@ def save(
         raise ValueError(f"the metadata key {_OPTIMIZER_KEY!r} is taken")
     if optimizer is not None:
         states = {_STATE_PREFIX + name: state for name, state in optimizer.state.items()}
-        kind, lr, eps, stochastic, seed, steps = optimizer._parts()
-        settings = float(lr), float(eps), bool(stochastic), seed
         metadata[_OPTIMIZER_KEY] = json.dumps(
             {
                 "format": _OPTIMIZER_FORMAT,
-                "kind": list(_KINDS)[kind],
-                "steps": steps,
+                "kind": list(_KINDS)[optimizer._kind],
+                "steps": optimizer.steps,
                 "states": list(optimizer.state),
-                "frozen": sorted(optimizer.frozen),
             }
-            | dict(zip(_SETTINGS, settings, strict=True))
+            | optimizer._settings()
         )
     if isinstance(tables, Checkpoint) and tables._model and tables._model.fit(tables):
         states, metadata = tables._model.arrays | states, tables._model.metadata | metadata
@@ -87,8 +85,9 @@ def save(
 def _read_optimizer(text: str, arrays: dict[str, Array]) -> Optimizer:
     try:
         saved = json.loads(text)
-        if saved["format"] == _OPTIMIZER_FORMAT:
-            settings = {name: saved[name] for name in (*_SETTINGS, "frozen")}
+        if saved["format"] in (1, _OPTIMIZER_FORMAT):
+            settings = {name: saved[name] for name in _SETTINGS}
+            settings |= {name: saved[name] for name in _SETTINGS_SINCE_FORMAT_2 if name in saved}
             optimizer = _KINDS[saved["kind"]](**settings)
             optimizer.steps = int(saved["steps"])
             optimizer.state = {name: arrays[_STATE_PREFIX + name] for name in saved["states"]}

@@ -12,6 +12,7 @@ from bevel.torch._linear import Linear, TiedEmbedding
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_generator, cuda_random, dropout
 from bevel.torch._recommender import export_dlrm, export_recommender
+from bevel.torch._scheduling import FusedOptimizer
 from bevel.torch._sharded import ShardedEmbeddingBagCollection, ShardingPlan
 from bevel.torch._static import (
     LayerSummary,
@@ -24,6 +25,7 @@ from bevel.torch._static import (
 __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "FusedOptimizer",
     "LayerSummary",
     "Linear",
     "MultiheadAttention",

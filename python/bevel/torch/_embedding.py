@@ -87,8 +87,8 @@ class _Rows(nn.Module):
             self.register_buffer("format", torch.tensor(self._packed_format(), device="cpu"))
         else:
             self.weight = nn.Parameter(rows)
-            if optimizer and (dimensions := optimizer._state_dimensions):
-                state = torch.from_numpy(memory.empty(table.shape[:dimensions], "float32"))
+            if optimizer and (shape := optimizer._state_shape(*table.shape)):
+                state = torch.from_numpy(memory.empty(shape, "float32"))
                 if name in optimizer.state:
                     given = as_numpy(optimizer.state[name], "the optimizer's state")
                     state.numpy()[...] = given.reshape(state.shape)

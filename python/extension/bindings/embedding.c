@@ -140,12 +140,17 @@ static const bevel_tensor *weights_gradient(call *c, bool wanted, const bevel_ba
 
 GROUP("OptimizerParts")
 bevel_optimizer group_optimizer(call *c, int32_t kind, double lr, double eps,
-                                bool stochastic_rounding, int64_t seed, int64_t steps) {
+                                bool stochastic_rounding, int64_t seed, int64_t steps,
+                                double weight_decay, bool decoupled, double beta1, double beta2) {
     bevel_optimizer optimizer = bevel_optimizer_of(kind, (float)lr);
     optimizer.epsilon = (float)eps;
     optimizer.stochastic_rounding = stochastic_rounding;
     optimizer.seed = (uint64_t)seed;
     optimizer.step = steps;
+    optimizer.weight_decay = (float)weight_decay;
+    optimizer.decoupled = decoupled;
+    optimizer.beta1 = beta1;
+    optimizer.beta2 = beta2;
     return optimizer;
 }
 

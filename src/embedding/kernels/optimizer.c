@@ -44,6 +44,21 @@ static void adagrad(float *restrict weights, const float *restrict gradient, flo
     }
 }
 
+static void follow(float *restrict average, const float *restrict values, int64_t count,
+                   float share) {
+    for (int64_t i = 0; i < count; i++)
+        average[i] = fmaf(share, values[i] - average[i], average[i]);
+}
+
+static void adam(float *restrict weights, const float *restrict gradient,
+                 const float *restrict mean, float *restrict squares, int64_t count, float share,
+                 float rate, float epsilon) {
+    for (int64_t i = 0; i < count; i++) {
+        squares[i] = fmaf(share, fmaf(gradient[i], gradient[i], -squares[i]), squares[i]);
+        weights[i] = fmaf(-rate, mean[i] / (sqrtf(squares[i]) + epsilon), weights[i]);
+    }
+}
+
 /* As the bits of a float32. */
 enum { LARGEST_F16 = 0x477fe000, LARGEST_BF16 = 0x7f7f0000, INFINITE = 0x7f800000 };
 
@@ -86,5 +101,5 @@ static void dither(bv_type half, float *restrict values, const uint16_t *restric
         }
 }
 
-const bv_optimizer_kernels BV_TIERED(bv_optimizer_kernels) = {divide,  multiply, dot,   descend,
-                                                              adagrad, saturate, dither};
+const bv_optimizer_kernels BV_TIERED(bv_optimizer_kernels) = {
+    divide, multiply, dot, descend, adagrad, follow, adam, saturate, dither};

@@ -169,7 +169,7 @@ def _check_replaces(folder: Path, old: _Index, holder: Holder) -> None:
                 f"{list(form[:2])} would be lost: save to another folder"
             )
     had_state, has_state = (
-        kind and _KINDS[kind]._state_dimensions for kind in (old.optimizer, _kind(holder))
+        kind and _KINDS[kind]._state_shape(0, 0) for kind in (old.optimizer, _kind(holder))
     )
     if had_state and not has_state:
         raise ValueError(

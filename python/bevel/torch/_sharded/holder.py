@@ -95,8 +95,11 @@ class Holder:
 
     def adopt(self, tables: Mapping[str, Table]) -> None:
         modes = {
-            key: self.plan._modes[key] if len(self.plan.shards[name]) == 1 else "sum"
-            for key, name in self._features.items()
+            key: "sum"
+            if mode == "mean" and len(self.plan.shards[self._features[key]]) > 1
+            else mode
+            for key, mode in self.plan._modes.items()
+            if key in self._features
         }
         for name, table in tables.items():
             table.is_shard = len(self.plan.shards[name]) > 1
@@ -147,8 +150,8 @@ class Holder:
         )
         return KeyedJagged(keys, *merged)
 
-    def look_up(self, messages: Sequence[Array]) -> tuple[Array, Served]:
-        """[the samples of all ranks, this rank's columns]."""
+    def look_up(self, messages: Sequence[Array]) -> tuple[Array, list[int], Served]:
+        """The rows of the replies, rank after rank, and how many each rank gets."""
         requests = [unpack(message, len(self._features), self._id_type) for message in messages]
         served = Served(
             self._merge(requests),
@@ -157,7 +160,32 @@ class Holder:
             [request.wants_gradient for request in requests],
             self.version,
         )
-        return self.collection(served.batch), served
+        rows = self.collection(served.batch)
+        if not self._is_unpooled:
+            return rows, served.samples, served
+        return self._by_rank(served, rows, [True] * len(requests)), served.ids, served
+
+    @property
+    def _is_unpooled(self) -> bool:
+        return bool(self.plan._unpooled_width and self._features)
+
+    def _by_rank(self, served: Served, values: Array, chosen: list[bool]) -> Array:
+        """From the order of the served batch's ids to that of some ranks' requests."""
+        keys, ranks = len(self._features), len(served.ids)
+        order = _transposed(keys, ranks).reshape(ranks, keys)[chosen].reshape(-1)
+        strides = np.tile(served.samples, keys)
+        return jagged.index_select(
+            values, served.batch.lengths, order, stride_per_key=strides
+        ).values
+
+    def _gradient_of_result(self, served: Served, gradient: Array) -> Array:
+        """From that of the replies."""
+        if not self._is_unpooled:
+            return gradient.reshape(served.batch.stride, self.collection.width)
+        keys, ranks = len(self._features), len(served.ids)
+        lengths = served.batch.lengths.reshape(keys, ranks).T.reshape(-1)
+        rows = gradient.reshape(-1, self.plan._unpooled_width)
+        return jagged.index_select(rows, lengths, _transposed(ranks, keys)).values
 
     def _next_step(self, trains: bool) -> Optimizer | None:
         """The optimizer as this rank's collection takes it."""
@@ -181,12 +209,12 @@ class Holder:
         if step := self._next_step(trains):
             nothing = np.empty(0, np.int32)
             batch = KeyedJagged(list(self._features), nothing, nothing)
-            self.collection.step(batch, np.empty((0, self.collection.width), np.float32), step)
+            self.collection.step(batch, self.collection(batch), step)
 
     def step(self, served: Served, gradient: Array, trains: bool) -> tuple[Array, list[int]]:
         """Updates the rows. Gives the weights' gradients, and how many go to each rank."""
-        batch, wanted, keys = served.batch, any(served.wants_gradient), len(self._features)
-        gradient = gradient.reshape(batch.stride, self.collection.width)
+        batch, wanted = served.batch, any(served.wants_gradient)
+        gradient = self._gradient_of_result(served, gradient)
         if step := self._next_step(trains):
             weights = self.collection.step(batch, gradient, step, weights_gradient=wanted)
             self.note_change(self.steps + 1)
@@ -196,12 +224,6 @@ class Holder:
             ).weights
         if not wanted:
             return np.empty(0, np.float32), [0] * len(served.ids)
-        order = _transposed(keys, len(served.ids)).reshape(len(served.ids), keys)
-        by_rank = jagged.index_select(
-            weights,
-            batch.lengths,
-            order[served.wants_gradient].reshape(-1),
-            stride_per_key=np.tile(served.samples, keys),
-        )
         asked = zip(served.ids, served.wants_gradient, strict=True)
-        return by_rank.values, [count if wants else 0 for count, wants in asked]
+        counts = [count if wants else 0 for count, wants in asked]
+        return self._by_rank(served, weights, served.wants_gradient), counts

@@ -27,7 +27,7 @@ from bevel.torch._sharded.holder import Holder, Served, checksum_share
 from bevel.torch._sharded.link import Link
 from bevel.torch._sharded.messages import pack
 from bevel.torch._sharded.plan import ShardingPlan, memory_pools, share_memory
-from bevel.torch._sharded.routing import Router, Sent
+from bevel.torch._sharded.routing import Router, Sent, UnpooledRouter
 
 
 class _Attach(torch.autograd.Function):
@@ -49,7 +49,8 @@ class _Attach(torch.autograd.Function):
 class ShardedEmbeddingBagCollection(nn.Module):
     """``EmbeddingBagCollection`` with its tables spread over the ranks of ``group``.
 
-    Each rank gives its own batch and gets float32 [its samples, width]. All ranks must make the
+    Each rank gives its own batch and gets float32 [its samples, width], or with mode "none" a row
+    for each of its values. All ranks must make the
     same calls in the same order, backward passes included, and then an error on one is raised on
     all. A rank that dies, or is silent for ``timeout`` seconds, gives the others a RuntimeError.
 
@@ -112,7 +113,9 @@ class ShardedEmbeddingBagCollection(nn.Module):
                 optimizer=optimizer,
                 placement=placement,
             )
-            self._router = router = Router(plan, on_bad_id, padding_idx)
+            self._router = router = (UnpooledRouter if plan._unpooled_width else Router)(
+                plan, on_bad_id, padding_idx
+            )
             draws = {
                 name: _new_draw(plan._forms[name].rows)
                 for name, table in tables.items()
@@ -165,7 +168,7 @@ class ShardedEmbeddingBagCollection(nn.Module):
         return self._link.bytes_sent
 
     def forward(self, batch: Any) -> Tensor:
-        """The pooled rows of this rank's batch, a ``KeyedJagged`` or TorchRec's."""
+        """The rows of this rank's batch, a ``KeyedJagged`` or TorchRec's."""
         if torch.compiler.is_dynamo_compiling():
             return call_uncompiled(ShardedEmbeddingBagCollection.forward, self, batch)
         with self._link.round("a lookup") as ids:
@@ -177,8 +180,8 @@ class ShardedEmbeddingBagCollection(nn.Module):
             requests, sent = self._router.deal(batch, learns)
             ids.send(*pack(requests))
         with self._link.round("the replies to a lookup") as replies:
-            pooled, served = self._holder.look_up(ids.parts())
-            replies.send(pooled, [count * pooled.shape[1] for count in served.samples])
+            rows, counts, served = self._holder.look_up(ids.parts())
+            replies.send(rows, [count * rows.shape[1] for count in counts])
         self.bad_ids += sent.bad_ids
         self._lookups = number = self._lookups + 1
         out = self._router.combine(replies.data.view(np.float32), sent)
@@ -228,10 +231,9 @@ class ShardedEmbeddingBagCollection(nn.Module):
             trains = _fused.will_accumulate(node)
             holder.check_step(served, trains)
             if trains and (optimizer := holder.optimizer):
-                gradients.purpose += (
-                    f" with lr={float(optimizer.lr)}, eps={float(optimizer.eps)} "
-                    f"and frozen={sorted(optimizer.frozen)}"
-                )
+                settings = optimizer._settings()
+                del settings["seed"], settings["stochastic_rounding"]
+                gradients.purpose += " with " + ", ".join(f"{k}={v}" for k, v in settings.items())
             grad = grad if self._divisor == 1 else grad / self._divisor
             gradients.send(*self._router.scatter(grad.numpy(force=True), sent))
         if trains:

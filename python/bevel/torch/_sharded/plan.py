@@ -1,5 +1,6 @@
 """Which rank holds which rows."""
 
+import math
 import re
 import socket
 from collections import Counter
@@ -31,10 +32,11 @@ class Form(NamedTuple):
         """Empty if the table has no state."""
         if optimizer is None or self.dtype in BITS:
             return ()
-        return (self.rows, self.dim)[: optimizer._state_dimensions]
+        return optimizer._state_shape(self.rows, self.dim)
 
     def row_bytes(self, optimizer: Optimizer | None) -> int:
-        state_floats = (0, 1, self.dim)[len(self.state_shape(optimizer))]
+        shape = self.state_shape(optimizer)
+        state_floats = math.prod(shape[1:]) if shape else 0
         return _row_bytes(self.dim, self.dtype, self.layout) + 4 * state_floats
 
 
@@ -133,6 +135,7 @@ class ShardingPlan:
         self._row_bytes = {name: form.row_bytes(optimizer) for name, form in self._forms.items()}
         self._modes = by_name(mode, features, "mode", "sum")
         ways = self._read_placement(placement)
+        self._unpooled_width = self._read_unpooled_width()
 
         self.used, self.columns = [0] * len(self.memory), [0] * len(self.memory)
         self.shards = {name: [] for name in tables}
@@ -153,12 +156,21 @@ class ShardingPlan:
                 raise ValueError(
                     f"feature {feature!r} needs table {name!r}, which is not among {list(ways)}"
                 )
-            choose("mode", self._modes[feature], ("sum", "mean", "max"))
+            choose("mode", self._modes[feature], ("sum", "mean", "max", "none"))
             if self._modes[feature] == "max":
                 if ways[name] == "row":
                     raise ValueError(f"{feature!r} takes a maximum, so {name!r} cannot be split")
                 ways[name] = "table"
         return ways
+
+    def _read_unpooled_width(self) -> int:
+        """0 if the features are pooled."""
+        if "none" not in self._modes.values():
+            return 0
+        widths = {self._forms[name].dim for name in self.features.values()}
+        if len(set(self._modes.values())) > 1 or len(widths) > 1:
+            raise ValueError("with mode 'none', all features must be unpooled and of one width")
+        return widths.pop()
 
     def _bytes(self, name: str) -> int:
         return self._forms[name].rows * self._row_bytes[name]

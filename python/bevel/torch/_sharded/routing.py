@@ -39,8 +39,9 @@ class Sent(NamedTuple):
     counts: dict[str, Array]
     """The divisors of the means that are split, as [samples, 1]."""
     origins: list[Array]
-    """For each rank, where in the batch the weights that it got came from."""
+    """For each rank, where in the batch the ids that it got came from, if that matters."""
     bad_ids: int
+    values: int
 
 
 def _as_numpy(array: Array) -> Array:
@@ -93,8 +94,17 @@ class Router:
             for shard in shards:
                 self._widths[shard.rank] += dim
 
+    def _needs_origins(self, batch: KeyedJagged) -> bool:
+        return batch.weights is not None
+
+    def _by_sample(self, batch: KeyedJagged, key: str, bags: Jagged) -> Jagged:
+        if batch.inverse_indices is None:
+            return bags
+        chosen = _as_numpy(batch.inverse_indices[batch._position(key)])
+        return jagged.index_select(bags.values, bags.lengths, chosen, bags.weights)
+
     def _bags(self, batch: KeyedJagged) -> Iterator[Jagged]:
-        """For each route, a bag for each sample."""
+        """Those of each route."""
         if missing := [route.key for route in self.routes if route.key not in batch]:
             raise ValueError(f"the batch lacks the keys {missing}")
         ids, lengths = _as_numpy(batch.values), _as_numpy(batch.lengths)
@@ -107,7 +117,7 @@ class Router:
         for route in self.routes:
             at = batch._position(route.key)
             start, stop = batch.offset_per_key[at : at + 2]
-            origins = None if batch.weights is None else np.arange(start, stop)
+            origins = np.arange(start, stop) if self._needs_origins(batch) else None
             own = ids[start:stop].astype(np.int64, copy=False)
             yield Jagged(own, lengths_by_key[at].astype(np.int64), origins)
 
@@ -139,9 +149,7 @@ class Router:
         counts, samples, bad_ids = {}, set(), 0
         for route, given in zip(self.routes, self._bags(batch), strict=True):
             bags, bad = self._settle(route, given)
-            if batch.inverse_indices is not None:
-                chosen = _as_numpy(batch.inverse_indices[batch._position(route.key)])
-                bags = jagged.index_select(bags.values, bags.lengths, chosen, bags.weights)
+            bags = self._by_sample(batch, route.key, bags)
             if bags.lengths.max(initial=0) >= 2**31:
                 raise OverflowError(f"feature {route.key!r} has a bag of 2**31 ids or more")
             if route.divides:
@@ -156,14 +164,14 @@ class Router:
         count = samples.pop() if samples else batch.stride
         requests, origins = [], []
         for parts, dtype in zip(dealt, self._id_types, strict=True):
-            origins.append(_join([p.weights for p in parts if weights is not None], np.int64))
+            origins.append(_join([p.weights for p in parts if p.weights is not None], np.int64))
             bags = Jagged(
                 _join([part.values for part in parts], dtype),
                 _join([part.lengths for part in parts], np.int32),
                 None if weights is None else weights[origins[-1]],
             )
             requests.append(Request(count, wants_gradient, bags))
-        return requests, Sent(count, counts, origins, bad_ids)
+        return requests, Sent(count, counts, origins, bad_ids, len(batch.values))
 
     def _matrices(self, flat: Array, samples: int) -> tuple[list[Array], list[int]]:
         sizes = [samples * width for width in self._widths]
@@ -196,6 +204,36 @@ class Router:
             for shard, columns in zip(route.shards, route.reply_columns, strict=True):
                 matrices[shard.rank][:, columns] = block
         return flat, sizes
+
+
+class UnpooledRouter(Router):
+    """Each key travels as one bag, and a shard replies with a row for each id that it got."""
+
+    def __init__(
+        self, plan: ShardingPlan, on_bad_id: str, padding_idx: int | Mapping[str, int] | None
+    ) -> None:
+        super().__init__(plan, on_bad_id, padding_idx)
+        self._dim = plan._unpooled_width
+
+    def _needs_origins(self, batch: KeyedJagged) -> bool:
+        return True
+
+    def _by_sample(self, batch: KeyedJagged, key: str, bags: Jagged) -> Jagged:
+        return bags._replace(lengths=np.array([len(bags.values)]))
+
+    def deal(self, batch: KeyedJagged, wants_gradient: bool) -> tuple[list[Request], Sent]:
+        if unread := sorted(set(batch.keys) - {route.key for route in self.routes}):
+            raise ValueError(f"with mode 'none' every key needs a feature, but {unread} have none")
+        return super().deal(batch, wants_gradient)
+
+    def combine(self, replies: Array, sent: Sent) -> Array:
+        out = np.zeros((sent.values, self._dim), np.float32)  # for padding and skipped ids
+        out[np.concatenate(sent.origins)] = replies.reshape(-1, self._dim)
+        return out
+
+    def scatter(self, gradient: Array, sent: Sent) -> tuple[Array, list[int]]:
+        rows = gradient[np.concatenate(sent.origins)]
+        return rows.reshape(-1), [len(origins) * self._dim for origins in sent.origins]
 
 
 def _weights_of(batch: KeyedJagged) -> Array | None:
