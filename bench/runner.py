@@ -32,6 +32,7 @@ FAMILIES = [
     "embedding",
     "search",
     "torchrec_dropin",
+    "torchrec_training",
     "model",
     "live",
     "recommenders",

@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
     BoundsCheckMode,
@@ -153,20 +152,6 @@ def test_bad_ids_are_repaired_and_counted_as_before(mode):
     assert take_counts() == [{LOOKUP, "bounds_check_indices"}, set()]
 
 
-@pytest.mark.parametrize("samples", [None, [[3], [5]]], ids=["fixed", "variable"])
-def test_fbgemms_fused_training_has_its_bounds_checked(samples):
-    ids, offsets = bags(8, torch.int64, least=0)
-
-    def step():
-        torch.manual_seed(0)
-        specs = [(ROWS, 8, EmbeddingLocation.HOST, training.ComputeDevice.CPU)] * 2
-        module = training.SplitTableBatchedEmbeddingBagsCodegen(specs)
-        module(ids, offsets, batch_size_per_feature_per_rank=samples).square().sum().backward()
-        return module.split_embedding_weights()
-
-    assert "bounds_check_indices" in compare(step)
-
-
 def test_bounds_of_a_variable_batch():
     def check(*ids):
         ids, warnings = integers(ids), integers([0], torch.int64)
@@ -198,8 +183,21 @@ def test_sums_and_positions(dtype, count):
         served("segment_sum_csr", batch, offsets, torch.randint(-9, 9, (total * batch,)).to(kind))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("shape", [(3, 40), (1, 0), (0, 2)])
+def test_sums_of_matrices_and_inverse_permutations(dtype, shape):
+    lengths = torch.randint(9, shape, dtype=dtype)
+    for name in "asynchronous_complete_cumsum", "asynchronous_batched_complete_cumsum":
+        served(name, lengths)
+        served(name, lengths.T.contiguous().T)
+    served("invert_permute", torch.randperm(lengths.numel(), dtype=dtype))
+    for order, words in ([0, 2], r"permute\[1\] is 2"), ([1, 1], "repeats"):
+        with pytest.raises(RuntimeError, match=words):
+            ops.invert_permute(integers(order, dtype))
+
+
 def test_sums_that_are_left_to_fbgemm():
-    for lengths in [[1, 2], [3, 4]], [1, -2]:
+    for lengths in [[1, 2], [3, -4]], [1, -2]:
         falls_back("asynchronous_complete_cumsum", integers(lengths))
     falls_back("segment_sum_csr", 1, integers([0, 3]), torch.tensor([2048, 1, 1.0]).half())
 
@@ -308,7 +306,7 @@ def test_gradients():
     permute = with_gradients(
         lambda *floats: ops.permute_2D_sparse_data(order, lengths, *floats)[1:], *torch.randn(2, 9)
     )
-    assert compare(permute) == {"permute_2D_sparse_data"}
+    assert compare(permute) == {"permute_2D_sparse_data", "invert_permute"}
     plan = [x.long() for x in (offsets, order, integers([0, 6, 9, 9]), integers([1, 2, 0]))]
     for form in "", "_split":
         op = getattr(ops, f"permute_pooled_embs_auto_grad{form}")

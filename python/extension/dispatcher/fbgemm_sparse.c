@@ -4,8 +4,30 @@
 #include <inttypes.h>
 #include <string.h>
 
+static bevel_tensor row_of(const bevel_tensor *matrix, int64_t row) {
+    bevel_tensor vector =
+        bevel_dense((char *)matrix->data + row * matrix->strides[0] * (matrix->dtype.bits / 8),
+                    matrix->dtype, 1, matrix->shape + 1);
+    vector.strides = matrix->strides + 1;
+    return vector;
+}
+
+static void asynchronous_batched_complete_cumsum(request *r, const slot *args) {
+    const bevel_tensor *lengths = request_tensor(r, args[0], 2);
+    const int64_t shape[] = {lengths->shape[0], lengths->shape[1] + 1};
+    const bevel_tensor *out = request_output(r, 0, 2, shape, lengths->dtype);
+    for (int64_t row = 0; row < shape[0] && r->outcome == SERVED; row++) {
+        const bevel_tensor from = row_of(lengths, row), to = row_of(out, row);
+        REQUEST_TRY(r, bevel_lengths_to_offsets(r->context, &from, &to));
+    }
+}
+
 static void asynchronous_complete_cumsum(request *r, const slot *args) {
-    const bevel_tensor *lengths = request_tensor(r, args[0], 1);
+    const bevel_tensor *lengths = request_tensor(r, args[0], ANY_DIMS);
+    if (lengths->ndim > 1) {
+        asynchronous_batched_complete_cumsum(r, args);
+        return;
+    }
     const bevel_tensor *out =
         request_output(r, 0, 1, (int64_t[]){lengths->shape[0] + 1}, lengths->dtype);
     REQUEST_TRY(r, bevel_lengths_to_offsets(r->context, lengths, out));
@@ -24,6 +46,39 @@ static void guard_asynchronous_complete_cumsum(request *r, const slot *args) {
                            given->dtype.bits, i);
 }
 FBGEMM_OPERATOR(asynchronous_complete_cumsum, "T", "T");
+
+static void guard_asynchronous_batched_complete_cumsum(request *r, const slot *args) {
+    guard_asynchronous_complete_cumsum(r, args);
+}
+FBGEMM_OPERATOR(asynchronous_batched_complete_cumsum, "T", "T");
+
+/* Where an entry repeats, FBGEMM leaves a part of its result unset. */
+static void invert_permute(request *r, const slot *args) {
+    const bevel_tensor *given = request_tensor(r, args[0], ANY_DIMS);
+    const bool wide = has_dtype(given, BEVEL_INT64);
+    request_covers(r, wide || has_dtype(given, BEVEL_INT32));
+    const integer_list order = guard_list(r, args[0], "permute");
+    const bevel_tensor *out = request_output(r, 0, given->ndim, given->shape, given->dtype);
+    if (!guard_range(r, order, 0, order.count - 1) || order.count == 0)
+        return;
+    int64_t *longs = memset(out->data, -1, order.count * (given->dtype.bits / 8));
+    int32_t *ints = out->data;
+    for (int64_t i = 0; i < order.count; i++) {
+        const int64_t at = order.at[i];
+        if (!request_requires(r, (wide ? longs[at] : ints[at]) < 0, "permute repeats an entry"))
+            return;
+        if (wide)
+            longs[at] = i;
+        else
+            ints[at] = (int32_t)i;
+    }
+}
+
+static void guard_invert_permute(request *r, const slot *args) {
+    const integer_list order = guard_list(r, args[0], "permute");
+    guard_range(r, order, 0, order.count - 1);
+}
+FBGEMM_OPERATOR(invert_permute, "T", "T");
 
 static void segment_sum_csr(request *r, const slot *args) {
     bevel_segment_options options = bevel_segment_defaults();

@@ -1,15 +1,11 @@
 /* FBGEMM's operators on embedding tables. */
-#include "served.h"
+#include "fbgemm_tables.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* FBGEMM's numbers for these. */
-enum { SPARSE_FP32 = 0, SPARSE_FP16 = 1, SPARSE_INT8 = 2, SPARSE_INT4 = 3, SPARSE_INT2 = 4 };
-enum { SPARSE_BF16 = 5, PLACED_ON_HOST = 3, BOUNDS_WARNING = 1, BOUNDS_IGNORE = 2 };
-static const bevel_pooling poolings[] = {BEVEL_POOL_SUM, BEVEL_POOL_MEAN, BEVEL_POOL_NONE};
-
+enum { PLACED_ON_HOST = 3, BOUNDS_WARNING = 1, BOUNDS_IGNORE = 2 };
 enum { SCALE_BYTES = 4 };
 
 /* The arguments of the lookup that matter on a CPU. */
@@ -70,8 +66,7 @@ static int compare_starts(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* Features may name their tables in any order, though they seldom do. NULL after a failure. */
-static int64_t *sorted_starts(request *r, const bevel_tensor *starts) {
+int64_t *fbgemm_sorted_starts(request *r, const bevel_tensor *starts) {
     int64_t *sorted = request_elements(r, starts), rising = 1;
     while (sorted && rising < starts->shape[0] && sorted[rising - 1] <= sorted[rising])
         rising++;
@@ -80,7 +75,7 @@ static int64_t *sorted_starts(request *r, const bevel_tensor *starts) {
     return sorted;
 }
 
-static int64_t next_start(const int64_t *sorted, int64_t count, int64_t start, int64_t otherwise) {
+int64_t fbgemm_next_start(const int64_t *sorted, int64_t count, int64_t start, int64_t otherwise) {
     int64_t low = 0;
     for (int64_t high = count; low < high;) {
         const int64_t middle = low + (high - low) / 2;
@@ -113,13 +108,13 @@ static bevel_collection read_collection(request *r, const slot *args, bevel_pool
     table_layout *layouts = request_allocate(r, count, sizeof *layouts);
     bevel_table *tables = request_allocate(r, count, sizeof *tables);
     bevel_feature *features = request_allocate(r, count, sizeof *features);
-    const int64_t *sorted = sorted_starts(r, starts);
+    const int64_t *sorted = fbgemm_sorted_starts(r, starts);
     for (int64_t i = 0; i < count && sorted && r->outcome == SERVED; i++) {
         const int64_t start = request_element(r, starts, i),
                       dim = pooling == BEVEL_POOL_NONE ? unpooled_width(args)
                                                        : request_element(r, columns, i + 1) -
                                                              request_element(r, columns, i);
-        const int64_t end = next_start(sorted, count, start, size);
+        const int64_t end = fbgemm_next_start(sorted, count, start, size);
         if (!request_requires(r, start >= 0 && start <= end && end <= size,
                               "a table starts outside dev_weights"))
             break;
@@ -133,7 +128,12 @@ static bevel_collection read_collection(request *r, const slot *args, bevel_pool
     return collection;
 }
 
-static bevel_dtype read_output_type(request *r, slot type) {
+bevel_pooling fbgemm_pooling(request *r, slot mode) {
+    static const bevel_pooling poolings[] = {BEVEL_POOL_SUM, BEVEL_POOL_MEAN, BEVEL_POOL_NONE};
+    return poolings[request_covers(r, mode <= POOLING_NONE) ? mode : 0];
+}
+
+bevel_dtype fbgemm_output_type(request *r, slot type) {
     request_covers(r, type == SPARSE_FP32 || type == SPARSE_FP16 || type == SPARSE_BF16);
     return type == SPARSE_FP32   ? BEVEL_FLOAT32
            : type == SPARSE_FP16 ? BEVEL_FLOAT16
@@ -141,9 +141,7 @@ static bevel_dtype read_output_type(request *r, slot type) {
 }
 
 static void int_nbit_split_embedding_codegen_lookup_function(request *r, const slot *args) {
-    if (!request_covers(r, args[POOLING] < sizeof poolings / sizeof poolings[0]))
-        return;
-    const bevel_pooling pooling = poolings[args[POOLING]];
+    const bevel_pooling pooling = fbgemm_pooling(r, args[POOLING]);
     const bool pooled = pooling != BEVEL_POOL_NONE;
     const bevel_collection collection = read_collection(r, args, pooling);
     bevel_batch batch =
@@ -161,22 +159,26 @@ static void int_nbit_split_embedding_codegen_lookup_function(request *r, const s
     const int64_t shape[] = {pooled ? bags / batch.keys : ids,
                              pooled ? (int64_t)args[TOTAL_WIDTH] : unpooled_width(args)};
     const bevel_tensor *out =
-        request_output(r, 0, 2, shape, read_output_type(r, args[OUTPUT_TYPE]));
+        request_output(r, 0, 2, shape, fbgemm_output_type(r, args[OUTPUT_TYPE]));
     REQUEST_RUN(r, bevel_embedding_lookup(r->context, &collection, &batch, out, NULL));
 }
 
-/* FBGEMM checks the ids itself, against the start of the next table. */
-static void guard_int_nbit_split_embedding_codegen_lookup_function(request *r, const slot *args) {
-    const integer_list offsets = guard_list(r, args[OFFSETS], "offsets");
-    const int64_t keys = count_of(request_outline(r, args[TABLE_STARTS]));
-    const slot weights = request_present(args[ID_WEIGHTS]);
+void fbgemm_guard_batch(request *r, slot table_starts, slot ids, slot given_offsets, slot weights) {
+    const integer_list offsets = guard_list(r, given_offsets, "offsets");
+    const int64_t keys = count_of(request_outline(r, table_starts));
     const int64_t weight_count = weights ? count_of(request_outline(r, weights)) : 0;
     request_covers(r, keys > 0);
     request_requires(r, offsets.count > 0 && keys > 0 && (offsets.count - 1) % keys == 0,
                      "offsets does not have as many bags for each feature, and one more entry");
-    guard_offsets(r, offsets, count_of(request_outline(r, args[IDS])));
+    guard_offsets(r, offsets, count_of(request_outline(r, ids)));
     request_requires(r, weight_count == 0 || weight_count >= last_of(offsets),
                      "there are fewer weights than ids");
+}
+
+/* FBGEMM checks the ids itself, against the start of the next table. */
+static void guard_int_nbit_split_embedding_codegen_lookup_function(request *r, const slot *args) {
+    fbgemm_guard_batch(r, args[TABLE_STARTS], args[IDS], args[OFFSETS],
+                       request_present(args[ID_WEIGHTS]));
 }
 FBGEMM_OPERATOR(int_nbit_split_embedding_codegen_lookup_function, "TTTTTTnnnnnnTTn?Tn?T?T?n?n?n?n",
                 "T");

@@ -112,11 +112,15 @@ const bevel_tensor *request_outline(request *r, slot argument) {
     return tensor && request_covers(r, outline(argument, tensor)) ? tensor : &no_tensor;
 }
 
-slot request_present(slot optional) {
-    bool defined = optional != 0;
+slot request_defined(slot tensor) {
+    bool defined = tensor != 0;
     if (defined)
-        torch_api.is_defined(*slot_inside(optional), &defined);
-    return defined ? *slot_inside(optional) : 0;
+        torch_api.is_defined(tensor, &defined);
+    return defined ? tensor : 0;
+}
+
+slot request_present(slot optional) {
+    return optional ? request_defined(*slot_inside(optional)) : 0;
 }
 
 const bevel_tensor *request_optional_tensor(request *r, slot argument, int ndim) {

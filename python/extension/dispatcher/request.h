@@ -12,6 +12,7 @@
 #include "extension.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "torch_abi.h"
 
@@ -97,6 +98,8 @@ void *request_allocate(request *r, int64_t count, size_t size);
 const bevel_tensor *request_tensor(request *r, slot argument, int ndim);
 /* Of any shape and type. A type that Bevel lacks has 0 bits. */
 const bevel_tensor *request_outline(request *r, slot argument);
+/* 0 for an undefined tensor, which C++ callers pass for one that is left out. */
+slot request_defined(slot tensor);
 /* The tensor in an optional argument, or 0 for None. */
 slot request_present(slot optional);
 /* The first `count` elements of a vector. NULL stays NULL. */
@@ -129,6 +132,12 @@ static inline const slot *slot_inside(slot optional) {
 
 static inline int64_t slot_integer_or(slot optional, int64_t otherwise) {
     return optional ? (int64_t)*slot_inside(optional) : otherwise;
+}
+
+static inline double slot_double(slot value) {
+    double number;
+    memcpy(&number, &value, sizeof number);
+    return number;
 }
 
 static inline int64_t count_of(const bevel_tensor *tensor) {

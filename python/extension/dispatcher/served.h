@@ -13,9 +13,21 @@
 extern served_operator int_nbit_split_embedding_codegen_lookup_function_operator,
     bounds_check_indices_operator, FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf_operator;
 
+/* fbgemm_training.c */
+extern served_operator split_embedding_codegen_forward_cpu_operator,
+    split_embedding_nobag_codegen_forward_cpu_operator,
+    split_embedding_codegen_grad_indice_weights_cpu_operator,
+    split_embedding_backward_codegen_sgd_cpu_operator,
+    split_embedding_backward_codegen_adagrad_cpu_operator,
+    split_embedding_backward_codegen_rowwise_adagrad_cpu_operator,
+    split_embedding_nobag_backward_codegen_sgd_cpu_operator,
+    split_embedding_nobag_backward_codegen_adagrad_cpu_operator,
+    split_embedding_nobag_backward_codegen_rowwise_adagrad_cpu_operator;
+
 /* fbgemm_sparse.c */
-extern served_operator asynchronous_complete_cumsum_operator, segment_sum_csr_operator,
-    offsets_range_operator, permute_1D_sparse_data_operator, permute_2D_sparse_data_operator,
+extern served_operator invert_permute_operator, asynchronous_batched_complete_cumsum_operator,
+    asynchronous_complete_cumsum_operator, segment_sum_csr_operator, offsets_range_operator,
+    permute_1D_sparse_data_operator, permute_2D_sparse_data_operator,
     permute_2D_sparse_data_input1D_operator, block_bucketize_sparse_features_operator,
     block_bucketize_sparse_features_inference_operator;
 
