@@ -42,7 +42,7 @@ value feed_image(graph *g, bevel_shape shape) {
     return add_node(g, "Transpose", OF(pixels), WITH(int_list(g, "perm", axes, shape.ndim)));
 }
 
-static value add_constant(graph *g, const bevel_tensor *given) {
+value add_constant(graph *g, const bevel_tensor *given) {
     const value name = new_name(g);
     accepted(g->t, bevel_graph_add_constant(g->t->context, g->built, name, given));
     return name;

@@ -27,6 +27,7 @@ value feed_floats(graph *g, bevel_shape shape, double reach);
 value feed_image(graph *g, bevel_shape shape);
 
 /* Constants. */
+value add_constant(graph *g, const bevel_tensor *given);
 value weights(graph *g, bevel_shape shape);
 value scalar(graph *g, float number);
 value constant_list(graph *g, const int64_t *list, int count);

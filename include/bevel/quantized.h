@@ -151,10 +151,12 @@ typedef struct bevel_rotated {
     const bevel_tensor *terms;  /* float32 [3, K], for K from 1 to 65,536 */
 } bevel_rotated;
 
-/* Fills `rotated` from a float `weight`. The result is the same on every machine.
- * BEVEL_ERROR_VALUE: a weight is NaN, or has a magnitude of 2^60 or more. */
+/* Fills `rotated` from a float `weight`. The result is the same on every machine. Without
+ * `precise`, the codes keep bounds with which x86 without VNNI multiplies them about 1.5 times as
+ * fast, and the error is about a quarter larger. BEVEL_ERROR_VALUE: a weight is NaN, or has a
+ * magnitude of 2^60 or more. */
 BEVEL_API bevel_status bevel_rotate_weights(bevel_context *context, const bevel_tensor *weight,
-                                            const bevel_rotated *rotated);
+                                            bool precise, const bevel_rotated *rotated);
 
 /* Writes W. Any choice of rows of the codes and scales gives those rows, as an embedding needs. */
 BEVEL_API bevel_status bevel_unrotate_weights(bevel_context *context, const bevel_rotated *rotated,

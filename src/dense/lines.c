@@ -38,6 +38,14 @@ bv_lines_plan bv_plan_lines(const bevel_context *context, bv_split_shape shape) 
     return plan;
 }
 
+bv_lines_plan bv_plan_some_rows(const bv_lines_plan *plan, int64_t rows) {
+    const int64_t blocks = bv_ceil_div(rows, plan->block_lines);
+    bv_lines_plan some = *plan;
+    some.shape.outer = rows;
+    some.schedule = (bv_schedule){1, blocks, blocks};
+    return some;
+}
+
 /* `line` and `element` are the indices of the block's first. */
 typedef void (*block_function)(const bv_lines_kernel *kernel, const void *job,
                                const bv_line_block *block, int64_t line, int64_t element);

@@ -17,6 +17,9 @@ typedef struct bv_lines_plan {
 /* There must be some lines, but they may be empty. */
 bv_lines_plan bv_plan_lines(const bevel_context *context, bv_split_shape shape);
 
+/* From a plan of rows, one for some of them on the calling thread. */
+bv_lines_plan bv_plan_some_rows(const bv_lines_plan *plan, int64_t rows);
+
 /* Of any type but the 16-bit floats. Integers wrap, and their mean is truncated. */
 void bv_run_line_reduction(bevel_context *context, const bv_lines_plan *plan,
                            bv_line_reduction reduction, bool is_mean, bv_type type, const void *x,

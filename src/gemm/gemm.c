@@ -76,6 +76,11 @@ static void plan_blocks(bv_gemm_plan *plan, int workers) {
 
 static void plan_tasks(const bevel_context *context, bv_gemm_plan *plan) {
     const bv_gemm *gemm = &plan->gemm;
+    if (gemm->is_one_block) {
+        plan->row_tiles = bv_ceil_div(gemm->rows, gemm->kernel->tile_rows);
+        plan->blocks = plan->column_parts = plan->workers = 1;
+        return;
+    }
     const int64_t weights = bv_product(gemm->products * gemm->columns, bv_max(gemm->depth, 16));
     const int64_t cost = bv_product((gemm->rows + LOAD_COST) * gemm->kernel->b_size, weights);
     const int workers = bv_workers(context, cost, COST_PER_WORKER);

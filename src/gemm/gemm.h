@@ -47,6 +47,7 @@ typedef struct bv_gemm {
     bv_gemm_b b;
     bv_gemm_c c;
     int64_t workspace_bytes, workspace_row_bytes; /* the latter for each row of a block */
+    bool is_one_block; /* on the calling thread, and then fewer rows need no more scratch */
 } bv_gemm;
 
 /* A task is one block of rows of one product, against one part of the strips. */

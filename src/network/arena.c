@@ -45,15 +45,24 @@ static void place(bv_arena_layout *layout, bv_storage *storage) {
     layout->bytes = bv_max(layout->bytes, storage->at + extent);
 }
 
+/* The steps of a chain run at once, so nothing is retired between them. */
 void bv_lay_out_arena(bv_arena_layout *layout, bv_step *first, int64_t next_node) {
+    int chained = 0; /* the steps left in a chain */
     for (bv_step *step = first; step; step = step->next, layout->steps++) {
-        retire(layout, next_node);
+        const bool leads = chained == 0;
+        if (leads) {
+            retire(layout, next_node);
+            bv_form_chain(step, layout->steps, next_node, layout->threads);
+            chained = (int)bv_max(step->chain.steps, 1);
+        }
+        chained--;
         for (int i = 0; i < step->operand_count; i++) {
             bv_storage *storage = step->places[i].storage;
             if (storage && storage->where == BV_IN_ARENA && storage->at < 0)
                 place(layout, storage);
         }
-        place(layout, &step->scratch);
+        if (leads)
+            place(layout, &step->scratch);
     }
 }
 

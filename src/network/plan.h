@@ -9,7 +9,7 @@
 #include "network/padding.h"
 
 typedef struct bv_storage {
-    enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA, BV_PADDED } where;
+    enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA, BV_PADDED, BV_IN_CHAIN } where;
     char *data;       /* if it is known */
     bv_blob *blob;    /* which may hold that */
     bool is_constant; /* of the network, and not just of this plan */
@@ -19,6 +19,14 @@ typedef struct bv_storage {
     int64_t last_step, last_node; /* that use it, as far as planning has come */
     struct bv_storage *next;      /* among the live ones, by offset; or those with new blobs */
 } bv_storage;
+
+/* Of the first of some steps that run together: see row_chain.h. */
+typedef struct bv_row_chain {
+    int steps; /* or 0 */
+    int workers;
+    int64_t blocks;
+    int64_t worker_bytes; /* of the steps' scratch, and then the values that are BV_IN_CHAIN */
+} bv_row_chain;
 
 typedef struct bv_step {
     bv_step_function run; /* NULL for a guard, whose `plan` is what its one operand must hold */
@@ -32,6 +40,8 @@ typedef struct bv_step {
         int64_t offset;
     } * places;
     bv_storage scratch;
+    const struct bv_row_work *by_rows; /* or NULL */
+    bv_row_chain chain;
     struct bv_step *next;
 } bv_step;
 
@@ -84,7 +94,8 @@ bevel_status bv_fold_node(bevel_context *context, bevel_network *network, const 
 typedef struct bv_arena_layout {
     bv_storage *live;
     int64_t steps, bytes; /* so far */
-    int64_t floor;        /* nothing below it is reused */
+    int threads;
+    int64_t floor; /* nothing below it is reused */
 } bv_arena_layout;
 
 /* Places the storage of `first` and the steps after it. Nodes from `next_node` on are still to be
@@ -94,6 +105,15 @@ void bv_lay_out_arena(bv_arena_layout *layout, bv_step *first, int64_t next_node
 /* Keeps its first `kept` bytes. */
 bevel_status bv_grow_arena(bevel_context *context, const bv_execution *run, int64_t kept,
                            int64_t bytes);
+
+/* ---- row_chain.c ---- */
+
+/* Makes a chain of the steps from `first` on, if they suit one. `index` is that step's. The steps
+ * before it have been laid out, and nodes from `next_node` on are still to be planned. */
+void bv_form_chain(bv_step *first, int64_t index, int64_t next_node, int threads);
+
+/* Its steps' operands are bound. */
+void bv_run_chain(bevel_context *context, const bv_execution *run, const bv_step *first);
 
 /* ---- steps.c ---- */
 

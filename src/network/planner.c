@@ -1,6 +1,7 @@
 /* Walks the graph with the inputs' shapes, and lets each node emit its steps. */
 #include "core/copy.h"
 #include "network/plan.h"
+#include "network/row_chain.h"
 
 enum {
     /* What planning may compute itself, and so keep with each plan. The rest is left to the runs.
@@ -33,6 +34,8 @@ struct bv_planner {
 
     const bv_execution *run;
     bv_step **end, **pending; /* the links after the last step, and before those not laid out */
+    bv_step *last;
+    bool follows_layer; /* the steps before the last are a layer and others that work by rows */
     int64_t step_count;
     bv_arena_layout layout;
     const bv_step *stale, *failed; /* while retracing the steps of a plan that have already run */
@@ -185,6 +188,9 @@ static bevel_status append_step(bv_planner *p, const bv_step_spec *spec, bv_step
         if (is_given)
             x->storage->last_step = p->step_count;
     }
+    const bv_row_work *before = p->last ? p->last->by_rows : NULL;
+    p->follows_layer = before && (before->is_layer || p->follows_layer);
+    p->last = step;
     p->step_count++;
     *p->end = step;
     p->end = &step->next;
@@ -194,6 +200,24 @@ static bevel_status append_step(bv_planner *p, const bv_step_spec *spec, bv_step
 bevel_status bv_emit(bv_planner *p, const bv_step_spec *spec) {
     bv_step *step;
     return p->eager ? run_now(p, spec) : append_step(p, spec, &step);
+}
+
+bool bv_can_chain(const bv_planner *p, int64_t rows) {
+    return !p->eager && rows >= (int64_t)BV_FEWEST_CHAINED_ROWS * p->context->threads;
+}
+
+bool bv_follows_layer(const bv_planner *p) { return !p->eager && p->follows_layer; }
+
+bevel_status bv_offer_rows(bv_planner *p, const bv_row_work *work) {
+    BV_ASSERT(bv_can_chain(p, work->rows) && p->last->operand_count <= BV_MOST_ROW_OPERANDS);
+    bv_row_work *copy;
+    void *plan;
+    BV_TRY(bv_scratch_take(p->context, 1, sizeof *copy, &copy));
+    BV_TRY(bv_scratch_take(p->context, work->plan_bytes, 1, &plan));
+    *copy = *work;
+    copy->plan = memcpy(plan, work->plan, work->plan_bytes);
+    p->last->by_rows = copy;
+    return BEVEL_OK;
 }
 
 /* Lays out the steps that are pending, and runs them unless the stale plan has. */
@@ -435,6 +459,7 @@ static bevel_status attempt(bevel_context *context, const bv_execution *run,
                           .padding = {plan->skipping, run->network->options.skip_padding},
                           .budget = MOST_KNOWN_BYTES,
                           .run = run,
+                          .layout.threads = context->threads,
                           .end = &plan->steps,
                           .pending = &plan->steps,
                           .stale = stale ? stale->steps : NULL,

@@ -26,21 +26,37 @@ static int64_t bind_operands(const bv_execution *run, const bv_step *step) {
     int64_t largest = 0;
     for (int i = 0; i < step->operand_count; i++) {
         const struct bv_place *place = &step->places[i];
-        if (!place->storage)
+        if (!place->storage || place->storage->where == BV_IN_CHAIN)
             continue;
         close_storage(run, place->storage);
         open_storage(run, place->storage);
         step->operands[i].data = bv_address_of(run, place->storage, place->offset);
         largest = bv_max(largest, place->storage->bytes);
     }
-    close_storage(run, &step->scratch);
-    open_storage(run, &step->scratch);
     return largest;
+}
+
+/* Leaves `step` at the chain's last. */
+static bevel_status run_chain(bevel_context *context, const bv_execution *run,
+                              const bv_step **step) {
+    const bv_step *first = *step;
+    for (int i = 1; i < first->chain.steps; i++) {
+        *step = (*step)->next;
+        BV_TRY(bv_note_work(context, bind_operands(run, *step)));
+    }
+    bv_run_chain(context, run, first);
+    return BEVEL_OK;
 }
 
 bevel_status bv_run_steps(bevel_context *context, const bv_execution *run, const bv_step **next) {
     for (const bv_step *step; (step = *next); *next = step->next) {
         BV_TRY(bv_note_work(context, bind_operands(run, step)));
+        close_storage(run, &step->scratch);
+        open_storage(run, &step->scratch);
+        if (step->chain.steps) {
+            BV_TRY(run_chain(context, run, &step));
+            continue;
+        }
         const bv_view *operands = step->operands;
         if (!step->run) {
             if (memcmp(operands->data, step->plan,

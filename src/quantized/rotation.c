@@ -4,7 +4,12 @@
 
 #include "dispatch/rotate_kernels.h"
 
-enum { WEIGHTS_PER_TASK = 64 << 10, FEATURES_PER_TASK = 256, FEWEST_ROWS_TO_JUDGE = 64, MOST_SPIKES = 4 };
+enum {
+    WEIGHTS_PER_TASK = 64 << 10,
+    FEATURES_PER_TASK = 256,
+    FEWEST_ROWS_TO_JUDGE = 64,
+    MOST_SPIKES = 4
+};
 
 bool bv_can_rotate(const float *weights, int64_t count) {
     int fits = 1;
@@ -53,7 +58,7 @@ static void centre_columns(const column_job *job, float *means) {
 
 /* A lone huge weight turns a feature into a transformer's massive activation, which later layers
  * cancel, leaving its noise. So the few largest spikes get weights that are finer, at a cost to the
- * other columns of a few percent of their noise. */
+ * other columns of a few percent of their noise, as long as the spike does not swamp its row. */
 static void favour_spikes(const column_job *job, double typical, float *factors) {
     for (int i = 0; i < MOST_SPIKES; i++) {
         int64_t spike = -1;
@@ -63,7 +68,9 @@ static void favour_spikes(const column_job *job, double typical, float *factors)
                 spike = k;
         if (spike < 0)
             return;
-        factors[spike] /= (float)sqrt(1 + (double)job->features / 64);
+        const double row_norm = typical * sqrt((double)job->features);
+        const double gain = fmin(row_norm / (8 * typical), 3 * row_norm / job->peaks[spike]);
+        factors[spike] /= (float)fmax(gain, 1);
         job->peaks[spike] = 0;
     }
 }
@@ -151,10 +158,15 @@ static bv_schedule schedule_rows(const bevel_context *context, int64_t rows, int
     return bv_grain_schedule(context, rows, bv_ceil_div(WEIGHTS_PER_TASK / 4, features));
 }
 
-/* Finds nearly the finest step that keeps the codes bounded. */
+/* Finds nearly the finest step that the form allows. */
 static float round_weights(const row_job *job, const float *z, bv_rotated_extent extent,
                            uint8_t *codes) {
     const int64_t depth = bv_rotated_depth(job->matrix->features);
+    if (job->matrix->is_precise) {
+        const float step = fmaxf(extent.peak / 127, 0x1p-60F);
+        job->kernels->round(z, depth, 1 / step, 0x80, codes);
+        return step;
+    }
     float pair = 0;
     for (int64_t k = 0; k < depth; k += 2)
         pair = fabsf(z[k] + z[k + 1]) > pair ? fabsf(z[k] + z[k + 1]) : pair;
@@ -273,13 +285,14 @@ static bevel_status view_both_forms(bevel_context *context, const bevel_tensor *
     return bv_expect_shape(context, floats, 2, (int64_t[]){m->rows, m->features}, "[N, K]");
 }
 
-bevel_status bevel_rotate_weights(bevel_context *context, const bevel_tensor *weight,
+bevel_status bevel_rotate_weights(bevel_context *context, const bevel_tensor *weight, bool precise,
                                   const bevel_rotated *rotated) {
     bv_view floats, views[3];
     bv_rotated_matrix m;
     const float *weights;
     BV_CALL(context);
     BV_TRY(view_both_forms(context, weight, rotated, &floats, views, &m));
+    m.is_precise = precise;
     BV_TRY(bv_read(context, &floats, BV_F32, &weights));
     BV_TRY(bv_write(context, &views[0], BV_I8, &m.codes));
     BV_TRY(bv_write(context, &views[1], BV_F32, &m.scales));

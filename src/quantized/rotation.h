@@ -29,6 +29,7 @@ typedef struct bv_rotated_matrix {
     int64_t rows, features;
     int8_t *codes;
     float *scales, *terms;
+    bool is_precise; /* for bv_rotate_weights: the codes span [-127, 127], and are not bounded */
 } bv_rotated_matrix;
 
 /* Of each feature of a layer's input, in samples. */

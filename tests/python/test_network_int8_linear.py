@@ -111,8 +111,8 @@ def set_norms(steps):
     return np.sqrt(squares.sum((2, 4)).max((1, 2)))[:, None]
 
 
-def rotated(w):
-    return dict(zip(("w", "scales", "terms"), _native.rotate_weights(w), strict=True))
+def rotated(w, precise=False):
+    return dict(zip(("w", "scales", "terms"), _native.rotate_weights(w, precise), strict=True))
 
 
 def relative_error(got, expected):

@@ -25,7 +25,7 @@ _MOST_ROTATED_FEATURES = 1 << 16
 
 def quantize(weight: Tensor, rotates: bool = True) -> Matrix:
     if rotates and weight.numel() > 0 and weight.shape[1] <= _MOST_ROTATED_FEATURES:
-        codes, scale, terms = map(private, _native.rotate_weights(weight))
+        codes, scale, terms = map(private, _native.rotate_weights(weight, False))
         return codes, scale, terms
     scale, _ = quantized.choose_parameters(weight, "int8", axis=0, symmetric=True)
     codes = quantized.quantize(weight, scale, 0, "int8", axis=0).values

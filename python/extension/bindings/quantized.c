@@ -83,7 +83,7 @@ void py_linear_create(call *c, const any_qtensor *weight, OPTIONAL const bevel_t
 
 /* Gives the codes, the scales and the terms. */
 BINDING("tuple[Array, Array, Array]")
-void py_rotate_weights(call *c, const bevel_tensor *weight) {
+void py_rotate_weights(call *c, const bevel_tensor *weight, bool precise) {
     const bool is_matrix = weight->ndim == 2; /* or else the library refuses it */
     const int64_t rows = is_matrix ? weight->shape[0] : 1,
                   features = is_matrix ? weight->shape[1] : 1;
@@ -92,7 +92,7 @@ void py_rotate_weights(call *c, const bevel_tensor *weight) {
         call_output(c, NULL, 2, (int64_t[]){rows, (features + 31) / 32 * 32}, BEVEL_INT8);
     rotated.scales = call_output(c, NULL, 1, &rows, BEVEL_FLOAT32);
     rotated.terms = call_output(c, NULL, 2, (int64_t[]){3, features}, BEVEL_FLOAT32);
-    CALL_RUN(c, bevel_rotate_weights(c->context, weight, &rotated));
+    CALL_RUN(c, bevel_rotate_weights(c->context, weight, precise, &rotated));
 }
 
 BINDING("Array")

@@ -23,6 +23,7 @@ typedef struct stretch {
     int64_t first, end;
     bv_prefetcher ahead;
     int64_t prefetches; /* for each group of each tile */
+    vi16 ones;          /* in memory, since no register is left for them */
 } stretch;
 
 /* Assembly keeps this order, which needs no spills. Products in twos also keep Zen's adds off its
@@ -42,9 +43,8 @@ BV_INLINE void multiply_add_twice(vi16 sums[2], const vu8 *starts, vu8 a, const 
             __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sums[v]) : "v"(products[v]));
 }
 
-BV_INLINE void multiply_group(const char *a, int64_t a_stride, const vu8 *b, int rows,
-                              vu32 sums[][STRIP_VECTORS]) {
-    const vi16 ones = (vi16){0} + 1;
+BV_INLINE void multiply_group(const char *a, int64_t a_stride, const vu8 *b, const vi16 *ones,
+                              int rows, vu32 sums[][STRIP_VECTORS]) {
     const int vectors = tile_vectors(rows);
     vi16 narrow[TILE_ROWS][STRIP_VECTORS];
     BV_UNROLL
@@ -65,7 +65,7 @@ BV_INLINE void multiply_group(const char *a, int64_t a_stride, const vu8 *b, int
     for (int r = 0; r < rows; r++) {
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
-            __asm__ volatile("vpmaddwd %1, %0, %0" : "+v"(narrow[r][v]) : "m"(ones));
+            __asm__ volatile("vpmaddwd %1, %0, %0" : "+v"(narrow[r][v]) : "m"(*ones));
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
             __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sums[r][v]) : "v"(narrow[r][v]));
@@ -86,9 +86,10 @@ BV_INLINE void multiply_tiles(const bv_gemm_strip *strip, stretch *s, int64_t ro
         const vu8 *b = (const vu8 *)strip->b + s->first * GROUP_VECTORS + first;
         for (int64_t group = s->first; group < s->end;
              group++, a += BV_BOUNDED_GROUP, b += GROUP_VECTORS) {
-            for (int64_t i = 0; i < s->prefetches; i++)
+            bv_prefetch_step(&s->ahead);
+            for (int64_t i = 1; __builtin_expect(i < s->prefetches, 0); i++)
                 bv_prefetch_step(&s->ahead);
-            multiply_group(a, strip->a_stride, b, rows, sums);
+            multiply_group(a, strip->a_stride, b, &s->ones, rows, sums);
         }
         BV_UNROLL
         for (int64_t i = 0; i < (int64_t)rows * vectors; i++)
@@ -114,7 +115,8 @@ static void multiply(const bv_gemm_strip *given) {
                      end,
                      {(uintptr_t)strip.b + (passes > 1 ? end * GROUP_BYTES : LONE_TILE_AHEAD),
                       bv_ceil_div(GROUP_BYTES, passes * prefetches)},
-                     prefetches};
+                     prefetches,
+                     (vi16){0} + 1};
         int64_t row = 0;
         for (; row + TILE_ROWS <= strip.rows - spared; row += TILE_ROWS)
             multiply_tiles(&strip, &s, row, TILE_ROWS);

@@ -40,6 +40,7 @@ typedef struct bv_float_layer {
     const bv_statistics *input;
     const bv_channel_statistics *channels;
     const bv_statistics *output;
+    const bv_node *last_layer; /* of the whole network */
 } bv_float_layer;
 
 typedef struct bv_form {

@@ -212,8 +212,10 @@ bevel_status bv_find_layers(bv_conversion *c) {
     memset(c->layer_of_edge, 0, edges * sizeof(void *));
     list_layers(c, graph, RAW, memset(flags, 0, edges));
     mark_last_layers(c, graph, memset(flags, 0, edges));
-    for (int64_t i = 0; i < c->layer_count; i++)
+    for (int64_t i = 0; i < c->layer_count; i++) {
+        c->layers[i].facts.last_layer = c->layers[c->layer_count - 1].facts.node;
         BV_TRY(list_forms(c, &c->layers[i]));
+    }
     if (c->options.only_safe)
         keep_safe_forms(c);
     if (c->seen)

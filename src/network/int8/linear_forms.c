@@ -1,19 +1,19 @@
-/* The int8 forms of linear layers and embedding tables. A table has the form of a layer that is not
- * calibrated, so that an output layer that is tied to it shares its constants. */
+/* The int8 forms of linear layers and embedding tables. A table has the precise form of a layer
+ * that is not calibrated, so that an output layer that is tied to it shares its constants. */
 #include "dense/panels.h"
 #include "network/int8/forms.h"
 #include "network/int8/linear.h"
 #include "quantized/rotation.h"
 
-enum { ROTATED, CALIBRATED };
+enum { PRECISE = 1, CALIBRATED = 2 }; /* the bits of a variant */
 enum { LINEAR_X, LINEAR_PANELS, LINEAR_BIAS, LINEAR_RESIDUAL };
 
 /* Smaller tables save too little, and narrower rows would be mostly padding. */
-enum { FEWEST_TABLE_ELEMENTS = 256 << 10, FEWEST_TABLE_FEATURES = 16, FEWEST_TIED_COLUMNS = 4096 };
+enum { FEWEST_TABLE_ELEMENTS = 256 << 10, FEWEST_TABLE_FEATURES = 16, FEWEST_WORDS = 4096 };
 
 /* Nanoseconds on one AVX2 core. */
-static const double FLOAT_PRODUCT = 0.022, ROTATED_PRODUCT = 0.0075, ROTATED_FEATURE = 0.3,
-                    ROTATED_ROW = 20, WEIGHT_BYTE = 0.03;
+static const double FLOAT_PRODUCT = 0.022, BOUNDED_PRODUCT = 0.0075, PRECISE_PRODUCT = 0.0115,
+                    ROTATED_FEATURE = 0.3, ROTATED_ROW = 20, WEIGHT_BYTE = 0.03;
 
 static bv_edge *input_of(const bv_node *node, int index) {
     return index < node->input_count ? node->inputs[index] : NULL;
@@ -57,27 +57,42 @@ static bool is_linear_layer(const bv_node *node) {
            (!bias || (is_dense_float(bias) && bias->constant->count == columns));
 }
 
+static bool scores_a_vocabulary(const bv_node *node) {
+    return is_linear_layer(node) && bv_int_attribute(node, "columns", 0) >= FEWEST_WORDS;
+}
+
+static void add_form(const bv_float_layer *layer, int variant, double rows, bv_ladder *ladder) {
+    static const char *const names[] = {"rotated", "precise", "rotated, centred",
+                                        "precise, centred"};
+    const double depth =
+        (double)bv_rotated_depth(layer->node->inputs[LINEAR_PANELS]->constant->shape[1]);
+    const double weights = depth * (double)bv_int_attribute(layer->node, "columns", 0);
+    const double row_cost = weights * (variant & PRECISE ? PRECISE_PRODUCT : BOUNDED_PRODUCT) +
+                            depth * ROTATED_FEATURE + ROTATED_ROW;
+    ladder->forms[ladder->count++] =
+        (bv_form){names[variant], variant, weights * WEIGHT_BYTE + rows * row_cost,
+                  .is_calibrated = variant & CALIBRATED, .is_safe = !layer->reads_raw_input};
+}
+
+/* A language model's answer is the best of many close scores, which a small error changes. So
+ * unless samples say otherwise, all its layers are precise. */
 static bevel_status list_linear_forms(bevel_context *context, const bv_float_layer *layer,
                                       bv_ladder *ladder) {
     const bv_view *panels = layer->node->inputs[LINEAR_PANELS]->constant;
-    const int64_t features = panels->shape[1],
-                  columns = bv_int_attribute(layer->node, "columns", 0);
+    const int64_t features = panels->shape[1];
     if ((ladder->reason = why_not_rotated(panels, features)))
         return BEVEL_OK;
     const double rows = layer->input ? layer->input->elements / (double)features : 1;
-    const double depth = (double)bv_rotated_depth(features), weights = depth * (double)columns;
-    const double cost = weights * WEIGHT_BYTE +
-                        rows * (weights * ROTATED_PRODUCT + depth * ROTATED_FEATURE + ROTATED_ROW);
-    ladder->float_cost = (double)(features * columns) * (4 * WEIGHT_BYTE + rows * FLOAT_PRODUCT);
-    const bool may_be_tied = layer->is_last && columns >= FEWEST_TIED_COLUMNS;
-    const bool is_calibrated = layer->channels && layer->channels->count == features;
-    if (!is_calibrated || (may_be_tied && !layer->reads_raw_input))
-        ladder->forms[ladder->count++] =
-            (bv_form){"rotated", ROTATED, cost, .is_safe = !layer->reads_raw_input};
-    if (is_calibrated)
-        ladder->forms[ladder->count++] =
-            (bv_form){"rotated and centred", CALIBRATED, cost * 1.01, .is_calibrated = true};
-    if (layer->reads_raw_input)
+    ladder->float_cost = (double)panels->count * (4 * WEIGHT_BYTE + rows * FLOAT_PRODUCT);
+    const int calibrated = layer->channels && layer->channels->count == features ? CALIBRATED : 0;
+    if (layer->is_last && scores_a_vocabulary(layer->node)) { /* it may be tied to a table */
+        add_form(layer, PRECISE, rows, ladder);
+    } else {
+        if (calibrated || !scores_a_vocabulary(layer->last_layer))
+            add_form(layer, calibrated, rows, ladder);
+        add_form(layer, calibrated | PRECISE, rows, ladder);
+    }
+    if (layer->reads_raw_input && !calibrated)
         ladder->reason = "its input's columns may have any scales";
     return BEVEL_OK;
 }
@@ -114,7 +129,8 @@ static bevel_status rewrite_linear(const bv_rewriter *r, const bv_float_layer *l
     float *weights;
     BV_TRY(unpack_weights(r->context, panels, columns, &weights));
     BV_TRY(new_rotated(r, columns, panels->shape[1], rotated, &matrix));
-    if (form->variant == CALIBRATED) {
+    matrix.is_precise = form->variant & PRECISE;
+    if (form->variant & CALIBRATED) {
         const bv_feature_moments moments = {layer->channels->mean, layer->channels->mean_square};
         BV_TRY(copy_bias(r, columns, &bias));
         BV_TRY(bv_rotate_weights(r->context, weights, &moments, (float *)bias->constant->data,
@@ -163,7 +179,7 @@ static bevel_status list_table_forms(bevel_context *context, const bv_float_laye
     const int64_t bytes = table->shape[0] * (bv_rotated_depth(table->shape[1]) + 4);
     ladder->float_cost = 4 * (double)table->count * WEIGHT_BYTE;
     ladder->forms[ladder->count++] =
-        (bv_form){"rotated", ROTATED, (double)bytes * WEIGHT_BYTE, .is_safe = true};
+        (bv_form){"precise", PRECISE, (double)bytes * WEIGHT_BYTE, .is_safe = true};
     return BEVEL_OK;
 }
 
@@ -173,6 +189,7 @@ static bevel_status rewrite_table(const bv_rewriter *r, const bv_float_layer *la
     bv_edge *rotated[3];
     bv_rotated_matrix matrix;
     BV_TRY(new_rotated(r, table->shape[0], table->shape[1], rotated, &matrix));
+    matrix.is_precise = true;
     BV_TRY(bv_rotate_weights(r->context, (const float *)table->data, NULL, NULL, &matrix));
     return bv_rewrite_node(r->context, r->network, node,
                            &(bv_node_spec){"Int8Gather", BV_INPUTS(rotated[0], node->inputs[1],

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "network/activation.h"
+#include "network/row_chain.h"
 
 enum {
     UNSIGNED = BV_U16 | BV_U32 | BV_U64,
@@ -11,6 +12,7 @@ enum {
     NUMBERS = WHOLE | BV_FLOATS,
     SINGLES = BV_F32 | BV_HALVES, /* 16-bit floats are widened around the operation */
     FEWEST_TRANSPOSED = 1 << 12,
+    FEWEST_CHAINED_COLUMNS = 128, /* a chain runs a program on one row at a time */
 };
 
 extern const bv_node_kind bv_elementwise_nodes[];
@@ -25,6 +27,62 @@ static bevel_status run_program(bevel_context *context, const void *plan, const 
         inputs[i] = operands[i].data;
     bv_run_elementwise(context, plan, inputs, operands[count].data, scratch);
     return BEVEL_OK;
+}
+
+typedef struct row_program {
+    bv_elementwise_plan row;
+    int64_t strides[BV_MOST_ROW_OPERANDS];
+} row_program;
+
+static void run_rows(bevel_context *context, const void *argument, char *const *operands,
+                     int64_t rows, void *scratch) {
+    const row_program *plan = argument;
+    const int count = plan->row.program.input_count;
+    const void *inputs[BV_MOST_PROGRAM_INPUTS];
+    for (int64_t r = 0; r < rows; r++) {
+        for (int i = 0; i < count; i++)
+            inputs[i] = operands[i] + r * plan->strides[i];
+        bv_run_elementwise(context, &plan->row, inputs, operands[count] + r * plan->strides[count],
+                           scratch);
+    }
+}
+
+/* False unless x is rows along its last axis, or the same in every row. */
+static bool find_row_stride(const bv_value *x, const int *order, int64_t *stride) {
+    bool is_shared = true;
+    for (int d = 0; d + 1 < x->view.ndim; d++)
+        is_shared &= x->view.shape[d] == 1 || x->view.strides[d] == 0;
+    *stride = 0;
+    return is_shared || bv_has_rows(x, order, 1, stride);
+}
+
+/* The last operand is the result. */
+static bevel_status offer_rows(bv_planner *p, const bv_elementwise_program *program,
+                               const bv_value *const *operands, const int *order) {
+    const int count = program->input_count, last = operands[count]->view.ndim - 1;
+    if (!bv_follows_layer(p) || last < 1 || order[last] != last)
+        return BEVEL_OK;
+    const int64_t width = operands[count]->view.shape[last];
+    bv_row_work work = {run_rows, .rows = operands[count]->view.count / width, .result = count};
+    bv_view row[BV_MOST_ROW_OPERANDS];
+    const bv_view *views[BV_MOST_ROW_OPERANDS];
+    if (width < FEWEST_CHAINED_COLUMNS || !bv_can_chain(p, work.rows))
+        return BEVEL_OK;
+    for (int i = 0; i <= count; i++) {
+        const bv_view *x = &operands[i]->view;
+        if (!find_row_stride(operands[i], order, &work.strides[i]))
+            return BEVEL_OK;
+        row[i] = (bv_view){.type = x->type, .ndim = 1, width, {width}, {x->strides[last]}};
+        views[i] = &row[i];
+    }
+    row_program plan;
+    bv_plan_elementwise(bv_context_of(p), program, views, (int[]){0}, &plan.row);
+    plan.row.schedule.workers = 1;
+    memcpy(plan.strides, work.strides, sizeof plan.strides);
+    work.plan = &plan;
+    work.plan_bytes = sizeof plan;
+    work.scratch = plan.row.worker_bytes;
+    return bv_offer_rows(p, &work);
 }
 
 static int64_t distinct_elements(const bv_view *x) {
@@ -89,8 +147,9 @@ static bevel_status apply_program(bv_planner *p, const bv_elementwise_program *p
     bv_elementwise_plan plan;
     bv_plan_elementwise(bv_context_of(p), program, views, order, &plan);
     operands[count] = out;
-    return bv_emit(p,
-                   &(bv_step_spec){run_program, BV_PLAN(plan), plan.scratch, count + 1, operands});
+    BV_TRY(
+        bv_emit(p, &(bv_step_spec){run_program, BV_PLAN(plan), plan.scratch, count + 1, operands}));
+    return offer_rows(p, program, operands, order);
 }
 
 bevel_status bv_apply_program(bv_planner *p, const bv_elementwise_program *program,

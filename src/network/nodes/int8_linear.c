@@ -3,6 +3,7 @@
 #include "network/int8/linear.h"
 #include "network/linear_rows.h"
 #include "network/packing.h"
+#include "network/row_chain.h"
 #include "quantized/layers/linear.h"
 
 enum {
@@ -20,6 +21,10 @@ enum {
 };
 
 /* ---- Weights ---- */
+
+static bv_int8_use use_of(const bv_pack_request *request) {
+    return request->is_brief ? BV_FOR_KEEPING : BV_FOR_STREAMING;
+}
 
 /* Its operands are the weights, the scales, the zero points and the bias. */
 static bevel_status pack(bevel_context *context, const bv_pack_request *request, void **packed) {
@@ -48,8 +53,7 @@ static bevel_status pack(bevel_context *context, const bv_pack_request *request,
     weights.qparams =
         (bv_channel_qparams){.axis = 0, .scales = column_scales, .zero_points = column_zero_points};
     BV_TRY(bv_read_signed_codes(context, codes, &weights.codes));
-    return bv_linear_make(context, &weights, 1,
-                          request->is_brief ? BV_FOR_KEEPING : BV_FOR_STREAMING, request->allocator,
+    return bv_linear_make(context, &weights, 1, use_of(request), request->allocator,
                           (bevel_linear **)packed);
 }
 
@@ -58,7 +62,7 @@ static bevel_status pack_rotated(bevel_context *context, const bv_pack_request *
                                  void **packed) {
     const bv_view *o = request->operands;
     return bv_rotated_linear_make(context, &o[0], &o[1], &o[2], o[3].type ? &o[3] : NULL,
-                                  request->allocator, (bevel_linear **)packed);
+                                  use_of(request), request->allocator, (bevel_linear **)packed);
 }
 
 /* Unless it is left out. */
@@ -125,6 +129,43 @@ static bevel_status run(bevel_context *context, const void *argument, const bv_v
     return BEVEL_OK;
 }
 
+static void run_rows(bevel_context *context, const void *argument, char *const *operands,
+                     int64_t rows, void *scratch) {
+    bv_qlinear layer = *(const bv_qlinear *)argument;
+    bv_qlinear_plan plan;
+    layer.rows = rows;
+    bv_plan_fused_qlinear(context, &layer, &plan);
+    bv_run_fused_qlinear(context, &plan,
+                         (bv_qlinear_operands){operands[0], operands[1], operands[2]}, scratch);
+}
+
+static bevel_status emit(bv_planner *p, bv_qlinear layer, const bv_linear_rows *r,
+                         const bv_value *in) {
+    bv_qlinear_plan plan;
+    layer.rows = r->rows;
+    layer.x_stride = r->x_stride;
+    layer.residual_stride = r->residual_stride;
+    bv_plan_fused_qlinear(bv_context_of(p), &layer, &plan);
+    BV_TRY(bv_emit(p, &(bv_step_spec){run, BV_PLAN(plan), .scratch = plan.scratch,
+                                      BV_OPERANDS(&r->x, &r->residual, &r->y, &in[X_SCALE],
+                                                  &in[X_ZERO_POINT])}));
+    if (layer.options.x.type != BV_F32 || layer.options.out.type != BV_F32 ||
+        !bv_can_chain(p, r->rows))
+        return BEVEL_OK;
+    const int64_t size = sizeof(float);
+    layer.rows = BV_MOST_CHAINED_ROWS;
+    layer.is_one_block = true;
+    bv_plan_fused_qlinear(bv_context_of(p), &layer, &plan);
+    return bv_offer_rows(p, &(bv_row_work){run_rows,
+                                           BV_PLAN(layer),
+                                           r->rows,
+                                           plan.scratch,
+                                           {r->x_stride * size, r->residual_stride * size,
+                                            layer.linear->out_features * size},
+                                           .result = 2,
+                                           .is_layer = true});
+}
+
 /* Only a clamp can come between the sums and codes that the epilogue makes. */
 static bevel_status choose_result(bv_planner *p, const bv_value *in, bv_qlinear *layer) {
     const bv_activation activation = layer->activation;
@@ -168,16 +209,9 @@ static bevel_status plan_int8_linear(bv_planner *p, const bv_node *node, const b
     BV_TRY(choose_result(p, in, &layer));
 
     bv_linear_rows r;
-    bv_qlinear_plan plan;
     BV_TRY(bv_lay_out_linear(p, node, &in[X], &in[BIAS], &in[RESIDUAL], layer.options.out.type,
                              layer.linear->out_features, &r, out));
-    layer.rows = r.rows;
-    layer.x_stride = r.x_stride;
-    layer.residual_stride = r.residual_stride;
-    bv_plan_fused_qlinear(bv_context_of(p), &layer, &plan);
-    BV_TRY(bv_emit(
-        p, &(bv_step_spec){run, BV_PLAN(plan), .scratch = plan.scratch,
-                           BV_OPERANDS(&r.x, &r.residual, &r.y, &in[X_SCALE], &in[X_ZERO_POINT])}));
+    BV_TRY(emit(p, layer, &r, in));
     BV_TRY(bv_add_broadcast_residual(p, &r, &in[RESIDUAL], out));
     if (!bv_is_given(&in[OUT_SCALE]) || layer.options.out.type != BV_F32)
         return BEVEL_OK;

@@ -12,6 +12,7 @@
 #include "network/activation.h"
 #include "network/nodes/elementwise.h"
 #include "network/nodes/reduce.h"
+#include "network/row_chain.h"
 
 enum { RESULT = BV_MOST_PROGRAM_INPUTS }; /* the source that is a program's first result */
 
@@ -80,6 +81,25 @@ static bevel_status run_lines(bevel_context *context, const void *plan, const bv
     return BEVEL_OK;
 }
 
+static void run_rows(bevel_context *context, const void *plan, char *const *operands, int64_t rows,
+                     void *scratch) {
+    line_step s = *(const line_step *)plan;
+    s.lines = bv_plan_some_rows(&s.lines, rows);
+    bv_run_line_norm(context, &s.lines,
+                     &(bv_line_norm){s.is_centered, s.epsilon, (float *)operands[0],
+                                     (float *)operands[1], (float *)operands[2],
+                                     (float *)operands[3]});
+}
+
+static bevel_status offer_rows(bv_planner *p, const line_step *s) {
+    const bv_split_shape shape = s->lines.shape;
+    const int64_t row_bytes = shape.count * (int64_t)sizeof(float);
+    if (shape.inner != 1 || !bv_can_chain(p, shape.outer))
+        return BEVEL_OK;
+    return bv_offer_rows(p, &(bv_row_work){run_rows, BV_PLAN(*s), shape.outer,
+                                           .strides = {row_bytes, 0, 0, row_bytes}, .result = 3});
+}
+
 /* The outputs after the first are the mean and the inverse of the standard deviation. */
 static bevel_status normalize_lines(bv_planner *p, const bv_node *node, unsigned axes,
                                     bool is_centered, const bv_value *in, bv_value *out) {
@@ -101,6 +121,8 @@ static bevel_status normalize_lines(bv_planner *p, const bv_node *node, unsigned
         BV_TRY(bv_emit(p, &(bv_step_spec){run_lines, BV_PLAN(s),
                                           BV_OPERANDS(&lined.value, &scales, &biases, out,
                                                       &moments[0], &moments[1])}));
+    if (x->count > 0 && node->output_count == 1)
+        BV_TRY(offer_rows(p, &s));
     if (node->output_count > 1)
         out[1] = moments[0];
     if (node->output_count > 2) {

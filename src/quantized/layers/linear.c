@@ -86,6 +86,7 @@ void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer
     bv_set_qlinear_qparams(plan, layer->options.x.qparams);
     bv_gemm gemm = bv_qgemm_as_gemm(&plan->qgemm, &linear->weights, layer->rows);
     gemm.a.row_stride = layer->x_stride;
+    gemm.is_one_block = layer->is_one_block;
     if (plan->qgemm.dynamic) {
         gemm.a.source = quantize_rows;
         gemm.workspace_bytes = linear->in_features + BV_CACHE_LINE;

@@ -59,7 +59,7 @@ bevel_status bv_linear_create(bevel_context *context, const bevel_tensor *weight
 /* `bias` is NULL, or floats with one for each row of the codes. It checks the others. */
 bevel_status bv_rotated_linear_make(bevel_context *context, const bv_view *codes,
                                     const bv_view *scales, const bv_view *terms,
-                                    const bv_view *bias, bevel_allocator allocator,
+                                    const bv_view *bias, bv_int8_use use, bevel_allocator allocator,
                                     bevel_linear **linear);
 
 /* Writes the outputs of bevel_linear_unpack but the weight. */
@@ -77,6 +77,7 @@ typedef struct bv_qlinear {
     bv_qgemm_options options;
     bv_activation activation;
     int64_t x_stride, residual_stride; /* in elements */
+    bool is_one_block;                 /* see bv_gemm */
 } bv_qlinear;
 
 typedef struct bv_qlinear_plan {

@@ -73,7 +73,7 @@ void bv_rotate_gemm(const bevel_linear *linear, bv_gemm *gemm) {
 
 bevel_status bv_rotated_linear_make(bevel_context *context, const bv_view *codes,
                                     const bv_view *scales, const bv_view *terms,
-                                    const bv_view *bias, bevel_allocator allocator,
+                                    const bv_view *bias, bv_int8_use use, bevel_allocator allocator,
                                     bevel_linear **linear) {
     bv_qweights weights = {.type = BV_I8};
     int32_t *zero_points;
@@ -89,7 +89,9 @@ bevel_status bv_rotated_linear_make(bevel_context *context, const bv_view *codes
     for (int64_t n = 0; n < weights.columns; n++)
         zero_points[n] = 128;
     weights.qparams.zero_points = zero_points;
-    return bv_linear_make(context, &weights, 1, BV_FOR_BOUNDED_ROWS, allocator, linear);
+    const bool is_bounded = bv_are_weights_bounded(weights.codes, codes->count);
+    return bv_linear_make(context, &weights, 1, is_bounded ? BV_FOR_BOUNDED_ROWS : use, allocator,
+                          linear);
 }
 
 bevel_status bevel_linear_create_rotated(bevel_context *context, const bevel_rotated *weight,
@@ -105,5 +107,6 @@ bevel_status bevel_linear_create_rotated(bevel_context *context, const bevel_rot
         BV_TRY(bv_expect_shape(context, &bias_view, 1, views[0].shape, "[out_features]"));
     }
     return bv_rotated_linear_make(context, &views[0], &views[1], &views[2],
-                                  bias ? &bias_view : NULL, context->allocator, linear);
+                                  bias ? &bias_view : NULL, BV_FOR_FEW_ROWS, context->allocator,
+                                  linear);
 }
