@@ -59,6 +59,7 @@ class Case:
 @functools.cache
 def _set_up(side: str, threads: int) -> None:
     (torchrec_models.import_torchrec if side == PEERS[0] else machine.limit_torch)(threads)
+    torch.set_grad_enabled(True)
     if side == "Bevel":
         import bevel.torch
 
