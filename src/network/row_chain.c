@@ -5,11 +5,16 @@
 
 enum {
     MOST_STEPS = 16,
-    ROW_UNIT = 6, /* a multiple of the microkernels' tiles */
+    TILE_ROWS = 6, /* a multiple of the microkernels' */
     /* Long enough to repay reading the weights once more, and short enough to share out evenly. */
     USUAL_ROWS = 48,
     TASKS_PER_WORKER = 8,
 };
+
+/* Blocks are whole tiles, unless they are too short to be even that way. */
+static int64_t unit_of(int64_t rows, int threads) {
+    return rows < (int64_t)threads * 2 * USUAL_ROWS ? 1 : TILE_ROWS;
+}
 
 /* ---- Forming ---- */
 
@@ -62,13 +67,14 @@ void bv_form_chain(bv_step *first, int64_t index, int64_t next_node, int threads
     }
     if (steps < 2 || !has_layer)
         return;
-    const int64_t units = bv_ceil_div(first->by_rows->rows, ROW_UNIT);
-    const int64_t most = bv_clamp(units / threads / TASKS_PER_WORKER, USUAL_ROWS / ROW_UNIT,
-                                  BV_MOST_CHAINED_ROWS / ROW_UNIT);
+    const int64_t unit = unit_of(first->by_rows->rows, threads);
+    const int64_t units = bv_ceil_div(first->by_rows->rows, unit);
+    const int64_t most = bv_clamp(units / threads / TASKS_PER_WORKER, USUAL_ROWS / unit,
+                                  BV_MOST_CHAINED_ROWS / unit);
     bv_row_chain *chain = &first->chain;
     *chain = (bv_row_chain){steps, threads, bv_round_up(bv_ceil_div(units, most), threads)};
     bv_reserve(&chain->worker_bytes, scratch, 1);
-    localize(first, index + steps - 1, next_node, bv_ceil_div(units, chain->blocks) * ROW_UNIT);
+    localize(first, index + steps - 1, next_node, bv_ceil_div(units, chain->blocks) * unit);
     first->scratch.bytes = bv_min(bv_product(threads, chain->worker_bytes), BV_MAX_BYTES);
 }
 
@@ -83,9 +89,9 @@ typedef struct chain_job {
 
 static int64_t first_row(const bv_step *first, int64_t block) {
     const int64_t rows = first->by_rows->rows;
-    const int64_t unit =
-        (int64_t)((__int128)bv_ceil_div(rows, ROW_UNIT) * block / first->chain.blocks);
-    return bv_min(unit * ROW_UNIT, rows);
+    const int64_t unit = unit_of(rows, first->chain.workers);
+    const __int128 units = bv_ceil_div(rows, unit);
+    return bv_min((int64_t)(units * block / first->chain.blocks) * unit, rows);
 }
 
 static void run_block(void *argument, int64_t block, int worker) {

@@ -9,9 +9,8 @@
 #include "network/value.h"
 
 enum {
-    /* For each thread. With fewer, workers do better to share out a layer's weights. */
-    BV_FEWEST_CHAINED_ROWS = 30,
-    BV_MOST_CHAINED_ROWS = 96, /* of a block */
+    BV_FEWEST_CHAINED_ROWS = 8, /* for each thread */
+    BV_MOST_CHAINED_ROWS = 96,  /* of a block */
     BV_MOST_ROW_OPERANDS = 9,
 };
 

@@ -139,6 +139,14 @@ static void run_rows(bevel_context *context, const void *argument, char *const *
                          (bv_qlinear_operands){operands[0], operands[1], operands[2]}, scratch);
 }
 
+/* In a chain each worker reads all the weights, where otherwise they share them out. The faster the
+ * kernel and the less likely they are to be in L3, the more rows it takes to hide that. */
+static bool repays_chain(const bevel_context *context, const bevel_linear *linear, int64_t rows) {
+    const bool is_small = linear->out_features * linear->in_features <= 1 << 20;
+    const int64_t fewest = linear->weights.gemm->is_vnni ? 4 : is_small ? 1 : 2;
+    return rows >= fewest * BV_FEWEST_CHAINED_ROWS * context->threads;
+}
+
 static bevel_status emit(bv_planner *p, bv_qlinear layer, const bv_linear_rows *r,
                          const bv_value *in) {
     bv_qlinear_plan plan;
@@ -150,7 +158,7 @@ static bevel_status emit(bv_planner *p, bv_qlinear layer, const bv_linear_rows *
                                       BV_OPERANDS(&r->x, &r->residual, &r->y, &in[X_SCALE],
                                                   &in[X_ZERO_POINT])}));
     if (layer.options.x.type != BV_F32 || layer.options.out.type != BV_F32 ||
-        !bv_can_chain(p, r->rows))
+        !bv_can_chain(p, r->rows) || !repays_chain(bv_context_of(p), layer.linear, r->rows))
         return BEVEL_OK;
     const int64_t size = sizeof(float);
     layer.rows = BV_MOST_CHAINED_ROWS;

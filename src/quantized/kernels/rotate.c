@@ -1,21 +1,12 @@
 /* The scalar tier compiles this with one lane. */
 #include "quantized/kernels/rotate.h"
 
-#include "simd/math.h"
+#include "simd/lanes.h"
 #ifdef BV_HAS_VECTORS
 #include "simd/codes.h"
 #endif
 
 enum { GROUP = BV_BOUNDED_GROUP, VECTORS = GROUP / V_LANES, HALF = VECTORS / 2 };
-
-/* Lane i gets lane i ^ stride. */
-BV_INLINE vf32 swap_lanes(vf32 x, int stride) {
-    vf32 swapped = x;
-    BV_UNROLL
-    for (int lane = 0; lane < V_LANES; lane++)
-        swapped[lane] = x[lane ^ stride];
-    return swapped;
-}
 
 /* The stages of 2 between `count` vectors. */
 BV_INLINE void butterflies(vf32 *v, int count) {
@@ -39,7 +30,7 @@ BV_INLINE void mix_group(vf32 v[VECTORS], float *z) {
         BV_UNROLL
         for (int lane = 0; lane < V_LANES; lane++)
             signs[lane] = lane & stride ? -1 : 1;
-        V_EACH(i, VECTORS) v[i] = vf32_fma(v[i], signs, swap_lanes(v[i], stride));
+        V_EACH(i, VECTORS) v[i] = vf32_fma(v[i], signs, vf32_swap_lanes(v[i], stride));
     }
     butterflies(v, VECTORS);
     V_EACH(i, VECTORS) vf32_store(z + i * V_LANES, v[i]);
@@ -84,7 +75,7 @@ static void mix_groups(float *z, int64_t depth) {
 BV_INLINE void add_partners(vf32 v[HALF], int stride) {
     vf32 sums[HALF];
     V_EACH(i, HALF)
-    sums[i] = v[i] + (stride < V_LANES ? swap_lanes(v[i], stride) : v[i ^ stride / V_LANES]);
+    sums[i] = v[i] + (stride < V_LANES ? vf32_swap_lanes(v[i], stride) : v[i ^ stride / V_LANES]);
     V_EACH(i, HALF) v[i] = sums[i];
 }
 
@@ -100,7 +91,7 @@ BV_INLINE vf32 larger_magnitude(vf32 a, vf32 b) {
 BV_INLINE float largest_lane(vf32 x) {
     BV_UNROLL
     for (int stride = V_LANES / 2; stride > 0; stride /= 2)
-        x = larger_magnitude(x, swap_lanes(x, stride));
+        x = larger_magnitude(x, vf32_swap_lanes(x, stride));
     return x[0];
 }
 
@@ -148,6 +139,8 @@ static bv_rotated_extent rotate(const bv_rotation *rotation, const float *x, flo
     const int64_t depth = bv_rotated_depth(r.features);
     vf32 offsets[VECTORS] = {0};
     int64_t k = 0;
+    for (; !r.means && k + GROUP <= r.features; k += GROUP) /* the usual loop, without the test */
+        enter_group(r, x, k, GROUP, z, offsets);
     for (; k + GROUP <= r.features; k += GROUP)
         enter_group(r, x, k, GROUP, z, offsets);
     if (k < r.features)
