@@ -33,9 +33,10 @@ bool bv_was_float(const bv_observations *seen, const bv_edge *edge);
 
 /* ---- ranges.c ---- */
 
-/* `importance` has each channel's squared weights in the next layers, or is NULL. */
-void bv_widen_ranges(const bv_channel_statistics *channels, int64_t rows, const double *importance,
-                     float *low, float *high);
+/* The statistics cover `rows` values of each channel, from so many `runs`. `importance` has each
+ * channel's squared weights in the next layers, or is NULL. */
+void bv_widen_ranges(const bv_channel_statistics *channels, int64_t rows, int64_t runs,
+                     const double *importance, float *low, float *high);
 
 /* ---- calibration.c ---- */
 

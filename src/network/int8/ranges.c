@@ -49,8 +49,8 @@ static double widest_end(const float *ends, int64_t count, double headroom) {
     return sharers > 1 ? widest : headroom * widest;
 }
 
-void bv_widen_ranges(const bv_channel_statistics *channels, int64_t rows, const double *importance,
-                     float *low, float *high) {
+void bv_widen_ranges(const bv_channel_statistics *channels, int64_t rows, int64_t runs,
+                     const double *importance, float *low, float *high) {
     /* The fewer values a channel has shown, the further the next may go. */
     const double headroom = fmin(1 + 8 / sqrt((double)rows), 2);
     const filling f = {channels,
@@ -62,7 +62,9 @@ void bv_widen_ranges(const bv_channel_statistics *channels, int64_t rows, const 
     for (int64_t c = 0; c < channels->count; c++) {
         most = fmax(most, sqrt(importance_of(&f, c)) * fmax(f.widest[0], f.widest[1]));
     }
-    const double budget = 2.25 * noise_at(&f, 0);
+    /* Small maps come late, where channels stand for whole objects and noise does less harm. */
+    const double growth = fmin(1.05 + 12 * sqrt((double)runs / (double)rows), 3);
+    const double budget = growth * growth * noise_at(&f, 0);
     for (int step = 0; step < 24; step++) {
         const double level = (least + most) / 2;
         *(noise_at(&f, level) > budget ? &most : &least) = level;

@@ -26,6 +26,13 @@ static const double further_probes = 0.75;
 static const double optimism = 0.5;
 /* A choice that uses this share of the squared max_error is not worth refining. */
 static const double close_enough = 0.88;
+/* Inputs unlike the samples have larger errors, so accuracy that is nearly free is bought even
+ * within max_error: all of the allowance is worth this share of the time. */
+static const double insurance = 0.05;
+/* With no more than this share of the squared max_error, the fastest forms need no insurance. */
+static const double plainly_within = 0.5;
+/* A share of the time that is not worth another verification. */
+static const double least_saving = 0.004;
 /* No form counts as exact, or a fault that the probes missed could never be mended. */
 static const double least_error = 1e-14;
 
@@ -33,7 +40,8 @@ typedef struct form_search {
     bv_conversion *conversion;
     bv_trials *trials;
     int64_t probes_left;
-    double limit;
+    double limit;       /* the square of max_error */
+    double least_price; /* of error, in nanoseconds */
     struct outcome {
         int *forms;
         float *errors;
@@ -95,7 +103,8 @@ static bool spend_slack(const form_search *s, double slack) {
     for (bv_convertible_layer *l = c->layers; l < c->layers + c->layer_count; l++)
         for (int form = 0; form < l->ladder.count; form++) {
             const double saving = cost_of(l, l->form) - cost_of(l, form);
-            if (saving > best_saving && error_of(s, l, form) - error_of(s, l, l->form) <= slack) {
+            const double harm = error_of(s, l, form) - error_of(s, l, l->form);
+            if (saving > best_saving && harm <= slack && saving > s->least_price * harm) {
                 best = l;
                 best_saving = saving;
                 best_form = form;
@@ -108,7 +117,7 @@ static bool spend_slack(const form_search *s, double slack) {
 
 /* Lagrangian relaxation: the least price of error at which the choice fits. */
 static void choose_within(const form_search *s, double allowance) {
-    double low = 1e-9, high = 1e36;
+    double low = fmax(s->least_price, 1e-9), high = 1e36;
     for (int step = 0; step < 32; step++) {
         const double price = sqrt(low * high);
         choose_at_price(s, price);
@@ -227,28 +236,29 @@ static void keep_as_best(form_search *s) {
     s->best.cost = total_cost(c);
 }
 
-/* `bound` is that of the fastest forms, which failed. */
+/* `bound` is that of the fastest forms. */
 static bevel_status refine(form_search *s, double bound) {
     bv_conversion *c = s->conversion;
     const double aim = s->limit * (1 + close_enough) / 2;
-    double allowance = total_error(s) * aim / bound, failed_cost = total_cost(c), caution = 1;
+    double allowance = total_error(s) * aim / bound, verified_cost = total_cost(c), caution = 1;
     bool has_passed = false;
+    s->least_price = insurance * verified_cost / (allowance + least_error);
     for (int round = 0; round < (has_passed ? USUAL_ROUNDS : MOST_ROUNDS); round++) {
         BV_TRY(choose_and_probe(s, allowance));
         const double cost = total_cost(c), error = total_error(s);
-        if (cost >= s->best.cost && has_passed)
+        if (has_passed && cost > s->best.cost * (1 - least_saving))
             break;
-        if (cost != failed_cost) /* or else it is the same choice */
+        if (cost != verified_cost) /* or else it is the same choice */
             BV_TRY(bv_verify(s->trials, &bound));
+        verified_cost = cost;
         BV_TRY(bv_report_progress(c, 0.97 - 0.12 / (round + 1)));
-        if (bound <= s->limit && cost != failed_cost) {
+        if (bound <= s->limit) {
             keep_as_best(s);
             has_passed = true;
             if (bound >= close_enough * s->limit)
                 break;
             allowance = fmax(error, allowance / 2) * fmin(aim / bound, 4);
         } else {
-            failed_cost = cost;
             allowance = error * fmin(aim / bound, 0.95) * caution;
             caution *= has_passed ? 1 : 0.85; /* in case what fails is not what the probes saw */
         }
@@ -265,7 +275,7 @@ bevel_status bv_search_forms(bv_conversion *c) {
     BV_TRY(bv_report_progress(c, 0.15));
     BV_TRY(bv_verify(s.trials, &bound));
     BV_TRY(bv_report_progress(c, 0.2));
-    if (bound <= s.limit) { /* then local errors serve only the report */
+    if (bound <= plainly_within * s.limit) { /* then local errors serve only the report */
         BV_TRY(bv_choose_probe_pieces(s.trials, 2, &(int64_t){0}));
         return bv_measure_local_errors(s.trials, 0);
     }
@@ -275,6 +285,8 @@ bevel_status bv_search_forms(bv_conversion *c) {
     for (int64_t i = 0; i < c->layer_count; i++) /* float needs no trial */
         s.best.forms[i] = c->layers[i].ladder.count;
     memset(s.best.errors, 0, outputs * sizeof(float));
+    if (bound <= s.limit)
+        keep_as_best(&s);
     if (s.limit > 0) {
         BV_TRY(measure_layers(&s));
         BV_TRY(refine(&s, bound));

@@ -278,7 +278,7 @@ static bevel_status settle_channels(bevel_context *context, channel_tally *t) {
         t->mean[i] = (float)(t->sums[i] / (double)t->rows);
         t->mean_square[i] = (float)fmin(t->squares[i] / (double)t->rows, 0x1p127);
     }
-    bv_widen_ranges(&t->statistics, t->rows, importance, t->safe_low, t->safe_high);
+    bv_widen_ranges(&t->statistics, t->rows, t->seen->runs, importance, t->safe_low, t->safe_high);
     return BEVEL_OK;
 }
 
