@@ -190,6 +190,39 @@ def test_torchs_transformer_has_no_float_product_left():
     assert {row.reason for row in skipped.summary().float_layers} == {"skipped"}
 
 
+def layer_class(forward, **more):
+    return type("Layer", (nn.Linear,), {"forward": forward, **more})
+
+
+LINEAR_FORWARDS = [
+    lambda self, x: x @ self.weight.T + self.bias,
+    lambda self, x: x @ self.weight + self.bias,
+    lambda self, x: nn.functional.linear(x, self.weight.to(x.dtype), self.bias),
+]
+OTHER_FORWARDS = [
+    lambda self, x: x @ self.weight.T,
+    lambda self, x: x @ self.weight.T + self.bias + x,
+    lambda self, x: nn.Linear.forward(self, x.clamp(max=1000)),
+    lambda self, x: nn.Linear.forward(self, nn.functional.dropout(x, 1e-9, self.training)),
+    lambda self, x: nn.Linear.forward(self, x) if x.sum() > 0 else x,
+    lambda self, x, scale=1: nn.Linear.forward(self, x),
+]
+
+
+@pytest.mark.parametrize("forward", LINEAR_FORWARDS + OTHER_FORWARDS)
+def test_a_module_converts_if_it_only_computes_a_linear_layer(forward):
+    model = nn.Sequential(layer_class(forward)(32, 32), nn.Linear(32, 32)).eval()
+    converted, x = quantize_dynamic(model), torch.randn(5, 32)
+    assert (type(converted[0]) is bevel.torch.Linear) == (forward in LINEAR_FORWARDS)
+    assert error(converted(x), model(x)) < 0.03
+    assert error(converted[0].weight, model[0].weight) < 0.02
+
+
+def test_a_layer_with_methods_of_its_own_stays():
+    model = nn.Sequential(layer_class(nn.Linear.forward, merge=print)(8, 8), nn.Linear(8, 8))
+    assert quantize_dynamic(model).summary()[0].reason == "a subclass"
+
+
 class Subclass(nn.Linear):
     def forward(self, x):
         return -super().forward(x)

@@ -14,10 +14,13 @@ from torch.nn.utils import parametrize
 from bevel.torch._attention import MultiheadAttention
 from bevel.torch._conversion import computes_weight, deep_copy, skipped_modules, weight_and_bias
 from bevel.torch._linear import FORMAT_VERSION, Int8Weights, Linear, TiedEmbedding
+from bevel.torch._linear_probe import linear_layout
 from bevel.torch._static import LayerSummary, Summary
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 Names = dict[nn.Module, str]
+Groups = list[list[nn.Module]]
+Layouts = dict[nn.Module, bool]  # whether each linear layer's weight is transposed
 
 _LINEAR_TYPES = nn.Linear, NonDynamicallyQuantizableLinear
 _KNOWN_TYPES = *_LINEAR_TYPES, nn.Embedding, nn.MultiheadAttention
@@ -29,47 +32,44 @@ def _type_of(module: nn.Module) -> type:
     return parametrize.type_before_parametrizations(module)
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is transposed."""
-    kind = _type_of(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+def _find_linears(names: Names, skipped: set[int]) -> Layouts:
+    layouts = {
+        module: False if _type_of(module) in _LINEAR_TYPES else linear_layout(module)
+        for module in names
+        if id(module) not in skipped
+    }
+    return {module: layout for module, layout in layouts.items() if layout is not None}
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return _type_of(module) in _LINEAR_TYPES or _is_conv1d(module)
-
-
-def _obstacle(module: nn.Module) -> str:
+def _obstacle(module: nn.Module, is_linear: bool) -> str:
     """Why it may not compute what a known module does, or nothing."""
-    if _type_of(module) not in _KNOWN_TYPES and not _is_conv1d(module):
+    if not is_linear and _type_of(module) not in _KNOWN_TYPES:
         return "a subclass" if isinstance(module, _KNOWN_TYPES) else "no dynamic form"
     if "forward" in vars(module):
         return "its forward is patched"
     hooks = module._forward_pre_hooks.values()
-    is_linear = _is_linear(module)
-    if any(
-        key.endswith("weight") and torch.is_tensor(x) for key, x in vars(module).items()
-    ) and not (is_linear and hooks and all(map(computes_weight, hooks))):
+    is_hooked = any(k.endswith("weight") and torch.is_tensor(x) for k, x in vars(module).items())
+    if is_hooked and not (is_linear and hooks and all(map(computes_weight, hooks))):
         return "a hook sets its weight"
     return "it has max_norm" if getattr(module, "max_norm", None) is not None else ""
 
 
-def _weight_key(module: nn.Module) -> object:
+def _weight_key(module: nn.Module, is_transposed: bool) -> object:
     """The same for modules whose weights are tied."""
     weight = module._parameters.get("weight")
-    return module if weight is None else (id(weight), _is_conv1d(module))
+    return module if weight is None else (id(weight), is_transposed)
 
 
-def _choose(names: Names, skipped: set[int]) -> tuple[list[list[nn.Module]], dict[nn.Module, str]]:
+def _choose(names: Names, skipped: set[int], linears: Layouts) -> tuple[Groups, Names]:
     """The modules to convert, grouped by their weights, and why each of the others is not."""
-    reasons = {m: "skipped" if id(m) in skipped else _obstacle(m) for m in names}
+    reasons = {m: "skipped" if id(m) in skipped else _obstacle(m, m in linears) for m in names}
     for module in names:
         if isinstance(module, nn.MultiheadAttention) and reasons[module]:
             reasons[module.out_proj] = reasons[module]  # torch would only read its weight
     tied = defaultdict(list)
     for module in names:
         if not reasons[module]:
-            tied[_weight_key(module)].append(module)
+            tied[_weight_key(module, linears.get(module, False))].append(module)
     groups = [g for g in tied.values() if not all(isinstance(m, nn.Embedding) for m in g)]
 
     # A weight that a float module needs too is held twice, which the others must pay for.
@@ -99,7 +99,7 @@ def _blaming(name: str) -> Iterator[None]:
         raise type(error)(f"cannot quantize the weight of {name!r}: {error}") from error
 
 
-def _convert(group: list[nn.Module]) -> list[nn.Module]:
+def _convert(group: list[nn.Module], linears: Layouts) -> list[nn.Module]:
     """The first holds the weights."""
     if isinstance(group[0], nn.MultiheadAttention):
         return [MultiheadAttention._of(group[0])]
@@ -107,8 +107,8 @@ def _convert(group: list[nn.Module]) -> list[nn.Module]:
     for module in group:
         (weight, bias), holder = weight_and_bias(module), made[0] if made else None
         made.append(
-            Linear._of(weight, bias, holder, _is_conv1d(module))
-            if _is_linear(module)
+            Linear._of(weight, bias, holder, linears[module])
+            if module in linears
             else TiedEmbedding._of(weight, holder)
         )
     layers = [layer for layer in made if isinstance(layer, Linear)]
@@ -147,9 +147,7 @@ def _keep_saved_floats(model: nn.Module, state: dict[str, Any], prefix: str, *_:
 # ---- The summary ----
 
 
-def _summarize(
-    names: Names, reasons: dict[nn.Module, str], groups: list[list[nn.Module]]
-) -> list[LayerSummary]:
+def _summarize(names: Names, reasons: Names, groups: Groups) -> list[LayerSummary]:
     rows = []
     holders = {module: names[group[0]] for group in groups for module in group[1:]}
     for module, name in names.items():
@@ -181,7 +179,9 @@ def quantize_dynamic(model: AnyModule, *, skip: Collection[str] = ()) -> AnyModu
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
     names = {module: name for name, module in model.named_modules()}
-    groups, reasons = _choose(names, skipped_modules(model, skip))
+    skipped = skipped_modules(model, skip)
+    linears = _find_linears(names, skipped)
+    groups, reasons = _choose(names, skipped, linears)
     done = [module for module in names if isinstance(module, Int8Weights)]
     rows = _summarize(names, {m: x for m, x in reasons.items() if m not in done}, groups)
     if not groups and not done:
@@ -191,7 +191,7 @@ def quantize_dynamic(model: AnyModule, *, skip: Collection[str] = ()) -> AnyModu
     memo: dict[int, Any] = {}
     for group in groups:
         with _blaming(names[group[0]]):
-            memo.update(zip(map(id, group), _convert(group), strict=True))
+            memo.update(zip(map(id, group), _convert(group, linears), strict=True))
     result = deep_copy(model, memo)
     for group in groups:
         for module in group:
