@@ -344,3 +344,11 @@ def test_sizes_of_one(inputs, outputs):
     torch.testing.assert_close(
         quantize_dynamic(model).share_memory()(x), model(x), atol=0.02, rtol=0
     )
+
+
+def test_a_network_sees_what_was_written_to_a_weight():
+    model = quantize_dynamic(make_model())
+    model[0].weight.add_(1)
+    net = bevel.torch.to_network(model, (X,))
+    [y] = net.run({net.inputs[0].name: X}).values()
+    assert torch.equal(y, model(X))

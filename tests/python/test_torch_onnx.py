@@ -125,9 +125,11 @@ def test_layers_of_an_older_format(export):
 
 
 class Tied(nn.Module):
+    """With so many outputs it gets the finer codes, which could saturate 16-bit sums."""
+
     def __init__(self):
         super().__init__()
-        self.table, self.head = nn.Embedding(3000, 40), nn.Linear(40, 3000, bias=False)
+        self.table, self.head = nn.Embedding(4100, 40), nn.Linear(40, 4100, bias=False)
         self.attention = nn.MultiheadAttention(40, 2, batch_first=True)
         self.table.weight = self.head.weight
 
@@ -137,13 +139,13 @@ class Tied(nn.Module):
 
 
 def test_tied_weights_are_written_once(export, tmp_path):
-    ids = torch.randint(3000, (3, 10)).float()
+    ids = torch.randint(4100, (3, 10)).float()
     net, *results, expected = export(bevel.torch.quantize_dynamic(Tied()), [ids])
     assert kinds(net).count("Int8Linear") == 5
     tensors = onnx.load(tmp_path / "model.onnx").graph.initializer
-    assert sum(len(tensor.raw_data) for tensor in tensors) < 1.5 * 3000 * 64
+    assert sum(len(tensor.raw_data) for tensor in tensors) < 1.5 * 4100 * 64
     for got in results:
-        np.testing.assert_allclose(got, expected, atol=0.005)
+        assert_same_steps(got, expected)
 
 
 def test_a_file_that_only_looks_rotated_keeps_its_meaning(tmp_path):

@@ -31,7 +31,7 @@ class MultiheadAttention(nn.Module):
     add_zero_attn: bool
 
     @classmethod
-    def _of(cls, source: nn.MultiheadAttention) -> Self:
+    def _of(cls, source: nn.MultiheadAttention, is_precise: bool) -> Self:
         """The caller gives it ``out_proj`` and the settings."""
         attention = cls()
         with evaluating(source):
@@ -40,7 +40,8 @@ class MultiheadAttention(nn.Module):
                 weights = list(source.in_proj_weight.chunk(3))
             biases = [None] * 3 if source.in_proj_bias is None else source.in_proj_bias.chunk(3)
         for name, weight, bias in zip(_PROJECTIONS, weights, biases, strict=True):
-            attention.add_module(name, Linear._of(weight.detach(), bias).train(source.training))
+            layer = Linear._of(weight.detach(), bias, is_precise)
+            attention.add_module(name, layer.train(source.training))
         for name in "bias_k", "bias_v":
             extra = getattr(source, name)
             attention.register_buffer(name, None if extra is None else extra.detach().clone())

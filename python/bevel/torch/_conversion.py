@@ -20,6 +20,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from bevel._tensors import recorder
+from bevel.torch._int8_operators import settle_among
 
 Thing = TypeVar("Thing")
 
@@ -44,6 +45,7 @@ def deep_copy(thing: Thing, memo: dict[int, Any]) -> Thing:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each module has its attributes back, even after a Ctrl-C."""
+    settle_among(model.buffers())
     modules = list(model.modules())
     tables = [t for m in modules for t in (vars(m), m._parameters, m._buffers, m._modules)]
     saved: list[tuple[Any, dict[str, Any]]] = [(table, dict(table)) for table in tables]

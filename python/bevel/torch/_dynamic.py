@@ -22,6 +22,7 @@ Names = dict[nn.Module, str]
 Groups = list[list[nn.Module]]
 Layouts = dict[nn.Module, bool]  # whether each linear layer's weight is transposed
 
+_SMALLEST_VOCABULARY = 4096
 _LINEAR_TYPES = nn.Linear, NonDynamicallyQuantizableLinear
 _KNOWN_TYPES = *_LINEAR_TYPES, nn.Embedding, nn.MultiheadAttention
 
@@ -99,17 +100,25 @@ def _blaming(name: str) -> Iterator[None]:
         raise type(error)(f"cannot quantize the weight of {name!r}: {error}") from error
 
 
-def _convert(group: list[nn.Module], linears: Layouts) -> list[nn.Module]:
+def _scores_a_vocabulary(linears: Layouts) -> bool:
+    """A language model's top tokens are often close, so all its layers take the finer codes."""
+    if not linears:
+        return False
+    last, is_transposed = list(linears.items())[-1]
+    return weight_and_bias(last)[0].shape[is_transposed] >= _SMALLEST_VOCABULARY
+
+
+def _convert(group: list[nn.Module], linears: Layouts, is_precise: bool) -> list[nn.Module]:
     """The first holds the weights."""
     if isinstance(group[0], nn.MultiheadAttention):
-        return [MultiheadAttention._of(group[0])]
+        return [MultiheadAttention._of(group[0], is_precise)]
     made: list[Int8Weights] = []
     for module in group:
         (weight, bias), holder = weight_and_bias(module), made[0] if made else None
         made.append(
-            Linear._of(weight, bias, holder, linears[module])
+            Linear._of(weight, bias, is_precise, holder, linears[module])
             if module in linears
-            else TiedEmbedding._of(weight, holder)
+            else TiedEmbedding._of(weight, is_precise, holder)
         )
     layers = [layer for layer in made if isinstance(layer, Linear)]
     for layer in layers:
@@ -189,9 +198,10 @@ def quantize_dynamic(model: AnyModule, *, skip: Collection[str] = ()) -> AnyModu
 
     # deepcopy takes these in place of the float modules, whose weights it then never copies.
     memo: dict[int, Any] = {}
+    is_precise = _scores_a_vocabulary(linears)
     for group in groups:
         with _blaming(names[group[0]]):
-            memo.update(zip(map(id, group), _convert(group, linears), strict=True))
+            memo.update(zip(map(id, group), _convert(group, linears, is_precise), strict=True))
     result = deep_copy(model, memo)
     for group in groups:
         for module in group:

@@ -5,6 +5,7 @@ A matrix is ``codes`` and a ``scale`` for each row. With ``terms`` it has the ro
 """
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +24,9 @@ Matrix = tuple[Tensor, Tensor, Tensor | None]
 _MOST_ROTATED_FEATURES = 1 << 16
 
 
-def quantize(weight: Tensor, rotates: bool = True) -> Matrix:
+def quantize(weight: Tensor, is_precise: bool, rotates: bool = True) -> Matrix:
     if rotates and weight.numel() > 0 and weight.shape[1] <= _MOST_ROTATED_FEATURES:
-        codes, scale, terms = map(private, _native.rotate_weights(weight, False))
+        codes, scale, terms = map(private, _native.rotate_weights(weight, is_precise))
         return codes, scale, terms
     scale, _ = quantized.choose_parameters(weight, "int8", axis=0, symmetric=True)
     codes = quantized.quantize(weight, scale, 0, "int8", axis=0).values
@@ -65,12 +66,18 @@ def _forgetting(cache: dict[int, Any], codes: Tensor) -> object:
 class FloatWeight:
     """What a layer's ``weight`` hands out, and the matrix that it last stood for."""
 
-    def __init__(self, matrix: Matrix, dtype: torch.dtype, is_transposed: bool) -> None:
-        self._is_transposed = is_transposed
+    def __init__(
+        self, matrix: Matrix, dtype: torch.dtype, is_transposed: bool, is_precise: bool
+    ) -> None:
+        self._is_transposed, self._is_precise = is_transposed, is_precise
         self._finalizer = _forgetting(float_weights, matrix[0])
         self._matrix: Any = tuple(map(_copy, matrix))
         with torch.inference_mode(False):
             self.tensor = self._values(dtype).contiguous()
+        self._start_watching(matrix)
+
+    def _start_watching(self, matrix: Matrix) -> None:
+        self.scale_and_terms = matrix[1:]
         self._watch, self._sources = Watch([self.tensor]), Watch(_given(*matrix))
 
     def _values(self, dtype: torch.dtype) -> Tensor:
@@ -83,7 +90,7 @@ class FloatWeight:
         values = self._values(self.tensor.dtype)
         if not torch.equal(self.tensor, values):  # autograd may hold it, and counts writes
             self.tensor.copy_(values)
-        self._watch, self._sources = Watch([self.tensor]), Watch(_given(*matrix))
+        self._start_watching(matrix)
 
     def settle(self, matrix: Matrix) -> None:
         """Bring what was written to either into the other."""
@@ -111,7 +118,7 @@ class FloatWeight:
                 "call the layer between such writes, or load a state_dict"
             )
         written = _copy(self.tensor.T if self._is_transposed else self.tensor)
-        again = quantize(written, rotates=matrix[2] is not None)
+        again = quantize(written, self._is_precise, rotates=matrix[2] is not None)
         for old, new in zip(_given(*matrix), _given(*again), strict=True):
             old.copy_(new)
 
@@ -137,6 +144,13 @@ _packed: dict[int, _Packed] = {}
 def settle(matrix: Matrix) -> None:
     if (weight := float_weights.get(id(matrix[0]))) is not None:
         weight.settle(matrix)
+
+
+def settle_among(tensors: Iterable[Tensor]) -> None:
+    """Before a model's tensors are read by something that does not call its layers."""
+    for tensor in tensors if float_weights else ():
+        if (weight := float_weights.get(id(tensor))) is not None:
+            weight.settle((tensor, *weight.scale_and_terms))
 
 
 def pack(codes: Tensor, scale: Tensor, bias: Tensor | None, terms: Tensor | None) -> Handle:

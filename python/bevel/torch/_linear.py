@@ -44,6 +44,7 @@ class Int8Weights(nn.Module):
     _float_type: Tensor
     _tied_to: "Int8Weights | None" = None
     _is_transposed = False  # `weight` is [features, rows], as in transformers' Conv1D
+    _is_precise = False  # as bevel_rotate_weights has it
 
     def __init__(self, rows: int, features: int) -> None:
         super().__init__()
@@ -65,9 +66,10 @@ class Int8Weights(nn.Module):
     def _oriented(self, weight: Tensor) -> Tensor:
         return weight.T if self._is_transposed else weight
 
-    def _convert(self, weight: Tensor, tied_to: "Int8Weights | None") -> None:
+    def _convert(self, weight: Tensor, tied_to: "Int8Weights | None", is_precise: bool) -> None:
+        self._is_precise = is_precise
         vars(self)["_tied_to"] = tied_to  # not a submodule, or its tensors would be saved twice
-        matrix = (None,) * 3 if tied_to else quantize(self._oriented(weight))
+        matrix = (None,) * 3 if tied_to else quantize(self._oriented(weight), is_precise)
         self._buffers.update(zip(_MATRIX, matrix, strict=True))
         self._float_type = weight.new_empty(0)
 
@@ -90,7 +92,9 @@ class Int8Weights(nn.Module):
         settle(matrix)
         kept = float_weights.get(key := id(matrix[0]))
         if kept is None or kept.tensor.dtype != dtype:
-            kept = float_weights[key] = FloatWeight(matrix, dtype, self._is_transposed)
+            kept = float_weights[key] = FloatWeight(
+                matrix, dtype, self._is_transposed, self._is_precise
+            )
         vars(kept.tensor)["_layer_id"] = id(self._holder())
         return kept.tensor
 
@@ -141,7 +145,7 @@ class Int8Weights(nn.Module):
         if prefix + "format_version" in state and prefix + "codes" not in state:
             state[prefix + "floats"] = weight
             return
-        matrix = quantize(self._oriented(weight.detach()))
+        matrix = quantize(self._oriented(weight.detach()), self._is_precise)
         tie = self._tied_to
         stays_tied = tie is not None and are_equal(matrix, tie._matrix())
         state[prefix + "format_version"] = self.format_version
@@ -230,13 +234,14 @@ class Linear(Int8Weights):
         cls,
         weight: Tensor,
         bias: Tensor | None,
+        is_precise: bool = False,
         tied_to: Int8Weights | None = None,
         is_transposed: bool = False,
     ) -> Self:
         layer = cls(0, 0, bias=False)
         layer._is_transposed = is_transposed
         layer.out_features, layer.in_features = layer._oriented(weight).shape
-        layer._convert(weight, tied_to)
+        layer._convert(weight, tied_to, is_precise)
         layer.bias = None if bias is None else bias.detach().clone()
         if tied_to is None:
             pack(layer.codes, layer.scale, layer.bias, layer.terms)  # so that errors come now
@@ -291,10 +296,10 @@ class TiedEmbedding(Int8Weights):
         self.embedding_dim = embedding_dim
 
     @classmethod
-    def _of(cls, weight: Tensor, tied_to: Int8Weights | None) -> Self:
+    def _of(cls, weight: Tensor, is_precise: bool, tied_to: Int8Weights | None) -> Self:
         table = cls(0, 0)
         table.num_embeddings, table.embedding_dim = weight.shape
-        table._convert(weight, tied_to)
+        table._convert(weight, tied_to, is_precise)
         return table
 
     def _shape(self) -> tuple[int, int]:

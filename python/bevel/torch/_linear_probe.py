@@ -14,7 +14,7 @@ _PRODUCTS = {"mm", "bmm", "addmm", "add", "add_"}
 _VIEWS = {"t", "transpose", "permute", "view", "_unsafe_view", "expand", "detach", "alias"}
 
 
-class _OnlyLinear(TorchDispatchMode):
+class _OnlyLinear(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket.__name__ not in _PRODUCTS | _VIEWS or kwargs:
             raise NotImplementedError(func)

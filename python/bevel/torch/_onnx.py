@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ _SPELLINGS: dict[str, Callable[..., Value]] = {
     "bevel::deform_attention": _onnx_deform.deform_attention,
     "bevel::deform_conv2d": _onnx_deform.deform_conv2d,
     "bevel::int8_rows": _onnx_int8.int8_rows,
-    "bevel::linear_dynamic": _onnx_int8.linear_dynamic,
     "torchvision::deform_conv2d": _onnx_deform.torchvision_deform_conv2d,
 }
 
@@ -103,6 +103,16 @@ def _symbolic(spell: Callable[..., Value], operator: Any) -> Callable[..., Value
     return symbolic
 
 
+def _may_saturate(model: object) -> bool:
+    """The exporters hide the codes' values, so all layers are spelled for the worst."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    layers = [module for module in modules if isinstance(module, Int8Weights)]
+    for layer in layers:
+        layer._settle()
+    rotated = (layer.codes.clone().numpy() for layer in layers if layer.terms is not None)
+    return not layers or any(map(_onnx_int8.may_saturate, rotated))
+
+
 def export_onnx(
     model: torch.nn.Module, args: tuple[Any, ...], f: Any = None, **options: Any
 ) -> Any:
@@ -113,12 +123,10 @@ def export_onnx(
     opset = options["opset_version"] = options.get("opset_version") or _FIRST_OPSET
     if opset < _FIRST_OPSET:
         raise ValueError(f"opset_version is {opset}, but DeformConv needs {_FIRST_OPSET} or later")
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
-        if isinstance(module, Int8Weights):
-            module._settle()
+    layer = partial(_onnx_int8.linear_dynamic, saturates=_may_saturate(model))
     exporter: Any = torch.onnx  # which does not declare register_custom_op_symbolic
     translations = {}
-    for name, spell in _SPELLINGS.items():
+    for name, spell in (_SPELLINGS | {"bevel::linear_dynamic": layer}).items():
         namespace, _, own_name = name.partition("::")
         if overloads := getattr(getattr(torch.ops, namespace), own_name, None):
             translations[overloads.default] = _translation(spell, opset)

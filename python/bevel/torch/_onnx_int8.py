@@ -45,14 +45,31 @@ def _transposed(op: Writer, codes: Value) -> Value:
     return op("Transpose", op("Identity", codes), perm=[1, 0])
 
 
+def _unsigned(op: Writer, codes: Value) -> Value:
+    """With a zero point of 128. Without VNNI, runtimes sum pairs of uint8 by int8 in 16 bits."""
+    return op("BitwiseXor", op("Cast", codes, to=UINT8), _MIDDLE)
+
+
+def may_saturate(codes: NDArray[np.int8]) -> bool:
+    """Whether such a sum could, for rotated codes."""
+    return bool((abs(codes[:, ::2].astype(np.int16) + codes[:, 1::2]) > 128).any())
+
+
 def _split_terms(op: Writer, terms: Value) -> list[Value]:
     return [op("Gather", terms, np.array(i, np.int64)) for i in range(3)]
 
 
 def rotated_product(
-    op: Writer, x: Value, rank: int, features: int, codes: Value, scale: Value, terms: Value
+    op: Writer,
+    x: Value,
+    rank: int,
+    features: int,
+    codes: Value,
+    scale: Value,
+    terms: Value,
+    saturates: bool = True,
 ) -> Value:
-    """The rotated form's pairs of codes are bounded, so no runtime's 16-bit sums saturate."""
+    """``saturates`` is what ``may_saturate`` says of the codes, if that is known."""
     depth, (factors, shifts, means) = _depth(features), _split_terms(op, terms)
     z = op("Add", op("Mul", x, factors), shifts)
     if depth > features:
@@ -68,7 +85,10 @@ def rotated_product(
     step = op("Unsqueeze", op("Max", by_peak, by_norm, _float(2.0**-120)), ints(-1))
     steps = op("Round", op("Mul", _join_groups(op, z, rank), op("Reciprocal", step)))
     rounded = op("Cast", op("Add", steps, _float(128)), to=UINT8)
-    sums = op("MatMulInteger", rounded, _transposed(op, codes), _MIDDLE)
+    if saturates:
+        sums = op("MatMulInteger", rounded, _transposed(op, _unsigned(op, codes)), _MIDDLE, _MIDDLE)
+    else:
+        sums = op("MatMulInteger", rounded, _transposed(op, codes), _MIDDLE)
     y = op("Mul", op("Mul", op("Cast", sums, to=FLOAT), scale), step)
     return op("Add", y, op("ReduceSum", op("Mul", x, means), ints(-1)))
 
@@ -90,17 +110,16 @@ def _scaled_rows(op: Writer, ids: Value, codes: Value, scale: Value) -> Value:
 
 
 def plain_product(op: Writer, x: Value, codes: Value, scale: Value) -> Value:
-    """Each row has a zero point, which few runtimes take, and uint8 weights do not saturate."""
+    """Each row has a zero point, which few runtimes take."""
     low, high = (op(f"Reduce{end}", x, ints(-1)) for end in ("Min", "Max"))
     low, high = op("Min", low, _float(0)), op("Max", high, _float(0))
     step = op("Max", op("Div", op("Sub", high, low), _float(255)), _float(2.0**-126))
     zero_point = op("Round", op("Div", op("Neg", low), step))
     steps = op("Add", op("Round", op("Mul", x, op("Reciprocal", step))), zero_point)
     rounded = op("Cast", op("Clip", steps, _float(0), _float(255)), to=UINT8)
-    wide = op("Cast", _transposed(op, codes), to=INT32)
-    unsigned = op("Cast", op("Add", wide, np.array(128, np.int32)), to=UINT8)
+    unsigned = _transposed(op, _unsigned(op, codes))
     sums = op("Cast", op("MatMulInteger", rounded, unsigned, _MIDDLE, _MIDDLE), to=FLOAT)
-    totals = op("Cast", op("ReduceSum", wide, ints(0), keepdims=0), to=FLOAT)
+    totals = op("Cast", op("ReduceSum", op("Cast", codes, to=INT32), ints(1), keepdims=0), to=FLOAT)
     sums = op("Add", sums, op("Mul", op("Sub", _float(128), zero_point), totals))
     nan = op("ReduceSum", op("Sub", x, x), ints(-1))  # where a row is not finite, and otherwise 0
     return op("Mul", op("Mul", sums, scale), op("Add", step, nan))
@@ -110,14 +129,23 @@ def plain_product(op: Writer, x: Value, codes: Value, scale: Value) -> Value:
 
 
 def linear_dynamic(
-    op: TypedWriter, x: Value, codes: Value, scale: Value, bias: Value, terms: Value = None
+    op: TypedWriter,
+    x: Value,
+    codes: Value,
+    scale: Value,
+    bias: Value,
+    terms: Value = None,
+    *,
+    saturates: bool,
 ) -> Value:
     is_float = op.is_float32(x)
     single = x if is_float else op("Cast", x, to=FLOAT)
     if terms is None:
         y = plain_product(op, single, codes, scale)
     else:
-        y = rotated_product(op, single, op.rank(x), op.size(terms, 1), codes, scale, terms)
+        y = rotated_product(
+            op, single, op.rank(x), op.size(terms, 1), codes, scale, terms, saturates
+        )
     if bias is not None:
         y = op("Add", y, op("Cast", bias, to=FLOAT))
     return y if is_float else op("CastLike", y, x)

@@ -31,7 +31,7 @@ bool bv_holds_constant_codes(const bv_node *node);
 
 /* The nodes up to `last` compute a layer in the form of quantized/rotation.h. */
 typedef struct bv_rotated_layer {
-    bv_edge *x, *scales, *terms;
+    bv_edge *x, *codes, *scales, *terms;
     bv_node *last;
 } bv_rotated_layer;
 

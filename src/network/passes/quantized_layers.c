@@ -242,7 +242,7 @@ static bevel_status read_integer(const bv_rewriter *r, layer *l) {
 static bevel_status read_integer_matmul(const bv_rewriter *r, layer *l) {
     bv_rotated_layer rotated;
     BV_TRY(bv_read_rotated_layer(r, l->product, &rotated));
-    if (!rotated.last || !read_weights(l, (bv_coded){l->product->inputs[1], rotated.scales}))
+    if (!rotated.last || !read_weights(l, (bv_coded){rotated.codes, rotated.scales}))
         return read_integer(r, l);
     l->x = (bv_coded){rotated.x};
     l->rotation = rotated.terms;

@@ -126,6 +126,25 @@ static bool read_terms(const bv_edge *rows, const bv_edge *offset, int64_t leadi
     return *x == input_of(weighted, "Mul", 0);
 }
 
+/* Codes that could saturate other runtimes' 16-bit sums come as uint8. */
+static bool has_middle_zero_points(const bv_node *product) {
+    const bv_edge *of_codes = bv_input_or_null(product, 3);
+    return bv_is_scalar_of(bv_input_or_null(product, 2), 128) &&
+           (product->inputs[1]->constant->type == BV_U8 ? bv_is_scalar_of(of_codes, 128)
+                                                        : !of_codes);
+}
+
+static bevel_status as_signed(const bv_rewriter *r, const bv_node *product, bv_edge **codes) {
+    *codes = product->inputs[1];
+    if ((*codes)->constant->type == BV_I8)
+        return BEVEL_OK;
+    BV_TRY(bv_evaluate(r, &(bv_node_spec){"BitwiseXor", BV_INPUTS(*codes, product->inputs[3])},
+                       codes));
+    if (*codes)
+        (*codes)->constant->type = BV_I8;
+    return BEVEL_OK;
+}
+
 bevel_status bv_read_rotated_layer(const bv_rewriter *r, const bv_node *product,
                                    bv_rotated_layer *layer) {
     const bv_view *codes = product->inputs[1]->constant;
@@ -133,9 +152,8 @@ bevel_status bv_read_rotated_layer(const bv_rewriter *r, const bv_node *product,
     *layer = (bv_rotated_layer){0};
     for (int i = 0; i < 4 && last; i++)
         last = bv_only_user(last);
-    if (!last || !codes || codes->type != BV_I8 || codes->ndim != 2 || codes->count == 0 ||
-        codes->shape[0] > BV_MOST_ROTATED_DEPTH || product->input_count != 3 ||
-        !bv_is_scalar_of(product->inputs[2], 128))
+    if (!last || !codes || !(codes->type & BV_BYTES) || codes->ndim != 2 || codes->count == 0 ||
+        codes->shape[0] > BV_MOST_ROTATED_DEPTH || !has_middle_zero_points(product))
         return BEVEL_OK;
     const bv_edge *y = input_of(last->outputs[0], "Add", 0), *scaled = input_of(y, "Mul", 0);
     bv_edge *scales = input_of(scaled, "Mul", 1);
@@ -161,11 +179,14 @@ bevel_status bv_read_rotated_layer(const bv_rewriter *r, const bv_node *product,
     bool rotates = true;
     BV_TRY(is_rotation(r->context, input_of(mixed, "MatMul", 1), GROUP, 1, &rotates));
     BV_TRY(is_rotation(r->context, input_of(z, "MatMul", 0), depth, GROUP, &rotates));
-    if (!rotates)
+    bv_edge *signed_codes = NULL;
+    if (rotates)
+        BV_TRY(as_signed(r, product, &signed_codes));
+    if (!signed_codes)
         return BEVEL_OK;
 
     const int64_t features = terms[0]->count, bytes = features * (int64_t)sizeof(float);
-    *layer = (bv_rotated_layer){x, scales, .last = (bv_node *)last};
+    *layer = (bv_rotated_layer){x, signed_codes, scales, .last = (bv_node *)last};
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 2,
                            (int64_t[]){BV_ROTATION_TERMS, features}, &layer->terms));
     for (int i = 0; i < BV_ROTATION_TERMS; i++)
