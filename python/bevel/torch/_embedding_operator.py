@@ -57,7 +57,7 @@ def _collection(table: Table, mode: str, padding_idx: int | None) -> Collection:
     return Collection({"weight": table}, {"input": "weight"}, mode, padding_idx=padding_idx)
 
 
-def _table(weight: Tensor, dim: int, packing: str) -> Table:
+def table_of(weight: Tensor, dim: int, packing: str) -> Table:
     """``packing`` is a type and a layout, as in "int4 torch", or empty for floats."""
     rows = weight.detach()
     if not packing:
@@ -82,7 +82,7 @@ def embedding_bag(
     closed: bool,
     padding_idx: int | None,
 ) -> Tensor:
-    collection = _collection(_table(weight, dim, packing), mode, padding_idx)
+    collection = _collection(table_of(weight, dim, packing), mode, padding_idx)
     batch = batch_of(ids, offsets, _detached(weights), closed)
     return as_tensor(collection(batch, dtype=None if packing else weight.dtype))
 
@@ -110,7 +110,7 @@ def _gradients(
     padding_idx: int | None,
 ) -> tuple[Tensor, Tensor]:
     """Of ``weight`` and of ``weights``. One that is not wanted is empty."""
-    tables, found = _collection(_table(weight, dim, packing), mode, padding_idx).gradients(
+    tables, found = _collection(table_of(weight, dim, packing), mode, padding_idx).gradients(
         batch_of(ids, offsets, _detached(weights), closed),
         grad.detach(),
         weights_gradient=wants_weights,

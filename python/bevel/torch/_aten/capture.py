@@ -143,9 +143,8 @@ class Capture:
         tensors = []
         for result, spec in zip(results, exported.graph_signature.output_specs, strict=True):
             if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-                raise Unsupported(
-                    f"the model writes to {spec.target!r}, and a network has no state"
-                )
+                name = str(spec.target).removeprefix("model.")  # of _Exportable
+                raise Unsupported(f"the model writes to {name!r}, and a network has no state")
             if spec.kind is OutputKind.USER_OUTPUT and isinstance(result, fx.Node):
                 tensors += [result] * isinstance(fake_of(result), Tensor)
         output = self.graph.output(tensors)

@@ -1,6 +1,6 @@
 """Applies the rules to each node of a graph, and decomposes the operators that have none."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -68,6 +68,15 @@ def _expect_held(fakes: Any) -> None:
         if isinstance(x, Tensor) and not _is_held(x):
             trait = x.dtype if x.dtype not in ONNX_TYPES else x.layout if x.is_cpu else x.device
             raise Unsupported(f"it has a tensor of {trait}")
+
+
+def _as_lists(arguments: Any, value_of: Callable[[fx.Node], Any]) -> Any:
+    """``fx.node.map_arg``, with lists that a decomposition may change."""
+    if isinstance(arguments, dict):
+        return {name: _as_lists(x, value_of) for name, x in arguments.items()}
+    if isinstance(arguments, list | tuple):
+        return [_as_lists(x, value_of) for x in arguments]
+    return value_of(arguments) if isinstance(arguments, fx.Node) else arguments
 
 
 def _described(values: Any, fakes: Any) -> Any:
@@ -189,11 +198,11 @@ class Translation:
                 raise Unsupported(f"it takes {argument.name}, which is not a tensor")
             return Value(argument, 0, fake)
 
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
+        args, kwargs = _as_lists(node.args, value_of), _as_lists(dict(node.kwargs), value_of)
         call = Call(self, nodes.module_path(node) or node.name, fake_of(node))
         try:
             values = self.apply(call, node.target, args, kwargs)
-        except (RuntimeError, OverflowError, AssertionError) as error:  # as from a decomposition
+        except Exception as error:  # torch's decompositions may raise anything
             raise Unsupported(str(error).partition("\n")[0]) from error
         for user in node.users:
             if nodes.is_selection(user) and user.users and values[user.args[1]] is None:

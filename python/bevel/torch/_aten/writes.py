@@ -34,14 +34,22 @@ def _run(target: Any, args: Any, kwargs: Any) -> Any:
     return target(*args, **kwargs)
 
 
+def _drops_nothing(dropout: fx.Node) -> bool:
+    _, probability, is_training = dropout.args
+    return not is_training or probability == 0
+
+
 def aliased_by(node: fx.Node) -> list[fx.Node]:
     """The arguments whose memory its result shares."""
     if node.op != "call_function":
         return []
     if nodes.is_selection(node):
         return node.all_input_nodes if aliased_by(node.all_input_nodes[0]) else []
-    if base_name(node.target) in DROPOUTS.split():  # which the trace may have taken for a copy
-        return [] if node.args[2] else node.all_input_nodes[:1]
+    # The trace takes these for copies.
+    if base_name(node.target) in DROPOUTS.split():
+        return node.all_input_nodes[:1] if _drops_nothing(node) else []
+    if base_name(node.target) == "type_as":
+        return [_source(node)] if fake_of(node).dtype == fake_of(_source(node)).dtype else []
     if (
         isinstance(node.target, OpOverload)
         and node.target.is_view
@@ -49,7 +57,8 @@ def aliased_by(node: fx.Node) -> list[fx.Node]:
     ):
         return node.all_input_nodes[:1]
     own = _storages(fake_of(node))
-    return [x for x in node.all_input_nodes if own & _storages(fake_of(x))]
+    shared = [x for x in node.all_input_nodes if own & _storages(fake_of(x))]
+    return shared[:1] if isinstance(fake_of(node), Tensor) else shared
 
 
 def _changes_contents(node: fx.Node) -> bool:
@@ -161,6 +170,8 @@ def remove_writes(graph: fx.Graph, *, may_copy_inputs: bool = False) -> None:
     ``may_copy_inputs`` lets a write to a placeholder go unseen, but for ``meta["is_weight"]``.
     """
     for node in graph.nodes:
+        if (name := base_name(node.target).removesuffix("_")) in DROPOUTS.split():
+            node.target = getattr(aten, name).default if _drops_nothing(node) else node.target
         changes_view = written_by(node) and not _changes_contents(node)
         if changes_view and _source(node).op == "call_function" and pure_twin(node.target):
             node.target = pure_twin(node.target)

@@ -17,7 +17,7 @@ from bevel.torch._aten.translation import Translation
 from bevel.torch._aten.writes import remove_writes
 from bevel.torch._compile import tracing
 from bevel.torch._compile.int8 import Options
-from bevel.torch._compile.region import Region
+from bevel.torch._compile.region import Region, log
 from bevel.torch._compile.running import Program
 from bevel.torch._dropin import Tally
 
@@ -51,6 +51,8 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -
     options = dataclasses.replace(options, share=1 / math.sqrt(max(count, 1)))
     left = [x for x in translation.refusals if not nodes.is_selection(x)]
     program = Program(graph.find_nodes(op="placeholder"), literals)
+    for node in left:
+        log.info("torch runs %s", translation.refusal_of(node))
     if left:
         program.count(Tally(map(nodes.operator_name, left)))
     for step in steps:
@@ -75,4 +77,5 @@ def backend(
     try:
         return _compiled(module, inputs, settings)
     except Unsupported as refusal:
+        log.info("torch runs a whole graph, because of %s", refusal, exc_info=refusal.__cause__)
         return _with_torch(module, str(refusal))

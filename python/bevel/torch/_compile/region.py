@@ -3,6 +3,7 @@
 Dynamo passes weights as arguments, and shares compiled code between the instances of a class.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from threading import Lock
@@ -22,6 +23,8 @@ from bevel.torch._compile.int8 import Converting, Options
 from bevel.torch._compile.running import Program
 from bevel.torch._compile.weights import Snapshot, key_of, move_from_files
 from bevel.torch._dropin import Tally
+
+log = logging.getLogger("bevel")
 
 _REFUSALS = TypeError, ValueError, IndexError, OverflowError
 _MOST_CHANGES = 4  # of weights in successive calls, after which building does not pay
@@ -128,7 +131,8 @@ class Region:
                 named[name] = torch.scalar_tensor(named[name], dtype=self._numbers[index])
         try:
             outputs = list(built.network.run(named).values())
-        except _REFUSALS:
+        except _REFUSALS as refusal:
+            log.info("torch runs a region, since Bevel refuses this call: %s", refusal)
             return self._fall_back(weights, inputs)
         self._tally.served += 1
         for index, order in self._permutations:
@@ -152,7 +156,8 @@ class Region:
         if built.network is None and not built.has_failed and self._changes <= _MOST_CHANGES:
             try:
                 self._build(built, weights)
-            except _REFUSALS:
+            except _REFUSALS as refusal:
+                log.info("torch runs a region, since Bevel cannot build it: %s", refusal)
                 built.has_failed = True
         return built
 
@@ -162,6 +167,8 @@ class Region:
         part = Part(self._translation, self._inside, self._outputs, exposed)
         pairs = zip(self.weights, weights, strict=True)
         network = part.network({node: weight for node, weight in pairs if node not in exposed})
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("a region is built:\n%s", network.summary())
         built.ports = [(name, self._arguments.index(node)) for node, name in part.inputs.items()]
         built.network = Converting(network, self._options) if self._options.int8 else network
 

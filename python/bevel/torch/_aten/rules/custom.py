@@ -1,11 +1,17 @@
 """Bevel's own operators, and those of torch and torchvision that it serves."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from bevel.torch._aten.values import Call, Value, translates
+from bevel.torch._aten.rules.indexing import embedding
+from bevel.torch._aten.rules.views import count_up
+from bevel.torch._aten.values import Call, Size, Value, decomposes, translates
+from bevel.torch._embedding_operator import as_tensor, table_of
 
 
 def _deform_conv(
@@ -60,6 +66,87 @@ def _deform_attention(t: Call, value: Value, levels: Value, places: Value, weigh
     weighted = t.node("Mul", t.node("Concat", *samples, axis=-1), weights)
     total = t.node("ReduceSum", weighted, t.ints([-1]), keepdims=0)
     return t.permute(t.reshape(total, [batch, heads * size, queries]), [0, 2, 1])
+
+
+@decomposes("bevel.dcn")
+def _dcn(x: Tensor, offset: Tensor, mask: Tensor, window: Sequence[int], *rest: Any) -> Tensor:
+    """As deformable attention with one level, and a head for each group."""
+    kernel, scale, removes_centre = rest
+    taps = [(row, column) for column in range(kernel[1]) for row in range(kernel[0])]
+    if removes_centre:
+        taps.remove((kernel[0] // 2, kernel[1] // 2))
+    places = []
+    for axis in (1, 0):
+        stride, padding, dilation = window[axis], window[2 + axis], window[6 + axis]
+        centre = dilation * (kernel[axis] - 1) // 2
+        steps = torch.tensor([float(tap[axis] * dilation - centre) for tap in taps])
+        centres = torch.arange(offset.shape[1 + axis]) * stride + (centre - padding + 0.5)
+        moves = (offset[..., 1 - axis] + steps) * scale
+        places.append((centres.reshape(-1, *[1] * (3 - axis)) + moves) / x.shape[1 + axis])
+    sums: Tensor = torch.ops.bevel.deform_attention(
+        x.flatten(1, 2).unflatten(2, (offset.shape[3], -1)),
+        torch.stack([torch.full((1,), size) for size in x.shape[1:3]], 1),
+        torch.stack(places, -1).flatten(1, 2).unsqueeze(3),
+        mask.flatten(1, 2).unsqueeze(3),
+    )
+    return sums.unflatten(1, offset.shape[1:3])
+
+
+def _pooled(t: Call, rows: Value, bags: Value, shape: Sequence[Size], mode: str) -> Value:
+    """``bags`` has each row's bag, or the number of bags for a row that is in none."""
+    count, dim = shape
+
+    def scatter(start: float, updates: Value, width: Size, how: str) -> Value:
+        filled = t.expand(t.constant(start, torch.float32), [count + 1, width])
+        return t.slice(t.node("ScatterND", filled, bags, updates, reduction=how), 0, 0, count)
+
+    zero, one = t.constant(0, torch.float32), t.constant(1, torch.float32)
+    sizes = scatter(0, t.node("Expand", one, t.node("Shape", bags)), 1, "add")
+    if mode == "max":
+        largest = scatter(-math.inf, rows, dim, "max")
+        return t.node("Where", t.node("Equal", sizes, zero), zero, largest)
+    sums = scatter(0, rows, dim, "add")
+    return sums if mode == "sum" else t.node("Div", sums, t.node("Max", sizes, one))
+
+
+def _bags(t: Call, table: Value, ids: Value, offsets: Value | None, *rest: Any) -> Value:
+    weights, mode, padding_idx, shape = rest
+    t.expect_whole_model("its own kernel is faster")
+    t.expect_float32(table)
+    number = partial(t.constant, dtype=torch.int64)
+    count = math.prod(ids.shape)
+    if offsets is None:
+        bags = t.node("Div", count_up(t, 0, count), number(ids.shape[1]))
+    else:
+        zeros, ones = t.expand(number(0), [count + 1]), t.expand(number(1), offsets.shape)
+        starts = t.node("ScatterElements", zeros, offsets, ones, reduction="add")
+        bags = t.node("Sub", t.slice(t.node("CumSum", starts, number(0)), 0, 0, count), number(1))
+    if padding_idx is not None:
+        is_padding = t.node("Equal", ids, t.constant(padding_idx % table.shape[0], ids.dtype))
+        bags = t.node("Where", t.reshape(is_padding, [count]), number(shape[0]), bags)
+    rows = t.reshape(embedding(t, table, ids), [count, shape[1]])
+    if weights is not None:
+        rows = t.node("Mul", rows, t.reshape(t.cast(weights, torch.float32), [count, 1]))
+    return _pooled(t, rows, t.unsqueeze(bags, 1), shape, mode)
+
+
+@translates("embedding_bag")
+def _torch_bags(t: Call, table: Value, ids: Value, offsets: Value, *rest: Any) -> Any:
+    _, mode, _, weights, _, padding_idx = (*rest, None)[:6]
+    settings = ("sum", "mean", "max")[mode], padding_idx, t.result[0].shape
+    return [_bags(t, table, ids, offsets, weights, *settings), None, None, None]
+
+
+@translates("bevel.embedding_bag")
+def _own_bags(t: Call, table: Value, ids: Value, offsets: Any, weights: Any, *rest: Any) -> Value:
+    dim, packing, mode, _, padding_idx = rest
+    if packing:
+        floats = t.fold(
+            lambda rows: as_tensor(table_of(rows.clone(), dim, packing).dequantize("float32")),
+            table,
+        )
+        table = Value(floats.origin, 0, t.result.new_empty((table.shape[0], dim)))
+    return _bags(t, table, ids, offsets, weights, mode, padding_idx, t.result.shape)
 
 
 @translates("bevel.linear_dynamic")

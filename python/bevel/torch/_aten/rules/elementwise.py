@@ -1,17 +1,18 @@
 """Arithmetic, comparisons, activations and casts."""
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from bevel.torch._aten.nodes import same
-from bevel.torch._aten.values import Call, Unsupported, Value, translates
+from bevel.torch._aten.values import Call, Unsupported, Value, decomposes, translates
 from bevel.torch._aten.writes import DROPOUTS
 
-_FUNCTIONS = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Neg Reciprocal Sin Sinh Sqrt Tan"
-)
+_FUNCTIONS = "Abs Exp Log Neg Reciprocal Sqrt"
+_FUNCTIONS_OF_FLOAT32 = "Acos Acosh Asin Asinh Atan Atanh Cosh Erf Sinh Tan"
 _ACTIVATIONS = {
     "sigmoid": "Sigmoid",
     "tanh": "Tanh",
@@ -71,8 +72,10 @@ def _comparison(kind: str, t: Call, a: Value, b: Any) -> Value:
 
 for _kind in _FUNCTIONS.split():
     translates(_kind.lower())(partial(_function, _kind))
+for _kind in _FUNCTIONS_OF_FLOAT32.split():
+    translates(_kind.lower())(partial(_activation, _kind))
 for _kind in ("Floor", "Ceil", "Round"):
-    translates(f"aten.{_kind.lower()}.default")(partial(_rounding, _kind))
+    translates(f"aten.{_kind.lower()}.default prims.{_kind.lower()}")(partial(_rounding, _kind))
 for _kind in ("And", "Or", "Xor"):
     translates(f"logical_{_kind.lower()}")(partial(_binary, (_kind, _kind)))
 for _name, _kind in _ACTIVATIONS.items():
@@ -177,7 +180,7 @@ def _expm1(t: Call, x: Value) -> Value:
     """Near 0 it is 2 sinh(x / 2) exp(x / 2), in which nothing cancels."""
     x, half, one, two = operands(t, x, 0.5, 1, 2)
     halved = t.node("Mul", x, half)
-    near = t.node("Mul", t.node("Mul", t.node("Sinh", halved), two), t.node("Exp", halved))
+    near = t.node("Mul", t.node("Mul", _activation("Sinh", t, halved), two), t.node("Exp", halved))
     far = t.node("Sub", t.node("Exp", x), one)
     return t.node("Where", t.node("Less", t.node("Abs", x), one), near, far)
 
@@ -192,9 +195,44 @@ translates("log2")(partial(_logarithm, 0.6931471805599453))
 translates("log10")(partial(_logarithm, 2.302585092994046))
 
 
+def _wave(kind: str, t: Call, x: Value) -> Value:
+    """Position encodings are made in float64, where it is Taylor's series over one period."""
+    if t.result.dtype != torch.float64:
+        return _activation(kind, t, x)
+    (period,) = operands(t, math.tau)
+    turns = t.node("Round", t.node("Div", x, period))
+    angle = t.node("Sub", x, t.node("Mul", turns, period))
+    square, is_odd = t.node("Mul", angle, angle), kind == "Sin"
+    total, *terms = operands(
+        t, *((-1) ** n / math.factorial(2 * n + is_odd) for n in range(15, -1, -1))
+    )
+    for term in terms:
+        total = t.node("Add", t.node("Mul", total, square), term)
+    return t.node("Mul", total, angle) if is_odd else total
+
+
+translates("sin")(partial(_wave, "Sin"))
+translates("cos")(partial(_wave, "Cos"))
+
+
 @translates("exp2")
 def _exp2(t: Call, x: Value) -> Value:
     return t.node("Pow", *operands(t, 2, x))
+
+
+@decomposes("signbit")
+def _signbit(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / x < 0)
+
+
+@decomposes("atan2")
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    y, x = y * 1.0, x * 1.0
+    diagonal = y.sign() * torch.where(x.signbit(), -1.0, 1.0)  # of 0 / 0 and of inf / inf too
+    angle = torch.where(y.abs() == x.abs(), diagonal, y / x).atan()
+    return torch.where(
+        x.signbit(), torch.where(y.signbit(), angle - math.pi, angle + math.pi), angle
+    )
 
 
 @translates("logical_not bitwise_not")
@@ -227,8 +265,9 @@ def _clamp(t: Call, x: Value, low: Any, high: Any = None) -> Value:
     (x,) = operands(t, x)
     if all(bound is None or isinstance(bound, int | float) for bound in (low, high)):
         return t.node("Clip", x, *(None if n is None else operands(t, n)[0] for n in (low, high)))
-    for kind, bound in ("Max", low), ("Min", high):
-        x = x if bound is None else t.node(kind, x, *operands(t, bound))
+    for kinds, bound in (("Max", "Or"), low), (("Min", "And"), high):
+        if bound is not None:
+            x = t.node(kinds[t.result.dtype == torch.bool], x, *operands(t, bound))
     return x
 
 

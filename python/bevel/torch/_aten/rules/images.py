@@ -6,10 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from bevel.torch._aten.nodes import same
 from bevel.torch._aten.rules.views import count_up
-from bevel.torch._aten.values import Call, Size, Unsupported, Value, translates
+from bevel.torch._aten.values import Call, Size, Unsupported, Value, decomposes, translates
+
+_SMALL_SIDES = 128  # together
 
 
 def _each(numbers: Sequence[Size], axes: int) -> list[int]:
@@ -23,11 +27,11 @@ def _batched(t: Call, x: Value, axes: int, layer: Callable[[Value], Value]) -> V
 
 
 @translates("convolution _convolution")
-def _convolution(t: Call, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Value:
+def _convolution(t: Call, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Any:
     strides, padding, dilations, is_transposed, output_padding, groups = rest[:6]
     axes = weight.ndim - 2
     if axes > 2:
-        raise Unsupported("it has three spatial axes")
+        return NotImplemented
     window = {"strides": _each(strides, axes), "dilations": _each(dilations, axes)}
     if padding == "same":
         pairs = zip(window["dilations"], weight.shape[2:], strict=True)
@@ -43,13 +47,27 @@ def _convolution(t: Call, x: Value, weight: Value, bias: Value | None, *rest: An
     )
 
 
+@decomposes("convolution")
+def _conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """In two dimensions, with each output frame as a sample and its taps in time as channels."""
+    strides, padding, dilations = (_each(numbers, 3) for numbers in rest[:3])
+    if rest[3]:
+        raise Unsupported("it is transposed in three dimensions")
+    reach = dilations[0] * (weight.shape[2] - 1) + 1
+    frames = functional.pad(x, [0, 0, 0, 0, padding[0], padding[0]]).unfold(2, reach, strides[0])
+    frames = frames[..., :: dilations[0]].permute(0, 2, 1, 5, 3, 4).flatten(2, 3)
+    window = strides[1:], padding[1:], dilations[1:]
+    planes = torch.conv2d(frames.flatten(0, 1), weight.flatten(1, 2), bias, *window, rest[5])
+    return planes.unflatten(0, frames.shape[:2]).transpose(1, 2)
+
+
 @translates("conv1d conv2d conv3d")
-def _conv(t: Call, *arguments: Any) -> Value:
+def _conv(t: Call, *arguments: Any) -> Any:
     return _convolution(t, *arguments[:6], False, None, arguments[6])
 
 
 @translates("conv_transpose1d conv_transpose2d conv_transpose3d")
-def _conv_transpose(t: Call, *arguments: Any) -> Value:
+def _conv_transpose(t: Call, *arguments: Any) -> Any:
     output_padding, groups, dilations = arguments[5:]
     return _convolution(t, *arguments[:5], dilations, True, output_padding, groups)
 
@@ -102,6 +120,12 @@ def _adaptive_pool(which: str, axes: int, t: Call, x: Value, counts: Sequence[Si
     return [pooled, None] if which == "Max" else pooled
 
 
+def _ignores_scale(t: Call, offset: float, size: Size, count: Size) -> Value:
+    """torch's kernel for small images does, where it keeps or doubles a side."""
+    is_small = t.result.ndim == 4 and offset == 0 and sum(t.result.shape[2:]) <= _SMALL_SIDES
+    return t.constant(is_small & ((count == size) | (count == 2 * size)), torch.bool)
+
+
 def _nearest(offset: float, t: Call, x: Value, _: Any, scales: Sequence[float] | None) -> Value:
     sizes = list(zip(x.shape[2:], t.result.shape[2:], strict=True))
     whole = scales or [next((n for n in range(1, 33) if same(b, n * a)), 0.5) for a, b in sizes]
@@ -115,7 +139,11 @@ def _nearest(offset: float, t: Call, x: Value, _: Any, scales: Sequence[float] |
     # torch finds each source in float32, which is not always the exact one.
     single = partial(t.constant, dtype=torch.float32)
     for axis, (size, count) in enumerate(sizes):
-        step = single(1 / scales[axis]) if scales else t.node("Div", single(size), single(count))
+        step = t.node("Div", single(size), single(count))
+        if scales:
+            step = t.node(
+                "Where", _ignores_scale(t, offset, size, count), step, single(1 / scales[axis])
+            )
         centres = t.node("Add", single(count_up(t, 0, count)), single(offset))
         sources = t.cast(t.node("Mul", centres, step), torch.int64)
         sources = t.node("Min", sources, t.constant(size - 1, torch.int64))
@@ -137,6 +165,9 @@ def _interpolate(
             if not is_exact and int(np.float32(int(size)) * np.float32(scale)) != count:
                 raise Unsupported(f"a scale of {scale} gives another size in float32")
         targets = [t.constant(scales, torch.float32)]
+        if attributes == {"mode": "linear"} and any(1 < scale < 2 for scale in scales):
+            is_kept = t.node("Equal", t.ints(x.shape[2:]), t.ints(t.result.shape[2:]))
+            targets = [t.node("Where", is_kept, t.constant(1, torch.float32), *targets)]
     attributes = attributes | {"axes": list(range(2, x.ndim))}
     return t.node("Resize", x, None, *targets, coordinate_transformation_mode=mode, **attributes)
 

@@ -6,11 +6,12 @@ from functools import reduce
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from bevel.torch._aten.nodes import same
 from bevel.torch._aten.rules.elementwise import masked_fill, operands
 from bevel.torch._aten.rules.views import count_up
-from bevel.torch._aten.values import END, Call, Size, Unsupported, Value, translates
+from bevel.torch._aten.values import END, Call, Size, Unsupported, Value, decomposes, translates
 
 _REDUCTIONS = {
     "sum": "add",
@@ -46,7 +47,29 @@ def _index_select(t: Call, x: Value, axis: int, indices: Value) -> Value:
 def _gather(t: Call, x: Value, axis: int, indices: Value, _: bool) -> Value:
     if x.ndim == 0 or x.ndim != indices.ndim:
         raise Unsupported("it gathers from a scalar")
-    return t.node("GatherElements", x, indices, axis=axis)
+    return t.node("GatherElements", x, t.cast(indices, torch.int64), axis=axis)
+
+
+@decomposes("diagonal")
+def _diagonal(x: Tensor, offset: int, row_axis: int, column_axis: int) -> Tensor:
+    matrices = x.movedim((row_axis, column_axis), (-2, -1))[
+        ..., max(-offset, 0) :, max(offset, 0) :
+    ]
+    places = torch.arange(torch.sym_min(*matrices.shape[-2:]))
+    return matrices[..., places, places]
+
+
+@decomposes("take")
+def _take(x: Tensor, indices: Tensor) -> Tensor:
+    return x.reshape(-1)[indices.reshape(-1)].reshape(indices.shape)
+
+
+@decomposes("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = mask.reshape(-1).cumsum(0)  # of the source, after one element that stands for none
+    taken = torch.cat([source.new_zeros(1), source.reshape(-1)])[places]
+    return torch.where(mask, taken.reshape(x.shape), x)
 
 
 @dataclass

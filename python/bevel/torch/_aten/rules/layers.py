@@ -1,14 +1,19 @@
 """Products, norms, attention and recurrent layers."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from bevel.torch._aten.nodes import same
+from bevel.torch._aten.nodes import aten, same
 from bevel.torch._aten.rules.elementwise import scaled
-from bevel.torch._aten.values import Call, Size, Unsupported, Value, translates
+from bevel.torch._aten.values import Call, Size, Unsupported, Value, decomposes, translates
+
+_KEY_PADDING = 1  # a mask_type
 
 
 @translates("linear")
@@ -76,6 +81,11 @@ def _batch_norm(t: Call, x: Value, weight: Any, bias: Any, *rest: Any) -> Any:
     if is_training:
         raise Unsupported("it takes the statistics of the batch")
     inputs = _affine(t, x, weight, bias)
+    if x.ndim == 2:  # as a scale and a shift, which a linear layer takes in
+        spread = t.node("Sqrt", t.node("Add", variance, t.constant(eps, torch.float32)))
+        scale = t.node("Div", inputs[1], spread)
+        shift = t.node("Sub", inputs[2], t.node("Mul", mean, scale))
+        return t.node("Add", t.node("Mul", x, scale), shift)
     return t.node("BatchNormalization", *inputs, mean, variance, epsilon=float(eps))
 
 
@@ -116,6 +126,53 @@ def _attention(t: Call, q: Value, k: Value, v: Value, mask: Value | None, *rest:
     attributes = {"is_causal": bool(is_causal)} | ({} if scale is None else {"scale": float(scale)})
     attended = t.node("Attention", *(t.unsqueeze(x, *added) for x in (q, k, v)), mask, **attributes)
     return t.squeeze(attended, *added)
+
+
+@decomposes("_native_multi_head_attention")
+def _multi_head_attention(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+    """The fast path of nn.MultiheadAttention, whose mask is true or not zero where it hides."""
+    *inputs, _, heads, weight, bias, out_weight, out_bias = arguments[:9]
+    mask, gives_weights, averages, mask_type = arguments[9:]
+    projected = map(functional.linear, inputs, weight.chunk(3), bias.chunk(3))
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
+    if mask is not None:
+        mask = (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
+    weights = None
+    if gives_weights:
+        scores = q @ k.transpose(2, 3) * int(q.shape[3]) ** -0.5
+        weights = (scores if mask is None else scores.where(mask, -math.inf)).softmax(-1)
+        mixed, weights = weights @ v, weights.mean(1) if averages else weights
+    else:
+        mixed = aten.scaled_dot_product_attention(q, k, v, mask)
+    return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+
+
+@decomposes("_transformer_encoder_layer_fwd")
+def _encoder_layer(x: Tensor, *arguments: Any) -> Tensor:
+    attention, (uses_gelu, norms_first, eps) = arguments[:6], arguments[6:9]
+    norms, up, down = (arguments[9:11], arguments[11:13]), arguments[13:15], arguments[15:17]
+    mask, mask_type = arguments[17:]
+
+    def attend(y: Tensor) -> Tensor:
+        return _multi_head_attention(y, y, y, *attention, mask, False, False, mask_type)[0]
+
+    def feed_forward(y: Tensor) -> Tensor:
+        activate: Any = functional.gelu if uses_gelu else functional.relu
+        return functional.linear(activate(functional.linear(y, *up)), *down)
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
+        norm = partial(
+            torch.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=eps
+        )
+        x = x + block(norm(x)) if norms_first else norm(x + block(x))
+    return x
+
+
+@decomposes("bilinear")
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    halves = functional.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    products = (halves * a.unsqueeze(-2)).sum(-1)
+    return products if bias is None else products + bias
 
 
 def _recurrent(

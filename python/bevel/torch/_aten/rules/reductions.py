@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from bevel.torch._aten.rules.elementwise import operands
+from bevel.torch._aten.rules.views import count_up
 from bevel.torch._aten.values import Call, Size, Unsupported, Value, decomposes, translates
+
+_QUADRATIC = "torch's kernel is faster"  # than one that compares all pairs
 
 
 def _axes(ndim: int, given: Any) -> list[int]:
@@ -112,6 +115,48 @@ translates("log_softmax _log_softmax")(partial(_softmax, "LogSoftmax"))
 def _cumsum(t: Call, x: Value, axis: int, _: Any) -> Value:
     (cast,) = operands(t, x)
     return t.node("CumSum", cast, t.constant(axis, torch.int64)) if x.ndim else cast
+
+
+def _running_extreme(which: str, t: Call, x: Value, axis: int) -> list[Value]:
+    """Of the values that each place has seen, the last is the one whose index it takes."""
+    t.expect_whole_model(_QUADRATIC)
+    if x.ndim == 0 or x.dtype == torch.bool:
+        raise Unsupported("it scans a scalar or booleans")
+    axis %= x.ndim
+    places = count_up(t, 0, x.shape[axis])
+    seen = t.node("Gather", x, t.node("Min", t.unsqueeze(places, 1), places), axis=axis)
+    last = t.node(f"Arg{which}", seen, axis=axis + 1, keepdims=0, select_last_index=1)
+    indices = t.node("Min", last, t.unsqueeze(places, *range(1, x.ndim - axis)))
+    return [t.node("GatherElements", x, indices, axis=axis), indices]
+
+
+translates("cummax")(partial(_running_extreme, "Max"))
+translates("cummin")(partial(_running_extreme, "Min"))
+
+
+@translates("aten.searchsorted.Tensor")
+def _searchsorted(t: Call, bounds: Value, x: Value, _: bool, right: bool, *rest: Any) -> Value:
+    """It counts the bounds that come before each value, so their order does not matter."""
+    t.expect_whole_model(_QUADRATIC)
+    dtype = torch.result_type(bounds.fake, x.fake)
+    rows = t.unsqueeze(t.cast(bounds, dtype), *[-2] * (bounds.ndim > 1))
+    kind = "Less" if right or rest[0] == "right" else "LessOrEqual"
+    are_before = t.node("Not", t.node(kind, t.unsqueeze(t.cast(x, dtype), -1), rows))
+    return t.node("ReduceSum", t.cast(are_before, t.result.dtype), t.ints([-1]), keepdims=0)
+
+
+@translates("aten.bucketize.Tensor")
+def _bucketize(t: Call, x: Value, bounds: Value, is_int32: bool, right: bool) -> Value:
+    return _searchsorted(t, bounds, x, is_int32, right, None)
+
+
+@translates("_cdist_forward")
+def _cdist(t: Call, a: Value, b: Value, order: float, _: Any) -> Value:
+    t.expect_whole_model(_QUADRATIC)
+    if order not in (1, 2):
+        raise Unsupported(f"its order is {order}")
+    differences = t.node("Sub", t.unsqueeze(a, -2), t.unsqueeze(b, -3))
+    return t.node(f"ReduceL{int(order)}", differences, t.ints([-1]), keepdims=0)
 
 
 @translates("topk")
