@@ -21,6 +21,7 @@ FAMILIES = [
     "ceilings",
     "networks",
     "int8_networks",
+    "compiled",
     "quantized",
     "quantized_conv",
     "quantized_operators",

@@ -339,3 +339,49 @@ def test_an_error_is_that_of_torch(wrong):
 def test_wrong_options_are_refused(options, words):
     with pytest.raises(RuntimeError, match=words):
         compiled(Block(), options=options)(image())
+
+
+def error(got, expected):
+    return float((got - expected).norm() / (expected - expected.mean()).norm())
+
+
+@pytest.mark.parametrize("options", [{}, {"max_error": 0.05, "calibration_calls": 3}])
+@torch.no_grad()
+def test_int8_is_near_float_whatever_the_first_call_held(options):
+    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 64)).eval()
+    fast = compiled(model, options={"int8": True, **options})
+    for _ in range(options.get("calibration_calls", 1)):
+        fast(torch.randn(8, 32, 4, 4) * (1 if options else 0.01))
+    x = torch.randn(8, 32, 4, 4)
+    assert 1e-4 < error(fast(x), model(x)) < 0.05
+    model[3].weight.neg_()
+    assert error(fast(x), model(x)) < 0.05
+
+
+@torch.no_grad()
+def test_int8_stays_in_float_where_it_would_miss_max_error():
+    model, x = nn.Linear(64, 64), torch.randn(8, 64)
+    assert_close(compiled(model, options={"int8": True, "max_error": 1e-6})(x), model(x))
+
+
+@torch.no_grad()
+def test_a_write_to_a_dynamic_int8_layer_is_noticed():
+    model, x = bevel.torch.quantize_dynamic(nn.Sequential(nn.Linear(8, 4))), torch.randn(3, 8)
+    fast = compiled(model)
+    assert_close(fast(x), model(x))
+    model[0].weight[1] += 1
+    assert_close(fast(x), model(x))
+    assert counted("served")["bevel::linear_dynamic"] == 2
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fast_paths_of_torchs_transformer_layers(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    x, hidden = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+
+    def model(x):
+        return layer(x, src_key_padding_mask=hidden), layer.self_attn(x, x, x, hidden)
+
+    assert_close(compiled(model)(x), model(x))
+    assert not counted("fell_back")

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from bevel.network import Network
-from bevel.torch._aten import conditions, nodes
+from bevel.torch._aten import conditions, free_sizes, nodes
 from bevel.torch._aten.nodes import fake_of
 from bevel.torch._aten.part import Part
 from bevel.torch._aten.translation import Translation
@@ -21,6 +22,7 @@ from bevel.torch._aten.writes import remove_writes
 from bevel.torch._conversion import evaluating
 
 _MOST_REFUSALS = 8
+_IMAGE_NDIM, _BATCH_AND_CHANNELS = 4, 2
 _AXES = {2: ["sequence"], 3: ["sequence"], 4: ["channels", "height", "width"]}
 
 
@@ -85,12 +87,18 @@ class _Flat:
         return list(outputs.values())
 
 
+def _run_under(mode: AbstractContextManager[Any], flat: _Flat, tensors: Sequence[Tensor]) -> Any:
+    with mode:
+        return flat.run(tensors)
+
+
 class _Exportable(nn.Module):
     """It owns the model, so that its weights are found, and nothing else that export would save."""
 
-    def __init__(self, flat: _Flat) -> None:
+    def __init__(self, flat: _Flat, mode: AbstractContextManager[Any] | None = None) -> None:
         super().__init__()
-        self.model, self._run = flat.model, flat.run
+        self.model = flat.model
+        self._run = flat.run if mode is None else partial(_run_under, mode, flat)
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         return self._run(tensors)
@@ -217,10 +225,16 @@ class Capture:
 
 
 def _export(flat: _Flat, tensors: list[Tensor], free_axes: int) -> Capture:
-    sizes = [dict.fromkeys(range(min(x.ndim, free_axes)), Dim.AUTO) for x in tensors]
-    with conditions.recording() as branches:
+    """``free_axes`` is for images. Other tensors have all theirs free, if it is over 1."""
+    counts = (
+        x.ndim if x.ndim < _IMAGE_NDIM and free_axes > 1 else min(x.ndim, free_axes)
+        for x in tensors
+    )
+    sizes = tuple(dict.fromkeys(range(count), Dim.AUTO) for count in counts)
+    exportable = _Exportable(flat, free_sizes.Budget() if free_axes >= _IMAGE_NDIM else None)
+    with conditions.recording() as branches, free_sizes.symbolic_len(exportable):
         exported = torch.export.export(
-            _Exportable(flat), tuple(tensors), dynamic_shapes=(tuple(sizes),), strict=False
+            exportable, tuple(tensors), dynamic_shapes=(sizes,), strict=False
         )
     captured = Capture(exported)
     if any(map(nodes.written_by, captured.graph.nodes)):
@@ -244,20 +258,29 @@ def _agrees(captured: Capture, flat: _Flat, tensors: list[Tensor]) -> bool:
     return False
 
 
-def _capture(flat: _Flat) -> Capture:
+def _with_free_sizes(flat: _Flat, tensors: list[Tensor]) -> Capture:
+    ndim = max(x.ndim for x in tensors)
+    if ndim >= _IMAGE_NDIM:
+        with suppress(free_sizes.TooCostly):
+            return _export(flat, tensors, ndim)
+    return _export(flat, tensors, _BATCH_AND_CHANNELS)
+
+
+def _capture(flat: _Flat, has_free_sizes: bool) -> Capture:
     tensors = [
         x.detach().clone(memory_format=torch.contiguous_format) for x in flat.inputs.values()
     ]
     # torch.export fixes every size of 1, so a batch of one is first tried as a batch of two.
-    if tensors[0].shape[:1] == (1,):
+    if has_free_sizes and tensors[0].shape[:1] == (1,):
         doubled = [torch.cat([x, x]) if x.shape[:1] == (1,) else x for x in tensors]
         with suppress(Exception):
-            captured = _export(flat, doubled, max(x.ndim for x in tensors))
+            captured = _with_free_sizes(flat, doubled)
             inputs = list(captured.inputs.values())
             if conditions.admit(inputs, tensors) and _agrees(captured, flat, tensors):
                 return captured
-    with suppress(Exception):
-        return _export(flat, tensors, max(x.ndim for x in tensors))
+    if has_free_sizes:
+        with suppress(Exception):
+            return _with_free_sizes(flat, tensors)
     try:
         return _export(flat, tensors, 0)
     except Unsupported:
@@ -269,7 +292,9 @@ def _capture(flat: _Flat) -> Capture:
         ) from error
 
 
-def capture(model: Callable[..., Any], example: Any, on_result: Rule = _same) -> Capture:
+def capture(
+    model: Callable[..., Any], example: Any, on_result: Rule = _same, *, has_free_sizes: bool = True
+) -> Capture:
     """The model in evaluation mode, for every size of input that takes the same path through it.
 
     The outputs are the tensors in what ``on_result`` makes of the model's result.
@@ -278,7 +303,7 @@ def capture(model: Callable[..., Any], example: Any, on_result: Rule = _same) ->
     if not flat.inputs:
         raise TypeError("example holds no torch.Tensor")
     with evaluating(_Exportable(flat)):
-        captured = _capture(flat)
+        captured = _capture(flat, has_free_sizes)
         captured.branches = conditions.without_shortcuts(
             captured.branches,
             list(captured.inputs.values()),
@@ -300,7 +325,11 @@ def to_network(model: Callable[..., Any], example: Any, *, skip_padding: bool = 
     """
     if hasattr(model, "_as_network"):  # it is one inside
         return cast(Network, model._as_network())
-    network = capture(model, example).network(skip_padding=skip_padding)
+    captured = capture(model, example)
+    try:
+        network = captured.network(skip_padding=skip_padding)
+    except Unsupported:  # torch folds what Bevel lacks, if that follows from fixed sizes alone
+        network = capture(model, example, has_free_sizes=False).network(skip_padding=skip_padding)
     # Bevel checks shapes and types when it plans.
     tensors = _Flat(model, example).inputs
     network.run({name: tensor.detach() for name, tensor in tensors.items()})

@@ -64,4 +64,8 @@ class Converting:
         if self._calls >= self._options.calibration_calls:
             calibration, self._calibration = self._calibration, None
             with suppress(ValueError):  # it has no layers
-                self.network = calibration.quantize(self._options.max_error * self._options.share)
+                self.network = calibration.quantize(
+                    self._options.max_error * self._options.share,
+                    # A first call may be a warm-up on noise, from which no range should be taken.
+                    only_safe=self._options.calibration_calls == 0,
+                )

@@ -23,6 +23,7 @@ from bevel.torch._compile.int8 import Converting, Options
 from bevel.torch._compile.running import Program
 from bevel.torch._compile.weights import Snapshot, key_of, move_from_files
 from bevel.torch._dropin import Tally
+from bevel.torch._int8_operators import settle_among
 
 log = logging.getLogger("bevel")
 
@@ -116,6 +117,7 @@ class Region:
         return self.forward(weights, inputs)
 
     def forward(self, weights: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> Sequence[Tensor]:
+        settle_among(weights)
         built = self._built.get(key_of(weights))
         if built is None or built.network is None or not built.snapshot.holds(weights):
             with self._lock:

@@ -1,6 +1,5 @@
 """What modules do in place of their ``forward`` while a recommender is traced."""
 
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -32,7 +31,6 @@ from bevel.torch._recommender.tables import (
 )
 
 _SWAPPING = threading.RLock()
-_LIBRARIES = "torch.", "bevel."
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
@@ -295,20 +293,11 @@ def replacing(collections: Collections) -> Iterator[None]:
         yield
 
 
-def _length(x: Any) -> Any:
-    return x.shape[0] if isinstance(x, Tensor) and x.ndim > 0 else len(x)
-
-
 @contextmanager
 def exportable(model: nn.Module) -> Iterator[None]:
     """For torch.export, once the collections have been read."""
     with _SWAPPING, ExitStack() as stack:
         for module in list(model.modules()):
-            # The built-in len would fix the size of the batch.
-            names = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
-            if "len" not in names and not names.get("__name__", "torch.").startswith(_LIBRARIES):
-                names["len"] = _length
-                stack.callback(names.pop, "len")
             if hasattr(module, "_emb_modules"):  # FBGEMM's lookups hold what export cannot copy
                 hidden = "_emb_modules", "tbes", "embedding_bags", "embeddings"
                 shown = {name: x for name, x in module._modules.items() if name not in hidden}
