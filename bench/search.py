@@ -57,7 +57,7 @@ def _index(dtype: str, rows: int, dim: int) -> Any:
     import faiss
 
     values = _normal(rows, dim, 0)
-    index = faiss.IndexFlatIP(dim)
+    index: Any = faiss.IndexFlatIP(dim)
     if dtype in QUANTIZERS:
         kind = getattr(faiss.ScalarQuantizer, QUANTIZERS[dtype])
         index = faiss.IndexScalarQuantizer(dim, kind, faiss.METRIC_INNER_PRODUCT)

@@ -1,4 +1,5 @@
-foreach(name build_network classify demo)
+foreach(name build_network classify demo recommend)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE bevel::bevel m)
 endforeach()
+target_link_libraries(recommend PRIVATE Threads::Threads)

@@ -6,7 +6,6 @@ python examples/interactions.py purchases.csv --user household_id --item product
 """
 
 import argparse
-import hashlib
 import io
 import json
 import lzma
@@ -23,6 +22,8 @@ import numpy as np
 import pandas as pd
 from fsspec.implementations.local import LocalFileSystem
 from numpy.typing import NDArray
+
+import bevel
 
 Ids = NDArray[np.int64]
 
@@ -201,12 +202,12 @@ def raw_id(value: object, float_digits: int = 53) -> int | None:
         raise ValueError("which has probably lost digits: save ids as text or as integers")
     if (
         WHOLE.fullmatch(text)
-        and -(2**63) <= (number := int(Decimal(text.replace(",", ".")))) < 2**63
+        and -(2**63) <= (number := int(Decimal(text.replace(",", ".")))) < 2**64
     ):
-        return number
+        return bevel.live.raw_id(number)
     if "\ufffd" in text:
         raise ValueError("which is not UTF-8: give --encoding, as in cp1252")
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
+    return bevel.live.raw_id(text)
 
 
 def _raw_ids(column: Any) -> tuple[Ids, NDArray[np.bool_]]:

@@ -60,7 +60,7 @@ def say(text: object) -> None:
         print(text, flush=True)
 
 
-def train(folder: Path, steps: int) -> None:
+def train(folder: Path, steps: int) -> ClickModel:
     torch.manual_seed(0)
     model = ClickModel()
     say(model.tables.plan)
@@ -83,16 +83,21 @@ def train(folder: Path, steps: int) -> None:
             rest = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             model.tables.save(folder, rest)
             say(f"saved step {step}, loss {loss.item():.3f}")
+    return model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="of the checkpoint, which all ranks share")
     parser.add_argument("--steps", type=int, default=200, help="the step to stop at")
+    parser.add_argument("--export", type=Path, help="a model to write, for serving")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
     bevel.set_num_threads(torch.get_num_threads())  # torchrun limits torch's on a shared host
-    train(arguments.folder, arguments.steps)
+    model = train(arguments.folder, arguments.steps)
+    if arguments.export:
+        bevel.torch.export_recommender(model, (None, clicks(0)[0]), arguments.export)
+        say(f"exported {arguments.export}")
     dist.destroy_process_group()
 
 

@@ -101,7 +101,9 @@ def save_delta(
     model's type. Numbers past a table's end add rows. ``id_maps`` has ``IdMap(raw_ids, rows)`` for
     ids that are new or have moved, and ``forget`` the raw ids that become unknown.
     """
-    rows, id_maps, forget = ({} if given is None else given for given in (rows, id_maps, forget))
+    rows = {} if rows is None else rows
+    id_maps = {} if id_maps is None else id_maps
+    forget = {} if forget is None else forget
     expect_dicts(rows=rows, id_maps=id_maps, forget=forget)
     for name, pair in rows.items():
         if not isinstance(pair, tuple) or len(pair) != 2:
@@ -234,6 +236,17 @@ class DeltaWriter:
         except (TypeError, ValueError) as error:
             raise type(error)(f"table {name!r}: {error}") from None
 
+    def _changes(self, tables: Mapping[str, Table | Array]) -> dict[str, tuple[Array, Array]]:
+        rows = {}
+        for name, given in tables.items():
+            first_row = 0
+            if isinstance(given, Table) and name in self._tables:  # either may be a shard
+                first_row = given.first_row - self._tables[name].form.first_row
+            if first_row < 0:
+                raise ValueError(f"table {name!r} begins before the shard that the model has")
+            rows[name] = self._changed_rows(name, given, first_row)
+        return rows
+
     def _changed_ids(self, name: str, given: IdMap | Array) -> _Ids:
         if name not in self._ids:
             raise ValueError(f"the model has no id map for a table {name!r}")
@@ -266,14 +279,7 @@ class DeltaWriter:
         """
         id_maps = {} if id_maps is None else id_maps
         expect_dicts(tables=tables, id_maps=id_maps)
-        rows = {}
-        for name, given in tables.items():
-            first_row = 0
-            if isinstance(given, Table) and name in self._tables:  # either may be a shard
-                first_row = given.first_row - self._tables[name].form.first_row
-            if first_row < 0:
-                raise ValueError(f"table {name!r} begins before the shard that the model has")
-            rows[name] = self._changed_rows(name, given, first_row)
+        rows = self._changes(tables)
         self._save(path, rows, id_maps)
         self._absorb(path)
         return {name: len(numbers) for name, (numbers, _) in rows.items()}

@@ -76,6 +76,7 @@ static bevel_status fill_rows(bevel_context *context, const bevel_table_delta *g
     bv_embedding_table values, stored;
     bv_view rows;
     bv_id_list order; /* of the rows, and where each was given */
+    BV_TRY(bv_require(context, given->rows, "rows"));
     BV_TRY(bv_require(context, given->values, "values"));
     BV_TRY(bv_read_table(context, given->values, &values));
     BV_TRY(bv_read_table(context, &c->values, &stored));
@@ -112,6 +113,7 @@ static bevel_status fill_ids(bevel_context *context, const bevel_table_delta *gi
     if (!c->is_mapped)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "raw ids are given, but the model has no id map for it: its ids are rows");
+    BV_TRY(bv_require(context, given->raw_ids, "raw_ids"));
     BV_TRY(bv_view_of(context, given->raw_ids, "raw_ids", BV_INTEGERS | BV_U64, &raw_ids));
     BV_TRY(bv_expect_ndim(context, &raw_ids, 1, "[ids]"));
     BV_TRY(bv_view_of(context, given->rows_of_ids, "rows_of_ids", BV_INTEGERS, &rows));
@@ -159,8 +161,9 @@ static bevel_status save(bevel_context *context, const char *path, const bevel_f
                          const bevel_table_delta *changes, int64_t count) {
     bv_delta delta = {0};
     const bool is_first = bv_kind_of_file(after) != BV_FILE_OF_DELTA;
-    BV_TRY(bv_blame_file(context, (is_first ? follow_model : follow_delta)(context, after, &delta),
-                         after->path));
+    const bevel_status status = (is_first ? follow_model : follow_delta)(context, after, &delta);
+    if (status != BEVEL_OK)
+        return bv_blame_file(context, status, after->path);
     BV_TRY(fill(context, changes, count, &delta));
     return bv_write_delta(context, path, &delta);
 }

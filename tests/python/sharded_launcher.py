@@ -1,4 +1,4 @@
-"""Runs the functions of sharded_scenarios.py on real processes that talk over loopback.
+"""Runs the functions of sharded_scenarios.py and the like on processes that talk over loopback.
 
 It imports torch once, never uses it, and forks the ranks. Each line of its input is a launch in
 JSON, and it answers with a line that has each rank's exit code.
@@ -6,13 +6,14 @@ JSON, and it answers with a line that has each rank's exit code.
 
 import json
 import os
+import pkgutil
 import signal
 import sys
 import tempfile
 import traceback
 
 import ml_dtypes  # noqa: F401  (once here, and not in every rank)
-import sharded_scenarios
+import sharded_scenarios  # noqa: F401
 import torch
 import torch.distributed as dist
 
@@ -26,7 +27,7 @@ def run_rank(store, rank, ranks, scenario, arguments):
         torch.set_num_threads(1)
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
         dist.barrier()  # so that all are connected before one leaves
-        getattr(sharded_scenarios, scenario)(rank, ranks, *arguments)
+        pkgutil.resolve_name(scenario)(rank, ranks, *arguments)
     except BaseException:
         print(f"rank {rank}: {traceback.format_exc()}", file=sys.stderr, flush=True)
         os._exit(1)

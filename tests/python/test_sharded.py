@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sharded_exports as exports
 import sharded_scenarios as scenarios
 import torch
 
@@ -33,7 +34,8 @@ def launch(tmp_path_factory):
 
         def run(ranks, scenario, *arguments, killed=()):
             errors.truncate(0)
-            line = json.dumps([ranks, scenario.__name__, arguments], default=str)
+            name = f"{scenario.__module__}:{scenario.__name__}"
+            line = json.dumps([ranks, name, arguments], default=str)
             print(line, file=launcher.stdin, flush=True)
             expected = [-dict(killed).get(rank, 0) for rank in range(ranks)]
             assert json.loads(launcher.stdout.readline() or "[]") == expected, log.read_text()
@@ -72,6 +74,16 @@ def test_ranks(launch, scenario, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_an_error_on_one_rank_is_raised_on_all(launch, ranks):
     launch(ranks, scenarios.shares_errors)
+
+
+@pytest.mark.parametrize("scenario", [exports.bevels_collection, exports.torchrecs_model])
+def test_export_and_deltas(launch, scenario, tmp_path):
+    launch(2, scenario, tmp_path)
+
+
+@pytest.mark.large
+def test_an_export_holds_no_whole_table(launch, tmp_path):
+    launch(2, exports.large_tables, tmp_path)
 
 
 def test_ranks_with_little_or_no_memory(launch):
@@ -226,6 +238,7 @@ def test_the_example_under_torchrun(root, tmp_path):
     torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     torchrun += ["--run-path", "--start-method", "fork"]  # which saves two imports of torch
     example = [root / "examples/train_sharded.py", tmp_path, "--steps", "30"]
+    example += ["--export", tmp_path / "model"]
     result = subprocess.run(
         torchrun + example, env=LOOPBACK, capture_output=True, text=True, timeout=300, check=False
     )
@@ -233,3 +246,6 @@ def test_the_example_under_torchrun(root, tmp_path):
     assert float(re.search(r"saved step 30, loss (\S+)", result.stdout)[1]) < 0.6  # from 0.69
     whole = ShardedEmbeddingBagCollection({"users": (1000, 16), "items": (5000, 16)}, {})
     assert whole.load(tmp_path)["step"] == 30
+    pairs = {"user": [[2], [1]], "item": [[3], [4]], "history": [[], []]}
+    likely, unlikely = bevel.Model(tmp_path / "model").score(None, bevel.live.batch_of(pairs))
+    assert likely > unlikely

@@ -39,8 +39,8 @@ def search_arguments(queries: Array, metric: str, exclude: Any) -> "tuple[Array,
     if isinstance(queries, list | tuple):
         queries = as_numpy(queries, "queries", np.float32)
     rows, offsets = _exclusions(exclude)
-    if offsets is not None and len(shape := getattr(queries, "shape", ())) in (1, 2):
-        count = shape[0] if len(shape) == 2 else 1
+    if offsets is not None and getattr(queries, "ndim", None) in (1, 2):
+        count = queries.shape[0] if queries.ndim == 2 else 1
         if len(offsets) - 1 != count:
             raise ValueError(f"exclude has {len(offsets) - 1} lists, but there are {count} queries")
     return queries, (choose("metric", metric, ("inner_product", "cosine")), rows, offsets)

@@ -11,9 +11,9 @@ from bevel.torch._fake_quantize import fake_quantize
 from bevel.torch._linear import Linear, TiedEmbedding
 from bevel.torch._onnx import export_onnx
 from bevel.torch._random import UnmatchedDrawWarning, cuda_generator, cuda_random, dropout
-from bevel.torch._recommender import export_dlrm, export_recommender
+from bevel.torch._recommender import DeltaWriter, export_dlrm, export_recommender
 from bevel.torch._scheduling import FusedOptimizer
-from bevel.torch._sharded import ShardedEmbeddingBagCollection, ShardingPlan
+from bevel.torch._sharded import ShardedEmbeddingBagCollection, ShardingPlan, map_checkpoint
 from bevel.torch._static import (
     LayerSummary,
     QuantizedModel,
@@ -23,6 +23,7 @@ from bevel.torch._static import (
 )
 
 __all__ = [
+    "DeltaWriter",
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "FusedOptimizer",
@@ -48,6 +49,7 @@ __all__ = [
     "export_recommender",
     "fake_quantize",
     "from_quantized",
+    "map_checkpoint",
     "multi_scale_attention",
     "quantize_dynamic",
     "quantize_static",

@@ -4,7 +4,7 @@
 #include "embedding/kernels/search.h"
 
 static void pack(const bv_row_format *format, const char *const *rows, float *panel) {
-    BV_ASSERT(format->type == BV_F32 && format->step == sizeof(float));
+    BV_ASSERT(format->type == BV_F32 && format->step == bv_type_size(BV_F32));
     memcpy(panel, rows[0], format->bytes);
 }
 

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from bevel._arguments import by_name, expect_dicts
 from bevel._arrays import Array, DType
 from bevel._regions import Path
+from bevel.embedding import Table
 from bevel.model import Feature, IdMap, save_network
 from bevel.network import Network
 from bevel.torch._conversion import evaluating
 from bevel.torch._recommender.example import Example
 from bevel.torch._recommender.precision import Chooser, Trial, error_of
-from bevel.torch._recommender.tables import Source, collision_maps, uncompiled
+from bevel.torch._recommender.shards import Shards, folder_of, unwrapped
+from bevel.torch._recommender.tables import Source, collision_maps
 from bevel.torch._recommender.tracing import Needs, scores_of, trace
+from bevel.torch._sharded import spool
 
 _FLOAT_ERROR = 0.01
 """Room for float32's rounding in an ill-conditioned model, and for tables in 16 bits."""
@@ -108,6 +111,7 @@ def export_recommender(
     max_error: float = 0.04,
     dtype: DType | Mapping[str, DType] | None = None,
     id_maps: Mapping[str, IdMap | Array] | nn.Module | None = None,
+    tables: Mapping[str, Table | Array] | None = None,
 ) -> None:
     """Write a module of embedding collections and any network, for ``bevel.Model`` and for C.
 
@@ -118,14 +122,41 @@ def export_recommender(
     The export is checked against the module on the example. Tables and layers become int8 where
     that keeps each result within ``max_error``: the norm of its difference from the module's, over
     the norm of that less its mean. With 0 all stay float32. ``dtype`` fixes the type of the float
-    tables, or as a dict of some. ``id_maps`` is as for ``export_dlrm``.
+    tables, or as a dict of some. ``id_maps`` is as for ``export_dlrm``. ``tables`` are further
+    ones for ``Model.search``, such as an item tower's outputs, and by default stay float32.
+
+    If the collections are sharded, every rank makes this call. Rank 0 writes the file from its own
+    arguments, and no rank holds another's rows in memory.
     """
-    model = uncompiled(model)
+    model, tables = unwrapped(model), {} if tables is None else tables
     owner = getattr(model, "__self__", model)
     if not isinstance(owner, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a Module or its method")
     if not max_error >= 0:
         raise ValueError(f"max_error is {max_error}, expected 0 or more")
+    expect_dicts(tables=tables)
+
+    def write(plain: nn.Module) -> None:
+        function = plain if model is owner else model
+        _export(plain, function, example, path, max_error, dtype, id_maps, tables)
+
+    with spool.unmapping_pages():
+        if shards := Shards.of(owner):
+            shards.export(owner, path, write)
+        else:
+            write(owner)
+
+
+def _export(
+    owner: nn.Module,
+    model: Callable[..., Any],
+    example: Any,
+    path: Path,
+    max_error: float,
+    dtype: DType | Mapping[str, DType] | None,
+    id_maps: Mapping[str, IdMap | Array] | nn.Module | None,
+    tables: Mapping[str, Table | Array],
+) -> None:
     given = Example(example, _fits(model))
     with evaluating(owner):
         dense = None if given.dense is None else given.dense.clone()
@@ -137,14 +168,20 @@ def export_recommender(
     maps = _id_maps(id_maps, needs, names)
     _check(network, trial, exact)
 
-    asked = by_name(dtype, dict.fromkeys(names.values()), "dtype", None)
+    if taken := [name for name in tables if name in names.values()]:
+        raise ValueError(f"tables has {taken}, which the model has itself")
+    asked = by_name(dtype, dict.fromkeys([*names.values(), *tables]), "dtype", None)
     fixed = {s: asked[n] for s, n in names.items() if asked[n] and isinstance(s.rows, Tensor)}
     chooser = Chooser(trial, exact, max_error)
     dtypes = chooser.tables(network, fixed)
     weighted = _weighted(needs, given)
+    stored = {
+        name: spool.converted(name, s.rows, dtypes[s], folder_of(path)) if s in dtypes else s.rows
+        for s, name in names.items()
+    }
     save_network(
         path,
-        {name: source.rows for source, name in names.items()},
+        {**stored, **tables},
         [
             Feature(
                 x.key,
@@ -156,7 +193,7 @@ def export_recommender(
             for x in needs.lookups
         ],
         chooser.layers(network, dtypes),
-        dtype={names[source]: each for source, each in dtypes.items()},
+        dtype={name: asked[name] or "float32" for name in tables},
         weighted=weighted,
         id_maps=maps,
     )

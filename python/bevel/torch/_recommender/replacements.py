@@ -302,4 +302,8 @@ def exportable(model: nn.Module) -> Iterator[None]:
                 hidden = "_emb_modules", "tbes", "embedding_bags", "embeddings"
                 shown = {name: x for name, x in module._modules.items() if name not in hidden}
                 stack.enter_context(mock.patch.dict(vars(module), _emb_modules=[], _modules=shown))
+            if isinstance(module, nn.ModuleDict):  # export cannot reach a table named "items"
+                shown = {k: x for k, x in module._modules.items() if getattr(module, k) is x}
+                if len(shown) < len(module._modules):
+                    stack.enter_context(mock.patch.dict(vars(module), _modules=shown))
         yield

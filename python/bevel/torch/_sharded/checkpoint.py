@@ -28,6 +28,7 @@ from bevel._formats import check_format
 from bevel._regions import Path as PathName
 from bevel.embedding import Table
 from bevel.embedding._files import _KINDS
+from bevel.torch._sharded import spool
 from bevel.torch._sharded.holder import Holder, view
 from bevel.torch._sharded.link import Link
 from bevel.torch._sharded.plan import Form, Shard
@@ -247,6 +248,21 @@ def _blaming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
+def _map_shard_file(path: Path) -> embedding.Checkpoint:
+    with _blaming(path):
+        file = embedding.load(path, "read_only")
+    # Files of the same shapes could have been swapped, and each still be whole.
+    if (saved_as := file.metadata.get(_SHARD_KEY, path.name)) != path.name:
+        raise ValueError(f"{path} has the rows that were saved as {saved_as!r}")
+    return file
+
+
+def _expect_form(path: Path, name: str, table: Table | None, form: Form) -> Table:
+    if table is None or (*table.shape, table.dtype, table.layout) != form:
+        raise ValueError(f"{path} has {table} for {name!r}, expected {tuple(form)}")
+    return table
+
+
 def _map_pieces(folder: Path, index: _Index, holder: Holder) -> list[_Piece]:
     """Opens only the files that have some of this rank's rows, and verifies those tensors."""
     files: dict[int, embedding.Checkpoint] = {}
@@ -258,16 +274,10 @@ def _map_pieces(folder: Path, index: _Index, holder: Holder) -> list[_Piece]:
                 continue
             path = _shard_file(folder, index.save, rank)
             if rank not in files:
-                with _blaming(path):
-                    files[rank] = embedding.load(path, "read_only")
-                # Files of the same shapes could have been swapped, and each still be whole.
-                if files[rank].metadata.get(_SHARD_KEY, path.name) != path.name:
-                    saved_as = files[rank].metadata[_SHARD_KEY]
-                    raise ValueError(f"{path} has the rows that were saved as {saved_as!r}")
+                files[rank] = _map_shard_file(path)
             table, optimizer = files[rank].get(name), files[rank].optimizer
             form = index.forms[name]._replace(rows=stop - start)
-            if table is None or (*table.shape, table.dtype, table.layout) != form:
-                raise ValueError(f"{path} has {table} for {name!r}, expected {tuple(form)}")
+            table = _expect_form(path, name, table, form)
             state = None
             if index.optimizer and name in holder.states:
                 state = optimizer.state.get(name) if optimizer else None
@@ -304,3 +314,34 @@ def load(link: Link, holder: Holder, path: PathName) -> Any:
         holder.note_change(index.steps)
         holder.origin, holder.was_loaded = index.origin, True
     return extra
+
+
+def _copy_shard(path: Path, name: str, form: Form, to: Table) -> None:
+    table = _expect_form(path, name, _map_shard_file(path).get(name), form)
+    with _blaming(path):
+        verify([table.rows])
+    to.rows[...] = table.rows
+
+
+def map_checkpoint(path: PathName, scratch: PathName | None = None) -> tuple[dict[str, Table], Any]:
+    """The whole tables of a sharded checkpoint, and its ``extra``, in one process of any size.
+
+    The tables are copies in temporary files, by default in the checkpoint's folder. An
+    ``EmbeddingBagCollection`` uses them in place, so a model around one can be exported.
+    """
+    folder = Path(os.fsdecode(path))
+    index, packed = _read_index(folder)
+    extra, tables = _read_extra(folder, packed), {}
+    with spool.unmapping_pages():
+        for name, form in index.forms.items():
+            shards = [shard for shard in index.shards[name] if shard.start < shard.stop]
+            for rank, start, stop in shards:  # before a damaged index can fill the disk
+                file = _shard_file(folder, index.save, rank)
+                saved = _map_shard_file(file).get(name)
+                _expect_form(file, name, saved, form._replace(rows=stop - start))
+            rows = spool.empty_rows(form, folder if scratch is None else scratch)
+            tables[name] = spool.table_of(form, rows)
+            for rank, start, stop in shards:
+                file, part = _shard_file(folder, index.save, rank), form._replace(rows=stop - start)
+                _copy_shard(file, name, part, spool.table_of(part, rows[start:stop]))
+    return tables, extra

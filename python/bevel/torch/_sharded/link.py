@@ -16,6 +16,7 @@ import torch.distributed as dist
 from bevel._arrays import Array
 
 _PROTOCOL = 1
+_LONGEST_TIMEOUT = 1e6
 # What another rank's error is raised as. A subclass comes before its base.
 _ERRORS = (
     IndexError,
@@ -75,7 +76,7 @@ class Link:
             raise TypeError(f"group is {group!r}, expected a process group that has this rank")
         if group is not None and "cpu:" not in dist.get_backend_config(group):
             raise ValueError("group has no back end for the CPU: pass new_group(backend='gloo')")
-        if not 0.001 <= timeout <= 1e6:
+        if not 0.001 <= timeout <= _LONGEST_TIMEOUT:
             raise ValueError(f"timeout is {timeout}, expected 0.001 to 1e6 seconds")
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self._group: Any = group
@@ -90,6 +91,16 @@ class Link:
         if self._group is None:
             return {dist.get_rank() if dist.is_available() and dist.is_initialized() else 0}
         return set(dist.get_process_group_ranks(self._group))
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """For rounds in which one rank reads or writes whole tables, once all are known to take
+        part. A rank that dies is still noticed at once."""
+        usual, self._timeout = self._timeout, _LONGEST_TIMEOUT
+        try:
+            yield
+        finally:
+            self._timeout = usual
 
     @contextmanager
     def round(self, purpose: str) -> Iterator[Round]:
