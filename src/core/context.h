@@ -25,9 +25,10 @@ struct bevel_context {
     int threads;
     bevel_allocator allocator;
     bv_scratch scratch;
-    bv_call *call;      /* the innermost one that is running */
-    bv_gpu_frame *gpus; /* a list of those that it has used */
-    bv_cache *networks; /* their plans and arena, or NULL */
+    bv_call *call;         /* the innermost one that is running */
+    bv_gpu_frame *gpus;    /* a list of those that it has used */
+    bv_cache *networks;    /* their plans and arena, or NULL */
+    char *private_scratch; /* see scratch.h; or NULL */
     bv_pool *pool;
     bevel_executor executor;
     void *executor_user;

@@ -90,6 +90,23 @@ void bv_scratch_rewind(bevel_context *context, int64_t mark) {
     bv_rewind_stack(&context->scratch, mark);
 }
 
+enum { PRIVATE_BYTES = 2 << 20 }; /* of each worker, which touches only what it needs */
+
+bevel_status bv_make_private_scratch(bevel_context *context) {
+    if (context->private_scratch || context->threads == 1)
+        return BEVEL_OK;
+    return bv_allocate(context, (int64_t)context->threads * PRIVATE_BYTES,
+                       &context->private_scratch);
+}
+
+char *bv_scratch_of_worker(const bevel_context *context, void *shared, int workers, int64_t bytes,
+                           int worker) {
+    /* A lone worker may be a task of some other loop. */
+    if (context->private_scratch && workers > 1 && bytes <= PRIVATE_BYTES)
+        return context->private_scratch + (int64_t)worker * PRIVATE_BYTES;
+    return (char *)shared + worker * bytes;
+}
+
 void bevel_context_trim(bevel_context *context) {
     if (!context)
         return;
@@ -97,6 +114,12 @@ void bevel_context_trim(bevel_context *context) {
     if (context->networks)
         context->networks->destroy(context, context->networks);
     context->networks = NULL;
+    if (context->private_scratch) {
+        ASAN_UNPOISON_MEMORY_REGION(context->private_scratch,
+                                    (size_t)context->threads * PRIVATE_BYTES);
+        context->allocator.release(context->allocator.user, context->private_scratch);
+    }
+    context->private_scratch = NULL;
     for (bv_gpu_frame *gpu = context->gpus; gpu; gpu = gpu->next)
         gpu->trim(gpu);
 }

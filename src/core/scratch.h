@@ -71,4 +71,15 @@ static inline void *bv_slot_at(void *scratch, bv_slot slot) {
     return memory;
 }
 
+/* ---- Private scratch. The scratch of a network's steps moves from step to step, so a worker would
+ * write lines that another has just had, and wait for that core to give each one up. This stays
+ * with its worker until the context is trimmed. ---- */
+
+bevel_status bv_make_private_scratch(bevel_context *context);
+
+/* For one of `workers` that each have `bytes` of `shared`: that part, or its private scratch if the
+ * context has enough. */
+char *bv_scratch_of_worker(const bevel_context *context, void *shared, int workers, int64_t bytes,
+                           int worker);
+
 #endif

@@ -93,6 +93,7 @@ void bv_plan_float_winograd(const bevel_context *context, const bv_float_conv *c
 /* ---- The run ---- */
 
 typedef struct winograd_job {
+    const bevel_context *context;
     const bv_float_winograd_plan *plan;
     bv_float_conv_operands operands;
     char *scratch;
@@ -127,7 +128,8 @@ static void run_task(void *argument, int64_t task, int worker) {
     const winograd_job *job = argument;
     const bv_float_winograd_plan *plan = job->plan;
     const bv_float_conv *conv = &plan->conv;
-    char *own = job->scratch + worker * plan->worker_scratch;
+    char *own = bv_scratch_of_worker(job->context, job->scratch, plan->workers,
+                                     plan->worker_scratch, worker);
     int64_t *loaded = bv_slot_at(own, plan->block);
     float *inputs = bv_slot_at(own, plan->inputs), *products = bv_slot_at(own, plan->products);
     const int64_t block = task / plan->parts, tile = first_tile(plan, block);
@@ -150,8 +152,11 @@ static void run_task(void *argument, int64_t task, int worker) {
 
 void bv_run_float_winograd(bevel_context *context, const bv_float_winograd_plan *plan,
                            bv_float_conv_operands operands, void *scratch) {
-    for (int worker = 0; worker < plan->workers; worker++)
-        *(int64_t *)bv_slot_at((char *)scratch + worker * plan->worker_scratch, plan->block) = -1;
+    for (int worker = 0; worker < plan->workers; worker++) {
+        char *own =
+            bv_scratch_of_worker(context, scratch, plan->workers, plan->worker_scratch, worker);
+        *(int64_t *)bv_slot_at(own, plan->block) = -1;
+    }
     bv_parallel(context, plan->workers, plan->blocks * plan->parts, run_task,
-                &(winograd_job){plan, operands, scratch});
+                &(winograd_job){context, plan, operands, scratch});
 }

@@ -124,6 +124,7 @@ void bv_plan_gemm(const bevel_context *context, const bv_gemm *gemm, bv_gemm_pla
 /* ---- The run ---- */
 
 typedef struct gemm_job {
+    const bevel_context *context;
     const bv_gemm_plan *plan;
     bv_gemm_operands operands;
     char *scratch;
@@ -217,7 +218,8 @@ static void multiply_strip(const gemm_job *job, const worker_state *state, int64
 static void run_task(void *argument, int64_t task, int worker) {
     const gemm_job *job = argument;
     const bv_gemm_plan *plan = job->plan;
-    worker_state *state = (worker_state *)(job->scratch + worker * plan->worker_scratch);
+    worker_state *state = (worker_state *)bv_scratch_of_worker(
+        job->context, job->scratch, plan->workers, plan->worker_scratch, worker);
     const int64_t block = task / plan->column_parts, part = task % plan->column_parts;
     const int64_t product = block / plan->blocks, index = block % plan->blocks;
     if (state->block.product != product || state->block.row != first_row(plan, index)) {
@@ -236,7 +238,8 @@ void bv_run_gemm(bevel_context *context, const bv_gemm_plan *plan, bv_gemm_opera
     if (plan->workers == 0)
         return;
     for (int worker = 0; worker < plan->workers; worker++) {
-        char *own = (char *)scratch + worker * plan->worker_scratch;
+        char *own =
+            bv_scratch_of_worker(context, scratch, plan->workers, plan->worker_scratch, worker);
         *(worker_state *)bv_slot_at(own, plan->state) =
             (worker_state){.block = {.row = -1,
                                      .depth = plan->gemm.depth,
@@ -246,5 +249,5 @@ void bv_run_gemm(bevel_context *context, const bv_gemm_plan *plan, bv_gemm_opera
                            .c = bv_slot_at(own, plan->c)};
     }
     bv_parallel(context, plan->workers, plan->gemm.products * plan->blocks * plan->column_parts,
-                run_task, &(gemm_job){plan, operands, scratch});
+                run_task, &(gemm_job){context, plan, operands, scratch});
 }

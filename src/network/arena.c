@@ -6,6 +6,8 @@
  * memory is then given up, and the layout goes on above it. */
 enum { MOST_LIVE = 512 };
 
+enum { FEWEST_BYTES_FOR_PRIVATE_SCRATCH = 256 << 10 };
+
 static int64_t extent_of(const bv_storage *storage) {
     return bv_min(bv_round_up(storage->bytes, BV_CACHE_LINE) + BV_RED_ZONE, BV_MAX_BYTES);
 }
@@ -73,6 +75,8 @@ bevel_status bv_grow_arena(bevel_context *context, const bv_execution *run, int6
         BV_TRY(bv_check_network_memory(context, run->network, 0, bytes));
     if (arena->data && bytes <= arena->bytes)
         return BEVEL_OK;
+    if (bytes >= FEWEST_BYTES_FOR_PRIVATE_SCRATCH)
+        BV_TRY(bv_make_private_scratch(context));
     char *larger;
     bytes = bv_max(bytes, arena->bytes + arena->bytes / 4); /* so that copying stays linear */
     BV_TRY(bv_allocate(context, bytes + BV_CACHE_LINE, &larger));

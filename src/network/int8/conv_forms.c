@@ -3,28 +3,17 @@
 
 #include <math.h>
 
-#include "dense/conv_weights.h"
 #include "dense/winograd.h"
 #include "gemm/small_codes.h"
 #include "network/int8/conv.h"
 #include "network/int8/conv_rounding.h"
 #include "network/window.h"
 
-/* A form's variant is a set of these. */
-enum { STATIC = 1, SMALL_CODES = 2 };
-
 /* With fewer in a run, the samples show too little of each channel's range. */
 enum { FEWEST_STATIC_PIXELS = 100 };
 
 /* Inputs of the float kinds. */
 enum { X, PACKED, BIAS, RESIDUAL, OFFSETS, MASK };
-
-typedef struct float_conv {
-    bool is_deformable, reads_single_pixels;
-    int axes;
-    bv_float_conv conv;
-    bv_conv_packing packing;
-} float_conv;
 
 static bv_edge *input_at(const bv_node *node, int index) {
     return index < node->input_count ? node->inputs[index] : NULL;
@@ -42,16 +31,16 @@ static bool is_dense_floats(const bv_edge *edge, int ndim, const int64_t *shape)
 }
 
 /* False for a node that its plan would refuse, or that has no weights. */
-static bool read_layer(bevel_context *context, const bv_node *node, float_conv *l) {
+static bool read_layer(bevel_context *context, const bv_node *node, bv_conv_layer *l) {
     const int64_t *kernel;
     bv_node_window w;
-    *l = (float_conv){bv_is_kind(node, "PackedDeformConv"),
-                      .axes = (int)bv_min(bv_ints_attribute(node, "kernel_shape", &kernel), 3),
-                      {.groups = bv_int_attribute(node, "group", 1),
-                       .in_channels = bv_int_attribute(node, "in_channels", 0),
-                       .out_channels = bv_int_attribute(node, "out_channels", 0),
-                       .tile = bv_int_attribute(node, "tile", 0),
-                       .skips_zeros = bv_int_attribute(node, "skips_zeros", 0)}};
+    *l = (bv_conv_layer){bv_is_kind(node, "PackedDeformConv"),
+                         .axes = (int)bv_min(bv_ints_attribute(node, "kernel_shape", &kernel), 3),
+                         {.groups = bv_int_attribute(node, "group", 1),
+                          .in_channels = bv_int_attribute(node, "in_channels", 0),
+                          .out_channels = bv_int_attribute(node, "out_channels", 0),
+                          .tile = bv_int_attribute(node, "tile", 0),
+                          .skips_zeros = bv_int_attribute(node, "skips_zeros", 0)}};
     bv_float_conv *c = &l->conv;
     if (bv_read_node_window(context, node, l->axes, NULL, &w) != BEVEL_OK ||
         bv_read_activation(context, node, &c->activation) != BEVEL_OK)
@@ -76,52 +65,6 @@ static bool read_layer(bevel_context *context, const bv_node *node, float_conv *
            (!input_at(node, BIAS) || is_dense_floats(node->inputs[BIAS], 1, &c->out_channels));
 }
 
-/* ---- Costs, in nanoseconds ---- */
-
-typedef struct layer_sizes {
-    double inputs, outputs, weights, products;
-} layer_sizes;
-
-static layer_sizes sizes_of(const float_conv *l, const bv_float_layer *layer) {
-    const bv_float_conv *c = &l->conv;
-    const int64_t depth = l->packing.channels * bv_conv_taps(c);
-    if (!layer->input || !layer->output)
-        return (layer_sizes){0};
-    return (layer_sizes){layer->input->elements, layer->output->elements,
-                         (double)(c->out_channels * depth),
-                         layer->output->elements * (double)depth};
-}
-
-static double float_cost(const float_conv *l, layer_sizes s) {
-    const bv_float_conv *c = &l->conv;
-    const double side = (double)bv_patch_side(c);
-    const double points = c->tile ? side * side / (double)bv_conv_taps(c) : 1;
-    const double product = c->tile              ? 0.028 * points / (double)(c->tile * c->tile)
-                           : bv_is_depthwise(c) ? 0.028
-                           : c->skips_zeros     ? 0.017
-                                                : 0.0215;
-    return fmax(s.products * product, 0.12 * s.weights * points) + 0.08 * (s.inputs + s.outputs);
-}
-
-/* Whether it multiplies by Winograd's algorithm, unless it takes small codes. */
-static bool has_int8_tiles(const bv_float_conv *c) {
-    return c->tile && c->kernel[0] == 3 && bv_min(c->in_channels, c->out_channels) >= 32;
-}
-
-static double int8_cost(const float_conv *l, layer_sizes s, int variant) {
-    const bv_float_conv *c = &l->conv;
-    const int64_t depth = l->packing.channels * bv_conv_taps(c);
-    const double product =
-        bv_is_depthwise(c) ? 0.028
-        : variant & SMALL_CODES
-            ? 0.0068 * (double)bv_round_up(depth, BV_BOUNDED_GROUP) / (double)depth
-        : has_int8_tiles(c) && c->in_channels * c->out_channels <= 65536 ? 0.0055
-                                                                         : 0.0095;
-    return fmax(s.products * product, 0.04 * s.weights) +
-           (variant & STATIC ? 0.02 : 0.15) * s.inputs +
-           (variant & STATIC ? 0.05 : 0.08) * s.outputs;
-}
-
 /* ---- Ladders ---- */
 
 /* Whether its codes will lie near 0, as those after a ReLU or a swish do. */
@@ -135,30 +78,36 @@ static bool is_mostly_positive(const bv_channel_statistics *channels) {
 }
 
 /* A raw input may leave the samples' range, and costs little to measure. */
-static bool suits(const float_conv *l, const bv_float_layer *layer, int variant) {
+static bool suits(const bv_conv_layer *l, const bv_float_layer *layer, int variant) {
     const bv_channel_statistics *channels = layer->channels;
     if (!channels || channels->count != l->conv.in_channels)
         return variant == 0;
-    if (variant & STATIC && (l->is_deformable || layer->reads_raw_input ||
-                             layer->input->elements < FEWEST_STATIC_PIXELS * channels->count))
+    if (variant & BV_STATIC_CONV &&
+        (l->is_deformable || layer->reads_raw_input ||
+         layer->input->elements < FEWEST_STATIC_PIXELS * channels->count))
         return false;
-    if (!(variant & SMALL_CODES))
+    if (!(variant & BV_SMALL_CONV_CODES))
         return true;
     return l->packing.channels >= BV_BOUNDED_GROUP && is_mostly_positive(channels) &&
-           (!(variant & STATIC) || bv_typical_set_norm(channels) < 0.68 * BV_MOST_SMALL_NORM);
+           (!(variant & BV_STATIC_CONV) ||
+            bv_typical_set_norm(channels) < 0.68 * BV_MOST_SMALL_NORM);
 }
 
-static void add_form(const float_conv *l, layer_sizes s, bv_form form, bv_ladder *ladder) {
+static void add_form(const bv_conv_layer *l, const bv_float_layer *layer, bv_form form,
+                     bv_ladder *ladder) {
     static const char *const names[][2] = {{"static", "static, small codes"},
                                            {"per pixel", "per pixel, small codes"},
                                            {"per sample", "per sample, small codes"}};
-    const int rounding = form.variant & STATIC                        ? 0
+    const int rounding = form.variant & BV_STATIC_CONV                ? 0
                          : l->reads_single_pixels || l->is_deformable ? 1
                                                                       : 2;
-    form.name = names[rounding][(form.variant & SMALL_CODES) != 0];
-    form.cost = int8_cost(l, s, form.variant);
-    if (form.variant & SMALL_CODES && form.cost > 0.95 * int8_cost(l, s, form.variant & STATIC))
-        return;
+    form.name = names[rounding][(form.variant & BV_SMALL_CONV_CODES) != 0];
+    form.cost = bv_int8_conv_cost(l, layer, form.variant);
+    /* Small codes and static ranges each cost accuracy, and so must save time. */
+    for (int option = BV_STATIC_CONV; option <= BV_SMALL_CONV_CODES; option *= 2)
+        if (form.variant & option &&
+            form.cost > 0.93 * bv_int8_conv_cost(l, layer, form.variant & ~option))
+            return;
     int place = ladder->count++;
     for (; place > 0 && ladder->forms[place - 1].cost > form.cost; place--)
         ladder->forms[place] = ladder->forms[place - 1];
@@ -167,7 +116,7 @@ static void add_form(const float_conv *l, layer_sizes s, bv_form form, bv_ladder
 
 static bevel_status list_forms(bevel_context *context, const bv_float_layer *layer,
                                bv_ladder *ladder) {
-    float_conv l;
+    bv_conv_layer l;
     const bool is_valid = read_layer(context, layer->node, &l);
     context->message[0] = '\0';
     if (!is_valid || !bv_is_finite_constant(layer->node->inputs[PACKED])) {
@@ -175,14 +124,13 @@ static bevel_status list_forms(bevel_context *context, const bv_float_layer *lay
         return BEVEL_OK;
     }
     const bv_float_conv *c = &l.conv;
-    const layer_sizes s = sizes_of(&l, layer);
     const bool is_seen = layer->channels && layer->channels->count == c->in_channels;
     const bool is_safe = !layer->reads_raw_input && l.packing.channels >= 16;
-    ladder->float_cost = float_cost(&l, s);
+    ladder->float_cost = bv_float_conv_cost(&l, layer);
     ladder->reason = layer->reads_raw_input ? "its input is raw" : "its groups are narrow";
-    for (int variant = 0; variant <= (STATIC | SMALL_CODES); variant++)
+    for (int variant = 0; variant <= (BV_STATIC_CONV | BV_SMALL_CONV_CODES); variant++)
         if (suits(&l, layer, variant))
-            add_form(&l, s,
+            add_form(&l, layer,
                      (bv_form){.variant = variant,
                                .is_calibrated = is_seen,
                                .is_safe = is_safe && !variant},
@@ -196,7 +144,7 @@ static bevel_status choose_input_scales(const bv_rewriter *r, const bv_float_lay
                                         const bv_conv_filters *filters, int variant,
                                         bv_edge **inputs) {
     bv_edge **scales = &inputs[BV_INT8_CONV_CHANNEL_SCALES], *unused;
-    if (variant & STATIC)
+    if (variant & BV_STATIC_CONV)
         return bv_choose_channel_qparams(r, layer->channels, scales,
                                          &inputs[BV_INT8_CONV_X_ZERO_POINT]);
     if (layer->reads_raw_input && layer->channels)
@@ -205,7 +153,7 @@ static bevel_status choose_input_scales(const bv_rewriter *r, const bv_float_lay
 }
 
 /* The codes lie with their channels last, as packing wants them. */
-static bevel_status round_weights(const bv_rewriter *r, const float_conv *l,
+static bevel_status round_weights(const bv_rewriter *r, const bv_conv_layer *l,
                                   const bv_conv_filters *filters, const bv_edge *bias,
                                   const float *means, bv_edge **inputs) {
     const bv_float_conv *c = &l->conv;
@@ -234,11 +182,11 @@ static bevel_status round_weights(const bv_rewriter *r, const float_conv *l,
 
 static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, const bv_form *form,
                             bv_node *node) {
-    float_conv l;
+    bv_conv_layer l;
     read_layer(r->context, node, &l);
     const bv_float_conv *c = &l.conv;
     bv_conv_filters filters = {c->groups, c->out_channels, bv_conv_taps(c), l.packing.channels,
-                               form->variant & SMALL_CODES};
+                               form->variant & BV_SMALL_CONV_CODES};
     BV_TRY(bv_scratch_take(r->context, filters.columns * filters.taps * filters.channels,
                            sizeof(float), &filters.weights));
     bv_unpack_conv(r->context, &l.packing, (const float *)node->inputs[PACKED]->constant->data,

@@ -7,11 +7,7 @@
 #include "network/int8/conv_forms.h"
 #include "network/int8/conv_rounding.h"
 
-enum {
-    MOST_GATE_NODES = 8,
-    /* A smaller residual stays in L2 as floats, so rounding it would cost accuracy for no gain. */
-    FEWEST_ROUNDED_RESIDUALS = 96 << 10,
-};
+enum { MOST_GATE_NODES = 8 };
 
 /* What is known of an edge. */
 typedef struct image {
@@ -117,7 +113,8 @@ static void allow_codes_as_residual(const handover *h, const bv_node *node) {
     const bv_edge *residual = node->inputs[BV_INT8_CONV_RESIDUAL];
     const bv_statistics *own = bv_statistics_of(h->seen, residual);
     const bv_statistics *sum = bv_statistics_of(h->seen, node->outputs[0]);
-    if (own && sum && own->elements >= FEWEST_ROUNDED_RESIDUALS && own->elements == sum->elements &&
+    if (own && sum && own->elements >= BV_FEWEST_ROUNDED_RESIDUALS &&
+        own->elements == sum->elements &&
         image_of(h, residual)->channels == image_of(h, node->outputs[0])->channels)
         image_of(h, residual)->code_uses++;
 }

@@ -20,13 +20,15 @@ typedef struct chunk {
 BV_INLINE void load_row(float_rows from, int64_t r, int64_t columns, int vectors, vf32 *y) {
     const float *row = from.values + r * from.stride;
     V_EACH(v, vectors - 1) y[v] = vf32_load(row + v * V_LANES);
-    y[vectors - 1] = vf32_load_part(row + (vectors - 1) * V_LANES, columns - (vectors - 1) * V_LANES);
+    y[vectors - 1] =
+        vf32_load_part(row + (vectors - 1) * V_LANES, columns - (vectors - 1) * V_LANES);
 }
 
 BV_INLINE void store_row(float_rows to, int64_t r, int64_t columns, int vectors, const vf32 *y) {
     float *row = to.values + r * to.stride;
     V_EACH(v, vectors - 1) vf32_store(row + v * V_LANES, y[v]);
-    vf32_store_part(row + (vectors - 1) * V_LANES, y[vectors - 1], columns - (vectors - 1) * V_LANES);
+    vf32_store_part(row + (vectors - 1) * V_LANES, y[vectors - 1],
+                    columns - (vectors - 1) * V_LANES);
 }
 
 /* A strip has a line or two of each row, which no processor sees coming. So it prefetches those of
@@ -53,7 +55,8 @@ BV_INLINE void scale_sums(bv_column_terms terms, bv_raw_sums raw, bv_activation 
         V_EACH(v, vectors) sums[v] = vu32_load(raw.sums + r * raw.stride + v * V_LANES);
         if (__builtin_expect(terms.zero_points != NULL, 0)) {
             V_EACH(v, vectors)
-            sums[v] -= vu32_load(terms.zero_points + raw.column + v * V_LANES) * raw.row_terms[r].sum;
+            sums[v] -=
+                vu32_load(terms.zero_points + raw.column + v * V_LANES) * raw.row_terms[r].sum;
         }
         if (raw.uniform) {
             V_EACH(v, vectors) sums[v] += own.starts[v];
@@ -110,15 +113,16 @@ BV_INLINE void add_codes(bv_qresidual residual, const int32_t *zero_points, chun
     for (int64_t r = c.row; r < c.row + c.rows; r++, y += vectors) {
         const uint8_t *codes = residual.codes + r * c.stride + c.column;
         V_EACH(v, vectors) {
-            const vi32 lanes = v + 1 < vectors
-                                   ? vi32_load_u8(codes + v * V_LANES)
-                                   : vi32_load_u8_part(codes + v * V_LANES, c.columns - v * V_LANES);
+            const vi32 lanes =
+                v + 1 < vectors ? vi32_load_u8(codes + v * V_LANES)
+                                : vi32_load_u8_part(codes + v * V_LANES, c.columns - v * V_LANES);
             y[v] += ((vf32)(lanes ^ bits) - zeros[v]) * scales[v];
         }
     }
 }
 
-BV_INLINE void round_values(const vf32 *y, const bv_qgemm_epilogue *epilogue, chunk c, int vectors) {
+BV_INLINE void round_values(const vf32 *y, const bv_qgemm_epilogue *epilogue, chunk c,
+                            int vectors) {
     const uint8_t flip = bv_flip_of(epilogue->type);
     char *out = epilogue->out + c.row * c.stride + c.column;
     vf32 inverse_scales[4];
@@ -143,7 +147,8 @@ BV_INLINE void finish_chunk(const bv_qgemm_epilogue *e, const bv_raw_sums *raw, 
     const float_rows kept = {(float *)buffer, width};
     const float_rows out = gives_floats ? (float_rows){(float *)e->out + at, c.stride} : kept;
     bv_activation first = e->extras->activation, after = e->extras->after;
-    bv_activation clamp = {e->clamp_is_idle ? BV_ACTIVATION_NONE : BV_ACTIVATION_CLAMP, e->low, e->high};
+    bv_activation clamp = {e->clamp_is_idle ? BV_ACTIVATION_NONE : BV_ACTIVATION_CLAMP, e->low,
+                           e->high};
     const bool is_plain = !e->residual.codes && !e->residual.floats && !after.kind;
     if (is_plain && !first.kind) {
         first = clamp;

@@ -33,8 +33,11 @@ static int64_t pieces_of_image(const bv_qconv_plan *plan) {
 void bv_plan_qconv_rounding(bv_qconv_plan *plan) {
     const bevel_conv *conv = plan->conv;
     plan->rounding_kernels = bv_rounding_kernels_for(conv->matrix->tiers);
-    plan->rounds_into_a = plan->rounding != BV_ROUND_BY_IMAGE && bv_reads_single_pixels(conv);
-    BV_ASSERT(plan->rounds_into_a || plan->rounding != BV_ROUND_BY_PIXEL);
+    /* A pass rounds several short pixels at a time, which repays storing their codes. */
+    plan->rounds_into_a = plan->rounding == BV_ROUND_BY_PIXEL ||
+                          (plan->rounding == BV_ROUND_STATICALLY && bv_reads_single_pixels(conv) &&
+                           conv->in_channels >= WIDEST_VECTOR / 2);
+    BV_ASSERT(!plan->rounds_into_a || bv_reads_single_pixels(conv));
     const int64_t channels = conv->in_channels;
     const bool is_narrow = !plan->rounds_into_a && channels > 0 && channels < WIDEST_VECTOR;
     plan->row_pixels = is_narrow ? WIDEST_VECTOR / (channels & -channels) : 1;
