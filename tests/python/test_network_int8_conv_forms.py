@@ -112,7 +112,7 @@ def test_codes_pass_through_concatenation():
     b = Builder((1, 32, 20, 20))
     x = b.conv("x", 32, 32, 1, "Tanh")
     both = b.add("Concat", b.conv(x, 32, 40, 3, "Relu"), b.conv(x, 32, 48, 3, "Sigmoid"), axis=1)
-    b.conv(b.add("MaxPool", both, kernel_shape=[2, 2], pads=[1] * 4), 88, 32, 3)
+    b.conv(b.add("MaxPool", both, kernel_shape=[2, 2], pads=[1] * 4), 88, 16)
     assert "Or" in kinds(b.convert())
 
 
@@ -125,6 +125,21 @@ def test_deformable(calibrates):
     y = b.add("DeformConv", x, w, offsets, bias, b.conv(x, 48, 9, 3, "Sigmoid"), pads=[1] * 4)
     b.conv(b.add("Relu", y), 40, 32, 3)
     assert "Int8DeformConv" in kinds(b.convert(calibrates))
+
+
+def test_a_residual_that_widens_the_result():
+    b = Builder((1, 32, 64, 64))
+    x = b.conv(b.conv("x", 32, 64, 1, "Relu"), 64, 64, 1, "Relu")
+    context = b.conv(b.add("GlobalMaxPool", x), 64, 64)
+    b.conv(b.add("Add", context, x), 64, 32)
+    assert forms(b.convert())[2] != "float"
+
+
+def test_a_deep_network_starts_in_float_without_samples():
+    b, x = Builder((1, 96, 3, 3)), "x"
+    for _ in range(30):
+        x = b.add("Add", b.add("Mul", b.conv(x, 96, 96, 1, "Tanh"), b.constant(0.1)), x)
+    assert forms(b.convert(calibrates=False)) == ["float"] * 3 + ["per pixel"] * 27
 
 
 def test_raw_channels_keep_their_own_scales():

@@ -12,6 +12,9 @@
 /* With fewer in a run, the samples show too little of each channel's range. */
 enum { FEWEST_STATIC_PIXELS = 100 };
 
+/* For a layer that is not measured. A network is deep with so many convolutions. */
+enum { FEWEST_SAFE_CHANNELS = 16, DEEP = 20, TYPICAL_PIXELS = 14 * 14 };
+
 /* Inputs of the float kinds. */
 enum { X, PACKED, BIAS, RESIDUAL, OFFSETS, MASK };
 
@@ -114,6 +117,40 @@ static void add_form(const bv_conv_layer *l, const bv_float_layer *layer, bv_for
     ladder->forms[place] = form;
 }
 
+/* Counts up to `most` convolutions on one side of the node. */
+static int count_layers(const bv_node *node, bool before, int most) {
+    int count = 0;
+    for (int step = 0; count < most && step < BV_PATTERN_REACH * 4; step++) {
+        if (!(node = before ? node->previous : node->next))
+            break;
+        count += has_layer(node);
+    }
+    return count;
+}
+
+/* Why a layer should stay in float if nothing is measured, or NULL. */
+static const char *reason_for_caution(const bv_conv_layer *l, const bv_float_layer *layer) {
+    if (layer->reads_raw_input)
+        return "its input is raw";
+    if (l->packing.channels < FEWEST_SAFE_CHANNELS)
+        return "its groups are narrow";
+    const int before = count_layers(layer->node, true, DEEP),
+              after = count_layers(layer->node, false, 3 * DEEP);
+    if (before + after < DEEP) /* small weights are all that such a network can gain */
+        return NULL;
+    /* They see faint detail on a bright ground, and every later layer amplifies their noise. */
+    if ((before + 1) * 10 <= before + 1 + after)
+        return "it is among the first layers of a deep network";
+    const bv_statistics input = {TYPICAL_PIXELS * (double)l->conv.in_channels};
+    const bv_statistics output = {input.elements / (double)l->conv.in_channels *
+                                  (double)l->conv.out_channels /
+                                  (double)(l->conv.stride[0] * l->conv.stride[1])};
+    const bv_float_layer typical = {layer->node, .input = &input, .output = &output};
+    return bv_int8_conv_cost(l, &typical, 0) < bv_float_conv_cost(l, &typical)
+               ? NULL
+               : "int8 is no faster";
+}
+
 static bevel_status list_forms(bevel_context *context, const bv_float_layer *layer,
                                bv_ladder *ladder) {
     bv_conv_layer l;
@@ -125,15 +162,14 @@ static bevel_status list_forms(bevel_context *context, const bv_float_layer *lay
     }
     const bv_float_conv *c = &l.conv;
     const bool is_seen = layer->channels && layer->channels->count == c->in_channels;
-    const bool is_safe = !layer->reads_raw_input && l.packing.channels >= 16;
     ladder->float_cost = bv_float_conv_cost(&l, layer);
-    ladder->reason = layer->reads_raw_input ? "its input is raw" : "its groups are narrow";
+    ladder->reason = reason_for_caution(&l, layer);
     for (int variant = 0; variant <= (BV_STATIC_CONV | BV_SMALL_CONV_CODES); variant++)
         if (suits(&l, layer, variant))
             add_form(&l, layer,
                      (bv_form){.variant = variant,
                                .is_calibrated = is_seen,
-                               .is_safe = is_safe && !variant},
+                               .is_safe = !ladder->reason && !variant},
                      ladder);
     return BEVEL_OK;
 }

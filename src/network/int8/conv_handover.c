@@ -80,9 +80,24 @@ static bool passes_codes(const bv_node *node) {
            (bv_is_kind(node, "Concat") && bv_int_attribute(node, "axis", 0) == 1);
 }
 
+/* A residual may have more pixels than the convolution gives, as where that makes a bias for each
+ * sample. Only floats can broadcast so. */
+static bool may_be_widened(const handover *h, const bv_node *node) {
+    if (!node->inputs[BV_INT8_CONV_RESIDUAL])
+        return false;
+    const bv_statistics *x = bv_statistics_of(h->seen, node->inputs[BV_INT8_CONV_X]);
+    const bv_statistics *y = bv_statistics_of(h->seen, node->outputs[0]);
+    const int64_t *shape = node->inputs[BV_INT8_CONV_WEIGHTS]->constant->shape, *strides;
+    double outputs_per_input =
+        (double)shape[0] / (double)shape[1] / (double)bv_int_attribute(node, "group", 1);
+    for (int64_t d = bv_ints_attribute(node, "strides", &strides); d > 0; d--)
+        outputs_per_input /= (double)strides[d - 1];
+    return !x || !y || !(y->elements < 1.5 * x->elements * outputs_per_input);
+}
+
 static int64_t channels_given(const handover *h, const bv_node *node) {
     if (is_converted(node))
-        return node->inputs[BV_INT8_CONV_SCALES]->constant->count;
+        return may_be_widened(h, node) ? 0 : node->inputs[BV_INT8_CONV_SCALES]->constant->count;
     int64_t channels = 0;
     for (int i = 0; i < node->input_count && passes_codes(node); i++) {
         if (node->inputs[i]->uses > 1 || image_of(h, node->inputs[i])->channels == 0)
