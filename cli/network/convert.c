@@ -16,7 +16,7 @@ static const char usage[] =
     "With --int8, each layer takes the fastest form that keeps the outputs near the float ones. A\n"
     "SAMPLE is a safetensors file of inputs by name, or NAME=FILE.npy for each input, or FILE.npy\n"
     "for the only one. It may be a batch, or several runs' inputs stacked along their first axes.\n"
-    "Without samples nothing is measured, and layers take only forms that withstand outliers.\n"
+    "Without samples no error is known, and layers take only forms that withstand outliers.\n"
     "\n"
     "  --max-error E    the most relative error of any output (0.1)\n"
     "  --skip NAME      leave in float the layers whose names begin so; may be repeated\n"

@@ -150,7 +150,7 @@ static inline bevel_quantize_options bevel_quantize_defaults(void) {
 
 /* Makes a new network, in which each layer has the fastest form that keeps every output within
  * max_error on samples that were held out, with a margin. The same samples give the same network on
- * every tier and with any threads. With a NULL `calibration` nothing is measured, and layers take
+ * every tier and with any threads. With a NULL `calibration` no error is known, and layers take
  * only forms that withstand outliers. A calibration may serve several calls.
  *
  * `options` may be NULL. A network without layers is refused. On failure *quantized is NULL. */

@@ -140,8 +140,8 @@ class Network:
 
         ``samples`` are inputs as for ``run``, in batches of any size, and are read once. Each layer
         takes the fastest form that keeps every output within ``max_error``: the norm of its
-        difference from this network's, over the norm of that less its mean. Without samples nothing
-        is measured, and layers take only forms that withstand outliers.
+        difference from this network's, over the norm of that less its mean. Without samples no
+        error is known, and layers take only forms that withstand outliers.
 
         ``skip`` leaves layers in float, by the first whole words of their names. ``ranges`` is
         "mse" or "minmax", for static scales of whole tensors. ``progress`` is called with the work

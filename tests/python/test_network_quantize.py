@@ -379,12 +379,49 @@ def test_a_network_may_replace_nan_by_itself():
 # ---- Options, refusals and the report ----
 
 
-def test_without_samples_nothing_is_measured():
+def test_without_samples_no_error_is_claimed():
     for net, inputs in (mlp(), batches(9)[0]), (convnet(), images(9)):
         quantized = net.quantize()
         assert 0 < errors(quantized, net, inputs)["y"] <= 0.1
         assert quantized.errors == {}
         assert "error: not measured" in quantized.summary()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(np.float32, [None, 3, 12, 12]), (np.uint8, [None, 3, None, None])]
+)
+def test_without_samples_noise_finds_the_convolutions_that_magnify_errors(dtype, shape):
+    large, w = normal(0, 16, 16, 1, 1), normal(1, 16, 16, 1, 1)
+    nodes = [
+        node("Cast", "x", "floats", to=TensorProto.FLOAT),
+        node("Conv", "floats first", "a", strides=[4, 4], name="stem"),
+        node("Conv", "a both", "b", name="brittle"),
+        node("Split", "b", "c d", axis=1, num_outputs=2),
+        node("Sub", "c d", "e"),
+        node("Conv", "e w", "y", name="plain"),
+    ]
+    constants = {"first": normal(2, 16, 3, 4, 4), "both": np.vstack([large + w / 1000, large])}
+    inputs = {"x": np.abs(images(9)["x"] * 40).astype(dtype)}
+    net = load(model(nodes, inputs, constants | {"w": w}, shapes={"x": shape}))
+    quantized = net.quantize()
+    assert in_float(quantized) == ["stem", "brittle"]
+    assert quantized.errors == {}
+    assert 0 < errors(quantized, net, inputs)["y"] <= 0.1
+
+
+def test_channels_that_the_samples_leave_quiet_have_room():
+    """The last channels stand for features that only other inputs have."""
+    nodes = [node("Relu", "x", "a"), node("Conv", "a same", "b"), node("Conv", "b w", "y")]
+    constants = {
+        "same": np.eye(32, dtype=np.float32)[..., None, None],
+        "w": normal(0, 32, 32, 1, 1),
+    }
+    unseen, samples = {"x": normal(1, 4, 32, 12, 12)}, {"x": normal(2, 24, 32, 12, 12)}
+    samples["x"][:, 24:] /= 30
+    net = load(model(nodes, unseen, constants))
+    quantized = net.quantize(samples)
+    assert quantized.layers[1].form.startswith("static")
+    assert errors(quantized, net, unseen)["y"] <= 0.1
 
 
 @pytest.mark.parametrize("samples", [None, batches(0)])

@@ -30,13 +30,6 @@ static void free_piece(const bevel_calibration *c, bv_piece *piece) {
     c->memory.allocator.release(c->memory.allocator.user, piece);
 }
 
-/* SplitMix64's finalizer. */
-static uint64_t mix(uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-}
-
 static int64_t data_bytes(const bv_view *view) { return view->count * bv_type_size(view->type); }
 
 static int64_t room_for(const bv_view *view) {
@@ -62,7 +55,8 @@ static bevel_status new_piece(bevel_context *context, const bevel_calibration *c
             memcpy(data, x->data, data_bytes(x));
         piece->inputs[i] = (bevel_named_tensor){
             c->network->inputs[i].name, bevel_dense(data, bv_dtype_of(x->type), x->ndim, shape)};
-        piece->hash = mix(piece->hash + bv_checksum(context, room, 0, data + data_bytes(x) - room));
+        piece->hash =
+            bv_mix_bits(piece->hash + bv_checksum(context, room, 0, data + data_bytes(x) - room));
         room += room_for(x);
     }
     *made = piece;

@@ -1,7 +1,9 @@
 /* Conversion to int8, from inside.
  *
  *     calibration.c  cuts samples into pieces, and keeps a few
+ *     generated.c    makes stand-ins where there are none
  *     statistics.c   tallies the values of every edge on the pieces that are not held out
+ *     ranges.c       widens the ranges of channels, for inputs unlike the samples
  *     layers.c       finds the layers and their forms, and builds the network for any choice
  *     trials.c       measures such a network against the float one
  *     search.c       looks for the fastest choice within max_error
@@ -10,6 +12,13 @@
 
 #include "network/int8/forms.h"
 #include "network/int8/variant.h"
+
+/* SplitMix64's finalizer. */
+static inline uint64_t bv_mix_bits(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return x ^ x >> 31;
+}
 
 /* ---- statistics.c ---- */
 
@@ -66,6 +75,13 @@ bevel_status bv_hold_out(bevel_context *context, bevel_calibration *calibration,
 /* Puts the number of a sample before the message of a failure. */
 bevel_status bv_blame_sample(bevel_context *context, bevel_status status, int64_t sample);
 
+/* ---- generated.c ---- */
+
+/* Noise in place of samples, for a network with convolutions whose input shapes can be guessed.
+ * Otherwise *calibration is NULL. */
+bevel_status bv_generate_samples(bevel_context *context, const bevel_network *network,
+                                 bevel_calibration **calibration);
+
 /* ---- layers.c ---- */
 
 /* Errors are squared throughout, so that those of different layers add up. */
@@ -89,6 +105,7 @@ typedef struct bv_conversion {
     bevel_quantize_options options;
     bevel_calibration *calibration; /* NULL without samples, and `seen` too */
     const bv_observations *seen;
+    bool is_generated; /* the samples are stand-ins */
     int64_t held_out;
     bv_convertible_layer *layers, **layer_of_edge; /* the second by the id of its output */
     int64_t layer_count;

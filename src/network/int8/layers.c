@@ -151,7 +151,7 @@ static void keep_forms(bv_ladder *ladder, const bool *keeps, const char *reason)
 
 /* Where that would convert nothing, a form that is measured may do without being safe. */
 static void keep_safe_forms(bv_conversion *c) {
-    bool must_be_safe = !c->seen;
+    bool must_be_safe = !c->seen || c->is_generated;
     for (const bv_convertible_layer *l = c->layers; l < c->layers + c->layer_count; l++)
         for (int i = 0; i < l->ladder.count; i++)
             must_be_safe |= is_safe(&l->ladder.forms[i]);
@@ -282,7 +282,8 @@ static bevel_status hand_over(const bv_conversion *c, bevel_network *variant, bv
     for (const bv_layer_family *const *family = bv_layer_families; *family; family++) {
         BV_CALL(c->context);
         if ((*family)->hand_over)
-            BV_TRY((*family)->hand_over(&(bv_rewriter){c->context, variant, graph}, c->seen));
+            BV_TRY((*family)->hand_over(&(bv_rewriter){c->context, variant, graph},
+                                        c->options.only_safe ? NULL : c->seen));
         bv_prune(variant, graph);
     }
     return BEVEL_OK;

@@ -63,7 +63,7 @@ static bevel_status write_report(const bv_conversion *c, bevel_network *result) 
             report->error = (float)sqrt(l->errors[form]);
         BV_TRY(bv_network_text(c->context, result, name, (int64_t)strlen(name), &report->name));
     }
-    if (!c->errors)
+    if (!c->errors || c->is_generated)
         return BEVEL_OK;
     BV_TRY(bv_network_take(c->context, result, outputs, sizeof(float), &result->errors));
     memcpy(result->errors, c->errors, outputs * sizeof(float));
@@ -75,6 +75,8 @@ static bevel_status convert(bv_conversion *c, bevel_network **quantized) {
     BV_TRY(bv_report_progress(c, 0));
     if (c->network->file) /* new checksums must not vouch for a damaged table */
         BV_TRY(bevel_file_verify(c->context, c->network->file, NULL));
+    if (c->is_generated)
+        BV_TRY(bv_generate_samples(c->context, c->network, &c->calibration));
     if (c->calibration) {
         BV_TRY(bv_hold_out(c->context, c->calibration, &c->held_out));
         BV_TRY(bv_settle_observations(c->context, c->calibration->seen,
@@ -83,7 +85,7 @@ static bevel_status convert(bv_conversion *c, bevel_network **quantized) {
         BV_TRY(bv_report_progress(c, 0.1));
     }
     /* Without pieces to hold out, nothing could show that a range or an outlier was missed. */
-    c->options.only_safe |= c->held_out == 0;
+    c->options.only_safe |= c->held_out == 0 || c->is_generated;
     BV_TRY(bv_find_layers(c));
     if (c->calibration)
         BV_TRY(bv_search_forms(c));
@@ -116,7 +118,10 @@ bevel_status bevel_network_quantize(bevel_context *context, const bevel_network 
     BV_TRY(bv_check_convertible(context, network));
     if (calibration && calibration->network != network)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "the calibration is that of another network");
+    c.is_generated = !calibration;
     const bevel_status status = convert(&c, quantized);
+    if (c.is_generated)
+        bevel_calibration_destroy(c.calibration);
     bv_free_layers(&c);
     bv_free_stack(&c.memory);
     return status;

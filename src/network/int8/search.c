@@ -167,7 +167,8 @@ static bevel_status measure_layers(form_search *s) {
         longest = (int)bv_max(longest, c->layers[i].ladder.count);
     }
     const double run_cost = c->float_cost + 1e3 * (double)c->network->node_count;
-    const double runs = fmax(probing_cost / run_cost, FEWEST_PROBE_RUNS);
+    const double runs =
+        fmax(probing_cost / run_cost / (c->is_generated ? 4 : 1), FEWEST_PROBE_RUNS);
     const int64_t groups =
         (int64_t)fmin((double)bv_min(members, MOST_GROUPS), runs / (1 + further_probes));
     const double wanted = fmin(runs / (1 + further_probes) / (double)groups,

@@ -195,7 +195,8 @@ bevel_status bv_begin_trials(bv_conversion *c, bv_trials **made) {
     BV_TRY(take(c, 1, sizeof **made, made));
     bv_trials *t = *made;
     *t = (bv_trials){c, .piece_count = (int64_t)fmin(affordable, (double)kept)};
-    t->held_out = bv_clamp(c->held_out, 1, t->piece_count); /* a lone piece has to do for both */
+    /* Pieces that set no range are as good as held out. */
+    t->held_out = c->options.only_safe ? t->piece_count : bv_min(c->held_out, t->piece_count);
     BV_TRY(choose_compared_edges(t));
     BV_TRY(take(c, t->piece_count, sizeof *t->pieces, &t->pieces));
     BV_TRY(take(c, t->piece_count * t->compared.count, sizeof *t->references, &t->references));

@@ -104,7 +104,7 @@ bevel_status bv_copy_network(bevel_context *context, const bevel_network *origin
     }
     for (int64_t i = 0; more_outputs && i < more_outputs->count; i++) {
         BV_TRY(copy_of(&c, more_outputs->edges[i], &edge));
-        BV_TRY(bv_add_output(context, c.network, &(bevel_port){edge->name, .ndim = -1}, edge));
+        BV_TRY(bv_add_output(context, c.network, &(bevel_port){"", .ndim = -1}, edge));
     }
     return BEVEL_OK;
 }
