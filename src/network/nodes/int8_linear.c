@@ -123,8 +123,9 @@ static bevel_status run(bevel_context *context, const void *argument, const bv_v
                                                       operands[4].data, operands[0].type));
         plan = &for_codes;
     }
-    bv_run_fused_qlinear(
-        context, plan, (bv_qlinear_operands){operands[0].data, operands[1].data, operands[2].data},
+    bv_run_qlinear(
+        context, plan,
+        (bv_qlinear_operands){operands[0].data, (const float *)operands[1].data, operands[2].data},
         scratch);
     return BEVEL_OK;
 }
@@ -134,9 +135,10 @@ static void run_rows(bevel_context *context, const void *argument, char *const *
     bv_qlinear layer = *(const bv_qlinear *)argument;
     bv_qlinear_plan plan;
     layer.rows = rows;
-    bv_plan_fused_qlinear(context, &layer, &plan);
-    bv_run_fused_qlinear(context, &plan,
-                         (bv_qlinear_operands){operands[0], operands[1], operands[2]}, scratch);
+    bv_plan_qlinear(context, &layer, &plan);
+    bv_run_qlinear(context, &plan,
+                   (bv_qlinear_operands){operands[0], (const float *)operands[1], operands[2]},
+                   scratch);
 }
 
 /* In a chain each worker reads all the weights, where otherwise they share them out. The faster the
@@ -153,7 +155,7 @@ static bevel_status emit(bv_planner *p, bv_qlinear layer, const bv_linear_rows *
     layer.rows = r->rows;
     layer.x_stride = r->x_stride;
     layer.residual_stride = r->residual_stride;
-    bv_plan_fused_qlinear(bv_context_of(p), &layer, &plan);
+    bv_plan_qlinear(bv_context_of(p), &layer, &plan);
     BV_TRY(bv_emit(p, &(bv_step_spec){run, BV_PLAN(plan), .scratch = plan.scratch,
                                       BV_OPERANDS(&r->x, &r->residual, &r->y, &in[X_SCALE],
                                                   &in[X_ZERO_POINT])}));
@@ -163,7 +165,7 @@ static bevel_status emit(bv_planner *p, bv_qlinear layer, const bv_linear_rows *
     const int64_t size = sizeof(float);
     layer.rows = BV_MOST_CHAINED_ROWS;
     layer.is_one_block = true;
-    bv_plan_fused_qlinear(bv_context_of(p), &layer, &plan);
+    bv_plan_qlinear(bv_context_of(p), &layer, &plan);
     return bv_offer_rows(p, &(bv_row_work){run_rows,
                                            BV_PLAN(layer),
                                            r->rows,

@@ -76,8 +76,7 @@ void bv_set_qlinear_qparams(bv_qlinear_plan *plan, bv_qparams x_qparams) {
                   &plan->qgemm);
 }
 
-void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer,
-                           bv_qlinear_plan *plan) {
+void bv_plan_qlinear(const bevel_context *context, const bv_qlinear *layer, bv_qlinear_plan *plan) {
     const bevel_linear *linear = layer->linear;
     plan->layer = *layer;
     if (linear->rotate && layer->options.low == 0)
@@ -102,14 +101,14 @@ void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer
     plan->scratch = plan->qgemm.gemm.scratch;
 }
 
-void bv_run_fused_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
-                          bv_qlinear_operands operands, void *scratch) {
+void bv_run_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
+                    bv_qlinear_operands operands, void *scratch) {
     const bv_qlinear *layer = &plan->layer;
     const bevel_linear *linear = layer->linear;
     const int64_t x_count =
         layer->rows ? bv_max((layer->rows - 1) * layer->x_stride, 0) + linear->in_features : 0;
     const bv_qlinear_job job = {
-        bv_qgemm_job_of(&plan->qgemm, operands.x, x_count, operands.residual, operands.out),
+        bv_qgemm_job_of(&plan->qgemm, operands.x, x_count, NULL, operands.out),
         plan,
         {.columns = &linear->columns,
          .activation = layer->activation,
@@ -119,17 +118,6 @@ void bv_run_fused_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
          .out_stride = linear->out_features}};
     bv_run_gemm(context, &plan->qgemm.gemm,
                 (bv_gemm_operands){operands.x, linear->packed, .job = &job}, scratch);
-}
-
-void bv_plan_qlinear(const bevel_context *context, const bevel_linear *linear, int64_t rows,
-                     const bv_qgemm_options *options, bv_qlinear_plan *plan) {
-    bv_plan_fused_qlinear(
-        context, &(bv_qlinear){linear, rows, *options, .x_stride = linear->in_features}, plan);
-}
-
-void bv_run_qlinear(bevel_context *context, const bv_qlinear_plan *plan, const void *x,
-                    const void *residual, void *out, void *scratch) {
-    bv_run_fused_qlinear(context, plan, (bv_qlinear_operands){x, residual, out}, scratch);
 }
 
 static bevel_status view_input(bevel_context *context, const bevel_linear *linear,
@@ -170,12 +158,13 @@ static bevel_status apply(bevel_context *context, const bevel_linear *linear, co
 
     bv_qlinear_plan plan;
     void *input, *output, *scratch;
-    bv_plan_qlinear(context, linear, out_view.count / bv_max(linear->out_features, 1), &qgemm,
+    const int64_t rows = out_view.count / bv_max(linear->out_features, 1);
+    bv_plan_qlinear(context, &(bv_qlinear){linear, rows, qgemm, .x_stride = linear->in_features},
                     &plan);
     BV_TRY(bv_read(context, &x_view, qgemm.x.type, &input));
     BV_TRY(bv_write(context, &out_view, qgemm.out.type, &output));
     BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
-    bv_run_qlinear(context, &plan, input, NULL, output, scratch);
+    bv_run_qlinear(context, &plan, (bv_qlinear_operands){input, NULL, output}, scratch);
     return bv_call_end(context);
 }
 

@@ -89,23 +89,15 @@ typedef struct bv_qlinear_plan {
 
 typedef struct bv_qlinear_operands {
     const void *x;
-    const void *residual; /* or NULL: floats for a float result, or else dense codes */
-    void *out;            /* dense */
+    const float *residual; /* or NULL */
+    void *out;             /* dense */
 } bv_qlinear_operands;
 
-void bv_plan_fused_qlinear(const bevel_context *context, const bv_qlinear *layer,
-                           bv_qlinear_plan *plan);
-void bv_run_fused_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
-                          bv_qlinear_operands operands, void *scratch);
+void bv_plan_qlinear(const bevel_context *context, const bv_qlinear *layer, bv_qlinear_plan *plan);
+void bv_run_qlinear(bevel_context *context, const bv_qlinear_plan *plan,
+                    bv_qlinear_operands operands, void *scratch);
 
 /* For codes whose qparams are not known until the run. */
 void bv_set_qlinear_qparams(bv_qlinear_plan *plan, bv_qparams x_qparams);
-
-void bv_plan_qlinear(const bevel_context *context, const bevel_linear *linear, int64_t rows,
-                     const bv_qgemm_options *options, bv_qlinear_plan *plan);
-
-/* x is [rows][in_features], and `out` and any residual are [rows][out_features]. */
-void bv_run_qlinear(bevel_context *context, const bv_qlinear_plan *plan, const void *x,
-                    const void *residual, void *out, void *scratch);
 
 #endif
