@@ -255,8 +255,10 @@ static bevel_status take_node(network_loader *l, bv_graph *graph) {
     BV_TRY(take_text(l, &name));
     BV_TRY(take_count(l, BV_MANY, "number of inputs", &input_count));
     BV_TRY(bv_scratch_take(l->context, input_count, sizeof(bv_edge *), &inputs));
+    const bool is_gather =
+        strcmp(l->kinds[kind], "Gather") == 0 || strcmp(l->kinds[kind], "Int8Gather") == 0;
     for (int64_t i = 0; i < input_count; i++)
-        BV_TRY(take_edge(l, true, i == 0 && strcmp(l->kinds[kind], "Gather") == 0, &inputs[i]));
+        BV_TRY(take_edge(l, true, i == 0 && is_gather, &inputs[i]));
     BV_TRY(take_count(l, BV_MANY, "number of attributes", &attribute_count));
     BV_TRY(bv_scratch_take(l->context, attribute_count, sizeof *attributes, &attributes));
     for (int64_t i = 0; i < attribute_count; i++)

@@ -2,9 +2,10 @@
  * but the first drop their work: unlike a lock, that survives fork(). */
 #include "network/packing.h"
 
+#include "memory/prefault.h"
 #include "network/plan.h"
 
-enum { OPERAND_WORDS = 3 + 2 * BEVEL_MAX_DIMS };
+enum { OPERAND_WORDS = 3 + 2 * BEVEL_MAX_DIMS, FEWEST_DROPPED_BYTES = 64 << 10 };
 
 /* It has no padding, so it can be hashed and compared as bytes. */
 typedef struct packing_key {
@@ -123,6 +124,16 @@ static bevel_status pack_into(destination *to, const bv_packing *packing, const 
     return status;
 }
 
+/* No run reads them again, so the pages of a mapped file need not stay beside their packed copy. */
+static void drop_mapped_weights(const bevel_network *network, const bv_packing *packing) {
+    for (int i = 0; network->file && i < packing->operand_count; i++) {
+        const bv_value *x = packing->operands[i];
+        if (x && bv_is_given(x) && !x->storage->blob && x->storage->bytes >= FEWEST_DROPPED_BYTES &&
+            bv_has_order(x, NULL))
+            bv_os_advise(bv_pages_around(x->storage->data, x->storage->bytes), BV_ADVISE_DROP);
+    }
+}
+
 static bevel_status find_or_pack(destination *to, const bv_packing *packing, const bv_view *views,
                                  void **result) {
     const bevel_network *network = to->network;
@@ -143,6 +154,7 @@ static bevel_status find_or_pack(destination *to, const bv_packing *packing, con
            !atomic_compare_exchange_weak(bucket, &entry->next, entry))
         found = find(entry->next, &key);
     *result = (found ? found : entry)->result;
+    drop_mapped_weights(network, packing);
     if (status != BEVEL_OK || found)
         free_entry(network, entry);
     else
