@@ -22,8 +22,10 @@ enum {
 
 /* ---- Weights ---- */
 
+enum { IS_UNPAIRED }; /* a packing's one choice */
+
 static bv_int8_use use_of(const bv_pack_request *request) {
-    return request->is_brief ? BV_FOR_KEEPING : BV_FOR_STREAMING;
+    return request->is_brief || request->choices[IS_UNPAIRED] ? BV_FOR_KEEPING : BV_FOR_STREAMING;
 }
 
 /* Its operands are the weights, the scales, the zero points and the bias. */
@@ -89,12 +91,14 @@ static bevel_status read_weights(bv_planner *p, const bv_value *in, const bevel_
     if (is_rotated && (in[X].view.type != BV_F32 || bv_is_given(&in[ZERO_POINTS])))
         return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
                        "a rotated layer takes floats, and has no zero points");
-    return bv_pack_once(
-        p,
-        &(bv_packing){is_rotated ? pack_rotated : pack,
-                      BV_OPERANDS(&in[WEIGHTS], &in[SCALES],
-                                  &in[is_rotated ? ROTATION : ZERO_POINTS], &in[BIAS])},
-        linear);
+    bv_packing packing = {is_rotated ? pack_rotated : pack,
+                          BV_OPERANDS(&in[WEIGHTS], &in[SCALES],
+                                      &in[is_rotated ? ROTATION : ZERO_POINTS], &in[BIAS])};
+    BV_TRY(bv_pack_once(p, &packing, linear));
+    /* One or two rows are bound by the weights' bytes, of which pairing adds up to 40%. */
+    packing.choices[IS_UNPAIRED] = (*linear)->weights.paired_steps > 0 && !is_rotated &&
+                                   in[X].view.count <= 2 * weights->shape[1];
+    return packing.choices[IS_UNPAIRED] ? bv_pack_once(p, &packing, linear) : BEVEL_OK;
 }
 
 static bevel_status expect_features(bv_planner *p, const bv_view *x, int64_t features) {
