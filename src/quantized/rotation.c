@@ -1,6 +1,7 @@
 #include "quantized/rotation.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "dispatch/rotate_kernels.h"
 
@@ -16,6 +17,17 @@ bool bv_can_rotate(const float *weights, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         fits &= fabsf(weights[i]) < 0x1p60F;
     return fits;
+}
+
+bool bv_are_codes_precise(const bv_view *codes, int axis) {
+    const int64_t step = codes->strides[axis];
+    for (int64_t n = 0; n < codes->shape[1 - axis]; n++) {
+        const int8_t *row = (const int8_t *)codes->data + n * codes->strides[1 - axis];
+        for (int64_t k = 0; k + 1 < codes->shape[axis]; k += 2)
+            if (abs(row[k * step] + row[(k + 1) * step]) > BV_MOST_PAIR_SUM)
+                return true;
+    }
+    return false;
 }
 
 /* ---- The terms ---- */

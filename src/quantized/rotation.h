@@ -14,7 +14,9 @@
  * The factors equalise the columns, and have random signs, or R would gather a row's mean into one
  * element. The means take out what all rows share, which in a language model's output layer is
  * large. A linear layer pads z = x * factors + shifts with zeros, and rounds z R to steps of one
- * scale for the row, within [-127, 127] and the bounds of gemm/bounded.h. Then
+ * scale for the row, within [-127, 127]. Unless the codes are precise, which is when an even
+ * k's and the next add up to more than 128 in magnitude anywhere, the steps also keep the bounds of
+ * gemm/bounded.h. Then
  *
  *     y[n] = (steps . codes[n]) * scales[n] * scale + (bias[n] + x . means). */
 #pragma once
@@ -46,6 +48,9 @@ bevel_status bv_rotate_weights(bevel_context *context, const float *weights,
 
 /* Whether bv_rotate_weights takes them. */
 bool bv_can_rotate(const float *weights, int64_t count);
+
+/* For an int8 matrix with any strides, whose `axis` runs along D. */
+bool bv_are_codes_precise(const bv_view *codes, int axis);
 
 typedef struct bv_unrotate_plan {
     const bv_rotate_kernels *kernels;

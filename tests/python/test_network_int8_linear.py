@@ -130,6 +130,7 @@ def test_rotated_layer_follows_its_definition(rows, columns, features, is_bounde
     assert set_norms(c["w"]).max() <= 160
     if not is_bounded:
         c["w"] = rng.integers(-128, 128, c["w"].shape, np.int8)
+        c["w"][-1, -2:] = 65
     c["terms"][1:] = rng.standard_normal((2, features))
     c["bias"] = rng.standard_normal(columns, np.float32)
     inputs = {
@@ -140,7 +141,7 @@ def test_rotated_layer_follows_its_definition(rows, columns, features, is_bounde
 
     x, (factors, shifts, means) = inputs["x"].astype(np.float64), c["terms"]
     z = (x * factors + shifts) @ rotation(c["w"].shape[1])[:features]
-    scale = np.maximum(abs(z).max(1, keepdims=True) / 127, set_norms(z) / 202)
+    scale = np.maximum(abs(z).max(1, keepdims=True) / 127, is_bounded * set_norms(z) / 202)
     steps = np.rint(z / scale)
     expected = steps @ c["w"].T * c["scales"] * scale + c["bias"] + (x @ means)[:, None]
     near_ties = abs(abs(z / scale - steps) - 0.5) < 1e-4  # which float32 may round either way

@@ -59,6 +59,10 @@ def _split_terms(op: Writer, terms: Value) -> list[Value]:
     return [op("Gather", terms, np.array(i, np.int64)) for i in range(3)]
 
 
+def _largest(op: Writer, groups: Value) -> Value:
+    return op("ReduceMax", groups, ints(-2, -1), keepdims=0)
+
+
 def rotated_product(
     op: Writer,
     x: Value,
@@ -67,22 +71,20 @@ def rotated_product(
     codes: Value,
     scale: Value,
     terms: Value,
-    saturates: bool = True,
+    saturates: bool,
 ) -> Value:
-    """``saturates`` is what ``may_saturate`` says of the codes, if that is known."""
+    """``saturates`` is what ``may_saturate`` says of the codes. Only others bound their rows."""
     depth, (factors, shifts, means) = _depth(features), _split_terms(op, terms)
     z = op("Add", op("Mul", x, factors), shifts)
     if depth > features:
         z = op("Pad", z, ints(*[0] * (2 * rank - 1), depth - features))
     z = _rotate(op, z, rank, depth)
-    halves = (np.arange(_GROUP)[:, None] // 2 % 2 == np.arange(2)).astype(np.float32)
-    peak, square = (
-        op("ReduceMax", sizes, ints(-2, -1), keepdims=0)
-        for sizes in (op("Abs", z), op("MatMul", op("Mul", z, z), halves))
-    )
-    by_peak = op("Mul", peak, _float(1 / 127))
-    by_norm = op("Mul", op("Sqrt", square), _float(1 / _MOST_NORM))
-    step = op("Unsqueeze", op("Max", by_peak, by_norm, _float(2.0**-120)), ints(-1))
+    least_steps = [op("Mul", _largest(op, op("Abs", z)), _float(1 / 127))]
+    if not saturates:
+        halves = (np.arange(_GROUP)[:, None] // 2 % 2 == np.arange(2)).astype(np.float32)
+        square = _largest(op, op("MatMul", op("Mul", z, z), halves))
+        least_steps.append(op("Mul", op("Sqrt", square), _float(1 / _MOST_NORM)))
+    step = op("Unsqueeze", op("Max", *least_steps, _float(2.0**-120)), ints(-1))
     steps = op("Round", op("Mul", _join_groups(op, z, rank), op("Reciprocal", step)))
     rounded = op("Cast", op("Add", steps, _float(128)), to=UINT8)
     if saturates:

@@ -2,7 +2,8 @@
  * 32:
  *
  *     z = across (Pad(x * factors + shifts) within)
- *     step = Max(max |z| / 127, Sqrt(max (z z) halves) / 202, 2^-120)
+ *     step = Max(max |z| / 127, Sqrt(max (z z) halves) / 202, 2^-120), or for precise codes
+ *            Max(max |z| / 127, 2^-120)
  *     y = MatMulInteger(Round(z / step) + 128, codes, 128) * scales * step + ReduceSum(x * means)
  *
  * Every constant is checked, so a file that only looks like this keeps its own meaning. */
@@ -59,21 +60,26 @@ static const float *matrix_of(const bv_edge *edge, int64_t rows, int64_t columns
     return v && v->shape[0] == rows && v->shape[1] == columns ? (const float *)v->data : NULL;
 }
 
-static bool is_step_of(const bv_edge *step, const bv_edge *z) {
-    const bv_edge *largest = with_list(step, "Unsqueeze", 0, 1, (int64_t[]){-1});
-    const bv_edge *peak = beside(input_of(largest, "Max", 0), "Mul", 1.F / 127);
-    const bv_edge *norm =
-        beside(input_of(largest, "Max", 1), "Mul", 1 / (BV_MOST_ACTIVATION_NORM - 2.F));
+static bool is_norm_of(const bv_edge *step, const bv_edge *z) {
+    const bv_edge *norm = beside(step, "Mul", 1 / (BV_MOST_ACTIVATION_NORM - 2.F));
     const bv_edge *sums = largest_of(input_of(norm, "Sqrt", 0));
     const bv_edge *squares = input_of(sums, "MatMul", 0);
     const float *halves = matrix_of(input_of(sums, "MatMul", 1), GROUP, 2);
     for (int i = 0; halves && i < 2 * GROUP; i++)
         if (halves[i] != (float)(i / 4 % 2 == i % 2))
             return false;
-    return z && halves && input_of(largest_of(peak), "Abs", 0) == z &&
-           input_of(squares, "Mul", 0) == z && input_of(squares, "Mul", 1) == z &&
-           bv_is_scalar_of(input_of(largest, "Max", 2), 0x1p-120) &&
-           largest->producer->input_count == 3;
+    return halves && input_of(squares, "Mul", 0) == z && input_of(squares, "Mul", 1) == z;
+}
+
+static bool is_step_of(const bv_edge *step, const bv_edge *z, bool *is_precise) {
+    const bv_edge *largest = with_list(step, "Unsqueeze", 0, 1, (int64_t[]){-1});
+    const bv_edge *peak = beside(input_of(largest, "Max", 0), "Mul", 1.F / 127);
+    if (!z || input_of(largest_of(peak), "Abs", 0) != z)
+        return false;
+    const int count = largest->producer->input_count;
+    *is_precise = count == 2;
+    return bv_is_scalar_of(input_of(largest, "Max", count - 1), 0x1p-120) &&
+           (*is_precise || (count == 3 && is_norm_of(input_of(largest, "Max", 1), z)));
 }
 
 /* Whether the matrix has every so many rows and columns of the rotation of that depth. */
@@ -173,7 +179,9 @@ bevel_status bv_read_rotated_layer(const bv_rewriter *r, const bv_node *product,
         with_list(input_of(mixed, "MatMul", 0), "Reshape", leading, 2, (int64_t[]){-1, GROUP});
     const bv_view *terms[BV_ROTATION_TERMS];
     bv_edge *x;
-    if (input_of(input_of(steps, "Mul", 1), "Reciprocal", 0) != step || !is_step_of(step, z) ||
+    bool is_precise = false;
+    if (input_of(input_of(steps, "Mul", 1), "Reciprocal", 0) != step ||
+        !is_step_of(step, z, &is_precise) ||
         !read_terms(rows, last->inputs[1], leading, depth, &x, terms))
         return BEVEL_OK;
     bool rotates = true;
@@ -182,7 +190,7 @@ bevel_status bv_read_rotated_layer(const bv_rewriter *r, const bv_node *product,
     bv_edge *signed_codes = NULL;
     if (rotates)
         BV_TRY(as_signed(r, product, &signed_codes));
-    if (!signed_codes)
+    if (!signed_codes || bv_are_codes_precise(signed_codes->constant, 0) != is_precise)
         return BEVEL_OK;
 
     const int64_t features = terms[0]->count, bytes = features * (int64_t)sizeof(float);

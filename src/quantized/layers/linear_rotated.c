@@ -10,10 +10,10 @@ enum { MOST_ROWS = 8, MOST_FLOATS = 2 << 10 };
 static int64_t rows_at_a_time(int64_t room) { return bv_clamp(MOST_FLOATS / room, 1, MOST_ROWS); }
 
 /* Rounding moves each of a set's 16 steps by up to a half, and so its norm by up to 2. */
-static float scale_for(bv_rotated_extent extent) {
+static float scale_for(bv_rotated_extent extent, bool is_precise) {
     const float by_peak = extent.peak * (1.F / 127);
     const float by_norm = extent.norm * (1 / (BV_MOST_ACTIVATION_NORM - 2.F));
-    const float scale = by_peak > by_norm ? by_peak : by_norm;
+    const float scale = !is_precise && by_norm > by_peak ? by_norm : by_peak;
     return !(scale < INFINITY) ? NAN : scale > 0x1p-120F ? scale : 0x1p-120F;
 }
 
@@ -35,7 +35,7 @@ static void rotate_rows(const void *argument, const bv_gemm_block *block, char *
         for (int64_t r = 0; r < rows; r++) {
             const bv_rotated_extent e =
                 kernels->rotate(&linear->rotation, x + r * stride, z + r * room);
-            terms[r] = (bv_rotated_row){scale_for(e), e.offset};
+            terms[r] = (bv_rotated_row){scale_for(e, linear->is_precise), e.offset};
         }
         for (int64_t r = 0; r < rows; r++) {
             char *to = a + (first + r) * a_stride;
@@ -90,8 +90,10 @@ bevel_status bv_rotated_linear_make(bevel_context *context, const bv_view *codes
         zero_points[n] = 128;
     weights.qparams.zero_points = zero_points;
     const bool is_bounded = bv_are_weights_bounded(weights.codes, codes->count);
-    return bv_linear_make(context, &weights, 1, is_bounded ? BV_FOR_BOUNDED_ROWS : use, allocator,
-                          linear);
+    BV_TRY(bv_linear_make(context, &weights, 1, is_bounded ? BV_FOR_BOUNDED_ROWS : use, allocator,
+                          linear));
+    (*linear)->is_precise = !is_bounded && bv_are_codes_precise(codes, 1);
+    return BEVEL_OK;
 }
 
 bevel_status bevel_linear_create_rotated(bevel_context *context, const bevel_rotated *weight,
