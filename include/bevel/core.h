@@ -14,7 +14,13 @@
 extern "C" {
 #endif
 
+#ifndef _WIN32
 #define BEVEL_API __attribute__((visibility("default")))
+#elif defined(BEVEL_EXPORTS)
+#define BEVEL_API __declspec(dllexport)
+#else
+#define BEVEL_API
+#endif
 
 #define BEVEL_VERSION "0.1.0"
 
