@@ -15,6 +15,7 @@ from bevel.network import Network
 from bevel.torch._aten import Call, Capture, Unsupported, Value
 from bevel.torch._aten.capture import _export, _Flat, _tensors_by_name
 from bevel.torch._aten.nodes import fake_of, same
+from bevel.torch._aten.values import RULES, Rule
 from bevel.torch._recommender.example import Example, Request
 from bevel.torch._recommender.picks import hoist_picks
 from bevel.torch._recommender.replacements import Collections, exportable, replacing
@@ -192,16 +193,33 @@ def _admit_small_sizes(captured: Capture) -> None:
     captured.branches = list(filter(is_kept, captured.branches))
 
 
-def _matmul(t: Call, a: Value, b: Value) -> Value:
+def _matmul(t: Call, a: Value, b: Value) -> Any:
     """TorchRec's cross networks multiply a weight by a column of each sample: a linear layer."""
-    t.expect_float32(a, b)
     if a.ndim == 2 and b.ndim == 3 and same(b.shape[2], 1) and a.origin in t.translation.constants:
+        t.expect_float32(a, b)
         return t.unsqueeze(t.node("Gemm", t.squeeze(b, 2), a, transB=1), 2)
-    return t.node("MatMul", a, b)
+    return RULES["aten.matmul"](t, a, b)
+
+
+def _conv1d(t: Call, x: Value, weight: Value, bias: Value | None, *window: Any) -> Any:
+    """SASRec's feed-forward layers are often convolutions of one tap. Linear ones skip padding."""
+    stride, padding, _, groups = window
+    if x.ndim != 3 or not same([weight.shape[2], *stride, *padding, groups], [1, 1, 0, 1]):
+        return RULES["aten.conv1d"](t, x, weight, bias, *window)
+    t.expect_float32(x, weight)
+    y = t.node("Gemm", t.permute(x, [0, 2, 1]), t.squeeze(weight, 2), bias, transB=1)
+    return t.permute(y, [0, 2, 1])
 
 
 def _dot_interaction(t: Call, first: Value, others: Value) -> Value:
     return t.node("DotInteraction", first, others)
+
+
+_RULES: dict[str, Rule] = {
+    "aten.matmul": _matmul,
+    "aten.conv1d.default": _conv1d,
+    "bevel.dot_interaction": _dot_interaction,
+}
 
 
 def trace(owner: nn.Module, model: Callable[..., Any], example: Example) -> tuple[Network, Needs]:
@@ -230,5 +248,4 @@ def trace(owner: nn.Module, model: Callable[..., Any], example: Example) -> tupl
     hoist_picks(captured.graph)
     results = captured.graph.output_node().args[0]
     captured.outputs = dict(zip(captured.outputs, results, strict=True))
-    rules = {"aten.matmul": _matmul, "bevel.dot_interaction": _dot_interaction}
-    return captured.network(rules), recorder.needs
+    return captured.network(_RULES), recorder.needs
