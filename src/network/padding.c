@@ -392,10 +392,10 @@ static bevel_status run_all(bevel_context *context, const void *plan, const bv_v
     return BEVEL_OK;
 }
 
-/* The last axis along which the data decide what it picks, or -1 for any other node. */
+/* The last axis along which it picks, or -1 for any other node. */
 static int64_t last_picked_axis(const bv_node *node, const bv_value *in) {
     const int ndim = in->view.ndim;
-    if (!is_among(node, " Gather GatherElements GatherND PaddedToJagged ") || bv_is_known(&in[1]))
+    if (!is_among(node, " Gather GatherElements GatherND PaddedToJagged "))
         return -1;
     const int64_t axis = bv_clamp(bv_int_attribute(node, "axis", 0), -ndim, ndim);
     if (bv_is_kind(node, "Gather"))
@@ -404,6 +404,14 @@ static int64_t last_picked_axis(const bv_node *node, const bv_value *in) {
         return bv_clamp(bv_int_attribute(node, "batch_dims", 0), 0, ndim) +
                in[1].view.shape[in[1].view.ndim - 1] - 1;
     return bv_is_kind(node, "PaddedToJagged") ? 1 : ndim;
+}
+
+/* As in x[:, -1], after padding at the start. Other fixed indices give views, which stay padded. */
+static bool picks_last_token(bv_planner *p, const bv_node *node, const bv_value *indices,
+                             bool is_along_tokens) {
+    double index;
+    return bv_is_kind(node, "Gather") && is_along_tokens && indices->view.count == 1 &&
+           bv_read_number(p, indices, &index) == BEVEL_OK && index == -1;
 }
 
 /* The node first picks from marks that say which tokens are live. */
@@ -470,7 +478,8 @@ bevel_status bv_plan_on_live_rows(bv_planner *p, const bv_node *node, const bv_v
         if (padded_rows_of(&in[i]) && is_exact(&in[i]))
             BV_TRY(scatter(p, false, &operands[i]));
     const int64_t last_axis = padded_rows_of(operands) ? last_picked_axis(node, operands) : -1;
-    if (last_axis >= 0 && find_token_axes(operands, &axes))
+    if (last_axis >= 0 && find_token_axes(operands, &axes) &&
+        (!bv_is_known(&in[1]) || picks_last_token(p, node, &in[1], last_axis == axes.token)))
         return plan_picks(p, node, operands, axes, last_axis, out);
     if (bv_is_kind(node, "Reshape") && padded_rows_of(operands))
         BV_TRY(copy_repeats(p, operands));

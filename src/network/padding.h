@@ -15,7 +15,7 @@
 
 typedef enum bv_skipping {
     BV_SKIP_BOTH_ENDS,
-    BV_SKIP_TRAILING, /* since something reads each sample's first token */
+    BV_SKIP_TRAILING, /* since something reads each sample's first token, or an empty one's last */
     BV_SKIP_NOTHING,
 } bv_skipping;
 

@@ -77,21 +77,29 @@ static bevel_status run_padding(bevel_context *context, const void *plan, const 
 
 /* All that the rest of the plan depends on. */
 typedef struct span_summary {
-    int64_t rows, is_as_before;
+    int64_t rows, is_as_before, has_empty_samples;
 } span_summary;
 
-/* Its operands are the offsets, some earlier spans or none, the spans and their summary. An empty
- * sample keeps one token of padding, which is where models look for its last. */
+/* An empty sample keeps one token of padding, which is where most models look for its last. If
+ * that fails it keeps them all, which spares the other samples their padding. */
+typedef struct span_plan {
+    int64_t length, length_if_empty;
+} span_plan;
+
+/* Its operands are the offsets, some earlier spans or none, the spans and their summary. */
 static bevel_status run_spans(bevel_context *context, const void *plan, const bv_view *operands,
                               void *scratch) {
-    const int64_t samples = operands[0].count - 1, length = *(const int64_t *)plan;
+    const span_plan *limits = plan;
+    const int64_t samples = operands[0].count - 1;
     bv_jagged_tokens *spans = (bv_jagged_tokens *)operands[2].data;
     span_summary found = {0};
     for (int64_t sample = 0; sample < samples; sample++) {
         bv_token_span bounds;
         BV_TRY(read_bounds(context, &operands[0], sample, INT64_MAX, &bounds));
+        const int64_t length = bv_min(bounds.end - bounds.begin, limits->length);
         spans[sample] =
-            (bv_jagged_tokens){{0, bv_clamp(bounds.end - bounds.begin, 1, length)}, found.rows};
+            (bv_jagged_tokens){{0, length > 0 ? length : limits->length_if_empty}, found.rows};
+        found.has_empty_samples |= length == 0;
         found.rows += spans[sample].span.end;
     }
     found.is_as_before =
@@ -106,7 +114,9 @@ static bevel_status find_live_tokens(bv_planner *p, const bv_value *offsets, int
                                      bv_live_tokens **live) {
     enum { WORD = sizeof(int64_t) };
     const int64_t samples = offsets->view.count - 1;
-    bv_live_tokens *before = bv_padding_of(p)->last_jagged;
+    bv_padding_state *state = bv_padding_of(p);
+    const span_plan plan = {length, state->skipping == BV_SKIP_BOTH_ENDS ? 1 : length};
+    bv_live_tokens *before = state->last_jagged;
     const bool may_share = before && before->samples == samples && before->tokens == length;
     const span_summary *found;
     bv_value spans, summary;
@@ -114,16 +124,17 @@ static bevel_status find_live_tokens(bv_planner *p, const bv_value *offsets, int
                         &spans));
     BV_TRY(bv_new_value(p, BV_I64, 1, (int64_t[]){sizeof *found / WORD}, NULL, &summary));
     spans.storage->last_node = INT64_MAX;
-    BV_TRY(bv_emit(p, &(bv_step_spec){run_spans, BV_PLAN(length),
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_spans, BV_PLAN(plan),
                                       BV_OPERANDS(offsets, may_share ? &before->spans : NULL,
                                                   &spans, &summary)}));
     BV_TRY(bv_contents(p, &summary, &found));
+    state->has_skipped_first |= found->has_empty_samples && plan.length_if_empty < length;
     *live = before;
     if (found->is_as_before)
         return BEVEL_OK;
     BV_TRY(bv_scratch_take(bv_context_of(p), 1, sizeof **live, live));
     **live = (bv_live_tokens){samples, length, found->rows, spans, .has_first_tokens = true};
-    bv_padding_of(p)->last_jagged = *live;
+    state->last_jagged = *live;
     return BEVEL_OK;
 }
 

@@ -1,17 +1,17 @@
 """A sequence model that reads one token of each sample needs its last layers for that token alone.
 So the pick moves up, past the operators that treat each token alone, as far as the attention."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from bevel.torch._aten.nodes import base_name, fake_of, in_schema_order, is_size, same
 from bevel.torch._aten.translation import faking
 
 aten = torch.ops.aten
 
+_PICKS = aten.select.int, aten.index.Tensor, aten.gather.default
 _WEIGHTED = "linear", "layer_norm", "rms_norm"
 """Only their first argument has tokens."""
 _PLAIN = "dropout", "contiguous", "clone"
@@ -22,13 +22,12 @@ def _shape(node: Any) -> Any:
 
 
 def _picks_tokens(node: fx.Node) -> bool:
-    """As ``x[samples, tokens]``, or ``x.gather(1, tokens)`` of whole rows."""
-    if (
-        node.target not in (aten.index.Tensor, aten.gather.default)
-        or len(_shape(node.args[0])) != 3
-    ):
+    """As ``x[:, -1]``, ``x[samples, tokens]``, or ``x.gather(1, tokens)`` of whole rows."""
+    if node.target not in _PICKS or len(_shape(node.args[0])) != 3:
         return False
     x, *rest = in_schema_order(node.target, node.args, node.kwargs)
+    if node.target is aten.select.int:
+        return bool(rest[0] % 3 == 1)
     if node.target is aten.index.Tensor:
         indices = [each for each in rest[0] if each is not None]
         return len(indices) == len(rest[0]) == 2 and all(
@@ -66,15 +65,15 @@ def _hoist(graph: fx.Graph, pick: fx.Node) -> None:
     if source not in moved or not any(base_name(node.target) == "linear" for node in moved):
         return
 
-    def add(target: Callable[..., Tensor], like: fx.Node, args: Any, kwargs: Any) -> fx.Node:
+    def add(target: Any, like: fx.Node, args: Any, kwargs: Any) -> fx.Node:
         node = graph.call_function(target, args, kwargs)
         fakes: Any = fx.node.map_arg((args, kwargs), fake_of)
         node.meta = {**like.meta, "val": target(*fakes[0], **fakes[1])}
         return node
 
     def picked(x: fx.Node) -> fx.Node:
-        if pick.target is aten.index.Tensor:
-            return add(aten.index.Tensor, pick, (x, *pick.args[1:]), {})
+        if pick.target is not aten.gather.default:
+            return add(pick.target, pick, (x, *pick.args[1:]), {})
         first = add(aten.slice.Tensor, pick, (pick.args[2], 2, 0, 1), {})
         index = add(aten.expand.default, pick, (first, [-1, -1, _shape(x)[2]]), {})
         return add(aten.gather.default, pick, (x, 1, index), {})
@@ -85,7 +84,7 @@ def _hoist(graph: fx.Graph, pick: fx.Node) -> None:
             twins |= {x: picked(x) for x in operands if x not in twins}
             own = {x: twins[x] for x in operands}
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: own.get(x, x))  # noqa: B023
-            twins[node] = add(node.target, node, args, kwargs)  # type: ignore[arg-type]
+            twins[node] = add(node.target, node, args, kwargs)
     # The old nodes stay, since the network leaves out what its outputs do not need.
     pick.replace_all_uses_with(twins[source])
 

@@ -203,6 +203,15 @@ def _interact(original: Any, module: Any, dense_features: Tensor, sparse_feature
     return _dot_interaction()(dense_features, sparse_features.flatten(1))
 
 
+def _take_along(original: Any, input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    """torch's own fixes every size."""
+    if dim is None:
+        return original(input, indices)
+    sizes = [n if m == 1 else m for n, m in zip(input.shape, indices.shape, strict=True)]
+    sizes[dim] = -1
+    return input.expand(sizes).gather(dim, indices.expand(sizes))
+
+
 def _as_bias(mask: Tensor) -> Tensor:
     return torch.where(mask, -torch.inf, 0.0) if mask.dtype == torch.bool else mask
 
@@ -249,6 +258,8 @@ def _attend(
 def _replacements(collections: Collections) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield EmbeddingBagCollection, "forward", collections.own
     yield nn.MultiheadAttention, "forward", _attend
+    yield torch, "take_along_dim", _take_along
+    yield Tensor, "take_along_dim", _take_along
     # These look into masks, to find a shortcut.
     yield torch.backends.mha, "get_fastpath_enabled", lambda _: False
     yield nn.modules.transformer, "_detect_is_causal_mask", lambda *_, **__: False
