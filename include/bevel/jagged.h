@@ -15,6 +15,8 @@
 #ifndef BEVEL_JAGGED_H
 #define BEVEL_JAGGED_H
 
+#include <math.h>
+
 #include "bevel/core.h"
 
 #ifdef __cplusplus
@@ -95,6 +97,62 @@ BEVEL_API bevel_status bevel_to_padded_dense(bevel_context *context, const bevel
 BEVEL_API bevel_status bevel_from_padded_dense(bevel_context *context, const bevel_tensor *dense,
                                                const bevel_tensor *offsets,
                                                const bevel_tensor *out);
+
+/* ---- Arithmetic. All operands are floats of one type, and the offsets cover the values. ---- */
+
+/* Each row of `values` [total, ...] plus its place in `dense` [segments, max_length, ...], which
+ * counts as 0 past max_length. With a first stride of 0, all segments share one. */
+BEVEL_API bevel_status bevel_jagged_add_dense(bevel_context *context, const bevel_tensor *values,
+                                              const bevel_tensor *offsets,
+                                              const bevel_tensor *dense, const bevel_tensor *out);
+
+/* Likewise for a product, which is 0 past max_length. */
+BEVEL_API bevel_status bevel_jagged_multiply_dense(bevel_context *context,
+                                                   const bevel_tensor *values,
+                                                   const bevel_tensor *offsets,
+                                                   const bevel_tensor *dense,
+                                                   const bevel_tensor *out);
+
+/* Each segment of `values` [total, m] times its matrix in `dense` [segments, m, n], as `out`
+ * [total, n]. */
+BEVEL_API bevel_status bevel_jagged_dense_bmm(bevel_context *context, const bevel_tensor *values,
+                                              const bevel_tensor *offsets,
+                                              const bevel_tensor *dense, const bevel_tensor *out);
+
+/* Each segment of `values` [total, m], transposed, times that of `other` [total, n], as `out`
+ * [segments, m, n]. One thread computes a segment's matrix. */
+BEVEL_API bevel_status bevel_jagged_jagged_bmm(bevel_context *context, const bevel_tensor *values,
+                                               const bevel_tensor *offsets,
+                                               const bevel_tensor *other, const bevel_tensor *out);
+
+typedef struct bevel_attention_options {
+    size_t size;
+    double scale; /* NaN for 1 / sqrt(size) */
+    bool causal;  /* a position sees only itself and those before it */
+} bevel_attention_options;
+
+static inline bevel_attention_options bevel_attention_defaults(void) {
+    bevel_attention_options options = {BEVEL_SIZE_THROUGH(bevel_attention_options, causal), NAN,
+                                       false};
+    return options;
+}
+
+/* softmax(scale * q k') v within each segment. `q` and `k` are [total, heads, size], and `v` and
+ * `out` [total, heads, value size]. With one head, all may lack that dimension. Memory grows with
+ * the longest segment, and not with its square. `options` may be NULL. */
+BEVEL_API bevel_status bevel_jagged_attention(bevel_context *context, const bevel_tensor *q,
+                                              const bevel_tensor *k, const bevel_tensor *v,
+                                              const bevel_tensor *offsets,
+                                              const bevel_attention_options *options,
+                                              const bevel_tensor *out);
+
+/* The gradients of `q`, `k` and `v`, from that of the result. One thread computes a segment's head.
+ */
+BEVEL_API bevel_status bevel_jagged_attention_backward(
+    bevel_context *context, const bevel_tensor *q, const bevel_tensor *k, const bevel_tensor *v,
+    const bevel_tensor *offsets, const bevel_attention_options *options,
+    const bevel_tensor *grad_out, const bevel_tensor *grad_q, const bevel_tensor *grad_k,
+    const bevel_tensor *grad_v);
 
 /* ---- Selection and sharding ---- */
 

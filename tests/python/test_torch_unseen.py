@@ -81,18 +81,18 @@ def test_no_call_becomes_a_constant(calls, recorder):
 @pytest.mark.parametrize("recorder", ["make_fx fake", "export"])
 def test_fake_inputs_are_refused(recorder):
     with pytest.raises(TypeError, match="FakeTensor"):
-        RECORDERS[recorder](lambda x: jagged.segment_sum(x[1:], OFFSETS), random(4))
+        RECORDERS[recorder](lambda x: q.fake_quantize(x[1:], 0.1, 0), random(4))
 
 
 def test_compiled_code_calls_out():
     def pool(x):
-        return jagged.segment_sum(x * 2, OFFSETS) + 1
+        return q.fake_quantize(x * 2, 0.1, 0) + 1
 
     compiled = torch.compile(pool, backend="aot_eager")
     with warnings.catch_warnings(action="ignore"):  # that the graph breaks
         for x in (random(3), 1 - random(3)):
             assert torch.equal(compiled(x), pool(x))
-        with pytest.raises(RuntimeError, match="values requires a gradient"):
+        with pytest.raises(RuntimeError, match="requires a gradient"):
             compiled(random(3).requires_grad_())
 
 
@@ -156,10 +156,11 @@ def test_no_call_drops_a_gradient(calls):
             with torch.no_grad():
                 assert contents(with_tracked()) == contents(call())
             try:
-                cut += [place for x in tensors_in(with_tracked()) if x.is_floating_point()]
+                floats = [x for x in tensors_in(with_tracked()) if x.is_floating_point()]
+                cut += [place] if floats and not any(x.requires_grad for x in floats) else []
             except RuntimeError as error:
                 refused.append(str(error))
-    assert len(refused) > 30
+    assert len(refused) > 20
     assert all("requires a gradient" in message for message in refused)
     assert [place for place in cut if "lambda" not in place] == []  # those copy weights
 

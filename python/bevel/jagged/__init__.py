@@ -2,10 +2,12 @@
 
 Segment ``i`` is ``values[offsets[i]:offsets[i + 1]]``, so there is one more offset than there are
 segments. Offsets, lengths and indices are int32 or int64. An operator's cost follows the number of
-values and segments, not how they are distributed.
+values and segments, not how they are distributed. Given torch tensors that require gradients, the
+functions pass them.
 """
 
 from bevel._formats import publish
+from bevel.jagged._arithmetic import add_dense, attention, dense_bmm, jagged_bmm, multiply_dense
 from bevel.jagged._keyed import KeyedJagged
 from bevel.jagged._operators import (
     Buckets,
@@ -31,11 +33,16 @@ __all__ = [
     "Jagged",
     "KeyedJagged",
     "Regroup",
+    "add_dense",
+    "attention",
     "block_bucketize",
     "check_bounds",
+    "dense_bmm",
     "from_padded_dense",
     "index_select",
+    "jagged_bmm",
     "lengths_to_offsets",
+    "multiply_dense",
     "offsets_to_lengths",
     "segment_max",
     "segment_mean",

@@ -19,6 +19,7 @@ from bevel._arrays import (
     sliceable,
 )
 from bevel._formats import check_format
+from bevel.jagged._routing import on_torch, torch_must_see
 
 _SUM, _MEAN, _MIN, _MAX = range(4)  # bevel_reduction
 _PICKLE_FORMAT = 1
@@ -53,26 +54,36 @@ def segment_sum(
     ``batch_size`` multiplies every offset, as in FBGEMM's ``segment_sum_csr``. An integer sum that
     does not fit its type raises OverflowError.
     """
+    if out is None and torch_must_see(values):
+        return on_torch().segment_reduce(_SUM, values, offsets, batch_size)
     return _native.segment_reduce(_SUM, values, offsets, batch_size, out)
 
 
 def segment_mean(values: Array, offsets: Array, *, out: Array | None = None) -> Array:
     """The mean of each segment, in float64 for integers. An empty segment gives 0."""
+    if out is None and torch_must_see(values):
+        return on_torch().segment_reduce(_MEAN, values, offsets, 1)
     return _native.segment_reduce(_MEAN, values, offsets, 1, out)
 
 
 def segment_min(values: Array, offsets: Array, *, out: Array | None = None) -> Array:
     """The least of each segment. An empty one gives 0, and one with a NaN gives NaN."""
+    if out is None and torch_must_see(values):
+        return on_torch().segment_reduce(_MIN, values, offsets, 1)
     return _native.segment_reduce(_MIN, values, offsets, 1, out)
 
 
 def segment_max(values: Array, offsets: Array, *, out: Array | None = None) -> Array:
     """The greatest of each segment. An empty one gives 0, and one with a NaN gives NaN."""
+    if out is None and torch_must_see(values):
+        return on_torch().segment_reduce(_MAX, values, offsets, 1)
     return _native.segment_reduce(_MAX, values, offsets, 1, out)
 
 
 def segment_softmax(values: Array, offsets: Array, *, out: Array | None = None) -> Array:
     """The softmax over each segment of floats. The offsets must cover all the values."""
+    if out is None and torch_must_see(values):
+        return on_torch().segment_softmax(values, offsets)
     return _native.segment_softmax(values, offsets, out)
 
 
@@ -80,6 +91,8 @@ def lengths_to_offsets(
     lengths: Array, dtype: DType | None = None, *, out: Array | None = None
 ) -> Array:
     """0, then the running sums of ``lengths``: of their type, unless ``dtype`` is another."""
+    if out is None and dtype is None and torch_must_see(lengths):
+        return on_torch().lengths_to_offsets(lengths)
     return _native.lengths_to_offsets(lengths, dtype, out)
 
 
@@ -93,15 +106,20 @@ def segment_positions(offsets: Array, *, out: Array | None = None) -> Array:
     return _native.segment_positions(offsets, out)
 
 
-def _padding(value: Any, values: Array) -> Array | None:
-    if type(value) is int and value == 0:
-        return None
+def _number(value: Any) -> float:
     if hasattr(value, "item"):
         expect_plain(value, "padding_value")
         refuse_gradient(value, "padding_value")
         value = value.item()
     if not isinstance(value, int | float):
         raise TypeError(f"padding_value is {value!r}, expected a number")
+    return value
+
+
+def _padding(value: Any, values: Array) -> Array | None:
+    if type(value) is int and value == 0:
+        return None
+    value = _number(value)
     dtype = numpy_dtype(str(dtype_name(sliceable(values, "values").dtype)))
     if dtype.kind in "iub":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -119,6 +137,8 @@ def to_padded_dense(
     out: Array | None = None,
 ) -> Array:
     """``[segments, max_length, ...]``, with longer segments cut and shorter ones padded."""
+    if out is None and torch_must_see(values):
+        return on_torch().to_padded_dense(values, offsets, max_length, _number(padding_value))
     return _native.to_padded_dense(
         values, offsets, max_length, _padding(padding_value, values), out
     )
@@ -126,6 +146,8 @@ def to_padded_dense(
 
 def from_padded_dense(dense: Array, offsets: Array, *, out: Array | None = None) -> Array:
     """The reverse of ``to_padded_dense``. Positions past the width of ``dense`` get zeros."""
+    if out is None and torch_must_see(dense):
+        return on_torch().from_padded_dense(dense, offsets)
     return _native.from_padded_dense(dense, offsets, out)
 
 
@@ -144,6 +166,12 @@ def index_select(
     so many segments each. With ``[keys, samples]`` they choose keys, or with ``axis=1`` the same
     samples from every key.
     """
+    if torch_must_see(values, weights):
+
+        def select(x: Array, w: Array) -> Any:
+            return _native.jagged_select((x, lengths, w), indices, axis, stride_per_key)
+
+        return Jagged(*on_torch().move(select, (values, weights), (0, 2)))
     return Jagged(*_native.jagged_select((values, lengths, weights), indices, axis, stride_per_key))
 
 
@@ -168,8 +196,14 @@ def block_bucketize(
     lists = () if boundaries is None else tuple(boundaries)
     if boundaries is not None and (len(lists),) != sliceable(block_sizes, "block_sizes").shape:
         raise ValueError(f"boundaries has {len(lists)} lists, expected one for each block size")
-    batch = as_ids(values, "values"), lengths, weights
-    return Buckets(*_native.block_bucketize(batch, block_sizes, shards, inverse, positions, lists))
+
+    def deal(w: Array) -> Any:
+        batch = as_ids(values, "values"), lengths, w
+        return _native.block_bucketize(batch, block_sizes, shards, inverse, positions, lists)
+
+    if torch_must_see(weights):
+        return Buckets(*on_torch().move(deal, [weights], [2]))
+    return Buckets(*deal(weights))
 
 
 def check_bounds(ids: Array, offsets: Array, rows: Array, repair: bool = False) -> int:
@@ -223,17 +257,21 @@ class Regroup:
         if unknown := [name for group in groups for name in group if name not in blocks]:
             raise ValueError(f"groups name {unknown}, which no input has")
         self._widths = [sum(widths.values()) for widths in inputs]
-        self._plans = [_plan_group([blocks[name] for name in group]) for group in groups]
+        self._blocks = [[blocks[name] for name in group] for group in groups]
+        self._plans = list(map(_plan_group, self._blocks))
 
     def __call__(self, matrices: Sequence[Array]) -> list[Array]:
         """One ``[samples, width]`` matrix for each group."""
         matrices = tuple(matrices)
-        shapes = [sliceable(matrix, "a matrix").shape for matrix in matrices]
+        is_seen = torch_must_see(*matrices)
+        shapes = [(x if is_seen else sliceable(x, "a matrix")).shape for x in matrices]
         if (widths := [shape[-1] for shape in shapes]) != self._widths:
             raise ValueError(f"the matrices have {widths} columns, expected {self._widths}")
         for matrix, shape in enumerate(shapes):
             if shape[0] != shapes[0][0]:
                 raise ValueError(f"matrix {matrix} has {shape[0]} rows, expected {shapes[0][0]}")
+        if is_seen:
+            return [on_torch().regroup(matrices, blocks) for blocks in self._blocks]
         return [_native.regroup(pick(matrices), plan, width) for pick, plan, width in self._plans]
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -143,6 +143,56 @@ void py_from_padded_dense(call *c, const bevel_tensor *dense, const bevel_tensor
     CALL_RUN(c, bevel_from_padded_dense(c->context, dense, offsets, values));
 }
 
+/* `operation` is as in bevel/jagged/_arithmetic.py. */
+BINDING("Array")
+void py_jagged_arithmetic(call *c, int32_t operation, const bevel_tensor *values,
+                          const bevel_tensor *offsets, const bevel_tensor *dense,
+                          OPTIONAL PyObject *out) {
+    enum { ADD, MULTIPLY, DENSE_BMM, JAGGED_BMM };
+    const int64_t width = values->ndim > 1 ? values->shape[1] : 0,
+                  columns = dense->ndim > 0 ? dense->shape[dense->ndim - 1] : 0;
+    const bevel_tensor *y =
+        operation == JAGGED_BMM
+            ? call_output(c, out, 3, (int64_t[]){segments_of(offsets), width, columns},
+                          values->dtype)
+        : operation == DENSE_BMM
+            ? call_output(c, out, 2, (int64_t[]){rows_of(values), columns}, values->dtype)
+            : call_output(c, out, values->ndim, values->shape, values->dtype);
+    CALL_RUN(c, (operation == JAGGED_BMM  ? bevel_jagged_jagged_bmm
+                 : operation == DENSE_BMM ? bevel_jagged_dense_bmm
+                 : operation == MULTIPLY
+                     ? bevel_jagged_multiply_dense
+                     : bevel_jagged_add_dense)(c->context, values, offsets, dense, y));
+}
+
+static bevel_attention_options attention_options(bool causal, const double *scale) {
+    bevel_attention_options options = bevel_attention_defaults();
+    options.causal = causal;
+    options.scale = scale ? *scale : options.scale;
+    return options;
+}
+
+BINDING("Array")
+void py_jagged_attention(call *c, const bevel_tensor *q, const bevel_tensor *k,
+                         const bevel_tensor *v, const bevel_tensor *offsets, bool causal,
+                         OPTIONAL const double *scale, OPTIONAL PyObject *out) {
+    const bevel_attention_options options = attention_options(causal, scale);
+    const bevel_tensor *y = call_output(c, out, v->ndim, v->shape, q->dtype);
+    CALL_RUN(c, bevel_jagged_attention(c->context, q, k, v, offsets, &options, y));
+}
+
+BINDING("tuple[Array, Array, Array]")
+void py_jagged_attention_backward(call *c, const bevel_tensor *grad_out, const bevel_tensor *q,
+                                  const bevel_tensor *k, const bevel_tensor *v,
+                                  const bevel_tensor *offsets, bool causal,
+                                  OPTIONAL const double *scale) {
+    const bevel_attention_options options = attention_options(causal, scale);
+    const bevel_tensor *grad_q = rows_like(c, rows_of(q), q), *grad_k = rows_like(c, rows_of(k), k),
+                       *grad_v = rows_like(c, rows_of(v), v);
+    CALL_RUN(c, bevel_jagged_attention_backward(c->context, q, k, v, offsets, &options, grad_out,
+                                                grad_q, grad_k, grad_v));
+}
+
 BINDING("JaggedParts")
 void py_jagged_select(call *c, const bevel_jagged *input, const bevel_tensor *indices, int32_t axis,
                       OPTIONAL const bevel_tensor *stride_per_key) {
