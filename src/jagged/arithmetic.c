@@ -6,7 +6,7 @@
 
 enum { PRODUCTS_PER_BYTE = 4 }; /* in the time that moving one takes */
 
-const bv_segment_arithmetic *bv_arithmetic_for(const bevel_context *context, bv_type type) {
+const bv_segment_arithmetic *bv_segment_arithmetic_for(const bevel_context *context, bv_type type) {
     return (type == BV_F64 ? bv_segment_arithmetic_f64_for
                            : bv_segment_arithmetic_f32_for)(context->tiers);
 }
@@ -54,7 +54,7 @@ bevel_status bv_plan_jagged_arithmetic(bevel_context *context, bv_jagged_operati
     const bool is_shared = has_dense_operand(operation) && y->strides[0] == 0;
     const int64_t row_cost = width * size + (is_product ? matrix / PRODUCTS_PER_BYTE : 0);
     *plan = (bv_jagged_arithmetic_plan){operation,
-                                        bv_arithmetic_for(context, type),
+                                        bv_segment_arithmetic_for(context, type),
                                         size,
                                         width,
                                         other,

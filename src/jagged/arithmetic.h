@@ -7,7 +7,7 @@
 /* 16-bit floats are computed in float32. */
 static inline bv_type bv_arithmetic_type(bv_type type) { return type == BV_F64 ? BV_F64 : BV_F32; }
 
-const bv_segment_arithmetic *bv_arithmetic_for(const bevel_context *context, bv_type type);
+const bv_segment_arithmetic *bv_segment_arithmetic_for(const bevel_context *context, bv_type type);
 
 /* A private copy, which runs from 0 to the `rows` of the operand `name`. */
 bevel_status bv_read_covering_offsets(bevel_context *context, const bevel_tensor *given,

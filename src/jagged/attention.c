@@ -15,7 +15,7 @@ void bv_plan_jagged_attention(const bevel_context *context, const bv_view *q, co
                               bv_jagged_attention_plan *plan) {
     const bv_type type = bv_arithmetic_type(q->type);
     const int64_t size = q->shape[q->ndim - 1], row = BLOCK * bv_type_size(type);
-    *plan = (bv_jagged_attention_plan){.kernels = bv_arithmetic_for(context, type),
+    *plan = (bv_jagged_attention_plan){.kernels = bv_segment_arithmetic_for(context, type),
                                        .type = type,
                                        .rows = q->shape[0],
                                        .heads = q->ndim > 2 ? q->shape[1] : 1,

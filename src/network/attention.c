@@ -105,11 +105,16 @@ bevel_status bv_attend(bv_planner *p, const bv_attention_values *values, bv_valu
     bv_attention_values a = *values;
     bv_attention sizes;
     BV_TRY(read_sizes(p, &a, &sizes));
+    int64_t shape[] = {sizes.samples, sizes.heads, sizes.queries, sizes.value_size};
+    const bv_value *segments = bv_is_given(&a.segments) ? &a.segments : NULL;
+    if (segments) {
+        sizes.samples = segments->view.shape[0];
+        sizes.queries = sizes.keys = a.longest;
+    }
     BV_TRY(broadcast_bias(p, &sizes, &a.bias));
     BV_TRY(broadcast_bias(p, &sizes, &a.key_bias));
     if (a.key_bias.view.ndim > 0)
         a.key_bias.view.strides[2] = 0;
-    int64_t shape[] = {sizes.samples, sizes.heads, sizes.queries, sizes.value_size};
     if (sizes.keys == 0 || !shape[0] || !shape[1] || !shape[2] || !shape[3]) {
         BV_TRY(bv_known_value(p, BV_F32, 0, NULL, &(float){0}, out));
         return bv_broadcast(p, out, 4, shape, out);
@@ -129,11 +134,11 @@ bevel_status bv_attend(bv_planner *p, const bv_attention_values *values, bv_valu
     }
     bv_attention_plan plan;
     bv_plan_attention(bv_context_of(p), &sizes, (bv_attention_mask){&a.bias.view, &a.key_bias.view},
-                      queries || keys, &plan);
+                      segments || queries || keys, &plan);
     BV_TRY(bv_new_value(p, BV_F32, 4, shape, token_major, out));
     BV_TRY(bv_emit(p, &(bv_step_spec){run_attention, BV_PLAN(plan), .scratch = plan.scratch,
                                       BV_OPERANDS(&a.q, &a.k, &a.v, out, &a.bias, &a.key_bias,
-                                                  queries ? &queries->spans : NULL,
-                                                  keys ? &keys->spans : NULL)}));
+                                                  queries ? &queries->spans : segments,
+                                                  keys ? &keys->spans : segments)}));
     return queries ? bv_as_padded(p, queries, (bv_token_axes){0, 2}, out) : BEVEL_OK;
 }

@@ -9,6 +9,10 @@
 typedef struct bv_attention_values {
     bv_value q, k, v, bias, key_bias;
     bv_scoring scoring;
+    /* Or left out. With a bv_jagged_tokens for each sample, q, k, v and the result are
+     * [1][heads][rows][size], and the scores [samples][heads][longest][longest]. */
+    bv_value segments;
+    int64_t longest;
 } bv_attention_values;
 
 /* With axes of size 1 in front, up to `ndim`, and size 1 along every axis that only repeats. */

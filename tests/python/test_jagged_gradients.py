@@ -1,5 +1,8 @@
 """Jagged arithmetic against torch on each segment, and the gradients of every jagged function."""
 
+import re
+import runpy
+import sys
 import warnings
 from itertools import pairwise
 
@@ -10,6 +13,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.functional import scaled_dot_product_attention
 
 import bevel
+import bevel.torch
 from bevel import jagged
 from bevel.jagged import KeyedJagged
 
@@ -200,3 +204,48 @@ X = np.zeros((7, 2), np.float32)
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+# ---- As a network ----
+
+
+class Everything(torch.nn.Module):
+    def forward(self, x, lengths, dense):
+        offsets = jagged.lengths_to_offsets(lengths)
+        heads = x.unflatten(1, (2, 2))
+        reductions = jagged.segment_sum, jagged.segment_mean, jagged.segment_min, jagged.segment_max
+        return (
+            jagged.attention(heads, heads.cos(), heads.sin(), offsets, causal=True, scale=0.7),
+            jagged.attention(x, x.cos(), x[:, :3], offsets),
+            jagged.add_dense(x, offsets, dense),
+            jagged.multiply_dense(x, offsets, dense),
+            jagged.dense_bmm(x, offsets, dense),
+            jagged.jagged_bmm(x, offsets, x.cos()),
+            jagged.segment_softmax(x, offsets),
+            jagged.from_padded_dense(jagged.to_padded_dense(x, offsets, 3, 0.5), offsets),
+            *(reduce(x, offsets) for reduce in reductions),
+        )
+
+
+def test_a_network_has_every_operator():
+    def arguments(lengths):
+        return torch.randn(int(lengths.sum()), 4), lengths, torch.randn(len(lengths), 4, 4)
+
+    net = bevel.torch.to_network(Everything(), arguments(torch.tensor([2, 0, 5])))
+    for lengths in LONG.diff(), torch.tensor([0, 0]), torch.tensor([1, 1, 1]):
+        x, lengths, dense = given = arguments(lengths)
+        found = list(net.run({"x": x, "lengths": lengths, "dense": dense}).values())
+        expected = list(Everything()(*given))
+        torch.testing.assert_close(
+            list(map(torch.as_tensor, found)), expected, rtol=1e-4, atol=1e-4
+        )
+    with pytest.raises(IndexError, match="offsets that rise from 0 to 2"):
+        net.run({"x": x[:2], "lengths": lengths, "dense": dense})
+
+
+def test_the_sequence_example(root, data, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["", str(data / "completejourney"), "--out", str(tmp_path)])
+    runpy.run_path(str(root / "examples/train_sequences.py"), run_name="__main__")
+    popular, trained, served = map(float, re.findall(r"([\d.]+)% of last", capfd.readouterr().out))
+    assert trained > popular
+    assert served == pytest.approx(trained, abs=1)

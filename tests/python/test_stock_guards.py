@@ -20,6 +20,7 @@ ops, quantized = torch.ops.fbgemm, torch.ops.quantized
 FAR = 10**9
 W = torch.tensor([[1.0, 2], [10, 20], [100, 200]])
 VALUES = torch.arange(5.0)
+MATRIX = torch.ones(2, 2)
 
 BAGS = {
     "sum": (W, {"mode": "sum"}),
@@ -160,6 +161,12 @@ REFUSALS = {
         lambda: ops.jagged_to_padded_dense(VALUES[:, None], [ints([0, 1]), ints([0, FAR])], [1, 9]),
         lambda: ops.jagged_to_padded_dense(VALUES[:, None, None], [ints([FAR, FAR + 2])], [2]),
         lambda: ops.dense_to_jagged(torch.ones(1, 4, 1), [ints([-FAR, 2])]),
+        lambda: ops.jagged_dense_elementwise_mul(MATRIX, [ints([-FAR, 2])], MATRIX[None]),
+        lambda: ops.jagged_dense_elementwise_mul_backward(
+            MATRIX, [ints([FAR, FAR + 2])], MATRIX[None], MATRIX
+        ),
+        lambda: ops.jagged_dense_bmm(MATRIX, ints([0, FAR]), MATRIX[None], FAR),
+        lambda: ops.jagged_jagged_bmm(MATRIX, MATRIX, ints([0, FAR]), FAR),
         lambda: float8_lookup([0, 0], [0, FAR, 2]),
         lambda: reorder([0, 2, 5], [FAR]),
         lambda: reorder([0, FAR, 5], [1, 0]),

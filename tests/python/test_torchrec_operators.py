@@ -280,9 +280,24 @@ def test_padding(dtype, width):
         served("dense_to_jagged_forward", dense, [integers([0, 3, 3, 12, 13])], total)
 
 
-def test_nested_padding_is_left_to_fbgemm():
-    offsets = [integers([0, 2, 3]), integers([0, 1, 3, 4])]
-    falls_back("jagged_to_padded_dense_forward", torch.randn(4, 2), offsets, [2, 2])
+NESTED = [integers([0, 2, 2, 5]), integers([0, 1, 3, 3, 4, 7]), integers([0, 2, 3, 3, 7, 8, 8, 9])]
+
+
+@pytest.mark.parametrize("levels", [2, 3])
+def test_nested_padding(levels):
+    offsets, rows = NESTED[:levels], int(NESTED[levels - 1][-1])
+    for lengths in [3, 3, 4], [2, 2, 2]:
+        for width in [], [3]:
+            values = torch.randn(rows, *width)
+            served("jagged_to_padded_dense_forward", values, offsets, lengths[:levels], -2)
+            dense = torch.randn(3, *lengths[:levels], *width)
+            served("jagged_to_padded_dense_backward", dense, offsets, rows)
+        served("dense_to_jagged_forward", dense, offsets)
+
+
+def test_nested_padding_that_is_mostly_cut_is_left_to_fbgemm():
+    offsets = [integers([0, 1000]), torch.arange(1001, dtype=torch.int32)]
+    falls_back("jagged_to_padded_dense_forward", torch.randn(1000), offsets, [1, 50])
 
 
 def with_gradients(function, *inputs):
@@ -312,6 +327,39 @@ def test_gradients():
         op = getattr(ops, f"permute_pooled_embs_auto_grad{form}")
         reorder = with_gradients(lambda x, op=op: [op(x, *plan)], torch.randn(5, 9))
         assert compare(reorder) == {f"permute_pooled_embs{form}"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+@pytest.mark.parametrize("lengths", [[3], [2], [3, 3], [2, 2, 3]])
+def test_arithmetic_with_a_dense_operand(dtype, lengths):
+    offsets = NESTED[: len(lengths)]
+    x, (y, z) = torch.randn(offsets[-1][-1], 5).to(dtype), torch.randn(2, 3, *lengths, 5).to(dtype)
+    add, multiply = "jagged_dense_elementwise_add_jagged_output", "jagged_dense_elementwise_mul"
+    add_two = "jagged_dense_dense_elementwise_add_jagged_output"
+    for name, operands, kernel in [
+        (add, [y], "dense_to_jagged_forward"),
+        (add_two, [y, z], f"{add_two}_forward"),
+        (multiply, [y], f"{multiply}_backward"),
+    ]:
+        op = getattr(ops, name)
+        train = with_gradients(lambda x, *rest, op=op: op(x, offsets, *rest)[:1], x, *operands)
+        assert kernel in compare(train)
+    with torch.inference_mode():
+        served(add, x, offsets, y)
+        assert compare(lambda: ops.jagged_dense_elementwise_mul(x, offsets, y))
+
+
+def test_batched_products():
+    offsets, close = integers([0, 3, 3, 40, 41]), torch.testing.assert_close
+    x, other, dense = (torch.randn(s).double() for s in ((41, 7), (41, 20), (4, 7, 20)))
+    both = {"jagged_dense_bmm_forward", "jagged_jagged_bmm_forward"}
+
+    def calls(limit):
+        yield with_gradients(lambda x, y: ops.jagged_dense_bmm(x, offsets, y, limit)[:1], x, dense)
+        yield with_gradients(lambda *xy: [ops.jagged_jagged_bmm(*xy, offsets, limit)], x, other)
+
+    assert [compare(call, check=close) for call in calls(37)] == [both, both]
+    assert not any(compare(call, both) for call in calls(36))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

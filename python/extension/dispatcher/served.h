@@ -31,10 +31,16 @@ extern served_operator invert_permute_operator, asynchronous_batched_complete_cu
     permute_2D_sparse_data_input1D_operator, block_bucketize_sparse_features_operator,
     block_bucketize_sparse_features_inference_operator;
 
-/* fbgemm_dense.c */
+/* fbgemm_jagged.c */
 extern served_operator jagged_to_padded_dense_forward_operator,
     jagged_to_padded_dense_backward_operator, dense_to_jagged_forward_operator,
-    permute_pooled_embs_operator, permute_pooled_embs_split_operator,
+    jagged_dense_elementwise_mul_forward_operator, jagged_dense_elementwise_mul_backward_operator,
+    jagged_dense_elementwise_add_jagged_output_operator,
+    jagged_dense_dense_elementwise_add_jagged_output_forward_operator,
+    jagged_dense_bmm_forward_operator, jagged_jagged_bmm_forward_operator;
+
+/* fbgemm_regroup.c */
+extern served_operator permute_pooled_embs_operator, permute_pooled_embs_split_operator,
     permute_pooled_embs_auto_grad_operator, permute_pooled_embs_auto_grad_split_operator,
     permute_multi_embedding_operator, permute_multi_embedding_function_operator;
 

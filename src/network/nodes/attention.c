@@ -1,4 +1,4 @@
-/* ONNX's Attention and RotaryEmbedding. */
+/* ONNX's Attention and RotaryEmbedding, and attention within jagged segments. */
 #include "network/attention.h"
 
 #include <math.h>
@@ -100,7 +100,9 @@ static bevel_status run_diagonals(bevel_context *context, const void *plan, cons
  */
 static bevel_status add_window(bv_planner *p, const bv_node *node, const bv_value *in,
                                bv_attention_values *a) {
-    const int64_t queries = a->q.view.shape[2], keys = a->k.view.shape[2];
+    const bool is_jagged = bv_is_given(&a->segments);
+    const int64_t queries = is_jagged ? a->longest : a->q.view.shape[2],
+                  keys = is_jagged ? a->longest : a->k.view.shape[2];
     window w = {queries, bv_is_given(&in[PAST_KEY]) ? in[PAST_KEY].view.shape[2] : 0,
                 bv_int_attribute(node, "left_window_size", -1),
                 bv_int_attribute(node, "right_window_size", -1)};
@@ -207,6 +209,71 @@ static bevel_status plan_attention(bv_planner *p, const bv_node *node, const bv_
     return in[Q].view.ndim == 3 ? join_heads(p, out) : BEVEL_OK;
 }
 
+/* ---- JaggedAttention(q, k, v [rows, heads, size], offsets), with is_causal and scale ---- */
+
+/* Its operands are the offsets, the segments, and the length of the longest. */
+static bevel_status run_segments(bevel_context *context, const void *plan, const bv_view *operands,
+                                 void *scratch) {
+    const bv_view *offsets = &operands[0];
+    const int64_t rows = *(const int64_t *)plan, last = offsets->count - 1;
+    bv_jagged_tokens *segments = (bv_jagged_tokens *)operands[1].data;
+    int64_t longest = 0;
+    for (int64_t i = 0, begin = 0; i <= last; i++) {
+        const int64_t end = bv_load_index(BV_I64, offsets->data + i * offsets->strides[0]);
+        if (end < (i == last ? rows : begin) || end > (i == 0 ? 0 : rows))
+            return BV_FAIL(context, BEVEL_ERROR_INDEX,
+                           "'%.100s'[%" PRId64 "] is %" PRId64
+                           ", expected offsets that rise from 0 to %" PRId64,
+                           offsets->name, i, end, rows);
+        if (i > 0)
+            segments[i - 1] = (bv_jagged_tokens){{0, end - begin}, begin};
+        longest = bv_max(longest, end - begin);
+        begin = end;
+    }
+    memcpy(operands[2].data, &longest, sizeof longest);
+    return BEVEL_OK;
+}
+
+static bevel_status find_segments(bv_planner *p, const bv_value *offsets, int64_t rows,
+                                  bv_attention_values *a) {
+    enum { WORDS = sizeof(bv_jagged_tokens) / sizeof(int64_t) };
+    bv_value longest;
+    int count;
+    BV_TRY(bv_expect_type(p, offsets, BV_I64));
+    BV_TRY(bv_expect_dims(p, offsets, 1, 1));
+    if (offsets->view.count == 0)
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                       "'%.100s' is empty, expected [samples + 1] offsets", offsets->view.name);
+    BV_TRY(bv_new_value(p, BV_I64, 2, (int64_t[]){offsets->view.count - 1, WORDS}, NULL,
+                        &a->segments));
+    BV_TRY(bv_new_value(p, BV_I64, 0, NULL, NULL, &longest));
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_segments, BV_PLAN(rows),
+                                      BV_OPERANDS(offsets, &a->segments, &longest)}));
+    return bv_read_ints(p, &longest, 1, &a->longest, &count);
+}
+
+static bevel_status plan_jagged_attention(bv_planner *p, const bv_node *node, const bv_value *in,
+                                          bv_value *out) {
+    static const bv_value no_inputs[LENGTHS + 1];
+    bv_attention_values a = {0};
+    for (int i = Q; i <= V; i++) {
+        bv_value *x = (bv_value *[]){&a.q, &a.k, &a.v}[i];
+        const int64_t *shape = in[i].view.shape;
+        BV_TRY(bv_expect_dims(p, &in[i], 3, 3));
+        BV_TRY(bv_expect_shape(bv_context_of(p), &in[i].view, 3,
+                               (int64_t[]){in[Q].view.shape[0], shape[1], shape[2]},
+                               "as many rows as the queries have"));
+        BV_TRY(bv_reshape(p, &in[i], 4, (int64_t[]){1, shape[0], shape[1], shape[2]}, x));
+        *x = bv_permuted(x, heads_and_tokens_swapped);
+    }
+    BV_TRY(find_segments(p, &in[V + 1], in[Q].view.shape[0], &a));
+    a.scoring.scale = bv_float_attribute(node, "scale", 1 / sqrtf((float)a.q.view.shape[3]));
+    BV_TRY(add_window(p, node, no_inputs, &a));
+    BV_TRY(bv_attend(p, &a, out));
+    const bv_value rows = bv_permuted(out, heads_and_tokens_swapped);
+    return bv_reshape(p, &rows, 3, rows.view.shape + 1, out);
+}
+
 /* ---- RotaryEmbedding ---- */
 
 /* To [batch, 1, tokens, pairs, 1]. */
@@ -271,6 +338,7 @@ const bv_node_kind bv_attention_nodes[] = {
      "is_causal:int kv_num_heads:int left_window_size:int q_num_heads:int "
      "qk_matmul_output_mode:int right_window_size:int scale:float softcap:float "
      "softmax_precision:int"},
+    {"JaggedAttention", plan_jagged_attention, 4, 4, 1, "is_causal:int scale:float"},
     {"RotaryEmbedding", plan_rotary, 3, 4, 1,
      "interleaved:int num_heads:int rotary_embedding_dim:int"},
     {0},
