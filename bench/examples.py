@@ -78,20 +78,23 @@ def _minilm(plan: Plan) -> Iterator[Row]:
     yield row
 
 
-def _data(name: str) -> Path:
+def data_path(name: str) -> Path:
     if not os.environ.get("BEVEL_DATA"):
         raise FileNotFoundError(f"BEVEL_DATA does not name a folder with {name}")
     return Path(os.environ["BEVEL_DATA"], name).resolve()
 
 
 def _aliked(plan: Plan) -> Iterator[Row]:
-    weights, pattern = _data("aliked/aliked-n16.safetensors"), r"(\D+?) +(\S+) ms -> +(\S+) ms.*"
+    weights, pattern = (
+        data_path("aliked/aliked-n16.safetensors"),
+        r"(\D+?) +(\S+) ms -> +(\S+) ms.*",
+    )
     for part, before, after in _printed(plan, pattern, "examples/deform_aliked.py", weights):
         yield _race_row(ALIKED, part, {"Bevel": after, "stock torch": before})
 
 
 def _accuracy(plan: Plan) -> Iterator[Row]:
-    purchases = _data("completejourney/transactions_sample.csv.gz")
+    purchases = data_path("completejourney/transactions_sample.csv.gz")
     columns = "--user", "household_id", "--item", "product_id"
     pattern = r"(.*, in \w+) +(\S+)(?:.*, (\S+) KiB)?"
     for name, auc, size in _printed(

@@ -29,6 +29,7 @@ FAMILIES = [
     "deform",
     "deform_models",
     "jagged",
+    "sequences",
     "random",
     "embedding",
     "search",

@@ -158,7 +158,9 @@ REFUSALS = {
         lambda: ops.offsets_range(ints([1, FAR]), 4),
         lambda: ops.permute_1D_sparse_data(ints([FAR]), ints([5]), VALUES.cfloat()),
         lambda: ops.permute_2D_sparse_data(ints([FAR]), ints([[5]]), VALUES[:, None]),
-        lambda: ops.jagged_to_padded_dense(VALUES[:, None], [ints([0, 1]), ints([0, FAR])], [1, 9]),
+        lambda: ops.jagged_to_padded_dense(
+            VALUES[:, None, None], [ints([0, 1]), ints([0, FAR])], [1, 9]
+        ),
         lambda: ops.jagged_to_padded_dense(VALUES[:, None, None], [ints([FAR, FAR + 2])], [2]),
         lambda: ops.dense_to_jagged(torch.ones(1, 4, 1), [ints([-FAR, 2])]),
         lambda: ops.jagged_dense_elementwise_mul(MATRIX, [ints([-FAR, 2])], MATRIX[None]),

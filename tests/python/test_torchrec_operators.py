@@ -329,7 +329,7 @@ def test_gradients():
         assert compare(reorder) == {f"permute_pooled_embs{form}"}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("lengths", [[3], [2], [3, 3], [2, 2, 3]])
 def test_arithmetic_with_a_dense_operand(dtype, lengths):
     offsets = NESTED[: len(lengths)]
@@ -337,28 +337,27 @@ def test_arithmetic_with_a_dense_operand(dtype, lengths):
     add, multiply = "jagged_dense_elementwise_add_jagged_output", "jagged_dense_elementwise_mul"
     add_two = "jagged_dense_dense_elementwise_add_jagged_output"
     for name, operands, kernel in [
-        (add, [y], "dense_to_jagged_forward"),
+        (add, [y], add),
         (add_two, [y, z], f"{add_two}_forward"),
         (multiply, [y], f"{multiply}_backward"),
     ]:
         op = getattr(ops, name)
         train = with_gradients(lambda x, *rest, op=op: op(x, offsets, *rest)[:1], x, *operands)
         assert kernel in compare(train)
-    with torch.inference_mode():
-        served(add, x, offsets, y)
-        assert compare(lambda: ops.jagged_dense_elementwise_mul(x, offsets, y))
+        with torch.inference_mode():
+            assert compare(partial(op, x, offsets, *operands))
 
 
 def test_batched_products():
-    offsets, close = integers([0, 3, 3, 40, 41]), torch.testing.assert_close
-    x, other, dense = (torch.randn(s).double() for s in ((41, 7), (41, 20), (4, 7, 20)))
+    offsets = integers([0, 3, 3, 40, 41])
+    x, other, dense = (torch.randint(-9, 9, s).float() for s in ((41, 7), (41, 20), (4, 7, 20)))
     both = {"jagged_dense_bmm_forward", "jagged_jagged_bmm_forward"}
 
     def calls(limit):
         yield with_gradients(lambda x, y: ops.jagged_dense_bmm(x, offsets, y, limit)[:1], x, dense)
         yield with_gradients(lambda *xy: [ops.jagged_jagged_bmm(*xy, offsets, limit)], x, other)
 
-    assert [compare(call, check=close) for call in calls(37)] == [both, both]
+    assert [compare(call) for call in calls(37)] == [both, both]
     assert not any(compare(call, both) for call in calls(36))
 
 

@@ -208,7 +208,7 @@ static void guard_elementwise_product(request *r, const slot *args) {
 }
 FBGEMM_OPERATOR_AS(jagged_dense_elementwise_mul_forward, elementwise_product, "T[TT", "T");
 
-/* It gives the offsets back too. Under autograd FBGEMM calls dense_to_jagged in its place. */
+/* It gives the offsets back too. */
 static void sum_of_two(request *r, const slot *args) {
     const levels l = read_levels(r, args[1]);
     const bevel_tensor *x = read_values(r, args[0], innermost(l)),

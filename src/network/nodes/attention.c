@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "network/nodes/indexing.h"
+
 enum { Q, K, V, MASK, PAST_KEY, PAST_VALUE, LENGTHS };
 
 static const int heads_and_tokens_swapped[] = {0, 2, 1, 3};
