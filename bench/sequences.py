@@ -53,6 +53,7 @@ class Case:
 def _step(side: str, case: Case, threads: int) -> Prepared:
     machine.limit_torch(threads)
     bevel.set_num_threads(threads)
+    torch.set_grad_enabled(True)
     torch.manual_seed(0)
     lengths = torch.from_numpy(case.lengths())
     offsets, longest = jagged.lengths_to_offsets(lengths), int(lengths.max())
