@@ -17,7 +17,8 @@ bevel_kernels(matmul_kernel
 bevel_kernels(sparse_matmul_kernel dense/kernels/sparse_matmul.c avx2)
 
 # For these, the scalar tier is the same source on vectors of one lane.
-bevel_kernels(activate_vectors dense/kernels/activate.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(activate_vectors
+  dense/kernels/activate.c scalar ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)
 bevel_kernels(cell_kernels dense/kernels/recurrent.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(col2im_kernel dense/kernels/col2im.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(elementwise_kernel dense/kernels/elementwise.c scalar ${BEVEL_VECTOR_TIERS})

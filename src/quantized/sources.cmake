@@ -23,6 +23,7 @@ bevel_kernels(qgemm_kernels
   quantized/kernels/qgemm_reference.c scalar
   quantized/kernels/qgemm.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(qlinear_epilogue_kernel quantized/kernels/linear_epilogue.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(qlinear_fused_kernel quantized/kernels/linear_fused.c avx_vnni avx512_vnni)
 bevel_kernels(finish_with_extras quantized/kernels/qgemm_extras.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(rounding_kernels
   quantized/kernels/rounding_reference.c scalar

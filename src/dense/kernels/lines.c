@@ -1,7 +1,7 @@
 /* The scalar tier compiles this with one lane. */
 #include "dense/kernels/lines.h"
 
-#include "simd/math.h"
+#include "simd/lanes.h"
 
 enum { VECTORS = BV_PARTIALS / V_LANES };
 
@@ -35,13 +35,8 @@ BV_INLINE float fold_partials(bv_line_reduction reduction, vf32 partials[VECTORS
     }
     vf32 all = partials[0];
     BV_UNROLL
-    for (int half = V_LANES / 2; half > 0; half /= 2) {
-        vf32 swapped = all;
-        BV_UNROLL
-        for (int lane = 0; lane < V_LANES; lane++)
-            swapped[lane] = all[lane ^ half];
-        all = merge(reduction, all, swapped);
-    }
+    for (int half = V_LANES / 2; half > 0; half /= 2)
+        all = merge(reduction, all, vf32_swap_lanes(all, half));
     return all[0];
 }
 

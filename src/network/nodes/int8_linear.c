@@ -149,7 +149,7 @@ static void run_rows(bevel_context *context, const void *argument, char *const *
  * kernel and the less likely they are to be in L3, the more rows it takes to hide that. */
 static bool repays_chain(const bevel_context *context, const bevel_linear *linear, int64_t rows) {
     const bool is_small = linear->out_features * linear->in_features <= 1 << 20;
-    const int64_t fewest = linear->weights.gemm->is_vnni ? 4 : is_small ? 1 : 2;
+    const int64_t fewest = is_small ? 1 : linear->weights.gemm->is_vnni ? 4 : 2;
     return rows >= fewest * BV_FEWEST_CHAINED_ROWS * context->threads;
 }
 

@@ -27,3 +27,9 @@ typedef struct bv_qlinear_epilogue_kernel {
     void (*finish_rotated)(const bv_qlinear_epilogue *epilogue, const bv_raw_sums *raw,
                            const bv_rotated_row *rows);
 } bv_qlinear_epilogue_kernel;
+
+/* The microkernel and `finish_rotated` at once, for a whole strip at that row and column. */
+typedef struct bv_qlinear_fused_kernel {
+    void (*multiply_rotated)(const bv_gemm_strip *strip, const bv_qlinear_epilogue *epilogue,
+                             int64_t row, int64_t column, const bv_rotated_row *rows);
+} bv_qlinear_fused_kernel;

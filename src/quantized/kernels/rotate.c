@@ -24,12 +24,11 @@ BV_INLINE void butterflies(vf32 *v, int count) {
 
 /* The first five stages. A product with 1 or -1 is exact, so lanes round as vectors do. */
 BV_INLINE void mix_group(vf32 v[VECTORS], float *z) {
+    static const int32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     BV_UNROLL
     for (int stride = 1; stride < V_LANES; stride *= 2) {
-        vf32 signs = {0};
-        BV_UNROLL
-        for (int lane = 0; lane < V_LANES; lane++)
-            signs[lane] = lane & stride ? -1 : 1;
+        const vf32 signs =
+            vf32_select(((vi32)vf32_load(lanes) & stride) != 0, vf32_splat(-1), vf32_splat(1));
         V_EACH(i, VECTORS) v[i] = vf32_fma(v[i], signs, vf32_swap_lanes(v[i], stride));
     }
     butterflies(v, VECTORS);

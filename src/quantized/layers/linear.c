@@ -1,6 +1,7 @@
 /* Running a bevel_linear. A dynamic layer quantizes its rows straight into the driver's A. */
 #include "core/context.h"
 #include "dispatch/qlinear_epilogue_kernel.h"
+#include "dispatch/qlinear_fused_kernel.h"
 #include "quantized/layers/linear_job.h"
 
 /* Into row `r` of the block's A. */
@@ -82,6 +83,7 @@ void bv_plan_qlinear(const bevel_context *context, const bv_qlinear *layer, bv_q
     if (linear->rotate && layer->options.low == 0)
         plan->layer.activation = (bv_activation){BV_ACTIVATION_CLAMP, 0, INFINITY};
     plan->epilogue = bv_qlinear_epilogue_kernel_for(linear->tiers);
+    plan->fused = linear->weights.gemm->is_vnni ? bv_qlinear_fused_kernel_for(linear->tiers) : NULL;
     bv_set_qlinear_qparams(plan, layer->options.x.qparams);
     bv_gemm gemm = bv_qgemm_as_gemm(&plan->qgemm, &linear->weights, layer->rows);
     gemm.a.row_stride = layer->x_stride;

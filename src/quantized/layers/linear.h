@@ -85,6 +85,7 @@ typedef struct bv_qlinear_plan {
     bv_qlinear layer;
     bv_qgemm_plan qgemm;
     const bv_qlinear_epilogue_kernel *epilogue;
+    const bv_qlinear_fused_kernel *fused; /* or NULL */
     int64_t scratch;
 } bv_qlinear_plan;
 

@@ -53,6 +53,11 @@ static void finish_rotated(const void *argument, const bv_gemm_block *block, int
                            const bv_gemm_strip *strip) {
     const bv_qlinear_job *job = argument;
     const bv_int8_layout *weights = &job->plan->layer.linear->weights;
+    if (job->plan->fused && strip->columns == weights->gemm->kernel.tile_columns) {
+        job->plan->fused->multiply_rotated(strip, &job->floats, block->row, column,
+                                           block->row_terms);
+        return;
+    }
     const bv_row_terms shared = {.zero_point =
                                      weights->is_bounded || weights->gemm->signed_a ? 0 : 128};
     bv_raw_sums raw = bv_sums_of_strip(block, column, strip);
