@@ -1,10 +1,10 @@
 """Plots as small SVG files, which are the same for the same figures."""
 
-import itertools
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+from bench.tables import Row, Table, times
 
 Data = TypeVar("Data")
 
@@ -32,31 +32,29 @@ def save(path: Path, draw: Callable[[Any, Data], None], data: Data) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def ranges(figure: Any, ratios: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
-    """For each kind of work and each pass, a line over its ratios and a dot at their mean."""
-    figure.set_size_inches(8, 1 + 0.3 * len(ratios))
-    axes = figure.subplots()
-    for index, name in enumerate(next(iter(ratios.values()))):
-        points = [
-            (at + 0.18 * (index - 1.5), min(values), statistics.geometric_mean(values), max(values))
-            for at, passes in enumerate(ratios.values())
-            if (values := passes[name])
-        ]
-        if points:
-            heights, least, means, most = zip(*points, strict=True)
-            xs = itertools.chain(*((a, b, float("nan")) for a, b in zip(least, most, strict=True)))
-            ys = [height for height in heights for _ in range(3)]
-            axes.plot(list(xs), ys, color=COLOURS[index], linewidth=1.2, alpha=0.6)
-            axes.plot(means, heights, "o", color=COLOURS[index], markersize=4, label=name)
-    for at in range(0, len(ratios), 2):
-        axes.axhspan(at - 0.5, at + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.get_major_locator().set_params(numticks=13)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(ratios)), list(ratios))
-    axes.tick_params(axis="y", length=0)
-    axes.grid(axis="x", color="#d9d9d9", linewidth=0.5)
-    axes.set(ylim=(len(ratios) - 0.5, -0.5), axisbelow=True)
-    axes.set_xlabel("Speed over the fastest peer: geometric mean, and least to most")
-    figure.legend(loc="outside upper right", ncols=len(COLOURS))
+def beside_peers(figure: Any, tables: Sequence[tuple[Table, Sequence[Row]]]) -> None:
+    """A panel for each table, and for each case a bar for each contender."""
+    counts = [len(rows) for _, rows in tables]
+    figure.set_size_inches(8, 1 + 0.3 * len(tables) + 0.36 * sum(counts))
+    panels = figure.subplots(len(tables), sharex=True, squeeze=False, height_ratios=counts)[:, 0]
+    for axes, (table, rows) in zip(panels, tables, strict=True):
+        names = ["Bevel", *table.peers]
+        height = 0.8 / len(names)
+        for index, name in enumerate(names):
+            places = [at - 0.4 + (index + 0.5) * height for at in range(len(rows))]
+            speeds = [
+                row.over(table.peers) / (row.speedups | {"Bevel": 1}).get(name, float("inf"))
+                for row in rows
+            ]
+            bars = axes.barh(places, speeds, height, label=name)
+            if index == 0:
+                axes.bar_label(bars, fmt=times, padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(rows)), [row.label for row in rows])
+        axes.tick_params(axis="y", length=0)
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        axes.set_title(table.title, loc="left", fontweight="bold")
+        axes.margins(x=0.08)
+    panels[-1].xaxis.set_major_formatter("{x:g}x")
+    panels[-1].set_xlabel("Speed over the fastest peer, on two threads")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=4)

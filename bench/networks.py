@@ -17,13 +17,11 @@ import numpy as np
 from bench import machine, onnx_peers
 from bench.harness import Contender, Prepared, Values, in_new_process, relative_error
 from bench.plan import Family, Plan
-from bench.tables import Row, Table, figure, over
+from bench.tables import Row, Table, figure
 
 MODELS = machine.ROOT / "build" / "models"
 PEERS = ["ONNX Runtime", "OpenVINO"]
-SPEED = Table(
-    "Whole networks", peers=PEERS, unit="ms", columns=list(map(over, PEERS)), headline=True
-)
+SPEED = Table("Whole networks", peers=PEERS, unit="ms", headline=True, on_page=True, charted=True)
 SKIPPING = Table(
     "A padded batch with skip_padding",
     "The peers compute the padded tokens, and outputs are compared at the others.",

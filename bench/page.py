@@ -1,13 +1,13 @@
-"""From stored records: docs/performance.md, the README's figures, and the report of every case."""
+"""From records: docs/performance.md, the README's figures, and the report of every case."""
 
 import inspect
 import re
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench import charts, markdown
+from bench import charts, figures, markdown
+from bench.figures import Figures
 from bench.markdown import escape, grid
 from bench.plan import PASSES, Family
 from bench.records import Record, record_path
@@ -15,8 +15,11 @@ from bench.tables import LOSS, Row, Table, times
 
 BEGIN, END = "<!-- `make bench` writes from here -->", "<!-- to here -->"
 CHART = "speed.svg"
-CHART_TEXT = "Bevel's speed as a multiple of the fastest peer's, for each kind of work"
+CHART_TEXT = "The speed of whole networks on Bevel and its peers"
 REPORT = "report.md"
+FIGURES = "bench/figures.json"
+
+Shown = Sequence[tuple[Table, Figures]]
 
 METHOD = """
 Unless its section of the report says otherwise, each library runs in a process of its own, on the same data and
@@ -38,7 +41,7 @@ embedding table is read before the first block. zentorch is not raced.
 
 ```sh
 make bench                                  # every pass, then this page and the report
-make bench FAMILY=deform ARGS="--record"    # one family again, then this page
+make bench FAMILY=deform ARGS="--record"    # one family again; the others keep their figures
 make bench ARGS="--render"                  # only this page, from the records in build/bench
 make bench FAMILY=quantized ARGS="--threads 2 --isa avx2 --only BERT"   # only prints
 make bench FAMILY=jagged ARGS="--fresh --seed 7"                        # only prints
@@ -67,95 +70,65 @@ def load(families: Mapping[str, Family], folder: Path) -> list[Section]:
     return sections
 
 
-def _races(sections: Sequence[Section]) -> Iterator[tuple[Table, dict[str, list[Row]]]]:
-    for section in sections:
-        for table in section.family.tables:
-            if table.peers and (passes := section.passes(table)):
-                yield table, passes
+def _machines(shown: Shown) -> dict[str, str]:
+    """The letter of each."""
+    machines = dict.fromkeys(each.machine for _, each in shown)
+    return {machine: chr(ord("A") + index) for index, machine in enumerate(machines)}
 
 
-def _records(sections: Sequence[Section], *passes: str) -> list[Record]:
-    return [s.records[key] for s in sections for key in passes or PASSES if key in s.records]
+def _setting(shown: Shown) -> str:
+    versions = sorted({version for _, each in shown for version in each.versions})
+    seeds = dict.fromkeys(str(seed) for _, each in shown for seed in each.seeds)
+    lines = [f"Machine {letter}: {machine}" for machine, letter in _machines(shown).items()]
+    lines += [f"Peers: {', '.join(versions)}"]
+    lines += [f"Seed of the fresh shapes: {', '.join(seeds) or 'none'}"]
+    return "\n".join(f"- {escape(line)}." for line in lines)
 
 
-def _hardware(sections: Sequence[Section]) -> str:
-    records = _records(sections, "listed")
-    return escape("; ".join(dict.fromkeys(f"{r.processor}, tier {r.tier}" for r in records)))
-
-
-def _setting(sections: Sequence[Section]) -> str:
-    records = _records(sections)
-    versions = {f"{name} {version}" for r in records for name, version in r.versions.items()}
-    seeds = [f"{r.seed}" for r in records if r.seed is not None]
-    lines = [
-        f"- Processor: {_hardware(sections)}.",
-        f"- Memory: {escape('; '.join(dict.fromkeys(r.memory for r in records)))}.",
-        f"- Peers: {escape(', '.join(sorted(versions)))}.",
-        f"- Seed of the fresh shapes: {', '.join(dict.fromkeys(seeds)) or 'none'}.",
-    ]
-    return "\n".join(lines)
-
-
-def _summary(sections: Sequence[Section]) -> Iterator[str]:
-    def cell(ratios: Sequence[float]) -> str:
-        if not ratios:
-            return "-"
-        mean, lost = statistics.geometric_mean(ratios), sum(ratio < LOSS for ratio in ratios)
-        return f"{times(mean)}, {times(min(ratios))}, {lost}/{len(ratios)}"
-
+def _summary(shown: Shown) -> Iterator[str]:
     yield "## Summary"
-    yield f"![{CHART_TEXT}]({CHART})"
     yield (
         "Against the fastest peer of each case: the geometric mean, the least, and how many of "
-        f"the cases are [losses](#losses), which are under {LOSS}x."
+        f"the cases are [losses](#losses), which are under {LOSS}x. A dash was not measured."
     )
     lines = (
         [
             table.title,
             "; ".join(table.peers),
-            *(cell(table.speedup.values(passes.get(key, []))) for key in PASSES),
+            _machines(shown)[each.machine],
+            *(str(each.ratios.get(key, "-")) for key in PASSES),
         ]
-        for table, passes in _races(sections)
+        for table, each in shown
+        if table.peers
     )
-    yield grid(["Work", "Peers", *PASSES.values()], lines)
+    yield grid(["Work", "Peers", "Machine", *PASSES.values()], lines)
 
 
-def _loss(table: Table, key: str, row: Row) -> list[str]:
-    peer = min((name for name in table.peers if name in row.speedups), key=row.speedups.__getitem__)
-    ours, theirs = (markdown.duration(table, row, name) for name in ("Bevel", peer))
-    speedup = times(row.speedups[peer])
-    return [table.title, row.label, PASSES[key], f"{ours} {table.unit}", peer, theirs, speedup]
+def _whole_models(sections: Sequence[Section], shown: Shown) -> Iterator[str]:
+    yield "## Whole models"
+    yield f"![{CHART_TEXT}]({CHART})"
+    yield "On two threads. The peers' times are in the unit of Bevel's."
+    for family in (section.family for section in sections):
+        tables = [(table, each) for table, each in shown if each.rows and table in family.tables]
+        for index, (table, each) in enumerate(tables):
+            yield f"### {escape(table.title)}"
+            about = [family.about] * (index == 0) + [table.about]
+            yield from filter(None, map(inspect.cleandoc, about))
+            yield f"On machine {_machines(shown)[each.machine]}."
+            yield _cases(table, each.rows)
 
 
-def _losses(sections: Sequence[Section]) -> Iterator[str]:
-    lines = [
-        _loss(table, key, row)
-        for table, passes in _races(sections)
-        for key, rows in passes.items()
-        for row in rows
-        if row.over(table.peers) < LOSS
-    ]
+def _losses(shown: Shown) -> Iterator[str]:
     yield "## Losses"
-    if not lines:
+    if not (lines := [[table.title, *loss] for table, each in shown for loss in each.losses]):
         yield f"No case is under {LOSS}x the fastest peer."
         return
     yield f"Every case under {LOSS}x the fastest peer. A † marks a peer whose sums saturated."
     yield grid(["Work", "Case", "Pass", "Bevel", "Fastest peer", "Its time", "Ratio"], lines)
 
 
-def _gaps(sections: Sequence[Section]) -> Iterator[str]:
-    lines = []
-    for section in sections:
-        for key in section.family.passes:
-            record = section.records.get(key)
-            if not (record and record.finished):
-                lines.append([section.family.title, "-", PASSES[key], "This pass did not finish"])
-            lines += [
-                [row.table, row.label, PASSES[key], f"{name}: {reason}"]
-                for row in (record.rows if record else [])
-                for name, reason in row.failures.items()
-            ]
-    if lines:
+def _gaps(shown: Shown) -> Iterator[str]:
+    if lines := [[table.title, *gap] for table, each in shown for gap in each.gaps]:
         yield "## Not measured"
         yield grid(["Work", "Case", "Pass", "Why"], lines)
 
@@ -170,6 +143,7 @@ def _section(section: Section) -> Iterator[str]:
     family = section.family
     yield f"## {escape(family.title)}"
     yield f"`FAMILY={section.name}`. {inspect.cleandoc(family.about)}"
+    yield escape("; ".join({f"{r.processor}, tier {r.tier}" for r in section.records.values()}))
     for table in family.tables:
         if not (passes := section.passes(table)):
             continue
@@ -181,19 +155,20 @@ def _section(section: Section) -> Iterator[str]:
             yield _cases(table, passes["listed"])
 
 
-def performance(sections: Sequence[Section]) -> str:
+def performance(sections: Sequence[Section], shown: Shown) -> str:
     blocks = [
         "# Performance",
         "`make bench` writes this page, so change `bench/` and not the page. It also writes "
         f"`build/bench/{REPORT}`, which has every case, each peer's time, the shares of the "
         "machine's ceilings, and the accuracy and memory of whole models. A ratio above 1x means "
         "that Bevel is faster.",
-        _setting(sections),
-        *_summary(sections),
+        _setting(shown),
+        *_summary(shown),
+        *_whole_models(sections, shown),
         "## Method",
         METHOD.strip(),
-        *_losses(sections),
-        *_gaps(sections),
+        *_losses(shown),
+        *_gaps(shown),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -204,23 +179,22 @@ def report(sections: Sequence[Section]) -> str:
         "A ratio above 1x means that Bevel is faster, unless its title says that it is of times. A "
         "figure with a range is a geometric mean. Single cases are on two threads, and the peers' "
         "times are in the unit of Bevel's.",
-        _setting(sections),
-        *(block for section in sections for block in _section(section)),
+        *(block for section in sections if section.records for block in _section(section)),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def headlines(sections: Sequence[Section]) -> str:
+def headlines(shown: Shown) -> str:
     """The same figures as the summary's, so that a label always means one baseline."""
     lines = [
-        [table.title, times(statistics.geometric_mean(values)), "; ".join(table.peers)]
-        for table, passes in _races(sections)
-        if table.headline and (values := table.speedup.values(passes.get("listed", [])))
+        [table.title, times(each.ratios["listed"].mean), "; ".join(table.peers)]
+        for table, each in shown
+        if table.headline and "listed" in each.ratios
     ]
     return (
         f"![{CHART_TEXT}](docs/{CHART})\n\n"
-        f"Geometric means on two threads, with {_hardware(sections)}.\n"
-        "[Performance](docs/performance.md) has the method and the losses.\n\n"
+        "Geometric means on two threads. [Performance](docs/performance.md) has the machines, the "
+        "method, single operators and every loss.\n\n"
         + grid(["Work", "Bevel's speed", "Over the fastest of"], lines)
     )
 
@@ -234,18 +208,19 @@ def between_markers(text: str, new: str) -> str:
 
 
 def write(sections: Sequence[Section], root: Path, reports: Path) -> None:
-    if not any("listed" in passes for _, passes in _races(sections)):
-        raise ValueError("no race of the listed cases is stored, so run `make bench` first")
+    kept = figures.load(root / FIGURES)
+    for section in sections:
+        kept |= figures.of_family(section.family, section.records)
+    tables = [table for section in sections for table in section.family.tables]
+    shown = [(table, kept[table.title]) for table in tables if table.title in kept]
     docs, readme = root / "docs", root / "README.md"
-    readme.write_text(between_markers(readme.read_text(), headlines(sections)))
-    (docs / "performance.md").write_text(performance(sections))
+    readme.write_text(between_markers(readme.read_text(), headlines(shown)))
+    figures.save(root / FIGURES, {table.title: each for table, each in shown})
+    (docs / "performance.md").write_text(performance(sections, shown))
+    charted = [(table, each.rows) for table, each in shown if table.charted and each.rows]
+    charts.save(docs / CHART, charts.beside_peers, charted)
     (reports / REPORT).write_text(report(sections))
-    ratios = {
-        table.title: {PASSES[key]: table.speedup.values(passes.get(key, [])) for key in PASSES}
-        for table, passes in _races(sections)
-        if not table.plot
-    }
-    charts.save(docs / CHART, charts.ranges, ratios)
-    for table, passes in _races(sections):
-        if table.plot and "listed" in passes:
-            charts.save(reports / f"{table.plot.name}.svg", table.plot.draw, passes["listed"])
+    for section in sections:
+        for table in section.family.tables:
+            if table.plot and (rows := section.passes(table).get("listed")):
+                charts.save(reports / f"{table.plot.name}.svg", table.plot.draw, rows)

@@ -102,6 +102,8 @@ class Table:
     columns: Sequence[Measure] = ()  # shown for each case
     summary: Sequence[Measure] = ()  # shown for each pass
     headline: bool = False  # shown in the README
+    on_page: bool = False  # its listed cases are on the performance page, and not only reported
+    charted: bool = False  # and in its chart
     plot: Plot | None = None  # shown in place of the cases
 
     @property

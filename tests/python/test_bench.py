@@ -18,27 +18,34 @@ from bench.tables import Row, Table
 
 ODD_TEXT = r"a|b <i>*c*</i> $\d$ & _e_"
 TABLE = Table(ODD_TEXT, peers=["slow", "fast"], beside=["other"], headline=True)
+SHOWN = Table("Shown", peers=["slow", "fast"], on_page=True, charted=True)
 README = f"before\n{page.BEGIN}\nstale\n{page.END}\nafter\n"
 
 
-def row(case, speedup):
+def row(case, speedup, table=TABLE):
     speedups = {"slow": 4 * speedup, "fast": speedup, "other": 0.1}
     seconds = {"Bevel": 1e-6} | {name: 1e-6 * ratio for name, ratio in speedups.items()}
-    return Row(TABLE.title, case, seconds=seconds, speedups=speedups)
+    return Row(table.title, case, seconds=seconds, speedups=speedups)
+
+
+def render(root):
+    family = Family("Made up", "About it.", [TABLE, SHOWN], None, passes=["listed", "fresh"])
+    page.write(page.load({"made_up": family}, root), root, root)
 
 
 def write(root, readme=README):
-    (root / "docs").mkdir(exist_ok=True)
+    for folder in "docs", "bench":
+        (root / folder).mkdir()
+    (root / page.FIGURES).write_text("{}")
     (root / "README.md").write_text(readme)
     failed = Row(TABLE.title, "broken", failures={"Bevel": "is\nwrong"})
     for key, seed, rows in [
-        ("listed", None, [row("won", 2), row(ODD_TEXT, 0.5), failed]),
+        ("listed", None, [row("won", 2), row(ODD_TEXT, 0.5), failed, row(ODD_TEXT, 3, SHOWN)]),
         ("fresh", 1234, [row("level", 0.96), row("drawn", 0.94)]),
     ]:
-        record = Record("CPU", "1 GiB", "avx2", {"torch": "9.9"}, seed, rows, finished=True)
+        record = Record("CPU", "1 GiB", "avx2", {"torch": "9.9"}, seed, rows, finished=not seed)
         record.save(record_path(root, "made_up", key))
-    family = Family("Made up", "About it.", [TABLE], None, passes=["listed", "fresh", "avx2"])
-    page.write(page.load({"made_up": family}, root), root, root)
+    render(root)
 
 
 @pytest.fixture(scope="module")
@@ -65,19 +72,21 @@ def test_the_losses_of_every_pass_are_listed(written):
 
 def test_the_summary_is_against_the_fastest_peer(written):
     assert table_under("Summary", written) == [
-        [ODD_TEXT, "slow; fast", "1.00x, 0.50x, 1/2", "-", "0.95x, 0.94x, 1/2", "-"]
+        [ODD_TEXT, "slow; fast", "A", "1.00x, 0.50x, 1/2", "-", "0.95x, 0.94x, 1/2", "-"],
+        ["Shown", "slow; fast", "A", "3.00x, 3.00x, 0/1", "-", "-", "-"],
     ]
     assert "fresh shapes: 1234." in (written / "docs/performance.md").read_text()
 
 
-def test_failures_and_missing_passes_are_listed(written):
+def test_failures_and_unfinished_passes_are_listed(written):
     assert [cells[1:] for cells in table_under("Not measured", written)] == [
         ["broken", "Two threads", "Bevel: is wrong"],
-        ["-", "AVX2 only", "This pass did not finish"],
+        *[["-", "Fresh shapes", "This pass did not finish"]] * 2,
     ]
 
 
-def test_single_cases_go_to_the_report_and_not_to_the_page(written):
+def test_single_cases_go_to_the_report_and_only_if_asked_to_the_page(written):
+    assert table_under("Whole models", written) == [[ODD_TEXT, "1.00", "12.0", "3.00", "3.00x"]]
     assert "| won |" in (written / page.REPORT).read_text()
     assert "| won |" not in (written / "docs/performance.md").read_text()
 
@@ -95,8 +104,11 @@ def test_only_what_is_between_the_markers_changes(written):
     assert "| 1.00x | slow; fast |" in readme
 
 
-def test_writing_again_changes_nothing(written, tmp_path):
+def test_writing_again_without_the_records_changes_nothing(written, tmp_path):
     write(tmp_path, (written / "README.md").read_text())
+    for key in "listed", "fresh":
+        record_path(tmp_path, "made_up", key).unlink()
+    render(tmp_path)
     for name in "README.md", "docs/performance.md", "docs/speed.svg":
         assert (tmp_path / name).read_bytes() == (written / name).read_bytes()
 
