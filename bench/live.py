@@ -6,9 +6,9 @@ compete for two cores.
 """
 
 import itertools
-import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,13 +69,18 @@ def write_files(folder: Path) -> None:
         bevel.live.save_delta(folder / str(version), folder / str(version - 1), rows, ids)
 
 
-def latencies(score: Callable[[], object], goes_on: Callable[[], bool]) -> list[float]:
+def latencies(score: Callable[[], object], is_over: Callable[[], bool]) -> list[float]:
     times = []
-    while goes_on():
+    while not is_over():
         start = time.perf_counter()
         score()
         times.append(time.perf_counter() - start)
     return times
+
+
+def after(seconds: float) -> Callable[[], bool]:
+    end = time.perf_counter() + seconds
+    return lambda: time.perf_counter() > end
 
 
 def measure(folder: Path, case: Case, threads: int) -> dict[str, float]:
@@ -94,14 +99,14 @@ def measure(folder: Path, case: Case, threads: int) -> dict[str, float]:
         return model.score(dense, next(rotation))
 
     quiet, busy, applying = list[float](), list[float](), list[float]()
-    while model.version < DELTAS and sum(applying) < SECONDS:
-        applier = threading.Thread(target=model.apply, args=[folder / str(model.version + 1)])
-        start = time.perf_counter()
-        applier.start()
-        busy += latencies(score, applier.is_alive)
-        applying.append(time.perf_counter() - start)
-        end = time.perf_counter() + applying[-1]
-        quiet += latencies(score, lambda: time.perf_counter() < end)  # noqa: B023
+    with ThreadPoolExecutor(1) as applier:
+        while model.version < DELTAS and sum(applying) < SECONDS:
+            start = time.perf_counter()
+            delta = applier.submit(model.apply, folder / str(model.version + 1))
+            busy += latencies(score, delta.done)
+            delta.result()
+            applying.append(time.perf_counter() - start)
+            quiet += latencies(score, after(applying[-1]))
     without, during = (1e3 * float(np.quantile(times, 0.99)) for times in (quiet, busy))
     each = 1e3 * float(np.median(applying))
     return {"quiet": without, "busy": during, "ratio": during / without, "apply": each}

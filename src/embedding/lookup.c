@@ -101,8 +101,7 @@ static bool list_plainly(row_list *list, const bv_embedding_feature *f, const in
     const bv_view *rows = &f->table->view;
     if (f->given.remap || f->given.padding >= 0 ||
         !batch->ids.kernels->locate(bv_index_address(&batch->ids, begin), end - begin, rows->data,
-                                    rows->strides[0], f->table->plain_rows,
-                                    list->rows + list->count))
+                                    rows->strides[0], f->table->count, list->rows + list->count))
         return false;
     if (batch->weights)
         memcpy(list->weights + list->count, batch->weights + begin, (end - begin) * sizeof(float));
@@ -123,7 +122,7 @@ static void list_with_care(row_list *list, const bv_embedding_feature *f, const 
         list->bounds[list->bound_count + i] = listed;
         for (int64_t position = bounds[i]; position < bounds[i + 1]; position++) {
             const int64_t row = bv_resolve_id(plan, f, position, &list->job->first_bad, &bad_count);
-            list->rows[listed] = bv_locate_row(f->table, bv_max(row, 0));
+            list->rows[listed] = bv_table_row(f->table, bv_max(row, 0));
             list->weights[listed] = plan->batch->weights ? plan->batch->weights[position] : 1;
             listed += row >= 0;
             counted += row != BV_LEFT_OUT;
@@ -157,8 +156,10 @@ static void list_share(void *argument, const bv_embedding_feature *f, const bv_s
         bv_prefetch_row(bv_index_address(&plan->batch->ids,
                                          bv_min(bounds[count] + most_ids, plan->batch->ids.count)),
                         (bounds[count] - bounds[0]) * bv_index_size(&plan->batch->ids));
+        const int64_t before = list->count;
         if (!list_plainly(list, f, bounds, count))
             list_with_care(list, f, bounds, count);
+        bv_follow_patches(f->table, list->rows + before, list->count - before);
         share *s = &list->shares[list->share_count++];
         *s = (share){f,
                      {list->rows, plan->batch->weights ? list->weights : NULL,

@@ -3,21 +3,24 @@
 
 #include "core/pacer.h"
 
-/* Immutable once it is indexed. */
+/* A bit for each 2^shift rows, which is set if the patch has any of them. */
+typedef struct bv_patch_bucket {
+    uint64_t bits;
+    int64_t first; /* where its rows begin in the patch's list */
+} bv_patch_bucket;
+
+/* Immutable once it is indexed. The buckets are a bitmap with ranks, from rows[0] on. At 4 bytes a
+ * row they stay in cache, turn away most rows that the patch lacks, and point at the others. */
 typedef struct bv_row_patch {
     int64_t count;
     int64_t *rows; /* rising */
     char **addresses;
-    /* Where each range of 2^shift rows, from rows[0] on, begins in the list. There are about as
-     * many ranges as rows, so most searches take a step or none. */
-    int64_t *buckets;
+    bv_patch_bucket *buckets;
     int shift;
 } bv_row_patch;
 
 /* For `count` rows, at least one. */
-static inline int64_t bv_patch_bytes(int64_t count) {
-    return (int64_t)(sizeof(bv_row_patch) + (count + 1) * (2 * sizeof(int64_t) + sizeof(char *)));
-}
+int64_t bv_patch_bytes(int64_t count);
 
 /* Lays one out at the start of `memory`. */
 bv_row_patch *bv_patch_in(void *memory, int64_t count);
@@ -31,6 +34,11 @@ char *bv_find_in_patch(const bv_row_patch *patch, int64_t row);
 /* What makes a table differ from its memory. Either patch may be NULL. */
 typedef struct bv_table_patches {
     int64_t rows;         /* of the whole table */
-    bv_row_patch *staged; /* is searched first */
+    bv_row_patch *staged; /* lies over the other */
     bv_row_patch *kept;   /* has at least all the rows past the table's memory */
 } bv_table_patches;
+
+/* Each address is `base` + row * `stride`. Those of patched rows become where the rows really are.
+ */
+void bv_redirect_rows(const bv_table_patches *patches, const char *base, int64_t stride,
+                      const char **addresses, int64_t count);

@@ -146,12 +146,9 @@ static void pack_panel(const search_plan *p, int64_t first, float *decoded, floa
     const bv_embedding_table *table = p->table;
     const int lanes = p->kernels->panel_rows;
     const char *rows[BV_MOST_PANEL_ROWS];
-    if (first + lanes <= table->plain_rows)
-        for (int i = 0; i < lanes; i++)
-            rows[i] = bv_table_row(table, first + i);
-    else
-        for (int i = 0; i < lanes; i++)
-            rows[i] = bv_locate_row(table, bv_min(first + i, table->count - 1));
+    for (int i = 0; i < lanes; i++)
+        rows[i] = bv_table_row(table, bv_min(first + i, table->count - 1));
+    bv_follow_patches(table, rows, lanes);
     if (!p->decodes_first) {
         p->kernels->pack(&table->format, rows, panel);
         return;
@@ -206,7 +203,8 @@ static void search_rows(void *argument, int64_t task, int worker) {
         pack_panel(p, first, decoded, panel);
         if (p->by_cosine)
             p->kernels->invert_norms(panel, scan.dim, factors);
-        scan.ahead = bv_locate_row(table, bv_min(first + lead, table->count - 1));
+        scan.ahead = bv_table_row(table, bv_min(first + lead, table->count - 1));
+        bv_follow_patches(table, &scan.ahead, 1);
         take_hits(job, &scan, p->kernels->scan(&scan), first, heaps, bars);
     }
 }

@@ -46,7 +46,7 @@ static bevel_status check_table(bevel_context *context, bv_embedding_table *tabl
     bv_row_format *format = &table->format;
     BV_TRY(bv_view_of(context, &t->rows, "the table", t->bits ? BV_U8 : BV_FLOATS, &table->view));
     BV_TRY(bv_expect_ndim(context, view, 2, "[rows, width]"));
-    table->count = table->plain_rows = view->shape[0];
+    table->count = view->shape[0];
     table->patches = NULL;
     if (t->bits) {
         BV_TRY(describe_codes(context, t->bits, t->layout, t->dim, format));
@@ -84,20 +84,9 @@ bevel_status bv_read_table(bevel_context *context, const bevel_table *given,
 }
 
 void bv_patch_table(bv_embedding_table *table, const bv_table_patches *patches) {
-    table->patches = patches;
+    table->patches = patches->staged || patches->kept ? patches : NULL;
     table->count = patches->rows;
-    if (patches->staged)
-        table->plain_rows = bv_min(table->plain_rows, patches->staged->rows[0]);
-    if (patches->kept)
-        table->plain_rows = bv_min(table->plain_rows, patches->kept->rows[0]);
-}
-
-const char *bv_locate_patched_row(const bv_embedding_table *table, int64_t row) {
-    const bv_table_patches *patches = table->patches;
-    const char *found = patches ? bv_find_in_patch(patches->staged, row) : NULL;
-    if (patches && !found)
-        found = bv_find_in_patch(patches->kept, row);
-    return found ? found : bv_table_row(table, row);
+    table->view.strides[0] = table->format.bytes; /* also of a table that had one row or none */
 }
 
 void bv_decode_row_at(const bv_embedding_table *table, const char *address, float *out) {

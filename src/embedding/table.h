@@ -14,7 +14,6 @@ typedef struct bv_embedding_table {
     bv_row_format format;
     int64_t count;
     const bv_row_kernels *kernels;
-    int64_t plain_rows;              /* no patch has a row below this */
     const bv_table_patches *patches; /* or NULL */
 } bv_embedding_table;
 
@@ -28,12 +27,11 @@ static inline char *bv_table_row(const bv_embedding_table *table, int64_t row) {
 /* Only lookups and searches on the CPU read a patched table. Its rows must be dense. */
 void bv_patch_table(bv_embedding_table *table, const bv_table_patches *patches);
 
-const char *bv_locate_patched_row(const bv_embedding_table *table, int64_t row);
-
-/* As bv_table_row, for a table that may be patched. */
-static inline const char *bv_locate_row(const bv_embedding_table *table, int64_t row) {
-    return __builtin_expect(row < table->plain_rows, 1) ? bv_table_row(table, row)
-                                                        : bv_locate_patched_row(table, row);
+/* What bv_table_row gives for a patched table must pass through this before it is read. */
+static inline void bv_follow_patches(const bv_embedding_table *table, const char **rows,
+                                     int64_t count) {
+    if (__builtin_expect(table->patches != NULL, 0))
+        bv_redirect_rows(table->patches, table->view.data, table->view.strides[0], rows, count);
 }
 
 /* One row of a table of floats. */
