@@ -28,7 +28,9 @@ class Case:
     rows: int = 1_000_000
 
     def __str__(self) -> str:
-        return f"{self.group}, {self.rows:,} x {self.dim}, {self.queries} queries"
+        return (
+            f"{self.rows:,} x {self.dim}, {self.queries} quer{'y' if self.queries == 1 else 'ies'}"
+        )
 
 
 LISTED = [Case(dtype, dim, count) for dim in (64, 128) for dtype in BOUNDS for count in (1, 64)]

@@ -135,6 +135,7 @@ typedef struct search_job {
     /* The group. */
     int64_t first_query, query_count;
     const float *queries;
+    bv_panel_screen screen; /* for a lone query. Otherwise its `query` is NULL */
 } search_job;
 
 static void *slot_of(const search_job *job, int worker, bv_slot slot) {
@@ -142,13 +143,21 @@ static void *slot_of(const search_job *job, int worker, bv_slot slot) {
 }
 
 /* A panel past the end of the table repeats the last row. */
-static void pack_panel(const search_plan *p, int64_t first, float *decoded, float *panel) {
+static void list_panel(const search_plan *p, int64_t first, const char **rows) {
+    const bv_embedding_table *table = p->table;
+    const int64_t lanes = p->kernels->panel_rows, count = bv_min(lanes, table->count - first);
+    const int64_t stride = table->view.strides[0];
+    const char *start = bv_table_row(table, first);
+    for (int64_t i = 0; i < count; i++)
+        rows[i] = start + i * stride;
+    for (int64_t i = count; i < lanes; i++)
+        rows[i] = rows[count - 1];
+    bv_follow_patches(table, rows, lanes);
+}
+
+static void pack_panel(const search_plan *p, const char **rows, float *decoded, float *panel) {
     const bv_embedding_table *table = p->table;
     const int lanes = p->kernels->panel_rows;
-    const char *rows[BV_MOST_PANEL_ROWS];
-    for (int i = 0; i < lanes; i++)
-        rows[i] = bv_table_row(table, bv_min(first + i, table->count - 1));
-    bv_follow_patches(table, rows, lanes);
     if (!p->decodes_first) {
         p->kernels->pack(&table->format, rows, panel);
         return;
@@ -197,14 +206,23 @@ static void search_rows(void *argument, int64_t task, int worker) {
                           .ahead_bytes = panel_bytes,
                           .hit_queries = slot_of(job, worker, p->hit_queries),
                           .hit_scores = slot_of(job, worker, p->hit_scores)};
+    const char *rows[BV_MOST_PANEL_ROWS];
+    bv_panel_screen screen = job->screen;
+    screen.rows = rows;
     for (int64_t query = 0; query < job->query_count; query++)
         bars[query] = bv_bar_of(heaps + query * p->k, begin);
     for (int64_t first = begin; first < end; first += lanes) {
-        pack_panel(p, first, decoded, panel);
+        list_panel(p, first, rows);
+        scan.ahead = bv_table_row(table, bv_min(first + lead, table->count - 1));
+        if (first + lead >= table->view.shape[0]) /* rows that a delta has added */
+            bv_follow_patches(table, &scan.ahead, 1);
+        screen.ahead = scan.ahead;
+        screen.bar = *bars;
+        if (screen.query && !p->kernels->may_hit(&screen))
+            continue;
+        pack_panel(p, rows, decoded, panel);
         if (p->by_cosine)
             p->kernels->invert_norms(panel, scan.dim, factors);
-        scan.ahead = bv_table_row(table, bv_min(first + lead, table->count - 1));
-        bv_follow_patches(table, &scan.ahead, 1);
         take_hits(job, &scan, p->kernels->scan(&scan), first, heaps, bars);
     }
 }
@@ -232,16 +250,35 @@ static void merge_queries(int64_t begin, int64_t end, void *argument) {
 }
 
 /* In float64, where no float32's square overflows or vanishes. */
+static double norm_of(const float *query, int64_t dim) {
+    double squares = 0;
+    for (int64_t i = 0; i < dim; i++)
+        squares += (double)query[i] * query[i];
+    return sqrt(squares);
+}
+
 static const float *normalize(const float *queries, int64_t count, int64_t dim, float *units) {
     for (int64_t at = 0; at < count * dim; at += dim) {
-        double squares = 0;
-        for (int64_t i = at; i < at + dim; i++)
-            squares += (double)queries[i] * queries[i];
-        const double factor = squares == 0 ? 0 : 1 / sqrt(squares);
+        const double norm = norm_of(queries + at, dim), factor = norm == 0 ? 0 : 1 / norm;
         for (int64_t i = at; i < at + dim; i++)
             units[i] = (float)(queries[i] * factor);
     }
     return units;
+}
+
+static bv_panel_screen screen_for(const search_plan *p, const float *queries, int64_t count) {
+    const bv_row_format *format = &p->table->format;
+    if (count > 1 || !p->kernels->may_hit || p->decodes_first)
+        return (bv_panel_screen){0};
+    double sum = 0;
+    for (int64_t i = 0; i < format->dim; i++)
+        sum += queries[i];
+    return (bv_panel_screen){.format = format,
+                             .by_cosine = p->by_cosine,
+                             .query = queries,
+                             .query_sum = (float)sum,
+                             .margin =
+                                 bv_screening_margin(norm_of(queries, format->dim), format->dim)};
 }
 
 static bevel_status run_search(bevel_context *context, search_job *job, const float *queries) {
@@ -253,6 +290,7 @@ static bevel_status run_search(bevel_context *context, search_job *job, const fl
         if (p->by_cosine)
             job->queries =
                 normalize(job->queries, job->query_count, dim, slot_of(job, 0, p->unit_queries));
+        job->screen = screen_for(p, job->queries, job->query_count);
         for (int worker = 0; worker < p->workers; worker++) {
             bv_scored_row *heaps = slot_of(job, worker, p->heaps);
             for (int64_t i = 0; i < job->query_count * p->k; i++)

@@ -74,6 +74,31 @@ def test_a_query_has_the_same_bits_in_any_batch(tier, metric):
     assert_same(search(table, queries[6:13], 5, metric), (scores[6:13], rows[6:13]))
 
 
+@pytest.mark.parametrize("metric", ["inner_product", "cosine"])
+@pytest.mark.parametrize(("dtype", "layout"), FORMS)
+def test_a_lone_query_skips_no_row_that_rounding_could_favour(tier, dtype, layout, metric):
+    """It screens rows with sums in another order. These rows are permutations of one,
+    so that their scores for the first query differ by rounding alone."""
+    random = np.random.default_rng(0)
+    for dim in 16, 44, 128:
+        values = random.permuted(np.tile(normal(dim, dim), (700, 1)), axis=1)
+        table, queries = Table(values, dtype, layout=layout), normal(1, 3, dim)
+        queries[0] = 0.3
+        scores, rows = search(table, queries, 2, metric)
+        for i, query in enumerate(queries):
+            assert_same(search(table, query, 2, metric), (scores[i], rows[i]))
+
+
+@pytest.mark.parametrize("metric", ["inner_product", "cosine"])
+@pytest.mark.parametrize("size", [1e-42, 1e-25, 1e-10, 1e17, 1e20, 1e37])
+def test_a_lone_query_where_sums_underflow_or_overflow(tier, size, metric):
+    values, queries = normal(0, 500, 40), normal(1, 3, 40) * np.float32([[1e-20], [1], [3e20]])
+    for table in values * np.float32(size), np.vstack([values, values[:48] * 2 * np.float32(size)]):
+        scores, rows = search(table, queries, 3, metric)
+        for i, query in enumerate(queries):
+            assert_same(search(table, query, 3, metric), (scores[i], rows[i]))
+
+
 def test_nan_comes_after_every_number(tier):
     column = np.float32([np.nan, -np.inf, 3, np.inf, np.nan, -0.0, 0, np.inf] * 9)[:, None]
     queries = np.float32([[1], [-1], [np.nan]])

@@ -2,8 +2,7 @@
  * only its own strip of the later rows, which spreads the misses evenly. */
 #include <math.h>
 
-#include "embedding/kernels/rows.h"
-#include "simd/simd.h"
+#include "embedding/kernels/row_vectors.h"
 
 enum { MOST_VECTORS = V_REGISTERS / 2, BAGS_AHEAD = 4 };
 
@@ -23,32 +22,12 @@ BV_INLINE void *as_base(const void *p) {
     return (void *)p;
 }
 
-/* `count` may exceed the lanes. */
-BV_INLINE vf32 load_values(variant v, const char *from, int64_t count) {
-    if (v.type == BV_F32)
-        return vf32_load_part(from, count);
-    if (v.type & BV_HALVES)
-        return v.type == BV_F16 ? vf32_from_f16(vu16_half_load(from, count))
-                                : vf32_from_bf16(vu16_half_load(from, count));
-    vu8 rest;
-    if (count < V_LANES) {
-        rest = vu8_load_short(from, (count * v.bits + 7) / 8);
-        from = (const char *)&rest;
-    }
-    return v.bits == 8 ? vf32_from_i32(vi32_load_u8(from)) : vf32_load_fields(from, v.bits);
-}
-
 BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_row_bags *bags, int64_t i,
                             vf32 *factor, vf32 *bias) {
-    const char *scale = bags->rows[i] + f->scale_at;
-    if (v.type != BV_U8) {
+    if (v.type == BV_U8)
+        broadcast_scale_and_bias(v.half_scale, bags->rows[i] + f->scale_at, factor, bias);
+    else
         *factor = vf32_splat(1);
-    } else if (v.half_scale) {
-        vf32_broadcast_f16_pair(scale, factor, bias);
-    } else {
-        *factor = (vf32)vi32_broadcast(scale);
-        *bias = (vf32)vi32_broadcast(scale + sizeof(float));
-    }
     if (v.weighted) {
         *factor = v.type == BV_U8 ? *factor * bags->weights[i] : vf32_splat(bags->weights[i]);
         *bias *= bags->weights[i];
@@ -93,7 +72,7 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *
         for (int k = 0; k < vectors; k++) {
             const int64_t at = k < vectors - 1 ? k * vector_bytes : last_at;
             const vf32 start = v.sums ? pooled[k] : zero;
-            const vf32 x = vf32_fma(factor, load_values(v, values + at, count),
+            const vf32 x = vf32_fma(factor, load_row_values(v.type, v.bits, values + at, count),
                                     v.type == BV_U8 ? start + bias : start);
             pooled[k] =
                 v.sums ? x : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled[k]));

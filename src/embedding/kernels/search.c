@@ -2,6 +2,7 @@
  * memory only if one passes its query's bar, which is rare once the first rows have been seen. */
 #include "embedding/kernels/search.h"
 
+#include "embedding/kernels/row_vectors.h"
 #include "simd/bytes.h"
 
 enum { VECTORS = 3, PANEL_ROWS = VECTORS * V_LANES, TILE_QUERIES = V_REGISTERS / 4 };
@@ -202,4 +203,120 @@ static int64_t scan(const bv_panel_scan *given) {
     return state.hits;
 }
 
-const bv_search_kernels BV_TIERED(bv_search_kernels) = {PANEL_ROWS, pack, invert_norms, scan};
+/* ---- Screening ---- */
+
+enum { TILE_ROWS = V_REGISTERS / 8 }; /* each has two sums, a scale and a bias */
+
+/* The constants that select a variant. */
+typedef struct screened_type {
+    bv_type type;
+    int bits;
+    bool keeps_codes; /* an inner product can take the scale and the bias afterwards */
+} screened_type;
+
+typedef struct screened_row {
+    const char *values;
+    vf32 scale, bias, dot, squares;
+} screened_row;
+
+typedef struct screened_lanes {
+    vf32 dots, squares;
+} screened_lanes;
+
+BV_INLINE void screen_column(screened_type t, const float *query, int64_t column, vi32 fresh,
+                             screened_row tile[TILE_ROWS]) {
+    const vf32 weights = vf32_load(query + column);
+    const uint64_t at =
+        t.bits < 8 ? (uint64_t)column * t.bits / 8 : (uint64_t)column * (t.bits / 8);
+    BV_UNROLL
+    for (screened_row *row = tile; row < tile + TILE_ROWS; row++) {
+        vf32 x = load_row_values(t.type, t.bits, row->values + at, V_LANES);
+        if (t.bits < 8)
+            x = vf32_order_fields(x, t.bits);
+        if (t.type == BV_U8 && !t.keeps_codes)
+            x = vf32_fma(row->scale, x, row->bias);
+        x = (vf32)((vi32)x & fresh);
+        row->dot = vf32_fma(x, weights, row->dot);
+        row->squares = vf32_fma(x, x, row->squares);
+    }
+}
+
+/* The squares are those of a row whose every value is as large as its factors allow. */
+BV_INLINE screened_lanes apply_factors(const bv_panel_screen *s, int64_t first, vf32 dots) {
+    vf32 scale, bias;
+    load_factors(s->format, s->rows + first, &scale, &bias);
+    const float top_code = (float)((1 << s->format->bits) - 1);
+    const vf32 largest = vf32_max(scale, -scale) * top_code + vf32_max(bias, -bias);
+    return (screened_lanes){scale * dots + bias * s->query_sum,
+                            largest * largest * (float)s->format->dim};
+}
+
+/* Of V_LANES rows. The last vector of each overlaps the one before it. */
+BV_INLINE screened_lanes screen_lanes(screened_type t, const bv_panel_screen *s, int64_t first) {
+    const bv_row_format f = *s->format;
+    const int64_t whole = f.dim & -V_LANES, step = TILE_ROWS * V_LANES * t.bits / 8;
+    const vi32 all = vi32_splat(-1);
+    vf32 dots[V_LANES], squares[V_LANES];
+    for (int64_t lane = 0; lane < V_LANES; lane += TILE_ROWS) {
+        screened_row tile[TILE_ROWS];
+        BV_UNROLL
+        for (int i = 0; i < TILE_ROWS; i++) {
+            const char *row = s->rows[first + lane + i];
+            tile[i] = (screened_row){.values = row + f.codes_at};
+            if (t.type == BV_U8 && !t.keeps_codes)
+                broadcast_scale_and_bias(f.half_scale, row + f.scale_at, &tile[i].scale,
+                                         &tile[i].bias);
+        }
+        const char *ahead = s->ahead + (first + lane) * f.bytes;
+        for (int64_t column = 0; column < whole; column += V_LANES, ahead += step) {
+            BV_UNROLL
+            for (int64_t at = 0; at < step; at += BV_CACHE_LINE)
+                bv_prefetch_to_l2(ahead + at);
+            screen_column(t, s->query, column, all, tile);
+        }
+        bv_prefetch_to_l2(ahead);
+        if (whole < f.dim)
+            screen_column(t, s->query, f.dim - V_LANES,
+                          vi32_keep_first((vi32){0}, whole + V_LANES - f.dim, all), tile);
+        BV_UNROLL
+        for (int i = 0; i < TILE_ROWS; i++) {
+            dots[lane + i] = tile[i].dot;
+            squares[lane + i] = tile[i].squares;
+        }
+    }
+    return t.keeps_codes ? apply_factors(s, first, vf32_row_sums(dots))
+                         : (screened_lanes){vf32_row_sums(dots), vf32_row_sums(squares)};
+}
+
+BV_INLINE screened_lanes screen_codes(int bits, const bv_panel_screen *s, int64_t first) {
+    return s->by_cosine ? screen_lanes((screened_type){BV_U8, bits, false}, s, first)
+                        : screen_lanes((screened_type){BV_U8, bits, true}, s, first);
+}
+
+BV_INLINE screened_lanes screen_any(const bv_panel_screen *s, int64_t first) {
+    const bv_row_format *f = s->format;
+    return f->type == BV_F32    ? screen_lanes((screened_type){BV_F32, 32, false}, s, first)
+           : f->type == BV_F16  ? screen_lanes((screened_type){BV_F16, 16, false}, s, first)
+           : f->type == BV_BF16 ? screen_lanes((screened_type){BV_BF16, 16, false}, s, first)
+           : f->bits == 8       ? screen_codes(8, s, first)
+           : f->bits == 4       ? screen_codes(4, s, first)
+                                : screen_codes(2, s, first);
+}
+
+static bool may_hit(const bv_panel_screen *s) {
+    if (s->format->dim < V_LANES || s->format->dim * s->format->bits % 8)
+        return true;
+    vi32 misses = vi32_splat(-1);
+    for (int64_t first = 0; first < PANEL_ROWS; first += V_LANES) {
+        const screened_lanes x = screen_any(s, first);
+        const vf32 norms = vf32_sqrt(vf32_max(vf32_splat(BV_FEWEST_SQUARES), x.squares));
+        const vf32 most = x.dots + s->margin * norms;
+        misses &= x.squares <= BV_MOST_SQUARES;
+        misses &= s->by_cosine ? (most <= s->bar * norms) & (x.squares >= BV_FEWEST_SQUARES)
+                               : most <= s->bar;
+    }
+    return vu8_signs((vu8)~misses) != 0;
+}
+
+const bv_search_kernels BV_TIERED(bv_search_kernels) = {PANEL_ROWS, pack, invert_norms, scan,
+                                                        may_hit};

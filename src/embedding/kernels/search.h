@@ -4,6 +4,8 @@
  * multiply-adds over the columns, whatever the tier and the number of queries. */
 #pragma once
 
+#include <math.h>
+
 #include "embedding/kernels/rows.h"
 
 enum {
@@ -33,6 +35,27 @@ typedef struct bv_panel_scan {
     float *hit_scores;
 } bv_panel_scan;
 
+/* For a lone query, packing a panel costs more than scoring it. So rows are first scored where
+ * they lie, in another order of sums, and packed only if rounding leaves one of them a chance. */
+typedef struct bv_panel_screen {
+    const bv_row_format *format;
+    const char *const *rows;
+    bool by_cosine;
+    const float *query;
+    float query_sum;
+    float margin; /* from bv_screening_margin */
+    float bar;
+    const char *ahead; /* a later panel's rows, to prefetch */
+} bv_panel_screen;
+
+/* Times a row's norm, it bounds how far a score moves with the order of its sums. Each order is
+ * within dim * 2^-24 * |row| * |query| of the true sum, and a cosine's two norms add that once
+ * more. The lower limit covers underflow, and past the upper one a partial sum might overflow. */
+static inline float bv_screening_margin(double query_norm, int64_t dim) {
+    return query_norm <= 0x1p60 ? (float)(4 * (double)(dim + 16) * 0x1p-24 * (query_norm + 0x1p-40))
+                                : INFINITY;
+}
+
 typedef struct bv_search_kernels {
     int panel_rows;
     /* Decodes as a lookup does. The reference takes only float32. */
@@ -41,4 +64,6 @@ typedef struct bv_search_kernels {
     void (*invert_norms)(float *panel, int64_t dim, float *factors);
     /* Gives the number of queries with hits. */
     int64_t (*scan)(const bv_panel_scan *scan);
+    /* False only if `scan` would find no hit. The reference has none. */
+    bool (*may_hit)(const bv_panel_screen *screen);
 } bv_search_kernels;

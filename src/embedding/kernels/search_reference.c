@@ -1,6 +1,4 @@
 /* A panel is one row. */
-#include <math.h>
-
 #include "embedding/kernels/search.h"
 
 static void pack(const bv_row_format *format, const char *const *rows, float *panel) {
@@ -37,4 +35,4 @@ static int64_t scan(const bv_panel_scan *s) {
     return hits;
 }
 
-const bv_search_kernels BV_TIERED(bv_search_kernels) = {1, pack, invert_norms, scan};
+const bv_search_kernels BV_TIERED(bv_search_kernels) = {1, pack, invert_norms, scan, NULL};
