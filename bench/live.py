@@ -32,6 +32,7 @@ TABLE = Table(
         figure("ratio", "Ratio"),
         figure("apply", "One delta, ms"),
     ],
+    on_page=True,
 )
 
 

@@ -1,23 +1,37 @@
 """The best 10 of a million rows, by inner product. The peer is faiss's exact index for the same row
 type: `IndexFlatIP` for float32, and otherwise `IndexScalarQuantizer`. Its 8 and 4 bits have a range
 for each column where Bevel's have one for each row, so there the scores differ by rounding. faiss
-has no 2-bit rows, and gives a single query one thread.
+has no 2-bit rows, and gives a single query one thread. Such a query only streams the table, so its
+ratio cannot exceed the memory's bandwidth over what that one thread reads.
 """
 
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import nan
 from typing import Any
 
 import bevel
 from bench.harness import Prepared, Values, relative_error
 from bench.plan import Dice, Family, Plan
-from bench.tables import Row, Table
+from bench.tables import Measure, Row, Table, three_digits
 
 K = 10
 QUANTIZERS = {"float16": "QT_fp16", "bfloat16": "QT_bf16", "int8": "QT_8bit", "int4": "QT_4bit"}
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2, "int8": 2e-2, "int4": 0.25}
-TABLE = Table("Exact search", peers=["faiss"], unit="ms", headline=True)
+TABLE = Table(
+    "Exact search",
+    peers=["faiss"],
+    unit="ms",
+    columns=[
+        Measure(
+            "Bevel's GB/s",
+            lambda row: row.figures["bytes"] / row.seconds["Bevel"] / 1e9 if row.seconds else nan,
+            three_digits,
+        )
+    ],
+    on_page=True,
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +95,8 @@ def run(plan: Plan) -> Iterator[Row]:
         for case in plan.cases(TABLE, LISTED, draw):
             result = race.run(case)
             result.compare(["faiss"], relative_error, BOUNDS[case.group])
-            yield result.row(TABLE, case)
+            row_bytes = bevel.embedding.Table.random(1, case.dim, case.group, seed=0).rows.nbytes
+            yield result.row(TABLE, case, bytes=case.rows * row_bytes)
 
 
 FAMILY = Family(
