@@ -1,5 +1,7 @@
 /* QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear. 8-bit codes with a scale for the
- * tensor or for each channel have vector kernels. Other types and blocks are compositions. */
+ * tensor or for each channel have vector kernels. Other types and blocks are compositions.
+ *
+ * With `multiplies`, QuantizeLinear may round x * (1 / scale), as torch does, and not x / scale. */
 #include "quantized/quantize.h"
 
 #include "dispatch/quantize_kernels.h"
@@ -31,10 +33,10 @@ static bevel_status run_kernel(bevel_context *context, const void *argument,
 }
 
 static bevel_status emit_per_tensor(bv_planner *p, const bv_value *x, const bv_value *in,
-                                    bv_type codes, const bv_value *out) {
+                                    bv_type codes, bool divides, const bv_value *out) {
     const bv_quantize_plan plan = {bv_quantize_kernels_for(bv_context_of(p)->tiers),
                                    {x->view.count, x->view.count, 1},
-                                   {.divide = true, .flip = bv_flip_of(codes)}};
+                                   {.divide = divides, .flip = bv_flip_of(codes)}};
     return bv_emit(p, &(bv_step_spec){run_kernel, BV_PLAN(plan),
                                       BV_OPERANDS(x, &in[SCALE], &in[ZERO_POINT], out)});
 }
@@ -53,7 +55,7 @@ static bevel_status emit_per_channel(bv_planner *p, const bv_value *x, const bv_
     return bv_emit(p, &(bv_step_spec){run_kernel, BV_PLAN(plan), BV_OPERANDS(x, NULL, NULL, out)});
 }
 
-static bevel_status convert(bv_planner *p, const bv_value *in, int axis, bv_type to,
+static bevel_status convert(bv_planner *p, const bv_value *in, int axis, bv_type to, bool divides,
                             bv_value *out) {
     const bv_type codes = to == BV_F32 ? in[X].view.type : to;
     int order[BEVEL_MAX_DIMS];
@@ -63,7 +65,7 @@ static bevel_status convert(bv_planner *p, const bv_value *in, int axis, bv_type
     BV_TRY(bv_new_value(p, to, x.view.ndim, x.view.shape, order, out));
     if (x.view.count == 0)
         return BEVEL_OK;
-    return axis == BV_NO_AXIS ? emit_per_tensor(p, &x, in, codes, out)
+    return axis == BV_NO_AXIS ? emit_per_tensor(p, &x, in, codes, divides, out)
                               : emit_per_channel(p, &x, in, axis, codes, out);
 }
 
@@ -182,7 +184,8 @@ static bevel_status plan_quantize(bv_planner *p, const bv_node *node, const bv_v
     BV_TRY(bv_expect_type(p, &in[X], BV_F32 | BV_HALVES | BV_I32));
     BV_TRY(bv_cast_value(p, &in[X], BV_F32, &in[X]));
     BV_TRY(read_granularity(p, node, in, codes, &axis, &block));
-    return suits_kernels(in, codes, axis, block) ? convert(p, in, axis, codes, out)
+    const bool divides = !bv_int_attribute(node, "multiplies", 0);
+    return suits_kernels(in, codes, axis, block) ? convert(p, in, axis, codes, divides, out)
                                                  : compose_quantize(p, in, axis, block, codes, out);
 }
 
@@ -195,7 +198,7 @@ static bevel_status plan_dequantize(bv_planner *p, const bv_node *node, const bv
     BV_TRY(bv_expect_type(p, &in[X], CODES | BV_I32));
     BV_TRY(read_output_type(p, node, BV_F32 | BV_HALVES, BV_F32, &type));
     BV_TRY(read_granularity(p, node, in, codes, &axis, &block));
-    BV_TRY(suits_kernels(in, codes, axis, block) ? convert(p, in, axis, BV_F32, out)
+    BV_TRY(suits_kernels(in, codes, axis, block) ? convert(p, in, axis, BV_F32, true, out)
                                                  : compose_dequantize(p, in, axis, block, out));
     return bv_cast_value(p, out, type, out);
 }
@@ -245,7 +248,7 @@ static bevel_status plan_dynamic(bv_planner *p, const bv_node *node, const bv_va
                                       BV_OPERANDS(&terms[X], &terms[SCALE], &terms[ZERO_POINT])}));
     for (int i = SCALE; i < node->output_count; i++)
         out[i] = terms[i];
-    return convert(p, terms, BV_NO_AXIS, BV_U8, out);
+    return convert(p, terms, BV_NO_AXIS, BV_U8, true, out);
 }
 
 #define GRANULARITY "axis:int block_size:int output_dtype:int"
@@ -253,6 +256,7 @@ static bevel_status plan_dynamic(bv_planner *p, const bv_node *node, const bv_va
 const bv_node_kind bv_quantize_nodes[] = {
     {"DequantizeLinear", plan_dequantize, 2, 3, 1, GRANULARITY},
     {"DynamicQuantizeLinear", plan_dynamic, 1, 1, 3},
-    {"QuantizeLinear", plan_quantize, 2, 3, 1, GRANULARITY " precision:int saturate:int"},
+    {"QuantizeLinear", plan_quantize, 2, 3, 1,
+     GRANULARITY " precision:int saturate:int multiplies:int"},
     {0},
 };
