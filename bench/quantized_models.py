@@ -87,7 +87,7 @@ def _convert_for_torch(model: Any, batches: Sequence[Any], folder: Path) -> None
 def _convert_for_bevel(model: Any, batches: Sequence[Any], folder: Path) -> None:
     import torch
 
-    from bevel.torch._static import quantize_static
+    from bevel.torch import quantize_static
 
     torch.save(quantize_static(model, batches, progress=False).state_dict(), folder / "bevel.pt")
 
@@ -132,7 +132,7 @@ def _bevel(folder: Path, images: Values, threads: int) -> Prepared:
     import torch
 
     import bevel
-    from bevel.torch._static import QuantizedModel
+    from bevel.torch import QuantizedModel
 
     machine.limit_torch(threads)
     bevel.set_num_threads(threads)

@@ -235,6 +235,43 @@ def make_static():
     return bevel.torch.quantize_static(float_network(0), [tensor(4, 2, 6, 6)], progress=False)
 
 
+class Assorted(nn.Module):
+    """Each kind of step that format 1 had: on codes, fused, skipped, and with torch."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.skipped = nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
+        self.block = nn.Conv2d(4, 4, 3, padding="same", groups=2)
+        norms = nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.ReLU(), nn.InstanceNorm2d(4)
+        self.norms = nn.Sequential(nn.PReLU(4), nn.AdaptiveAvgPool2d(3), *norms, nn.LayerNorm(3))
+        self.heads = nn.ModuleList(nn.Conv1d(4, 2, 3, stride=8) for _ in range(7))
+
+    def forward(self, x):
+        f, x = nn.functional, self.first(x)
+        a, b = (x * f.hardsigmoid(x.mean((2, 3), keepdim=True))).chunk(2, 1)
+        pooled = f.interpolate(f.avg_pool2d(f.pad(x, (0, 1, 2, 0)), 2), scale_factor=2)
+        branches = [
+            f.gelu(f.leaky_relu(f.hardswish(x) * 2 - 0.5, 0.2) + f.silu(x) / 3),
+            f.threshold(f.elu(x, 0.5).tanh().clamp(-0.2, 0.6), 0.1, -0.2).softmax(1),
+            torch.cat([b.sigmoid(), a], 1).relu().view(x.size(0), 2, 2, -1).transpose(1, 2).flip(3),
+            f.interpolate(pooled, (5, 5), mode="bilinear", align_corners=True),
+            self.norms(f.relu6(self.block(x) + x)),
+            f.max_pool2d(self.skipped(x).relu(), 2),
+            f.conv3d(x[:, None], torch.full((1, 1, 1, 1, 1), 2.0)),
+        ]
+        return [h(y.reshape(x.size(0), 4, -1)) for h, y in zip(self.heads, branches, strict=True)]
+
+
+def make_assorted():
+    batches = [tensor(4, 2, 6, 6)]
+    return bevel.torch.quantize_static(Assorted(), batches, skip=["skipped"], progress=False)
+
+
+def use_assorted(model):
+    return model(tensor(3, 2, 6, 6))
+
+
 def use_static(model):
     return [model(tensor(3, 2, 6, 6))]
 
@@ -501,6 +538,7 @@ FORMATS = {
     ),
     "dynamic-1.pt": Format(make_dynamic, use_dynamic, torch.save, read_module),
     "static-1.safetensors": Format(make_static, use_static, write_state, read_static),
+    "static-assorted-1.safetensors": Format(make_assorted, use_assorted, write_state, read_static),
     "static-1.pt": Format(make_static, use_static, torch.save, read_module),
     "dynamic-2.safetensors": Format(
         make_dynamic, use_dynamic, write_state, read_state_into(make_dynamic)

@@ -118,7 +118,8 @@ def test_the_package_imports_only_what_lies_below(root):
     """Its private modules are its core, and only bevel.torch loads torch."""
 
     def part(name):
-        return "core" if name.startswith("_") else name.removesuffix(".py")
+        name = name.removesuffix(".py")
+        return "network" if name == "_graph" else "core" if name.startswith("_") else name
 
     package, upward = root / "python/bevel", []
     for path in set(sources(package, ".py")) - {package / "__init__.py"}:

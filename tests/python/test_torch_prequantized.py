@@ -8,9 +8,14 @@ from static_models import Residual, batches, error, images, trained
 from torch import nn
 from torch.nn import functional
 
-from bevel.torch._static import QuantizedModel, from_quantized, quantize_static
+from bevel.torch import QuantizedModel, from_quantized, quantize_static
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def _is_int8(converted):
+    forms = {row.form for row in converted.summary()}
+    return forms == {"", "static"} and all(row.error is None for row in converted.summary())
 
 
 def _calibrated(observed):
@@ -46,9 +51,15 @@ def test_pt2e_graphs_keep_their_scales(options):
     model = trained(Residual)
     graph, x = _pt2e(model, **options), images(5, seed=8) * 2  # past the calibrated range
     converted = QuantizedModel(from_quantized(graph).state_dict())
-    # The quantizer itself may leave these two between its roundings.
-    assert {layer.operator for layer in converted.summary().float_layers} <= {"mean", "reshape"}
+    assert _is_int8(converted)
     assert error(converted(x), graph(x)) < error(model(x).detach(), graph(x)) / 10
+
+
+def test_a_nan_gives_its_sample_nan_and_harms_no_other():
+    converted, x = from_quantized(_pt2e(trained(Residual))), images()
+    expected = converted(x)
+    x[1, 2, 3, 4] = expected[1] = torch.nan
+    torch.testing.assert_close(converted(x), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_an_exported_program_and_quantize_static_take_the_same_way():
@@ -104,7 +115,7 @@ def test_eager_modules(ao):
     model.qconfig = _config(ao, per_channel=False)
     original = ao.convert(_calibrated(ao.prepare(model)))
     converted = from_quantized(original, images(1))
-    assert not converted.summary().float_layers
+    assert _is_int8(converted)
     _assert_near(converted, original, 2)
 
 
@@ -127,7 +138,7 @@ def test_fx_graphs(ao, make):
     code = original.code
     converted = from_quantized(original, images())
     assert original.code == code
-    assert not converted.summary().float_layers
+    assert _is_int8(converted)
     _assert_near(converted, original, 2)
     with pytest.raises(TypeError, match="needs an example"):
         from_quantized(original)

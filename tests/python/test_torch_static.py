@@ -30,9 +30,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-import bevel.torch
-from bevel.torch._static import QuantizedModel, quantize_static
-from bevel.torch._static.calibration import Histogram
+from bevel.torch import QuantizedModel, quantize_static
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +48,24 @@ def operators(converted):
 
 
 def in_float(converted):
-    return {layer.operator: layer.reason for layer in converted.summary().float_layers}
+    """The layers with weights that are."""
+    return {row.name: row.reason for row in converted.summary().float_layers if row.form}
 
 
-def test_a_residual_block_is_fused_and_stays_in_int8(converted):
+def with_torch(converted):
+    return [row.operator for row in converted.summary() if row.reason == "stays with torch"]
+
+
+def centred_error(value, exact):
+    return float((value - exact.detach()).norm() / (exact - exact.mean()).detach().norm())
+
+
+def test_a_residual_block_is_fused_and_runs_in_int8(converted):
     assert operators(converted) == [
-        *("quantize", "conv+batch_norm+relu", "max_pool2d", "conv+batch_norm+add+relu"),
-        *("mean", "reshape", "linear"),
+        *("quantize", "conv+relu", "max_pool2d", "conv+add+relu"),
+        *("adaptive_avg_pool2d", "view", "linear"),
     ]
+    assert [row.name for row in converted.summary() if row.form] == ["stem.0", "conv", "head"]
     assert not in_float(converted)
 
 
@@ -94,7 +102,7 @@ def test_mobilenet_blocks_stay_in_int8():
     model = trained(lambda: torchvision.models.MobileNetV2(5, 0.25, settings))
     converted = quantize_static(model, [images(side=24)], progress=False)
     assert not in_float(converted)
-    assert {"conv+batch_norm+clamp", "conv+batch_norm+add"} < set(operators(converted))
+    assert {"conv+clamp", "conv+add"} < set(operators(converted))
     assert error(converted(images(2, 24, seed=5)), model(images(2, 24, seed=5))) < 0.05
 
 
@@ -125,10 +133,11 @@ def _norms():
 @pytest.mark.parametrize(
     "make", [lambda: _elementwise, lambda: _squeeze_and_shuffle, lambda: _resample, _norms]
 )
-def test_functions_between_layers_run_on_codes(make):
+def test_functions_between_layers_run_on_bevel(make):
     model = trained(lambda: Between(make()))
     converted = quantize_static(model, batches(), progress=False)
     assert not in_float(converted)
+    assert not with_torch(converted)
     assert error(converted(images(3, seed=7)), model(images(3, seed=7))) < 0.07
 
 
@@ -136,7 +145,7 @@ def test_constants_are_folded_only_along_channels():
     gain, shift = torch.linspace(-2, 2, 8), torch.linspace(-1, 1, 8).view(8, 1, 1)
     model = trained(lambda: Between(lambda x: (shift + x * gain.view(1, 8, 1, 1) / 2 - 1) * gain))
     converted = quantize_static(model, [images(side=8)], progress=False)
-    assert operators(converted)[1:3] == ["conv+mul+div+add+sub", "mul"]
+    assert operators(converted)[1:3] == ["conv", "mul"]
     assert error(converted(images(2, 8, seed=7)), model(images(2, 8, seed=7))) < 0.04
 
 
@@ -146,22 +155,89 @@ def _write_through_a_view(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "operator"),
+    ("function", "left"),
     [
-        (lambda x: x.sin().view(x.size(0), -1).view_as(x), "sin"),
-        (lambda x: torch.add(x, x.relu(), alpha=2), "add"),
-        (_write_through_a_view, "slice_scatter"),
-        (nn.ConvTranspose2d(8, 8, 2, 2), "conv_transpose2d"),
+        (_write_through_a_view, []),
+        (nn.ConvTranspose2d(8, 8, 2, 2), []),
+        (lambda x: x.tanh().cumprod(1).view(x.size(0), -1).view_as(x), ["cumprod"]),
+        (lambda x: torch.special.bessel_j0(x) * x.size(2) / 12, ["special_bessel_j0"]),
     ],
 )
-def test_what_is_not_covered_stays_in_float(function, operator):
+def test_what_bevel_lacks_stays_with_torch(function, left):
     model = trained(lambda: Between(function))
-    converted = quantize_static(model, batches(), progress=False)
-    assert in_float(converted)[operator] == "no int8 operator"
-    assert "float (no int8 operator)" in str(converted.summary())
-    y = converted(images(3, seed=7))
+    converted = _through_safetensors(quantize_static(model, batches(), progress=False))
+    assert [name for name in with_torch(converted) if name not in ("reshape", "view_as")] == left
+    assert ("float (stays with torch)" in str(converted.summary())) == bool(left)
+    y = converted(images(3, 11, seed=7))
     assert y.is_contiguous()
-    assert error(y, model(images(3, seed=7))) < 0.04
+    assert error(y, model(images(3, 11, seed=7))) < 0.04
+
+
+class _Amplified(nn.Module):
+    """An operator that stays with torch magnifies the error of the first layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.last(torch.special.bessel_j0(self.first(x) * 40))
+
+
+@pytest.mark.parametrize("max_error", [0.1, 0.03])
+def test_several_networks_keep_to_max_error_together(max_error):
+    model, x = trained(_Amplified), torch.randn(128, 32)
+    converted = quantize_static(model, x.split(32), max_error=max_error, progress=False)
+    assert in_float(converted).keys() == {"first"}
+    assert centred_error(converted(x), model(x)) <= converted.summary()[-1].total_error <= max_error
+
+
+def test_the_layer_that_would_ruin_the_model_stays_in_float():
+    model = trained(lambda: nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))))
+    model[1].weight.data.fill_diagonal_(100)  # the next layer takes that out again
+    model[1].bias.data.zero_()
+    model[2].weight.data = torch.randn(32, 32) @ model[1].weight.data.inverse()
+    model.insert(1, nn.Tanh())
+    x, errors = torch.randn(256, 32), []
+    for max_error in (0.1, 0.012):
+        converted = quantize_static(model, x.split(64), max_error=max_error, progress=False)
+        errors.append(centred_error(converted(x), model(x)))
+        assert errors[-1] <= max_error
+    assert in_float(converted)
+    assert errors[1] < errors[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)), {}, "nothing to convert"),
+        (lambda: nn.ConvTranspose3d(4, 4, 1), {}, "nothing to convert"),
+        (Residual, {"skip": ["stem", "conv", "head"]}, "no layer converts.*skip"),
+        (Residual, {"skip": [""]}, "nothing to convert"),
+        (Residual, {"max_error": 0}, "no layer converts.*max_error"),
+    ],
+)
+def test_converting_nothing_is_an_error(make, options, message):
+    with pytest.raises(ValueError, match=message):
+        quantize_static(trained(make), batches(1), progress=False, **options)
+
+
+def test_a_result_may_hold_sizes_and_inputs():
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x), x.shape[2] // 2, x, "done"
+
+    converted = quantize_static(trained(lambda: Model(3, 4, 1)), batches(), progress=False)
+    _, size, same, text = converted(images(2, 7))
+    assert (type(size), size, text) == (int, 3, "done")
+    assert torch.equal(same, images(2, 7))
+
+
+def test_a_model_that_is_not_its_graph_is_refused():
+    draws = iter([1.0, -1.0])
+    model = trained(lambda: Between(lambda x: x * next(draws)))
+    with pytest.raises(ValueError, match="differs from the model"):
+        quantize_static(model, batches(1), progress=False)
 
 
 def test_several_inputs_and_outputs():
@@ -172,7 +248,6 @@ def test_several_inputs_and_outputs():
     assert type(y["heads"]) is Heads
     assert max(map(error, y["heads"], exact["heads"])) < 0.03
     assert y["ids"][0].tolist() == [2, 10, 5]
-    assert "linear+batch_norm+relu" in operators(converted)
     with pytest.raises(ValueError, match=r"captured with gain=2\.0"):
         converted(images(), ids, 3.0)
     with pytest.raises(ValueError, match=r"ids of shape \[3\]"):
@@ -203,32 +278,25 @@ def test_a_path_that_was_not_captured_is_refused():
         converted(images(side=8))
 
 
-def test_the_summary_finds_the_layer_to_skip():
-    model = trained(lambda: Between(nn.Conv2d(8, 8, 1)))
-    model.first.weight.data[0] = model.first.bias.data[0] = 0
-    model.function.weight.data[:, 0] = 100  # meets only zeros, but coarsens all other weights
-    x = images()
-    converted = quantize_static(model, [x], progress=False)
-    assert max(converted.summary(), key=lambda layer: layer.error).name == "function"
-    assert converted.summary()[-1].total_error == pytest.approx(error(converted(x), model(x)))
-    mended = quantize_static(model, [x], skip=["function"], progress=False)
-    assert in_float(mended) == {"conv": "skipped"}
-    assert error(mended(x), model(x)) < 0.03 < error(converted(x), model(x))
+def test_skipped_modules_stay_in_float(model):
+    converted = quantize_static(model, batches(), skip=["stem", "head"], progress=False)
+    assert in_float(converted).keys() == {"stem.0", "head"}
+    assert all("skip" in reason for reason in in_float(converted).values())
 
 
-def test_least_squares_ranges_beat_the_extremes():
-    torch.manual_seed(0)
-    parts = [torch.zeros(9), *(torch.randn(100_000).pow(3) * gain for gain in (0.01, 0.3, 1))]
-    histogram, x = Histogram(), torch.cat(parts)
-    for part in parts:
-        histogram.add(part)
-    assert histogram.counts.sum() == 300_000
-    errors = {
-        ranges: error(bevel.quantized.quantize(x, *histogram.grid(ranges)).dequantize(), x)
-        for ranges in ("mse", "minmax")
-    }
-    assert errors["mse"] < errors["minmax"]
-    assert histogram.grid("minmax").scale == pytest.approx(float(x.max() - x.min()) / 255)
+def test_the_summary_shares_out_the_measured_error(model, converted):
+    totals = [row.total_error for row in converted.summary()]
+    assert totals == sorted(totals)
+    assert all((row.error > 0) == bool(row.form) for row in converted.summary())
+    x = images(32, seed=9)
+    assert 0.5 < totals[-1] / centred_error(converted(x), model(x)) < 2
+
+
+def test_minmax_ranges_cover_an_outlier():
+    model, x = trained(lambda: Between(nn.Identity())), images(16)
+    x[:, :, 0, 0] = 30
+    converted = quantize_static(model, [x], ranges="minmax", progress=False)
+    assert error(converted(x)[..., 0, 0], model(x)[..., 0, 0]) < 0.02
 
 
 def _through_torch_save(model):
@@ -257,13 +325,16 @@ def test_a_saved_model_gives_the_same_bits(converted, again):
 
 
 def test_load_state_dict_takes_everything_or_nothing(converted):
-    other = nn.Sequential(quantize_static(trained(Residual, 1), [images() * 3], progress=False))
-    x, state = images(), nn.Sequential(converted).state_dict()
+    other = quantize_static(trained(Residual, 1), [images() * 3], skip=["conv"], progress=False)
+    other, x, state = nn.Sequential(other), images(), nn.Sequential(converted).state_dict()
     before = other(x)
-    bias = next(name for name in state if "bias" in name)
+    wider = nn.Sequential(quantize_static(trained(lambda: Residual(6)), [x], progress=False))
+    name = next(name for name in state if "constant" in name)
     for broken, kind, message in [
-        ({k: v for k, v in state.items() if k != bias}, RuntimeError, "Missing key"),
-        (state | {bias: torch.zeros(99)}, RuntimeError, "size mismatch"),
+        ({k: v for k, v in state.items() if k != "0.graph"}, RuntimeError, "Missing key"),
+        (wider.state_dict(), RuntimeError, "size mismatch"),
+        ({k: v for k, v in state.items() if k != name}, RuntimeError, "missing"),
+        (state | {name: torch.zeros(99)}, RuntimeError, "checksum"),
         (state | {"0.graph": state["0.graph"][:-9]}, ValueError, "checksum"),
         (state | {"0.format_version": torch.tensor(3)}, ValueError, "format 3"),
     ]:
@@ -308,8 +379,9 @@ def test_a_bad_call_is_named(converted, args, kind, message):
         ([(images(), torch.zeros(4))], {}, TypeError, "labels"),
         ([images()[:0]], {}, ValueError, "empty tensor"),
         ([images()[:, :2]], {}, ValueError, r"cannot capture .*\[4, 2, 12, 12\]"),
-        ([images(), images() / 0], {}, ValueError, "batch 1: 'x' holds a NaN or an infinity"),
+        ([images(), images() / 0], {}, ValueError, "batch 1: .*'x'.* a NaN or an infinity"),
         ([images()], {"skip": ["tail"]}, ValueError, r"skip names \['tail'\]"),
+        ([images()], {"max_error": -1}, ValueError, "max_error is -1"),
         ([images()], {"ranges": "kl"}, ValueError, "ranges is 'kl'"),
     ],
 )
@@ -331,7 +403,7 @@ class _Counting(Residual):
         (lambda: Residual().half(), TypeError, r"float\(\)"),
         (lambda: Residual().to("meta"), ValueError, "to the CPU"),
         (lambda: Between(lambda x: x if x.sum() > 0 else -x), ValueError, "cannot capture"),
-        (_Counting, ValueError, "changes a buffer"),
+        (_Counting, ValueError, "norm.running_mean"),
     ],
 )
 def test_a_bad_model_is_named(make, kind, message):
@@ -456,13 +528,11 @@ def test_two_lengths_may_be_one_together():
 
 
 @pytest.mark.parametrize("side", [6, 40])
-def test_a_nan_does_not_become_an_answer(converted, side):
+def test_a_nan_gives_its_sample_nan_and_harms_no_other(converted, side):
     x = images(side=side)
-    x[1, 2, 3, 4] = torch.inf
-    assert converted(x).isfinite().all()
-    x[1, 2, 3, 4] = torch.nan
-    with pytest.raises(ValueError, match="holds a NaN"):
-        converted(x)
+    expected = converted(x)
+    x[1, 2, 3, 4] = expected[1] = torch.nan
+    torch.testing.assert_close(converted(x), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_derivatives_and_tracing_are_refused(converted):
@@ -482,13 +552,13 @@ def test_derivatives_and_tracing_are_refused(converted):
 def test_a_write_to_a_buffer_takes_effect(converted, shared):
     model, x = copy.deepcopy(converted), images()
     model = model.share_memory() if shared else model
-    bias, scales = "constant_linear_corrected_bias", "constant_head_weight_scales"
+    codes, scales, bias = (f"constant_head_{place}" for place in (1, 2, 3))
     assert model.get_buffer(bias).is_shared() == shared
     for write in [
         lambda: model.get_buffer(bias).data.add_(1),
         torch.inference_mode()(lambda: model.get_buffer(scales).mul_(2)),
         lambda: setattr(model, bias, torch.zeros(5)),
-        lambda: model.state_dict()["constant_head_weight_codes"].neg_(),
+        lambda: model.state_dict()[codes].neg_(),
     ]:
         before = model(x)
         write()
@@ -498,7 +568,7 @@ def test_a_write_to_a_buffer_takes_effect(converted, shared):
     assert torch.equal(
         torch.func.functional_call(model, dict(converted.named_buffers()), x), converted(x)
     )
-    assert torch.equal(model(x), loaded.runner.run({"x": x}))
+    assert torch.equal(model(x), loaded.runner.run(loaded.runner.signature.bind((x,), {})))
 
 
 def test_float_and_int8_states_are_not_mistaken_for_each_other(model, converted):

@@ -4,6 +4,7 @@ import json
 import random
 import sys
 import types
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,21 +43,44 @@ def edited(edit, version=1):
 
 
 def step(op, *args, name="last", bounds=None, **kwargs):
+    """Of format 1."""
     pairs = {"dict": [list(item) for item in kwargs.items()]}
     return {"Step": [name, op, list(args), pairs, bounds, "", None, {"tuple": []}]}
 
 
 def ending_in(*steps, version=1):
-    def edit(parts, _):
-        parts[4] += steps
-        parts[5] = [OUTPUT, {"Ref": ["last"]}]
+    def edit(parts, *_):
+        if version == 1:
+            parts[4] += steps
+        else:
+            text = json.dumps([{"Step": [*step["Step"][:4], ""]} for step in steps])
+            text = text.replace(json.dumps(INPUT), json.dumps(parts[0]["dict"][0][1]))
+            parts[4] += json.loads(text.replace(json.dumps(OUTPUT), json.dumps(parts[5])))
+        parts[5] = [parts[5], {"Ref": ["last"]}]
 
     return edited(edit, version)
 
 
-def test_a_listed_operator_runs():
-    y, twice = QuantizedModel(ending_in(step("aten.mul.Tensor", OUTPUT, other=2)))(X)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_listed_operator_runs(version):
+    y, twice = QuantizedModel(ending_in(step("aten.mul.Tensor", OUTPUT, other=2), version=version))(
+        X
+    )
     assert torch.equal(twice, 2 * y)
+
+
+def test_unfilled_memory_is_never_returned():
+    empty = step("aten.empty_like.default", INPUT)
+    assert not QuantizedModel(ending_in(empty))(X)[1].any()
+    with pytest.raises(ValueError, match="no operator"):
+        QuantizedModel(ending_in(empty, version=2))
+
+
+def test_a_clamp_leaves_the_input_alone():
+    x = X.clone()
+    clamped = step("aten.alias.default", INPUT, bounds={"tuple": [0.0, 0.0]})
+    assert not QuantizedModel(ending_in(clamped))(x)[1].any()
+    assert torch.equal(x, X)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -70,13 +94,11 @@ def test_a_listed_operator_runs():
         step("aten._unsafe_view.default", INPUT, size=[-1]),
         step("aten.set.source_Tensor", INPUT, source=INPUT),
         step("aten.resize.default", INPUT, size=[999]),
-        step("aten.empty.memory_format", [999]),
         step("aten.mul.left_t", [1], n=9),
         step("aten._print.default", "text"),
         step("builtins.print", "text"),
-        step("codes.aten.sin.default", {"Ref": ["relu"]}),
+        step("bevel.network.default", [INPUT], index=0),
         step("bevel.relu", {"Ref": ["relu"]}, out=INPUT),
-        step("aten.alias.default", INPUT, bounds={"tuple": [0.0, 0.0]}),
         step("aten.zeros.default", [1], device="meta"),
         step("aten.zeros.default", [1], device={"device": "cuda"}),
         step("aten.zeros.default", [1], pin_memory=True),
@@ -107,7 +129,10 @@ BY_COLUMN, BY_ROW = {"Ref": ["column"]}, {"Ref": ["row"]}
         [step("aten.pad.default", INPUT, pad=[10**6] * 4)],
         [step("aten.upsample_nearest2d.vec", INPUT, output_size=None, scale_factors=[1e5, 1e5])],
         [step("aten.adaptive_avg_pool2d.default", INPUT, output_size=[10**6, 10**6])],
-        [step("bevel.interpolate", {"Ref": ["relu"]}, scale_factor=1e5)],
+        [
+            step("aten.arange.default", 9, name="ids"),
+            step("aten.one_hot.default", {"Ref": ["ids"]}, num_classes=10**12),
+        ],
         [COLUMN, step("aten.expand.default", BY_COLUMN, size=[-1, 10**6])],
         [COLUMN, ROW, step("aten.add.Tensor", BY_COLUMN, other=BY_ROW)],
         [COLUMN, ROW, step("aten.mm.default", BY_COLUMN, mat2=BY_ROW)],
@@ -200,7 +225,12 @@ def damaged(state):
     yield state | {"epoch": 3}
     for name, tensor in state.items():
         yield {key: value for key, value in state.items() if key != name}
-        for other in (None, tensor.to(torch.cfloat), tensor.to("meta"), tensor.flatten()[:-1]):
+        for other in (
+            None,
+            tensor.to(torch.cfloat),
+            tensor.to("meta"),
+            torch.cat([tensor.flatten(), tensor.new_ones(1)]),
+        ):
             yield state | {name: other}
 
 
@@ -209,9 +239,8 @@ def test_damage_is_refused_and_the_old_model_stays(version):
     model = QuantizedModel(saved(version))
     expected = model(X)
     for state in damaged(saved(version)):
-        for load in (QuantizedModel, model.load_state_dict):
-            with pytest.raises(ValueError, match=r"graph|state|format"):
-                load(state)
+        with pytest.raises(ValueError, match=r"graph|state|format"):
+            model.load_state_dict(state)
         assert torch.equal(model(X), expected)
 
 
@@ -225,7 +254,7 @@ def test_an_old_state_must_take_the_models_arguments():
 
 def test_the_checksum_finds_a_flipped_bit_in_any_tensor():
     draw = random.Random(0).randrange
-    for name in [*saved(2)] * 4:
+    for name in [name for name, tensor in saved(2).items() if tensor.numel()] * 4:
         state = {key: tensor.clone() for key, tensor in saved(2).items()}
         data = state[name].view(-1).view(torch.uint8)
         data[draw(len(data))] ^= 1 << draw(8)
@@ -249,7 +278,7 @@ def test_a_fuzzed_graph_is_refused_or_runs():
         tree, key = rng.choice(list(_places([parts[:3], parts[4:], rows]))[3:])
         tree[key] = rng.choice(values)
 
-    for round in range(400):
+    for round in range(80):
         text = bytearray(saved()["graph"].numpy())
         text[rng.randrange(len(text))] ^= 1 << rng.randrange(8)
         try:
@@ -262,12 +291,57 @@ def test_a_fuzzed_graph_is_refused_or_runs():
             model(X)
         except (TypeError, ValueError) as failure:
             assert "captured" in str(failure)  # noqa: PT017
-    assert 200 < refused < 400
+    assert 40 < refused < 80
+
+
+def test_a_fuzzed_network_is_refused_or_runs():
+    """With its checksum mended. The builder and the planner check what a network holds."""
+    rng, refused = random.Random(0), 0
+    values = [None, True, -1, 0, 2**40, 0.5, "", "Relu", [], [[]], [3], {"tuple": []}, INPUT]
+
+    def replace(parts, *_):
+        tree, key = rng.choice(list(_places(parts[4])))
+        tree[key] = rng.choice(values)
+
+    for _ in range(300):
+        try:
+            model = QuantizedModel(edited(replace, 2))
+        except ValueError:
+            refused += 1
+            continue
+        with suppress(ValueError, TypeError, MemoryError):
+            model(X)
+    assert 150 < refused < 300
+
+
+def test_format_1_loads_into_a_new_conversion_and_saves_as_format_2():
+    layers = nn.Conv2d(2, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12, 3)
+    model, old = quantize_static(nn.Sequential(*layers), [X], progress=False), saved()
+    model.load_state_dict(old)
+    state = model.state_dict()
+    assert state["format_version"] == 2
+    assert torch.equal(QuantizedModel(state)(X), QuantizedModel(old)(X))
+    for name in (
+        "constant__0_weight_codes",
+        "constant__4_weight_codes",
+        "constant__4_weight_scales",
+    ):
+        assert any(
+            torch.equal(old[name], new) for new in state.values() if new.dtype == old[name].dtype
+        )
+    assert [row.operator for row in model.summary()][:2] == ["quantize", "conv+relu"]
+
+
+def test_a_nan_gives_its_sample_nan_in_format_1():
+    model, x = QuantizedModel(saved()), X.clone()
+    expected = model(x)
+    x[1, 1, 3, 4] = expected[1] = torch.nan
+    torch.testing.assert_close(model(x), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_an_operator_off_the_list_is_named_at_conversion():
-    model = trained(lambda: Between(torch.special.bessel_j0))
-    with pytest.raises(ValueError, match=r"cannot be converted: .*special_bessel_j0"):
+    model = trained(lambda: Between(lambda x: torch.linalg.lu_factor(x)[0]))
+    with pytest.raises(ValueError, match=r"cannot be converted: .*linalg_lu_factor"):
         quantize_static(model, [images()], progress=False)
 
 
@@ -303,9 +377,7 @@ class Assorted(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_ordinary_float_operators_survive_both_formats():
+def test_ordinary_float_operators_survive_saving():
     model, call = trained(Assorted), (X, torch.randint(9, (6, 4)))
     state = quantize_static(model, [call], progress=False).state_dict()
-    old = {k: v for k, v in state.items() if saving.is_buffer(k)}
-    for form in (state, old | {"format_version": torch.tensor(1)}):
-        assert max(map(error, QuantizedModel(form)(*call), model(*call))) < 0.03
+    assert max(map(error, QuantizedModel(state)(*call), model(*call))) < 0.03

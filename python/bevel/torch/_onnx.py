@@ -11,6 +11,8 @@ import torch
 from bevel.torch import _onnx_deform, _onnx_int8
 from bevel.torch._linear import Int8Weights
 from bevel.torch._onnx_writer import FLOAT, Value
+from bevel.torch._static import QuantizedModel
+from bevel.torch._static.export import exporting
 
 _FIRST_OPSET = 19
 _SPELLINGS: dict[str, Callable[..., Value]] = {
@@ -119,7 +121,19 @@ def export_onnx(
     """``torch.onnx.export``, with standard nodes for deformable operators and int8 layers.
 
     It works with either of torch's exporters. ``opset_version`` is 19 unless a later one is given.
+    A ``QuantizedModel`` always takes the newer exporter, and a later opset if it needs one.
     """
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    for module in modules:
+        if isinstance(module, Int8Weights):
+            module._settle()
+    if runners := [x._current().runner for x in modules if isinstance(x, QuantizedModel)]:
+        with exporting(model, runners, options, _FIRST_OPSET) as named:
+            return _export(named, args, f, options)
+    return _export(model, args, f, options)
+
+
+def _export(model: Any, args: tuple[Any, ...], f: Any, options: dict[str, Any]) -> Any:
     opset = options["opset_version"] = options.get("opset_version") or _FIRST_OPSET
     if opset < _FIRST_OPSET:
         raise ValueError(f"opset_version is {opset}, but DeformConv needs {_FIRST_OPSET} or later")

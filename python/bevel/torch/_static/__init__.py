@@ -1,27 +1,25 @@
 """Whole models in int8.
 
-A model is captured as a program of ATen steps, and fused. Calibration, or the model's own scales,
-then says where values are rounded, and lowering replaces the steps between two roundings.
+A model is traced and translated as for ``to_network``, and what Bevel lacks stays with torch. Its
+networks are then converted as ``Network.quantize`` does, unless it has roundings of its own.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from bevel.network import Network
 from bevel.torch._conversion import skipped_modules
-from bevel.torch._static import capture, fusion, legacy, pt2e
-from bevel.torch._static.calibration import Calibration, plan
-from bevel.torch._static.lowering import lower
+from bevel.torch._static import capture, legacy, roundings, saving
+from bevel.torch._static.assembly import Assembly
+from bevel.torch._static.conversion import Conversion
 from bevel.torch._static.model import QuantizedModel
-from bevel.torch._static.program import Program, Step
 from bevel.torch._static.runner import Runner
-from bevel.torch._static.saving import saved_form
-from bevel.torch._static.summary import LayerSummary, Summary, measure, summarize
+from bevel.torch._static.summary import LayerSummary, Summary, summarize
 
 __all__ = ["LayerSummary", "QuantizedModel", "Summary", "from_quantized", "quantize_static"]
 
@@ -48,18 +46,16 @@ def _check_model(model: nn.Module) -> None:
 
 
 def _is_pt2e(model: nn.Module) -> bool:
-    return isinstance(model, fx.GraphModule) and pt2e.has_roundings(model.graph)
+    return isinstance(model, fx.GraphModule) and roundings.has_pt2e_roundings(model.graph)
 
 
-def _skipper(model: nn.Module, skip: Collection[str]) -> Callable[[Step], bool]:
-    modules, skipped = model.named_modules(remove_duplicate=False), skipped_modules(model, skip)
-    paths = {path for path, module in modules if id(module) in skipped}
-    return lambda step: step.layer in paths
-
-
-def _copy(program: Program) -> Program:
-    steps = [replace(step) for step in program.steps]
-    return replace(program, steps=steps, constants=dict(program.constants), weights={})
+def _finished(
+    model: nn.Module, assembly: Assembly, networks: list[Network], error: float | None
+) -> QuantizedModel:
+    program = assembly.with_networks(networks)
+    summary = summarize(program, [x.layers for x in networks], assembly.operators(), error)
+    converted = saving.Model(program, summary, assembly.weight_shapes())
+    return QuantizedModel(saving.saved_form(converted, model))
 
 
 @_in_plain_float32()
@@ -67,21 +63,28 @@ def quantize_static(
     model: nn.Module,
     calibration_batches: Iterable[Any],
     *,
+    max_error: float = 0.1,
     skip: Collection[str] = (),
     ranges: str = "mse",
     progress: bool = True,
 ) -> QuantizedModel:
     """An int8 version of a float32 model, as it runs in evaluation mode. ``model`` is not changed.
 
-    A batch is a tensor, or a tuple or dict of the model's arguments. Each is read once. ``skip``
-    names modules, as ``named_modules()`` does, to leave in float with all they contain. An
-    activation's range is the one of least squared error, or with ``ranges="minmax"`` all that was
-    seen. A model that is quantized already keeps its scales, as in ``from_quantized``.
+    A batch is a tensor, or a tuple or dict of the model's arguments. Each is read once. Each layer
+    takes the fastest form that keeps every output within ``max_error``, as in ``Network.quantize``.
+    ``skip`` names modules, as ``named_modules()`` does, to leave in float with all they contain. A
+    static range is the one of least squared error, or with ``ranges="minmax"`` all that was seen.
+    A model that is quantized already keeps its scales, as in ``from_quantized``.
     """
     from tqdm.auto import tqdm
 
     _check_model(model)
-    is_skipped = _skipper(model, skip)
+    modules, skipped = model.named_modules(remove_duplicate=False), skipped_modules(model, skip)
+    paths = [path for path, module in modules if id(module) in skipped]
+    if "" in paths:
+        raise ValueError("skip names the whole model, so there is nothing to convert")
+    if not max_error >= 0:
+        raise ValueError(f"max_error is {max_error}, expected 0 or more")
     if ranges not in ("mse", "minmax"):
         raise ValueError(f"ranges is {ranges!r}, expected 'mse' or 'minmax'")
     if isinstance(calibration_batches, Tensor | Mapping):
@@ -101,17 +104,17 @@ def quantize_static(
         )
         if (first := next(calls, None)) is None:
             raise ValueError("calibration_batches is empty")
-        first = capture.copied(first)  # a loader may fill the same tensors again
-        program = capture.capture(model, first)
-        fusion.fold_constants(program)
-        fusion.fuse(program, is_skipped)
-        reference = Runner(_copy(program))
-        calibration = Calibration(program, plan(program, is_skipped))
-        calibration.observe(reference, chain([first], calls))
-    calibration.apply(program, ranges)
-    reasons = lower(program, is_skipped)
-    errors = measure(reference, Runner(program), first)
-    return QuantizedModel(saved_form(program, summarize(program, reasons, errors), model))
+        assembly = Assembly(capture.trace(model, first))
+        conversion = Conversion(Runner(assembly.program, assembly.networks), ranges)
+        conversion.expect_same(model, first, max_error)
+        conversion.observe(chain([first], calls))
+    with tqdm(desc="Converting", leave=False, disable=not progress) as bar:
+
+        def report(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        return _finished(model, assembly, *conversion.finish(max_error, paths, report))
 
 
 @_in_plain_float32()
@@ -125,20 +128,18 @@ def from_quantized(
     do not matter. ``model`` is not changed.
     """
     if isinstance(model, torch.export.ExportedProgram):
-        model = capture.functional_module(model, is_callers=True)
+        model = model.module()
     _check_model(model)
     if _is_pt2e(model) and capture.is_exported(model):
-        program = capture.translate(model)  # type: ignore[arg-type]
+        traced = capture.read_exported(model)
     elif not _is_pt2e(model) and not legacy.is_legacy(model):
         raise ValueError("the model has no quantized layers: use quantize_static")
     elif example is None:
         raise TypeError("this model needs an example batch, to be captured on")
     else:
         call = capture.bound_call(model, example, "example")
-        program = capture.capture(legacy.float_twin(model), call)
-        legacy.read_roundings(program)
-    fusion.fold_constants(program)
-    pt2e.read_roundings(program)
-    fusion.fuse(program)
-    reasons = lower(program)
-    return QuantizedModel(saved_form(program, summarize(program, reasons, {}), model))
+        traced = capture.trace(legacy.float_twin(model), call)
+        legacy.read_roundings(traced.captured)
+    roundings.keep_nans(traced.captured)
+    assembly = Assembly(traced)
+    return _finished(model, assembly, assembly.networks, None)

@@ -15,9 +15,14 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from bevel.torch._aten import Capture
+from bevel.torch._aten.nodes import base_name, fake_of, module_path
+from bevel.torch._aten.translation import faking
 from bevel.torch._conversion import deep_copy
-from bevel.torch._static.program import Grid, Program, Step, encode_step
-from bevel.torch._static.rules import operator_name
+from bevel.torch._static.roundings import adder, average_codes, dequantize_weight
+
+Grid = tuple[float, int, str]
+"""A scale, a zero point and the type of the codes."""
 
 _PACKAGES = ("torch.ao.nn.quantized.modules", "torch.ao.nn.intrinsic.quantized.modules")
 _OTHER_PACKAGES = ("torch.ao.nn.quantized.dynamic", "torch.ao.nn.intrinsic.quantized.dynamic")
@@ -26,23 +31,16 @@ _OTHER_PACKAGES = ("torch.ao.nn.quantized.dynamic", "torch.ao.nn.intrinsic.quant
 @torch.library.custom_op("bevel::mark_codes", mutates_args=())
 def _mark_codes(x: Tensor, scale: float, zero_point: int, dtype: str) -> Tensor:
     """From here on, ``x`` is a quantized tensor. An empty ``dtype`` stands for its sources'."""
-    raise NotImplementedError("this operator only marks a place in a graph")
+    return x.clone()
 
 
 @torch.library.custom_op("bevel::mark_floats", mutates_args=())
 def _mark_floats(x: Tensor) -> Tensor:
-    raise NotImplementedError("this operator only marks a place in a graph")
-
-
-@torch.library.custom_op("bevel::dequantize_per_channel", mutates_args=())
-def _dequantize_weight(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -> Tensor:
-    shape = [-1 if dim == axis else 1 for dim in range(codes.dim())]
-    return (codes.float() - zero_points.view(shape)) * scales.view(shape)
+    return x.clone()
 
 
 _mark_codes.register_fake(lambda x, *_: torch.empty_like(x))
 _mark_floats.register_fake(torch.empty_like)
-_dequantize_weight.register_fake(lambda codes, *_: torch.empty_like(codes, dtype=torch.float32))
 
 
 def _is_legacy_class(kind: type) -> bool:
@@ -94,7 +92,7 @@ class _Weighted(nn.Module):
             self.function = partial(getattr(functional, name), groups=packed.groups(), **window)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = _dequantize_weight(self.codes, self.scales, self.zero_points, self.axis)
+        weight = dequantize_weight(self.codes, self.scales, self.zero_points, self.axis)
         x = functional.pad(x, self.pad, "reflect") if self.pad else x
         return self.function(x, weight, self.bias)
 
@@ -286,36 +284,42 @@ def float_twin(model: nn.Module) -> nn.Module:
     return twin
 
 
-def _implied_grid(step: Step, source: Grid) -> Grid:
+def _implied_grid(node: fx.Node, source: Grid) -> Grid:
     """The grid that torch gives the result of a function of a quantized tensor."""
-    lowest = -128 if source.dtype == "int8" else 0
-    if operator_name(step) in ("sigmoid", "hardsigmoid"):
-        return Grid(1 / 256, lowest, source.dtype)
-    return Grid(2 / 256, lowest + 128, source.dtype) if operator_name(step) == "tanh" else source
+    name, dtype = base_name(node.target), source[2]
+    lowest = -128 if dtype == "int8" else 0
+    if name in ("sigmoid", "hardsigmoid"):
+        return 1 / 256, lowest, dtype
+    return (2 / 256, lowest + 128, dtype) if name == "tanh" else source
 
 
-def read_roundings(program: Program) -> None:
+def read_roundings(captured: Capture) -> None:
     """Turn the marks into roundings, and add those that quantized tensors imply."""
-    grids: dict[str, Grid] = {}  # of the values that are quantized tensors in the original
-    aliases: dict[str, str] = {}
-    steps = []
+    graph, marks = captured.graph, torch.ops.bevel
+    grids: dict[fx.Node, Grid] = {}  # of the values that are quantized tensors in the original
     dtype = "uint8"
-    for step in program.steps:
-        source = next((grids[name] for name in step.reads() if name in grids), None)
-        step.rename(aliases)
-        step.layer = step.layer.removesuffix(".inner").removesuffix(".after")
-        if step.op == "bevel.mark_floats.default":
-            aliases[step.name] = step.args[0].name
-        elif step.op == "bevel.mark_codes.default":
-            dtype = step.kwargs["dtype"] or dtype
-            grids[step.name] = Grid(step.kwargs["scale"], step.kwargs["zero_point"], dtype)
-            steps.append(encode_step(step.args[0].name, step.name, grids[step.name], step))
-        else:
-            steps.append(step)
-            if source is not None and step.shape is not None:
-                grid = grids[step.name] = _implied_grid(step, source)
-                if step.shape:  # and not a list of tensors
-                    aliases[step.name] = f"{step.name}:int8"
-                    steps.append(encode_step(step.name, aliases[step.name], grid, step))
-    program.steps = steps
-    program.rename_result(aliases)
+    for node in list(graph.nodes):
+        for key, (path, kind) in (stack := node.meta.get("nn_module_stack") or {}).items():
+            stack[key] = path.removesuffix(".inner").removesuffix(".after"), kind
+        source = next((grids[x] for x in node.all_input_nodes if x in grids), None)
+        fake = fake_of(node)
+        if node.target is marks.mark_codes.default:
+            x, scale, zero_point, given = list[Any](node.args)
+            grids[node] = scale, zero_point, (dtype := given or dtype)
+            node.target, node.args = marks.round_to_codes.default, (x, *grids[node])
+        elif source is None or node.target is marks.mark_floats.default:
+            continue
+        elif isinstance(fake, list | tuple):
+            grids[node] = source
+        elif isinstance(fake, Tensor) and fake.dtype == torch.float32:
+            grid, users = _implied_grid(node, source), set(node.users)
+            with faking(graph), graph.inserting_after(node):
+                rounded = adder(graph, module_path(node))(marks.round_to_codes.default, node, *grid)
+            node.replace_all_uses_with(rounded, users.__contains__)
+            grids[rounded] = grid
+    for node in graph.find_nodes(op="call_function", target=marks.mark_floats.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    average_codes(graph)
+    results: Any = graph.output_node().args[0]
+    captured.outputs = dict(zip(captured.outputs, results, strict=True))

@@ -11,26 +11,33 @@ from torch.utils import _pytree as pytree
 
 from bevel._arguments import expect_dicts
 from bevel._tensors import recorder, refuse_in_backward, refuse_tangent
+from bevel.network import Network
 from bevel.torch._conversion import is_capturing
-from bevel.torch._static import saving
-from bevel.torch._static.runner import packed_constants
+from bevel.torch._static import export, saving
+from bevel.torch._static.program import Part, Step, names_in
 from bevel.torch._static.summary import Summary
 from bevel.torch._watch import Watch, private
-
-
-class _StateMismatchError(ValueError, RuntimeError):
-    """Damage is a ValueError, and torch's modules raise RuntimeError for keys that do not fit."""
 
 
 class _Loaded:
     """What is derived from a model's buffers."""
 
-    def __init__(self, buffers: dict[str, Any], needs_trial: bool = False) -> None:
-        self.runner, self.summary = saving.read(buffers, needs_trial)
+    def __init__(self, buffers: dict[str, Any]) -> None:
+        self.model, self.runner = saving.read(buffers)
         self.buffers = list(buffers.values())
-        # The other constants are read where they lie.
-        self.copied = [buffers["graph"], *packed_constants(self.runner.program)]
+        program = self.model.program
+        # The constants of torch's operators are read where they lie.
+        names = names_in([step.constants for step in program.steps if isinstance(step, Part)])
+        self.copied = [
+            buffers["graph"],
+            *(program.constants[name] for name in dict.fromkeys(names)),
+        ]
         self.watch = Watch(self.copied)
+
+    def architecture(self) -> dict[str, Any]:
+        program = self.model.program
+        arguments = list(program.arguments), program.positional
+        return {"arguments": arguments, "sizes of weights": self.model.weight_shapes}
 
 
 class QuantizedModel(nn.Module):
@@ -52,13 +59,10 @@ class QuantizedModel(nn.Module):
     def _adopt(self, state: dict[str, Tensor], like: _Loaded | None = None) -> None:
         """Become the model in ``state``, or raise and stay the same."""
         buffers: dict[str, Any] = {n: t for n, t in state.items() if saving.is_buffer(n)}
-        buffers["format_version"] = torch.tensor(saving.FORMAT_VERSION, device="cpu")
-        is_unchecked = saving.version_of(state) == 1
-        loaded = _Loaded(buffers, needs_trial=is_unchecked)
-        if is_unchecked and like is not None:  # damage here would pass the trial
-            new, old = loaded.runner.program, like.runner.program
-            if (list(new.arguments), new.positional) != (list(old.arguments), old.positional):
-                raise ValueError("the saved graph takes other arguments than this model does")
+        loaded = _Loaded(buffers)
+        for what, own in like.architecture().items() if like else ():
+            if loaded.architecture()[what] != own:
+                raise saving.StateError(f"size mismatch: the state has other {what} than the model")
         stand_ins = {name: tensor for name, tensor in state.items() if name not in buffers}
         vars(self).update(_buffers=buffers, _stand_ins=stand_ins, _loaded=loaded)
 
@@ -78,9 +82,11 @@ class QuantizedModel(nn.Module):
         if is_capturing():
             if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
                 return torch.compiler.disable(self._run)(args, kwargs)  # type: ignore[no-untyped-call]
+            if export.is_active():
+                return export.record(self._loaded.runner, args, kwargs)
             if torch.compiler.is_exporting() or recorder():
                 raise RuntimeError(
-                    "a QuantizedModel cannot be exported or traced: save its state_dict"
+                    "a QuantizedModel cannot be exported or traced, but by bevel.torch.export_onnx"
                 )
         return self._run(args, kwargs)
 
@@ -101,11 +107,27 @@ class QuantizedModel(nn.Module):
         return result
 
     def summary(self) -> Summary:
-        """Each layer, whether it runs in int8, and its error on the first calibration batch."""
-        return self._current().summary
+        """Each step, whether it runs in int8, and its error on the calibration batches."""
+        return self._current().model.summary
+
+    def to_network(self) -> Network:
+        """The network that runs the model, which ``save`` writes for C.
+
+        An operator that stayed with torch is refused with a ``ValueError`` that names it.
+        """
+        runner = self._current().runner
+        steps = [step for step in runner.program.steps if isinstance(step, Step)]
+        named = list(filter(Step.computes, steps))
+        if named or len(runner.networks) != 1:
+            uses = (s.op + f" in {s.layer!r}" * bool(s.layer) for s in named or steps)
+            raise ValueError(f"the model uses what Bevel lacks: {', '.join(dict.fromkeys(uses))}")
+        return runner.networks[0]
+
+    def _as_network(self) -> Network:
+        return self.to_network()
 
     def extra_repr(self) -> str:
-        summary = self._loaded.summary
+        summary = self._loaded.model.summary
         floats = len(summary.float_layers)
         return f"{len(summary) - floats} layers in int8, {floats} in float"
 
@@ -139,22 +161,11 @@ class QuantizedModel(nn.Module):
     ) -> None:
         """All or nothing, since weights are of no use with another graph's scales."""
         state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        own: dict[str, Any] = self._buffers
         if not state:
-            missing_keys += [prefix + name for name in own]
+            missing_keys += [prefix + name for name in self._buffers]
             return
-        if {"format_version", "graph"} <= state.keys():
-            saving.version_of(state)
-        faults = [f"Missing key {prefix + name!r}" for name in own if name not in state]
-        for name in filter(saving.is_buffer, state):
-            if name not in own:
-                faults.append(f"Unexpected key {prefix + name!r}")
-            elif name != "graph" and getattr(state[name], "shape", None) != own[name].shape:
-                faults.append(f"size mismatch for {prefix + name!r}, not {list(own[name].shape)}")
-        if faults:
-            raise _StateMismatchError(
-                f"a QuantizedModel loads all of a state that fits it: {'; '.join(faults[:8])}"
-            )
+        if absent := [prefix + name for name in ("format_version", "graph") if name not in state]:
+            raise saving.StateError(f"Missing key {absent[0]!r}: this is no QuantizedModel's state")
         self._adopt(saving.verified_copy(state), self._loaded)
 
     # Packed weights suit one processor, so a pickle holds the plain ones.
@@ -165,4 +176,7 @@ class QuantizedModel(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         tensors = state["_buffers"] | state.get("_stand_ins", {})
-        self._adopt({name: private(tensor) for name, tensor in tensors.items()})
+        is_old = saving.version_of(tensors) == 1
+        self._adopt(
+            saving.migrated(tensors) if is_old else {n: private(t) for n, t in tensors.items()}
+        )

@@ -1,4 +1,4 @@
-"""The operators that a graph may name.
+"""The operators that may stay with torch, and so that a file may name.
 
 None of them writes to an argument, reaches outside its tensors, or returns memory that it has not
 filled. Where torch's kernel trusts its caller for that, a precondition here does the checking.
@@ -6,6 +6,7 @@ filled. Where torch's kernel trusts its caller for that, a precondition here doe
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 
 from bevel.torch._static.program import Step
-from bevel.torch._static.rules import MOVES
 from bevel.torch._static.signature import bounded, power
 
 
@@ -25,28 +25,24 @@ def _ranks(*stems: str) -> str:
     return " ".join(f"{stem}{rank}d" for stem in stems for rank in (1, 2, 3))
 
 
-ELEMENTWISE = _names("""
-    abs absolute acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh arccos arcsin
-    arctan arctan2 ceil clamp clamp_max clamp_min clip complex conj conj_physical copy copysign cos
-    cosh deg2rad digamma div divide erf erfc erfinv exp exp2 expm1 fix float_power floor
-    floor_divide fmax fmin fmod frac frexp heaviside hypot i0 imag ldexp lerp lgamma log log10 log1p
-    log2 logaddexp logaddexp2 logit masked_fill max maximum min minimum mul multiply nan_to_num neg
-    negative polar positive pow rad2deg real reciprocal remainder resolve_conj resolve_neg round
-    rsqrt rsub sgn sign signbit sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc
-    where xlogy special_entr special_erf special_erfc special_expit special_expm1 special_log1p
-    special_logit special_ndtr special_sinc special_xlogy eq ne ge gt le lt greater greater_equal
-    less less_equal not_equal isclose isfinite isinf isnan isneginf isposinf logical_and logical_not
-    logical_or logical_xor bitwise_and bitwise_not bitwise_or bitwise_xor bitwise_left_shift
-    bitwise_right_shift __and__ __or__ __xor__ __lshift__ __rshift__ broadcast_tensors
+# Beside these, any of ATen's that is tagged as pointwise or is a special function.
+_ELEMENTWISE = _names("""
+    absolute angle arccos arcsin arctan arctan2 clip complex conj copy divide fix float_power imag
+    ldexp masked_fill max min multiply negative polar real resolve_conj resolve_neg subtract where
+    true_divide heaviside greater greater_equal less less_equal not_equal isclose isfinite
+    __and__ __or__ __xor__ __lshift__ __rshift__ broadcast_tensors
     cosine_similarity pairwise_distance dist cross linalg_cross linalg_vecdot mse_loss l1_loss
     smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits
 """)
-FACTORIES = _names("""
+_FACTORIES = _names("""
     arange eye full linspace logspace ones zeros new_full new_ones new_zeros scalar_tensor
     hann_window hamming_window blackman_window bartlett_window rand randn randint randperm
     tril_indices triu_indices fft_fftfreq fft_rfftfreq
 """)
-PRODUCTS = _names("addmm baddbmm bmm cdist matmul mm scaled_dot_product_attention")
+_MOVES = _names("""
+    reshape flatten unflatten squeeze unsqueeze expand permute transpose t flip roll pixel_shuffle
+    pixel_unshuffle slice select narrow chunk split split_with_sizes unbind
+""")
 # The sizes of these results depend on the values of their inputs.
 SIZED_BY_VALUES = _names("""
     _local_scalar_dense item nonzero nonzero_numpy argwhere masked_select one_hot bincount
@@ -63,8 +59,9 @@ CHECK_VALUES = _names("""
 _OTHERS = _names(f"""
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish prelu
     _prelu_kernel relu relu6 rrelu selu sigmoid silu softplus softshrink threshold softmax _softmax
-    _safe_softmax log_softmax _log_softmax special_softmax special_log_softmax
+    _safe_softmax log_softmax _log_softmax
     batch_norm group_norm instance_norm layer_norm native_group_norm native_layer_norm rms_norm
+    addmm baddbmm bmm cdist matmul mm scaled_dot_product_attention
     linear bilinear addmv mv dot inner outer ger einsum tensordot kron convolution
     {_ranks("conv", "conv_transpose", "avg_pool", "max_pool", "adaptive_avg_pool")}
     {_ranks("adaptive_max_pool", "reflection_pad", "replication_pad", "upsample_nearest")}
@@ -90,22 +87,10 @@ _OTHERS = _names(f"""
     fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
 """)
 _LISTED = {
-    "aten": {
-        *ELEMENTWISE,
-        *FACTORIES,
-        *PRODUCTS,
-        *SIZED_BY_VALUES,
-        *CHECK_VALUES,
-        *MOVES,
-        *_OTHERS,
-    },
+    "aten": {*_ELEMENTWISE, *_FACTORIES, *_MOVES, *SIZED_BY_VALUES, *CHECK_VALUES, *_OTHERS},
     "bevel": {
-        "deform_conv2d",
-        "deform_attention",
-        "dcn",
-        "fake_quantize",
-        "linear_dynamic",
-        "int8_rows",
+        *("deform_conv2d", "deform_attention", "dcn", "fake_quantize", "linear_dynamic"),
+        *("int8_rows", "round_to_codes", "dequantize_weight"),
     },
     "torchvision": {"nms", "roi_align"},
     "quantized_decomposed": {
@@ -113,12 +98,6 @@ _LISTED = {
         *("choose_qparams", "choose_qparams_symmetric", "choose_qparams_per_token_asymmetric"),
     },
 }
-# Those of bevel.quantized, and the layers with packed weights.
-_ON_CODES = _names(f"""
-    conv linear quantize requantize dequantize add mul cat relu clamp threshold leaky_relu prelu elu
-    gelu hardsigmoid hardswish sigmoid silu tanh softmax mean batch_norm group_norm instance_norm
-    layer_norm interpolate {_ranks("max_pool", "avg_pool", "adaptive_avg_pool")}
-""")
 _ARITHMETIC = "add sub mul truediv floordiv mod neg pos eq ne lt le gt ge and_ or_"
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{f"operator.{name}": getattr(operator, name) for name in _names(_ARITHMETIC)},
@@ -128,10 +107,12 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "operator.pow": power,
     "builtins.round": lambda x, digits=None: round(x, digits and max(digits, -19)),
 }
-# A clamp is applied in place, so only to these, whose result is new.
-_CLAMPED = _names("""
-    conv linear add sub mul div cat batch_norm group_norm instance_norm layer_norm
-""")
+# Models fill ``torch.empty`` piece by piece. Zeros show nothing where they do not.
+_ZEROED = {
+    "aten.empty.memory_format": "aten.zeros.default",
+    "aten.empty_like.default": "aten.zeros_like.default",
+    "aten.new_empty.default": "aten.new_zeros.default",
+}
 _ENUMERATIONS: dict[str, Any] = {
     **dict.fromkeys(["dtype", "out_dtype", "output_dtype"], torch.dtype),
     **{"layout": torch.layout, "memory_format": torch.memory_format, "device": torch.device},
@@ -190,6 +171,19 @@ _PRECONDITIONS: dict[str, Callable[..., bool]] = {
 }
 
 
+def name_of(target: Any) -> str:
+    """Of what an fx node calls."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    return f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}".lstrip("_")
+
+
+def target_of(op: str) -> Any:
+    """The reverse, for a name that is listed."""
+    module, _, name = op.partition(".")
+    return overload(op) if "." in name else getattr(sys.modules[module], name)
+
+
 def torch_operator(op: str) -> Callable[..., Any]:
     """Any operator of the dispatcher, or a function that graphs apply to sizes."""
     if op == "operator.getitem":
@@ -198,7 +192,7 @@ def torch_operator(op: str) -> Callable[..., Any]:
         return lambda terms: bounded(_ON_SIZES[op], *terms)
     if op in _ON_SIZES:
         return lambda *numbers: bounded(_ON_SIZES[op], *numbers)
-    found = _overload(op)
+    found = overload(op)
     if (precondition := _PRECONDITIONS.get(op.split(".")[1])) is None:
         return found.op  # type: ignore[no-any-return]
 
@@ -210,52 +204,45 @@ def torch_operator(op: str) -> Callable[..., Any]:
     return checked
 
 
-def _overload(op: str) -> Any:
+def overload(op: str) -> Any:
     match op.split("."):
-        case [namespace, name, overload]:
-            packet = getattr(getattr(torch.ops, namespace), name, None)
-            found = getattr(packet, overload, None)
+        case [namespace, name, form]:
+            found = getattr(getattr(getattr(torch.ops, namespace), name, None), form, None)
             if isinstance(found, torch._ops.OpOverload):
                 return found
     raise LookupError(f"there is no operator {op}: import the package that defines it")
 
 
-def is_random(op: str) -> bool:
-    return op.count(".") == 2 and torch.Tag.nondeterministic_seeded in _overload(op).tags
-
-
 def _is_listed(op: str) -> bool:
     match op.split("."):
-        case ["bevel", name]:
-            return name in _ON_CODES
-        case ["codes", "aten", name, _]:
-            moves = {*MOVES, "pad", "sym_size", "sym_numel"}
-            return name in moves and _is_listed(op.removeprefix("codes."))
-        case [namespace, name, _] if name in _LISTED.get(namespace, ()):
-            found = _overload(op)  # not its out= form, nor TorchScript's on lists and strings
-            return not found._schema.is_mutable and torch._C._dispatch_has_kernel(found.name())
-    return op in _ON_SIZES or op in ("operator.getitem", "float.conv")
+        case [namespace, name, _] if namespace in _LISTED:
+            found = overload(op)  # not its out= form, nor TorchScript's on lists and strings
+            is_function = torch.Tag.pointwise in found.tags or name.startswith("special_")
+            if name in _LISTED[namespace] or (is_function and namespace == "aten"):
+                return not found._schema.is_mutable and torch._C._dispatch_has_kernel(found.name())
+    return op in _ON_SIZES or op == "operator.getitem"
+
+
+def fill_with_zeros(step: Step) -> None:
+    if step.op in _ZEROED:
+        step.op = _ZEROED[step.op]
+        step.kwargs.pop("memory_format", None)
 
 
 def check_operator(step: Step) -> None:
     """Refuse a step that is not on the list, or that passes what no conversion does."""
-    where = f"{step.op} in {step.layer!r}" if step.layer else step.op
     if not _is_listed(step.op):
         raise ValueError(
             f"there is no operator {step.op} among those that a QuantizedModel may run"
             + (f", and {step.layer!r} uses it" if step.layer else "")
         )
-    is_own = step.op.startswith(("bevel.", "float.")) and step.op.count(".") == 1
-    is_dispatched = step.op.count(".") >= 2
-    fits = "out" not in step.kwargs and (step.clamp is None or step.op.split(".")[1] in _CLAMPED)
-    if is_dispatched:
-        formal = _overload(step.op.removeprefix("codes."))._schema.arguments
-        names = {argument.name for argument in formal[len(step.args) :]}
-        fits &= len(step.args) <= 1 and step.kwargs.keys() <= names
+    fits = not step.kwargs
+    if step.op.count(".") == 2:
+        names = {formal.name for formal in overload(step.op)._schema.arguments[len(step.args) :]}
+        fits = len(step.args) <= 1 and step.kwargs.keys() <= names
         fits &= not step.kwargs.get("pin_memory")
         for key, kind in _ENUMERATIONS.items():  # the dispatcher takes any number or string
             fits &= isinstance(step.kwargs.get(key), kind | None)
-    else:
-        fits &= len(step.args) == 1 if is_own else not step.kwargs
     if not fits:
+        where = f"{step.op} in {step.layer!r}" if step.layer else step.op
         raise ValueError(f"{where} has arguments that a QuantizedModel may not pass")

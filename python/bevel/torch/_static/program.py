@@ -1,35 +1,24 @@
-"""A captured model as plain data: a list of steps, and the tensors that they read."""
+"""A converted model as plain data: its networks, and any operators that stay with torch."""
 
 import inspect
 import json
 import sys
 from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from bevel.quantized import QTensor
-
-ENCODE = "bevel.quantize"
-"""The step that rounds a value to a grid. Until lowering, its result counts as a float."""
+from bevel.network import Port
+from bevel.torch._static.contents import Operation
 
 DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.cfloat, torch.cdouble),
-}
-_ZEROED = {
-    "aten.empty.memory_format": "aten.zeros.default",
-    "aten.empty_like.default": "aten.zeros_like.default",
-    "aten.new_empty.default": "aten.new_zeros.default",
-}
-_OVERWRITING = {
-    *("copy", "fill", "zero", "normal_functional", "uniform", "bernoulli", "exponential"),
-    *("slice", "select", "slice_scatter", "select_scatter", "index_put", "scatter", "sym_size"),
 }
 
 
@@ -38,12 +27,6 @@ class Ref:
     """An input, a constant or the result of a step."""
 
     name: str
-
-
-class Grid(NamedTuple):
-    scale: float
-    zero_point: int
-    dtype: str = "uint8"
 
 
 @dataclass
@@ -75,26 +58,42 @@ def _named_tuple(name: str, keys: tuple[str, ...]) -> type:
 
 @dataclass
 class Step:
-    """``op(*args, **kwargs)``, then ``clamp``. An ATen operator's first argument alone is in args.
-
-    ``name`` is that of a value of the float model, or that with a colon and a suffix for the same
-    value in another form. ``shape``, in symbols, is None unless the result is float32.
-    """
+    """A call of one of torch's operators, whose first argument alone is in ``args``."""
 
     name: str
     op: str
     args: list[Any]
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    clamp: tuple[float, float] | None = None
-    layer: str = ""
-    shape: tuple[str, ...] | None = None
-    fused: tuple[str, ...] = ()
+    kwargs: dict[str, Any]
+    layer: str
 
     def reads(self) -> list[str]:
         return names_in([self.args, self.kwargs])
 
-    def rename(self, names: dict[str, str]) -> None:
-        self.args, self.kwargs = renamed([self.args, self.kwargs], names)
+    def makes(self) -> list[str]:
+        return [self.name]
+
+    def computes(self) -> bool:
+        """Whether it does more than pass sizes to a network, or numbers from one."""
+        plumbing = "aten.sym_", "aten.scalar_tensor.", "aten.item."
+        return self.op.count(".") == 2 and not self.op.startswith(plumbing)
+
+
+@dataclass
+class Part:
+    """A network, with the program's value for each of its ports and constants."""
+
+    inputs: dict[Port, Ref]
+    constants: dict[str, Ref]
+    nodes: list[Operation]
+    outputs: dict[Port, Ref]
+    shapes: list[list[Any]]
+    """Of the outputs, in formulas as ``Program.guards`` has them, or None where values decide."""
+
+    def reads(self) -> list[str]:
+        return names_in([self.inputs, self.constants])
+
+    def makes(self) -> list[str]:
+        return names_in(self.outputs)
 
 
 @dataclass
@@ -112,53 +111,9 @@ class Program:
     positional: int  # how many arguments may come without their names
     inputs: list[Input]
     guards: list[Any]  # formulas of sizes that must hold: a number, a symbol or [function, *terms]
-    steps: list[Step]
+    steps: list[Step | Part]
     result: Any
     constants: dict[str, Tensor] = field(default_factory=dict)
-    weights: dict[str, QTensor] = field(default_factory=dict)  # the codes behind some constants
-
-    def users(self) -> dict[str, list[Step | None]]:
-        """The steps that read each value, with None for the model's caller."""
-        users: dict[str, list[Step | None]] = {step.name: [] for step in self.steps}
-        for step in self.steps:
-            for name in step.reads():
-                users.setdefault(name, []).append(step)
-        for name in names_in(self.result):
-            users.setdefault(name, []).append(None)
-        return users
-
-    def rename_result(self, names: dict[str, str]) -> None:
-        self.result = renamed(self.result, names)
-
-    def zero_empty_tensors(self, only_overwritten: bool = False) -> None:
-        """Models fill ``torch.empty`` piece by piece. Zeros show nothing where they do not."""
-        if empties := [step for step in self.steps if step.op in _ZEROED]:
-            users = self.users()
-            for step in empties:
-                readers = {user and user.op.split(".")[1] for user in users[step.name]}
-                if not only_overwritten or readers <= _OVERWRITING:
-                    step.op = _ZEROED[step.op]
-                    step.kwargs.pop("memory_format", None)
-
-    def prune(self) -> None:
-        """Drop the steps and constants that the result does not need."""
-        needed, kept = set(names_in(self.result)), []
-        for step in reversed(self.steps):
-            if step.name in needed or step.op == "aten._assert_scalar.default":
-                needed.update(step.reads())
-                kept.append(step)
-        self.steps = kept[::-1]
-        self.constants = {name: t for name, t in self.constants.items() if name in needed}
-        self.weights = {name: q for name, q in self.weights.items() if name in needed}
-
-
-def encode_step(source: str, name: str, grid: Grid, like: Step | None = None) -> Step:
-    layer, shape = (like.layer, like.shape) if like else ("", ())
-    return Step(name, ENCODE, [Ref(source)], grid._asdict(), layer=layer, shape=shape)
-
-
-def origin(name: str) -> str:
-    return name.partition(":")[0]
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -200,23 +155,8 @@ def names_in(tree: Any) -> list[str]:
     return names
 
 
-def renamed(tree: Any, names: dict[str, str]) -> Any:
-    return substitute(tree, lambda name: Ref(names.get(name, name)))
-
-
-def last_uses(program: Program) -> Iterator[list[str]]:
-    """For each step, the values that nothing needs after it."""
-    users = program.users()
-    for step in program.steps:
-        yield [
-            name
-            for name in dict.fromkeys(step.reads())
-            if users[name][-1] is step and name not in program.constants
-        ]
-
-
 # In JSON, a list is itself, and every other container is {tag: contents}.
-_CLASSES = {kind.__name__: kind for kind in (Ref, Record, Step, Input)}
+_CLASSES = {kind.__name__: kind for kind in (Ref, Record, Step, Part, Input, Port, Operation)}
 _FORMATS = (
     torch.contiguous_format,
     torch.preserve_format,
@@ -239,7 +179,8 @@ def _to_json(value: Any) -> Any:
     if kind is dict or kind is OrderedDict:
         return {kind.__name__: [_to_json([key, item]) for key, item in value.items()]}
     if kind in _CLASSES.values():
-        return {kind.__name__: _to_json(list(_fields(value).values()))}
+        items = value if isinstance(value, tuple) else _fields(value).values()
+        return {kind.__name__: _to_json(list(items))}
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.device):
         name = str(value).removeprefix("torch.")
         if name in _TORCH_NAMES or name == "cpu":
@@ -248,7 +189,7 @@ def _to_json(value: Any) -> Any:
     raise TypeError(f"the model passes a {kind.__name__} around, which cannot be saved")
 
 
-def _from_json(value: Any, depth: int) -> Any:
+def _from_json(value: Any, depth: int, classes: Mapping[str, type]) -> Any:
     kind = type(value)
     if kind is int and not -(2**63) <= value < 2**63:
         raise ValueError("it holds a number of more than 64 bits")
@@ -257,16 +198,16 @@ def _from_json(value: Any, depth: int) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
     if kind is list:
-        return [_from_json(item, depth + 1) for item in value]
+        return [_from_json(item, depth + 1, classes) for item in value]
     [(tag, contents)] = value.items()
     if tag == "torch" and contents in _TORCH_NAMES:
         return _TORCH_NAMES[contents]
     if tag == "device" and contents == "cpu":
         return torch.device("cpu")
-    if type(contents) is list and tag in _CLASSES:
-        return _CLASSES[tag](*_from_json(contents, depth))
+    if type(contents) is list and tag in classes:
+        return classes[tag](*_from_json(contents, depth, classes))
     if type(contents) is list and tag in _CONTAINERS:
-        return _CONTAINERS[tag](_from_json(contents, depth))
+        return _CONTAINERS[tag](_from_json(contents, depth, classes))
     raise ValueError(f"it names {value!r:.80}, which no model may")
 
 
@@ -274,5 +215,5 @@ def dumps(value: Any) -> bytes:
     return json.dumps(_to_json(value), separators=(",", ":")).encode()
 
 
-def loads(text: bytes) -> Any:
-    return _from_json(json.loads(text), 0)
+def loads(text: bytes, **classes: type) -> Any:
+    return _from_json(json.loads(text), 0, _CLASSES | classes)

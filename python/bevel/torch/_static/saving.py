@@ -1,18 +1,21 @@
 """A program as a state_dict of tensors alone, since safetensors keeps nothing else."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import astuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bevel._formats import check_format, printable
 from bevel.torch._conversion import stand_in
+from bevel.torch._static import migration
 from bevel.torch._static.program import DTYPES, Program, dumps, loads
 from bevel.torch._static.runner import Runner
 from bevel.torch._static.summary import LayerSummary, Summary
-from bevel.torch._static.validation import check_structure, try_out
+from bevel.torch._static.validation import check_structure
 from bevel.torch._watch import bytes_of
 
 FORMAT_VERSION = 2
@@ -22,6 +25,17 @@ _MAX_GRAPH_BYTES = 2**25
 _MAX_ELEMENTS = 2**33
 
 State = dict[str, Tensor]
+
+
+class StateError(ValueError, RuntimeError):
+    """Damage is a ValueError, and torch's modules raise RuntimeError for keys that do not fit."""
+
+
+class Model(NamedTuple):
+    program: Program
+    summary: Summary
+    weight_shapes: list[list[int]]
+    """Of the float model's layers. They tell one architecture from another."""
 
 
 def is_buffer(name: str) -> bool:
@@ -38,17 +52,18 @@ def checksum(state: Mapping[str, Tensor], are_watched: bool = False) -> Tensor:
     return torch.tensor(crc, device="cpu")
 
 
-def saved_form(program: Program, summary: Summary, source: nn.Module) -> State:
-    try:
-        check_structure(program)
-    except ValueError as error:
-        raise ValueError(f"the model cannot be converted: {error}") from error
-    graph = dumps([[getattr(program, key) for key in _SAVED], [list(astuple(r)) for r in summary]])
-    state = {
-        "format_version": torch.tensor(FORMAT_VERSION),
+def _buffers_of(model: Model) -> State:
+    program = [getattr(model.program, key) for key in _SAVED]
+    graph = dumps([program, [list(astuple(row)) for row in model.summary], model.weight_shapes])
+    return {
+        "format_version": torch.tensor(FORMAT_VERSION, device="cpu"),
         "graph": torch.frombuffer(bytearray(graph), dtype=torch.uint8),
-        **{CONSTANT + name: tensor for name, tensor in program.constants.items()},
+        **{CONSTANT + name: tensor for name, tensor in model.program.constants.items()},
     }
+
+
+def saved_form(model: Model, source: nn.Module) -> State:
+    state = _buffers_of(model)
     for name, parameter in source.named_parameters():
         if not is_buffer(name) and name != "checksum":
             state[name] = stand_in(parameter.dim())
@@ -76,50 +91,70 @@ def _is_plain(tensor: object) -> bool:
     return is_dense and tensor.dtype in DTYPES and tensor.numel() <= _MAX_ELEMENTS
 
 
-def verified_copy(saved: Mapping[str, Tensor]) -> State:
-    """A state without its checksum, in memory that the caller cannot change afterwards."""
-    version = version_of(saved)
+def _copied(state: Mapping[str, Tensor]) -> State:
     with torch.inference_mode(False):
-        state = {
+        return {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, tensor in saved.items()
+            for name, tensor in state.items()
         }
-    if version == 1:
-        if extra := [name for name in state if not is_buffer(name)]:
-            raise ValueError(f"the state_dict holds {extra}, which are no part of this model")
-        return state
+
+
+def verified_copy(saved: Mapping[str, Tensor]) -> State:
+    """In today's format, without its checksum, and in memory that the caller cannot change."""
+    if version_of(saved) == 1:
+        return migrated(saved)
+    state = _copied(saved)
     stored, found = state.pop("checksum", None), checksum(state)
     if stored is None or stored.dtype != found.dtype or not torch.equal(stored, found):
-        raise ValueError(
+        raise StateError(
             "the state_dict does not match its checksum: a tensor is damaged, changed, missing or "
             "extra"
         )
     return state
 
 
-def _summary_row(name: str, operator: str, int8: bool, reason: str, *errors: float) -> LayerSummary:
-    is_typed = all(type(text) is str for text in (name, operator, reason)) and type(int8) is bool
-    if not is_typed or not all(isinstance(error, float | None) for error in errors):
-        raise ValueError("its summary is malformed")
-    return LayerSummary(printable(name), printable(operator), int8, printable(reason), *errors)
-
-
-def read(buffers: Mapping[str, Tensor], needs_trial: bool) -> tuple[Runner, Summary]:
-    constants = {n.removeprefix(CONSTANT): t for n, t in buffers.items() if n.startswith(CONSTANT)}
-    graph = buffers["graph"]
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        if graph.dtype != torch.uint8 or graph.dim() != 1 or len(graph) > _MAX_GRAPH_BYTES:
-            raise ValueError(f"it is not a uint8 vector of up to {_MAX_GRAPH_BYTES} bytes")
-        parts, rows = loads(graph.clone().numpy().tobytes())
-        program = Program(**dict(zip(_SAVED, parts, strict=True)), constants=constants)
-        program.zero_empty_tensors(only_overwritten=True)
-        check_structure(program)
-        runner, summary = Runner(program), Summary(_summary_row(*row) for row in rows)
-        if needs_trial:
-            try_out(runner)
+        yield
     except MemoryError:
         raise
     except Exception as error:  # operators raise all kinds for arguments of the wrong type
         reason = " ".join([str(error)[:500], *getattr(error, "__notes__", ())])
         raise ValueError(f"cannot load this model's graph: {printable(reason)}") from None
-    return runner, summary
+
+
+def _summary_row(name: str, operator: str, int8: bool, reason: str, *rest: Any) -> LayerSummary:
+    error, total_error, form = rest if len(rest) == 3 else (*rest, "")  # format 1 had no forms
+    texts = name, operator, reason, form
+    is_typed = all(type(text) is str for text in texts) and type(int8) is bool
+    if not is_typed or not all(isinstance(x, float | None) for x in (error, total_error)):
+        raise ValueError("its summary is malformed")
+    name, operator, reason, form = map(printable, texts)
+    return LayerSummary(name, operator, int8, reason, error, total_error, form)
+
+
+def _parse(buffers: Mapping[str, Tensor], **classes: type) -> list[Any]:
+    constants = {n.removeprefix(CONSTANT): t for n, t in buffers.items() if n.startswith(CONSTANT)}
+    graph = buffers["graph"]
+    if graph.dtype != torch.uint8 or graph.dim() != 1 or len(graph) > _MAX_GRAPH_BYTES:
+        raise ValueError(f"it is not a uint8 vector of up to {_MAX_GRAPH_BYTES} bytes")
+    parts, rows, *rest = loads(graph.clone().numpy().tobytes(), **classes)
+    program = Program(**dict(zip(_SAVED, parts, strict=True)), constants=constants)
+    return [program, Summary(_summary_row(*row) for row in rows), *rest]
+
+
+def migrated(old: Mapping[str, Tensor]) -> State:
+    if extra := [name for name in old if not is_buffer(name)]:
+        raise ValueError(f"the state_dict holds {extra}, which are no part of this model")
+    with _reading():
+        program, summary = _parse(_copied(old), Step=migration.OldStep)
+        program, weight_shapes = migration.migrate(program)
+        return _copied(_buffers_of(Model(program, summary, weight_shapes)))
+
+
+def read(buffers: Mapping[str, Tensor]) -> tuple[Model, Runner]:
+    with _reading():
+        model = Model(*_parse(buffers))
+        check_structure(model.program)
+        return model, Runner(model.program)

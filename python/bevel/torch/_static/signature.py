@@ -55,22 +55,23 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def formula_of(expression: Any) -> Any:
+def formula_of(expression: Any, name_of: Callable[[Any], str] = str) -> Any:
     """A SymPy expression as plain data."""
     if expression.is_Symbol:
-        return str(expression)
+        return name_of(expression)
     if expression.is_Number:
         return int(expression) if expression.is_Integer else float(expression)
     function = type(expression).__name__
     if function not in FUNCTIONS:
         raise NotImplementedError(function)
-    return [function, *map(formula_of, expression.args)]
+    return [function, *(formula_of(term, name_of) for term in expression.args)]
 
 
-def _evaluate(formula: Any, sizes: dict[str, int]) -> Any:
+def evaluate(formula: Any, sizes: dict[str, Any]) -> Any:
+    """The sizes may be torch's symbols."""
     if isinstance(formula, list):
-        result = FUNCTIONS[formula[0]](*[_evaluate(term, sizes) for term in formula[1:]])
-        if not -1e38 < result < 1e38:
+        result = FUNCTIONS[formula[0]](*[evaluate(term, sizes) for term in formula[1:]])
+        if type(result) in _NUMBERS and not -1e38 < result < 1e38:
             raise OverflowError
         return result
     return sizes[formula] if isinstance(formula, str) else formula
@@ -78,7 +79,7 @@ def _evaluate(formula: Any, sizes: dict[str, int]) -> Any:
 
 def guards_hold(guards: list[Any], sizes: dict[str, int]) -> bool:
     try:
-        return all(_evaluate(guard, sizes) for guard in guards)
+        return all(evaluate(guard, sizes) for guard in guards)
     except ArithmeticError:
         return False
 
@@ -134,10 +135,9 @@ class Signature:
             inputs[item.name] = x
         return inputs
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
-        """The tensors of a call, by the names that the steps know them by."""
-        if inputs := self._bind_again(args, kwargs):
-            return inputs
+    def _match(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[tuple[str, str, Tensor]]:
         given = dict(zip(self._positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or given.keys() != self._arguments.keys():
             raise TypeError(
@@ -154,28 +154,43 @@ class Signature:
                 raise TypeError(f"{path} is {tensor.dtype}, expected {self._inputs[name].dtype}")
             if not tensor.is_cpu or tensor.layout != torch.strided:
                 raise TypeError(f"{path} should be a dense tensor on the CPU")
+        return found
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        """The tensors of a call, by the names that the steps know them by."""
+        if inputs := self._bind_again(args, kwargs):
+            return inputs
+        found = self._match(args, kwargs)
         shapes = [tensor.shape for _, _, tensor in found]
         if shapes != self._accepted:
-            self._check_sizes(found)
+            self._check_sizes([(name, path, list(tensor.shape)) for name, path, tensor in found])
             self._accepted = shapes
         return {name: tensor for name, _, tensor in found}
 
-    def _check_sizes(self, found: list[tuple[str, str, Tensor]]) -> None:
+    def bind_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        """Likewise for tensors whose sizes are symbols. It checks the example, and fixes none."""
+        found = self._match(args, kwargs)
+        hints = ([n if isinstance(n, int) else n.node.hint for n in x.shape] for _, _, x in found)
+        sized = [(name, path, shape) for (name, path, _), shape in zip(found, hints, strict=True)]
+        if not any(None in shape for _, _, shape in sized):
+            self._check_sizes(sized)
+        return {name: tensor for name, _, tensor in found}
+
+    def _check_sizes(self, found: list[tuple[str, str, list[int]]]) -> None:
         symbols: dict[str, int] = {}
-        for name, path, tensor in found:
+        for name, path, shape in found:
             sizes = self._inputs[name].sizes
             expected = [symbols.get(size, "any") if type(size) is str else size for size in sizes]
-            if len(sizes) != tensor.dim() or any(
-                wanted not in ("any", size)
-                for wanted, size in zip(expected, tensor.shape, strict=True)
+            if len(sizes) != len(shape) or any(
+                wanted not in ("any", size) for wanted, size in zip(expected, shape, strict=True)
             ):
                 raise ValueError(
-                    f"{path} has shape {list(tensor.shape)}, but the model was captured for "
+                    f"{path} has shape {shape}, but the model was captured for "
                     f"[{', '.join(map(str, expected))}]"
                 )
-            symbols |= {s: n for s, n in zip(sizes, tensor.shape, strict=True) if type(s) is str}
+            symbols |= {s: n for s, n in zip(sizes, shape, strict=True) if type(s) is str}
         if not guards_hold(self._guards, symbols):
-            shapes = ", ".join(f"{path} of shape {list(t.shape)}" for _, path, t in found)
+            shapes = ", ".join(f"{path} of shape {shape}" for _, path, shape in found)
             raise ValueError(
                 f"the captured graph does not hold for {shapes}: the sizes do not fit together, or "
                 "the model may take another path for them. Calibrate it on inputs of that size"

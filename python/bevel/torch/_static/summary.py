@@ -1,26 +1,41 @@
 """What became of each layer, and how far its result moved."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from bevel._formats import printable
-from bevel.quantized import QTensor, quantize
-from bevel.torch._static.capture import Call
-from bevel.torch._static.program import Program, origin
-from bevel.torch._static.runner import Runner
+from bevel.network import Layer
+from bevel.torch._static.contents import Contents, Operation
+from bevel.torch._static.program import Part, Program
+from bevel.torch._static.roundings import NAN_GUARD
+
+# The input of each kind of layer that is its residual.
+_LAYERS = {
+    "Linear": ("linear", 3),
+    "Int8Linear": ("linear", 4),
+    "PackedConv": ("conv", 3),
+    "Int8Conv": ("conv", 9),
+    "PackedConvTranspose": ("conv_transpose", 3),
+    "PackedDeformConv": ("deform_conv", 3),
+    "Int8DeformConv": ("deform_conv", 9),
+}
+_SILENT = {"DequantizeLinear", "Identity", "Require", "SkipPadding", "ZeroProduct"}
+_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand"}
+_UNMEASURED = Layer("", "", "static", "float weights", None, None)
 
 
 @dataclass(frozen=True)
 class LayerSummary:
     """One step of a converted model.
 
-    The errors are the norm of the difference from the float model's value, over the norm of that
-    value. ``error`` is the step's own, when it is fed the float model's values, and ``total_error``
-    includes that of all before it. They are None if there was no float model to compare with.
+    An error is the norm of a difference from float, over the norm of the float value less its mean.
+    ``error`` is that of the step's own result, when it is fed the float model's values.
+    ``total_error`` is the part of the model's error that comes from this step and those before it.
+    They are None if there was no float model to compare with.
     """
 
     name: str
@@ -29,6 +44,8 @@ class LayerSummary:
     reason: str
     error: float | None
     total_error: float | None
+    form: str = ""
+    """How a layer with weights rounds its input, such as "static" or "per row"."""
 
 
 class Summary(tuple[LayerSummary, ...]):
@@ -47,7 +64,7 @@ class Summary(tuple[LayerSummary, ...]):
         rows += [
             (
                 *(layer.name, layer.operator),
-                "int8" if layer.int8 else f"float ({layer.reason})",
+                f"int8 {layer.form}" if layer.int8 else f"float ({layer.reason})",
                 *(percent(layer.error), percent(layer.total_error)),
             )
             for layer in self
@@ -59,64 +76,82 @@ class Summary(tuple[LayerSummary, ...]):
         return "\n".join([*lines, f"{len(self) - floats} in int8, {floats} in float"])
 
 
-Errors = dict[str, tuple[float, float]]
+def _words(kind: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind.removeprefix("Quantized")).lower()
 
 
-def _relative_error(value: Any, exact: Tensor) -> float:
-    value = value.dequantize() if isinstance(value, QTensor) else value
-    if value.shape != exact.shape:  # a size that depends on the values
-        return math.nan
-    difference = (value - exact).nan_to_num(0.0).norm()  # masks hold the same infinities
-    return float(difference / exact.nan_to_num(0.0, 0.0, 0.0).norm()) if difference else 0.0
+def _operator(node: Operation, operators: Mapping[str, str]) -> str:
+    def activation(key: str) -> str:
+        kind = node.attributes.get(key, "None")
+        is_relu = kind == "Clip" and node.attributes[f"{key}_parameters"] == [0, math.inf]
+        return "relu" if is_relu else {"None": "", "Clip": "clamp"}.get(kind, _words(kind))
+
+    if node.kind == "Elementwise":
+        return "+".join(map(_words, node.attributes["kinds"].split()))
+    own = (
+        "quantize" if node.kind == "QuantizeLinear" else operators.get(node.name, _words(node.kind))
+    )
+    own, residual = _LAYERS.get(node.kind, (own, len(node.inputs)))
+    add = "add" if any(node.inputs[residual:][:1]) else ""
+    return "+".join(filter(None, [own, activation("activation"), add, activation("after")]))
 
 
-def _in_form_of(value: Any, exact: Any) -> Any:
-    if isinstance(value, QTensor):
-        return quantize(exact, value.scale, value.zero_point, value.dtype)
-    return list(map(_in_form_of, value, exact)) if isinstance(value, list) else exact
+def _rows(
+    contents: Contents, layers: Sequence[Layer], operators: Mapping[str, str]
+) -> Iterator[tuple[LayerSummary, float]]:
+    """Each with its weight in the network's error."""
+    waiting = defaultdict[str, deque[Layer]](deque)
+    for layer in layers:
+        waiting[layer.name].append(layer)
+    codes, unlisted = contents.codes(), {"", *contents.constants}
+    rounded: set[str] = set()  # the values behind an int8 node
+    last = None
+    for node in contents.nodes:
+        is_int8 = node.kind.startswith("Int8") or node.outputs[0] in codes
+        is_first = rounded.isdisjoint(node.inputs)
+        rounded.update(node.outputs if is_int8 or not is_first else ())
+        if node.kind in ("Shape", "Size") or unlisted.issuperset(node.inputs):
+            unlisted.update(node.outputs)
+            continue
+        if node.name == NAN_GUARD:
+            continue
+        row = LayerSummary(node.name, _operator(node, operators), is_int8, "", 0.0, None)
+        queue = waiting[node.name]
+        if node.kind in (*_LAYERS, "Int8Gather") or (queue and queue[0].kind == node.kind):
+            layer = queue.popleft() if queue else _UNMEASURED
+            if not is_int8:
+                yield replace(row, form="float", reason=layer.reason), 0.0
+                continue
+            if is_first and node.kind in _LAYERS:
+                yield replace(row, operator="quantize"), 0.0
+            error = layer.local_error or 0.0
+            yield replace(row, form=layer.form, error=error), layer.error or error or 1e-9
+        elif node.kind not in _SILENT and last != (last := (row.name, row.operator)):
+            is_int8 |= node.kind in _VIEWS and not is_first
+            yield replace(row, int8=is_int8, reason="" if is_int8 else "no int8 operator"), 0.0
 
 
-def measure(reference: Runner, converted: Runner, call: Call) -> Errors:
-    """Run the two side by side, so that no more values are kept than one of them needs."""
-    exact, values = reference.start(*call), converted.start(*call)
-    pending = iter(reference.calls)
-    uses = Counter(origin(n) for step, _, _ in converted.calls for n in (step.name, *step.reads()))
-    kept = dict(exact)
-    errors = {}
-    for step, run, dead in converted.calls:
-        while origin(step.name) not in kept:
-            float_step, run_float, float_dead = next(pending)
-            kept[float_step.name] = exact[float_step.name] = run_float(exact)
-            for name in float_dead:
-                del exact[name]
-        expected = kept[origin(step.name)]
-        values[step.name] = run(values)
-        if step.shape is not None and isinstance(expected, Tensor):
-            reads = [name for name in step.reads() if name not in converted.program.constants]
-            fed = {name: _in_form_of(values[name], kept[origin(name)]) for name in reads}
-            alone = _relative_error(run(converted.program.constants | fed), expected)
-            errors[step.name] = alone, _relative_error(values[step.name], expected)
-        for name in map(origin, (step.name, *step.reads())):
-            uses[name] -= 1
-            if uses[name] == 0:
-                kept.pop(name, None)
-        for name in dead:
-            del values[name]
-    return errors
+def summarize(
+    program: Program,
+    layers: Sequence[Sequence[Layer]],
+    operators: Mapping[str, str],
+    error: float | None,
+) -> Summary:
+    """``layers`` has the report of each network, and ``error`` is that of the whole model.
 
-
-def summarize(program: Program, reasons: dict[str, str], errors: Errors) -> Summary:
-    layers = []
+    Layers' errors are about independent, so they share it by their squares.
+    """
+    rows: list[tuple[LayerSummary, float]] = []
+    reports = iter(layers)
     for step in program.steps:
-        if step.shape is not None and step.op != "operator.getitem":
-            operator = "+".join([step.op.removeprefix("codes.").split(".")[1], *step.fused])
-            layers.append(
-                LayerSummary(
-                    step.layer or origin(step.name),
-                    operator,
-                    step.name not in reasons,
-                    reasons.get(step.name, ""),
-                    *errors.get(step.name, (None, None)),
-                )
-            )
-    return Summary(layers)
+        if isinstance(step, Part):
+            constants = {name: program.constants[ref.name] for name, ref in step.constants.items()}
+            rows += _rows(Contents([], constants, step.nodes, []), next(reports), operators)
+        elif step.computes():
+            row = LayerSummary(step.layer or step.name, step.op.split(".")[1], False, "", 0.0, None)
+            rows.append((replace(row, reason="stays with torch"), 0.0))
+    if error is None:
+        return Summary(replace(row, error=None) for row, _ in rows)
+    shares = list(accumulate((weight**2 for _, weight in rows), initial=0.0))
+    totals = (error * math.sqrt(share / shares[-1]) for share in shares[1:])
+    return Summary(replace(row, total_error=x) for (row, _), x in zip(rows, totals, strict=True))
