@@ -164,6 +164,7 @@ static void attention(trial *t) {
     in[3] = any_mask(&g, batch, queries, keys);
     const float cap = one_in(t, 4) ? 2 : 0;
     const bevel_attribute attributes[] = {INTS(&g, "is_causal", one_in(t, 3)),
+                                          INTS(&g, "int16", named(t, "int16", one_in(t, 2))),
                                           {"softcap", BEVEL_ATTRIBUTE_FLOATS, 1, &cap}};
     t->work = 2 * (double)(batch * heads * queries * keys * (size + value_size));
     run_graph(&g, add_node(&g, "Attention", in, 4, attributes, COUNT(attributes)));
@@ -342,8 +343,9 @@ const operator_case network_cases[] = {
     {"network_conv_transposed", transposed, 11},
     {"network_conv_deformable", deformable, 11, .edges = "C=16,35 N=5 kernel=3"},
     {"network_recurrent", recurrent, 18},
-    {"network_attention", attention, 36, .large = "heads=1 queries=70 keys=150 size=16",
-     .timed = "heads=12 queries=512 keys=512 size=64", .limit = FLOAT32_OPERATIONS},
+    {"network_attention", attention, 48,
+     .large = "heads=1 queries=70 keys=201 size=16,32,64 int16=0,1",
+     .timed = "heads=12 queries=512 keys=512 size=64 int16=0", .limit = FLOAT32_OPERATIONS},
     {"network_encoder", encoder, 6},
     {"network_elementwise", elementwise, 117},
     {"network_chain", chain, 33, .edges = "M=300"},

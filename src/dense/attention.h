@@ -4,6 +4,7 @@
 #include "core/scratch.h"
 #include "dense/attention_mask.h"
 #include "dense/kernels/attention.h"
+#include "dense/kernels/attention_rounding.h"
 
 /* The tokens that a jagged operand holds of one sample, and the row of the first of them. */
 typedef struct bv_jagged_tokens {
@@ -16,6 +17,7 @@ typedef struct bv_attention {
     int64_t size, value_size;              /* of a head */
     int64_t group;                         /* of heads that share their keys and values */
     bv_scoring scoring;
+    bool allows_int16; /* for the products of each head that sees few enough keys */
 } bv_attention;
 
 /* Views of float32 [samples][heads][tokens][size], with any strides but the last of `out`. */
@@ -30,11 +32,13 @@ typedef struct bv_attention_operands {
 typedef struct bv_attention_plan {
     bv_attention attention;
     const bv_attention_kernel *kernel;
+    const bv_attention_rounding_kernels *rounding; /* or NULL */
     int workers, mask_workers;
     int64_t blocks;           /* of queries */
     int64_t visible_shape[3]; /* samples, heads and blocks, or 1 where they share their keys */
     bv_slot visible, packed_heads, workspaces;
-    bv_slot q, k, v, bias, scores, sums; /* in a worker's workspace */
+    bv_slot q, k, v, bias, scores, sums;                 /* in a worker's workspace */
+    bv_slot rows, q_words, q_scales, k_scales, v_scales; /* likewise, for rounding */
     int64_t workspace_bytes, scratch;
 } bv_attention_plan;
 

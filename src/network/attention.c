@@ -88,8 +88,9 @@ static bevel_status read_sizes(bv_planner *p, const bv_attention_values *a, bv_a
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "%" PRId64 " heads of queries cannot share %" PRId64 " heads of keys", q[1],
                        k[1]);
-    *sizes = (bv_attention){q[0],      q[1], q[2], k[2], q[3], value_size, q[1] / bv_max(k[1], 1),
-                            a->scoring};
+    *sizes = (bv_attention){
+        q[0],       q[1],           q[2], k[2], q[3], value_size, q[1] / bv_max(k[1], 1),
+        a->scoring, a->allows_int16};
     return BEVEL_OK;
 }
 

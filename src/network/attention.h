@@ -9,6 +9,7 @@
 typedef struct bv_attention_values {
     bv_value q, k, v, bias, key_bias;
     bv_scoring scoring;
+    bool allows_int16;
     /* Or left out. With a bv_jagged_tokens for each sample, q, k, v and the result are
      * [1][heads][rows][size], and the scores [samples][heads][longest][longest]. */
     bv_value segments;

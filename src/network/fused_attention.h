@@ -1,7 +1,8 @@
 /* FusedAttention(q, kT, v, operands...) is MatMul(Softmax(scores, axis), v), where the scores are
  * MatMul(q, kT) after each of `steps` in turn, and each step takes the next operands. With
  * `flattens`, the softmax takes all axes from `axis` on as one. With `zero_nan`, NaN weights become
- * 0. Bevel's own files store these numbers. */
+ * 0. With `int16`, which Attention has too, the two products may be those of
+ * dense/kernels/attention.h. Bevel's own files store these numbers. */
 #pragma once
 
 typedef enum bv_score_step {

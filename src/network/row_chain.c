@@ -99,7 +99,8 @@ static void run_block(void *argument, int64_t block, int worker) {
     const bv_step *step = job->first;
     const int64_t row = first_row(step, block), rows = first_row(step, block + 1) - row;
     const bool is_timed = job->nanoseconds && block == 0;
-    char *scratch = job->scratch + worker * step->chain.worker_bytes;
+    char *scratch = bv_scratch_of_worker(job->context, job->scratch, step->chain.workers,
+                                         step->chain.worker_bytes, worker);
     for (int s = 0; s < job->first->chain.steps; s++, step = step->next) {
         const bv_row_work *work = step->by_rows;
         char *operands[BV_MOST_ROW_OPERANDS];

@@ -1,4 +1,4 @@
-/* Exchanges of lanes, which compilers do not always find by themselves. */
+/* Exchanges and reductions of lanes, which compilers do not always find by themselves. */
 #pragma once
 
 #include "simd/math.h"
@@ -19,4 +19,20 @@ BV_INLINE vf32 vf32_swap_lanes(vf32 x, int stride) {
 #else
     return stride == 1 ? vrev64q_f32(x) : vextq_f32(x, x, 2);
 #endif
+}
+
+/* Of values without a sign. It compares their bits, and so cannot miss a NaN. */
+BV_INLINE vf32 vf32_larger_magnitude(vf32 a, vf32 b) {
+#ifdef BV_HAS_VECTORS
+    return (vf32)vu32_max((vu32)a, (vu32)b);
+#else
+    return ((vu32)a)[0] > ((vu32)b)[0] ? a : b;
+#endif
+}
+
+BV_INLINE float vf32_largest_magnitude(vf32 x) {
+    BV_UNROLL
+    for (int stride = V_LANES / 2; stride > 0; stride /= 2)
+        x = vf32_larger_magnitude(x, vf32_swap_lanes(x, stride));
+    return x[0];
 }

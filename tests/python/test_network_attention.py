@@ -89,16 +89,72 @@ def test_merged_heads_and_the_scores(mode):
     check_reference([node("Attention", "q k v m", "y k2 v2 s", **attributes)], inputs)
 
 
+@pytest.mark.parametrize("int16", [0, 1])
 @pytest.mark.parametrize("fill", [-np.inf, LOWEST, -10000])
-def test_hidden_keys_change_no_bit(fill):
+def test_hidden_keys_change_no_bit(fill, int16):
     inputs = heads(1, 2, 20, 150, 16)
     visible = np.zeros(150, bool)
     visible[3:20] = visible[31:120:2] = True
     short = inputs | {name: inputs[name][:, :, visible] for name in "kv"}
     inputs["m"] = np.where(visible, 0, fill).astype(np.float32)
-    expected = run(load(model([node("Attention", "q k v", "y")], short)), short)
-    _, got = run_everywhere(model([node("Attention", "q k v m", "y")], inputs), inputs)
+    expected = run(load(model([node("Attention", "q k v", "y", int16=int16)], short)), short)
+    _, got = run_everywhere(model([node("Attention", "q k v m", "y", int16=int16)], inputs), inputs)
     assert_same_bits(got, expected)
+
+
+def in_float_and_int16(inputs, before=(), names="q k v", **attributes):
+    exact, rounded = (
+        model([*before, node("Attention", names, "y", int16=int16, **attributes)], inputs)
+        for int16 in (0, 1)
+    )
+    return run(load(exact), inputs)[0], run_everywhere(rounded, inputs)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "value_size", "attributes"),
+    [
+        (1, 1, 1, 1, {}),
+        (7, 9, 5, 3, {"softcap": 1.5}),
+        (16, 16, 32, 32, {}),
+        (33, 201, 64, 64, {}),
+        (70, 70, 80, 20, {"is_causal": 1, "left_window_size": 5}),
+    ],
+)
+def test_int16_is_close_at_any_scale_of_each_token(queries, keys, size, value_size, attributes):
+    inputs = heads(2, 4, queries, keys, size, value_size, shared=2)
+    inputs["q"] *= 1e-9
+    inputs["k"] *= 1e9
+    inputs["v"] *= np.geomspace(1e-12, 1e12, keys, dtype=np.float32)[:, None]
+    exact, rounded = in_float_and_int16(inputs, **attributes)
+    errors = abs(rounded - exact).max(-1) / abs(exact).max(-1)
+    assert errors.max() < 3e-3
+    assert size == 1 or np.median(errors) > 1e-5
+
+
+def test_int16_takes_keys_whose_features_lie_apart():
+    inputs = heads(1, 2, 5, 40, 8)
+    turned = inputs | {"k": inputs["k"].swapaxes(2, 3).copy()}
+    back = [node("Transpose", "k", "kt", perm=[0, 1, 3, 2])]
+    assert_same_bits(in_float_and_int16(turned, back, "q kt v"), in_float_and_int16(inputs))
+
+
+@pytest.mark.parametrize("keys", [15, 16, 4096, 4097])
+def test_int16_sums_of_equal_codes_do_not_overflow(keys):
+    ones = np.ones((1, 1, keys, 6), np.float32)
+    inputs = {"q": ones[:, :, :2] * 3, "k": ones * 3, "v": -ones}
+    inputs["k"][:, :, 0], inputs["v"][:, :, 0] = -3, 1
+    exact, rounded = in_float_and_int16(inputs)
+    np.testing.assert_allclose(rounded, exact, rtol=4e-3 if keys <= 4096 else 0)
+
+
+@pytest.mark.parametrize("name", "qkv")
+@pytest.mark.parametrize("wild", [np.nan, np.inf])
+def test_int16_hides_nothing_that_is_not_finite(name, wild):
+    inputs = heads(2, 1, 3, 5, 4)
+    inputs[name][0, 0, 1, 2] = wild
+    _, rounded = in_float_and_int16(inputs)
+    assert np.isnan(rounded[0, 0, 1]).all()
+    assert np.isfinite(rounded[1]).all()
 
 
 def test_no_keys_give_zeros():

@@ -71,6 +71,29 @@ def test_a_tied_table_is_stored_once(tmp_path):
     assert_same_bits(run(bevel.Network(tmp_path / "tied.bevel"), ids), run(converted, ids))
 
 
+def test_attention_is_int16_only_before_an_int8_layer(tmp_path):
+    rng = np.random.default_rng(7)
+    x = {"x": normal(rng, 1, 2, 9, 32)}
+    nodes = [
+        node("Attention", "x x x", "heads"),
+        node("Transpose", "heads", "tokens", perm=[0, 2, 1, 3]),
+        node("Reshape", "tokens shape", "joined"),
+        node("LayerNormalization", "joined gain", "normed"),
+        node("MatMul", "normed w", "mixed"),
+        node("Reshape", "mixed split", "h"),
+        node("Attention", "h h h", "again"),
+        node("Reshape", "again shape", "last"),
+        node("MatMul", "last w", "y"),
+    ]
+    c = {"shape": [1, 9, 64], "split": [1, 1, 9, 64], "gain": np.ones(64, np.float32)}
+    net = load(model(nodes, x, c | {"w": normal(rng, 64, 64) / 8}, "heads h again y"))
+    net.quantize().save(tmp_path / "attention.bevel")
+    first, h, again, _ = run(bevel.Network(tmp_path / "attention.bevel"), x)
+    assert_same_bits([first], run(net, x)[:1])
+    alone = model([node("Attention", "h h h", "y", int16=1)], {"h": h})
+    assert_same_bits([again], run(load(alone), {"h": h}))
+
+
 def test_the_column_of_a_lone_huge_weight_is_finer():
     rng = np.random.default_rng(3)
     w = normal(rng, 256, 1536)

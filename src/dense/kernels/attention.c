@@ -3,10 +3,10 @@
  * spares the rescaling of an online softmax, whose rounding would depend on the padding. */
 #include "dense/kernels/attention.h"
 
-#include "simd/math.h"
+#include "simd/words.h"
 
 enum {
-    TILE_ROWS = 6,
+    TILE_ROWS = V_LANES == 16 ? 8 : 6,
     TILE_WIDTH = V_LANES == 16 ? 2 * BV_PANEL : BV_PANEL,
     TILE_VECTORS = TILE_WIDTH / V_LANES,
     PANEL_VECTORS = BV_PANEL / V_LANES,
@@ -20,7 +20,7 @@ typedef struct product {
     int64_t panel_stride;
     float *c;
     int64_t c_stride;
-    bool accumulates;
+    bool accumulates, is_int16;
 } product;
 
 BV_INLINE vf32 load_across_panels(const float *row, int64_t panel_stride, int64_t vector) {
@@ -29,8 +29,8 @@ BV_INLINE vf32 load_across_panels(const float *row, int64_t panel_stride, int64_
 }
 
 /* A is [rows][depth], or if transposed [depth][TILE_WIDTH]. */
-BV_INLINE void multiply_tile(const product *p, bool is_transposed, int64_t row, int rows,
-                             int vectors) {
+BV_INLINE void multiply_tile(const product *p, bool is_int16, bool is_transposed, int64_t row,
+                             int rows, int vectors) {
     const int64_t depth = p->depth, panel_stride = p->panel_stride, c_stride = p->c_stride;
     const int64_t row_step = is_transposed ? 1 : depth, step = is_transposed ? TILE_WIDTH : 1;
     const float *a = p->a + row * row_step, *b = p->b;
@@ -50,10 +50,11 @@ BV_INLINE void multiply_tile(const product *p, bool is_transposed, int64_t row, 
             columns[v] = load_across_panels(b, panel_stride, v);
         BV_UNROLL
         for (int r = 0; r < rows; r++) {
-            const vf32 x = vf32_splat(a[r * row_step]);
+            const vf32 x = (vf32)vi32_broadcast(a + r * row_step);
             BV_UNROLL
             for (int v = 0; v < vectors; v++)
-                sums[r][v] = vf32_fma(x, columns[v], sums[r][v]);
+                sums[r][v] = is_int16 ? vf32_add_pair_products(sums[r][v], x, columns[v])
+                                      : vf32_fma(x, columns[v], sums[r][v]);
         }
     }
     BV_UNROLL
@@ -64,37 +65,36 @@ BV_INLINE void multiply_tile(const product *p, bool is_transposed, int64_t row, 
     }
 }
 
-BV_INLINE void multiply_rows(const product *p, bool is_transposed, int vectors) {
+BV_INLINE void multiply_rows(const product *p, bool is_int16, bool is_transposed, int vectors) {
     for (int64_t row = 0, count; row < p->rows; row += count) {
         /* A short tile waits on its own latency, so the last two share what is left. */
         const int64_t left = p->rows - row;
         count = left <= TILE_ROWS ? left : left < 2 * TILE_ROWS - 1 ? (left + 1) / 2 : TILE_ROWS;
-        if (count == 6)
-            multiply_tile(p, is_transposed, row, 6, vectors);
-        else if (count == 5)
-            multiply_tile(p, is_transposed, row, 5, vectors);
-        else if (count == 4)
-            multiply_tile(p, is_transposed, row, 4, vectors);
-        else if (count == 3)
-            multiply_tile(p, is_transposed, row, 3, vectors);
-        else if (count == 2)
-            multiply_tile(p, is_transposed, row, 2, vectors);
-        else
-            multiply_tile(p, is_transposed, row, 1, vectors);
+        BV_UNROLL
+        for (int rows = TILE_ROWS; rows > 0; rows--)
+            if (count == rows)
+                multiply_tile(p, is_int16, is_transposed, row, rows, vectors);
     }
+}
+
+BV_INLINE void multiply_as(const product *p, bool is_int16, bool is_transposed, int64_t columns) {
+    const bool is_whole = columns > TILE_WIDTH / 2;
+    if (is_transposed && is_whole)
+        multiply_rows(p, is_int16, true, TILE_VECTORS);
+    else if (is_transposed)
+        multiply_rows(p, is_int16, true, TILE_VECTORS / 2);
+    else if (is_whole)
+        multiply_rows(p, is_int16, false, TILE_VECTORS);
+    else
+        multiply_rows(p, is_int16, false, TILE_VECTORS / 2);
 }
 
 static __attribute__((noinline)) void multiply(const product *p, bool is_transposed,
                                                int64_t columns) {
-    const bool is_whole = columns > TILE_WIDTH / 2;
-    if (is_transposed && is_whole)
-        multiply_rows(p, true, TILE_VECTORS);
-    else if (is_transposed)
-        multiply_rows(p, true, TILE_VECTORS / 2);
-    else if (is_whole)
-        multiply_rows(p, false, TILE_VECTORS);
+    if (p->is_int16)
+        multiply_as(p, true, is_transposed, columns);
     else
-        multiply_rows(p, false, TILE_VECTORS / 2);
+        multiply_as(p, false, is_transposed, columns);
 }
 
 /* ---- The softmax of a tile's width of queries, a run of keys at a time ---- */
@@ -105,13 +105,18 @@ BV_INLINE vf32 biased(const bv_scoring *scoring, bool is_plain, vf32 score, vf32
 
 /* Turns products into scores. A plain one has no softcap, and its biases are added. */
 BV_INLINE void score_keys(const bv_attention_block *block, int64_t query, int64_t first,
-                          int64_t count, bool is_plain, int vectors, vf32 *most) {
+                          int64_t count, bool is_int16, bool is_plain, int vectors, vf32 *most) {
     const bv_attention_block b = *block; /* which no store can alias */
+    vf32 scales[TILE_VECTORS];
+    V_EACH(v, vectors)
+    scales[v] = is_int16 ? vf32_load(b.q_scales + query + v * V_LANES) * b.scoring.scale
+                         : vf32_splat(b.scoring.scale);
     for (int64_t key = first; key < first + count; key++) {
         BV_UNROLL
         for (int64_t v = 0; v < vectors; v++) {
             float *at = b.scores + key * TILE_WIDTH + v * V_LANES;
-            vf32 score = vf32_load(at) * b.scoring.scale;
+            vf32 score = is_int16 ? vf32_from_i32(vi32_load(at)) * b.k_scales[key] : vf32_load(at);
+            score *= scales[v];
             if (!is_plain && b.scoring.softcap != 0)
                 score = b.scoring.softcap * vf32_tanh(score / b.scoring.softcap);
             if (b.bias)
@@ -127,21 +132,59 @@ BV_INLINE void score_keys(const bv_attention_block *block, int64_t query, int64_
     }
 }
 
-BV_INLINE void weigh_keys(float *scores, int64_t count, int vectors, const vf32 *most,
-                          vf32 *totals) {
-    for (int64_t key = 0; key < count; key++, scores += TILE_WIDTH) {
-        BV_UNROLL
-        for (int64_t v = 0; v < vectors; v++) {
-            const vf32 weight = vf32_exp_nonpositive(vf32_load(scores + v * V_LANES) - most[v]);
-            totals[v] += weight;
-            vf32_store(scores + v * V_LANES, weight);
+/* Of each query, over the keys. The last two are of int16's weights, times their values' scales. */
+typedef struct tallies {
+    vf32 most_score[TILE_VECTORS], total[TILE_VECTORS];
+    vf32 most_scaled[TILE_VECTORS], total_scaled[TILE_VECTORS];
+} tallies;
+
+BV_INLINE void weigh_group(float *scores, const float *v_scales, bool is_int16, int keys,
+                           int vectors, tallies *t) {
+    const int count = keys * vectors;
+    vf32 weights[V_GROUP];
+    V_EACH(i, count)
+    weights[i] = vf32_load(scores + i / vectors * TILE_WIDTH + i % vectors * V_LANES) -
+                 t->most_score[i % vectors];
+    vf32_group_exp_nonpositive(weights, count);
+    V_EACH(i, count) {
+        const int64_t v = i % vectors;
+        t->total[v] += weights[i];
+        if (is_int16) {
+            weights[i] *= v_scales[i / vectors];
+            t->total_scaled[v] += weights[i];
+            t->most_scaled[v] = vf32_max(weights[i], t->most_scaled[v]);
+        }
+        vf32_store(scores + i / vectors * TILE_WIDTH + v * V_LANES, weights[i]);
+    }
+}
+
+BV_INLINE void weigh_keys(float *scores, const float *v_scales, bool is_int16, int64_t count,
+                          int vectors, tallies *t) {
+    const int group = V_GROUP / vectors;
+    int64_t key = 0;
+    for (; key + group <= count; key += group)
+        weigh_group(scores + key * TILE_WIDTH, is_int16 ? v_scales + key : NULL, is_int16, group,
+                    vectors, t);
+    for (; group > 1 && key < count; key++)
+        weigh_group(scores + key * TILE_WIDTH, is_int16 ? v_scales + key : NULL, is_int16, 1,
+                    vectors, t);
+}
+
+/* In place, to half as many rows. */
+BV_INLINE void round_weights(float *weights, int64_t count, int vectors, const vf32 *factors) {
+    for (int64_t key = 0; key < count; key += 2) {
+        V_EACH(v, vectors) {
+            const float *at = weights + key * TILE_WIDTH + v * V_LANES;
+            const vf32 next = key + 1 < count ? vf32_load(at + TILE_WIDTH) : (vf32){0};
+            vf32_store(weights + key / 2 * TILE_WIDTH + v * V_LANES,
+                       vf32_round_pair(vf32_load(at), factors[v], next, factors[v]));
         }
     }
 }
 
 /* Adding 0 clears the sign that a weight of 0 could otherwise change. */
-static void normalize(const bv_attention_block *b, int64_t query, int64_t queries,
-                      const float *totals) {
+BV_INLINE void normalize(const bv_attention_block *b, bool is_int16, int64_t query, int64_t queries,
+                         const float *totals, const float *factors) {
     const int64_t size = b->value_size, sum_stride = bv_round_up(size, BV_PANEL);
     for (int64_t r = 0; r < queries; r++) {
         const float *sums = b->sums + r * sum_stride;
@@ -150,54 +193,90 @@ static void normalize(const bv_attention_block *b, int64_t query, int64_t querie
             memset(out, 0, size * sizeof *out);
             continue;
         }
-        const vf32 factor = vf32_splat(1 / totals[r]);
-        for (int64_t i = 0; i < size; i += V_LANES)
-            vf32_store_part(out + i, vf32_fma(vf32_load(sums + i), factor, (vf32){0}), size - i);
+        const vf32 factor = vf32_splat(factors[r]);
+        for (int64_t i = 0; i < size; i += V_LANES) {
+            const vf32 sum = is_int16 ? vf32_from_i32(vi32_load(sums + i)) : vf32_load(sums + i);
+            vf32_store_part(out + i, vf32_fma(sum, factor, (vf32){0}), size - i);
+        }
     }
 }
 
-BV_INLINE void attend_tile(const bv_attention_block *b, int64_t query, int vectors) {
+/* The rows lie far apart, and another core may have their lines. */
+static void prefetch_results(const bv_attention_block *b, int64_t query, int64_t queries) {
+    for (int64_t r = query; r < query + queries; r++)
+        for (int64_t i = 0; i < b->value_size; i += BV_CACHE_LINE / sizeof(float))
+            __builtin_prefetch(b->out + r * b->out_stride + i, 1);
+}
+
+BV_INLINE int64_t run_of(int64_t keys, int64_t most, int64_t unit) {
+    return keys <= most ? most : bv_even_block(keys, most, unit);
+}
+
+BV_INLINE void attend_tile(const bv_attention_block *b, bool is_int16, int64_t query, int vectors) {
     const int64_t queries = bv_min(TILE_WIDTH, b->queries - query);
-    const int64_t run = b->keys <= KEY_RUN ? KEY_RUN : bv_even_block(b->keys, KEY_RUN, TILE_ROWS);
-    vf32 most[TILE_VECTORS], totals[TILE_VECTORS] = {0};
-    for (int v = 0; v < vectors; v++)
-        most[v] = vf32_splat(-INFINITY);
-    for (int64_t key = 0; key < b->keys; key += run) {
+    tallies t = {0};
+    V_EACH(v, vectors) t.most_score[v] = vf32_splat(-INFINITY);
+    for (int64_t key = 0, run = run_of(b->keys, KEY_RUN, TILE_ROWS); key < b->keys; key += run) {
         const int64_t count = bv_min(run, b->keys - key);
         multiply(&(product){count, b->size, b->k + key * b->size, b->q + query * b->size,
-                            b->size * BV_PANEL, b->scores + key * TILE_WIDTH, TILE_WIDTH},
+                            b->size * BV_PANEL, b->scores + key * TILE_WIDTH, TILE_WIDTH,
+                            .is_int16 = is_int16},
                  false, queries);
         if (b->scoring.softcap == 0 && !b->scoring.bias_replaces)
-            score_keys(b, query, key, count, true, vectors, most);
+            score_keys(b, query, key, count, is_int16, true, vectors, t.most_score);
         else
-            score_keys(b, query, key, count, false, vectors, most);
+            score_keys(b, query, key, count, is_int16, false, vectors, t.most_score);
     }
-    for (int v = 0; v < vectors; v++)
-        most[v] = vf32_select(most[v] == -INFINITY, (vf32){0}, most[v]);
+    V_EACH(v, vectors)
+    t.most_score[v] = vf32_select(t.most_score[v] == -INFINITY, (vf32){0}, t.most_score[v]);
+    prefetch_results(b, query, queries);
+
+    vf32 to_codes[TILE_VECTORS];
+    if (is_int16) {
+        weigh_keys(b->scores, b->v_scales, true, b->keys, vectors, &t);
+        V_EACH(v, vectors)
+        to_codes[v] =
+            vf32_min(INT16_MAX / t.most_scaled[v], (float)BV_MOST_WEIGHT_SUM / t.total_scaled[v]);
+    }
+    const int64_t per_word = is_int16 ? 2 : 1, run = run_of(b->keys, per_word * KEY_RUN, 2);
     for (int64_t key = 0; key < b->keys; key += run) {
         const int64_t count = bv_min(run, b->keys - key);
         float *weights = b->scores + key * TILE_WIDTH;
-        weigh_keys(weights, count, vectors, most, totals);
+        if (is_int16)
+            round_weights(weights, count, vectors, to_codes);
+        else
+            weigh_keys(weights, NULL, false, count, vectors, &t);
         for (int64_t i = 0; i < b->value_size; i += TILE_WIDTH)
-            multiply(&(product){queries, count, weights,
-                                b->v + i / BV_PANEL * b->v_panel_stride + key * BV_PANEL,
+            multiply(&(product){queries, bv_ceil_div(count, per_word), weights,
+                                b->v + i / BV_PANEL * b->v_panel_stride + key / per_word * BV_PANEL,
                                 b->v_panel_stride, b->sums + i,
-                                bv_round_up(b->value_size, BV_PANEL), key > 0},
+                                bv_round_up(b->value_size, BV_PANEL), key > 0, is_int16},
                      true, b->value_size - i);
     }
-    float lanes[TILE_WIDTH];
-    for (int64_t v = 0; v < vectors; v++)
-        vf32_store(lanes + v * V_LANES, totals[v]);
-    normalize(b, query, queries, lanes);
+    float totals[TILE_WIDTH], factors[TILE_WIDTH];
+    V_EACH(v, vectors) {
+        const vf32 divisor = is_int16 ? t.total[v] * to_codes[v] : t.total[v];
+        vf32_store(totals + v * V_LANES, t.total[v]);
+        vf32_store(factors + v * V_LANES, 1 / divisor);
+    }
+    normalize(b, is_int16, query, queries, totals, factors);
+}
+
+BV_INLINE void attend_as(const bv_attention_block *block, bool is_int16) {
+    for (int64_t query = 0; query < block->queries; query += TILE_WIDTH)
+        if (block->queries - query > TILE_WIDTH / 2)
+            attend_tile(block, is_int16, query, TILE_VECTORS);
+        else
+            attend_tile(block, is_int16, query, TILE_VECTORS / 2);
 }
 
 static void attend(const bv_attention_block *block) {
     BV_ASSERT(block->keys > 0 && block->queries <= BV_QUERY_BLOCK);
-    for (int64_t query = 0; query < block->queries; query += TILE_WIDTH)
-        if (block->queries - query > TILE_WIDTH / 2)
-            attend_tile(block, query, TILE_VECTORS);
-        else
-            attend_tile(block, query, TILE_VECTORS / 2);
+    BV_ASSERT(!block->k_scales || block->keys <= BV_MOST_INT16_KEYS);
+    if (block->k_scales)
+        attend_as(block, true);
+    else
+        attend_as(block, false);
 }
 
 const bv_attention_kernel BV_TIERED(bv_attention_kernel) = {attend};

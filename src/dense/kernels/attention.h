@@ -1,12 +1,22 @@
 /* Attention for one head and a block of queries.
  *
  * Every sum, the softmax's too, is one chain in order of the keys or the features. So the bits
- * depend on neither the tier nor the keys whose weight is zero, wherever those lie. */
+ * depend on neither the tier nor the keys whose weight is zero, wherever those lie.
+ *
+ * With int16 operands, as attention_rounding.h makes them, both products are exact integer sums.
+ * A key's weight is multiplied by its value's scale, and rounded as finely as that sum allows. */
 #pragma once
 
 #include "dense/kernels/matmul.h"
 
-enum { BV_QUERY_BLOCK = 2 * BV_PANEL };
+enum {
+    BV_QUERY_BLOCK = 2 * BV_PANEL,
+    /* Weights below 2^-16 of the largest round to 0, and more keys could make those count. */
+    BV_MOST_INT16_KEYS = 4096,
+    BV_MOST_VALUE_CODE = 4095,
+    /* Of a query's weights, with room for their rounding. */
+    BV_MOST_WEIGHT_SUM = INT32_MAX / BV_MOST_VALUE_CODE - BV_MOST_INT16_KEYS,
+};
 
 /* The rows whose result is 0 in place of NaN. */
 typedef enum bv_zeroed_rows {
@@ -31,6 +41,9 @@ typedef struct bv_attention_block {
     const float *k; /* [keys][size] */
     const float *v; /* panels of [keys][value_size] */
     int64_t v_panel_stride;
+    /* Or NULL. With these the three hold words of int16, and `size` counts those. There is a scale
+     * for each key, and for each of BV_QUERY_BLOCK queries. */
+    const float *q_scales, *k_scales, *v_scales;
     const float *bias;     /* panels of [keys][queries], or NULL */
     const float *key_bias; /* [keys], or NULL */
     int64_t key_bias_stride;

@@ -157,7 +157,43 @@ static bevel_status rewrite_linear(const bv_rewriter *r, const bv_float_layer *l
         &(bv_node_spec){"Int8Linear", NULL, BV_COUNT(inputs), inputs, count, attributes});
 }
 
-const bv_layer_family bv_linear_family = {is_linear_layer, -1, list_linear_forms, rewrite_linear};
+/* The attention whose result that is, however its axes are arranged; or NULL. */
+static bv_node *attention_behind(const bv_edge *x) {
+    enum { MOST_VIEWS = 4 };
+    for (int i = 0; i <= MOST_VIEWS && x->producer; i++) {
+        bv_node *node = x->producer;
+        if (bv_is_kind(node, "Attention") || bv_is_kind(node, "FusedAttention"))
+            return x == node->outputs[0] ? node : NULL;
+        if (!bv_is_kind(node, "Reshape") && !bv_is_kind(node, "Transpose"))
+            break;
+        x = node->inputs[0];
+    }
+    return NULL;
+}
+
+/* Attention can have int16 products where its result is rounded to int8 anyway. */
+static bevel_status round_attention(const bv_rewriter *r, const bv_observations *seen) {
+    for (const bv_node *layer = r->graph->first; layer; layer = layer->next) {
+        bv_node *node = bv_is_kind(layer, "Int8Linear") && input_of(layer, BV_INT8_LINEAR_ROTATION)
+                            ? attention_behind(layer->inputs[BV_INT8_LINEAR_X])
+                            : NULL;
+        if (!node || bv_find_attribute(node, "int16"))
+            continue;
+        const int count = node->attribute_count;
+        const bevel_attribute allowed = BV_INT("int16", 1);
+        bevel_attribute *attributes;
+        BV_TRY(bv_scratch_take(r->context, count + 1, sizeof *attributes, &attributes));
+        for (int i = 0; i <= count; i++)
+            attributes[i] = i < count ? node->attributes[i] : allowed;
+        BV_TRY(bv_rewrite_node(r->context, r->network, node,
+                               &(bv_node_spec){node->kind->name, NULL, node->input_count,
+                                               node->inputs, count + 1, attributes}));
+    }
+    return BEVEL_OK;
+}
+
+const bv_layer_family bv_linear_family = {is_linear_layer, -1, list_linear_forms, rewrite_linear,
+                                          round_attention};
 
 /* ---- Tables ---- */
 

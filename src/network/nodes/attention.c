@@ -181,7 +181,7 @@ static bevel_status plan_scores(bv_planner *p, const bv_attention_values *a, int
 
 static bevel_status plan_attention(bv_planner *p, const bv_node *node, const bv_value *in,
                                    bv_value *out) {
-    bv_attention_values a = {0};
+    bv_attention_values a = {.allows_int16 = bv_int_attribute(node, "int16", 0)};
     BV_TRY(split_heads(p, node, "q_num_heads", &in[Q], &a.q));
     BV_TRY(split_heads(p, node, "kv_num_heads", &in[K], &a.k));
     BV_TRY(split_heads(p, node, "kv_num_heads", &in[V], &a.v));
@@ -337,7 +337,7 @@ static bevel_status plan_rotary(bv_planner *p, const bv_node *node, const bv_val
 
 const bv_node_kind bv_attention_nodes[] = {
     {"Attention", plan_attention, 3, 7, 4,
-     "is_causal:int kv_num_heads:int left_window_size:int q_num_heads:int "
+     "int16:int is_causal:int kv_num_heads:int left_window_size:int q_num_heads:int "
      "qk_matmul_output_mode:int right_window_size:int scale:float softcap:float "
      "softmax_precision:int"},
     {"JaggedAttention", plan_jagged_attention, 4, 4, 1, "is_causal:int scale:float"},

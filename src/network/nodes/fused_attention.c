@@ -266,7 +266,8 @@ static bevel_status plan_fused_attention(bv_planner *p, const bv_node *node, con
     const bool zeroes = bv_int_attribute(node, "zero_nan", 0);
     bv_attention_values a = {
         in[0], in[1], in[2],
-        .scoring = {.scale = 1, .zeroed = zeroes ? BV_ZERO_NAN_ROWS : BV_ZERO_NO_ROWS}};
+        .scoring = {.scale = 1, .zeroed = zeroes ? BV_ZERO_NAN_ROWS : BV_ZERO_NO_ROWS},
+        .allows_int16 = bv_int_attribute(node, "int16", 0)};
     program steps;
     BV_TRY(read_program(p, node, in, &steps));
     BV_TRY(scale_operands(p, &steps, &a));
@@ -325,7 +326,7 @@ static bevel_status plan_transpose_matrices(bv_planner *p, const bv_node *node, 
 
 const bv_node_kind bv_fused_attention_nodes[] = {
     {"FusedAttention", plan_fused_attention, 3, BV_MANY, 1,
-     "steps:ints axis:int flattens:int zero_nan:int"},
+     "steps:ints axis:int flattens:int int16:int zero_nan:int"},
     {"TransposeMatrices", plan_transpose_matrices, 3, 3, 1},
     {"ZeroProduct", plan_zero_product, 2, 2, 1},
     {0},

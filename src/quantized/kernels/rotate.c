@@ -78,22 +78,6 @@ BV_INLINE void add_partners(vf32 v[HALF], int stride) {
     V_EACH(i, HALF) v[i] = sums[i];
 }
 
-/* On their bits, which cannot miss a NaN. */
-BV_INLINE vf32 larger_magnitude(vf32 a, vf32 b) {
-#ifdef BV_HAS_VECTORS
-    return (vf32)vu32_max((vu32)a, (vu32)b);
-#else
-    return ((vu32)a)[0] > ((vu32)b)[0] ? a : b;
-#endif
-}
-
-BV_INLINE float largest_lane(vf32 x) {
-    BV_UNROLL
-    for (int stride = V_LANES / 2; stride > 0; stride /= 2)
-        x = larger_magnitude(x, vf32_swap_lanes(x, stride));
-    return x[0];
-}
-
 BV_INLINE bv_rotated_extent measure(const float *z, int64_t depth) {
     vf32 peaks = {0}, norms = {0};
     for (const float *group = z; group < z + depth; group += GROUP) {
@@ -101,19 +85,19 @@ BV_INLINE bv_rotated_extent measure(const float *z, int64_t depth) {
         V_EACH(i, HALF) {
             const vf32 a = vf32_load(group + i * V_LANES),
                        b = vf32_load(group + (HALF + i) * V_LANES);
-            peaks = larger_magnitude(peaks, larger_magnitude(vf32_abs(a), vf32_abs(b)));
+            peaks = vf32_larger_magnitude(peaks, vf32_larger_magnitude(vf32_abs(a), vf32_abs(b)));
             squares[i] = vf32_fma(b, b, a * a);
         }
         add_partners(squares, 8);
         add_partners(squares, 4);
         add_partners(squares, 1);
-        norms = larger_magnitude(norms, squares[0]);
+        norms = vf32_larger_magnitude(norms, squares[0]);
         if (V_LANES == 1)
-            norms = larger_magnitude(norms, squares[2 / V_LANES]);
+            norms = vf32_larger_magnitude(norms, squares[2 / V_LANES]);
     }
-    const float peak = largest_lane(peaks);
+    const float peak = vf32_largest_magnitude(peaks);
     const bool squares_fit = peak > 0x1p-50F && peak < 0x1p50F;
-    return (bv_rotated_extent){peak, squares_fit ? sqrtf(largest_lane(norms)) : 4 * peak};
+    return (bv_rotated_extent){peak, squares_fit ? sqrtf(vf32_largest_magnitude(norms)) : 4 * peak};
 }
 
 /* `count` features from `k` on. The dot product has 32 lanes on every tier. */
