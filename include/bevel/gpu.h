@@ -3,7 +3,11 @@
  * An operator that has GPU kernels runs on the device of its tensors, and refuses a mix. It only
  * enqueues its work. What depends on a tensor's contents, such as a bad id or offset, is skipped on
  * the device and reported by the context's next call that waits: bevel_synchronize, bevel_copy to
- * or from the host, or an operator that returns a number. */
+ * or from the host, or an operator that returns a number. If that context is destroyed first, or
+ * the call was captured, any context's next wait for the device reports it.
+ *
+ * Calls on a stream that is being captured go into its graph. One that would wait is refused, and
+ * so is one that needs scratch memory if the context has no bevel_device_allocator. */
 #ifndef BEVEL_GPU_H
 #define BEVEL_GPU_H
 
@@ -66,9 +70,26 @@ BEVEL_API bevel_status bevel_gpu_describe(bevel_context *context, bevel_device d
 
 /* The context's later calls on `device` go to this CUstream or hipStream_t of the device's primary
  * context, after its earlier ones. It must live until it is replaced or the context is destroyed.
- * NULL, the start, is the default stream. OpenCL has no other. */
+ * NULL, the start, is the default stream. OpenCL has no other. No order is added to or from a
+ * stream that is being captured. */
 BEVEL_API bevel_status bevel_context_set_stream(bevel_context *context, bevel_device device,
                                                 void *stream);
+
+/* Scratch memory in a stream's order, as from cudaMallocAsync or a framework's cache. A call
+ * releases all that it took before it returns, while its work on `stream` may not have run. */
+typedef struct bevel_device_allocator {
+    /* Gives memory aligned to 128 bytes, or NULL. It may set *owner, which is otherwise that
+     * memory. */
+    void *(*allocate)(void *user, bevel_device device, void *stream, size_t bytes, void **owner);
+    void (*release)(void *user, bevel_device device, void *stream, void *owner);
+    void *user;
+} bevel_device_allocator;
+
+/* For the context's later calls on a CUDA or HIP device. The struct is copied. With NULL, the
+ * start, the context keeps scratch of its own until it is trimmed. */
+BEVEL_API bevel_status bevel_context_set_device_allocator(bevel_context *context,
+                                                          bevel_device device,
+                                                          const bevel_device_allocator *allocator);
 
 /* Waits for the context's calls on every device, and reports one fault that they met, if any. */
 BEVEL_API bevel_status bevel_synchronize(bevel_context *context);

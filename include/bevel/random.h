@@ -3,8 +3,10 @@
  * the GPU that is imitated. Every result is the same, bit for bit, on every tier and with any
  * number of threads. A call that fails leaves the generator as it was.
  *
- * Every draw also runs on a GPU, where its tensors are, with the same bits. The generator stays on
- * the host, and `like` alone says which GPU is imitated. */
+ * Every draw also runs on a GPU, where its tensors are, with the same bits. `like` alone says which
+ * GPU is imitated. A captured draw takes its generator's seed and advances its offset at each
+ * replay, so it is refused if `drawn` is asked for. From then on, any use of that generator but a
+ * captured draw first waits for the device, which no capture allows. */
 #ifndef BEVEL_RANDOM_H
 #define BEVEL_RANDOM_H
 

@@ -152,6 +152,16 @@ def is_on_gpu(array: Array) -> bool:
     return kind != _NUMPY and array.__dlpack_device__()[0] not in _HOST_TYPES
 
 
+def refuse_capture() -> None:
+    """For a call on a GPU that waits, or that has no tensor to put it on torch's stream."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is not None and cuda.is_initialized() and cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "this call cannot be captured in a graph: that takes a torch tensor among its arrays, "
+            "as an input or as out, and no array of a library that names no stream"
+        )
+
+
 def sliceable(array: Array, name: str = "an array") -> Array:
     """The same memory as something with NumPy's ``shape``, ``reshape`` and indexing.
 

@@ -381,6 +381,7 @@ def _stateless(method: Callable[..., Any]) -> Callable[..., tuple[Any, int]]:
         **options: Any,
     ) -> tuple[Any, int]:
         generator = Generator(seed, offset, like, device, profile=profile)
+        _native.generator_make_temporary(generator)
         result = method(generator, *args, **options)
         return result, (generator.offset - operator.index(offset)) % 2**64
 

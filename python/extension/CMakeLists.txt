@@ -1,6 +1,6 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
-set(sources arguments.c borrow.c call.c contexts.c module.c qtensor.c tensors.c
+set(sources arguments.c borrow.c call.c contexts.c module.c qtensor.c streams.c tensors.c
   bindings/deform.c bindings/embedding.c bindings/gpu.c bindings/io.c bindings/jagged.c
   bindings/live.c bindings/memory.c bindings/model.c bindings/network.c
   bindings/quantized.c bindings/quantized_conv.c

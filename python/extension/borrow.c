@@ -40,15 +40,16 @@ bool borrow_setup(void) {
 }
 
 /* Imported late, since it imports this module. */
-static PyObject *helpers(void) {
+PyObject *array_helpers(void) {
     static PyObject *module;
     return module ? module : (module = PyImport_ImportModule("bevel._arrays"));
 }
 
 bool parse_dtype(PyObject *given, bevel_dtype *dtype) {
-    PyObject *name = PyUnicode_Check(given)
-                         ? Py_NewRef(given)
-                         : PyObject_CallMethodObjArgs(helpers(), dtype_name_name, given, NULL);
+    PyObject *name =
+        PyUnicode_Check(given)
+            ? Py_NewRef(given)
+            : PyObject_CallMethodObjArgs(array_helpers(), dtype_name_name, given, NULL);
     const struct known_dtype *found = NULL;
     for (int i = 0; i < DTYPE_COUNT && !found && name && PyUnicode_Check(name); i++)
         if (name == dtypes[i].python_name || PyUnicode_Compare(name, dtypes[i].python_name) == 0)
@@ -158,7 +159,8 @@ static bool describe_capsule(borrowed *array, const char *name, bool writable) {
 }
 
 static bool borrow_slowly(borrowed *array, PyObject *object, const char *name, bool writable) {
-    PyObject *pair = PyObject_CallMethod(helpers(), "simplify", "Osi", object, name, writable);
+    PyObject *pair =
+        PyObject_CallMethod(array_helpers(), "simplify", "Osi", object, name, writable);
     if (!pair)
         return false;
     PyObject *simple = PyTuple_GetItem(pair, 0);
@@ -187,7 +189,7 @@ static bool find_traits(PyObject *type, traits *found) {
     if (type != last.type) {
         PyObject *pair = PyDict_GetItem(type_traits, type);
         if (!pair) {
-            pair = PyObject_CallMethod(helpers(), "traits", "(O)", type);
+            pair = PyObject_CallMethod(array_helpers(), "traits", "(O)", type);
             const bool stored = pair && PyDict_SetItem(type_traits, type, pair) == 0;
             Py_XDECREF(pair);
             if (!stored)
@@ -211,8 +213,8 @@ static bool find_traits(PyObject *type, traits *found) {
 /* A producer without a table has made the default stream wait for the array. */
 static bool find_stream(borrowed *array, const dlpack_exchange *table) {
     const bevel_device device = array->tensor.device;
-    return !table || !is_on_gpu(device) ||
-           table->current_stream(device.type, device.id, &array->stream) == 0;
+    array->table = is_on_gpu(device) ? table : NULL;
+    return !array->table || table->current_stream(device.type, device.id, &array->stream) == 0;
 }
 
 /* These two leave no exception: the slow route words the error. */
@@ -249,6 +251,7 @@ static void begin_borrowing(borrowed *array, array_kind kind) {
     array->kind = kind;
     array->buffer.obj = array->owner = NULL;
     array->exchanged = array->stream = NULL;
+    array->table = NULL;
 }
 
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable) {
@@ -322,10 +325,10 @@ static PyObject *new_dense(array_kind kind, bevel_device device, int ndim, const
                            bevel_dtype dtype) {
     struct known_dtype *known = find_dtype(dtype);
     if (kind == KIND_TORCH || is_on_gpu(device))
-        return PyObject_CallMethod(helpers(), "new_array", "i(ii)Ns", kind == KIND_TORCH,
+        return PyObject_CallMethod(array_helpers(), "new_array", "i(ii)Ns", kind == KIND_TORCH,
                                    device.type, device.id, shape_tuple(ndim, shape), known->name);
-    if (!known->numpy_type &&
-        !(known->numpy_type = PyObject_CallMethod(helpers(), "numpy_dtype", "s", known->name)))
+    if (!known->numpy_type && !(known->numpy_type = PyObject_CallMethod(
+                                    array_helpers(), "numpy_dtype", "s", known->name)))
         return NULL;
     PyObject *sizes = shape_tuple(ndim, shape);
     PyObject *array =
@@ -368,5 +371,5 @@ PyObject *borrow_new(borrowed *array, array_kind kind, bevel_device device, int 
 }
 
 PyObject *convert_like(PyObject *result, PyObject *like) {
-    return PyObject_CallMethod(helpers(), "convert_like", "NO", result, like);
+    return PyObject_CallMethod(array_helpers(), "convert_like", "NO", result, like);
 }

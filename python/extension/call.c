@@ -12,9 +12,10 @@ void call_begin(call *c) {
     c->failed = c->must_wait = c->met_torch = c->makes_float_tensor = false;
     c->kind = KIND_NUMPY;
     c->device = (bevel_device){BEVEL_DEVICE_CPU, 0};
-    c->first_input = c->tracked = c->stream = NULL;
+    c->first_input = c->tracked = NULL;
+    c->torch_table = NULL;
     c->blocks = NULL;
-    c->array_count = c->result_count = c->rename_count = 0;
+    c->array_count = c->result_count = c->rename_count = c->stream_count = 0;
 }
 
 void call_fail(call *c, PyObject *exception, const char *format, ...) {
@@ -75,9 +76,8 @@ static void follow_device(call *c, const borrowed *array, PyObject *object) {
         c->kind = array->kind == KIND_TORCH ? KIND_TORCH : KIND_DEVICE;
         c->first_input = c->first_input ? c->first_input : Py_NewRef(object);
     }
-    if (!c->stream && array->tensor.device.id == c->device.id)
-        c->stream = array->stream;
-    c->must_wait |= array->kind == KIND_OTHER && array->owner;
+    if (array->tensor.device.id == c->device.id)
+        call_note_stream(c, array);
 }
 
 static const borrowed *hold(call *c, PyObject *object, const char *name, bool writable) {
@@ -272,15 +272,12 @@ void *call_handle(call *c, PyObject *capsule, const handle_kind *kind) {
 
 /* The context is fetched last: reading arguments runs Python code, which may replace it. */
 bool call_ready(call *c) {
+    if (!c->failed && is_on_gpu(c->device))
+        call_check_capture(c);
     c->failed = c->failed || !(c->context = thread_context(c->kind == KIND_TORCH));
     if (!c->failed && is_on_gpu(c->device))
-        call_check(c, bevel_context_set_stream(c->context, c->device, c->stream));
+        call_join_streams(c);
     return !c->failed;
-}
-
-/* Such a producer, as JAX is, may read or reuse the memory as soon as the call returns. */
-bevel_status call_settle(const call *c, bevel_status status) {
-    return status == BEVEL_OK && c->must_wait ? bevel_synchronize(c->context) : status;
 }
 
 void call_check(call *c, bevel_status status) {

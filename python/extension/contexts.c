@@ -24,6 +24,7 @@ static struct {
 } settings;
 
 static pthread_key_t state_key;
+static PyObject *watch_name;
 
 /* torch's workers spin after each of its operators, so ours would fight them for the cores. */
 static struct {
@@ -98,8 +99,33 @@ static void end_thread(void *argument) {
     free(state);
 }
 
+/* The key's destructor runs only after join() has returned, too late for whoever then looks for
+ * the faults that the thread's kernels left. An interpreter that ends or forks also clears the
+ * dictionaries of other threads. */
+static void end_python_thread(PyObject *capsule) {
+    thread_state *state = pthread_getspecific(state_key);
+    if (state != PyCapsule_GetPointer(capsule, NULL))
+        return;
+    bevel_context *context = state->context;
+    state->context = NULL;
+    Py_BEGIN_ALLOW_THREADS
+    bevel_context_destroy(context);
+    Py_END_ALLOW_THREADS
+}
+
+bool end_context_with_thread(void) {
+    PyObject *dictionary = PyThreadState_GetDict();
+    if (!dictionary || PyDict_GetItemWithError(dictionary, watch_name))
+        return true;
+    PyObject *watch = PyCapsule_New(pthread_getspecific(state_key), NULL, end_python_thread);
+    const bool is_set = watch && PyDict_SetItem(dictionary, watch_name, watch) == 0;
+    Py_XDECREF(watch);
+    return is_set;
+}
+
 bool contexts_setup(void) {
-    if (pthread_key_create(&state_key, end_thread) == 0 &&
+    if ((watch_name = PyUnicode_InternFromString("bevel.context")) &&
+        pthread_key_create(&state_key, end_thread) == 0 &&
         pthread_atfork(NULL, NULL, note_fork) == 0)
         return true;
     PyErr_NoMemory();

@@ -21,7 +21,8 @@ typedef struct dlpack_versioned {
 typedef struct dlpack_exchange {
     uint32_t major, minor;
     const struct dlpack_exchange *older;
-    void (*allocate)(void);
+    int (*allocate)(bevel_tensor *like, dlpack_versioned **out, void *user,
+                    void (*set_error)(void *user, const char *kind, const char *message));
     int (*export_object)(void *object, dlpack_versioned **out);
     void (*import_object)(void), (*view_object)(void);
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);

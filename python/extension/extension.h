@@ -20,10 +20,13 @@ typedef struct borrowed {
     Py_buffer buffer; /* held if .obj is set */
     PyObject *owner;  /* a DLPack capsule, or a torch tensor */
     struct dlpack_versioned *exchanged;
-    void *stream; /* on which its producer works */
+    const struct dlpack_exchange *table; /* its producer's, if it is on a GPU; or NULL */
+    void *stream;                        /* on which its producer works */
 } borrowed;
 
 bool borrow_setup(void);
+/* bevel._arrays, borrowed. */
+PyObject *array_helpers(void);
 /* Whether or not it succeeds, give_all_back must follow. */
 bool borrow(borrowed *array, PyObject *object, const char *name, bool writable);
 void give_all_back(borrowed *arrays, Py_ssize_t count);
@@ -47,6 +50,8 @@ bool contexts_setup(void);
 bevel_context *thread_context(bool on_torch);
 /* Likewise on torch's threads, for a caller without the GIL. NULL with the error printed. */
 bevel_context *torch_kernel_context(void);
+/* Makes a Python thread give up its context before join() returns. False with an exception set. */
+bool end_context_with_thread(void);
 /* Runs Python code from within a library call, without the GIL. If that code calls Bevel, it gets
  * another context. Gives what `function` gives. */
 bool call_back(bool (*function)(void *argument), void *argument);
@@ -55,7 +60,7 @@ PyObject *exception_for(bevel_status status);
 
 /* ---- call.c ---- */
 
-enum { MOST_ARRAYS = 16, MOST_RESULTS = 8, MOST_RENAMES = 4 };
+enum { MOST_ARRAYS = 16, MOST_RESULTS = 8, MOST_RENAMES = 4, MOST_STREAMS = 4 };
 
 typedef struct call {
     bool failed;
@@ -64,8 +69,11 @@ typedef struct call {
     array_kind kind;
     bevel_device device;
     PyObject *first_input; /* a reference */
-    void *stream;          /* that of the first array on a GPU which has one */
-    bool must_wait;        /* an array's producer works on a stream that it does not name */
+    /* Those of the arrays on a GPU. The call runs on the first: torch's, if torch is among them. */
+    void *streams[MOST_STREAMS];
+    int stream_count;
+    const struct dlpack_exchange *torch_table; /* if so */
+    bool must_wait; /* an array's producer works on a stream that it does not name */
     bool met_torch, makes_float_tensor;
     PyObject *tracked; /* (name, tensor) for each input that requires a gradient, or NULL */
     int array_count, result_count, rename_count;
@@ -136,8 +144,6 @@ void advise_huge_pages(const bevel_tensor *dense);
 
 bool call_ready(call *c);
 void call_check(call *c, bevel_status status);
-/* Without the GIL. Gives `status`, once the device has done with any array that needs it. */
-bevel_status call_settle(const call *c, bevel_status status);
 
 #define CALL_RUN(c, expression)                                                                    \
     do {                                                                                           \
@@ -151,6 +157,17 @@ bevel_status call_settle(const call *c, bevel_status status);
 
 /* For calls too short to be worth letting go of the GIL. */
 #define CALL_QUERY(c, expression) (call_ready(c) ? call_check(c, (expression)) : (void)0)
+
+/* ---- streams.c ---- */
+
+/* For each array on the call's GPU. */
+void call_note_stream(call *c, const borrowed *array);
+/* Refuses a call that would run at once, on another stream, while torch is capturing. */
+void call_check_capture(call *c);
+/* Sets the context's stream and allocator, after all that the arrays' producers have enqueued. */
+void call_join_streams(call *c);
+/* Without the GIL. Gives `status`, once no producer can touch its array before the call has. */
+bevel_status call_settle(const call *c, bevel_status status);
 
 /* ---- arguments.c, for the generated glue ---- */
 

@@ -78,7 +78,8 @@ typedef struct draw_part {
 
 typedef struct placed_draw {
     bevel_draw draw;
-    bevel_device device; /* of a new result */
+    bevel_device device;       /* of a new result */
+    bevel_generator *follower; /* if the draw has none: it is advanced afterwards */
 } placed_draw;
 
 typedef struct generator_object generator_object;

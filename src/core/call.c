@@ -18,6 +18,8 @@ void bv_call_enter(bevel_context *context, bv_call *call) {
 
 void bv_call_leave(bv_call *call) {
     call->context->call = call->caller;
+    if (call->gpu)
+        call->gpu->leave(call->context, call->gpu);
     bv_scratch_rewind(call->context, call->scratch_mark);
     if (!call->caller)
         bv_settle_stack(&call->context->scratch);

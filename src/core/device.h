@@ -12,6 +12,8 @@ typedef struct bv_gpu_frame {
     bevel_status (*locate)(bevel_context *context, bv_view *view);
     bevel_status (*take)(bevel_context *context, int64_t count, int64_t item_size, void *pointer);
     bevel_status (*copy)(bevel_context *context, const bv_view *from, const bv_view *to);
+    /* At the end of a call that ran there, when context->call is its caller again. */
+    void (*leave)(bevel_context *context, struct bv_gpu_frame *frame);
     void (*trim)(struct bv_gpu_frame *frame);
     void (*close)(bevel_context *context, struct bv_gpu_frame *frame);
 } bv_gpu_frame;

@@ -94,6 +94,7 @@ static bevel_status create_host_mapped(bevel_context *context, bv_gpu *gpu, int6
 static bevel_status create_managed(bevel_context *context, bv_gpu *gpu, int64_t bytes,
                                    bevel_buffer **created) {
     int64_t free_bytes;
+    BV_TRY(bv_refuse_capture(context, "it waits for the device"));
     BV_TRY(bv_checked(context, gpu, gpu->driver->free_memory(gpu, &free_bytes)));
     if (bytes > free_bytes)
         return BV_FAIL(context, BEVEL_ERROR_MEMORY,
@@ -190,6 +191,7 @@ bevel_status bevel_managed_prefetch(bevel_context *context, const bevel_tensor *
     BV_TRY(find_managed(context, tensor, place, &r));
     if (!r.gpu)
         return BEVEL_OK;
+    BV_TRY(bv_refuse_capture(context, "a graph holds no prefetch"));
     return bv_checked(
         context, r.gpu,
         r.gpu->driver->prefetch(r.gpu, bv_queue_of(context)->stream, r.begin, r.bytes, r.for_host));

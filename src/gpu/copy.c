@@ -10,12 +10,13 @@ enum { FEW_DIMS = 4 };
 
 static bevel_status upload(bevel_context *context, void *to, const void *host, int64_t bytes) {
     const bv_queue *q = bv_queue_of(context);
+    BV_TRY(bv_refuse_capture(context, "it copies from the host"));
     return bytes == 0 ? BEVEL_OK
                       : bv_checked(context, q->gpu,
                                    q->gpu->driver->upload(q->gpu, q->stream, to, host, bytes));
 }
 
-bevel_status bv_gpu_upload(bevel_context *context, const void *host, int64_t bytes, void *pointer) {
+bevel_status bv_gpu_stage(bevel_context *context, const void *host, int64_t bytes, void *pointer) {
     void *address, *pageable;
     /* The caller's memory may be pinned, and then a driver reads it only when its turn comes. */
     BV_TRY(bv_scratch_take(context, bytes, 1, &pageable));

@@ -35,6 +35,16 @@ static bool began_in_a_parent(const backend *b) {
 
 bool bv_is_inherited(const bv_gpu *gpu) { return began_in_a_parent(backend_of(gpu->device.type)); }
 
+bv_gpu *bv_next_open_gpu(const bv_gpu *previous) {
+    backend *b = previous ? backend_of(previous->device.type) : backends;
+    for (int id = previous ? previous->device.id + 1 : 0; b < backends + BV_COUNT(backends);
+         b++, id = 0)
+        for (; b->started && !began_in_a_parent(b) && id < b->count; id++)
+            if (b->gpus[id].is_open)
+                return &b->gpus[id];
+    return NULL;
+}
+
 /* A small grid makes every kernel loop over it, which tests want. */
 static void cap_groups(bv_gpu *gpu) {
     const char *text = bv_os_variable("BEVEL_GPU_MAX_GROUPS");

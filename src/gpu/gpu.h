@@ -20,12 +20,19 @@ static inline bevel_status bv_call_on(bevel_context *context, const bevel_tensor
 static inline bool bv_on_gpu(const bevel_context *context) { return context->call->gpu != NULL; }
 
 const bevel_gpu_info *bv_gpu_info(const bevel_context *context);
+/* That for which kernels are compiled on CUDA, as 90. Elsewhere it is 0. */
+int bv_gpu_compute_capability(const bevel_context *context);
+/* The most that a launch may ask for, which on CUDA is more than bevel_gpu_info's. */
+int bv_gpu_local_bytes(const bevel_context *context);
+/* Whether the call's work goes into a graph. Whatever would wait is then refused. */
+bool bv_gpu_is_capturing(const bevel_context *context);
 
 /* ---- Memory. `pointer` is the address of any object pointer. ---- */
 
 /* Scratch on the device, aligned to 128 bytes or more. It lasts for the call. */
 bevel_status bv_gpu_take(bevel_context *context, int64_t count, int64_t item_size, void *pointer);
-/* A scratch copy of host memory, which may change as soon as this returns. */
+/* A scratch copy of host memory, which may change as soon as this returns. It costs a launch, which
+ * bv_table does not. */
 bevel_status bv_gpu_upload(bevel_context *context, const void *host, int64_t bytes, void *pointer);
 bevel_status bv_gpu_zero(bevel_context *context, void *address, int64_t bytes);
 /* As bv_copy. */
@@ -35,6 +42,18 @@ bevel_status bv_gpu_fetch(bevel_context *context, const void *address, int64_t b
 /* Whether a kernel that is given `a` can reach `b` by adding to it. On OpenCL that takes one
  * buffer. */
 bool bv_gpu_can_reach(const bevel_context *context, const void *a, const void *b);
+
+/* Zeros in mapped host memory that are never freed, since a graph may use them at any time. */
+enum { BV_CELL_BYTES = 64 };
+typedef struct bv_cell {
+    struct bv_gpu *gpu;
+    void *host, *device;
+} bv_cell;
+
+bevel_status bv_gpu_new_cell(bevel_context *context, const bv_cell **cell);
+/* Waits for all work on the cell's GPU. False in a forked child, which must not touch the cell. */
+bool bv_settle_cell(const bv_cell *cell);
+bool bv_gpu_owns_cell(const bevel_context *context, const bv_cell *cell);
 
 /* ---- Faults ---- */
 
@@ -51,16 +70,17 @@ void *bv_gpu_faults(bevel_context *context);
 
 /* ---- Launches ---- */
 
-enum { BV_MOST_CONSTANTS = 8, BV_MOST_ARGUMENTS = 28 };
+enum { BV_MOST_CONSTANTS = 12, BV_MOST_ARGUMENTS = 28 };
 
 typedef struct bv_argument {
-    enum { BV_NO_ARGUMENT, BV_POINTER, BV_INTEGER, BV_RECORD } kind;
-    int16_t size, alignment;
-    const char *type; /* as the kernel's source names it */
+    enum { BV_NO_ARGUMENT, BV_POINTER, BV_INTEGER, BV_RECORD, BV_TABLE } kind;
+    int16_t size, alignment; /* among the kernel's parameters */
+    const char *type;        /* as the kernel's source names it */
     union {
         const void *pointer;
         int64_t integer;
     };
+    int64_t table_bytes;
 } bv_argument;
 
 /* For a GLOBAL pointer of any type. It may be NULL. */
@@ -78,6 +98,12 @@ static inline bv_argument bv_integer(int64_t value) {
 #define bv_record(type, address)                                                                   \
     ((bv_argument){BV_RECORD, sizeof(type), _Alignof(type), #type, .pointer = (address)})
 
+/* For a GLOBAL pointer to a constant copy of host memory, aligned to 16 bytes. A small one travels
+ * among the parameters, where a wave should read one address at a time, with plain loads. */
+static inline bv_argument bv_table(const void *host, int64_t bytes) {
+    return (bv_argument){BV_TABLE, 0, 16, "table", .pointer = host, .table_bytes = bytes};
+}
+
 typedef struct bv_launch {
     const char *source, *kernel;
     /* Macros for the source. Each set of values is compiled apart, so keep them few. */
@@ -92,6 +118,8 @@ typedef struct bv_launch {
     /* The work, as either the threads or the groups that it can keep busy. It may be 0. */
     int64_t items, groups;
     bv_argument arguments[BV_MOST_ARGUMENTS];
+    /* If not 0, CUDA's compiler keeps to the registers that let a multiprocessor hold so many. */
+    int resident_groups;
 } bv_launch;
 
 bevel_status bv_gpu_launch(bevel_context *context, const bv_launch *launch);

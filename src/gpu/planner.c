@@ -9,14 +9,16 @@ int64_t bv_local_bytes(const bv_launch *launch, int threads) {
 int bv_plan_threads(const bv_gpu *gpu, const bv_launch *launch, int bound) {
     int threads = launch->threads ? launch->threads : USUAL_THREADS;
     while (threads > 0 && (threads > bound || threads > gpu->info.most_threads ||
-                           bv_local_bytes(launch, threads) > gpu->info.local_bytes))
+                           bv_local_bytes(launch, threads) > gpu->most_local_bytes))
         threads /= 2;
     return threads >= launch->fewest_threads ? threads : 0;
 }
 
 int bv_revise_threads(const bv_gpu *gpu, const bv_launch *launch, const bv_function *function,
                       int threads) {
-    const bool memory_fits = function->local_bytes <= gpu->info.local_bytes;
+    const bool memory_fits =
+        function->local_bytes <= gpu->info.local_bytes &&
+        function->local_bytes + function->dynamic_local_bytes <= gpu->most_local_bytes;
     return bv_plan_threads(
         gpu, launch, (int)bv_min(function->most_threads, memory_fits ? threads : threads / 2));
 }

@@ -7,21 +7,44 @@
 #include "gpu/disk_cache.h"
 #include "gpu/planner.h"
 
-static void write_entry(FILE *text, const bv_launch *launch, int64_t local_bytes) {
+/* What a kernel cannot declare for itself. */
+static int dynamic_local_bytes(const bv_gpu *gpu, const bv_launch *launch, int threads) {
+    const int64_t bytes = bv_local_bytes(launch, threads);
+    return bytes > gpu->info.local_bytes ? (int)bytes : 0;
+}
+
+static void write_entry(FILE *text, const bv_gpu *gpu, const bv_launch *launch, int threads) {
     const int count = bv_argument_count(launch);
-    fprintf(text, "\nENTRY " BV_ENTRY_NAME "(");
-    for (int i = 0; i < count; i++)
-        if (launch->arguments[i].kind == BV_POINTER)
-            fprintf(text, "%sPOINTER_PARAMETER(a%d)", i ? ", " : "", i);
+    const int64_t local_bytes = bv_local_bytes(launch, threads);
+    if (launch->resident_groups)
+        fprintf(text, "\nRESIDENT_ENTRY(%d) " BV_ENTRY_NAME "(", launch->resident_groups);
+    else
+        fputs("\nENTRY " BV_ENTRY_NAME "(", text);
+    for (int i = 0; i < count; i++) {
+        const bv_argument *a = &launch->arguments[i];
+        fputs(i ? ", " : "", text);
+        if (a->kind == BV_POINTER)
+            fprintf(text, "POINTER_PARAMETER(a%d)", i);
+        else if (a->kind == BV_TABLE)
+            fprintf(text, "TABLE_PARAMETER(a%d, %d)", i, a->size);
         else
-            fprintf(text, "%s%s a%d", i ? ", " : "", launch->arguments[i].type, i);
+            fprintf(text, "%s a%d", a->type, i);
+    }
     fprintf(text, ") {\n");
     if (local_bytes > 0)
-        fprintf(text, "    DECLARE_LOCAL(memory, %" PRId64 ");\n", local_bytes);
+        fprintf(text, "    DECLARE_%sLOCAL(memory, %" PRId64 ");\n",
+                dynamic_local_bytes(gpu, launch, threads) ? "DYNAMIC_" : "", local_bytes);
     fprintf(text, "    %s(", launch->kernel);
-    for (int i = 0; i < count; i++)
-        fprintf(text, launch->arguments[i].kind == BV_POINTER ? "%sPOINTER(a%d)" : "%sa%d",
-                i ? ", " : "", i);
+    int64_t end = 0;
+    for (int i = 0; i < count; i++) {
+        const bv_argument *a = &launch->arguments[i];
+        const int64_t offset = bv_place_argument(a, &end);
+        fputs(i ? ", " : "", text);
+        if (a->kind == BV_TABLE)
+            fprintf(text, "TABLE_POINTER(a%d, %" PRId64 ")", i, offset);
+        else
+            fprintf(text, a->kind == BV_POINTER ? "POINTER(a%d)" : "a%d", i);
+    }
     fprintf(text, "%s);\n}\n", local_bytes > 0 ? ", LOCAL_POINTER(memory)" : "");
 }
 
@@ -37,7 +60,7 @@ static char *program_text(const bv_gpu *gpu, const bv_launch *launch, int thread
     for (int i = 0; i < BV_MOST_CONSTANTS && launch->constants[i].name; i++)
         fprintf(text, "#define %s (%d)\n", launch->constants[i].name, launch->constants[i].value);
     fputs(launch->source, text);
-    write_entry(text, launch, bv_local_bytes(launch, threads));
+    write_entry(text, gpu, launch, threads);
     const bool failed = ferror(text);
     if (fclose(text) == 0 && !failed)
         return letters;
@@ -81,29 +104,39 @@ static bevel_status build(bevel_context *context, bv_gpu *gpu, const bv_launch *
 
 static bevel_status build_within_limits(bevel_context *context, bv_gpu *gpu, bv_program *program) {
     const bv_launch *launch = &program->variant;
+    bv_function *function = &program->function;
     for (int next = bv_plan_threads(gpu, launch, INT32_MAX); next > 0;) {
         program->threads = next;
-        BV_TRY(build(context, gpu, launch, next, &program->function));
-        next = bv_revise_threads(gpu, launch, &program->function, next);
-        if (next == program->threads)
+        BV_TRY(build(context, gpu, launch, next, function));
+        function->dynamic_local_bytes = dynamic_local_bytes(gpu, launch, next);
+        next = bv_revise_threads(gpu, launch, function, next);
+        const bool fits = next == program->threads;
+        const bv_outcome reserved = fits && function->dynamic_local_bytes
+                                        ? gpu->driver->reserve_local(gpu, function)
+                                        : BV_DONE;
+        if (fits && !reserved.failed)
             return BEVEL_OK;
-        BV_TRY(bv_checked(context, gpu, gpu->driver->unload(gpu, &program->function)));
+        BV_TRY(bv_checked(context, gpu, gpu->driver->unload(gpu, function)));
+        BV_TRY(bv_checked(context, gpu, reserved));
     }
     const int fewest = (int)bv_max(launch->fewest_threads, 1);
-    return BV_FAIL(context, BEVEL_ERROR_DEVICE,
-                   "%s cannot run the kernel %s, which needs groups of %d threads with %" PRId64
-                   " bytes of local memory; it allows %d threads and %d bytes",
-                   bv_name_of(gpu->device).text, launch->kernel, fewest,
-                   bv_local_bytes(launch, fewest),
-                   program->threads ? program->function.most_threads : gpu->info.most_threads,
-                   gpu->info.local_bytes);
+    return BV_FAIL(
+        context, BEVEL_ERROR_DEVICE,
+        "%s cannot run the kernel %s, which needs groups of %d threads with %" PRId64
+        " bytes of local memory; it allows %d threads and %d bytes",
+        bv_name_of(gpu->device).text, launch->kernel, fewest, bv_local_bytes(launch, fewest),
+        program->threads ? function->most_threads : gpu->info.most_threads, gpu->most_local_bytes);
 }
 
 static bool is_variant(const bv_launch *a, const bv_launch *b) {
     for (int i = 0; i < BV_MOST_CONSTANTS; i++)
         if (a->constants[i].value != b->constants[i].value)
             return false;
-    return a->source == b->source && a->threads == b->threads && a->local_bytes == b->local_bytes &&
+    for (int i = 0; i < BV_MOST_ARGUMENTS; i++) /* which tells where each table is */
+        if (a->arguments[i].size != b->arguments[i].size)
+            return false;
+    return a->source == b->source && a->resident_groups == b->resident_groups &&
+           a->threads == b->threads && a->local_bytes == b->local_bytes &&
            a->local_bytes_per_thread == b->local_bytes_per_thread &&
            strcmp(a->kernel, b->kernel) == 0;
 }

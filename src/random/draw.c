@@ -271,6 +271,14 @@ bevel_status bv_finish_draw(bevel_context *context, const bv_draw_plan *plan, co
     if (mask)
         BV_TRY(bv_write(context, mask, mask->type, &arrays.mask));
     bevel_generator *generator = plan->given.generator;
+    if (generator && bv_on_gpu(context) && bv_gpu_is_capturing(context)) {
+        if (drawn)
+            return BV_FAIL(context, BEVEL_ERROR_DEVICE,
+                           "a captured draw cannot give its seed and offset, which each replay "
+                           "takes anew");
+        BV_TRY(bv_gpu_capture_draw(context, plan, arrays));
+        return bv_call_end(context);
+    }
     bevel_drawn at = {plan->given.seed, plan->given.offset, plan->increment};
     if (generator) {
         at.seed = bevel_generator_seed(generator);

@@ -1,19 +1,47 @@
 #include "random/generator.h"
 
-#include "core/context.h"
+#include "gpu/gpu.h"
 
 /* Without a lock, so that a fork() never finds one held. */
-struct bevel_generator {
+typedef struct generator_state {
     _Atomic uint64_t seed, offset;
+} generator_state;
+
+struct bevel_generator {
+    generator_state own;
+    _Atomic(const bv_cell *) cell; /* which has the state once a draw has been captured */
     bevel_allocator allocator;
 };
+
+static generator_state *state_of(const bevel_generator *generator) {
+    const bv_cell *cell = generator->cell;
+    return cell && bv_settle_cell(cell) ? cell->host : (generator_state *)&generator->own;
+}
+
+bevel_status bv_share_generator(bevel_context *context, bevel_generator *generator,
+                                void **on_device) {
+    if (!generator->cell) {
+        const bv_cell *cell, *none = NULL;
+        BV_TRY(bv_gpu_new_cell(context, &cell));
+        *(generator_state *)cell->host =
+            (generator_state){generator->own.seed, generator->own.offset};
+        atomic_compare_exchange_strong(&generator->cell, &none, cell);
+    }
+    const bv_cell *cell = generator->cell;
+    if (!bv_gpu_owns_cell(context, cell))
+        return BV_FAIL(context, BEVEL_ERROR_DEVICE,
+                       "the generator has been captured on another device than %s",
+                       bv_name_of(context->call->gpu->device).text);
+    *on_device = cell->device;
+    return BEVEL_OK;
+}
 
 bevel_status bevel_generator_create(bevel_context *context, uint64_t seed,
                                     bevel_generator **generator) {
     BV_CALL(context);
     BV_TRY(bv_require(context, generator, "generator"));
     BV_TRY(bv_allocate(context, sizeof **generator, generator));
-    **generator = (bevel_generator){seed, 0, context->allocator};
+    **generator = (bevel_generator){{seed, 0}, NULL, context->allocator};
     return BEVEL_OK;
 }
 
@@ -23,17 +51,18 @@ void bevel_generator_destroy(bevel_generator *generator) {
 }
 
 uint64_t bevel_generator_seed(const bevel_generator *generator) {
-    return generator ? generator->seed : 0;
+    return generator ? state_of(generator)->seed : 0;
 }
 
 uint64_t bevel_generator_offset(const bevel_generator *generator) {
-    return generator ? generator->offset : 0;
+    return generator ? state_of(generator)->offset : 0;
 }
 
 void bevel_generator_set_seed(bevel_generator *generator, uint64_t seed) {
     if (generator) {
-        generator->seed = seed;
-        generator->offset = 0;
+        generator_state *state = state_of(generator);
+        state->seed = seed;
+        state->offset = 0;
     }
 }
 
@@ -45,12 +74,12 @@ bevel_status bv_check_offset(bevel_context *context, const char *name, uint64_t 
 }
 
 uint64_t bv_reserve_offset(bevel_generator *generator, uint64_t increment) {
-    return atomic_fetch_add(&generator->offset, increment);
+    return atomic_fetch_add(&state_of(generator)->offset, increment);
 }
 
 void bv_unreserve_offset(bevel_generator *generator, uint64_t offset, uint64_t increment) {
     uint64_t reserved = offset + increment;
-    atomic_compare_exchange_strong(&generator->offset, &reserved, offset);
+    atomic_compare_exchange_strong(&state_of(generator)->offset, &reserved, offset);
 }
 
 static bevel_status begin(bevel_context *context, const bevel_generator *generator) {
@@ -63,7 +92,7 @@ bevel_status bevel_generator_set_offset(bevel_context *context, bevel_generator 
                                         uint64_t offset) {
     BV_TRY(begin(context, generator));
     BV_TRY(bv_check_offset(context, "offset", offset));
-    atomic_store_explicit(&generator->offset, offset, memory_order_release);
+    atomic_store_explicit(&state_of(generator)->offset, offset, memory_order_release);
     return BEVEL_OK;
 }
 
@@ -81,7 +110,8 @@ bevel_status bevel_generator_get_state(bevel_context *context, const bevel_gener
                                        uint8_t state[BEVEL_GENERATOR_STATE_SIZE]) {
     BV_TRY(begin(context, generator));
     BV_TRY(bv_require(context, state, "state"));
-    const uint64_t fields[] = {generator->seed, generator->offset};
+    const generator_state *now = state_of(generator);
+    const uint64_t fields[] = {now->seed, now->offset};
     for (int i = 0; i < BEVEL_GENERATOR_STATE_SIZE; i++)
         state[i] = (uint8_t)(fields[i / 8] >> i % 8 * 8);
     return BEVEL_OK;
@@ -98,7 +128,8 @@ bevel_status bevel_generator_set_state(bevel_context *context, bevel_generator *
     for (size_t i = 0; i < size; i++)
         fields[i / 8] |= (uint64_t)state[i] << i % 8 * 8;
     BV_TRY(bv_check_offset(context, "the offset in state", fields[1]));
-    generator->seed = fields[0];
-    generator->offset = fields[1];
+    generator_state *now = state_of(generator);
+    now->seed = fields[0];
+    now->offset = fields[1];
     return BEVEL_OK;
 }

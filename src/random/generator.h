@@ -14,4 +14,8 @@ uint64_t bv_reserve_offset(bevel_generator *generator, uint64_t increment);
 /* Takes that back, unless another thread has moved the offset since. */
 void bv_unreserve_offset(bevel_generator *generator, uint64_t offset, uint64_t increment);
 
+/* Moves the seed and the offset, for good, to where graphs on the call's GPU can advance them. */
+bevel_status bv_share_generator(bevel_context *context, bevel_generator *generator,
+                                void **on_device);
+
 #endif

@@ -73,7 +73,7 @@ def with_hipcc(sources):
             "--cuda-device-only",
             "-S",
             "-w",
-            *options_of(sources[0]),
+            *(option for option in options_of(sources[0]) if "architecture" not in option),
         ]
         result = subprocess.run(
             [*command, "all.hip", "-o", "all.s"],
@@ -98,7 +98,7 @@ def with_hipcc(sources):
 def check_hiprtc(source):
     """hipRTC has headers of its own, which the dialect must also agree with."""
     hip = ctypes.CDLL("libamdhip64.so.5")
-    options = [option.encode() for option in [*options_of(source), "--gpu-architecture=gfx90a"]]
+    options = [option.encode() for option in options_of(source)]
     program = ctypes.c_void_p()
     hip.hiprtcCreateProgram(ctypes.byref(program), source.read_bytes(), b"bevel.cu", 0, None, None)
     if hip.hiprtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):

@@ -13,3 +13,9 @@ BV_INLINE void add_one(GLOBAL const int64_t *x, GLOBAL int64_t *out, int64_t cou
             out[i] = staged[thread_in_group()];
     }
 }
+
+BV_INLINE void add_tables(GLOBAL int64_t *out, GLOBAL const int64_t *a, int64_t a_count,
+                          GLOBAL const int64_t *b, int64_t b_count) {
+    for (int64_t i = thread_index(); i < a_count; i += thread_count())
+        out[i] = a[i] + b[i % b_count];
+}

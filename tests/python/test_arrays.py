@@ -169,6 +169,7 @@ def test_our_dlpack_structs_match_the_real_header(root):
             ]
         ),
         ("dlpack_exchange", "older", "DLPackExchangeAPI", "header.prev_api"),
+        ("dlpack_exchange", "allocate", "DLPackExchangeAPI", "managed_tensor_allocator"),
         ("dlpack_exchange", "current_stream", "DLPackExchangeAPI", "current_work_stream"),
         (
             "dlpack_exchange",

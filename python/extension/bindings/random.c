@@ -8,6 +8,7 @@ struct generator_object {
     bevel_gpu_geometry like;
     int32_t profile;
     bevel_device device; /* of new results */
+    bool is_temporary;   /* a graph then repeats its draw, and does not advance it */
 };
 
 static PyObject *generator_type;
@@ -149,6 +150,9 @@ void py_generator_imitate(call *c, generator_object *g,
     }
 }
 
+BINDING("None")
+void py_generator_make_temporary(call *c, generator_object *g) { g->is_temporary = true; }
+
 BINDING("tuple[int, int]")
 void py_gpu_geometry(call *c, const char *name) {
     bevel_gpu_geometry like = {0};
@@ -162,7 +166,13 @@ draw_part group_part(call *c, int64_t start, int64_t total) { return (draw_part)
 GROUP("Draw")
 placed_draw group_draw(call *c, generator_object *g, OPTIONAL const draw_part *part) {
     placed_draw placed = {bevel_draw_at(0, 0), g->device};
-    placed.draw.generator = g->generator;
+    if (g->is_temporary) {
+        placed.draw =
+            bevel_draw_at(bevel_generator_seed(g->generator), bevel_generator_offset(g->generator));
+        placed.follower = g->generator;
+    } else {
+        placed.draw.generator = g->generator;
+    }
     placed.draw.like = g->like;
     placed.draw.profile = g->profile;
     placed.draw.start = part ? part->start : 0;
@@ -179,6 +189,16 @@ static void place_result(call *c, const placed_draw *from, const PyObject *out) 
     }
 }
 
+/* A generator's captured draw cannot say where it began, so only a follower asks. */
+static bevel_drawn *wanted(const placed_draw *from, bevel_drawn *drawn) {
+    return from->follower ? drawn : NULL;
+}
+
+static void follow(const placed_draw *from, bevel_drawn drawn) {
+    if (from->follower)
+        bevel_generator_advance(NULL, from->follower, drawn.increment, NULL);
+}
+
 /* Without a shape, `out` is taken as it is. */
 static const bevel_tensor *draw_output(call *c, const placed_draw *from, const bevel_shape *shape,
                                        const bevel_dtype *dtype, PyObject *out, bevel_dtype usual) {
@@ -192,7 +212,9 @@ void py_random_uniform(call *c, const placed_draw *draw, double low, double high
                        OPTIONAL const bevel_shape *shape, OPTIONAL const bevel_dtype *dtype,
                        OPTIONAL PyObject *out) {
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
-    CALL_RUN(c, bevel_random_uniform(c->context, &draw->draw, low, high, y, NULL));
+    bevel_drawn drawn = {0};
+    CALL_RUN(c, bevel_random_uniform(c->context, &draw->draw, low, high, y, wanted(draw, &drawn)));
+    follow(draw, drawn);
 }
 
 BINDING("Array")
@@ -200,7 +222,9 @@ void py_random_normal(call *c, const placed_draw *draw, double mean, double std,
                       OPTIONAL const bevel_shape *shape, OPTIONAL const bevel_dtype *dtype,
                       OPTIONAL PyObject *out) {
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
-    CALL_RUN(c, bevel_random_normal(c->context, &draw->draw, mean, std, y, NULL));
+    bevel_drawn drawn = {0};
+    CALL_RUN(c, bevel_random_normal(c->context, &draw->draw, mean, std, y, wanted(draw, &drawn)));
+    follow(draw, drawn);
 }
 
 BINDING("Array")
@@ -208,7 +232,10 @@ void py_random_integers(call *c, const placed_draw *draw, NAMED("low") int64_t l
                         NAMED("high - 1") int64_t highest, OPTIONAL const bevel_shape *shape,
                         OPTIONAL const bevel_dtype *dtype, OPTIONAL PyObject *out) {
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_INT64);
-    CALL_RUN(c, bevel_random_integers(c->context, &draw->draw, lowest, highest, y, NULL));
+    bevel_drawn drawn = {0};
+    CALL_RUN(c, bevel_random_integers(c->context, &draw->draw, lowest, highest, y,
+                                      wanted(draw, &drawn)));
+    follow(draw, drawn);
 }
 
 /* `p` is a float, or an array with one for each element. */
@@ -219,8 +246,12 @@ void py_random_bernoulli(call *c, const placed_draw *draw, PyObject *p,
     const bevel_tensor *each = PyFloat_Check(p) ? NULL : call_input(c, p, "p");
     const double for_all = each ? 0 : call_double(c, p, "p");
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
-    CALL_RUN(c, each ? bevel_random_bernoulli_each(c->context, &draw->draw, each, y, NULL)
-                     : bevel_random_bernoulli(c->context, &draw->draw, for_all, y, NULL));
+    bevel_drawn drawn = {0};
+    CALL_RUN(
+        c, each
+               ? bevel_random_bernoulli_each(c->context, &draw->draw, each, y, wanted(draw, &drawn))
+               : bevel_random_bernoulli(c->context, &draw->draw, for_all, y, wanted(draw, &drawn)));
+    follow(draw, drawn);
 }
 
 /* With a `mask` of False, the draw's seed and offset come in the mask's place. */
@@ -233,7 +264,9 @@ void py_dropout(call *c, placed_draw *draw, int32_t width, const bevel_tensor *x
     const bevel_tensor *kept =
         mask == Py_False ? NULL : call_output(c, mask, x->ndim, x->shape, BEVEL_BOOL);
     bevel_drawn drawn = {0};
-    CALL_RUN(c, bevel_dropout(c->context, &draw->draw, x, p, y, kept, &drawn));
+    CALL_RUN(c, bevel_dropout(c->context, &draw->draw, x, p, y, kept,
+                              kept ? wanted(draw, &drawn) : &drawn));
+    follow(draw, drawn);
     if (!kept)
         call_add_value(c, "KK", (unsigned long long)drawn.seed, (unsigned long long)drawn.offset);
 }

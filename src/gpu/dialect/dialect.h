@@ -37,6 +37,7 @@
 
 /* A pointer travels as a buffer and an offset. */
 #define ENTRY __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
+#define RESIDENT_ENTRY(groups) ENTRY
 #define POINTER_PARAMETER(name) __global char *name, int64_t name##_offset
 #define POINTER(name) (__global void *)(name + name##_offset)
 #define DECLARE_LOCAL(name, bytes) __local uint4 name[(bytes) / 16]
@@ -111,8 +112,28 @@ struct any_pointer {
 #define ENTRY extern "C" __global__ __launch_bounds__(THREADS) void
 #define POINTER_PARAMETER(name) void *name
 #define POINTER(name) (any_pointer{name})
-#define DECLARE_LOCAL(name, bytes) __shared__ uint4 name[(bytes) / 16]
+#define DECLARE_LOCAL(name, bytes) __shared__ uint4 name[(bytes) / 16] __attribute__((aligned(128)))
 #define LOCAL_POINTER(name) (any_pointer{name})
+
+#ifdef __CUDA_ARCH__
+#define RESIDENT_ENTRY(groups) extern "C" __global__ __launch_bounds__(THREADS, groups) void
+#define DECLARE_DYNAMIC_LOCAL(name, bytes)                                                         \
+    extern __shared__ uint4 name[] __attribute__((aligned(128)))
+#else
+#define RESIDENT_ENTRY(groups) ENTRY
+#define DECLARE_DYNAMIC_LOCAL DECLARE_LOCAL
+#endif
+
+/* The plain address of a parameter would be that of a copy for each thread. */
+template <int bytes> struct table_of { uint4 words[bytes / 16]; };
+#ifdef __CUDACC_RTC__
+#define TABLE_PARAMETER(name, bytes) const __grid_constant__ table_of<bytes> name
+#define TABLE_POINTER(name, offset) (any_pointer{(void *)&name})
+#else
+#define TABLE_PARAMETER(name, bytes) table_of<bytes> name
+#define TABLE_POINTER(name, offset)                                                                \
+    (any_pointer{(char *)__builtin_amdgcn_kernarg_segment_ptr() + offset})
+#endif
 
 BV_INLINE int thread_in_group(void) { return (int)threadIdx.x; }
 BV_INLINE int64_t group_index(void) { return blockIdx.x; }

@@ -3,8 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_PARAMETER_BYTES = 4096 };
-
 static const bv_vendor *vendor_of(const bv_gpu *gpu) {
     return gpu->device.type == BEVEL_DEVICE_CUDA ? &bv_cuda : &bv_hip;
 }
@@ -14,13 +12,13 @@ bv_outcome bv_vendor_outcome(const bv_vendor *v, const char *call, int code) {
                 : BV_DONE;
 }
 
-static bv_outcome compiler_outcome(const bv_vendor *v, const char *call, int code) {
-    return code ? (bv_outcome){call, v->compiler_words(code), code, false} : BV_DONE;
+bv_outcome bv_compiler_outcome(const bv_compiler *c, const char *call, int code) {
+    return code ? (bv_outcome){call, c->words(code), code, false} : BV_DONE;
 }
 
 #define CALL(v, field, ...) bv_vendor_outcome(v, (v)->name.field, (v)->call.field(__VA_ARGS__))
-#define CALL_COMPILER(v, field, ...)                                                               \
-    compiler_outcome(v, (v)->name.field, (v)->call.field(__VA_ARGS__))
+#define CALL_COMPILER(v, c, field, ...)                                                            \
+    bv_compiler_outcome(c, (v)->name.field, (c)->call.field(__VA_ARGS__))
 
 static bv_outcome first_failure(bv_outcome a, bv_outcome b) { return a.failed ? a : b; }
 
@@ -45,7 +43,7 @@ int bv_vendor_count(const bv_vendor *v, char reason[BV_REASON_SIZE]) {
 static bv_outcome describe(bv_gpu *gpu) {
     const bv_vendor *v = vendor_of(gpu);
     bevel_gpu_info *info = &gpu->info;
-    int groups, can_map, can_manage, major, minor, version, compiler[2];
+    int groups, can_map, can_manage, major, minor, version, compiler[2] = {0};
     size_t memory;
     BV_PASS_ON(CALL(v, device, &gpu->number, gpu->device.id));
     const struct {
@@ -65,16 +63,18 @@ static bv_outcome describe(bv_gpu *gpu) {
     BV_PASS_ON(CALL(v, model, gpu->model, sizeof gpu->model - 1, gpu->number));
     BV_PASS_ON(CALL(v, total_memory, &memory, gpu->number));
     BV_PASS_ON(CALL(v, version, &version));
-    BV_PASS_ON(CALL_COMPILER(v, compiler_version, &compiler[0], &compiler[1]));
+    BV_PASS_ON(v->choose_compiler(gpu, 10 * major + minor));
+    const bv_compiler *c = gpu->handle;
+    if (c)
+        BV_PASS_ON(CALL_COMPILER(v, c, compiler_version, &compiler[0], &compiler[1]));
     info->memory = (int64_t)memory;
     info->most_groups = groups;
     info->has_float64 = true;
     info->has_host_mapped = can_map;
     info->has_managed = can_manage;
     gpu->most_grid_threads = v->most_grid_threads;
-    gpu->architecture = 10 * major + minor;
-    snprintf(gpu->compiler, sizeof gpu->compiler, "%s %d %d.%d %d %s", v->name.compile, version,
-             compiler[0], compiler[1], gpu->architecture, gpu->model);
+    snprintf(gpu->compiler, sizeof gpu->compiler, "%s %d %d.%d %.95s %.100s", v->name.compile,
+             version, compiler[0], compiler[1], gpu->target, gpu->model);
     return BV_DONE;
 }
 
@@ -84,8 +84,12 @@ static bv_outcome open_device(bv_gpu *gpu) {
 
 /* ---- Memory ---- */
 
+static bv_outcome wait_here(const bv_vendor *v) {
+    return bv_vendor_outcome(v, v->name.wait_for_device, v->call.wait_for_device());
+}
+
 static bv_outcome release_here(const bv_vendor *v, bevel_buffer *buffer) {
-    BV_PASS_ON(bv_vendor_outcome(v, v->name.wait_for_device, v->call.wait_for_device()));
+    BV_PASS_ON(wait_here(v));
     return buffer->kind == BEVEL_MEMORY_HOST_MAPPED ? CALL(v, unmap, buffer->data)
                                                     : CALL(v, release, buffer->data);
 }
@@ -108,8 +112,16 @@ static bv_outcome allocate_here(const bv_vendor *v, bevel_buffer *buffer) {
     return BV_DONE;
 }
 
+/* In the usual mode an allocation breaks a capture on any thread, lest the graph depend on it. */
+static bv_outcome allocate_beside_captures(const bv_vendor *v, bevel_buffer *buffer) {
+    int mode = v->number.relaxed;
+    BV_PASS_ON(CALL(v, exchange_capture_mode, &mode));
+    const bv_outcome outcome = allocate_here(v, buffer);
+    return first_failure(outcome, CALL(v, exchange_capture_mode, &mode));
+}
+
 static bv_outcome allocate(bevel_buffer *buffer) {
-    RETURN_ON_DEVICE(buffer->gpu, allocate_here(v, buffer));
+    RETURN_ON_DEVICE(buffer->gpu, allocate_beside_captures(v, buffer));
 }
 static bv_outcome release(bevel_buffer *buffer) {
     RETURN_ON_DEVICE(buffer->gpu, release_here(v, buffer));
@@ -153,6 +165,19 @@ static bv_outcome wait_for(bv_gpu *gpu, void *stream) {
     RETURN_ON_DEVICE(gpu, CALL(v, wait, stream));
 }
 
+static bv_outcome wait_for_device(bv_gpu *gpu) { RETURN_ON_DEVICE(gpu, wait_here(v)); }
+
+static bv_outcome is_capturing_here(const bv_vendor *v, void *stream, bool *answer) {
+    int status;
+    BV_PASS_ON(CALL(v, is_capturing, stream, &status));
+    *answer = status != v->number.not_capturing;
+    return BV_DONE;
+}
+
+static bv_outcome is_capturing(bv_gpu *gpu, void *stream, bool *answer) {
+    RETURN_ON_DEVICE(gpu, is_capturing_here(v, stream, answer));
+}
+
 static bv_outcome order_here(const bv_vendor *v, void *earlier, void *later) {
     void *event;
     BV_PASS_ON(CALL(v, create_event, &event, v->number.untimed));
@@ -192,30 +217,41 @@ static bv_outcome unload(bv_gpu *gpu, bv_function *function) {
     RETURN_ON_DEVICE(gpu, CALL(v, unload, function->module));
 }
 
+static bv_outcome reserve_local(bv_gpu *gpu, const bv_function *function) {
+    RETURN_ON_DEVICE(gpu, bv_cuda_reserve_local(function));
+}
+
 static bv_outcome run_compiler(const bv_gpu *gpu, void *program, bv_program_binary *binary,
                                char **log) {
     const bv_vendor *v = vendor_of(gpu);
-    const char *options[BV_MOST_OPTIONS];
-    char room[32];
+    const bv_compiler *c = gpu->handle;
+    const char *options[BV_MOST_OPTIONS + 1] = {[BV_MOST_OPTIONS] = gpu->target};
     size_t size;
-    const int count = v->options(gpu, options, room);
-    const bv_outcome outcome = CALL_COMPILER(v, compile, program, count, options);
-    if (outcome.failed && v->call.log_size(program, &size) == 0 && (*log = calloc(size + 1, 1)))
-        v->call.log(program, *log);
+    memcpy((void *)options, (const void *)v->options, sizeof v->options);
+    const bv_outcome outcome =
+        CALL_COMPILER(v, c, compile, program, BV_MOST_OPTIONS + (*gpu->target != '\0'), options);
+    if (outcome.failed && c->call.log_size(program, &size) == 0 && (*log = calloc(size + 1, 1)))
+        c->call.log(program, *log);
     BV_PASS_ON(outcome);
-    BV_PASS_ON(CALL_COMPILER(v, binary_size, program, &binary->size));
+    BV_PASS_ON(CALL_COMPILER(v, c, binary_size, program, &binary->size));
     if (!(binary->bytes = malloc(binary->size)))
         return bv_no_host_memory();
-    return CALL_COMPILER(v, binary, program, binary->bytes);
+    return CALL_COMPILER(v, c, binary, program, binary->bytes);
 }
 
 static bv_outcome compile_here(const bv_gpu *gpu, const char *text, bv_function *function,
                                bv_program_binary *binary, char **log) {
     const bv_vendor *v = vendor_of(gpu);
+    const bv_compiler *c = gpu->handle;
     void *program;
-    BV_PASS_ON(CALL_COMPILER(v, create_program, &program, text, "bevel.cu", 0, NULL, NULL));
+    if (!c)
+        return (bv_outcome){v->name.compile,
+                            "no NVRTC here compiles for this GPU and driver: install the NVRTC of "
+                            "a CUDA release that supports both",
+                            0, false};
+    BV_PASS_ON(CALL_COMPILER(v, c, create_program, &program, text, "bevel.cu", 0, NULL, NULL));
     const bv_outcome outcome = run_compiler(gpu, program, binary, log);
-    BV_PASS_ON(first_failure(outcome, CALL_COMPILER(v, destroy_program, &program)));
+    BV_PASS_ON(first_failure(outcome, CALL_COMPILER(v, c, destroy_program, &program)));
     return load_here(v, *binary, function);
 }
 
@@ -227,26 +263,31 @@ static bv_outcome compile(bv_gpu *gpu, const char *text, bool wants_binary, bv_f
 /* The arguments go in one buffer, since early HIP takes no list of them. */
 static bv_outcome launch(bv_gpu *gpu, void *stream, const bv_function *function, int64_t groups,
                          int threads, const bv_argument *arguments, int count) {
-    _Alignas(16) char packed[MOST_PARAMETER_BYTES];
-    size_t size = 0;
+    _Alignas(16) char packed[BV_MOST_PARAMETER_BYTES];
+    int64_t end = 0;
     for (const bv_argument *a = arguments; a < arguments + count; a++) {
-        size = (size_t)bv_round_up((int64_t)size, a->alignment);
-        memcpy(packed + size, bv_value_of(a), a->size);
-        size += a->size;
+        char *at = packed + bv_place_argument(a, &end);
+        const int64_t bytes = a->kind == BV_TABLE ? a->table_bytes : a->size;
+        if (bytes > 0)
+            memcpy(at, bv_value_of(a), bytes);
     }
+    size_t size = (size_t)end;
     const bv_vendor *vendor = vendor_of(gpu);
     intptr_t extra[] = {vendor->number.parameters, (intptr_t)packed, vendor->number.parameters_size,
                         (intptr_t)&size, vendor->number.parameters_end};
     RETURN_ON_DEVICE(gpu, CALL(v, launch, function->handle, (unsigned)groups, 1, 1, threads, 1, 1,
-                               0, stream, NULL, (void **)extra));
+                               function->dynamic_local_bytes, stream, NULL, (void **)extra));
 }
 
 #define SHARED_ENTRIES                                                                             \
     .describe = describe, .open = open_device, .allocate = allocate, .release = release,           \
     .free_memory = free_memory, .advise = advise, .prefetch = prefetch, .upload = upload,          \
-    .download = download, .copy = copy, .zero = zero, .wait = wait_for, .order = order,            \
+    .download = download, .copy = copy, .zero = zero, .wait = wait_for,                            \
+    .wait_for_device = wait_for_device, .is_capturing = is_capturing, .order = order,              \
     .compile = compile, .load = load, .unload = unload, .launch = launch
 
-const bv_driver bv_cuda_driver = {
-    .type = BEVEL_DEVICE_CUDA, .start = bv_cuda_start, SHARED_ENTRIES};
+const bv_driver bv_cuda_driver = {.type = BEVEL_DEVICE_CUDA,
+                                  .start = bv_cuda_start,
+                                  .reserve_local = reserve_local,
+                                  SHARED_ENTRIES};
 const bv_driver bv_hip_driver = {.type = BEVEL_DEVICE_HIP, .start = bv_hip_start, SHARED_ENTRIES};

@@ -31,6 +31,9 @@
     X(copy, cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, (void *, const void *, size_t, void *))      \
     X(fill, cuMemsetD8Async, hipMemsetD8Async, (void *, unsigned char, size_t, void *))            \
     X(wait, cuStreamSynchronize, hipStreamSynchronize, (void *))                                   \
+    X(is_capturing, cuStreamIsCapturing, hipStreamIsCapturing, (void *, int *))                    \
+    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode,                                    \
+      hipThreadExchangeStreamCaptureMode, (int *))                                                 \
     X(create_event, cuEventCreate, hipEventCreateWithFlags, (void **, unsigned))                   \
     X(record_event, cuEventRecord, hipEventRecord, (void *, void *))                               \
     X(await_event, cuStreamWaitEvent, hipStreamWaitEvent, (void *, void *, unsigned))              \
@@ -77,6 +80,8 @@
       HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 0)                                                 \
     X(function_local_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 1,                                \
       HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 1)                                                     \
+    X(not_capturing, CU_STREAM_CAPTURE_STATUS_NONE, 0, hipStreamCaptureStatusNone, 0)              \
+    X(relaxed, CU_STREAM_CAPTURE_MODE_RELAXED, 2, hipStreamCaptureModeRelaxed, 2)                  \
     X(out_of_memory, CUDA_ERROR_OUT_OF_MEMORY, 2, hipErrorOutOfMemory, 2)                          \
     X(portable, CU_MEMHOSTREGISTER_PORTABLE, 1, hipHostRegisterPortable, 1)                        \
     X(mapped, CU_MEMHOSTREGISTER_DEVICEMAP, 2, hipHostRegisterMapped, 2)                           \
@@ -91,14 +96,28 @@
 #define BV_CUDA_FUNCTIONS(X)                                                                       \
     X(cuGetErrorString, int, (int, const char **))                                                 \
     X(cuDevicePrimaryCtxRetain, int, (void **, int))                                               \
+    X(cuFuncSetAttribute, int, (void *, int, int))                                                 \
     X(cuCtxPushCurrent_v2, int, (void *))                                                          \
     X(cuCtxPopCurrent_v2, int, (void **))
-#define BV_NVRTC_FUNCTIONS(X) X(nvrtcGetErrorString, const char *, (int))
+#define BV_NVRTC_FUNCTIONS(X)                                                                      \
+    X(nvrtcGetErrorString, const char *, (int))                                                    \
+    X(nvrtcGetNumSupportedArchs, int, (int *))                                                     \
+    X(nvrtcGetSupportedArchs, int, (int *))                                                        \
+    X(nvrtcGetPTXSize, int, (void *, size_t *))                                                    \
+    X(nvrtcGetPTX, int, (void *, char *))
 #define BV_HIP_FUNCTIONS(X)                                                                        \
     X(hipGetErrorString, const char *, (int))                                                      \
     X(hipGetLastError, int, (void))                                                                \
+    X(hipGetDeviceProperties, int, (void *, int))                                                  \
     X(hipGetDevice, int, (int *))                                                                  \
     X(hipSetDevice, int, (int))
 #define BV_HIPRTC_FUNCTIONS(X) X(hiprtcGetErrorString, const char *, (int))
+
+#define BV_CUDA_CONSTANTS(X)                                                                       \
+    X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                   \
+    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)
+
+/* Of ROCm 5's hipDeviceProp_t, which later releases still fill under the function's plain name. */
+enum { BV_HIP_PROPERTIES_ROOM = 4096, BV_HIP_ARCHITECTURE_AT = 396 };
 
 #endif

@@ -95,6 +95,7 @@ static bv_outcome describe(bv_gpu *gpu) {
     info->memory = (int64_t)memory;
     info->most_threads = (int32_t)bv_min((int64_t)threads, (int64_t)threads_along[0]);
     info->local_bytes = (int32_t)bv_min((int64_t)local_bytes, INT32_MAX);
+    gpu->most_local_bytes = info->local_bytes;
     info->multiprocessors = (int32_t)units;
     info->threads_per_multiprocessor = info->most_threads;
     /* Lanes talk through local memory here, so the width only shapes the accesses. */
@@ -124,9 +125,11 @@ static bv_outcome open_device(bv_gpu *gpu) {
 
 static bv_outcome allocate(bevel_buffer *buffer) {
     int32_t code;
+    /* Intel's GPUs work on a copy of host memory unless it is whole cache lines. Pages are. */
+    const int64_t bytes = buffer->data ? bv_round_up(buffer->bytes, 64) : buffer->bytes;
     buffer->handle = cl.clCreateBuffer(buffer->gpu->context,
                                        CL_MEM_READ_WRITE | (buffer->data ? CL_MEM_USE_HOST_PTR : 0),
-                                       buffer->bytes, buffer->data, &code);
+                                       bytes, buffer->data, &code);
     BV_PASS_ON(outcome_of("clCreateBuffer", code));
     bv_pages addresses = {buffer->data, buffer->bytes};
     if (!buffer->data &&
@@ -138,14 +141,15 @@ static bv_outcome allocate(bevel_buffer *buffer) {
     return BV_DONE;
 }
 
-static bv_outcome wait_for(bv_gpu *gpu, void *stream) { return CALL(clFinish, gpu->queue); }
+static bv_outcome wait_for_device(bv_gpu *gpu) { return CALL(clFinish, gpu->queue); }
+static bv_outcome wait_for(bv_gpu *gpu, void *stream) { return wait_for_device(gpu); }
 
 /* The driver keeps its own memory for the commands that still need it. */
 static bv_outcome release(bevel_buffer *buffer) {
     if (buffer->kind == BEVEL_MEMORY_DEVICE)
         bv_os_unmap((bv_pages){buffer->data, buffer->bytes});
     else
-        BV_PASS_ON(wait_for(buffer->gpu, NULL));
+        BV_PASS_ON(wait_for_device(buffer->gpu));
     return CALL(clReleaseMemObject, buffer->handle);
 }
 
@@ -310,6 +314,7 @@ const bv_driver bv_opencl_driver = {
     .copy = copy,
     .zero = zero,
     .wait = wait_for,
+    .wait_for_device = wait_for_device,
     .compile = compile,
     .load = load,
     .unload = unload,

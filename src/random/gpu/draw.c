@@ -3,6 +3,7 @@
 
 #include "gpu/gpu.h"
 #include "gpu_sources/random_draw.h"
+#include "gpu_sources/random_reserve.h"
 #include "random/generator.h"
 
 /* A launch has up to this many times the threads that the device holds, so that its last groups
@@ -44,7 +45,8 @@ static bool has_aligned_quads(const void *array, bv_type type) {
     return (uintptr_t)array % (4 * bv_type_size(type)) == 0;
 }
 
-static bevel_status enqueue(bevel_context *context, const bv_draw_launch *launch) {
+static bevel_status enqueue(bevel_context *context, const bv_draw_launch *launch,
+                            const void *start) {
     const bv_draw_params params = launch->job.plan->params;
     const bv_draw_arrays arrays = bv_draw_arrays_from(&launch->job, launch->position);
     bv_draw_grid grid = grid_of(context, launch);
@@ -61,19 +63,38 @@ static bevel_status enqueue(bevel_context *context, const bv_draw_launch *launch
             {{"DISTRIBUTION", params.distribution}},
             .items = grid.columns * grid.lanes,
             .arguments = {bv_record(bv_draw_grid, &grid), bv_record(bv_draw_params, &params),
-                          bv_pointer(arrays.out), bv_pointer(arrays.input), bv_pointer(arrays.mask),
+                          bv_pointer(start), bv_pointer(arrays.out), bv_pointer(arrays.input),
+                          bv_pointer(arrays.mask),
                           bv_pointer(checks ? bv_gpu_faults(context) : NULL),
                           bv_integer(checks ? bv_gpu_fault(context, &bad_probability) : 0)}});
 }
 
-bevel_status bv_gpu_draw(bevel_context *context, const bv_draw_plan *plan, uint64_t seed,
-                         uint64_t offset, bv_draw_arrays arrays) {
+/* `start` is NULL, or a bv_draw_start on the device. */
+static bevel_status draw(bevel_context *context, const bv_draw_plan *plan, uint64_t seed,
+                         uint64_t offset, const void *start, bv_draw_arrays arrays) {
     if (plan->drops_all) {
         BV_TRY(bv_gpu_zero(context, arrays.out, plan->count * bv_type_size(plan->params.type)));
         return bv_gpu_zero(context, arrays.mask, arrays.mask ? plan->count : 0);
     }
     for (bv_draw_launch launch = {.job = {plan, arrays}, .seed = seed, .offset = offset};
          bv_next_launch(&launch);)
-        BV_TRY(enqueue(context, &launch));
+        BV_TRY(enqueue(context, &launch, start));
     return BEVEL_OK;
+}
+
+bevel_status bv_gpu_draw(bevel_context *context, const bv_draw_plan *plan, uint64_t seed,
+                         uint64_t offset, bv_draw_arrays arrays) {
+    return draw(context, plan, seed, offset, NULL, arrays);
+}
+
+bevel_status bv_gpu_capture_draw(bevel_context *context, const bv_draw_plan *plan,
+                                 bv_draw_arrays arrays) {
+    void *generator, *start;
+    BV_TRY(bv_gpu_take(context, 1, sizeof(bv_draw_start), &start));
+    BV_TRY(bv_share_generator(context, plan->given.generator, &generator));
+    BV_TRY(bv_gpu_launch(
+        context, &(bv_launch){bv_random_reserve_source, "random_reserve", .threads = 1, .items = 1,
+                              .arguments = {bv_pointer(generator), bv_pointer(start),
+                                            bv_integer((int64_t)plan->increment)}}));
+    return draw(context, plan, 0, 0, start, arrays);
 }

@@ -7,6 +7,11 @@
 enum { BV_DRAW_UNIFORM, BV_DRAW_NORMAL, BV_DRAW_INTEGERS, BV_DRAW_BERNOULLI, BV_DRAW_DROPOUT };
 enum { BV_NO_MASK, BV_WRITES_MASK, BV_READS_MASK };
 
+/* Where a captured draw begins in one replay. It is also the layout of a generator's state. */
+typedef struct bv_draw_start {
+    uint64_t seed, offset;
+} bv_draw_start;
+
 /* From words to elements. */
 typedef struct bv_draw_params {
     int32_t distribution;

@@ -182,9 +182,13 @@ BV_INLINE void draw_dropout(bv_draw_grid grid, bv_draw_params r, int64_t at, con
     }
 }
 
-BV_INLINE void random_draw(bv_draw_grid grid, bv_draw_params r, GLOBAL void *RESTRICT out,
-                           GLOBAL const void *RESTRICT in, GLOBAL uint8_t *RESTRICT mask,
-                           GLOBAL bv_faults *faults, int fault) {
+BV_INLINE void random_draw(bv_draw_grid grid, bv_draw_params r, GLOBAL const bv_draw_start *start,
+                           GLOBAL void *RESTRICT out, GLOBAL const void *RESTRICT in,
+                           GLOBAL uint8_t *RESTRICT mask, GLOBAL bv_faults *faults, int fault) {
+    if (start) {
+        grid.seed = start->seed;
+        grid.first_step += start->offset / 4;
+    }
     for (int64_t item = thread_index(); item < grid.columns * grid.lanes; item += thread_count()) {
         const int64_t lane = item < grid.columns ? 0 : item / grid.columns;
         int64_t column = grid.first_column + item - lane * grid.columns;

@@ -20,15 +20,25 @@ target_include_directories(abi PRIVATE ../../../include ../../../src)
 add_library(machine OBJECT machine.c memory.c modules.c streams.c threads.c)
 target_compile_definitions(machine PRIVATE PROGRAM_CPP="${PROJECT_SOURCE_DIR}/program.cpp")
 
-# One library stands for both a driver and its compiler.
-function(add_double vendor driver version compiler)
-  add_library(${driver} SHARED ${vendor}.c $<TARGET_OBJECTS:machine>)
-  set_target_properties(${driver} PROPERTIES SOVERSION ${version} LIBRARY_OUTPUT_DIRECTORY lib)
-  target_link_libraries(${driver} PRIVATE ${CMAKE_DL_LIBS})
-  target_link_options(${driver} PRIVATE LINKER:-Bsymbolic)
-  add_custom_command(TARGET ${driver} POST_BUILD
-    COMMAND ${CMAKE_COMMAND} -E create_symlink lib${driver}.so.${version} lib/${compiler})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY lib)
+add_link_options(LINKER:-Bsymbolic)
+
+function(add_double name version)
+  add_library(${name} SHARED ${ARGN})
+  set_target_properties(${name} PROPERTIES SOVERSION ${version})
+  target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
 endfunction()
 
-add_double(cuda cuda 1 libnvrtc.so.13)
-add_double(hip amdhip64 7 libhiprtc.so.7)
+add_double(cuda 1 cuda.c $<TARGET_OBJECTS:machine>)
+foreach(major 12 13)
+  add_library(nvrtc${major} MODULE nvrtc.c)
+  set_target_properties(nvrtc${major} PROPERTIES OUTPUT_NAME nvrtc SUFFIX .so.${major})
+  target_compile_definitions(nvrtc${major} PRIVATE MAJOR=${major})
+  target_link_libraries(nvrtc${major} PRIVATE cuda)
+  target_link_options(nvrtc${major} PRIVATE LINKER:-soname,libnvrtc.so.${major})
+endforeach()
+
+# One library stands for both HIP's runtime and its compiler.
+add_double(amdhip64 7 hip.c $<TARGET_OBJECTS:machine>)
+add_custom_command(TARGET amdhip64 POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libamdhip64.so.7 lib/libhiprtc.so.7)

@@ -78,8 +78,12 @@ template <class type> constexpr long as_number(type value) {
     CHECK_VALUE(cuda, cuda_value) CHECK_VALUE(hip, hip_value)
 
 BV_DRIVER_CONSTANTS(CHECK_VALUES)
+BV_CUDA_CONSTANTS(CHECK_VALUE)
 BV_OPENCL_CONSTANTS(CHECK_VALUE)
 BV_OPENCL_ERRORS(CHECK_VALUE)
+
+static_assert(offsetof(hipDeviceProp_t, gcnArchName) == BV_HIP_ARCHITECTURE_AT);
+static_assert(sizeof(hipDeviceProp_t) <= BV_HIP_PROPERTIES_ROOM);
 
 #define CHECK_ADVICE(ours, cuda, hip) CHECK_VALUE(cuda, ours) CHECK_VALUE(hip, ours)
 

@@ -1,11 +1,13 @@
-/* libcuda and NVRTC, under NVIDIA's own declarations. */
+/* libcuda, under NVIDIA's own declarations. */
 #include <cuda.h>
-#include <nvrtc.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "machine.h"
 
 const int wave_width = 32;
+const size_t most_parameter_bytes = 32764;
 const bool maps_elsewhere = false;
 const char vendor_macro[] = "-D__CUDACC_RTC__";
 
@@ -17,6 +19,13 @@ static _Thread_local CUcontext stack[MOST_DEPTH];
 static _Thread_local int depth;
 
 int current_device(void) { return depth > 0 ? (int)(stack[depth - 1] - contexts) : -1; }
+
+/* PTX also serves later GPUs. */
+bool can_load(const char *target) {
+    const long own = double_controls.limits[current_device()].compute_capability;
+    const long architecture = strtol(strchr(target, '_') + 1, NULL, 10);
+    return strncmp(target, "sm_", 3) == 0 ? architecture == own : architecture <= own;
+}
 
 static void *pointer(CUdeviceptr address) {
     return (void *)address; // NOLINT(performance-no-int-to-ptr)
@@ -38,9 +47,11 @@ static int attribute(int *value, CUdevice_attribute which, CUdevice device) {
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR:
         return *value = 1536, 0;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-        return *value = 8 + device, 0;
+        return *value = limits->compute_capability / 10, 0;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-        return *value = 0, 0;
+        return *value = limits->compute_capability % 10, 0;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+        return *value = limits->dynamic_local_bytes, 0;
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
         return *value = 1, 0;
@@ -79,7 +90,9 @@ CUresult cuGetErrorString(CUresult error, const char **pStr) {
 /* The real NVRTC asks for this, to find the driver's cache. */
 CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuInit(unsigned Flags) { SERVE(initialize(Flags)); }
-CUresult cuDriverGetVersion(int *driverVersion) { SERVE((*driverVersion = 13000, 0)); }
+CUresult cuDriverGetVersion(int *driverVersion) {
+    SERVE((*driverVersion = double_controls.driver_version, 0));
+}
 CUresult cuDeviceGetCount(int *count) { SERVE((*count = DEVICE_COUNT, check_device(0))); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { SERVE(check_device(*device = ordinal)); }
 CUresult cuDeviceGetName(char *name, int len, CUdevice dev) {
@@ -144,6 +157,12 @@ CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUst
     SERVE(fill(pointer(dstDevice), uc, N, hStream));
 }
 CUresult cuStreamSynchronize(CUstream hStream) { SERVE(wait_for_stream(hStream)); }
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus) {
+    SERVE(capture_status(hStream, (int *)captureStatus));
+}
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    return exchange_capture_mode((int *)mode);
+}
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags) { SERVE(create_event((void **)phEvent)); }
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) { SERVE(record_event(hEvent, hStream)); }
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
@@ -161,6 +180,12 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 CUresult cuFuncGetAttribute(int *pi, CUfunction_attribute attrib, CUfunction hfunc) {
     SERVE(function_attribute(pi, attrib, (module *)hfunc));
 }
+CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int value) {
+    module *m = (module *)hfunc;
+    const bool is_valid = attrib == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
+                          value <= double_controls.limits[m->device].dynamic_local_bytes;
+    SERVE(is_valid ? (m->allowed_dynamic_bytes = value, 0) : INVALID_VALUE);
+}
 
 CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
                         unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
@@ -174,27 +199,3 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     SERVE(is_packed ? launch(f, grid, block, sharedMemBytes, hStream, extra[1], *(size_t *)extra[3])
                     : INVALID_VALUE);
 }
-
-const char *nvrtcGetErrorString(nvrtcResult result) { return describe_error(result); }
-nvrtcResult nvrtcVersion(int *major, int *minor) { SERVE((*major = 13, *minor = 0)); }
-nvrtcResult nvrtcCreateProgram(nvrtcProgram *prog, const char *src, const char *name,
-                               int numHeaders, const char *const *headers,
-                               const char *const *includeNames) {
-    SERVE(create_program((program **)prog, src));
-}
-nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char *const *options) {
-    SERVE(compile_program((program *)prog, numOptions, options));
-}
-nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram prog, size_t *logSizeRet) {
-    SERVE(program_log((program *)prog, logSizeRet, NULL));
-}
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram prog, char *log) {
-    SERVE(program_log((program *)prog, NULL, log));
-}
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram prog, size_t *cubinSizeRet) {
-    SERVE(program_binary((program *)prog, cubinSizeRet, NULL));
-}
-nvrtcResult nvrtcGetCUBIN(nvrtcProgram prog, char *cubin) {
-    SERVE(program_binary((program *)prog, NULL, cubin));
-}
-nvrtcResult nvrtcDestroyProgram(nvrtcProgram *prog) { SERVE(destroy_program((program **)prog)); }

@@ -2,16 +2,22 @@
 #include <hip/hip_runtime_api.h>
 #include <hip/hiprtc.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "machine.h"
 
 const int wave_width = 64;
+const size_t most_parameter_bytes = 4096;
 const bool maps_elsewhere = true;
 const char vendor_macro[] = "-D__HIPCC_RTC__";
 
 static _Thread_local int current;
 
 int current_device(void) { return current; }
+
+static const char architecture[] = "gfx90a:sramecc+:xnack-";
+
+bool can_load(const char *target) { return strcmp(target, architecture) == 0; }
 
 static int attribute(int *value, hipDeviceAttribute_t which, int device) {
     const device_limits *limits = &double_controls.limits[device];
@@ -66,6 +72,10 @@ hipError_t hipDeviceTotalMem(size_t *bytes, hipDevice_t device) {
 hipError_t hipDeviceGetAttribute(int *pi, hipDeviceAttribute_t attr, int deviceId) {
     SERVE(check_device(deviceId) ?: attribute(pi, attr, deviceId));
 }
+hipError_t hipGetDeviceProperties(hipDeviceProp_t *prop, int deviceId) {
+    memset(prop, 0xff, sizeof *prop);
+    SERVE((memcpy(prop->gcnArchName, architecture, sizeof architecture), check_device(deviceId)));
+}
 hipError_t hipGetDevice(int *deviceId) { SERVE((*deviceId = current, 0)); }
 hipError_t hipSetDevice(int deviceId) { return check_device(deviceId) ?: (current = deviceId, 0); }
 hipError_t hipDeviceSynchronize(void) { SERVE(wait_for_device()); }
@@ -105,6 +115,12 @@ hipError_t hipMemsetD8Async(hipDeviceptr_t dest, unsigned char value, size_t cou
     SERVE(fill(dest, value, count, stream));
 }
 hipError_t hipStreamSynchronize(hipStream_t stream) { SERVE(wait_for_stream(stream)); }
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *pCaptureStatus) {
+    SERVE(capture_status(stream, (int *)pCaptureStatus));
+}
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+    return exchange_capture_mode((int *)mode);
+}
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
     SERVE(create_event((void **)event));
 }
@@ -148,7 +164,9 @@ hiprtcResult hiprtcCreateProgram(hiprtcProgram *prog, const char *src, const cha
     SERVE(create_program((program **)prog, src));
 }
 hiprtcResult hiprtcCompileProgram(hiprtcProgram prog, int numOptions, const char **options) {
-    SERVE(compile_program((program *)prog, numOptions, options));
+    /* Without a target the real one needs libamdhip64.so, which a runtime's package lacks. */
+    SERVE(target_among(numOptions, options) ? compile_program((program *)prog, numOptions, options)
+                                            : COMPILATION_FAILED);
 }
 hiprtcResult hiprtcGetProgramLogSize(hiprtcProgram prog, size_t *logSizeRet) {
     SERVE(program_log((program *)prog, logSizeRet, NULL));

@@ -5,13 +5,21 @@
 #include <stdlib.h>
 
 /* The second is as cramped as any device that a kernel must run on. */
-controls double_controls = {.limits = {{1024, 1024, INT32_MAX, 48 << 10, INT64_C(1) << 30},
-                                       {128, 64, 3, 32 << 10, 64 << 20}}};
+controls double_controls = {
+    .limits = {{1024, 1024, INT32_MAX, 48 << 10, INT64_C(1) << 30, 80, 163 << 10},
+               {128, 64, 3, 32 << 10, 64 << 20, 90, 32 << 10}},
+    .driver_version = 13000,
+    .begin_capture = begin_capture,
+    .end_capture = end_capture,
+    .replay = replay,
+    .destroy_graph = destroy_graph};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool initialized;
 
 int launches_on(int stream) { return double_controls.launches[stream]; }
+
+int uploads_and_waits(void) { return double_controls.uploads + double_controls.waits; }
 
 void violation(const char *what) {
     fprintf(stderr, "driver double: %s\n", what);

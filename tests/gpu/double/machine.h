@@ -20,6 +20,9 @@ enum {
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     OUT_OF_RESOURCES = 701,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_ISOLATION = 905,
     COMPILATION_FAILED = 6,
 };
 
@@ -27,9 +30,11 @@ extern controls double_controls;
 
 /* Each vendor's file defines these. */
 extern const int wave_width;
+extern const size_t most_parameter_bytes;
 extern const bool maps_elsewhere; /* whether mapped memory has another address on the device */
 extern const char vendor_macro[];
-int current_device(void); /* -1 for none */
+bool can_load(const char *target); /* on the current device */
+int current_device(void);          /* -1 for none */
 
 __attribute__((noreturn)) void violation(const char *what);
 
@@ -68,6 +73,10 @@ int launch(void *function, const unsigned grid[3], const unsigned block[3], unsi
 int wait_for_stream(void *stream);
 int wait_for_device(void);
 bool is_idle(int device);
+int capture_status(void *stream, int *status);
+int exchange_capture_mode(int *mode);
+/* For a call that is "potentially unsafe" during a capture. */
+int check_capture_mode(void);
 int create_event(void **handle);
 int record_event(void *handle, void *stream);
 int await_event(void *stream, void *handle);
@@ -78,6 +87,8 @@ int destroy_event(void *handle);
 typedef struct program program;
 
 int create_program(program **made, const char *text);
+/* The value of --gpu-architecture, or NULL. */
+const char *target_among(int count, const char *const *options);
 int compile_program(program *p, int count, const char *const *options);
 /* Either of `size` and `bytes` may be NULL. */
 int program_log(const program *p, size_t *size, char *bytes);
@@ -87,6 +98,7 @@ int destroy_program(program **p);
 typedef struct module {
     void *library;
     int device, descriptor;
+    int allowed_dynamic_bytes;
     const struct kernel *kernel;
 } module;
 
@@ -94,7 +106,11 @@ int load_module(module **loaded, const void *image);
 int unload_module(module *m);
 int find_function(void **function, module *m, const char *name);
 int function_threads(const module *m);
+/* A program for the host declares all its local memory. What a device would not take so is dynamic.
+ */
 int function_local_bytes(const module *m);
+int function_dynamic_bytes(const module *m);
+bool is_ptx(const program *p);
 
 /* ---- threads.c ---- */
 

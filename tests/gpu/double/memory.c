@@ -47,6 +47,8 @@ int allocate(void **address, size_t bytes, memory_kind kind) {
     const int device = current_device();
     if (device < 0 || bytes == 0)
         return device < 0 ? INVALID_CONTEXT : INVALID_VALUE;
+    if (check_capture_mode())
+        return CAPTURE_UNSUPPORTED;
     if (bytes > double_controls.limits[device].memory - used[device]) {
         if (kind == MANAGED)
             violation("more managed memory than the card has free");
@@ -61,6 +63,8 @@ int map_host(void *host, size_t bytes) {
     const size_t page = getpagesize();
     if (current_device() < 0 || bytes == 0 || (uintptr_t)host % page)
         return current_device() < 0 ? INVALID_CONTEXT : INVALID_VALUE;
+    if (check_capture_mode())
+        return CAPTURE_UNSUPPORTED;
     unsigned char resident;
     for (size_t at = 0; at < bytes; at += page)
         if (mincore((char *)host + at, 1, &resident) != 0 || !(resident & 1))

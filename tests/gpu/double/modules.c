@@ -18,6 +18,7 @@
 typedef struct image_header {
     char magic[8];
     size_t bytes;
+    char target[64];
 } image_header;
 
 static const char magic[8] = "double";
@@ -95,6 +96,18 @@ static bool run_compiler(const char *source, const char *library, const char *lo
     return status == 0;
 }
 
+const char *target_among(int count, const char *const *options) {
+    static const char prefix[] = "--gpu-architecture=";
+    for (int i = 0; i < count; i++)
+        if (strncmp(options[i], prefix, strlen(prefix)) == 0)
+            return options[i] + strlen(prefix);
+    return NULL;
+}
+
+bool is_ptx(const program *p) {
+    return p->image && strncmp(((image_header *)p->image)->target, "compute_", 8) == 0;
+}
+
 int compile_program(program *p, int count, const char *const *options) {
     uint64_t hash = 0;
     for (const char *letter = p->text; *letter; letter++)
@@ -117,6 +130,8 @@ int compile_program(program *p, int count, const char *const *options) {
     p->image = read_file(paths[1], sizeof(image_header), &p->image_bytes);
     image_header header = {.bytes = p->image_bytes - sizeof header};
     memcpy(header.magic, magic, sizeof magic);
+    snprintf(header.target, sizeof header.target, "%s", target_among(count, options));
+    memcpy(double_controls.last_target, header.target, sizeof header.target);
     memcpy(p->image, &header, sizeof header);
     return 0;
 }
@@ -140,7 +155,8 @@ int program_binary(const program *p, size_t *size, char *bytes) {
 
 int load_module(module **loaded, const void *image) {
     const image_header *header = image;
-    if (current_device() < 0 || memcmp(header->magic, magic, sizeof magic) != 0)
+    if (current_device() < 0 || memcmp(header->magic, magic, sizeof magic) != 0 ||
+        !can_load(header->target))
         return current_device() < 0 ? INVALID_CONTEXT : INVALID_IMAGE;
     char path[64];
     module m = {.device = current_device(), .descriptor = memfd_create("module", MFD_CLOEXEC)};
@@ -172,6 +188,13 @@ int function_threads(const module *m) {
     return m->kernel->launch_bound < for_registers ? m->kernel->launch_bound : for_registers;
 }
 
-int function_local_bytes(const module *m) {
+static int declared_bytes(const module *m) {
     return (int)(m->kernel->shared_end - m->kernel->shared_begin);
 }
+
+int function_dynamic_bytes(const module *m) {
+    return declared_bytes(m) > double_controls.limits[m->device].local_bytes ? declared_bytes(m)
+                                                                             : 0;
+}
+
+int function_local_bytes(const module *m) { return declared_bytes(m) - function_dynamic_bytes(m); }

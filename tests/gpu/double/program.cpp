@@ -3,6 +3,7 @@
 #include "kernel.h"
 
 static const scheduler *now;
+static const char *parameters;
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the vendors' names
 struct coordinate {
@@ -15,6 +16,8 @@ struct coordinate {
 #define __device__
 #define __global__
 #define __launch_bounds__(threads)
+#define __grid_constant__
+#define __builtin_amdgcn_kernarg_segment_ptr() parameters
 #define __shared__ static __attribute__((section("shared")))
 extern char __start_shared[] __attribute__((weak, visibility("hidden")));
 extern char __stop_shared[] __attribute__((weak, visibility("hidden")));
@@ -63,7 +66,7 @@ template <class... types> constexpr unsigned long bytes_of(void (*)(types...)) {
 
 // Braces evaluate their arguments from left to right.
 struct in_order {
-    template <class... types> explicit in_order(void (*entry)(types...), types... values) {
+    template <class... types> explicit in_order(void (*entry)(types...), const types &...values) {
         entry(values...);
     }
 };
@@ -75,6 +78,7 @@ template <class... types> void unpack(void (*entry)(types...), const char *packe
 
 static void run(const scheduler *s, const char *packed) {
     now = s;
+    parameters = packed;
     unpack(bevel_entry, packed);
 }
 

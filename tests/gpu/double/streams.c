@@ -4,7 +4,8 @@
 #include "kernel.h"
 #include "machine.h"
 
-enum { MOST_PARAMETER_BYTES = 4096 };
+enum { GLOBAL_MODE, THREAD_MODE, RELAXED_MODE };
+enum { NOT_CAPTURING, CAPTURING, INVALIDATED };
 
 typedef struct stream stream;
 
@@ -12,6 +13,7 @@ typedef struct stream stream;
 typedef struct event {
     stream *stream;
     int64_t enqueued;
+    bool is_captured;
 } event;
 
 typedef struct command {
@@ -31,7 +33,24 @@ struct stream {
     int64_t enqueued, done;
 };
 
+typedef struct graph {
+    stream commands;
+    int device;
+} graph;
+
 static stream streams[DEVICE_COUNT][STREAM_COUNT];
+
+static struct {
+    const stream *stream; /* NULL if there is none */
+    graph *graph;
+    bool is_broken;
+} capture;
+static _Thread_local int capture_mode;
+
+static int break_capture(int code) {
+    capture.is_broken = true;
+    return code;
+}
 
 static int find_stream(void *handle, stream **found) {
     if (current_device() < 0 || (uintptr_t)handle >= STREAM_COUNT)
@@ -41,19 +60,26 @@ static int find_stream(void *handle, stream **found) {
 }
 
 /* `owned` is copied now, as a driver stages pageable memory and parameters. */
+static void append(stream *s, command c) {
+    if (c.owned)
+        c.from = c.owned = memcpy(malloc(c.bytes), c.owned, c.bytes);
+    command *kept = malloc(sizeof *kept);
+    *kept = c;
+    kept->next = NULL;
+    *(s->first ? &s->last->next : &s->first) = kept;
+    s->last = kept;
+    s->enqueued++;
+}
+
 static int enqueue(void *handle, bool is_valid, command c) {
     stream *s;
     const int code = find_stream(handle, &s);
     if (code || !is_valid)
         return code ? code : INVALID_VALUE;
-    if (c.owned)
-        c.from = c.owned = memcpy(malloc(c.bytes), c.owned, c.bytes);
-    command *kept = malloc(sizeof *kept);
-    *kept = c;
-    *(s->first ? &s->last->next : &s->first) = kept;
-    s->last = kept;
-    s->enqueued++;
-    double_controls.pending++;
+    if (s == capture.stream && capture.is_broken)
+        return CAPTURE_INVALIDATED;
+    append(s == capture.stream ? &capture.graph->commands : s, c);
+    double_controls.pending += s != capture.stream;
     return 0;
 }
 
@@ -78,7 +104,13 @@ static void run_until(event moment) {
     }
 }
 
+/* A graph keeps only the address of the source. */
 int upload(void *to, const void *from, size_t bytes, void *handle) {
+    stream *s;
+    double_controls.uploads++;
+    if (find_stream(handle, &s) == 0 && s == capture.stream)
+        return enqueue(handle, is_on_device(to, bytes),
+                       (command){.kind = COPY, .to = to, .from = from, .bytes = bytes});
     return enqueue(handle, is_on_device(to, bytes),
                    (command){.kind = COPY, .to = to, .owned = (void *)from, .bytes = bytes});
 }
@@ -106,14 +138,17 @@ int launch(void *function, const unsigned grid[3], const unsigned block[3], unsi
     const device_limits *limits = &double_controls.limits[m->device];
     if (m->device != current_device())
         return INVALID_HANDLE;
-    if (grid[1] != 1 || grid[2] != 1 || block[1] != 1 || block[2] != 1 || shared != 0)
-        violation("the double runs only one dimension, and no dynamic shared memory");
+    if (grid[1] != 1 || grid[2] != 1 || block[1] != 1 || block[2] != 1)
+        violation("the double runs only one dimension");
+    if (shared != (unsigned)function_dynamic_bytes(m))
+        violation("a launch does not have the dynamic shared memory of its kernel");
     if (block[0] <= (unsigned)limits->threads && block[0] > (unsigned)function_threads(m))
         return OUT_OF_RESOURCES;
     const bool is_valid = grid[0] > 0 && grid[0] <= (unsigned)limits->groups && block[0] > 0 &&
                           block[0] <= (unsigned)limits->threads &&
                           function_local_bytes(m) <= limits->local_bytes && packed &&
-                          size == m->kernel->parameter_bytes && size <= MOST_PARAMETER_BYTES;
+                          size == m->kernel->parameter_bytes && size <= most_parameter_bytes &&
+                          shared <= (unsigned)m->allowed_dynamic_bytes;
     const int code = enqueue(handle, is_valid,
                              (command){.kind = LAUNCH,
                                        .owned = (void *)packed,
@@ -132,10 +167,12 @@ int wait_for_stream(void *handle) {
     stream *s;
     const int code = find_stream(handle, &s);
     double_controls.waits++;
+    if (!code && s == capture.stream)
+        return break_capture(CAPTURE_UNSUPPORTED);
     if (code || !s->first)
         return code;
     open_memory(current_device(), true);
-    run_until((event){s, s->enqueued});
+    run_until((event){s, s->enqueued, false});
     open_memory(current_device(), false);
     return 0;
 }
@@ -167,11 +204,18 @@ int record_event(void *handle, void *stream_handle) {
     stream *s;
     const int code = find_stream(stream_handle, &s);
     if (code == 0)
-        *(event *)handle = (event){s, s->enqueued};
+        *(event *)handle = (event){s, s->enqueued, s == capture.stream};
     return code;
 }
 
+/* A stream that waits for a captured event joins the capture, which here nothing would end. */
 int await_event(void *stream_handle, void *handle) {
+    stream *s = NULL;
+    find_stream(stream_handle, &s);
+    if (((event *)handle)->is_captured)
+        return break_capture(0);
+    if (s && s == capture.stream)
+        return break_capture(CAPTURE_ISOLATION);
     return enqueue(stream_handle, true, (command){.kind = AWAIT, .awaited = *(event *)handle});
 }
 
@@ -179,4 +223,58 @@ int destroy_event(void *handle) {
     free(handle);
     double_controls.events--;
     return 0;
+}
+
+/* ---- Graphs ---- */
+
+int capture_status(void *handle, int *status) {
+    stream *s;
+    const int code = find_stream(handle, &s);
+    if (code == 0)
+        *status = s != capture.stream ? NOT_CAPTURING : capture.is_broken ? INVALIDATED : CAPTURING;
+    return code;
+}
+
+int exchange_capture_mode(int *mode) {
+    const int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return 0;
+}
+
+int check_capture_mode(void) {
+    return capture.stream && capture_mode != RELAXED_MODE ? break_capture(CAPTURE_UNSUPPORTED) : 0;
+}
+
+void begin_capture(int device, int stream) {
+    if (capture.stream || stream == 0)
+        violation("only one stream can be captured at a time, and not the default one");
+    capture.stream = &streams[device][stream];
+    capture.graph = calloc(1, sizeof *capture.graph);
+    capture.graph->device = device;
+    capture.is_broken = false;
+}
+
+graph *end_capture(void) {
+    capture.stream = NULL;
+    if (!capture.is_broken)
+        return capture.graph;
+    destroy_graph(capture.graph);
+    return NULL;
+}
+
+void replay(const graph *g, int stream) {
+    for (const command *c = g->commands.first; c; c = c->next) {
+        append(&streams[g->device][stream], *c);
+        double_controls.pending++;
+    }
+}
+
+void destroy_graph(graph *g) {
+    for (command *c; (c = g->commands.first);) {
+        g->commands.first = c->next;
+        free(c->owned);
+        free(c);
+    }
+    free(g);
 }
