@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import subprocess
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -184,6 +185,19 @@ def test_a_fault_outlives_a_change_of_settings(gpu):
     bevel.gpu.synchronize()
 
 
+@pytest.mark.parametrize("wait", [lambda _: bevel.gpu.synchronize(), lambda out: out.to_host()])
+def test_a_fault_outlives_its_thread(gpu, wait):
+    lengths, results = to_device(np.int32([1, -4]), gpu), []
+    thread = threading.Thread(
+        target=lambda: results.append(bevel.jagged.lengths_to_offsets(lengths))
+    )
+    thread.start()
+    thread.join()
+    with pytest.raises(ValueError, match=r"-4.*that is gone"):
+        wait(results[0])
+    bevel.gpu.synchronize()
+
+
 class Foreign:
     """A producer that has no exchange table, and so names no stream."""
 
@@ -228,8 +242,14 @@ def doubles(root, tmp_path):
 
 @pytest.mark.doubles
 @pytest.mark.parametrize("vendor", ["cuda", "hip"])
-def test_a_framework_s_tensors_stay_in_place_and_on_its_stream(doubles, vendor):
+def test_a_framework_s_memory_streams_and_graphs_are_used(doubles, vendor):
     assert python(f"import framework; framework.check({vendor!r})", **doubles) == "ok\n"
+
+
+@pytest.mark.doubles
+def test_opencl_is_given_host_memory_in_whole_cache_lines(root):
+    code = 'print(bevel.memory.empty(5, "int8", kind="host_mapped", device="opencl:0").sum())'
+    assert python(code, LD_PRELOAD=str(root / "build/doubles/lib/libzero_copy.so")) == "0\n"
 
 
 @pytest.mark.doubles

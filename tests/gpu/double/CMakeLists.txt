@@ -42,3 +42,6 @@ endforeach()
 add_double(amdhip64 7 hip.c $<TARGET_OBJECTS:machine>)
 add_custom_command(TARGET amdhip64 POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libamdhip64.so.7 lib/libhiprtc.so.7)
+
+add_library(zero_copy MODULE zero_copy.c)
+target_link_libraries(zero_copy PRIVATE ${CMAKE_DL_LIBS} -Wl,--no-as-needed -l:libOpenCL.so.1)
