@@ -19,6 +19,6 @@ def torch_must_see(*arrays: Array) -> bool:
 
 
 def on_torch() -> Any:
-    from bevel.jagged import _torch
+    from bevel.torch import _jagged
 
-    return _torch
+    return _jagged

@@ -1,8 +1,8 @@
 """The jagged functions as operators of torch, with their derivatives.
 
-This is loaded when the first tensor arrives that autograd or a compiler follows. Backward passes
-are made of these operators and torch's own, so they can be compiled and, but for attention's,
-differentiated again.
+bevel.jagged comes here for a tensor that autograd or a compiler follows. Backward passes are made
+of these operators and torch's own, so they can be compiled and, but for attention's, differentiated
+again.
 """
 
 from collections.abc import Callable, Sequence
