@@ -1,7 +1,9 @@
+add_subdirectory(system)
+
 file(GLOB sources CONFIGURE_DEPENDS *.c harness/*.c)
 add_library(bevel_cases STATIC ${sources})
 target_include_directories(bevel_cases PUBLIC harness)
-target_link_libraries(bevel_cases PUBLIC bevel_static Threads::Threads m)
+target_link_libraries(bevel_cases PUBLIC ${BEVEL_LINKED} bevel_system Threads::Threads m)
 # Tables of cases leave out the fields that are 0.
 target_compile_options(bevel_cases PRIVATE -Wno-missing-field-initializers)
 

@@ -1,8 +1,6 @@
 /* Copies between layouts, regions, and the writer of files. */
-#include <fcntl.h>
-#include <unistd.h>
-
 #include "case.h"
+#include "system.h"
 
 static void copy(trial *t) {
     const bevel_dtype type = any_type(t);
@@ -20,7 +18,9 @@ static const bevel_region_options *region_options(trial *t, bool may_share) {
     options.prefault = one_in(t, 2);
     options.pin = spoils(t);
     options.exclude_from_forks = one_in(t, 4);
+#ifdef __linux__
     options.exclude_from_dumps = one_in(t, 4);
+#endif
     if (spoils(t)) {
         const int32_t nodes[] = {integer32(t, 0), integer32(t, 0)};
         options.numa = integer32(t, between(t, BEVEL_NUMA_INTERLEAVE, BEVEL_NUMA_BIND));
@@ -51,13 +51,13 @@ static void regions(trial *t) {
         return;
     }
     const char *path = temporary_path(t);
-    const int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    EXPECT(t, descriptor >= 0 && ftruncate(descriptor, spoils(t) ? 100 : bytes) == 0);
+    const int descriptor = open_descriptor(path, spoils(t) ? 100 : bytes);
+    EXPECT(t, descriptor >= 0);
     accepted(t, one_in(t, 2) ? bevel_region_map_file(t->context, pointer(t, path), asked,
                                                      region_options(t, false), pointer(t, &region))
                              : bevel_region_attach(t->context, spoils(t) ? -1 : descriptor, asked,
                                                    region_options(t, false), pointer(t, &region)));
-    close(descriptor);
+    close_descriptor(descriptor);
     use_region(t, region);
 }
 

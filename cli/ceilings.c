@@ -68,7 +68,7 @@ enum { CHAINS = 16 };
 /* smmla and sdot on v29 and v30 are given as words, since the baseline assembler refuses them. */
 PEAK_LOOP(mmla, ".inst 0x4e9ea7a0 + \\n")
 PEAK_LOOP(dot, ".inst 0x4e9e97a0 + \\n")
-PEAK_LOOP(mull, "smull v31.8h, v29.8b, v30.8b; sadalp v\\n\\().4s, v31.8h")
+PEAK_LOOP(mull, "smull v31.8h, v29.8b, v30.8b\nsadalp v\\n\\().4s, v31.8h")
 PEAK_LOOP(fmla, "fmla v\\n\\().4s, v29.4s, v30.4s")
 
 static const peak peaks[] = {
@@ -106,11 +106,11 @@ static void *run(void *argument) {
     return NULL;
 }
 
-/* On a processor of its own: a run is over before the scheduler would spread the threads. */
+/* With glibc, on a processor of its own: a run is over before Linux would spread the threads. */
 static bool start(runner *self, int index) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-#ifdef __linux__
+#ifdef __GLIBC__
     cpu_set_t allowed, one;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
         int cpu = sched_getcpu();

@@ -2,6 +2,7 @@
 #include "cli.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +23,9 @@ void give_up(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    flockfile(stderr); /* for good, so that of several streams only one speaks and exits */
+    static pthread_mutex_t speaker = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(
+        &speaker); /* for good, so that of several streams only one speaks and exits */
     fputs("bevel: ", stderr);
     print_safely(stderr, message);
     fputc('\n', stderr);

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "bevel/bevel.h"
+#include "system.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 

@@ -95,7 +95,7 @@ int main(int argc, char **argv) {
         puts(bevel_version());
         return EXIT_SUCCESS;
     }
-    setvbuf(stdout, NULL, _IOLBF, 0); /* so that a log shows where a kernel crashed */
+    setvbuf(stdout, NULL, _IOLBF, BUFSIZ); /* so that a log shows where a kernel crashed */
     for (int i = 0; i < COUNT(commands); i++) {
         if (strcmp(argv[1], commands[i].name) != 0)
             continue;

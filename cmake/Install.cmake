@@ -1,7 +1,11 @@
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/bevel)
-install(TARGETS bevel bevel_static EXPORT bevel-targets)
+if(SKBUILD)
+  install(TARGETS bevel EXPORT bevel-targets LIBRARY NAMELINK_SKIP)
+else()
+  install(TARGETS bevel bevel_static EXPORT bevel-targets)
+endif()
 install(TARGETS bevel_cli)
 install(DIRECTORY include/bevel TYPE INCLUDE)
 install(EXPORT bevel-targets NAMESPACE bevel:: DESTINATION ${package_dir})
@@ -15,6 +19,13 @@ write_basic_package_version_file(bevel-config-version.cmake COMPATIBILITY SameMa
 install(FILES ${PROJECT_BINARY_DIR}/bevel-config.cmake ${PROJECT_BINARY_DIR}/bevel-config-version.cmake
   DESTINATION ${package_dir})
 
+set(private_libs "-pthread -lm -ldl")
+if(WIN32)
+  set(private_libs "-lucrt -ladvapi32")
+elseif(SKBUILD) # no loader searches site-packages
+  set(rpath [[ -Wl,-rpath,${libdir}]])
+endif()
+
 function(write_pkg_config path libdir includedir)
   file(CONFIGURE OUTPUT ${path} CONTENT [[
 libdir=@libdir@
@@ -24,8 +35,8 @@ Name: bevel
 Description: @PROJECT_DESCRIPTION@
 Version: @PROJECT_VERSION@
 Cflags: -I${includedir}
-Libs: -L${libdir} -lbevel
-Libs.private: -pthread -lm -ldl
+Libs: -L${libdir} -lbevel@rpath@
+Libs.private: @private_libs@
 ]] @ONLY)
 endfunction()
 

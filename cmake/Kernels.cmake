@@ -7,14 +7,21 @@ set(BEVEL_ALL_TIERS scalar avx2 avx_vnni avx512 avx512_vnni avx512_vbmi avx512_b
 # One tier for each header of the vector layer.
 set(BEVEL_VECTOR_TIERS avx2 avx512 neon)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+set(processor ${CMAKE_SYSTEM_PROCESSOR})
+if(APPLE AND CMAKE_OSX_ARCHITECTURES MATCHES ";")
+  message(FATAL_ERROR "Each architecture has kernels of its own: build one at a time, and join them with lipo.")
+elseif(APPLE AND CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+endif()
+
+if(BEVEL_VECTORS AND processor MATCHES "^(x86_64|AMD64|amd64)$")
   set(BEVEL_FLAGS_avx2 -mavx2 -mfma -mf16c)
   set(BEVEL_FLAGS_avx_vnni ${BEVEL_FLAGS_avx2} -mavxvnni)
   set(BEVEL_FLAGS_avx512 ${BEVEL_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(BEVEL_FLAGS_avx512_vnni ${BEVEL_FLAGS_avx512} -mavx512vnni)
   set(BEVEL_FLAGS_avx512_vbmi ${BEVEL_FLAGS_avx512_vnni} -mavx512vbmi)
   set(BEVEL_FLAGS_avx512_bf16 ${BEVEL_FLAGS_avx512_vnni} -mavx512bf16)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+elseif(BEVEL_VECTORS AND processor MATCHES "^(aarch64|arm64|ARM64)$")
   set(BEVEL_FLAGS_neon -march=armv8-a)
   set(BEVEL_FLAGS_neon_dot -march=armv8.2-a+dotprod)
   set(BEVEL_FLAGS_neon_i8mm -march=armv8.2-a+dotprod+i8mm)

@@ -36,7 +36,7 @@ static void check(bevel_status status) {
 }
 
 static bevel_tensor new_matrix(bevel_dtype dtype, const int64_t shape[2]) {
-    void *data = malloc(shape[0] * shape[1] * dtype.bits / 8);
+    void *data = calloc(shape[0] * shape[1], dtype.bits / 8);
     if (!data) {
         perror("demo");
         exit(EXIT_FAILURE);
@@ -191,11 +191,23 @@ static double run(const char *model_path, const char *batch_path) {
     return error;
 }
 
+/* NULL on failure. */
+static char *make_temporary_folder(void) {
+#ifdef _WIN32
+    static char path[L_tmpnam];
+    return tmpnam(path) && mkdir(path) == 0 ? path : NULL;
+#else
+    static char path[] = "/tmp/bevel-demo-XXXXXX";
+    return mkdtemp(path);
+#endif
+}
+
 int main(int argc, char **argv) {
     const bool small = argc > 1 && strcmp(argv[1], "--small") == 0;
     shrink = small ? 8 : 1;
-    char temporary[] = "/tmp/bevel-demo-XXXXXX", model_path[PATH_SIZE], batch_path[PATH_SIZE];
-    const char *folder = argc > 1 + small ? argv[1 + small] : mkdtemp(temporary);
+    const bool is_temporary = argc <= 1 + small;
+    char model_path[PATH_SIZE], batch_path[PATH_SIZE];
+    const char *folder = is_temporary ? make_temporary_folder() : argv[1 + small];
     if (!folder) {
         perror("demo: give a folder to write to");
         return EXIT_FAILURE;
@@ -206,7 +218,7 @@ int main(int argc, char **argv) {
     check(bevel_context_create(NULL, &context));
     const double error = run(model_path, batch_path);
     bevel_context_destroy(context);
-    if (folder == temporary) {
+    if (is_temporary) {
         unlink(model_path);
         unlink(batch_path);
         rmdir(folder);

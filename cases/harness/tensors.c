@@ -1,8 +1,8 @@
 /* The tensors of a trial: their layouts, their memory, and what a call did to it. */
 #include <inttypes.h>
-#include <sys/mman.h>
 
 #include "operand.h"
+#include "system.h"
 
 enum { MOST_FUZZED_ELEMENTS = 1 << 19, GUARDED_TENSORS = 32, COMMON_BUFFER_BYTES = 48 << 10 };
 
@@ -88,12 +88,10 @@ static char *guarded_memory(int index, size_t bytes, bool guard_after) {
     const size_t page = bevel_page_size();
     if (bytes >= slots[index].bytes) {
         if (slots[index].start)
-            munmap(slots[index].start - page, slots[index].bytes + 2 * page);
-        const size_t room = slots[index].bytes = (2 * bytes / page + 1) * page;
-        char *mapping = mmap(NULL, room + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        require(mapping != MAP_FAILED && !mprotect(mapping + page, room, PROT_READ | PROT_WRITE),
-                "cannot map a tensor");
-        slots[index].start = mapping + page;
+            unmap_guarded(slots[index].start, slots[index].bytes);
+        slots[index].bytes = (2 * bytes / page + 1) * page;
+        slots[index].start = map_guarded(slots[index].bytes);
+        require(slots[index].start, "cannot map a tensor");
     }
     return slots[index].start + (guard_after ? slots[index].bytes - bytes : 0);
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "operand.h"
+#include "system.h"
 
 void require(bool holds, const char *problem) {
     if (holds)
@@ -49,14 +50,11 @@ void *keep(trial *t, const void *from, size_t bytes) {
 }
 
 const char *temporary_path(trial *t) {
-    enum { PATH_SIZE = 4096 };
-    const char *const folders[] = {getenv("TMPDIR"), "/tmp", "."};
-    for (int i = 0; i < COUNT(folders) && !t->path; i++) {
-        char *path = keep(t, NULL, PATH_SIZE + sizeof "/file");
-        if (folders[i] && snprintf(path, PATH_SIZE, "%s/bevel-XXXXXX", folders[i]) && mkdtemp(path))
-            memcpy((t->path = path) + strlen(path), "/file", sizeof "/file");
+    if (!t->path) {
+        t->path = keep(t, NULL, LONGEST_PATH + sizeof "/file");
+        require(make_temporary_folder(t->path), "cannot make a temporary folder: set TMPDIR");
+        memcpy(t->path + strlen(t->path), "/file", sizeof "/file");
     }
-    require(t->path, "cannot make a temporary folder: set TMPDIR");
     return t->path;
 }
 

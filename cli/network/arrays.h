@@ -48,8 +48,6 @@ void free_inputs(const input_set *inputs);
 
 /* ---- outputs.c ---- */
 
-bool are_same_file(const char *a, const char *b);
-
 /* Refuses, before any work, a place whose writing would lose something. */
 void check_destinations(bevel_context *context, const bevel_network *network, word_list places,
                         const char *model, word_list inputs);

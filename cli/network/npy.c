@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "arrays.h"
 
@@ -158,7 +157,8 @@ void read_npy(const char *path, owned_array *array) {
 
 /* ---- Writing ---- */
 
-static bool write_contents(FILE *file, const bevel_tensor *tensor) {
+static bool write_contents(FILE *file, const void *data) {
+    const bevel_tensor *tensor = data;
     char text[128 + 24 * BEVEL_MAX_DIMS];
     int length =
         snprintf(text, sizeof text, "{'descr': '<%c%d', 'fortran_order': False, 'shape': (",
@@ -171,30 +171,12 @@ static bool write_contents(FILE *file, const bevel_tensor *tensor) {
     const size_t bytes = bytes_of(tensor);
     return fprintf(file, "%.6s\1%c%c%c%-*s\n", magic, 0, padded % 256, padded / 256, padded - 1,
                    text) > 0 &&
-           (bytes == 0 || fwrite(tensor->data, bytes, 1, file) == 1) && fflush(file) == 0 &&
-           fsync(fileno(file)) == 0;
+           (bytes == 0 || fwrite(tensor->data, bytes, 1, file) == 1);
 }
 
 void write_npy(const char *path, const bevel_tensor *tensor) {
     if (letter_of_code[tensor->dtype.code] == ' ')
         give_up("'%s' cannot hold bfloat16: write a .safetensors file", path);
-    char *resolved = realpath(path, NULL); /* a symbolic link is followed */
-    const char *target = resolved ? resolved : path;
-    const size_t size = strlen(target) + 32;
-    char *draft = allocate_or_give_up((int64_t)size, 1);
-    snprintf(draft, size, "%s.%d.tmp", target, (int)getpid());
-    struct stat old;
-    FILE *file = resolved && access(target, W_OK) != 0 ? NULL : fopen(draft, "wbx");
-    if (!file)
+    if (!replace_file(path, write_contents, tensor))
         give_up("cannot write '%s': %s", path, strerror(errno));
-    const bool is_written = (stat(target, &old) != 0 || fchmod(fileno(file), old.st_mode) == 0) &&
-                            write_contents(file, tensor) && rename(draft, target) == 0;
-    const int cause = errno;
-    fclose(file);
-    if (!is_written) {
-        remove(draft);
-        give_up("cannot write '%s': %s", path, strerror(cause));
-    }
-    free(draft);
-    free(resolved);
 }

@@ -30,12 +30,6 @@ static const bevel_port *destination_of(const bevel_network *network, const char
     return port;
 }
 
-bool are_same_file(const char *a, const char *b) {
-    struct stat x, y;
-    return strcmp(a, b) == 0 ||
-           (stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino);
-}
-
 /* Saving keeps a safetensors file's other arrays, and refuses a file that it cannot read. */
 static void check_is_plain(bevel_context *context, const char *path) {
     bevel_file_options options = bevel_file_defaults();

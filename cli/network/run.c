@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #include "arrays.h"
 #include "options.h"
@@ -168,13 +167,12 @@ int run_network(char **words) {
 
     const bevel_named_tensor *outputs;
     int64_t output_count;
-    struct rusage used;
     const double ready = seconds_now();
     must(context, bevel_network_run(context, network, inputs.tensors, inputs.count, &outputs));
     const double finished = seconds_now();
-    getrusage(RUSAGE_SELF, &used);
     fprintf(stderr, "open:         %.1f ms\nfirst run:    %.1f ms\npeak memory:  %.1f MiB\n",
-            1e3 * (opened - start), 1e3 * (finished - ready), (double)used.ru_maxrss / 1024);
+            1e3 * (opened - start), 1e3 * (finished - ready),
+            (double)resident_memory().peak / (1 << 20));
     write_outputs(context, network, a.outputs, outputs);
     bevel_network_outputs(network, &output_count);
     for (int64_t i = 0; i < output_count; i++)

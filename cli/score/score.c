@@ -134,14 +134,9 @@ static bevel_model *load(bevel_context *context, const arguments *a, const bevel
 /* ---- Scoring ---- */
 
 static void print_resident_memory(void) {
-    FILE *status = fopen("/proc/self/status", "r");
-    if (!status)
-        return;
-    static const char label[] = "VmRSS:";
-    for (char line[256]; fgets(line, sizeof line, status);)
-        if (strncmp(line, label, strlen(label)) == 0)
-            fprintf(stderr, "resident:     %.1f MiB\n", strtod(line + strlen(label), NULL) / 1024);
-    fclose(status);
+    const int64_t bytes = resident_memory().now;
+    if (bytes > 0)
+        fprintf(stderr, "resident:     %.1f MiB\n", (double)bytes / (1 << 20));
 }
 
 static float *score_all(bevel_context *context, const bevel_model *model, const pieces *requests,

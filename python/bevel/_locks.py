@@ -1,6 +1,7 @@
 """The package's one lock. A lock of any other kind could be inherited by fork() while held."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -11,7 +12,10 @@ LOCK = threading.RLock()
 """Guards every cache, count and switch of the process. fork() waits for it, so that the child
 finds it free, and what it guards whole."""
 
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
 
 
 class cached_property(Generic[T]):

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -111,9 +112,20 @@ def _view(
 
 
 def _reduce_region(region: Region) -> Any:
-    from multiprocessing.reduction import DupFd
+    from multiprocessing import reduction
 
-    return _attach, (DupFd(region.descriptor), region.size, region.is_file)
+    if sys.platform == "win32":
+        import _winapi
+
+        access = (
+            _winapi.FILE_GENERIC_READ | _winapi.FILE_GENERIC_WRITE
+            if region.is_file
+            else _winapi.FILE_MAP_ALL_ACCESS
+        )
+        sent = reduction.DupHandle(region.descriptor, access)
+    else:
+        sent = reduction.DupFd(region.descriptor)
+    return _attach, (sent, region.size, region.is_file)
 
 
 def _attach(sent: Any, size: int, is_file: bool) -> Region:
@@ -121,4 +133,9 @@ def _attach(sent: Any, size: int, is_file: bool) -> Region:
     try:
         return Region(*_native.region_attach(descriptor, size, options(prefault=False)), is_file)
     finally:
-        os.close(descriptor)
+        if sys.platform == "win32":
+            import _winapi
+
+            _winapi.CloseHandle(descriptor)
+        else:
+            os.close(descriptor)

@@ -23,10 +23,7 @@ Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
 target_include_directories(_native PRIVATE . dispatcher ${generated})
 # torch's exceptions pass through the kernels that it calls.
 target_compile_options(_native PRIVATE -fexceptions)
-target_link_libraries(_native PRIVATE bevel_static ${CMAKE_DL_LIBS})
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # The module's copy of the library stays its own, whatever libbevel the process also loads.
-  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
-endif()
+target_sources(_native PRIVATE host.c)
+target_link_libraries(_native PRIVATE bevel Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _native DESTINATION bevel)
 install(FILES ${stub} DESTINATION bevel)

@@ -3,7 +3,8 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+
+#include "host.h"
 
 static const int64_t no_sizes[BEVEL_MAX_DIMS];
 static const bevel_tensor no_tensor = {.shape = no_sizes};
@@ -148,7 +149,6 @@ void call_append(call *c, const char *format, ...) {
 /* NumPy does this for its large arrays and torch does not, though faulting in base pages can take
  * longer than the operator that fills them. */
 void advise_huge_pages(const bevel_tensor *dense) {
-#ifdef MADV_HUGEPAGE
     const size_t huge = bevel_huge_page_size();
     size_t bytes = dense->dtype.bits / 8;
     for (int d = 0; d < dense->ndim; d++)
@@ -156,8 +156,7 @@ void advise_huge_pages(const bevel_tensor *dense) {
     if (huge == 0 || bytes < 2 * huge)
         return;
     const size_t skipped = -(uintptr_t)dense->data % huge;
-    madvise((char *)dense->data + skipped, (bytes - skipped) / huge * huge, MADV_HUGEPAGE);
-#endif
+    wish_for_huge_pages((char *)dense->data + skipped, (bytes - skipped) / huge * huge);
 }
 
 static const bevel_tensor *add_new_result(call *c, array_kind kind, bevel_device device, int ndim,

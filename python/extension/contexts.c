@@ -2,13 +2,12 @@
  * settings. */
 #include "extension.h"
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+
+#include "host.h"
 
 typedef struct thread_state {
     bevel_context *context;
@@ -23,7 +22,6 @@ static struct {
     char *isa;
 } settings;
 
-static pthread_key_t state_key;
 static PyObject *watch_name;
 
 /* torch's workers spin after each of its operators, so ours would fight them for the cores. */
@@ -39,9 +37,9 @@ static void note_fork(void) { torch.forked = true; }
 
 /* torch exports these from version 2.10. */
 static void seek_torch(void) {
-    void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    void *parallel_for = library ? dlsym(library, "torch_parallel_for") : NULL;
-    void *get_threads = library ? dlsym(library, "torch_get_num_threads") : NULL;
+    void *library = loaded_torch();
+    void *parallel_for = library ? torch_symbol(library, "torch_parallel_for") : NULL;
+    void *get_threads = library ? torch_symbol(library, "torch_get_num_threads") : NULL;
     memcpy(&torch.parallel_for, &parallel_for, sizeof parallel_for);
     memcpy(&torch.get_threads, &get_threads, sizeof get_threads);
     torch.sought = true;
@@ -67,7 +65,7 @@ static bevel_executor executor_for_torch(void) {
 
 bool call_back(bool (*function)(void *argument), void *argument) {
     const PyGILState_STATE gil = PyGILState_Ensure();
-    thread_state *state = pthread_getspecific(state_key);
+    thread_state *state = thread_value();
     const thread_state busy = *state;
     state->context = NULL;
     const bool result = function(argument);
@@ -84,9 +82,7 @@ static bool handler_raises(void *unused) { return PyErr_CheckSignals() != 0; }
 static bool check_signals(void *argument) {
     enum { POLL_MILLISECONDS = 50 };
     thread_state *state = argument;
-    struct timespec clock;
-    clock_gettime(CLOCK_MONOTONIC, &clock);
-    const int64_t now = clock.tv_sec * 1000 + clock.tv_nsec / 1000000;
+    const int64_t now = milliseconds_now();
     if (state->in_torch_kernel || now < state->next_poll)
         return false;
     state->next_poll = now + POLL_MILLISECONDS;
@@ -103,7 +99,7 @@ static void end_thread(void *argument) {
  * the faults that the thread's kernels left. An interpreter that ends or forks also clears the
  * dictionaries of other threads. */
 static void end_python_thread(PyObject *capsule) {
-    thread_state *state = pthread_getspecific(state_key);
+    thread_state *state = thread_value();
     if (state != PyCapsule_GetPointer(capsule, NULL))
         return;
     bevel_context *context = state->context;
@@ -117,7 +113,7 @@ bool end_context_with_thread(void) {
     PyObject *dictionary = PyThreadState_GetDict();
     if (!dictionary || PyDict_GetItemWithError(dictionary, watch_name))
         return true;
-    PyObject *watch = PyCapsule_New(pthread_getspecific(state_key), NULL, end_python_thread);
+    PyObject *watch = PyCapsule_New(thread_value(), NULL, end_python_thread);
     const bool is_set = watch && PyDict_SetItem(dictionary, watch_name, watch) == 0;
     Py_XDECREF(watch);
     return is_set;
@@ -125,8 +121,7 @@ bool end_context_with_thread(void) {
 
 bool contexts_setup(void) {
     if ((watch_name = PyUnicode_InternFromString("bevel.context")) &&
-        pthread_key_create(&state_key, end_thread) == 0 &&
-        pthread_atfork(NULL, NULL, note_fork) == 0)
+        host_setup(end_thread, note_fork))
         return true;
     PyErr_NoMemory();
     return false;
@@ -172,9 +167,8 @@ static bevel_context *create_context(int32_t threads, const char *isa) {
 }
 
 bevel_context *thread_context(bool on_torch) {
-    thread_state *state = pthread_getspecific(state_key);
-    if (!state &&
-        (!(state = calloc(1, sizeof *state)) || pthread_setspecific(state_key, state) != 0)) {
+    thread_state *state = thread_value();
+    if (!state && (!(state = calloc(1, sizeof *state)) || !set_thread_value(state))) {
         free(state);
         PyErr_NoMemory();
         return NULL;
@@ -195,7 +189,7 @@ bevel_context *thread_context(bool on_torch) {
 }
 
 bevel_context *torch_kernel_context(void) {
-    thread_state *state = pthread_getspecific(state_key);
+    thread_state *state = thread_value();
     if (state && state->context && state->settings_version == settings.version && torch.sought) {
         state->in_torch_kernel = true;
         bevel_context_set_executor(state->context, executor_for_torch(), NULL);
@@ -204,7 +198,7 @@ bevel_context *torch_kernel_context(void) {
     const PyGILState_STATE gil = PyGILState_Ensure();
     bevel_context *context = thread_context(true);
     if (context)
-        ((thread_state *)pthread_getspecific(state_key))->in_torch_kernel = true;
+        ((thread_state *)thread_value())->in_torch_kernel = true;
     else
         PyErr_WriteUnraisable(NULL);
     PyGILState_Release(gil);
@@ -240,7 +234,7 @@ void py_set_isa(call *c, OPTIONAL const char *isa) {
 
 BINDING("None")
 void py_trim(call *c) {
-    const thread_state *state = pthread_getspecific(state_key);
+    const thread_state *state = thread_value();
     bevel_context_trim(state ? state->context : NULL);
 }
 

@@ -179,10 +179,10 @@ def generate(source: str) -> dict[str, list[str]]:
 
 
 def main(folder: str, *sources: str) -> None:
-    for name, lines in generate("".join(Path(path).read_text() for path in sources)).items():
+    for name, lines in generate("".join(Path(path).read_text("utf-8") for path in sources)).items():
         path = Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("\n".join(lines) + "\n")
+        path.write_text("\n".join(lines) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ typedef struct bv_cell_page {
 static bv_outcome add_page(bv_gpu *gpu) {
     bv_cell_page *page = malloc(sizeof *page);
     bv_pages pages;
-    if (!page || bv_os_map(BV_MAP_ZEROS, BV_NO_DESCRIPTOR, NULL, PAGE_BYTES, &pages)) {
+    if (!page || bv_os_map(BV_MAP_ZEROS, BV_NO_DESCRIPTOR, PAGE_BYTES, &pages)) {
         free(page);
         return bv_no_host_memory();
     }

@@ -1,6 +1,7 @@
 /* The back ends and their devices, which belong to the process. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "gpu/driver.h"
 #include "os/process.h"
@@ -53,9 +54,15 @@ static void cap_groups(bv_gpu *gpu) {
         gpu->info.most_groups = bv_min(gpu->info.most_groups, cap);
 }
 
+static bool mentions(const char *text, const char *name) {
+    while (*text && strncasecmp(text, name, strlen(name)) != 0)
+        text++;
+    return *text;
+}
+
 static void start(backend *b) {
     const char *allowed = bv_os_variable("BEVEL_GPU");
-    if (allowed && *allowed && !strcasestr(allowed, bevel_device_type_name(b->driver->type))) {
+    if (allowed && *allowed && !mentions(allowed, bevel_device_type_name(b->driver->type))) {
         snprintf(b->reason, sizeof b->reason, "BEVEL_GPU is '%.64s'", allowed);
         return;
     }

@@ -6,6 +6,7 @@
 
 #include "gpu/disk_cache.h"
 #include "gpu/planner.h"
+#include "os/process.h"
 
 /* What a kernel cannot declare for itself. */
 static int dynamic_local_bytes(const bv_gpu *gpu, const bv_launch *launch, int threads) {
@@ -52,7 +53,7 @@ static void write_entry(FILE *text, const bv_gpu *gpu, const bv_launch *launch, 
 static char *program_text(const bv_gpu *gpu, const bv_launch *launch, int threads) {
     char *letters = NULL;
     size_t length;
-    FILE *text = open_memstream(&letters, &length);
+    FILE *text = bv_os_open_text(&letters, &length);
     if (!text)
         return NULL;
     fprintf(text, "// %s\n#define THREADS %d\n#define WAVE %d\n", launch->kernel, threads,

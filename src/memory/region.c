@@ -77,25 +77,18 @@ static bevel_status check_mapping(bevel_context *context, bv_error error, int64_
                    bytes);
 }
 
-/* A large mapping starts on a huge page, inside a reservation. What stays of that keeps the system
- * from merging it with a neighbour, so that its huge pages are counted apart. */
 static bevel_status map(bevel_context *context, const backing *source, int64_t length,
-                        bevel_region *region) {
-    char *address = NULL;
+                        const bevel_region_options *options, bevel_region *region) {
+    bv_error error;
     if (holds_a_huge_page(source->bytes)) {
-        const int64_t huge = bv_os_huge_page_size();
-        const int64_t room = length + huge + bv_os_page_size();
-        BV_TRY(check_mapping(
-            context, bv_os_map(BV_MAP_ADDRESSES, BV_NO_DESCRIPTOR, NULL, room, &region->reserved),
-            length));
-        address = region->reserved.begin + huge - (uintptr_t)region->reserved.begin % huge;
-    }
-    BV_TRY(check_mapping(
-        context, bv_os_map(source->kind, source->descriptor, address, length, &region->pages),
-        length));
-    if (!address)
+        const bool takes_now = options->prefault && options->pages != BEVEL_PAGES_BASE;
+        error = bv_os_map_large(source->kind, source->descriptor, length, takes_now, &region->pages,
+                                &region->reserved);
+    } else {
+        error = bv_os_map(source->kind, source->descriptor, length, &region->pages);
         region->reserved = region->pages;
-    return BEVEL_OK;
+    }
+    return check_mapping(context, error, length);
 }
 
 /* Only advice: a system without huge pages refuses it, and base pages work too. */
@@ -139,7 +132,7 @@ static bevel_status prepare(bevel_context *context, const backing *source,
                                           : bv_round_up(bv_max(source->bytes, 1), page);
     if (source->on_disk && options->prefault)
         BV_TRY(bv_check_memory(context, length, ": map the file without prefault and pin"));
-    BV_TRY(map(context, source, length, region));
+    BV_TRY(map(context, source, length, options, region));
     const bv_pages pages = region->pages;
     if (!source->on_disk && !source->is_new && options->prefault)
         BV_TRY(bv_check_missing(context, pages));
@@ -291,6 +284,6 @@ bevel_status bevel_region_flush(bevel_context *context, const bevel_region *regi
     BV_TRY(bv_require(context, region, "region"));
     if (region->descriptor == BV_NO_DESCRIPTOR)
         return BEVEL_OK;
-    return bv_check_os(context, bv_os_flush_pages(region->pages), "write the region to its file",
-                       NULL);
+    return bv_check_os(context, bv_os_flush_pages(region->pages, region->descriptor),
+                       "write the region to its file", NULL);
 }

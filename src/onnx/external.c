@@ -36,15 +36,9 @@ static bool may_leave_folder(const char *location) {
     return false;
 }
 
-/* With its last slash. */
-static int folder_length(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? (int)(slash - path) + 1 : 0;
-}
-
 static bool is_within(const char *path, const char *folder) {
     const size_t length = strlen(folder);
-    return strncmp(path, folder, length) == 0 && (path[length] == '/' || length == 1);
+    return strncmp(path, folder, length) == 0 && (path[length] == '/' || folder[length - 1] == '/');
 }
 
 /* The Hugging Face cache keeps a file as CACHE/REPOSITORY/blobs/HASH or as CACHE/blobs/XX/HASH.
@@ -68,7 +62,7 @@ static bool have_the_same(int (*prefix_length)(const char *), const char *a, con
  * may also lead to beside its target, or to another blob of the same cache. */
 static bevel_status resolve(bv_onnx_reader *r, const char *location, char *real) {
     char path[BV_PATH_SIZE], base[BV_PATH_SIZE];
-    const int folder = folder_length(r->path);
+    const int folder = bv_os_folder_length(r->path);
     if (may_leave_folder(location) ||
         snprintf(path, sizeof path, "%.*s%s", folder, r->path, location) >= BV_PATH_SIZE)
         return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
@@ -78,7 +72,7 @@ static bevel_status resolve(bv_onnx_reader *r, const char *location, char *real)
     if (bv_os_real_path(path, base) == 0 && is_within(real, base))
         return BEVEL_OK;
     if (bv_os_real_path(r->path, base) == 0 &&
-        (have_the_same(folder_length, base, real) || have_the_same(cache_length, base, real)))
+        (have_the_same(bv_os_folder_length, base, real) || have_the_same(cache_length, base, real)))
         return BEVEL_OK;
     return BV_FAIL(r->context, BEVEL_ERROR_VALUE,
                    "its data file '%.100s' is a link that leaves the model's folder", location);

@@ -8,7 +8,7 @@ typedef struct bv_draft {
     int descriptor;     /* to write to */
     const char *failed; /* after an error: words to put between "cannot" and the path */
 
-    int folder;
+    int folder;                /* not on Windows */
     char target[BV_PATH_SIZE]; /* past its symbolic links */
     const char *target_name;   /* the last part of that */
     char name[64];             /* empty while the draft has none */

@@ -1,4 +1,5 @@
-/* Files, by descriptor. Descriptors close on exec, and no call waits on a pipe. */
+/* Files, by descriptor, which on Windows is a HANDLE. Descriptors close on exec, no call waits on a
+ * pipe, and paths are UTF-8. */
 #pragma once
 
 #include "os/error.h"
@@ -27,8 +28,10 @@ void bv_os_remove(const char *path);
 bv_error bv_os_examine(int descriptor, bv_file_facts *facts);
 /* It follows symbolic links. */
 bv_error bv_os_examine_path(const char *path, bv_file_facts *facts);
-/* The absolute path of a file that exists, without symbolic links. */
+/* The absolute path of a file that exists, without symbolic links. Its separator is '/'. */
 bv_error bv_os_real_path(const char *path, char real[BV_PATH_SIZE]);
+/* The length of what comes before the file's name. */
+int bv_os_folder_length(const char *path);
 
 /* Each moves all the bytes or fails. Threads may share the descriptor. */
 bv_error bv_os_read(int descriptor, int64_t offset, int64_t bytes, void *to);

@@ -14,10 +14,10 @@ typedef struct bv_pages {
 enum { BV_SMALLEST_PAGE = 4096 };
 
 int64_t bv_os_page_size(void);
-/* Of a transparent huge page, or 0 where there are none. */
+/* 0 where this process can have none. */
 int64_t bv_os_huge_page_size(void);
 
-/* From the heap: aligned to 64 bytes, and on huge pages if it is large. */
+/* From the heap: aligned to 64 bytes, and on transparent huge pages if it is large. */
 void *bv_os_allocate(size_t bytes);
 void bv_os_release(void *memory);
 
@@ -32,11 +32,14 @@ typedef enum bv_mapping_kind {
     BV_MAP_COPY_ON_WRITE, /* without a commit charge, so it may exceed RAM */
 } bv_mapping_kind;
 
-/* `at` is NULL, or lies within a reservation. */
-bv_error bv_os_map(bv_mapping_kind kind, int descriptor, char *at, int64_t bytes, bv_pages *pages);
+bv_error bv_os_map(bv_mapping_kind kind, int descriptor, int64_t bytes, bv_pages *pages);
+/* Likewise, but fit for huge pages. `reserved` holds `pages`, and is the one to unmap. Windows
+ * gives huge pages only with the mapping, and resident at once: `takes_now` asks for that. */
+bv_error bv_os_map_large(bv_mapping_kind kind, int descriptor, int64_t bytes, bool takes_now,
+                         bv_pages *pages, bv_pages *reserved);
 void bv_os_unmap(bv_pages pages);
 /* Returns once a shared file's pages are on disk. */
-bv_error bv_os_flush_pages(bv_pages pages);
+bv_error bv_os_flush_pages(bv_pages pages, int descriptor);
 
 typedef enum bv_advice {
     BV_ADVISE_HUGE,
@@ -49,6 +52,7 @@ typedef enum bv_advice {
     BV_ADVISE_DROP, /* of a file that is only read: its pages come back when they are touched */
 } bv_advice;
 
+/* ENOSYS where the system has no such thing. */
 bv_error bv_os_advise(bv_pages pages, bv_advice advice);
 /* Whether the two kinds of BV_ADVISE_POPULATE work here. */
 bool bv_os_can_populate(void);

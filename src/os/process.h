@@ -1,6 +1,8 @@
 /* The process and the processors that it runs on. */
 #pragma once
 
+#include <stdio.h>
+
 #include "os/files.h"
 
 int64_t bv_os_process_id(void);
@@ -12,6 +14,9 @@ const char *bv_os_trusted_variable(const char *name);
 
 /* Where the user's cached files of a program belong. Gives the length, as snprintf does, or 0. */
 int bv_os_cache_folder(const char *program, char path[BV_PATH_SIZE]);
+
+/* As open_memstream. Only GPU programs need it, so it is NULL where no driver is loaded. */
+FILE *bv_os_open_text(char **text, size_t *length);
 
 /* The processors that this process can keep busy: its affinity mask, cut to its cgroup's quota. */
 int bv_os_usable_cpus(void);

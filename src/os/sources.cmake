@@ -1,2 +1,5 @@
 string(TOLOWER ${CMAKE_SYSTEM_NAME} system)
+if(NOT system MATCHES "^(linux|darwin|windows)$")
+  message(FATAL_ERROR "Bevel runs on Linux, macOS and Windows. src/os has no port to ${CMAKE_SYSTEM_NAME}.")
+endif()
 include(os/${system}/sources.cmake)

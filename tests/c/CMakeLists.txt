@@ -1,14 +1,22 @@
-find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+if(NOT CMOCKA_LIBRARY)
+  find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+endif()
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
 if(BEVEL_SANITIZE MATCHES thread) # which would report the races that this test makes
   list(FILTER tests EXCLUDE REGEX "test_races\\.c$")
 endif()
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux") # seccomp, and signals from a timer
+  list(FILTER tests EXCLUDE REGEX "test_(memory|races)\\.c$")
+endif()
+if(APPLE) # whose linker has no --wrap
+  list(FILTER tests EXCLUDE REGEX "test_survival\\.c$")
+endif()
 foreach(path IN LISTS tests)
   string(REGEX REPLACE ".*/test_(.*)\\.c$" "\\1" name ${path})
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE
-    bevel_static bevel_internal ${CMOCKA_LIBRARY} Threads::Threads m)
+    bevel_static bevel_internal bevel_system ${CMOCKA_LIBRARY} Threads::Threads m)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 
@@ -22,7 +30,7 @@ add_test(NAME build_network COMMAND build_network network.safetensors)
 set(not_host "(simd/|gpu/dialect/|core/element\\.h)")
 file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/src/*.h)
-list(FILTER headers EXCLUDE REGEX "^${not_host}")
+list(FILTER headers EXCLUDE REGEX "^(${not_host}|os/(posix|windows)/)")
 set(includes "")
 foreach(header IN LISTS headers)
   file(STRINGS ${PROJECT_SOURCE_DIR}/src/${header} needs REGEX "^#include \"${not_host}")

@@ -15,12 +15,12 @@ static inline void *allocate_from(void *user, size_t bytes) {
         return NULL;
     b->made++;
     b->live++;
-    return aligned_alloc(64, (bytes + 63) / 64 * 64);
+    return allocate_aligned(bytes);
 }
 
 static inline void release_to(void *user, void *memory) {
     ((budget *)user)->live--;
-    free(memory);
+    free_aligned(memory);
 }
 
 /* On two threads, with no limit until the test sets one. */

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "bevel/bevel.h"
+#include "system.h"
 
 /* A pointer to a dense view of `data`, with the sizes listed. */
 #define TENSOR(data, dtype, ...)                                                                   \
@@ -54,7 +55,7 @@ static inline int close_group(void **state) {
 
 static inline int remove_entry(const char *path, const struct stat *status, int kind,
                                struct FTW *place) {
-    return remove(path);
+    return kind == FTW_DP ? rmdir(path) : remove(path);
 }
 
 /* Runs a group in a temporary working folder, so that tests may leave files there. */
@@ -63,13 +64,15 @@ static inline int remove_entry(const char *path, const struct stat *status, int 
 
 static inline int run_in_temporary_folder(const struct CMUnitTest *tests, size_t count,
                                           CMFixtureFunction open, CMFixtureFunction close) {
-    char folder[] = "/tmp/bevel-tests-XXXXXX";
-    if (!mkdtemp(folder) || chdir(folder) != 0) {
+    char folder[LONGEST_PATH];
+    if (!make_temporary_folder(folder) || chdir(folder) != 0) {
         perror(folder);
         return EXIT_FAILURE;
     }
     const int failures = _cmocka_run_group_tests("tests", tests, count, open, close);
-    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0 ? failures : EXIT_FAILURE;
+    const bool is_removed =
+        chdir("/") == 0 && nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0;
+    return is_removed ? failures : EXIT_FAILURE;
 }
 
 #endif

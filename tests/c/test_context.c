@@ -10,7 +10,9 @@
 #include "os/linux/limits.h"
 
 static int clear_environment(void **state) {
-    return unsetenv("BEVEL_ISA") | unsetenv("BEVEL_NUM_THREADS");
+    set_variable("BEVEL_ISA", NULL);
+    set_variable("BEVEL_NUM_THREADS", NULL);
+    return 0;
 }
 
 static void caps_only_take_features_away(void **state) {
@@ -27,7 +29,7 @@ static void caps_only_take_features_away(void **state) {
     }
     assert_false(bevel_context_has_isa(full, "pentium"));
 
-    setenv("BEVEL_ISA", " Scalar\r\n", 1);
+    set_variable("BEVEL_ISA", " Scalar\r\n");
     bevel_context *lowest = new_context(bevel_context_isa(full), 1);
     assert_string_equal(bevel_context_isa(lowest), "scalar");
     bevel_context_destroy(lowest);
@@ -55,17 +57,17 @@ static void bad_settings_are_named(void **state) {
     options.size += 8;
     assert_refused(NULL, bevel_context_create(&options, &context), BEVEL_ERROR_VALUE,
                    "options.size");
-    setenv("BEVEL_NUM_THREADS", "2x", 1);
+    set_variable("BEVEL_NUM_THREADS", "2x");
     assert_refused(NULL, bevel_context_create(NULL, &context), BEVEL_ERROR_VALUE,
                    "BEVEL_NUM_THREADS is '2x'");
-    setenv("BEVEL_ISA", "avx", 1);
+    set_variable("BEVEL_ISA", "avx");
     assert_refused(NULL, bevel_context_create(NULL, &context), BEVEL_ERROR_VALUE, "BEVEL_ISA");
     assert_refused(NULL, bevel_quantize(NULL, NULL, NULL, NULL), BEVEL_ERROR_VALUE,
                    "context is NULL");
 }
 
 static void an_older_option_struct_gets_the_later_defaults(void **state) {
-    setenv("BEVEL_NUM_THREADS", "5", 1);
+    set_variable("BEVEL_NUM_THREADS", "5");
     bevel_context_options options = {.size = offsetof(bevel_context_options, threads),
                                      .threads = -7};
     bevel_context *context;
@@ -74,6 +76,7 @@ static void an_older_option_struct_gets_the_later_defaults(void **state) {
     bevel_context_destroy(context);
 }
 
+#ifdef __linux__
 static void the_default_thread_count_follows_affinity(void **state) {
     cpu_set_t all, one;
     assert_int_equal(sched_getaffinity(0, sizeof all, &all), 0);
@@ -151,6 +154,7 @@ static void the_machine_and_its_nodes_say_what_is_left(void **state) {
     assert_int_equal(bv_linux_node_memory("machine", 1), 123 * 1024);
     assert_int_equal(bv_linux_machine_memory("missing"), INT64_MAX);
 }
+#endif
 
 static bevel_status run_a_layer(bevel_context *context) {
     static uint8_t weight[300 * 300];
@@ -295,10 +299,12 @@ int main(void) {
         cmocka_unit_test(a_tier_is_a_set_of_features),
         cmocka_unit_test_setup(bad_settings_are_named, clear_environment),
         cmocka_unit_test_setup(an_older_option_struct_gets_the_later_defaults, clear_environment),
+#ifdef __linux__
         cmocka_unit_test_setup(the_default_thread_count_follows_affinity, clear_environment),
         cmocka_unit_test(the_tightest_cgroup_quota_counts),
         cmocka_unit_test(the_tightest_cgroup_memory_limit_counts),
         cmocka_unit_test(the_machine_and_its_nodes_say_what_is_left),
+#endif
         cmocka_unit_test(each_allocation_may_fail),
         cmocka_unit_test(a_failed_call_keeps_no_more_than_one_that_succeeds),
         cmocka_unit_test(padding_is_not_part_of_an_option_struct),

@@ -1,13 +1,15 @@
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
+#ifdef __linux__
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+#endif
 
 #include "../fuzz/read_file.h"
 #include "io/checksum.h"
@@ -168,6 +170,7 @@ static void bad_arguments_are_named(void **state) {
     assert_int_equal(errno, ENOENT);
 }
 
+#ifdef __linux__
 /* As a file system without nameless files does, such as NFS. */
 static bool refuse_nameless_files(void) {
     struct sock_filter rules[] = {
@@ -207,6 +210,7 @@ static void a_named_draft_is_removed_after_a_failure(void **state) {
     assert_int_equal(remove("file") | chdir(".."), 0);
     assert_int_equal(rmdir(folder), 0); /* which needs it empty */
 }
+#endif
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -217,7 +221,9 @@ int main(void) {
         cmocka_unit_test(an_interrupt_stops_long_calls_and_leaves_the_old_file),
         cmocka_unit_test(an_update_does_not_undo_one_that_overtook_it),
         cmocka_unit_test(bad_arguments_are_named),
+#ifdef __linux__
         cmocka_unit_test(a_named_draft_is_removed_after_a_failure),
+#endif
     };
     return RUN_TESTS(tests, open_group, close_group);
 }

@@ -3,7 +3,9 @@
 
 #include <pthread.h>
 #include <sched.h>
+#ifndef _WIN32
 #include <sys/wait.h>
+#endif
 
 #include "../fuzz/read_delta.h"
 #include "recommender/model.h"
@@ -171,6 +173,7 @@ static void requests_see_all_of_a_delta_or_none(void **state) {
 
 /* ---- Forks ---- */
 
+#ifndef _WIN32
 static void *apply_the_first(void *argument) {
     party *p = argument;
     bevel_context *context = new_context(NULL, 1);
@@ -212,6 +215,7 @@ static void a_child_finishes_the_update_that_its_fork_cut_short(void **state) {
     bevel_model_close(p.model);
     bevel_context_destroy(context);
 }
+#endif
 
 /* ---- Failures and memory ---- */
 
@@ -309,7 +313,9 @@ static void edited_deltas_are_applied_or_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(requests_see_all_of_a_delta_or_none),
+#ifndef _WIN32
         cmocka_unit_test(a_child_finishes_the_update_that_its_fork_cut_short),
+#endif
         cmocka_unit_test(a_failed_or_interrupted_delta_changes_nothing),
         cmocka_unit_test(many_deltas_of_the_same_rows_take_no_more_memory),
         cmocka_unit_test(bad_arguments_are_refused),

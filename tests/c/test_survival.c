@@ -1,12 +1,15 @@
 /* Seeded trials of every entry point: as the fuzzer runs them, with each resource failing in turn,
  * and in a long run on one context. */
 #include <errno.h>
-#include <pthread.h>
-#include <sys/mman.h>
 #include <unistd.h>
+#ifndef _WIN32
+#include <sys/mman.h>
+#endif
 
 #include "../fuzz/recipes.h"
 #include "core/scratch.h"
+#include "os/pages.h"
+#include "os/threads.h"
 #include "support.h"
 
 enum { RECIPE_BYTES = 1000, REPLAYS = 40, FAILING_RECIPES = 3 };
@@ -52,13 +55,12 @@ static bool fails(need r) {
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
-__typeof__(posix_memalign) __real_posix_memalign;
-__typeof__(mmap) __real_mmap;
-__typeof__(pthread_create) __real_pthread_create;
+__typeof__(allocate_aligned) __real_allocate_aligned;
+__typeof__(bv_os_start_thread) __real_bv_os_start_thread;
 __typeof__(bv_scratch_take) __real_bv_scratch_take, __real_bv_scratch_take_zeroed;
 
-int __wrap_posix_memalign(void **memory, size_t alignment, size_t bytes) {
-    return fails(ALLOCATION) ? ENOMEM : __real_posix_memalign(memory, alignment, bytes);
+void *__wrap_allocate_aligned(size_t bytes) {
+    return fails(ALLOCATION) ? NULL : __real_allocate_aligned(bytes);
 }
 
 /* Most pieces of scratch fit a block that is there, but any may be the one that needs another. */
@@ -75,16 +77,25 @@ bevel_status __wrap_bv_scratch_take_zeroed(bevel_context *context, int64_t count
     return __real_bv_scratch_take_zeroed(context, scratch_bytes(count, size), 1, to);
 }
 
+#ifdef _WIN32
+__typeof__(bv_os_map) __real_bv_os_map;
+
+bv_error __wrap_bv_os_map(bv_mapping_kind kind, int descriptor, int64_t bytes, bv_pages *pages) {
+    return fails(MAPPING) ? ENOMEM : __real_bv_os_map(kind, descriptor, bytes, pages);
+}
+#else
+__typeof__(mmap) __real_mmap;
+
 void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset) {
     if (!fails(MAPPING))
         return __real_mmap(address, bytes, protection, flags, file, offset);
     errno = ENOMEM;
     return MAP_FAILED;
 }
+#endif
 
-int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
-                          void *(*start)(void *), void *argument) {
-    return fails(THREAD) ? EAGAIN : __real_pthread_create(thread, attributes, start, argument);
+bv_error __wrap_bv_os_start_thread(bv_thread *thread, void *(*start)(void *), void *argument) {
+    return fails(THREAD) ? EAGAIN : __real_bv_os_start_thread(thread, start, argument);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

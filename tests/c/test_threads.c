@@ -1,8 +1,11 @@
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/wait.h>
 #include <unistd.h>
+#ifndef _WIN32
+#include <sys/wait.h>
+#endif
 
 #include "core/parallel.h"
 #include "support.h"
@@ -43,14 +46,16 @@ static void each_task_runs_once(void **state) {
     bevel_context_destroy(context);
 }
 
-static void meet(void *job, int64_t task, int worker) { pthread_barrier_wait(job); }
+static void meet(void *job, int64_t task, int worker) {
+    atomic_int *missing = job;
+    for (--*missing; *missing > 0;)
+        sched_yield();
+}
 
 /* Returns only if all the workers run at once. */
 static void gather_all_workers(bevel_context *context) {
-    pthread_barrier_t barrier;
-    pthread_barrier_init(&barrier, NULL, WORKERS);
-    bv_parallel(context, WORKERS, WORKERS, meet, &barrier);
-    pthread_barrier_destroy(&barrier);
+    atomic_int missing = WORKERS;
+    bv_parallel(context, WORKERS, WORKERS, meet, &missing);
 }
 
 static void sleeping_helpers_wake(void **state) {
@@ -63,6 +68,7 @@ static void sleeping_helpers_wake(void **state) {
     bevel_context_destroy(context);
 }
 
+#ifndef _WIN32
 static void run_backwards(void *user, int64_t count, bevel_range_function body, void *argument) {
     ++*(int *)user;
     for (int64_t i = count; i > 0; i--)
@@ -93,6 +99,7 @@ static void a_child_keeps_the_pool_and_drops_the_executor(void **state) {
     bevel_context_destroy(context);
     bevel_context_destroy(unused);
 }
+#endif
 
 /* ---- Callers that share handles ---- */
 
@@ -192,11 +199,15 @@ static void callers_share_handles_and_get_the_same_bits(void **state) {
 }
 
 int main(void) {
+#ifndef _WIN32
     alarm(120); /* a lost wake-up would otherwise hang */
+#endif
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_task_runs_once),
         cmocka_unit_test(sleeping_helpers_wake),
+#ifndef _WIN32
         cmocka_unit_test(a_child_keeps_the_pool_and_drops_the_executor),
+#endif
         cmocka_unit_test(callers_share_handles_and_get_the_same_bits),
     };
     return RUN_TESTS(tests, NULL, NULL);

@@ -5,8 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "bevel/bevel.h"
 #include "promise.h"
@@ -37,11 +39,18 @@ static inline void check_contents(const bevel_file *file, const uint8_t *bytes, 
 
 enum { PATH_OF_INPUT = 32 };
 
-/* A file in memory, which has that path until its descriptor is closed. */
+/* A file that has that path until its descriptor is closed. On Linux it is in memory. */
 static inline int write_input(const uint8_t *bytes, size_t size, char path[PATH_OF_INPUT]) {
+#ifdef __linux__
     const int descriptor = memfd_create("input", MFD_CLOEXEC);
-    PROMISE(descriptor >= 0 && (size == 0 || write(descriptor, bytes, size) == (ssize_t)size));
     snprintf(path, PATH_OF_INPUT, "/proc/self/fd/%d", descriptor);
+#else
+    FILE *file = fopen(strcpy(path, "input"), "wb");
+    PROMISE(file);
+    const int descriptor = dup(fileno(file));
+    fclose(file);
+#endif
+    PROMISE(descriptor >= 0 && (size == 0 || write(descriptor, bytes, size) == (ssize_t)size));
     return descriptor;
 }
 

@@ -277,7 +277,11 @@ static inline void apply_edit(draft *d, const uint8_t edit[4]) {
 /* Gives its size. */
 static inline size_t write_draft(const draft *d, uint8_t *bytes, size_t room) {
     static const char *const kinds[] = {"I", "U", "F"};
+#ifdef _WIN32
+    FILE *file = fopen("draft", "w+b");
+#else
     FILE *file = fmemopen(bytes, room, "w");
+#endif
     PROMISE(file);
     fputs("its size{\"__metadata__\":{\"\":\"\"", file);
     for (int64_t i = 0; i < d->entry_count; i++)
@@ -300,6 +304,10 @@ static inline size_t write_draft(const draft *d, uint8_t *bytes, size_t room) {
     const uint64_t header = ftell(file) - sizeof header;
     for (const struct draft_tensor *t = d->tensors; t < end; t++)
         fwrite(t->data, 1, t->name ? draft_bytes(t) : 0, file);
+#ifdef _WIN32
+    rewind(file);
+    PROMISE(fread(bytes, 1, room, file) == sizeof header + header + at);
+#endif
     fclose(file);
     memcpy(bytes, &header, sizeof header);
     return sizeof header + header + at;

@@ -2,6 +2,7 @@
 
 #include "core/base.h"
 #include "promise.h"
+#include "system.h"
 
 enum { MOST_BYTES = 64 << 20, MOST_DIRTIED = 128 << 10 };
 
@@ -22,8 +23,8 @@ bool read_recipe(const uint8_t *bytes, size_t size, fuzzed *f) {
 /* A block's size lies a cache line before it. */
 static void *allocate(void *user, size_t bytes) {
     ledger *l = user;
-    void *memory;
-    if (bytes > MOST_BYTES || posix_memalign(&memory, BV_CACHE_LINE, BV_CACHE_LINE + bytes) != 0) {
+    void *memory = bytes > MOST_BYTES ? NULL : allocate_aligned(BV_CACHE_LINE + bytes);
+    if (!memory) {
         l->refused = true;
         return NULL;
     }
@@ -37,7 +38,7 @@ static void release(void *user, void *memory) {
     int64_t *start = (int64_t *)((char *)memory - BV_CACHE_LINE);
     l->blocks--;
     l->bytes -= *start;
-    free(start);
+    free_aligned(start);
 }
 
 bevel_status open_context(ledger *l, const char *isa, int threads, bevel_context **context) {

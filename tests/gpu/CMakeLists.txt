@@ -1,4 +1,4 @@
 # run.sh runs this, since it needs the doubles.
 add_executable(test_drivers drivers.c)
 bevel_gpu_sources(TARGET test_drivers probe.cl)
-target_link_libraries(test_drivers PRIVATE bevel_static bevel_internal ${CMOCKA_LIBRARY} Threads::Threads)
+target_link_libraries(test_drivers PRIVATE bevel_static bevel_internal bevel_system ${CMOCKA_LIBRARY} Threads::Threads)

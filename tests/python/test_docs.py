@@ -177,7 +177,7 @@ def test_paths_and_public_names_exist(page):
     for path in re.findall(rf"(?<![\w/])(?:{folders})/[\w./]*", text):
         assert (ROOT / path).exists()
     declared = set(
-        re.findall(r"\w+", text_of("include/bevel/*.h", "cmake/*", "src/CMakeLists.txt"))
+        re.findall(r"\w+", text_of("include/bevel/*.h", "cmake/*.cmake", "src/CMakeLists.txt"))
     )
     assert set(re.findall(r"\bbevel_\w+", text)) <= declared
     for module, name in re.findall(r"\bbevel\.(\w+)\.(\w+)", text):

@@ -1,9 +1,9 @@
 #include "extension.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "host.h"
 #include "torch_abi.h"
 
 _Static_assert(sizeof(void *) == sizeof(uint64_t), "handles are passed as 64-bit integers");
@@ -53,7 +53,7 @@ static struct {
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
 static bool find(void *library, const char *symbol, void *function) {
-    void *address = dlsym(library, symbol);
+    void *address = torch_symbol(library, symbol);
     memcpy(function, &address, sizeof address);
     return address != NULL;
 }
@@ -74,7 +74,7 @@ static void *torch_library;
 
 bool torch_abi_load(void) {
     static bool loaded;
-    if (torch_library || !(torch_library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)))
+    if (torch_library || !(torch_library = loaded_torch()))
         return loaded;
     loaded = true;
     for (size_t i = 0; i < sizeof functions / sizeof functions[0] && loaded; i++)

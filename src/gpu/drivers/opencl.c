@@ -132,8 +132,7 @@ static bv_outcome allocate(bevel_buffer *buffer) {
                                        bytes, buffer->data, &code);
     BV_PASS_ON(outcome_of("clCreateBuffer", code));
     bv_pages addresses = {buffer->data, buffer->bytes};
-    if (!buffer->data &&
-        bv_os_map(BV_MAP_ADDRESSES, BV_NO_DESCRIPTOR, NULL, buffer->bytes, &addresses)) {
+    if (!buffer->data && bv_os_map(BV_MAP_ADDRESSES, BV_NO_DESCRIPTOR, buffer->bytes, &addresses)) {
         cl.clReleaseMemObject(buffer->handle);
         return (bv_outcome){"mmap", "out of address space", 0, true};
     }

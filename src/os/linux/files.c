@@ -1,97 +1,17 @@
 #include "os/files.h"
 
 #include <fcntl.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
-enum { OPEN_FLAGS = O_CLOEXEC | O_NOCTTY | O_NONBLOCK };
-
-bv_error bv_os_open_to_read(const char *path, int *descriptor) {
-    return (*descriptor = open(path, O_RDONLY | OPEN_FLAGS)) >= 0 ? 0 : errno;
-}
-
-bv_error bv_os_open_to_write(const char *path, int *descriptor, bool *created) {
-    *descriptor = open(path, O_RDWR | O_CREAT | O_EXCL | OPEN_FLAGS, 0666);
-    *created = *descriptor >= 0;
-    if (!*created && errno == EEXIST)
-        *descriptor = open(path, O_RDWR | O_CREAT | OPEN_FLAGS, 0666);
-    return *descriptor >= 0 ? 0 : errno;
-}
-
-bv_error bv_os_duplicate(int descriptor, int *duplicate) {
-    return (*duplicate = fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) >= 0 ? 0 : errno;
-}
-
-void bv_os_close(int descriptor) {
-    const int cause = errno;
-    if (descriptor >= 0)
-        close(descriptor);
-    errno = cause;
-}
-
-void bv_os_remove(const char *path) {
-    const int cause = errno;
-    unlink(path);
-    errno = cause;
-}
-
-static bv_error describe(int result, const struct stat *status, bv_file_facts *facts) {
-    *facts = (bv_file_facts){0};
-    if (result != 0)
-        return errno;
-    *facts = (bv_file_facts){.is_regular = S_ISREG(status->st_mode),
-                             .is_folder = S_ISDIR(status->st_mode),
-                             .is_private = status->st_uid == geteuid() &&
-                                           !(status->st_mode & (S_IWGRP | S_IWOTH)),
-                             .bytes = status->st_size,
-                             .volume = status->st_dev,
-                             .number = status->st_ino};
-    return 0;
-}
-
-bv_error bv_os_examine(int descriptor, bv_file_facts *facts) {
-    struct stat status;
-    return describe(fstat(descriptor, &status), &status, facts);
-}
-
-bv_error bv_os_examine_path(const char *path, bv_file_facts *facts) {
-    struct stat status;
-    return describe(stat(path, &status), &status, facts);
-}
-
-bv_error bv_os_real_path(const char *path, char real[BV_PATH_SIZE]) {
-    _Static_assert(BV_PATH_SIZE >= PATH_MAX, "realpath may fill PATH_MAX bytes");
-    return realpath(path, real) ? 0 : errno;
-}
-
-bv_error bv_os_read(int descriptor, int64_t offset, int64_t bytes, void *to) {
-    for (int64_t done = 0; done < bytes;) {
-        const ssize_t got = pread(descriptor, (char *)to + done, bytes - done, offset + done);
-        if (got > 0)
-            done += got;
-        else if (got == 0 || errno != EINTR)
-            return got == 0 ? BV_END_OF_FILE : errno;
-    }
-    return 0;
-}
-
-bv_error bv_os_write(int descriptor, int64_t offset, int64_t bytes, const void *from) {
-    for (int64_t done = 0; done < bytes;) {
-        const ssize_t put =
-            pwrite(descriptor, (const char *)from + done, bytes - done, offset + done);
-        if (put > 0)
-            done += put;
-        else if (put == 0 || errno != EINTR)
-            return put == 0 ? EIO : errno;
-    }
-    return 0;
-}
+#include "os/draft.h"
+#include "os/posix/variants.h"
 
 int64_t bv_os_free_space(int descriptor) {
     struct statvfs disk;
@@ -147,3 +67,39 @@ bv_error bv_os_create_memory_file(int64_t bytes, int *descriptor) {
 }
 
 bool bv_os_is_memory_file(int descriptor) { return fcntl(descriptor, F_GET_SEALS) >= 0; }
+
+/* ---- Drafts ---- */
+
+int bv_posix_create_nameless(int folder, mode_t mode) {
+    const bool can_name = access("/proc/self/fd", X_OK) == 0;
+    return can_name ? openat(folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, mode) : -1;
+}
+
+bool bv_posix_give_name(int descriptor, int folder, const char *name) {
+    char source[32];
+    snprintf(source, sizeof source, "/proc/self/fd/%d", descriptor);
+    return linkat(AT_FDCWD, source, folder, name, AT_SYMLINK_FOLLOW) == 0;
+}
+
+/* With a list, the mode's group bits are only its mask, and alone they would grant too much. */
+bool bv_posix_copy_access_list(const char *from, int descriptor) {
+    static const char attribute[] = "system.posix_acl_access";
+    char list[8192];
+    const ssize_t length = getxattr(from, attribute, list, sizeof list);
+    if (length > 0)
+        return fsetxattr(descriptor, attribute, list, length, 0) == 0;
+    fremovexattr(descriptor, attribute); /* the folder's default */
+    return true;
+}
+
+/* Waiting consumes a writeback error, which fsync would then not report. Other errors only mean
+ * that the call is not offered here. */
+bv_error bv_os_draft_write_behind(const bv_draft *draft, int64_t offset, int64_t bytes) {
+    const bool failed =
+        sync_file_range(draft->descriptor, offset, bytes, SYNC_FILE_RANGE_WRITE) != 0 ||
+        (offset > 0 &&
+         sync_file_range(draft->descriptor, 0, offset, SYNC_FILE_RANGE_WAIT_BEFORE) != 0);
+    return failed && errno != ENOSYS && errno != EPERM && errno != EINVAL ? errno : 0;
+}
+
+bool bv_posix_sync(int descriptor) { return fsync(descriptor) == 0; }

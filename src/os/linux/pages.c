@@ -1,51 +1,9 @@
 #include "os/pages.h"
 
-#include <linux/mempolicy.h>
 #include <pthread.h>
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-int64_t bv_os_page_size(void) { return sysconf(_SC_PAGESIZE); }
-
-void *bv_os_allocate(size_t bytes) {
-    const size_t huge = (size_t)bv_os_huge_page_size();
-    const bool large = huge > 0 && bytes >= huge;
-    void *memory;
-    if (posix_memalign(&memory, large ? huge : 64, bytes) != 0)
-        return NULL;
-    if (large)
-        madvise(memory, bytes / huge * huge, MADV_HUGEPAGE); /* only advice: base pages work too */
-    return memory;
-}
-
-void bv_os_release(void *memory) { free(memory); }
-
-bv_error bv_os_map(bv_mapping_kind kind, int descriptor, char *at, int64_t bytes, bv_pages *pages) {
-    static const struct {
-        int protection, flags;
-    } kinds[] = {
-        [BV_MAP_ADDRESSES] = {PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE},
-        [BV_MAP_ZEROS] = {PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS},
-        [BV_MAP_SHARED] = {PROT_READ | PROT_WRITE, MAP_SHARED},
-        [BV_MAP_READ_ONLY] = {PROT_READ, MAP_PRIVATE | MAP_NORESERVE},
-        [BV_MAP_COPY_ON_WRITE] = {PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE},
-    };
-    char *begin = mmap(at, bytes, kinds[kind].protection, kinds[kind].flags | (at ? MAP_FIXED : 0),
-                       descriptor, 0);
-    if (begin == MAP_FAILED)
-        return errno;
-    *pages = (bv_pages){begin, bytes};
-    return 0;
-}
-
-void bv_os_unmap(bv_pages pages) { munmap(pages.begin, pages.bytes); }
-
-bv_error bv_os_flush_pages(bv_pages pages) {
-    return msync(pages.begin, pages.bytes, MS_SYNC) == 0 ? 0 : errno;
-}
 
 bv_error bv_os_advise(bv_pages pages, bv_advice advice) {
     enum { POPULATE_READ = 22, POPULATE_WRITE = 23, COLLAPSE = 25 }; /* older headers lack them */
@@ -71,7 +29,7 @@ static bool can_populate;
 static void try_populating(void) {
     bv_pages page = {0};
     int64_t resident;
-    if (bv_os_map(BV_MAP_ZEROS, -1, NULL, bv_os_page_size(), &page))
+    if (bv_os_map(BV_MAP_ZEROS, -1, bv_os_page_size(), &page))
         return;
     can_populate = !bv_os_advise(page, BV_ADVISE_POPULATE_WRITE) &&
                    !bv_os_resident_bytes(page, &resident) && resident == page.bytes;
@@ -91,13 +49,9 @@ bv_error bv_os_lock_pages(bv_pages pages) {
     return errno == ENOSYS && mlock(pages.begin, pages.bytes) == 0 ? 0 : errno;
 }
 
-int64_t bv_os_lock_limit(void) {
-    struct rlimit limit;
-    const bool is_limited = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur < INT64_MAX;
-    return is_limited ? (int64_t)limit.rlim_cur : INT64_MAX;
-}
-
 /* ---- NUMA, by system call so that the library needs no libnuma ---- */
+
+enum { MPOL_BIND = 2, MPOL_INTERLEAVE = 3, MPOL_F_MEMS_ALLOWED = 4 }; /* musl has no such header */
 
 static const long mask_bits = BV_MOST_NUMA_NODES + 1; /* the kernel reads one fewer than told */
 

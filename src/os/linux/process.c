@@ -8,10 +8,8 @@
 #include <unistd.h>
 
 #include "os/linux/limits.h"
+#include "os/threads.h"
 
-int64_t bv_os_process_id(void) { return getpid(); }
-
-const char *bv_os_variable(const char *name) { return getenv(name); }
 const char *bv_os_trusted_variable(const char *name) { return secure_getenv(name); }
 
 int bv_os_cache_folder(const char *program, char path[BV_PATH_SIZE]) {
@@ -21,6 +19,8 @@ int bv_os_cache_folder(const char *program, char path[BV_PATH_SIZE]) {
     return home && *home == '/' ? snprintf(path, BV_PATH_SIZE, "%s/.cache/%s", home, program) : 0;
 }
 
+FILE *bv_os_open_text(char **text, size_t *length) { return open_memstream(text, length); }
+
 int bv_os_usable_cpus(void) {
     cpu_set_t allowed;
     const int cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0
@@ -28,6 +28,18 @@ int bv_os_usable_cpus(void) {
                          : (int)sysconf(_SC_NPROCESSORS_ONLN);
     const int quota = bv_linux_cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup");
     return MAX(MIN(cpus, quota), 1);
+}
+
+int bv_os_current_cpu(void) { return sched_getcpu(); }
+
+void bv_os_leave_cpu(int cpu) {
+    cpu_set_t allowed, others;
+    if (cpu < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    others = allowed;
+    CPU_CLR(cpu, &others);
+    if (CPU_COUNT(&others) > 0 && sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 bv_arm_features bv_os_arm_features(void) {

@@ -1,1 +1,2 @@
-bevel_sources(draft.c files.c fork.c libraries.c limits.c pages.c process.c residency.c threads.c)
+include(os/posix/sources.cmake)
+bevel_sources(files.c libraries.c limits.c pages.c process.c residency.c)

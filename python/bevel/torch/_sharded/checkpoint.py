@@ -4,7 +4,6 @@ A save writes files of new names, and then replaces the index. That one step is 
 Only files that a claim names are ever removed: those of a failed save, or of a replaced one.
 """
 
-import fcntl
 import json
 import operator
 import os
@@ -113,6 +112,10 @@ def _sweep(folder: Path, is_over: bool = True) -> None:
 @contextmanager
 def _saving_into(folder: Path, link: Link) -> Iterator[None]:
     """Keeps other saves out, and sweeps before and after."""
+    if os.name != "posix":
+        raise NotImplementedError("saving a sharded checkpoint needs flock, which Windows lacks")
+    import fcntl
+
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))

@@ -4,15 +4,11 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
-enum { MOST_LINKS = 40, MOST_NAMES_TRIED = 1000 };
+#include "os/posix/variants.h"
 
-static size_t folder_length(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? (size_t)(slash + 1 - path) : 0;
-}
+enum { MOST_LINKS = 40, MOST_NAMES_TRIED = 1000 };
 
 /* Unlike realpath, this follows a link to a file that does not exist yet. */
 static bv_error follow_links(const char *path, char target[BV_PATH_SIZE]) {
@@ -23,7 +19,7 @@ static bv_error follow_links(const char *path, char target[BV_PATH_SIZE]) {
         const ssize_t length = readlink(target, link, sizeof link);
         if (length <= 0)
             return errno == EINVAL || errno == ENOENT ? 0 : errno;
-        const size_t kept = link[0] == '/' ? 0 : folder_length(target);
+        const size_t kept = link[0] == '/' ? 0 : bv_os_folder_length(target);
         if (kept + length >= BV_PATH_SIZE)
             return ENAMETOOLONG;
         memcpy(target + kept, link, length);
@@ -35,12 +31,10 @@ static bv_error follow_links(const char *path, char target[BV_PATH_SIZE]) {
 /* Creates the draft under a new name, or gives one to a draft that exists. */
 static bool name_draft(bv_draft *draft, mode_t mode) {
     static _Atomic unsigned serial;
-    char source[32];
-    snprintf(source, sizeof source, "/proc/self/fd/%d", draft->descriptor);
     for (int i = 0; i < MOST_NAMES_TRIED; i++) {
         snprintf(draft->name, sizeof draft->name, ".bevel-%d-%u.tmp", (int)getpid(), serial++);
         if (draft->descriptor >= 0
-                ? linkat(AT_FDCWD, source, draft->folder, draft->name, AT_SYMLINK_FOLLOW) == 0
+                ? bv_posix_give_name(draft->descriptor, draft->folder, draft->name)
                 : (draft->descriptor = openat(draft->folder, draft->name,
                                               O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode)) >= 0)
             return true;
@@ -52,20 +46,8 @@ static bool name_draft(bv_draft *draft, mode_t mode) {
 }
 
 static bool create_draft(bv_draft *draft, mode_t mode) {
-    if (access("/proc/self/fd", X_OK) == 0) /* the way to name it later */
-        draft->descriptor = openat(draft->folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, mode);
+    draft->descriptor = bv_posix_create_nameless(draft->folder, mode);
     return draft->descriptor >= 0 || name_draft(draft, mode);
-}
-
-/* With a list, the mode's group bits are only its mask, and alone they would grant too much. */
-static bool copy_access_list(const bv_draft *draft) {
-    static const char attribute[] = "system.posix_acl_access";
-    char list[8192];
-    const ssize_t length = getxattr(draft->target, attribute, list, sizeof list);
-    if (length > 0)
-        return fsetxattr(draft->descriptor, attribute, list, length, 0) == 0;
-    fremovexattr(draft->descriptor, attribute); /* the folder's default */
-    return true;
 }
 
 static bool copy_permissions(const bv_draft *draft, const struct stat *old) {
@@ -75,7 +57,7 @@ static bool copy_permissions(const bv_draft *draft, const struct stat *old) {
         fchown(draft->descriptor, (uid_t)-1, old->st_gid) != 0)
         mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
     /* A file system without permissions refuses, and has none to lose. */
-    return copy_access_list(draft) &&
+    return bv_posix_copy_access_list(draft->target, draft->descriptor) &&
            (fchmod(draft->descriptor, mode) == 0 || errno == EPERM || errno == ENOTSUP);
 }
 
@@ -96,7 +78,7 @@ bv_error bv_os_draft_begin(const char *path, bv_draft *draft) {
         return fail(draft, error, "write");
 
     char folder[BV_PATH_SIZE] = ".";
-    const size_t length = folder_length(draft->target);
+    const size_t length = bv_os_folder_length(draft->target);
     if (length > 0)
         snprintf(folder, sizeof folder, "%.*s", (int)length, draft->target);
     draft->target_name = draft->target + length;
@@ -110,18 +92,8 @@ bv_error bv_os_draft_begin(const char *path, bv_draft *draft) {
     return 0;
 }
 
-/* Waiting consumes a writeback error, which fsync would then not report. Other errors only mean
- * that the call is not offered here. */
-bv_error bv_os_draft_write_behind(const bv_draft *draft, int64_t offset, int64_t bytes) {
-    const bool failed =
-        sync_file_range(draft->descriptor, offset, bytes, SYNC_FILE_RANGE_WRITE) != 0 ||
-        (offset > 0 &&
-         sync_file_range(draft->descriptor, 0, offset, SYNC_FILE_RANGE_WAIT_BEFORE) != 0);
-    return failed && errno != ENOSYS && errno != EPERM && errno != EINVAL ? errno : 0;
-}
-
 bv_error bv_os_draft_flush(const bv_draft *draft) {
-    return fsync(draft->descriptor) == 0 ? 0 : errno;
+    return bv_posix_sync(draft->descriptor) ? 0 : errno;
 }
 
 bv_error bv_os_draft_commit(bv_draft *draft) {
@@ -129,7 +101,8 @@ bv_error bv_os_draft_commit(bv_draft *draft) {
         renameat(draft->folder, draft->name, draft->folder, draft->target_name) != 0)
         return fail(draft, errno, "replace");
     draft->name[0] = '\0';
-    if (fsync(draft->folder) != 0 && errno != EINVAL) /* some file systems cannot sync a folder */
+    if (!bv_posix_sync(draft->folder) &&
+        errno != EINVAL) /* some file systems cannot sync a folder */
         return fail(draft, errno, "be sure that the disk has the newly saved");
     return 0;
 }

@@ -1,0 +1,10 @@
+add_library(bevel_system STATIC $<IF:$<BOOL:${WIN32}>,windows.c,posix.c>)
+target_include_directories(bevel_system PUBLIC .)
+if(WIN32)
+  # A linker takes no resources from an archive.
+  add_library(bevel_manifest OBJECT windows.rc)
+  set_target_properties(bevel_manifest PROPERTIES COMPILE_OPTIONS "")
+  target_include_directories(bevel_manifest PRIVATE .)
+  target_link_libraries(bevel_system INTERFACE $<TARGET_OBJECTS:bevel_manifest>)
+  add_dependencies(bevel_system bevel_manifest)
+endif()

@@ -1,0 +1,1 @@
+bevel_sources(drivers.c placement.c)
