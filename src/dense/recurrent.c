@@ -10,7 +10,7 @@ enum {
     PRODUCTS_PER_WORKER = 64 << 10,
 };
 
-static bool resets_state(const bv_cell *cell) {
+static bool resets_state(const bv_recurrent_cell *cell) {
     return cell->kind == BV_CELL_GRU && !cell->resets_product;
 }
 
@@ -84,7 +84,7 @@ static void multiply(const recurrent_job *job, int pass, int64_t rows, bv_matmul
 static void walk(const recurrent_job *job, int64_t direction, int64_t begin, int64_t end) {
     const bv_recurrent_plan *plan = job->plan;
     const bv_recurrent_operands *o = &job->operands[direction];
-    const bv_cell *cell = &plan->cells[direction];
+    const bv_recurrent_cell *cell = &plan->cells[direction];
     const int64_t hidden = cell->hidden, width = hidden * bv_gate_count(cell->kind);
     float *gates = job->gates + direction * plan->batch * width;
     float *reset_state = job->reset_state + direction * plan->batch * hidden;

@@ -7,7 +7,7 @@
 
 typedef struct bv_recurrent_plan {
     int directions;
-    bv_cell cells[2];                 /* which differ at most in their activations */
+    bv_recurrent_cell cells[2];       /* which differ at most in their activations */
     int64_t steps, batch, out_stride; /* the last in floats, between rows */
     bool is_reversed;                 /* the second direction always is */
     /* bv_plan_recurrent sets the rest. */

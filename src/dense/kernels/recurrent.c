@@ -6,12 +6,12 @@ enum { MOST_VECTORS = 16, MOST_UNITS = MOST_VECTORS * V_LANES };
 
 /* The units that take each stage together, so that their activations overlap. */
 typedef struct units {
-    const bv_cell *cell;
+    const bv_recurrent_cell *cell;
     const bv_cell_operands *o;
     int64_t first, vectors;
 } units;
 
-static units units_from(const bv_cell *cell, const bv_cell_operands *o, int64_t first) {
+static units units_from(const bv_recurrent_cell *cell, const bv_cell_operands *o, int64_t first) {
     return (units){cell, o, first,
                    bv_min(MOST_VECTORS, bv_ceil_div(cell->hidden - first, V_LANES))};
 }
@@ -82,7 +82,7 @@ static void advance_gru(const units *u, vf32 *hidden) {
         hidden[v] = vf32_fma(update[v], load(u, o->hidden, 0, v), (1 - update[v]) * candidate[v]);
 }
 
-static void advance(const bv_cell *cell, const bv_cell_operands *o) {
+static void advance(const bv_recurrent_cell *cell, const bv_cell_operands *o) {
     for (int64_t first = 0; first < cell->hidden; first += MOST_UNITS) {
         const units u = units_from(cell, o, first);
         vf32 hidden[MOST_VECTORS];
@@ -97,7 +97,7 @@ static void advance(const bv_cell *cell, const bv_cell_operands *o) {
     }
 }
 
-static void reset(const bv_cell *cell, const bv_cell_operands *o, float *out) {
+static void reset(const bv_recurrent_cell *cell, const bv_cell_operands *o, float *out) {
     for (int64_t first = 0; first < cell->hidden; first += MOST_UNITS) {
         const units u = units_from(cell, o, first);
         vf32 gate[MOST_VECTORS];

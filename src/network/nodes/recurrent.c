@@ -51,7 +51,7 @@ static bevel_status next_activation(bevel_context *context, activation_reader *r
 }
 
 static bevel_status read_cells(bevel_context *context, const bv_node *node, int directions,
-                               int64_t hidden, bv_cell cells[2]) {
+                               int64_t hidden, bv_recurrent_cell cells[2]) {
     static const char *const defaults[] = {
         [BV_CELL_RNN] = "Tanh,Tanh",
         [BV_CELL_GRU] = "Sigmoid,Tanh,Sigmoid,Tanh",
@@ -62,9 +62,9 @@ static bevel_status read_cells(bevel_context *context, const bv_node *node, int 
         bv_text_attribute(node, "activations", defaults[kind]),
         {bv_find_attribute(node, "activation_alpha"), bv_find_attribute(node, "activation_beta")}};
     for (int d = 0; d < directions; d++) {
-        cells[d] = (bv_cell){kind, hidden, bv_float_attribute(node, "clip", INFINITY),
-                             bv_int_attribute(node, "input_forget", 0) != 0,
-                             bv_int_attribute(node, "linear_before_reset", 0) != 0};
+        cells[d] = (bv_recurrent_cell){kind, hidden, bv_float_attribute(node, "clip", INFINITY),
+                                       bv_int_attribute(node, "input_forget", 0) != 0,
+                                       bv_int_attribute(node, "linear_before_reset", 0) != 0};
         for (int i = 0; i < (kind == BV_CELL_LSTM ? 3 : kind == BV_CELL_GRU ? 2 : 1); i++)
             BV_TRY(next_activation(context, &reader, &cells[d].activations[i]));
     }
@@ -206,7 +206,7 @@ static bevel_status plan_recurrent(bv_planner *p, const bv_node *node, const bv_
     bevel_context *context = bv_context_of(p);
     const bool is_batch_major = bv_int_attribute(node, "layout", 0) != 0;
     bv_value in[INPUTS] = {0}, state[3], zero;
-    bv_cell cells[2];
+    bv_recurrent_cell cells[2];
     int direction;
     memcpy(in, given, node->input_count * sizeof *in);
     BV_TRY(bv_choice_attribute(context, node, "direction", names, &direction));
