@@ -155,24 +155,32 @@ static void each_allocation_and_thread_may_fail(void **state) {
 
 /* ---- A long run ---- */
 
+/* Of every case, or of the one of that name. */
+static void run_round(bevel_context *context, const char *name) {
+    fuzzed f;
+    for (int seed = REPLAYS; seed < REPLAYS + 5; seed++)
+        for (int i = 0; case_at(i); i++) {
+            if ((name && strcmp(name, case_at(i)->name) != 0) || !seeded_recipe(i, seed, &f))
+                continue;
+            f.isa = NULL;
+            trial *wanted = plain_trial(&f);
+            trial *got = run_trial(&f.recipe, (setting){.context = context});
+            insist_on_agreement(got, wanted);
+            free_trial(got);
+            free_trial(wanted);
+        }
+}
+
 static void a_second_round_of_calls_ends_with_the_same_memory(void **state) {
+    enum { RECOMMENDER_PLANS = 64 }; /* that a context keeps, which one round would not fill */
     ledger l = {0}, after[2];
     bevel_context *context;
     assert_ok(open_context(&l, NULL, 2, &context));
     const int64_t idle_bytes = l.bytes;
-    fuzzed f;
+    for (int round = 0; round < RECOMMENDER_PLANS / 4; round++)
+        run_round(context, "model_score");
     for (int round = 0; round < 2; round++) {
-        for (int seed = REPLAYS; seed < REPLAYS + 5; seed++)
-            for (int i = 0; case_at(i); i++) {
-                if (!seeded_recipe(i, seed, &f))
-                    continue;
-                f.isa = NULL;
-                trial *wanted = plain_trial(&f);
-                trial *got = run_trial(&f.recipe, (setting){.context = context});
-                insist_on_agreement(got, wanted);
-                free_trial(got);
-                free_trial(wanted);
-            }
+        run_round(context, NULL);
         after[round] = l;
     }
     assert_int_equal(after[1].bytes, after[0].bytes);
