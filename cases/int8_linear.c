@@ -66,7 +66,8 @@ static void feed_forward(trial *t) {
 }
 
 const operator_case int8_linear_cases[] = {
-    {"linear_rotated", rotated, 30, .large = "M=1,7 N=67 K=1536 precise=0,1",
+    {"linear_rotated", rotated, 30,
+     .large = "M=1,7 N=67 K=384,768,1536 precise=0,1; M=7 N=64 K=2304",
      .timed = "M=1,16,512 N=3072 K=768 precise=0,1", .limit = INT8_OPERATIONS},
     {"network_int8_linear", feed_forward, 24, .large = "M=130 N=128 K=19"},
     {0},

@@ -227,6 +227,7 @@ bevel_status bv_rotate_weights(bevel_context *context, const float *weights,
                    bv_rotation_of(m->features, inverse),  weights,
                    moments ? moments->mean : NULL,        bias};
     job.rotation.means = NULL;
+    job.rotation.is_precise = m->is_precise;
     const bv_schedule schedule = schedule_rows(context, m->rows, m->features);
     BV_TRY(bv_scratch_take(context, schedule.workers, workspace_bytes(m->features), &job.scratch));
     bv_parallel_blocks(context, schedule, rotate_rows, &job);

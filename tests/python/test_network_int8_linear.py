@@ -121,7 +121,15 @@ def relative_error(got, expected):
 
 @pytest.mark.parametrize(
     ("rows", "columns", "features"),
-    [(1, 1, 1), (4, 70, 45), (16, 33, 384), (2, 9, 352), (61, 96, 1120), (7, 130, 1536)],
+    [
+        (1, 1, 1),
+        (4, 70, 45),
+        (16, 33, 384),
+        (2, 9, 352),
+        (3, 64, 576),
+        (61, 96, 1120),
+        (7, 130, 1536),
+    ],
 )
 @pytest.mark.parametrize("is_bounded", [True, False])
 def test_rotated_layer_follows_its_definition(rows, columns, features, is_bounded):

@@ -47,7 +47,7 @@ BV_INLINE void reduce_rows(bv_line_reduction reduction, int rows, const bv_line_
                                                 8, 9, 10, 11, 12, 13, 14, 15};
     const int64_t rest = block->length % BV_PARTIALS, whole = block->length - rest,
                   stride = block->stride;
-    vf32 partials[2][VECTORS], center[2];
+    vf32 partials[4][VECTORS], center[4];
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
         center[r] = vf32_splat(reduction == BV_LINE_SQUARES ? centers[r] : 0);
@@ -129,6 +129,8 @@ BV_INLINE void reduce_as(bv_line_reduction reduction, const bv_line_block *block
     const bool is_hot = V_LANES > 1 && (reduction == BV_LINE_SUM || reduction == BV_LINE_SQUARES ||
                                         reduction == BV_LINE_MAX);
     int64_t row = 0;
+    for (; is_hot && VECTORS == 1 && row + 4 <= block->lines; row += 4)
+        reduce_rows(reduction, 4, block, x + row * block->stride, centers + row, results + row);
     for (; is_hot && row + 2 <= block->lines; row += 2)
         reduce_rows(reduction, 2, block, x + row * block->stride, centers + row, results + row);
     for (; row < block->lines; row++)

@@ -6,7 +6,14 @@
 #include "simd/codes.h"
 #endif
 
-enum { GROUP = BV_BOUNDED_GROUP, VECTORS = GROUP / V_LANES, HALF = VECTORS / 2 };
+enum {
+    GROUP = BV_BOUNDED_GROUP,
+    VECTORS = GROUP / V_LANES,
+    HALF = VECTORS / 2,
+    LANE_STAGES = __builtin_ctz(V_LANES),
+    /* The groups that take each step together, since one alone would wait on its own latency. */
+    SPAN = VECTORS < 8 ? 8 / VECTORS : 1,
+};
 
 /* The stages of 2 between `count` vectors. */
 BV_INLINE void butterflies(vf32 *v, int count) {
@@ -22,52 +29,63 @@ BV_INLINE void butterflies(vf32 *v, int count) {
     }
 }
 
-/* The first five stages. A product with 1 or -1 is exact, so lanes round as vectors do. */
-BV_INLINE void mix_group(vf32 v[VECTORS], float *z) {
-    static const int32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+/* The stages within so many groups. A product with 1 or -1 is exact, so lanes round as vectors do.
+ */
+BV_INLINE void mix_within(vf32 *v, int groups, float *z) {
+    static const float signs[4][16] = {{1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1},
+                                       {1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1},
+                                       {1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1},
+                                       {1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1, -1}};
+    const int count = groups * VECTORS;
     BV_UNROLL
-    for (int stride = 1; stride < V_LANES; stride *= 2) {
-        const vf32 signs =
-            vf32_select(((vi32)vf32_load(lanes) & stride) != 0, vf32_splat(-1), vf32_splat(1));
-        V_EACH(i, VECTORS) v[i] = vf32_fma(v[i], signs, vf32_swap_lanes(v[i], stride));
+    for (int stage = 0; stage < LANE_STAGES; stage++) {
+        V_EACH(i, count)
+        v[i] = vf32_fma(v[i], vf32_load(signs[stage]), vf32_swap_lanes(v[i], 1 << stage));
     }
-    butterflies(v, VECTORS);
-    V_EACH(i, VECTORS) vf32_store(z + i * V_LANES, v[i]);
+    butterflies(v, count);
+    V_EACH(i, count) vf32_store(z + i * V_LANES, v[i]);
 }
 
-/* One stage of an odd radix, or up to three of 2. Returns the next stride. */
-BV_INLINE int64_t mix_across(float *z, int64_t depth, int64_t stride, int radix) {
+/* The stages of 2 among `even` elements, and then one of `odd`. Returns the next stride. */
+BV_INLINE int64_t mix_across(float *z, int64_t depth, int64_t stride, int even, int odd) {
+    const int radix = even * odd;
     for (float *block = z; block < z + depth; block += radix * stride)
         for (float *at = block; at < block + stride; at += V_LANES) {
-            vf32 v[8];
+            vf32 v[12];
             V_EACH(i, radix) v[i] = vf32_load(at + i * stride);
-            if (radix % 2) {
-                vf32 sum = v[0];
-                V_EACH(i, radix - 1) sum += v[i + 1];
-                V_EACH(i, radix) v[i] = vf32_fma(sum, vf32_splat(-2.F / (float)radix), v[i]);
-            } else {
-                butterflies(v, radix);
+            V_EACH(j, odd) butterflies(v + j * even, even);
+            V_EACH(i, even) {
+                if (odd == 1)
+                    continue;
+                vf32 sum = v[i];
+                V_EACH(j, odd - 1) sum += v[i + (j + 1) * even];
+                V_EACH(j, odd)
+                v[i + j * even] = vf32_fma(sum, vf32_splat(-2.F / (float)odd), v[i + j * even]);
             }
             V_EACH(i, radix) vf32_store(at + i * stride, v[i]);
         }
     return stride * radix;
 }
 
-static void mix_groups(float *z, int64_t depth) {
-    int64_t stride = GROUP;
-    uint32_t left = (uint32_t)(depth / GROUP);
+/* The stages from that stride on, in few passes. */
+static void mix_from(float *z, int64_t depth, int64_t stride) {
+    uint32_t left = (uint32_t)depth / (uint32_t)stride;
     for (; left % 8 == 0; left /= 8)
-        stride = mix_across(z, depth, stride, 8);
+        stride = mix_across(z, depth, stride, 8, 1);
+    for (; left % 12 == 0; left /= 12)
+        stride = mix_across(z, depth, stride, 4, 3);
     for (; left % 4 == 0; left /= 4)
-        stride = mix_across(z, depth, stride, 4);
+        stride = mix_across(z, depth, stride, 4, 1);
+    for (; left % 6 == 0; left /= 6)
+        stride = mix_across(z, depth, stride, 2, 3);
     for (; left % 2 == 0; left /= 2)
-        stride = mix_across(z, depth, stride, 2);
+        stride = mix_across(z, depth, stride, 2, 1);
     for (; left % 3 == 0; left /= 3)
-        stride = mix_across(z, depth, stride, 3);
+        stride = mix_across(z, depth, stride, 1, 3);
     for (; left % 5 == 0; left /= 5)
-        stride = mix_across(z, depth, stride, 5);
+        stride = mix_across(z, depth, stride, 1, 5);
     for (; left % 7 == 0; left /= 7)
-        stride = mix_across(z, depth, stride, 7);
+        stride = mix_across(z, depth, stride, 1, 7);
 }
 
 /* Each of 16 elements gets the sum of itself and the one at its index ^ stride. */
@@ -78,33 +96,46 @@ BV_INLINE void add_partners(vf32 v[HALF], int stride) {
     V_EACH(i, HALF) v[i] = sums[i];
 }
 
-BV_INLINE bv_rotated_extent measure(const float *z, int64_t depth) {
-    vf32 peaks = {0}, norms = {0};
-    for (const float *group = z; group < z + depth; group += GROUP) {
-        vf32 squares[HALF];
+BV_INLINE void measure_groups(const float *z, int groups, bool with_norms, vf32 *peaks,
+                              vf32 *norms) {
+    vf32 squares[SPAN][HALF];
+    V_EACH(g, groups) {
         V_EACH(i, HALF) {
-            const vf32 a = vf32_load(group + i * V_LANES),
-                       b = vf32_load(group + (HALF + i) * V_LANES);
-            peaks = vf32_larger_magnitude(peaks, vf32_larger_magnitude(vf32_abs(a), vf32_abs(b)));
-            squares[i] = vf32_fma(b, b, a * a);
+            const vf32 a = vf32_load(z + g * GROUP + i * V_LANES),
+                       b = vf32_load(z + g * GROUP + (HALF + i) * V_LANES);
+            *peaks = vf32_larger_magnitude(*peaks, vf32_larger_magnitude(vf32_abs(a), vf32_abs(b)));
+            squares[g][i] = vf32_fma(b, b, a * a);
         }
-        add_partners(squares, 8);
-        add_partners(squares, 4);
-        add_partners(squares, 1);
-        norms = vf32_larger_magnitude(norms, squares[0]);
-        if (V_LANES == 1)
-            norms = vf32_larger_magnitude(norms, squares[2 / V_LANES]);
     }
+    if (!with_norms)
+        return;
+    V_EACH(g, groups) add_partners(squares[g], 8);
+    V_EACH(g, groups) add_partners(squares[g], 4);
+    V_EACH(g, groups) add_partners(squares[g], 1);
+    V_EACH(g, groups) {
+        *norms = vf32_larger_magnitude(*norms, squares[g][0]);
+        if (V_LANES == 1)
+            *norms = vf32_larger_magnitude(*norms, squares[g][2 / V_LANES]);
+    }
+}
+
+BV_INLINE bv_rotated_extent measure(const float *z, int64_t depth, bool with_norms) {
+    vf32 peaks = {0}, norms = {0};
+    int64_t k = 0;
+    for (; SPAN > 1 && k + SPAN * GROUP <= depth; k += SPAN * GROUP)
+        measure_groups(z + k, SPAN, with_norms, &peaks, &norms);
+    for (; k < depth; k += GROUP)
+        measure_groups(z + k, 1, with_norms, &peaks, &norms);
     const float peak = vf32_largest_magnitude(peaks);
-    const bool squares_fit = peak > 0x1p-50F && peak < 0x1p50F;
+    const bool squares_fit = with_norms && peak > 0x1p-50F && peak < 0x1p50F;
     return (bv_rotated_extent){peak, squares_fit ? sqrtf(vf32_largest_magnitude(norms)) : 4 * peak};
 }
 
 /* `count` features from `k` on. The dot product has 32 lanes on every tier. */
-BV_INLINE void enter_group(bv_rotation r, const float *x, int64_t k, int64_t count, float *z,
-                           vf32 offsets[VECTORS]) {
-    vf32 v[VECTORS] = {0};
-    V_EACH(i, VECTORS) {
+BV_INLINE void enter_groups(bv_rotation r, const float *x, int64_t k, int groups, int64_t count,
+                            float *z, vf32 offsets[VECTORS]) {
+    vf32 v[SPAN * VECTORS] = {0};
+    V_EACH(i, groups * VECTORS) {
         const int64_t at = k + i * V_LANES, left = count - i * V_LANES;
         if (left <= 0)
             continue;
@@ -112,24 +143,28 @@ BV_INLINE void enter_group(bv_rotation r, const float *x, int64_t k, int64_t cou
         v[i] = vf32_fma(given, vf32_load_part(r.factors + at, left),
                         vf32_load_part(r.shifts + at, left));
         if (r.means)
-            offsets[i] = vf32_fma(given, vf32_load_part(r.means + at, left), offsets[i]);
+            offsets[i % VECTORS] =
+                vf32_fma(given, vf32_load_part(r.means + at, left), offsets[i % VECTORS]);
     }
-    mix_group(v, z + k);
+    mix_within(v, groups, z + k);
 }
 
 static bv_rotated_extent rotate(const bv_rotation *rotation, const float *x, float *z) {
     const bv_rotation r = *rotation;
     const int64_t depth = bv_rotated_depth(r.features);
+    const bool has_spans = r.features % (SPAN * GROUP) == 0;
     vf32 offsets[VECTORS] = {0};
     int64_t k = 0;
-    for (; !r.means && k + GROUP <= r.features; k += GROUP) /* the usual loop, without the test */
-        enter_group(r, x, k, GROUP, z, offsets);
+    for (; has_spans && !r.means && k < depth; k += SPAN * GROUP) /* without the test */
+        enter_groups(r, x, k, SPAN, SPAN * GROUP, z, offsets);
+    for (; has_spans && k < depth; k += SPAN * GROUP)
+        enter_groups(r, x, k, SPAN, SPAN * GROUP, z, offsets);
     for (; k + GROUP <= r.features; k += GROUP)
-        enter_group(r, x, k, GROUP, z, offsets);
+        enter_groups(r, x, k, 1, GROUP, z, offsets);
     if (k < r.features)
-        enter_group(r, x, k, r.features - k, z, offsets);
-    mix_groups(z, depth);
-    bv_rotated_extent extent = measure(z, depth);
+        enter_groups(r, x, k, 1, r.features - k, z, offsets);
+    mix_from(z, depth, has_spans ? SPAN * GROUP : GROUP);
+    bv_rotated_extent extent = r.is_precise ? measure(z, depth, false) : measure(z, depth, true);
     if (!r.means)
         return extent;
     V_EACH(i, HALF) offsets[i] += offsets[HALF + i];
@@ -165,9 +200,9 @@ static void unrotate(const bv_rotation *rotation, const int8_t *codes, float sca
 #else
         V_EACH(i, VECTORS) v[i] = vf32_splat(codes[k + i]);
 #endif
-        mix_group(v, z + k);
+        mix_within(v, 1, z + k);
     }
-    mix_groups(z, depth);
+    mix_from(z, depth, GROUP);
     for (int64_t k = 0, left = r.features; left > 0; k += V_LANES, left -= V_LANES)
         vf32_store_part(x + k,
                         vf32_fma(vf32_load(z + k) * scale, vf32_load_part(r.factors + k, left),

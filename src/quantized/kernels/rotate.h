@@ -15,6 +15,7 @@ static inline int64_t bv_rotated_room(int64_t features) { return bv_round_up(fea
 typedef struct bv_rotation {
     int64_t features;
     const float *factors, *shifts, *means; /* the last may be NULL for zeros */
+    bool is_precise;                       /* then no norm is needed */
 } bv_rotation;
 
 static inline bv_rotation bv_rotation_of(int64_t features, const float *terms) {

@@ -18,7 +18,6 @@ struct bevel_linear {
     bv_column_terms columns;
     const bv_rotate_kernels *rotate; /* NULL unless it has the form of rotation.h */
     bv_rotation rotation;
-    bool is_precise;
     _Alignas(BV_CACHE_LINE) char packed[];
 };
 

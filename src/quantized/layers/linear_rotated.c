@@ -35,7 +35,7 @@ static void rotate_rows(const void *argument, const bv_gemm_block *block, char *
         for (int64_t r = 0; r < rows; r++) {
             const bv_rotated_extent e =
                 kernels->rotate(&linear->rotation, x + r * stride, z + r * room);
-            terms[r] = (bv_rotated_row){scale_for(e, linear->is_precise), e.offset};
+            terms[r] = (bv_rotated_row){scale_for(e, linear->rotation.is_precise), e.offset};
         }
         for (int64_t r = 0; r < rows; r++) {
             char *to = a + (first + r) * a_stride;
@@ -97,7 +97,7 @@ bevel_status bv_rotated_linear_make(bevel_context *context, const bv_view *codes
     const bool is_bounded = bv_are_weights_bounded(weights.codes, codes->count);
     BV_TRY(bv_linear_make(context, &weights, 1, is_bounded ? BV_FOR_BOUNDED_ROWS : use, allocator,
                           linear));
-    (*linear)->is_precise = !is_bounded && bv_are_codes_precise(codes, 1);
+    (*linear)->rotation.is_precise = !is_bounded && bv_are_codes_precise(codes, 1);
     return BEVEL_OK;
 }
 
