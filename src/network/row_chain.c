@@ -8,12 +8,13 @@ enum {
     TILE_ROWS = 6, /* a multiple of the microkernels' */
     /* Long enough to repay reading the weights once more, and short enough to share out evenly. */
     USUAL_ROWS = 48,
+    MOST_USUAL_ROWS = 96,
     TASKS_PER_WORKER = 8,
 };
 
 /* Blocks are whole tiles, unless they are too short to be even that way. */
 static int64_t unit_of(int64_t rows, int threads) {
-    return rows < (int64_t)threads * 2 * USUAL_ROWS ? 1 : TILE_ROWS;
+    return rows < (int64_t)threads * BV_MOST_CHAINED_ROWS ? 1 : TILE_ROWS;
 }
 
 /* ---- Forming ---- */
@@ -58,19 +59,21 @@ void bv_form_chain(bv_step *first, int64_t index, int64_t next_node, int threads
     if (!first->by_rows)
         return;
     int steps = 0;
-    bool has_layer = false;
+    bool has_layer = false, is_fast = false;
     int64_t scratch = 0;
     for (const bv_step *step = first; steps < MOST_STEPS && can_join(first, step);
          step = step->next, steps++) {
         has_layer |= step->by_rows->is_layer;
+        is_fast |= step->by_rows->is_fast;
         scratch = bv_max(scratch, step->by_rows->scratch);
     }
     if (steps < 2 || !has_layer)
         return;
     const int64_t unit = unit_of(first->by_rows->rows, threads);
     const int64_t units = bv_ceil_div(first->by_rows->rows, unit);
-    const int64_t most = bv_clamp(units / threads / TASKS_PER_WORKER, USUAL_ROWS / unit,
-                                  BV_MOST_CHAINED_ROWS / unit);
+    const int64_t most = is_fast ? BV_MOST_CHAINED_ROWS / unit
+                                 : bv_clamp(units / threads / TASKS_PER_WORKER, USUAL_ROWS / unit,
+                                            MOST_USUAL_ROWS / unit);
     bv_row_chain *chain = &first->chain;
     *chain = (bv_row_chain){steps, threads, bv_round_up(bv_ceil_div(units, most), threads)};
     bv_reserve(&chain->worker_bytes, scratch, 1);

@@ -9,8 +9,8 @@
 #include "network/value.h"
 
 enum {
-    BV_FEWEST_CHAINED_ROWS = 8, /* for each thread */
-    BV_MOST_CHAINED_ROWS = 96,  /* of a block */
+    BV_FEWEST_CHAINED_ROWS = 4, /* for each thread */
+    BV_MOST_CHAINED_ROWS = 144, /* of a block */
     BV_MOST_ROW_OPERANDS = 9,
 };
 
@@ -25,6 +25,7 @@ typedef struct bv_row_work {
     int64_t strides[BV_MOST_ROW_OPERANDS]; /* in bytes; 0 for an operand that all rows share */
     int result;                            /* the one operand that it writes */
     bool is_layer;                         /* a chain needs one */
+    bool is_fast; /* it outruns its weights unless blocks are as long as can be */
 } bv_row_work;
 
 /* ---- planner.c ---- */

@@ -148,9 +148,11 @@ static void run_rows(bevel_context *context, const void *argument, char *const *
 /* In a chain each worker reads all the weights, where otherwise they share them out. The faster the
  * kernel and the less likely they are to be in L3, the more rows it takes to hide that. */
 static bool repays_chain(const bevel_context *context, const bevel_linear *linear, int64_t rows) {
-    const bool is_small = linear->out_features * linear->in_features <= 1 << 20;
-    const int64_t fewest = is_small ? 1 : linear->weights.gemm->is_vnni ? 4 : 2;
-    return rows >= fewest * BV_FEWEST_CHAINED_ROWS * context->threads;
+    const int64_t width = bv_min(linear->out_features, linear->in_features);
+    const bool is_small = width <= 512 && linear->out_features * linear->in_features <= 1 << 20;
+    const bool is_fast = linear->weights.gemm->is_vnni;
+    const int64_t fewest = is_small ? (is_fast ? BV_FEWEST_CHAINED_ROWS : 8) : is_fast ? 32 : 16;
+    return rows >= fewest * context->threads;
 }
 
 static bevel_status emit(bv_planner *p, bv_qlinear layer, const bv_linear_rows *r,
@@ -177,7 +179,8 @@ static bevel_status emit(bv_planner *p, bv_qlinear layer, const bv_linear_rows *
                                            {r->x_stride * size, r->residual_stride * size,
                                             layer.linear->out_features * size},
                                            .result = 2,
-                                           .is_layer = true});
+                                           .is_layer = true,
+                                           .is_fast = layer.linear->weights.gemm->is_vnni});
 }
 
 /* Only a clamp can come between the sums and codes that the epilogue makes. */
