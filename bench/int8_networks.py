@@ -102,7 +102,7 @@ def _prepare_peers(case: Case) -> None:
         in_float = int8_peers.open_onnxruntime(case.path, 2)
         np.save(_file(case, ".float.npy"), _held_out_outputs(case, in_float))
     for engine in map(ENGINES.__getitem__, _engines(case)):
-        if not (target := _file(case, engine.suffix)).exists():
+        if not engine.why_absent() and not (target := _file(case, engine.suffix)).exists():
             engine.convert(case.path, _samples(case)[:CALIBRATION_SAMPLES], target)
 
 
@@ -129,6 +129,8 @@ def _on_bevel(path: Path, case: Case, threads: int) -> Prepared:
 
 def _on_peer(name: str, case: Case, threads: int) -> Prepared:
     engine = ENGINES[name]
+    if reason := engine.why_absent():  # the race reports it, and goes on
+        raise ModuleNotFoundError(reason)
     return _prepared(case, engine.open(_file(case, engine.suffix), threads))
 
 

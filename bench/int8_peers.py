@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import machine
 from bench.harness import Values
 
 Inputs = Mapping[str, Values]
@@ -22,6 +23,12 @@ class Engine:
     suffix: str  # of its converted file
     convert: Callable[[Path, Sequence[Inputs], Path], None]  # from an ONNX file and samples
     open: Callable[[Path, int], Run]  # with so many threads
+    packages: Sequence[str]
+
+    def why_absent(self) -> str:
+        """Or nothing, if it can run."""
+        missing = [package for package in self.packages if not machine.version(package)]
+        return f"{missing[0]} is not installed" if missing else ""
 
 
 def _to_onnxruntime(source: Path, samples: Sequence[Inputs], target: Path) -> None:
@@ -187,9 +194,9 @@ def _open_ncnn(path: Path, threads: int) -> Run:
 
 
 ENGINES = {
-    "ONNX Runtime": Engine(".ort.onnx", _to_onnxruntime, open_onnxruntime),
-    "OpenVINO": Engine(".nncf.xml", _to_openvino, _open_openvino),
-    "CTranslate2": Engine(".ct2", _to_ctranslate2, _open_ctranslate2),
-    "llama.cpp": Engine(".gguf", _to_llama_cpp, _open_llama_cpp),
-    "ncnn, float32": Engine(".ncnn", _to_ncnn, _open_ncnn),
+    "ONNX Runtime": Engine(".ort.onnx", _to_onnxruntime, open_onnxruntime, ["onnxruntime"]),
+    "OpenVINO": Engine(".nncf.xml", _to_openvino, _open_openvino, ["openvino", "nncf"]),
+    "CTranslate2": Engine(".ct2", _to_ctranslate2, _open_ctranslate2, ["ctranslate2"]),
+    "llama.cpp": Engine(".gguf", _to_llama_cpp, _open_llama_cpp, ["llama-cpp-python", "gguf"]),
+    "ncnn, float32": Engine(".ncnn", _to_ncnn, _open_ncnn, ["ncnn", "pnnx"]),
 }

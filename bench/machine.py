@@ -1,5 +1,6 @@
 """What a benchmark needs to know of the machine."""
 
+import importlib.metadata
 import json
 import math
 import os
@@ -32,6 +33,14 @@ def memory() -> str:
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     huge = _find(r"\[(\w+)\]", "/sys/kernel/mm/transparent_hugepage/enabled") or "never"
     return f'{gibibytes:.0f} GiB, with transparent huge pages on "{huge}"'
+
+
+def version(package: str) -> str | None:
+    """None if it is not installed."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def ceiling(name: str, threads: int) -> float:

@@ -1,7 +1,6 @@
 """Runs one family in one pass, in a process of its own, so that a crash loses nothing else."""
 
 import importlib
-import importlib.metadata
 import itertools
 import multiprocessing
 import os
@@ -21,6 +20,7 @@ FAMILIES = [
     "ceilings",
     "networks",
     "int8_networks",
+    "int8_language",
     "compiled",
     "quantized",
     "quantized_conv",
@@ -69,7 +69,7 @@ def _printed(family: Family, plan: Plan, rows: Iterable[Row]) -> Iterator[Row]:
 def _measure(name: str, plan: Plan, path: Path | None) -> None:
     start, family = time.perf_counter(), load_family(name)
     multiprocessing.set_forkserver_preload(list(family.preload))
-    versions = {package: importlib.metadata.version(package) for package in family.packages}
+    versions = {name: machine.version(name) or "not installed" for name in family.packages}
     record = Record(machine.processor(), machine.memory(), bevel.info()["isa"], versions, plan.seed)
     print(f"\n## {name}\n\n{record.processor}, tier {record.tier}", end="")
     print("".join(f"; {package} {version}" for package, version in versions.items()), flush=True)
