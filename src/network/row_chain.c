@@ -104,6 +104,7 @@ static void run_block(void *argument, int64_t block, int worker) {
     const bool is_timed = job->nanoseconds && block == 0;
     char *scratch = bv_scratch_of_worker(job->context, job->scratch, step->chain.workers,
                                          step->chain.worker_bytes, worker);
+    ASAN_UNPOISON_MEMORY_REGION(scratch, step->chain.worker_bytes);
     for (int s = 0; s < job->first->chain.steps; s++, step = step->next) {
         const bv_row_work *work = step->by_rows;
         char *operands[BV_MOST_ROW_OPERANDS];
