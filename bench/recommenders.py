@@ -33,6 +33,7 @@ REQUESTS = Table(
     unit="ms",
     columns=[figure(name, f"{name}'s error") for name in ("Bevel", PEERS[0])],
     headline=True,
+    on_page=True,
 )
 
 
@@ -42,7 +43,7 @@ class Case:
     samples: int
 
     def __str__(self) -> str:
-        return f"{self.group}, batch {self.samples:,}"
+        return f"batch {self.samples:,}"
 
 
 def write_files(folder: Path, names: list[str]) -> None:

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "core/allocator.h"
 #include "os/pages.h"
 #include "os/process.h"
 
@@ -134,6 +135,10 @@ static bevel_status choose_threads(int32_t asked, int *threads) {
 
 static void *system_allocate(void *user, size_t bytes) { return bv_os_allocate(bytes); }
 static void system_release(void *user, void *memory) { bv_os_release(memory); }
+
+bool bv_is_own_allocator(bevel_allocator allocator) {
+    return allocator.allocate == system_allocate;
+}
 
 bevel_status bevel_context_create(const bevel_context_options *given, bevel_context **created) {
     thread_message[0] = '\0';

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 
+#include "core/allocator.h"
 #include "core/copy.h"
 #include "core/numbers.h"
 #include "network/plan.h"
@@ -18,6 +19,8 @@ typedef struct runner {
     /* Another runner, or NULL, for the networks that the library runs as a part of other calls. So
      * the caller's outputs stay, and may be the inputs of such a call. */
     bv_cache *inner;
+    bevel_context **subcontexts; /* or NULL */
+    int subcontext_count;
     int plan_count;
     bv_network_plan plans[];
 } runner;
@@ -26,6 +29,12 @@ static void destroy_runner(bevel_context *context, bv_cache *cache) {
     runner *r = (runner *)cache;
     if (r->inner)
         r->inner->destroy(context, r->inner);
+    for (int i = 0; i < r->subcontext_count; i++) {
+        bevel_context_trim(r->subcontexts[i]);
+        context->allocator.release(context->allocator.user, r->subcontexts[i]);
+    }
+    if (r->subcontexts)
+        context->allocator.release(context->allocator.user, (void *)r->subcontexts);
     for (int i = 0; i < r->plan_count; i++)
         bv_free_stack(&r->plans[i].memory);
     if (r->arena.data) {
@@ -211,6 +220,28 @@ bevel_status bv_run_inner_network(bevel_context *context, const bevel_network *n
     BV_TRY(runner_in(context, &context->networks, OUTER_PLANS, &r));
     BV_TRY(runner_in(context, &r->inner, INNER_PLANS, &r));
     return run_on(context, r, network, inputs, outputs, NULL);
+}
+
+bool bv_can_use_subcontexts(const bevel_context *context, const bevel_network *network) {
+    return bv_is_own_allocator(context->allocator) &&
+           bv_is_own_allocator(network->memory.allocator);
+}
+
+bevel_status bv_subcontexts_of(bevel_context *context, bevel_context *const **subcontexts) {
+    runner *r;
+    BV_TRY(runner_in(context, &context->networks, OUTER_PLANS, &r));
+    if (!r->subcontexts)
+        BV_TRY(bv_allocate(context, context->threads * (int64_t)sizeof(void *), &r->subcontexts));
+    for (; r->subcontext_count < context->threads; r->subcontext_count++) {
+        bevel_context **made = &r->subcontexts[r->subcontext_count];
+        BV_TRY(bv_allocate(context, sizeof **made + sizeof(bv_task_queue), made));
+        **made = (bevel_context){.tiers = context->tiers,
+                                 .threads = 1,
+                                 .allocator = context->allocator,
+                                 .scratch.allocator = context->allocator};
+    }
+    *subcontexts = r->subcontexts;
+    return BEVEL_OK;
 }
 
 static bevel_status run_network(bevel_context *context, const bevel_network *network,

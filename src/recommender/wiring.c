@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "network/int8/linear.h"
 #include "network/kind.h"
 
 /* A name that ends with a dot goes on with a feature's number or a key. */
@@ -150,23 +149,28 @@ static bevel_status wire_output(const wirer *w, const bevel_port *port, int64_t 
                    port->ndim < 0 ? "" : "shape ", shape, BEVEL_MAX_MODEL_WIDTH);
 }
 
-static int64_t widest_layer(const bevel_network *network) {
-    int64_t widest = 1;
+static void measure_layers(const bevel_network *network, bv_wiring *wiring) {
     for (const bv_node *node = network->graph.first; node; node = node->next) {
-        const bv_view *codes =
-            bv_is_kind(node, "Int8Linear") ? node->inputs[BV_INT8_LINEAR_WEIGHTS]->constant : NULL;
-        widest = bv_max(widest, codes && codes->ndim == 2 ? bv_max(codes->shape[0], codes->shape[1])
-                                : bv_is_kind(node, "Linear") ? bv_int_attribute(node, "columns", 0)
-                                                             : 0);
+        const bool is_int8 = bv_is_kind(node, "Int8Linear");
+        const bv_view *weights =
+            is_int8 || bv_is_kind(node, "Linear") ? node->inputs[1]->constant : NULL;
+        if (!weights)
+            continue;
+        const int64_t width = is_int8 && weights->ndim == 2
+                                  ? bv_max(weights->shape[0], weights->shape[1])
+                                  : bv_int_attribute(node, "columns", 0);
+        const int64_t bytes = weights->count * bv_type_size(weights->type);
+        wiring->widest = bv_clamp(width, wiring->widest, BEVEL_MAX_MODEL_WIDTH);
+        wiring->weight_bytes = bv_min(wiring->weight_bytes + bytes, BV_MAX_BYTES);
     }
-    return bv_min(widest, BEVEL_MAX_MODEL_WIDTH);
 }
 
 bevel_status bv_wire_network(bevel_context *context, const bv_model_parts *parts,
                              const bevel_network *network, bv_scratch *memory, bv_wiring *wiring) {
     const wirer w = {context, parts, memory, wiring};
     const int64_t inputs = network->graph.inputs.count, outputs = network->graph.outputs.count;
-    *wiring = (bv_wiring){.input_count = inputs, .widest = widest_layer(network)};
+    *wiring = (bv_wiring){.input_count = inputs, .widest = 1};
+    measure_layers(network, wiring);
     BV_TRY(bv_take_from(context, memory, inputs, sizeof *wiring->inputs, &wiring->inputs));
     BV_TRY(bv_take_from(context, memory, outputs, sizeof(int64_t), &wiring->output_widths));
     BV_TRY(bv_take_from(context, memory, parts->feature_count + inputs, sizeof *wiring->keys,

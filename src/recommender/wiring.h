@@ -41,6 +41,7 @@ typedef struct bv_wiring {
     int64_t key_count, dense_width, outputs;
     int64_t *output_widths; /* one for each of the network's */
     int64_t widest;         /* of the inputs and the layers */
+    int64_t weight_bytes;   /* of the layers */
 } bv_wiring;
 
 /* Checks the network's ports against checked parts. The arrays are taken from `memory`, and names

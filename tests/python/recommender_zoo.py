@@ -169,6 +169,18 @@ class Encoder(nn.Module):
         return last @ self.items.embeddings["goods"].weight.T
 
 
+class RightAligned(Encoder):
+    """Histories are padded at the start, so that the last token is the newest."""
+
+    def forward(self, dense, batch):
+        history, places = self.items(batch)["history"], torch.arange(LENGTH)
+        lengths = history.lengths().clamp(max=LENGTH)[:, None]
+        x = history.to_padded_dense(LENGTH).take_along_dim(
+            ((places + lengths) % LENGTH)[..., None], 1
+        )
+        return self.encoder(x, src_key_padding_mask=places < LENGTH - lengths.clamp(min=1))[:, -1]
+
+
 class Interest(Written):
     """Deep Interest Network, on jagged rows throughout."""
 

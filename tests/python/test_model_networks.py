@@ -1,5 +1,6 @@
 """Models of tables and any network, against NumPy."""
 
+import itertools
 import subprocess
 
 import numpy as np
@@ -135,6 +136,34 @@ def test_samples_share_histories_whose_bad_ids_count_once(path):
     assert model.bad_ids == 1
     with pytest.raises(IndexError, match="position 1 of feature 'history' is 99"):
         bevel.Model(path).score(None, batch)
+
+
+@pytest.mark.parametrize("mode", ["sum", "none"])
+@pytest.mark.parametrize("samples", [3, 1000, 20_001])
+def test_threads_change_no_score_no_count_and_no_message(path, mode, samples):
+    """The largest request has several rounds of chunks for each worker."""
+    nodes = [("MatMul", "pooled w", "y")]
+    if mode == "none":
+        nodes[:0] = [("JaggedToPadded", "rows.0 offsets.h n", "x"), ("Flatten", "x", "pooled")]
+    inputs = {"pooled": [8]} if mode == "sum" else {"rows.0": [8], "offsets.h": []}
+    net = network(inputs, nodes, {"y": [64]}, w=normal(8, 64), n=1)
+    counting = open_model(path, [Feature("h", "items", mode)], net, "row0")
+    ids, lengths = np.arange(samples) % 20, np.ones(samples, int)
+    ids[samples // 2 :: 97] = 20
+    twice = np.arange(2 * samples)[None] % samples
+    batches = (
+        KeyedJagged(["h"], ids, lengths),
+        KeyedJagged(["h"], ids, lengths, None, [samples], twice),
+    )
+    expected = TABLES["items"][ids % 20] @ normal(8, 64)
+    for threads, batch in itertools.product((1, 3), batches):
+        bevel.set_num_threads(threads)
+        counting.bad_ids, refusing = 0, bevel.Model(path)
+        with pytest.raises(IndexError, match=f"position {samples // 2} of feature 'h' is 20"):
+            refusing.score(None, batch)
+        scores = counting.score(None, batch).reshape(-1, samples, 64)
+        assert np.abs(scores - expected).max() < 1e-5
+        assert counting.bad_ids == (ids == 20).sum()
 
 
 @pytest.mark.parametrize(

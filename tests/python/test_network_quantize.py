@@ -187,7 +187,7 @@ def test_outputs_that_no_layer_changes_have_no_error():
 def test_an_output_of_one_number_is_measured_across_samples():
     net = mlp(2, tail=[node("MatMul", "y head", "z", name="head")], head=weights(9, WIDTH, 1))
     quantized = net.quantize(batches(0, 200, rows=1))
-    assert not in_float(quantized)
+    assert in_float(quantized) == ["head"]  # which is faster so
     assert 0 < errors(quantized, net, batches(9, 1, 500)[0])["z"] <= 0.1
 
 

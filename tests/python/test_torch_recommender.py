@@ -9,6 +9,7 @@ import torchrec
 from recommender_zoo import DENSE, DIM, LENGTH, ROWS, Written, build, draw_request
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torchrec.datasets.utils import Batch
 from torchrec.inference.modules import quantize_inference_model
 
 import bevel
@@ -44,6 +45,7 @@ def row_types(path):
         zoo.Experts,
         zoo.TwoTowers,
         zoo.SASRec,
+        zoo.RightAligned,
         zoo.make_interest,
         zoo.make_round_trip,
         zoo.make_weighted,
@@ -140,6 +142,31 @@ def test_bevels_own_batch_and_unpooled_rows(path):
     assert error_of(bevel.Model(path).score(None, second), scores_of(model, second)) < 1e-5
 
 
+def test_the_arguments_may_lie_in_a_container(path):
+    class Model(zoo.Plain):
+        def forward(self, given):
+            return super().forward(given.dense_features, given.sparse_features)
+
+    example, request = Batch(*draw_request(5), torch.ones(5)), draw_request(9, 1)
+    own = build(lambda: Model(bags=zoo.bags(), top=nn.Linear(DENSE + 3 * DIM, 1)))
+    trainer = zoo.dlrm.DLRMTrain(build(zoo.make_dlrm))
+    for model, exact in (
+        (own, scores_of(own, Batch(*request, None))),
+        (trainer, scores_of(trainer.model, *request)),
+    ):
+        export_recommender(model, example, path, max_error=0)
+        assert error_of(bevel.Model(path).score(*request), exact) < 1e-5
+    own.register_forward_hook(lambda _, given, y: y * given[0].labels[:, None])
+    with pytest.raises(ValueError, match="reads a tensor of the example beside its dense"):
+        export_recommender(own, example, path)
+
+
+def packed(history):
+    return nn.utils.rnn.pack_padded_sequence(
+        history.to_padded_dense(LENGTH), history.lengths().clamp(1, LENGTH), True, False
+    )
+
+
 def hashed(batch):
     return torchrec.KeyedJaggedTensor(batch.keys(), batch.values() % 7, lengths=batch.lengths())
 
@@ -158,6 +185,8 @@ def hashed(batch):
         ),
         (lambda m, x, b: m.bags(b)["user"].lgamma(), "Bevel lacks: aten::lgamma"),
         (lambda m, x, b: m.bags(b)["user"].argmax(1), "scores are floats"),
+        (lambda m, x, b: torch.stack(m.items(b)["item"].to_dense()), "use to_padded"),
+        (lambda m, x, b: packed(m.items(b)["history"]).data[:20], "packed sequences cannot"),
         (lambda m, x, b: x, "reads no embedding collection"),
     ],
 )

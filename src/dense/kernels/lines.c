@@ -120,8 +120,36 @@ BV_INLINE void reduce_columns(bv_line_reduction reduction, const bv_line_block *
     memcpy(results, partials, lines * sizeof *results);
 }
 
+/* The same sums, with all the partials in registers: those of a sample's features or experts. */
+static void sum_short_columns(const bv_line_block *block, const float *x, float *results) {
+    const int64_t lines = block->lines, length = block->length, stride = block->stride;
+    for (int64_t at = 0; at < lines; at += V_LANES) {
+        vf32 partials[BV_PARTIALS] = {0};
+        const float *row = x + at;
+        for (int64_t left = length; left > 0; left -= BV_PARTIALS) {
+            V_EACH(k, BV_PARTIALS) {
+                if (k >= left)
+                    break;
+                partials[k] += vf32_load_part(row + (length - left + k) * stride, lines - at);
+            }
+        }
+        BV_UNROLL
+        for (int half = BV_PARTIALS / 2; half > 0; half /= 2)
+            if (half < length) {
+                V_EACH(k, half) partials[k] += partials[k + half];
+            }
+        vf32_store_part(results + at, partials[0], lines - at);
+    }
+}
+
 BV_INLINE void reduce_as(bv_line_reduction reduction, const bv_line_block *block, const float *x,
                          const float *centers, float *results) {
+    enum { MOST_SHORT_FLOATS = 4 << 10 };
+    if (block->are_columns && V_LANES > 1 && reduction == BV_LINE_SUM &&
+        block->length * block->stride <= MOST_SHORT_FLOATS) {
+        sum_short_columns(block, x, results);
+        return;
+    }
     if (block->are_columns) {
         reduce_columns(reduction, block, x, centers, results);
         return;

@@ -11,6 +11,9 @@ enum { LINEAR_X, LINEAR_PANELS, LINEAR_BIAS, LINEAR_RESIDUAL };
 /* Smaller tables save too little, and narrower rows would be mostly padding. */
 enum { FEWEST_TABLE_ELEMENTS = 256 << 10, FEWEST_TABLE_FEATURES = 16, FEWEST_WORDS = 4096 };
 
+/* A head, such as a logit or a gate, stays float. */
+enum { MOST_HEAD_COLUMNS = 4, FEWEST_HEAD_FEATURES = 64 };
+
 /* Nanoseconds on one AVX2 core. */
 static const double FLOAT_PRODUCT = 0.022, BOUNDED_PRODUCT = 0.0075, PRECISE_PRODUCT = 0.0115,
                     ROTATED_FEATURE = 0.3, ROTATED_ROW = 20, WEIGHT_BYTE = 0.03;
@@ -84,6 +87,11 @@ static bevel_status list_linear_forms(bevel_context *context, const bv_float_lay
         return BEVEL_OK;
     const double rows = layer->input ? layer->input->elements / (double)features : 1;
     ladder->float_cost = (double)panels->count * (4 * WEIGHT_BYTE + rows * FLOAT_PRODUCT);
+    if (bv_int_attribute(layer->node, "columns", 0) <= MOST_HEAD_COLUMNS &&
+        features >= FEWEST_HEAD_FEATURES) {
+        ladder->reason = "rounding its input would take longer than its few outputs";
+        return BEVEL_OK;
+    }
     const int calibrated = layer->channels && layer->channels->count == features ? CALIBRATED : 0;
     if (layer->is_last && scores_a_vocabulary(layer->node)) { /* it may be tied to a table */
         add_form(layer, PRECISE, rows, ladder);

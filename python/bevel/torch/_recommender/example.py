@@ -1,7 +1,8 @@
 """The example of an export, as a request."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ class Request:
     def samples(self) -> int:
         return len(next(iter(self.bags.values())).lengths)
 
+    def few(self) -> "Request":
+        """For tracing, which a loop over many samples would stall. It has ids of each key that has
+        any, and every sample twice, since torch.export fixes a size of 0 or 1."""
+        firsts = [bags.lengths.nonzero()[:1, 0] for bags in self.bags.values()]
+        return self.select(torch.cat([torch.arange(self.samples)[:5], *firsts]).unique().repeat(2))
+
     def select(self, samples: Tensor) -> "Request":
         bags = {
             key: Bags(*index_select(ids, lengths, samples, weights))
@@ -57,39 +64,95 @@ class Request:
         return Request(None if self.dense is None else self.dense[samples], bags)
 
 
+def _fields(given: Any) -> dict[Any, Any] | None:
+    """Those of a container, such as TorchRec's ``Batch``."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    if isinstance(given, tuple | list):
+        return dict(enumerate(given))
+    return vars(given) if is_dataclass(given) and not _is_batch(given) else None
+
+
+def _leaves(given: Any) -> list[Any]:
+    fields = _fields(given)
+    return [given] if fields is None else [x for each in fields.values() for x in _leaves(each)]
+
+
+def _mapped(function: Callable[[Any], Any], given: Any) -> Any:
+    if (fields := _fields(given)) is None:
+        return function(given)
+    fields = {name: _mapped(function, x) for name, x in fields.items()}
+    if isinstance(given, Mapping):
+        return fields
+    if isinstance(given, tuple | list):
+        return getattr(given, "_make", type(given))(fields.values())
+    made = copy.copy(given)
+    vars(made).update(fields)
+    return made
+
+
+def _dense_among(arguments: list[Any]) -> Tensor | None:
+    """A container may also hold labels, which are not a matrix or come later."""
+    arrays = [x for x in arguments if hasattr(x, "shape")]
+    held = [
+        x
+        for x in _leaves(arguments)
+        if isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()
+    ]
+    dense = next(iter(arrays + held), None)
+    if dense is None or (
+        isinstance(dense, Tensor) and dense.ndim == 2 and dense.dtype == torch.float32
+    ):
+        return dense
+    raise TypeError(
+        f"the example's dense features are a {type(dense).__name__} of {dense.dtype} and "
+        f"shape {list(dense.shape)}, expected a float32 Tensor [samples, features]"
+    )
+
+
+class _Absent:
+    """For a tensor that a request lacks, whose values in the example must not become constants."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise ValueError("the model reads a tensor of the example beside its dense features")
+
+    __getitem__ = __getattr__ = __torch_function__
+
+
 class Example:
-    """The arguments of a model: a batch, and perhaps dense features."""
+    """The arguments of a model: a batch, and perhaps dense features, bare or in a container."""
 
     def __init__(self, given: Any, signature_fits: Callable[..., bool]) -> None:
         if not isinstance(given, Mapping | tuple | list):
             given = (given,)
         self._arguments = dict(given) if isinstance(given, Mapping) else dict(enumerate(given))
-        values = self._arguments.values()
-        batches = [x for x in values if _is_batch(x)]
-        tensors = [x for x in values if hasattr(x, "shape")]
-        if len(batches) != 1 or len(tensors) > 1:
+        values = list(self._arguments.values())
+        batches = [x for x in _leaves(values) if _is_batch(x)]
+        if len(batches) != 1 or sum(hasattr(x, "shape") for x in values) > 1:
             kinds = ", ".join(type(x).__name__ for x in values)
-            raise TypeError(f"example is ({kinds}), expected (dense, batch) or (None, batch)")
-        self.batch, dense = batches[0], tensors[0] if tensors else None
-        if dense is not None and not (
-            isinstance(dense, Tensor) and dense.ndim == 2 and dense.dtype == torch.float32
-        ):
             raise TypeError(
-                f"the example's dense features are a {type(dense).__name__} of {dense.dtype} and "
-                f"shape {list(dense.shape)}, expected a float32 Tensor [samples, features]"
+                f"example is ({kinds}), expected (dense, batch) or (None, batch): a request has "
+                "one matrix of dense features, and one batch with all the keys"
             )
-        self.dense = dense
+        self.batch, self.dense = batches[0], (dense := _dense_among(values))
         self.request = Request.of(None if dense is None else dense.detach(), self.batch)
-        if not self.call(signature_fits, dense, self.batch):  # it may take only the batch
-            self._arguments = {
-                name: x for name, x in self._arguments.items() if x is not None and x is not dense
-            }
+        alone = {k: x for k, x in self._arguments.items() if x is not None and x is not dense}
+        forms = self._arguments, alone, {0: dense, 1: self.batch}, {0: self.batch}
+        for form in forms:
+            self._arguments = form
+            if self.call(signature_fits, dense, self.batch):
+                return
+        raise TypeError("example does not fit the arguments of the model's forward")
 
     def call(self, function: Callable[..., Any], dense: Tensor | None, batch: Any) -> Any:
         """With these in place of the example's own."""
-        arguments = {
-            name: batch if x is self.batch else dense if x is self.dense else x
-            for name, x in self._arguments.items()
-        }
+
+        def swapped(x: Any) -> Any:
+            if x is self.batch or x is self.dense:
+                return batch if x is self.batch else dense
+            return _Absent() if isinstance(x, Tensor) else x
+
+        arguments = _mapped(swapped, self._arguments)
         keywords = {name: x for name, x in arguments.items() if isinstance(name, str)}
         return function(**keywords) if keywords else function(*arguments.values())

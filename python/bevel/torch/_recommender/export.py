@@ -117,7 +117,8 @@ def export_recommender(
 
     ``model`` is the module, or one of its methods, such as a tower. The collections are TorchRec's
     or Bevel's, pooled or not. ``example`` is its arguments: ``(dense, batch)``, or
-    ``(None, batch)`` without dense features. A few hundred real samples are best.
+    ``(None, batch)`` without dense features. They may lie in a container, such as TorchRec's
+    ``Batch``. A few hundred real samples are best.
 
     The export is checked against the module on the example. Tables and layers become int8 where
     that keeps each result within ``max_error``: the norm of its difference from the module's, over

@@ -255,11 +255,23 @@ def _attend(
     return out if module.batch_first else out.transpose(0, 1), scores
 
 
+def _refuse_lists(*_: Any) -> Any:
+    raise ValueError("JaggedTensor.to_dense makes a tensor for each sample: use to_padded_dense")
+
+
+def _refuse_packing(*_: Any, **__: Any) -> Any:
+    raise ValueError(
+        "packed sequences cannot be exported: give the recurrent layer the padded ones, and pick "
+        "each sample's last real step"
+    )
+
+
 def _replacements(collections: Collections) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield EmbeddingBagCollection, "forward", collections.own
     yield nn.MultiheadAttention, "forward", _attend
     yield torch, "take_along_dim", _take_along
     yield Tensor, "take_along_dim", _take_along
+    yield nn.utils.rnn, "_packed_sequence_init", _refuse_packing
     # These look into masks, to find a shortcut.
     yield torch.backends.mha, "get_fastpath_enabled", lambda _: False
     yield nn.modules.transformer, "_detect_is_causal_mask", lambda *_, **__: False
@@ -269,6 +281,7 @@ def _replacements(collections: Collections) -> Iterator[tuple[Any, str, Callable
         yield kind, "forward", collections.sequences
     others: dict[str, Callable[..., Any]] = {
         "sparse.jagged_tensor.KeyedJaggedTensor.from_jt_dict": _from_jt_dict,
+        "sparse.jagged_tensor.JaggedTensor.to_dense": _refuse_lists,
         "sparse.jagged_tensor.KeyedTensor.regroup": _regroup,
         "modules.regroup.KTRegroupAsDict.forward": _regroup_as_dict,
         "modules.mc_modules.ManagedCollisionCollection.forward": _remap,

@@ -163,13 +163,14 @@ def _read_processed(module: Any, place: str) -> Sharded:
 
 
 def unwrapped(model: Any) -> Any:
-    """Without the wrappers that compile it or spread it over ranks."""
+    """Without the wrappers that compile it, spread it over ranks or add its loss."""
     wrappers = (
         nn.parallel.DistributedDataParallel,
         *torchrec_class("distributed.model_parallel", "DistributedModelParallel"),
     )
-    while isinstance(model := uncompiled(model), wrappers):
-        model = model.module
+    trainers = tuple(torchrec_class("models.dlrm", "DLRMTrain"))
+    while isinstance(model := uncompiled(model), wrappers + trainers):
+        model = model.module if isinstance(model, wrappers) else model.model
     return model
 
 

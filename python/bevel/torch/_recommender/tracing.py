@@ -154,8 +154,7 @@ class _FlatRecommender(_Flat):
     def __init__(
         self, owner: nn.Module, model: Callable[..., Any], example: Example, recorder: _Recorder
     ) -> None:
-        # torch.export fixes a size of 0 or 1.
-        request = example.request.select(torch.arange(example.request.samples).repeat(2))
+        request = example.request.few()
         given = recorder.needs.inputs(request, lambda each: _zeros(request, each))
         self.inputs = {k: x if len(x) else x.new_zeros(2, *x.shape[1:]) for k, x in given.items()}
         self.model, self._function, self._example, self._recorder = owner, model, example, recorder
