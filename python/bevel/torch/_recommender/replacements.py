@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bevel._locks import LOCK
 from bevel.torch._embedding import EmbeddingBagCollection
 from bevel.torch._recommender.stand_ins import (
     Batch,
@@ -29,8 +30,6 @@ from bevel.torch._recommender.tables import (
     torchrec_class,
     torchrec_collections,
 )
-
-_SWAPPING = threading.RLock()
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
@@ -307,7 +306,7 @@ def replacing(collections: Collections) -> Iterator[None]:
 
         return call
 
-    with _SWAPPING, ExitStack() as stack:
+    with LOCK, ExitStack() as stack:
         for owner, name, replacement in _replacements(collections):
             call = swapped(getattr(owner, name), replacement)
             is_static = isinstance(vars(owner).get(name), staticmethod)
@@ -320,7 +319,7 @@ def replacing(collections: Collections) -> Iterator[None]:
 @contextmanager
 def exportable(model: nn.Module) -> Iterator[None]:
     """For torch.export, once the collections have been read."""
-    with _SWAPPING, ExitStack() as stack:
+    with LOCK, ExitStack() as stack:
         for module in list(model.modules()):
             if hasattr(module, "_emb_modules"):  # FBGEMM's lookups hold what export cannot copy
                 hidden = "_emb_modules", "tbes", "embedding_bags", "embeddings"

@@ -6,13 +6,14 @@ and a tower that shares its collection with another needs only its own.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from bevel._locks import cached_property
 from bevel.torch._recommender.tables import Lookup
 
 T = TypeVar("T")
