@@ -9,6 +9,8 @@
 #include "core/parallel.h"
 #include "dense/panels.h"
 #include "dispatch/attention_kernel.h"
+#include "dispatch/attention_product_f32.h"
+#include "dispatch/attention_product_i32.h"
 #include "dispatch/attention_rounding_kernels.h"
 
 enum {
@@ -37,6 +39,7 @@ static void plan_rounding(const bevel_context *context, bv_attention_plan *plan)
     const bv_attention *a = &plan->attention;
     const int64_t keys = bv_min(a->keys, BV_MOST_INT16_KEYS), size = sizeof(float);
     int64_t *bytes = &plan->workspace_bytes;
+    plan->int16_product = bv_attention_product_i32_for(context->tiers);
     plan->rounding = bv_attention_rounding_kernels_for(context->tiers);
     plan->q_words = bv_reserve(bytes, BV_QUERY_BLOCK, bv_feature_pairs(a->size) * size);
     plan->q_scales = bv_reserve(bytes, BV_QUERY_BLOCK, size);
@@ -50,6 +53,7 @@ void bv_plan_attention(const bevel_context *context, const bv_attention *a, bv_a
                        bool is_jagged, bv_attention_plan *plan) {
     *plan = (bv_attention_plan){.attention = *a,
                                 .kernel = bv_attention_kernel_for(context->tiers),
+                                .float_product = bv_attention_product_f32_for(context->tiers),
                                 .blocks = bv_ceil_div(a->queries, BV_QUERY_BLOCK)};
     int64_t *shape = plan->visible_shape, *bytes = &plan->workspace_bytes;
     shape[0] = is_jagged || bv_mask_varies(mask, 0) ? a->samples : 1;
@@ -71,7 +75,7 @@ void bv_plan_attention(const bevel_context *context, const bv_attention *a, bv_a
     plan->bias = bv_reserve(bytes, mask.bias->ndim > 0 ? a->keys : 0, block_row);
     plan->scores = bv_reserve(bytes, a->keys, block_row);
     plan->sums = bv_reserve(bytes, bv_round_up(a->value_size, BV_PANEL), block_row);
-    if (a->allows_int16 && a->size <= MOST_INT16_SIZE)
+    if (a->allows_int16 && a->size > 0 && a->size <= MOST_INT16_SIZE)
         plan_rounding(context, plan);
     plan->visible = bv_reserve(&plan->scratch, spans, sizeof(bv_token_span));
     plan->packed_heads = bv_reserve(&plan->scratch, plan->workers, sizeof(packed_head));
@@ -211,20 +215,21 @@ static void attend_block(void *argument, int64_t task, int worker) {
     const int64_t skipped = keys.begin - packed->keys.begin;
     const bv_matrix out = head_from(o->out, o->jagged_queries, sample, head, queries.begin);
     float *q = bv_slot_at(workspace, plan->q);
-    bv_attention_block block = {.queries = queries.end - queries.begin,
-                                .keys = keys.end - keys.begin,
-                                .size = size,
-                                .value_size = a->value_size,
-                                .scoring = a->scoring,
-                                .q = q,
-                                .k = (float *)bv_slot_at(workspace, plan->k) + skipped * size,
-                                .v = (float *)bv_slot_at(workspace, plan->v) +
-                                     skipped / per_word * BV_PANEL,
-                                .v_panel_stride = (a->keys | 1) * BV_PANEL,
-                                .out = out.data,
-                                .out_stride = out.row_stride / (int64_t)sizeof(float),
-                                .scores = bv_slot_at(workspace, plan->scores),
-                                .sums = bv_slot_at(workspace, plan->sums)};
+    bv_attention_block block = {
+        .queries = queries.end - queries.begin,
+        .keys = keys.end - keys.begin,
+        .size = size,
+        .value_size = a->value_size,
+        .scoring = a->scoring,
+        .product = packed->is_int16 ? plan->int16_product : plan->float_product,
+        .q = q,
+        .k = (float *)bv_slot_at(workspace, plan->k) + skipped * size,
+        .v = (float *)bv_slot_at(workspace, plan->v) + skipped / per_word * BV_PANEL,
+        .v_panel_stride = (a->keys | 1) * BV_PANEL,
+        .out = out.data,
+        .out_stride = out.row_stride / (int64_t)sizeof(float),
+        .scores = bv_slot_at(workspace, plan->scores),
+        .sums = bv_slot_at(workspace, plan->sums)};
     bv_matrix given = head_from(o->q, o->jagged_queries, sample, head, queries.begin);
     if (packed->is_int16) {
         given = round_queries(job, given, block.queries, workspace);

@@ -32,6 +32,7 @@ typedef struct bv_attention_operands {
 typedef struct bv_attention_plan {
     bv_attention attention;
     const bv_attention_kernel *kernel;
+    const bv_attention_product *float_product, *int16_product;
     const bv_attention_rounding_kernels *rounding; /* or NULL */
     int workers, mask_workers;
     int64_t blocks;           /* of queries */

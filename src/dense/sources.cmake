@@ -4,7 +4,11 @@ bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c conv_weights.
 
 bevel_kernels(attention_kernel
   dense/kernels/attention_reference.c scalar
-  dense/kernels/attention.c ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)
+  dense/kernels/attention.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(attention_product_f32 TYPE attention_product ELEMENT f32
+  dense/kernels/attention_product.c ${BEVEL_VECTOR_TIERS})
+bevel_kernels(attention_product_i32 TYPE attention_product ELEMENT i32
+  dense/kernels/attention_product.c ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)
 bevel_kernels(float_depthwise_kernel
   dense/kernels/depthwise_reference.c scalar
   dense/kernels/depthwise.c ${BEVEL_VECTOR_TIERS})
@@ -17,8 +21,7 @@ bevel_kernels(matmul_kernel
 bevel_kernels(sparse_matmul_kernel dense/kernels/sparse_matmul.c avx2)
 
 # For these, the scalar tier is the same source on vectors of one lane.
-bevel_kernels(activate_vectors
-  dense/kernels/activate.c scalar ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)
+bevel_kernels(activate_vectors dense/kernels/activate.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(attention_rounding_kernels
   dense/kernels/attention_rounding.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(cell_kernels dense/kernels/recurrent.c scalar ${BEVEL_VECTOR_TIERS})

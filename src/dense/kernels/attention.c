@@ -5,99 +5,7 @@
 
 #include "simd/words.h"
 
-enum {
-    TILE_ROWS = V_LANES == 16 ? 8 : 6,
-    TILE_WIDTH = V_LANES == 16 ? 2 * BV_PANEL : BV_PANEL,
-    TILE_VECTORS = TILE_WIDTH / V_LANES,
-    PANEL_VECTORS = BV_PANEL / V_LANES,
-    KEY_RUN = 96, /* whose weights and a panel of values stay in L1 */
-};
-
-/* C = A B, or C += A B, for a tile's width of B, which is in panels. */
-typedef struct product {
-    int64_t rows, depth;
-    const float *a, *b;
-    int64_t panel_stride;
-    float *c;
-    int64_t c_stride;
-    bool accumulates, is_int16;
-} product;
-
-BV_INLINE vf32 load_across_panels(const float *row, int64_t panel_stride, int64_t vector) {
-    return vf32_load(row + vector / PANEL_VECTORS * panel_stride +
-                     vector % PANEL_VECTORS * V_LANES);
-}
-
-/* A is [rows][depth], or if transposed [depth][TILE_WIDTH]. */
-BV_INLINE void multiply_tile(const product *p, bool is_int16, bool is_transposed, int64_t row,
-                             int rows, int vectors) {
-    const int64_t depth = p->depth, panel_stride = p->panel_stride, c_stride = p->c_stride;
-    const int64_t row_step = is_transposed ? 1 : depth, step = is_transposed ? TILE_WIDTH : 1;
-    const float *a = p->a + row * row_step, *b = p->b;
-    float *c = p->c + row * c_stride;
-    vf32 sums[TILE_ROWS][TILE_VECTORS];
-    BV_UNROLL
-    for (int r = 0; r < rows; r++) {
-        BV_UNROLL
-        for (int64_t v = 0; v < vectors; v++)
-            sums[r][v] = is_transposed && p->accumulates ? vf32_load(c + r * c_stride + v * V_LANES)
-                                                         : (vf32){0};
-    }
-    for (int64_t k = 0; k < depth; k++, a += step, b += BV_PANEL) {
-        vf32 columns[TILE_VECTORS];
-        BV_UNROLL
-        for (int v = 0; v < vectors; v++)
-            columns[v] = load_across_panels(b, panel_stride, v);
-        BV_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const vf32 x = (vf32)vi32_broadcast(a + r * row_step);
-            BV_UNROLL
-            for (int v = 0; v < vectors; v++)
-                sums[r][v] = is_int16 ? vf32_add_pair_products(sums[r][v], x, columns[v])
-                                      : vf32_fma(x, columns[v], sums[r][v]);
-        }
-    }
-    BV_UNROLL
-    for (int r = 0; r < rows; r++) {
-        BV_UNROLL
-        for (int64_t v = 0; v < vectors; v++)
-            vf32_store(c + r * c_stride + v * V_LANES, sums[r][v]);
-    }
-}
-
-BV_INLINE void multiply_rows(const product *p, bool is_int16, bool is_transposed, int vectors) {
-    for (int64_t row = 0, count; row < p->rows; row += count) {
-        /* A short tile waits on its own latency, so the last two share what is left. */
-        const int64_t left = p->rows - row;
-        count = left <= TILE_ROWS ? left : left < 2 * TILE_ROWS - 1 ? (left + 1) / 2 : TILE_ROWS;
-        BV_UNROLL
-        for (int rows = TILE_ROWS; rows > 0; rows--)
-            if (count == rows)
-                multiply_tile(p, is_int16, is_transposed, row, rows, vectors);
-    }
-}
-
-BV_INLINE void multiply_as(const product *p, bool is_int16, bool is_transposed, int64_t columns) {
-    const bool is_whole = columns > TILE_WIDTH / 2;
-    if (is_transposed && is_whole)
-        multiply_rows(p, is_int16, true, TILE_VECTORS);
-    else if (is_transposed)
-        multiply_rows(p, is_int16, true, TILE_VECTORS / 2);
-    else if (is_whole)
-        multiply_rows(p, is_int16, false, TILE_VECTORS);
-    else
-        multiply_rows(p, is_int16, false, TILE_VECTORS / 2);
-}
-
-static __attribute__((noinline)) void multiply(const product *p, bool is_transposed,
-                                               int64_t columns) {
-    if (p->is_int16)
-        multiply_as(p, true, is_transposed, columns);
-    else
-        multiply_as(p, false, is_transposed, columns);
-}
-
-/* ---- The softmax of a tile's width of queries, a run of keys at a time ---- */
+enum { KEY_RUN = 96 }; /* whose weights and a panel of values stay in L1 */
 
 BV_INLINE vf32 biased(const bv_scoring *scoring, bool is_plain, vf32 score, vf32 bias) {
     return !is_plain && scoring->bias_replaces ? vf32_select(bias != 0, bias, score) : score + bias;
@@ -111,6 +19,8 @@ BV_INLINE void score_keys(const bv_attention_block *block, int64_t query, int64_
     V_EACH(v, vectors)
     scales[v] = is_int16 ? vf32_load(b.q_scales + query + v * V_LANES) * b.scoring.scale
                          : vf32_splat(b.scoring.scale);
+    vf32 largest[TILE_VECTORS];
+    V_EACH(v, vectors) largest[v] = most[v];
     for (int64_t key = first; key < first + count; key++) {
         BV_UNROLL
         for (int64_t v = 0; v < vectors; v++) {
@@ -126,10 +36,20 @@ BV_INLINE void score_keys(const bv_attention_block *block, int64_t query, int64_
             if (b.key_bias)
                 score = biased(&b.scoring, is_plain, score,
                                vf32_splat(b.key_bias[key * b.key_bias_stride]));
-            most[v] = vf32_max(score, most[v]);
+            largest[v] = vf32_max(score, largest[v]);
             vf32_store(at, score);
         }
     }
+    V_EACH(v, vectors) most[v] = largest[v];
+}
+
+static __attribute__((noinline)) void score_rare_keys(const bv_attention_block *block,
+                                                      int64_t query, int64_t first, int64_t count,
+                                                      int vectors, vf32 *most) {
+    if (vectors == TILE_VECTORS)
+        score_keys(block, query, first, count, block->k_scales, false, TILE_VECTORS, most);
+    else
+        score_keys(block, query, first, count, block->k_scales, false, TILE_VECTORS / 2, most);
 }
 
 /* Of each query, over the keys. The last two are of int16's weights, times their values' scales. */
@@ -214,21 +134,20 @@ BV_INLINE int64_t run_of(int64_t keys, int64_t most, int64_t unit) {
 
 BV_INLINE void attend_tile(const bv_attention_block *b, bool is_int16, int64_t query, int vectors) {
     const int64_t queries = bv_min(TILE_WIDTH, b->queries - query);
-    tallies t = {0};
-    V_EACH(v, vectors) t.most_score[v] = vf32_splat(-INFINITY);
+    vf32 most[TILE_VECTORS];
+    V_EACH(v, vectors) most[v] = vf32_splat(-INFINITY);
     for (int64_t key = 0, run = run_of(b->keys, KEY_RUN, TILE_ROWS); key < b->keys; key += run) {
         const int64_t count = bv_min(run, b->keys - key);
-        multiply(&(product){count, b->size, b->k + key * b->size, b->q + query * b->size,
-                            b->size * BV_PANEL, b->scores + key * TILE_WIDTH, TILE_WIDTH,
-                            .is_int16 = is_int16},
-                 false, queries);
+        b->product->multiply(&(bv_tile_product){count, queries, b->size, b->k + key * b->size,
+                                                b->q + query * b->size, b->size * BV_PANEL,
+                                                b->scores + key * TILE_WIDTH, TILE_WIDTH});
         if (b->scoring.softcap == 0 && !b->scoring.bias_replaces)
-            score_keys(b, query, key, count, is_int16, true, vectors, t.most_score);
+            score_keys(b, query, key, count, is_int16, true, vectors, most);
         else
-            score_keys(b, query, key, count, is_int16, false, vectors, t.most_score);
+            score_rare_keys(b, query, key, count, vectors, most);
     }
-    V_EACH(v, vectors)
-    t.most_score[v] = vf32_select(t.most_score[v] == -INFINITY, (vf32){0}, t.most_score[v]);
+    tallies t = {0};
+    V_EACH(v, vectors) t.most_score[v] = vf32_select(most[v] == -INFINITY, (vf32){0}, most[v]);
     prefetch_results(b, query, queries);
 
     vf32 to_codes[TILE_VECTORS];
@@ -247,11 +166,11 @@ BV_INLINE void attend_tile(const bv_attention_block *b, bool is_int16, int64_t q
         else
             weigh_keys(weights, NULL, false, count, vectors, &t);
         for (int64_t i = 0; i < b->value_size; i += TILE_WIDTH)
-            multiply(&(product){queries, bv_ceil_div(count, per_word), weights,
-                                b->v + i / BV_PANEL * b->v_panel_stride + key / per_word * BV_PANEL,
-                                b->v_panel_stride, b->sums + i,
-                                bv_round_up(b->value_size, BV_PANEL), key > 0, is_int16},
-                     true, b->value_size - i);
+            b->product->multiply(&(bv_tile_product){
+                queries, b->value_size - i, bv_ceil_div(count, per_word), weights,
+                b->v + i / BV_PANEL * b->v_panel_stride + key / per_word * BV_PANEL,
+                b->v_panel_stride, b->sums + i, bv_round_up(b->value_size, BV_PANEL),
+                .is_transposed = true, .accumulates = key > 0});
     }
     float totals[TILE_WIDTH], factors[TILE_WIDTH];
     V_EACH(v, vectors) {

@@ -7,7 +7,7 @@
  * A key's weight is multiplied by its value's scale, and rounded as finely as that sum allows. */
 #pragma once
 
-#include "dense/kernels/matmul.h"
+#include "dense/kernels/attention_product.h"
 
 enum {
     BV_QUERY_BLOCK = 2 * BV_PANEL,
@@ -37,9 +37,10 @@ typedef struct bv_scoring {
 typedef struct bv_attention_block {
     int64_t queries, keys, size, value_size;
     bv_scoring scoring;
-    const float *q; /* panels of [size][queries] */
-    const float *k; /* [keys][size] */
-    const float *v; /* panels of [keys][value_size] */
+    const bv_attention_product *product; /* of the kernel's width. The reference needs none */
+    const float *q;                      /* panels of [size][queries] */
+    const float *k;                      /* [keys][size] */
+    const float *v;                      /* panels of [keys][value_size] */
     int64_t v_panel_stride;
     /* Or NULL. With these the three hold words of int16, and `size` counts those. There is a scale
      * for each key, and for each of BV_QUERY_BLOCK queries. */

@@ -15,17 +15,19 @@ static int32_t code_in(const float *word, int64_t half) {
 
 static float scaled_product(const bv_attention_block *b, int64_t query, int64_t key) {
     float sum = 0;
-    int32_t whole = 0;
+    uint32_t whole = 0; /* it wraps only on the codes of NaN */
     for (int64_t i = 0; i < b->size; i++) {
         const float *k = b->k + key * b->size + i,
                     *q = in_panels(b->q, b->size * BV_PANEL, i, query);
         if (b->k_scales)
-            whole += code_in(k, 0) * code_in(q, 0) + code_in(k, 1) * code_in(q, 1);
+            whole += (uint32_t)(code_in(k, 0) * code_in(q, 0)) +
+                     (uint32_t)(code_in(k, 1) * code_in(q, 1));
         else
             sum = fmaf(*k, *q, sum);
     }
-    return b->k_scales ? (float)whole * b->k_scales[key] * (b->q_scales[query] * b->scoring.scale)
-                       : sum * b->scoring.scale;
+    return b->k_scales
+               ? (float)(int32_t)whole * b->k_scales[key] * (b->q_scales[query] * b->scoring.scale)
+               : sum * b->scoring.scale;
 }
 
 static float biased(const bv_scoring *scoring, float score, float bias) {

@@ -109,4 +109,5 @@ static void finish_rotated(const bv_qlinear_epilogue *e, const bv_raw_sums *raw,
     finish_strip(e, raw, true, rows);
 }
 
-const bv_qlinear_epilogue_kernel BV_TIERED(bv_qlinear_epilogue_kernel) = {finish, finish_rotated};
+const bv_qlinear_epilogue_kernel BV_TIERED(bv_qlinear_epilogue_kernel) = {
+    finish, finish_rotated, BV_TIERED(bv_activate_vectors)};

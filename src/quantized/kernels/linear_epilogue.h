@@ -11,9 +11,14 @@ typedef struct bv_rotated_row {
     float scale, offset;
 } bv_rotated_row;
 
+/* bv_activate_vectors, which VNNI's tiers borrow from the tier of their width. */
+typedef void (*bv_vector_activation)(bv_activation activation, const void *from, void *to,
+                                     int64_t count);
+
 typedef struct bv_qlinear_epilogue {
     const bv_column_terms *columns;
     bv_activation activation;
+    bv_vector_activation activate;
     const float *residual; /* or NULL */
     int64_t residual_stride;
     float *out;
@@ -26,6 +31,7 @@ typedef struct bv_qlinear_epilogue_kernel {
     /* Of the sums' own terms it reads only the one zero point. */
     void (*finish_rotated)(const bv_qlinear_epilogue *epilogue, const bv_raw_sums *raw,
                            const bv_rotated_row *rows);
+    bv_vector_activation activate;
 } bv_qlinear_epilogue_kernel;
 
 /* The microkernel and `finish_rotated` at once, for a whole strip at that row and column. */

@@ -1,7 +1,7 @@
 /* The VNNI tile with the epilogue of rotated rows at its end, so that the output's and the
  * residual's trips to memory overlap the products. */
-#include "dense/kernels/activate.h"
 #include "quantized/kernels/linear_epilogue.h"
+#include "simd/math.h"
 
 #define FUSED_EPILOGUE
 #include "gemm/kernels/int8_vnni.h"
@@ -42,7 +42,8 @@ BV_INLINE void scale_row(const tile_epilogue *fused, int64_t row, const vu32 *su
 
 BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_epilogue *fused, int64_t row,
                         int rows, int vectors, vu32 sums[][TILE_VECTORS]) {
-    if (fused->e.activation.kind == BV_ACTIVATION_NONE) {
+    const bool activates = fused->e.activation.kind != BV_ACTIVATION_NONE;
+    if (!activates && rows == TILE_ROWS) {
         V_EACH(r, rows) {
             vf32 y[TILE_VECTORS];
             scale_row(fused, row + r, sums[r], y);
@@ -52,8 +53,11 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_epilogue *fused, 
     }
     vf32 tile[TILE_ROWS][TILE_VECTORS];
     V_EACH(r, rows) scale_row(fused, row + r, sums[r], tile[r]);
-    activate_vectors(fused->e.activation, tile[0], (int64_t)rows * TILE_VECTORS);
-    V_EACH(r, rows) store_row(&fused->e, row + r, tile[r]);
+    if (activates)
+        fused->e.activate(fused->e.activation, tile, tile, (int64_t)rows * TILE_VECTORS);
+#pragma GCC unroll 1
+    for (int r = 0; r < rows; r++)
+        store_row(&fused->e, row + r, tile[r]);
 }
 
 static void multiply_rotated(const bv_gemm_strip *strip, const bv_qlinear_epilogue *epilogue,

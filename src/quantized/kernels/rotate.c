@@ -152,7 +152,7 @@ BV_INLINE void enter_groups(bv_rotation r, const float *x, int64_t k, int groups
 static bv_rotated_extent rotate(const bv_rotation *rotation, const float *x, float *z) {
     const bv_rotation r = *rotation;
     const int64_t depth = bv_rotated_depth(r.features);
-    const bool has_spans = r.features % (SPAN * GROUP) == 0;
+    const bool has_spans = SPAN > 1 && r.features % (SPAN * GROUP) == 0;
     vf32 offsets[VECTORS] = {0};
     int64_t k = 0;
     for (; has_spans && !r.means && k < depth; k += SPAN * GROUP) /* without the test */
@@ -164,7 +164,7 @@ static bv_rotated_extent rotate(const bv_rotation *rotation, const float *x, flo
     if (k < r.features)
         enter_groups(r, x, k, 1, r.features - k, z, offsets);
     mix_from(z, depth, has_spans ? SPAN * GROUP : GROUP);
-    bv_rotated_extent extent = r.is_precise ? measure(z, depth, false) : measure(z, depth, true);
+    bv_rotated_extent extent = measure(z, depth, !r.is_precise);
     if (!r.means)
         return extent;
     V_EACH(i, HALF) offsets[i] += offsets[HALF + i];
