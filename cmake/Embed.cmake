@@ -1,6 +1,13 @@
-# A script: writes the text of SOURCE as a C array to STEM.c, with the headers under ROOT that it
+# A script: writes the text of SOURCE as a list of C strings to STEM.c, with the headers under ROOT that it
 # includes in their places. The dialect stands in for the system's headers and for core/base.h.
 cmake_minimum_required(VERSION 3.22)
+
+# A header's text is the same literal in every program, so the linker keeps one copy.
+function(append_literal variable piece)
+  string(HEX "${piece}" digits)
+  string(REGEX REPLACE "(..)" "\\\\x\\1" escaped "${digits}")
+  set(${variable} "${${variable}}\"${escaped}\",\n" PARENT_SCOPE)
+endfunction()
 
 function(expand path result)
   set(${result} "" PARENT_SCOPE)
@@ -20,15 +27,15 @@ function(expand path result)
     math(EXPR end "${begin} + ${length}")
     string(SUBSTRING "${rest}" ${end} -1 rest)
     expand("${ROOT}/${header}" included)
-    string(APPEND text "${before}${included}")
+    append_literal(text "${before}")
+    string(APPEND text "${included}")
   endwhile()
-  set(${result} "${text}${rest}" PARENT_SCOPE)
+  append_literal(text "${rest}")
+  set(${result} "${text}" PARENT_SCOPE)
 endfunction()
 
 expand("${SOURCE}" text)
-string(HEX "${text}" digits)
-string(REGEX REPLACE "(..)" "0x\\1," bytes "${digits}")
-file(WRITE "${STEM}.c" "const char bv_${NAME}_source[] = {${bytes}0};\n")
+file(WRITE "${STEM}.c" "const char *const bv_${NAME}_source[] = {\n${text}0};\n")
 
 get_property(seen GLOBAL PROPERTY seen)
 string(REPLACE " " "\\ " rule "${STEM}.c:;${seen}")

@@ -53,6 +53,15 @@ function(bevel_sources)
   target_sources(bevel_scalar PRIVATE ${ARGN})
 endfunction()
 
+# Likewise for code that reads and plans, which -O3 would make larger and no faster.
+function(bevel_control_sources)
+  bevel_sources(${ARGN})
+  list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+  if(CMAKE_C_FLAGS_RELEASE MATCHES -O3)
+    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+  endif()
+endfunction()
+
 # bevel_kernels(<table> [TYPE <type>] [ELEMENT <element>] <source>... <tier>... [<source>... <tier>...]...)
 #
 # Each group of sources defines `const bv_<table> BV_TIERED(bv_<table>)`.

@@ -105,7 +105,8 @@ static inline bv_argument bv_table(const void *host, int64_t bytes) {
 }
 
 typedef struct bv_launch {
-    const char *source, *kernel;
+    const char *const *source; /* its pieces, and then NULL */
+    const char *kernel;
     /* Macros for the source. Each set of values is compiled apart, so keep them few. */
     struct bv_constant {
         const char *name;

@@ -60,7 +60,8 @@ static char *program_text(const bv_gpu *gpu, const bv_launch *launch, int thread
             (int)bv_min(gpu->info.wave, threads));
     for (int i = 0; i < BV_MOST_CONSTANTS && launch->constants[i].name; i++)
         fprintf(text, "#define %s (%d)\n", launch->constants[i].name, launch->constants[i].value);
-    fputs(launch->source, text);
+    for (const char *const *piece = launch->source; *piece; piece++)
+        fputs(*piece, text);
     write_entry(text, gpu, launch, threads);
     const bool failed = ferror(text);
     if (fclose(text) == 0 && !failed)

@@ -1,6 +1,6 @@
 file(GLOB network_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_LIST_DIR} ${CMAKE_CURRENT_LIST_DIR}/*.c
   ${CMAKE_CURRENT_LIST_DIR}/nodes/*.c ${CMAKE_CURRENT_LIST_DIR}/passes/*.c ${CMAKE_CURRENT_LIST_DIR}/int8/*.c)
-bevel_sources(${network_sources})
+bevel_control_sources(${network_sources})
 
 # nodes/NAME.c defines the table bv_NAME_nodes.
 list(FILTER network_sources INCLUDE REGEX "^nodes/")

@@ -225,7 +225,7 @@ static void a_gpu_may_be_older_or_newer_than_the_compiler(void **state) {
 
 static void a_compiler_s_error_reaches_the_caller(void **state) {
     const numbers n = new_numbers(*state, roomy);
-    const bv_launch broken = {.source = "#error something is amiss\n"};
+    const bv_launch broken = {.source = (const char *[]){"#error something is amiss\n", NULL}};
     assert_refused(*state, add_one_as(*state, &n.tensor, &n.tensor, broken), BEVEL_ERROR_DEVICE,
                    "something is amiss");
     expect_from(*state, n, 0);

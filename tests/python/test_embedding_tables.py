@@ -209,7 +209,7 @@ GOOD = {
         ({"bevel.table.t": ""}, "damaged"),
         ({"bevel.table.t": None}, "describes 0 tables"),
         ({"bevel.optimizer": "{"}, "optimizer.*damaged"),
-        ({"bevel.optimizer": '{"format": 2}'}, "format 2"),
+        ({"bevel.optimizer": '{"format": 3}'}, "format 3"),
     ],
 )
 def test_damaged_files(tmp_path, change, message):
