@@ -25,12 +25,17 @@ hypothesis.settings.load_profile("bevel")
 # Tests leave the user's cache of GPU kernels alone.
 os.environ.setdefault("BEVEL_CACHE_DIR", "")
 
-TIERS = bevel.info()["available_isas"]
+# `bevel check` holds every tier to the scalar one. These tests hold that one to their oracles, and
+# unless BEVEL_TEST_TIERS names others, also the narrowest vector tier and the best.
+_AVAILABLE = bevel.info()["available_isas"]
+TIERS = os.environ.get("BEVEL_TEST_TIERS", "").split() or [
+    *dict.fromkeys([*_AVAILABLE[:2], _AVAILABLE[-1]])
+]
 THREADS = bevel.info()["threads"]
 
 
 def pytest_report_header():
-    return f"bevel tiers: {', '.join(TIERS)}; `make test-emulated` runs the others"
+    return f"bevel tiers: {', '.join(TIERS)}; `bevel check` runs the others"
 
 
 @pytest.fixture(autouse=True)

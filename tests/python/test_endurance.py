@@ -18,6 +18,7 @@ import bevel
 
 ROUNDS = 5
 SMALLEST_CHUNK = 32
+KEPT_PLANS = 64
 
 
 class HeapStatistics(ctypes.Structure):
@@ -81,6 +82,8 @@ def _few_objects_to_collect():
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 def test_calls_and_refusals_leave_nothing_behind(tmp_path, convert):
     calls = every_call(tmp_path, convert)
+    for _ in range(KEPT_PLANS):  # a cache that would take more than ten spells to fill
+        bevel.Model(tmp_path / "model")
     bad = [object(), convert(np.full((7, 1, 1), -9)), convert(np.ones(3, np.complex64)), -(2**70)]
     assert growth(calls + [wrong for call in calls for wrong in spoiled(call, bad)]) == {}
 
