@@ -7,6 +7,7 @@ project(bevel VERSION ${version} LANGUAGES C DESCRIPTION "Fast, exact operators 
 option(BEVEL_TESTS "Build the C tests, which need cmocka and dlpack.h" OFF)
 option(BEVEL_WERROR "Treat warnings as errors" OFF)
 option(BEVEL_VECTORS "Build the vector tiers, and not only the portable one" ON)
+set(BEVEL_WITHOUT_TIERS "" CACHE STRING "A regular expression for tiers to leave out")
 set(BEVEL_SANITIZE "" CACHE STRING "The argument of -fsanitize")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -34,7 +34,7 @@ set(BEVEL_KERNEL_FLAGS -falign-functions=64 $<$<C_COMPILER_ID:GNU>:-fno-schedule
 set(BEVEL_BUILT_TIERS scalar)
 set(BEVEL_BUILT_TIER_BITS 1)
 foreach(tier IN LISTS BEVEL_ALL_TIERS)
-  if(BEVEL_FLAGS_${tier})
+  if(BEVEL_FLAGS_${tier} AND NOT tier MATCHES "^(${BEVEL_WITHOUT_TIERS})$")
     list(GET BEVEL_FLAGS_${tier} -1 newest_flag)
     check_c_compiler_flag(${newest_flag} BEVEL_COMPILES_${tier})
     if(BEVEL_COMPILES_${tier})
