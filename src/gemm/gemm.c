@@ -66,9 +66,11 @@ static void plan_blocks(bv_gemm_plan *plan, int workers) {
     const int64_t most_tiles =
         bv_ceil_div(bv_clamp(most, fewest, MOST_BLOCK_ROWS), kernel->tile_rows);
     /* A few strips cannot be shared out evenly, and are not much to read twice. */
-    const bool few_strips = !gemm->a.computes && plan->strips < (int64_t)workers * TASKS_PER_WORKER;
-    const int64_t sharing = bv_clamp(gemm->rows / (few_strips ? FEWEST_SPLIT_ROWS : fewest), 1,
-                                     bv_ceil_div(workers, gemm->products));
+    const bool few_strips =
+        plan->strips < (int64_t)workers * (gemm->a.computes ? 2 : TASKS_PER_WORKER);
+    const int64_t sharing =
+        bv_clamp(gemm->rows / (few_strips ? bv_min(FEWEST_SPLIT_ROWS, fewest) : fewest), 1,
+                 bv_ceil_div(workers, gemm->products));
     plan->row_tiles = bv_ceil_div(gemm->rows, kernel->tile_rows);
     plan->blocks =
         bv_min(plan->row_tiles, bv_round_up(bv_ceil_div(plan->row_tiles, most_tiles), sharing));

@@ -7,6 +7,11 @@ bool bv_broadcasts_to(const bv_view *x, const bv_view *y) {
     return x->ndim <= y->ndim;
 }
 
+bool bv_has_wide_padding(const bv_node_window *w) {
+    return bv_max(w->before[0], w->after[0]) >= w->kernel[0] ||
+           bv_max(w->before[1], w->after[1]) >= w->kernel[1];
+}
+
 static bevel_status check_field(bv_planner *p, const bv_float_conv *c, const bv_value *field,
                                 int64_t channels, const char *meaning) {
     BV_TRY(bv_expect_type(p, field, BV_F32));

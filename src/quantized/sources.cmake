@@ -16,7 +16,7 @@ bevel_kernels(lookup_kernels
 
 # The layers that run on the matrix driver.
 bevel_sources(layers/conv.c layers/conv_depthwise.c layers/conv_im2col.c layers/conv_runs.c
-  layers/conv_rounding.c
+  layers/conv_expansion.c layers/conv_rounded_winograd.c layers/conv_rounding.c layers/conv_tiles.c
   layers/conv_weights.c layers/conv_winograd.c layers/qgemm.c layers/linear.c
   layers/linear_rotated.c layers/linear_weights.c layers/matmul.c)
 bevel_kernels(qgemm_kernels
@@ -29,7 +29,14 @@ bevel_kernels(rounding_kernels
   quantized/kernels/rounding_reference.c scalar
   quantized/kernels/rounding.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(qgemm_fused_kernel quantized/kernels/qgemm_fused.c avx_vnni avx512_vnni)
+bevel_kernels(multiply_with_extras quantized/kernels/qgemm_fused_extras.c avx_vnni avx512_vnni)
+bevel_kernels(strip_depthwise_kernel
+  quantized/kernels/strip_depthwise_reference.c scalar
+  quantized/kernels/strip_depthwise.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(depthwise_kernel
   quantized/kernels/depthwise_reference.c scalar
   quantized/kernels/depthwise.c ${BEVEL_VECTOR_TIERS} avx_vnni avx512_vnni)
+bevel_kernels(rounded_winograd_kernels
+  quantized/kernels/rounded_winograd_reference.c scalar
+  quantized/kernels/rounded_winograd.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(winograd_kernels quantized/kernels/winograd.c avx2 avx_vnni avx512 avx512_vnni)

@@ -174,6 +174,46 @@ def test_small_codes_are_exact_for_large_ones_too(channels, kernel):
     np.testing.assert_array_equal(got[0], convolved(x, c, {}))
 
 
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 2, 1, 0]])
+def test_winograd_on_rounded_points(pads):
+    """Where no point needs rounding, it is the plain convolution. Otherwise it is close."""
+    rng = np.random.default_rng(8)
+    c = weights(rng, (70, 37, 3, 3))
+    c["w"] = rng.integers(-14, 15, c["w"].shape).astype(np.int8)
+    g = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])
+    zero_points = np.uint8(4 * rng.integers(0, 30, 37))
+    points = c | {"w": np.int8(g @ c["w"] @ g.T), "x_zero_point": zero_points}
+    codes = rng.integers(0, 256, (2, 37, 9, 35)).astype(np.uint8)
+    for x, error in (codes // 4 * 4, 1e-6), (codes, 0.02):
+        _, (y,) = run_everywhere(layer({"x": x}, points, points=1, pads=pads), {"x": x})
+        expected = convolved(x - by_channel(np.float32(zero_points), 4), c, {"pads": pads})
+        assert np.linalg.norm(y - expected) < error * np.linalg.norm(expected)
+    with pytest.raises(ValueError, match="points need"):
+        run(load(layer({"x": x}, c, points=1)), {"x": x})
+
+
+@pytest.mark.parametrize(("kernel", "stride", "size"), [(3, 1, 37), (5, 2, 37), (5, 1, 3)])
+def test_an_expansion_is_its_two_layers(kernel, stride, size):
+    rng = np.random.default_rng(9)
+    c = weights(rng, (80, 24, 1, 1))
+    inputs = {"x": rng.standard_normal((2, 24, size, size + 1), np.float32)}
+    hard = {"activation": "HardSwish", "activation_parameters": [1 / 6, 0.5]}
+    wide = {"x": run(load(layer(inputs, c, **hard)), inputs)[0]}
+    d = {"d": rng.standard_normal((80, 1, kernel, kernel), np.float32), "b": c["bias"][::-1].copy()}
+    window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [kernel // 2] * 4}
+    (y,) = run_ort(model([node("Conv", "x d b", "y", group=80, **window)], wide, d), wide)
+
+    c |= d | {"d": d["d"].reshape(1, 5, 16, 1, -1).swapaxes(2, 4).copy()}
+    names = ["x", "w", "scales", "bias", *[""] * 12, "d", "b"]
+    both = node("Int8Expansion", names, "y marks means", **hard, **window)
+    _, got = run_everywhere(model([both], inputs, c), inputs)
+    assert_close(got[::2], [y, y.mean(3, keepdims=True)], atol=1e-4)
+    for wrong in {"dilations": [1, 2]}, {"pads": [kernel] * 4}:
+        both = node("Int8Expansion", names, "y", **window | {"pads": [4] * 4} | wrong)
+        with pytest.raises(ValueError, match="expected a window"):
+            run(load(model([both], inputs, c)), inputs)
+
+
 def test_operands_that_widen_the_others():
     rng = np.random.default_rng(4)
     c = weights(rng, (6, 5, 1, 1)) | {"x_zero_point": np.uint8(100)}

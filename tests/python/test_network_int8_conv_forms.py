@@ -105,7 +105,15 @@ def test_inverted_residual_blocks_with_gates(calibrates):
             b.conv(b.add("GlobalAveragePool", y), 72, 16, 1, "Relu"), 16, 72, 1, "Sigmoid"
         )
         x = b.add("Add", b.conv(b.add("Mul", gate, y), 72, 24), x)
-    assert "Mul" not in kinds(b.convert(calibrates))
+    found = kinds(b.convert(calibrates))
+    assert "Mul" not in found
+    assert found.count("Int8Expansion") == 2
+
+
+def test_winograd_on_rounded_points():
+    b = Builder((1, 272, 10, 10))
+    b.conv(b.conv("x", 272, 272, 1, "HardSwish"), 272, 256, 3)
+    assert forms(b.convert())[1] == "static, Winograd"
 
 
 def test_codes_pass_through_concatenation():

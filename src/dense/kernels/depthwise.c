@@ -99,13 +99,14 @@ BV_INLINE void slide_depthwise(window *given, int64_t first, int64_t end, slidin
     }
 }
 
-BV_INLINE void slide_narrow(const window *given, int64_t first, int64_t end, sliding s,
-                            uint32_t inside) {
+BV_INLINE void slide_narrow(window *given, int64_t first, int64_t end, sliding s, uint32_t inside) {
     window w = *given;
     const uintptr_t pixel = w.run.conv->x_strides[3] * sizeof(float);
     const uintptr_t plane = w.run.conv->x_strides[1] * sizeof(float);
     const int64_t tap_stride = w.depth * BV_PANEL, packed = bv_round_up(w.columns, BV_PANEL);
     const bool is_light = w.run.in_registers > 0;
+    /* A stem reads more streams than the hardware follows, and each miss stalls many broadcasts. */
+    const uintptr_t ahead = w.run.conv->stride[0] * w.run.conv->x_strides[2] * sizeof(float);
     w.run.pixels = s.sure ? RUN : w.run.pixels;
     for (int64_t group = first ? first / w.columns : 0, c = first; c < end;
          group++, c = w.run.end) {
@@ -115,12 +116,16 @@ BV_INLINE void slide_narrow(const window *given, int64_t first, int64_t end, sli
         for (; c < w.run.end; c += V_LANES) {
             vf32 sums[RUN];
             start_sums(&w, c, w.run.end - c, sums);
+            prefetch_share(&given->next_y, RUN);
             const float *taps = weights_at(&w, c + group * (packed - w.columns));
             for (int64_t row = 0; row < w.rows; row++, taps += (s.width - 1) * tap_stride) {
                 uintptr_t line = corner + row * w.row_stride * sizeof(float);
                 for (const float *past = taps + tap_stride; taps < past;
-                     taps += BV_PANEL, line += plane)
+                     taps += BV_PANEL, line += plane) {
+                    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+                    __builtin_prefetch((const void *)(line + ahead));
                     add_row(s, inside, line, pixel, taps, tap_stride, sums);
+                }
             }
             finish_pixels(&w.run, c, sums, RUN);
         }

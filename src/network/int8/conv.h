@@ -17,6 +17,9 @@
  * The attribute `small_codes` says that the weights were made for gemm/small_codes.h. Own ranges
  * then span the codes from 0 to 127, and nothing else changes.
  *
+ * With the attribute `points`, a 3x3 layer has weights of [O, C, 4, 4], which are four times its
+ * Winograd points, and `sum` is that of quantized/kernels/rounded_winograd.h.
+ *
  * Codes cannot hold NaN or infinity, so they may come with marks: bool [N], true for a sample whose
  * floats were not all finite. A second output gives those of y: the samples that are marked in
  * x or the residual, or whose floats there are not finite. A float y is NaN in the samples that
@@ -24,7 +27,14 @@
  *
  * Int8DeformConv has the attributes of DeformConv, and takes float x, offsets and a mask. It
  * samples in float32, and rounds the samples of one output pixel and group over their own range,
- * after dividing them by the channels' scales. It takes no zero point for x, and no gate. */
+ * after dividing them by the channels' scales. It takes no zero point for x, and no gate.
+ *
+ * Int8Expansion is a pointwise Int8Conv without a residual, and then a float depthwise convolution:
+ *
+ *     y = after(depthwise(activation(sum * (x_scale * weight_scale) + bias)) + depthwise_bias)
+ *
+ * Its window is that of the depthwise layer. If y is codes, they are uint8. If it is floats, a
+ * third output may give the means of its rows, as [N, O, H, 1]. */
 #pragma once
 
 enum bv_int8_conv_input {
@@ -56,5 +66,9 @@ enum bv_int8_conv_input {
     /* Of Int8DeformConv alone. */
     BV_INT8_CONV_OFFSETS = BV_INT8_CONV_INPUTS,
     BV_INT8_CONV_MASK,
-    BV_INT8_DEFORM_CONV_INPUTS
+    BV_INT8_DEFORM_CONV_INPUTS,
+    /* Of Int8Expansion alone. */
+    BV_INT8_CONV_DEPTHWISE_WEIGHTS = BV_INT8_CONV_INPUTS, /* as PackConv gives them */
+    BV_INT8_CONV_DEPTHWISE_BIAS,
+    BV_INT8_EXPANSION_INPUTS
 };

@@ -1,6 +1,8 @@
 /* What a convolution costs in float and in each int8 form. The constants are nanoseconds on one
- * core of a Zen 3, fitted to the layers of trained networks. A layer's form decides whether its
- * input is floats or codes, so it pays for both writing and reading that. */
+ * core of a Zen 3, fitted to the layers of trained networks. One network serves every processor, so
+ * those of products are moved halfway to their ratios under VNNI, where float costs more and small
+ * codes gain nothing. A layer's form decides whether its input is floats or codes, so it pays for
+ * both writing and reading that. */
 #include <math.h>
 
 #include "dense/kernels/winograd.h"
@@ -41,12 +43,12 @@ double bv_float_conv_cost(const bv_conv_layer *l, const bv_float_layer *layer) {
     const layer_sizes s = sizes_of(l, layer);
     const double side = (double)bv_patch_side(c);
     const double points = c->tile ? side * side / (double)bv_conv_taps(c) : 1;
-    const double product = c->tile           ? 0.03 * points / (double)(c->tile * c->tile)
+    const double product = c->tile           ? 0.04 * points / (double)(c->tile * c->tile)
                            : is_depthwise(l) ? 0.028
-                           : c->skips_zeros  ? 0.016
-                                             : 0.0215;
+                           : c->skips_zeros  ? 0.025
+                                             : 0.028;
     return fmax(s.outputs * s.depth * product, 0.12 * s.weights * points) + sampling(l, s) +
-           2 * traffic(s.inputs) + traffic(s.outputs);
+           (l->follows_expansion ? 0 : 2 * traffic(s.inputs) + traffic(s.outputs));
 }
 
 static double products(const bv_conv_layer *l, layer_sizes s, int variant) {
@@ -57,16 +59,19 @@ static double products(const bv_conv_layer *l, layer_sizes s, int variant) {
     const int64_t columns = c->out_channels / c->groups,
                   joined = bv_min(c->groups, bv_max(16 / columns, 1));
     const double outputs = s.pixels * (double)(c->groups * bv_round_up(columns * joined, 8));
+    if (variant & BV_CONV_POINTS) /* tiles hang over the edges of a small image */
+        return 0.0041 * outputs * s.depth * (1 + 1.5 / sqrt(s.pixels)) +
+               0.3 * (s.inputs + s.outputs);
     if (variant & BV_SMALL_CONV_CODES)
-        return 0.007 * outputs * (ceil(s.depth / BV_BOUNDED_GROUP) * BV_BOUNDED_GROUP + 4);
+        return 0.0079 * outputs * (ceil(s.depth / BV_BOUNDED_GROUP) * BV_BOUNDED_GROUP + 4);
     if (c->tile && c->kernel[0] == 3 &&
         bv_min(c->in_channels, columns) >= BV_FEWEST_WINOGRAD_CHANNELS)
-        return (c->in_channels * columns <= 256 * 256 ? 0.0043 : 0.008) * outputs * s.depth;
+        return (c->in_channels * columns <= 256 * 256 ? 0.0054 : 0.0087) * outputs * s.depth;
     return 0.0094 * outputs * (s.depth + 4) + 2 * s.pixels;
 }
 
 /* Whether the layer before is likely to give it codes, by its kind and its size. */
-static bool may_get_codes(const bv_float_layer *layer) {
+static bool may_get_codes(const bv_conv_layer *l, const bv_float_layer *layer) {
     const bv_edge *x = layer->node->inputs[0];
     const bv_node *before = x->producer;
     if (bv_is_kind(before, "MaxPool") || bv_is_kind(before, "Concat"))
@@ -79,7 +84,8 @@ static bool may_get_codes(const bv_float_layer *layer) {
     if (x->uses > 1 && elements < BV_FEWEST_ROUNDED_RESIDUALS)
         return false;
     if (channels > 1 && channels == bv_int_attribute(before, "group", 1))
-        return elements * (double)(axes == 2 && strides[0] > 1 ? 4 : 1) >= FEWEST_DEPTHWISE_CODES;
+        return l->reads_expansion ||
+               elements * (double)(axes == 2 && strides[0] > 1 ? 4 : 1) >= FEWEST_DEPTHWISE_CODES;
     /* A stem is faster in float, unless it is deep. */
     return before->inputs[1]->constant && before->inputs[1]->constant->count >= 1 << 10;
 }
@@ -91,9 +97,9 @@ static double rounding(const bv_conv_layer *l, const bv_float_layer *layer, laye
                                                    : s.inputs;
     const double moving = 2 * traffic(s.inputs) + (layer->reads_raw_input ? 0.7 * s.inputs : 0);
     if (variant & BV_STATIC_CONV)
-        return may_get_codes(layer) ? 0 : moving + 0.07 * floats;
+        return may_get_codes(l, layer) ? 0 : moving + 0.07 * floats;
     return moving + 0.12 * floats +
-           (l->reads_single_pixels ? 8 * s.pixels + 0.02 * s.outputs : 2e3);
+           (l->reads_single_pixels ? 8 * s.pixels + 0.02 * s.outputs : 0.05 * floats + 1e4);
 }
 
 double bv_int8_conv_cost(const bv_conv_layer *l, const bv_float_layer *layer, int variant) {
@@ -105,6 +111,7 @@ double bv_int8_conv_cost(const bv_conv_layer *l, const bv_float_layer *layer, in
     const double cost = fmax(products(l, s, variant), 0.04 * s.weights) + sampling(l, s) + im2col +
                         rounding(l, layer, s, variant) + 0.08 * s.outputs;
     const bool gains =
-        !is_depthwise(l) || (s.inputs >= FEWEST_DEPTHWISE_CODES && may_get_codes(layer));
+        !is_depthwise(l) ||
+        (!l->follows_expansion && s.inputs >= FEWEST_DEPTHWISE_CODES && may_get_codes(l, layer));
     return gains ? cost : cost + bv_float_conv_cost(l, layer) / 4;
 }

@@ -5,6 +5,7 @@
 
 #include "dense/winograd.h"
 #include "gemm/small_codes.h"
+#include "network/convolution.h"
 #include "network/int8/conv.h"
 #include "network/int8/conv_rounding.h"
 #include "network/window.h"
@@ -12,11 +13,11 @@
 /* With fewer in a run, the samples show too little of each channel's range. */
 enum { FEWEST_STATIC_PIXELS = 100 };
 
+/* Of static steps, for the sake of small codes. */
+static const float most_coarsening = 2.5F;
+
 /* For a layer that is not measured. A network is deep with so many convolutions. */
 enum { FEWEST_SAFE_CHANNELS = 16, DEEP = 20, TYPICAL_PIXELS = 14 * 14 };
-
-/* Inputs of the float kinds. */
-enum { X, PACKED, BIAS, RESIDUAL, OFFSETS, MASK };
 
 static bv_edge *input_at(const bv_node *node, int index) {
     return index < node->input_count ? node->inputs[index] : NULL;
@@ -24,7 +25,7 @@ static bv_edge *input_at(const bv_node *node, int index) {
 
 static bool has_layer(const bv_node *node) {
     return (bv_is_kind(node, "PackedConv") || bv_is_kind(node, "PackedDeformConv")) &&
-           bv_is_float_constant(node->inputs[PACKED]);
+           bv_is_float_constant(node->inputs[BV_CONV_PACKED]);
 }
 
 static bool is_dense_floats(const bv_edge *edge, int ndim, const int64_t *shape) {
@@ -33,8 +34,7 @@ static bool is_dense_floats(const bv_edge *edge, int ndim, const int64_t *shape)
            bv_is_dense(edge->constant);
 }
 
-/* False for a node that its plan would refuse, or that has no weights. */
-static bool read_layer(bevel_context *context, const bv_node *node, bv_conv_layer *l) {
+bool bv_read_conv_layer(bevel_context *context, const bv_node *node, bv_conv_layer *l) {
     const int64_t *kernel;
     bv_node_window w;
     *l = (bv_conv_layer){bv_is_kind(node, "PackedDeformConv"),
@@ -50,12 +50,14 @@ static bool read_layer(bevel_context *context, const bv_node *node, bv_conv_laye
         return false;
     bv_set_conv_window(c, &w);
     if (c->groups < 1 || c->in_channels < 1 || c->out_channels < 1 ||
-        c->out_channels > node->inputs[PACKED]->constant->count ||
+        c->out_channels > node->inputs[BV_CONV_PACKED]->constant->count ||
         c->in_channels % c->groups != 0 || c->out_channels % c->groups != 0 ||
         (c->tile && !bv_suits_winograd(c, c->tile)))
         return false;
     l->reads_single_pixels = c->groups == 1 && bv_conv_taps(c) == 1 &&
                              w.before[0] + w.before[1] + w.after[0] + w.after[1] == 0;
+    l->has_wide_padding = bv_has_wide_padding(&w);
+    l->follows_expansion = bv_follows_expansion(node, l);
     l->packing = (bv_conv_packing){!l->is_deformable && bv_is_depthwise(c) ? 1 : c->groups,
                                    0,
                                    c->in_channels / c->groups,
@@ -64,8 +66,9 @@ static bool read_layer(bevel_context *context, const bv_node *node, bv_conv_laye
     l->packing.columns = c->out_channels / l->packing.groups;
     int64_t shape[BV_PACKED_CONV_DIMS];
     bv_packed_conv_shape(&l->packing, shape);
-    return is_dense_floats(node->inputs[PACKED], BV_PACKED_CONV_DIMS, shape) &&
-           (!input_at(node, BIAS) || is_dense_floats(node->inputs[BIAS], 1, &c->out_channels));
+    return is_dense_floats(node->inputs[BV_CONV_PACKED], BV_PACKED_CONV_DIMS, shape) &&
+           (!input_at(node, BV_CONV_BIAS) ||
+            is_dense_floats(node->inputs[BV_CONV_BIAS], 1, &c->out_channels));
 }
 
 /* ---- Ladders ---- */
@@ -89,27 +92,32 @@ static bool suits(const bv_conv_layer *l, const bv_float_layer *layer, int varia
         (l->is_deformable || layer->reads_raw_input ||
          layer->input->elements < FEWEST_STATIC_PIXELS * channels->count))
         return false;
+    if (variant & BV_CONV_POINTS)
+        return l->conv.tile && l->conv.groups == 1 && l->conv.kernel[0] == 3 &&
+               l->conv.kernel[1] == 3;
     if (!(variant & BV_SMALL_CONV_CODES))
         return true;
     return l->packing.channels >= BV_BOUNDED_GROUP && is_mostly_positive(channels) &&
            (!(variant & BV_STATIC_CONV) ||
-            bv_typical_set_norm(channels) < 0.68 * BV_MOST_SMALL_NORM);
+            bv_coarsening_for_small_codes(channels) <= most_coarsening);
 }
 
 static void add_form(const bv_conv_layer *l, const bv_float_layer *layer, bv_form form,
                      bv_ladder *ladder) {
-    static const char *const names[][2] = {{"static", "static, small codes"},
-                                           {"per pixel", "per pixel, small codes"},
-                                           {"per sample", "per sample, small codes"}};
+    static const char *const names[][3] = {
+        {"static", "static, small codes", "static, Winograd"},
+        {"per pixel", "per pixel, small codes"},
+        {"per sample", "per sample, small codes", "per sample, Winograd"}};
     const int rounding = form.variant & BV_STATIC_CONV                ? 0
                          : l->reads_single_pixels || l->is_deformable ? 1
                                                                       : 2;
-    form.name = names[rounding][(form.variant & BV_SMALL_CONV_CODES) != 0];
+    form.name = names[rounding][form.variant / BV_SMALL_CONV_CODES];
     form.cost = bv_int8_conv_cost(l, layer, form.variant);
-    /* Small codes and static ranges each cost accuracy, and so must save time. */
-    for (int option = BV_STATIC_CONV; option <= BV_SMALL_CONV_CODES; option *= 2)
+    /* Each option costs accuracy, and so must save time. */
+    for (int option = BV_STATIC_CONV; option <= BV_CONV_POINTS; option *= 2)
         if (form.variant & option &&
-            form.cost > 0.93 * bv_int8_conv_cost(l, layer, form.variant & ~option))
+            form.cost > (option == BV_STATIC_CONV ? 0.98 : 0.93) *
+                            bv_int8_conv_cost(l, layer, form.variant & ~option))
             return;
     int place = ladder->count++;
     for (; place > 0 && ladder->forms[place - 1].cost > form.cost; place--)
@@ -153,10 +161,13 @@ static const char *reason_for_caution(const bv_conv_layer *l, const bv_float_lay
 
 static bevel_status list_forms(bevel_context *context, const bv_float_layer *layer,
                                bv_ladder *ladder) {
-    bv_conv_layer l;
-    const bool is_valid = read_layer(context, layer->node, &l);
+    bv_conv_layer l, other;
+    const bool is_valid = bv_read_conv_layer(context, layer->node, &l);
+    const bv_node *before = layer->node->inputs[BV_CONV_X]->producer;
+    l.reads_expansion =
+        has_layer(before) && bv_read_conv_layer(context, before, &other) && other.follows_expansion;
     context->message[0] = '\0';
-    if (!is_valid || !bv_is_finite_constant(layer->node->inputs[PACKED])) {
+    if (!is_valid || !bv_is_finite_constant(layer->node->inputs[BV_CONV_PACKED])) {
         ladder->reason = "its weights are not valid, or not finite";
         return BEVEL_OK;
     }
@@ -164,7 +175,7 @@ static bevel_status list_forms(bevel_context *context, const bv_float_layer *lay
     const bool is_seen = layer->channels && layer->channels->count == c->in_channels;
     ladder->float_cost = bv_float_conv_cost(&l, layer);
     ladder->reason = reason_for_caution(&l, layer);
-    for (int variant = 0; variant <= (BV_STATIC_CONV | BV_SMALL_CONV_CODES); variant++)
+    for (int variant = 0; variant <= (BV_STATIC_CONV | BV_CONV_POINTS); variant++)
         if (suits(&l, layer, variant))
             add_form(&l, layer,
                      (bv_form){.variant = variant,
@@ -181,10 +192,10 @@ static bevel_status choose_input_scales(const bv_rewriter *r, const bv_float_lay
                                         bv_edge **inputs) {
     bv_edge **scales = &inputs[BV_INT8_CONV_CHANNEL_SCALES], *unused;
     if (variant & BV_STATIC_CONV)
-        return bv_choose_channel_qparams(r, layer->channels, scales,
+        return bv_choose_channel_qparams(r, layer->channels, variant & BV_SMALL_CONV_CODES, scales,
                                          &inputs[BV_INT8_CONV_X_ZERO_POINT]);
     if (layer->reads_raw_input && layer->channels)
-        return bv_choose_channel_qparams(r, layer->channels, scales, &unused);
+        return bv_choose_channel_qparams(r, layer->channels, false, scales, &unused);
     return bv_equalise_channels(r, filters, layer->channels, scales);
 }
 
@@ -194,8 +205,8 @@ static bevel_status round_weights(const bv_rewriter *r, const bv_conv_layer *l,
                                   const float *means, bv_edge **inputs) {
     const bv_float_conv *c = &l->conv;
     const bv_edge *channel_scales = inputs[BV_INT8_CONV_CHANNEL_SCALES];
-    const int64_t shape[] = {c->out_channels, filters->channels, c->kernel[2 - l->axes],
-                             c->kernel[1]};
+    const int64_t *kernel = filters->are_points ? (int64_t[]){4, 4} : c->kernel;
+    const int64_t shape[] = {c->out_channels, filters->channels, kernel[2 - l->axes], kernel[1]};
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_I8, l->axes + 2, shape,
                            &inputs[BV_INT8_CONV_WEIGHTS]));
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, shape,
@@ -204,7 +215,7 @@ static bevel_status round_weights(const bv_rewriter *r, const bv_conv_layer *l,
                            &inputs[BV_INT8_CONV_BIAS]));
     bv_view *codes = inputs[BV_INT8_CONV_WEIGHTS]->constant;
     codes->strides[1] = 1;
-    codes->strides[2] = c->kernel[1] * filters->channels;
+    codes->strides[2] = kernel[1] * filters->channels;
     codes->strides[l->axes + 1] = filters->channels;
     float *own_bias = (float *)inputs[BV_INT8_CONV_BIAS]->constant->data;
     for (int64_t n = 0; n < c->out_channels; n++)
@@ -219,36 +230,39 @@ static bevel_status round_weights(const bv_rewriter *r, const bv_conv_layer *l,
 static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, const bv_form *form,
                             bv_node *node) {
     bv_conv_layer l;
-    read_layer(r->context, node, &l);
+    bv_read_conv_layer(r->context, node, &l);
     const bv_float_conv *c = &l.conv;
     bv_conv_filters filters = {c->groups, c->out_channels, bv_conv_taps(c), l.packing.channels,
                                form->variant & BV_SMALL_CONV_CODES};
     BV_TRY(bv_scratch_take(r->context, filters.columns * filters.taps * filters.channels,
                            sizeof(float), &filters.weights));
-    bv_unpack_conv(r->context, &l.packing, (const float *)node->inputs[PACKED]->constant->data,
-                   filters.weights);
+    bv_unpack_conv(r->context, &l.packing,
+                   (const float *)node->inputs[BV_CONV_PACKED]->constant->data, filters.weights);
 
     bv_float_layer facts = *layer;
     facts.channels = form->is_calibrated ? layer->channels : NULL;
     bv_edge *inputs[BV_INT8_DEFORM_CONV_INPUTS] = {
-        node->inputs[X], [BV_INT8_CONV_RESIDUAL] = input_at(node, RESIDUAL),
-        [BV_INT8_CONV_OFFSETS] = input_at(node, OFFSETS), input_at(node, MASK)};
+        node->inputs[BV_CONV_X], [BV_INT8_CONV_RESIDUAL] = input_at(node, BV_CONV_RESIDUAL),
+        [BV_INT8_CONV_OFFSETS] = input_at(node, BV_CONV_OFFSETS), input_at(node, BV_CONV_MASK)};
     BV_TRY(choose_input_scales(r, &facts, &filters, form->variant, inputs));
+    if (form->variant & BV_CONV_POINTS)
+        BV_TRY(bv_filters_to_points(r->context, &filters));
     /* A mask changes the samples' means. */
     const float *means = facts.channels && !l.is_deformable ? facts.channels->mean : NULL;
-    BV_TRY(round_weights(r, &l, &filters, input_at(node, BIAS), means, inputs));
+    BV_TRY(round_weights(r, &l, &filters, input_at(node, BV_CONV_BIAS), means, inputs));
 
     static const char *const kept[] = {
         "auto_pad",     "dilations",  "kernel_shape",          "pads",  "strides",         "group",
         "offset_group", "activation", "activation_parameters", "after", "after_parameters"};
-    bevel_attribute attributes[1 + BV_COUNT(kept)] = {
-        BV_INT("small_codes", filters.takes_small_codes)};
+    bevel_attribute attributes[2 + BV_COUNT(kept)] = {
+        BV_INT("small_codes", filters.takes_small_codes), BV_INT("points", 1)};
     bv_node_spec spec = {l.is_deformable ? "Int8DeformConv" : "Int8Conv",
                          NULL,
                          l.is_deformable ? BV_INT8_DEFORM_CONV_INPUTS : BV_INT8_CONV_INPUTS,
                          inputs,
                          1,
                          attributes};
+    spec.attribute_count += filters.are_points;
     for (int i = 0; i < BV_COUNT(kept); i++)
         if (bv_find_attribute(node, kept[i]))
             attributes[spec.attribute_count++] = *bv_find_attribute(node, kept[i]);
@@ -258,7 +272,7 @@ static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, c
 /* Winograd's points stand in for the taps well enough. The weights are [groups][panels][taps]
  * [channels][columns], or for a depthwise layer one group with one channel. */
 static void weigh_channels(const bv_node *node, int64_t count, double *squares) {
-    const bv_view *packed = node->inputs[PACKED]->constant;
+    const bv_view *packed = node->inputs[BV_CONV_PACKED]->constant;
     if (packed->ndim != BV_PACKED_CONV_DIMS || !bv_is_dense(packed))
         return;
     const int64_t *shape = packed->shape, lanes = shape[4];

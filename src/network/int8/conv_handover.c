@@ -33,9 +33,9 @@ static bool is_vector(const bv_edge *edge, bv_type type, int64_t count) {
     return v && v->type == type && v->ndim == 1 && v->count == count && bv_is_dense(v);
 }
 
-/* Whether it is as a form made it, and not from a file: floats in, floats out. */
-static bool is_converted(const bv_node *node) {
-    if (!(bv_is_kind(node, "Int8Conv") || bv_is_kind(node, "Int8DeformConv")) ||
+bool bv_is_converted_conv(const bv_node *node) {
+    if (!(bv_is_kind(node, "Int8Conv") || bv_is_kind(node, "Int8DeformConv") ||
+          bv_is_kind(node, "Int8Expansion")) ||
         node->input_count < BV_INT8_CONV_INPUTS || node->output_count > 1)
         return false;
     for (int i = BV_INT8_CONV_ZERO_POINTS; i < BV_INT8_CONV_INPUTS; i++)
@@ -96,7 +96,7 @@ static bool may_be_widened(const handover *h, const bv_node *node) {
 }
 
 static int64_t channels_given(const handover *h, const bv_node *node) {
-    if (is_converted(node))
+    if (bv_is_converted_conv(node))
         return may_be_widened(h, node) ? 0 : node->inputs[BV_INT8_CONV_SCALES]->constant->count;
     int64_t channels = 0;
     for (int i = 0; i < node->input_count && passes_codes(node); i++) {
@@ -152,7 +152,7 @@ static bevel_status settle(const handover *h, const bv_node *node) {
     if (y->code_uses < edge->uses)
         y->scales = NULL;
     else if (!y->scales && channels && channels->count == y->channels)
-        BV_TRY(bv_choose_channel_qparams(h->r, channels, &y->scales, &y->zero_points));
+        BV_TRY(bv_choose_channel_qparams(h->r, channels, false, &y->scales, &y->zero_points));
     for (int64_t i = 0, first = 0; y->scales && passes_codes(node) && i < node->input_count; i++) {
         image *x = image_of(h, node->inputs[i]);
         BV_TRY(copy_part(h->r, y->scales, first, x->channels, &x->scales));
@@ -188,7 +188,8 @@ static bool is_idle(bv_activation a, const image *y) {
 static bool can_fold_qparams(const handover *h, const bv_node *node) {
     const bv_edge *residual = node->inputs[BV_INT8_CONV_RESIDUAL];
     bv_activation first, after;
-    if (bv_read_activation(h->r->context, node, &first) != BEVEL_OK ||
+    if (bv_is_kind(node, "Int8Expansion") ||
+        bv_read_activation(h->r->context, node, &first) != BEVEL_OK ||
         bv_read_named_activation(h->r->context, node, "after", &after) != BEVEL_OK)
         return false;
     if (!residual)
@@ -233,15 +234,15 @@ static bevel_status fold_qparams(const handover *h, bv_node *node, const image *
     return BEVEL_OK;
 }
 
-static bevel_status give_marks(const bv_rewriter *r, bv_node *node, bv_edge **marks) {
+bevel_status bv_add_node_output(const bv_rewriter *r, bv_node *node, bv_edge **output) {
     bv_edge **outputs;
-    BV_TRY(bv_network_take(r->context, r->network, 2, sizeof(bv_edge *), &outputs));
-    BV_TRY(bv_new_edge(r->context, r->network, NULL, marks));
-    outputs[0] = node->outputs[0];
-    outputs[1] = *marks;
-    (*marks)->producer = node;
+    BV_TRY(bv_network_take(r->context, r->network, node->output_count + 1, sizeof(bv_edge *),
+                           &outputs));
+    BV_TRY(bv_new_edge(r->context, r->network, NULL, output));
+    memcpy(outputs, node->outputs, node->output_count * sizeof(bv_edge *));
+    outputs[node->output_count++] = *output;
+    (*output)->producer = node;
     node->outputs = outputs;
-    node->output_count = 2;
     return BEVEL_OK;
 }
 
@@ -267,7 +268,7 @@ static bevel_status rewrite_layer(const handover *h, bv_node *node) {
         set_input(h, node, BV_INT8_CONV_OUT_SCALE, y->scales);
         set_input(h, node, BV_INT8_CONV_OUT_ZERO_POINT, y->zero_points);
     }
-    return give_marks(h->r, node, &y->marks);
+    return bv_add_node_output(h->r, node, &y->marks);
 }
 
 static bevel_status pass_marks(const handover *h, bv_node *node) {
@@ -297,10 +298,11 @@ bevel_status bv_hand_over_images(const bv_rewriter *r, const bv_observations *se
     handover h = {r, seen};
     const int64_t count = r->network->edge_count;
     for (bv_node *node = r->graph->first; node; node = node->next)
-        if (is_converted(node))
+        if (bv_is_converted_conv(node))
             take_gate(r, node);
+    BV_TRY(bv_join_expansions(r));
     if (!seen)
-        return BEVEL_OK;
+        return bv_pool_row_means(r);
     BV_TRY(bv_scratch_take_zeroed(r->context, count, sizeof *h.images, &h.images));
     for (const bv_node *node = r->graph->first; node; node = node->next)
         image_of(&h, node->outputs[0])->channels = channels_given(&h, node);
@@ -308,17 +310,17 @@ bevel_status bv_hand_over_images(const bv_rewriter *r, const bv_observations *se
         if (image_of(&h, node->outputs[0])->channels == 0)
             continue;
         BV_TRY(settle(&h, node));
-        if (is_converted(node) && image_of(&h, node->inputs[BV_INT8_CONV_X])->channels > 0)
+        if (bv_is_converted_conv(node) && image_of(&h, node->inputs[BV_INT8_CONV_X])->channels > 0)
             ask_for_codes(&h, node);
-        if (is_converted(node) && node->inputs[BV_INT8_CONV_RESIDUAL])
+        if (bv_is_converted_conv(node) && node->inputs[BV_INT8_CONV_RESIDUAL])
             allow_codes_as_residual(&h, node);
     }
     hold_qparams(&h, count, 1);
     for (bv_node *node = r->graph->first; node; node = node->next)
-        if (is_converted(node))
+        if (bv_is_converted_conv(node))
             BV_TRY(rewrite_layer(&h, node));
         else if (image_of(&h, node->outputs[0])->scales)
             BV_TRY(pass_marks(&h, node));
     hold_qparams(&h, count, -1);
-    return BEVEL_OK;
+    return bv_pool_row_means(r);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "gemm/small_codes.h"
+#include "quantized/kernels/rounded_winograd.h"
 #include "quantized/qparams.h"
 
 enum { WEIGHTS_PER_TASK = 16 << 10, MOST_BALANCED = 64 };
@@ -12,35 +13,40 @@ enum { WEIGHTS_PER_TASK = 16 << 10, MOST_BALANCED = 64 };
 
 static const float narrowest_range = 0x1p-60F, widest_range = 0x1p100F;
 
-static bv_qparams qparams_of_channel(const bv_channel_statistics *channels, int64_t c) {
+static bv_qparams qparams_of_channel(const bv_channel_statistics *channels, int64_t c,
+                                     float coarsening) {
     const float below = -channels->safe_low[c], range = below + channels->safe_high[c];
-    const float scale = (range < narrowest_range ? 1 : fminf(range, widest_range)) / 255;
+    const float scale =
+        (range < narrowest_range ? 1 : fminf(range, widest_range)) / 255 * coarsening;
     return bv_qparams_of(scale, bv_to_code(below / scale, 0, 0), 0);
 }
 
 bevel_status bv_choose_channel_qparams(const bv_rewriter *r, const bv_channel_statistics *channels,
-                                       bv_edge **scales, bv_edge **zero_points) {
+                                       bool for_small_codes, bv_edge **scales,
+                                       bv_edge **zero_points) {
+    const float coarsening = for_small_codes ? bv_coarsening_for_small_codes(channels) : 1;
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_F32, 1, &channels->count, scales));
     BV_TRY(bv_new_constant(r->context, r->network, NULL, BV_U8, 1, &channels->count, zero_points));
     for (int64_t c = 0; c < channels->count; c++) {
-        const bv_qparams qparams = qparams_of_channel(channels, c);
+        const bv_qparams qparams = qparams_of_channel(channels, c, coarsening);
         ((float *)(*scales)->constant->data)[c] = qparams.scale;
         ((uint8_t *)(*zero_points)->constant->data)[c] = (uint8_t)qparams.zero_point;
     }
     return BEVEL_OK;
 }
 
-double bv_typical_set_norm(const bv_channel_statistics *channels) {
+/* By the root mean square norm of the largest set. */
+float bv_coarsening_for_small_codes(const bv_channel_statistics *channels) {
     double sets[2] = {0}, largest = 0;
     for (int64_t c = 0; c < channels->count; c++) {
-        const bv_qparams q = qparams_of_channel(channels, c);
+        const bv_qparams q = qparams_of_channel(channels, c, 1);
         double *set = &sets[c / 2 % 2];
         *set = c % BV_BOUNDED_GROUP < 4 && c % 2 == 0 ? 0 : *set;
         *set += (double)channels->mean_square[c] / q.scale / q.scale +
                 (2.0 * channels->mean[c] / q.scale + q.zero_point) * q.zero_point;
         largest = fmax(largest, *set);
     }
-    return sqrt(largest);
+    return (float)fmax(sqrt(largest) / (0.68 * BV_MOST_SMALL_NORM), 1);
 }
 
 static int64_t first_channel(const bv_conv_filters *f, int64_t column) {
@@ -84,6 +90,24 @@ bevel_status bv_equalise_channels(const bv_rewriter *r, const bv_conv_filters *f
 
 /* ---- Weights ---- */
 
+bevel_status bv_filters_to_points(bevel_context *context, bv_conv_filters *f) {
+    static const float factors[4][3] = {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};
+    float *points;
+    BV_TRY(bv_scratch_take_zeroed(context, f->columns * BV_ROUNDED_POINTS * f->channels,
+                                  sizeof *points, &points));
+    for (int64_t i = 0; i < f->columns * BV_ROUNDED_POINTS; i++)
+        for (int tap = 0; tap < 9; tap++) {
+            const float *from = f->weights + (i / BV_ROUNDED_POINTS * 9 + tap) * f->channels;
+            const float factor = factors[i / 4 % 4][tap / 3] * factors[i % 4][tap % 3];
+            for (int64_t c = 0; c < f->channels && factor != 0; c++)
+                points[i * f->channels + c] += factor * from[c];
+        }
+    f->weights = points;
+    f->taps = BV_ROUNDED_POINTS;
+    f->are_points = true;
+    return BEVEL_OK;
+}
+
 typedef struct rounding_job {
     const bv_conv_filters *filters;
     const float *channel_scales, *means;
@@ -115,6 +139,8 @@ static void balance(const float *steps, int8_t *codes, int64_t count, int64_t st
 static void balance_column(const rounding_job *job, const float *steps, int8_t *codes) {
     const bv_conv_filters *f = job->filters;
     float sum = 0;
+    if (f->are_points)
+        return;
     if (f->taps > 1 && f->taps <= MOST_BALANCED) {
         for (int64_t c = 0; c < f->channels; c++, sum = job->means ? 0 : sum)
             balance(steps + c, codes + c, f->taps, f->channels, &sum);
@@ -128,10 +154,12 @@ static void balance_column(const rounding_job *job, const float *steps, int8_t *
 static double mean_error(const rounding_job *job, int64_t first, const float *steps,
                          const int8_t *codes) {
     const bv_conv_filters *f = job->filters;
+    const int64_t tap = f->are_points ? BV_CENTRE_POINT : 0,
+                  end = f->are_points ? tap + 1 : f->taps;
     double sum = 0;
     for (int64_t c = 0; c < f->channels; c++) {
         float error = 0;
-        for (int64_t k = c; k < f->taps * f->channels; k += f->channels)
+        for (int64_t k = tap * f->channels + c; k < end * f->channels; k += f->channels)
             error += (float)codes[k] - steps[k];
         sum += error * job->means[first + c] /
                (job->channel_scales ? job->channel_scales[first + c] : 1);

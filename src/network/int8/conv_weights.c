@@ -4,7 +4,7 @@
 #include "network/packing.h"
 
 enum { WEIGHTS, SCALES, BIAS, ZERO_POINTS, X_ZERO_POINTS };
-enum { GROUPS, IS_DEFORMABLE, HAS_SMALL_CODES, STRIDES, DILATIONS = STRIDES + 2 };
+enum { GROUPS, FORM, STRIDES, DILATIONS = STRIDES + 2 };
 
 bevel_status bv_expect_one_or_each(bv_planner *p, const bv_value *x, unsigned types,
                                    int64_t count) {
@@ -44,12 +44,14 @@ static bevel_status read_terms(bevel_context *context, const bv_view *views, bv_
 static void subtract_zero_points(const bevel_conv *conv, const bv_qweights *w,
                                  const uint8_t *zero_points, float *bias) {
     const int64_t channels = conv->in_channels / conv->groups;
+    const int64_t first = conv->rounds_points ? BV_CENTRE_POINT * channels : 0,
+                  end = conv->rounds_points ? first + channels : w->depth;
     for (int64_t n = 0; n < w->columns; n++) {
         const uint8_t *own = zero_points + n / (w->columns / conv->groups) * channels;
         const int8_t *codes = w->codes + n * w->depth;
         const int32_t zero_point = bv_weight_zero_point(w, n);
         int64_t sum = 0;
-        for (int64_t k = 0; k < w->depth; k += channels)
+        for (int64_t k = first; k < end; k += channels)
             for (int64_t c = 0; c < channels; c++)
                 sum += (int64_t)own[c] * (codes[k + c] - zero_point);
         bias[n] = (float)((double)bias[n] - (double)sum * (double)w->qparams.scales[n]);
@@ -68,6 +70,9 @@ static bevel_status pack(bevel_context *context, const bv_pack_request *request,
     float *bias;
     bv_qweights w = {views[WEIGHTS].type, columns, views[WEIGHTS].count / columns};
     BV_TRY(bv_read_qconv(context, &views[WEIGHTS], &window, choices[GROUPS], &header));
+    header.rounds_points = choices[FORM] & BV_PACK_POINTS;
+    if (header.rounds_points)
+        header.kernel[0] = header.kernel[1] = 3;
     BV_TRY(bv_read_signed_codes(context, &views[WEIGHTS], &w.codes));
     BV_TRY(read_terms(context, views, &w, &bias));
     if (views[X_ZERO_POINTS].type) {
@@ -75,11 +80,11 @@ static bevel_status pack(bevel_context *context, const bv_pack_request *request,
         BV_TRY(bv_read(context, &views[X_ZERO_POINTS], BV_U8, &zero_points));
         subtract_zero_points(&header, &w, zero_points, bias);
     }
-    const bv_int8_use use = choices[HAS_SMALL_CODES] ? BV_FOR_SMALL_CODES
-                            : request->is_brief      ? BV_FOR_KEEPING
-                                                     : BV_FOR_STREAMING;
+    const bv_int8_use use = choices[FORM] & BV_PACK_SMALL_CODES ? BV_FOR_SMALL_CODES
+                            : request->is_brief                 ? BV_FOR_KEEPING
+                                                                : BV_FOR_STREAMING;
     header.allocator = request->allocator;
-    if (choices[IS_DEFORMABLE]) {
+    if (choices[FORM] & BV_PACK_DEFORMABLE) {
         BV_TRY(bv_linear_make(context, &w, header.groups, use, header.allocator, &header.matrix));
         BV_TRY(bv_allocate_for_qconv(context, &header, sizeof header, &conv));
         *conv = header;
@@ -91,8 +96,7 @@ static bevel_status pack(bevel_context *context, const bv_pack_request *request,
 }
 
 bevel_status bv_pack_int8_conv(bv_planner *p, const bv_value *in, const bv_float_conv *conv,
-                               bool is_deformable, bool has_small_codes,
-                               const bevel_conv **packed) {
+                               int form, const bevel_conv **packed) {
     const bv_value *w = &in[BV_INT8_CONV_WEIGHTS], *x_zero_points = &in[BV_INT8_CONV_X_ZERO_POINT];
     const int64_t columns = conv->out_channels;
     BV_TRY(bv_expect_one_or_each(p, &in[BV_INT8_CONV_SCALES], BV_F32, columns));
@@ -102,8 +106,8 @@ bevel_status bv_pack_int8_conv(bv_planner *p, const bv_value *in, const bv_float
     return bv_pack_once(
         p,
         &(bv_packing){pack,
-                      {conv->groups, is_deformable, has_small_codes, conv->stride[0],
-                       conv->stride[1], conv->dilation[0], conv->dilation[1]},
+                      {conv->groups, form, conv->stride[0], conv->stride[1], conv->dilation[0],
+                       conv->dilation[1]},
                       BV_OPERANDS(w, &in[BV_INT8_CONV_SCALES], &in[BV_INT8_CONV_BIAS],
                                   &in[BV_INT8_CONV_ZERO_POINTS],
                                   by_channel ? x_zero_points : NULL)},

@@ -8,7 +8,10 @@
 bevel_status bv_expect_one_or_each(bv_planner *planner, const bv_value *x, unsigned types,
                                    int64_t count);
 
+/* A form is a set of these. */
+enum { BV_PACK_DEFORMABLE = 1, BV_PACK_SMALL_CODES = 2, BV_PACK_POINTS = 4 };
+
 /* `in` is the node's inputs, and `conv` has its geometry. The result has no padding in its window.
  * Zero points for x's channels end up in its bias. A deformable layer has only a matrix. */
 bevel_status bv_pack_int8_conv(bv_planner *planner, const bv_value *in, const bv_float_conv *conv,
-                               bool is_deformable, bool has_small_codes, const bevel_conv **packed);
+                               int form, const bevel_conv **packed);

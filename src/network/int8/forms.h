@@ -46,7 +46,7 @@ typedef struct bv_float_layer {
 typedef struct bv_form {
     const char *name; /* a literal for summaries, such as "static" or "per row" */
     int variant;      /* for the family's own use */
-    /* Estimated nanoseconds of an average run on one AVX2 core. It is read only with samples. */
+    /* Estimated nanoseconds of an average run on one x86 core. It is read only with samples. */
     double cost;
     bool is_calibrated; /* it relies on the samples' ranges or means */
     bool is_safe;       /* it withstands outliers, so this layer may take it unmeasured */

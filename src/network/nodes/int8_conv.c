@@ -1,12 +1,14 @@
-/* Int8Conv and Int8DeformConv, which int8/conv.h describes. */
+/* Int8Conv, Int8DeformConv and Int8Expansion, which int8/conv.h describes. */
 #include "deform/int8_conv.h"
+#include "dense/conv_weights.h"
 #include "network/activation.h"
 #include "network/convolution.h"
 #include "network/int8/conv.h"
 #include "network/int8/conv_weights.h"
 #include "network/nodes/elementwise.h"
+#include "quantized/layers/conv_expansion.h"
 
-enum { PLAIN, DEFORMABLE };
+enum { PLAIN, DEFORMABLE, EXPANSION };
 
 static const int channels_last[] = {0, 2, 3, 1};
 
@@ -23,12 +25,13 @@ enum {
     RESIDUAL_MARKS,
     Y,
     MARKS,
+    ROW_MEANS,
     OPERANDS
 };
 
 typedef struct int8_conv {
     const bv_value *in;
-    bool is_deformable;
+    bool is_deformable, is_expansion, rounds_points;
     int ndim;
     int64_t offset_groups;
     bv_node_window window;
@@ -36,7 +39,8 @@ typedef struct int8_conv {
     bv_qconv_rounding rounding;
     bv_qgemm_options options;
     const float *factors;
-    const uint8_t *zero_points;
+    const int32_t *zero_points;
+    bv_strip_layer depthwise; /* of an expansion */
     bv_value operands[OPERANDS];
 } int8_conv;
 
@@ -46,9 +50,10 @@ typedef struct conv_step {
     union {
         bv_qconv_plan plain;
         bv_int8_deform_plan deformable;
+        bv_expansion_plan expansion; /* which runs as its first member */
     };
     const float *factors;
-    const uint8_t *zero_points;
+    const int32_t *zero_points;
 } conv_step;
 
 static atomic_bool *start_marks(const bv_view *o) {
@@ -58,12 +63,17 @@ static atomic_bool *start_marks(const bv_view *o) {
     return (atomic_bool *)o[MARKS].data;
 }
 
-static void spoil_marked_floats(const bv_view *o) {
-    for (int64_t n = 0; n < o[MARKS].count && o[Y].type == BV_F32; n++) {
-        const int64_t size = o[MARKS].data[n] ? o[Y].count / o[MARKS].count : 0;
+static void spoil(const bv_view *marks, const bv_view *y) {
+    for (int64_t n = 0; n < marks->count && y->type == BV_F32; n++) {
+        const int64_t size = marks->data[n] ? y->count / marks->count : 0;
         for (int64_t i = n * size; i < (n + 1) * size; i++)
-            ((float *)o[Y].data)[i] = NAN;
+            ((float *)y->data)[i] = NAN;
     }
+}
+
+static void spoil_marked_floats(const bv_view *o) {
+    spoil(&o[MARKS], &o[Y]);
+    spoil(&o[MARKS], &o[ROW_MEANS]);
 }
 
 static bevel_status run_empty(bevel_context *context, const void *plan, const bv_view *o,
@@ -75,15 +85,20 @@ static bevel_status run_empty(bevel_context *context, const void *plan, const bv
 static bevel_status run_plain(bevel_context *context, const void *argument, const bv_view *o,
                               void *scratch) {
     const conv_step *step = argument;
-    bv_qconv_plan plan = step->plain;
+    conv_step copy;
+    if (o[X_SCALE].data || o[X_ZERO_POINT].data) {
+        copy = *step;
+        step = &copy;
+    }
+    bv_qgemm_plan *product = &copy.plain.qgemm;
     if (o[X_SCALE].data)
-        plan.qgemm.x_qparams.scale = *(const float *)o[X_SCALE].data;
+        product->x_qparams.scale = *(const float *)o[X_SCALE].data;
     if (o[X_ZERO_POINT].data)
-        plan.qgemm.x_qparams.zero_point = (uint8_t)*o[X_ZERO_POINT].data ^ plan.qgemm.x_flip;
-    bv_run_qconv(context, &plan,
+        product->x_qparams.zero_point = (uint8_t)*o[X_ZERO_POINT].data ^ product->x_flip;
+    bv_run_qconv(context, &step->plain,
                  &(bv_qconv_operands){o[X].data, o[RESIDUAL].data, o[Y].data, step->factors,
                                       (const float *)o[GATE].data, step->zero_points,
-                                      start_marks(o)},
+                                      start_marks(o), (float *)o[ROW_MEANS].data},
                  scratch);
     spoil_marked_floats(o);
     return BEVEL_OK;
@@ -122,9 +137,11 @@ static bevel_status emit_layer(bv_planner *p, const int8_conv *l) {
         operands[i] = &l->operands[i];
     conv_step step = {.factors = l->factors, .zero_points = l->zero_points};
     bv_step_spec spec = {run_empty, BV_PLAN(step), .operand_count = OPERANDS, operands};
+    const int form = l->is_deformable * BV_PACK_DEFORMABLE |
+                     l->options.has_small_codes * BV_PACK_SMALL_CODES |
+                     l->rounds_points * BV_PACK_POINTS;
     const bevel_conv *packed;
-    BV_TRY(bv_pack_int8_conv(p, l->in, &l->conv, l->is_deformable, l->options.has_small_codes,
-                             &packed));
+    BV_TRY(bv_pack_int8_conv(p, l->in, &l->conv, form, &packed));
     if (l->operands[Y].view.count > 0 && l->is_deformable) {
         bv_plan_int8_deform(bv_context_of(p), &l->conv, l->offset_groups, packed->matrix,
                             &l->options, &step.deformable);
@@ -132,6 +149,8 @@ static bevel_status emit_layer(bv_planner *p, const int8_conv *l) {
         spec.scratch = step.deformable.scratch;
     } else if (l->operands[Y].view.count > 0) {
         BV_TRY(plan_plain(p, l, packed, &step.plain));
+        if (l->is_expansion)
+            bv_plan_expansion(bv_context_of(p), &l->depthwise, &step.expansion);
         spec.run = run_plain;
         spec.scratch = step.plain.scratch;
     }
@@ -196,7 +215,15 @@ static bevel_status read_geometry(bv_planner *p, const bv_node *node, int8_conv 
     bv_float_conv *c = &l->conv;
     BV_TRY(bv_expect_type(p, &l->in[BV_INT8_CONV_WEIGHTS], BV_BYTES));
     l->ndim = w->ndim;
-    BV_TRY(bv_read_node_window(context, node, l->ndim - 2, w->shape + 2, &l->window));
+    if (l->is_expansion && (l->ndim != 4 || w->shape[2] != 1 || w->shape[3] != 1))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "its weights are %s, expected [O, C, 1, 1]",
+                       bv_shape_text(w->ndim, w->shape).letters);
+    if (l->is_expansion)
+        l->window = (bv_node_window){{1, 1}, {1, 1}, {1, 1}};
+    else
+        BV_TRY(bv_read_node_window(context, node, l->ndim - 2,
+                                   l->rounds_points ? (int64_t[]){3, 3} : w->shape + 2,
+                                   &l->window));
     BV_TRY(bv_expect_ndim(context, x, l->ndim, l->ndim == 3 ? "[N, C, W]" : "[N, C, H, W]"));
     if (w->count == 0 || groups < 1 || w->shape[0] % groups != 0 ||
         x->shape[1] != bv_product(w->shape[1], groups))
@@ -210,6 +237,19 @@ static bevel_status read_geometry(bv_planner *p, const bv_node *node, int8_conv 
     bv_set_conv_window(c, &l->window);
     BV_TRY(bv_read_activation(context, node, &c->activation));
     return bv_read_named_activation(context, node, "after", &c->after);
+}
+
+static bevel_status check_points(bv_planner *p, const int8_conv *l) {
+    const bv_view *w = &l->in[BV_INT8_CONV_WEIGHTS].view;
+    bool suits =
+        w->type == BV_I8 && w->ndim == 4 && l->conv.groups == 1 && !l->options.has_small_codes;
+    for (int d = 0; d < 2 && suits; d++)
+        suits = w->shape[2 + d] == 4 && l->conv.stride[d] == 1 && l->conv.dilation[d] == 1;
+    if (!suits)
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                       "points need int8 weights of [O, C, 4, 4], and no groups, strides, "
+                       "dilations or small codes");
+    return refuse(p, &l->in[BV_INT8_CONV_ZERO_POINTS], "with points");
 }
 
 static bool reads_single_pixels(const int8_conv *l) {
@@ -228,7 +268,7 @@ static bevel_status read_x_qparams(bv_planner *p, int8_conv *l) {
     x->qparams = bv_qparams_of(1, bv_flip_of(x->type), 0);
     if (!is_single(zero_point)) {
         BV_TRY(refuse(p, scale, "with a zero point for each channel"));
-        return bv_contents(p, zero_point, &l->zero_points);
+        return read_zero_points(p, zero_point, BV_U8, l->conv.in_channels, &l->zero_points);
     }
     l->operands[X_SCALE] = *scale;
     l->operands[X_ZERO_POINT] = *zero_point;
@@ -343,22 +383,21 @@ static bevel_status plan_epilogue(bv_planner *p, int8_conv *l, bool adds, const 
     options->low = clamps ? last->alpha : -INFINITY;
     options->high = clamps ? last->beta : INFINITY;
     last->kind = clamps ? BV_ACTIVATION_NONE : last->kind;
-    if (y->type == BV_F32 || options->residual.type == BV_F32 || extras->activation.kind ||
-        extras->after.kind || !is_single(&in[BV_INT8_CONV_OUT_SCALE]) ||
+    if (y->type == BV_F32 || options->x.type == BV_F32 || options->residual.type == BV_F32 ||
+        extras->activation.kind || extras->after.kind || !is_single(&in[BV_INT8_CONV_OUT_SCALE]) ||
         !is_single(&in[BV_INT8_CONV_OUT_ZERO_POINT]) ||
         !is_single(&in[BV_INT8_CONV_RESIDUAL_ZERO_POINT]))
         options->extras = extras;
     return BEVEL_OK;
 }
 
-/* That saves fetching the lines of y. Only the epilogue with extras visits each output once. */
+/* That saves fetching the lines of y. */
 static bool may_overwrite_residual(const bv_planner *p, const int8_conv *l) {
     const bv_value *residual = &l->operands[RESIDUAL];
     for (int i = 0; i < OPERANDS; i++)
         if (i != RESIDUAL && l->operands[i].storage == residual->storage)
             return false;
-    return l->options.extras && residual->view.type == l->options.out.type &&
-           bv_is_spent(p, residual);
+    return residual->view.type == l->options.out.type && bv_is_spent(p, residual);
 }
 
 static bevel_status convolve(bv_planner *p, int8_conv *l, bv_value *out) {
@@ -386,13 +425,86 @@ static bevel_status convolve(bv_planner *p, int8_conv *l, bv_value *out) {
     return widens && after.kind ? bv_apply_activation(p, after, out, out) : BEVEL_OK;
 }
 
+/* ---- Expansions ---- */
+
+static bevel_status read_depthwise_window(bv_planner *p, const bv_node *node, int8_conv *l) {
+    bevel_context *context = bv_context_of(p);
+    bv_float_conv *c = &l->depthwise.conv;
+    const int64_t channels = l->conv.out_channels;
+    bv_node_window w;
+    *c = (bv_float_conv){l->conv.images,
+                         channels,
+                         channels,
+                         channels,
+                         {l->conv.in[0], l->conv.in[1]},
+                         .activation = l->conv.after};
+    BV_TRY(bv_read_node_window(context, node, 2, NULL, &w));
+    BV_TRY(bv_slide_window(context, &w, c->in, c->out));
+    bv_set_conv_window(c, &w);
+    if (!bv_suits_strips(c) || bv_has_wide_padding(&w))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "expected a window that is 3 or 5 wide, moves by 1 or 2, is not dilated, "
+                       "and is larger than its padding");
+    if (c->in[0] == 0 || c->in[1] == 0)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "its images have no pixels");
+    return BEVEL_OK;
+}
+
+static bevel_status read_depthwise_weights(bv_planner *p, int8_conv *l) {
+    const bv_value *packed = &l->in[BV_INT8_CONV_DEPTHWISE_WEIGHTS],
+                   *bias = &l->in[BV_INT8_CONV_DEPTHWISE_BIAS];
+    const bv_float_conv *c = &l->depthwise.conv;
+    int64_t shape[BV_PACKED_CONV_DIMS];
+    if (!bv_is_given(packed) || !bv_is_given(bias))
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                       "it needs depthwise weights and a bias");
+    bv_packed_conv_shape(&(bv_conv_packing){1, c->out_channels, 1, {c->kernel[0], c->kernel[1]}},
+                         shape);
+    BV_TRY(bv_expect_type(p, packed, BV_F32));
+    BV_TRY(bv_expect_shape(bv_context_of(p), &packed->view, BV_PACKED_CONV_DIMS, shape,
+                           "[1, panels, taps, 1, 16]"));
+    BV_TRY(bv_contents(p, packed, &l->depthwise.weights));
+    return read_scales(p, bias, c->out_channels, false, &l->depthwise.bias);
+}
+
+static bevel_status expand(bv_planner *p, const bv_node *node, int8_conv *l, bv_value *out) {
+    const bv_value *scale = &l->in[BV_INT8_CONV_OUT_SCALE];
+    bv_strip_layer *d = &l->depthwise;
+    BV_TRY(refuse(p, &l->in[BV_INT8_CONV_RESIDUAL], "in an expansion"));
+    BV_TRY(read_depthwise_window(p, node, l));
+    BV_TRY(read_depthwise_weights(p, l));
+    if (bv_is_given(scale)) {
+        BV_TRY(read_scales(p, scale, d->conv.out_channels, true, &d->inverse_scales));
+        BV_TRY(read_zero_points(p, &l->in[BV_INT8_CONV_OUT_ZERO_POINT], BV_U8, d->conv.out_channels,
+                                &d->zero_points));
+    }
+    l->conv.after.kind = BV_ACTIVATION_NONE;
+    l->options.out.type = BV_F32;
+    BV_TRY(plan_epilogue(p, l, false, &(bv_view){.type = BV_F32}));
+    const int64_t shape[] = {d->conv.images, d->conv.out_channels, d->conv.out[0], d->conv.out[1]};
+    BV_TRY(bv_new_value(p, bv_is_given(scale) ? BV_U8 : BV_F32, 4, shape, channels_last, out));
+    l->operands[Y] = *out;
+    if (node->output_count > 2) {
+        BV_TRY(refuse(p, scale, "with the means of rows"));
+        BV_TRY(bv_new_value(p, BV_F32, 4, (int64_t[]){shape[0], shape[1], shape[2], 1},
+                            channels_last, &out[2]));
+        l->operands[ROW_MEANS] = out[2];
+    }
+    return emit_layer(p, l);
+}
+
 static bevel_status plan_int8_conv(bv_planner *p, const bv_node *node, const bv_value *in,
                                    bv_value *out) {
-    int8_conv l = {in, node->kind->variant == DEFORMABLE,
+    int8_conv l = {in,
+                   node->kind->variant == DEFORMABLE,
+                   node->kind->variant == EXPANSION,
+                   bv_int_attribute(node, "points", 0) != 0,
                    .offset_groups = bv_int_attribute(node, "offset_group", 1),
                    .options.has_small_codes = bv_int_attribute(node, "small_codes", 0) != 0};
     BV_TRY(read_gate(p, &l));
     BV_TRY(read_geometry(p, node, &l));
+    if (l.rounds_points)
+        BV_TRY(check_points(p, &l));
     BV_TRY(read_input(p, &l));
     if (l.is_deformable) {
         l.operands[OFFSETS] = in[BV_INT8_CONV_OFFSETS];
@@ -405,15 +517,17 @@ static bevel_status plan_int8_conv(bv_planner *p, const bv_node *node, const bv_
     BV_TRY(bv_new_value(p, BV_BOOL, 1, &l.conv.images, NULL, &l.operands[MARKS]));
     if (node->output_count > 1)
         out[1] = l.operands[MARKS];
-    return convolve(p, &l, out);
+    return l.is_expansion ? expand(p, node, &l, out) : convolve(p, &l, out);
 }
 
-#define CONV                                                                                       \
-    BV_WINDOW_ATTRIBUTES " group:int small_codes:int " BV_ACTIVATION_ATTRIBUTES                    \
+#define LAYER                                                                                      \
+    BV_WINDOW_ATTRIBUTES " small_codes:int " BV_ACTIVATION_ATTRIBUTES                              \
                          " " BV_NAMED_ACTIVATION_ATTRIBUTES("after")
+#define CONV LAYER " group:int"
 
 const bv_node_kind bv_int8_conv_nodes[] = {
-    {"Int8Conv", plan_int8_conv, 3, BV_INT8_CONV_INPUTS, 2, CONV, PLAIN},
+    {"Int8Conv", plan_int8_conv, 3, BV_INT8_CONV_INPUTS, 2, CONV " points:int", PLAIN},
     {"Int8DeformConv", plan_int8_conv, 3, BV_INT8_DEFORM_CONV_INPUTS, 2, CONV " offset_group:int",
      DEFORMABLE},
+    {"Int8Expansion", plan_int8_conv, 3, BV_INT8_EXPANSION_INPUTS, 3, LAYER, EXPANSION},
     {0}};

@@ -64,8 +64,7 @@ BV_INLINE void finish_rows(bv_qgemm_epilogue epilogue, bv_type type, bv_raw_sums
         if (!tiled)
             scale_terms(&epilogue.columns, &raw.row_terms[raw.uniform ? 0 : r], raw.column, vectors,
                         &terms);
-        /* The last tile may overlap the one before. */
-        finish_tile(&epilogue, type, &terms, &raw, bv_min(r, raw.rows - rows), rows, vectors);
+        finish_tile(&epilogue, type, &terms, &raw, r, rows, vectors);
     }
 }
 
@@ -96,6 +95,20 @@ BV_INLINE void finish_strip(const bv_qgemm_epilogue *epilogue, bv_type type, con
         finish_rows(*epilogue, type, *raw, tiled, raw->columns, 1);
 }
 
+/* Each output is visited once, since it may take the place of the residual. */
+static void finish_codes(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw) {
+    bv_raw_sums tiles = *raw, rest = *raw;
+    tiles.rows = raw->uniform ? raw->rows - raw->rows % MOST_ROWS : 0;
+    rest.rows -= tiles.rows;
+    rest.row += tiles.rows;
+    rest.sums += tiles.rows * raw->stride;
+    rest.row_terms += epilogue->columns.zero_points ? tiles.rows : 0;
+    if (tiles.rows > 0)
+        finish_strip(epilogue, BV_U8, &tiles, true);
+    if (rest.rows > 0)
+        finish_strip(epilogue, BV_U8, &rest, false);
+}
+
 static void finish(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw) {
     BV_ASSERT(raw->columns > 0 && raw->columns <= 4 * V_LANES && raw->stride % V_LANES == 0);
     if (epilogue->extras)
@@ -104,10 +117,8 @@ static void finish(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw) {
         finish_strip(epilogue, BV_F32, raw, false);
     else if (epilogue->type == BV_I32)
         finish_strip(epilogue, BV_I32, raw, false);
-    else if (raw->uniform && raw->rows >= MOST_ROWS)
-        finish_strip(epilogue, BV_U8, raw, true);
     else
-        finish_strip(epilogue, BV_U8, raw, false);
+        finish_codes(epilogue, raw);
 }
 
 /* `bytes` may be fewer than a step's only at the end of the tensor. */

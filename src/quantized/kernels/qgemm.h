@@ -41,6 +41,7 @@ typedef struct bv_qresidual {
 
 /* What networks add to the epilogue, which then is
  *     clamp(after(activation(value) + residual))
+ * with fused multiply-adds for the bias and for a residual of codes.
  * The arrays have bv_padded_columns entries, and take the place of single qparams. */
 typedef struct bv_qgemm_extras {
     bv_activation activation, after;
@@ -99,11 +100,17 @@ typedef struct bv_qgemm_kernels {
     void (*gather)(const bv_gather_runs *runs);
 } bv_qgemm_kernels;
 
-/* The microkernel and `finish` at once, for a whole depth and an 8-bit output. Of `place` it
- * reads all but the sums. */
+static inline bool bv_extras_can_fuse(const bv_qgemm_epilogue *e) {
+    const bv_activation_kind first = e->extras->activation.kind;
+    return (first == BV_ACTIVATION_NONE || first == BV_ACTIVATION_HARD_SWISH) &&
+           e->extras->after.kind == BV_ACTIVATION_NONE && !e->columns.zero_points;
+}
+
+/* The microkernel and `finish` at once: for whole tiles with the extras above, or without any for
+ * static codes in and out. Of `place` it reads all but the sums. */
 typedef struct bv_qgemm_fused_kernel {
-    void (*multiply_to_codes)(const bv_gemm_strip *strip, const bv_qgemm_epilogue *epilogue,
-                              const bv_raw_sums *place);
+    void (*multiply_and_finish)(const bv_gemm_strip *strip, const bv_qgemm_epilogue *epilogue,
+                                const bv_raw_sums *place);
 } bv_qgemm_fused_kernel;
 
 #endif

@@ -19,6 +19,40 @@ BV_INLINE vf32 vf32_now(vf32 x) {
 
 /* `finish` for an epilogue that has extras. */
 void BV_TIERED(bv_finish_with_extras)(const bv_qgemm_epilogue *epilogue, const bv_raw_sums *raw);
+/* Likewise `multiply_and_finish`. */
+void BV_TIERED(bv_multiply_with_extras)(const bv_gemm_strip *strip,
+                                        const bv_qgemm_epilogue *epilogue,
+                                        const bv_raw_sums *place);
+
+/* The line may lie past the end. */
+BV_INLINE void prefetch_line(const void *base, int64_t offset) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch((const void *)((uintptr_t)base + offset));
+}
+
+/* Other layers have pushed them out of cache, and a strip cannot start without them. */
+BV_INLINE void prefetch_next_terms(const bv_qgemm_epilogue *e, int64_t column) {
+    const int64_t strip_bytes = V_REGISTERS / 8 * (int64_t)V_BYTES;
+    for (int64_t at = 4 * column + strip_bytes; at < 4 * column + 2 * strip_bytes;
+         at += BV_CACHE_LINE) {
+        prefetch_line(e->columns.sums, at);
+        prefetch_line(e->columns.scales, at);
+        prefetch_line(e->columns.bias, at);
+        if (e->residual.scales)
+            prefetch_line(e->residual.scales, at);
+    }
+}
+
+/* For a fused tile at the last part of a deep strip. */
+BV_INLINE void add_earlier_sums(const bv_gemm_strip *strip, int64_t row, int rows, int vectors,
+                                vu32 sums[][V_REGISTERS / 8]) {
+    if (!strip->accumulate)
+        return;
+    BV_UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        sums[i / vectors][i % vectors] += vu32_load(
+            (char *)strip->c + (row + i / vectors) * strip->c_stride + i % vectors * V_BYTES);
+}
 
 enum { MOST_VECTORS = 8 /* of a tile */, RESIDUAL_ROWS_AHEAD = 12 };
 

@@ -44,6 +44,12 @@ static bool is_light(bv_activation_kind kind) {
            kind == BV_ACTIVATION_HARD_SWISH;
 }
 
+BV_INLINE void scale_row(const strip_terms *terms, const vu32 *sums, int vectors, vf32 *y) {
+    V_EACH(v, vectors)
+    y[v] = vf32_fma(vf32_from_i32((vi32)(sums[v] + terms->starts[v])), terms->scales[v],
+                    terms->bias[v]);
+}
+
 /* With `a` if that is light. `to` has `columns` in each row. */
 BV_INLINE void scale_sums(bv_column_terms terms, bv_raw_sums raw, bv_activation a, float_rows to,
                           int64_t columns, int vectors) {
@@ -59,13 +65,11 @@ BV_INLINE void scale_sums(bv_column_terms terms, bv_raw_sums raw, bv_activation 
                 vu32_load(terms.zero_points + raw.column + v * V_LANES) * raw.row_terms[r].sum;
         }
         if (raw.uniform) {
-            V_EACH(v, vectors) sums[v] += own.starts[v];
-            to_values(&own, sums, vectors, vectors, y);
+            scale_row(&own, sums, vectors, y);
         } else {
             strip_terms row;
             scale_terms(&terms, &raw.row_terms[r], raw.column, vectors, &row);
-            V_EACH(v, vectors) sums[v] += row.starts[v];
-            to_values(&row, sums, vectors, vectors, y);
+            scale_row(&row, sums, vectors, y);
         }
         if (a.kind == BV_ACTIVATION_HARD_SWISH)
             vf32_group_activate(BV_ACTIVATION_HARD_SWISH, a.alpha, a.beta, y, vectors);
@@ -116,7 +120,7 @@ BV_INLINE void add_codes(bv_qresidual residual, const int32_t *zero_points, chun
             const vi32 lanes =
                 v + 1 < vectors ? vi32_load_u8(codes + v * V_LANES)
                                 : vi32_load_u8_part(codes + v * V_LANES, c.columns - v * V_LANES);
-            y[v] += ((vf32)(lanes ^ bits) - zeros[v]) * scales[v];
+            y[v] = vf32_fma((vf32)(lanes ^ bits) - zeros[v], scales[v], y[v]);
         }
     }
 }

@@ -24,6 +24,7 @@ BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_epilogue *fused, 
                         int rows, int vectors, vu32 sums[][TILE_VECTORS]) {
     const bv_qgemm_epilogue *epilogue = fused->epilogue;
     int64_t at = fused->at + row * epilogue->out_stride;
+    add_earlier_sums(strip, row, rows, vectors, sums);
     if (fused->zero_points) {
         BV_UNROLL
         for (int i = 0; i < rows * vectors; i++)
@@ -62,6 +63,7 @@ BV_INLINE void multiply_vectors(const bv_gemm_strip *strip, bv_qgemm_epilogue ep
     set_bounds(&epilogue, BV_U8, &terms);
     set_residual_scales(&epilogue.residual, place->column, vectors, &terms);
     scale_terms(&epilogue.columns, place->row_terms, place->column, vectors, &terms);
+    prefetch_next_terms(&epilogue, place->column);
     const uint32_t *zero_points = epilogue.columns.zero_points;
     const tile_epilogue fused = {&terms, &epilogue,
                                  zero_points ? zero_points + place->column : NULL, place->row_terms,
@@ -69,11 +71,13 @@ BV_INLINE void multiply_vectors(const bv_gemm_strip *strip, bv_qgemm_epilogue ep
     outer_product_rows(strip, &fused, vectors);
 }
 
-static void multiply_to_codes(const bv_gemm_strip *strip, const bv_qgemm_epilogue *epilogue,
-                              const bv_raw_sums *place) {
-    BV_ASSERT(!strip->accumulate && epilogue->type & BV_BYTES);
+static void multiply_and_finish(const bv_gemm_strip *strip, const bv_qgemm_epilogue *epilogue,
+                                const bv_raw_sums *place) {
+    BV_ASSERT(epilogue->extras || epilogue->type & BV_BYTES);
     const int64_t vectors = bv_ceil_div(strip->columns, V_LANES);
-    if (vectors == 1)
+    if (epilogue->extras)
+        BV_TIERED(bv_multiply_with_extras)(strip, epilogue, place);
+    else if (vectors == 1)
         multiply_vectors(strip, *epilogue, place, 1);
     else if (vectors == 2 && TILE_VECTORS > 2)
         multiply_vectors(strip, *epilogue, place, 2);
@@ -83,4 +87,4 @@ static void multiply_to_codes(const bv_gemm_strip *strip, const bv_qgemm_epilogu
         multiply_vectors(strip, *epilogue, place, TILE_VECTORS);
 }
 
-const bv_qgemm_fused_kernel BV_TIERED(bv_qgemm_fused_kernel) = {multiply_to_codes};
+const bv_qgemm_fused_kernel BV_TIERED(bv_qgemm_fused_kernel) = {multiply_and_finish};

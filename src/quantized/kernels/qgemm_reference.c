@@ -1,14 +1,19 @@
 /* The formula of a layer's output, one element at a time. */
 #include "quantized/kernels/qgemm.h"
 
-static float residual_at(const bv_qgemm_epilogue *epilogue, int64_t column, int64_t at) {
+/* Only the epilogue with extras fuses these. */
+static float multiply_add(const bv_qgemm_epilogue *epilogue, float a, float b, float c) {
+    return epilogue->extras ? fmaf(a, b, c) : a * b + c;
+}
+
+static float add_residual(const bv_qgemm_epilogue *epilogue, float y, int64_t column, int64_t at) {
     const bv_qresidual *residual = &epilogue->residual;
     if (residual->floats)
-        return residual->floats[at];
+        return y + residual->floats[at];
     const int32_t zero_point =
         epilogue->extras ? epilogue->extras->residual_zero_points[column] : residual->zero_point;
-    return (float)((residual->codes[at] ^ residual->flip) - zero_point) *
-           (residual->scales ? residual->scales[column] : residual->scale);
+    return multiply_add(epilogue, (float)((residual->codes[at] ^ residual->flip) - zero_point),
+                        residual->scales ? residual->scales[column] : residual->scale, y);
 }
 
 static void finish_one(const bv_qgemm_epilogue *epilogue, uint32_t raw, const bv_row_terms *row,
@@ -21,12 +26,13 @@ static void finish_one(const bv_qgemm_epilogue *epilogue, uint32_t raw, const bv
         ((int32_t *)epilogue->out)[at] = epilogue->low == 0 && sum < 0 ? 0 : sum;
         return;
     }
-    float y = (float)sum * (row->scale * columns->scales[column]) + columns->bias[column];
+    float y = multiply_add(epilogue, (float)sum, row->scale * columns->scales[column],
+                           columns->bias[column]);
     const bv_qgemm_extras *extras = epilogue->extras;
     if (extras)
         y = bv_activate(extras->activation, y);
     if (epilogue->residual.codes || epilogue->residual.floats)
-        y += residual_at(epilogue, column, at);
+        y = add_residual(epilogue, y, column, at);
     if (epilogue->residual.floats && epilogue->type != BV_F32 &&
         !isfinite(epilogue->residual.floats[at]))
         bv_mark_row(epilogue->marks, at / epilogue->out_stride);

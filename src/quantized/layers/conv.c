@@ -18,7 +18,7 @@ bool bv_reads_single_pixels(const bevel_conv *conv) {
 
 static void plan_padding(bv_qconv_plan *plan) {
     const bevel_conv *conv = plan->conv;
-    bool padded = conv->winograd != NULL; /* tiles hang over the edges */
+    bool padded = conv->winograd || conv->rounds_points; /* tiles hang over the edges */
     for (int axis = 0; axis < 2; axis++)
         padded |= conv->window.padding_before[axis] > 0 || conv->window.padding_after[axis] > 0;
     const int64_t step = bv_product(conv->window.stride[1], bv_max(conv->in_channels, 1));
@@ -39,11 +39,18 @@ bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64
     BV_TRY(bv_window_output(context, &conv->window, conv->kernel, image, plan->out));
     if (batch == 0 || matrix->out_features == 0 || plan->out[0] == 0 || plan->out[1] == 0)
         return BEVEL_OK;
-    bv_plan_qgemm(matrix->tiers, &matrix->weights, matrix->columns, options, &plan->qgemm);
+    bv_int8_layout weights = matrix->weights;
+    bv_column_terms columns = matrix->columns;
+    if (conv->rounds_points) { /* its groups all give the same outputs */
+        weights.groups = 1;
+        columns.sums += BV_CENTRE_POINT * weights.columns;
+    }
+    bv_plan_qgemm(matrix->tiers, &weights, columns, options, &plan->qgemm);
     plan_padding(plan);
     if (rounding)
         bv_plan_qconv_rounding(plan);
     const int64_t bytes = conv->depthwise          ? bv_plan_depthwise(context, plan)
+                          : conv->rounds_points    ? bv_plan_rounded_winograd(context, plan)
                           : bv_winograd_pays(plan) ? bv_plan_winograd(context, plan)
                                                    : bv_plan_im2col(context, plan);
     plan->algorithm_scratch = bv_reserve(&plan->scratch, bytes, 1);
@@ -53,10 +60,12 @@ bevel_status bv_plan_qconv(bevel_context *context, const bevel_conv *conv, int64
 /* ---- The run ---- */
 
 /* The zero points of all channels, again and again. */
-static void repeat_pixel(const bv_qconv_plan *plan, const uint8_t *zero_points, uint8_t *padding) {
+static void repeat_pixel(const bv_qconv_plan *plan, const int32_t *zero_points, uint8_t *padding) {
     const int64_t channels = plan->conv->in_channels;
-    for (int64_t at = 0; at < plan->padding_bytes && channels > 0; at += channels)
-        memcpy(padding + at, zero_points, bv_min(channels, plan->padding_bytes - at));
+    for (int64_t c = 0; c < bv_min(channels, plan->padding_bytes); c++)
+        padding[c] = (uint8_t)zero_points[c];
+    for (int64_t at = channels; at < plan->padding_bytes && channels > 0; at += channels)
+        memcpy(padding + at, padding, bv_min(channels, plan->padding_bytes - at));
 }
 
 void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const bv_qconv_operands *o,
@@ -68,7 +77,7 @@ void bv_run_qconv(bevel_context *context, const bv_qconv_plan *plan, const bv_qc
     uint8_t *padding = bv_slot_at(scratch, plan->padding);
     bv_qconv_job job = {
         bv_qgemm_job_of(&plan->qgemm, codes, plan->rounds_into_a ? 0 : count, o->residual, o->out),
-        plan, .padding = padding};
+        plan, .padding = padding, .row_means = o->row_means};
     job.qgemm.epilogue.marks = (bv_marks){o->marks, plan->out[0] * plan->out[1]};
     if (plan->rounding)
         bv_start_rounding(context, o, &job, scratch);

@@ -4,6 +4,7 @@
 #define BEVEL_QUANTIZED_CONV_H
 
 #include "quantized/kernels/depthwise.h"
+#include "quantized/kernels/rounded_winograd.h"
 #include "quantized/layers/linear.h"
 
 typedef struct bv_winograd bv_winograd;
@@ -21,6 +22,9 @@ struct bevel_conv {
     char *depthwise; /* or NULL */
     bv_depthwise_form depthwise_form;
     bv_winograd *winograd; /* the weights once more, for the images where that is faster; or NULL */
+    /* Its weights are the 4x4 points of rounded_winograd.h, as int8 without zero points. */
+    bool rounds_points;
+    bv_microkernel points_kernel; /* what the matrix's kernel then is to the driver */
 };
 
 /* `weight` is [O, C / groups, kh, kw], or has no kh. This checks it, and fills in the geometry. */
@@ -44,11 +48,13 @@ bool bv_reads_single_pixels(const bevel_conv *conv);
 typedef struct bv_qconv_operands {
     const void *x, *residual;
     void *out;
-    /* These have a value for each input channel, or are NULL. */
+    /* These have a value for each input channel, or are NULL. All but the gates are padded with
+     * BV_ROUNDING_PADDING zeros. */
     const float *factors;
     const float *gates;         /* further factors, for each image */
-    const uint8_t *zero_points; /* in place of 0, for static rounding and for padding */
+    const int32_t *zero_points; /* in place of 0, for static rounding and for padding */
     atomic_bool *marks;         /* of each image, which rounding may set; or NULL if x is codes */
+    float *row_means;           /* of an expansion's floats, as [images][rows][channels]; or NULL */
 } bv_qconv_operands;
 
 typedef struct bv_qconv_job bv_qconv_job;
@@ -68,7 +74,8 @@ typedef struct bv_qconv_plan {
     int64_t row_pixels; /* that such a pass takes as one row */
     bv_slot factors, zero_points;   /* of a row, for each image */
     bv_slot ranges, qparams, codes; /* of the images */
-    int64_t tiles[2];               /* Winograd's, down and across an image */
+    int64_t tile_side, tiles[2];    /* Winograd's, down and across an image */
+    const bv_rounded_winograd_kernels *rounded_winograd;
     struct bv_depthwise_plan {
         const bv_depthwise_kernel *kernel;
         int workers;
@@ -94,9 +101,11 @@ struct bv_qconv_job {
     const bv_qconv_plan *plan;
     const bv_qparams *qparams; /* of each image, for a dynamic layer */
     const uint8_t *padding;
-    const float *floats, *factors; /* before rounding. Each image has its own factors */
+    const float *floats, *factors; /* before rounding */
     const int32_t *zero_points;
+    int64_t factor_stride, zero_point_stride; /* from one image's to the next's */
     atomic_bool *marks;
+    float *row_means;
 };
 
 /* ---- conv_rounding.c ---- */
@@ -137,15 +146,33 @@ static inline const uint8_t *bv_qconv_padding(const bv_qconv_job *job, int64_t i
     return job->padding + (job->qparams ? image * job->plan->padding_bytes : 0);
 }
 
+/* Winograd's tiles side by side, from the output (y, x). */
+typedef struct bv_tile_run {
+    int64_t image, y, x, tiles;
+} bv_tile_run;
+
+void bv_plan_tiles(bv_qconv_plan *plan, int64_t side);
+/* The run from that tile of the batch, which has no more than `most`. */
+bv_tile_run bv_tile_run_at(const bv_qconv_plan *plan, int64_t tile, int64_t most);
+/* What one of its tiles reads, row by row. */
+void bv_point_at_pixels(const bv_qconv_job *job, bv_tile_run run, int64_t tile,
+                        const uint8_t **pixels);
+/* `raw` has the run's lines of sums, their stride and their columns. */
+void bv_finish_tiles(const bv_qconv_job *job, bv_tile_run run, uint8_t a_flip, bv_raw_sums raw);
+
 /* Each completes a plan with its algorithm, and returns the scratch that this needs. */
 int64_t bv_plan_im2col(const bevel_context *context, bv_qconv_plan *plan);
 int64_t bv_plan_depthwise(const bevel_context *context, bv_qconv_plan *plan);
 int64_t bv_plan_winograd(const bevel_context *context, bv_qconv_plan *plan);
+int64_t bv_plan_rounded_winograd(const bevel_context *context, bv_qconv_plan *plan);
 bool bv_winograd_pays(const bv_qconv_plan *plan);
 
 /* From the layer's allocator. `pointer` is the address of any object pointer. */
 bevel_status bv_allocate_for_qconv(bevel_context *context, const bevel_conv *conv, int64_t bytes,
                                    void *pointer);
+
+bevel_status bv_pack_rounded_winograd(bevel_context *context, const bv_qweights *weights,
+                                      bv_int8_use use, bevel_conv *conv);
 
 /* These leave a layer that does not suit them as it is. */
 bevel_status bv_pack_winograd(bevel_context *context, const bv_qweights *weights, bevel_conv *conv);

@@ -57,8 +57,8 @@ void bv_plan_qconv_rounding(bv_qconv_plan *plan) {
 /* The caller says which rows, and where their codes go. */
 static bv_float_rows rows_of_image(const bv_qconv_job *job, int64_t image) {
     return (bv_float_rows){.x = job->floats + image * image_size(job->plan),
-                           .factors = job->factors + image * factor_stride(job->plan),
-                           .zero_points = job->zero_points + image * factor_stride(job->plan)};
+                           .factors = job->factors + image * job->factor_stride,
+                           .zero_points = job->zero_points + image * job->zero_point_stride};
 }
 
 static void mark(const bv_qconv_job *job, int64_t image) {
@@ -178,7 +178,7 @@ static void fill_factors(const bv_qconv_plan *plan, const bv_qconv_operands *o, 
     memset(factors + row_floats(plan), 0, BV_ROUNDING_PADDING * sizeof(float));
 }
 
-static void fill_zero_points(const bv_qconv_plan *plan, const uint8_t *given, int32_t *to) {
+static void fill_zero_points(const bv_qconv_plan *plan, const int32_t *given, int32_t *to) {
     const int64_t channels = plan->conv->in_channels;
     for (int64_t c = 0; c < channels; c++)
         to[c] = given ? given[c] : plan->qgemm.x_qparams.zero_point;
@@ -193,14 +193,21 @@ void bv_start_rounding(bevel_context *context, const bv_qconv_operands *o, bv_qc
     pass_job pass = {job, pieces_of_image(plan), .codes = bv_slot_at(scratch, plan->codes)};
     float *factors = bv_slot_at(scratch, plan->factors);
     int32_t *zero_points = bv_slot_at(scratch, plan->zero_points);
-    for (int64_t image = 0; image < plan->batch; image++) {
+    /* The other workers would have to fetch a fresh copy from this core. */
+    const bool may_share = plan->row_pixels == 1 && plan->rounding != BV_ROUND_BY_IMAGE;
+    const bool copies_factors = !may_share || !o->factors || o->gates;
+    const bool copies_zero_points =
+        !may_share || (!o->zero_points && plan->rounding == BV_ROUND_STATICALLY);
+    for (int64_t image = 0; image < plan->batch && copies_factors; image++)
         fill_factors(plan, o, image, factors + image * factor_stride(plan));
+    for (int64_t image = 0; image < plan->batch && copies_zero_points; image++)
         fill_zero_points(plan, o->zero_points, zero_points + image * factor_stride(plan));
-    }
     job->floats = o->x;
     job->marks = o->marks;
-    job->factors = factors;
-    job->zero_points = zero_points;
+    job->factors = copies_factors ? factors : o->factors;
+    job->factor_stride = copies_factors ? factor_stride(plan) : 0;
+    job->zero_points = copies_zero_points || !o->zero_points ? zero_points : o->zero_points;
+    job->zero_point_stride = copies_zero_points ? factor_stride(plan) : 0;
     if (plan->rounding == BV_ROUND_BY_IMAGE) {
         bv_qparams *qparams = bv_slot_at(scratch, plan->qparams);
         job->qparams = qparams;

@@ -77,6 +77,8 @@ static bevel_status join_groups(bevel_context *context, const bevel_conv *conv,
 
 static bevel_status pack(bevel_context *context, bv_qweights *weights, bv_int8_use use,
                          bevel_conv *conv) {
+    if (conv->rounds_points)
+        return bv_pack_rounded_winograd(context, weights, use, conv);
     BV_TRY(bv_pack_depthwise(context, weights, conv));
     if (conv->depthwise)
         return bv_linear_make(context, weights, 1, BV_FOR_KEEPING, conv->allocator, &conv->matrix);

@@ -120,35 +120,15 @@ bevel_status bv_pack_winograd(bevel_context *context, const bv_qweights *weights
     return BEVEL_OK;
 }
 
-/* The first output of a tile. */
-typedef struct corner {
-    int64_t image, y, x;
-} corner;
-
-static corner corner_of(const bv_qconv_plan *plan, int64_t tile) {
-    const int64_t line = tile / plan->tiles[1], m = plan->conv->winograd->m;
-    return (corner){line / plan->tiles[0], line % plan->tiles[0] * m, tile % plan->tiles[1] * m};
-}
-
 static void transform_tiles(const void *argument, const bv_gemm_block *block, char *a,
                             int64_t a_stride) {
     const bv_qconv_job *job = argument;
     const bv_qconv_plan *plan = job->plan;
     const bv_winograd *w = plan->conv->winograd;
-    const int32_t *padding = plan->conv->window.padding_before;
-    const int64_t side = w->m + 2, channels = plan->conv->in_channels;
-    const int64_t height = plan->image[0], width = plan->image[1];
     for (int64_t r = 0; r < block->rows; r++) {
-        const corner at = corner_of(plan, block->row + r);
-        const uint8_t *pixels[BV_MOST_POINTS], **next = pixels;
-        const uint8_t *image = job->qgemm.x + at.image * height * width * channels,
-                      *outside = bv_qconv_padding(job, at.image);
-        for (int64_t y = at.y - padding[0]; y < at.y - padding[0] + side; y++)
-            for (int64_t x = at.x - padding[1]; x < at.x - padding[1] + side; x++)
-                *next++ = y >= 0 && y < height && x >= 0 && x < width
-                              ? image + (y * width + x) * channels
-                              : outside;
-        form_of(w)->transform_input(pixels, channels, plan->qgemm.x_flip,
+        const uint8_t *pixels[BV_MOST_POINTS];
+        bv_point_at_pixels(job, bv_tile_run_at(plan, block->row + r, 1), 0, pixels);
+        form_of(w)->transform_input(pixels, plan->conv->in_channels, plan->qgemm.x_flip,
                                     (int16_t *)(a + r * a_stride), w->channels);
     }
 }
@@ -156,30 +136,18 @@ static void transform_tiles(const void *argument, const bv_gemm_block *block, ch
 static void finish_tiles(const void *argument, const bv_gemm_block *block, int64_t column,
                          const bv_gemm_strip *strip) {
     const bv_qconv_job *job = argument;
-    const bv_qconv_plan *plan = job->plan;
-    const bv_winograd *w = plan->conv->winograd;
+    const bv_winograd *w = job->plan->conv->winograd;
     const bv_winograd_form *form = form_of(w);
-    const int64_t m = w->m, width = form->kernel.tile_columns;
+    const int64_t width = form->kernel.tile_columns;
     form->kernel.multiply(strip);
-    for (int64_t r = 0, tiles; r < block->rows; r += tiles) {
-        const corner at = corner_of(plan, block->row + r);
-        tiles = bv_min(bv_min(block->rows - r, TILES_PER_RUN), plan->tiles[1] - at.x / m);
-        form->transform_output((uint32_t *)strip->c + r * w->points * width, tiles,
-                               block->workspace, tiles * m * width);
-        const bv_row_terms terms = bv_row_terms_of(bv_qconv_qparams(job, at.image), 0);
-        bv_raw_sums raw = {.sums = block->workspace,
-                           .stride = width,
-                           .row = (at.image * plan->out[0] + at.y) * plan->out[1] + at.x,
-                           .rows = bv_min(tiles * m, plan->out[1] - at.x),
-                           .column = column,
-                           .columns = strip->columns,
-                           .row_terms = &terms,
-                           .uniform = true};
-        for (int64_t y = at.y; y < bv_min(at.y + m, plan->out[0]); y++) {
-            plan->qgemm.kernels->finish(&job->qgemm.epilogue, &raw);
-            raw.sums += tiles * m * width;
-            raw.row += plan->out[1];
-        }
+    for (int64_t r = 0; r < block->rows;) {
+        const bv_tile_run run =
+            bv_tile_run_at(job->plan, block->row + r, bv_min(block->rows - r, TILES_PER_RUN));
+        form->transform_output((uint32_t *)strip->c + r * w->points * width, run.tiles,
+                               block->workspace, run.tiles * w->m * width);
+        bv_finish_tiles(job, run, 0,
+                        (bv_raw_sums){block->workspace, width, .column = column, strip->columns});
+        r += run.tiles;
     }
 }
 
@@ -208,8 +176,7 @@ bool bv_winograd_pays(const bv_qconv_plan *plan) {
 int64_t bv_plan_winograd(const bevel_context *context, bv_qconv_plan *plan) {
     const bv_winograd *w = plan->conv->winograd;
     const bv_microkernel *kernel = &form_of(w)->kernel;
-    for (int axis = 0; axis < 2; axis++)
-        plan->tiles[axis] = bv_ceil_div(plan->out[axis], w->m);
+    bv_plan_tiles(plan, w->m);
     plan->algorithm = run_winograd;
     plan->qgemm.epilogue.columns.zero_points = NULL; /* packing has subtracted them */
     const bv_gemm gemm = {.kernel = kernel,

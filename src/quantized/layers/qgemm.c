@@ -75,8 +75,11 @@ static bv_qgemm_epilogue plan_epilogue(const bv_qgemm_options *options, bv_colum
 
 void bv_plan_qgemm(bv_tier_set tiers, const bv_int8_layout *weights, bv_column_terms columns,
                    const bv_qgemm_options *options, bv_qgemm_plan *plan) {
-    const bool fuses = weights->gemm->is_vnni && options->out.type & BV_BYTES &&
-                       options->x.type != BV_F32 && !options->extras;
+    plan->epilogue = plan_epilogue(options, columns, weights->groups * weights->columns);
+    const bool fuses =
+        weights->gemm->is_vnni &&
+        (options->extras ? bv_extras_can_fuse(&plan->epilogue)
+                         : options->out.type & BV_BYTES && options->x.type != BV_F32);
     plan->codes = bv_quantize_kernels_for(tiers);
     plan->kernels = bv_qgemm_kernels_for(tiers);
     plan->fused = fuses ? bv_qgemm_fused_kernel_for(tiers) : NULL;
@@ -88,7 +91,6 @@ void bv_plan_qgemm(bv_tier_set tiers, const bv_int8_layout *weights, bv_column_t
     plan->dynamic = options->x.type == BV_F32;
     plan->has_float_residual = options->residual.type == BV_F32;
     plan->x_qparams = options->x.qparams;
-    plan->epilogue = plan_epilogue(options, columns, weights->groups * weights->columns);
 }
 
 static void load_x(const void *argument, const bv_gemm_block *block, char *a, int64_t a_stride) {
@@ -184,19 +186,31 @@ void bv_qgemm_finish(const bv_qgemm_plan *plan, const bv_qgemm_epilogue *epilogu
                      const bv_gemm_block *block, int64_t row, int64_t column,
                      const bv_gemm_strip *strip) {
     const bv_row_terms shared = bv_row_terms_of(plan->x_qparams, plan->a_flip);
-    const bv_raw_sums raw = {.sums = strip->c,
-                             .stride = plan->microkernel->tile_columns,
-                             .row = row,
-                             .rows = block->rows,
-                             .column = column,
-                             .columns = strip->columns,
-                             .row_terms = bv_has_row_terms(plan) ? block->row_terms : &shared,
-                             .uniform = !plan->dynamic};
-    if (plan->fused && !strip->accumulate) {
-        plan->fused->multiply_to_codes(strip, epilogue, &raw);
-        return;
+    bv_raw_sums raw = {.sums = strip->c,
+                       .stride = plan->microkernel->tile_columns,
+                       .row = row,
+                       .rows = block->rows,
+                       .column = column,
+                       .columns = strip->columns,
+                       .row_terms = bv_has_row_terms(plan) ? block->row_terms : &shared,
+                       .uniform = !plan->dynamic};
+    const int64_t rows = strip->rows, tile_rows = plan->microkernel->tile_rows;
+    const int64_t fused_rows = !plan->fused ? 0 : epilogue->extras ? rows - rows % tile_rows : rows;
+    bv_gemm_strip rest = *strip;
+    if (fused_rows > 0) {
+        rest.rows = fused_rows;
+        plan->fused->multiply_and_finish(&rest, epilogue, &raw);
+        if (fused_rows == rows)
+            return;
+        rest.rows = raw.rows = rows - fused_rows;
+        rest.a += fused_rows * rest.a_stride;
+        rest.c = (char *)rest.c + fused_rows * rest.c_stride;
+        rest.next_b = NULL;
+        raw.sums = rest.c;
+        raw.row += fused_rows;
+        raw.row_terms += bv_has_row_terms(plan) ? fused_rows : 0;
     }
-    plan->microkernel->multiply(strip);
+    plan->microkernel->multiply(&rest);
     if (plan->small_codes)
         bv_join_large_rows(block, strip);
     plan->kernels->finish(epilogue, &raw);
