@@ -25,13 +25,12 @@ from bench.tables import Row, Table, figure, over
 
 OTHERS = [name for name in ENGINES if name not in PEERS]
 _ERRORS = [figure(name, f"Error of {name}", "{:.3f}".format) for name in ["Bevel", *ENGINES]]
-_table = partial(
-    Table, peers=PEERS, beside=OTHERS, unit="ms", columns=[*map(over, PEERS), *_ERRORS]
-)
-SPEED = _table("Whole networks in int8", headline=True)
+_COLUMNS = [*map(over, PEERS), *_ERRORS]
+_table = partial(Table, peers=PEERS, beside=OTHERS, unit="ms", columns=_COLUMNS, on_page=True)
+SPEED = _table("Whole networks in int8", headline=True, charted=True)
 SKIPPING = _table("A padded batch in int8 with skip_padding", headline=True)
 MORE = _table("More networks in int8")
-CONVERTING = Table("Converting to int8", columns=[figure("seconds", "Seconds")])
+CONVERTING = Table("Converting to int8", columns=[figure("seconds", "Seconds")], on_page=True)
 
 MORE_CASES = [
     Case("ResNet-18", "resnet18"),
@@ -152,7 +151,7 @@ def run(plan: Plan) -> Iterator[Row]:
             conversions.append(Row(CONVERTING.title, case.label, figures={"seconds": seconds}))
         contenders: dict[str, Contender] = {"Bevel": partial(_on_bevel, own)}
         contenders |= {name: partial(_on_peer, name) for name in _engines(case)}
-        with plan.race(contenders, rounds=9, block=0.1, seconds_a_case=6) as race:
+        with plan.race(contenders, rounds=9, block=0.1, seconds_a_case=4) as race:
             result = race.run(case)
         exact = np.load(_file(case, ".float.npy"))
         yield result.row(table, case, **{n: _error(y, exact) for n, y in result.outputs.items()})
