@@ -164,9 +164,9 @@ static void visit_task(void *argument, int64_t task, int worker) {
 
 void bv_for_each_span(bevel_context *context, const bv_partition *p,
                       void (*function)(void *job, const bv_span *span), void *job) {
-    const int64_t tasks = bv_partition_tasks(p);
-    bv_parallel(context, bv_workers(context, tasks, TASKS_PER_WORKER), tasks, visit_task,
-                &(walk){p, function, job, 0});
+    const int workers =
+        bv_workers(context, bv_ceil_div(total_cost(p), TASK_COST), TASKS_PER_WORKER);
+    bv_parallel(context, workers, bv_partition_tasks(p), visit_task, &(walk){p, function, job, 0});
 }
 
 bevel_status bv_partition_keys(bevel_context *context, const bv_indices *lengths,

@@ -86,7 +86,8 @@ static void sum_span(void *argument, const bv_span *span) {
         const bv_row_format format = bv_float_row_format(BV_F32, group.dim);
         float *out = span->is_piece ? job->pieces + span->slot * job->plan->widest : group.sums;
         job->kernels->sum(&format, &(bv_row_bags){job->gradients, job->weights, span->bounds + done,
-                                                  group.count, out, group.dim, 0, false});
+                                                  group.count, out, group.dim, 0, BV_PREFETCH_ROWS,
+                                                  false, NULL});
         if (!span->is_piece)
             job->consume(job->argument, &group);
         else if (span->skipped == 0)

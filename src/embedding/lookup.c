@@ -3,12 +3,13 @@
  * serves every case. Kernels prefetch along it, so even one sample overlaps its misses. */
 #include "embedding/lookup.h"
 
+#include "embedding/direct.h"
 #include "embedding/gpu/lookup_params.h"
 #include "gpu/gpu.h"
 
 enum { MOST_LISTED = 2048, MOST_SHARES = 64, MOST_BOUNDS = BV_MOST_SPAN_SEGMENTS + MOST_SHARES };
 /* Listing this many ids takes about as long as the prefetches in flight. */
-enum { IDS_PER_SHARE = 96, IDS_PER_CACHED_SHARE = 512 };
+enum { IDS_PER_SHARE = 96, IDS_PER_CACHED_SHARE = 256 };
 enum { SLOTS_PER_TASK = 1024, VALUES_PER_TASK = 64 << 10 };
 
 /* What one piece of a long bag gives one feature. */
@@ -105,10 +106,11 @@ static bool list_plainly(row_list *list, const bv_embedding_feature *f, const in
         return false;
     if (batch->weights)
         memcpy(list->weights + list->count, batch->weights + begin, (end - begin) * sizeof(float));
-    for (int64_t i = 0; i < count; i++) {
-        list->bounds[list->bound_count + i] = list->count + bounds[i] - begin;
+    int64_t *restrict moved = list->bounds + list->bound_count;
+    for (int64_t i = 0, shift = list->count - begin; i < count; i++)
+        moved[i] = bounds[i] + shift;
+    for (int64_t i = 0; i < count && f->given.pooling == BEVEL_POOL_MEAN; i++)
         list->counted[list->bound_count + i] = (int32_t)(bounds[i + 1] - bounds[i]);
-    }
     list->count += end - begin;
     return true;
 }
@@ -133,30 +135,32 @@ static void list_with_care(row_list *list, const bv_embedding_feature *f, const 
     list->bad_count += bad_count;
 }
 
-/* A small table with more ids than rows stays in L2, and prefetching it only costs time. With few
- * ids, the kernels must still prefetch the next feature's rows. */
+/* Beside large tables, a small one stays in L2 if it has more ids than rows. With few ids, the
+ * kernels mostly prefetch the next feature's rows. */
 static bool stays_cached(const bv_embedding_plan *plan, const bv_embedding_feature *f) {
     enum { MOST_BYTES = 512 << 10, LEAST_IDS = 1024 };
-    return f->table->count * f->table->format.bytes <= MOST_BYTES &&
-           bv_ids_of(plan->batch, f->given.key) >= bv_max(f->table->count, LEAST_IDS);
+    return plan->is_cached ||
+           (bv_table_bytes(f->table) <= MOST_BYTES &&
+            bv_ids_of(plan->batch, f->given.key) >= bv_max(f->table->count, LEAST_IDS));
 }
 
 static void list_share(void *argument, const bv_embedding_feature *f, const bv_span *span) {
     row_list *list = argument;
     const bv_embedding_plan *plan = list->job->plan;
+    const bv_indices *ids = &plan->batch->ids;
     const bool cached = stays_cached(plan, f);
     const int64_t most_ids = cached ? IDS_PER_CACHED_SHARE : IDS_PER_SHARE;
     for (int64_t first = 0, count; first < span->count; first += count) {
         const int64_t *bounds = span->bounds + first;
-        for (count = 1; first + count < span->count && bounds[count + 1] - bounds[0] <= most_ids;)
-            count++;
+        count = bv_bags_within(bounds, span->count - first, most_ids);
         if (list->count + bounds[count] - bounds[0] > MOST_LISTED ||
             list->bound_count + count >= MOST_BOUNDS || list->share_count == MOST_SHARES)
             pool_listed(list);
-        bv_prefetch_row(bv_index_address(&plan->batch->ids,
-                                         bv_min(bounds[count] + most_ids, plan->batch->ids.count)),
-                        (bounds[count] - bounds[0]) * bv_index_size(&plan->batch->ids));
         const int64_t before = list->count;
+        const char *later_ids =
+            bv_index_address(ids, bounds[count]) + most_ids * bv_index_size(ids);
+        if (!cached)
+            bv_prefetch_row(later_ids, (bounds[count] - bounds[0]) * bv_index_size(ids));
         if (!list_plainly(list, f, bounds, count))
             list_with_care(list, f, bounds, count);
         bv_follow_patches(f->table, list->rows + before, list->count - before);
@@ -166,13 +170,15 @@ static void list_share(void *argument, const bv_embedding_feature *f, const bv_s
                       list->bounds + list->bound_count, count,
                       pooled_row(list->job, f, span->segment + first),
                       plan->layouts[f->number].stride, plan->collection->pooled ? 0.0F : -0.0F,
-                      cached},
+                      cached ? BV_PREFETCH_CACHED_ROWS : BV_PREFETCH_ROWS, cached,
+                      later_ids - before * (int64_t)sizeof(int64_t)},
                      f->given.pooling == BEVEL_POOL_MEAN && !span->is_piece};
         list->bounds[list->bound_count + count] = list->count;
         if (span->is_piece) {
             piece *p = piece_at(list->job, span->slot, f);
             p->counts.rows = (int32_t)(list->count - s->bags.bounds[0]);
-            p->counts.counted = list->counted[list->bound_count];
+            p->counts.counted =
+                f->given.pooling == BEVEL_POOL_MEAN ? list->counted[list->bound_count] : 0;
             s->bags.out = p->values;
         }
         list->bound_count += count + 1;
@@ -309,6 +315,11 @@ bevel_status bevel_embedding_lookup(bevel_context *context, const bevel_collecti
     bv_view view;
     void *results, *scratch;
     BV_CALL(context);
+    if (bv_try_direct_lookup(context, collection, batch, out)) {
+        if (bad_ids)
+            *bad_ids = 0;
+        return BEVEL_OK;
+    }
     BV_TRY(bv_read_embedding_operands(context, collection, batch, true, &operands));
     BV_TRY(bv_plan_embedding(context, &operands.collection, &operands.batch, &plan));
     BV_TRY(stage_output(context, &plan, out, &view, &results));

@@ -60,6 +60,7 @@ typedef struct bv_embedding_plan {
     /* Only on the CPU. A bag longer than the partition's block is pooled in pieces. */
     const bv_optimizer_kernels *steps;
     bv_partition partition;
+    bool is_cached; /* all the tables are, together */
     int64_t piece_slots, piece_bytes, pieces_per_slot;
     bv_slot bags, pieces, first_of;
     int64_t scratch;
@@ -78,7 +79,21 @@ bv_bad_ids bv_run_embedding(bevel_context *context, const bv_embedding_plan *pla
 bevel_status bv_gpu_embedding_lookup(bevel_context *context, const bv_embedding_plan *plan,
                                      bv_type out_type, void *out, int64_t *bad_ids);
 
+/* Sets the partition's block and costs, from the bytes that an id and a bag move on average. */
+void bv_share_out_bags(const bevel_context *context, int64_t id_bytes, int64_t bag_bytes,
+                       bool is_cached, bv_partition *p);
+
 /* ---- For runs in both directions ---- */
+
+/* How many of these bags hold no more than `most_ids` together. At least one. */
+static inline int64_t bv_bags_within(const int64_t *bounds, int64_t count, int64_t most_ids) {
+    if (bounds[count] - bounds[0] <= most_ids)
+        return count;
+    int64_t taken = 1;
+    while (taken < count && bounds[taken + 1] - bounds[0] <= most_ids)
+        taken++;
+    return taken;
+}
 
 /* Calls `function` on each feature's share of a span, whose `segment` is then a bag of its key. */
 void bv_for_each_feature(const bv_embedding_plan *plan, const bv_span *span,

@@ -1,4 +1,5 @@
 /* Checking a collection, and planning its lookup. */
+#include <math.h>
 #include <stdio.h>
 
 #include "dispatch/optimizer_kernels.h"
@@ -7,7 +8,7 @@
 #include "gpu/gpu.h"
 
 /* An id's cost is in bytes, and the latency of a row's first miss weighs as much as MISS_COST. */
-enum { MISS_COST = 128, TASKS_PER_THREAD = 8 };
+enum { MISS_COST = 128, QUICK_COST = 16 << 20, TASKS_PER_THREAD = 8 };
 
 /* ---- Checks ---- */
 
@@ -135,25 +136,39 @@ static void lay_out_unpooled(bv_embedding_plan *plan) {
     }
 }
 
+/* Few tasks, since each stalls on memory until its prefetching is under way. Quick work on cached
+ * tables gets one for each thread: its cost is predictable, and the results of a stolen task would
+ * have to change caches. */
+void bv_share_out_bags(const bevel_context *context, int64_t id_bytes, int64_t bag_bytes,
+                       bool is_cached, bv_partition *p) {
+    p->block = BV_PIECE_IDS;
+    p->value_cost = MISS_COST + id_bytes;
+    p->segment_cost += bag_bytes;
+    const double cost = (double)p->value_cost * (double)p->last * (double)p->scale +
+                        (double)p->segment_cost * (double)p->segments;
+    const double share = fmin(cost / context->threads, (double)BV_MAX_BYTES);
+    p->task_cost =
+        (int64_t)(is_cached && share < QUICK_COST ? share : share / TASKS_PER_THREAD) + 1;
+}
+
 static void plan_tasks(const bevel_context *context, bv_embedding_plan *plan) {
     const bv_keyed_batch *b = plan->batch;
-    double bytes = 0, results = 0;
+    double bytes = 0, results = 0, table_bytes = 0;
     for (const bv_embedding_feature *f = plan->collection->features; f < plan->collection->end;
          f++) {
         const int64_t result_bytes = f->dim * (int64_t)sizeof(float);
         bytes += (double)bv_ids_of(b, f->given.key) * (double)(f->table->format.bytes + f->dim);
         results += (double)bv_bags_of(b, f->given.key) * (double)result_bytes;
+        table_bytes += (double)bv_table_bytes(f->table);
         plan->piece_bytes =
             bv_max(plan->piece_bytes, (int64_t)sizeof(bv_piece_counts) + result_bytes);
         plan->pieces_per_slot = bv_max(plan->pieces_per_slot, f->later + 1);
     }
     bv_partition *p = &plan->partition;
     *p = b->bags;
-    p->block = BV_PIECE_IDS;
-    p->value_cost = MISS_COST + (int64_t)(bytes / (double)bv_max(b->ids.count, 1));
-    p->segment_cost += (int64_t)(results / (double)bv_max(p->segments, 1));
-    /* Few tasks, since each stalls on memory until its prefetching is under way. */
-    p->task_cost = bv_product(p->value_cost, b->ids.count) / (TASKS_PER_THREAD * context->threads);
+    plan->is_cached = table_bytes <= BV_CACHED_TABLE_BYTES;
+    bv_share_out_bags(context, (int64_t)(bytes / (double)bv_max(b->ids.count, 1)),
+                      (int64_t)(results / (double)bv_max(p->segments, 1)), plan->is_cached, p);
 
     plan->steps = bv_optimizer_kernels_for(context->tiers);
     plan->piece_slots = bv_piece_slots(p);

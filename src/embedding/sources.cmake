@@ -1,5 +1,5 @@
-bevel_sources(backward.c batch.c contributions.c files.c lookup.c noise.c patch.c plan.c rows.c
-  search.c sort.c step.c table.c)
+bevel_sources(backward.c batch.c contributions.c direct.c files.c lookup.c noise.c patch.c plan.c
+  rows.c search.c sort.c step.c table.c)
 bevel_sources(gpu/lookup.c)
 bevel_gpu_sources(gpu/embedding_lookup.cl)
 

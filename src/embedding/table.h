@@ -24,6 +24,13 @@ static inline char *bv_table_row(const bv_embedding_table *table, int64_t row) {
     return table->view.data + row * table->view.strides[0];
 }
 
+static inline int64_t bv_table_bytes(const bv_embedding_table *table) {
+    return bv_product(table->count, table->format.bytes);
+}
+
+/* Tables of this size together are taken to stay in the last-level cache. */
+enum { BV_CACHED_TABLE_BYTES = 8 << 20 };
+
 /* Only lookups and searches on the CPU read a patched table. Its rows must be dense. */
 void bv_patch_table(bv_embedding_table *table, const bv_table_patches *patches);
 

@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "short_lists.h"
+
 static bevel_tensor row_of(const bevel_tensor *matrix, int64_t row) {
     bevel_tensor vector =
         bevel_dense((char *)matrix->data + row * matrix->strides[0] * (matrix->dtype.bits / 8),
@@ -30,7 +32,8 @@ static void asynchronous_complete_cumsum(request *r, const slot *args) {
     }
     const bevel_tensor *out =
         request_output(r, 0, 1, (int64_t[]){lengths->shape[0] + 1}, lengths->dtype);
-    REQUEST_TRY(r, bevel_lengths_to_offsets(r->context, lengths, out));
+    if (r->outcome == SERVED && !short_cumsum(lengths, out))
+        REQUEST_TRY(r, bevel_lengths_to_offsets(r->context, lengths, out));
 }
 
 static void guard_asynchronous_complete_cumsum(request *r, const slot *args) {
@@ -89,8 +92,9 @@ static void segment_sum_csr(request *r, const slot *args) {
     request_covers(r, values->dtype.bits >= 32 && options.batch_size > 0);
     const bevel_tensor *out =
         request_output(r, 0, 1, (int64_t[]){offsets->shape[0] - 1}, values->dtype);
-    REQUEST_RUN(r,
-                bevel_segment_reduce(r->context, BEVEL_REDUCE_SUM, values, offsets, &options, out));
+    if (r->outcome == SERVED && !short_segment_sum(values, offsets, options.batch_size, out))
+        REQUEST_RUN(
+            r, bevel_segment_reduce(r->context, BEVEL_REDUCE_SUM, values, offsets, &options, out));
 }
 
 static void guard_segment_sum_csr(request *r, const slot *args) {
@@ -108,6 +112,9 @@ static void offsets_range(request *r, const slot *args) {
     request_covers(r, wide || (has_dtype(starts, BEVEL_INT32) && total == (int32_t)total));
     request_covers(r, count == 1 ? total == 0
                                  : starts->strides[0] == 1 && request_element(r, starts, 0) == 0);
+    const bevel_tensor *out = request_output(r, 0, 1, &total, starts->dtype);
+    if (r->outcome != SERVED || short_offsets_range(starts, out))
+        return;
     char *closed = request_allocate(r, count, size);
     if (!closed)
         return;
@@ -116,7 +123,6 @@ static void offsets_range(request *r, const slot *args) {
     memcpy(closed + (count - 1) * size, wide ? (const void *)&total : &(int32_t){(int32_t)total},
            size);
     const bevel_tensor offsets = bevel_dense(closed, starts->dtype, 1, &count);
-    const bevel_tensor *out = request_output(r, 0, 1, &total, starts->dtype);
     REQUEST_RUN(r, bevel_segment_positions(r->context, &offsets, out));
 }
 
@@ -171,9 +177,16 @@ static void permute(request *r, const slot *args, const bevel_tensor *lengths,
     int64_t total;
     if (r->outcome != SERVED)
         return;
-    check_selection(
-        r, &input,
-        bevel_jagged_select_output_shape(r->context, &input, &selection, &shape, &total));
+    short_permutation plan;
+    const bool is_short = short_plan_permute(&input, selection.indices, &plan);
+    if (is_short) {
+        shape = (bevel_shape){lengths->ndim, {plan.count, lengths->shape[lengths->ndim - 1]}};
+        total = plan.total;
+    } else {
+        check_selection(
+            r, &input,
+            bevel_jagged_select_output_shape(r->context, &input, &selection, &shape, &total));
+    }
     if (r->outcome != SERVED)
         return;
     const int64_t promised = slot_integer_or(optional[1], total);
@@ -186,7 +199,10 @@ static void permute(request *r, const slot *args, const bevel_tensor *lengths,
     } else {
         out.lengths = request_output(r, 0, shape.ndim, shape.sizes, lengths->dtype);
     }
-    REQUEST_RUN(r, bevel_jagged_select(r->context, &input, &selection, &out));
+    if (is_short && r->outcome == SERVED)
+        short_permute(&input, &plan, &out);
+    else
+        REQUEST_RUN(r, bevel_jagged_select(r->context, &input, &selection, &out));
 }
 
 /* FBGEMM reads `payload` as a flat list, also where the lengths count its rows. */
@@ -305,7 +321,8 @@ static void bucketize(request *r, const slot *args, const slot last[3], bool giv
     options.positions = vector_like(r, 3, total, gives_positions ? ids : NULL);
     options.inverse = vector_like(r, 4, total, gives_inverse ? ids : NULL);
     options.shard_of = vector_like(r, 5, total, gives_shards ? ids : NULL);
-    REQUEST_RUN(r, bevel_block_bucketize(r->context, &input, block_sizes, &options, &out));
+    if (r->outcome == SERVED && !short_bucketize(&input, block_sizes, &options, &out))
+        REQUEST_RUN(r, bevel_block_bucketize(r->context, &input, block_sizes, &options, &out));
 }
 
 static void guard_per_key(request *r, slot optional, const char *name, int64_t keys) {

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "short_lists.h"
+
 enum { PLACED_ON_HOST = 3, BOUNDS_WARNING = 1, BOUNDS_IGNORE = 2 };
 enum { SCALE_BYTES = 4 };
 
@@ -209,7 +211,8 @@ static void bounds_check_indices(request *r, const slot *args) {
     request_covers(r, !weights || weights->shape[0] == 0 || weights->shape[0] == ids->shape[0]);
     request_covers(r, !first_bags || first_bags->shape[0] == rows->shape[0] + 1);
     const bevel_tensor bounds = first_bags ? key_offsets(r, offsets, first_bags) : *offsets;
-    REQUEST_TRY(r, bevel_check_bounds(r->context, ids, &bounds, rows, NULL));
+    if (r->outcome == SERVED && (first_bags || !short_ids_are_in_bounds(ids, offsets, rows)))
+        REQUEST_TRY(r, bevel_check_bounds(r->context, ids, &bounds, rows, NULL));
     void *count = mode == BOUNDS_WARNING ? request_writable(r, args[4]) : NULL;
     if (count)
         memset(count, 0, sizeof(int64_t));

@@ -64,9 +64,10 @@ typedef struct request_block {
 } request_block;
 
 void *request_allocate(request *r, int64_t count, size_t size) {
-    if (!request_covers(r, (uint64_t)count < PTRDIFF_MAX / 2 / size))
+    size_t bytes;
+    if (!request_covers(r, !__builtin_mul_overflow(count, size, &bytes) && bytes < PTRDIFF_MAX / 2))
         return NULL;
-    const size_t bytes = (count * size + alignof(max_align_t) - 1) & -alignof(max_align_t);
+    bytes = (bytes + alignof(max_align_t) - 1) & -alignof(max_align_t);
     if (bytes <= (size_t)(r->room_end - r->room)) {
         r->room += bytes;
         return r->room - bytes;
@@ -262,7 +263,11 @@ const bevel_tensor *request_scalar(request *r, double value, bevel_dtype dtype) 
     return &scalar->tensor;
 }
 
-static const char *next_kind(const char *kinds) { return kinds + strspn(kinds, "?[") + 1; }
+static const char *next_kind(const char *kinds) {
+    while (*kinds == '?' || *kinds == '[')
+        kinds++;
+    return kinds + 1;
+}
 
 static bool keep_result(const char *kind, slot *result, slot handle) {
     if (*kind == '[')
@@ -286,8 +291,16 @@ const bevel_tensor *request_output(request *r, int index, int ndim, const int64_
     const slot handle = new_tensor(r, ndim, shape, dtype);
     if (handle && !request_covers(r, keep_result(kind, &r->results[index], handle)))
         torch_api.delete_tensor(handle);
-    const bevel_tensor *out = request_tensor(r, handle, ndim);
-    advise_huge_pages(out);
+    bevel_tensor *out = request_allocate(r, 1, sizeof *out);
+    if (!out)
+        return &no_tensor;
+    *out = bevel_dense(NULL, dtype, ndim, NULL);
+    if (!request_covers(r, !torch_api.get_sizes(handle, &out->shape) &&
+                               !torch_api.get_strides(handle, &out->strides) &&
+                               !torch_api.get_data(handle, &out->data)))
+        return &no_tensor;
+    if (count_of(out) >= LARGE_RESULT)
+        advise_huge_pages(out);
     return out;
 }
 

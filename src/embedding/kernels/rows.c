@@ -34,6 +34,22 @@ BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_row_bags
     }
 }
 
+BV_INLINE void prefetch_line(const char *address, bool to_l1) {
+    if (to_l1)
+        __builtin_prefetch(address);
+    else
+        bv_prefetch_to_l2(address);
+}
+
+/* `end` is the offset of one more byte to fetch, or 0. */
+BV_INLINE void prefetch_strip(const char *strip, int64_t bytes, int64_t end, bool to_l1) {
+    BV_UNROLL
+    for (int64_t at = 0; at < bytes; at += BV_CACHE_LINE)
+        prefetch_line(strip + at, to_l1);
+    if (end)
+        prefetch_line(strip + end, to_l1);
+}
+
 /* The last vector starts at column `last`, so that it can overlap the one before it and end with
  * the row. `count` is less than the lanes only for a single vector. */
 BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *bags, int64_t bag,
@@ -58,13 +74,13 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *
         pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
     for (int64_t i = bags->bounds[bag]; i < bags->bounds[bag + 1]; i++) {
         const char *values = as_base(bags->rows[i] + (f->codes_at + skipped));
-        if (!bags->cached) {
-            const char *later = as_base(bags->rows[i + BV_PREFETCH_ROWS] + skipped);
-            BV_UNROLL
-            for (int64_t at = 0; at < vectors * vector_bytes; at += BV_CACHE_LINE)
-                bv_prefetch_to_l2(later + at);
-            if (fetches_end)
-                bv_prefetch_to_l2(later + (f->bytes - 1 - skipped));
+        const char *later = as_base(bags->rows[i + bags->lead] + skipped);
+        const int64_t end = fetches_end ? f->bytes - 1 - skipped : 0;
+        if (bags->cached) {
+            prefetch_strip(later, vectors * vector_bytes, end, true);
+            __builtin_prefetch(bags->later_ids + i * sizeof(int64_t));
+        } else {
+            prefetch_strip(later, vectors * vector_bytes, end, false);
         }
         vf32 factor, bias = {0};
         load_factors(v, f, bags, i, &factor, &bias);

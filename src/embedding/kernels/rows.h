@@ -18,9 +18,9 @@ static inline bv_row_format bv_float_row_format(bv_type type, int64_t dim) {
         .type = type, .bits = (int)(8 * size), .dim = dim, .bytes = dim * size, .step = size};
 }
 
-/* The prefetch distance, and so the spare entries that a list of rows needs. It keeps a core's miss
- * buffers full even for rows of one cache line. */
-enum { BV_PREFETCH_ROWS = 48 };
+/* The prefetch distance that keeps a core's miss buffers full even for rows of one cache line, and
+ * a shorter one for rows that are in cache, which leaves room in L1. */
+enum { BV_PREFETCH_ROWS = 48, BV_PREFETCH_CACHED_ROWS = 24 };
 
 /* Bag i is rows[bounds[i]] up to rows[bounds[i + 1]], and goes to out + i * stride. */
 typedef struct bv_row_bags {
@@ -32,7 +32,11 @@ typedef struct bv_row_bags {
     int64_t stride;
     /* What a sum starts from: 0 as in torch, or -0, which lets a single row keep its bits. */
     float zero;
-    bool cached; /* no prefetching, so the list needs no spare entries */
+    int64_t lead; /* the prefetch distance, and so the spare entries that the list needs */
+    bool cached;  /* the rows are likely in L2 or L3, and are prefetched into L1 */
+    /* With cached rows, row i also prefetches from here + 8 i. A burst of those prefetches
+     * before the kernel would stall, since nothing else hides the ids' way from memory. */
+    const char *later_ids;
 } bv_row_bags;
 
 /* L2 tracks more outstanding misses than L1. */

@@ -1,0 +1,284 @@
+/* Another thread may write the arguments, so what becomes an address is loaded once. */
+#include "short_lists.h"
+
+enum { MOST_VALUES = 4096, MOST_SCANNED = 512, MOST_SHARDS = 64 };
+
+typedef struct list {
+    void *data;
+    int64_t count;
+    bool wide;
+} list;
+
+static bool is_dense(const bevel_tensor *t) {
+    int64_t stride = 1;
+    for (int d = t->ndim - 1; d >= 0; stride *= t->shape[d--])
+        if (t->shape[d] > 1 && t->strides[d] != stride)
+            return false;
+    return true;
+}
+
+static list list_of(const bevel_tensor *t) {
+    return (list){t->data, count_of(t), t->dtype.bits == 64};
+}
+
+static bool is_short(const bevel_tensor *t, int64_t most) {
+    return (has_dtype(t, BEVEL_INT64) || has_dtype(t, BEVEL_INT32)) && count_of(t) > 0 &&
+           count_of(t) <= most && is_dense(t) &&
+           ((uintptr_t)t->data & (t->dtype.bits / 8 - 1)) == 0;
+}
+
+static int64_t get(list x, int64_t i) {
+    return x.wide ? ((const int64_t *)x.data)[i] : ((const int32_t *)x.data)[i];
+}
+
+static int64_t get_once(list x, int64_t i) {
+    return x.wide ? ((const volatile int64_t *)x.data)[i] : ((const volatile int32_t *)x.data)[i];
+}
+
+static void set(list x, int64_t i, int64_t value) {
+    if (x.wide)
+        ((int64_t *)x.data)[i] = value;
+    else
+        ((int32_t *)x.data)[i] = (int32_t)value;
+}
+
+/* Whether they rise from 0 or more to `limit` or less. */
+static bool read_offsets(list offsets, int64_t limit, int64_t *bounds) {
+    int64_t last = 0;
+    bool rises = true;
+    for (int64_t i = 0; i < offsets.count; last = bounds[i++]) {
+        bounds[i] = get_once(offsets, i);
+        rises &= bounds[i] >= last;
+    }
+    return rises && last <= limit;
+}
+
+/* Where each run of `run` lengths starts. They must add up to `total`. */
+static bool read_lengths(list lengths, int64_t run, int64_t total, int64_t *starts) {
+    uint64_t sum = 0, bits = 0;
+    *starts++ = 0;
+    for (int64_t i = 0, end = run; i < lengths.count; end += run) {
+        for (; i < end; i++) {
+            const uint64_t length = get_once(lengths, i);
+            bits |= length;
+            sum += length;
+        }
+        *starts++ = (int64_t)sum;
+    }
+    return bits <= INT32_MAX && sum == (uint64_t)total;
+}
+
+bool short_cumsum(const bevel_tensor *lengths, const bevel_tensor *out) {
+    if (!is_short(lengths, MOST_SCANNED))
+        return false;
+    const list from = list_of(lengths), to = list_of(out);
+    uint64_t sum = 0, bits = 0;
+    set(to, 0, 0);
+    for (int64_t i = 0; i < from.count; i++) {
+        bits |= (uint64_t)get(from, i);
+        sum += (uint64_t)get(from, i);
+        set(to, i + 1, (int64_t)sum);
+    }
+    return (bits | sum) <= INT32_MAX;
+}
+
+bool short_segment_sum(const bevel_tensor *values, const bevel_tensor *offsets, int64_t scale,
+                       const bevel_tensor *out) {
+    int64_t bounds[MOST_SHORT_SEGMENTS];
+    if (!is_short(values, MOST_SCANNED) || !is_short(offsets, MOST_SHORT_SEGMENTS) ||
+        !read_offsets(list_of(offsets), values->shape[0] / scale, bounds))
+        return false;
+    const list from = list_of(values), to = list_of(out);
+    uint64_t bits = 0;
+    for (int64_t segment = 0; segment < to.count; segment++) {
+        uint64_t sum = 0;
+        for (int64_t i = bounds[segment] * scale; i < bounds[segment + 1] * scale; i++) {
+            bits |= (uint64_t)get(from, i);
+            sum += (uint64_t)get(from, i);
+        }
+        bits |= sum;
+        set(to, segment, (int64_t)sum);
+    }
+    return bits <= INT32_MAX;
+}
+
+bool short_offsets_range(const bevel_tensor *starts, const bevel_tensor *out) {
+    int64_t bounds[MOST_SHORT_SEGMENTS + 1];
+    const list to = list_of(out);
+    if (to.count > MOST_VALUES || !is_short(starts, MOST_SHORT_SEGMENTS) ||
+        !read_offsets(list_of(starts), to.count, bounds) || bounds[0] != 0)
+        return false;
+    const int64_t segments = starts->shape[0];
+    bounds[segments] = to.count;
+    for (int64_t segment = 0; segment < segments; segment++)
+        for (int64_t i = bounds[segment]; i < bounds[segment + 1]; i++)
+            set(to, i, i - bounds[segment]);
+    return true;
+}
+
+bool short_ids_are_in_bounds(const bevel_tensor *ids, const bevel_tensor *offsets,
+                             const bevel_tensor *rows) {
+    int64_t bounds[MOST_SHORT_SEGMENTS];
+    if (!is_short(ids, MOST_SCANNED) || !is_short(offsets, MOST_SHORT_SEGMENTS) ||
+        !is_short(rows, MOST_SHORT_SEGMENTS) ||
+        !read_offsets(list_of(offsets), ids->shape[0], bounds))
+        return false;
+    const list from = list_of(ids), limits = list_of(rows);
+    const int64_t bags = offsets->shape[0] - 1, samples = bags / limits.count;
+    uint64_t signs = 0;
+    for (int64_t key = 0; key < limits.count; key++) {
+        const uint64_t last_row = (uint64_t)get(limits, key) - 1;
+        signs |= last_row | (last_row + 1);
+        for (int64_t i = bounds[key * samples]; i < bounds[(key + 1) * samples]; i++)
+            signs |= (uint64_t)get(from, i) | (last_row - (uint64_t)get(from, i));
+    }
+    return signs >> 63 == 0 && samples * limits.count == bags && bounds[0] == 0 &&
+           bounds[bags] == from.count;
+}
+
+/* ---- Permuting ---- */
+
+static bool is_payload(const bevel_tensor *t, int64_t count) {
+    return t->shape[0] == count && count > 0 && count <= MOST_VALUES && is_dense(t);
+}
+
+bool short_plan_permute(const bevel_jagged *input, const bevel_tensor *order,
+                        short_permutation *p) {
+    const bevel_tensor *lengths = input->lengths;
+    const int64_t values = input->values->shape[0], items = lengths->shape[0];
+    if (!is_short(lengths, MOST_SHORT_SEGMENTS) || !is_short(order, MOST_SHORT_SEGMENTS) ||
+        !is_payload(input->values, values) ||
+        (input->weights && !is_payload(input->weights, values)) ||
+        !read_lengths(list_of(lengths), lengths->ndim == 2 ? lengths->shape[1] : 1, values,
+                      p->starts))
+        return false;
+    const list chosen = list_of(order);
+    p->count = chosen.count;
+    p->total = 0;
+    for (int64_t i = 0; i < chosen.count; i++) {
+        const int64_t item = p->order[i] = get_once(chosen, i);
+        if (item < 0 || item >= items)
+            return false;
+        p->total += p->starts[item + 1] - p->starts[item];
+    }
+    return p->total > 0;
+}
+
+/* Most runs have one element, which is not worth a call. */
+static char *append(char *to, const char *from, int64_t bytes) {
+    if (bytes == sizeof(int32_t))
+        memcpy(to, from, sizeof(int32_t));
+    else if (bytes == sizeof(int64_t))
+        memcpy(to, from, sizeof(int64_t));
+    else
+        memcpy(to, from, bytes);
+    return to + bytes;
+}
+
+static void gather(const bevel_tensor *from, const short_permutation *p, const bevel_tensor *out) {
+    const int64_t size = from->dtype.bits / 8;
+    char *to = out->data;
+    for (int64_t i = 0; i < p->count; i++) {
+        const int64_t *bounds = p->starts + p->order[i];
+        to =
+            append(to, (const char *)from->data + bounds[0] * size, (bounds[1] - bounds[0]) * size);
+    }
+}
+
+void short_permute(const bevel_jagged *input, const short_permutation *p, const bevel_jagged *out) {
+    const bevel_tensor *lengths = input->lengths;
+    const int64_t bytes = (lengths->ndim == 2 ? lengths->shape[1] : 1) * (lengths->dtype.bits / 8);
+    char *to = out->lengths->data;
+    for (int64_t i = 0; i < p->count; i++)
+        to = append(to, (const char *)lengths->data + p->order[i] * bytes, bytes);
+    gather(input->values, p, out->values);
+    if (input->weights)
+        gather(input->weights, p, out->weights);
+}
+
+/* ---- Bucketizing ---- */
+
+typedef struct buckets {
+    int64_t shards, segments;
+    int64_t starts[MOST_SHORT_SEGMENTS + 1];
+    uint8_t shard_of[MOST_VALUES];
+    uint32_t new_ids[MOST_VALUES];
+} buckets;
+
+/* Only for ids that their key's blocks hold. Those divide in 32 bits, which is faster. */
+static bool find_shards(list ids, list sizes, bool keeps_ids, list lengths, buckets *b) {
+    const int64_t segments = b->segments, samples = segments / sizes.count;
+    for (int64_t key = 0, segment = 0; key < sizes.count; key++) {
+        const int64_t size = get_once(sizes, key);
+        if (size < 1 || size > UINT32_MAX / b->shards)
+            return false;
+        const uint64_t limit = size * b->shards;
+        for (; segment < (key + 1) * samples; segment++)
+            for (int64_t i = b->starts[segment], end = b->starts[segment + 1]; i < end; i++) {
+                const uint64_t id = get_once(ids, i);
+                if (id >= limit)
+                    return false;
+                const uint32_t shard = (uint32_t)id / (uint32_t)size;
+                b->shard_of[i] = (uint8_t)shard;
+                b->new_ids[i] = keeps_ids ? (uint32_t)id : (uint32_t)id % (uint32_t)size;
+                const int64_t at = shard * segments + segment;
+                set(lengths, at, get(lengths, at) + 1);
+            }
+    }
+    return true;
+}
+
+static void find_cursors(list lengths, const buckets *b, int64_t *cursors) {
+    for (int64_t shard = 0, at = 0, next = 0; shard < b->shards; shard++)
+        for (cursors[shard] = next; at < (shard + 1) * b->segments; at++)
+            next += get(lengths, at);
+}
+
+/* The results that a caller may ask for. */
+static void deal_extras(const bevel_jagged *input, const bevel_bucketize_options *o,
+                        const buckets *b, int64_t *cursors, const bevel_jagged *out) {
+    const int64_t size = input->weights ? input->weights->dtype.bits / 8 : 0;
+    const list none = {0}, positions = o->positions ? list_of(o->positions) : none,
+               inverse = o->inverse ? list_of(o->inverse) : none,
+               shards = o->shard_of ? list_of(o->shard_of) : none;
+    for (int64_t segment = 0; segment < b->segments; segment++)
+        for (int64_t i = b->starts[segment]; i < b->starts[segment + 1]; i++) {
+            const int64_t to = cursors[b->shard_of[i]]++;
+            if (input->weights)
+                append((char *)out->weights->data + to * size,
+                       (const char *)input->weights->data + i * size, size);
+            if (positions.data)
+                set(positions, to, i - b->starts[segment]);
+            if (inverse.data)
+                set(inverse, i, to);
+            if (shards.data)
+                set(shards, i, b->shard_of[i]);
+        }
+}
+
+bool short_bucketize(const bevel_jagged *input, const bevel_tensor *block_sizes,
+                     const bevel_bucketize_options *o, const bevel_jagged *out) {
+    buckets b;
+    b.shards = out->lengths->shape[0];
+    b.segments = count_of(input->lengths);
+    const int64_t total = input->values->shape[0];
+    if (o->stride_per_key || o->boundaries || o->block_counts || b.shards > MOST_SHARDS ||
+        !is_short(input->lengths, MOST_SHORT_SEGMENTS) || !is_short(input->values, MOST_VALUES) ||
+        !is_short(block_sizes, MOST_SHORT_SEGMENTS) ||
+        (input->weights && !is_payload(input->weights, total)) ||
+        !read_lengths(list_of(input->lengths), 1, total, b.starts))
+        return false;
+    const list lengths = list_of(out->lengths), values = list_of(out->values);
+    memset(lengths.data, 0, lengths.count * (out->lengths->dtype.bits / 8));
+    if (!find_shards(list_of(input->values), list_of(block_sizes), o->keeps_ids, lengths, &b))
+        return false;
+    int64_t cursors[MOST_SHARDS];
+    find_cursors(lengths, &b, cursors);
+    for (int64_t i = 0; i < total; i++)
+        set(values, cursors[b.shard_of[i]]++, b.new_ids[i]);
+    if (input->weights || o->positions || o->inverse || o->shard_of) {
+        find_cursors(lengths, &b, cursors);
+        deal_extras(input, o, &b, cursors, out);
+    }
+    return true;
+}
