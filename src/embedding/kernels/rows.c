@@ -22,17 +22,25 @@ BV_INLINE void *as_base(const void *p) {
     return (void *)p;
 }
 
-BV_INLINE void load_factors(variant v, const bv_row_format *f, const bv_row_bags *bags, int64_t i,
+BV_INLINE void load_factors(variant v, const char *scale, const float *weights, int64_t i,
                             vf32 *factor, vf32 *bias) {
     if (v.type == BV_U8)
-        broadcast_scale_and_bias(v.half_scale, bags->rows[i] + f->scale_at, factor, bias);
+        broadcast_scale_and_bias(v.half_scale, scale, factor, bias);
     else
         *factor = vf32_splat(1);
     if (v.weighted) {
-        *factor = v.type == BV_U8 ? *factor * bags->weights[i] : vf32_splat(bags->weights[i]);
-        *bias *= bags->weights[i];
+        *factor = v.type == BV_U8 ? *factor * weights[i] : vf32_splat(weights[i]);
+        *bias *= weights[i];
     }
 }
+
+/* Some columns of each row. The last vector starts `last` columns in, so that it can overlap the
+ * one before it and end with the row. */
+typedef struct strip {
+    int vectors;
+    int64_t column, last;
+    int64_t count; /* less than the lanes only for a single vector */
+} strip;
 
 BV_INLINE void prefetch_line(const char *address, bool to_l1) {
     if (to_l1)
@@ -41,70 +49,83 @@ BV_INLINE void prefetch_line(const char *address, bool to_l1) {
         bv_prefetch_to_l2(address);
 }
 
-/* `end` is the offset of one more byte to fetch, or 0. */
-BV_INLINE void prefetch_strip(const char *strip, int64_t bytes, int64_t end, bool to_l1) {
+/* `end` is the offset of one more byte to fetch, or 0. In cache that is not worth a branch. */
+BV_INLINE void prefetch_strip(const char *start, int64_t bytes, int64_t end, bool cached) {
     BV_UNROLL
     for (int64_t at = 0; at < bytes; at += BV_CACHE_LINE)
-        prefetch_line(strip + at, to_l1);
-    if (end)
-        prefetch_line(strip + end, to_l1);
+        prefetch_line(start + at, cached);
+    if (cached || end)
+        prefetch_line(start + end, cached);
 }
 
-/* The last vector starts at column `last`, so that it can overlap the one before it and end with
- * the row. `count` is less than the lanes only for a single vector. */
+/* Of the bags from `bag` up to `end_bag`. */
 BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *bags, int64_t bag,
-                          int64_t column, int vectors, int64_t last, int64_t count) {
-    if (bags->bounds[bag] == bags->bounds[bag + 1]) {
-        memset(bags->out + bag * bags->stride, 0, f->dim * sizeof(float));
-        return;
-    }
+                          int64_t end_bag, strip s, bool cached) {
     const int64_t vector_bytes = V_LANES * v.bits / 8;
-    column = vectors > 1 ? column : last;
-    const int64_t skipped = (int64_t)((uint64_t)column * v.bits / 8),
-                  last_at = vectors > 1 ? (int64_t)((uint64_t)last * v.bits / 8) - skipped : 0;
+    const int64_t skipped = (int64_t)((uint64_t)s.column * v.bits / 8),
+                  last_at = (int64_t)((uint64_t)s.last * v.bits / 8);
+    int64_t i = bags->bounds[bag];
     /* An unaligned row's last line goes with the strip that first needs it, for its scale or for
      * its values. Prefetching a line twice is not free. */
-    const bool aligned = ((uintptr_t)bags->rows[bags->bounds[bag]] | f->bytes) % BV_CACHE_LINE == 0;
+    const bool aligned =
+        i == bags->bounds[end_bag] || ((uintptr_t)bags->rows[i] | f->bytes) % BV_CACHE_LINE == 0;
     const bool fetches_end =
-        v.type == BV_U8 ? column == 0 : !aligned && column + vectors * V_LANES >= f->dim;
+        v.type == BV_U8 ? s.column == 0 : !aligned && s.column + s.vectors * V_LANES >= f->dim;
+    const int64_t end = fetches_end ? f->bytes - 1 - skipped : 0;
+    const char *const *rows = bags->rows, *const *later_rows = rows + bags->lead;
     const vf32 zero = vf32_splat(bags->zero);
-    vf32 pooled[MOST_VECTORS];
-    BV_UNROLL
-    for (int k = 0; k < vectors; k++)
-        pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
-    for (int64_t i = bags->bounds[bag]; i < bags->bounds[bag + 1]; i++) {
-        const char *values = as_base(bags->rows[i] + (f->codes_at + skipped));
-        const char *later = as_base(bags->rows[i + bags->lead] + skipped);
-        const int64_t end = fetches_end ? f->bytes - 1 - skipped : 0;
-        if (bags->cached) {
-            prefetch_strip(later, vectors * vector_bytes, end, true);
-            __builtin_prefetch(bags->later_ids + i * sizeof(int64_t));
-        } else {
-            prefetch_strip(later, vectors * vector_bytes, end, false);
-        }
-        vf32 factor, bias = {0};
-        load_factors(v, f, bags, i, &factor, &bias);
+    for (float *out = bags->out + bag * bags->stride + s.column; bag < end_bag; bag++) {
+        const int64_t stop = bags->bounds[bag + 1];
+        vf32 pooled[MOST_VECTORS];
         BV_UNROLL
-        for (int k = 0; k < vectors; k++) {
-            const int64_t at = k < vectors - 1 ? k * vector_bytes : last_at;
-            const vf32 start = v.sums ? pooled[k] : zero;
-            const vf32 x = vf32_fma(factor, load_row_values(v.type, v.bits, values + at, count),
-                                    v.type == BV_U8 ? start + bias : start);
-            pooled[k] =
-                v.sums ? x : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled[k]));
+        for (int k = 0; k < s.vectors; k++)
+            pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
+        if (__builtin_expect(i == stop, 0)) {
+            BV_UNROLL
+            for (int k = 0; k < s.vectors; k++)
+                pooled[k] = (vf32){0};
         }
-    }
-    float *out = as_base(bags->out + bag * bags->stride + column);
-    BV_UNROLL
-    for (int k = 0; k < vectors; k++)
-        vf32_store_part(out + (k < vectors - 1 ? k * V_LANES : last - column),
-                        v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k], count);
-    if (bags->stride != f->dim) { /* too far apart for the hardware prefetcher */
-        const char *later = as_base(out + BAGS_AHEAD * bags->stride);
+        for (; i < stop; i++) {
+            const char *row = rows[i], *values = as_base(row + (f->codes_at + skipped));
+            prefetch_strip(as_base(later_rows[i] + skipped), s.vectors * vector_bytes, end, cached);
+            if (cached)
+                __builtin_prefetch(bags->later_ids + i * sizeof(int64_t));
+            vf32 factor, bias = {0};
+            load_factors(v, row + f->scale_at, bags->weights, i, &factor, &bias);
+            BV_UNROLL
+            for (int k = 0; k < s.vectors; k++) {
+                const int64_t at = k < s.vectors - 1 ? k * vector_bytes : last_at;
+                const vf32 start = v.sums ? pooled[k] : zero;
+                const vf32 x =
+                    vf32_fma(factor, load_row_values(v.type, v.bits, values + at, s.count),
+                             v.type == BV_U8 ? start + bias : start);
+                pooled[k] =
+                    v.sums ? x
+                           : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled[k]));
+            }
+        }
+        out = as_base(out);
         BV_UNROLL
-        for (int at = 0; at < vectors * V_BYTES; at += BV_CACHE_LINE)
-            __builtin_prefetch(later + at, 1);
+        for (int k = 0; k < s.vectors; k++)
+            vf32_store_part(out + (k < s.vectors - 1 ? k * V_LANES : s.last),
+                            v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k], s.count);
+        if (bags->stride != f->dim) { /* too far apart for the hardware prefetcher */
+            const char *later = as_base(out + BAGS_AHEAD * bags->stride);
+            BV_UNROLL
+            for (int at = 0; at < s.vectors * V_BYTES; at += BV_CACHE_LINE)
+                __builtin_prefetch(later + at, 1);
+        }
+        out += bags->stride;
     }
+}
+
+/* Only plain sums are worth a second copy of each loop. */
+BV_INLINE void pool_strip_anywhere(variant v, const bv_row_format *f, const bv_row_bags *bags,
+                                   int64_t bag, int64_t end_bag, strip s) {
+    if (v.sums && !v.weighted && bags->cached)
+        pool_strip(v, f, bags, bag, end_bag, s, true);
+    else
+        pool_strip(v, f, bags, bag, end_bag, s, false);
 }
 
 /* Takes as few strips as it can, since a narrow one is bound by FMA latency. A partial load is the
@@ -123,14 +144,19 @@ BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_row_ba
             const int64_t left = bv_ceil_div(end - column, V_LANES);
             vectors = left >= widest ? widest : bv_min(left, widest_rest);
             const int64_t last = bv_min(column + vectors * V_LANES, end) - V_LANES;
+            if (vectors == 1)
+                pool_strip_anywhere(v, &f, &bags, first, first + step,
+                                    (strip){1, last, 0, V_LANES});
             BV_UNROLL
-            for (int n = 1; n <= MOST_VECTORS; n++)
-                if (n == vectors && (n <= widest_rest || n == widest))
-                    for (int64_t bag = first; bag < first + step; bag++)
-                        pool_strip(v, &f, &bags, bag, column, n, last, V_LANES);
+            for (int i = 2; i <= widest_rest + (widest > widest_rest); i++) {
+                const int n = i > widest_rest ? widest : i;
+                if (n == vectors)
+                    pool_strip_anywhere(v, &f, &bags, first, first + step,
+                                        (strip){n, column, last - column, V_LANES});
+            }
         }
-        for (int64_t bag = first; bag < first + step && end < f.dim; bag++)
-            pool_strip(v, &f, &bags, bag, end, 1, end, f.dim - end);
+        if (end < f.dim)
+            pool_strip_anywhere(v, &f, &bags, first, first + step, (strip){1, end, 0, f.dim - end});
     }
 }
 
