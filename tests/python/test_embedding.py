@@ -99,11 +99,13 @@ def test_every_shape_of_strip_has_the_references_bits(tier, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_a_cached_table_gives_the_bits_of_small_batches(tier, dtype, mode):
-    """A small table with many ids is pooled in longer shares, and without fetching ahead."""
+    """A few bags, many bags and a collection's bags each take a path of their own."""
     table, batches = Table(normal(20, 278), dtype), [draw_bags(n, 20, 100) for n in range(30)]
     ids, lengths = (np.concatenate([batch[part] for batch in batches]) for part in (0, 1))
     expected = np.concatenate([bag(table, some, starts, mode) for some, _, starts, _ in batches])
     assert bag(table, ids, np.cumsum(lengths) - lengths, mode).tobytes() == expected.tobytes()
+    collection = Collection({"t": table}, {"f": "t"}, mode)
+    assert collection(KeyedJagged(["f"], ids, lengths)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [("int8", "byte"), ("int4", "4bit"), ("int2", "2bit")])

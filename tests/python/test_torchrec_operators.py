@@ -171,7 +171,7 @@ def test_the_quantizer(dtype, bits):
 
 
 @pytest.mark.parametrize("dtype", INDEX_TYPES)
-@pytest.mark.parametrize("count", [0, 1, 40_000])
+@pytest.mark.parametrize("count", [0, 1, 90, 40_000])
 def test_sums_and_positions(dtype, count):
     lengths = torch.randint(4, (count,), dtype=dtype)
     offsets = offsets_of(lengths)
@@ -179,6 +179,7 @@ def test_sums_and_positions(dtype, count):
     served("asynchronous_complete_cumsum", lengths)
     served("asynchronous_complete_cumsum", lengths[::3])
     served("offsets_range", offsets[:-1], total)
+    served("segment_sum_csr", 2, offsets, torch.randint(9, (total * 2 + 1,), dtype=dtype))
     for batch, kind in (1, dtype), (3, torch.float32):  # whole numbers, which no order rounds
         served("segment_sum_csr", batch, offsets, torch.randint(-9, 9, (total * batch,)).to(kind))
 
@@ -204,7 +205,7 @@ def test_sums_that_are_left_to_fbgemm():
 
 @pytest.mark.parametrize("dtype", INDEX_TYPES)
 @pytest.mark.parametrize("order", [[], [2, 0, 1], [1, 1, 2, 1]])
-@pytest.mark.parametrize("samples", [0, 1, 700])
+@pytest.mark.parametrize("samples", [0, 1, 5, 700])
 def test_permutes(dtype, order, samples):
     lengths, order = torch.randint(5, (3, samples), dtype=dtype), integers(order)
     values, total = torch.randint(99, (lengths.sum(),)), int(lengths[order].sum())
@@ -254,6 +255,22 @@ def test_bucketize(dtype, rule):
         for mapping in {False, extras}:  # FBGEMM fills it only for a sequence
             name = "block_bucketize_sparse_features_inference"
             served(name, *arguments, return_bucket_mapping=mapping, **options)
+
+
+@pytest.mark.parametrize("dtype", INDEX_TYPES)
+@pytest.mark.parametrize("samples", [1, 7])
+def test_bucketize_one_request(dtype, samples):
+    """With every id in a block, and then with one that is past them."""
+    lengths, sizes = torch.randint(1, 9, (3 * samples,), dtype=dtype), integers([10, 8, 30], dtype)
+    ids = torch.randint(24, (lengths.sum(),), dtype=dtype)
+    for last, extras, keeps in itertools.product([89, 90], [False, True], [False, True]):
+        ids[-1] = last
+        weights = torch.randn(len(ids)) if extras else None
+        arguments = lengths, ids, extras, extras, sizes, 3, weights
+        served("block_bucketize_sparse_features", *arguments, keep_orig_idx=keeps)
+        served(
+            "block_bucketize_sparse_features_inference", *arguments, return_bucket_mapping=extras
+        )
 
 
 def test_bucketize_an_empty_batch_and_what_is_left_to_fbgemm():

@@ -74,7 +74,9 @@ def _through_python(operator: str) -> Any:
     """
     _library().define(_name(operator) + _signature(operator))
     _native.served_register("bevel", operator)
-    return getattr(torch.ops.bevel, _name(operator)).default._op
+    defaults = tuple(argument.default_value for argument in _schema(operator).arguments)
+    dispatch = getattr(torch.ops.bevel, _name(operator)).default._op
+    return _native.served_shortcut(operator, defaults, dispatch)
 
 
 def is_possible() -> bool:

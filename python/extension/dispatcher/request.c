@@ -263,12 +263,6 @@ const bevel_tensor *request_scalar(request *r, double value, bevel_dtype dtype) 
     return &scalar->tensor;
 }
 
-static const char *next_kind(const char *kinds) {
-    while (*kinds == '?' || *kinds == '[')
-        kinds++;
-    return kinds + 1;
-}
-
 static bool keep_result(const char *kind, slot *result, slot handle) {
     if (*kind == '[')
         return (*result || !torch_api.new_list(1, result)) && !torch_api.append(*result, handle);
@@ -324,27 +318,28 @@ static bool has_memory(const char *kind, slot value) {
     return true;
 }
 
-static void release(const char *kind, slot value) { // NOLINT(misc-no-recursion): as deep as `kind`
+// NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
+void request_release(const char *kind, slot value) {
     if (!value)
         return;
     if (*kind == 'T') {
         torch_api.delete_tensor(value);
     } else if (*kind == '?') {
-        release(kind + 1, *slot_inside(value));
+        request_release(kind + 1, *slot_inside(value));
         torch_api.delete_optional(slot_inside(value));
     } else if (*kind == '[') {
         size_t size = 0;
         slot item;
         torch_api.list_size(value, &size);
         for (size_t i = 0; i < size && !torch_api.list_item(value, i, &item); i++)
-            release(kind + 1, item);
+            request_release(kind + 1, item);
         torch_api.delete_list(value);
     }
 }
 
-static void release_all(const char *kinds, const slot *values) {
+void request_release_all(const char *kinds, const slot *values) {
     for (; *kinds; kinds = next_kind(kinds))
-        release(kinds, *values++);
+        request_release(kinds, *values++);
 }
 
 static void run(request *r, void (*function)(request *, const slot *), const slot *arguments) {
@@ -409,7 +404,7 @@ static void refuse_or_fall_back(served_operator *op, slot *stack, refusal *why) 
         snprintf(text, sizeof text, "%s (Bevel: %s)", why->quote, why->reason);
     else
         snprintf(text, sizeof text, "%s: %s", op->name, why->reason);
-    release_all(op->arguments, stack);
+    request_release_all(op->arguments, stack);
     torch_throw(why->type, text);
 }
 
@@ -417,26 +412,34 @@ static atomic_bool is_on;
 
 void request_switch(bool on) { is_on = on; }
 
-void request_serve(served_operator *op, slot *stack) {
-    if (!is_on) {
-        fall_back(op, stack);
-        return;
-    }
-    refusal why;
-    why.reason[0] = '\0';
-    request r = {.op = op, .context = torch_kernel_context(), .refusal = &why};
+static bool serve(served_operator *op, slot *stack, refusal *why) {
+    why->reason[0] = '\0';
+    request r = {.op = op, .context = torch_kernel_context(), .refusal = why};
     if (request_covers(&r, r.context != NULL))
         run(&r, op->kernel, stack);
     if (r.outcome != SERVED) {
-        release_all(op->results, r.results);
-        refuse_or_fall_back(op, stack, &why);
-        return;
+        request_release_all(op->results, r.results);
+        return false;
     }
-    release_all(op->arguments, stack);
+    request_release_all(op->arguments, stack);
     const slot *result = r.results;
     for (const char *kinds = op->results; *kinds; kinds = next_kind(kinds))
         *stack++ = *result++;
     atomic_fetch_add_explicit(&op->served, 1, memory_order_relaxed);
+    return true;
+}
+
+bool request_try(served_operator *op, slot *stack) {
+    refusal why;
+    return is_on && serve(op, stack, &why);
+}
+
+void request_serve(served_operator *op, slot *stack) {
+    refusal why;
+    if (!is_on)
+        fall_back(op, stack);
+    else if (!serve(op, stack, &why))
+        refuse_or_fall_back(op, stack, &why);
 }
 
 void *request_register(const served_operator *op, const char *space) {

@@ -67,6 +67,18 @@ void request_switch(bool on);
 /* Runs the kernel, or else the guard and the operator bevel::stock_NAME. An error is thrown as
  * torch's. */
 void request_serve(served_operator *op, slot *stack);
+/* Only the kernel. Unless that serves the call, the stack keeps its arguments. */
+bool request_try(served_operator *op, slot *stack);
+
+static inline const char *next_kind(const char *kinds) {
+    while (*kinds == '?' || *kinds == '[')
+        kinds++;
+    return kinds + 1;
+}
+
+/* Frees a value of that kind, or one of each of those. They may be 0. */
+void request_release(const char *kind, slot value);
+void request_release_all(const char *kinds, const slot *values);
 
 /* Declines unless `condition` holds. Returns whether the request is still being served. */
 static inline bool request_covers(request *r, bool condition) {

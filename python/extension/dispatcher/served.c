@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "shortcut.h"
 #include "torch_abi.h"
 
 static served_operator *const operators[] = {
@@ -80,6 +81,13 @@ void py_served_register(call *c, const char *space, const char *name) {
         call_fail(c, PyExc_RuntimeError, "%s", torch_api.last_error());
     if (registration && c->failed)
         request_unregister(registration);
+}
+
+BINDING("Any")
+void py_served_shortcut(call *c, const char *name, PyObject *defaults, PyObject *dispatch) {
+    served_operator *op = find_operator(c, name);
+    if (op)
+        call_add_result(c, shortcut_to(op, defaults, dispatch));
 }
 
 BINDING("None")

@@ -105,7 +105,7 @@ bool short_segment_sum(const bevel_tensor *values, const bevel_tensor *offsets, 
 bool short_offsets_range(const bevel_tensor *starts, const bevel_tensor *out) {
     int64_t bounds[MOST_SHORT_SEGMENTS + 1];
     const list to = list_of(out);
-    if (to.count > MOST_VALUES || !is_short(starts, MOST_SHORT_SEGMENTS) ||
+    if (to.count > MOST_SCANNED || !is_short(starts, MOST_SHORT_SEGMENTS) ||
         !read_offsets(list_of(starts), to.count, bounds) || bounds[0] != 0)
         return false;
     const int64_t segments = starts->shape[0];

@@ -119,13 +119,13 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *
     }
 }
 
-/* Only plain sums are worth a second copy of each loop. */
+/* Plain sums get a copy of each loop for cached rows. The others branch. */
 BV_INLINE void pool_strip_anywhere(variant v, const bv_row_format *f, const bv_row_bags *bags,
                                    int64_t bag, int64_t end_bag, strip s) {
     if (v.sums && !v.weighted && bags->cached)
         pool_strip(v, f, bags, bag, end_bag, s, true);
     else
-        pool_strip(v, f, bags, bag, end_bag, s, false);
+        pool_strip(v, f, bags, bag, end_bag, s, bags->cached);
 }
 
 /* Takes as few strips as it can, since a narrow one is bound by FMA latency. A partial load is the
@@ -160,35 +160,54 @@ BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_row_ba
     }
 }
 
-BV_INLINE void pool(const bv_row_format *f, const bv_row_bags *bags, bool sums, bool weighted) {
+typedef struct pool_functions {
+    void (*sum)(const bv_row_format *, const bv_row_bags *);
+    void (*weighted_sum)(const bv_row_format *, const bv_row_bags *);
+    void (*max)(const bv_row_format *, const bv_row_bags *);
+} pool_functions;
+
+/* Each variant is a function, because GCC allocates registers by loop for only a hundred
+ * loops of a function. The arguments are a variant's first three fields. */
+#define DEFINE_POOL_FUNCTIONS(name, ...)                                                           \
+    static void sum_##name(const bv_row_format *f, const bv_row_bags *bags) {                      \
+        pool_bags((variant){__VA_ARGS__, true, false}, f, bags);                                   \
+    }                                                                                              \
+    static void weighted_sum_##name(const bv_row_format *f, const bv_row_bags *bags) {             \
+        pool_bags((variant){__VA_ARGS__, true, true}, f, bags);                                    \
+    }                                                                                              \
+    static void max_##name(const bv_row_format *f, const bv_row_bags *bags) {                      \
+        pool_bags((variant){__VA_ARGS__, false, false}, f, bags);                                  \
+    }                                                                                              \
+    static const pool_functions name##_functions = {sum_##name, weighted_sum_##name, max_##name}
+
+DEFINE_POOL_FUNCTIONS(f32, BV_F32, 32, false);
+DEFINE_POOL_FUNCTIONS(f16, BV_F16, 16, false);
+DEFINE_POOL_FUNCTIONS(bf16, BV_BF16, 16, false);
+DEFINE_POOL_FUNCTIONS(u8, BV_U8, 8, false);
+DEFINE_POOL_FUNCTIONS(u8_half_scale, BV_U8, 8, true);
+DEFINE_POOL_FUNCTIONS(u4, BV_U8, 4, true);
+DEFINE_POOL_FUNCTIONS(u2, BV_U8, 2, true);
+
+static const pool_functions *functions_for(const bv_row_format *f) {
     BV_ASSERT(f->type == BV_U8 || (f->type != BV_F64 && f->step == bv_type_size(f->type)));
     BV_ASSERT(f->type != BV_U8 || f->half_scale || f->bits == 8);
-    if (f->type == BV_F32)
-        pool_bags((variant){BV_F32, 32, false, sums, weighted}, f, bags);
-    else if (f->type == BV_F16)
-        pool_bags((variant){BV_F16, 16, false, sums, weighted}, f, bags);
-    else if (f->type == BV_BF16)
-        pool_bags((variant){BV_BF16, 16, false, sums, weighted}, f, bags);
-    else if (!f->half_scale)
-        pool_bags((variant){BV_U8, 8, false, sums, weighted}, f, bags);
-    else if (f->bits == 8)
-        pool_bags((variant){BV_U8, 8, true, sums, weighted}, f, bags);
-    else if (f->bits == 4)
-        pool_bags((variant){BV_U8, 4, true, sums, weighted}, f, bags);
-    else
-        pool_bags((variant){BV_U8, 2, true, sums, weighted}, f, bags);
+    return f->type == BV_F32    ? &f32_functions
+           : f->type == BV_F16  ? &f16_functions
+           : f->type == BV_BF16 ? &bf16_functions
+           : !f->half_scale     ? &u8_functions
+           : f->bits == 8       ? &u8_half_scale_functions
+           : f->bits == 4       ? &u4_functions
+                                : &u2_functions;
 }
 
 static void sum(const bv_row_format *format, const bv_row_bags *bags) {
-    if (bags->weights)
-        pool(format, bags, true, true);
-    else
-        pool(format, bags, true, false);
+    const pool_functions *functions = functions_for(format);
+    (bags->weights ? functions->weighted_sum : functions->sum)(format, bags);
 }
 
 static void max(const bv_row_format *format, const bv_row_bags *bags) {
     BV_ASSERT(!bags->weights);
-    pool(format, bags, false, false);
+    functions_for(format)->max(format, bags);
 }
 
 static bv_row_extent extent(const float *values, int64_t count) {

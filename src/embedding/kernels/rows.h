@@ -33,7 +33,7 @@ typedef struct bv_row_bags {
     /* What a sum starts from: 0 as in torch, or -0, which lets a single row keep its bits. */
     float zero;
     int64_t lead; /* the prefetch distance, and so the spare entries that the list needs */
-    bool cached;  /* the rows are likely in L2 or L3, so plain sums prefetch them into L1 */
+    bool cached;  /* the rows are likely in L2 or L3, and are prefetched into L1 */
     /* With cached rows, row i also prefetches from here + 8 i. A burst of those prefetches
      * before the kernel would stall, since nothing else hides the ids' way from memory. */
     const char *later_ids;

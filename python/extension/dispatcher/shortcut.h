@@ -1,0 +1,10 @@
+#ifndef BEVEL_SHORTCUT_H
+#define BEVEL_SHORTCUT_H
+
+#include "request.h"
+
+/* A Python function that runs the kernel of `op`, and passes what that does not serve to
+ * `dispatch`. `defaults` is a tuple with an item for each argument. NULL with an exception. */
+PyObject *shortcut_to(served_operator *op, PyObject *defaults, PyObject *dispatch);
+
+#endif
