@@ -119,10 +119,10 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *
     }
 }
 
-/* Plain sums get a copy of each loop for cached rows. The others branch. */
+/* Plain sums of the commonest types get a copy of each loop for cached rows. The others branch. */
 BV_INLINE void pool_strip_anywhere(variant v, const bv_row_format *f, const bv_row_bags *bags,
                                    int64_t bag, int64_t end_bag, strip s) {
-    if (v.sums && !v.weighted && bags->cached)
+    if (v.sums && !v.weighted && v.bits != 16 && v.bits != 2 && bags->cached)
         pool_strip(v, f, bags, bag, end_bag, s, true);
     else
         pool_strip(v, f, bags, bag, end_bag, s, bags->cached);
