@@ -206,7 +206,7 @@ static void search_rows(void *argument, int64_t task, int worker) {
                           .ahead_bytes = panel_bytes,
                           .hit_queries = slot_of(job, worker, p->hit_queries),
                           .hit_scores = slot_of(job, worker, p->hit_scores)};
-    const char *rows[BV_MOST_PANEL_ROWS];
+    const char *rows[BV_MOST_PANEL_ROWS] = {0};
     bv_panel_screen screen = job->screen;
     screen.rows = rows;
     for (int64_t query = 0; query < job->query_count; query++)
