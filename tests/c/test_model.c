@@ -190,6 +190,30 @@ static void many_threads_share_a_model_that_outlives_its_context(void **state) {
     }
 }
 
+static bool stop_at_once(void *user) { return true; }
+
+static void a_long_request_can_be_interrupted_and_made_again(void **state) {
+    enum { MANY = 8000 };
+    static int32_t inverse[FEATURES * MANY];
+    static float dense[MANY * DENSE], scores[MANY];
+    bevel_context *context = new_context(NULL, 2);
+    bevel_model *model = open_model(context, BEVEL_INTERACTION_DOT);
+    bevel_batch batch = bevel_batch_of(FEATURES, TENSOR(ids, BEVEL_INT64, FEATURES, 1), NULL);
+    batch.inverse_indices = TENSOR(inverse, BEVEL_INT32, FEATURES, MANY);
+    const bevel_request request =
+        bevel_request_of(TENSOR(dense, BEVEL_FLOAT32, MANY, DENSE), keys, &batch);
+    const bevel_tensor *out = TENSOR(scores, BEVEL_FLOAT32, MANY);
+    bevel_context_set_interrupt(context, stop_at_once, NULL);
+    assert_refused(context, bevel_model_score(context, model, &request, out, NULL),
+                   BEVEL_ERROR_INTERRUPTED, "interrupted");
+    assert_true(scores[0] == 0);
+    bevel_context_set_interrupt(context, NULL, NULL);
+    assert_ok(bevel_model_score(context, model, &request, out, NULL));
+    assert_true(scores[0] != 0 && scores[MANY - 1] == scores[0]);
+    bevel_model_close(model);
+    bevel_context_destroy(context);
+}
+
 /* ---- Opening and refusing ---- */
 
 typedef struct reports {
@@ -349,6 +373,7 @@ int main(void) {
         cmocka_unit_test(a_bad_id_counts_once_however_many_chunks_share_its_bag),
         cmocka_unit_test(each_allocation_may_fail),
         cmocka_unit_test(many_threads_share_a_model_that_outlives_its_context),
+        cmocka_unit_test(a_long_request_can_be_interrupted_and_made_again),
         cmocka_unit_test(progress_rises_to_the_bytes_that_are_loaded),
         cmocka_unit_test(int8_weights_are_saved_as_they_are),
         cmocka_unit_test(an_array_of_older_and_shorter_parts_is_read),
