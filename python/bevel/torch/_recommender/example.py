@@ -54,7 +54,8 @@ class Request:
         """For tracing, which a loop over many samples would stall. It has ids of each key that has
         any, and every sample twice, since torch.export fixes a size of 0 or 1."""
         firsts = [bags.lengths.nonzero()[:1, 0] for bags in self.bags.values()]
-        return self.select(torch.cat([torch.arange(self.samples)[:5], *firsts]).unique().repeat(2))
+        chosen = {*range(min(self.samples, 5)), *torch.cat(firsts).tolist()}
+        return self.select(torch.tensor(2 * sorted(chosen)))
 
     def select(self, samples: Tensor) -> "Request":
         bags = {

@@ -245,6 +245,6 @@ def trace(owner: nn.Module, model: Callable[..., Any], example: Example) -> tupl
             ) from error
     _admit_small_sizes(captured)
     hoist_picks(captured.graph)
-    results = captured.graph.output_node().args[0]
+    results: Any = captured.graph.output_node().args[0]
     captured.outputs = dict(zip(captured.outputs, results, strict=True))
     return captured.network(_RULES), recorder.needs
