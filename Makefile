@@ -15,6 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build strict-build sanitized-builds arm-build doubles demo python
 .PHONY: test test-c test-emulated test-gpu test-python test-large test-install
+.PHONY: wheels test-ports quick-ports musl-build windows-build macos-build
 .PHONY: gpu-check record bench lint format clean
 
 build:
@@ -89,6 +90,49 @@ test-install: build python
 	@tools/require.sh test
 	$(VENV)/pytest tests/install
 
+# ---- Other systems ----
+
+PORTS := $(CURDIR)/build/ports-venv
+PORT_TARGETS := $(PORTS)/ready wheels test-ports musl-build windows-build macos-build
+$(PORT_TARGETS): export PATH := $(PORTS)/bin:$(PATH)
+$(PORT_TARGETS): export PYTHONPATH :=
+$(PORT_TARGETS): export ZIG := $(PORTS)/ziglang/zig
+$(PORT_TARGETS): export ZIG_GLOBAL_CACHE_DIR := $(CURDIR)/build/zig
+$(PORT_TARGETS): export ZIG_LOCAL_CACHE_DIR := $(CURDIR)/build/zig
+
+$(PORTS)/ready: requirements-ports.txt
+	@tools/require.sh build python
+	$(PYTHON) -m venv $(PORTS)
+	$(PORTS)/bin/pip install --quiet --no-compile -r requirements-ports.txt
+	ln -sfn $(PORTS)/lib/python*/site-packages/ziglang $(PORTS)/ziglang
+	touch $@
+
+build/test-sources/ready:
+	@tools/require.sh ports
+	tests/ports/fetch.sh $(@D)
+	touch $@
+
+wheels: $(PORTS)/ready
+	@tools/require.sh build wheels
+	tools/wheels.sh
+	pytest tests/ports/test_wheels.py
+
+macos-build: OPTIONS := -DCMAKE_C_FLAGS_RELEASE=-O0 # since it never runs
+musl-build windows-build macos-build: %-build: $(PORTS)/ready build/test-sources/ready
+	@tools/require.sh build cross ports
+	cmake --preset $* --log-level WARNING $(OPTIONS) \
+	    -DBEVEL_TESTS=ON -DBEVEL_TEST_SOURCES=$(CURDIR)/build/test-sources
+	cmake --build build/$* -- --quiet -k 0
+
+test-ports: wheels musl-build windows-build macos-build
+	pytest tests/ports/test_systems.py
+
+quick-ports: strict-build
+	@tools/require.sh cross
+	tests/ports/quick.sh
+
+# ---- Records, benchmarks and style ----
+
 record: build python
 	$(VENV)/python tests/compatibility/record.py $(ARGS)
 
@@ -109,4 +153,4 @@ format: .venv/ready
 	$(VENV)/ruff format .
 
 clean:
-	rm -rf build build-python
+	rm -rf build build-python wheelhouse

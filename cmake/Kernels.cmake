@@ -21,7 +21,7 @@ if(BEVEL_VECTORS AND processor MATCHES "^(x86_64|AMD64|amd64)$")
   set(BEVEL_FLAGS_avx512_vnni ${BEVEL_FLAGS_avx512} -mavx512vnni)
   set(BEVEL_FLAGS_avx512_vbmi ${BEVEL_FLAGS_avx512_vnni} -mavx512vbmi)
   set(BEVEL_FLAGS_avx512_bf16 ${BEVEL_FLAGS_avx512_vnni} -mavx512bf16)
-elseif(BEVEL_VECTORS AND processor MATCHES "^(aarch64|arm64|ARM64)$")
+elseif(BEVEL_VECTORS AND processor MATCHES "^(aarch64|arm64|ARM64)$" AND NOT BEVEL_FLAGS_neon)
   set(BEVEL_FLAGS_neon -march=armv8-a)
   set(BEVEL_FLAGS_neon_dot -march=armv8.2-a+dotprod)
   set(BEVEL_FLAGS_neon_i8mm -march=armv8.2-a+dotprod+i8mm)
@@ -30,6 +30,10 @@ endif()
 # These two passes of GCC lengthen the lives of values until a full register tile spills. With aligned
 # functions, a kernel's speed does not depend on what is linked before it.
 set(BEVEL_KERNEL_FLAGS -falign-functions=64 $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns -fno-tree-pre>)
+# A loop that Clang cannot unroll is only slower.
+if(CMAKE_C_COMPILER_ID MATCHES Clang AND NOT BEVEL_SANITIZE)
+  list(APPEND BEVEL_KERNEL_FLAGS -Wno-error=pass-failed)
+endif()
 
 set(BEVEL_BUILT_TIERS scalar)
 set(BEVEL_BUILT_TIER_BITS 1)

@@ -9,10 +9,9 @@ declare -A groups=(
     [emulate]="qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
                bochs bochs-term vgabios binutils cpio lz4"
     [gpu]="pocl-opencl-icd ocl-icd-libopencl1 opencl-c-headers oclgrind hipcc libamdhip64-dev g++ python3"
-    [cross]="musl-tools clang lld gcc-mingw-w64-x86-64-win32"
-    [ports]="wine wine64 qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross xz-utils
-             libdlpack-dev librandom123-dev"
-    [wheels]="musl-tools qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross pkg-config"
+    [cross]="musl-tools gcc-mingw-w64-x86-64-win32"
+    [ports]="clang lld llvm wine wine64 xz-utils libdlpack-dev librandom123-dev"
+    [wheels]="musl-tools qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross pkg-config binutils"
     [lint]="clang-format clang-tidy"
 )
 

@@ -11,6 +11,9 @@ execute_process(COMMAND x86_64-w64-mingw32-gcc -print-libgcc-file-name
   OUTPUT_VARIABLE libgcc COMMAND_ERROR_IS_FATAL ANY)
 cmake_path(GET libgcc PARENT_PATH gcc_folder)
 set(CMAKE_C_FLAGS_INIT "-nostdlibinc -idirafter /usr/x86_64-w64-mingw32/include")
+# Its pthreads, which the command uses, were built for msvcrt.dll and its name for setjmp.
+set(old_setjmp -Wl,-Xlink=-alternatename:_setjmp=__intrinsic_setjmp,-u,__intrinsic_setjmp)
 foreach(kind EXE SHARED MODULE)
-  set(CMAKE_${kind}_LINKER_FLAGS_INIT "-fuse-ld=lld -L${gcc_folder} -Wno-unused-command-line-argument")
+  set(CMAKE_${kind}_LINKER_FLAGS_INIT
+    "-fuse-ld=lld -L${gcc_folder} ${old_setjmp} -Wno-unused-command-line-argument")
 endforeach()

@@ -25,6 +25,9 @@ target_include_directories(_native PRIVATE . dispatcher ${generated})
 # torch's exceptions pass through the kernels that it calls.
 target_compile_options(_native PRIVATE -fexceptions)
 target_sources(_native PRIVATE host.c)
+if(WIN32) # which the pyconfig.h of 3.11 defines only for MSVC
+  target_compile_definitions(_native PRIVATE MS_WIN64)
+endif()
 target_link_libraries(_native PRIVATE bevel Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _native DESTINATION bevel)
 install(FILES ${stub} DESTINATION bevel)

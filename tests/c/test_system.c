@@ -56,11 +56,11 @@ static void paths_are_utf8_and_may_be_long(void **state) {
     assert_ok(save_number(*state, path, 1));
     assert_ok(save_number(*state, path, 2));
     assert_int_equal(load_number(*state, path), 2);
-    assert_ok(bv_os_real_path(path, real));
-    assert_string_equal(real + strlen(real) - strlen(path), path);
     assert_int_equal(bv_os_folder_length(path), length + 1);
     bv_os_remove(path);
     path[length] = '\0';
+    assert_ok(bv_os_real_path(path, real));
+    assert_string_equal(real + bv_os_folder_length(real), path);
     assert_int_equal(rmdir(path), 0); /* which needs it empty */
 }
 

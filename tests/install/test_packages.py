@@ -121,13 +121,15 @@ def test_the_wheel_keeps_to_the_stable_abi(run, tools, wheel):
     assert module["result"]["is_abi3_baseline_compatible"]
 
 
-def test_the_wheel_holds_the_package_and_the_command_alone(checkout, wheel):
+def test_the_wheel_holds_the_package_and_the_c_installation_alone(checkout, wheel):
     sources = checkout / "python"
     expected = {str(f.relative_to(sources)) for f in sources.glob("bevel/**/*") if f.is_file()}
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/")]
-    found = {name.rpartition(".data/")[2] for name in names if ".dist-info/" not in name}
-    assert found == expected | {"bevel/_native.abi3.so", "bevel/_native.pyi", "scripts/bevel"}
+    found = {name for name in names if not re.search(r"\.dist-info/|/lib/cmake/", name)}
+    expected |= {f"bevel/{f.relative_to(checkout)}" for f in checkout.glob("include/bevel/*.h")}
+    built = "_native.abi3.so _native.pyi bin/bevel lib/libbevel.so lib/libbevel.so.0 lib/pkgconfig/bevel.pc"
+    assert found == expected | {"_bevel_commands.py", *(f"bevel/{name}" for name in built.split())}
 
 
 def test_the_wheel_without_torch(run, install, wheel, scratch):

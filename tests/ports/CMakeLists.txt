@@ -1,7 +1,7 @@
 # For builds that are for another system than this one.
 
 # The extension's part that depends on the system needs no Python to be compiled and linked.
-add_library(python_host MODULE ${PROJECT_SOURCE_DIR}/python/extension/host.c)
+add_library(python_host SHARED ${PROJECT_SOURCE_DIR}/python/extension/host.c)
 target_link_libraries(python_host PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 set(BEVEL_TEST_SOURCES "" CACHE PATH "The folder that fetch.sh has filled")

@@ -46,10 +46,16 @@ static bv_error create_draft(bv_draft *draft, PSECURITY_DESCRIPTOR security) {
     return 0;
 }
 
+static bool is_link(const char *path) {
+    bv_windows_path wide;
+    return !bv_windows_widen(path, &wide) &&
+           GetFileAttributesW(wide.text) & FILE_ATTRIBUTE_REPARSE_POINT;
+}
+
 /* `security` is to be freed. It stays NULL on a file system without permissions. */
 static bv_error follow_old_file(int old, bv_draft *draft, PSECURITY_DESCRIPTOR *security) {
-    const bv_error error = bv_windows_path_of(old, draft->target);
-    if (error && error != ENOSYS) /* some RAM disks cannot tell, and have no links */
+    const bv_error error = is_link(draft->target) ? bv_windows_path_of(old, draft->target) : 0;
+    if (error)
         return fail(draft, error, "write");
     SetLastError(GetSecurityInfo(bv_windows_handle(old), SE_FILE_OBJECT, DACL_SECURITY_INFORMATION,
                                  NULL, NULL, NULL, NULL, security));

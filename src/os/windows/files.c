@@ -54,14 +54,14 @@ static uint64_t joined(DWORD high, DWORD low) { return (uint64_t)high << 32 | lo
 
 bv_error bv_os_examine(int descriptor, bv_file_facts *facts) {
     const HANDLE file = bv_windows_handle(descriptor);
+    const int64_t section_bytes = bv_windows_section_bytes(descriptor);
+    if (section_bytes >= 0) {
+        *facts = (bv_file_facts){.is_regular = true, .bytes = section_bytes};
+        return 0;
+    }
     const DWORD type = GetFileType(file);
     *facts = (bv_file_facts){0};
-    if (type == FILE_TYPE_UNKNOWN) {
-        const int64_t bytes = bv_windows_section_bytes(descriptor);
-        if (bytes < 0)
-            return EBADF;
-        *facts = (bv_file_facts){.is_regular = true, .bytes = bytes};
-    } else if (type == FILE_TYPE_DISK) {
+    if (type == FILE_TYPE_DISK) {
         BY_HANDLE_FILE_INFORMATION known;
         if (!GetFileInformationByHandle(file, &known))
             return bv_windows_error();
@@ -72,7 +72,7 @@ bv_error bv_os_examine(int descriptor, bv_file_facts *facts) {
                                  .volume = known.dwVolumeSerialNumber,
                                  .number = joined(known.nFileIndexHigh, known.nFileIndexLow)};
     }
-    return 0;
+    return type == FILE_TYPE_UNKNOWN ? EBADF : 0;
 }
 
 bv_error bv_os_examine_path(const char *path, bv_file_facts *facts) {

@@ -5,5 +5,7 @@ find_package(bevel 0.1 REQUIRED)
 
 add_executable(shared ${SOURCE})
 target_link_libraries(shared PRIVATE bevel::bevel)
-add_executable(static ${SOURCE})
-target_link_libraries(static PRIVATE bevel::bevel_static)
+if(TARGET bevel::bevel_static) # which a wheel lacks
+  add_executable(static ${SOURCE})
+  target_link_libraries(static PRIVATE bevel::bevel_static)
+endif()

@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Cross-builds and audits the Linux wheels, or those of the tags named, into wheelhouse/.
+# `make wheels` gives it the tools of requirements-ports.txt.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[ $# -gt 0 ] || set -- manylinux_2_28_x86_64 manylinux_2_28_aarch64 musllinux_1_2_x86_64
+
+# The stable ABI is the same on all three, so this Python's headers serve. Debian's pyconfig.h only
+# includes that of the processor.
+python - <<'END'
+import shutil, sysconfig
+from pathlib import Path
+
+headers = Path(sysconfig.get_path("include"))
+shutil.copytree(headers, "build/python-headers", dirs_exist_ok=True)
+own = headers.parent / (sysconfig.get_config_var("MULTIARCH") or "") / headers.name / "pyconfig.h"
+if own.exists():
+    shutil.copy2(own, "build/python-headers")
+END
+
+for tag in "$@"; do
+    folder=build/$tag processor=${tag#*linux_*_*_} toolchain=manylinux options=()
+    rm -rf "$folder/dist" wheelhouse/*"$tag".whl
+    if [[ $tag == musl* ]]; then
+        # Debian's musl has no SONAME, and a wheel must ask for it by Alpine's.
+        mkdir -p "$folder/libc"
+        patchelf --set-soname "libc.musl-$processor.so.1" --output "$folder/libc/libc.so" \
+            "/usr/lib/$processor-linux-musl/libc.so"
+        toolchain=musl options=(-C "cmake.define.CMAKE_C_STANDARD_LIBRARIES=-L$PWD/$folder/libc")
+    fi
+    BEVEL_PROCESSOR=$processor _PYTHON_HOST_PLATFORM=linux-$processor \
+        python -m build --wheel --no-isolation --outdir "$folder/dist" -C build-dir="$folder" \
+        -C cmake.define.CMAKE_TOOLCHAIN_FILE="$PWD/cmake/toolchains/$toolchain.cmake" \
+        -C cmake.define.Python_INCLUDE_DIR="$PWD/build/python-headers" \
+        -C cmake.define.BEVEL_WERROR=ON -C build.tool-args=--quiet "${options[@]}"
+    auditwheel repair --plat "$tag" --only-plat "$folder"/dist/*.whl
+done
