@@ -96,6 +96,8 @@ PORTS := $(CURDIR)/build/ports-venv
 PORT_TARGETS := $(PORTS)/ready wheels test-ports musl-build windows-build macos-build
 $(PORT_TARGETS): export PATH := $(PORTS)/bin:$(PATH)
 $(PORT_TARGETS): export PYTHONPATH :=
+# Without a locale Python sets one for the wheels, and ccache would not find their objects the same.
+$(PORT_TARGETS): export LANG := C.UTF-8
 $(PORT_TARGETS): export ZIG := $(PORTS)/ziglang/zig
 $(PORT_TARGETS): export ZIG_GLOBAL_CACHE_DIR := $(CURDIR)/build/zig
 $(PORT_TARGETS): export ZIG_LOCAL_CACHE_DIR := $(CURDIR)/build/zig

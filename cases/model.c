@@ -1,5 +1,6 @@
 /* Whole recommenders. tests/fuzz/model.c fuzzes what their files hold. */
 #include "embedding.h"
+#include "system.h"
 
 enum { MOST_FEATURES = 36, ROWS = 7 };
 
@@ -104,7 +105,7 @@ static void score(trial *t) {
     options.on_bad_id = integer32(t, between(t, BEVEL_BAD_ID_SKIP, BEVEL_BAD_ID_ROW_0));
     bevel_model *model = NULL;
     accepted(t, bevel_model_open(t->context, path, sized(t, &options), pointer(t, &model)));
-    remove(path);
+    remove_file(path);
     const bevel_request *request = any_request(t, &r, samples), *stored = NULL;
     if (fuzzes && one_in(t, 3) && accepted(t, bevel_request_save(t->context, path, request))) {
         accepted(t, bevel_request_open(t->context, path, pointer(t, &stored)));

@@ -18,9 +18,10 @@ if own.exists():
     shutil.copy2(own, "build/python-headers")
 END
 
+mkdir -p wheelhouse
 for tag in "$@"; do
     folder=build/$tag processor=${tag#*linux_*_*_} toolchain=manylinux options=()
-    rm -rf "$folder/dist" wheelhouse/*"$tag".whl
+    rm -rf "$folder"/{dist,audited} wheelhouse/*"$tag".whl
     if [[ $tag == musl* ]]; then
         # Debian's musl has no SONAME, and a wheel must ask for it by Alpine's.
         mkdir -p "$folder/libc"
@@ -33,5 +34,11 @@ for tag in "$@"; do
         -C cmake.define.CMAKE_TOOLCHAIN_FILE="$PWD/cmake/toolchains/$toolchain.cmake" \
         -C cmake.define.Python_INCLUDE_DIR="$PWD/build/python-headers" \
         -C cmake.define.BEVEL_WERROR=ON -C build.tool-args=--quiet "${options[@]}"
-    auditwheel repair --plat "$tag" --only-plat "$folder"/dist/*.whl
+
+    # auditwheel's --plat takes only this machine's tags. Without it, it finds the oldest that fits.
+    auditwheel repair --wheel-dir "$folder/audited" "$folder"/dist/*.whl
+    audited=$(echo "$folder"/audited/*.whl)
+    [[ $audited =~ -(manylinux_2_(1[0-9]|2[0-8])|manylinux2014|musllinux_1_2)_ ]] ||
+        { echo "$audited needs a later system than $tag" >&2; exit 1; }
+    mv "$folder/audited/$(wheel tags --platform-tag "$tag" "$audited")" wheelhouse
 done

@@ -46,6 +46,8 @@ bool replace_file(const char *path, bool (*write)(FILE *file, const void *data),
     return is_written;
 }
 
+void remove_file(const char *path) { unlink(path); }
+
 int open_descriptor(const char *path, int64_t bytes) {
     const int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (descriptor < 0 || ftruncate(descriptor, bytes) == 0)

@@ -19,6 +19,9 @@ bool are_same_file(const char *a, const char *b);
  * must be writable or missing, and a symbolic link is followed. A failure sets errno. */
 bool replace_file(const char *path, bool (*write)(FILE *file, const void *data), const void *data);
 
+/* Its name is free at once, even while the file is open or mapped. */
+void remove_file(const char *path);
+
 /* A file of so many bytes, open as bevel_region_attach takes it, or -1. */
 int open_descriptor(const char *path, int64_t bytes);
 void close_descriptor(int descriptor);

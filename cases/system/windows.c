@@ -72,6 +72,15 @@ bool replace_file(const char *path, bool (*write)(FILE *file, const void *data),
     return false;
 }
 
+void remove_file(const char *path) {
+    static _Atomic unsigned serial;
+    char aside[LONGEST_PATH + 16];
+    snprintf(aside, sizeof aside, "%s.%u.old", path, serial++);
+    if (MoveFileA(path, aside))
+        CloseHandle(CreateFileA(aside, DELETE, SHARE_ALL, NULL, OPEN_EXISTING,
+                                FILE_FLAG_DELETE_ON_CLOSE, NULL));
+}
+
 int open_descriptor(const char *path, int64_t bytes) {
     const HANDLE file =
         CreateFileA(path, GENERIC_READ | GENERIC_WRITE, SHARE_ALL, NULL, OPEN_ALWAYS, 0, NULL);

@@ -92,10 +92,23 @@ static unsigned probe_features(void) {
            if_bit(later.eax, 5, AVX512_BF16);
 }
 
+/* With the x87's control word, since MinGW's exp and pow compute there, and its main thread has
+ * another precision than the rest. */
 uint64_t bv_float_mode(void) {
-    return __builtin_ia32_stmxcsr() & ~0x3fU;
-} /* less the sticky flags */
-void bv_set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+    uint16_t x87 = 0;
+#ifdef _WIN32
+    __asm__ volatile("fnstcw %0" : "=m"(x87));
+#endif
+    return (uint64_t)x87 << 32 | (__builtin_ia32_stmxcsr() & ~0x3fU); /* less the sticky flags */
+}
+
+void bv_set_float_mode(uint64_t mode) {
+#ifdef _WIN32
+    const uint16_t x87 = (uint16_t)(mode >> 32);
+    __asm__ volatile("fldcw %0" : : "m"(x87));
+#endif
+    __builtin_ia32_ldmxcsr((unsigned)mode);
+}
 
 #elif defined(__aarch64__)
 

@@ -25,7 +25,7 @@ static void mutated_headers_are_read_or_refused(void **state) {
     static const char letters[] = "{}[]\",:\\u0189-.eE dD\xff\xc3\x80\xf0";
     int accepted = 0;
     assert_true(read_header(*state, sample_header, strlen(sample_header)));
-    for (int round = 0; round < 20000; round++) {
+    for (int round = 0; round < 20000; round += INPUT_STEP) {
         char text[sizeof sample_header + 8];
         uint32_t length = sizeof sample_header - 1;
         memcpy(text, sample_header, length);
@@ -43,7 +43,7 @@ static void mutated_headers_are_read_or_refused(void **state) {
         }
         accepted += read_header(*state, text, length);
     }
-    assert_in_range(accepted, 100, 10000);
+    assert_in_range(accepted * INPUT_STEP, 100, 10000);
 }
 
 static void a_file_is_saved_over_its_own_mapping(void **state) {
@@ -75,9 +75,9 @@ static void a_changed_bit_never_gives_other_contents(void **state) {
     uint8_t bytes[1024];
     const size_t size = save_sealed_sample(*state, bytes, sizeof bytes);
     size_t refused = 0;
-    for (size_t bit = 0; bit < 8 * size; bit++)
+    for (size_t bit = 0; bit < 8 * size; bit += INPUT_STEP)
         refused += !read_damaged(*state, bytes, size, bit / 8, (uint8_t)(1 << bit % 8));
-    assert_in_range(refused, 6 * size, 8 * size);
+    assert_in_range(refused * INPUT_STEP, 6 * size, 8 * size + INPUT_STEP - 1);
 }
 
 static void every_tier_has_the_reference_checksum(void **state) {

@@ -294,7 +294,7 @@ static void bad_arguments_are_refused(void **state) {
 }
 
 static void edited_deltas_are_applied_or_refused(void **state) {
-    enum { TRIES = 600 };
+    enum { TRIES = 600 / INPUT_STEP };
     const delta_samples s = open_delta_samples(*state);
     uint32_t random = 1;
     int applied = 0;

@@ -334,7 +334,7 @@ static void edited_files_are_scored_or_refused(void **state) {
     int scored = 0, tries = 0;
     for (int choice = 0; choice < 9 * SAMPLE_FILES; choice++)
         assert_true(read_edited(&s, &(uint8_t){(uint8_t)choice}, 1));
-    for (; tries < 1500; tries++) {
+    for (; tries < 1500 / INPUT_STEP; tries++) {
         uint8_t edits[9];
         for (size_t i = 0; i < sizeof edits; i++)
             edits[i] = (uint8_t)(next_random() >> 16);

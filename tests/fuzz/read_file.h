@@ -39,6 +39,13 @@ static inline void check_contents(const bevel_file *file, const uint8_t *bytes, 
 
 enum { PATH_OF_INPUT = 32 };
 
+/* Elsewhere each input passes through the disk, so tests take only one of so many. */
+#ifdef __linux__
+enum { INPUT_STEP = 1 };
+#else
+enum { INPUT_STEP = 23 };
+#endif
+
 /* A file that has that path until its descriptor is closed. On Linux it is in memory. */
 static inline int write_input(const uint8_t *bytes, size_t size, char path[PATH_OF_INPUT]) {
 #ifdef __linux__

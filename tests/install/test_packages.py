@@ -128,7 +128,8 @@ def test_the_wheel_holds_the_package_and_the_c_installation_alone(checkout, whee
         names = [name for name in archive.namelist() if not name.endswith("/")]
     found = {name for name in names if not re.search(r"\.dist-info/|/lib/cmake/", name)}
     expected |= {f"bevel/{f.relative_to(checkout)}" for f in checkout.glob("include/bevel/*.h")}
-    built = "_native.abi3.so _native.pyi bin/bevel lib/libbevel.so lib/libbevel.so.0 lib/pkgconfig/bevel.pc"
+    built = "_native.abi3.so _native.pyi bin/bevel"
+    built += " lib/libbevel.so lib/libbevel.so.0 lib/pkgconfig/bevel.pc"
     assert found == expected | {"_bevel_commands.py", *(f"bevel/{name}" for name in built.split())}
 
 

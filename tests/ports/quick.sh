@@ -15,7 +15,8 @@ musl-gcc "${flags[@]}" -shared -fPIC -Wl,--no-undefined -o build/quick/system.so
 musl-gcc "${flags[@]}" -fsyntax-only "${command[@]}"
 
 # GCC starts in half the time of Clang, and no vector code is made here.
-windows=(x86_64-w64-mingw32-gcc "${flags[@]}" -D_UCRT -D__MSVCRT_VERSION__=0xE00 -D__USE_MINGW_ANSI_STDIO)
+windows=(x86_64-w64-mingw32-gcc "${flags[@]}" -D_UCRT -D__MSVCRT_VERSION__=0xE00
+    -D__USE_MINGW_ANSI_STDIO -D_FILE_OFFSET_BITS=64)
 x86_64-w64-mingw32-windres -Icases/system cases/system/windows.rc build/quick/manifest.o
 "${windows[@]}" -shared -o build/quick/system.dll src/os/*.c src/os/{windows,absent}/*.c cases/system/windows.c \
     python/extension/host.c build/quick/manifest.o -lucrt
