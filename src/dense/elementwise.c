@@ -119,7 +119,11 @@ BV_INLINE void gather_rows_of(int size, const char *from, const int64_t strides[
             char repeated[16];
             for (int i = 0; i < 16; i += size)
                 memcpy(repeated + i, x, size);
-            for (int64_t i = 0; i < columns * size - 16; i += 16)
+            int64_t i = 0;
+            for (; i + 64 <= columns * size; i += 64) /* a cache line for each branch */
+                for (int part = 0; part < 64; part += 16)
+                    memcpy(to + i + part, repeated, 16);
+            for (; i < columns * size - 16; i += 16)
                 memcpy(to + i, repeated, 16);
             memcpy(to + columns * size - 16, repeated, 16);
         } else {

@@ -120,25 +120,25 @@ BV_INLINE void reduce_columns(bv_line_reduction reduction, const bv_line_block *
     memcpy(results, partials, lines * sizeof *results);
 }
 
-/* The same sums, with all the partials in registers: those of a sample's features or experts. */
-static void sum_short_columns(const bv_line_block *block, const float *x, float *results) {
-    const int64_t lines = block->lines, length = block->length, stride = block->stride;
-    for (int64_t at = 0; at < lines; at += V_LANES) {
-        vf32 partials[BV_PARTIALS] = {0};
-        const float *row = x + at;
-        for (int64_t left = length; left > 0; left -= BV_PARTIALS) {
-            V_EACH(k, BV_PARTIALS) {
-                if (k >= left)
-                    break;
-                partials[k] += vf32_load_part(row + (length - left + k) * stride, lines - at);
-            }
+BV_INLINE vf32 sum_every_16th(bv_line_block block, const float *x, int64_t first, int64_t count) {
+    vf32 sum = {0};
+    for (int64_t i = first; i < block.length; i += BV_PARTIALS)
+        sum += vf32_load_part(x + i * block.stride, count);
+    return sum;
+}
+
+/* The same sums, with the tree in registers: those of a sample's features or experts. */
+static void sum_short_columns(bv_line_block b, const float *x, float *results) {
+    for (int64_t left = b.lines; left > 0; left -= V_LANES, x += V_LANES, results += V_LANES) {
+        vf32 quarters[4];
+        V_EACH(k, 4) {
+            quarters[k] = sum_every_16th(b, x, k, left);
+            if (b.length > 4)
+                quarters[k] =
+                    (quarters[k] + sum_every_16th(b, x, k + 8, left)) +
+                    (sum_every_16th(b, x, k + 4, left) + sum_every_16th(b, x, k + 12, left));
         }
-        BV_UNROLL
-        for (int half = BV_PARTIALS / 2; half > 0; half /= 2)
-            if (half < length) {
-                V_EACH(k, half) partials[k] += partials[k + half];
-            }
-        vf32_store_part(results + at, partials[0], lines - at);
+        vf32_store_part(results, (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]), left);
     }
 }
 
@@ -147,7 +147,7 @@ BV_INLINE void reduce_as(bv_line_reduction reduction, const bv_line_block *block
     enum { MOST_SHORT_FLOATS = 4 << 10 };
     if (block->are_columns && V_LANES > 1 && reduction == BV_LINE_SUM &&
         block->length * block->stride <= MOST_SHORT_FLOATS) {
-        sum_short_columns(block, x, results);
+        sum_short_columns(*block, x, results);
         return;
     }
     if (block->are_columns) {
