@@ -21,7 +21,7 @@ END
 mkdir -p wheelhouse
 for tag in "$@"; do
     folder=build/$tag processor=${tag#*linux_*_*_} toolchain=manylinux options=()
-    rm -rf "$folder"/{dist,audited} wheelhouse/*"$tag".whl
+    rm -rf "$folder"/{dist,unpacked,audited} wheelhouse/*"$tag".whl
     if [[ $tag == musl* ]]; then
         # Debian's musl has no SONAME, and a wheel must ask for it by Alpine's.
         mkdir -p "$folder/libc"
@@ -34,6 +34,13 @@ for tag in "$@"; do
         -C cmake.define.CMAKE_TOOLCHAIN_FILE="$PWD/cmake/toolchains/$toolchain.cmake" \
         -C cmake.define.Python_INCLUDE_DIR="$PWD/build/python-headers" \
         -C cmake.define.BEVEL_WERROR=ON -C build.tool-args=--quiet "${options[@]}"
+
+    # zig gives a program a RUNPATH whatever it is told, and cmake/Wheel.cmake asks for an RPATH.
+    if [ $toolchain = manylinux ]; then
+        wheel unpack --dest "$folder/unpacked" "$folder"/dist/*.whl
+        patchelf --force-rpath --set-rpath '$ORIGIN/../lib' "$folder"/unpacked/*/bevel/bin/bevel
+        wheel pack --dest-dir "$folder/dist" "$folder"/unpacked/*
+    fi
 
     # auditwheel's --plat takes only this machine's tags. Without it, it finds the oldest that fits.
     auditwheel repair --wheel-dir "$folder/audited" "$folder"/dist/*.whl
