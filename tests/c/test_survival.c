@@ -12,7 +12,12 @@
 #include "os/threads.h"
 #include "support.h"
 
-enum { RECIPE_BYTES = 1000, REPLAYS = 40, FAILING_RECIPES = 3 };
+enum { RECIPE_BYTES = 1000, REPLAYS = 40 };
+#ifdef _WIN32
+enum { FAILING_RECIPES = 1 }; /* under Wine, each file takes milliseconds */
+#else
+enum { FAILING_RECIPES = 3 };
+#endif
 
 /* Negative seeds take the large presets, unspoiled. */
 static bool seeded_recipe(int index, int seed, fuzzed *f) {
