@@ -116,18 +116,18 @@ build/test-sources/ready:
 
 wheels: $(PORTS)/ready
 	@tools/require.sh build wheels
-	tools/wheels.sh
-	pytest tests/ports/test_wheels.py
+	MAKEFLAGS= tools/wheels.sh
+	MAKEFLAGS= pytest tests/ports/test_wheels.py
 
 macos-build: OPTIONS := -DCMAKE_C_FLAGS_RELEASE=-O0 # since it never runs
 musl-build windows-build macos-build: %-build: $(PORTS)/ready build/test-sources/ready
 	@tools/require.sh build cross ports
 	cmake --preset $* --log-level WARNING $(OPTIONS) \
 	    -DBEVEL_TESTS=ON -DBEVEL_TEST_SOURCES=$(CURDIR)/build/test-sources
-	cmake --build build/$* -- --quiet -k 0
+	MAKEFLAGS= cmake --build build/$* -- --quiet -k 0
 
 test-ports: wheels musl-build windows-build macos-build
-	pytest tests/ports/test_systems.py
+	MAKEFLAGS= pytest tests/ports/test_systems.py
 
 quick-ports: strict-build
 	@tools/require.sh cross

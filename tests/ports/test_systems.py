@@ -1,6 +1,7 @@
 """Runs what `make test-ports` has built: on musl, under Wine and under qemu."""
 
 import os
+import re
 import shutil
 import struct
 
@@ -103,8 +104,8 @@ def test_a_real_network_gives_the_bits_that_it_gives_on_linux(results, on_linux,
 def test_the_dll_exports_the_public_functions_and_needs_only_windows(tmp_path):
     dll = BUILD / "windows/libbevel.dll"
     linux = unpack(GLIBC, tmp_path) / "lib/libbevel.so.0"
-    report = output_of("llvm-readobj", "--coff-exports", "--coff-imports", dll).split()
-    names = {report[i + 1] for i, word in enumerate(report) if word == "Name:"}
+    report = output_of("llvm-readobj", "--coff-exports", "--coff-imports", dll)
+    names = set(re.findall(r"Name: (\S+)", report))
     libraries = {name.lower() for name in names if name.endswith(".dll")}
     assert {name for name in libraries if not name.startswith("api-ms-win-crt-")} == {
         "kernel32.dll",
