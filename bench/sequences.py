@@ -47,7 +47,8 @@ class Case:
     def lengths(self) -> Values:
         bought = pd.read_csv(data_path("completejourney") / "transactions_sample.csv.gz")
         counts = bought.groupby("household_id").size().to_numpy()
-        return np.minimum(np.random.default_rng(0).choice(counts, self.samples), self.longest)
+        chosen: Values = np.random.default_rng(0).choice(counts, self.samples)
+        return chosen.clip(max=self.longest)
 
 
 def _step(side: str, case: Case, threads: int) -> Prepared:

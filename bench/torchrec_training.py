@@ -98,7 +98,7 @@ def _module(side: str, case: Case, threads: int) -> Prepared:
 
 @functools.cache
 def _parallel_model() -> Any:
-    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
     from torchrec.distributed import DistributedModelParallel, sharding_plan
     from torchrec.distributed.types import ShardingPlan
     from torchrec.optim import RowWiseAdagrad

@@ -126,7 +126,7 @@ def main() -> None:
     path, requests = arguments.out / "model.safetensors", arguments.out / "batch.safetensors"
     bevel.torch.export_recommender(model, (None, batch_of(known[:256])), path)
     bevel.model.save_batch(requests, None, batch_of(known))
-    command = [program, "score", path, requests, "--seconds", "0"]
+    command = [str(x) for x in (program, "score", path, requests, "--seconds", 0)]
     scores = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     report("bevel score", np.loadtxt(scores.splitlines()), answers)
 

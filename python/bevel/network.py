@@ -239,6 +239,6 @@ class _Calibration:
                 names,
                 self._ranges,
                 only_safe,
-                progress,
+                progress=progress,
             )
         )

@@ -59,4 +59,4 @@ def attention(
     """
     if out is None and torch_must_see(q, k, v):
         return on_torch().attention(q, k, v, offsets, causal, scale)
-    return _native.jagged_attention(q, k, v, offsets, causal, scale, out)
+    return _native.jagged_attention(q, k, v, offsets, causal, scale, out=out)

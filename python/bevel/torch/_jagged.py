@@ -244,7 +244,7 @@ def _attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, causal: bool, scale: float | None
 ) -> Tensor:
     operands = q.detach(), k.detach(), v.detach()
-    out: Tensor = _native.jagged_attention(*operands, offsets, causal, scale, None)
+    out: Tensor = _native.jagged_attention(*operands, offsets, causal, scale)
     return out
 
 
@@ -264,7 +264,7 @@ def _attention_gradients(
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     operands = grad.detach(), q.detach(), k.detach(), v.detach()
-    return _native.jagged_attention_backward(*operands, offsets, causal, scale)
+    return _native.jagged_attention_backward(*operands, offsets, causal, scale=scale)
 
 
 @_attention_gradients.register_fake
