@@ -62,7 +62,11 @@ BV_INLINE void gather_segments(bv_segment_tiling tiling, GLOBAL const void *offs
                                LOCAL bv_gather_memory *memory) {
     LOCAL const int32_t *starts = memory->tile.starts;
     for (int64_t index = group_index(); index < tiling.tiles; index += group_count()) {
-        const tile t = open_tile(tiling, offsets, cuts, index, faults, &memory->tile);
+        int64_t cut = 0;
+        if (thread_in_group() < 2)
+            cut = tiling.has_cuts ? cuts[index + thread_in_group()]
+                                  : find_cut(tiling, offsets, index + thread_in_group());
+        const tile t = open_tile(tiling, offsets, cut, index, faults, &memory->tile);
         find_sources(t, source, source_offsets, scattered, faults, memory);
         sync_group();
         int begin = 0, end = 0;

@@ -6,7 +6,7 @@
 BV_INLINE void cut_path(bv_segment_tiling tiling, GLOBAL const void *offsets,
                         GLOBAL int64_t *cuts) {
     for (int64_t i = thread_index(); i <= tiling.tiles; i += thread_count())
-        cuts[i] = first_segment_from(tiling.bounds, offsets, tiling.cost, i * tiling.steps);
+        cuts[i] = find_cut(tiling, offsets, i);
 }
 
 /* Checks the offsets, of which there is one even without segments. */

@@ -1,28 +1,21 @@
-/* Segment reductions. A group takes the pieces that start in a tile, and some columns of them. A
- * team of threads, one for each of those columns, takes a strand. */
-#include "jagged/gpu/totals.h"
+/* Segment reductions. A group takes the pieces that start in a tile, and some columns of them. It
+ * stages those values, so that memory is used alike under any skew. Then a team of threads, one for
+ * each column, takes a short piece or a strand. */
+#include "jagged/gpu/staging.h"
 
-/* A thread has so many strands, and rows of each, on their way. Strands and rows are equally good
- * at that, so tiny segments keep memory as busy as giant ones. */
-enum { STRANDS = 4, DEPTH = 4, SHORT_PIECE = 2 * BV_STRAND_ROWS, JOINED_STRANDS = 16 };
-
-/* Rows count from the tile's first step, without those that follow segments. */
-typedef struct strand {
-    int row, end, stride;
-} strand;
-
-/* A thread's part in a tile. */
+/* A thread's part in a tile. Rows count from its first step, without those that follow segments. */
 typedef struct share {
     tile t;
     int team, teams, lane, column;
     int first_piece; /* of the first segment that starts in the tile */
-    GLOBAL const char *values;
+    int first_row;   /* that is staged */
     GLOBAL void *out;
     GLOBAL total *partials;
     GLOBAL int64_t *owners;
     GLOBAL bv_faults *faults;
     LOCAL bv_reduce_memory *memory;
     LOCAL total *totals;
+    LOCAL staged *values;
 } share;
 
 /* Steps of the tile. */
@@ -66,144 +59,107 @@ BV_INLINE void finish_piece(bv_segment_reduce_params job, const share *s, int j,
         s->owners[slot] = segment;
 }
 
-/* `size` and `sums` are constants. */
-BV_INLINE void fold_as(int size, bool sums, bv_segment_reduce_params job, GLOBAL const char *values,
-                       strand *strands, total *totals) {
-    BV_ROLLED
-    for (bool goes_on = true; goes_on;) {
-        value_bits bits[STRANDS][DEPTH];
-        goes_on = false;
-        BV_UNROLL
-        for (int k = 0; k < STRANDS; k++) {
-            BV_UNROLL
-            for (int d = 0; d < DEPTH; d++) {
-                bits[k][d] = sums ? 0 : (value_bits)job.neutral;
-                if (strands[k].row < strands[k].end)
-                    bits[k][d] = (value_bits)load_bits(
-                        values + (int64_t)strands[k].row * job.row_bytes, size, 0);
-                strands[k].row += strands[k].stride;
-            }
-            goes_on |= strands[k].row < strands[k].end;
-        }
-        BV_UNROLL
-        for (int k = 0; k < STRANDS; k++) {
-            BV_UNROLL
-            for (int d = 0; d < DEPTH; d++)
-                totals[k] = combine(job, sums, totals[k], total_of(job.type, size, bits[k][d]));
-        }
-    }
+/* `sums` is a constant. */
+BV_INLINE total fold_as(bool sums, bv_segment_reduce_params job, LOCAL const staged *values,
+                        int first, int end, int step) {
+    total t = neutral_total(job);
+    BV_UNROLL_BY(4)
+    for (int i = first; i < end; i += step)
+        t = combine(job, sums, t, total_of(values[staged_at(i)]));
+    return t;
 }
 
-BV_INLINE void fold(bv_segment_reduce_params job, GLOBAL const char *values, strand *strands,
-                    total *totals) {
-    const bool is_large = SMALL_VALUE == LARGE_VALUE || value_size(job) == LARGE_VALUE;
-    BV_UNROLL
-    for (int k = 0; k < STRANDS; k++)
-        totals[k] = neutral_total(job);
-    if (is_large && job.sums)
-        fold_as(LARGE_VALUE, true, job, values, strands, totals);
-    else if (job.sums)
-        fold_as(SMALL_VALUE, true, job, values, strands, totals);
-    else if (is_large)
-        fold_as(LARGE_VALUE, false, job, values, strands, totals);
-    else
-        fold_as(SMALL_VALUE, false, job, values, strands, totals);
+/* Of the rows of a piece of segment j, every `stride`th from `which`. */
+BV_INLINE total fold(bv_segment_reduce_params job, const share *s, int j, piece p, int which,
+                     int stride) {
+    const int row = p.begin - job.tiling.cost * j - s->first_row;
+    const int first = (row + which) * job.columns + s->lane, end = (row + p.rows) * job.columns;
+    if (job.sums)
+        return fold_as(true, job, s->values, first, end, stride * job.columns);
+    return fold_as(false, job, s->values, first, end, stride * job.columns);
 }
 
-/* Only a segment's last piece can be short, and then it is one strand. */
+/* A piece with fewer than two is short. */
+BV_INLINE int strands_of(bv_segment_reduce_params job, int rows) { return rows >> job.strand_bits; }
+
+/* Only a segment's last piece can be short. */
 BV_INLINE void reduce_short_pieces(bv_segment_reduce_params job, const share *s) {
-    for (int first = s->team; first < s->t.count; first += STRANDS * s->teams) {
-        strand strands[STRANDS];
-        total totals[STRANDS];
-        BV_UNROLL
-        for (int k = 0; k < STRANDS; k++) {
-            const int j = first + k * s->teams;
-            strands[k].row = strands[k].end = strands[k].stride = 0;
-            if (j >= s->t.count)
-                continue;
-            const piece p = piece_at(job, s, j, end_of(job, s, j) - 1);
-            if (end_of(job, s, j) - first_piece_of(s, j) >= SHORT_PIECE)
-                s->memory->has_strands = 1;
-            if (p.begin < job.tiling.steps && p.rows < SHORT_PIECE && (p.rows > 0 || p.is_whole)) {
-                strands[k].row = p.begin - job.tiling.cost * j;
-                strands[k].end = strands[k].row + p.rows;
-                strands[k].stride = 1;
-            }
-        }
-        fold(job, s->values, strands, totals);
-        BV_UNROLL
-        for (int k = 0; k < STRANDS; k++) {
-            const int j = first + k * s->teams;
-            if (strands[k].stride)
-                finish_piece(job, s, j, piece_at(job, s, j, end_of(job, s, j) - 1), totals[k]);
-        }
+    for (int j = s->team; j < s->t.count; j += s->teams) {
+        const piece p = piece_at(job, s, j, end_of(job, s, j) - 1);
+        if (strands_of(job, end_of(job, s, j) - first_piece_of(s, j)) > 1)
+            s->memory->has_strands = 1;
+        if (p.begin < job.tiling.steps && strands_of(job, p.rows) < 2 && (p.rows > 0 || p.is_whole))
+            finish_piece(job, s, j, p, fold(job, s, j, p, 0, 1));
     }
 }
 
-/* The other pieces are found by marks, one for every 8 steps: a piece has a mark for each of its
- * strands, and perhaps one more. The note of a mark has the segment, the strands, and which. */
-BV_INLINE int note_of(int segment, int strands, int which) {
-    return segment << 17 | strands << 8 | which;
-}
-BV_INLINE int noted_segment(int note) { return note >> 17; }
-BV_INLINE int noted_strands(int note) { return note >> 8 & 511; }
-BV_INLINE int noted_strand(int note) { return note & 255; }
-
+/* The other pieces are found by marks, which are a strand's rows apart on the path. So a piece has
+ * a mark for each of its strands, and perhaps one more. */
 BV_INLINE void reduce_strands(bv_segment_reduce_params job, const share *s, int origin, int marks) {
-    for (int first = s->team; first < marks; first += STRANDS * s->teams) {
-        strand strands[STRANDS];
-        total totals[STRANDS];
-        BV_UNROLL
-        for (int k = 0; k < STRANDS; k++) {
-            const int mark = first + k * s->teams, at = origin + mark * BV_STRAND_ROWS;
-            const int j = segment_at(s->memory->tile.starts, s->t.count, 0, at);
-            const piece p = piece_at(job, s, j, at);
-            const int count = p.rows / BV_STRAND_ROWS, which = (at - p.begin) / BV_STRAND_ROWS;
-            const bool is_used = mark < marks && p.rows >= SHORT_PIECE && which < count;
-            const int row = p.begin - job.tiling.cost * j;
-            strands[k].row = row + which;
-            strands[k].end = is_used ? row + p.rows : strands[k].row;
-            strands[k].stride = is_used ? count : 0;
-            if (mark < marks && s->lane == 0)
-                s->memory->notes[mark] = is_used ? note_of(j, count, which) : 0;
-        }
-        fold(job, s->values, strands, totals);
-        BV_UNROLL
-        for (int k = 0; k < STRANDS; k++)
-            if (strands[k].stride)
-                s->totals[(first + k * s->teams) * job.columns + s->lane] = totals[k];
+    for (int mark = s->team; mark < marks; mark += s->teams) {
+        const int at = origin + (mark << job.strand_bits);
+        const int j = segment_at(s->memory->tile.starts, s->t.count, 0, at);
+        const piece p = piece_at(job, s, j, at);
+        const int count = strands_of(job, p.rows), which = strands_of(job, at - p.begin);
+        if (s->lane == 0)
+            s->memory->leaders[mark] = (int16_t)(count > 1 && which == 0 ? j : -1);
+        if (count > 1 && which < count)
+            s->totals[mark * job.columns + s->lane] = fold(job, s, j, p, which, count);
     }
 }
 
-/* One level of the tree, whose totals are `stride` strands apart. */
-BV_INLINE void join_strands(bv_segment_reduce_params job, const share *s, int origin, int marks,
-                            int stride) {
+BV_INLINE void join_strands(bv_segment_reduce_params job, const share *s, int origin, int marks) {
     for (int mark = s->team; mark < marks; mark += s->teams) {
-        const int note = s->memory->notes[mark], count = noted_strands(note);
-        const int which = noted_strand(note), span = JOINED_STRANDS * stride;
-        if (count <= stride || (which & (span - 1)) != 0)
+        const int j = s->memory->leaders[mark];
+        if (j < 0)
             continue;
-        LOCAL total *totals = s->totals + mark * job.columns + s->lane;
-        const int end = count - which < span ? count - which : span, j = noted_segment(note);
+        const piece p = piece_at(job, s, j, origin + (mark << job.strand_bits));
+        LOCAL const total *totals = s->totals + mark * job.columns + s->lane;
         total t = totals[0];
-        BV_ROLLED
-        for (int next = stride; next < end; next += stride)
+        BV_UNROLL_BY(4)
+        for (int next = 1; next < strands_of(job, p.rows); next++)
             t = combine(job, job.sums, t, totals[next * job.columns]);
-        if (count > span)
-            totals[0] = t;
-        else
-            finish_piece(job, s, j, piece_at(job, s, j, origin + mark * BV_STRAND_ROWS), t);
+        finish_piece(job, s, j, p, t);
     }
+}
+
+/* The step after the tile's last piece. */
+BV_INLINE int end_of_pieces(bv_segment_reduce_params job, const share *s) {
+    const piece last = piece_at(job, s, s->t.count - 1, job.tiling.steps - 1);
+    return last.begin + last.rows;
+}
+
+BV_INLINE void stage_tile(bv_segment_reduce_params job, share *s, GLOBAL const char *values) {
+    const int size = value_size(job), column = s->column - s->lane;
+    s->first_row = (int)bv_min(s->first_piece, end_of(job, s, 0));
+    const int rows = end_of_pieces(job, s) - job.tiling.cost * (s->t.count - 1) - s->first_row;
+    const int64_t row = s->t.begin - job.tiling.cost * s->t.segment + s->first_row;
+    const stretch tile_values = {values + row * job.row_bytes + column * size,
+                                 job.blocks > 1 ? job.row_bytes : BV_REDUCE_COLUMNS * size,
+                                 rows * job.columns,
+                                 job.blocks > 1 ? job.width - column : BV_REDUCE_COLUMNS};
+    stage(job, tile_values, s->values);
+}
+
+/* The cuts of the group's next tiles are searched for all at once, so few tiles wait for one. */
+BV_INLINE int64_t cut_for(bv_segment_reduce_params job, GLOBAL const void *offsets, int64_t unit,
+                          int turn, LOCAL int64_t *cuts) {
+    enum { TILES = (THREADS < BV_CUTS_AHEAD ? THREADS : BV_CUTS_AHEAD) / 2 };
+    const int thread = thread_in_group();
+    if (turn % TILES == 0 && thread < 2 * TILES) {
+        const int64_t index = (unit + thread / 2 * group_count()) / job.blocks;
+        if (index < job.tiling.tiles)
+            cuts[thread] = find_cut(job.tiling, offsets, index + thread % 2);
+    }
+    return thread < 2 ? cuts[turn % TILES * 2 + thread] : 0;
 }
 
 /* `owners` gets the segment of each slot that has a result in `partials`, and -1 for the others. */
-BV_INLINE void reduce_tiles(bv_segment_reduce_params job, GLOBAL const void *offsets,
-                            GLOBAL const int64_t *cuts, GLOBAL const char *RESTRICT values,
-                            GLOBAL void *RESTRICT out, GLOBAL total *RESTRICT partials,
-                            GLOBAL int64_t *owners, GLOBAL bv_faults *faults,
-                            LOCAL bv_reduce_memory *memory) {
+BV_INLINE void reduce_tiles(bv_segment_reduce_params job, GLOBAL const void *RESTRICT offsets,
+                            GLOBAL const char *RESTRICT values, GLOBAL void *RESTRICT out,
+                            GLOBAL total *RESTRICT partials, GLOBAL int64_t *owners,
+                            GLOBAL bv_faults *faults, LOCAL bv_reduce_memory *memory) {
     const int thread = thread_in_group(), team = thread / job.columns;
-    const int most_rows = 1 << job.piece_bits;
     share s;
     s.teams = THREADS / job.columns;
     s.lane = thread - team * job.columns;
@@ -213,33 +169,36 @@ BV_INLINE void reduce_tiles(bv_segment_reduce_params job, GLOBAL const void *off
     s.faults = faults;
     s.memory = memory;
     s.totals = (LOCAL total *)(memory + 1);
+    s.values = (LOCAL staged *)(s.totals + BV_MOST_TILE_STRANDS);
+    int turn = 0;
     for (int64_t unit = group_index(); unit < job.tiling.tiles * job.blocks;
          unit += group_count()) {
-        const int64_t index = unit / job.blocks;
-        s.column = (int)(unit - index * job.blocks) * job.columns + s.lane;
-        s.team = team < s.teams && s.column < job.width ? team : BV_TILE_STRANDS; /* or idle */
-        if (thread < BV_TILE_SLOTS && unit == index * job.blocks)
-            owners[index * BV_TILE_SLOTS + thread] = -1;
+        const int64_t index = job.blocks > 1 ? unit / job.blocks : unit;
+        if (thread < job.slots && unit == index * job.blocks)
+            owners[index * job.slots + thread] = -1;
         if (thread == 0)
             memory->has_strands = 0;
-        s.t = open_tile(job.tiling, offsets, cuts, index, faults, &memory->tile);
-        s.first_piece = s.t.lead > 0 ? (int)(-s.t.lead & (most_rows - 1)) : memory->tile.starts[0];
-        s.values = values + (s.t.begin - job.tiling.cost * s.t.segment) * job.row_bytes +
-                   s.column * value_size(job);
+        s.t = open_tile(job.tiling, offsets, cut_for(job, offsets, unit, turn++, memory->cuts),
+                        index, faults, &memory->tile);
+        s.column = (int)(unit - index * job.blocks) * job.columns + s.lane;
+        s.team = team < s.teams && s.column < job.width ? team : BV_TILE_SEGMENTS; /* or idle */
+        s.first_piece =
+            s.t.lead > 0 ? (int)(-s.t.lead & ((1 << job.piece_bits) - 1)) : memory->tile.starts[0];
+        s.first_row = 0;
+        if (s.t.count > 0)
+            stage_tile(job, &s, values);
+        sync_group();
         reduce_short_pieces(job, &s);
         sync_group();
 
         int origin = 0, marks = 0;
         if (memory->has_strands) {
-            const piece last = piece_at(job, &s, s.t.count - 1, job.tiling.steps - 1);
             origin = (int)bv_min(s.first_piece, memory->tile.starts[1]);
-            marks = (last.begin + last.rows - origin + BV_STRAND_ROWS - 1) / BV_STRAND_ROWS;
+            marks = strands_of(job, end_of_pieces(job, &s) - origin - 1) + 1;
         }
         reduce_strands(job, &s, origin, marks);
         sync_group();
-        join_strands(job, &s, origin, marks, 1);
-        sync_group();
-        join_strands(job, &s, origin, marks, JOINED_STRANDS);
+        join_strands(job, &s, origin, marks);
         sync_group();
     }
 }
@@ -250,7 +209,7 @@ BV_INLINE void join_pieces(bv_segment_reduce_params job, GLOBAL const void *offs
                            GLOBAL void *out, GLOBAL bv_faults *faults) {
     enum { AT_ONCE = 64 / TOTAL_BYTES };
     const int64_t span = BV_JOINED_PIECES * stride;
-    for (int64_t i = thread_index(); i < job.tiling.tiles * BV_TILE_SLOTS * job.width;
+    for (int64_t i = thread_index(); i < job.tiling.tiles * job.slots * job.width;
          i += thread_count()) {
         const int64_t slot = i / job.width, segment = owners[slot];
         if (segment < 0)

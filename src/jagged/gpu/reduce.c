@@ -4,6 +4,9 @@
 #include "jagged/gpu/reduce_params.h"
 #include "jagged/operands.h"
 
+/* Enough to hide a tile's waits for its offsets and its values behind the others'. */
+enum { RESIDENT_GROUPS = 4 };
+
 /* The bits of the greatest value of a type, or of the least. */
 static int64_t extreme_bits(bv_type type, bool greatest) {
     const uint64_t sign = UINT64_C(1) << (8 * bv_type_size(type) - 1);
@@ -14,6 +17,14 @@ static int64_t extreme_bits(bv_type type, bool greatest) {
     if (type & BV_INDICES)
         return (int64_t)(sign - greatest);
     return (int64_t)(greatest ? infinity : sign | infinity);
+}
+
+static int total_bytes_of(bv_type type) { return type & BV_INDICES ? 16 : type == BV_F64 ? 8 : 4; }
+
+/* For tiles of so many pieces. */
+static int local_bytes_for(bv_type type, int pieces) {
+    return (int)sizeof(bv_reduce_memory) + BV_MOST_TILE_STRANDS * total_bytes_of(type) +
+           (pieces + 1) * BV_PIECE_BYTES / BV_BANKS * (BV_BANKS + 1);
 }
 
 static bv_segment_reduce_params describe(bevel_context *context, bevel_reduction reduction,
@@ -31,7 +42,9 @@ static bv_segment_reduce_params describe(bevel_context *context, bevel_reduction
                                     .overflows = (int32_t)bv_gpu_fault(context, &overflows)};
     job.neutral = job.sums ? 0 : extreme_bits(type, job.takes_least);
     job.columns = (int32_t)bv_min(width, BV_REDUCE_COLUMNS);
-    job.piece_bits = 31 - __builtin_clz(BV_PIECE_VALUES / job.columns);
+    const int staged_bytes = (int)bv_min(total_bytes_of(type), 8);
+    job.piece_bits = 31 - __builtin_clz(BV_PIECE_BYTES / staged_bytes / job.columns);
+    job.strand_bits = (int32_t)bv_min(__builtin_ctz(BV_STRAND_ROWS), job.piece_bits - 1);
     return job;
 }
 
@@ -50,30 +63,34 @@ bevel_status bv_gpu_segment_reduce(bevel_context *context, bevel_reduction reduc
                        "a row of values has %" PRId64 " bytes, but a GPU reduces rows below 2 GiB",
                        width * bv_type_size(values->type));
     bv_segment_reduce_params job = describe(context, reduction, values->type, (int32_t)width);
-    const int total_bytes = values->type & BV_INDICES ? 16 : values->type == BV_F64 ? 8 : 4;
-    const int steps = BV_TILE_PIECES << job.piece_bits;
-    void *from, *to, *partials;
-    int64_t *cuts, *owners;
+    const int total_bytes = total_bytes_of(values->type), room = bv_gpu_local_bytes(context);
+    int pieces = BV_MOST_TILE_PIECES; /* which changes no result */
+    while (pieces > 1 && local_bytes_for(values->type, pieces) > room)
+        pieces /= 2;
+    const int steps = pieces << job.piece_bits, local_bytes = local_bytes_for(values->type, pieces);
+    job.tiling = bv_gpu_tiling(&listed, steps, (int)bv_ceil_div(steps, BV_TILE_SEGMENTS - 1));
+    job.slots = 2 * pieces;
+    const int64_t slots = job.tiling.tiles * job.slots;
+    const int64_t resident =
+        bv_clamp(room / local_bytes, 1, RESIDENT_GROUPS) * bv_gpu_info(context)->multiprocessors;
+    void *from, *to, *faults = bv_gpu_faults(context);
+    int64_t *owners;
     BV_TRY(bv_read(context, values, values->type, &from));
     BV_TRY(bv_write(context, out, out->type, &to));
-    BV_TRY(bv_gpu_tile(context, &listed, steps, (int)bv_ceil_div(steps, BV_TILE_SEGMENTS - 1),
-                       &job.tiling, &cuts));
-    const int64_t slots = job.tiling.tiles * BV_TILE_SLOTS;
-    BV_TRY(bv_gpu_take(context, slots, sizeof *owners, &owners));
-    BV_TRY(bv_gpu_take(context, slots, width * total_bytes, &partials));
-    void *faults = bv_gpu_faults(context);
+    BV_TRY(bv_gpu_take(context, slots, (int64_t)sizeof *owners + width * total_bytes, &owners));
+    void *partials = owners + slots;
     BV_TRY(bv_gpu_launch(
-        context,
-        &(bv_launch){bv_jagged_reduce_source,
-                     "reduce_tiles",
-                     {{"TOTAL_BYTES", total_bytes}},
-                     .fewest_threads = BV_REDUCE_COLUMNS,
-                     .local_bytes = (int)sizeof(bv_reduce_memory) + BV_TILE_STRANDS * total_bytes,
-                     .groups = job.tiling.tiles * job.blocks,
-                     .arguments = {bv_record(bv_segment_reduce_params, &job),
-                                   bv_pointer(listed.data), bv_pointer(cuts), bv_pointer(from),
-                                   bv_pointer(to), bv_pointer(partials), bv_pointer(owners),
-                                   bv_pointer(faults)}}));
+        context, &(bv_launch){bv_jagged_reduce_source,
+                              "reduce_tiles",
+                              {{"TOTAL_BYTES", total_bytes}},
+                              .fewest_threads = BV_REDUCE_COLUMNS,
+                              .resident_groups = RESIDENT_GROUPS,
+                              .local_bytes = local_bytes,
+                              .groups = bv_min(job.tiling.tiles * job.blocks, resident),
+                              .arguments = {bv_record(bv_segment_reduce_params, &job),
+                                            bv_pointer(listed.data), bv_pointer(from),
+                                            bv_pointer(to), bv_pointer(partials),
+                                            bv_pointer(owners), bv_pointer(faults)}}));
     const int64_t most_pieces = bv_ceil_div(values->shape[0], 1 << job.piece_bits);
     for (int64_t stride = 1; stride < most_pieces; stride *= BV_JOINED_PIECES)
         BV_TRY(bv_gpu_launch(context,

@@ -1,41 +1,44 @@
 /* What the host and the kernels of segment reductions share.
  *
- * A segment is cut into pieces, counted from its own start. A piece of n rows is reduced as n / 8
- * strands, which take its rows in turn, and strands and then pieces are joined in trees. So the
- * order follows from the segment's length and width alone, and neighbouring threads read
- * neighbouring values. */
+ * A segment is cut into pieces, counted from its own start. A long piece is reduced as strands,
+ * which take its rows in turn. Strands are joined in order, and pieces in a tree. So the order
+ * follows from the segment's length and width alone, and not from where it lies. */
 #ifndef BEVEL_JAGGED_GPU_REDUCE_PARAMS_H
 #define BEVEL_JAGGED_GPU_REDUCE_PARAMS_H
 
 #include "jagged/gpu/tiles.h"
 
 enum {
-    BV_STRAND_ROWS = 8,
-    BV_PIECE_VALUES = 2048, /* or fewer, in the columns that a group takes */
+    BV_STRAND_ROWS = 32,   /* or half a piece, if that is less */
+    BV_PIECE_BYTES = 8192, /* or fewer, of the staged columns that a group takes */
     BV_REDUCE_COLUMNS = 32,
-    BV_TILE_PIECES = 4,
-    /* A stretch of the path as long as a piece holds the start of at most one first piece of a
-     * longer segment, and of one later piece. Each has a slot for its result. */
-    BV_TILE_SLOTS = 2 * BV_TILE_PIECES,
-    BV_TILE_STRANDS = (BV_TILE_PIECES + 1) * BV_PIECE_VALUES / BV_STRAND_ROWS,
-    BV_JOINED_PIECES = 128, /* by a thread, in one pass */
+    BV_MOST_TILE_PIECES = 4,
+    /* A tile's last piece may start at its very end. */
+    BV_MOST_TILE_STRANDS = (BV_MOST_TILE_PIECES + 1) * 64,
+    BV_CUTS_AHEAD = 128,
+    BV_BANKS = 32,          /* a gap follows so many staged values */
+    BV_JOINED_PIECES = 256, /* by a thread, in one pass */
 };
 
 typedef struct bv_segment_reduce_params {
     bv_segment_tiling tiling;
     int64_t neutral; /* the bits of a value that changes no result */
     int32_t type, row_bytes, width;
-    int32_t columns, blocks; /* that a group takes, and how many such there are */
-    int32_t piece_bits;      /* the logarithm of a piece's rows */
+    int32_t columns, blocks;         /* that a group takes, and how many such there are */
+    int32_t piece_bits, strand_bits; /* the logarithms of their rows */
+    /* Of a tile. A stretch of the path as long as a piece holds the start of at most one first
+     * piece of a longer segment, and of one later piece. Each has a slot for its result. */
+    int32_t slots;
     int32_t sums, divides, takes_least;
     int32_t overflows; /* a kind of fault */
 } bv_segment_reduce_params;
 
-/* BV_TILE_STRANDS totals follow it. */
+/* BV_MOST_TILE_STRANDS totals follow it, and then the staged values. */
 typedef struct bv_reduce_memory {
     bv_segment_tile_memory tile;
+    int64_t cuts[BV_CUTS_AHEAD];
     int32_t has_strands;
-    int32_t notes[BV_TILE_STRANDS];
+    int16_t leaders[BV_MOST_TILE_STRANDS]; /* the segment, at a piece's first strand, or else -1 */
 } bv_reduce_memory;
 
 #endif

@@ -122,17 +122,21 @@ bevel_status bv_gpu_fetch_total(bevel_context *context, const bv_gpu_offsets *of
     return BEVEL_OK;
 }
 
-bevel_status bv_gpu_tile(bevel_context *context, const bv_gpu_offsets *offsets, int steps, int cost,
-                         bv_segment_tiling *tiling, int64_t **cuts) {
-    enum { FEW_OFFSETS = 64, RESIDENT_GROUPS = 4 };
+bv_segment_tiling bv_gpu_tiling(const bv_gpu_offsets *offsets, int steps, int cost) {
     const bv_gpu_bounds *b = &offsets->bounds;
-    const int64_t tiles = bv_ceil_div(b->limit * b->scale + cost * b->segments, steps);
-    /* A group finds its own tile where that is quick, or where all of them search at once. */
-    const bool has_cuts = b->listed > FEW_OFFSETS &&
-                          tiles > (int64_t)RESIDENT_GROUPS * bv_gpu_info(context)->multiprocessors;
-    *tiling = (bv_segment_tiling){*b, tiles, steps, cost, has_cuts};
+    return (bv_segment_tiling){*b, bv_ceil_div(b->limit * b->scale + cost * b->segments, steps),
+                               steps, cost};
+}
+
+/* A group finds its own tile where that is quick, or where all of them search at once. */
+static bevel_status list_cuts(bevel_context *context, const bv_gpu_offsets *offsets,
+                              bv_segment_tiling *tiling, int64_t **cuts) {
+    enum { FEW_OFFSETS = 64, RESIDENT_GROUPS = 4 };
+    const int64_t tiles = tiling->tiles;
+    tiling->has_cuts = offsets->bounds.listed > FEW_OFFSETS &&
+                       tiles > (int64_t)RESIDENT_GROUPS * bv_gpu_info(context)->multiprocessors;
     *cuts = NULL;
-    if (!has_cuts)
+    if (!tiling->has_cuts)
         return BEVEL_OK;
     BV_TRY(bv_gpu_take(context, tiles + 1, sizeof **cuts, cuts));
     return bv_gpu_launch(
@@ -149,9 +153,9 @@ bevel_status bv_gpu_gather(bevel_context *context, bv_gpu_move move) {
                                                        (uint64_t)move.row_bytes | WIDEST);
     move.source.bounds.scale *= move.row_bytes / unit;
     move.target.bounds.scale *= move.row_bytes / unit;
-    bv_segment_tiling tiling;
+    bv_segment_tiling tiling = bv_gpu_tiling(&move.target, BV_GATHER_STEPS, BV_GATHER_COST);
     int64_t *cuts;
-    BV_TRY(bv_gpu_tile(context, &move.target, BV_GATHER_STEPS, BV_GATHER_COST, &tiling, &cuts));
+    BV_TRY(list_cuts(context, &move.target, &tiling, &cuts));
     return bv_gpu_launch(
         context,
         &(bv_launch){bv_jagged_gather_source, "gather_segments", .fewest_threads = 2,

@@ -39,9 +39,7 @@ bevel_status bv_gpu_differences(bevel_context *context, const bv_gpu_offsets *of
 bevel_status bv_gpu_fetch_total(bevel_context *context, const bv_gpu_offsets *offsets,
                                 int64_t *total);
 
-/* `cuts` is for open_tile. */
-bevel_status bv_gpu_tile(bevel_context *context, const bv_gpu_offsets *offsets, int steps, int cost,
-                         bv_segment_tiling *tiling, int64_t **cuts);
+bv_segment_tiling bv_gpu_tiling(const bv_gpu_offsets *offsets, int steps, int cost);
 
 /* Fills the segments of `to` from those of `from`, and then by repeating the 8 bytes of `pattern`.
  * If `scattered`, the source's offsets are only where its segments start. */

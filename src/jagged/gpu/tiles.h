@@ -38,18 +38,21 @@ BV_INLINE int64_t first_segment_of(LOCAL const bv_segment_tile_memory *memory) {
     return bv_max(memory->cuts[0] - 1, 0);
 }
 
-/* Every thread of the group must call it, and sync_group when it has done with the tile. */
-BV_INLINE tile open_tile(bv_segment_tiling tiling, GLOBAL const void *offsets,
-                         GLOBAL const int64_t *cuts, int64_t index, GLOBAL bv_faults *faults,
+/* The first segment that starts in that tile or later. */
+BV_INLINE int64_t find_cut(bv_segment_tiling tiling, GLOBAL const void *offsets, int64_t index) {
+    return first_segment_from(tiling.bounds, offsets, tiling.cost, index * tiling.steps);
+}
+
+/* Every thread of the group must call it, and sync_group when it has done with the tile. Threads 0
+ * and 1 give the `cut` of this tile and of the next. */
+BV_INLINE tile open_tile(bv_segment_tiling tiling, GLOBAL const void *offsets, int64_t cut,
+                         int64_t index, GLOBAL bv_faults *faults,
                          LOCAL bv_segment_tile_memory *memory) {
     enum { AT_ONCE = 4 };
     const bv_gpu_bounds b = tiling.bounds;
     const int thread = thread_in_group();
     if (thread < 2)
-        memory->cuts[thread] =
-            tiling.has_cuts
-                ? cuts[index + thread]
-                : first_segment_from(b, offsets, tiling.cost, (index + thread) * tiling.steps);
+        memory->cuts[thread] = cut;
     if (thread == 0)
         memory->is_bad = 0;
     sync_group();

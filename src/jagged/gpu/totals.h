@@ -1,5 +1,6 @@
 /* The arithmetic of segment reductions on a GPU. TOTAL_BYTES is 4 for float32 and the 16-bit
- * floats, 8 for float64, and 16 for integers, whose sums are then exact. */
+ * floats, 8 for float64, and 16 for integers, whose sums are then exact. A value waits in
+ * local memory as a `staged`, which is the widest type that such totals are made of. */
 #ifndef BEVEL_JAGGED_GPU_TOTALS_H
 #define BEVEL_JAGGED_GPU_TOTALS_H
 
@@ -9,13 +10,16 @@
 
 #if TOTAL_BYTES == 16
 
-typedef uint64_t value_bits;
+typedef int64_t staged;
 typedef struct total {
     uint64_t low, high;
 } total;
 
-BV_INLINE total total_of(int type, int size, value_bits bits) {
-    const int64_t x = size == 4 ? (int64_t)(int32_t)bits : (int64_t)bits;
+BV_INLINE staged staged_of(int type, int size, uint64_t bits) {
+    return size == 4 ? (int64_t)(int32_t)bits : (int64_t)bits;
+}
+
+BV_INLINE total total_of(staged x) {
     const total t = {(uint64_t)x, (uint64_t)(x >> 63)};
     return t;
 }
@@ -48,21 +52,22 @@ BV_INLINE bool store_total(bv_segment_reduce_params job, GLOBAL void *out, int64
 #else
 
 #if TOTAL_BYTES == 8
-typedef uint64_t value_bits;
-typedef double total;
+typedef double staged;
 
-BV_INLINE total total_of(int type, int size, value_bits bits) { return from_bits64(bits); }
+BV_INLINE staged staged_of(int type, int size, uint64_t bits) { return from_bits64(bits); }
 #else
-typedef uint32_t value_bits;
-typedef float total;
+typedef float staged;
 
-BV_INLINE total total_of(int type, int size, value_bits bits) {
-    return size == 4        ? bv_bits_float(bits)
+BV_INLINE staged staged_of(int type, int size, uint64_t bits) {
+    return size == 4        ? bv_bits_float((uint32_t)bits)
            : type == BV_F16 ? from_f16((uint16_t)bits)
                             : bv_from_bf16((uint16_t)bits);
 }
 #endif
 
+typedef staged total;
+
+BV_INLINE total total_of(staged x) { return x; }
 BV_INLINE total add_totals(total a, total b) { return a + b; }
 BV_INLINE bool beats(total a, total b, bool least) { return (least ? a < b : a > b) || a != a; }
 
@@ -92,7 +97,7 @@ BV_INLINE int value_size(bv_segment_reduce_params job) {
 }
 
 BV_INLINE total neutral_total(bv_segment_reduce_params job) {
-    return total_of(job.type, value_size(job), (value_bits)job.neutral);
+    return total_of(staged_of(job.type, value_size(job), (uint64_t)job.neutral));
 }
 
 BV_INLINE total combine(bv_segment_reduce_params job, bool sums, total a, total b) {

@@ -1,0 +1,99 @@
+/* Brings a tile's values into local memory with 128-bit loads, whatever its segments are. */
+#ifndef BEVEL_JAGGED_GPU_STAGING_H
+#define BEVEL_JAGGED_GPU_STAGING_H
+
+#include "jagged/gpu/totals.h"
+
+/* The gaps keep threads whose segments have equal lengths on different banks. */
+BV_INLINE uint32_t staged_at(uint32_t i) { return i + i / BV_BANKS; }
+
+/* Lines of BV_REDUCE_COLUMNS values. They are a block of wider rows, or else lie end to end. */
+typedef struct stretch {
+    GLOBAL const char *first;
+    int pitch;   /* in bytes */
+    int count;   /* of values, with those past `columns` */
+    int columns; /* that exist in each line */
+} stretch;
+
+BV_INLINE GLOBAL const char *address_in(stretch s, int size, uint32_t i) {
+    return s.first + (uint64_t)(i / BV_REDUCE_COLUMNS) * (uint32_t)s.pitch +
+           i % BV_REDUCE_COLUMNS * size;
+}
+
+BV_INLINE bool exists_in(stretch s, int i, int end) {
+    return i < end && (i & (BV_REDUCE_COLUMNS - 1)) < s.columns;
+}
+
+BV_INLINE uint64_t bits_in_vector(uint4 vector, int size, int i) {
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+    return size == 8 ? (uint64_t)words[(2 * i + 1) % 4] << 32 | words[2 * i % 4]
+                     : words[i * size / 4] >> i * size % 4 * 8;
+}
+
+/* All of a full tile's loads are in flight at once. */
+BV_INLINE void stage_vectors(int type, int size, stretch s, int begin, int end, LOCAL staged *to) {
+    enum { AT_ONCE = (BV_MOST_TILE_PIECES + 1) * BV_PIECE_BYTES / 16 / 256 };
+    const int values = 16 / size, at_once = AT_ONCE * size / (int)sizeof(staged);
+    const int step = THREADS * values;
+    BV_ROLLED
+    for (int first = begin + thread_in_group() * values; first < end; first += at_once * step) {
+        GLOBAL const char *from = address_in(s, size, first);
+        uint4 vectors[AT_ONCE];
+        BV_UNROLL
+        for (int k = 0; k < at_once; k++, from += (int64_t)(step / BV_REDUCE_COLUMNS) * s.pitch) {
+            vectors[k] = make_uint4(0, 0, 0, 0);
+            if (exists_in(s, first + k * step, end))
+                vectors[k] = *(GLOBAL const uint4 *)from;
+        }
+        BV_UNROLL
+        for (int k = 0; k < at_once; k++) {
+            BV_UNROLL
+            for (int i = 0; i < values; i++)
+                if (first + k * step < end)
+                    to[staged_at(first + i) + k * staged_at(step)] =
+                        staged_of(type, size, bits_in_vector(vectors[k], size, i));
+        }
+    }
+}
+
+/* All but those from `skipped` to `resumed`. */
+BV_INLINE void stage_elements(int type, int size, stretch s, int skipped, int resumed,
+                              LOCAL staged *to) {
+    enum { AT_ONCE = 8 };
+    const int gap = resumed - skipped;
+    BV_ROLLED
+    for (int first = thread_in_group(); first < s.count - gap; first += AT_ONCE * THREADS) {
+        uint64_t bits[AT_ONCE];
+        BV_UNROLL
+        for (int k = 0; k < AT_ONCE; k++) {
+            const int i = first + k * THREADS + (first + k * THREADS < skipped ? 0 : gap);
+            bits[k] = exists_in(s, i, s.count) ? load_bits(address_in(s, size, i), size, 0) : 0;
+        }
+        BV_UNROLL
+        for (int k = 0; k < AT_ONCE; k++) {
+            const int i = first + k * THREADS + (first + k * THREADS < skipped ? 0 : gap);
+            if (i < s.count)
+                to[staged_at(i)] = staged_of(type, size, bits[k]);
+        }
+    }
+}
+
+/* `size` is a constant. No byte outside the stretch is read. */
+BV_INLINE void stage_as(int type, int size, stretch s, LOCAL staged *to) {
+    const int values = 16 / size, head = (int)(-(uint64_t)s.first % 16) / size;
+    const bool is_flat = s.pitch == BV_REDUCE_COLUMNS * size;
+    const bool has_vectors = (is_flat || (head == 0 && s.pitch % 16 == 0)) && head < s.count;
+    const int begin = has_vectors ? head : 0;
+    const int end = has_vectors ? head + ((s.count - head) & -values) : 0;
+    stage_vectors(type, size, s, begin, end, to);
+    stage_elements(type, size, s, begin, end, to);
+}
+
+BV_INLINE void stage(bv_segment_reduce_params job, stretch s, LOCAL staged *to) {
+    if (SMALL_VALUE == LARGE_VALUE || value_size(job) == LARGE_VALUE)
+        stage_as(job.type, LARGE_VALUE, s, to);
+    else
+        stage_as(job.type, SMALL_VALUE, s, to);
+}
+
+#endif
