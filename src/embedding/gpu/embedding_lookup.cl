@@ -1,229 +1,214 @@
-/* Lookups. No thread waits for another: each reads its bag's ids itself, as do its neighbours, who
- * share the cache line. Row types are run-time branches, so one launch serves all tables. MANY
- * says whether there is a list of features. */
+/* Lookups. A team's threads each resolve one id, and leave it in local memory for the others, so
+ * that an id is read and checked once. No wave waits for another. */
 #include "embedding/gpu/rows.h"
 
-enum { PRUNED = -1, LEFT_OUT = -2, BAD = -3 };
-
 typedef struct piece {
-    int feature, lane;
+    feature_pointer f;
+    int team_bits, block;
     int count; /* of ids; negative if there is no such piece */
     int64_t begin;
     int64_t row;  /* of the feature's result */
     int64_t slot; /* if it is part of a long bag, and otherwise negative */
 } piece;
 
-typedef struct pooled {
-    float values[COLUMNS];
-    bv_piece_counts counts;
-    int bad_ids, first_bad;
-} pooled;
+/* ---- Finding a team's piece ---- */
 
-BV_INLINE bv_gpu_feature feature_at(bool many, bv_gpu_pooling job,
-                                    GLOBAL const bv_gpu_feature *features, int k) {
-    if (many)
-        return features[k];
-    return job.only;
-}
-
-BV_INLINE int64_t slot_of(bv_gpu_pooling job, int64_t window, int layer, bool is_first) {
-    return 2 * (window * job.layers + layer) + is_first;
-}
-
-/* ---- Finding a thread's piece ---- */
-
-typedef enum order { BY_ITEM, BY_BAG, BY_ID } order;
-
-/* The last feature that starts at `x` or before, or else the first. */
-BV_INLINE int find_feature(order by, bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
-                           GLOBAL const void *offsets, int64_t x) {
-    int low = 0;
-    for (int count = MANY ? job.features : 1; count > 1; count -= count >> 1) {
-        GLOBAL const bv_gpu_feature *f = features + low + (count >> 1);
-        const int64_t start = by == BY_ITEM  ? f->first_item
-                              : by == BY_BAG ? f->first_bag
-                                             : start_of(job.bags, offsets, f->first_bag);
-        low += start <= x ? count >> 1 : 0;
+/* The last feature that starts at that bag, or at that id, or before; or else the first. */
+BV_INLINE feature_pointer find_feature(bool by_id, bv_gpu_pooling job, feature_pointer features,
+                                       GLOBAL const void *offsets, int64_t x) {
+    for (int count = job.features; count > 1; count -= count >> 1) {
+        const int64_t bag = features[count >> 1].first_bag;
+        features += (by_id ? start_of(job.bags, offsets, bag) : bag) <= x ? count >> 1 : 0;
     }
-    return low;
+    return features;
 }
 
-BV_INLINE piece first_piece(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
+/* Items go through the blocks of some rows of the result, one for each team. */
+BV_INLINE piece piece_of_item(feature_pointer f, int64_t item) {
+    const int64_t wave = f->blocks > 1 ? item / f->blocks : item;
+    const int64_t row = (wave * WAVE + lane_in_wave()) >> f->team_bits;
+    const piece p = {f, f->team_bits, (int)(item - wave * f->blocks), -1, 0, row, -1};
+    return p;
+}
+
+BV_INLINE int member_of(piece p) { return thread_in_group() & ((1 << p.team_bits) - 1); }
+BV_INLINE int column_in(piece p) { return ((p.block << p.team_bits) + member_of(p)) * COLUMNS; }
+
+BV_INLINE piece first_piece(bv_gpu_pooling job, feature_pointer features,
                             GLOBAL const void *offsets, int64_t item, GLOBAL bv_faults *faults) {
-    piece p = {find_feature(BY_ITEM, job, features, offsets, item), 0, -1, 0, 0, -1};
-    const bv_gpu_feature f = feature_at(MANY, job, features, p.feature);
-    p.row = (item - f.first_item) / f.lanes;
-    p.lane = (int)(item - f.first_item - p.row * f.lanes);
-    if (p.row >= f.bags)
+    feature_pointer f = feature_of_item(features, job.features, item);
+    piece p = piece_of_item(f, item - f->first_item);
+    if (p.row >= f->bags)
         return p;
-    const int64_t bag = f.first_bag + p.row;
+    const int64_t bag = f->first_bag + p.row;
     int64_t begin = offset_at(job.bags, offsets, bag), end = offset_at(job.bags, offsets, bag + 1);
-    if (!check_segment(job.bags, bag, begin, end, p.lane == 0, faults))
+    if (!check_segment(job.bags, bag, begin, end, column_in(p) == 0, faults))
         begin = end = 0;
     const int64_t count = (end - begin) * job.bags.scale;
     p.begin = begin * job.bags.scale;
     p.count = (int)bv_min(count, BV_PIECE_IDS);
     if (count > BV_PIECE_IDS)
-        p.slot = slot_of(job, p.begin / BV_PIECE_IDS, f.layer, true);
+        p.slot = slot_of(job, p.begin / BV_PIECE_IDS, f->layer, true);
     return p;
 }
 
-BV_INLINE piece later_piece(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
+/* Its team is the whole wave. */
+BV_INLINE piece later_piece(bv_gpu_pooling job, feature_pointer features,
                             GLOBAL const void *offsets, int64_t item,
                             GLOBAL bv_long_bag *long_bags) {
-    const int64_t entry = item / job.most_lanes, window = entry / job.layers;
+    const int64_t entry = item / job.window_blocks, window = entry / job.layers;
     const int layer = (int)(entry - window * job.layers);
-    piece p = {0, (int)(item - entry * job.most_lanes), -1, 0, 0, -1};
-    if (window >= job.windows)
-        return p;
     const int64_t at = window * BV_PIECE_IDS;
     const int64_t bag = bv_max(first_segment_from(job.bags, offsets, 0, at + 1) - 1, 0);
     const int64_t begin = start_of(job.bags, offsets, bag),
                   end = start_of(job.bags, offsets, bag + 1);
-    const int last = find_feature(BY_BAG, job, features, offsets, bag);
-    p.feature = last - feature_at(MANY, job, features, last).layer + layer;
-    const bv_gpu_feature f = feature_at(MANY, job, features, p.feature < last ? p.feature : last);
-    p.begin = at + ((begin - at) & (BV_PIECE_IDS - 1));
-    const bool exists = p.feature <= last && bag >= f.first_bag && bag < f.first_bag + f.bags &&
-                        begin < at && p.begin < end;
-    if (p.lane == 0) {
+    feature_pointer last = find_feature(false, job, features, offsets, bag);
+    piece p = {last - bv_max(last->layer - layer, 0),
+               count_bits(WAVE - 1),
+               (int)(item - entry * job.window_blocks),
+               -1,
+               at + ((begin - at) & (BV_PIECE_IDS - 1)),
+               0,
+               slot_of(job, window, layer, false)};
+    const bool exists = layer <= last->layer && bag >= last->first_bag &&
+                        bag < last->first_bag + last->bags && begin < at && p.begin < end;
+    if (column_in(p) == 0) {
         long_bags[entry].bag = exists && p.begin == begin + BV_PIECE_IDS ? bag : -1;
-        long_bags[entry].feature = p.feature;
+        long_bags[entry].feature = p.f - features;
     }
-    if (exists && p.lane < f.lanes)
+    if (exists)
         p.count = (int)bv_min(end - p.begin, BV_PIECE_IDS);
-    p.slot = slot_of(job, window, layer, false);
     return p;
 }
 
 /* Without pooling, each id is a piece, and all features have one width. */
-BV_INLINE piece single_id(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *features,
-                          GLOBAL const void *offsets, int64_t item) {
-    const int64_t at = item / job.most_lanes;
-    piece p = {find_feature(BY_ID, job, features, offsets, at),
-               (int)(item - at * job.most_lanes),
-               -1,
-               at,
-               at,
-               -1};
-    const bv_gpu_feature f = feature_at(MANY, job, features, p.feature);
-    if (at >= start_of(job.bags, offsets, f.first_bag) &&
-        at < start_of(job.bags, offsets, f.first_bag + f.bags))
+BV_INLINE piece single_id(bv_gpu_pooling job, feature_pointer features, GLOBAL const void *offsets,
+                          int64_t item) {
+    piece p = piece_of_item(features, item);
+    p.begin = p.row;
+    p.f = find_feature(true, job, features, offsets, p.row);
+    if (p.row >= start_of(job.bags, offsets, p.f->first_bag) &&
+        p.row < start_of(job.bags, offsets, p.f->first_bag + p.f->bags))
         p.count = 1;
     return p;
 }
 
 /* ---- Pooling it ---- */
 
-/* As bv_row_of_id. */
-BV_INLINE int64_t row_of_id(const bv_gpu_feature *f, GLOBAL const char *remaps, int64_t id) {
-    if (id < 0)
-        return id == -1 && f->pruned ? PRUNED : BAD;
-    if (id == f->padding)
-        return LEFT_OUT;
-    if (f->remap_count >= 0) {
-        if (id >= f->remap_count)
-            return BAD;
-        if ((id = load_index(remaps + f->remap, f->wide_remap, id)) == -1)
-            return PRUNED;
-    }
-    return (uint64_t)id < (uint64_t)f->rows ? id : BAD;
+typedef struct operands {
+    GLOBAL const void *offsets, *ids;
+    GLOBAL const float *weights;
+    GLOBAL const char *tables, *remaps;
+    GLOBAL uint32_t *bad_ids; /* the two words of a count */
+    GLOBAL bv_faults *faults;
+} operands;
+
+typedef struct weighted_id {
+    int64_t id;
+    float weight;
+} weighted_id;
+
+BV_INLINE weighted_id load_id(bv_gpu_pooling job, operands in, piece p, int i) {
+    weighted_id loaded = {0, 1};
+    if (i < p.count)
+        loaded.id = index_at(in.ids, job.wide_ids, p.begin + i);
+    if (i < p.count && job.weighted)
+        loaded.weight = in.weights[p.begin + i];
+    return loaded;
 }
 
-BV_INLINE void load_ids(bv_gpu_pooling job, GLOBAL const void *ids, piece p, int first,
-                        int64_t *to) {
+BV_INLINE uint4 resolve(bv_gpu_pooling job, operands in, piece p, int i, weighted_id loaded) {
+    int64_t row = i < p.count ? row_of_id(p.f, in.remaps, loaded.id) : LEFT_OUT;
+    if (row == BAD) {
+        if (p.block == 0 && job.counts_bad_ids && fetch_add(in.bad_ids, 1) == ~0U)
+            fetch_add(in.bad_ids + 1, 1);
+        if (p.block == 0 && job.reports_bad_ids)
+            report_bad_id(p.f, p.begin + i - start_of(job.bags, in.offsets, p.f->first_bag),
+                          loaded.id, in.faults);
+        row = row_of_bad_id(p.f, job.reads_row_0);
+    }
+    const uint64_t offset = (uint64_t)(row * p.f->row_stride);
+    return make_uint4((uint32_t)offset, (uint32_t)(offset >> 32), bv_float_bits(loaded.weight),
+                      (row >= 0 ? HAS_ROW : 0) | (row != LEFT_OUT ? IS_COUNTED : 0));
+}
+
+BV_INLINE int longest_in_wave(int count, LOCAL uint4 *wave_ids) {
+    wave_ids[lane_in_wave()].x = (uint32_t)count;
+    sync_wave();
     BV_UNROLL
-    for (int r = 0; r < ROWS; r++)
-        to[r] = index_at(ids, job.wide_ids, p.begin + (first + r < p.count ? first + r : first));
+    for (int lane = 0; lane < WAVE; lane += BV_SMALLEST_TEAM)
+        count = (int)wave_ids[lane].x > count ? (int)wave_ids[lane].x : count;
+    sync_wave();
+    return count;
 }
 
-/* The formulas of bv_row_kernels. Adding -0 changes nothing, so those for codes serve floats. */
-BV_INLINE void add_row(const bv_gpu_feature *f, const float *values, float factor, float shift,
-                       float *sums) {
-    if (f->takes_max) {
-        BV_UNROLL
-        for (int c = 0; c < COLUMNS; c++) {
-            const float x = fmaf(factor, values[c], 0.0F + shift);
-            sums[c] = x > sums[c] || x != x ? x : sums[c];
-        }
-    } else {
-        BV_UNROLL
-        for (int c = 0; c < COLUMNS; c++)
-            sums[c] = fmaf(factor, values[c], sums[c] + shift);
-    }
-}
-
-/* The next ids are loaded before these rows, so that an iteration pays one memory latency. */
-BV_INLINE pooled pool_piece(bv_gpu_pooling job, const bv_gpu_feature *f, piece p, int columns,
-                            GLOBAL const void *ids, GLOBAL const float *weights,
-                            GLOBAL const char *tables, GLOBAL const char *remaps) {
-    pooled result = {{0}, {0, 0}, 0, 0};
+/* Gives the sum of the ids' tallies. The next ids are loaded before these rows, so that a turn pays
+ * one memory latency. */
+BV_INLINE uint32_t pool_piece(bv_gpu_pooling job, operands in, piece p, LOCAL uint4 *group_ids,
+                              float *sums) {
+    const int team = 1 << p.team_bits, member = member_of(p), column = column_in(p);
+    const int columns = (int)bv_min(p.f->dim - column, COLUMNS);
+    LOCAL uint4 *team_ids = group_ids + (thread_in_group() - member);
     BV_UNROLL
     for (int c = 0; c < COLUMNS; c++)
-        result.values[c] = f->takes_max ? bv_bits_float(0xff800000) : job.pooled ? 0.0F : -0.0F;
-    int64_t next[ROWS] = {0};
-    if (p.count > 0)
-        load_ids(job, ids, p, 0, next);
-    for (int first = 0; first < p.count; first += ROWS) {
-        int64_t rows[ROWS];
-        float weight[ROWS];
-        BV_UNROLL
-        for (int r = 0; r < ROWS; r++) {
-            rows[r] = first + r < p.count ? row_of_id(f, remaps, next[r]) : LEFT_OUT;
-            if (rows[r] == BAD) {
-                result.first_bad = result.bad_ids++ ? result.first_bad : first + r;
-                rows[r] = job.reads_row_0 && f->rows > 0 ? 0 : LEFT_OUT;
-            }
-            result.counts.rows += rows[r] >= 0;
-            result.counts.counted += rows[r] != LEFT_OUT;
-            weight[r] = job.weighted && rows[r] >= 0 ? weights[p.begin + first + r] : 1;
+        sums[c] = p.f->takes_max ? bv_bits_float(0xff800000) : job.pooled ? 0.0F : -0.0F;
+    weighted_id next = load_id(job, in, p, member);
+    const int longest = longest_in_wave(p.count, group_ids + (thread_in_group() & -WAVE));
+    uint32_t tally = 0;
+    for (int first = 0; first < longest; first += team) {
+        team_ids[member] = resolve(job, in, p, first + member, next);
+        next = load_id(job, in, p, first + team + member);
+        sync_wave();
+        BV_ROLLED
+        for (int i = 0; i < team && first + i < p.count && columns > 0; i += ROWS) {
+            pool_rows(p.f, in.tables + p.f->table, column, columns, team_ids + i, sums);
+            BV_UNROLL
+            for (int r = 0; r < ROWS; r++)
+                tally += team_ids[i + r].w;
         }
-        if (first + ROWS < p.count)
-            load_ids(job, ids, p, first + ROWS, next);
-        fetched got;
-        load_rows(f, tables + f->table, p.lane, columns, rows, &got);
-        BV_UNROLL
-        for (int r = 0; r < ROWS; r++)
-            if (rows[r] >= 0)
-                add_row(f, got.values[r], weight[r] * got.scales[r],
-                        f->type == BV_U8 ? weight[r] * got.biases[r] : -0.0F, result.values);
+        sync_wave();
     }
-    return result;
+    return tally;
 }
 
-BV_INLINE void finish_bag(bv_gpu_pooling job, const bv_gpu_feature *f, pooled *result) {
-    const float count = (float)result->counts.counted;
+BV_INLINE void store_quad(GLOBAL void *out, int type, bool as_fbgemm, int64_t at, const float *x) {
+    if (type == BV_F32)
+        *(GLOBAL float4 *)((GLOBAL float *)out + at) = make_float4(x[0], x[1], x[2], x[3]);
+    else
+        *(GLOBAL uint2 *)((GLOBAL uint16_t *)out + at) =
+            make_uint2(to_half(type, as_fbgemm, x[0]) | to_half(type, as_fbgemm, x[1]) << 16,
+                       to_half(type, as_fbgemm, x[2]) | to_half(type, as_fbgemm, x[3]) << 16);
+}
+
+BV_INLINE void finish_bag(bv_gpu_pooling job, piece p, bv_piece_counts counts, float *x,
+                          GLOBAL void *out) {
+    const float count = (float)counts.counted;
+    const int columns = p.f->dim - column_in(p);
+    const int64_t at = p.f->out + p.row * p.f->out_stride + column_in(p);
     BV_UNROLL
     for (int c = 0; c < COLUMNS; c++) {
-        float x = result->counts.rows > 0 ? result->values[c] : 0;
-        if (f->divides && count > 1)
-            x = job.rounds_as_fbgemm ? x * (1 / count) : x / count;
-        result->values[c] = x;
+        x[c] = counts.rows > 0 ? x[c] : 0;
+        if (p.f->divides && count > 1)
+            x[c] = job.rounds_as_fbgemm ? x[c] * (1 / count) : x[c] / count;
+    }
+    BV_UNROLL
+    for (int c = 0; c < COLUMNS; c++) {
+        if (c < columns && !p.f->stores_vectors)
+            store_column(out, job.out_type, job.rounds_as_fbgemm, at + c, x[c]);
+        else if (c < columns && c % 4 == 0)
+            store_quad(out, job.out_type, job.rounds_as_fbgemm, at + c, x + c);
     }
 }
 
-/* `bad_ids` is the two words of a count. */
-BV_INLINE void note_bad_ids(bv_gpu_pooling job, const bv_gpu_feature *f, GLOBAL const void *offsets,
-                            GLOBAL const void *ids, int64_t first, uint32_t count,
-                            GLOBAL uint32_t *bad_ids, GLOBAL bv_faults *faults) {
-    if (job.counts_bad_ids && fetch_add(bad_ids, count) + count < count)
-        fetch_add(bad_ids + 1, 1);
-    if (!job.reports_bad_ids)
-        return;
-    const int64_t position = first - start_of(job.bags, offsets, f->first_bag),
-                  id = index_at(ids, job.wide_ids, first);
-    report_fault(faults, f->bad_id, position, f->names_feature ? f->number : id,
-                 f->names_feature ? id : f->rows);
-}
-
-BV_INLINE void pool_bags(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *RESTRICT features,
+BV_INLINE void pool_bags(bv_gpu_pooling job, feature_pointer features,
                          GLOBAL const void *RESTRICT offsets, GLOBAL const void *RESTRICT ids,
                          GLOBAL const float *RESTRICT weights, GLOBAL const char *RESTRICT tables,
                          GLOBAL const char *RESTRICT remaps, GLOBAL void *RESTRICT out,
                          GLOBAL float *RESTRICT partials, GLOBAL bv_piece_counts *RESTRICT counts,
                          GLOBAL bv_long_bag *RESTRICT long_bags, GLOBAL uint32_t *bad_ids,
-                         GLOBAL bv_faults *faults) {
-    for (int64_t item = thread_index(); item < job.items; item += thread_count()) {
+                         GLOBAL bv_faults *faults, LOCAL uint4 *group_ids) {
+    const operands in = {offsets, ids, weights, tables, remaps, bad_ids, faults};
+    for (int64_t item = wave_index(); item < job.items; item += wave_count()) {
         piece p;
         if (!job.pooled)
             p = single_id(job, features, offsets, item);
@@ -231,100 +216,18 @@ BV_INLINE void pool_bags(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *RESTRI
             p = later_piece(job, features, offsets, item, long_bags);
         else
             p = first_piece(job, features, offsets, item, faults);
-        if (p.count < 0)
-            continue;
-        bv_gpu_feature f = feature_at(MANY, job, features, p.feature);
-        const int column = p.lane * COLUMNS, columns = (int)bv_min(f.dim - column, COLUMNS);
-        pooled result = pool_piece(job, &f, p, columns, ids, weights, tables, remaps);
-        f = feature_at(MANY, job, features, p.feature); /* so that the loop need not keep it all */
-        if (result.bad_ids > 0 && p.lane == 0)
-            note_bad_ids(job, &f, offsets, ids, p.begin + result.first_bad, result.bad_ids, bad_ids,
-                         faults);
-        if (p.slot < 0) {
-            finish_bag(job, &f, &result);
-            store_columns(out, job.out_type, job.rounds_as_fbgemm, f.stores_vectors,
-                          f.out + p.row * f.out_stride + column, columns, result.values);
-            continue;
-        }
-        store_columns(partials, BV_F32, false, true, p.slot * job.most_lanes * COLUMNS + column,
-                      COLUMNS, result.values);
-        if (p.lane == 0)
-            counts[p.slot] = result.counts;
-    }
-}
-
-/* ---- Afterwards ---- */
-
-#ifdef HAS_FLOAT64
-typedef double joined;
-#else
-typedef float joined;
-#endif
-
-/* A thread joins one column of a long bag's pieces, in their order. */
-BV_INLINE void join_bags(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *RESTRICT features,
-                         GLOBAL const void *RESTRICT offsets, GLOBAL const float *RESTRICT partials,
-                         GLOBAL const bv_piece_counts *RESTRICT counts,
-                         GLOBAL const bv_long_bag *RESTRICT long_bags, GLOBAL void *RESTRICT out) {
-    enum { AT_ONCE = 8 };
-    const int width = job.most_lanes * COLUMNS;
-    for (int64_t i = thread_index(); i < job.windows * job.layers * width; i += thread_count()) {
-        const int64_t entry = i / width, bag = long_bags[entry].bag;
-        if (bag < 0)
-            continue;
-        const bv_gpu_feature f = feature_at(MANY, job, features, (int)long_bags[entry].feature);
-        const int column = (int)(i - entry * width);
-        const int64_t begin = start_of(job.bags, offsets, bag), window = begin / BV_PIECE_IDS;
-        const int64_t pieces =
-            column < f.dim ? bv_ceil_div(start_of(job.bags, offsets, bag + 1) - begin, BV_PIECE_IDS)
-                           : 0;
-        joined total = f.takes_max ? bv_bits_float(0xff800000) : 0;
-        int64_t rows = 0, counted = 0;
-        for (int64_t first = 0; first < pieces; first += AT_ONCE) {
-            float x[AT_ONCE];
-            bv_piece_counts n[AT_ONCE];
+        float sums[COLUMNS];
+        const uint32_t tally = pool_piece(job, in, p, group_ids, sums);
+        const bv_piece_counts pooled = {(int32_t)(tally / HAS_ROW), (int32_t)(tally % HAS_ROW)};
+        const int column = column_in(p);
+        if (p.count >= 0 && column < p.f->dim && p.slot < 0) {
+            finish_bag(job, p, pooled, sums, out);
+        } else if (p.count >= 0 && column < p.f->dim) {
             BV_UNROLL
-            for (int k = 0; k < AT_ONCE; k++) {
-                const int64_t which = bv_min(first + k, pieces - 1),
-                              slot = slot_of(job, window + which, f.layer, which == 0);
-                x[k] = partials[slot * width + column];
-                n[k] = counts[slot];
-            }
-            BV_UNROLL
-            for (int k = 0; k < AT_ONCE; k++) {
-                if (first + k >= pieces)
-                    break;
-                total = !f.takes_max ? total + x[k] : x[k] > total || x[k] != x[k] ? x[k] : total;
-                rows += n[k].rows;
-                counted += n[k].counted;
-            }
+            for (int c = 0; c < COLUMNS; c += 4)
+                store_quad(partials, BV_F32, false, p.slot * job.widest + column + c, sums + c);
+            if (column == 0)
+                counts[p.slot] = pooled;
         }
-        if (f.divides)
-            total /= (joined)bv_max(counted, 1);
-        if (pieces > 0)
-            store_column(out, job.out_type, job.rounds_as_fbgemm,
-                         f.out + (bag - f.first_bag) * f.out_stride + column,
-                         rows > 0 ? (float)total : 0);
-    }
-}
-
-/* Gives each sample the row of its bag, for inverse indices. A bad one gives zeros. */
-BV_INLINE void expand_samples(bv_gpu_pooling job, GLOBAL const bv_gpu_feature *RESTRICT features,
-                              GLOBAL const void *RESTRICT inverse, bool wide, int64_t samples,
-                              GLOBAL const void *RESTRICT bags, GLOBAL void *RESTRICT out,
-                              int64_t width, GLOBAL bv_faults *faults, int bad_index) {
-    const int size = (int)bv_type_size((bv_type)job.out_type);
-    for (int64_t i = thread_index(); i < job.features * samples * job.most_lanes;
-         i += thread_count()) {
-        const int64_t entry = i / job.most_lanes, k = entry / samples, sample = entry - k * samples;
-        const int lane = (int)(i - entry * job.most_lanes);
-        const bv_gpu_feature f = feature_at(job.features > 1, job, features, (int)k);
-        const int64_t bag = load_index(inverse, wide, f.key * samples + sample);
-        const bool is_good = bag >= 0 && bag < f.bags;
-        if (!is_good && lane == 0)
-            report_fault(faults, bad_index, f.key, sample, bag);
-        for (int c = lane; c < f.dim; c += job.most_lanes)
-            store_bits(out, size, sample * width + f.column + c,
-                       is_good ? load_bits(bags, size, f.out + bag * f.out_stride + c) : 0);
     }
 }
