@@ -226,8 +226,8 @@ static const bevel_batch *any_batch(trial *t, job *j) {
     const bool may_be_long = j->pooled && j->widest <= 45;
     int64_t *lengths = bag_lengths(t, bags, may_be_long), *offsets = offsets_of(t, lengths, bags);
     const bool long_rows = one_in(t, 8) && may_be_long && bags < 9 && !t->recipe.small;
-    j->ids = j->form != MATRIX ? SHAPE(offsets[bags])
-                               : SHAPE(bags, long_rows ? PIECE + between(t, -1, 2) : extent(t, 9));
+    const int64_t length = named(t, "length", long_rows ? PIECE + between(t, -1, 2) : extent(t, 9));
+    j->ids = j->form != MATRIX ? SHAPE(offsets[bags]) : SHAPE(bags, length);
     contents ids = {j->tolerant ? -2 : 0, (double)j->fewest_rows + (j->tolerant ? 2 : -1)};
     contents inverse = {0, (double)samples - 1};
     if (j->fault)
@@ -276,7 +276,7 @@ static const bevel_tensor *weight_gradient(trial *t, const job *j) {
 }
 
 static void step(trial *t) {
-    const int64_t kind = between(t, 0, BEVEL_ROWWISE_ADAM);
+    const int64_t kind = named(t, "kind", between(t, 0, BEVEL_ROWWISE_ADAM));
     const job j = any_job(t, CHANGED);
     bevel_optimizer o = bevel_optimizer_of(integer32(t, kind), (float)real(t, 0.05));
     o.epsilon = (float)real(t, o.epsilon);
@@ -381,6 +381,10 @@ static const char past_caches[] = "bits=0 rows=524288 dim=128 bags=65536 length=
 static const char faults[] =
     "fault=1,2 form=0,1,2; fault=1 form=3 pooled=0,1; fault=1 inverse=1 pooled=1";
 
+/* Rows with several pieces of contributions, rows of several blocks, and several passes of a sort. */
+static const char hot_and_wide[] = "kind=1,2 rows=2 dim=8 form=3 pooled=1 length=1500;"
+                                   "kind=2,3,4 dim=275 pooled=1; kind=0 rows=70000 dim=1 pooled=0,1";
+
 const operator_case embedding_cases[] = {
     {"table_initialize", initialize, 7},
     {"table_write", write_rows, 42},
@@ -388,12 +392,12 @@ const operator_case embedding_cases[] = {
     {"table_copy", copy_rows, 7},
     {"table_files", table_files},
     {"embedding_bag", bag, 42, .large = "dim=5 bags=2 length=1100", .timed = past_caches},
-    {"embedding_lookup", lookup, 36, 56, NULL, faults},
+    {"embedding_lookup", lookup, 36, 56, NULL, faults, "bits=0,4 dim=275,528 pooled=0,1"},
     {"embedding_search", search, 42, .edges = "bits=8,4,2 dim=64,131,300 rows=50 queries=15",
      .large = "bits=0,4 rows=9000 dim=40 queries=9 k=20; rows=60 dim=1100 queries=35 k=3",
      .timed = "bits=0,8 rows=1000000 dim=128 queries=64 k=10", .limit = FLOAT32_OPERATIONS},
-    {"embedding_step", step, 18, 0, "trainable=1"},
-    {"embedding_step_frozen", step, 4},
+    {"embedding_step", step, 18, 30, "trainable=1", faults, hot_and_wide},
+    {"embedding_step_frozen", step, 4, 4},
     {"embedding_backward", backward, 8},
     {0},
 };

@@ -45,9 +45,10 @@ bevel_status bv_plan_gradients(bevel_context *context, const bv_embedding_operan
     return BEVEL_OK;
 }
 
-bevel_status bv_stage_gradients(bevel_context *context, const bevel_tensor *grad_out,
-                                const bevel_tensor *grad_weights, bv_gradient_job *job) {
-    const bv_embedding_plan *lookup = &job->plan->lookup;
+bevel_status bv_stage_gradient_operands(bevel_context *context, const bv_embedding_plan *lookup,
+                                        const bevel_tensor *grad_out,
+                                        const bevel_tensor *grad_weights, const float **staged_out,
+                                        float **staged_weights) {
     const bv_view *ids = &lookup->batch->id_view;
     bv_view view;
     BV_TRY(bv_view_of(context, grad_out, "grad_out", BV_FLOATS, &view));
@@ -55,12 +56,19 @@ bevel_status bv_stage_gradients(bevel_context *context, const bevel_tensor *grad
                            "the lookup's shape"));
     for (int64_t i = 0; i < lookup->collection->table_count; i++)
         BV_TRY(bv_set_apart(context, &view, &lookup->collection->tables[i].view));
-    BV_TRY(bv_read(context, &view, BV_F32, &job->grad_out));
+    BV_TRY(bv_read(context, &view, BV_F32, staged_out));
     if (grad_weights) {
         BV_TRY(bv_view_of(context, grad_weights, "grad_weights", BV_FLOATS, &view));
         BV_TRY(bv_expect_shape(context, &view, ids->ndim, ids->shape, "that of the ids"));
-        BV_TRY(bv_write_later(context, &view, BV_F32, &job->grad_weights));
+        BV_TRY(bv_write_later(context, &view, BV_F32, staged_weights));
     }
+    return BEVEL_OK;
+}
+
+bevel_status bv_stage_gradients(bevel_context *context, const bevel_tensor *grad_out,
+                                const bevel_tensor *grad_weights, bv_gradient_job *job) {
+    BV_TRY(bv_stage_gradient_operands(context, &job->plan->lookup, grad_out, grad_weights,
+                                      &job->grad_out, &job->grad_weights));
     return bv_scratch_take(context, job->plan->scratch, 1, &job->scratch);
 }
 

@@ -20,6 +20,16 @@ const bv_contribution *bv_sort_contributions(bevel_context *context, bv_contribu
                                              bv_contribution *spare, int64_t count,
                                              uint64_t last_row, int64_t *counts);
 
+/* The floats of an optimizer's state for one row. */
+static inline int64_t bv_state_width(int32_t kind, int64_t dim) {
+    const int64_t widths[] = {[BEVEL_SGD] = 0,
+                              [BEVEL_ADAGRAD] = dim,
+                              [BEVEL_ROWWISE_ADAGRAD] = 1,
+                              [BEVEL_ADAM] = 2 * dim,
+                              [BEVEL_ROWWISE_ADAM] = dim + 1};
+    return widths[kind];
+}
+
 /* ---- The plan ---- */
 
 typedef struct bv_gradient_plan {
@@ -76,7 +86,13 @@ typedef struct bv_gradient_job {
     int64_t *first_of; /* for each slot, 1 + the distinct row whose first piece it holds, or 0 */
 } bv_gradient_job;
 
-/* Checks and stages the operands, and takes the scratch. Only bv_call_end writes `grad_weights`. */
+/* Checks and stages them. `grad_weights` may be NULL, and only bv_call_end writes it. */
+bevel_status bv_stage_gradient_operands(bevel_context *context, const bv_embedding_plan *lookup,
+                                        const bevel_tensor *grad_out,
+                                        const bevel_tensor *grad_weights, const float **staged_out,
+                                        float **staged_weights);
+
+/* Likewise, and takes the scratch. */
 bevel_status bv_stage_gradients(bevel_context *context, const bevel_tensor *grad_out,
                                 const bevel_tensor *grad_weights, bv_gradient_job *job);
 

@@ -4,9 +4,12 @@
 
 #include "dispatch/copy_kernels.h"
 #include "embedding/backward.h"
+#include "embedding/gpu/step.h"
 #include "embedding/noise.h"
+#include "embedding/rounding.h"
+#include "gpu/gpu.h"
 
-enum { NOISE_PER_BLOCK = 8, PREFETCH_ROWS = 6 };
+enum { PREFETCH_ROWS = 6 };
 
 typedef struct step_job {
     const bevel_context *context;
@@ -21,13 +24,7 @@ typedef struct step_job {
 } step_job;
 
 static int64_t state_width(const step_job *job, const bv_embedding_table *table) {
-    const int64_t dim = table->format.dim;
-    const int64_t widths[] = {[BEVEL_SGD] = 0,
-                              [BEVEL_ADAGRAD] = dim,
-                              [BEVEL_ROWWISE_ADAGRAD] = 1,
-                              [BEVEL_ADAM] = 2 * dim,
-                              [BEVEL_ROWWISE_ADAM] = dim + 1};
-    return widths[job->optimizer.kind];
+    return bv_state_width(job->optimizer.kind, table->format.dim);
 }
 
 static float corrected_rate(const bevel_optimizer *o) {
@@ -83,7 +80,7 @@ static void update_group(void *argument, const bv_row_group *group) {
     const step_job *job = argument;
     const bv_embedding_table *table = &job->collection->tables[group->table];
     const bv_row_format *f = &table->format;
-    const int64_t width = state_width(job, table), blocks = bv_ceil_div(f->dim, NOISE_PER_BLOCK);
+    const int64_t width = state_width(job, table), blocks = bv_ceil_div(f->dim, BV_NOISE_PER_BLOCK);
 
     float *states = job->states[group->table];
     char *buffer = job->buffers + group->worker * job->buffer_bytes;
@@ -110,7 +107,7 @@ static void update_group(void *argument, const bv_row_group *group) {
         apply(job, weights, group->sums + i * f->dim, width > 0 ? states + row * width : NULL,
               f->dim);
         if (dithers)
-            job->steps->dither(f->type, weights, noise + i * blocks * NOISE_PER_BLOCK, f->dim);
+            job->steps->dither(f->type, weights, noise + i * blocks * BV_NOISE_PER_BLOCK, f->dim);
         else if (f->type & BV_HALVES)
             job->steps->saturate(f->type, weights, f->dim);
         if (!in_place)
@@ -203,6 +200,18 @@ static bevel_status check_apart(bevel_context *context, const step_job *job) {
     return BEVEL_OK;
 }
 
+static bevel_status step_on_gpu(bevel_context *context, const bv_embedding_operands *operands,
+                                const step_job *job, const bevel_tensor *grad_out,
+                                const bevel_tensor *grad_weights) {
+    bv_embedding_plan plan;
+    bv_gpu_step step = {&plan, &job->optimizer, job->rate, job->states};
+    BV_TRY(bv_plan_embedding(context, &operands->collection, &operands->batch, &plan));
+    BV_TRY(bv_stage_gradient_operands(context, &plan, grad_out, grad_weights, &step.grad_out,
+                                      &step.grad_weights));
+    BV_TRY(bv_gpu_embedding_step(context, &step));
+    return bv_call_end(context);
+}
+
 bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection *collection,
                                   const bevel_batch *batch, const bevel_tensor *grad_out,
                                   const bevel_optimizer *optimizer,
@@ -211,7 +220,7 @@ bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection
     const bv_embedding_collection *c = &operands.collection;
     step_job job = {.context = context, .collection = c};
     BV_CALL(context);
-    BV_TRY(bv_read_embedding_operands(context, collection, batch, false, &operands));
+    BV_TRY(bv_read_embedding_operands(context, collection, batch, true, &operands));
     BV_TRY(read_optimizer(context, optimizer, &job.optimizer));
     job.rate = corrected_rate(&job.optimizer);
     const bool *frozen = job.optimizer.frozen;
@@ -221,11 +230,13 @@ bevel_status bevel_embedding_step(bevel_context *context, const bevel_collection
             BV_TRY(bv_blame(context, check_trainable(context, &job, i), "table",
                             c->tables[i].given.name));
     BV_TRY(check_apart(context, &job));
+    if (bv_on_gpu(context))
+        return step_on_gpu(context, &operands, &job, grad_out, grad_weights);
 
     bv_gradient_plan plan;
     BV_TRY(bv_plan_gradients(context, &operands, frozen, &plan));
     const int64_t noise =
-        bv_max(plan.widest, BV_GROUP_VALUES) + BV_MOST_GROUP_ROWS * NOISE_PER_BLOCK;
+        bv_max(plan.widest, BV_GROUP_VALUES) + BV_MOST_GROUP_ROWS * BV_NOISE_PER_BLOCK;
     job.steps = plan.lookup.steps;
     job.row_bytes = bv_round_up(plan.widest * (int64_t)sizeof(float), BV_CACHE_LINE);
     job.buffer_bytes =

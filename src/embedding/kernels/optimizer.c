@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "embedding/kernels/optimizer.h"
+#include "embedding/rounding.h"
 
 static void divide(float *values, int64_t count, float divisor) {
     for (int64_t i = 0; i < count; i++)
@@ -59,46 +60,22 @@ static void adam(float *restrict weights, const float *restrict gradient,
     }
 }
 
-/* As the bits of a float32. */
-enum { LARGEST_F16 = 0x477fe000, LARGEST_BF16 = 0x7f7f0000, INFINITE = 0x7f800000 };
-
-BV_INLINE uint32_t saturated(float x, int32_t largest) {
-    const uint32_t bits = bv_float_bits(x);
-    const int32_t magnitude = (int32_t)(bits & 0x7fffffff);
-    const int32_t clamped = magnitude < largest ? magnitude : largest;
-    return magnitude < INFINITE ? (bits ^ (uint32_t)magnitude) | (uint32_t)clamped : bits;
-}
-
 static void saturate(bv_type half, float *values, int64_t count) {
     BV_ASSERT(half & BV_HALVES);
-    const int32_t largest = half == BV_F16 ? LARGEST_F16 : LARGEST_BF16;
+    const int32_t largest = half == BV_F16 ? BV_LARGEST_F16 : BV_LARGEST_BF16;
     for (int64_t i = 0; i < count; i++)
-        values[i] = bv_bits_float(saturated(values[i], largest));
-}
-
-/* Adds noise below the last bit that is kept, and truncates. */
-BV_INLINE uint32_t cut(uint32_t bits, uint32_t noise, int dropped) {
-    const uint32_t rounded = (bits + (noise >> (16 - dropped))) >> dropped << dropped;
-    return (int32_t)(bits & 0x7fffffff) < INFINITE ? rounded : bits;
+        values[i] = bv_bits_float(bv_saturated_bits(values[i], largest));
 }
 
 static void dither(bv_type half, float *restrict values, const uint16_t *restrict noise,
                    int64_t count) {
     BV_ASSERT(half & BV_HALVES);
-    const uint32_t least_normal = bv_float_bits(0x1p-14F);
     if (half == BV_BF16)
         for (int64_t i = 0; i < count; i++)
-            values[i] = bv_bits_float(cut(saturated(values[i], LARGEST_BF16), noise[i], 16));
-    else /* a subnormal float16 is lifted to the least normal ones, which are spaced alike */
-        for (int64_t i = 0; i < count; i++) {
-            const uint32_t bits = saturated(values[i], LARGEST_F16), magnitude = bits & 0x7fffffff;
-            const float lift =
-                bv_bits_float(least_normal & -((int32_t)magnitude < (int32_t)least_normal));
-            const uint32_t lifted =
-                cut(bv_float_bits(bv_bits_float(magnitude) + lift), noise[i], 13);
-            values[i] =
-                bv_bits_float(bv_float_bits(bv_bits_float(lifted) - lift) | (bits ^ magnitude));
-        }
+            values[i] = bv_dither_bf16(values[i], noise[i]);
+    else
+        for (int64_t i = 0; i < count; i++)
+            values[i] = bv_dither_f16(values[i], noise[i]);
 }
 
 const bv_optimizer_kernels BV_TIERED(bv_optimizer_kernels) = {
