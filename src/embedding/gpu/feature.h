@@ -76,10 +76,6 @@ BV_INLINE feature_pointer feature_of_item(feature_pointer features, int count, i
     return features;
 }
 
-BV_INLINE float from_half(int type, uint32_t bits) {
-    return type == BV_F16 ? from_f16((uint16_t)bits) : bv_from_bf16((uint16_t)bits);
-}
-
 BV_INLINE float float_of_bits(int type, uint64_t bits) {
 #ifdef HAS_FLOAT64
     if (type == BV_F64)

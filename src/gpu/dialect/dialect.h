@@ -40,7 +40,7 @@
 #define RESIDENT_ENTRY(groups) ENTRY
 #define POINTER_PARAMETER(name) __global char *name, int64_t name##_offset
 #define POINTER(name) (__global void *)(name + name##_offset)
-#define DECLARE_LOCAL(name, bytes) __local uint4 name[(bytes) / 16]
+#define DECLARE_LOCAL(name, bytes) __local uint4 name[(bytes) / 16] __attribute__((aligned(128)))
 #define LOCAL_POINTER(name) (__local void *)name
 
 #define make_float2(x, y) ((float2)(x, y))
@@ -60,6 +60,10 @@ BV_INLINE int64_t group_index(void) { return (int64_t)get_group_id(0); }
 BV_INLINE int64_t group_count(void) { return (int64_t)get_num_groups(0); }
 BV_INLINE void sync_group(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }
 
+BV_INLINE void sync_wave(void) { sync_group(); }
+
+BV_INLINE int count_bits(uint32_t bits) { return (int)popcount(bits); }
+BV_INLINE void add_local(LOCAL uint32_t *to, uint32_t n) { atomic_add(to, n); }
 BV_INLINE uint32_t fetch_add(GLOBAL uint32_t *to, uint32_t n) { return atomic_add(to, n); }
 BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return mul_hi(a, b); }
 
@@ -140,6 +144,18 @@ BV_INLINE int64_t group_index(void) { return blockIdx.x; }
 BV_INLINE int64_t group_count(void) { return gridDim.x; }
 BV_INLINE void sync_group(void) { __syncthreads(); }
 
+BV_INLINE void sync_wave(void) {
+#ifdef __AMDGCN__
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+#else
+    __syncwarp();
+#endif
+}
+
+BV_INLINE int count_bits(uint32_t bits) { return (int)__popc(bits); }
+BV_INLINE void add_local(uint32_t *to, uint32_t n) { atomicAdd(to, n); }
 BV_INLINE uint32_t fetch_add(uint32_t *to, uint32_t n) { return atomicAdd(to, n); }
 BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 
@@ -182,10 +198,15 @@ BV_INLINE uint32_t read_lane(uint32_t value, int lane, uint32_t *exchange) {
 
 /* sync_group and read_lane must be reached by every thread of the group. read_lane gives the
  * `value` of that lane of the thread's wave, and needs THREADS words of `exchange` where the
- * hardware has no shuffle. */
+ * hardware has no shuffle. sync_wave must be reached by every thread of the wave, and orders their
+ * use of memory. A kernel that calls it is launched with bv_gpu_group_of_waves. */
 
 BV_INLINE int lane_in_wave(void) { return thread_in_group() & (WAVE - 1); }
 BV_INLINE int64_t thread_index(void) { return group_index() * THREADS + thread_in_group(); }
 BV_INLINE int64_t thread_count(void) { return group_count() * THREADS; }
+BV_INLINE int64_t wave_count(void) { return group_count() * (THREADS / WAVE); }
+BV_INLINE int64_t wave_index(void) {
+    return group_index() * (THREADS / WAVE) + (THREADS > WAVE ? thread_in_group() / WAVE : 0);
+}
 
 #endif

@@ -18,6 +18,29 @@ BV_INLINE double from_bits64(uint64_t bits) {
 }
 #endif
 
+/* For BV_HALVES: the lower 16 bits of a word, the upper ones, and both. */
+BV_INLINE float from_half(int type, uint32_t bits) {
+    return type == BV_F16 ? from_f16((uint16_t)bits) : bv_from_bf16((uint16_t)bits);
+}
+
+BV_INLINE float from_upper_half(int type, uint32_t bits) {
+    return type == BV_F16 ? from_f16((uint16_t)(bits >> 16)) : bv_bits_float(bits & 0xffff0000);
+}
+
+BV_INLINE uint32_t to_halves(int type, float lower, float upper) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    uint32_t bits;
+    if (type == BV_F16)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(upper), "f"(lower));
+    else
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(upper), "f"(lower));
+    return bits;
+#else
+    return type == BV_F16 ? to_f16(lower) | (uint32_t)to_f16(upper) << 16
+                          : bv_to_bf16(lower) | (uint32_t)bv_to_bf16(upper) << 16;
+#endif
+}
+
 /* For BV_FLOATS. */
 BV_INLINE float load_float(GLOBAL const void *data, int type, int64_t i) {
 #ifdef HAS_FLOAT64

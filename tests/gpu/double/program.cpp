@@ -42,6 +42,8 @@ double fabs(double), floor(double), fma(double, double, double), rint(double), s
 inline void __syncthreads() { now->sync_group(); }
 inline unsigned __shfl(unsigned value, int lane) { return now->shuffle(value, lane); }
 inline unsigned __shfl_sync(unsigned mask, unsigned value, int lane) { return __shfl(value, lane); }
+inline void __syncwarp() { now->shuffle(0, 0); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned)((unsigned long)a * b >> 32); }
 
 // NOLINTEND(bugprone-reserved-identifier)
