@@ -15,6 +15,7 @@ typedef struct call {
     const bevel_deform_gradients *gradients;
     const double *values[PARTS]; /* of those, for the oracle */
     double *sums[PARTS];
+    bool tf32; /* which has 13 bits less */
 } call;
 
 /* The types are all one, or a mix of those that are summed in float32. */
@@ -43,7 +44,8 @@ static void give_values(call *c, part p, bevel_shape shape) {
 }
 
 static const bevel_tensor *result(const call *c, int role, bevel_shape shape) {
-    return inexact(c->t, tensor(c->t, role, next_type(c), shape, (contents){0}), 16);
+    return inexact(c->t, tensor(c->t, role, next_type(c), shape, (contents){0}),
+                   c->tf32 ? 2 << 13 : 16);
 }
 
 static void add_results(call *c, int role, bevel_shape out_shape) {
@@ -192,6 +194,11 @@ static void run_layer(const call *c, const bevel_window *window, int64_t groups,
         memcpy(definition_of(t, out), c->sums[OUT], elements_of(shape) * sizeof(double));
 }
 
+static void allow_tf32(const call *c, bool allowed) {
+    if (c->tf32)
+        accepted(c->t, bevel_context_allow_tf32(c->t->context, c->given[INPUT]->device, allowed));
+}
+
 static void conv(trial *t) {
     call c = begin(t);
     const bool drawn = !t->recipe.preset[0], depthwise = one_in(t, 4) && drawn;
@@ -231,7 +238,9 @@ static void conv(trial *t) {
          (contents){-2.5, 2.5, 0x1p-3});
     if (!one_in(t, 4))
         give_values(&c, MASK, SHAPE(size[0], samples, size[2], size[3]));
+    c.tf32 = named(t, "tf32", 0);
     add_results(&c, packs ? WRITTEN | APART : WRITTEN, shape);
+    allow_tf32(&c, true);
 
     const bevel_tensor **in = c.given;
     t->work = (c.backward ? 4 : 2) * (double)elements_of(shape) *
@@ -245,6 +254,7 @@ static void conv(trial *t) {
             define_conv(&c, g.window, i / positions, i % positions);
     if (packs)
         run_layer(&c, g.window, groups, offset_groups);
+    allow_tf32(&c, false);
 }
 
 static int64_t group_width(trial *t) {
@@ -444,6 +454,17 @@ static const char blocked[] = "N=2 ins=2 outs=3 image=24x25 kernel=1x2 float=flo
 static const char wide[] = "ins=256 outs=256 image=4x3 kernel=3x3 padding=1 backward=0,1;"
                            "N=2 ins=9 outs=9 image=20x110 kernel=3x3 padding=1 backward=0,1;"
                            "ins=64 outs=1 image=9x8 kernel=7x7 padding=3 backward=0,1";
+/* Tensor cores: ragged tiles, and planes of two kinds of group. Then whole tiles of several steps,
+ * and split sums. */
+static const char fragments[] =
+    "tf32=1 float=float32 ins=5 outs=18 image=2x3 kernel=1x2 backward=0,1;"
+    "float=bfloat16 N=2 groups=2 ins=3 outs=2 offset_groups=3 image=2x3 kernel=1x2 backward=0,1;"
+    "float=float16 ins=8 outs=3 image=2x3 kernel=1x1";
+static const char stages[] =
+    "tf32=1 float=float32 N=2 ins=20 outs=132 image=6x7 kernel=2x2 padding=1 backward=0,1;"
+    "float=bfloat16 N=2 groups=2 ins=40 outs=72 image=6x7 kernel=2x2 padding=1 backward=0,1;"
+    "float=bfloat16 ins=136 outs=3 image=3x3 kernel=2x2;"
+    "float=bfloat16 ins=2 outs=3 image=24x24 kernel=1x1 backward=1";
 static const char layers[] = "ins=64 outs=64 image=128x128 kernel=3x3 padding=1;"
                              "ins=256 outs=256 image=32x32 kernel=3x3 padding=1;"
                              "ins=128 outs=64 image=96x96 kernel=3x3 padding=1 offset_groups=16";
@@ -452,6 +473,7 @@ const operator_case deform_cases[] = {
     {"deform_conv2d", conv, 45, 4, NULL, tiled, blocked, layers, FLOAT32_OPERATIONS},
     {"deform_backward", conv, 45, 4, "backward=1", tiled, blocked, layers, FLOAT32_OPERATIONS},
     {"deform_wide", conv, 0, 1, "float=float32", .large = wide, .check_only = true},
+    {"deform_tensor_cores", conv, 0, 1, NULL, fragments, stages, .check_only = true},
     {"deform_probes", probes, 1, 1, .check_only = true},
     {"deform_range", range, 0, 4, .check_only = true},
     {"deform_attention", attention, 24, 7, .large = "queries=70 width=9",

@@ -381,9 +381,11 @@ static const char past_caches[] = "bits=0 rows=524288 dim=128 bags=65536 length=
 static const char faults[] =
     "fault=1,2 form=0,1,2; fault=1 form=3 pooled=0,1; fault=1 inverse=1 pooled=1";
 
-/* Rows with several pieces of contributions, rows of several blocks, and several passes of a sort. */
-static const char hot_and_wide[] = "kind=1,2 rows=2 dim=8 form=3 pooled=1 length=1500;"
-                                   "kind=2,3,4 dim=275 pooled=1; kind=0 rows=70000 dim=1 pooled=0,1";
+/* Rows with several pieces of contributions, rows of several blocks, and several passes of a sort.
+ */
+static const char hot_and_wide[] =
+    "kind=1,2 rows=2 dim=8 form=3 pooled=1 length=1500;"
+    "kind=2,3,4 dim=275 pooled=1; kind=0 rows=70000 dim=1 pooled=0,1";
 
 const operator_case embedding_cases[] = {
     {"table_initialize", initialize, 7},

@@ -42,7 +42,11 @@ static inline bevel_deform_gradients bevel_deform_no_gradients(void) {
  *
  * with K = kh * kw taps in C order, G groups and D offset groups, which follow from the shapes. Tap
  * k of offset group d has its dy in channel 2 (d K + k) and its dx in the next. `window` may be
- * NULL. bfloat16 input and weight use bfloat16 dot products where the processor has them. */
+ * NULL. bfloat16 input and weight use bfloat16 dot products where the processor has them.
+ *
+ * On NVIDIA's GPUs from compute capability 8.0, the products run on tensor cores if input, weight
+ * and out, or grad_out and the gradient of weight, are all float16 or all bfloat16. Samples are
+ * then rounded to that type. Other calls use them after bevel_context_allow_tf32. */
 
 /* [N, O, Ho, Wo]. */
 BEVEL_API bevel_status bevel_deform_conv2d_output_shape(bevel_context *context,

@@ -276,7 +276,11 @@ static inline bevel_optimizer bevel_optimizer_of(bevel_optimizer_kind kind, floa
 }
 
 /* The backward pass and the update in one. It refuses tables and states that overlap. A finite
- * result that a 16-bit row cannot hold becomes the largest value that it can. */
+ * result that a 16-bit row cannot hold becomes the largest value that it can.
+ *
+ * It runs on the device of the ids, with the CPU's bits, and does not wait. A bad id, offset or
+ * inverse index is then reported by the next wait, and no table or state has changed. A graph
+ * cannot capture it with Adam or stochastic rounding, which depend on `step`. */
 BEVEL_API bevel_status bevel_embedding_step(bevel_context *context,
                                             const bevel_collection *collection,
                                             const bevel_batch *batch, const bevel_tensor *grad_out,

@@ -75,6 +75,12 @@ BEVEL_API bevel_status bevel_gpu_describe(bevel_context *context, bevel_device d
 BEVEL_API bevel_status bevel_context_set_stream(bevel_context *context, bevel_device device,
                                                 void *stream);
 
+/* Lets the context's later matrix products on `device` round float32 factors to TF32, which has 11
+ * significant bits, where that puts them on tensor cores. It starts as false, and means nothing for
+ * the CPU. */
+BEVEL_API bevel_status bevel_context_allow_tf32(bevel_context *context, bevel_device device,
+                                                bool allowed);
+
 /* Scratch memory in a stream's order, as from cudaMallocAsync or a framework's cache. A call
  * releases all that it took before it returns, while its work on `stream` may not have run. */
 typedef struct bevel_device_allocator {

@@ -233,6 +233,13 @@ static bevel_status view_out(bevel_context *context, const bevel_tensor *out, co
     return bv_expect_shape(context, view, 4, shape->sizes, "[N, O, Ho, Wo]");
 }
 
+static bv_deform_factors forward_factors(const bevel_context *context,
+                                         const bevel_deform_conv *conv,
+                                         const bv_deform_views *inputs, const bv_view *out) {
+    return bv_gpu_deform_factors(context, &conv->layer,
+                                 inputs->input.type | conv->weight_type | out->type);
+}
+
 /* The rest of a forward call, once its layer has weights. */
 static bevel_status finish(bevel_context *context, const bv_deform_conv_plan *plan,
                            const bv_deform_views *inputs, const bv_view *out) {
@@ -244,7 +251,8 @@ static bevel_status finish(bevel_context *context, const bv_deform_conv_plan *pl
     BV_TRY(bv_read_deform_fields(context, &plan->sampler, inputs, &from));
     BV_TRY(bv_field_to_write(context, out, BV_NCHW_FIELD, &to));
     if (bv_on_gpu(context)) {
-        BV_TRY(bv_gpu_deform_conv_forward(context, plan, &from, &to));
+        BV_TRY(bv_gpu_deform_conv_forward(
+            context, plan, forward_factors(context, plan->conv, inputs, out), &from, &to));
         return bv_call_end(context);
     }
     BV_TRY(bv_scratch_take(context, plan->scratch, 1, &scratch));
@@ -281,8 +289,12 @@ bevel_status bevel_deform_conv2d(bevel_context *context, const bevel_tensor *inp
     BV_TRY(bv_plan_deform_conv(context, &conv, &o.inputs, &plan));
     BV_TRY(view_out(context, out, "out", &conv.layer, &plan.out_shape, &result));
     const bv_view *bias_view = bias ? &o.bias : NULL;
-    BV_TRY(bv_on_gpu(context) ? bv_gpu_deform_conv_pack(context, &conv, &o.weight, bias_view, false)
-                              : bv_deform_conv_borrow(context, &conv, &o.weight, bias_view));
+    conv.weight_type = o.weight.type;
+    BV_TRY(bv_on_gpu(context)
+               ? bv_gpu_deform_conv_borrow(context, &conv,
+                                           forward_factors(context, &conv, &o.inputs, &result),
+                                           &o.weight, bias_view)
+               : bv_deform_conv_borrow(context, &conv, &o.weight, bias_view));
     return finish(context, &plan, &o.inputs, &result);
 }
 
@@ -329,12 +341,16 @@ bevel_status bevel_deform_conv2d_backward(bevel_context *context, const bevel_te
     void *scratch;
     BV_TRY(bv_read_deform_fields(context, &plan.sampler, &o.inputs, &staged.inputs));
     BV_TRY(bv_field_to_read(context, &gradient, BV_NCHW_FIELD, &staged.grad_out));
-    BV_TRY(bv_on_gpu(context) ? bv_gpu_deform_conv_pack(context, &conv, &o.weight, NULL, false)
+    const unsigned types = o.inputs.input.type | o.weight.type | gradient.type |
+                           (grad.weight.data ? grad.weight.type : 0);
+    const bv_deform_factors factors =
+        bv_on_gpu(context) ? bv_gpu_deform_factors(context, layer, types) : (bv_deform_factors){0};
+    BV_TRY(bv_on_gpu(context) ? bv_gpu_deform_conv_borrow(context, &conv, factors, &o.weight, NULL)
                               : bv_read(context, &ordered, layer->type, &staged.weights));
     BV_TRY(bv_write_deform_fields(context, &plan.sampler, &grad.inputs, &staged.gradients));
     if (bv_on_gpu(context)) {
-        BV_TRY(bv_gpu_deform_conv_backward(context, &conv, &plan.sampler, &staged, &grad.weight,
-                                           &grad.bias));
+        BV_TRY(bv_gpu_deform_conv_backward(context, &conv, factors, &plan.sampler, &staged,
+                                           &grad.weight, &grad.bias));
         return bv_call_end(context);
     }
     BV_TRY(write_weight_gradients(context, layer, &grad, &staged));
@@ -362,7 +378,7 @@ bevel_status bevel_deform_conv_create(bevel_context *context, const bevel_tensor
     BV_TRY(bv_deform_conv_allocate(context, &header, bias != NULL, &conv));
     bevel_status status = BEVEL_OK;
     if (bv_on_gpu(context))
-        status = bv_gpu_deform_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL, true);
+        status = bv_gpu_deform_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL);
     else
         bv_deform_conv_pack(context, conv, &o.weight, bias ? &o.bias : NULL);
     if (status != BEVEL_OK) {

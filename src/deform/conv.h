@@ -36,6 +36,7 @@ struct bevel_deform_conv {
     void *bias;            /* NULL, or one for each output; if depthwise, [columns][in_channels] */
     bevel_device device;   /* on a GPU, gpu/conv.c lays out the weights and the bias instead */
     bevel_buffer *buffer;  /* that holds them there */
+    void *half_weights;    /* for its tensor cores, or NULL */
 };
 
 const bv_microkernel *bv_deform_microkernel(const bevel_context *context, bv_type type);

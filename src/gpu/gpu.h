@@ -126,7 +126,8 @@ typedef struct bv_launch {
 /* The `threads` of a kernel whose waves work apart, of which the fewest are one wave. OpenCL can
  * synchronise only a whole group. */
 static inline int bv_gpu_group_of_waves(const bevel_context *context) {
-    return context->call->gpu->device.type == BEVEL_DEVICE_OPENCL ? bv_gpu_info(context)->wave : 128;
+    return context->call->gpu->device.type == BEVEL_DEVICE_OPENCL ? bv_gpu_info(context)->wave
+                                                                  : 128;
 }
 
 bevel_status bv_gpu_launch(bevel_context *context, const bv_launch *launch);

@@ -139,6 +139,15 @@ bevel_status bevel_context_set_stream(bevel_context *context, bevel_device devic
     return BEVEL_OK;
 }
 
+bevel_status bevel_context_allow_tf32(bevel_context *context, bevel_device device, bool allowed) {
+    bv_queue *queue;
+    BV_CALL(context);
+    BV_TRY(find_queue(context, device, &queue));
+    if (queue)
+        queue->allows_tf32 = allowed;
+    return BEVEL_OK;
+}
+
 bevel_status bevel_context_set_device_allocator(bevel_context *context, bevel_device device,
                                                 const bevel_device_allocator *allocator) {
     bv_queue *queue;

@@ -22,6 +22,7 @@ typedef struct bv_queue {
     bv_gpu *gpu;
     void *stream;
     bool is_capturing, has_waited; /* in this call */
+    bool allows_tf32;
     bv_device_scratch scratch;
     bevel_buffer *mailbox; /* a bv_faults, and after it room for a small result; or NULL */
     bool may_have_faults;

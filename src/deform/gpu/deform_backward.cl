@@ -9,8 +9,15 @@ BV_INLINE uint32_t larger(uint32_t magnitude, uint32_t bits) {
     return bits < INFINITY_BITS && bits > magnitude ? bits : magnitude;
 }
 
+BV_INLINE uint32_t larger_in_word(uint32_t magnitude, int type, uint32_t word) {
+    if (type == BV_F32)
+        return larger(magnitude, word);
+    return larger(larger(magnitude, bv_float_bits(from_half(type, word))),
+                  bv_float_bits(from_upper_half(type, word)));
+}
+
 /* Raises each image's entry for `factor`. The masks come from samples, and the rest from tables. */
-BV_INLINE void deform_largest(GLOBAL const uint4 *quads, bv_image_lines at, int factor,
+BV_INLINE void deform_largest(GLOBAL const uint4 *vectors, int type, bv_image_lines at, int factor,
                               GLOBAL uint32_t *largest, LOCAL uint32_t *found) {
     const int64_t per_image = at.lines * at.length,
                   chunks = bv_ceil_div(per_image, BV_LARGEST_CHUNK);
@@ -21,10 +28,12 @@ BV_INLINE void deform_largest(GLOBAL const uint4 *quads, bv_image_lines at, int 
         uint32_t most = 0;
         for (int64_t i = begin + t; i < end; i += THREADS) {
             const int64_t line = at.lines > 1 ? i / at.length : 0;
-            const uint4 q = quads[image * at.image_step + line * (at.line_step - at.length) + i];
-            if (factor != BV_LARGEST_MASK)
-                most = larger(larger(larger(larger(most, q.x), q.y), q.z), q.w);
-            else if (unpack_sample(q).inside)
+            const uint4 q = vectors[image * at.image_step + line * (at.line_step - at.length) + i];
+            const uint32_t words[] = {q.x, q.y, q.z, q.w};
+            BV_UNROLL
+            for (int k = 0; k < 4; k++)
+                most = factor != BV_LARGEST_MASK ? larger_in_word(most, type, words[k]) : most;
+            if (factor == BV_LARGEST_MASK && unpack_sample(q).inside)
                 most = larger(most, q.w);
         }
         found[t] = most;
@@ -48,9 +57,23 @@ BV_INLINE void differentiate(sample s, float4 dots, bv_gpu_tap tap, float *dy, f
     *mask = (1 - s.down) * top + s.down * bottom;
 }
 
+/* As bits, so that nothing waits for them before the atomics are on their way. */
+BV_INLINE void load_corners(GLOBAL const void *image, int type, int channels, int channel, sample s,
+                            int width, bool are_wanted, uint32_t *corners) {
+    BV_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const int64_t at = (int64_t)corner_pixel(s, i, width) * channels + channel;
+        corners[i] = 0;
+        if (are_wanted && has_corner(s, i) && type == BV_F32)
+            corners[i] = ((GLOBAL const uint32_t *)image)[at];
+        if (are_wanted && has_corner(s, i) && type != BV_F32)
+            corners[i] = ((GLOBAL const uint16_t *)image)[at];
+    }
+}
+
 /* A team takes a sample, and its threads neighbouring channels, so that their atomics fill whole
  * sectors. `weights`, `sums`, `grad_offset` and `grad_mask` may each be NULL. */
-BV_INLINE void deform_backward(GLOBAL const float *RESTRICT image, bv_quad_shape shape,
+BV_INLINE void deform_backward(GLOBAL const void *RESTRICT image, bv_quad_shape shape,
                                GLOBAL const uint4 *RESTRICT samples,
                                GLOBAL const bv_gpu_tap *RESTRICT taps, bv_sample_layout sampling,
                                GLOBAL const float *RESTRICT gradient, bv_gradient_rows wave,
@@ -79,16 +102,13 @@ BV_INLINE void deform_backward(GLOBAL const float *RESTRICT image, bv_quad_shape
         float dots[4] = {0, 0, 0, 0};
         for (int plane = group * group_width; plane < end; plane += 4 * shape.plane_quads)
             for (int c = plane + member; c < plane + shape.plane_channels; c += TEAM) {
-                float g = weights ? 0 : own[c], corners[4];
+                float g = weights ? 0 : own[c];
+                uint32_t corners[4];
                 BV_UNROLL_BY(1)
                 for (int copy = 0; weights && copy < wave.copies; copy++)
                     g = fmaf(own[copy * width + c],
                              weights[(int64_t)(copy * sampling.taps + t) * width + c], g);
-                BV_UNROLL
-                for (int i = 0; i < 4; i++)
-                    corners[i] = wants_dots && has_corner(s, i)
-                                     ? image[(int64_t)corner_pixel(s, i, tap.width) * width + c]
-                                     : 0;
+                load_corners(image, shape.type, width, c, s, tap.width, wants_dots, corners);
                 BV_UNROLL
                 for (int i = 0; i < 4; i++)
                     if (sums && has_corner(s, i))
@@ -96,7 +116,9 @@ BV_INLINE void deform_backward(GLOBAL const float *RESTRICT image, bv_quad_shape
                                  corner_weight(s, i) * g * scale);
                 BV_UNROLL
                 for (int i = 0; i < 4; i++)
-                    dots[i] = fmaf(corners[i], g, dots[i]);
+                    dots[i] = fmaf(shape.type == BV_F32 ? bv_bits_float(corners[i])
+                                                        : from_half(shape.type, corners[i]),
+                                   g, dots[i]);
             }
 
         shares[thread_in_group()] = make_float4(dots[0], dots[1], dots[2], dots[3]);

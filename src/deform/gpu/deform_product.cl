@@ -1,13 +1,6 @@
-/* The three matrix products of a convolution; PRODUCT says which. Samples are blended on their way
- * into local memory, and exist nowhere else.
- *
- *     PRODUCT               x        y         sum over    first    second
- *     BV_CONV_OUTPUT             rows     columns   depth       image    weights
- *     BV_SAMPLE_GRADIENT    rows     depth     columns     G        weights
- *     BV_WEIGHT_GRADIENT    depth    columns   rows        image    G
- *
- * A thread sums two quads of x by SPANS quads of y, in order, whatever the size of the tile. */
-#include "deform/gpu/samples.h"
+/* A convolution's products in float32, on any device. A thread sums two quads of x by SPANS quads
+ * of y, in order, whatever the size of the tile. Turned operands are transposed into the tile. */
+#include "deform/gpu/products.h"
 
 #define STEP BV_PRODUCT_STEP
 #define Y_THREADS (BV_PRODUCT_SPAN / 4)
@@ -16,19 +9,6 @@
 #define Y_TILE (SPANS * BV_PRODUCT_SPAN)
 #define X_LOADS (X_TILE * STEP / 4 / THREADS)
 #define Y_LOADS (Y_TILE * STEP / 4 / THREADS)
-/* Whether an operand's quads lie along the sum, so that they are transposed into the tile. */
-#define X_TURNED (PRODUCT != BV_WEIGHT_GRADIENT)
-#define Y_TURNED (PRODUCT == BV_CONV_OUTPUT)
-
-/* One group's part of a table. It is zero past its lines and quads. */
-typedef struct operand {
-    GLOBAL const float4 *data;
-    int line_step, lines, quads;
-} operand;
-
-typedef struct cell {
-    int line, quad;
-} cell;
 
 /* What this thread loads, of a tile that starts at `start`, for the step that starts at `k`. */
 BV_INLINE cell cell_of(int load, bool turned, int tile, int start, int k) {
@@ -39,22 +19,11 @@ BV_INLINE cell cell_of(int load, bool turned, int tile, int start, int k) {
     return c;
 }
 
-BV_INLINE float4 dense_quad(operand o, cell c) {
+BV_INLINE float4 dense_quad(GLOBAL const float4 *table, operand o, cell c) {
     float4 quad = splat(0);
-    if (c.line < o.lines && c.quad < o.quads)
-        quad = o.data[(int64_t)c.line * o.line_step + c.quad];
+    if (has_cell(o, c))
+        quad = table[quad_at(o, c)];
     return quad;
-}
-
-BV_INLINE uint4 sample_for(GLOBAL const uint4 *samples, bv_sample_layout s, bv_deform_product p,
-                           int group, cell c, int *image_quad) {
-    const int tap = (int)quotient_of((uint32_t)c.quad, p.by_input_quads);
-    *image_quad = (group - tap) * p.input_quads + c.quad;
-    const int slot = (int)quotient_of((uint32_t)*image_quad, p.by_group_quads) * s.taps + tap;
-    uint4 packed = make_uint4(0, 0, 0, 0);
-    if (c.line < p.rows && c.quad < p.depth_quads)
-        packed = samples[sample_index(s, c.line, slot)];
-    return packed;
 }
 
 /* `to` is [STEP][tile + BV_TILE_PADDING]. */
@@ -121,45 +90,25 @@ BV_INLINE void store_block(GLOBAL float4 *result, bv_sample_layout s, bv_deform_
             result[first + (line + i) * step] = block[i];
 }
 
-BV_INLINE operand weights_of(GLOBAL const float4 *table, bv_deform_product p, int group) {
-    const operand o = {table + (int64_t)group * p.columns * p.depth_quads, p.depth_quads, p.columns,
-                       p.depth_quads};
-    return o;
-}
-
-BV_INLINE operand gradient_of(GLOBAL const float4 *table, bv_deform_product p, int group) {
-    const operand o = {table + group * p.column_quads, p.groups * p.column_quads, p.rows,
-                       p.column_quads};
-    return o;
-}
-
 BV_INLINE void deform_product(GLOBAL const float4 *RESTRICT first,
                               GLOBAL const float4 *RESTRICT second,
                               GLOBAL const uint4 *RESTRICT samples, bv_sample_layout s,
                               bv_deform_product p, GLOBAL float4 *RESTRICT result,
                               LOCAL float4 *xs) {
     LOCAL float4 *ys = xs + STEP * (X_TILE + BV_TILE_PADDING) / 4;
-    const int depth = 4 * p.depth_quads, x_size = X_TURNED ? p.rows : depth;
-    const int y_size = PRODUCT == BV_SAMPLE_GRADIENT ? depth : p.columns;
-    const int length = PRODUCT == BV_CONV_OUTPUT ? depth : X_TURNED ? p.columns : p.rows;
-    const int x_tiles = (x_size + X_TILE - 1) / X_TILE, y_tiles = (y_size + Y_TILE - 1) / Y_TILE;
-    const int64_t tiles = (int64_t)p.splits * x_tiles * p.groups * y_tiles;
     const int x_thread = thread_in_group() % X_THREADS, y_thread = thread_in_group() / X_THREADS;
 
-    for (int64_t index = group_index(); index < tiles; index += group_count()) {
-        const int across = (int)(index % (p.groups * y_tiles));
-        const int64_t down = index / (p.groups * y_tiles);
-        const int group = across / y_tiles, y = across % y_tiles * Y_TILE;
-        const int split = (int)(down / x_tiles), x = (int)(down % x_tiles) * X_TILE;
-        const int begin = split * p.split_length, end = (int)bv_min(begin + p.split_length, length);
-        const operand y_operand =
-            X_TURNED ? weights_of(second, p, group) : gradient_of(second, p, group);
+    for (int64_t index = group_index(); index < count_tiles(p, X_TILE, Y_TILE);
+         index += group_count()) {
+        const product_tile t = tile_at(p, X_TILE, Y_TILE, index);
+        const int group = t.group, x = t.x, y = t.y;
+        const operand y_operand = X_TURNED ? weights_of(p, group) : gradient_of(p, group);
         float4 sums[2][SPANS][4];
         BV_UNROLL
         for (int i = 0; i < 8 * SPANS; i++)
             sums[i / 4 / SPANS][i / 4 % SPANS][i % 4] = splat(0);
 
-        int k = begin;
+        int k = t.begin;
         do {
             uint4 located[X_LOADS];
             int image_quad = 0;
@@ -171,12 +120,12 @@ BV_INLINE void deform_product(GLOBAL const float4 *RESTRICT first,
                                             cell_of(i, X_TURNED, X_TILE, x, k), &image_quad);
             BV_UNROLL
             for (int i = 0; i < Y_LOADS; i++)
-                y_quads[i] = dense_quad(y_operand, cell_of(i, Y_TURNED, Y_TILE, y, k));
+                y_quads[i] = dense_quad(second, y_operand, cell_of(i, Y_TURNED, Y_TILE, y, k));
             BV_UNROLL
             for (int i = 0; i < X_LOADS; i++)
                 x_quads[i] =
                     PRODUCT == BV_SAMPLE_GRADIENT
-                        ? dense_quad(gradient_of(first, p, group),
+                        ? dense_quad(first, gradient_of(p, group),
                                      cell_of(i, X_TURNED, X_TILE, x, k))
                         : blend(first + image_quad, s.pixel_quads, p.image_width, located[i]);
             sync_group();
@@ -187,13 +136,13 @@ BV_INLINE void deform_product(GLOBAL const float4 *RESTRICT first,
             for (int i = 0; i < Y_LOADS; i++)
                 keep_quad(ys, i, Y_TURNED, Y_TILE, y_quads[i]);
             sync_group();
-            if (x + 4 * x_thread < x_size && y + 4 * y_thread < y_size) /* narrow groups gain */
+            if (x + 4 * x_thread < x_size_of(p) && y + 4 * y_thread < y_size_of(p))
                 multiply_tiles(xs + x_thread, ys + y_thread, sums);
-        } while ((k += STEP) < end);
+        } while ((k += STEP) < t.end);
 
         BV_UNROLL
         for (int i = 0; i < 2 * SPANS; i++)
-            store_block(result, s, p, split, group, x / 4 + i / SPANS * X_THREADS + x_thread,
+            store_block(result, s, p, t.split, group, x / 4 + i / SPANS * X_THREADS + x_thread,
                         y / 4 + i % SPANS * Y_THREADS + y_thread, sums[i / SPANS][i % SPANS]);
     }
 }

@@ -2,6 +2,8 @@
  *
  * On the way back it adds up `parts` tables and the bias, which may be NULL. With `largest`, the
  * table holds fixed-point sums. */
+#include "gpu/dialect/quads.h"
+
 #include "deform/gpu/sums.h"
 
 #define TILE BV_RELAY_TILE
@@ -53,24 +55,27 @@ BV_INLINE void write_tensor(GLOBAL void *tensor, bv_field_strides at, GLOBAL con
     }
 }
 
-/* The table's side goes by quads. `first` and the steps count them. */
-BV_INLINE void move_quads(GLOBAL float4 *table, int64_t first, int row_step, int64_t part_step,
-                          int parts, bool to_table, int rows, int quads, LOCAL relay_tile *tile) {
+/* The table's side goes by quads. `first` and the steps count them. Only a table that is filled may
+ * have another `type` than float32. */
+BV_INLINE void move_quads(GLOBAL float4 *table, int type, int64_t first, int row_step,
+                          int64_t part_step, int parts, bool to_table, int rows, int quads,
+                          LOCAL relay_tile *tile) {
     BV_UNROLL_BY(1)
     for (int i = thread_in_group(); i < TILE * TILE / 4; i += THREADS) {
         const int r = i / (TILE / 4), quad = i % (TILE / 4);
         if (r >= rows || quad >= quads)
             continue;
-        GLOBAL float4 *there = table + first + (int64_t)r * row_step + quad;
+        const int64_t at = first + (int64_t)r * row_step + quad;
         LOCAL float *here = &tile->values[r][4 * quad];
         if (to_table) {
-            *there = make_float4(here[0], here[1], here[2], here[3]);
+            const float values[] = {here[0], here[1], here[2], here[3]};
+            store_float_quad(table, type & (BV_F32 | BV_HALVES), 4 * at, values);
             continue;
         }
         float4 sum = make_float4(0, 0, 0, 0);
         BV_UNROLL_BY(4)
         for (int part = 0; part < parts; part++) {
-            const float4 term = there[part * part_step];
+            const float4 term = table[at + part * part_step];
             sum = make_float4(sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w);
         }
         here[0] = sum.x, here[1] = sum.y, here[2] = sum.z, here[3] = sum.w;
@@ -107,16 +112,18 @@ BV_INLINE void deform_relay(GLOBAL void *tensor, bv_field_strides at, bool along
         sync_group();
         if (to_table && at.type == BV_F32) /* without a branch on the type, the loads overlap */
             read_tensor(tensor, BV_F32, at.channel, along_rows, rows, tile);
+        else if (to_table && at.type == BV_F16)
+            read_tensor(tensor, BV_F16, at.channel, along_rows, rows, tile);
         else if (to_table)
-            read_tensor(tensor, at.type, at.channel, along_rows, rows, tile);
+            read_tensor(tensor, BV_BF16, at.channel, along_rows, rows, tile);
         else if (largest)
             read_sums((GLOBAL const int64_t *)table + 4 * first, 4 * row_quads, rows, tile);
         else
-            move_quads(table, first, row_quads, (int64_t)shape.rows * row_quads, parts, false, rows,
-                       quads, tile);
+            move_quads(table, BV_F32, first, row_quads, (int64_t)shape.rows * row_quads, parts,
+                       false, rows, quads, tile);
         sync_group();
         if (to_table)
-            move_quads(table, first, row_quads, 0, 0, true, rows, quads, tile);
+            move_quads(table, shape.type, first, row_quads, 0, 0, true, rows, quads, tile);
         else
             write_tensor(tensor, at, bias, along_rows, rows, tile);
         sync_group();

@@ -1,4 +1,6 @@
 /* Sums of samples that need no matrix product. A thread has one quad of the result. */
+#include "gpu/dialect/quads.h"
+
 #include "deform/gpu/samples.h"
 
 /* Over the taps: attention and DCN, or a depthwise layer with `weights` [copies][taps][channels].
@@ -29,8 +31,8 @@ BV_INLINE void deform_sum_taps(GLOBAL const float4 *RESTRICT image,
 
 /* Over each `slice` of the rows of a table, into [slices][row_quads]. With `samples`, each row is
  * multiplied by its own, which gives a depthwise layer's [slices][copies][taps][channels]. */
-BV_INLINE void deform_sum_rows(GLOBAL const float4 *RESTRICT table, int rows, int64_t row_quads,
-                               int slice, GLOBAL const float4 *RESTRICT image,
+BV_INLINE void deform_sum_rows(GLOBAL const float4 *RESTRICT table, int type, int rows,
+                               int64_t row_quads, int slice, GLOBAL const float4 *RESTRICT image,
                                GLOBAL const uint4 *RESTRICT samples, bv_sample_layout s, int width,
                                GLOBAL float4 *RESTRICT out) {
     const int64_t out_quads = row_quads * (samples ? s.taps : 1);
@@ -49,6 +51,13 @@ BV_INLINE void deform_sum_rows(GLOBAL const float4 *RESTRICT table, int rows, in
                     column[row * row_quads],
                     blend(image + quad, s.pixel_quads, width, samples[sample_index(s, row, slot)]),
                     sum);
+        } else if (type & BV_HALVES) {
+            BV_UNROLL_BY(8)
+            for (int row = begin; row < end; row++) {
+                float x[4];
+                load_float_quad(table, type & BV_HALVES, 4 * (row * row_quads + within), x);
+                sum = multiply_add(splat(1), make_float4(x[0], x[1], x[2], x[3]), sum);
+            }
         } else {
             BV_UNROLL_BY(8)
             for (int row = begin; row < end; row++)

@@ -5,7 +5,7 @@
 #include "gpu_sources/deform_locate.h"
 #include "gpu_sources/deform_sums.h"
 
-enum { SAMPLE_BYTES = 16 };
+enum { SAMPLE_BYTES = 16, VECTOR_BYTES = 16 };
 
 bevel_status bv_gpu_check_deform_type(bevel_context *context, bv_type type) {
     if (type != BV_F64)
@@ -14,7 +14,7 @@ bevel_status bv_gpu_check_deform_type(bevel_context *context, bv_type type) {
                    "the deformable operators have no GPU kernels for float64: use float32");
 }
 
-static bevel_status upload_taps(bevel_context *context, bv_gpu_sampler *sampler) {
+static bevel_status list_taps(bevel_context *context, bv_gpu_sampler *sampler) {
     const bv_sampler_plan *s = sampler->plan;
     const bv_image_level *level = s->levels;
     bv_gpu_tap *taps;
@@ -28,7 +28,12 @@ static bevel_status upload_taps(bevel_context *context, bv_gpu_sampler *sampler)
             (bv_gpu_tap){(float)tap->y, (float)tap->x, (float)tap->scale_y, (float)tap->scale_x,
                          level->height, level->width,  first_pixel};
     }
-    return bv_gpu_upload(context, taps, s->tap_count * (int64_t)sizeof *taps, &sampler->taps);
+    sampler->taps = taps;
+    return BEVEL_OK;
+}
+
+static bv_argument taps_of(const bv_gpu_sampler *sampler) {
+    return bv_table(sampler->taps, sampler->plan->tap_count * (int64_t)sizeof *sampler->taps);
 }
 
 static bevel_status locate(bevel_context *context, bv_gpu_sampler *sampler, bool for_gradients) {
@@ -46,14 +51,14 @@ static bevel_status locate(bevel_context *context, bv_gpu_sampler *sampler, bool
                      .arguments = {bv_pointer(inputs->offset.matrix.data),
                                    bv_record(bv_field_strides, &offset_at),
                                    bv_pointer(inputs->mask.matrix.data),
-                                   bv_record(bv_field_strides, &mask_at), bv_pointer(sampler->taps),
+                                   bv_record(bv_field_strides, &mask_at), taps_of(sampler),
                                    bv_record(bv_sample_layout, &sampler->sampling),
                                    bv_record(bv_origin_grid, &grid), bv_integer(for_gradients),
                                    bv_pointer(sampler->samples)}});
 }
 
 bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler_plan *s,
-                                 const bv_deform_fields *inputs, bool for_gradients,
+                                 const bv_deform_fields *inputs, bv_type type, bool for_gradients,
                                  bv_gpu_sampler *sampler) {
     const int64_t rows = bv_product(s->images, s->positions);
     const int64_t slots = bv_product(s->groups, s->tap_count);
@@ -61,7 +66,7 @@ bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler_plan *
     BV_TRY(bv_gpu_check_deform_type(context, s->type));
     BV_TRY(bv_gpu_check_count(context, rows, "output positions in the batch"));
     BV_TRY(bv_gpu_check_count(context, slots, "samples for each position"));
-    BV_TRY(bv_quads_shape_of(context, s->images * inputs->input.positions, 1,
+    BV_TRY(bv_quads_shape_of(context, type, s->images * inputs->input.positions, 1,
                              s->groups * s->planes_per_group, s->plane_channels, &sampler->image));
     const bool rows_inner =
         llabs(inputs->offset.matrix.row_stride) < llabs(inputs->offset.matrix.column_stride);
@@ -75,7 +80,7 @@ bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler_plan *
         .slot_step = rows_inner ? (int32_t)rows : 1,
         .pixel_quads = (int32_t)bv_row_quads(sampler->image.shape),
         .group_quads = (int32_t)(s->planes_per_group * sampler->image.shape.plane_quads)};
-    BV_TRY(upload_taps(context, sampler));
+    BV_TRY(list_taps(context, sampler));
     BV_TRY(bv_quads_read(context, &inputs->input, &sampler->image));
     return locate(context, sampler, for_gradients);
 }
@@ -85,29 +90,30 @@ bevel_status bv_gpu_sum_taps(bevel_context *context, const bv_gpu_sampler *sampl
                              const bv_deform_field *out) {
     const bv_quad_shape image = sampler->image.shape;
     bv_quad_table sums;
-    BV_TRY(bv_quads_shape_of(context, sampler->sampling.rows, copies, image.planes,
+    BV_TRY(bv_quads_shape_of(context, BV_F32, sampler->sampling.rows, copies, image.planes,
                              image.plane_channels, &sums));
     if (bias || !bv_quads_borrow(out, &sums))
         BV_TRY(bv_quads_take(context, &sums));
     BV_TRY(bv_gpu_launch(
         context,
-        &(bv_launch){bv_deform_sums_source, "deform_sum_taps", .items = bv_table_quads(sums.shape),
-                     .arguments = {
-                         bv_pointer(sampler->image.data), bv_pointer(sampler->samples),
-                         bv_pointer(sampler->taps), bv_record(bv_sample_layout, &sampler->sampling),
-                         bv_pointer(weights), bv_integer(copies), bv_pointer(sums.data)}}));
+        &(bv_launch){
+            bv_deform_sums_source, "deform_sum_taps", .items = bv_table_quads(sums.shape),
+            .arguments = {bv_pointer(sampler->image.data), bv_pointer(sampler->samples),
+                          taps_of(sampler), bv_record(bv_sample_layout, &sampler->sampling),
+                          bv_pointer(weights), bv_integer(copies), bv_pointer(sums.data)}}));
     return bv_quads_deliver(context, &sums, bias, NULL, out);
 }
 
-static bevel_status find_largest(bevel_context *context, const void *quads, bv_image_lines at,
-                                 int factor, uint32_t *largest) {
+static bevel_status find_largest(bevel_context *context, const void *vectors, bv_type type,
+                                 bv_image_lines at, int factor, uint32_t *largest) {
     return bv_gpu_launch(
         context,
         &(bv_launch){bv_deform_backward_source, "deform_largest", .fewest_threads = BV_SAMPLE_TEAM,
                      .local_bytes_per_thread = sizeof(uint32_t),
                      .groups = at.images * bv_ceil_div(at.lines * at.length, BV_LARGEST_CHUNK),
-                     .arguments = {bv_pointer(quads), bv_record(bv_image_lines, &at),
-                                   bv_integer(factor), bv_pointer(largest)}});
+                     .arguments = {bv_pointer(vectors), bv_integer(type),
+                                   bv_record(bv_image_lines, &at), bv_integer(factor),
+                                   bv_pointer(largest)}});
 }
 
 static bv_image_lines dense_lines(int64_t images, int64_t length) {
@@ -127,18 +133,20 @@ static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sa
     BV_TRY(bv_gpu_zero(context, scales->largest,
                        s->images * (int64_t)sizeof(uint32_t[BV_LARGEST_FACTORS])));
     if (weights)
-        BV_TRY(find_largest(context, weights->data, dense_lines(1, bv_table_quads(weights->shape)),
+        BV_TRY(find_largest(context, weights->data, weights->shape.type,
+                            dense_lines(1, bv_table_bytes(weights->shape) / VECTOR_BYTES),
                             BV_LARGEST_WEIGHT, scales->largest));
     if (sampler->inputs->mask.matrix.data)
-        BV_TRY(find_largest(context, sampler->samples,
+        BV_TRY(find_largest(context, sampler->samples, BV_F32,
                             layout->rows_inner
                                 ? (bv_image_lines){s->images, s->positions, layout->slots,
                                                    layout->rows, s->positions}
                                 : dense_lines(s->images, s->positions * layout->slots),
                             BV_LARGEST_MASK, scales->largest));
-    return find_largest(context, grad_out->data,
-                        dense_lines(s->images, s->positions * bv_row_quads(grad_out->shape)),
-                        BV_LARGEST_GRADIENT, scales->largest);
+    return find_largest(
+        context, grad_out->data, grad_out->shape.type,
+        dense_lines(s->images, bv_table_bytes(grad_out->shape) / s->images / VECTOR_BYTES),
+        BV_LARGEST_GRADIENT, scales->largest);
 }
 
 bevel_status bv_gpu_backward_open(bevel_context *context, const bv_quad_table *grad_out,
@@ -147,7 +155,7 @@ bevel_status bv_gpu_backward_open(bevel_context *context, const bv_quad_table *g
     const int64_t quads = bv_table_quads(b->sampler->image.shape);
     if (!b->to->input.matrix.data || quads == 0)
         return BEVEL_OK;
-    b->sums = b->sampler->image;
+    b->sums = bv_sums_like(&b->sampler->image);
     BV_TRY(bv_gpu_take(context, quads, sizeof(int64_t[4]), &b->sums.data));
     BV_TRY(bv_gpu_zero(context, b->sums.data, quads * (int64_t)sizeof(int64_t[4])));
     return find_scales(context, b->sampler, grad_out, weights, terms, &b->scales);
@@ -166,7 +174,7 @@ bevel_status bv_gpu_pass_on(bevel_context *context, const bv_gpu_sampler_backwar
             .fewest_threads = BV_SAMPLE_TEAM, .local_bytes_per_thread = sizeof(float[4]),
             .items = (int64_t)wave.rows * s->sampling.slots * BV_SAMPLE_TEAM,
             .arguments = {bv_pointer(s->image.data), bv_record(bv_quad_shape, &s->image.shape),
-                          bv_pointer(s->samples), bv_pointer(s->taps),
+                          bv_pointer(s->samples), taps_of(s),
                           bv_record(bv_sample_layout, &s->sampling), bv_pointer(gradient),
                           bv_record(bv_gradient_rows, &wave), bv_pointer(weights),
                           bv_pointer(b->sums.data), bv_pointer(b->scales.largest),
@@ -183,7 +191,7 @@ bevel_status bv_gpu_backward_close(bevel_context *context, const bv_gpu_sampler_
 bevel_status bv_gpu_aggregate(bevel_context *context, const bv_sampler_plan *plan,
                               const bv_deform_fields *inputs, const bv_deform_field *out) {
     bv_gpu_sampler sampler;
-    BV_TRY(bv_gpu_sampler_open(context, plan, inputs, false, &sampler));
+    BV_TRY(bv_gpu_sampler_open(context, plan, inputs, BV_F32, false, &sampler));
     return bv_gpu_sum_taps(context, &sampler, NULL, NULL, 1, out);
 }
 
@@ -193,7 +201,7 @@ bevel_status bv_gpu_aggregate_backward(bevel_context *context, const bv_sampler_
                                        const bv_deform_fields *to) {
     bv_gpu_sampler sampler;
     bv_gpu_sampler_backward backward = {.sampler = &sampler, .to = to};
-    BV_TRY(bv_gpu_sampler_open(context, plan, inputs, true, &sampler));
+    BV_TRY(bv_gpu_sampler_open(context, plan, inputs, BV_F32, true, &sampler));
     bv_quad_table gradient = sampler.image;
     gradient.shape.rows = sampler.sampling.rows;
     BV_TRY(bv_quads_read(context, grad_out, &gradient));

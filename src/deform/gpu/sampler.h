@@ -10,15 +10,15 @@ typedef struct bv_gpu_sampler {
     const bv_deform_fields *inputs;
     bv_sample_layout sampling;
     bv_quad_table image;
-    const bv_gpu_tap *taps;
+    bv_gpu_tap *taps; /* on the host */
     void *samples;
 } bv_gpu_sampler;
 
 bevel_status bv_gpu_check_deform_type(bevel_context *context, bv_type type);
 
-/* Relays the image and locates every sample. */
+/* Relays the image to a table of that type, and locates every sample. */
 bevel_status bv_gpu_sampler_open(bevel_context *context, const bv_sampler_plan *plan,
-                                 const bv_deform_fields *inputs, bool for_gradients,
+                                 const bv_deform_fields *inputs, bv_type type, bool for_gradients,
                                  bv_gpu_sampler *sampler);
 
 /* The sum over the taps, with a depthwise layer's `weights` and `bias` or with NULL. */

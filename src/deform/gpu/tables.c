@@ -3,7 +3,7 @@
 #include "deform/gpu/tables.h"
 #include "gpu_sources/deform_relay.h"
 
-enum { QUAD_BYTES = sizeof(float[4]), MOST_COUNT = 1 << 30 };
+enum { ALIGNMENT = 16, MOST_COUNT = 1 << 30 };
 
 bevel_status bv_gpu_check_count(bevel_context *context, int64_t count, const char *what) {
     if (count <= MOST_COUNT)
@@ -12,30 +12,31 @@ bevel_status bv_gpu_check_count(bevel_context *context, int64_t count, const cha
                    "there are %" PRId64 " %s, and a GPU takes at most 2^30", count, what);
 }
 
-bevel_status bv_quads_shape_of(bevel_context *context, int64_t rows, int64_t copies, int64_t planes,
-                               int64_t plane_channels, bv_quad_table *table) {
-    const int64_t quads = bv_ceil_div(plane_channels, 4);
+bevel_status bv_quads_shape_of(bevel_context *context, bv_type type, int64_t rows, int64_t copies,
+                               int64_t planes, int64_t plane_channels, bv_quad_table *table) {
+    const int64_t quads = bv_padded_quads(type, plane_channels);
     BV_TRY(bv_gpu_check_count(context, rows, "positions in the batch, or taps in all the filters"));
     BV_TRY(bv_gpu_check_count(context, bv_product(bv_product(copies, planes), 4 * quads),
-                              "channels, with each group's padded to a multiple of 4"));
-    *table = (bv_quad_table){
-        {(int32_t)rows, (int32_t)copies, (int32_t)planes, (int32_t)plane_channels, (int32_t)quads},
-        .parts = 1};
+                              "channels, with each group's padded to 16 bytes"));
+    *table = (bv_quad_table){{(int32_t)rows, (int32_t)copies, (int32_t)planes,
+                              (int32_t)plane_channels, (int32_t)quads, type},
+                             .parts = 1};
     return BEVEL_OK;
 }
 
 bevel_status bv_quads_take(bevel_context *context, bv_quad_table *table) {
-    return bv_gpu_take(context, bv_table_quads(table->shape), table->parts * QUAD_BYTES,
-                       &table->data);
+    return bv_gpu_take(context, bv_table_quads(table->shape),
+                       table->parts * bv_quad_bytes(table->shape), &table->data);
 }
 
 bool bv_quads_borrow(const bv_deform_field *field, bv_quad_table *table) {
     const bv_matrix m = field->matrix;
     const bv_quad_shape shape = table->shape;
-    const int64_t row_bytes = bv_row_quads(shape) * QUAD_BYTES;
+    const int64_t row_bytes = bv_row_quads(shape) * bv_quad_bytes(shape);
     if (bv_table_quads(shape) == 0 || table->parts > 1 || shape.copies > 1 ||
-        shape.plane_channels % 4 != 0 || m.type != BV_F32 || (uintptr_t)m.data % QUAD_BYTES != 0 ||
-        m.column_stride != sizeof(float) || (field->positions > 1 && m.row_stride != row_bytes) ||
+        shape.plane_channels != 4 * shape.plane_quads || (int32_t)m.type != shape.type ||
+        (uintptr_t)m.data % ALIGNMENT != 0 || m.column_stride != bv_type_size(m.type) ||
+        (field->positions > 1 && m.row_stride != row_bytes) ||
         (shape.rows > field->positions && field->image_stride != field->positions * row_bytes))
         return false;
     table->data = m.data;

@@ -130,8 +130,8 @@ BV_INLINE float table_value(feature_pointer f, GLOBAL const char *tables, int64_
     if (f->type != BV_U8) {
         GLOBAL const char *at = first + column * f->column_stride;
         const int size = (int)bv_type_size((bv_type)f->type);
-        return float_of_bits(f->type,
-                             f->access == BV_BY_BYTES ? load_bytes(at, size) : load_bits(at, size, 0));
+        return float_of_bits(f->type, f->access == BV_BY_BYTES ? load_bytes(at, size)
+                                                               : load_bits(at, size, 0));
     }
     const uint64_t words = load_bytes(first + f->scale_at, f->half_scale ? 4 : 8);
     const float2 map = scale_and_bias(f, (uint32_t)words, (uint32_t)(words >> 32));
@@ -143,7 +143,8 @@ BV_INLINE float table_value(feature_pointer f, GLOBAL const char *tables, int64_
 BV_INLINE int find_winner(bv_gpu_listing job, feature_pointer f, GLOBAL const void *offsets,
                           GLOBAL const void *ids, GLOBAL const char *remaps,
                           GLOBAL const char *tables, int64_t bag, int column) {
-    const int64_t begin = start_of(job.bags, offsets, bag), end = start_of(job.bags, offsets, bag + 1);
+    const int64_t begin = start_of(job.bags, offsets, bag),
+                  end = start_of(job.bags, offsets, bag + 1);
     int winner = -1;
     float best = 0;
     for (int64_t at = begin; at < end && best == best; at++) {
@@ -164,8 +165,8 @@ BV_INLINE float sum_samples(bv_gpu_listing job, feature_pointer f, GLOBAL const 
     float sum = 0;
     for (int i = first_of_rank(samples, bits, 0, count, bag);
          i < count && rank_of(samples[i], bits) == bag; i++)
-        sum += grad_out[(index_of(samples[i], bits) - f->key * job.samples) * job.width + f->column +
-                        column];
+        sum += grad_out[(index_of(samples[i], bits) - f->key * job.samples) * job.width +
+                        f->column + column];
     return sum;
 }
 

@@ -18,8 +18,9 @@ BV_INLINE void join_bags(bv_gpu_pooling job, feature_pointer features,
         const int column = (int)(i - entry * width);
         const int64_t begin = start_of(job.bags, offsets, bag), window = begin / BV_PIECE_IDS;
         const int64_t pieces =
-            column < f->dim ? bv_ceil_div(start_of(job.bags, offsets, bag + 1) - begin, BV_PIECE_IDS)
-                           : 0;
+            column < f->dim
+                ? bv_ceil_div(start_of(job.bags, offsets, bag + 1) - begin, BV_PIECE_IDS)
+                : 0;
         joined total = f->takes_max ? bv_bits_float(0xff800000) : 0;
         int64_t rows = 0, counted = 0;
         for (int64_t first = 0; first < pieces; first += AT_ONCE) {
@@ -57,8 +58,7 @@ BV_INLINE void expand_samples(bv_gpu_pooling job, feature_pointer features,
                               int64_t width, GLOBAL bv_faults *faults, int bad_index) {
     const int size = (int)bv_type_size((bv_type)job.out_type);
     const int lanes = job.widest / BV_EXPANDED_COLUMNS;
-    for (int64_t i = thread_index(); i < job.features * samples * lanes;
-         i += thread_count()) {
+    for (int64_t i = thread_index(); i < job.features * samples * lanes; i += thread_count()) {
         const int64_t entry = i / lanes, k = entry / samples, sample = entry - k * samples;
         const int lane = (int)(i - entry * lanes);
         feature_pointer f = features + k;

@@ -63,12 +63,9 @@ BV_INLINE piece later_piece(bv_gpu_pooling job, feature_pointer features,
     const int64_t begin = start_of(job.bags, offsets, bag),
                   end = start_of(job.bags, offsets, bag + 1);
     feature_pointer last = find_feature(false, job, features, offsets, bag);
-    piece p = {last - bv_max(last->layer - layer, 0),
-               count_bits(WAVE - 1),
-               (int)(item - entry * job.window_blocks),
-               -1,
-               at + ((begin - at) & (BV_PIECE_IDS - 1)),
-               0,
+    piece p = {last - bv_max(last->layer - layer, 0),    count_bits(WAVE - 1),
+               (int)(item - entry * job.window_blocks),  -1,
+               at + ((begin - at) & (BV_PIECE_IDS - 1)), 0,
                slot_of(job, window, layer, false)};
     const bool exists = layer <= last->layer && bag >= last->first_bag &&
                         bag < last->first_bag + last->bags && begin < at && p.begin < end;

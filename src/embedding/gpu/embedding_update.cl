@@ -81,12 +81,13 @@ BV_INLINE int quads_in_row(bv_gpu_update job) { return job.blocks << job.team_bi
 
 /* A popular row has later pieces. As in a lookup, at most one starts in each window of the keys,
  * and its row has the window's first key. `partials` is [windows][quads of a row]. */
-BV_INLINE void
-sum_later_pieces(bv_gpu_update job, table_pointer tables, GLOBAL const int64_t *known_count,
-                 GLOBAL const uint32_t *refusals, GLOBAL const uint64_t *RESTRICT keys,
-                 GLOBAL const bv_gpu_contribution *RESTRICT contributions,
-                 GLOBAL const float *RESTRICT gradients, GLOBAL const int32_t *RESTRICT winners,
-                 GLOBAL float *RESTRICT partials) {
+BV_INLINE void sum_later_pieces(bv_gpu_update job, table_pointer tables,
+                                GLOBAL const int64_t *known_count, GLOBAL const uint32_t *refusals,
+                                GLOBAL const uint64_t *RESTRICT keys,
+                                GLOBAL const bv_gpu_contribution *RESTRICT contributions,
+                                GLOBAL const float *RESTRICT gradients,
+                                GLOBAL const int32_t *RESTRICT winners,
+                                GLOBAL float *RESTRICT partials) {
     const sources in = {keys, contributions, gradients, winners};
     const int count = contribution_count(job, known_count, refusals), quads = quads_in_row(job);
     for (int64_t i = quads + thread_index(); i < bv_ceil_div(count, BV_PIECE_IDS) * quads;
@@ -186,9 +187,9 @@ BV_INLINE quad_place weights_at(task k, GLOBAL char *tables, int column) {
 
 /* `skipped` values of a row's state come before its column 0. */
 BV_INLINE quad_place state_at(task k, GLOBAL char *states, int skipped, int column) {
-    const quad_place p = {states + k.t->state + 4 * (k.row * k.t->state_width + skipped + column), 4,
-                          BV_F32, k.t->state_access == BV_BY_VECTORS ? BV_BY_VECTORS : BV_BY_ELEMENTS,
-                          k.dim - column};
+    const quad_place p = {
+        states + k.t->state + 4 * (k.row * k.t->state_width + skipped + column), 4, BV_F32,
+        k.t->state_access == BV_BY_VECTORS ? BV_BY_VECTORS : BV_BY_ELEMENTS, k.dim - column};
     return p;
 }
 
@@ -197,8 +198,8 @@ BV_INLINE void join_later_pieces(bv_gpu_update job, task k, GLOBAL const float *
     joined totals[4] = {sums[0], sums[1], sums[2], sums[3]};
     BV_UNROLL_BY(2)
     for (int at = k.begin + BV_PIECE_IDS; at < k.end; at += BV_PIECE_IDS) {
-        load_float_quad(partials, BV_F32, 4 * (int64_t)(at / BV_PIECE_IDS) * quads_in_row(job) + column,
-                        sums);
+        load_float_quad(partials, BV_F32,
+                        4 * (int64_t)(at / BV_PIECE_IDS) * quads_in_row(job) + column, sums);
         BV_UNROLL
         for (int c = 0; c < 4; c++)
             totals[c] += sums[c];
@@ -260,11 +261,13 @@ BV_INLINE void round_columns(bv_gpu_update job, task k, int column, float *w) {
         bv_philox(job.seed, words);
     BV_UNROLL
     for (int c = 0; c < 4; c++) {
-        const uint16_t noise = (uint16_t)((is_upper ? words[2 + c / 2] : words[c / 2]) >> c % 2 * 16);
+        const uint16_t noise =
+            (uint16_t)((is_upper ? words[2 + c / 2] : words[c / 2]) >> c % 2 * 16);
         if (job.dithers)
             w[c] = is_f16 ? bv_dither_f16(w[c], noise) : bv_dither_bf16(w[c], noise);
         else
-            w[c] = bv_bits_float(bv_saturated_bits(w[c], is_f16 ? BV_LARGEST_F16 : BV_LARGEST_BF16));
+            w[c] =
+                bv_bits_float(bv_saturated_bits(w[c], is_f16 ? BV_LARGEST_F16 : BV_LARGEST_BF16));
     }
 }
 
@@ -302,22 +305,24 @@ BV_INLINE void update_columns(bv_gpu_update job, task k, GLOBAL char *tables, GL
 
 /* There is a team for each contribution, and that of a row's first does the work. A row-wise state
  * needs the whole gradient first, so a row of several blocks is then summed twice. */
-BV_INLINE void
-update_rows(bv_gpu_update job, table_pointer trained, GLOBAL const int64_t *known_count,
-            GLOBAL const uint32_t *refusals, GLOBAL const uint64_t *RESTRICT keys,
-            GLOBAL const bv_gpu_contribution *RESTRICT contributions,
-            GLOBAL const float *RESTRICT gradients, GLOBAL const int32_t *RESTRICT winners,
-            GLOBAL const float *RESTRICT partials, GLOBAL char *tables, GLOBAL char *states,
-            LOCAL float4 *quads) {
+BV_INLINE void update_rows(bv_gpu_update job, table_pointer trained,
+                           GLOBAL const int64_t *known_count, GLOBAL const uint32_t *refusals,
+                           GLOBAL const uint64_t *RESTRICT keys,
+                           GLOBAL const bv_gpu_contribution *RESTRICT contributions,
+                           GLOBAL const float *RESTRICT gradients,
+                           GLOBAL const int32_t *RESTRICT winners,
+                           GLOBAL const float *RESTRICT partials, GLOBAL char *tables,
+                           GLOBAL char *states, LOCAL float4 *quads) {
     const sources in = {keys, contributions, gradients, winners};
     const int count = contribution_count(job, known_count, refusals);
     const int teams = WAVE >> job.team_bits, width = 4 << job.team_bits;
-    const int member = thread_in_group() & (width / 4 - 1);
-    LOCAL float4 *team_quads = quads + (thread_in_group() - member);
     for (int64_t first = wave_index() * teams; first < count; first += wave_count() * teams) {
-        const task k =
-            task_at(job, trained, keys, count, (int)first + (lane_in_wave() >> job.team_bits));
-        GLOBAL float *row_state = (GLOBAL float *)state_at(k, states, k.t->state_width - 1, 0).first;
+        const int thread = afresh(thread_in_group()), member = thread & (width / 4 - 1);
+        LOCAL float4 *team_quads = quads + (thread - member);
+        const task k = task_at(job, trained, keys, count,
+                               (int)first + ((thread & (WAVE - 1)) >> job.team_bits));
+        GLOBAL float *row_state =
+            (GLOBAL float *)state_at(k, states, k.t->state_width - 1, 0).first;
         float w[4] = {0, 0, 0, 0}, g[4] = {0, 0, 0, 0}, rate = job.rate;
         float h = job.is_rowwise && k.dim > 0 ? *row_state : 0;
         squares s = {{0, 0, 0, 0}, 0};

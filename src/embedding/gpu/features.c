@@ -13,7 +13,7 @@ bv_row_access bv_row_access_of(const bv_embedding_table *table, int64_t vector_b
 }
 
 bv_gpu_feature bv_gpu_describe_feature(bevel_context *context, const bv_embedding_plan *plan,
-                               const bv_embedding_feature *f) {
+                                       const bv_embedding_feature *f) {
     static const bv_fault past_rows = {BEVEL_ERROR_INDEX,
                                        "the id at position %" PRId64 " is %" PRId64
                                        ", but the table has %" PRId64 " rows"},

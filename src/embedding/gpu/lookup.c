@@ -4,8 +4,9 @@
 #include "gpu_sources/embedding_join.h"
 #include "gpu_sources/embedding_lookup.h"
 
-/* For each multiprocessor. It leaves a thread 64 registers, half of them for rows in flight. */
-enum { RESIDENT_THREADS = 1024 };
+/* For each multiprocessor: the most that leave a thread registers for its rows in flight. */
+static const int resident_threads[] = {
+    [BV_FLOAT32_ROWS] = 768, [BV_HALF_ROWS] = 640, [BV_CODE_ROWS] = 640, [BV_OTHER_ROWS] = 768};
 
 typedef struct lookup {
     const bv_embedding_plan *plan;
@@ -87,8 +88,7 @@ static bevel_status take_pieces(bevel_context *context, lookup *l) {
     }
     l->job.windows = bv_ceil_div(plan->batch->ids.count, BV_PIECE_IDS);
     const int64_t entries = bv_product(l->job.windows, layers);
-    BV_TRY(bv_gpu_take(context, entries, 2 * widest * (int64_t)sizeof(float),
-                       &l->partials));
+    BV_TRY(bv_gpu_take(context, entries, 2 * widest * (int64_t)sizeof(float), &l->partials));
     BV_TRY(bv_gpu_take(context, entries, 2 * sizeof *l->counts, &l->counts));
     return bv_gpu_take(context, entries, sizeof *l->long_bags, &l->long_bags);
 }
@@ -149,7 +149,7 @@ static bevel_status run_launch(bevel_context *context, const lookup *l, const la
                      {{"KIND", next->kind}},
                      .threads = threads,
                      .fewest_threads = wave,
-                     .resident_groups = RESIDENT_THREADS / threads,
+                     .resident_groups = resident_threads[next->kind] / threads,
                      .local_bytes_per_thread = sizeof(uint32_t[4]),
                      .items = job.items * wave,
                      .arguments = {params, features, bv_pointer(l->bags.data),

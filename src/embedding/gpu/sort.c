@@ -32,10 +32,11 @@ bevel_status bv_gpu_sort_keys(bevel_context *context, bv_gpu_keys *keys) {
         const bv_sort_pass pass = {keys->most, parts_for(keys->most), keys->index_bits + done};
         uint64_t *from = keys->data;
         BV_TRY(bv_gpu_launch(
-            context, &(bv_launch){bv_embedding_sort_source, "count_digits",
-                                  .local_bytes = sizeof(uint32_t[BV_DIGITS]), .groups = pass.parts,
-                                  .arguments = {bv_record(bv_sort_pass, &pass),
-                                                bv_pointer(keys->count), bv_pointer(from), counts}}));
+            context,
+            &(bv_launch){bv_embedding_sort_source, "count_digits",
+                         .local_bytes = sizeof(uint32_t[BV_DIGITS]), .groups = pass.parts,
+                         .arguments = {bv_record(bv_sort_pass, &pass), bv_pointer(keys->count),
+                                       bv_pointer(from), counts}}));
         BV_TRY(bv_gpu_launch(
             context,
             &(bv_launch){bv_embedding_sort_source, "scatter_keys", .fewest_threads = 32,

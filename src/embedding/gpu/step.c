@@ -8,7 +8,7 @@
 #include "gpu_sources/embedding_update.h"
 
 /* For each multiprocessor. */
-enum { RESIDENT_THREADS = 1024 };
+enum { RESIDENT_THREADS = 896 };
 
 typedef struct step {
     bv_gpu_step given;
@@ -49,10 +49,11 @@ static bevel_status check_capture(bevel_context *context, const step *s) {
                    s->collection->tables[i].format.type & BV_HALVES;
     if (!(is_adam(o) || dithers) || !bv_gpu_is_capturing(context))
         return BEVEL_OK;
-    return BV_FAIL(context, BEVEL_ERROR_DEVICE,
-                   "a step with %s cannot be captured in a graph, since it depends on the number of "
-                   "the step",
-                   is_adam(o) ? "Adam" : "stochastic rounding");
+    return BV_FAIL(
+        context, BEVEL_ERROR_DEVICE,
+        "a step with %s cannot be captured in a graph, since it depends on the number of "
+        "the step",
+        is_adam(o) ? "Adam" : "stochastic rounding");
 }
 
 static bevel_status rank_rows(bevel_context *context, step *s) {
@@ -131,7 +132,8 @@ static const float *gradients_of(const step *s) {
 static bevel_status check_batch(bevel_context *context, step *s) {
     const bv_keyed_batch *b = s->batch;
     const int64_t features = s->job.features;
-    const bv_indices id_counts = {.data = s->starts + features + 1, .count = features, .wide = true};
+    const bv_indices id_counts = {
+        .data = (char *)(s->starts + features + 1), .count = features, .wide = true};
     const int64_t listed_keys = b->inverse.name ? b->key_count + 1 : 0;
     BV_TRY(bv_gpu_open_bags(context, b, &s->bags));
     s->job.bags = s->bags.bounds;
@@ -147,8 +149,9 @@ static bevel_status check_batch(bevel_context *context, step *s) {
                                    bv_table(b->first_bag, listed_keys * (int64_t)sizeof(int64_t)),
                                    bv_pointer(s->samples.data), bv_pointer(id_counts.data),
                                    bv_pointer(s->refusals), bv_pointer(bv_gpu_faults(context))}}));
-    return bv_gpu_accumulate(context, &id_counts,
-                             &(bv_indices){.data = s->starts, .count = features + 1, .wide = true});
+    return bv_gpu_accumulate(
+        context, &id_counts,
+        &(bv_indices){.data = (char *)s->starts, .count = features + 1, .wide = true});
 }
 
 static bevel_status list_contributions(bevel_context *context, const step *s, int launch) {
@@ -179,15 +182,13 @@ static bevel_status list_contributions(bevel_context *context, const step *s, in
         return BEVEL_OK;
     return bv_gpu_launch(
         context,
-        &(bv_launch){bv_embedding_contributions_source, "weigh_ids",
-                     .threads = bv_gpu_group_of_waves(context),
-                     .fewest_threads = bv_gpu_info(context)->wave,
-                     .local_bytes_per_thread = sizeof(float),
-                     .items = (int64_t)s->job.most * BV_DOT_CHAINS,
-                     .arguments = {job, features, bv_integer(launch), bv_pointer(s->starts), offsets,
-                                   ids, remaps, bv_pointer(s->left_out), bv_pointer(s->refusals),
-                                   tables, bv_pointer(gradients_of(s)),
-                                   bv_pointer(s->given.grad_weights)}});
+        &(bv_launch){
+            bv_embedding_contributions_source, "weigh_ids",
+            .threads = bv_gpu_group_of_waves(context), .fewest_threads = bv_gpu_info(context)->wave,
+            .local_bytes_per_thread = sizeof(float), .items = (int64_t)s->job.most * BV_DOT_CHAINS,
+            .arguments = {job, features, bv_integer(launch), bv_pointer(s->starts), offsets, ids,
+                          remaps, bv_pointer(s->left_out), bv_pointer(s->refusals), tables,
+                          bv_pointer(gradients_of(s)), bv_pointer(s->given.grad_weights)}});
 }
 
 static bv_gpu_update describe_update(const bevel_context *context, const step *s) {
@@ -197,32 +198,32 @@ static bv_gpu_update describe_update(const bevel_context *context, const step *s
     bool sums_vectors = !s->takes_max && (uintptr_t)gradients_of(s) % sizeof(float[4]) == 0;
     for (const bv_gpu_feature *f = s->features; f < s->features + s->job.features; f++)
         sums_vectors &= f->first_key < 0 || (f->out | f->out_stride | f->dim) % 4 == 0;
-    return (bv_gpu_update){
-        .seed = o->seed,
-        .noise_step = (uint32_t)o->step + 1,
-        .most = s->job.most,
-        .index_bits = s->job.index_bits,
-        .team_bits = team_bits,
-        .blocks = (int32_t)bv_ceil_div(quads, 1 << team_bits),
-        .sums_vectors = sums_vectors,
-        .has_mean = is_adam(o),
-        .has_squares = o->kind != BEVEL_SGD,
-        .is_rowwise = o->kind == BEVEL_ROWWISE_ADAGRAD || o->kind == BEVEL_ROWWISE_ADAM,
-        .dithers = o->stochastic_rounding,
-        .rate = s->given.rate,
-        .epsilon = o->epsilon,
-        .mean_share = (float)(1 - o->beta1),
-        .square_share = (float)(1 - o->beta2),
-        .shrink = o->decoupled ? 1 - o->learning_rate * o->weight_decay : 1,
-        .decay = o->decoupled ? 0 : o->weight_decay};
+    return (bv_gpu_update){.seed = o->seed,
+                           .noise_step = (uint32_t)o->step + 1,
+                           .most = s->job.most,
+                           .index_bits = s->job.index_bits,
+                           .team_bits = team_bits,
+                           .blocks = (int32_t)bv_ceil_div(quads, 1 << team_bits),
+                           .sums_vectors = sums_vectors,
+                           .has_mean = is_adam(o),
+                           .has_squares = o->kind != BEVEL_SGD,
+                           .is_rowwise =
+                               o->kind == BEVEL_ROWWISE_ADAGRAD || o->kind == BEVEL_ROWWISE_ADAM,
+                           .dithers = o->stochastic_rounding,
+                           .rate = s->given.rate,
+                           .epsilon = o->epsilon,
+                           .mean_share = (float)(1 - o->beta1),
+                           .square_share = (float)(1 - o->beta2),
+                           .shrink = o->decoupled ? 1 - o->learning_rate * o->weight_decay : 1,
+                           .decay = o->decoupled ? 0 : o->weight_decay};
 }
 
 static bv_gpu_trained describe_table(const step *s, int64_t index) {
     const bv_embedding_table *table = &s->collection->tables[index];
     const bv_row_format *f = &table->format;
     const int64_t state_width = bv_state_width(s->given.optimizer->kind, f->dim);
-    const bool has_state_vectors =
-        (uintptr_t)s->given.states[index] % sizeof(float[4]) == 0 && (state_width | f->dim) % 4 == 0;
+    const bool has_state_vectors = (uintptr_t)s->given.states[index] % sizeof(float[4]) == 0 &&
+                                   (state_width | f->dim) % 4 == 0;
     return (bv_gpu_trained){.first_key = s->first_keys[index],
                             .rows = table->count,
                             .row_stride = table->view.strides[0],
@@ -252,15 +253,14 @@ static bevel_status update_tables(bevel_context *context, const step *s, const b
                               .arguments = {params, trained, count, refusals, keys, contributions,
                                             gradients, winners, bv_pointer(partials)}}));
     return bv_gpu_launch(
-        context,
-        &(bv_launch){bv_embedding_update_source, "update_rows", .threads = threads,
-                     .fewest_threads = bv_gpu_info(context)->wave,
-                     .resident_groups = RESIDENT_THREADS / threads,
-                     .local_bytes_per_thread = sizeof(float[4]),
-                     .items = (int64_t)job->most << job->team_bits,
-                     .arguments = {params, trained, count, refusals, keys, contributions, gradients,
-                                   winners, bv_pointer(partials), bv_pointer(bases.tables),
-                                   bv_pointer(bases.others)}});
+        context, &(bv_launch){bv_embedding_update_source, "update_rows", .threads = threads,
+                              .fewest_threads = bv_gpu_info(context)->wave,
+                              .resident_groups = RESIDENT_THREADS / threads,
+                              .local_bytes_per_thread = sizeof(float[4]),
+                              .items = (int64_t)job->most << job->team_bits,
+                              .arguments = {params, trained, count, refusals, keys, contributions,
+                                            gradients, winners, bv_pointer(partials),
+                                            bv_pointer(bases.tables), bv_pointer(bases.others)}});
 }
 
 /* Neighbouring tables share a launch while it reaches them and their states. */
@@ -279,8 +279,8 @@ static bevel_status update(bevel_context *context, const step *s) {
                 continue;
             bv_gpu_trained *t = &tables[job.tables];
             *t = describe_table(s, i);
-            if (!bv_gpu_reach(context, &bases, c->tables[i].view.data, s->given.states[i], &t->table,
-                              &t->state))
+            if (!bv_gpu_reach(context, &bases, c->tables[i].view.data, s->given.states[i],
+                              &t->table, &t->state))
                 break;
             job.tables++;
         }

@@ -1,9 +1,9 @@
 /* What the host and the kernels of a training step share.
  *
- * As on the CPU, each id of each feature is a contribution, and a stable sort by row brings those of
- * a row together. The rows of all trained tables are ranked in one sequence. One team then sums a
- * row's contributions in order and updates it, so tables are only loaded and stored, and any memory
- * that the device can address will do. */
+ * As on the CPU, each id of each feature is a contribution, and a stable sort by row brings those
+ * of a row together. The rows of all trained tables are ranked in one sequence. One team then sums
+ * a row's contributions in order and updates it, so tables are only loaded and stored, and any
+ * memory that the device can address will do. */
 #ifndef BEVEL_EMBEDDING_GPU_STEP_PARAMS_H
 #define BEVEL_EMBEDDING_GPU_STEP_PARAMS_H
 

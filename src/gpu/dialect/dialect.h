@@ -201,6 +201,14 @@ BV_INLINE uint32_t read_lane(uint32_t value, int lane, uint32_t *exchange) {
  * hardware has no shuffle. sync_wave must be reached by every thread of the wave, and orders their
  * use of memory. A kernel that calls it is launched with bv_gpu_group_of_waves. */
 
+/* What follows from the result is computed here, and not kept in registers from before a loop. */
+BV_INLINE int afresh(int x) {
+#ifdef __CUDA_ARCH__
+    asm volatile("" : "+r"(x));
+#endif
+    return x;
+}
+
 BV_INLINE int lane_in_wave(void) { return thread_in_group() & (WAVE - 1); }
 BV_INLINE int64_t thread_index(void) { return group_index() * THREADS + thread_in_group(); }
 BV_INLINE int64_t thread_count(void) { return group_count() * THREADS; }

@@ -130,7 +130,7 @@ BV_INLINE int end_of_pieces(bv_segment_reduce_params job, const share *s) {
 }
 
 BV_INLINE void stage_tile(bv_segment_reduce_params job, share *s, GLOBAL const char *values) {
-    const int size = value_size(job), column = s->column - s->lane;
+    const int size = value_size(job), column = s->column;
     s->first_row = (int)bv_min(s->first_piece, end_of(job, s, 0));
     const int rows = end_of_pieces(job, s) - job.tiling.cost * (s->t.count - 1) - s->first_row;
     const int64_t row = s->t.begin - job.tiling.cost * s->t.segment + s->first_row;
@@ -141,13 +141,27 @@ BV_INLINE void stage_tile(bv_segment_reduce_params job, share *s, GLOBAL const c
     stage(job, tile_values, s->values);
 }
 
+/* `column` has been the group's first until now. */
+BV_INLINE void join_team(bv_segment_reduce_params job, share *s) {
+    const uint32_t columns = afresh(job.columns);
+    s->teams = (int)(THREADS / columns);
+    s->team = (int)(thread_in_group() / columns);
+    s->lane = thread_in_group() - s->team * job.columns;
+    s->column += s->lane;
+    if (s->team >= s->teams || s->column >= job.width)
+        s->team = BV_TILE_SEGMENTS; /* which is idle */
+}
+
+/* A unit is a block of a tile. */
+BV_INLINE int64_t unit_in(int turn) { return group_index() + afresh(turn) * group_count(); }
+
 /* The cuts of the group's next tiles are searched for all at once, so few tiles wait for one. */
-BV_INLINE int64_t cut_for(bv_segment_reduce_params job, GLOBAL const void *offsets, int64_t unit,
-                          int turn, LOCAL int64_t *cuts) {
+BV_INLINE int64_t cut_for(bv_segment_reduce_params job, GLOBAL const void *offsets, int turn,
+                          LOCAL int64_t *cuts) {
     enum { TILES = (THREADS < BV_CUTS_AHEAD ? THREADS : BV_CUTS_AHEAD) / 2 };
     const int thread = thread_in_group();
     if (turn % TILES == 0 && thread < 2 * TILES) {
-        const int64_t index = (unit + thread / 2 * group_count()) / job.blocks;
+        const int64_t index = unit_in(turn + thread / 2) / job.blocks;
         if (index < job.tiling.tiles)
             cuts[thread] = find_cut(job.tiling, offsets, index + thread % 2);
     }
@@ -159,10 +173,8 @@ BV_INLINE void reduce_tiles(bv_segment_reduce_params job, GLOBAL const void *RES
                             GLOBAL const char *RESTRICT values, GLOBAL void *RESTRICT out,
                             GLOBAL total *RESTRICT partials, GLOBAL int64_t *owners,
                             GLOBAL bv_faults *faults, LOCAL bv_reduce_memory *memory) {
-    const int thread = thread_in_group(), team = thread / job.columns;
+    const int thread = thread_in_group();
     share s;
-    s.teams = THREADS / job.columns;
-    s.lane = thread - team * job.columns;
     s.out = out;
     s.partials = partials;
     s.owners = owners;
@@ -170,24 +182,23 @@ BV_INLINE void reduce_tiles(bv_segment_reduce_params job, GLOBAL const void *RES
     s.memory = memory;
     s.totals = (LOCAL total *)(memory + 1);
     s.values = (LOCAL staged *)(s.totals + BV_MOST_TILE_STRANDS);
-    int turn = 0;
-    for (int64_t unit = group_index(); unit < job.tiling.tiles * job.blocks;
-         unit += group_count()) {
+    for (int turn = 0; unit_in(turn) < job.tiling.tiles * job.blocks; turn++) {
+        const int64_t unit = unit_in(turn);
         const int64_t index = job.blocks > 1 ? unit / job.blocks : unit;
         if (thread < job.slots && unit == index * job.blocks)
             owners[index * job.slots + thread] = -1;
         if (thread == 0)
             memory->has_strands = 0;
-        s.t = open_tile(job.tiling, offsets, cut_for(job, offsets, unit, turn++, memory->cuts),
-                        index, faults, &memory->tile);
-        s.column = (int)(unit - index * job.blocks) * job.columns + s.lane;
-        s.team = team < s.teams && s.column < job.width ? team : BV_TILE_SEGMENTS; /* or idle */
+        s.t = open_tile(job.tiling, offsets, cut_for(job, offsets, turn, memory->cuts), index,
+                        faults, &memory->tile);
+        s.column = (int)(unit - index * job.blocks) * job.columns;
         s.first_piece =
             s.t.lead > 0 ? (int)(-s.t.lead & ((1 << job.piece_bits) - 1)) : memory->tile.starts[0];
         s.first_row = 0;
         if (s.t.count > 0)
             stage_tile(job, &s, values);
         sync_group();
+        join_team(job, &s);
         reduce_short_pieces(job, &s);
         sync_group();
 

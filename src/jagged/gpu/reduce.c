@@ -4,9 +4,6 @@
 #include "jagged/gpu/reduce_params.h"
 #include "jagged/operands.h"
 
-/* Enough to hide a tile's waits for its offsets and its values behind the others'. */
-enum { RESIDENT_GROUPS = 4 };
-
 /* The bits of the greatest value of a type, or of the least. */
 static int64_t extreme_bits(bv_type type, bool greatest) {
     const uint64_t sign = UINT64_C(1) << (8 * bv_type_size(type) - 1);
@@ -20,6 +17,10 @@ static int64_t extreme_bits(bv_type type, bool greatest) {
 }
 
 static int total_bytes_of(bv_type type) { return type & BV_INDICES ? 16 : type == BV_F64 ? 8 : 4; }
+
+/* Enough to hide a tile's waits for its offsets and its values behind the others', as far as the
+ * registers allow. */
+static int resident_groups_for(bv_type type) { return total_bytes_of(type) == 4 ? 4 : 3; }
 
 /* For tiles of so many pieces. */
 static int local_bytes_for(bv_type type, int pieces) {
@@ -71,8 +72,8 @@ bevel_status bv_gpu_segment_reduce(bevel_context *context, bevel_reduction reduc
     job.tiling = bv_gpu_tiling(&listed, steps, (int)bv_ceil_div(steps, BV_TILE_SEGMENTS - 1));
     job.slots = 2 * pieces;
     const int64_t slots = job.tiling.tiles * job.slots;
-    const int64_t resident =
-        bv_clamp(room / local_bytes, 1, RESIDENT_GROUPS) * bv_gpu_info(context)->multiprocessors;
+    const int64_t resident = bv_clamp(room / local_bytes, 1, resident_groups_for(values->type)) *
+                             bv_gpu_info(context)->multiprocessors;
     void *from, *to, *faults = bv_gpu_faults(context);
     int64_t *owners;
     BV_TRY(bv_read(context, values, values->type, &from));
@@ -80,17 +81,17 @@ bevel_status bv_gpu_segment_reduce(bevel_context *context, bevel_reduction reduc
     BV_TRY(bv_gpu_take(context, slots, (int64_t)sizeof *owners + width * total_bytes, &owners));
     void *partials = owners + slots;
     BV_TRY(bv_gpu_launch(
-        context, &(bv_launch){bv_jagged_reduce_source,
-                              "reduce_tiles",
-                              {{"TOTAL_BYTES", total_bytes}},
-                              .fewest_threads = BV_REDUCE_COLUMNS,
-                              .resident_groups = RESIDENT_GROUPS,
-                              .local_bytes = local_bytes,
-                              .groups = bv_min(job.tiling.tiles * job.blocks, resident),
-                              .arguments = {bv_record(bv_segment_reduce_params, &job),
-                                            bv_pointer(listed.data), bv_pointer(from),
-                                            bv_pointer(to), bv_pointer(partials),
-                                            bv_pointer(owners), bv_pointer(faults)}}));
+        context,
+        &(bv_launch){bv_jagged_reduce_source,
+                     "reduce_tiles",
+                     {{"TOTAL_BYTES", total_bytes}},
+                     .fewest_threads = BV_REDUCE_COLUMNS,
+                     .resident_groups = resident_groups_for(values->type),
+                     .local_bytes = local_bytes,
+                     .groups = bv_min(job.tiling.tiles * job.blocks, resident),
+                     .arguments = {bv_record(bv_segment_reduce_params, &job),
+                                   bv_pointer(listed.data), bv_pointer(from), bv_pointer(to),
+                                   bv_pointer(partials), bv_pointer(owners), bv_pointer(faults)}}));
     const int64_t most_pieces = bv_ceil_div(values->shape[0], 1 << job.piece_bits);
     for (int64_t stride = 1; stride < most_pieces; stride *= BV_JOINED_PIECES)
         BV_TRY(bv_gpu_launch(context,

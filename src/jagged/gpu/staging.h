@@ -30,27 +30,29 @@ BV_INLINE uint64_t bits_in_vector(uint4 vector, int size, int i) {
                      : words[i * size / 4] >> i * size % 4 * 8;
 }
 
-/* All of a full tile's loads are in flight at once. */
+/* With 256 threads, a whole tile's loads are in flight at once. */
 BV_INLINE void stage_vectors(int type, int size, stretch s, int begin, int end, LOCAL staged *to) {
-    enum { AT_ONCE = (BV_MOST_TILE_PIECES + 1) * BV_PIECE_BYTES / 16 / 256 };
+    enum { AT_ONCE = BV_MOST_TILE_PIECES * BV_PIECE_BYTES / 16 / 256 };
     const int values = 16 / size, at_once = AT_ONCE * size / (int)sizeof(staged);
     const int step = THREADS * values;
+    int first = begin + afresh(thread_in_group()) * values;
+    const int64_t stride = (int64_t)(step / BV_REDUCE_COLUMNS) * s.pitch;
+    GLOBAL const char *from = address_in(s, size, first);
     BV_ROLLED
-    for (int first = begin + thread_in_group() * values; first < end; first += at_once * step) {
-        GLOBAL const char *from = address_in(s, size, first);
+    for (; exists_in(s, first, end); first += at_once * step) { /* each step keeps the column */
         uint4 vectors[AT_ONCE];
         BV_UNROLL
-        for (int k = 0; k < at_once; k++, from += (int64_t)(step / BV_REDUCE_COLUMNS) * s.pitch) {
+        for (int k = 0; k < at_once; k++, from += stride) {
             vectors[k] = make_uint4(0, 0, 0, 0);
-            if (exists_in(s, first + k * step, end))
+            if (k * step < end - first)
                 vectors[k] = *(GLOBAL const uint4 *)from;
         }
         BV_UNROLL
         for (int k = 0; k < at_once; k++) {
             BV_UNROLL
             for (int i = 0; i < values; i++)
-                if (first + k * step < end)
-                    to[staged_at(first + i) + k * staged_at(step)] =
+                if (k * step < end - first)
+                    to[(int)staged_at(first + i) + k * (int)staged_at(step)] =
                         staged_of(type, size, bits_in_vector(vectors[k], size, i));
         }
     }
@@ -62,7 +64,7 @@ BV_INLINE void stage_elements(int type, int size, stretch s, int skipped, int re
     enum { AT_ONCE = 8 };
     const int gap = resumed - skipped;
     BV_ROLLED
-    for (int first = thread_in_group(); first < s.count - gap; first += AT_ONCE * THREADS) {
+    for (int first = afresh(thread_in_group()); first < s.count - gap; first += AT_ONCE * THREADS) {
         uint64_t bits[AT_ONCE];
         BV_UNROLL
         for (int k = 0; k < AT_ONCE; k++) {
@@ -85,8 +87,8 @@ BV_INLINE void stage_as(int type, int size, stretch s, LOCAL staged *to) {
     const bool has_vectors = (is_flat || (head == 0 && s.pitch % 16 == 0)) && head < s.count;
     const int begin = has_vectors ? head : 0;
     const int end = has_vectors ? head + ((s.count - head) & -values) : 0;
-    stage_vectors(type, size, s, begin, end, to);
     stage_elements(type, size, s, begin, end, to);
+    stage_vectors(type, size, s, begin, end, to);
 }
 
 BV_INLINE void stage(bv_segment_reduce_params job, stretch s, LOCAL staged *to) {
