@@ -51,6 +51,10 @@ def options(
 class Region:
     """The base of every array over a region. It keeps the C object alive."""
 
+    kind = "host"
+    device: str | None = None
+    """The GPU that can use it, as ``memory.empty`` was told."""
+
     def __init__(
         self, owner: Handle, extent: Extent, is_file: bool = False, read_only: bool = False
     ) -> None:

@@ -30,6 +30,7 @@ def conv2d(
     dilation: Pair = 1,
     mask: Array | None = None,
     *,
+    tf32: bool = False,
     out: Array | None = None,
 ) -> Array:
     """Deformable convolution, with the arguments of ``torchvision.ops.deform_conv2d``.
@@ -37,7 +38,8 @@ def conv2d(
     ``input`` is ``[N, C, H, W]``, ``weight`` ``[O, C / groups, kh, kw]``, ``offset``
     ``[N, 2 * offset_groups * kh * kw, Ho, Wo]`` with dy before dx, and ``mask`` has half as many
     channels. ``padding`` may also be ONNX's (top, left, bottom, right). The result has the type of
-    ``input``, and is channels-last in memory if that is.
+    ``input``, and is channels-last in memory if that is. ``tf32`` lets a GPU round float32 factors
+    for its tensor cores.
     """
     return _native.conv2d(
         input,
@@ -47,6 +49,7 @@ def conv2d(
         bias,
         window(stride, padding, dilation),
         follow_layout=True,
+        tf32=tf32,
         out=out,
     )
 
@@ -77,10 +80,16 @@ class Conv2d:
         self._settings = sides[:2], sides[2:6], sides[6:], int(groups), int(offset_groups)
 
     def __call__(
-        self, input: Array, offset: Array, mask: Array | None = None, *, out: Array | None = None
+        self,
+        input: Array,
+        offset: Array,
+        mask: Array | None = None,
+        *,
+        tf32: bool = False,
+        out: Array | None = None,
     ) -> Array:
-        """Apply the layer. The arrays are as for ``conv2d``."""
-        return _native.conv_run(self._handle, input, offset, mask, out)
+        """Apply the layer. The arguments are as for ``conv2d``."""
+        return _native.conv_run(self._handle, input, offset, mask, tf32, out)
 
     def __deepcopy__(self, memo: object) -> "Conv2d":
         return self  # it is immutable

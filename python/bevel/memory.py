@@ -87,7 +87,9 @@ def empty(
     if kind == "host":
         return Region(*_native.region_create(size, options)).array(sizes, element)
     owner, address = _native.buffer_create(_gpu_for(kind, device), number, size, options)
-    return Region(owner, (address, size, -1)).array(sizes, element)
+    region = Region(owner, (address, size, -1))
+    region.kind, region.device = kind, device
+    return region.array(sizes, element)
 
 
 def _gpu_for(kind: str, device: str | None) -> Device:

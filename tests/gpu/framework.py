@@ -247,6 +247,7 @@ def check(vendor):
     replays.check_collection(gpu, 40)
     if vendor == "cuda":  # the rest is the same for both, and takes long to compile
         replays.check_draws(gpu)
+        replays.check_step(gpu)
         for name in replays.CALLS:
             replays.check_call(gpu, name)
     print("ok")

@@ -86,6 +86,23 @@ def check_collection(gpu, count):
     np.testing.assert_array_equal(gpu.get(result), look_up(np.asarray, ids[1])())
 
 
+def check_step(gpu):
+    """Each replay is a step. Adam's would all be its first, so it is refused."""
+    rng = np.random.default_rng(0)
+    rows, grad, lengths = floats(rng, 20, 8), floats(rng, 3, 8), np.array([4, 0, 5])
+    ids = rng.integers(0, 20, (2, 9))
+    there, rows_there, grad_there = gpu.put(ids[0]), gpu.put(rows), gpu.put(grad)
+    ours, twin = (Collection({"t": Table.wrap(x)}, {"a": "t"}) for x in (rows_there, rows))
+    batch = KeyedJagged(["a"], there, gpu.put(lengths))
+    _, replay = gpu.capture(lambda: ours.step(batch, grad_there, bevel.embedding.SGD(0.1)))
+    gpu.overwrite(rows_there, rows)
+    for some in ids:
+        gpu.overwrite(there, some)
+        replay()
+        twin.step(KeyedJagged(["a"], some, lengths), grad, bevel.embedding.SGD(0.1))
+    np.testing.assert_array_equal(gpu.get(rows_there), rows)
+
+
 def check_draws(gpu):
     ours, twin = bevel.random.Generator(3), bevel.random.Generator(3)
     x, noise, fixed = (gpu.put(np.ones(1000, np.float32)) for _ in range(3))

@@ -10,19 +10,25 @@ wanted() { [[ ${STAGES:-$1} == *$1* ]]; }
 
 if wanted pocl; then
     export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd
-    for limits in "" POCL_MAX_WORK_GROUP_SIZE=256 "POCL_MAX_WORK_GROUP_SIZE=64 BEVEL_GPU_MAX_GROUPS=2"; do
+    for limits in "" "POCL_MAX_WORK_GROUP_SIZE=256 BEVEL_GPU_EMULATE_TENSOR_CORES=1" \
+        "POCL_MAX_WORK_GROUP_SIZE=64 BEVEL_GPU_MAX_GROUPS=2"; do
         echo "== PoCL $limits"
         env $limits build/bevel check --device opencl "$@"
     done
 fi
 
 # Oclgrind reports to its log, and leaves the exit status alone.
+grind() {
+    rm -f build/oclgrind.log
+    oclgrind --data-races --check-api --max-errors 5 --log build/oclgrind.log "$@"
+    [ -e build/oclgrind.log ] && ! grep . build/oclgrind.log || exit 1
+}
+
 if wanted oclgrind; then
     echo "== Oclgrind"
-    rm -f build/oclgrind.log
-    oclgrind --data-races --check-api --max-errors 5 --log build/oclgrind.log \
-        build/bevel check --device opencl --small "$@"
-    [ -e build/oclgrind.log ] && ! grep . build/oclgrind.log || exit 1
+    grind build/bevel check --device opencl --small "$@"
+    BEVEL_GPU_EMULATE_TENSOR_CORES=1 grind --local-mem-size 65536 \
+        build/bevel check --device opencl --small --only deform_tensor_cores
 fi
 
 if wanted doubles; then

@@ -15,6 +15,7 @@ import bevel.torch
 from bevel import _native, deform
 from bevel._windows import window
 from bevel.gpu import to_device
+from bevel.torch._deform import allows_tf32
 
 NAMES = ("input", "offset", "mask", "weight", "bias")
 TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
@@ -29,10 +30,12 @@ def down(array):
     return torch.from_numpy(array.to_host().astype(np.float32)).to(dtype)
 
 
-def backward(grad, arrays, wanted=NAMES, stride=1, padding=0, dilation=1):
+def backward(grad, arrays, wanted=NAMES, stride=1, padding=0, dilation=1, tf32=False):
     inputs = (arrays.get(name) for name in NAMES[:4])
     flags = tuple(name in wanted for name in NAMES)
-    gradients = _native.conv2d_backward(grad, *inputs, window(stride, padding, dilation), flags)
+    gradients = _native.conv2d_backward(
+        grad, *inputs, window(stride, padding, dilation), flags, tf32
+    )
     return dict(zip(NAMES, gradients, strict=True))
 
 
@@ -64,6 +67,36 @@ def test_convolution_and_its_gradients(gpu, layer, dtype):
     for name in tensors:
         alone = backward(up(grad, gpu), arrays, [name], **settings)
         assert torch.equal(down(alone[name]), down(gradients[name]))
+
+
+def test_tf32_rounds_each_factor_and_only_when_it_is_allowed(gpu, monkeypatch):
+    if gpu.startswith("hip"):
+        pytest.skip("the emulation is checked on OpenCL")
+    monkeypatch.setenv("BEVEL_GPU_EMULATE_TENSOR_CORES", "1")
+    tensors, _ = oracles.conv_case(40, 20, (5, 7), (1, 1), masked=False)
+    tensors["offset"].zero_()  # so that the samples are the input
+    arrays = {name: up(tensor, gpu) for name, tensor in tensors.items()}
+    layer = deform.Conv2d(arrays["weight"], arrays["bias"])
+
+    def rounded(x):
+        return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+    for tf32 in (True, False):
+        factors = [rounded(x) if tf32 else x for x in (tensors["input"], tensors["weight"])]
+        expected = torch.conv2d(*(x.double() for x in (*factors, tensors["bias"])))
+        y = down(deform.conv2d(**arrays, tf32=tf32))
+        oracles.assert_all_close([y], [expected])
+        assert torch.equal(down(layer(arrays["input"], arrays["offset"], tf32=tf32)), y)
+
+
+def test_tf32_follows_torch_s_matrix_products():
+    before = torch.get_float32_matmul_precision()
+    try:
+        for precision in ("high", "highest"):
+            torch.set_float32_matmul_precision(precision)
+            assert allows_tf32() == (precision == "high")
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def test_a_channels_last_layer_of_several_waves(gpu):

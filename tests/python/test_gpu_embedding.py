@@ -1,4 +1,4 @@
-"""Lookups with ids on a device, against NumPy and against the CPU's bits."""
+"""Lookups and training with ids on a device, against NumPy and against the CPU's bits."""
 
 import pickle
 from itertools import pairwise
@@ -90,6 +90,75 @@ def test_bad_contents_raise_at_the_next_wait(put):
     bevel.gpu.synchronize()
 
 
+def on_host(array):
+    bevel.gpu.synchronize()
+    return bevel.gpu.to_device(array, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "make"),
+    [
+        (None, "float32", embedding.SGD),
+        (None, "bfloat16", embedding.RowwiseAdagrad),
+        ("host_mapped", "float16", embedding.Adam),
+        ("managed", "float32", embedding.Adagrad),
+    ],
+)
+def test_steps_have_the_cpu_s_bits_in_every_kind_of_memory(put, gpu, kind, dtype, make):
+    if kind and not getattr(bevel.gpu.describe(gpu), f"has_{kind}"):
+        pytest.skip(f"{gpu} has no {kind} memory")
+    random = np.random.default_rng(2)
+    ids, scales = np.minimum(IDS, 9), random.random(len(IDS), np.float32)  # row 9 has two pieces
+    grad = random.standard_normal((5, 48), np.float32)
+    results = []
+    for table, move in (
+        (Table(WEIGHTS, dtype), np.asarray),
+        (Table(WEIGHTS, dtype).to(gpu, kind), put),
+    ):
+        model = Collection({"t": table}, {"a": "t", "b": "t"}, {"b": "mean"}, padding_idx=3)
+        lengths = move([*np.diff(OFFSETS[:-1]), 0, 2, 0, 1, 4, 0])
+        batch = KeyedJagged(["a", "b"], move(ids), lengths, move(scales))
+        optimizer = make(0.1, weight_decay=0.01)
+        for _ in range(2):
+            of_scales = model.step(batch, move(grad), optimizer, weights_gradient=True)
+        results.append([on_host(x) for x in (of_scales, table.rows, *optimizer.state.values())])
+    np.testing.assert_allclose(results[1][0], results[0][0], rtol=1e-4, atol=1e-3)
+    assert [x.tobytes() for x in results[1][1:]] == [x.tobytes() for x in results[0][1:]]
+    assert (results[1][1].astype(np.float32)[:3] != WEIGHTS[:3]).any(axis=1).all()
+
+
+def test_a_refused_step_changes_nothing_and_stops_no_other(put, gpu):
+    table, optimizer = Table(WEIGHTS).to(gpu), embedding.Adagrad(0.5)
+    model, grad = Collection({"t": table}, {"a": "t"}), put(np.ones((2, 24), np.float32))
+    good, bad = (KeyedJagged(["a"], put([1, 2, last]), put([2, 1])) for last in (3, 20))
+    model.step(bad, grad, optimizer)
+    with pytest.raises(IndexError, match="position 2 is 20"):
+        bevel.gpu.synchronize()
+    np.testing.assert_array_equal(on_host(table.rows), WEIGHTS)
+    assert not on_host(optimizer.state["t"]).any()
+    model.step(bad, grad, optimizer)
+    model.step(good, grad, optimizer)
+    with pytest.raises(IndexError):
+        bevel.gpu.synchronize()
+    np.testing.assert_array_equal(
+        on_host(table.rows)[:5], WEIGHTS[:5] - np.float32([0, 0.5, 0.5, 0.5, 0])[:, None]
+    )
+
+
+def test_a_module_keeps_its_state_beside_a_host_mapped_table(put, gpu):
+    from bevel.torch import EmbeddingBag
+
+    if not bevel.gpu.describe(gpu).has_host_mapped:
+        pytest.skip(f"{gpu} has no host-mapped memory")
+    table, optimizer = Table(WEIGHTS).to(gpu, "host_mapped"), embedding.Adagrad(0.5)
+    module = EmbeddingBag(20, 24, optimizer=optimizer, table=table)
+    batch, grad = KeyedJagged(["input"], put([4]), put([1])), put(np.full((1, 24), 2, np.float32))
+    module.collection.step(batch, grad, module.optimizer)
+    bevel.gpu.synchronize()
+    np.testing.assert_array_equal(module.weight.detach()[4], WEIGHTS[4] - np.float32(0.5))
+    assert module.optimizer_state[:, 0].tolist() == [4 * (row == 4) for row in range(20)]
+
+
 def test_what_cannot_run_there_is_refused(put, gpu):
     table = Table(WEIGHTS).to(gpu)
     for arguments in (WEIGHTS, put([[1]])), (table, [[1]]), (table, put([1]), [0]):
@@ -97,6 +166,6 @@ def test_what_cannot_run_there_is_refused(put, gpu):
             embedding.bag(*arguments)
     batch, grad = KeyedJagged(["a"], put([1]), put([1])), put(WEIGHTS[:1])
     with pytest.raises(RuntimeError, match="runs only on the CPU"):
-        Collection({"t": table}, {"a": "t"}).step(batch, grad, embedding.SGD(0.1))
+        Collection({"t": table}, {"a": "t"}).gradients(batch, grad)
     with pytest.raises(RuntimeError, match="runs only on the CPU"):
         table.dequantize()

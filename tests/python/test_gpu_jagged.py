@@ -30,8 +30,9 @@ def test_reductions_of_strided_floats(put, name, row, index):
     np.testing.assert_allclose(got.to_host(), expected, rtol=1e-6)
 
 
-def test_a_segment_has_the_same_bits_wherever_it_lies(put):
-    values = np.random.default_rng(1).standard_normal(OFFSETS[-1], np.float32)
+@pytest.mark.parametrize("row", [(), (3,), (36,)])
+def test_a_segment_has_the_same_bits_wherever_it_lies(put, row):
+    values = np.random.default_rng(1).standard_normal((OFFSETS[-1], *row), np.float32)
     together = jagged.segment_sum(put(values), put(OFFSETS)).to_host()
     alone = [jagged.segment_sum(put(x), put([0, len(x)])).to_host()[0] for x in segments_of(values)]
     np.testing.assert_array_equal(together, alone)

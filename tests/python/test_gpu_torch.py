@@ -56,3 +56,26 @@ def test_enable_takes_over_no_gpu_operator():
     before = bevel.torch.stats()
     deform_conv2d(*(torch.ones(1, channels, 1, 1, device="cuda") for channels in (1, 2, 1)))
     assert bevel.torch.stats() == before
+
+
+@pytest.mark.parametrize("kind", [None, "host_mapped", "managed"])
+def test_a_module_trains_in_its_backward_pass_as_on_the_cpu(kind):
+    rows, ids = torch.randn(500, 128), torch.randint(500, (64, 20))
+    trained = []
+    for device in ("cpu", "cuda"):
+        table = bevel.embedding.Table(rows)
+        is_mapped = kind and device == "cuda"
+        module = bevel.torch.EmbeddingBag(
+            *rows.shape,
+            optimizer=bevel.embedding.RowwiseAdagrad(0.1),
+            table=table.to(torch.device("cuda", 0), kind) if is_mapped else table,
+        )
+        if not is_mapped:
+            module.to(device)
+        for _ in range(3):
+            module(ids.to(device)).square().sum().backward()
+        torch.cuda.synchronize()
+        assert module.optimizer.steps == 3
+        trained.append(module.weight.detach().cpu())
+    assert torch.equal(*trained)
+    assert not torch.equal(trained[0], rows)

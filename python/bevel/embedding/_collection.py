@@ -186,7 +186,8 @@ class Collection:
         """Update the tables in place from the gradient of the result. A refusal changes nothing.
 
         Each distinct row's gradients are summed, and then applied once. With ``weights_gradient``
-        it returns that of the batch's weights.
+        it returns that of the batch's weights. On a GPU, a bad id or offset raises at the next
+        wait, and ``optimizer.steps`` has then counted the step.
         """
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer is {optimizer!r}, expected one of bevel.embedding's")

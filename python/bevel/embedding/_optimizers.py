@@ -3,16 +3,31 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from bevel import memory
+import numpy as np
+
+from bevel import gpu, memory
 from bevel._arguments import signed_seed
 from bevel._arrays import Array
 from bevel._formats import check_format
+from bevel._regions import region_of
 from bevel.embedding._table import BITS, Table
 
 if TYPE_CHECKING:
     from bevel._native import OptimizerParts
 
 _PICKLE_FORMAT = 2
+
+
+def state_beside(table: Table, shape: tuple[int, ...]) -> Array:
+    """Float32 zeros in the kind of memory that the table is in."""
+    if table.device == "cpu":
+        if region := region_of(table.rows):
+            return memory.empty(shape, "float32", kind=region.kind, device=region.device)
+        return memory.empty(shape, "float32")
+    if hasattr(table.rows, "new_zeros"):  # so that it comes from torch's allocator
+        return table.rows.new_zeros(()).float().new_zeros(shape)
+    zero = gpu.to_device(np.zeros((), np.float32), table.device)
+    return gpu.to_device(zero.broadcast_to(shape), table.device)
 
 
 class Optimizer:
@@ -55,7 +70,7 @@ class Optimizer:
         self.frozen = set(frozen)
         self.steps = 0
         self.state: dict[str, Array] = {}
-        """The moments of the gradients, by table. One that is missing is made when needed."""
+        """The moments of the gradients, by table. A missing one is made where its table is."""
 
     def _parts(self) -> "OptimizerParts":
         rounding = self.stochastic_rounding, self.seed, self.steps
@@ -79,7 +94,7 @@ class Optimizer:
 
     def _make_state(self, name: str, table: Table) -> None:
         if table.dtype not in BITS and (shape := self._state_shape(*table.shape)):
-            self.state[name] = memory.empty(shape, "float32")
+            self.state[name] = state_beside(table, shape)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(lr={self.lr}, steps={self.steps})"

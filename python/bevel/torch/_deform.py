@@ -14,6 +14,13 @@ from bevel.torch._transforms import refuse_jvp
 _DEVICES = ("cpu", "cuda")
 
 
+def allows_tf32() -> bool:
+    """The setting for matrix products, which torchvision's kernel follows too."""
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9, where it rules
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
 def _stand_ins(gradients: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
     """An operator cannot return None, so a gradient that was not wanted is empty."""
     return [like.new_empty(0) if g is None else g for g in gradients]
@@ -39,7 +46,14 @@ def _conv(
     geometry: Sequence[int],
 ) -> Tensor:
     result: Tensor = _native.conv2d(
-        input, offset, mask, weight, bias, tuple(geometry), follow_layout=False
+        input,
+        offset,
+        mask,
+        weight,
+        bias,
+        tuple(geometry),
+        follow_layout=False,
+        tf32=input.is_cuda and allows_tf32(),
     )
     return result
 
@@ -60,7 +74,14 @@ def _conv_backward(
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     gradients = _native.conv2d_backward(
-        grad, input, offset, mask, weight, tuple(geometry), wanted=tuple(wanted)
+        grad,
+        input,
+        offset,
+        mask,
+        weight,
+        tuple(geometry),
+        wanted=tuple(wanted),
+        tf32=input.is_cuda and allows_tf32(),
     )
     return _stand_ins(gradients, grad)
 
@@ -97,7 +118,10 @@ def deform_conv2d(
     dilation: Pair = 1,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """``bevel.deform.conv2d``, with gradients. The result is NCHW in memory."""
+    """``bevel.deform.conv2d``, with gradients. The result is NCHW in memory.
+
+    On a GPU it uses TF32 if torch's matrix products may.
+    """
     result: Tensor = _conv(input, offset, mask, weight, bias, window(stride, padding, dilation))
     return result
 

@@ -4,17 +4,19 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
-from bevel import memory
+from bevel import gpu
 from bevel._arguments import choose
-from bevel._arrays import DType, as_numpy, dtype_name
+from bevel._arrays import DType, as_numpy, dtype_name, is_on_gpu
 from bevel._formats import check_format
 from bevel.embedding import Collection, Optimizer, Table
 from bevel.embedding._collection import Batch, describe
+from bevel.embedding._optimizers import state_beside
 from bevel.embedding._table import BITS, LAYOUTS
 from bevel.jagged import KeyedJagged
 from bevel.torch import _fused
@@ -76,7 +78,7 @@ class _Rows(nn.Module):
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise TypeError("optimizer is not one of bevel.embedding's: give torch's the weights")
         super().__init__()
-        is_read_only = not isinstance(table.rows, Tensor) and not table.rows.flags.writeable
+        is_read_only = isinstance(table.rows, np.ndarray) and not table.rows.flags.writeable
         rows = as_tensor((table.copy() if is_read_only else table).rows)
         self.num_embeddings, self.embedding_dim = table.shape
         self._identity = table.id, table.first_row
@@ -88,10 +90,12 @@ class _Rows(nn.Module):
         else:
             self.weight = nn.Parameter(rows)
             if optimizer and (shape := optimizer._state_shape(*table.shape)):
-                state = torch.from_numpy(memory.empty(shape, "float32"))
+                state = as_tensor(state_beside(table, shape))
                 if name in optimizer.state:
-                    given = as_numpy(optimizer.state[name], "the optimizer's state")
-                    state.numpy()[...] = given.reshape(state.shape)
+                    given = optimizer.state[name]
+                    given = gpu.to_device(given, "cpu") if is_on_gpu(given) else given
+                    values = np.require(as_numpy(given, "the optimizer's state"), np.float32, "CW")
+                    state.copy_(torch.from_numpy(values).reshape(shape))
         self.register_buffer("optimizer_state", state)
 
     @property
@@ -212,6 +216,13 @@ class _Lookups(nn.Module):
             self.register_buffer("optimizer_steps", torch.tensor(optimizer.steps, device="cpu"))
             self.register_load_state_dict_post_hook(_refresh_optimizer)  # type: ignore[no-untyped-call]
         self.collection  # noqa: B018  (it checks the settings)
+
+    def _apply(self, function: Any, recurse: bool = True) -> Self:
+        steps = self._buffers.get("optimizer_steps")
+        super()._apply(function, recurse)  # type: ignore[no-untyped-call]
+        if steps is not None and self.optimizer_steps.is_cuda:
+            self.optimizer_steps = steps  # each step reads it, which would wait for the GPU
+        return self
 
     @property
     def collection(self) -> Collection:

@@ -12,6 +12,7 @@ from bevel._tensors import recorder
 from bevel.embedding import Collection, Table
 from bevel.embedding._bag import bag_parts
 from bevel.embedding._collection import Batch
+from bevel.gpu import DeviceArray
 
 
 def is_tracing() -> bool:
@@ -29,6 +30,8 @@ def call_uncompiled(forward: Callable[..., Tensor], *arguments: Any) -> Tensor:
 def as_tensor(array: Array) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach()
+    if isinstance(array, DeviceArray):
+        return torch.from_dlpack(array)
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -70,7 +73,7 @@ def _detached(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach()
 
 
-@torch.library.custom_op("bevel::embedding_bag", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("bevel::embedding_bag", mutates_args=(), device_types=("cpu", "cuda"))
 def embedding_bag(
     weight: Tensor,
     ids: Tensor,

@@ -36,7 +36,14 @@ def _forward(
     window, use_mask = _window(input, weight, offset, settings), settings[-1]
     # Always NCHW, since compiled models hold the result to the stock kernel's strides.
     result: Tensor = _native.conv2d(
-        input, offset, mask if use_mask else None, weight, bias, window, follow_layout=False
+        input,
+        offset,
+        mask if use_mask else None,
+        weight,
+        bias,
+        window,
+        follow_layout=False,
+        tf32=False,
     )
     return result
 
@@ -52,7 +59,14 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     window, use_mask = _window(input, weight, offset, settings), settings[-1]
     grad_input, grad_offset, grad_mask, grad_weight, grad_bias = _native.conv2d_backward(
-        grad_out, input, offset, mask if use_mask else None, weight, window, wanted=(True,) * 5
+        grad_out,
+        input,
+        offset,
+        mask if use_mask else None,
+        weight,
+        window,
+        wanted=(True,) * 5,
+        tf32=False,
     )
     if not use_mask:
         grad_mask = mask.new_zeros(mask.shape)

@@ -38,13 +38,20 @@ static bevel_deform_gradients make_gradients(call *c, const bool *wanted, int64_
     return g;
 }
 
+/* The thread's context keeps the setting, so each convolution on a GPU makes it. */
+static void allow_tf32(call *c, const bevel_tensor *input, bool allowed) {
+    if (is_on_gpu(input->device))
+        CALL_QUERY(c, bevel_context_allow_tf32(c->context, input->device, allowed));
+}
+
 /* With `follow_layout`, a new result is channels-last if the input is. */
 BINDING("Array")
 void py_conv2d(call *c, const bevel_tensor *input, const bevel_tensor *offset,
                OPTIONAL const bevel_tensor *mask, const bevel_tensor *weight,
                OPTIONAL const bevel_tensor *bias, const bevel_window *window, bool follow_layout,
-               OPTIONAL PyObject *out) {
+               bool tf32, OPTIONAL PyObject *out) {
     bevel_shape shape = {0};
+    allow_tf32(c, input, tf32);
     CALL_QUERY(c, bevel_deform_conv2d_output_shape(c->context, input, weight, window, &shape));
     const bevel_tensor *y = follow_layout
                                 ? call_output_like(c, out, 4, shape.sizes, input->dtype, input, 1)
@@ -56,7 +63,8 @@ BINDING("tuple[Array, Array, Array, Array, Array]")
 void py_conv2d_backward(call *c, const bevel_tensor *grad_out, const bevel_tensor *input,
                         const bevel_tensor *offset, OPTIONAL const bevel_tensor *mask,
                         const bevel_tensor *weight, const bevel_window *window, const bool *wanted,
-                        int64_t wanted_count) {
+                        int64_t wanted_count, bool tf32) {
+    allow_tf32(c, input, tf32);
     const bevel_deform_gradients g = make_gradients(
         c, wanted, wanted_count, (const bevel_tensor *[]){input, offset, mask, weight, weight}, 5);
     CALL_RUN(c, bevel_deform_conv2d_backward(c->context, grad_out, input, offset, mask, weight,
@@ -74,9 +82,10 @@ void py_conv_create(call *c, const bevel_tensor *weight, OPTIONAL const bevel_te
 
 BINDING("Array")
 void py_conv_run(call *c, const bevel_deform_conv *conv, const bevel_tensor *input,
-                 const bevel_tensor *offset, OPTIONAL const bevel_tensor *mask,
+                 const bevel_tensor *offset, OPTIONAL const bevel_tensor *mask, bool tf32,
                  OPTIONAL PyObject *out) {
     bevel_shape shape = {0};
+    allow_tf32(c, input, tf32);
     CALL_QUERY(c, bevel_deform_conv_output_shape(c->context, conv, input, &shape));
     const bevel_tensor *y = call_output_like(c, out, 4, shape.sizes, input->dtype, input, 1);
     CALL_RUN(c, bevel_deform_conv_run(c->context, conv, input, offset, mask, y));

@@ -58,37 +58,38 @@ BV_INLINE void stage_vectors(int type, int size, stretch s, int begin, int end, 
     }
 }
 
-/* All but those from `skipped` to `resumed`. */
-BV_INLINE void stage_elements(int type, int size, stretch s, int skipped, int resumed,
-                              LOCAL staged *to) {
+/* For blocks of rows that are not aligned. */
+BV_INLINE void stage_elements(int type, int size, stretch s, LOCAL staged *to) {
     enum { AT_ONCE = 8 };
-    const int gap = resumed - skipped;
     BV_ROLLED
-    for (int first = afresh(thread_in_group()); first < s.count - gap; first += AT_ONCE * THREADS) {
+    for (int first = afresh(thread_in_group()); first < s.count; first += AT_ONCE * THREADS) {
         uint64_t bits[AT_ONCE];
         BV_UNROLL
         for (int k = 0; k < AT_ONCE; k++) {
-            const int i = first + k * THREADS + (first + k * THREADS < skipped ? 0 : gap);
+            const int i = first + k * THREADS;
             bits[k] = exists_in(s, i, s.count) ? load_bits(address_in(s, size, i), size, 0) : 0;
         }
         BV_UNROLL
-        for (int k = 0; k < AT_ONCE; k++) {
-            const int i = first + k * THREADS + (first + k * THREADS < skipped ? 0 : gap);
-            if (i < s.count)
-                to[staged_at(i)] = staged_of(type, size, bits[k]);
-        }
+        for (int k = 0; k < AT_ONCE; k++)
+            if (first + k * THREADS < s.count)
+                to[staged_at(first + k * THREADS)] = staged_of(type, size, bits[k]);
     }
 }
 
-/* `size` is a constant. No byte outside the stretch is read. */
+/* `size` is a constant. No byte outside the stretch is read, so the first threads each take a value
+ * from before the first whole vector or after the last. */
 BV_INLINE void stage_as(int type, int size, stretch s, LOCAL staged *to) {
-    const int values = 16 / size, head = (int)(-(uint64_t)s.first % 16) / size;
-    const bool is_flat = s.pitch == BV_REDUCE_COLUMNS * size;
-    const bool has_vectors = (is_flat || (head == 0 && s.pitch % 16 == 0)) && head < s.count;
-    const int begin = has_vectors ? head : 0;
-    const int end = has_vectors ? head + ((s.count - head) & -values) : 0;
-    stage_elements(type, size, s, begin, end, to);
-    stage_vectors(type, size, s, begin, end, to);
+    const int head = (int)(-(uint64_t)s.first % 16) / size, thread = thread_in_group();
+    if (s.pitch != BV_REDUCE_COLUMNS * size && (head != 0 || s.pitch % 16 != 0)) {
+        stage_elements(type, size, s, to);
+        return;
+    }
+    const int end = head + (s.count > head ? (s.count - head) & -(16 / size) : 0);
+    const int edge = thread < head ? thread : thread - head + end;
+    const uint64_t bits = edge < s.count ? load_bits(s.first, size, edge) : 0;
+    stage_vectors(type, size, s, head, end, to);
+    if (edge < s.count)
+        to[staged_at(edge)] = staged_of(type, size, bits);
 }
 
 BV_INLINE void stage(bv_segment_reduce_params job, stretch s, LOCAL staged *to) {
