@@ -398,7 +398,7 @@ const operator_case embedding_cases[] = {
     {"embedding_search", search, 42, .edges = "bits=8,4,2 dim=64,131,300 rows=50 queries=15",
      .large = "bits=0,4 rows=9000 dim=40 queries=9 k=20; rows=60 dim=1100 queries=35 k=3",
      .timed = "bits=0,8 rows=1000000 dim=128 queries=64 k=10", .limit = FLOAT32_OPERATIONS},
-    {"embedding_step", step, 18, 30, "trainable=1", faults, hot_and_wide},
+    {"embedding_step", step, 18, 20, "trainable=1", faults, hot_and_wide},
     {"embedding_step_frozen", step, 4, 4},
     {"embedding_backward", backward, 8},
     {0},

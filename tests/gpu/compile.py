@@ -139,14 +139,18 @@ def main():
         for source, report in zip(hip, for_hip.result(), strict=True):
             table.setdefault(name_of(source), {})["gfx90a"] = report
     # One program for each file of kernels, which begins with a comment of its own.
-    for source in {s.read_text().split("/*")[1].split("*/")[0]: s for s in hip}.values():
-        check_hiprtc(source)
+    for source in {s.read_text().split("/*")[1].split("*/")[0]: s for s in cuda + hip}.values():
+        if source in hip:
+            check_hiprtc(source)
         tidy(
             source,
             "-x",
             "cl",
             "-cl-std=CL1.2",
             "-D__OPENCL_VERSION__=120",
+            "-DTABLE_PARAMETER(name,bytes)=POINTER_PARAMETER(name)",
+            "-DTABLE_POINTER(name,offset)=POINTER(name)",
+            "-DDECLARE_DYNAMIC_LOCAL=DECLARE_LOCAL",
             "-Xclang",
             "-analyzer-config",
             "-Xclang",

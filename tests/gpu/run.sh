@@ -9,7 +9,9 @@ programs=$PWD/build/doubles/programs
 wanted() { [[ ${STAGES:-$1} == *$1* ]]; }
 
 if wanted pocl; then
+    # Optimising takes longer than these trials run, and Oclgrind checks optimised code.
     export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd
+    export POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable POCL_WORK_GROUP_METHOD=loops
     for limits in "" "POCL_MAX_WORK_GROUP_SIZE=256 BEVEL_GPU_EMULATE_TENSOR_CORES=1" \
         "POCL_MAX_WORK_GROUP_SIZE=64 BEVEL_GPU_MAX_GROUPS=2"; do
         echo "== PoCL $limits"

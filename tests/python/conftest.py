@@ -24,6 +24,9 @@ hypothesis.settings.load_profile("bevel")
 
 # Tests leave the user's cache of GPU kernels alone.
 os.environ.setdefault("BEVEL_CACHE_DIR", "")
+# As in tests/gpu/run.sh, whose compiled kernels these tests share.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
 
 # `bevel check` holds every tier to the scalar one. These tests hold that one to their oracles, and
 # unless BEVEL_TEST_TIERS names others, also the narrowest vector tier and the best.

@@ -146,6 +146,8 @@ def test_a_refused_step_changes_nothing_and_stops_no_other(put, gpu):
 
 
 def test_a_module_keeps_its_state_beside_a_host_mapped_table(put, gpu):
+    import torch
+
     from bevel.torch import EmbeddingBag
 
     if not bevel.gpu.describe(gpu).has_host_mapped:
@@ -153,7 +155,8 @@ def test_a_module_keeps_its_state_beside_a_host_mapped_table(put, gpu):
     table, optimizer = Table(WEIGHTS).to(gpu, "host_mapped"), embedding.Adagrad(0.5)
     module = EmbeddingBag(20, 24, optimizer=optimizer, table=table)
     batch, grad = KeyedJagged(["input"], put([4]), put([1])), put(np.full((1, 24), 2, np.float32))
-    module.collection.step(batch, grad, module.optimizer)
+    with torch.no_grad():  # as in its backward pass
+        module.collection.step(batch, grad, module.optimizer)
     bevel.gpu.synchronize()
     np.testing.assert_array_equal(module.weight.detach()[4], WEIGHTS[4] - np.float32(0.5))
     assert module.optimizer_state[:, 0].tolist() == [4 * (row == 4) for row in range(20)]

@@ -90,6 +90,12 @@ BV_INLINE void store_block(GLOBAL float4 *result, bv_sample_layout s, bv_deform_
             result[first + (line + i) * step] = block[i];
 }
 
+/* The host does not know the size of a group, and so that of a tile. */
+BV_INLINE int64_t count_tiles(bv_deform_product p) {
+    return (int64_t)p.splits * ((x_size_of(p) + X_TILE - 1) / X_TILE) * p.groups *
+           ((y_size_of(p) + Y_TILE - 1) / Y_TILE);
+}
+
 BV_INLINE void deform_product(GLOBAL const float4 *RESTRICT first,
                               GLOBAL const float4 *RESTRICT second,
                               GLOBAL const uint4 *RESTRICT samples, bv_sample_layout s,
@@ -98,8 +104,7 @@ BV_INLINE void deform_product(GLOBAL const float4 *RESTRICT first,
     LOCAL float4 *ys = xs + STEP * (X_TILE + BV_TILE_PADDING) / 4;
     const int x_thread = thread_in_group() % X_THREADS, y_thread = thread_in_group() / X_THREADS;
 
-    for (int64_t index = group_index(); index < count_tiles(p, X_TILE, Y_TILE);
-         index += group_count()) {
+    for (int64_t index = group_index(); index < count_tiles(p); index += group_count()) {
         const product_tile t = tile_at(p, X_TILE, Y_TILE, index);
         const int group = t.group, x = t.x, y = t.y;
         const operand y_operand = X_TURNED ? weights_of(p, group) : gradient_of(p, group);

@@ -29,7 +29,8 @@ BV_INLINE int pitch_of(bool turned, int tile) {
 
 /* What this thread loads, of a tile that starts at `start`, for the step that starts at `k`. */
 BV_INLINE cell cell_of(int load, bool turned, int tile, int start, int k) {
-    const uint32_t chunks = chunks_in_line(turned, tile), t = thread_in_group();
+    const uint32_t chunks = chunks_in_line(turned, tile),
+                   t = afresh(thread_in_group()) & (THREADS - 1);
     cell c;
     c.line = (turned ? start : k) + (int)(t / chunks + load * (THREADS / chunks));
     c.quad = (int)((uint32_t)(turned ? k : start) / 4 + t % chunks * CHUNK_QUADS);
@@ -244,13 +245,12 @@ BV_INLINE void deform_tensor_product(GLOBAL const uint4 *RESTRICT first,
                                      GLOBAL const uint4 *RESTRICT samples, bv_sample_layout s,
                                      bv_deform_product p, GLOBAL const float *RESTRICT bias,
                                      GLOBAL void *RESTRICT result, bv_product_result to,
-                                     LOCAL uint4 *stages) {
+                                     int64_t tiles, LOCAL uint4 *stages) {
     const factors in = {first, second, samples};
     const bool along_x = Y_TURNED ? to.along_x : !X_TURNED;
     const bool narrows = Y_TURNED && to.at.type != BV_F32;
     LOCAL finished_tile *tile = (LOCAL finished_tile *)stages;
-    for (int64_t index = group_index(); index < count_tiles(p, X_TILE, Y_TILE);
-         index += group_count()) {
+    for (int64_t index = group_index(); index < tiles; index += group_count()) {
         const product_tile t = tile_at(p, X_TILE, Y_TILE, index);
         sum_fragment sums[2][2] = {{{{0}}}};
         sum_tile(in, s, p, t, stages, sums);

@@ -62,11 +62,6 @@ typedef struct product_tile {
     int begin, end; /* of the sum */
 } product_tile;
 
-BV_INLINE int64_t count_tiles(bv_deform_product p, int x_tile, int y_tile) {
-    return (int64_t)p.splits * ((x_size_of(p) + x_tile - 1) / x_tile) * p.groups *
-           ((y_size_of(p) + y_tile - 1) / y_tile);
-}
-
 /* Neighbours share their part of x, whose loads then hit L2. */
 BV_INLINE product_tile tile_at(bv_deform_product p, int x_tile, int y_tile, int64_t index) {
     const int length = Y_TURNED ? 4 * p.depth_quads : X_TURNED ? p.columns : p.rows;

@@ -58,10 +58,12 @@ BV_INLINE void find_places(bv_sort_pass pass, GLOBAL const uint32_t *counts, int
     }
     sync_group();
     for (int digit = thread_in_group(); digit < BV_DIGITS; digit += THREADS) {
-        uint32_t before = 0;
+        // NOLINTBEGIN(clang-analyzer-core.uninitialized.Assign): other threads wrote them
+        uint32_t place = memory->places[digit];
         for (int lower = 0; lower < digit; lower++)
-            before += memory->totals[lower];
-        memory->places[digit] += before;
+            place += memory->totals[lower];
+        // NOLINTEND(clang-analyzer-core.uninitialized.Assign)
+        memory->places[digit] = place;
     }
 }
 

@@ -9,7 +9,7 @@
 
 #include "embedding/gpu/feature.h"
 
-/* The kernel is compiled for each, and a launch has one. */
+/* The kernel is compiled for each, and a launch has one. The first two are aligned vectors. */
 typedef enum bv_row_kind { BV_FLOAT32_ROWS, BV_HALF_ROWS, BV_CODE_ROWS, BV_OTHER_ROWS } bv_row_kind;
 
 #define BV_LANE_COLUMNS(kind) ((kind) == BV_HALF_ROWS || (kind) == BV_CODE_ROWS ? 8 : 4)

@@ -109,7 +109,7 @@ BV_INLINE int loaded_type(feature_pointer f) {
 BV_INLINE void load_rows(feature_pointer f, GLOBAL const char *table, int column, int columns,
                          LOCAL const uint4 *ids, uint4 *to) {
     GLOBAL const char *first = table + column * f->column_stride;
-    if (KIND == BV_FLOAT32_ROWS || KIND == BV_HALF_ROWS)
+    if (KIND < BV_CODE_ROWS)
         load_vectors(first, ids, to);
     else if (KIND == BV_CODE_ROWS || f->type == BV_U8)
         load_codes(f, table, column, columns, ids, to);

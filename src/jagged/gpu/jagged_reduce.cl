@@ -187,17 +187,23 @@ BV_INLINE void reduce_tiles(bv_segment_reduce_params job, GLOBAL const void *RES
         const int64_t index = job.blocks > 1 ? unit / job.blocks : unit;
         if (thread < job.slots && unit == index * job.blocks)
             owners[index * job.slots + thread] = -1;
-        if (thread == 0)
+        if (thread == 0) {
+            memory->begin = index * job.tiling.steps;
+            memory->turn = turn;
+            memory->column = (int)(unit - index * job.blocks) * job.columns;
             memory->has_strands = 0;
+        }
         s.t = open_tile(job.tiling, offsets, cut_for(job, offsets, turn, memory->cuts), index,
                         faults, &memory->tile);
-        s.column = (int)(unit - index * job.blocks) * job.columns;
+        s.column = memory->column;
         s.first_piece =
             s.t.lead > 0 ? (int)(-s.t.lead & ((1 << job.piece_bits) - 1)) : memory->tile.starts[0];
         s.first_row = 0;
         if (s.t.count > 0)
             stage_tile(job, &s, values);
         sync_group();
+        s.t.begin = memory->begin;
+        turn = memory->turn;
         join_team(job, &s);
         reduce_short_pieces(job, &s);
         sync_group();

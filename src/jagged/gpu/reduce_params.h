@@ -37,6 +37,9 @@ typedef struct bv_segment_reduce_params {
 typedef struct bv_reduce_memory {
     bv_segment_tile_memory tile;
     int64_t cuts[BV_CUTS_AHEAD];
+    /* No register can be spared for these three while a tile's loads are in flight. */
+    int64_t begin;
+    int32_t turn, column;
     int32_t has_strands;
     int16_t leaders[BV_MOST_TILE_STRANDS]; /* the segment, at a piece's first strand, or else -1 */
 } bv_reduce_memory;

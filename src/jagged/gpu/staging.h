@@ -27,7 +27,7 @@ BV_INLINE bool exists_in(stretch s, int i, int end) {
 BV_INLINE uint64_t bits_in_vector(uint4 vector, int size, int i) {
     const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
     return size == 8 ? (uint64_t)words[(2 * i + 1) % 4] << 32 | words[2 * i % 4]
-                     : words[i * size / 4] >> i * size % 4 * 8;
+                     : words[i * size / 4 % 4] >> i * size % 4 * 8;
 }
 
 /* With 256 threads, a whole tile's loads are in flight at once. */
@@ -42,16 +42,17 @@ BV_INLINE void stage_vectors(int type, int size, stretch s, int begin, int end, 
     for (; exists_in(s, first, end); first += at_once * step) { /* each step keeps the column */
         uint4 vectors[AT_ONCE];
         BV_UNROLL
-        for (int k = 0; k < at_once; k++, from += stride) {
+        for (int k = 0; k < AT_ONCE; k++) {
             vectors[k] = make_uint4(0, 0, 0, 0);
-            if (k * step < end - first)
+            if (k < at_once && k * step < end - first)
                 vectors[k] = *(GLOBAL const uint4 *)from;
+            from += k < at_once ? stride : 0;
         }
         BV_UNROLL
-        for (int k = 0; k < at_once; k++) {
+        for (int k = 0; k < AT_ONCE; k++) {
             BV_UNROLL
-            for (int i = 0; i < values; i++)
-                if (k * step < end - first)
+            for (int i = 0; i < 16 / SMALL_VALUE; i++)
+                if (k < at_once && i < values && k * step < end - first)
                     to[(int)staged_at(first + i) + k * (int)staged_at(step)] =
                         staged_of(type, size, bits_in_vector(vectors[k], size, i));
         }
@@ -79,17 +80,17 @@ BV_INLINE void stage_elements(int type, int size, stretch s, LOCAL staged *to) {
 /* `size` is a constant. No byte outside the stretch is read, so the first threads each take a value
  * from before the first whole vector or after the last. */
 BV_INLINE void stage_as(int type, int size, stretch s, LOCAL staged *to) {
-    const int head = (int)(-(uint64_t)s.first % 16) / size, thread = thread_in_group();
+    const int head = (int)(-(uint64_t)s.first % 16) / size;
     if (s.pitch != BV_REDUCE_COLUMNS * size && (head != 0 || s.pitch % 16 != 0)) {
         stage_elements(type, size, s, to);
         return;
     }
     const int end = head + (s.count > head ? (s.count - head) & -(16 / size) : 0);
-    const int edge = thread < head ? thread : thread - head + end;
-    const uint64_t bits = edge < s.count ? load_bits(s.first, size, edge) : 0;
     stage_vectors(type, size, s, head, end, to);
+    const int thread = afresh(thread_in_group()),
+              edge = thread < head ? thread : thread - head + end;
     if (edge < s.count)
-        to[staged_at(edge)] = staged_of(type, size, bits);
+        to[staged_at(edge)] = staged_of(type, size, load_bits(s.first, size, edge));
 }
 
 BV_INLINE void stage(bv_segment_reduce_params job, stretch s, LOCAL staged *to) {
