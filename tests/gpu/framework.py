@@ -12,6 +12,8 @@ import replays
 import bevel
 from bevel._arrays import device_of
 from bevel._device_array import DeviceArray, _dense_steps, empty
+from bevel.embedding import SGD, Collection
+from bevel.jagged import KeyedJagged
 
 STREAM = 2
 api = ctypes.pythonapi
@@ -236,6 +238,11 @@ def check_refusals(gpu):
     ):
         with pytest.raises(RuntimeError, match="captured"):
             gpu.record(call)
+    model = Collection({"t": gpu.put(np.ones((3, 1), np.float16))}, {"a": "t"})
+    batch = KeyedJagged(["a"], gpu.put(np.int32([0, 1, 2])), lengths)
+    grad = gpu.put(np.ones((2, 1), np.float32))
+    with pytest.raises(RuntimeError, match="stochastic rounding cannot be captured"):
+        gpu.record(lambda: model.step(batch, grad, SGD(0.1)))
 
 
 def check(vendor):

@@ -87,7 +87,7 @@ def check_collection(gpu, count):
 
 
 def check_step(gpu):
-    """Each replay is a step. Adam's would all be its first, so it is refused."""
+    """Each replay is a step."""
     rng = np.random.default_rng(0)
     rows, grad, lengths = floats(rng, 20, 8), floats(rng, 3, 8), np.array([4, 0, 5])
     ids = rng.integers(0, 20, (2, 9))
