@@ -94,7 +94,9 @@ class _Rows(nn.Module):
                 if name in optimizer.state:
                     given = optimizer.state[name]
                     given = gpu.to_device(given, "cpu") if is_on_gpu(given) else given
-                    values = np.require(as_numpy(given, "the optimizer's state"), np.float32, "CW")
+                    values = np.require(
+                        as_numpy(given, "the optimizer's state"), np.float32, ["C", "W"]
+                    )
                     state.copy_(torch.from_numpy(values).reshape(shape))
         self.register_buffer("optimizer_state", state)
 

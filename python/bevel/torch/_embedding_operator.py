@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils.dlpack import from_dlpack
 
 from bevel._arrays import Array
 from bevel._tensors import recorder
@@ -31,7 +32,7 @@ def as_tensor(array: Array) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach()
     if isinstance(array, DeviceArray):
-        return torch.from_dlpack(array)
+        return from_dlpack(array)
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array)
