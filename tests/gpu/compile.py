@@ -156,12 +156,13 @@ def main():
             "-Xclang",
             "max-nodes=22500",
         )
-    # This clang has _Float16 only for Arm.
+    # The kernels have been linted, so any will do. This clang has _Float16 only for Arm.
+    shortest = min(hip, key=lambda source: source.stat().st_size)
     tidy(
         ROOT / "tests/gpu/double/program.cpp",
         "-std=c++17",
         "--target=aarch64",
-        f'-DPROGRAM="{hip[0].resolve()}"',
+        f'-DPROGRAM="{shortest.resolve()}"',
     )
 
     print("registers / bytes of local memory / bytes of stack or spills")
