@@ -58,6 +58,10 @@ static void run_cases(checker *c, const char *label) {
         const int trials = for_gpu ? of->gpu_trials : of->trials;
         if (!trials || !strstr(of->name, c->chosen->only) || is_listed(c->chosen->skip, of->name))
             continue;
+        if (c->chosen->list) {
+            puts(of->name);
+            continue;
+        }
         const recipe r = {of, CHECKING, .for_gpu = for_gpu, .small = for_gpu && c->chosen->small,
                           .skips_float16 = is_listed(c->chosen->skip, "float16")};
         const bool ok = case_passes(c, r, trials);
@@ -92,6 +96,11 @@ int run_check(const settings *chosen) {
     checker c = {chosen, open_context("scalar", 1), .device = {BEVEL_DEVICE_CPU, 0}};
     if (chosen->device)
         must(c.reference, bevel_device_named(c.reference, chosen->device, &c.device));
+    if (chosen->list) {
+        run_cases(&c, NULL);
+        bevel_context_destroy(c.reference);
+        return EXIT_SUCCESS;
+    }
     (c.device.type == BEVEL_DEVICE_CPU ? check_tiers : check_gpu)(&c);
     for (int i = 0; !chosen->device && !chosen->isa; i++) {
         if ((c.device = gpu_at(c.reference, i)).type == BEVEL_DEVICE_CPU)

@@ -17,7 +17,7 @@ typedef struct settings {
     const char *only;   /* run the operators whose names hold this */
     const char *skip;   /* but not those in this list */
     const char *device; /* check this one alone, or NULL */
-    bool json, small;
+    bool json, small, list;
 } settings;
 
 int run_info(const settings *chosen);

@@ -18,6 +18,7 @@ static const char usage[] =
     "  --isa TIER    use this tier alone\n"
     "  --device NAME check this device alone, such as cpu or cuda:0\n"
     "  --small       check a device on few and small cases, for a simulator\n"
+    "  --list        name the checks, and run none\n"
     "  --threads N   use N threads\n"
     "  --only TEXT   check or bench the operators whose names hold TEXT\n"
     "  --skip A,B    leave those checks out, or with float16 the results of that type\n"
@@ -31,9 +32,12 @@ static bool refuse(const char *problem, const char *word) {
 static bool parse_options(char **words, settings *chosen) {
     for (; *words; words++) {
         const char *option = *words;
-        const bool is_json = strcmp(option, "--json") == 0;
-        if (is_json || strcmp(option, "--small") == 0) {
-            *(is_json ? &chosen->json : &chosen->small) = true;
+        bool *flag = strcmp(option, "--json") == 0    ? &chosen->json
+                     : strcmp(option, "--small") == 0 ? &chosen->small
+                     : strcmp(option, "--list") == 0  ? &chosen->list
+                                                      : NULL;
+        if (flag) {
+            *flag = true;
             continue;
         }
         const char *threads = NULL;

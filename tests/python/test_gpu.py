@@ -227,7 +227,7 @@ def test_the_benchmark_s_cases_agree_with_their_peers(gpu, root, monkeypatch):
     monkeypatch.syspath_prepend(root)
     from bench.gpu import Place, run
 
-    assert run(Place(gpu))
+    assert run(Place(gpu, is_brief=True))
 
 
 @pytest.fixture

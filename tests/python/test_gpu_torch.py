@@ -29,6 +29,7 @@ def test_a_device_array_is_shared_without_a_copy():
     assert there.to_host().tolist() == [3, 6]
 
 
+@pytest.mark.skipif(bool(torch.version.hip), reason="rocRAND makes floats by another formula")
 @pytest.mark.parametrize("count", [1, 1001, 3_000_001])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 def test_uniform_draws_are_torch_s(count, dtype):
@@ -38,6 +39,27 @@ def test_uniform_draws_are_torch_s(count, dtype):
         expected = torch.rand(count, dtype=dtype, device="cuda", generator=theirs)
         assert torch.equal(ours.rand(count, dtype, out=torch.empty_like(expected)), expected)
         assert ours.offset == theirs.get_offset()
+
+
+def test_scratch_comes_from_torch_and_goes_back():
+    whole = torch.arange(1 << 24, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    bevel.gpu.copy(whole[:-1], whole[1:])  # which stages the overlap
+    assert torch.cuda.max_memory_allocated() >= before + whole[1:].nbytes
+    assert torch.cuda.memory_allocated() == before
+    assert whole[-1].item() == len(whole) - 2
+
+
+def test_another_library_s_array_is_ready_on_torch_s_stream():
+    cupy = pytest.importorskip("cupy")
+    lengths, out = cupy.zeros(1000, "int32"), torch.empty(1001, dtype=torch.int32, device="cuda")
+    for cycles in (1, 200_000_000):
+        torch.cuda._sleep(cycles)  # on the default stream, which is CuPy's too
+        lengths += 1
+        with torch.cuda.stream(torch.cuda.Stream()):
+            bevel.jagged.lengths_to_offsets(lengths, out=out)
+    assert out[-1].item() == 2000
 
 
 def test_a_host_mapped_table_serves_cuda_ids():
