@@ -81,7 +81,7 @@ def simplify(array: Array, name: str, writable: int) -> tuple[object, bool]:
     if kind == _NUMPY:
         return _simplify_numpy(array, name, bool(writable))
     if kind == _DEVICE:
-        return array._export(), False
+        return array._lend(), False
     try:
         if kind == _TORCH:
             array = _tensors().plain(array, name, writable)
@@ -200,16 +200,22 @@ def concatenate(arrays: Sequence[Array]) -> Array:
     return join(list(arrays))
 
 
+@cache
+def _torch_options(device: Device, dtype: str) -> dict[str, Any]:
+    """torch takes longer to parse a device's name than to allocate."""
+    torch = sys.modules["torch"]
+    place = torch.device("cpu") if device[0] in _HOST_TYPES else torch.device("cuda", device[1])
+    return {"dtype": getattr(torch, dtype), "device": place}
+
+
 def new_array(for_torch: int, device: Device, shape: tuple[int, ...], dtype: str) -> Array:
     """A tensor, or a DeviceArray."""
     if not for_torch:
         return sys.modules["bevel._device_array"].empty(device, shape, dtype)
     torch = sys.modules["torch"]
-    on_gpu = device[0] not in _HOST_TYPES
-    place = f"cuda:{device[1]}" if on_gpu else "cpu"
-    exhausted = torch.OutOfMemoryError if on_gpu else RuntimeError
+    exhausted = RuntimeError if device[0] in _HOST_TYPES else torch.OutOfMemoryError
     try:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
+        return torch.empty(shape, **_torch_options(device, dtype))
     except exhausted as error:
         raise MemoryError(f"cannot allocate a {dtype} tensor of shape {shape}: {error}") from error
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -37,6 +37,7 @@ class DeviceArray:
     _steps: tuple[int, ...]  # strides, in elements
     shape: tuple[int, ...]
     dtype: DType
+    _capsule: object = field(default=None, init=False)
 
     @property
     def device(self) -> str:
@@ -102,7 +103,7 @@ class DeviceArray:
         return replace(self, _address=address, shape=shape, _steps=tuple(steps))
 
     def __len__(self) -> int:
-        return len(self._stand_in())
+        return self.shape[0] if self.shape else len(self._stand_in())
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
@@ -141,6 +142,12 @@ class DeviceArray:
         return _native.export_tensor(
             self._owner, self._address, self._device, self.dtype.name, self.shape, self._steps
         )
+
+    def _lend(self) -> object:
+        """For the extension, which never consumes a capsule."""
+        if self._capsule is None:
+            object.__setattr__(self, "_capsule", self._export())
+        return self._capsule
 
     def _stand_in(self) -> Array:
         """Has the shape, so that NumPy checks and resolves what is asked of it."""

@@ -156,6 +156,7 @@ def start(vendor):
     sys.modules["torch"] = types.SimpleNamespace(
         Tensor=Tensor,
         empty=lambda shape, dtype, device: gpu.empty(shape, dtype),
+        device=lambda *name: name,
         OutOfMemoryError=MemoryError,
         cuda=types.SimpleNamespace(
             is_initialized=lambda: True, is_current_stream_capturing=lambda: gpu.is_capturing

@@ -50,6 +50,9 @@ static bevel_status enqueue(bevel_context *context, const bv_draw_launch *launch
     const bv_draw_params params = launch->job.plan->params;
     const bv_draw_arrays arrays = bv_draw_arrays_from(&launch->job, launch->position);
     bv_draw_grid grid = grid_of(context, launch);
+    grid.leap = grid.lanes * grid.pitch;
+    grid.step_leap = grid.lanes << grid.paired;
+    grid.whole_end = grid.values == 4 ? bv_max(grid.count - 3 * grid.stride, 0) : 0;
     grid.has_quads = grid.width == 4 && grid.origin % 4 == 0 && params.type != BV_F64 &&
                      has_aligned_quads(arrays.out, params.type) &&
                      has_aligned_quads(arrays.input, params.input_type) &&
@@ -60,7 +63,7 @@ static bevel_status enqueue(bevel_context *context, const bv_draw_launch *launch
         &(bv_launch){
             bv_random_draw_source,
             "random_draw",
-            {{"DISTRIBUTION", params.distribution}},
+            {{"DISTRIBUTION", params.distribution}, {"CAPTURED", start != NULL}},
             .items = grid.columns * grid.lanes,
             .arguments = {bv_record(bv_draw_grid, &grid), bv_record(bv_draw_params, &params),
                           bv_pointer(start), bv_pointer(arrays.out), bv_pointer(arrays.input),

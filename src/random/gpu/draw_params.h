@@ -33,6 +33,8 @@ typedef struct bv_draw_grid {
     int64_t lanes;                              /* that many real threads share a column */
     /* Value k of a block is for element origin + row * pitch + column * width + k * stride. */
     int64_t origin, pitch, stride;
+    int64_t leap, step_leap; /* from one of a real thread's rows to its next */
+    int64_t whole_end;       /* a block that starts from 0 to before this has 4 wanted values */
     int32_t width, values, paired;
     int32_t has_quads; /* a block's values are neighbours that one access can take */
     int64_t count;     /* of the arrays' elements, outside which values are dropped */

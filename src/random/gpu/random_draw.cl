@@ -23,7 +23,13 @@ BV_INLINE float float_of(uint64_t bits) { return bv_bits_float((uint32_t)bits); 
 
 BV_INLINE void store_floats(bv_draw_grid grid, int64_t at, const float *x, int type,
                             GLOBAL void *out) {
-    if (type == BV_F32) {
+    if (type == BV_F32 && (uint64_t)at < (uint64_t)grid.whole_end) {
+        /* Philox leaves few instructions to spare, if the stores are to keep memory busy. */
+        GLOBAL float *to = (GLOBAL float *)out + at;
+        BV_UNROLL
+        for (int k = 0; k < 4; k++, to += grid.stride)
+            *to = x[k];
+    } else if (type == BV_F32) {
         EACH_VALUE(4) { ((GLOBAL float *)out)[i] = x[k]; }
     } else {
         EACH_VALUE(4) {
@@ -185,7 +191,7 @@ BV_INLINE void draw_dropout(bv_draw_grid grid, bv_draw_params r, int64_t at, con
 BV_INLINE void random_draw(bv_draw_grid grid, bv_draw_params r, GLOBAL const bv_draw_start *start,
                            GLOBAL void *RESTRICT out, GLOBAL const void *RESTRICT in,
                            GLOBAL uint8_t *RESTRICT mask, GLOBAL bv_faults *faults, int fault) {
-    if (start) {
+    if (CAPTURED) { /* otherwise the round keys are constants of the launch */
         grid.seed = start->seed;
         grid.first_step += start->offset / 4;
     }
@@ -197,7 +203,7 @@ BV_INLINE void random_draw(bv_draw_grid grid, bv_draw_params r, GLOBAL const bv_
         const uint64_t thread = column >> grid.paired;
         uint64_t step = grid.first_step + (lane << grid.paired) + (column & grid.paired);
         for (int64_t at = grid.origin + lane * grid.pitch + column * grid.width; at < grid.count;
-             at += grid.lanes * grid.pitch, step += grid.lanes << grid.paired) {
+             at += grid.leap, step += grid.step_leap) {
             uint32_t words[4] = {(uint32_t)step, (uint32_t)(step >> 32), (uint32_t)thread,
                                  (uint32_t)(thread >> 32)};
             if (DISTRIBUTION != BV_DRAW_DROPOUT || r.mask_use != BV_READS_MASK)
