@@ -223,7 +223,7 @@ def embedding_bags(place: Place) -> Iterator[Case]:
 
 
 def _exact_bags(ids: torch.Tensor, weights: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
-    return weights[ids].double().unflatten(0, (len(starts), -1)).sum(1)
+    return weights[ids.view(len(starts), -1)].double().sum(1)
 
 
 def _step_case(place: Place, kind: str, is_skewed: bool) -> Case:

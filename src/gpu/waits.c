@@ -71,7 +71,7 @@ static bevel_status report(bevel_context *context, const bv_gpu *gpu, bv_faults 
 
 static bevel_status report_unclaimed(bevel_context *context, bv_gpu *gpu) {
     const bv_cell *cell = gpu->replayed;
-    bv_faults *replayed = cell ? cell->host : NULL, faults = {0};
+    bv_faults *replayed = cell ? cell->host : NULL;
     const bool was_replayed = replayed && atomic_load((_Atomic uint32_t *)&replayed->count) > 0;
     if (!was_replayed && !gpu->has_abandoned)
         return BEVEL_OK;
@@ -79,7 +79,7 @@ static bevel_status report_unclaimed(bevel_context *context, bv_gpu *gpu) {
         BV_TRY(bv_checked(context, gpu, gpu->driver->wait_for_device(gpu)));
     bv_faults *record = was_replayed ? replayed : &gpu->abandoned;
     bv_os_lock(&gpu->lock);
-    faults = *record;
+    const bv_faults faults = *record;
     atomic_store((_Atomic uint32_t *)&record->count, 0);
     gpu->has_abandoned = gpu->abandoned.count > 0;
     bv_os_unlock(&gpu->lock);
