@@ -129,12 +129,13 @@ def _deform_cases(place: Place, trains: bool) -> Iterator[Case]:
     others = [layer for layer in LAYERS + OTHER_LAYERS if layer not in HEADLINE_LAYERS]
     layers = [Layer("tiny", 8, 8, 6, 7)] if place.rehearsal else place.pick(HEADLINE_LAYERS, others)
     run = _train if trains else _convolve
-    ours: Callable[..., Any] = bevel.torch.deform_conv2d if trains else bevel.deform.conv2d
     for layer in layers:
         given = [x.requires_grad_(trains) for x in _deform_inputs(layer, 2, place.device)]
         theirs = partial(run, deform_conv2d, layer.kernel // 2)
         for name in place.pick(["TF32", "float16"], ["bfloat16", "float32"]):
             dtype, allows_tf32, tolerance = PRECISIONS[name]
+            forward = partial(bevel.deform.conv2d, tf32=allows_tf32)
+            ours = bevel.torch.deform_conv2d if trains else forward
             tensors = _as(dtype, given)
             # torchvision has no bfloat16, so its float16 stands in.
             peer_tensors = _as(torch.float16, given) if dtype == torch.bfloat16 else tensors
