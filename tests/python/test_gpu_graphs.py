@@ -45,6 +45,10 @@ def test_a_collection_s_features_are_kept_by_the_graph(features):
     replays.check_collection(Gpu(), features)
 
 
+def test_each_replay_is_a_training_step():
+    replays.check_step(Gpu())
+
+
 def test_draws_advance_at_each_replay():
     replays.check_draws(Gpu())
 
