@@ -82,16 +82,16 @@ device=${devices[0]}
 export BEVEL_TEST_DEVICE=$device
 
 phase 50 "Checks on $device"
+mapfile -t cases < <("$bevel" check --device "$device" --list)
+for case in "${cases[@]}"; do
+    others=$(printf '%s\n' "${cases[@]}" | grep -vx "$case" | paste -sd,)
+    most=$((deadline / 5)) beside "$case" "$bevel" check --device "$device" --only "$case" --skip "$others"
+done
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider -m "not doubles")
 for file in tests/python/test_gpu*.py; do
     # What these two leave out needs build/bevel, or is run in full below.
     [ "$file" = tests/python/test_gpu_graphs.py ] ||
         beside "${file##*/}" "${pytest[@]}" -k "not without_drivers and not benchmark" "$file"
-done
-mapfile -t cases < <("$bevel" check --device "$device" --list)
-for case in "${cases[@]}"; do
-    others=$(printf '%s\n' "${cases[@]}" | grep -vx "$case" | paste -sd,)
-    beside "$case" "$bevel" check --device "$device" --only "$case" --skip "$others"
 done
 
 phase 75 "Headline benchmarks"
@@ -104,7 +104,7 @@ for section in "${sections[@]}"; do
 done
 
 phase 92 "Graphs and compute-sanitizer"
-beside graphs "${pytest[@]}" -v tests/python/test_gpu_graphs.py
+beside graphs "${pytest[@]}" tests/python/test_gpu_graphs.py
 for tool in memcheck racecheck synccheck; do
     if [[ $device == cuda* ]] && command -v compute-sanitizer >/dev/null; then
         beside $tool stdbuf -oL compute-sanitizer --tool $tool --error-exitcode 1 --print-limit 10 \
