@@ -383,9 +383,12 @@ static bevel_status plan_epilogue(bv_planner *p, int8_conv *l, bool adds, const 
     options->low = clamps ? last->alpha : -INFINITY;
     options->high = clamps ? last->beta : INFINITY;
     last->kind = clamps ? BV_ACTIVATION_NONE : last->kind;
-    if (y->type == BV_F32 || options->x.type == BV_F32 || options->residual.type == BV_F32 ||
-        extras->activation.kind || extras->after.kind || !is_single(&in[BV_INT8_CONV_OUT_SCALE]) ||
-        !is_single(&in[BV_INT8_CONV_OUT_ZERO_POINT]) ||
+    /* Extras fuse the multiply-adds. Codes with one scale keep the bits of the public call. */
+    const bool is_plain =
+        bv_is_given(&in[BV_INT8_CONV_X_SCALE]) && !l->is_expansion && !l->rounds_points;
+    if ((y->type == BV_F32 && !is_plain) || options->x.type == BV_F32 ||
+        options->residual.type == BV_F32 || extras->activation.kind || extras->after.kind ||
+        !is_single(&in[BV_INT8_CONV_OUT_SCALE]) || !is_single(&in[BV_INT8_CONV_OUT_ZERO_POINT]) ||
         !is_single(&in[BV_INT8_CONV_RESIDUAL_ZERO_POINT]))
         options->extras = extras;
     return BEVEL_OK;

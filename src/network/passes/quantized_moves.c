@@ -130,7 +130,8 @@ static bevel_status quantize_before_concat(const bv_rewriter *r, bv_node *node) 
         BV_TRY(bv_insert_node(
             r->context, r->network, r->graph, node,
             &(bv_node_spec){"QuantizeLinear",
-                            BV_INPUTS(concat->inputs[i], node->inputs[1], node->inputs[2])},
+                            BV_INPUTS(concat->inputs[i], node->inputs[1], node->inputs[2]),
+                            node->attribute_count, node->attributes},
             &part));
         parts[i] = part->outputs[0];
     }
