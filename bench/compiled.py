@@ -22,6 +22,7 @@ SPEED = Table(
     beside=["Network.run"],
     unit="ms",
     columns=[*map(over, PEERS), over("Network.run")],
+    on_page=True,
 )
 
 

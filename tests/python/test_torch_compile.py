@@ -364,6 +364,12 @@ def test_int8_stays_in_float_where_it_would_miss_max_error():
     assert_close(compiled(model, options={"int8": True, "max_error": 1e-6})(x), model(x))
 
 
+def test_int8_serves_a_region_without_layers():
+    x = torch.randn(4)
+    assert_close(compiled(torch.relu, options={"int8": True})(x), x.relu())
+    assert counted("served") == {"aten::relu": 1}
+
+
 @torch.no_grad()
 def test_a_write_to_a_dynamic_int8_layer_is_noticed():
     model, x = bevel.torch.quantize_dynamic(nn.Sequential(nn.Linear(8, 4))), torch.randn(3, 8)
@@ -385,3 +391,25 @@ def test_the_fast_paths_of_torchs_transformer_layers(norm_first):
 
     assert_close(compiled(model)(x), model(x))
     assert not counted("fell_back")
+
+
+@pytest.mark.large
+@torch.no_grad()
+def test_grounding_dino_gets_deformable_attention(monkeypatch):
+    import transformers
+
+    run, networks = bevel.Network.run, set()
+    monkeypatch.setattr(bevel.Network, "run", lambda net, x: networks.add(net) or run(net, x))
+    windows = {"embed_dim": 16, "depths": [1] * 3, "num_heads": [1, 2, 2], "window_size": 4}
+    words = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.GroundingDinoConfig(
+        backbone_config=transformers.SwinConfig(**windows, out_indices=[2, 3]),
+        text_config=transformers.BertConfig(**words, vocab_size=1100),
+        **{"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 10},
+        **{"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "num_feature_levels": 3},
+    )
+    model = transformers.GroundingDinoForObjectDetection(config).eval()
+    inputs = image(1, 64), torch.tensor([[101, 5, 6, 1012, 7, 1012, 102]])
+    assert_close(compiled(model)(*inputs).pred_boxes, model(*inputs).pred_boxes, atol=1e-4, rtol=0)
+    kinds = [node.kind for network in networks for node in network.nodes]
+    assert (kinds.count("DeformableAttention"), kinds.count("GridSample")) == (3, 0)

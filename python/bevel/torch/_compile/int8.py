@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any, Self
 
 from torch import Tensor
@@ -43,29 +42,41 @@ class Converting:
     def __init__(self, network: Network, options: Options) -> None:
         self.network = network
         self._options = options
-        self._calibration: _Calibration | None = _Calibration(network)
         self._calls = 0
-        self._lock = Lock()
+        # A thread takes the calibration out while it uses it. Others run in float meanwhile.
+        self._idle: list[_Calibration] = []
+        with suppress(ValueError):  # it has no layers
+            self._idle.append(_Calibration(network))
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        if self._calibration is not None:
-            with self._lock:
-                self._learn(inputs)
+        if self._idle:
+            self._learn(inputs)
         return self.network.run(inputs)
 
     def _learn(self, inputs: Mapping[str, Tensor]) -> None:
-        if self._calibration is None:
-            return
         try:
-            self._calibration.add(inputs)
-        except ValueError:  # it is unfit, as with NaN, and the next call may do
+            calibration = self._idle.pop()
+        except IndexError:
             return
+        is_done = False
+        try:
+            is_done = self._try_converting(calibration, inputs)
+        finally:
+            if not is_done:
+                self._idle.append(calibration)
+
+    def _try_converting(self, calibration: _Calibration, inputs: Mapping[str, Tensor]) -> bool:
+        try:
+            calibration.add(inputs)
+        except ValueError:  # it is unfit, as with NaN, and the next call may do
+            return False
         self._calls += 1
-        if self._calls >= self._options.calibration_calls:
-            calibration, self._calibration = self._calibration, None
-            with suppress(ValueError):  # it has no layers
-                self.network = calibration.quantize(
-                    self._options.max_error * self._options.share,
-                    # A first call may be a warm-up on noise, from which no range should be taken.
-                    only_safe=self._options.calibration_calls == 0,
-                )
+        if self._calls < self._options.calibration_calls:
+            return False
+        with suppress(ValueError):  # then it stays in float
+            self.network = calibration.quantize(
+                self._options.max_error * self._options.share,
+                # A first call may be a warm-up on noise, from which no range should be taken.
+                only_safe=self._options.calibration_calls == 0,
+            )
+        return True

@@ -6,12 +6,12 @@ Dynamo passes weights as arguments, and shares compiled code between the instanc
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from bevel._locks import LOCK
 from bevel.network import Network
 from bevel.torch._aten import nodes
 from bevel.torch._aten.nodes import fake_of
@@ -101,7 +101,6 @@ class Region:
         self._tally = Tally(map(nodes.operator_name, operators))
         self._built: dict[tuple[int, ...], _Built] = {}
         self._changes = 0
-        self._lock = Lock()
 
     def run(self, weights: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> Sequence[Tensor]:
         if torch.is_grad_enabled():
@@ -120,7 +119,7 @@ class Region:
         settle_among(weights)
         built = self._built.get(key_of(weights))
         if built is None or built.network is None or not built.snapshot.holds(weights):
-            with self._lock:
+            with LOCK:
                 built = self._refreshed(weights)
             if built.network is None:
                 return self._fall_back(weights, inputs)
