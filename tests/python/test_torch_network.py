@@ -174,7 +174,7 @@ def test_sequence_layers():
         encoder=nn.TransformerEncoderLayer(4, 2, 8, activation="gelu", batch_first=True),
         head=nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.ReLU()),
     )
-    network = check(model, (torch.randn(2, 5, 4),), (torch.randn(3, 5, 4),))
+    network = check(model, *((torch.randn(n, t, 4),) for n, t in [(2, 5), (3, 7), (1, 1)]))
     assert not {"BatchNormalization", "Relu", "Softmax", "Gelu"} & set(kinds(network))
 
 
@@ -239,6 +239,18 @@ def test_ports_are_named_and_the_file_opens(tmp_path):
     assert ("body.2", "Linear") in network.nodes
     ids = torch.randint(9, (4, 6))
     assert_close(run(network, ids, gain)[:2], [model.eval().body(ids).detach() * 6, ids + 4])
+
+
+def test_a_hook_that_the_model_adds_once_is_not_left_to_be_added_again():
+    class Lazy(nn.Sequential):
+        def forward(self, x):
+            if not hasattr(self, "is_hooked"):
+                self.is_hooked = self[0].register_forward_hook(lambda _, x, y: y + 1) is not None
+            return super().forward(x)
+
+    model, x = Lazy(nn.ReLU()), torch.ones(2, 3)
+    assert_close(run(to_network(model, (x,)), x)[0], x + 1)
+    assert_close(model(x), x + 1)
 
 
 def test_sizes_that_take_another_path_are_refused():

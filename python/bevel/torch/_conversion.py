@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from operator import is_
 from typing import Any, TypeVar
 
 import torch
@@ -44,10 +45,13 @@ def deep_copy(thing: Thing, memo: dict[int, Any]) -> Thing:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each module has its attributes back, even after a Ctrl-C."""
+    """Evaluation mode, after which each module has its attributes back, even after a Ctrl-C.
+
+    So it has its hooks: transformers adds some in a first call, and notes that in an attribute.
+    """
     settle_among(model.buffers())
     modules = list(model.modules())
-    tables = [t for m in modules for t in (vars(m), m._parameters, m._buffers, m._modules)]
+    tables = [t for m in modules for t in (vars(m), *vars(m).values()) if isinstance(t, dict)]
     saved: list[tuple[Any, dict[str, Any]]] = [(table, dict(table)) for table in tables]
     overriders = [m for m in modules if m.training and type(m).train is not nn.Module.train]
     gradients = torch.is_grad_enabled()
@@ -57,6 +61,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         for module in overriders:
             module.train(True)
         for table, contents in saved:
+            if len(table) == len(contents) and all(map(is_, table.values(), contents.values())):
+                continue  # it may be a dict that takes no writes
             table.update(contents)
             for name in table.keys() - contents.keys():
                 del table[name]

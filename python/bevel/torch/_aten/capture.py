@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -13,13 +13,15 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from bevel.network import Network
-from bevel.torch._aten import conditions, free_sizes, nodes
+from bevel.torch._aten import conditions, free_sizes, nodes, recurrences
 from bevel.torch._aten.nodes import fake_of
 from bevel.torch._aten.part import Part
 from bevel.torch._aten.translation import Translation
 from bevel.torch._aten.values import Call, Rule, Unsupported, Value
 from bevel.torch._aten.writes import remove_writes
 from bevel.torch._conversion import evaluating
+
+Modes = Sequence[AbstractContextManager[Any]]
 
 _MOST_REFUSALS = 8
 _IMAGE_NDIM, _BATCH_AND_CHANNELS = 4, 2
@@ -87,18 +89,20 @@ class _Flat:
         return list(outputs.values())
 
 
-def _run_under(mode: AbstractContextManager[Any], flat: _Flat, tensors: Sequence[Tensor]) -> Any:
-    with mode:
+def _run_under(modes: Modes, flat: _Flat, tensors: Sequence[Tensor]) -> list[Tensor]:
+    with ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
         return flat.run(tensors)
 
 
 class _Exportable(nn.Module):
     """It owns the model, so that its weights are found, and nothing else that export would save."""
 
-    def __init__(self, flat: _Flat, mode: AbstractContextManager[Any] | None = None) -> None:
+    def __init__(self, flat: _Flat, modes: Modes = ()) -> None:
         super().__init__()
         self.model = flat.model
-        self._run = flat.run if mode is None else partial(_run_under, mode, flat)
+        self._run = partial(_run_under, modes, flat)
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         return self._run(tensors)
@@ -231,7 +235,10 @@ def _export(flat: _Flat, tensors: list[Tensor], free_axes: int) -> Capture:
         for x in tensors
     )
     sizes = tuple(dict.fromkeys(range(count), Dim.AUTO) for count in counts)
-    exportable = _Exportable(flat, free_sizes.Budget() if free_axes >= _IMAGE_NDIM else None)
+    modes: list[Any] = [free_sizes.Budget()] if free_axes >= _IMAGE_NDIM else []
+    if any(isinstance(module, nn.RNNBase) for module in _Exportable(flat).modules()):
+        modes.append(recurrences.StandIns())
+    exportable = _Exportable(flat, modes)
     with conditions.recording() as branches, free_sizes.symbolic_len(exportable):
         exported = torch.export.export(
             exportable, tuple(tensors), dynamic_shapes=(sizes,), strict=False
@@ -239,6 +246,7 @@ def _export(flat: _Flat, tensors: list[Tensor], free_axes: int) -> Capture:
     captured = Capture(exported)
     if any(map(nodes.written_by, captured.graph.nodes)):
         captured = Capture(exported.run_decompositions({}))
+    recurrences.restore(captured.graph)
     for node in captured.graph.nodes:  # without the wrapper
         stack = list((node.meta.get("nn_module_stack") or {}).items())[1:]
         node.meta["nn_module_stack"] = {

@@ -11,7 +11,8 @@ from bevel.torch._aten.rules.elementwise import operands
 from bevel.torch._aten.rules.views import count_up
 from bevel.torch._aten.values import Call, Size, Unsupported, Value, decomposes, translates
 
-_QUADRATIC = "torch's kernel is faster"  # than one that compares all pairs
+_SLOWER = "torch's kernel is faster"
+_MOST_DOUBLINGS = 31
 
 
 def _axes(ndim: int, given: Any) -> list[int]:
@@ -117,27 +118,32 @@ def _cumsum(t: Call, x: Value, axis: int, _: Any) -> Value:
     return t.node("CumSum", cast, t.constant(axis, torch.int64)) if x.ndim else cast
 
 
-def _running_extreme(which: str, t: Call, x: Value, axis: int) -> list[Value]:
-    """Of the values that each place has seen, the last is the one whose index it takes."""
-    t.expect_whole_model(_QUADRATIC)
+def _running_extreme(comparison: str, t: Call, x: Value, axis: int) -> list[Value]:
+    """A scan that doubles its reach in each step. Of equal values, and of NaNs, the last counts."""
+    t.expect_whole_model(_SLOWER)
     if x.ndim == 0 or x.dtype == torch.bool:
         raise Unsupported("it scans a scalar or booleans")
-    axis %= x.ndim
-    places = count_up(t, 0, x.shape[axis])
-    seen = t.node("Gather", x, t.node("Min", t.unsqueeze(places, 1), places), axis=axis)
-    last = t.node(f"Arg{which}", seen, axis=axis + 1, keepdims=0, select_last_index=1)
-    indices = t.node("Min", last, t.unsqueeze(places, *range(1, x.ndim - axis)))
-    return [t.node("GatherElements", x, indices, axis=axis), indices]
+    axis, length = axis % x.ndim, x.shape[axis]
+    places, zero = count_up(t, 0, length), t.constant(0, torch.int64)
+    best = [x, t.expand(t.unsqueeze(places, *range(1, x.ndim - axis)), x.shape)]
+    for step in range((length - 1).bit_length() if isinstance(length, int) else _MOST_DOUBLINGS):
+        behind = t.node("Max", t.node("Sub", places, t.constant(2**step, torch.int64)), zero)
+        earlier = [t.node("Gather", own, behind, axis=axis) for own in best]
+        stays = t.node(comparison, best[0], earlier[0])
+        if x.dtype.is_floating_point:
+            stays = t.node("Or", stays, t.node("IsNaN", best[0]))
+        best = [t.node("Where", stays, *pair) for pair in zip(best, earlier, strict=True)]
+    return best
 
 
-translates("cummax")(partial(_running_extreme, "Max"))
-translates("cummin")(partial(_running_extreme, "Min"))
+translates("cummax")(partial(_running_extreme, "GreaterOrEqual"))
+translates("cummin")(partial(_running_extreme, "LessOrEqual"))
 
 
 @translates("aten.searchsorted.Tensor")
 def _searchsorted(t: Call, bounds: Value, x: Value, _: bool, right: bool, *rest: Any) -> Value:
     """It counts the bounds that come before each value, so their order does not matter."""
-    t.expect_whole_model(_QUADRATIC)
+    t.expect_whole_model(_SLOWER)
     dtype = torch.result_type(bounds.fake, x.fake)
     rows = t.unsqueeze(t.cast(bounds, dtype), *[-2] * (bounds.ndim > 1))
     kind = "Less" if right or rest[0] == "right" else "LessOrEqual"
@@ -152,7 +158,7 @@ def _bucketize(t: Call, x: Value, bounds: Value, is_int32: bool, right: bool) ->
 
 @translates("_cdist_forward")
 def _cdist(t: Call, a: Value, b: Value, order: float, _: Any) -> Value:
-    t.expect_whole_model(_QUADRATIC)
+    t.expect_whole_model(_SLOWER)
     if order not in (1, 2):
         raise Unsupported(f"its order is {order}")
     differences = t.node("Sub", t.unsqueeze(a, -2), t.unsqueeze(b, -3))
