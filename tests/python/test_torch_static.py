@@ -233,6 +233,19 @@ def test_a_result_may_hold_sizes_and_inputs():
     assert torch.equal(same, images(2, 7))
 
 
+def test_a_cache_in_the_result_becomes_none_and_another_object_is_named():
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x), self.extra
+
+    model = trained(lambda: Model(3, 4, 1))
+    model.extra = type("DynamicCache", (), {"__module__": "transformers.cache_utils"})()
+    assert quantize_static(model, batches(1), progress=False)(images())[1] is None
+    model.extra = range(2)
+    with pytest.raises(ValueError, match="returns a range"):
+        quantize_static(model, batches(1), progress=False)
+
+
 def test_a_model_that_is_not_its_graph_is_refused():
     draws = iter([1.0, -1.0])
     model = trained(lambda: Between(lambda x: x * next(draws)))

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
+import torchvision
 from static_models import Between, Residual, batches, error, images, trained
 from torch import nn
 from torch.nn import functional
@@ -68,6 +69,27 @@ def test_onnx_of_float_layers_and_of_what_stays_with_torch():
     assert error(*on_onnxruntime(exported(model, images()), x=images()), model(images())) < 0.002
 
 
+def test_onnx_of_the_forms_of_convolution():
+    def make():
+        mobile = torchvision.models.efficientnet.MBConvConfig(3, 5, 2, 24, 24, 1)
+        wide = nn.Conv2d(3, 24, 1), nn.Hardswish(), nn.Conv2d(24, 272, 1), nn.Hardswish()
+        points = nn.Conv2d(272, 256, 3, padding=1), nn.Conv2d(256, 24, 1)
+        last = torchvision.models.mobilenetv2.InvertedResidual(24, 24, 1, 3)
+        return nn.Sequential(*wide, *points, mobile.block(mobile, 0, nn.BatchNorm2d), last)
+
+    model, x = trained(make), images(2, 14, seed=5)
+    for layer in model.modules():  # or the biases would drown the input
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    converted = quantize_static(model, [images(12, 14)], max_error=1, progress=False)
+    convs = [name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)]
+    assert [row.name for row in converted.summary() if row.form] == convs
+    assert "static, Winograd" in [row.form for row in converted.summary()]
+    assert [node.kind for node in converted.to_network().nodes].count("Int8Expansion") == 2
+    [y] = on_onnxruntime(exported(converted, x), input=x)
+    assert error(y, model(x)) < 1.2 * error(converted(x), model(x))
+
+
 class Text(nn.Module):
     def __init__(self):
         super().__init__()
@@ -76,8 +98,9 @@ class Text(nn.Module):
         self.keys, self.norm = nn.Linear(96, 96), nn.RMSNorm(96)
 
     def forward(self, ids):
-        x = self.norm(self.encoder(self.lstm(self.words(ids))[0]))
-        scores = (x @ self.keys(x).mT / 10).masked_fill(ids[:, None] == 0, -1e9)
+        x = self.norm(self.encoder(self.lstm(self.words(ids))[0], src_key_padding_mask=ids.T < 99))
+        queries, keys = self.keys(x).chunk(2, -1)
+        scores = (queries @ keys.mT / 10).masked_fill(ids[:, None] == 0, -1e9)
         return scores.softmax(-1) @ x
 
 

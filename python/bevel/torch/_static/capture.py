@@ -13,7 +13,7 @@ from bevel.torch._aten import Capture, capture, conditions
 from bevel.torch._aten.nodes import SYMBOLIC, fake_of, is_check, written_by
 from bevel.torch._aten.translation import faking
 from bevel.torch._aten.writes import remove_writes
-from bevel.torch._static.program import Input, Ref, plain
+from bevel.torch._static.program import LEAVES, Input, Ref, plain
 from bevel.torch._static.signature import formula_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -93,6 +93,19 @@ def _expect_stateless(captured: Capture) -> None:
         )
 
 
+def _fixed(leaf: Any) -> Any:
+    """A part of the result that is no tensor. A cache becomes None, as with ``use_cache=False``."""
+    kind = type(leaf)
+    if kind.__module__.startswith("transformers.") and kind.__name__.endswith("Cache"):
+        return None
+    if not isinstance(leaf, (str, *LEAVES)):
+        raise ValueError(
+            f"the model returns a {kind.__name__}, which is neither a tensor, a number, a text nor "
+            "a container that torch's pytrees know"
+        )
+    return leaf
+
+
 def trace(model: nn.Module, call: Call) -> Traced:
     """The model in evaluation mode, for every size of input that takes the same path through it."""
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor)]
@@ -119,7 +132,7 @@ def trace(model: nn.Module, call: Call) -> Traced:
     captured = capture(model, arguments if kwargs else args, on_result)
     _expect_stateless(captured)
     (leaves, spec), names = results[-1], iter(captured.outputs)
-    named = [Ref(next(names)) if isinstance(x, (Tensor, *SYMBOLIC)) else x for x in leaves]
+    named = [Ref(next(names)) if isinstance(x, (Tensor, *SYMBOLIC)) else _fixed(x) for x in leaves]
     numbers = (ref.name for ref, x in zip(named, leaves, strict=True) if isinstance(x, SYMBOLIC))
     ports = iter(captured.inputs)
     arguments = plain(pytree.tree_map_only(Tensor, lambda _: Ref(next(ports)), arguments))

@@ -16,6 +16,7 @@ _OUT_SCALES = {
     "Int8Linear": 8,
     "Int8Conv": 7,
     "Int8DeformConv": 7,
+    "Int8Expansion": 7,
     "QuantizedAdd": 6,
     "QuantizedMul": 6,
     "QuantizedMean": 3,

@@ -20,6 +20,7 @@ DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.cfloat, torch.cdouble),
 }
+LEAVES = type(None), bool, int, float, torch.dtype, torch.layout, torch.memory_format, torch.device
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -23,6 +23,7 @@ _LAYERS = {
     "PackedDeformConv": ("deform_conv", 3),
     "Int8DeformConv": ("deform_conv", 9),
 }
+_OTHER_LAYERS = "Int8Gather", "Int8Expansion"
 _SILENT = {"DequantizeLinear", "Identity", "Require", "SkipPadding", "ZeroProduct"}
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand"}
 _UNMEASURED = Layer("", "", "static", "float weights", None, None)
@@ -96,6 +97,22 @@ def _operator(node: Operation, operators: Mapping[str, str]) -> str:
     return "+".join(filter(None, [own, activation("activation"), add, activation("after")]))
 
 
+def _by_layer(nodes: Sequence[Operation], layers: Sequence[Layer]) -> Iterator[Operation]:
+    """An Int8Expansion is two layers, and has the second one's name."""
+    unnamed = Counter(layer.name for layer in layers)
+    unnamed.subtract(node.name for node in nodes if node.kind in (*_LAYERS, *_OTHER_LAYERS))
+    firsts = (x.name for x in layers if unnamed[x.name] > 0 and x.form != "float")
+    for node in nodes:
+        if node.kind == "Int8Expansion":
+            wide, given = (f"{node.outputs[0]}%",), node.attributes
+            first = {k: v for k, v in given.items() if k.startswith("activation")}
+            second = {k.replace("after", "activation"): v for k, v in given.items() if "after" in k}
+            yield Operation("Int8Conv", next(firsts, node.name), node.inputs[:4], wide, first)
+            yield Operation("PackedConv", node.name, wide, node.outputs, second)
+        else:
+            yield node
+
+
 def _rows(
     contents: Contents, layers: Sequence[Layer], operators: Mapping[str, str]
 ) -> Iterator[tuple[LayerSummary, float]]:
@@ -106,8 +123,9 @@ def _rows(
     codes, unlisted = contents.codes(), {"", *contents.constants}
     rounded: set[str] = set()  # the values behind an int8 node
     last = None
-    for node in contents.nodes:
-        is_int8 = node.kind.startswith("Int8") or node.outputs[0] in codes
+    for node in _by_layer(contents.nodes, layers):
+        makes_codes = node.outputs[0] in codes and node.kind not in _LAYERS
+        is_int8 = node.kind.startswith("Int8") or makes_codes
         is_first = rounded.isdisjoint(node.inputs)
         rounded.update(node.outputs if is_int8 or not is_first else ())
         if node.kind in ("Shape", "Size") or unlisted.issuperset(node.inputs):

@@ -7,12 +7,11 @@ import torch
 from bevel.network import Port
 from bevel.torch._static.contents import Operation
 from bevel.torch._static.operators import check_operator
-from bevel.torch._static.program import Input, Part, Program, Record, Ref, Step, names_in
+from bevel.torch._static.program import LEAVES, Input, Part, Program, Record, Ref, Step, names_in
 from bevel.torch._static.signature import FUNCTIONS
 
 _MAX_STEPS = 2**16
 _MAX_TERMS = 256
-_LEAVES = type(None), bool, int, float, torch.dtype, torch.layout, torch.memory_format, torch.device
 
 
 def _expect(condition: object, what: str) -> None:
@@ -36,7 +35,7 @@ def _is_table(table: Any, key: type) -> bool:
 def _is_argument(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_argument, value))
-    return _is_name(value.name if type(value) is Ref else value) or isinstance(value, _LEAVES)
+    return _is_name(value.name if type(value) is Ref else value) or isinstance(value, LEAVES)
 
 
 def _is_tree(tree: Any) -> bool:

@@ -150,6 +150,17 @@ def _group_norm(w: Writer, x: str, scale: str, bias: str, num_groups: Any, **giv
 # ---- Attention ----
 
 
+@spells("Attention")
+def _standard_attention(
+    w: Writer, q: str, k: str, v: str, mask: str = "", *rest: str, **given: Any
+) -> Any:
+    """ONNX Runtime wants a row of the mask for each query."""
+    if mask:
+        rows = w.node("Concat", w.node("Shape", q, start=-2, end=-1), [1], axis=0)
+        mask = w.node("Expand", mask, rows)
+    return w.node("Attention", q, k, v, mask, *rest, count=len(w.source.outputs), **given)
+
+
 @spells("FusedAttention")
 def _attention(w: Writer, q: str, k: str, v: str, *operands: str, **given: Any) -> Any:
     """src/network/fused_attention.h numbers the steps."""

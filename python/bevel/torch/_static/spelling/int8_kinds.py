@@ -14,6 +14,7 @@ from bevel.torch._static.spelling.writer import Writer, spells
 
 _TINY = float(np.finfo(np.float32).tiny)
 _WINDOW = "auto_pad", "dilations", "kernel_shape", "pads", "strides", "group", "offset_group"
+_FROM_POINTS = np.linalg.pinv([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])
 
 
 def _padded(inputs: tuple[str, ...], count: int) -> tuple[str, ...]:
@@ -88,13 +89,27 @@ def _linear(w: Writer, *inputs: str, **given: Any) -> Any:
     return _quantize(w, y, *qparams[2:]) if qparams[2] else y
 
 
-@spells("Int8Conv", "Int8DeformConv")
-def _conv(w: Writer, *inputs: str, **given: Any) -> Any:
-    inputs = _padded(inputs, 18)
-    x, weights, scales, bias, zeros, x_scale, x_zero_point, out_scale, out_zero_point = inputs[:9]
-    residual, *residual_qparams, channel_scales, gate = inputs[9:14]
-    offsets, mask = inputs[16:]
+def _taps_of(points: NDArray[Any], scales: NDArray[Any]) -> list[NDArray[Any]]:
+    """The 3x3 codes and scales that come closest to Winograd's rounded points."""
+    taps = _FROM_POINTS @ points @ _FROM_POINTS.T
+    steps = np.maximum(abs(taps).max((1, 2, 3)) / 127, 1 / 127)
+    codes = np.rint(taps / steps.reshape(-1, 1, 1, 1)) + 128
+    return [codes.astype(np.uint8), np.float32(scales * steps), np.full(len(taps), 128, np.uint8)]
+
+
+def _filters(w: Writer, weights: str, scales: str, zeros: str, are_points: bool) -> Any:
     codes, zero_points = _unsigned(w, weights, zeros)
+    terms = [codes, _by_output(w, scales, len(codes)), zero_points]
+    if are_points:
+        terms = _taps_of(np.float64(codes) - zero_points.reshape(-1, 1, 1, 1), terms[1])
+    return w.node("DequantizeLinear", *terms, axis=0)
+
+
+def _convolve(w: Writer, inputs: tuple[str, ...], given: dict[str, Any]) -> Any:
+    """Up to the first activation."""
+    x, weights, scales, bias, zeros, x_scale, x_zero_point = inputs[:7]
+    channel_scales, gate, _, _, offsets, mask = _padded(inputs, 18)[12:]
+    shape = w.constants[weights].shape
     x = w.optional("Mul", x, gate)
     if x in w.codes:
         x = _dequantize(w, x, x_scale, x_zero_point)
@@ -102,34 +117,49 @@ def _conv(w: Writer, *inputs: str, **given: Any) -> Any:
         x = _dequantize(w, _quantize(w, x, channel_scales, x_zero_point), "", x_zero_point)
     else:
         if channel_scales:
-            x = w.node("Div", x, w.constants[channel_scales].reshape(-1, *[1] * (codes.ndim - 2)))
+            x = w.node("Div", x, w.constants[channel_scales].reshape(-1, *[1] * (len(shape) - 2)))
         if not offsets:
             is_padded = any(given.get("pads", ())) or given.get("group", [1]) != [1]
-            is_by_pixel = codes[0, 0].size == 1 and not is_padded
-            axes = [1] if is_by_pixel else list(range(1, codes.ndim))
+            is_by_pixel = max(shape[2:]) == 1 and not is_padded
+            axes = [1] if is_by_pixel else list(range(1, len(shape)))
             x = _round_by_range(w, x, axes, 127.0 if given.get("small_codes", [0])[0] else 255.0)
 
-    by_output = _by_output(w, scales, len(codes))
-    kernel = w.node("DequantizeLinear", codes, by_output, zero_points, axis=0)
+    kernel = _filters(w, weights, scales, zeros, given.get("points", [0])[0])
     window = {key: value for key, value in given.items() if key in _WINDOW}
     biases = w.constants[bias].ravel() if bias else ""
     if offsets:
-        y = w.node("DeformConv", x, kernel, offsets, biases, mask, **window)
-    else:
-        y = w.node("Conv", x, kernel, biases, **window)
+        return w.activate(w.node("DeformConv", x, kernel, offsets, biases, mask, **window), given)
+    return w.activate(w.node("Conv", x, kernel, biases, **window), given)
+
+
+def _results(w: Writer, y: str, inputs: tuple[str, ...]) -> list[Any]:
+    """It, no marks, and the means of its rows."""
+    out_scale, out_zero_point = inputs[7:9]
+    rounded = _quantize(w, y, out_scale, out_zero_point) if out_scale else y
+    return [rounded, w.constant([False]), w.node("ReduceMean", y, [3])][: len(w.source.outputs)]
+
+
+@spells("Int8Conv", "Int8DeformConv")
+def _conv(w: Writer, *inputs: str, **given: Any) -> Any:
+    inputs = _padded(inputs, 18)
+    y, residual = _convolve(w, inputs, given), inputs[9]
     if residual in w.codes:
-        residual = _dequantize(w, residual, *residual_qparams)
-    y = w.activate(w.optional("Add", w.activate(y, given), residual), given, "after")
-    y = _quantize(w, y, out_scale, out_zero_point) if out_scale else y
-    return [y, w.constant([False])][: len(w.source.outputs)]
+        residual = _dequantize(w, residual, *inputs[10:12])
+    return _results(w, w.activate(w.optional("Add", y, residual), given, "after"), inputs)
+
+
+@spells("Int8Expansion")
+def _expansion(w: Writer, *inputs: str, **given: Any) -> Any:
+    window = {key: given.pop(key) for key in _WINDOW if key in given}
+    panels, bias = (w.constants[name] for name in inputs[16:])
+    channels = len(w.constants[inputs[1]])
+    taps = panels.swapaxes(2, 4).reshape(-1, 1, *window["kernel_shape"])[:channels]
+    wide = _convolve(w, inputs[:16], given)
+    y = w.node("Conv", wide, taps, bias.ravel(), group=channels, **window)
+    return _results(w, w.activate(y, given, "after"), inputs)
 
 
 # ---- From codes to codes ----
-
-
-@spells("QuantizeLinear")
-def _quantize_linear(w: Writer, *inputs: str, multiplies: Any = None, **given: Any) -> Any:
-    return w.node("QuantizeLinear", *inputs, **given)
 
 
 @spells("Lookup")

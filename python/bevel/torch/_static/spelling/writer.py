@@ -11,6 +11,8 @@ from bevel.torch._static.contents import Contents, Operation
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _RULES: dict[str, Callable[..., Any]] = {}
+_FUSED = "activation", "activation_parameters"
+_ROUNDINGS = "int16", "multiplies"  # attributes that only choose how a node rounds
 
 
 def spells(*kinds: str) -> Callable[[Rule], Rule]:
@@ -86,21 +88,17 @@ class Writer:
 
     def add(self, source: Operation) -> None:
         self.source = source
-        attributes = dict(source.attributes)
+        attributes = {k: v for k, v in source.attributes.items() if k not in _ROUNDINGS}
         if rule := _RULES.get(source.kind):
             results = rule(self, *source.inputs, **attributes)
         else:
-            fused = {key: attributes.pop(key) for key in list(attributes) if key in _FUSED}
-            results = self.node(
-                source.kind, *source.inputs, count=len(source.outputs), **attributes
-            )
-            results = self.activate(results, fused)
+            fused = {key: attributes.pop(key) for key in _FUSED if key in attributes}
+            count = len(source.outputs)
+            results = self.node(source.kind, *source.inputs, count=count, **attributes)
+            results = self.activate(results, fused) if fused else results
         results = [results] if isinstance(results, str) else results
         for result, name in zip(results, source.outputs, strict=True):
             self.nodes.append(Operation("Identity", source.name, (result,), (name,), {}))
-
-
-_FUSED = "activation", "activation_parameters"
 
 
 def spelled_out(contents: Contents) -> Contents:
