@@ -81,7 +81,7 @@ bevel_status bv_equalise_channels(const bv_rewriter *r, const bv_conv_filters *f
     }
     for (int64_t c = 0; c < count; c++) {
         const double weight = mean_weight > 0 ? squares[c] / mean_weight : 1;
-        const double input = mean_input > 0 ? channels->mean_square[c] / mean_input : 1;
+        const double input = channels && mean_input > 0 ? channels->mean_square[c] / mean_input : 1;
         ((float *)(*edge)->constant->data)[c] =
             (float)sqrt(sqrt(sqrt((input + 0.1) / (weight + 0.01))));
     }
