@@ -253,15 +253,15 @@ static bevel_status sum_rows(bevel_context *context, const bv_gpu_sampler *sampl
     sums->parts = bv_ceil_div(rows, slice);
     BV_TRY(bv_quads_take(context, sums));
     return bv_gpu_launch(
-        context,
-        &(bv_launch){bv_deform_sums_source, "deform_sum_rows", .items = sums->parts * quads,
-                     .arguments = {bv_pointer(from), bv_integer(type), bv_integer(rows),
-                                   bv_integer(quads / taps), bv_integer(slice),
-                                   bv_pointer(sampler->image.data),
-                                   bv_pointer(times_samples ? sampler->samples : NULL),
-                                   bv_record(bv_sample_layout, &sampler->sampling),
-                                   bv_integer(sampler->plan->levels[0].width),
-                                   bv_pointer(sums->data)}});
+        context, &(bv_launch){bv_deform_sums_source, "deform_sum_rows", .resident_groups = 4,
+                              .items = sums->parts * quads,
+                              .arguments = {bv_pointer(from), bv_integer(type), bv_integer(rows),
+                                            bv_integer(quads / taps), bv_integer(slice),
+                                            bv_pointer(sampler->image.data),
+                                            bv_pointer(times_samples ? sampler->samples : NULL),
+                                            bv_record(bv_sample_layout, &sampler->sampling),
+                                            bv_integer(sampler->plan->levels[0].width),
+                                            bv_pointer(sums->data)}});
 }
 
 static bevel_status deliver_parts(bevel_context *context, const bv_gpu_sampler *sampler,

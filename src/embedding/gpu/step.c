@@ -8,7 +8,7 @@
 #include "gpu_sources/embedding_update.h"
 
 /* For each multiprocessor. */
-enum { RESIDENT_THREADS = 896 };
+enum { RESIDENT_THREADS = 896, RESIDENT_LISTING_GROUPS = 5 };
 
 typedef struct step {
     bv_gpu_step given;
@@ -162,7 +162,8 @@ static bevel_status list_contributions(bevel_context *context, const step *s, in
     for (int only_counts = s->leaves_out; only_counts >= 0; only_counts--)
         BV_TRY(bv_gpu_launch(
             context,
-            &(bv_launch){bv_embedding_contributions_source, "list_ids", .items = s->job.most,
+            &(bv_launch){bv_embedding_contributions_source, "list_ids",
+                         .resident_groups = RESIDENT_LISTING_GROUPS, .items = s->job.most,
                          .arguments = {job, features, bv_integer(launch), bv_pointer(s->starts),
                                        offsets, ids, remaps, bv_pointer(s->left_out),
                                        bv_pointer(s->refusals), bv_integer(only_counts),
