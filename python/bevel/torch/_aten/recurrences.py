@@ -22,12 +22,14 @@ torch.library.define(
 )
 
 
-@torch.library.register_fake("bevel::recurrence")
 def _shapes(kind: str, x: Tensor, states: list[Tensor], *rest: Any) -> list[Tensor]:
     *_, is_bidirectional, is_batch_first = rest
     length, (_, batch, size) = x.shape[int(is_batch_first)], states[0].shape
     y = x.new_empty(length, batch, size * (1 + is_bidirectional))
     return [y.transpose(0, 1) if is_batch_first else y, *(s.new_empty(s.shape) for s in states)]
+
+
+torch.library.register_fake("bevel::recurrence", _shapes)
 
 
 class StandIns(TorchFunctionMode):

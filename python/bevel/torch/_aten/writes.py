@@ -36,7 +36,7 @@ def _run(target: Any, args: Any, kwargs: Any) -> Any:
 
 def _drops_nothing(dropout: fx.Node) -> bool:
     _, probability, is_training = dropout.args
-    return not is_training or probability == 0
+    return bool(not is_training or probability == 0)
 
 
 def aliased_by(node: fx.Node) -> list[fx.Node]:

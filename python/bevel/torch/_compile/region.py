@@ -110,7 +110,7 @@ class Region:
                     return self._fall_back(weights, inputs)
                 # Copies, since a later write to an input must not spoil what was saved.
                 copies = (x.clone() if isinstance(x, Tensor) else x for x in inputs)
-                return _Recomputed.apply(self, *weights, *copies)  # type: ignore[no-any-return, no-untyped-call]
+                return _Recomputed.apply(self, *weights, *copies)  # type: ignore[no-any-return]
             with torch.no_grad():
                 return self.forward(weights, inputs)
         return self.forward(weights, inputs)
@@ -126,7 +126,7 @@ class Region:
         else:
             self._changes = 0
         arguments = weights + inputs
-        named = {name: arguments[index] for name, index in built.ports}
+        named: dict[str, Any] = {name: arguments[index] for name, index in built.ports}
         for name, index in built.ports if self._numbers else ():
             if index in self._numbers:
                 named[name] = torch.scalar_tensor(named[name], dtype=self._numbers[index])

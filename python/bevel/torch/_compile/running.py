@@ -46,7 +46,7 @@ class Program:
     ) -> None:
         """It gets a tuple for each of the lists."""
         args = tuple(tuple(self._copies[node] for node in nodes) for nodes in lists)
-        returned = fx.Proxy(self._graph.call_function(function, args))
+        returned: Any = fx.Proxy(self._graph.call_function(function, args))
         self._copies |= {node: returned[index].node for index, node in enumerate(results)}
 
     def count(self, tally: Tally) -> None:

@@ -111,7 +111,7 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule
     _expect_plain(inputs)
     placeholders = module.graph.find_nodes(op="placeholder")
     fakes = [node.meta["example_value"] for node in placeholders]
-    mode = next((x.fake_mode for x in fakes if isinstance(x, FakeTensor)), None)
+    mode: Any = next((x.fake_mode for x in fakes if isinstance(x, FakeTensor)), None)
     if mode is None:
         raise Unsupported("a graph without tensors")
     has_gradients = torch.is_grad_enabled()

@@ -125,7 +125,8 @@ def _reading() -> Iterator[None]:
 
 
 def _summary_row(name: str, operator: str, int8: bool, reason: str, *rest: Any) -> LayerSummary:
-    error, total_error, form = rest if len(rest) == 3 else (*rest, "")  # format 1 had no forms
+    fields: Any = rest if len(rest) == 3 else (*rest, "")  # format 1 had no forms
+    error, total_error, form = fields
     texts = name, operator, reason, form
     is_typed = all(type(text) is str for text in texts) and type(int8) is bool
     if not is_typed or not all(isinstance(x, float | None) for x in (error, total_error)):

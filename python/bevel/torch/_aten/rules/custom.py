@@ -84,12 +84,12 @@ def _dcn(x: Tensor, offset: Tensor, mask: Tensor, window: Sequence[int], *rest: 
         moves = (offset[..., 1 - axis] + steps) * scale
         places.append((centres.reshape(-1, *[1] * (3 - axis)) + moves) / x.shape[1 + axis])
     sums: Tensor = torch.ops.bevel.deform_attention(
-        x.flatten(1, 2).unflatten(2, (offset.shape[3], -1)),
+        torch.unflatten(x.flatten(1, 2), 2, (offset.shape[3], -1)),
         torch.stack([torch.full((1,), size) for size in x.shape[1:3]], 1),
         torch.stack(places, -1).flatten(1, 2).unsqueeze(3),
         mask.flatten(1, 2).unsqueeze(3),
     )
-    return sums.unflatten(1, offset.shape[1:3])
+    return torch.unflatten(sums, 1, offset.shape[1:3])
 
 
 def _pooled(t: Call, rows: Value, bags: Value, shape: Sequence[Size], mode: str) -> Value:
@@ -132,7 +132,8 @@ def _bags(t: Call, table: Value, ids: Value, offsets: Value | None, *rest: Any) 
 
 @translates("embedding_bag")
 def _torch_bags(t: Call, table: Value, ids: Value, offsets: Value, *rest: Any) -> Any:
-    _, mode, _, weights, _, padding_idx = (*rest, None)[:6]
+    _, mode, _, weights = rest[:4]
+    padding_idx = rest[5] if len(rest) > 5 else None
     settings = ("sum", "mean", "max")[mode], padding_idx, t.result[0].shape
     return [_bags(t, table, ids, offsets, weights, *settings), None, None, None]
 

@@ -58,7 +58,7 @@ def _conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tenso
     frames = frames[..., :: dilations[0]].permute(0, 2, 1, 5, 3, 4).flatten(2, 3)
     window = strides[1:], padding[1:], dilations[1:]
     planes = torch.conv2d(frames.flatten(0, 1), weight.flatten(1, 2), bias, *window, rest[5])
-    return planes.unflatten(0, frames.shape[:2]).transpose(1, 2)
+    return torch.unflatten(planes, 0, frames.shape[:2]).transpose(1, 2)
 
 
 @translates("conv1d conv2d conv3d")

@@ -66,7 +66,7 @@ def _take(x: Tensor, indices: Tensor) -> Tensor:
 
 @decomposes("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
+    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
     places = mask.reshape(-1).cumsum(0)  # of the source, after one element that stands for none
     taken = torch.cat([source.new_zeros(1), source.reshape(-1)])[places]
     return torch.where(mask, taken.reshape(x.shape), x)

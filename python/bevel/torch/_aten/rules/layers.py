@@ -134,7 +134,7 @@ def _multi_head_attention(*arguments: Any) -> tuple[Tensor, Tensor | None]:
     *inputs, _, heads, weight, bias, out_weight, out_bias = arguments[:9]
     mask, gives_weights, averages, mask_type = arguments[9:]
     projected = map(functional.linear, inputs, weight.chunk(3), bias.chunk(3))
-    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
+    q, k, v = (torch.unflatten(x, -1, (heads, -1)).transpose(1, 2) for x in projected)
     if mask is not None:
         mask = (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
     weights = None
@@ -170,7 +170,7 @@ def _encoder_layer(x: Tensor, *arguments: Any) -> Tensor:
 
 @decomposes("bilinear")
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    halves = functional.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    halves = torch.unflatten(functional.linear(b, weight.flatten(0, 1)), -1, weight.shape[:2])
     products = (halves * a.unsqueeze(-2)).sum(-1)
     return products if bias is None else products + bias
 

@@ -94,7 +94,11 @@ def _taps_of(points: NDArray[Any], scales: NDArray[Any]) -> list[NDArray[Any]]:
     taps = _FROM_POINTS @ points @ _FROM_POINTS.T
     steps = np.maximum(abs(taps).max((1, 2, 3)) / 127, 1 / 127)
     codes = np.rint(taps / steps.reshape(-1, 1, 1, 1)) + 128
-    return [codes.astype(np.uint8), np.float32(scales * steps), np.full(len(taps), 128, np.uint8)]
+    return [
+        codes.astype(np.uint8),
+        (scales * steps).astype(np.float32),
+        np.full(len(taps), 128, np.uint8),
+    ]
 
 
 def _filters(w: Writer, weights: str, scales: str, zeros: str, are_points: bool) -> Any:
