@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from bench import harness, page
+from bench import harness, int8_networks, page
 from bench.harness import Prepared, Race, Result, largest_difference
 from bench.plan import Family, Plan
 from bench.records import Record, record_path
@@ -153,3 +154,10 @@ def test_a_seed_decides_the_fresh_cases(tmp_path):
     assert cases() == [2]
     assert cases(seed=0) == cases(seed=0) != cases(seed=1)
     assert cases(seed=0, only="no such case") == []
+
+
+def test_a_peer_that_is_not_installed_is_left_out_with_the_reason(monkeypatch):
+    absent = replace(int8_networks.ENGINES["llama.cpp"], packages=["numpy", "no-such-package"])
+    monkeypatch.setitem(int8_networks.ENGINES, "llama.cpp", absent)
+    with pytest.raises(ModuleNotFoundError, match="no-such-package is not installed"):
+        int8_networks._on_peer("llama.cpp", int8_networks.MORE_CASES[0], 1)
