@@ -165,7 +165,6 @@ def _table(title: str, peers: list[str]) -> Table:
         unit="ms",
         columns=[*map(over, peers[:-1]), dense, figure("share", "Of ceiling", percent)],
         summary=[*(_of_models(over(peer)) for peer in peers), plain],
-        headline=True,
     )
 
 
@@ -178,7 +177,6 @@ ATTENTION = Table(
     each level, and a weighted sum.""",
     peers=["grid_sample"],
     unit="ms",
-    headline=True,
 )
 
 

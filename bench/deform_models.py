@@ -19,7 +19,6 @@ SPEED = Table(
     peers=PEERS,
     unit="ms",
     columns=[over("stock torch")],
-    headline=True,
 )
 MEMORY = Table(
     "Memory and agreement",

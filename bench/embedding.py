@@ -56,7 +56,6 @@ ONE_TABLE = tables.Table(
         ),
     ],
     summary=[*(over("torch").within(dtype, dtype) for dtype in DTYPES), over(HUGE)],
-    headline=True,
 )
 SERVED = tables.Table(
     "Bags under enable()",
@@ -75,13 +74,11 @@ LOOKUP = tables.Table(
     checks every id. As installed, FBGEMM's wheel misses the processor's features beside this torch
     and runs its reference kernels; the benchmark loads it so that it finds them.""",
     peers=["FBGEMM"],
-    headline=True,
 )
 TRAINING = tables.Table(
     "MLPerf tables, training",
     "A lookup and a fused optimizer step, on the same tables.",
     peers=["FBGEMM"],
-    headline=True,
 )
 
 

@@ -27,7 +27,6 @@ MINILM = Table(
         figure("torch int8 mean", "torch's mean cosine", _FOUR_PLACES),
         figure("torch int8 least", "Least", _FOUR_PLACES),
     ],
-    headline=True,
 )
 ALIKED = Table(
     "ALIKED's encoder",

@@ -140,7 +140,6 @@ SUMS = Table(
             lambda row: row.figures.get("values") == 4 * row.figures.get("segments", 0),
         ),
     ],
-    headline=True,
 )
 SKEW = Table(
     "Segment sum against skew", peers=SUM_PEERS, unit="ms", plot=Plot("jagged_skew", _plot_skew)
@@ -157,7 +156,6 @@ OTHERS = Table(
     The peer for regrouping is `torch.cat`, which is far faster than FBGEMM's operator on a CPU. The
     smallest batches mostly time the making of torch tensors, and a permute makes two.""",
     peers=["FBGEMM"],
-    headline=True,
 )
 
 

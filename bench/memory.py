@@ -26,7 +26,6 @@ TABLE = Table(
         figure("resident", "Resident, by mincore", "{:.1%}".format),
         figure("huge", "On huge pages", "{:.1%}".format),
     ],
-    headline=True,
 )
 
 

@@ -170,7 +170,6 @@ STATIC, DYNAMIC = (
         peers=peers,
         columns=[SHARE],
         summary=[over_exact(*peers), SHARE],
-        headline=True,
     )
     for kind, peers in [
         ("static", list(PEERS)),

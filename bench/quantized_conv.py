@@ -220,7 +220,6 @@ LAYERS = Table(
         OF_MODELS,
         over_exact(*PEERS),
     ],
-    headline=True,
 )
 
 

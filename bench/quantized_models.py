@@ -167,7 +167,6 @@ SPEED = Table(
     unit="ms",
     columns=[OVER_TORCH, OVER_ORT],
     summary=[OVER_TORCH, OVER_ORT],
-    headline=True,
 )
 AGREEMENT = Table(
     "Agreement with float32",

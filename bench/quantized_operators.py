@@ -372,7 +372,6 @@ TABLE = Table(
         *(over("torch").within(group, group) for group in (*MAIN_GROUPS, OTHER)),
         *(OVER_TORCH, OVER_TORCH_ON_TENSORS, OVER_ONNX),
     ],
-    headline=True,
 )
 
 

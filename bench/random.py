@@ -102,7 +102,6 @@ DRAWS = Table(
     peers=["torch", "NumPy"],
     columns=[over("torch")],
     summary=[LARGE.within(kind, kind) for kind in KINDS],
-    headline=True,
 )
 OFFSET = Table(
     "The offset",

@@ -44,7 +44,6 @@ AT_BEST = Table(
     in torch's layers, which `enable()` leaves alone, and with one sample that is nearly all.""",
     peers=["FBGEMM"],
     columns=_COLUMNS,
-    headline=True,
 )
 AS_INSTALLED = Table(
     "TorchRec model, FBGEMM as installed",
