@@ -13,8 +13,8 @@ set(BEVEL_SANITIZE "" CACHE STRING "The argument of -fsanitize")
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-set(CMAKE_C_STANDARD 11)
-set(CMAKE_C_EXTENSIONS OFF)
+# CMake's versions put the flag of CMAKE_C_STANDARD in different places, which defeats ccache.
+add_compile_options(-std=c11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Without contraction, a float result is what the source says on every tier.

@@ -76,7 +76,9 @@ def _photographs(case: Case) -> dict[str, Values]:
     ((name, example),) = case.inputs().items()
     height, width = example.shape[2:]
     crops = partial(photographs.crops, size=max(height, width))
-    seen = torch.unflatten(crops(photographs.CALIBRATION, 7), 0, (-1, 7)).transpose(0, 1).flatten(0, 1)
+    seen = (
+        torch.unflatten(crops(photographs.CALIBRATION, 7), 0, (-1, 7)).transpose(0, 1).flatten(0, 1)
+    )
     images = np.concatenate([seen[:CALIBRATION_SAMPLES], crops(photographs.HELD_OUT, 1)])
     return {name: images[..., :height, :width]}
 

@@ -57,12 +57,12 @@ function(bevel_sources)
   target_sources(bevel_scalar PRIVATE ${ARGN})
 endfunction()
 
-# Likewise for code that reads and plans, which -O3 would make larger and no faster.
-function(bevel_control_sources)
+# Likewise, at a `level` below -O3: for code that reads and plans, which that would only make larger.
+function(bevel_control_sources level)
   bevel_sources(${ARGN})
   list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
   if(CMAKE_C_FLAGS_RELEASE MATCHES -O3)
-    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:${level}>)
   endif()
 endfunction()
 

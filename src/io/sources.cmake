@@ -1,4 +1,4 @@
-bevel_sources(checksum.c format.c header.c json.c kinds.c open.c read.c save.c write.c)
+bevel_control_sources(-O2 checksum.c format.c header.c json.c kinds.c open.c read.c save.c write.c)
 
 bevel_kernels(checksum_kernels
   io/kernels/checksum_reference.c scalar

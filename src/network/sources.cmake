@@ -1,6 +1,8 @@
 file(GLOB network_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_LIST_DIR} ${CMAKE_CURRENT_LIST_DIR}/*.c
-  ${CMAKE_CURRENT_LIST_DIR}/nodes/*.c ${CMAKE_CURRENT_LIST_DIR}/passes/*.c ${CMAKE_CURRENT_LIST_DIR}/int8/*.c)
-bevel_control_sources(${network_sources})
+  ${CMAKE_CURRENT_LIST_DIR}/nodes/*.c ${CMAKE_CURRENT_LIST_DIR}/int8/*.c)
+bevel_control_sources(-O2 ${network_sources})
+file(GLOB passes CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_LIST_DIR} ${CMAKE_CURRENT_LIST_DIR}/passes/*.c)
+bevel_control_sources(-Os ${passes})
 
 # nodes/NAME.c defines the table bv_NAME_nodes.
 list(FILTER network_sources INCLUDE REGEX "^nodes/")

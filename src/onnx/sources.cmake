@@ -1,2 +1,2 @@
-bevel_control_sources(external.c graphs.c lowering.c messages.c microsoft.c microsoft_quantized.c open.c
+bevel_control_sources(-Os external.c graphs.c lowering.c messages.c microsoft.c microsoft_quantized.c open.c
   protobuf.c support.c tensors.c upgrade.c)

@@ -82,8 +82,8 @@ bevel_status bv_gpu_deform_conv_pack(bevel_context *context, bevel_deform_conv *
     BV_TRY(open_weights(context, &conv->layer, weight, &field));
     BV_TRY(shape_weights(context, &conv->layer, BV_F32, &floats));
     BV_TRY(shape_weights(context, &conv->layer, type, &halves));
-    const int64_t float_bytes = bv_table_bytes(floats.shape),
-                  half_bytes = type == BV_F32 ? 0 : bv_table_bytes(halves.shape);
+    const int64_t float_bytes = bv_quad_table_bytes(floats.shape),
+                  half_bytes = type == BV_F32 ? 0 : bv_quad_table_bytes(halves.shape);
     BV_TRY(bv_buffer_create(context, bv_queue_of(context)->gpu, BEVEL_MEMORY_DEVICE,
                             float_bytes + half_bytes +
                                 conv->layer.out_channels * (int64_t)sizeof(float),

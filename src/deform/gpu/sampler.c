@@ -134,7 +134,7 @@ static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sa
                        s->images * (int64_t)sizeof(uint32_t[BV_LARGEST_FACTORS])));
     if (weights)
         BV_TRY(find_largest(context, weights->data, weights->shape.type,
-                            dense_lines(1, bv_table_bytes(weights->shape) / VECTOR_BYTES),
+                            dense_lines(1, bv_quad_table_bytes(weights->shape) / VECTOR_BYTES),
                             BV_LARGEST_WEIGHT, scales->largest));
     if (sampler->inputs->mask.matrix.data)
         BV_TRY(find_largest(context, sampler->samples, BV_F32,
@@ -145,7 +145,7 @@ static bevel_status find_scales(bevel_context *context, const bv_gpu_sampler *sa
                             BV_LARGEST_MASK, scales->largest));
     return find_largest(
         context, grad_out->data, grad_out->shape.type,
-        dense_lines(s->images, bv_table_bytes(grad_out->shape) / s->images / VECTOR_BYTES),
+        dense_lines(s->images, bv_quad_table_bytes(grad_out->shape) / s->images / VECTOR_BYTES),
         BV_LARGEST_GRADIENT, scales->largest);
 }
 

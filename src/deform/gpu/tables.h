@@ -28,7 +28,7 @@ static inline int64_t bv_table_quads(bv_quad_shape shape) {
 
 static inline int64_t bv_quad_bytes(bv_quad_shape shape) { return 4 * bv_type_size(shape.type); }
 
-static inline int64_t bv_table_bytes(bv_quad_shape shape) {
+static inline int64_t bv_quad_table_bytes(bv_quad_shape shape) {
     return bv_table_quads(shape) * bv_quad_bytes(shape);
 }
 
