@@ -1,6 +1,6 @@
 #include "graphs.h"
 
-enum { FUZZED_MEMORY = 2 << 20, NAME_SIZE = 12 };
+enum { FUZZED_MEMORY = 4 << 20, NAME_SIZE = 12 };
 
 graph begin_graph(trial *t, bool skips_padding) {
     graph g = {t, .options = bevel_network_defaults()};

@@ -62,7 +62,7 @@ static void run_cases(checker *c, const char *label) {
             puts(of->name);
             continue;
         }
-        const recipe r = {of, CHECKING, .for_gpu = for_gpu, .small = for_gpu && c->chosen->small,
+        const recipe r = {of, CHECKING, .for_gpu = for_gpu, .small = c->chosen->small,
                           .skips_float16 = is_listed(c->chosen->skip, "float16")};
         const bool ok = case_passes(c, r, trials);
         printf("%-12s %-26s %s\n", label, of->name, ok ? "ok" : "FAILED");

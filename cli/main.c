@@ -17,7 +17,7 @@ static const char usage[] =
     "\n"
     "  --isa TIER    use this tier alone\n"
     "  --device NAME check this device alone, such as cpu or cuda:0\n"
-    "  --small       check a device on few and small cases, for a simulator\n"
+    "  --small       check on few and small cases, for a simulator\n"
     "  --list        name the checks, and run none\n"
     "  --threads N   use N threads\n"
     "  --only TEXT   check or bench the operators whose names hold TEXT\n"
@@ -29,17 +29,19 @@ static bool refuse(const char *problem, const char *word) {
     return false;
 }
 
+static bool sets_flag(const char *option, const char *name, bool *flag) {
+    const bool matches = strcmp(option, name) == 0;
+    *flag |= matches;
+    return matches;
+}
+
 static bool parse_options(char **words, settings *chosen) {
     for (; *words; words++) {
         const char *option = *words;
-        bool *flag = strcmp(option, "--json") == 0    ? &chosen->json
-                     : strcmp(option, "--small") == 0 ? &chosen->small
-                     : strcmp(option, "--list") == 0  ? &chosen->list
-                                                      : NULL;
-        if (flag) {
-            *flag = true;
+        if (sets_flag(option, "--json", &chosen->json) ||
+            sets_flag(option, "--small", &chosen->small) ||
+            sets_flag(option, "--list", &chosen->list))
             continue;
-        }
         const char *threads = NULL;
         const char **value = strcmp(option, "--isa") == 0       ? &chosen->isa
                              : strcmp(option, "--device") == 0  ? &chosen->device

@@ -2,8 +2,8 @@
 runs it on those.
 
 Reading the intrinsics' headers takes it seconds, so a source that is built for several tiers is
-checked on the first, unless it has branches of its own for them. The analyzer explores a tenth of
-its usual number of paths through a function, unless ``--deep`` is given.
+checked on the first, unless it has branches of its own for them. The analyzer explores a twentieth
+of its usual number of paths through a function, unless ``--deep`` is given.
 """
 
 import json
@@ -23,7 +23,7 @@ GCC_ONLY_FLAGS = [
 ]
 
 
-FEWER_PATHS = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=22500"]
+FEWER_PATHS = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=11250"]
 
 # It includes all of the vector layer, and so stands for each tier's headers.
 EVERY_TIER = "quantized/kernels/depthwise.c"

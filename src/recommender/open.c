@@ -68,6 +68,7 @@ static bevel_status load_network(loader *l) {
                ? bv_build_dlrm(l->context, m->file, &l->parts.dlrm, &l->progress, m->network)
                : bv_read_network(l->context, m->file, &l->progress, m->network));
     BV_TRY(bv_wire_network(l->context, &l->parts, m->network, &m->memory, &m->wiring));
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the last field is a pointer
     m->info = (bevel_model_info){.size = BEVEL_SIZE_THROUGH(bevel_model_info, network),
                                  .dense_width = w->dense_width,
                                  .outputs = w->outputs,

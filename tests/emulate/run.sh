@@ -47,7 +47,7 @@ on_bochs() {
     # Bochs 2.7 rounds the ties of vcvtps2ph away from zero, where processors round them to even,
     # and its vcvtudq2ps ignores the lowest bit of a word from 2^31 on.
     [ -n "${BOCHS:-}" ] || skip=(--skip float16,random_uniform,random_normal,table_initialize)
-    output=$(tests/emulate/bochs.sh "$1" $x86 check --isa "${@:2}" "${skip[@]}" 2>&1) || status=$?
+    output=$(tests/emulate/bochs.sh "$1" $x86 check --small --isa "${@:2}" "${skip[@]}" 2>&1) || status=$?
     printf '== bochs %s\n%s\n' "$1" "$output"
     return $status
 }

@@ -21,6 +21,14 @@ def _regroup(matrices: list[Tensor], *names_and_widths: Any) -> list[Tensor]:
     return groups
 
 
+def _add(values: Tensor, offsets: list[Tensor], dense: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Likewise. torch's C interface cannot return a tensor beside a list of them."""
+    return values + torch.ops.fbgemm.dense_to_jagged_forward(dense, offsets), offsets
+
+
 def python_kernels() -> dict[str, Kernel]:
-    is_there = hasattr(torch.ops.fbgemm, "regroup_keyed_tensor")
-    return {"fbgemm::regroup_keyed_tensor": _regroup} if is_there else {}
+    kernels: dict[str, Kernel] = {
+        "regroup_keyed_tensor": _regroup,
+        "jagged_dense_elementwise_add_jagged_output": _add,
+    }
+    return {f"fbgemm::{name}": k for name, k in kernels.items() if hasattr(torch.ops.fbgemm, name)}

@@ -208,22 +208,6 @@ static void guard_elementwise_product(request *r, const slot *args) {
 }
 FBGEMM_OPERATOR_AS(jagged_dense_elementwise_mul_forward, elementwise_product, "T[TT", "T");
 
-/* It gives the offsets back too. */
-static void sum_of_two(request *r, const slot *args) {
-    const levels l = read_levels(r, args[1]);
-    const bevel_tensor *x = read_values(r, args[0], innermost(l)),
-                       *y = read_dense(r, args[2], l, x), *out = result_like(r, 0, x);
-    REQUEST_RUN(r, bevel_jagged_add_dense(r->context, x, innermost(l), y, out));
-    for (int64_t level = 0; level < l.count; level++) {
-        const bevel_tensor *offsets = &l.offsets[level], *copy = result_like(r, 1, offsets);
-        if (request_covers(r, offsets->strides[0] == 1))
-            memcpy(copy->data, offsets->data, offsets->shape[0] * offsets->dtype.bits / 8);
-    }
-}
-
-static void guard_sum_of_two(request *r, const slot *args) { guard_unpad(r, args[1], NULL); }
-FBGEMM_OPERATOR_AS(jagged_dense_elementwise_add_jagged_output, sum_of_two, "T[TT", "T[T");
-
 static void sum_of_three(request *r, const slot *args) {
     const levels l = read_levels(r, args[1]);
     const bevel_tensor *x = read_values(r, args[0], innermost(l)),

@@ -34,7 +34,6 @@ static served_operator *const operators[] = {
     &dense_to_jagged_forward_operator,
     &jagged_dense_elementwise_mul_forward_operator,
     &jagged_dense_elementwise_mul_backward_operator,
-    &jagged_dense_elementwise_add_jagged_output_operator,
     &jagged_dense_dense_elementwise_add_jagged_output_forward_operator,
     &jagged_dense_bmm_forward_operator,
     &jagged_jagged_bmm_forward_operator,

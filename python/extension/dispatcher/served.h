@@ -35,7 +35,6 @@ extern served_operator invert_permute_operator, asynchronous_batched_complete_cu
 extern served_operator jagged_to_padded_dense_forward_operator,
     jagged_to_padded_dense_backward_operator, dense_to_jagged_forward_operator,
     jagged_dense_elementwise_mul_forward_operator, jagged_dense_elementwise_mul_backward_operator,
-    jagged_dense_elementwise_add_jagged_output_operator,
     jagged_dense_dense_elementwise_add_jagged_output_forward_operator,
     jagged_dense_bmm_forward_operator, jagged_jagged_bmm_forward_operator;
 

@@ -83,8 +83,9 @@ BV_INLINE void multiply_rows(bv_gemm_strip strip, int vectors) {
 }
 
 static void multiply(const bv_gemm_strip *strip) {
+    enum { STRIP_BYTES = STRIP_COLUMNS * sizeof(uint32_t) };
     BV_ASSERT(bv_strip_fits(strip, STRIP_COLUMNS, BV_BOUNDED_GROUP));
-    BV_ASSERT(strip->c_stride == STRIP_COLUMNS * (int64_t)sizeof(uint32_t));
+    BV_ASSERT(strip->c_stride == STRIP_BYTES);
     if (strip->columns <= V_LANES)
         multiply_rows(*strip, 1);
     else if (strip->columns <= 2 * V_LANES)
