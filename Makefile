@@ -54,7 +54,7 @@ strict-build:
 
 arm-build:
 	@tools/require.sh build emulate
-	cmake --preset aarch64 --log-level WARNING -DCMAKE_C_FLAGS_RELEASE="-O1 -DNDEBUG" # never timed
+	cmake --preset aarch64 --log-level WARNING
 	cmake --build build/aarch64 --target bevel_standalone bevel_static
 
 sanitized-builds: strict-build
