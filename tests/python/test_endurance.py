@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from every_call import contents, every_call
+from processes import python_output
 
 import bevel
 
@@ -78,14 +80,24 @@ def _few_objects_to_collect():
     gc.unfreeze()
 
 
-@pytest.mark.usefixtures("_few_objects_to_collect")
-@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
-def test_calls_and_refusals_leave_nothing_behind(tmp_path, convert):
-    calls = every_call(tmp_path, convert)
+def growth_of_every_call(folder, convert):
+    gc.freeze()
+    calls = every_call(folder, convert)
     for _ in range(KEPT_PLANS):  # a cache that would take more than ten spells to fill
-        bevel.Model(tmp_path / "model")
+        bevel.Model(folder / "model")
     bad = [object(), convert(np.full((7, 1, 1), -9)), convert(np.ones(3, np.complex64)), -(2**70)]
-    assert growth(calls + [wrong for call in calls for wrong in spoiled(call, bad)]) == {}
+    return growth(calls + [wrong for call in calls for wrong in spoiled(call, bad)])
+
+
+def test_calls_and_refusals_leave_nothing_behind(tmp_path):
+    """In a new process, since the heap is shared with all that earlier tests have loaded."""
+    source = f"""
+import pathlib, numpy, torch, test_endurance
+for convert in numpy.asarray, torch.from_numpy:
+    (folder := pathlib.Path({str(tmp_path)!r}, convert.__name__)).mkdir()
+    print(test_endurance.growth_of_every_call(folder, convert))
+"""
+    assert python_output(source, PYTHONPATH=os.pathsep.join(sys.path)) == "{}\n{}\n"
 
 
 @pytest.mark.usefixtures("_few_objects_to_collect")

@@ -354,7 +354,7 @@ def test_arithmetic_with_a_dense_operand(dtype, lengths):
     add, multiply = "jagged_dense_elementwise_add_jagged_output", "jagged_dense_elementwise_mul"
     add_two = "jagged_dense_dense_elementwise_add_jagged_output"
     for name, operands, kernel in [
-        (add, [y], add),
+        (add, [y], "dense_to_jagged_forward"),
         (add_two, [y, z], f"{add_two}_forward"),
         (multiply, [y], f"{multiply}_backward"),
     ]:
@@ -363,6 +363,12 @@ def test_arithmetic_with_a_dense_operand(dtype, lengths):
         assert kernel in compare(train)
         with torch.inference_mode():
             assert compare(partial(op, x, offsets, *operands))
+
+
+def test_no_served_operator_returns_a_tensor_beside_a_list():
+    """torch would swap their types on the way back from the stock kernel."""
+    results = [kinds[1] for _, kinds in bevel._native.served_operators()]
+    assert {kinds for kinds in results if "[" in kinds} == {"[T"}
 
 
 def test_batched_products():
