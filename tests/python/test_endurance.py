@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import itertools
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,7 +13,6 @@ import numpy as np
 import pytest
 import torch
 from every_call import contents, every_call
-from processes import python_output
 
 import bevel
 
@@ -46,6 +44,13 @@ def spoiled(call, bad_values):
             yield partial(call, **{name: bad})
 
 
+def least_changes(levels):
+    """Its array grows with the spells, so it must be freed before the next is measured."""
+    changes = np.diff(levels, axis=0)
+    changes[:, :-2] = abs(changes[:, :-2])  # a reference may also be dropped too often
+    return changes.min(axis=0)
+
+
 def growth(calls):
     """What the calls leave behind: references, Python's blocks, and the C heap's smallest chunks.
 
@@ -65,9 +70,7 @@ def growth(calls):
         sys._clear_type_cache()  # which holds the names of attributes that were looked up
         level[:-2] = [sys.getrefcount(value) for value in watched]
         level[-2:] = sys.getallocatedblocks(), heap_bytes() // SMALLEST_CHUNK
-        changes = np.diff(levels[: spell + 1], axis=0)
-        changes[:, :-2] = abs(changes[:, :-2])  # a reference may also be dropped too often
-        if spell and (least := changes.min(axis=0)).max() < ROUNDS:
+        if spell and (least := least_changes(levels[: spell + 1])).max() < ROUNDS:
             break
     names = [*(f"{id(value)}: {value!r:.80}" for value in watched), "blocks", "chunks"]
     return {name: count for name, count in zip(names, least, strict=True) if count >= ROUNDS}
@@ -80,24 +83,14 @@ def _few_objects_to_collect():
     gc.unfreeze()
 
 
-def growth_of_every_call(folder, convert):
-    gc.freeze()
-    calls = every_call(folder, convert)
+@pytest.mark.usefixtures("_few_objects_to_collect")
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_calls_and_refusals_leave_nothing_behind(tmp_path, convert):
+    calls = every_call(tmp_path, convert)
     for _ in range(KEPT_PLANS):  # a cache that would take more than ten spells to fill
-        bevel.Model(folder / "model")
+        bevel.Model(tmp_path / "model")
     bad = [object(), convert(np.full((7, 1, 1), -9)), convert(np.ones(3, np.complex64)), -(2**70)]
-    return growth(calls + [wrong for call in calls for wrong in spoiled(call, bad)])
-
-
-def test_calls_and_refusals_leave_nothing_behind(tmp_path):
-    """In a new process, since the heap is shared with all that earlier tests have loaded."""
-    source = f"""
-import pathlib, numpy, torch, test_endurance
-for convert in numpy.asarray, torch.from_numpy:
-    (folder := pathlib.Path({str(tmp_path)!r}, convert.__name__)).mkdir()
-    print(test_endurance.growth_of_every_call(folder, convert))
-"""
-    assert python_output(source, PYTHONPATH=os.pathsep.join(sys.path)) == "{}\n{}\n"
+    assert growth(calls + [wrong for call in calls for wrong in spoiled(call, bad)]) == {}
 
 
 @pytest.mark.usefixtures("_few_objects_to_collect")
