@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from bench.tables import Row, Table, times
+from bench.tables import Row, times
 
 Data = TypeVar("Data")
 
@@ -32,18 +32,24 @@ def save(path: Path, draw: Callable[[Any, Data], None], data: Data) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def beside_peers(figure: Any, tables: Sequence[tuple[Table, Sequence[Row]]]) -> None:
-    """A panel for each table, and for each case a bar for each contender."""
-    counts = [len(rows) for _, rows in tables]
-    figure.set_size_inches(8, 1 + 0.3 * len(tables) + 0.36 * sum(counts))
-    panels = figure.subplots(len(tables), sharex=True, squeeze=False, height_ratios=counts)[:, 0]
-    for axes, (table, rows) in zip(panels, tables, strict=True):
-        names = ["Bevel", *table.peers]
+class Panel(NamedTuple):
+    title: str
+    peers: Sequence[str]
+    rows: Sequence[Row]
+
+
+def beside_peers(figure: Any, panels: Sequence[Panel]) -> None:
+    """The panels side by side, and for each case a bar for each contender."""
+    most_rows = max(len(panel.rows) for panel in panels)
+    figure.set_size_inches(10, 1.1 + 0.33 * most_rows)
+    all_axes = figure.subplots(ncols=len(panels), sharex=True, squeeze=False)[0]
+    for axes, (title, peers, rows) in zip(all_axes, panels, strict=True):
+        names = ["Bevel", *peers]
         height = 0.8 / len(names)
         for index, name in enumerate(names):
             places = [at - 0.4 + (index + 0.5) * height for at in range(len(rows))]
             speeds = [
-                row.over(table.peers) / (row.speedups | {"Bevel": 1}).get(name, float("inf"))
+                row.over(peers) / (row.speedups | {"Bevel": 1}).get(name, float("inf"))
                 for row in rows
             ]
             bars = axes.barh(places, speeds, height, label=name)
@@ -53,8 +59,8 @@ def beside_peers(figure: Any, tables: Sequence[tuple[Table, Sequence[Row]]]) -> 
         axes.set_yticks(range(len(rows)), [row.label for row in rows])
         axes.tick_params(axis="y", length=0)
         axes.set_ylim(len(rows) - 0.5, -0.5)
-        axes.set_title(table.title, loc="left", fontweight="bold")
-        axes.margins(x=0.08)
-    panels[-1].xaxis.set_major_formatter("{x:g}x")
-    panels[-1].set_xlabel("Speed over the fastest peer, on two threads")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=4)
+        axes.set_title(title, loc="left", fontweight="bold")
+        axes.margins(x=0.15)
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.set_xlabel("Speed over the fastest peer, on two threads")
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=4)

@@ -5,6 +5,7 @@ figures of the others.
 """
 
 import json
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -30,8 +31,15 @@ class Ratios(NamedTuple):
         mean, losses = statistics.geometric_mean(ratios), sum(ratio < LOSS for ratio in ratios)
         return Ratios(round(mean, 4), round(min(ratios), 4), losses, len(ratios))
 
+    @staticmethod
+    def pooled(parts: Sequence["Ratios"]) -> "Ratios":
+        """Of all their cases together."""
+        means, leasts, losses, cases = zip(*parts, strict=True)
+        mean = math.exp(statistics.fmean(map(math.log, means), cases))
+        return Ratios(mean, min(leasts), sum(losses), sum(cases))
+
     def __str__(self) -> str:
-        return f"{times(self.mean)}, {times(self.least)}, {self.losses}/{self.cases}"
+        return times(self.mean) + f" ({times(self.least)})" * (self.cases > 1)
 
 
 @dataclass

@@ -21,15 +21,14 @@ from bench.harness import Contender, Prepared, Values, in_new_process
 from bench.int8_peers import ENGINES, Inputs, Run
 from bench.networks import PEERS, Case
 from bench.plan import Family, Plan
-from bench.tables import Row, Table, figure, over
+from bench.tables import Row, Table, figure
 
 OTHERS = [name for name in ENGINES if name not in PEERS]
-_ERRORS = [figure(name, f"Error of {name}", "{:.3f}".format) for name in ["Bevel", *ENGINES]]
-_COLUMNS = [*map(over, PEERS), *_ERRORS]
-_table = partial(Table, peers=PEERS, beside=OTHERS, unit="ms", columns=_COLUMNS, on_page=True)
-SPEED = _table("Whole networks in int8", headline=True, charted=True)
-SKIPPING = _table("A padded batch in int8 with skip_padding", headline=True)
-MORE = _table("More networks in int8")
+_ERRORS = [figure(name, name, "{:.3f}".format) for name in ["Bevel", *ENGINES]]
+_table = partial(Table, peers=PEERS, beside=OTHERS, unit="ms", errors=_ERRORS, on_page=True)
+SPEED = _table("Whole networks in int8", headline="Networks in int8", charted=True)
+SKIPPING = _table("A padded batch in int8 with skip_padding")
+MORE = _table("More networks in int8", headline=SPEED.headline, charted=True)
 CONVERTING = Table("Converting to int8", columns=[figure("seconds", "Seconds")], on_page=True)
 
 MORE_CASES = [

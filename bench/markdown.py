@@ -4,6 +4,7 @@ import math
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from bench.tables import Measure, Row, Table, three_digits
 
@@ -35,15 +36,33 @@ def _columns(table: Table) -> list[Measure]:
 
 def case_titles(table: Table) -> list[str]:
     timed = [f"{name}, {table.unit}" if name == "Bevel" else name for name in table.contenders]
-    return ["Case", *timed, *(measure.title for measure in _columns(table))]
+    errors = [f"Error of {measure.title}" for measure in table.errors]
+    return ["Case", *timed, *(measure.title for measure in _columns(table)), *errors]
 
 
 def case_cells(table: Table, row: Row) -> list[str]:
     return [
         row.label,
         *(duration(table, row, name) for name in table.contenders),
-        *(spread(measure, [row]) for measure in _columns(table)),
+        *(spread(measure, [row]) for measure in [*_columns(table), *table.errors]),
     ]
+
+
+def _without_empty_columns(titles: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    kept = [index for index in range(len(titles)) if any(cells[index] != "-" for cells in lines)]
+    titles, *lines = ([cells[index] for index in kept] for cells in [titles, *lines])
+    return grid(titles, lines)
+
+
+def cases(table: Table, rows: Sequence[Row]) -> str:
+    """For a page, where the times and the errors would be too wide for one grid."""
+    timed = replace(table, errors=())
+    grids = [_without_empty_columns(case_titles(timed), [case_cells(timed, row) for row in rows])]
+    if table.errors:
+        measured = Table(table.title, columns=table.errors)
+        titles = ["Error", *case_titles(measured)[1:]]
+        grids += [_without_empty_columns(titles, [case_cells(measured, row) for row in rows])]
+    return "\n\n".join(grids)
 
 
 def spread(measure: Measure, rows: Iterable[Row]) -> str:

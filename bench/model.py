@@ -42,7 +42,7 @@ REQUESTS = Table(
     peers=PEERS,
     unit="ms",
     columns=[over(PEERS[0]), *(figure(name, f"{name}'s error") for name in ("Bevel", PEERS[0]))],
-    headline=True,
+    headline="Serving recommenders",
 )
 START = Table(
     "The first score",

@@ -21,13 +21,20 @@ from bench.tables import Row, Table, figure
 
 MODELS = machine.ROOT / "build" / "models"
 PEERS = ["ONNX Runtime", "OpenVINO"]
-SPEED = Table("Whole networks", peers=PEERS, unit="ms", headline=True, on_page=True, charted=True)
+SPEED = Table(
+    "Whole networks",
+    peers=PEERS,
+    unit="ms",
+    headline="Networks in float32",
+    on_page=True,
+    charted=True,
+)
 SKIPPING = Table(
     "A padded batch with skip_padding",
     "The peers compute the padded tokens, and outputs are compared at the others.",
     peers=PEERS,
     unit="ms",
-    headline=True,
+    on_page=True,
 )
 STARTING = Table(
     "The first result",

@@ -2,12 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench import charts, figures, markdown
-from bench.figures import Figures
+from bench.figures import Figures, Ratios
 from bench.markdown import escape, grid
 from bench.plan import PASSES, Family
 from bench.records import Record, record_path
@@ -15,7 +15,6 @@ from bench.tables import LOSS, Row, Table, times
 
 BEGIN, END = "<!-- `make bench` writes from here -->", "<!-- to here -->"
 CHART = "speed.svg"
-CHART_TEXT = "The speed of whole networks on Bevel and its peers"
 REPORT = "report.md"
 FIGURES = "bench/figures.json"
 
@@ -30,7 +29,7 @@ pairs of blocks, so the two may differ a little. A call through torchvision or `
 takes over a second is timed once. All calls are from Python. Where cores are shared with other
 guests, single ratios move by about a tenth between runs, and now and then by more: for seconds at a
 time, a busy host can halve the pace of two threads. It may also take pages away, so each page of an
-embedding table is read before the first block. zentorch is not raced.
+embedding table is read before the first block. zentorch is not timed.
 
 | Pass | Cases |
 | --- | --- |
@@ -85,28 +84,32 @@ def _setting(shown: Shown) -> str:
     return "\n".join(f"- {escape(line)}." for line in lines)
 
 
+def _libraries(tables: Iterable[Table]) -> str:
+    """Their peers, without the settings that follow a comma."""
+    names = (peer.partition(",")[0] for table in tables for peer in table.peers)
+    return ", ".join(dict.fromkeys(names))
+
+
 def _summary(shown: Shown) -> Iterator[str]:
     yield "## Summary"
     yield (
-        "Against the fastest peer of each case: the geometric mean, the least, and how many of "
-        f"the cases are [losses](#losses), which are under {LOSS}x. A dash was not measured."
+        "Bevel's speed over the fastest peer of each case, in each [pass](#method): the geometric "
+        "mean, and in brackets the worst case. A dash was not measured. A [loss](#losses) is a "
+        f"case under {LOSS}x, in any pass."
     )
-    lines = (
-        [
-            table.title,
-            "; ".join(table.peers),
-            _machines(shown)[each.machine],
-            *(str(each.ratios.get(key, "-")) for key in PASSES),
-        ]
-        for table, each in shown
-        if table.peers
-    )
-    yield grid(["Work", "Peers", "Machine", *PASSES.values()], lines)
+    lines = []
+    for table, each in shown:
+        if each.ratios:
+            total = Ratios.pooled(list(each.ratios.values()))
+            passes = (str(each.ratios.get(key, "-")) for key in PASSES)
+            setting = _libraries([table]), _machines(shown)[each.machine]
+            lines.append([table.title, *passes, f"{total.losses} of {total.cases}", *setting])
+    yield grid(["Work", *PASSES.values(), "Losses", "Peers", "Machine"], lines)
 
 
 def _whole_models(sections: Sequence[Section], shown: Shown) -> Iterator[str]:
     yield "## Whole models"
-    yield f"![{CHART_TEXT}]({CHART})"
+    yield f"![The speed of whole networks on Bevel and its peers]({CHART})"
     yield "On two threads. The peers' times are in the unit of Bevel's."
     for family in (section.family for section in sections):
         tables = [(table, each) for table, each in shown if each.rows and table in family.tables]
@@ -136,7 +139,7 @@ def _gaps(shown: Shown) -> Iterator[str]:
 def _cases(table: Table, rows: Sequence[Row]) -> str:
     if table.plot:
         return f"![{escape(table.title)}]({table.plot.name}.svg)"
-    return grid(markdown.case_titles(table), (markdown.case_cells(table, row) for row in rows))
+    return markdown.cases(table, rows)
 
 
 def _section(section: Section) -> Iterator[str]:
@@ -158,17 +161,18 @@ def _section(section: Section) -> Iterator[str]:
 def performance(sections: Sequence[Section], shown: Shown) -> str:
     blocks = [
         "# Performance",
+        "A ratio above 1x means that Bevel is faster. [Method](#method) has the machines and the "
+        "peers' versions.",
         "`make bench` writes this page, so change `bench/` and not the page. It also writes "
         f"`build/bench/{REPORT}`, which has every case, each peer's time, the shares of the "
-        "machine's ceilings, and the accuracy and memory of whole models. A ratio above 1x means "
-        "that Bevel is faster.",
-        _setting(shown),
+        "machine's ceilings, and the accuracy and memory of whole models.",
         *_summary(shown),
         *_whole_models(sections, shown),
-        "## Method",
-        METHOD.strip(),
         *_losses(shown),
         *_gaps(shown),
+        "## Method",
+        _setting(shown),
+        METHOD.strip(),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -184,19 +188,31 @@ def report(sections: Sequence[Section]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def _by_headline(shown: Shown) -> dict[str, Shown]:
+    names = dict.fromkeys(table.headline for table, _ in shown if table.headline)
+    return {name: [pair for pair in shown if pair[0].headline == name] for name in names}
+
+
 def headlines(shown: Shown) -> str:
-    """The same figures as the summary's, so that a label always means one baseline."""
-    lines = [
-        [table.title, times(each.ratios["listed"].mean), "; ".join(table.peers)]
-        for table, each in shown
-        if table.headline and "listed" in each.ratios
-    ]
+    """Each covers every listed case of its tables, so that none leaves its losses out."""
+    lines = []
+    for name, members in _by_headline([s for s in shown if "listed" in s[1].ratios]).items():
+        ratios = Ratios.pooled([each.ratios["listed"] for _, each in members])
+        peers = _libraries(table for table, _ in members)
+        lines.append([name, times(ratios.mean), peers, str(ratios.cases), times(ratios.least)])
     return (
-        f"![{CHART_TEXT}](docs/{CHART})\n\n"
-        "Geometric means on two threads. [Performance](docs/performance.md) has the machines, the "
-        "method, single operators and every loss.\n\n"
-        + grid(["Work", "Bevel's speed", "Over the fastest of"], lines)
+        grid(["Work", "Bevel's speed", "Over the fastest of", "Cases", "Worst case"], lines)
+        + "\n\nGeometric means on two threads. [Performance](docs/performance.md) has the "
+        "machines, the method, int8's errors, single operators and every loss."
     )
+
+
+def _panels(shown: Shown) -> list[charts.Panel]:
+    charted = _by_headline([(table, each) for table, each in shown if table.charted and each.rows])
+    return [
+        charts.Panel(name, members[0][0].peers, [row for _, each in members for row in each.rows])
+        for name, members in charted.items()
+    ]
 
 
 def between_markers(text: str, new: str) -> str:
@@ -217,8 +233,7 @@ def write(sections: Sequence[Section], root: Path, reports: Path) -> None:
     readme.write_text(between_markers(readme.read_text(), headlines(shown)))
     figures.save(root / FIGURES, {table.title: each for table, each in shown})
     (docs / "performance.md").write_text(performance(sections, shown))
-    charted = [(table, each.rows) for table, each in shown if table.charted and each.rows]
-    charts.save(docs / CHART, charts.beside_peers, charted)
+    charts.save(docs / CHART, charts.beside_peers, _panels(shown))
     (reports / REPORT).write_text(report(sections))
     for section in sections:
         for table in section.family.tables:

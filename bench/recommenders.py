@@ -32,7 +32,7 @@ REQUESTS = Table(
     peers=PEERS,
     unit="ms",
     columns=[figure(name, f"{name}'s error") for name in ("Bevel", PEERS[0])],
-    headline=True,
+    headline="Serving recommenders",
     on_page=True,
 )
 

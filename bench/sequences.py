@@ -28,7 +28,6 @@ ATTENTION = Table(
     peers=["torch"],
     unit="ms",
     columns=[figure("real", "Real tokens", "{:.0%}".format)],
-    headline=True,
 )
 
 

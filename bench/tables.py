@@ -100,10 +100,11 @@ class Table:
     beside: Sequence[str] = ()  # timed too, but doing another job, so losing to them is no loss
     unit: str = "µs"
     columns: Sequence[Measure] = ()  # shown for each case
+    errors: Sequence[Measure] = ()  # likewise, but in a grid of their own on a page
     summary: Sequence[Measure] = ()  # shown for each pass
-    headline: bool = False  # shown in the README
+    headline: str = ""  # the README's result that it counts towards, with others of that name
     on_page: bool = False  # its listed cases are on the performance page, and not only reported
-    charted: bool = False  # and in its chart
+    charted: bool = False  # and in its chart, in the panel of its headline
     plot: Plot | None = None  # shown in place of the cases
 
     @property

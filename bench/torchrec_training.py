@@ -29,7 +29,6 @@ MODULE = Table(
     unit="ms",
     columns=_RATIOS,
     summary=_RATIOS,
-    headline=True,
 )
 STEP = Table(
     "A TorchRec training step under enable()",

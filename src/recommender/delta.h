@@ -1,5 +1,5 @@
 /* A delta's file: a file of tables that has each table's changed rows, with their numbers and the
- * changes to its id map. docs/live.md lists the entries. */
+ * changes to its id map. docs/formats.md lists the entries. */
 #pragma once
 
 #include "bevel/live.h"

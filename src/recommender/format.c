@@ -1,4 +1,4 @@
-/* A model's file is a file of tables with more tensors and metadata. docs/model.md lists them. */
+/* A model's file is a file of tables with more tensors and metadata. docs/formats.md has them. */
 #include "io/format.h"
 #include "embedding/files.h"
 #include "network/file.h"

@@ -1,4 +1,4 @@
-/* Requests, in memory and in files. docs/model.md lists what a file holds. */
+/* Requests, in memory and in files. docs/formats.md lists what a file holds. */
 #include "recommender/request.h"
 
 #include "io/file.h"

@@ -10,7 +10,7 @@ _C_INTRODUCTION = """\
 # C reference
 
 `make record` writes this page from the comments in [include/bevel](../include/bevel).
-`<bevel/bevel.h>` includes every header, and [Using Bevel](using.md#from-c) has a first program.
+`<bevel/bevel.h>` includes every header, and [Conventions](using.md#from-c) has a first program.
 
 Signatures are shortened. `context` is a `bevel_context *`, any other parameter without a type is a
 `const bevel_tensor *`, and a function returns `bevel_status` unless another type stands before it.
@@ -20,7 +20,7 @@ names, sets the fields that are listed, and leaves the others 0 or NULL.
 _PYTHON_INTRODUCTION = """\
 # Python reference
 
-`make record` writes this page from the docstrings. [Using Bevel](using.md) has the rules that all
+`make record` writes this page from the docstrings. [Conventions](using.md) has the rules that all
 functions share: which arrays and types they take, `out=`, errors and threads.
 """
 UNDOCUMENTED = "(undocumented)"

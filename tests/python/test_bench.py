@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from bench import harness, int8_networks, page
+from bench import harness, int8_networks, markdown, page
 from bench.harness import Prepared, Race, Result, largest_difference
 from bench.plan import Family, Plan
 from bench.records import Record, record_path
-from bench.tables import Row, Table
+from bench.tables import Row, Table, figure
 
 ODD_TEXT = r"a|b <i>*c*</i> $\d$ & _e_"
-TABLE = Table(ODD_TEXT, peers=["slow", "fast"], beside=["other"], headline=True)
-SHOWN = Table("Shown", peers=["slow", "fast"], on_page=True, charted=True)
+TABLE = Table(ODD_TEXT, peers=["slow", "fast"], beside=["other"], headline="Both")
+SHOWN = Table("Shown", peers=["slow", "fast"], headline="Both", on_page=True, charted=True)
 README = f"before\n{page.BEGIN}\nstale\n{page.END}\nafter\n"
 
 
@@ -73,8 +73,8 @@ def test_the_losses_of_every_pass_are_listed(written):
 
 def test_the_summary_is_against_the_fastest_peer(written):
     assert table_under("Summary", written) == [
-        [ODD_TEXT, "slow; fast", "A", "1.00x, 0.50x, 1/2", "-", "0.95x, 0.94x, 1/2", "-"],
-        ["Shown", "slow; fast", "A", "3.00x, 3.00x, 0/1", "-", "-", "-"],
+        [ODD_TEXT, "1.00x (0.50x)", "-", "0.95x (0.94x)", "-", "2 of 4", "slow, fast", "A"],
+        ["Shown", "3.00x", "-", "-", "-", "0 of 1", "slow, fast", "A"],
     ]
     assert "fresh shapes: 1234." in (written / "docs/performance.md").read_text()
 
@@ -102,7 +102,19 @@ def test_only_what_is_between_the_markers_changes(written):
     assert readme.startswith(f"before\n{page.BEGIN}")
     assert readme.endswith(f"{page.END}\nafter\n")
     assert "stale" not in readme
-    assert "| 1.00x | slow; fast |" in readme
+
+
+def test_a_headline_covers_every_case_of_its_tables(written):
+    mean = (2 * 0.5 * 3) ** (1 / 3)
+    assert f"| Both | {mean:.2f}x | slow, fast | 3 | 0.50x |" in (written / "README.md").read_text()
+
+
+def test_errors_have_a_grid_of_their_own_without_empty_columns():
+    table = replace(TABLE, errors=[figure(name, name) for name in ("Bevel", "slow", "fast")])
+    measured = replace(row("case", 2), figures={"Bevel": 0.1, "fast": 0.2})
+    times, errors = markdown.cases(table, [measured]).split("\n\n")
+    assert times.endswith("| case | 1.00 | 8.00 | 2.00 | 0.100 | 2.00x |")
+    assert errors == "| Error | Bevel | fast |\n| --- | --- | --- |\n| case | 0.100 | 0.200 |"
 
 
 def test_writing_again_without_the_records_changes_nothing(written, tmp_path):

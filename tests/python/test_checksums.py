@@ -34,7 +34,7 @@ def damage(path, name):
 
 
 def checksum(data, begin, end):
-    """As docs/memory.md defines it."""
+    """As docs/formats.md defines it."""
     padded = bytes(begin % 8) + data[begin:end] + bytes(-end % 8)
     words = np.frombuffer(padded if end > begin else b"", "<u8")
     numbers = np.arange(len(words), dtype=np.uint64) + np.uint64(begin // 8 + 1)

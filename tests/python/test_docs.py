@@ -19,7 +19,8 @@ import torch
 import bevel.torch
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 WRITTEN = [page for page in PAGES if not page.name.startswith(("reference", "performance"))]
 NEEDS = {
     None: lambda: True,
@@ -93,11 +94,29 @@ def test_a_wrong_comment_fails():
         exec(compiled("if True:\n    [1] * 2  # [1, 2]", "wrong"), {"_expect": expect})
 
 
+def readme_givens():
+    """What its first lines of Python take for granted."""
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(288, 10)
+    model, pixels = torch.nn.Sequential(*layers), torch.randn(16, 3, 8, 8)
+    names = {"input_names": ["image"], "output_names": ["logits"]}
+    torch.onnx.export(model, (pixels,), "model.onnx", dynamo=False, **names)
+    return {"bevel": bevel, "pixels": pixels.numpy()}
+
+
+README_C = """bevel_status example(bevel_context *context) {
+static float pixels[16][3][8][8];
+const int64_t shape[] = {16, 3, 8, 8};
+%s
+return *bevel_context_message(context) ? BEVEL_ERROR_VALUE : BEVEL_OK;
+}"""
+
+
 def run_python(page, capsys):
     bevel.torch.stats(reset=True)
     np.random.seed(0)  # noqa: NPY002
     torch.manual_seed(0)
     variables = {"__name__": "__main__", "_expect": expect}
+    variables |= readme_givens() if page == README else {}
     for needs, code, output in examples(page, "python"):
         program = compiled(code, page)
         if NEEDS[needs]():
@@ -112,7 +131,8 @@ def run_c(page):
     before, after = re.split(r"^bevel_status example.*?^}", frame.code, flags=re.M | re.S)
     flags = "-std=c11 -Wall -Wextra -pedantic -Werror -Iinclude -Isrc -xc - -xnone build/libbevel.a"
     for _, code, output in examples(page, "c"):
-        source = code if "int main(" in code else f"{before}#line 1\n{code}{after}"
+        example = README_C % code if page == README else code
+        source = code if "int main(" in code else f"{before}#line 1\n{example}{after}"
         command = ["cc", *flags.split(), "-lm", "-ldl", "-pthread", "-o", Path.cwd() / "example"]
         subprocess.run(command, input=source, text=True, cwd=ROOT, check=True)
         printed = subprocess.check_output("./example", text=True)
@@ -147,7 +167,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@each(PAGES)
+@each([*PAGES, ROOT / "CHANGELOG.md"])
 def test_links(page):
     for file, anchor in links(page):
         assert file.exists()
@@ -155,8 +175,7 @@ def test_links(page):
 
 
 def test_the_readme_leads_to_every_page():
-    indexes = ROOT / "README.md", ROOT / "docs/performance.md"
-    assert set(PAGES[1:]) <= {file for index in indexes for file, _ in links(index)}
+    assert set(PAGES[1:]) <= {file for file, _ in links(README)}
 
 
 def snippets(page):

@@ -203,5 +203,5 @@ def test_a_signal_stops_a_long_run():
 
 
 def test_the_manual_lists_the_operators(root):
-    listed = re.search(r"It has these:\n\n(.*?)\.\n", (root / "docs/networks.md").read_text(), re.S)
+    listed = re.search(r"It has these:\n\n(.*?)\.\n", (root / "docs/onnx.md").read_text(), re.S)
     assert set(re.findall(r"\w+", listed[1])) == OPERATORS
