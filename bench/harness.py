@@ -53,7 +53,6 @@ class Result:
 
     outputs: dict[str, Values] = field(default_factory=dict)
     rounds: dict[str, list[float]] = field(default_factory=dict)
-    peak_bytes: dict[str, int] = field(default_factory=dict)
     saturated: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
@@ -103,18 +102,12 @@ def time_block(run: Callable[[], Any], duration: float) -> float:
     return statistics.median(times[len(times) // 4 :])
 
 
-def _memory(name: str) -> int:
-    """A size from the kernel's account of this process, in bytes."""
-    return int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024
-
-
-def _first_call(prepared: Prepared) -> tuple[Values, float, int]:
-    """Its output, its seconds, and how far it raised the resident memory."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    resident, start = _memory("VmRSS"), time.perf_counter()
+def _first_call(prepared: Prepared) -> tuple[Values, float]:
+    """Its output and its seconds."""
+    start = time.perf_counter()
     output = prepared.run()
-    seconds, peak = time.perf_counter() - start, _memory("VmHWM") - resident
-    return prepared.to_numpy(output), seconds, peak
+    seconds = time.perf_counter() - start
+    return prepared.to_numpy(output), seconds
 
 
 def _touch(tables: Iterable[Values]) -> None:
@@ -230,7 +223,7 @@ class Race:
         blocks: dict[str, list[float]] = {}
         for name in self._contenders:
             if answer := self._ask(name, "prepare", case, result):
-                result.outputs[name], seconds, result.peak_bytes[name] = answer
+                result.outputs[name], seconds = answer
                 blocks[name] = [seconds] if name in self._slow and seconds > _SLOW_SECONDS else []
         in_turns = [name for name, times in blocks.items() if not times]
         deadline = time.perf_counter() + self._budget

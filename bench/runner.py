@@ -27,7 +27,6 @@ FAMILIES = [
     "quantized_operators",
     "quantized_models",
     "deform",
-    "deform_models",
     "jagged",
     "sequences",
     "random",
