@@ -138,7 +138,7 @@ def main():
                 table.setdefault(name_of(source), {})[target] = report
         for source, report in zip(hip, for_hip.result(), strict=True):
             table.setdefault(name_of(source), {})["gfx90a"] = report
-    # One program for each file of kernels, which begins with a comment of its own.
+    # One program for each file of kernels, which begins with its name in a comment.
     for source in {s.read_text().split("/*")[1].split("*/")[0]: s for s in cuda + hip}.values():
         if source in hip:
             check_hiprtc(source)
