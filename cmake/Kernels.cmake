@@ -51,19 +51,26 @@ foreach(tier IN LISTS BEVEL_ALL_TIERS)
   endif()
 endforeach()
 
-# The sources of the calling file's folder that are built once, for the baseline.
-function(bevel_sources)
+# Sources of the calling file's folder that are built once, for the baseline. These have hot loops of
+# their own, which need all of -O3.
+function(bevel_loop_sources)
   list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
   target_sources(bevel_scalar PRIVATE ${ARGN})
 endfunction()
 
 # Likewise, at a `level` below -O3: for code that reads and plans, which that would only make larger.
 function(bevel_control_sources level)
-  bevel_sources(${ARGN})
+  bevel_loop_sources(${ARGN})
   list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
   if(CMAKE_C_FLAGS_RELEASE MATCHES -O3)
-    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:${level}>)
+    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:${level}>")
   endif()
+endfunction()
+
+# Likewise for most code, which calls kernels. It keeps the loop passes of -O3, but not its inlining and
+# peeling, which add a third to the size.
+function(bevel_sources)
+  bevel_control_sources("-O2;$<$<C_COMPILER_ID:GNU>:-ftree-vectorize;-funswitch-loops>" ${ARGN})
 endfunction()
 
 # bevel_kernels(<table> [TYPE <type>] [ELEMENT <element>] <source>... <tier>... [<source>... <tier>...]...)

@@ -1,6 +1,7 @@
-bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c conv_weights.c depthwise.c
-  elementwise.c grid_sample.c interaction.c kernels/elementwise_types.c lines.c matmul.c panels.c pool.c recurrent.c
+bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c depthwise.c
+  elementwise.c grid_sample.c interaction.c lines.c matmul.c panels.c pool.c recurrent.c
   resample.c winograd.c)
+bevel_loop_sources(conv_weights.c kernels/elementwise_types.c)
 
 bevel_kernels(attention_kernel
   dense/kernels/attention_reference.c scalar
