@@ -4,6 +4,8 @@
 #include "deform/gpu/conv.h"
 #include "image/window.h"
 
+enum { FAULTED_PER_TASK = 8 << 20 };
+
 static const char input_meaning[] = "[N, C, H, W]";
 static const char offset_meaning[] = "[N, 2 * offset groups * taps, Ho, Wo]";
 
@@ -81,6 +83,22 @@ bevel_status bv_plan_deform_conv(bevel_context *context, const bevel_deform_conv
     return BEVEL_OK;
 }
 
+static void touch_channels(int64_t begin, int64_t end, void *argument) {
+    const bv_deform_field *out = argument;
+    for (int64_t channel = begin; channel < end; channel++)
+        *(char *)bv_matrix_from(out->matrix, 0, channel).data = 0;
+}
+
+/* Each tile writes to every channel. So in a fresh NCHW result all workers would fault on the same
+ * huge pages at once, and each would clear a page of its own, of which one is kept. */
+static void fault_in(bevel_context *context, const bv_deform_conv_plan *plan,
+                     const bv_deform_field *out) {
+    const int64_t channels = plan->conv->layer.out_channels, stride = out->matrix.column_stride;
+    if (plan->workers > 1 && stride > 0)
+        bv_parallel_ranges(context, channels, bv_ceil_div(FAULTED_PER_TASK, stride), touch_channels,
+                           (void *)out);
+}
+
 void bv_run_deform_conv(bevel_context *context, const bv_deform_conv_plan *plan,
                         const bv_deform_fields *inputs, const bv_deform_field *out, void *scratch) {
     if (plan->tasks == 0)
@@ -89,6 +107,7 @@ void bv_run_deform_conv(bevel_context *context, const bv_deform_conv_plan *plan,
                               bv_slot_at(scratch, plan->workspaces)};
     for (int worker = 0; worker < plan->workers; worker++)
         memset(job.workspaces + worker * plan->workspace_bytes, 0, plan->cleared_bytes);
+    fault_in(context, plan, out);
     bv_parallel(context, plan->workers, plan->tasks, plan->task, &job);
 }
 

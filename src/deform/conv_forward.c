@@ -28,6 +28,16 @@ static char *strip_at(const forward_task *t, int64_t row) {
            row * t->plan->panel_channels * t->plan->sampler.tap_count * t->plan->sampler.size;
 }
 
+/* From the pixels of a slice that stops at channel `end` to those that are sampled next. After the
+ * last plane comes the first, for the next tile. */
+static int64_t bytes_to_next_slice(const bv_sampler_plan *s, int64_t plane, int64_t end) {
+    if (end < s->plane_channels)
+        return SLICE_BYTES;
+    if (plane + 1 < s->groups * s->planes_per_group)
+        return s->plane_bytes;
+    return BV_SAMPLER_ROWS * s->plane_channels * s->size - plane * s->plane_bytes;
+}
+
 static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
     const bv_deform_conv_plan *plan = t->plan;
     const bv_sampler_plan *s = &plan->sampler;
@@ -42,10 +52,11 @@ static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
             bv_locate_taps(&t->job->sampler, &t->tile, t->located, 0, s->tap_count, false,
                            t->samples);
         }
+        const int64_t ahead = bytes_to_next_slice(s, plane, within + count);
         for (int64_t row = 0; row < rows; row += width)
             s->kernels->sample_across(
-                bv_plane_part(&t->job->sampler, plane, within, count), (bv_tap_samples *)t->samples,
-                s->tap_count, row, bv_min(row + width, rows),
+                bv_plane_part(&t->job->sampler, plane, within, count), ahead,
+                (bv_tap_samples *)t->samples, s->tap_count, row, bv_min(row + width, rows),
                 (bv_real_rows){strip_at(t, row) + filled * s->tap_count * plan->line_bytes,
                                plan->line_bytes});
     }

@@ -3,6 +3,8 @@
 #include "deform/kernels/samples.h"
 #include "simd/real.h"
 
+enum { SLICE_VECTORS = BV_CACHE_LINE / V_BYTES };
+
 BV_INLINE vreal coordinate(const int32_t *origin, double tap, const real *offset, double scale) {
     return (vreal_from_index(vindex_load(origin)) + (real)tap) + vreal_load(offset) * (real)scale;
 }
@@ -104,26 +106,50 @@ static void sample(bv_padded_plane plane, const bv_tap_samples *samples, int64_t
         sample_channels(plane, plane.channels, samples, taps, rows, to);
 }
 
-static void sample_across(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps,
-                          int64_t first, int64_t end, bv_real_rows to) {
+/* A square is a vector of channels for a vector of rows. Its weights take as many loads as its
+ * pixels, so the `count` squares of a cache line share them. */
+BV_INLINE void sample_squares(bv_padded_plane plane, int count, int64_t ahead,
+                              const bv_tap_samples *samples, int64_t row_bytes, int64_t row,
+                              bv_real_rows to) {
+    vreal squares[SLICE_VECTORS][R_LANES];
+    BV_UNROLL
+    for (int r = 0; r < R_LANES; r++) {
+        const corners c = corners_of(plane, samples, row_bytes, row + r);
+        BV_UNROLL
+        for (int i = 0; i<4; i += count> 1 ? 1 : 2) /* one for every two loads */
+            __builtin_prefetch((char *)c.at[i] + ahead, 0, 2);
+        BV_UNROLL
+        for (int v = 0; v < count; v++)
+            squares[v][r] = blend(&c, v * R_LANES);
+    }
+    BV_UNROLL
+    for (int v = 0; v < count; v++) {
+        vreal_transpose(squares[v]);
+        BV_UNROLL
+        for (int i = 0; i < R_LANES; i++)
+            if (v * R_LANES + i < plane.channels)
+                vreal_store(bv_real_row(to, v * R_LANES + i), squares[v][i]);
+    }
+}
+
+static void sample_across(bv_padded_plane plane, int64_t ahead, const bv_tap_samples *samples,
+                          int64_t taps, int64_t first, int64_t end, bv_real_rows to) {
     BV_ASSERT(first % R_LANES == 0 && end <= BV_SAMPLER_ROWS);
-    const int64_t row_bytes = samples->pitch * plane.pixel_bytes, step = taps * to.stride;
+    const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
+    const bool is_slice = SLICE_VECTORS > 1 && plane.channels == SLICE_VECTORS * R_LANES;
     for (int64_t row = first; row < end; row += R_LANES)
-        for (int64_t tap = 0; tap < taps; tap++)
-            for (int64_t channel = 0; channel < plane.channels; channel += R_LANES) {
-                vreal square[R_LANES];
-                BV_UNROLL
-                for (int r = 0; r < R_LANES; r++) {
-                    const corners c = corners_of(plane, &samples[tap], row_bytes, row + r);
-                    square[r] = blend(&c, channel);
-                }
-                vreal_transpose(square);
-                char *line = (char *)(bv_real_row(to, channel * taps + tap) + row - first);
-                BV_UNROLL
-                for (int i = 0; i < R_LANES; i++, line += step)
-                    if (channel + i < plane.channels)
-                        vreal_store(line, square[i]);
+        for (int64_t tap = 0; tap < taps; tap++) {
+            bv_real_rows lines = {bv_real_row(to, tap) + row - first, taps * to.stride};
+            if (is_slice) {
+                sample_squares(plane, SLICE_VECTORS, ahead, &samples[tap], row_bytes, row, lines);
+                continue;
             }
+            for (bv_padded_plane rest = plane; rest.channels > 0; rest.channels -= R_LANES) {
+                sample_squares(rest, 1, ahead, &samples[tap], row_bytes, row, lines);
+                rest.data += V_BYTES;
+                lines.data = bv_real_row(lines, R_LANES);
+            }
+        }
 }
 
 static void pair_lines(void *lines, int64_t count, int64_t width) {

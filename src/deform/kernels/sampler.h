@@ -59,9 +59,10 @@ typedef struct bv_sampler_kernels {
     void (*sample)(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps, int64_t rows,
                    bv_real_rows to);
     /* Likewise for rows [first, end), but as columns: line `channel * taps + tap` of `to` gets
-     * those samples. Whole vectors of rows are written. */
-    void (*sample_across)(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps,
-                          int64_t first, int64_t end, bv_real_rows to);
+     * those samples. Whole vectors of rows are written. What lies `ahead` bytes past each corner is
+     * prefetched. */
+    void (*sample_across)(bv_padded_plane plane, int64_t ahead, const bv_tap_samples *samples,
+                          int64_t taps, int64_t first, int64_t end, bv_real_rows to);
     /* Rounds dense lines of `width` floats to bfloat16, and interleaves each two into one, in
      * place. */
     void (*pair_lines)(void *lines, int64_t count, int64_t width);
