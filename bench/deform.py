@@ -5,7 +5,8 @@ where it might choose bfloat16.
 
 The matrix product bounds these ratios, as the share of the ceiling shows. A 1x1 layer has few
 multiply-adds an output to set against transposing it and, unlike a runtime with an arena, faulting
-in its memory.
+in its memory. A tiny layer spends most of its time in torchvision's own Python, before the drop-in
+is reached. "Direct" leaves that out: it is `bevel.deform.conv2d`, on the arrays that the peers get.
 """
 
 import math
@@ -125,6 +126,11 @@ def _torchvision(enabled: bool, backward: bool, layer: Layer, threads: int) -> P
     return _in_torch(convolve, _arrays(layer), backward, threads)
 
 
+def _direct(layer: Layer, threads: int) -> Prepared:
+    bevel.set_num_threads(threads)
+    return Prepared(partial(bevel.deform.conv2d, **_arrays(layer), padding=layer.kernel // 2))
+
+
 def _dense(backward: bool, layer: Layer, threads: int) -> Prepared:
     import torch
 
@@ -155,20 +161,20 @@ def _of_models(measure: Measure) -> Measure:
     return measure.within("the models' layers", *(layer.group for layer in LAYERS))
 
 
-def _table(title: str, peers: list[str]) -> Table:
+def _table(title: str, peers: list[str], *beside: str) -> Table:
     dense = time_over("dense")
     plain = _of_models(dense).where("one offset group", lambda row: row.figures.get("D") == 1)
     return Table(
         title,
         peers=peers,
-        beside=["dense"],
+        beside=[*beside, "dense"],
         unit="ms",
         columns=[*map(over, peers[:-1]), dense, figure("share", "Of ceiling", percent)],
         summary=[*(_of_models(over(peer)) for peer in peers), plain],
     )
 
 
-FORWARD = _table("Deformable forward", ["torchvision", "ONNX Runtime", "OpenVINO"])
+FORWARD = _table("Deformable forward", ["torchvision", "ONNX Runtime", "OpenVINO"], "direct")
 BACKWARD = _table("Deformable forward and backward", ["torchvision"])
 ATTENTION = Table(
     "Deformable attention",
@@ -188,6 +194,7 @@ def _race_layers(plan: Plan, backward: bool) -> Iterator[Row]:
         "dense": partial(_dense, backward),
     }
     if not backward:
+        contenders["direct"] = _direct
         contenders["ONNX Runtime"] = partial(_onnx, onnx_peers.on_onnxruntime)
         contenders["OpenVINO"] = partial(_onnx, onnx_peers.on_openvino)
     listed = LAYERS + OTHER_LAYERS
