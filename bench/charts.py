@@ -54,13 +54,13 @@ def beside_peers(figure: Any, panels: Sequence[Panel]) -> None:
             ]
             bars = axes.barh(places, speeds, height, label=name)
             if index == 0:
-                axes.bar_label(bars, fmt=times, padding=3)
-        axes.axvline(1, color="black", linewidth=0.8)
+                axes.bar_label(bars, fmt=times, padding=3, bbox={"color": "white", "pad": 0})
+        axes.axvline(1, color="black", linewidth=0.8, zorder=1)
         axes.set_yticks(range(len(rows)), [row.label for row in rows])
         axes.tick_params(axis="y", length=0)
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.set_title(title, loc="left", fontweight="bold")
         axes.margins(x=0.15)
         axes.xaxis.set_major_formatter("{x:g}x")
-        axes.set_xlabel("Speed over the fastest peer, on two threads")
+    figure.supxlabel("Speed over the fastest peer, on two threads", fontsize="medium")
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=4)

@@ -30,11 +30,6 @@ from bevel.jagged import KeyedJagged
 
 STARTS = 3
 
-
-def _is(case: str, row: Row) -> bool:
-    return row.case == case
-
-
 PEERS = ["TorchRec", "TorchRec, scripted"]
 REQUESTS = Table(
     "DLRM from C",
