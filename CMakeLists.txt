@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 
 file(STRINGS include/bevel/core.h version_line REGEX "#define BEVEL_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
-project(bevel VERSION ${version} LANGUAGES C DESCRIPTION "Fast, exact operators for deployed networks")
+project(bevel VERSION ${version} LANGUAGES C DESCRIPTION "Networks, recommenders and their operators")
 
 option(BEVEL_TESTS "Build the C tests, which need cmocka and dlpack.h" OFF)
 option(BEVEL_WERROR "Treat warnings as errors" OFF)

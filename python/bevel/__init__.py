@@ -1,4 +1,4 @@
-"""Fast, exact operators for deployed neural networks.
+"""Networks and recommenders on a CPU, in float or int8, and the operators that they are made of.
 
 Functions take NumPy arrays, torch tensors or any DLPack producer, with any strides, and return
 the kind that came in. ``bevel.torch`` is imported on its own, since it needs torch.

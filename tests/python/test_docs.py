@@ -200,7 +200,9 @@ def test_paths_and_public_names_exist(page):
     )
     assert set(re.findall(r"\bbevel_\w+", text)) <= declared
     for module, name in re.findall(r"\bbevel\.(\w+)\.(\w+)", text):
-        assert not hasattr(bevel, module) or hasattr(getattr(bevel, module), name), name
+        is_package = (ROOT / "python/bevel" / module / name).is_dir()  # which may load lazily
+        if hasattr(bevel, module) and not is_package:
+            assert hasattr(getattr(bevel, module), name), name
 
 
 @each(WRITTEN)
