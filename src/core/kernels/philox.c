@@ -6,9 +6,9 @@
 enum { CHAINS = 4, GROUP = CHAINS * V_LANES };
 _Static_assert(BV_PHILOX_BATCH % GROUP == 0, "a last group must fit");
 
-#define EACH_CHAIN(i)                                                                              \
+#define EACH(i, count)                                                                             \
     BV_UNROLL                                                                                      \
-    for (int i = 0; i < CHAINS; i++) // NOLINT(bugprone-macro-parentheses)
+    for (int i = 0; i < (count); i++) // NOLINT(bugprone-macro-parentheses)
 
 typedef struct words {
     vu32 a, b, c, d;
@@ -46,9 +46,9 @@ BV_INLINE void finish_group(words x[CHAINS], const schedule *s, int64_t first,
                             bv_philox_blocks *blocks) {
     BV_UNROLL
     for (int round = 0; round < BV_PHILOX_ROUNDS; round++) {
-        EACH_CHAIN(i) { x[i] = next_round(x[i], s->keys[round][0], s->keys[round][1]); }
+        EACH(i, CHAINS) { x[i] = next_round(x[i], s->keys[round][0], s->keys[round][1]); }
     }
-    EACH_CHAIN(i) {
+    EACH(i, CHAINS) {
         const int64_t at = first + i * V_LANES;
         vu32_store(&blocks->lanes[0][at], x[i].a);
         vu32_store(&blocks->lanes[1][at], vu32_cross(x[i].b));
@@ -71,7 +71,7 @@ static void generate(uint64_t key, uint64_t step, uint64_t subsequence, int64_t 
     for (int64_t first = 0; first < count; first += GROUP) {
         words x[CHAINS];
         prefetch(ahead, first);
-        EACH_CHAIN(i) {
+        EACH(i, CHAINS) {
             x[i] = counter;
             counter.c += V_LANES;
         }
@@ -85,7 +85,7 @@ static void scramble(uint64_t key, int64_t count, bv_philox_blocks *blocks) {
     expand_key(key, &s);
     for (int64_t first = 0; first < count; first += GROUP) {
         words x[CHAINS];
-        EACH_CHAIN(i) {
+        EACH(i, CHAINS) {
             const int64_t at = first + i * V_LANES;
             x[i] = (words){
                 vu32_load(&blocks->lanes[0][at]), vu32_cross(vu32_load(&blocks->lanes[1][at])),
@@ -99,74 +99,110 @@ BV_INLINE vf32 multiply_add(vf32 x, float factor, float addend) {
     return vf32_fma(x, vf32_splat(factor), vf32_splat(addend));
 }
 
-BV_INLINE void polynomials(const vf32 x[CHAINS], const float *coefficients, int count,
-                           vf32 sums[CHAINS]) {
-    EACH_CHAIN(i) { sums[i] = vf32_splat(coefficients[0]); }
+/* Box-Muller's loops are software-pipelined: each pass reduces the arguments of the next while it
+ * sums its own series. That mixes integer work in with the multiply-adds, and takes twice the
+ * registers for a vector. */
+enum { ABREAST = V_REGISTERS / 8, PASS = ABREAST * V_LANES };
+
+BV_INLINE void polynomials(const vf32 x[ABREAST], const float *coefficients, int count,
+                           vf32 sums[ABREAST]) {
+    EACH(i, ABREAST) { sums[i] = vf32_splat(coefficients[0]); }
     BV_UNROLL
     for (int power = 1; power < count; power++) {
-        EACH_CHAIN(i) { sums[i] = vf32_fma(sums[i], x[i], vf32_splat(coefficients[power])); }
+        EACH(i, ABREAST) { sums[i] = vf32_fma(sums[i], x[i], vf32_splat(coefficients[power])); }
     }
 }
 
-/* As bv_radius_float. */
-BV_INLINE void find_radii(const uint32_t *from, float *radii) {
-    static const float log_series[] = {BV_LOG_SERIES};
-    vf32 f[CHAINS], whole[CHAINS], sums[CHAINS];
-    EACH_CHAIN(i) { f[i] = vf32_from_u32(vu32_load(from + i * V_LANES)) + 0.5F; }
-    EACH_CHAIN(i) {
-        const vu32 u = (vu32)f[i] - (32 << 23), exponent = (u - BV_SQRT_HALF_BITS) & 0xff800000;
-        f[i] = (vf32)(u - exponent) - 1;
-        whole[i] = vf32_from_i32((vi32)exponent) * BV_LOG_OF_EXPONENT_BIT;
+typedef struct logarithms {
+    vf32 fraction[ABREAST], whole[ABREAST];
+} logarithms;
+
+/* As bv_radius_float, but on 2^32 times the unit value, whose exponent is put right in `whole`. */
+BV_INLINE logarithms split_exponents(const uint32_t *from) {
+    logarithms l;
+    EACH(i, ABREAST) { l.fraction[i] = vf32_from_u32(vu32_load(from + i * V_LANES)) + 0.5F; }
+    EACH(i, ABREAST) {
+        const vu32 u = (vu32)l.fraction[i], exponent = (u - BV_SQRT_HALF_BITS) & 0xff800000;
+        l.fraction[i] = (vf32)(u - exponent) - 1;
+        l.whole[i] = multiply_add(vf32_from_i32((vi32)exponent), BV_LOG_OF_EXPONENT_BIT,
+                                  -(32 << 23) * BV_LOG_OF_EXPONENT_BIT);
     }
-    polynomials(f, log_series, BV_COUNT(log_series), sums);
-    EACH_CHAIN(i) { vf32_store(radii + i * V_LANES, vf32_sqrt(vf32_fma(sums[i], f[i], whole[i]))); }
+    return l;
 }
+
+BV_INLINE void find_radii(const uint32_t *from, int64_t last, float *radii) {
+    static const float log_series[] = {BV_LOG_SERIES};
+    logarithms next = split_exponents(from);
+    for (int64_t at = 0; at <= last; at += PASS) {
+        const logarithms l = next;
+        vf32 sums[ABREAST];
+        next = split_exponents(from + bv_min(at + PASS, last));
+        polynomials(l.fraction, log_series, BV_COUNT(log_series), sums);
+        EACH(i, ABREAST) {
+            vf32_store(radii + at + i * V_LANES,
+                       vf32_sqrt(vf32_fma(sums[i], l.fraction[i], l.whole[i])));
+        }
+    }
+}
+
+typedef struct angles {
+    vf32 x[ABREAST], rounded[ABREAST];
+} angles;
 
 /* As bv_rotate_float. */
-BV_INLINE void rotate(const uint32_t *from, const float *radii, float scale, vf32 shift,
-                      int64_t count, float *sines, float *cosines) {
-    static const float sine_series[] = {BV_SINE_SERIES}, cosine_series[] = {BV_COSINE_SERIES};
-    vf32 x[CHAINS], radius[CHAINS], squares[CHAINS], sums[CHAINS];
-    EACH_CHAIN(i) {
-        x[i] = multiply_add(vf32_from_u32(vu32_load(from + i * V_LANES)), BV_ANGLE_STEP,
-                            BV_ANGLE_STEP / 2);
+BV_INLINE angles remove_half_turns(const uint32_t *from) {
+    angles a;
+    EACH(i, ABREAST) {
+        a.x[i] = multiply_add(vf32_from_u32(vu32_load(from + i * V_LANES)), BV_ANGLE_STEP,
+                              BV_ANGLE_STEP / 2);
     }
-    EACH_CHAIN(i) {
-        const vf32 rounded = multiply_add(x[i], BV_INVERSE_PI, BV_ROUNDER),
-                   half_turns = rounded - BV_ROUNDER;
-        x[i] = vf32_fma(half_turns, vf32_splat(BV_PI_EXCESS),
-                        vf32_fma(half_turns, vf32_splat(-BV_PI), x[i]));
-        radius[i] = (vf32)((vu32)(vf32_load(radii + i * V_LANES) * scale) ^ (vu32)rounded << 31);
+    EACH(i, ABREAST) {
+        a.rounded[i] = multiply_add(a.x[i], BV_INVERSE_PI, BV_ROUNDER);
+        const vf32 half_turns = a.rounded[i] - BV_ROUNDER;
+        a.x[i] = vf32_fma(half_turns, vf32_splat(BV_PI_EXCESS),
+                          vf32_fma(half_turns, vf32_splat(-BV_PI), a.x[i]));
     }
-    EACH_CHAIN(i) { squares[i] = x[i] * x[i]; }
-    polynomials(squares, sine_series, BV_COUNT(sine_series), sums);
-    EACH_CHAIN(i) {
+    return a;
+}
+
+BV_INLINE void store_pass(float *to, const vf32 sums[ABREAST], const vf32 factors[ABREAST],
+                          vf32 shift, int64_t count) {
+    if (__builtin_expect(count >= PASS, 1)) {
+        EACH(i, ABREAST) { vf32_store(to + i * V_LANES, vf32_fma(sums[i], factors[i], shift)); }
+        return;
+    }
+    EACH(i, ABREAST) {
         if (i * V_LANES < count)
-            vf32_store_part(sines + i * V_LANES, vf32_fma(sums[i], radius[i] * x[i], shift),
-                            count - i * V_LANES);
-    }
-    polynomials(squares, cosine_series, BV_COUNT(cosine_series), sums);
-    EACH_CHAIN(i) {
-        if (i * V_LANES < count)
-            vf32_store_part(cosines + i * V_LANES, vf32_fma(sums[i], radius[i], shift),
+            vf32_store_part(to + i * V_LANES, vf32_fma(sums[i], factors[i], shift),
                             count - i * V_LANES);
     }
 }
 
 static void box_muller(const uint32_t *from, int64_t count, const bv_variate_map *map, float *sines,
                        float *cosines) {
-    BV_ASSERT(count <= BV_PHILOX_BATCH);
+    BV_ASSERT(count > 0 && count <= BV_PHILOX_BATCH);
+    static const float sine_series[] = {BV_SINE_SERIES}, cosine_series[] = {BV_COSINE_SERIES};
     _Alignas(BV_CACHE_LINE) float radii[BV_PHILOX_BATCH];
     const float scale = (float)map->scale;
     const vf32 shift = vf32_splat((float)map->shift);
-    int64_t at;
-    for (at = 0; at < count; at += GROUP)
-        find_radii(from + at, radii + at);
+    const int64_t last = (count - 1) / PASS * PASS;
+    find_radii(from, last, radii);
     from += BV_PHILOX_BATCH;
-    for (at = 0; at + GROUP <= count; at += GROUP)
-        rotate(from + at, radii + at, scale, shift, GROUP, sines + at, cosines + at);
-    if (at < count)
-        rotate(from + at, radii + at, scale, shift, count - at, sines + at, cosines + at);
+    angles a = remove_half_turns(from);
+    for (int64_t at = 0; at <= last; at += PASS) {
+        vf32 radius[ABREAST], arcs[ABREAST], squares[ABREAST], sums[ABREAST];
+        EACH(i, ABREAST) {
+            radius[i] = (vf32)((vu32)(vf32_load(radii + at + i * V_LANES) * scale) ^
+                               (vu32)a.rounded[i] << 31);
+            arcs[i] = radius[i] * a.x[i];
+            squares[i] = a.x[i] * a.x[i];
+        }
+        a = remove_half_turns(from + bv_min(at + PASS, last));
+        polynomials(squares, sine_series, BV_COUNT(sine_series), sums);
+        store_pass(sines + at, sums, arcs, shift, count - at);
+        polynomials(squares, cosine_series, BV_COUNT(cosine_series), sums);
+        store_pass(cosines + at, sums, radius, shift, count - at);
+    }
 }
 
 const bv_philox_kernels BV_TIERED(bv_philox_kernels) = {generate, scramble, box_muller,
