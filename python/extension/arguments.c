@@ -94,7 +94,8 @@ static void refuse_number(call *c, PyObject *object, const char *name, const cha
 
 /* A masked array without dimensions converts to the number that it hides. */
 static void refuse_masked(call *c, PyObject *object, const char *name) {
-    if (c->failed || PyLong_CheckExact(object) || !PySequence_Check(object))
+    if (c->failed || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
+        !PySequence_Check(object))
         return;
     PyObject *mask = PyObject_GetAttrString(object, "_mask");
     const bool is_masked = mask && PyObject_IsTrue(mask) > 0;

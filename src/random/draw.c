@@ -89,7 +89,8 @@ static uint64_t increment_for(const bv_draw_plan *plan, int64_t count) {
 /* A draw that 32-bit indices cannot cover is halved until the pieces fit, and each is a launch of
  * its own, after the increment of the whole has been spent unused. */
 static bool must_split(const bv_draw_plan *plan, int64_t count) {
-    return plan->mapping.splits && count - 1 > (INT32_MAX - 1) / bv_type_size(plan->params.type);
+    return plan->mapping.splits &&
+           bv_product(count - 1, bv_type_size(plan->params.type)) >= INT32_MAX;
 }
 
 /* The pieces at any depth have two sizes that differ by 1, so they can be counted. */
@@ -114,7 +115,9 @@ static uint64_t unused_increment(const bv_draw_plan *plan) {
 
 void bv_map_draw(bv_draw_plan *plan, bv_draw_mapping mapping) {
     plan->mapping = mapping;
-    plan->increment = unused_increment(plan) + increments_of_pieces(plan, plan->given.total);
+    const int64_t total = plan->given.total;
+    plan->increment = increment_for(plan, total) +
+                      (must_split(plan, total) ? increments_of_pieces(plan, total) : 0);
 }
 
 bool bv_next_launch(bv_draw_launch *l) {

@@ -199,6 +199,23 @@ static void follow(const placed_draw *from, bevel_drawn drawn) {
         bevel_generator_advance(NULL, from->follower, drawn.increment, NULL);
 }
 
+/* Letting go of the GIL and taking it back costs as much as a short draw. */
+static bool is_short(const call *c, const bevel_tensor *out) {
+    enum { MOST_ELEMENTS = 1024 };
+    int64_t count = 1;
+    for (int d = 0; d < out->ndim && count <= MOST_ELEMENTS; d++)
+        count *= Py_MIN(out->shape[d], MOST_ELEMENTS + 1);
+    return count <= MOST_ELEMENTS && !is_on_gpu(c->device);
+}
+
+#define CALL_DRAW(c, out, expression)                                                              \
+    do {                                                                                           \
+        if (is_short(c, out))                                                                      \
+            CALL_QUERY(c, expression);                                                             \
+        else                                                                                       \
+            CALL_RUN(c, expression);                                                               \
+    } while (0)
+
 /* Without a shape, `out` is taken as it is. */
 static const bevel_tensor *draw_output(call *c, const placed_draw *from, const bevel_shape *shape,
                                        const bevel_dtype *dtype, PyObject *out, bevel_dtype usual) {
@@ -213,7 +230,8 @@ void py_random_uniform(call *c, const placed_draw *draw, double low, double high
                        OPTIONAL PyObject *out) {
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
     bevel_drawn drawn = {0};
-    CALL_RUN(c, bevel_random_uniform(c->context, &draw->draw, low, high, y, wanted(draw, &drawn)));
+    CALL_DRAW(c, y,
+              bevel_random_uniform(c->context, &draw->draw, low, high, y, wanted(draw, &drawn)));
     follow(draw, drawn);
 }
 
@@ -223,7 +241,8 @@ void py_random_normal(call *c, const placed_draw *draw, double mean, double std,
                       OPTIONAL PyObject *out) {
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
     bevel_drawn drawn = {0};
-    CALL_RUN(c, bevel_random_normal(c->context, &draw->draw, mean, std, y, wanted(draw, &drawn)));
+    CALL_DRAW(c, y,
+              bevel_random_normal(c->context, &draw->draw, mean, std, y, wanted(draw, &drawn)));
     follow(draw, drawn);
 }
 
@@ -233,8 +252,9 @@ void py_random_integers(call *c, const placed_draw *draw, NAMED("low") int64_t l
                         OPTIONAL const bevel_dtype *dtype, OPTIONAL PyObject *out) {
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_INT64);
     bevel_drawn drawn = {0};
-    CALL_RUN(c, bevel_random_integers(c->context, &draw->draw, lowest, highest, y,
-                                      wanted(draw, &drawn)));
+    CALL_DRAW(
+        c, y,
+        bevel_random_integers(c->context, &draw->draw, lowest, highest, y, wanted(draw, &drawn)));
     follow(draw, drawn);
 }
 
@@ -247,10 +267,10 @@ void py_random_bernoulli(call *c, const placed_draw *draw, PyObject *p,
     const double for_all = each ? 0 : call_double(c, p, "p");
     const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
     bevel_drawn drawn = {0};
-    CALL_RUN(
-        c, each
-               ? bevel_random_bernoulli_each(c->context, &draw->draw, each, y, wanted(draw, &drawn))
-               : bevel_random_bernoulli(c->context, &draw->draw, for_all, y, wanted(draw, &drawn)));
+    CALL_DRAW(
+        c, y,
+        each ? bevel_random_bernoulli_each(c->context, &draw->draw, each, y, wanted(draw, &drawn))
+             : bevel_random_bernoulli(c->context, &draw->draw, for_all, y, wanted(draw, &drawn)));
     follow(draw, drawn);
 }
 
@@ -264,8 +284,9 @@ void py_dropout(call *c, placed_draw *draw, int32_t width, const bevel_tensor *x
     const bevel_tensor *kept =
         mask == Py_False ? NULL : call_output(c, mask, x->ndim, x->shape, BEVEL_BOOL);
     bevel_drawn drawn = {0};
-    CALL_RUN(c, bevel_dropout(c->context, &draw->draw, x, p, y, kept,
-                              kept ? wanted(draw, &drawn) : &drawn));
+    CALL_DRAW(c, y,
+              bevel_dropout(c->context, &draw->draw, x, p, y, kept,
+                            kept ? wanted(draw, &drawn) : &drawn));
     follow(draw, drawn);
     if (!kept)
         call_add_value(c, "KK", (unsigned long long)drawn.seed, (unsigned long long)drawn.offset);
