@@ -155,12 +155,51 @@ static void each_allocation_may_fail(void **state) {
     assert_true(failures > 50);
 }
 
+/* Of a network whose last sample overflows the calibration, which must then tally a piece. */
+static float error_after_overflow(int allocations, bool *failed) {
+    enum { KEPT_PIECES = 1024 };
+    budget b;
+    bevel_context *context = counting_context(&b);
+    bevel_network *network = build(context), *quantized;
+    bevel_calibration *calibration;
+    float x[WIDTH];
+    const bevel_named_tensor input = {"x", *TENSOR(x, BEVEL_FLOAT32, 1, WIDTH, 1, 1)};
+    assert_ok(bevel_calibration_create(context, network, &calibration));
+    for (uint32_t seed = 0; seed <= KEPT_PIECES; seed++) {
+        scatter(x, WIDTH, seed);
+        b.left = seed < KEPT_PIECES ? INT32_MAX : allocations;
+        if (bevel_calibration_add(context, calibration, &input, 1) != BEVEL_OK)
+            assert_ok(bevel_calibration_add(context, calibration, &input, 1));
+    }
+    *failed = b.left < 0;
+    b.left = INT32_MAX;
+    assert_ok(bevel_network_quantize(context, network, calibration, NULL, &quantized));
+    const float error = *bevel_network_errors(quantized);
+    bevel_network_close(quantized);
+    bevel_calibration_destroy(calibration);
+    bevel_network_close(network);
+    bevel_context_destroy(context);
+    assert_int_equal(b.live, 0);
+    return error;
+}
+
+static void a_sample_that_failed_can_be_added_again(void **state) {
+    bool failed;
+    const float undisturbed = error_after_overflow(INT32_MAX, &failed);
+    int allocations = 0;
+    do
+        assert_true(error_after_overflow(allocations++, &failed) == undisturbed);
+    while (failed);
+    assert_true(allocations > 3);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_calibration_serves_several_conversions),
         cmocka_unit_test(bad_arguments_are_refused),
         cmocka_unit_test(it_may_be_interrupted_anywhere),
         cmocka_unit_test(each_allocation_may_fail),
+        cmocka_unit_test(a_sample_that_failed_can_be_added_again),
     };
     return RUN_TESTS(tests, open_group, close_group);
 }

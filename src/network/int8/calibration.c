@@ -65,34 +65,54 @@ static bevel_status new_piece(bevel_context *context, const bevel_calibration *c
 
 static bevel_status observe(bevel_context *context, bevel_calibration *c, bv_piece *piece) {
     if (!piece->is_observed)
-        BV_TRY(
-            bv_blame_sample(context, bv_observe(context, c->seen, piece->inputs), piece->sample));
+        BV_TRY(bv_blame_sample(context, bv_observe(context, c->seen, piece->inputs, piece->hash),
+                               piece->sample));
     piece->is_observed = true;
     return BEVEL_OK;
 }
 
-/* Takes over the piece. */
-static bevel_status keep(bevel_context *context, bevel_calibration *c, bv_piece *piece) {
+static bool is_transient(bevel_status failure) {
+    return failure == BEVEL_ERROR_INTERRUPTED || failure == BEVEL_ERROR_MEMORY;
+}
+
+static bool has_room(const bevel_calibration *c, const bv_piece *piece) {
+    return c->piece_count < BV_MOST_PIECES &&
+           (c->piece_count < FEWEST_KEPT || c->piece_bytes + piece->bytes <= KEPT_BYTES);
+}
+
+/* It stays if it is worth another try. */
+static bevel_status drop_last_piece(bevel_context *context, bevel_calibration *c) {
+    bv_piece *last = c->pieces[c->piece_count - 1];
+    const bevel_status status = observe(context, c, last);
+    if (is_transient(status))
+        return status;
+    c->piece_count--;
+    c->piece_bytes -= last->bytes;
+    c->dropped_count++;
+    free_piece(c, last);
+    return status;
+}
+
+/* Sets *given to NULL if it takes over that piece. */
+static bevel_status keep(bevel_context *context, bevel_calibration *c, bv_piece **given) {
+    bv_piece *piece = *given;
     int64_t place = c->piece_count;
     while (place > 0 && c->pieces[place - 1]->hash > piece->hash)
         place--;
-    if (place > 0 && c->pieces[place - 1]->hash == piece->hash) {
-        free_piece(c, piece);
+    if (place > 0 && c->pieces[place - 1]->hash == piece->hash)
+        return BEVEL_OK;
+    while (!has_room(c, piece) && place < c->piece_count)
+        BV_TRY(drop_last_piece(context, c));
+    if (!has_room(c, piece)) {
+        BV_TRY(observe(context, c, piece));
+        c->dropped_count++;
         return BEVEL_OK;
     }
     memmove(&c->pieces[place + 1], &c->pieces[place],
             (c->piece_count++ - place) * sizeof(bv_piece *));
     c->pieces[place] = piece;
     c->piece_bytes += piece->bytes;
-    while (c->piece_count > BV_MOST_PIECES ||
-           (c->piece_count > FEWEST_KEPT && c->piece_bytes > KEPT_BYTES)) {
-        bv_piece *last = c->pieces[--c->piece_count];
-        const bevel_status status = observe(context, c, last);
-        c->piece_bytes -= last->bytes;
-        c->dropped_count++;
-        free_piece(c, last);
-        BV_TRY(status);
-    }
+    *given = NULL;
     return BEVEL_OK;
 }
 
@@ -120,12 +140,13 @@ static bevel_status add_piece(bevel_context *context, bevel_calibration *c,
         return BEVEL_OK;
     BV_TRY(new_piece(context, c, inputs, &piece));
     /* A mask may hold infinities, and a network may replace NaN. */
-    const bevel_status status =
+    bevel_status status =
         are_finite ? BEVEL_OK : bv_check_layer_inputs(context, c->seen, piece->inputs);
-    if (status == BEVEL_OK)
-        return keep(context, c, piece);
-    free_piece(c, piece);
-    return bv_blame_sample(context, status, sample);
+    status =
+        status == BEVEL_OK ? keep(context, c, &piece) : bv_blame_sample(context, status, sample);
+    if (piece)
+        free_piece(c, piece);
+    return status;
 }
 
 /* ---- Cutting batches ---- */
@@ -226,7 +247,7 @@ static bevel_status add_sample(bevel_context *context, bevel_calibration *c, bat
     if (b->length > 0 && !b->is_stack && c->splitting == BV_SPLITTING_UNTRIED) {
         bool splits = false; /* as for a network that fails on so few rows */
         const bevel_status status = try_splitting(context, c->network, b, &splits);
-        if (status == BEVEL_ERROR_INTERRUPTED || status == BEVEL_ERROR_MEMORY)
+        if (is_transient(status))
             return status;
         c->splitting = splits ? BV_SPLITS : BV_DOES_NOT_SPLIT;
     }

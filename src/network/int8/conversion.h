@@ -27,8 +27,9 @@ bevel_status bv_begin_observations(bevel_context *context, const bevel_network *
                                    bv_scratch *memory, bv_observations **seen);
 void bv_end_observations(bv_observations *seen);
 
+/* After a failure, a call with the same `hash` of the inputs tallies only what is left. */
 bevel_status bv_observe(bevel_context *context, bv_observations *seen,
-                        const bevel_named_tensor *inputs);
+                        const bevel_named_tensor *inputs, uint64_t hash);
 /* Tallies nothing, and refuses inputs that give a layer a NaN or an infinity. */
 bevel_status bv_check_layer_inputs(bevel_context *context, bv_observations *seen,
                                    const bevel_named_tensor *inputs);
@@ -66,7 +67,7 @@ struct bevel_calibration {
     enum { BV_SPLITTING_UNTRIED, BV_SPLITS, BV_DOES_NOT_SPLIT } splitting;
     int64_t sample_count, dropped_count, piece_count, piece_bytes;
     /* Those of the least hashes, in that order: a uniform choice, without duplicates. */
-    bv_piece *pieces[BV_MOST_PIECES + 1];
+    bv_piece *pieces[BV_MOST_PIECES];
 };
 
 /* Observes the pieces that are not to be held out. Those that are come first. */

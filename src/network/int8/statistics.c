@@ -12,9 +12,16 @@ enum {
     INFINITY_BITS = 0x7f800000,
 };
 
+/* A run that fails, for want of memory or by an interrupt, has tallied part of its piece. When that
+ * piece is run again, each watcher skips as many values as it has had. */
+typedef struct tally_progress {
+    int64_t attempt, shown, tallied;
+} tally_progress;
+
 typedef struct edge_tally {
     bv_watcher watcher;
     bv_observations *seen;
+    tally_progress progress;
     int64_t (*counts)[BINS]; /* of positive and negative values; NULL until it has had one */
     int64_t elements;
     float extremes[2]; /* their largest magnitudes */
@@ -26,6 +33,7 @@ typedef struct channel_tally {
     bv_watcher watcher;
     bv_observations *seen;
     const bv_graph *graph; /* that last got its watcher. Another branch needs one too */
+    tally_progress progress;
     int64_t rows;
     double *sums, *squares;
     float *low, *high, *mean, *mean_square, *safe_low, *safe_high;
@@ -40,6 +48,8 @@ struct bv_observations {
     bv_scratch *memory;
     bevel_network *watched;
     int64_t edge_count, runs;
+    int64_t attempt, first_attempt; /* on this piece; or 0 between pieces */
+    uint64_t piece_hash;
     bool only_checks;
     edge_tally **edges;
     channel_tally *(*channels)[2]; /* by edge id: along the last axis, and along axis 1 */
@@ -56,6 +66,14 @@ static bevel_status take_zeroed(bevel_context *context, const bv_observations *s
 
 /* ---- Tallying ---- */
 
+static bool is_tallied_already(const bv_observations *seen, tally_progress *p) {
+    if (p->attempt != seen->attempt)
+        *p = (tally_progress){seen->attempt, 0, p->attempt < seen->first_attempt ? 0 : p->tallied};
+    const bool is_so = p->shown++ < p->tallied;
+    p->tallied += !is_so;
+    return is_so;
+}
+
 static bevel_status tally_edge(bevel_context *context, const void *plan, const bv_view *operands,
                                void *scratch) {
     edge_tally *t = (edge_tally *)plan;
@@ -64,6 +82,8 @@ static bevel_status tally_edge(bevel_context *context, const void *plan, const b
         return BEVEL_OK;
     if (!t->counts)
         BV_TRY(take_zeroed(context, t->seen, 2, sizeof *t->counts, &t->counts));
+    if (is_tallied_already(t->seen, &t->progress))
+        return BEVEL_OK;
     int64_t(*counts)[BINS] = t->counts;
     /* As signed numbers, the bits of positive floats are the greatest; as unsigned, of negative. */
     int32_t highest = 0;
@@ -129,6 +149,8 @@ static bevel_status tally_channels(bevel_context *context, const void *plan,
                              "it holds a NaN or an infinity, which no layer's range can cover");
     if (!t->statistics.count)
         BV_TRY(begin_channels(context, t, count));
+    if (is_tallied_already(t->seen, &t->progress))
+        return BEVEL_OK;
     for (; x < end && count == t->statistics.count; x += count)
         if (is_finite_row(x, count)) {
             add_row(x, count, t->sums, t->squares, t->low, t->high);
@@ -203,15 +225,20 @@ static bevel_status run_watched(bevel_context *context, bv_observations *seen,
                                 const bevel_named_tensor *inputs, bool only_checks) {
     const bevel_named_tensor *outputs;
     seen->only_checks = only_checks;
-    BV_TRY(bevel_network_run(context, seen->watched, inputs, seen->watched->graph.inputs.count,
-                             &outputs));
-    seen->runs += !only_checks;
-    return BEVEL_OK;
+    return bevel_network_run(context, seen->watched, inputs, seen->watched->graph.inputs.count,
+                             &outputs);
 }
 
 bevel_status bv_observe(bevel_context *context, bv_observations *seen,
-                        const bevel_named_tensor *inputs) {
-    return run_watched(context, seen, inputs, false);
+                        const bevel_named_tensor *inputs, uint64_t hash) {
+    seen->attempt++;
+    if (!seen->first_attempt || hash != seen->piece_hash)
+        seen->first_attempt = seen->attempt;
+    seen->piece_hash = hash;
+    BV_TRY(run_watched(context, seen, inputs, false));
+    seen->first_attempt = 0;
+    seen->runs++;
+    return BEVEL_OK;
 }
 
 bevel_status bv_check_layer_inputs(bevel_context *context, bv_observations *seen,
