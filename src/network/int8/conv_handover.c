@@ -20,7 +20,8 @@ typedef struct image {
 typedef struct handover {
     const bv_rewriter *r;
     const bv_observations *seen;
-    image *images; /* by id */
+    image *images;      /* by id */
+    int64_t edge_count; /* that have one. Rewriting makes more */
 } handover;
 
 static image *image_of(const handover *h, const bv_edge *edge) { return &h->images[edge->id]; }
@@ -285,25 +286,42 @@ static bevel_status pass_marks(const handover *h, bv_node *node) {
 }
 
 /* Constants are freed with their last use, and these are needed until the end. */
-static void hold_qparams(const handover *h, int64_t count, int change) {
-    for (const image *i = h->images; i < h->images + count; i++)
-        for (int k = 0; k < 2 && i->scales; k++) {
-            bv_edge *edge = k ? i->scales : i->zero_points;
+static void hold_qparams(const handover *h, int change) {
+    for (const bv_node *node = h->r->graph->first; node; node = node->next) {
+        if (node->outputs[0]->id >= h->edge_count)
+            continue;
+        const image *y = image_of(h, node->outputs[0]);
+        for (int k = 0; k < 2 && y->scales; k++) {
+            bv_edge *edge = k ? y->scales : y->zero_points;
             edge->uses += change;
             bv_release_if_unused(h->r->network, edge);
         }
+    }
+}
+
+/* Only the edges of this graph are cleared, or many subgraphs would take quadratic time. */
+static bevel_status take_images(handover *h) {
+    const bv_rewriter *r = h->r;
+    h->edge_count = r->network->edge_count;
+    BV_TRY(bv_scratch_take(r->context, h->edge_count, sizeof *h->images, &h->images));
+    for (const bv_node *node = r->graph->first; node; node = node->next) {
+        for (int i = 0; i < node->input_count; i++)
+            if (node->inputs[i])
+                *image_of(h, node->inputs[i]) = (image){0};
+        *image_of(h, node->outputs[0]) = (image){0};
+    }
+    return BEVEL_OK;
 }
 
 bevel_status bv_hand_over_images(const bv_rewriter *r, const bv_observations *seen) {
     handover h = {r, seen};
-    const int64_t count = r->network->edge_count;
     for (bv_node *node = r->graph->first; node; node = node->next)
         if (bv_is_converted_conv(node))
             take_gate(r, node);
     BV_TRY(bv_join_expansions(r));
     if (!seen)
         return bv_pool_row_means(r);
-    BV_TRY(bv_scratch_take_zeroed(r->context, count, sizeof *h.images, &h.images));
+    BV_TRY(take_images(&h));
     for (const bv_node *node = r->graph->first; node; node = node->next)
         image_of(&h, node->outputs[0])->channels = channels_given(&h, node);
     for (const bv_node *node = r->graph->last; node; node = node->previous) {
@@ -315,12 +333,12 @@ bevel_status bv_hand_over_images(const bv_rewriter *r, const bv_observations *se
         if (bv_is_converted_conv(node) && node->inputs[BV_INT8_CONV_RESIDUAL])
             allow_codes_as_residual(&h, node);
     }
-    hold_qparams(&h, count, 1);
+    hold_qparams(&h, 1);
     for (bv_node *node = r->graph->first; node; node = node->next)
         if (bv_is_converted_conv(node))
             BV_TRY(rewrite_layer(&h, node));
         else if (image_of(&h, node->outputs[0])->scales)
             BV_TRY(pass_marks(&h, node));
-    hold_qparams(&h, count, -1);
+    hold_qparams(&h, -1);
     return bv_pool_row_means(r);
 }

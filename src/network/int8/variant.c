@@ -75,13 +75,14 @@ bevel_status bv_copy_node(bv_copier *c, const bv_node *node) {
     return BEVEL_OK;
 }
 
+/* The caller clears the entries of c->edges that it will meet. */
 static bevel_status begin_copy(bv_copier *c, const bevel_network *original, bevel_network **copy) {
     *copy = NULL;
     BV_TRY(bv_network_create(c->context, &original->options, copy));
     c->network = *copy;
     c->network->is_trial = true;
     c->graph = &c->network->graph;
-    return bv_scratch_take_zeroed(c->context, original->edge_count, sizeof(bv_edge *), &c->edges);
+    return bv_scratch_take(c->context, original->edge_count, sizeof(bv_edge *), &c->edges);
 }
 
 bevel_status bv_copy_network(bevel_context *context, const bevel_network *original,
@@ -92,6 +93,7 @@ bevel_status bv_copy_network(bevel_context *context, const bevel_network *origin
     bv_edge *edge;
     BV_CALL(context);
     BV_TRY(begin_copy(&c, original, copy));
+    memset(c.edges, 0, original->edge_count * sizeof(bv_edge *));
     c.network->edge_count = original->edge_count; /* new edges come after */
     for (int64_t i = 0; i < graph->inputs.count; i++) {
         BV_TRY(bv_add_input(context, c.network, &original->inputs[i], &edge));
@@ -168,6 +170,8 @@ bevel_status bv_cut_fragment(bevel_context *context, const bevel_network *origin
     BV_TRY(begin_copy(&c, original, fragment));
     for (int i = 0; i < node->input_count; i++) {
         const bv_edge *input = node->inputs[i];
+        if (input)
+            c.edges[input->id] = NULL;
         if (!input || input->constant)
             continue;
         BV_TRY(bv_new_edge(context, c.network, input->name, &c.edges[input->id]));

@@ -165,21 +165,27 @@ static bevel_status fuse(bevel_context *context, bevel_network *network, bv_node
     return BEVEL_OK;
 }
 
-bevel_status bv_fuse_attention(bevel_context *context, bevel_network *network, bv_graph *graph) {
-    bv_node *node = graph->first;
-    while (node && !bv_is_kind(node, "MatMul"))
-        node = node->next;
-    if (!node)
-        return BEVEL_OK;
-    const int64_t mark = bv_scratch_mark(context);
-    int32_t *shapes;
-    BV_TRY(bv_scratch_take_zeroed(context, network->edge_count, sizeof *shapes, &shapes));
-    for (; node; node = node->next) {
+// NOLINTNEXTLINE(misc-no-recursion): subgraphs nest at most BV_MOST_NESTING deep
+static bevel_status fuse_all(bevel_context *context, bevel_network *network, const bv_graph *graph,
+                             int32_t *shapes) {
+    for (bv_node *node = graph->first; node; node = node->next) {
         if (bv_is_kind(node, "Shape"))
             shapes[node->inputs[0]->id]++;
         if (bv_is_kind(node, "MatMul"))
             BV_TRY(fuse(context, network, node, shapes));
+        for (int i = 0; i < node->attribute_count; i++)
+            if (bv_subgraph_at(node, i))
+                BV_TRY(fuse_all(context, network, bv_subgraph_at(node, i), shapes));
     }
-    bv_scratch_rewind(context, mark);
     return BEVEL_OK;
+}
+
+/* One walk takes in the subgraphs, since a table for each would take quadratic time. */
+bevel_status bv_fuse_attention(bevel_context *context, bevel_network *network, bv_graph *graph) {
+    if (graph->depth > 0)
+        return BEVEL_OK;
+    int32_t *shapes;
+    BV_CALL(context);
+    BV_TRY(bv_scratch_take_zeroed(context, network->edge_count, sizeof *shapes, &shapes));
+    return fuse_all(context, network, graph, shapes);
 }
