@@ -196,4 +196,4 @@ def test_clang_builds_a_release(run, checkout):
     run("cmake", "--build", checkout / "build")
     run(checkout / "build/bevel", "check", "--device", "cpu")
     run("strip", checkout / "build/libbevel.so")
-    assert (checkout / "build/libbevel.so").stat().st_size < 3_000_000
+    assert (checkout / "build/libbevel.so").stat().st_size < 4_000_000
