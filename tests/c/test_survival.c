@@ -1,15 +1,7 @@
 /* Seeded trials of every entry point: as the fuzzer runs them, with each resource failing in turn,
  * and in a long run on one context. */
-#include <errno.h>
-#include <unistd.h>
-#ifndef _WIN32
-#include <sys/mman.h>
-#endif
-
+#include "../fuzz/failures.h"
 #include "../fuzz/recipes.h"
-#include "core/scratch.h"
-#include "os/pages.h"
-#include "os/threads.h"
 #include "support.h"
 
 enum { RECIPE_BYTES = 1000, REPLAYS = 40 };
@@ -46,72 +38,17 @@ static void each_call_is_refused_cleanly_or_gives_the_plain_result(void **state)
     assert_true(all_refusals > REPLAYS);
 }
 
-/* ---- Failures. The linker sends the library's requests for resources here. ---- */
-
-typedef enum need { ALLOCATION, SCRATCH, MAPPING, THREAD, NEEDS } need;
+/* ---- Failures ---- */
 
 static int64_t requests_before_failure = -1;
 static int failures[NEEDS];
 
-static bool fails(need r) {
-    const bool does = requests_before_failure >= 0 && requests_before_failure-- == 0;
-    failures[r] += does;
+/* The many pieces of graphs and plans are left to fuzz/network_life.c. */
+bool fails(need request, int64_t filled) {
+    const bool does =
+        request != STACK && requests_before_failure >= 0 && requests_before_failure-- == 0;
+    failures[request] += does;
     return does;
-}
-
-// NOLINTBEGIN(bugprone-reserved-identifier)
-__typeof__(allocate_aligned) __real_allocate_aligned;
-__typeof__(bv_os_start_thread) __real_bv_os_start_thread;
-__typeof__(bv_scratch_take) __real_bv_scratch_take, __real_bv_scratch_take_zeroed;
-
-void *__wrap_allocate_aligned(size_t bytes) {
-    return fails(ALLOCATION) ? NULL : __real_allocate_aligned(bytes);
-}
-
-/* Most pieces of scratch fit a block that is there, but any may be the one that needs another. */
-static int64_t scratch_bytes(int64_t count, int64_t size) {
-    return fails(SCRATCH) ? INT64_C(1) << 40 : product(count, size);
-}
-
-bevel_status __wrap_bv_scratch_take(bevel_context *context, int64_t count, int64_t size, void *to) {
-    return __real_bv_scratch_take(context, scratch_bytes(count, size), 1, to);
-}
-
-bevel_status __wrap_bv_scratch_take_zeroed(bevel_context *context, int64_t count, int64_t size,
-                                           void *to) {
-    return __real_bv_scratch_take_zeroed(context, scratch_bytes(count, size), 1, to);
-}
-
-#ifdef _WIN32
-__typeof__(bv_os_map) __real_bv_os_map;
-
-bv_error __wrap_bv_os_map(bv_mapping_kind kind, int descriptor, int64_t bytes, bv_pages *pages) {
-    return fails(MAPPING) ? ENOMEM : __real_bv_os_map(kind, descriptor, bytes, pages);
-}
-#else
-__typeof__(mmap) __real_mmap;
-
-void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int file, off_t offset) {
-    if (!fails(MAPPING))
-        return __real_mmap(address, bytes, protection, flags, file, offset);
-    errno = ENOMEM;
-    return MAP_FAILED;
-}
-#endif
-
-bv_error __wrap_bv_os_start_thread(bv_thread *thread, void *(*start)(void *), void *argument) {
-    return fails(THREAD) ? EAGAIN : __real_bv_os_start_thread(thread, start, argument);
-}
-// NOLINTEND(bugprone-reserved-identifier)
-
-/* A leaked descriptor would take one of the lowest numbers. */
-static int free_descriptors(void) {
-    int descriptors[4], sum = 0;
-    for (int i = 0; i < COUNT(descriptors); i++)
-        sum += descriptors[i] = dup(STDERR_FILENO);
-    for (int i = 0; i < COUNT(descriptors); i++)
-        close(descriptors[i]);
-    return sum;
 }
 
 /* Gives whether the recipe made that many requests. */
@@ -142,7 +79,7 @@ static bool survives_failure(const fuzzed *f, trial *wanted, int64_t request) {
 }
 
 static void each_allocation_and_thread_may_fail(void **state) {
-    const int descriptors = free_descriptors();
+    const int descriptors = sum_of_free_descriptors();
     fuzzed f;
     for (int i = 0; case_at(i); i++)
         for (int seed = 0; seed < FAILING_RECIPES && seeded_recipe(i, seed, &f); seed++) {
@@ -153,9 +90,9 @@ static void each_allocation_and_thread_may_fail(void **state) {
                 request++;
             free_trial(wanted);
         }
-    assert_int_equal(free_descriptors(), descriptors);
+    assert_int_equal(sum_of_free_descriptors(), descriptors);
     for (int r = 0; r < NEEDS; r++)
-        assert_true(failures[r] > 0);
+        assert_true(failures[r] > 0 || r == STACK);
 }
 
 /* ---- A long run ---- */

@@ -109,7 +109,8 @@ typedef struct shared {
     bevel_linear *linear;
     bevel_conv *conv, *depthwise;
     bevel_deform_conv *deformable;
-    bevel_file *file; /* of a table */
+    bevel_file *file;       /* of a table */
+    bevel_network *network; /* in int8, so the first callers race to pack its weights */
     int8_t weight[N * K];
     float x[M * K];
     int32_t ids[IDS];
@@ -120,7 +121,7 @@ typedef struct caller {
     bevel_context *context;
     const shared *shared;
     struct {
-        float linear[M * N], images[3][IMAGE], bags[2 * K];
+        float linear[M * N], images[3][IMAGE], bags[2 * K], network[M * N];
     } results;
     bool failed;
 } caller;
@@ -146,11 +147,38 @@ static bool call_each_handle(caller *c) {
                                 TENSOR(c->results.bags, BEVEL_FLOAT32, 2, K));
 }
 
+static bool run_network(caller *c) {
+    const bevel_named_tensor *outputs, x = {"x", *TENSOR(c->shared->x, BEVEL_FLOAT32, M, K)};
+    return !bevel_network_run(c->context, c->shared->network, &x, 1, &outputs) &&
+           memcpy(c->results.network, outputs->tensor.data, sizeof c->results.network);
+}
+
 static void *call_repeatedly(void *argument) {
     caller *c = argument;
     for (int call = 0; call < 4; call++)
-        c->failed |= !call_each_handle(c);
+        c->failed |= !run_network(c) || !call_each_handle(c);
     return NULL;
+}
+
+/* Two products, with a Relu between them. */
+static void make_network(bevel_context *maker, shared *s) {
+    const char *names[] = {"x", "w0", "h", "r", "w1", "y"};
+    const bevel_node nodes[] = {bevel_node_of("MatMul", names, 2, names + 2, 1),
+                                bevel_node_of("Relu", names + 2, 1, names + 3, 1),
+                                bevel_node_of("MatMul", names + 3, 2, names + 5, 1)};
+    bevel_graph *graph;
+    bevel_network *network;
+    assert_ok(bevel_graph_create(maker, NULL, &graph));
+    assert_ok(bevel_graph_add_input(maker, graph, &(bevel_port){"x", BEVEL_FLOAT32, -1}));
+    assert_ok(bevel_graph_add_constant(maker, graph, "w0", TENSOR(s->x, BEVEL_FLOAT32, K, M)));
+    assert_ok(bevel_graph_add_constant(maker, graph, "w1", TENSOR(s->x, BEVEL_FLOAT32, M, N)));
+    for (size_t i = 0; i < sizeof nodes / sizeof *nodes; i++)
+        assert_ok(bevel_graph_add_node(maker, graph, &nodes[i]));
+    assert_ok(bevel_graph_add_output(maker, graph, &(bevel_port){"y", {0}, -1}));
+    assert_ok(bevel_graph_finish(maker, graph, &network));
+    assert_ok(bevel_network_quantize(maker, network, NULL, NULL, &s->network));
+    assert_string_not_equal(bevel_network_layers(s->network, NULL)[1].form, "float");
+    bevel_network_close(network);
 }
 
 static void make_handles(shared *s) {
@@ -174,6 +202,7 @@ static void make_handles(shared *s) {
     table.name = "items";
     assert_ok(bevel_tables_save(maker, "shared.safetensors", &table, 1, NULL, 0, NULL, 0));
     assert_ok(bevel_file_open(maker, "shared.safetensors", NULL, &s->file));
+    make_network(maker, s);
     bevel_context_destroy(maker);
 }
 
@@ -196,6 +225,7 @@ static void callers_share_handles_and_get_the_same_bits(void **state) {
     bevel_conv_destroy(s.depthwise);
     bevel_deform_conv_destroy(s.deformable);
     bevel_file_close(s.file);
+    bevel_network_close(s.network);
 }
 
 int main(void) {

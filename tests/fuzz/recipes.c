@@ -30,6 +30,7 @@ static void *allocate(void *user, size_t bytes) {
     }
     l->blocks++;
     l->bytes += *(int64_t *)memory = (int64_t)bytes;
+    l->peak = bv_max(l->peak, l->bytes);
     return memset((char *)memory + BV_CACHE_LINE, l->dirt, bv_min((int64_t)bytes, MOST_DIRTIED));
 }
 
@@ -49,7 +50,7 @@ bevel_status open_context(ledger *l, const char *isa, int threads, bevel_context
     return bevel_context_create(&options, context);
 }
 
-static void take_turns(void *user, int64_t count, bevel_range_function body, void *argument) {
+void take_turns(void *user, int64_t count, bevel_range_function body, void *argument) {
     for (int64_t i = count; i > 0; i--)
         body(i - 1, i, argument);
 }

@@ -19,12 +19,15 @@ bool read_recipe(const uint8_t *bytes, size_t size, fuzzed *f);
 
 /* An allocator that counts, dirties what it gives, and refuses what no trial should need. */
 typedef struct ledger {
-    int64_t blocks, bytes;
+    int64_t blocks, bytes, peak;
     bool refused;
     uint8_t dirt;
 } ledger;
 
 bevel_status open_context(ledger *l, const char *isa, int threads, bevel_context **context);
+
+/* An executor that runs every worker on the caller's thread, the last one first. */
+void take_turns(void *user, int64_t count, bevel_range_function body, void *argument);
 
 /* With plain tensors, one thread and, if the case promises the same bits, no vectors. */
 trial *plain_trial(const fuzzed *f);

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from deep_networks import FAMILIES
 from onnx import AttributeProto, helper, numpy_helper
 from onnx_cases import OPERATORS, TESTED, cases_of, inputs_of, nodes_of
 from onnx_support import declare
@@ -121,5 +122,8 @@ if __name__ == "__main__":
             (seed := Path(sys.argv[1], f"{tested}-{index}")).write_bytes(contents)
             if index % 10 == 0:
                 _write_in_own_format(seed, seed.with_suffix(".safetensors"))
+    for name, family in FAMILIES.items():  # for the passes, which single operators do not reach
+        (seed := Path(sys.argv[1], name)).write_bytes(family.model(1).SerializeToString())
+        _write_in_own_format(seed, seed.with_suffix(".safetensors"))
     for saved in Path(__file__).parents[1].glob("compatibility/saved/network-*"):
         _write_in_own_format(saved, Path(sys.argv[1], saved.name))

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from deep_networks import FAMILIES
 from every_call import contents, every_call
 
 import bevel
@@ -90,6 +91,21 @@ def test_calls_and_refusals_leave_nothing_behind(tmp_path, convert):
     for _ in range(KEPT_PLANS):  # a cache that would take more than ten spells to fill
         bevel.Model(tmp_path / "model")
     bad = [object(), convert(np.full((7, 1, 1), -9)), convert(np.ones(3, np.complex64)), -(2**70)]
+    assert growth(calls + [wrong for call in calls for wrong in spoiled(call, bad)]) == {}
+
+
+@pytest.mark.usefixtures("_few_objects_to_collect")
+def test_networks_leave_nothing_behind(tmp_path):
+    family, path = FAMILIES["control"], tmp_path / "model.onnx"
+    path.write_bytes(family.model(1).SerializeToString())
+    net, inputs = bevel.Network(path), family.inputs(2, 3, 0)
+    calls = [
+        partial(lambda x: bevel.Network(x).summary(), path),
+        partial(net.run, inputs),
+        partial(net.profile, inputs),
+        partial(lambda x: net.quantize(x, 10).layers, [inputs]),
+    ]
+    bad = [object(), inputs | {"flag": np.ones(3)}, [inputs, {"x0": object()}]]
     assert growth(calls + [wrong for call in calls for wrong in spoiled(call, bad)]) == {}
 
 
