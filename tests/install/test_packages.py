@@ -113,10 +113,14 @@ def run_job(run, programs):
     run(programs / "bevel", "check", "--device", "cpu")
 
 
-def test_the_wheel_keeps_to_the_stable_abi(run, tools, wheel):
+def test_the_wheel_keeps_to_the_stable_abi(run, tools, wheel, scratch):
+    """abi3audit gets the extension alone, since it takes the linker script libbevel.so for one."""
     assert "-cp311-abi3-manylinux_" in wheel.name
-    report = json.loads(run(tools / "abi3audit", "--strict", "--report", wheel))
-    [module] = report["specs"][str(wheel)]["wheel"]
+    with zipfile.ZipFile(wheel) as archive:
+        extension = archive.extract("bevel/_native.abi3.so", scratch / "audited")
+    options = "--strict", "--report", "--assume-minimum-abi3", "3.11"
+    report = json.loads(run(tools / "abi3audit", *options, extension))
+    module = report["specs"][extension]["object"]
     assert module["result"]["is_abi3"]
     assert module["result"]["is_abi3_baseline_compatible"]
 
