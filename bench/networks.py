@@ -36,6 +36,16 @@ SKIPPING = Table(
     unit="ms",
     on_page=True,
 )
+ASSORTED = Table(
+    "Twenty more architectures",
+    """From torchvision, timm and transformers, with generated weights and one sample. Images have
+    their models' usual sizes, and texts 128 or 256 tokens. wav2vec2 and ModernBERT have six layers.
+    `bench/zoo.py` has each.""",
+    peers=PEERS,
+    unit="ms",
+    headline=True,
+    on_page=True,
+)
 STARTING = Table(
     "The first result",
     """In a new process that has imported NumPy, with the file in the page cache: the time from
@@ -87,7 +97,7 @@ def make(case: Case) -> None:
     if case.name not in _LENGTHS:
         from bench import zoo
 
-        return zoo.export((zoo.FULL_SIZE | zoo.TRAINED)[case.name], case.path, dynamo=False)
+        return zoo.export((zoo.FULL_SIZE | zoo.TRAINED | zoo.ASSORTED)[case.name], case.path, dynamo=False)
     from huggingface_hub import hf_hub_download
 
     case.path.unlink(missing_ok=True)
@@ -97,6 +107,12 @@ def make(case: Case) -> None:
     ids = np.random.default_rng(0).integers(1000, 20000, mask.shape) * mask
     inputs = case.path.with_suffix(".npz")
     np.savez(inputs, input_ids=ids, attention_mask=mask, token_type_ids=0 * mask)
+
+
+def _assorted_names() -> list[str]:
+    from bench import zoo
+
+    return list(zoo.ASSORTED)
 
 
 def _on_bevel(case: Case, threads: int) -> Prepared:
@@ -173,6 +189,8 @@ def _start(case: Case, plan: Plan) -> Iterator[Row]:
 def run(plan: Plan) -> Iterator[Row]:
     races = [(SPEED, case) for case in plan.cases(SPEED, CASES, sample=CASES)]
     races += [(SKIPPING, case) for case in plan.cases(SKIPPING, [PADDED])]
+    assorted = [Case(name, name) for name in in_new_process(_assorted_names)]
+    races += [(ASSORTED, case) for case in plan.cases(ASSORTED, assorted, sample=[])]
     starts = plan.cases(STARTING, [CASES[0], *CASES[2:5]], sample=[])
     for case in {*(case for _, case in races), *starts}:
         if not case.path.with_suffix(".npz").exists():
@@ -189,7 +207,7 @@ def run(plan: Plan) -> Iterator[Row]:
 FAMILY = Family(
     "Whole networks",
     __doc__,
-    [SPEED, SKIPPING, STARTING],
+    [SPEED, SKIPPING, ASSORTED, STARTING],
     run,
     ["onnxruntime", "openvino"],
     preload=["numpy"],

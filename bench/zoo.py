@@ -6,6 +6,7 @@ same code with fewer and narrower layers, and generated weights.
 
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -44,7 +45,7 @@ def _image(height: int, width: int = 0, batch: int = 1) -> Tensor:
 def _settle_batch_norms(model: nn.Module, *inputs: Tensor) -> nn.Module:
     """Without real statistics, generated weights make activations vanish or explode."""
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             module.train().momentum = 1
     with torch.no_grad():
         model(*inputs)
@@ -184,6 +185,45 @@ def _language_model(kind: str, name: str) -> Specimen:
     return Specimen(_Outputs(model, list(inputs), ["logits"]), inputs, {0: "batch", 1: "tokens"})
 
 
+class _Last(nn.Module):
+    """The last of a model's list of refinements, or the only entry of its dictionary."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *arguments: Tensor) -> Tensor:
+        result = self.model(*arguments)
+        last: Tensor = [*(result.values() if isinstance(result, dict) else result)][-1]
+        return last
+
+
+def _generated(library: str, name: str, *shapes: tuple[int, ...], **settings: Any) -> Specimen:
+    """One of timm's or torchvision's models, for one sample of each of these shapes."""
+    import timm
+    import torchvision
+
+    create = timm.create_model if library == "timm" else torchvision.models.get_model
+    model, shapes = create(name, **settings).eval(), shapes or ((3, 224, 224),)
+    if library == "torchvision" and re.search("segmentation|optical_flow", model.__module__):
+        model = _Last(model)
+    _settle_batch_norms(model, *(torch.randn(2, *shape) for shape in shapes))
+    return Specimen(model, {f"x{i}": torch.randn(1, *shape) for i, shape in enumerate(shapes)})
+
+
+def _generated_transformer(
+    kind: str, config: str, output: str, shape: tuple[int, ...], **settings: Any
+) -> Specimen:
+    """For images, sound or, with a shape of two axes, tokens."""
+    model: Any = _transformer(kind, config, **settings)
+    model.config.use_cache = False
+    inputs = {model.main_input_name: torch.randn(shape)}
+    if "input_ids" in inputs:
+        inputs["input_ids"] = torch.randint(10, 1000, shape)
+        inputs["attention_mask"] = torch.ones(shape, dtype=torch.long)
+    return Specimen(_Outputs(model, list(inputs), [output]), inputs)
+
+
 _RT_DETR = "RTDetrForObjectDetection", "RTDetrConfig"
 
 FULL_SIZE: dict[str, Callable[[], Specimen]] = {
@@ -212,6 +252,62 @@ TRAINED: dict[str, Callable[[], Specimen]] = {
     "bert": partial(_language_model, "AutoModelForMaskedLM", "google-bert/bert-base-uncased"),
     "gpt2": partial(_language_model, "AutoModelForCausalLM", "openai-community/gpt2"),
     "smollm2": partial(_language_model, "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M"),
+}
+
+_torchvision, _of_timm = partial(_generated, "torchvision"), partial(_generated, "timm")
+
+
+def _encoder(family: str, shape: tuple[int, ...], **settings: Any) -> Callable[[], Specimen]:
+    names = f"{family}Model", f"{family.removesuffix('Encoder')}Config", *_HIDDEN
+    return partial(_generated_transformer, *names, shape, **settings)
+
+
+# As unlike each other as could be found, with generated weights.
+ASSORTED: dict[str, Callable[[], Specimen]] = {
+    "DenseNet-121": partial(_torchvision, "densenet121"),
+    "ShuffleNetV2": partial(_torchvision, "shufflenet_v2_x1_0"),
+    "Inception-v3": partial(
+        _torchvision, "inception_v3", (3, 299, 299), aux_logits=False, init_weights=False
+    ),
+    "SqueezeNet-1.1": partial(_torchvision, "squeezenet1_1"),
+    "DeepLabV3-MobileNet": partial(
+        _torchvision, "deeplabv3_mobilenet_v3_large", (3, 384, 384), weights_backbone=None
+    ),
+    "R3D-18": partial(_torchvision, "r3d_18", (3, 8, 112, 112)),
+    "RAFT-small": partial(_torchvision, "raft_small", (3, 128, 192), (3, 128, 192)),
+    "RegNetY-1.6GF": partial(_of_timm, "regnety_016", zero_init_last=False),
+    "ResNeXt-50": partial(_of_timm, "resnext50_32x4d", zero_init_last=False),
+    "GhostNet": partial(_of_timm, "ghostnet_100"),
+    "MobileViT-XS": partial(_of_timm, "mobilevit_xs", (3, 256, 256)),
+    "LeViT-128": partial(_of_timm, "levit_128"),
+    "HRNet-W18-small": partial(_of_timm, "hrnet_w18_small_v2"),
+    "MLP-Mixer-S": partial(_of_timm, "mixer_s16_224"),
+    "MaxViT-nano": partial(_of_timm, "maxvit_nano_rw_256", (3, 256, 256)),
+    "SegFormer-B0": partial(
+        _generated_transformer,
+        "SegformerForSemanticSegmentation",
+        "SegformerConfig",
+        "logits",
+        (1, 3, 384, 384),
+    ),
+    "wav2vec2-base": _encoder("Wav2Vec2", (1, 32000), num_hidden_layers=6),
+    "T5-small-encoder": _encoder("T5Encoder", (1, 128)),
+    "DeBERTa-v3-xsmall": _encoder(
+        "DebertaV2",
+        (1, 128),
+        vocab_size=8000,
+        hidden_size=384,
+        num_hidden_layers=12,
+        num_attention_heads=6,
+        intermediate_size=1536,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["p2c", "c2p"],
+        share_att_key=True,
+        norm_rel_ebd="layer_norm",
+        position_biased_input=False,
+    ),
+    "ModernBERT": _encoder("ModernBert", (1, 256), num_hidden_layers=6),
 }
 
 SMALL: dict[str, Callable[[], Specimen]] = {

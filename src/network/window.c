@@ -37,7 +37,7 @@ bevel_status bv_read_node_window(bevel_context *context, const bv_node *node, in
                                  const int64_t *kernel, bv_node_window *window) {
     if (axes != 1 && axes != 2)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "its window has %d axes, and only 1 or 2 are supported", axes);
+                       "a window of %d axes is not supported", axes);
     int mode;
     BV_TRY(bv_choice_attribute(context, node, "auto_pad", bv_auto_pad_names, &mode));
     *window = (bv_node_window){{1, 1}, {1, 1}, {1, 1}, .auto_pad = (bv_auto_pad)mode};

@@ -58,10 +58,6 @@ def is_training(n, case):
     return n.op_type == "Dropout" and len(n.input) == 3
 
 
-def convolves_in_3d(n, case):
-    return "Conv" in n.op_type and inputs_of(case)[n.input[0]].ndim > 4
-
-
 def needs_float64_kernels(n, case):
     return n.op_type in FLOAT32_ONLY and TensorProto.DOUBLE in types_of(case.model.graph)
 
@@ -80,7 +76,6 @@ def counts_the_overhang(n, case):
 FLOAT32_ONLY = {"Softmax", "LogSoftmax"}
 LIMITS = [
     is_training,
-    convolves_in_3d,
     needs_float64_kernels,
     lacks_the_precision,
     counts_the_overhang,

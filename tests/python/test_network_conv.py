@@ -13,11 +13,11 @@ def weights(*shape, seed=1):
     return normal(*shape, seed=seed, scale=np.prod(shape[1:]) ** -0.5)
 
 
-def check_both(kind, x, w, bias, **attributes):
+def check_both(kind, x, w, bias, fused=None, **attributes):
     """With weights that are constant, and with weights that are not."""
     nodes = [node(kind, "x w b", "y", **attributes)]
     net, packed = check(nodes, {"x": x}, {"w": w, "b": bias}, atol=5e-5)
-    assert kinds(net) == ["Packed" + kind]
+    assert kinds(net) == (fused or ["Packed" + kind])
     inputs = {"x": x, "w": w, "b": bias}
     assert_same_bits(run(load(model(nodes, inputs)), inputs), packed)
     assert_same_bits(run(net, {"x": x[-1:]}), [packed[0][-1:]])
@@ -60,6 +60,41 @@ CONVOLUTIONS = {
 def test_conv(name):
     x, w, attributes = CONVOLUTIONS[name]
     check_both("Conv", normal(*x), weights(*w), normal(w[0]), **attributes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "w", "attributes"),
+    [
+        ("Conv", (7, 6, 3, 3, 3), {"pads": [1] * 6}),
+        ("Conv", (7, 6, 1, 3, 2), {"strides": [1, 2, 1]}),
+        ("Conv", (7, 6, 2, 1, 1), {"strides": [3, 1, 2], "pads": [5, 0, 1, 4, 1, 0]}),
+        ("Conv", (9, 2, 3, 2, 3), {"group": 3, "dilations": [2, 1, 2], "pads": [0, 1, 2] * 2}),
+        ("Conv", (6, 1, 4, 3, 3), {"group": 6, "auto_pad": "SAME_LOWER", "strides": [2, 2, 1]}),
+        ("Conv", (4, 6, 2, 2, 2), {"auto_pad": "SAME_UPPER"}),
+        ("ConvTranspose", (6, 5, 2, 2, 2), {"strides": [2, 2, 2]}),
+        ("ConvTranspose", (6, 2, 3, 2, 3), {"group": 2, "pads": [1, 0, 1, 2, 1, 0]}),
+        ("ConvTranspose", (6, 2, 2, 3, 1), {"strides": [3, 2, 1], "output_padding": [2, 1, 0]}),
+        ("ConvTranspose", (6, 2, 3, 3, 3), {"strides": [2, 1, 2], "dilations": [2, 2, 1]}),
+        ("ConvTranspose", (6, 2, 3, 3, 3), {"strides": [2, 2, 2], "auto_pad": "SAME_UPPER"}),
+    ],
+)
+def test_volumes(kind, w, attributes):
+    outputs = w[0] if kind == "Conv" else w[1] * attributes.get("group", 1)
+    x, fused = normal(2, 6, 5, 7, 8), ["UnfoldDepth", "Packed" + kind, "FoldDepth"]
+    check_both(kind, x, weights(*w), normal(outputs), fused, **attributes)
+
+
+def test_a_layer_of_volumes_takes_its_norm_and_activation():
+    nodes = [
+        node("Conv", "x w", "c", pads=[1] * 6),
+        node("BatchNormalization", "c scale shift mean variance", "n"),
+        node("Relu", "n", "r"),
+        node("Add", "r x", "y"),
+    ]
+    constants = {name: normal(16, seed=i) for i, name in enumerate(["scale", "shift", "mean"])}
+    constants |= {"w": weights(16, 16, 3, 3, 3), "variance": 1 + normal(16) ** 2}
+    net, _ = check(nodes, {"x": normal(2, 16, 3, 6, 5)}, constants, atol=5e-5)
+    assert kinds(net) == ["UnfoldDepth", "PackedConv", "FoldDepth", "Add"]
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3])
@@ -299,7 +334,9 @@ def test_empty_batch(name):
         ("Conv", "x w", (4, 4, 1, 1), {"strides": [1, 0]}, "strides holds 0"),
         ("Conv", "x w", (4, 4, 1, 1), {"pads": [1, 1]}, "pads has 2 values"),
         ("Conv", "x w", (4, 4, 1, 1), {"kernel_shape": [3, 3]}, "kernel_shape differs"),
-        ("Conv", "x w", (4, 4, 1, 1, 1), {}, "3 axes"),
+        ("Conv", "x w", (4, 4, 1, 1, 1), {}, r"expected 5: \[N, C, D, H, W\]"),
+        ("Conv", "x w", (4, 4, 1, 1, 1), {"strides": [1, 1]}, "strides has 2 values, expected 3"),
+        ("Conv", "x w", (4, 4, 1, 1, 1, 1), {}, "4 axes"),
         ("Conv", "x w x", (4, 4, 1, 1), {}, "output channels"),
         ("ConvTranspose", "x w", (4, 4, 1, 1), {"pads": [3] * 4}, "pads are larger"),
         ("DeformConv", "x w x", (4, 4, 1, 1), {}, "offset_group \\* taps"),

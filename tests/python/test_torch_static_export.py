@@ -69,6 +69,16 @@ def test_onnx_of_float_layers_and_of_what_stays_with_torch():
     assert error(*on_onnxruntime(exported(model, images()), x=images()), model(images())) < 0.002
 
 
+def test_onnx_of_volumes():
+    def make():
+        down = nn.Conv3d(1, 6, 3, (2, 1, 1), 1), nn.ReLU(), nn.Conv3d(6, 4, 2, 1, 2, 2, groups=2)
+        up = nn.ConvTranspose3d(4, 6, (3, 1, 2), (2, 1, 1), (1, 0, 0), (1, 0, 0), groups=2)
+        return nn.Sequential(nn.Unflatten(1, (1, 3)), *down, up)
+
+    model, x = quantize_static(trained(make), batches(), progress=False), images(seed=5)
+    assert error(*on_onnxruntime(exported(model, x), input=x), model(x)) < 0.01
+
+
 def test_onnx_of_the_forms_of_convolution():
     def make():
         mobile = torchvision.models.efficientnet.MBConvConfig(3, 5, 2, 24, 24, 1)

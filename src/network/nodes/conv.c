@@ -15,6 +15,7 @@
 #include "network/activation.h"
 #include "network/convolution.h"
 #include "network/nodes/elementwise.h"
+#include "network/volumes.h"
 #include "network/window.h"
 
 typedef enum conv_variant { PLAIN, TRANSPOSED, DEFORMABLE } conv_variant;
@@ -358,6 +359,8 @@ static bevel_status plan_conv(bv_planner *p, const bv_node *node, const bv_value
                               bv_value *out) {
     const bv_value none = {0};
     conv_layer l;
+    if (in[1].view.ndim == 5 && node->kind->variant != DEFORMABLE)
+        return bv_plan_volume_conv(p, node, in, out);
     BV_TRY(read_weights(p, node, &in[1], &l));
     if (l.variant == PLAIN)
         l.conv.tile = bv_choose_winograd_tile(&l.conv);

@@ -13,6 +13,7 @@ static const pass passes[] = {
     bv_fold_constants,
     bv_fuse_attention,
     bv_fuse_deformable_attention,
+    bv_flatten_volumes,
     bv_fuse_convolutions,
     bv_fuse_linear_layers,
     bv_merge_linear_layers,

@@ -30,6 +30,8 @@ bevel_status bv_fuse_activations(bevel_context *context, bevel_network *network,
 /* Joins the elementwise nodes that no layer has taken, and so comes last. */
 bevel_status bv_fuse_chains(bevel_context *context, bevel_network *network, bv_graph *graph);
 
+/* Makes convolutions of images of those of volumes, as network/volumes.h says. */
+bevel_status bv_flatten_volumes(bevel_context *context, bevel_network *network, bv_graph *graph);
 /* Packs the constant weights of convolutions, and fuses the nodes around them. */
 bevel_status bv_fuse_convolutions(bevel_context *context, bevel_network *network, bv_graph *graph);
 /* Makes FusedAttention of the nodes that spell attention out. */

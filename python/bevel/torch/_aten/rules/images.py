@@ -30,8 +30,6 @@ def _batched(t: Call, x: Value, axes: int, layer: Callable[[Value], Value]) -> V
 def _convolution(t: Call, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Any:
     strides, padding, dilations, is_transposed, output_padding, groups = rest[:6]
     axes = weight.ndim - 2
-    if axes > 2:
-        return NotImplemented
     window = {"strides": _each(strides, axes), "dilations": _each(dilations, axes)}
     if padding == "same":
         pairs = zip(window["dilations"], weight.shape[2:], strict=True)
@@ -45,20 +43,6 @@ def _convolution(t: Call, x: Value, weight: Value, bias: Value | None, *rest: An
     return _batched(
         t, x, axes, lambda x: t.node(kind, x, weight, bias, group=int(groups), **window)
     )
-
-
-@decomposes("convolution")
-def _conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    """In two dimensions, with each output frame as a sample and its taps in time as channels."""
-    strides, padding, dilations = (_each(numbers, 3) for numbers in rest[:3])
-    if rest[3]:
-        raise Unsupported("it is transposed in three dimensions")
-    reach = dilations[0] * (weight.shape[2] - 1) + 1
-    frames = functional.pad(x, [0, 0, 0, 0, padding[0], padding[0]]).unfold(2, reach, strides[0])
-    frames = frames[..., :: dilations[0]].permute(0, 2, 1, 5, 3, 4).flatten(2, 3)
-    window = strides[1:], padding[1:], dilations[1:]
-    planes = torch.conv2d(frames.flatten(0, 1), weight.flatten(1, 2), bias, *window, rest[5])
-    return torch.unflatten(planes, 0, frames.shape[:2]).transpose(1, 2)
 
 
 @translates("conv1d conv2d conv3d")

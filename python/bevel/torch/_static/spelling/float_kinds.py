@@ -67,6 +67,36 @@ def _conv(w: Writer, x: str, packed: str, *others: str, **given: Any) -> str:
     return w.activate(w.optional("Add", w.activate(y, given), residual), given, "after")
 
 
+def _pad_depth(w: Writer, x: str, axis: int, before: int, after: int) -> Any:
+    return w.node("Pad", x, [before, after], "", [axis])
+
+
+@spells("UnfoldDepth")
+def _unfold_depth(w: Writer, x: str, **given: Any) -> Any:
+    names = "kernel", "stride", "dilation", "before", "after", "group"
+    kernel, stride, dilation, before, after, groups = (given[name][0] for name in names)
+    last = (kernel - 1) * dilation
+    starts = list(range(0, last + 1, dilation))
+    plane = w.node("Shape", x, start=3)
+    channels = w.node("Mul", w.node("Shape", x, start=1, end=2), kernel)
+    if given["transposed"][0]:  # zeros between the slices make it a plain window, backwards
+        spread = _pad_depth(w, w.node("Unsqueeze", x, [3]), 3, 0, stride - 1)
+        x = w.node("Reshape", spread, w.node("Concat", [0, 0, -1], plane, axis=0))
+        before, after, stride, starts = last - before, last - after - stride + 1, 1, starts[::-1]
+    x = w.node("Transpose", _pad_depth(w, x, 2, before, after), perm=[0, 2, 1, 3, 4])
+    x = w.node("Reshape", x, [0, 0, groups, -1])
+    taps = [w.node("Slice", x, [at], [at - last or 2**62], [1], [stride]) for at in starts]
+    shape = w.node("Concat", [-1], channels, plane, axis=0)
+    frames = w.node("Reshape", w.node("Concat", *taps, axis=3), shape)
+    return frames, w.node("Shape", taps[0], end=2)
+
+
+@spells("FoldDepth")
+def _fold_depth(w: Writer, frames: str, sizes: str) -> Any:
+    shape = w.node("Concat", sizes, w.node("Shape", frames, start=1), axis=0)
+    return w.node("Transpose", w.node("Reshape", frames, shape), perm=[0, 2, 1, 3, 4])
+
+
 @spells("LSTM", "GRU", "RNN")
 def _recurrent(w: Writer, x: str, *inputs: Any, **given: Any) -> Any:
     if given.pop("is_packed", [0])[0]:
