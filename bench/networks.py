@@ -97,7 +97,9 @@ def make(case: Case) -> None:
     if case.name not in _LENGTHS:
         from bench import zoo
 
-        return zoo.export((zoo.FULL_SIZE | zoo.TRAINED | zoo.ASSORTED)[case.name], case.path, dynamo=False)
+        return zoo.export(
+            (zoo.FULL_SIZE | zoo.TRAINED | zoo.ASSORTED)[case.name], case.path, dynamo=False
+        )
     from huggingface_hub import hf_hub_download
 
     case.path.unlink(missing_ok=True)

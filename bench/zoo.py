@@ -52,6 +52,13 @@ def _settle_batch_norms(model: nn.Module, *inputs: Tensor) -> nn.Module:
     return model.eval()
 
 
+def _fill_zero_matrices(model: nn.Module) -> None:
+    """Heads and offsets that start at zero would make every result alike."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2 and not parameter.any() and "embedding" not in name:
+            nn.init.normal_(parameter, std=0.02)
+
+
 def _transformer(kind: str, config: str, **settings: Any) -> nn.Module:
     import transformers
 
@@ -138,10 +145,7 @@ def _unet() -> Specimen:
 
 def _detector(kind: str, config: str, size: int, **settings: Any) -> Specimen:
     model = _transformer(kind, config, **settings)
-    for name, parameter in model.named_parameters():
-        # These start at zero, which would make every query alike.
-        if parameter.ndim == 2 and not parameter.any() and "embedding" not in name:
-            nn.init.normal_(parameter, std=0.02)
+    _fill_zero_matrices(model)
     wrapped = _Outputs(model, ["pixel_values"], _BOXES)
     _settle_batch_norms(wrapped, _image(min(size, 256), batch=2))
     return Specimen(wrapped, {"pixel_values": _image(size)})
@@ -207,6 +211,7 @@ def _generated(library: str, name: str, *shapes: tuple[int, ...], **settings: An
     model, shapes = create(name, **settings).eval(), shapes or ((3, 224, 224),)
     if library == "torchvision" and re.search("segmentation|optical_flow", model.__module__):
         model = _Last(model)
+    _fill_zero_matrices(model)
     _settle_batch_norms(model, *(torch.randn(2, *shape) for shape in shapes))
     return Specimen(model, {f"x{i}": torch.randn(1, *shape) for i, shape in enumerate(shapes)})
 

@@ -104,7 +104,7 @@ static convolution any_convolution(trial *t, const char *kind) {
     c.outputs = named(t, "N", ONE_OF(t, 16, 3, 21, 35));
     c.side = named(t, "kernel", between(t, 1, 3));
     c.stride = named(t, "stride", between(t, 1, 2));
-    c.dilation = ONE_OF(t, 1, 1, 1, 2);
+    c.dilation = ONE_OF(t, 1, 1, 1, 2, 4);
     return c;
 }
 
@@ -122,9 +122,10 @@ static void depthwise(trial *t) {
 }
 
 static void winograd(trial *t) {
-    convolution c = {"Conv", 1, named(t, "C", ONE_OF(t, 16, 19, 32)), .stride = 1, .dilation = 1};
+    convolution c = {"Conv", 1, named(t, "C", ONE_OF(t, 16, 19, 32)), .stride = 1};
     c.outputs = named(t, "N", ONE_OF(t, 16, 5, 19));
     c.side = named(t, "kernel", ONE_OF(t, 3, 3, 5, 7));
+    c.dilation = named(t, "dilation", c.side == 3 ? ONE_OF(t, 1, 1, 2, 3) : 1);
     convolve(t, c);
 }
 

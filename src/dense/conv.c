@@ -146,6 +146,7 @@ void bv_run_direct_conv(bevel_context *context, const bv_direct_conv_plan *plan,
                            bv_ceil_div(COPIED_PER_TASK, plan->padded[1] * conv->in_channels),
                            copy_rows, &job);
     bv_run_matmul(context, &plan->matmul,
-                  (bv_matmul_operands){o.x, o.weights, o.bias, o.residual, o.y, &job},
+                  (bv_matmul_operands){o.x, o.weights, o.bias, o.residual, o.y, &job,
+                                       conv->skips_padding && plan->zeros.bytes ? job.zeros : NULL},
                   bv_slot_at(scratch, plan->product));
 }

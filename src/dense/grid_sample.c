@@ -105,11 +105,42 @@ static void sample_points(int64_t begin, int64_t end, void *argument) {
     }
 }
 
+static bool has_small_offsets(const bv_view *image) {
+    for (int axis = 2; axis < 4; axis++)
+        if (image->shape[axis] > BV_LONGEST_SIDE ||
+            bv_product(image->shape[axis], llabs(image->strides[axis]) / (int64_t)sizeof(float)) >
+                INT32_MAX / 2)
+            return false;
+    return true;
+}
+
+static void sample_bilinear(int64_t begin, int64_t end, void *argument) {
+    const sample_job *job = argument;
+    const bv_view *x = job->x;
+    const int64_t per_image = job->grid->count / 2 / x->shape[0];
+    bv_sampled_image image = {.channels = x->shape[1],
+                              .aligns_corners = job->plan->align_corners,
+                              .clamps = job->plan->padding == BV_GRID_BORDER};
+    for (int d = 0; d < 2; d++) {
+        image.sizes[d] = (int32_t)x->shape[3 - d];
+        image.strides[d] = (int32_t)(x->strides[3 - d] / (int64_t)sizeof(float));
+    }
+    for (int64_t n = begin / per_image; begin < end; begin = ++n * per_image) {
+        image.pixels = (const float *)(x->data + n * x->strides[0]);
+        job->kernels->sample(&image, (const float *)job->grid->data + 2 * begin,
+                             bv_min(end, (n + 1) * per_image) - begin,
+                             job->out + begin * image.channels);
+    }
+}
+
 void bv_run_grid_sample(bevel_context *context, const bv_grid_sample_plan *plan, const bv_view *x,
                         const bv_view *grid, float *out) {
     BV_ASSERT(x->ndim > 2 && x->ndim <= 2 + BV_MOST_GRID_DIMS);
+    const bool is_bilinear = x->ndim == 4 && plan->mode == BV_GRID_LINEAR &&
+                             plan->padding != BV_GRID_REFLECT && has_small_offsets(x);
     bv_parallel_ranges(context, grid->count / (x->ndim - 2),
-                       bv_ceil_div(CHANNELS_PER_TASK, x->shape[1] + POINT_OVERHEAD), sample_points,
+                       bv_ceil_div(CHANNELS_PER_TASK, x->shape[1] + POINT_OVERHEAD),
+                       is_bilinear ? sample_bilinear : sample_points,
                        &(sample_job){plan, bv_pixel_kernels_for(context->tiers), x, grid, out});
 }
 
@@ -127,9 +158,7 @@ bool bv_add_level(bv_level_sum_plan *plan, const bv_view *image, int64_t points)
     const int64_t height = image->shape[2], width = image->shape[3];
     const int64_t row_stride = image->strides[2] / (int64_t)sizeof(float);
     const int64_t pixel_stride = image->strides[3] / (int64_t)sizeof(float);
-    if (points > BV_MOST_QUERY_POINTS - all->count || bv_max(height, width) > BV_LONGEST_SIDE ||
-        bv_max(bv_product(height, llabs(row_stride)), bv_product(width, llabs(pixel_stride))) >
-            INT32_MAX / 2)
+    if (points > BV_MOST_QUERY_POINTS - all->count || !has_small_offsets(image))
         return false;
     for (const int64_t end = all->count + points; all->count < end; all->count++) {
         all->heights[all->count] = (int32_t)height;

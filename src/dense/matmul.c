@@ -97,6 +97,7 @@ static void multiply_strip(const void *argument, const bv_gemm_block *block, int
     work.activation = m->activation;
     work.after = m->after;
     work.sums = strip->c;
+    work.blank = o->blank;
     if (plan->sparse && work.columns == BV_SPARSE_COLUMNS && *(const bool *)block->workspace)
         drop_rows(&work, plan->sparse->multiply(&work, masks_of(m, block)));
     if (work.rows > 0)

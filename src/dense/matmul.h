@@ -40,7 +40,8 @@ typedef struct bv_matmul_operands {
     const float *a, *b;
     const float *bias, *residual; /* or NULL. The residual may be c */
     float *c;
-    const void *job; /* for `locate` or `source` */
+    const void *job;    /* for `locate` or `source` */
+    const float *blank; /* a run that `locate` may give, as in bv_matmul_block; or NULL */
 } bv_matmul_operands;
 
 void bv_plan_matmul(const bevel_context *context, const bv_matmul *matmul, bv_matmul_plan *plan);

@@ -12,6 +12,9 @@ enum {
     /* Of input times output channels. F(4, 3) makes the weights four times as large. Wide layers
      * see small images, whose few tiles would wait for those to stream from memory. */
     MOST_FOR_LARGE_TILES = 320 * 320,
+    /* A dilated layer is a plain one on each of its interleaved grids. Past this they are so small
+     * that tiles would mostly hang over their edges. */
+    WIDEST_DILATION = 8,
     BLOCK_BYTES = 320 << 10, /* of transformed inputs and products, which should stay in L2 */
     FEWEST_BLOCK_TILES = 48, /* fewer would not repay streaming the weights once more */
     FEWEST_SHARED_TILES = 24,
@@ -24,7 +27,8 @@ enum {
 bool bv_suits_winograd(const bv_float_conv *conv, int64_t tile) {
     return conv->groups == 1 && conv->in_channels > 0 && conv->kernel[0] == conv->kernel[1] &&
            bv_has_winograd_tile(conv->kernel[0], tile) && conv->stride[0] == 1 &&
-           conv->stride[1] == 1 && conv->dilation[0] == 1 && conv->dilation[1] == 1;
+           conv->stride[1] == 1 && conv->dilation[0] == conv->dilation[1] &&
+           conv->dilation[0] <= WIDEST_DILATION;
 }
 
 int64_t bv_choose_winograd_tile(const bv_float_conv *conv) {
@@ -40,6 +44,11 @@ static int64_t points_of(const bv_float_conv *conv) {
     return bv_patch_side(conv) * bv_patch_side(conv);
 }
 
+static int64_t tiles_along(const bv_float_conv *conv, int axis) {
+    const int64_t step = conv->dilation[0], period = conv->tile * step;
+    return conv->out[axis] / period * step + bv_min(conv->out[axis] % period, step);
+}
+
 /* An odd number of cache lines, or the points of a tile could alias in one cache set. */
 static int64_t spread_stride(int64_t floats) { return (floats / BV_PANEL | 1) * BV_PANEL; }
 
@@ -53,13 +62,16 @@ static void plan_tasks(bv_float_winograd_plan *plan, int workers) {
     const int64_t fewest = FEWEST_BLOCK_TILES;
     const int64_t most = bv_clamp(BLOCK_BYTES / tile_bytes, fewest, MOST_BLOCK_TILES);
     const int64_t row_tiles = bv_ceil_div(plan->tiles, BV_MATMUL_TILE_ROWS);
-    const int64_t sharing = bv_clamp(plan->tiles / FEWEST_SHARED_TILES, 1, workers);
+    const int64_t usual_part = bv_max(plan->matmul->tile_columns, 2 * BV_PANEL);
+    const bool has_few_parts = bv_ceil_div(columns, usual_part) < workers;
+    const int64_t sharing = bv_clamp(
+        plan->tiles / (has_few_parts ? BV_MATMUL_TILE_ROWS : FEWEST_SHARED_TILES), 1, workers);
     plan->blocks =
         bv_min(row_tiles, bv_round_up(bv_ceil_div(row_tiles, most / BV_MATMUL_TILE_ROWS), sharing));
     const int64_t wanted = workers > 1 ? bv_ceil_div(workers * TASKS_PER_WORKER, plan->blocks) : 1;
+    const int64_t least = has_few_parts && plan->blocks < workers ? BV_PANEL : usual_part;
     plan->part_columns =
-        bv_min(plan->part_columns, bv_round_up(bv_ceil_div(columns, wanted),
-                                               bv_max(plan->matmul->tile_columns, 2 * BV_PANEL)));
+        bv_min(plan->part_columns, bv_round_up(bv_ceil_div(columns, wanted), least));
     plan->parts = bv_ceil_div(columns, plan->part_columns);
     plan->workers = (int)bv_min(workers, plan->blocks * plan->parts);
 }
@@ -67,12 +79,11 @@ static void plan_tasks(bv_float_winograd_plan *plan, int workers) {
 void bv_plan_float_winograd(const bevel_context *context, const bv_float_conv *conv,
                             bv_float_winograd_plan *plan) {
     BV_ASSERT(bv_suits_winograd(conv, conv->tile) && bv_conv_pixels(conv) > 0);
-    *plan = (bv_float_winograd_plan){
-        .conv = *conv,
-        .kernels = bv_float_winograd_kernels_for(context->tiers),
-        .matmul = bv_matmul_kernel_for(context->tiers),
-        .grid = {bv_ceil_div(conv->out[0], conv->tile), bv_ceil_div(conv->out[1], conv->tile)},
-        .input_row = bv_round_up(conv->in_channels, BV_PANEL)};
+    *plan = (bv_float_winograd_plan){.conv = *conv,
+                                     .kernels = bv_float_winograd_kernels_for(context->tiers),
+                                     .matmul = bv_matmul_kernel_for(context->tiers),
+                                     .grid = {tiles_along(conv, 0), tiles_along(conv, 1)},
+                                     .input_row = bv_round_up(conv->in_channels, BV_PANEL)};
     plan->tiles = conv->images * plan->grid[0] * plan->grid[1];
     const int64_t points = points_of(conv);
     const int64_t weights = points * conv->in_channels * conv->out_channels;
@@ -102,6 +113,14 @@ typedef struct winograd_job {
 static int64_t first_tile(const bv_float_winograd_plan *plan, int64_t block) {
     const __int128 row_tiles = bv_ceil_div(plan->tiles, BV_MATMUL_TILE_ROWS);
     return bv_min((int64_t)(row_tiles * block / plan->blocks) * BV_MATMUL_TILE_ROWS, plan->tiles);
+}
+
+static bv_conv_position corner_of(const bv_float_conv *conv, bv_conv_position tile) {
+    const int64_t step = conv->dilation[0], others = conv->tile - 1;
+    if (step == 1)
+        return (bv_conv_position){tile.image, tile.y * conv->tile, tile.x * conv->tile};
+    return (bv_conv_position){tile.image, tile.y + tile.y / step * step * others,
+                              tile.x + tile.x / step * step * others};
 }
 
 static void multiply_points(const winograd_job *job, int64_t tiles, int64_t first, int64_t end,
@@ -140,13 +159,13 @@ static void run_task(void *argument, int64_t task, int worker) {
 
     bv_conv_position at = start;
     for (int64_t i = 0; i < tiles && *loaded != block; i++, bv_next_conv_position(plan->grid, &at))
-        plan->kernels->transform_input(conv, job->operands.x, at, inputs + i * plan->input_row,
-                                       plan->input_point);
+        plan->kernels->transform_input(conv, job->operands.x, corner_of(conv, at),
+                                       inputs + i * plan->input_row, plan->input_point);
     *loaded = block;
     multiply_points(job, tiles, first, end, inputs, products);
     at = start;
     for (int64_t i = 0; i < tiles; i++, bv_next_conv_position(plan->grid, &at))
-        plan->kernels->transform_output(conv, &job->operands, at, first, end,
+        plan->kernels->transform_output(conv, &job->operands, corner_of(conv, at), first, end,
                                         products + i * plan->part_columns, plan->product_point);
 }
 

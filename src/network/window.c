@@ -36,8 +36,7 @@ bevel_status bv_read_pair(bevel_context *context, const bv_node *node, const cha
 bevel_status bv_read_node_window(bevel_context *context, const bv_node *node, int axes,
                                  const int64_t *kernel, bv_node_window *window) {
     if (axes != 1 && axes != 2)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "a window of %d axes is not supported", axes);
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "a window of %d axes is not supported", axes);
     int mode;
     BV_TRY(bv_choice_attribute(context, node, "auto_pad", bv_auto_pad_names, &mode));
     *window = (bv_node_window){{1, 1}, {1, 1}, {1, 1}, .auto_pad = (bv_auto_pad)mode};

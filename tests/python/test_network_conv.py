@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_support import assert_same_bits, check, kinds, load, model, node, run
+from onnx_support import assert_same_bits, check, kinds, load, model, node, run, run_everywhere
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -50,6 +50,9 @@ CONVOLUTIONS = {
     "depthwise sequence": ((2, 20, 31), (20, 1, 5), {"group": 20, "pads": [4, 0]}),
     "F(4, 3)": ((2, 70, 13, 18), (83, 70, 3, 3), {"pads": [1] * 4}),
     "F(4, 3) in blocks": ((3, 16, 41, 38), (5, 16, 3, 3), {"pads": [0, 5, 2, 1]}),
+    "dilated F(4, 3)": ((2, 16, 13, 27), (19, 16, 3, 3), {"dilations": [3, 3], "pads": [3] * 4}),
+    "sparse F(4, 3)": ((1, 16, 5, 19), (8, 16, 3, 3), {"dilations": [8, 8], "pads": [8, 0, 9, 1]}),
+    "atrous": ((2, 20, 14, 15), (35, 20, 3, 3), {"dilations": [12, 12], "pads": [12] * 4}),
     "F(2, 3)": ((2, 330, 3, 4), (324, 330, 3, 3), {"pads": [1] * 4}),
     "F(2, 5)": ((2, 17, 9, 8), (20, 17, 5, 5), {"pads": [2] * 4}),
     "F(2, 7)": ((2, 16, 9, 8), (19, 16, 7, 7), {"pads": [3] * 4}),
@@ -334,7 +337,7 @@ def test_empty_batch(name):
         ("Conv", "x w", (4, 4, 1, 1), {"strides": [1, 0]}, "strides holds 0"),
         ("Conv", "x w", (4, 4, 1, 1), {"pads": [1, 1]}, "pads has 2 values"),
         ("Conv", "x w", (4, 4, 1, 1), {"kernel_shape": [3, 3]}, "kernel_shape differs"),
-        ("Conv", "x w", (4, 4, 1, 1, 1), {}, r"expected 5: \[N, C, D, H, W\]"),
+        ("Conv", "x w", (4, 4, 1, 1, 1), {}, "expected 5 dimensions"),
         ("Conv", "x w", (4, 4, 1, 1, 1), {"strides": [1, 1]}, "strides has 2 values, expected 3"),
         ("Conv", "x w", (4, 4, 1, 1, 1, 1), {}, "4 axes"),
         ("Conv", "x w x", (4, 4, 1, 1), {}, "output channels"),
@@ -347,3 +350,16 @@ def test_refusals(kind, names, w, attributes, message):
     inputs = {"x": normal(1, 4, 5, 5)}
     with pytest.raises(ValueError, match=message):
         run(load(model([node(kind, names, "y", **attributes)], inputs, {"w": weights(*w)})), inputs)
+
+
+@pytest.mark.parametrize("corner", [-1, np.inf])
+def test_taps_in_the_padding_are_skipped_unseen(corner):
+    """Tiles differ between tiers and batches, so a sign or a NaN could show which were skipped."""
+    x, w = np.zeros((3, 17, 7, 9), np.float32), np.full((16, 17, 3, 3), -1, np.float32)
+    w[:, :, 0, 0] = corner
+    w[:8, :, 2, 2] = 1
+    nodes = [node("Conv", "x w", "c", dilations=[9, 9], pads=[9] * 4), node("Mul", "c sign", "y")]
+    proto = model(nodes, {"x": x}, {"w": -w, "sign": np.float32(-1)})  # which makes the bias -0
+    net, (y,) = run_everywhere(proto, {"x": x})
+    assert np.isnan(y).all() if corner == np.inf else not y.any()
+    assert_same_bits(run(net, {"x": x[2:]}), [y[2:]])

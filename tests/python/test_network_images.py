@@ -152,6 +152,7 @@ def test_grid_sample(mode, padding, align_corners):
         "GridSample", "x grid", "y", mode=mode, padding_mode=padding, align_corners=align_corners
     )
     check_layouts(last, sample(2, 43, 6, 7), {"grid": sample(2, 20, 9, 2, seed=1) * 1.5})
+    check_layouts(last, sample(5, 3, 2, 7), {"grid": sample(5, 7, 7, 2, seed=1) * 1.5})
     if mode != "cubic":
         check_layouts(last, sample(1, 2, 3, 4, 5), {"grid": sample(1, 3, 4, 2, 3, seed=1)})
 
@@ -161,6 +162,14 @@ def test_grid_sample_of_points_that_are_not_finite():
     inputs = {"x": np.ones((1, 1, 3, 3), np.float32), "grid": grid}
     _, got = run_everywhere(model([node("GridSample", "x grid", "y")], inputs), inputs)
     assert_same_bits(got, [np.float32([[[[np.nan, 0, 0, 1]]]])])
+
+
+@pytest.mark.parametrize("channels", [1, 20])
+def test_grid_sample_reads_no_pixel_for_a_point_outside(channels):
+    x = np.full((1, channels, 2, 2), np.nan, np.float32)
+    inputs = {"x": x, "grid": np.float32([[[[3, 0], [0, -3]]]])}
+    _, (y,) = run_everywhere(model([node("GridSample", "x grid", "y")], inputs), inputs)
+    assert not y.any()
 
 
 def deformable_attention(heads, channels, points, stacked=True, weight_shape=None):

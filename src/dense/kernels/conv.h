@@ -15,7 +15,8 @@ typedef struct bv_float_conv {
     int64_t x_pixel, residual_pixel; /* from one pixel to the next. y is dense */
     int64_t x_strides[4];            /* of [N, C, H, W], for the layers that take any layout */
     bv_activation activation, after;
-    bool skips_zeros; /* x comes from a ReLU, and the weights are finite */
+    bool skips_zeros;   /* x comes from a ReLU, and the weights are finite */
+    bool skips_padding; /* many taps fall in the padding, and the weights are finite */
 } bv_float_conv;
 
 typedef struct bv_float_conv_operands {

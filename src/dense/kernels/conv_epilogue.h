@@ -11,7 +11,7 @@ typedef struct bv_output_run {
     int64_t pixels;
     const float *residual; /* or NULL */
     float *y;
-    int64_t channels;
+    int64_t y_step, residual_step; /* between the run's pixels */
     bv_activation activation;
     int64_t end;          /* of the channels that may be written */
     int64_t in_registers; /* the channels whose epilogue needs no spill */
@@ -29,6 +29,7 @@ BV_INLINE bv_output_run output_run_at(const bv_float_conv *conv, const bv_float_
                            o->residual ? o->residual + pixel * conv->residual_pixel : NULL,
                            o->y + pixel * channels,
                            channels,
+                           conv->residual_pixel,
                            conv->activation,
                            channels,
                            is_light ? channels & -V_LANES : 0};
@@ -41,14 +42,14 @@ BV_INLINE bool defer_activation(bv_output_run *run, int64_t count) {
         count % V_LANES != 0)
         return false;
     run->activation.kind = BV_ACTIVATION_NONE;
-    run->in_registers = run->channels & -V_LANES;
+    run->in_registers = run->conv->out_channels & -V_LANES;
     return true;
 }
 
 BV_INLINE void activate_stored(const bv_output_run *run, int64_t first, int64_t count) {
-    const int64_t together = count == run->channels ? run->pixels : 1;
+    const int64_t together = count == run->y_step ? run->pixels : 1;
     for (int64_t i = 0; i < run->pixels; i += together) {
-        float *y = run->y + i * run->channels + first;
+        float *y = run->y + i * run->y_step + first;
         BV_TIERED(bv_activate_vectors)(run->conv->activation, y, y, together * count / V_LANES);
     }
 }
@@ -59,10 +60,10 @@ static __attribute__((noinline)) void finish_spilled_pixels(const bv_output_run 
     const int64_t left = run->end - channel;
     activate_vectors(run->activation, sums, run->pixels);
     for (int64_t i = 0; i < run->pixels && run->residual; i++)
-        sums[i] += vf32_load_part(run->residual + i * conv->residual_pixel + channel, left);
+        sums[i] += vf32_load_part(run->residual + i * run->residual_step + channel, left);
     activate_vectors(conv->after, sums, run->pixels);
     for (int64_t i = 0; i < run->pixels; i++)
-        vf32_store_part(run->y + i * conv->out_channels + channel, sums[i], left);
+        vf32_store_part(run->y + i * run->y_step + channel, sums[i], left);
 }
 
 BV_INLINE void activate_pixels(bv_activation_kind kind, bv_activation a, vf32 *sums, int most) {
@@ -75,7 +76,7 @@ BV_INLINE void activate_pixels(bv_activation_kind kind, bv_activation a, vf32 *s
 
 /* `most` is a constant, and at least the run's pixels. */
 BV_INLINE void finish_pixels(const bv_output_run *run, int64_t channel, vf32 *sums, int most) {
-    const int64_t channels = run->channels, pixels = run->pixels;
+    const int64_t step = run->y_step, pixels = run->pixels;
     if (__builtin_expect(channel >= run->in_registers, 0)) {
         vf32 spilled[BV_MOST_RUN_PIXELS];
         BV_UNROLL
@@ -89,7 +90,7 @@ BV_INLINE void finish_pixels(const bv_output_run *run, int64_t channel, vf32 *su
     activate_pixels(BV_ACTIVATION_HARD_SWISH, run->activation, sums, most);
     float *y = run->y + channel;
     BV_UNROLL
-    for (int i = 0; i < most; i++, y += channels)
+    for (int i = 0; i < most; i++, y += step)
         if (i < pixels)
             vf32_store(y, sums[i]);
 }

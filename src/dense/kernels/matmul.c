@@ -39,6 +39,8 @@ static bool is_clamp(bv_activation activation) {
 static __attribute__((noinline)) void finish_tile(const part *p, int64_t row, int rows, int vectors,
                                                   vf32 *tile) {
     const bv_matmul_block *block = p->block;
+    for (int i = 0; i < rows * vectors && block->blank; i++)
+        tile[i] += 0;
     activate_vectors(block->activation, tile, (int64_t)rows * vectors);
     for (int r = 0; r < rows && block->residual; r++) {
         const float *residual = block->residual + (row + r) * block->residual_stride + p->column;
@@ -126,6 +128,14 @@ BV_INLINE void prefetch_tile(const float *tile, int64_t stride, int rows, int ve
     }
 }
 
+BV_INLINE bool are_blank(const float *const *runs, int rows, const float *blank) {
+    bool all = true;
+    BV_UNROLL
+    for (int r = 0; r < rows; r++)
+        all = all && runs[r] == blank;
+    return all;
+}
+
 BV_INLINE void multiply_tile(const part *p, int64_t row, int rows, int vectors, uintptr_t ahead) {
     const bv_matmul_block *block = p->block;
     vf32 sums[TILE_ROWS][MOST_VECTORS];
@@ -151,6 +161,10 @@ BV_INLINE void multiply_tile(const part *p, int64_t row, int rows, int vectors, 
         for (int r = 0; r < rows; r++)
             a[r] = block->a_runs ? block->a_runs[(row + r) * block->runs + run]
                                  : block->a + (row + r) * block->a_stride;
+        if (block->a_runs && are_blank(a, rows, block->blank)) {
+            b += count * BV_PANEL;
+            continue;
+        }
 #pragma GCC unroll 2 /* more would spill; less would outrun a front end that is 4 wide */
         for (int64_t k = offset; k < offset + count; k++, b += BV_PANEL, ahead += pace) {
             /* A wide tile of few rows waits on memory already, and more requests only slow it. */
@@ -260,7 +274,8 @@ static void multiply_columns(const bv_matmul_block *block, int64_t column, int64
               .run_depth = block->a_runs ? block->depth / block->runs : block->depth,
               .start = block->start ? block->start + column : (const float *)bias,
               .start_stride = block->start ? block->start_stride : 0,
-              .ends_in_registers = columns % V_LANES == 0 && is_clamp(block->after),
+              .ends_in_registers =
+                  columns % V_LANES == 0 && is_clamp(block->after) && !block->blank,
               .pace = bv_ceil_div(BV_CACHE_LINE, bv_max(tiles / panels, 1))};
     /* A single tile reads each weight once, so keeping B in cache gains nothing. */
     const bool is_cut = block->sums && tiles > 1 && block->depth > PART_DEPTH;

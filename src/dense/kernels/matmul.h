@@ -23,6 +23,9 @@ typedef struct bv_matmul_block {
     /* Or an indirection: [rows][runs] pointers, each to depth / runs floats. */
     const float *const *a_runs;
     int64_t runs;
+    /* A run of zeros, which a tile leaves out where all its rows have it; or NULL. B must then be
+     * finite, and a sum of -0 becomes +0, so that no bit shows what was left out. */
+    const float *blank;
     const float *b; /* [ceil(columns / 16)][depth][16] */
     int64_t panel_stride;
     const float *bias;     /* [columns], or NULL */

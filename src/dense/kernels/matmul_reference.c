@@ -19,7 +19,7 @@ static void multiply_row(const bv_matmul_block *block, int64_t row, int64_t colu
                 sums[n] = fmaf(a[k], b[n], sums[n]);
     }
     for (int64_t n = 0; n < count; n++) {
-        float y = bv_activate(block->activation, sums[n]);
+        float y = bv_activate(block->activation, block->blank ? sums[n] + 0 : sums[n]);
         if (block->residual)
             y += block->residual[row * block->residual_stride + column + n];
         block->c[row * block->c_stride + column + n] = bv_activate(block->after, y);

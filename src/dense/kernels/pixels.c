@@ -129,16 +129,19 @@ static void filter_row(const bv_filter *filter, const float *row, int64_t channe
 
 /* ---- Bilinear samples. Here lanes are points. ---- */
 
+enum { FEW_CHANNELS = 7 }; /* which are loaded one by one */
+
 /* The two neighbours of a coordinate. One that is outside has an offset and a weight of 0. */
 typedef struct neighbours {
     vi32 is_inside[2], offsets[2];
     vf32 weights[2];
 } neighbours;
 
-BV_INLINE neighbours neighbours_of(const float *coordinates, const int32_t *sizes,
-                                   const int32_t *strides) {
-    const vi32 size = (vi32)vf32_load(sizes), stride = (vi32)vf32_load(strides);
-    const vf32 exact = ((vf32_load(coordinates) + 1) * vf32_from_i32(size) - 1) * 0.5F;
+BV_INLINE vf32 between_edges(vf32 coordinates, vi32 size) {
+    return ((coordinates + 1) * vf32_from_i32(size) - 1) * 0.5F;
+}
+
+BV_INLINE neighbours neighbours_of(vf32 exact, vi32 size, vi32 stride) {
     const vf32 x = vf32_min(vf32_max(exact, vf32_splat(-2)), vf32_from_i32(size));
     vi32 index = __builtin_convertvector(x, vi32);
     index += vf32_from_i32(index) > x;
@@ -154,38 +157,107 @@ BV_INLINE neighbours neighbours_of(const float *coordinates, const int32_t *size
     return n;
 }
 
+typedef struct corners {
+    vi32 offsets[4], counts[4]; /* a corner counts if it is inside, or its weight is NaN */
+    vf32 weights[4];
+} corners;
+
+BV_INLINE corners corners_of(const neighbours *x, const neighbours *y, vf32 scale) {
+    corners c;
+    BV_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const int column = i & 1, row = i >> 1;
+        c.offsets[i] = y->offsets[row] + x->offsets[column];
+        c.weights[i] = y->weights[row] * x->weights[column] * scale;
+        c.counts[i] = (y->is_inside[row] & x->is_inside[column]) | vf32_is_nan(c.weights[i]);
+    }
+    return c;
+}
+
+/* Adds a point's corners that count to a list of taps, without a branch. Returns its new length. */
+BV_INLINE int64_t list_corners(const corners *c, int64_t lane, const float *image,
+                               const float **pixels, float *weights, int64_t taps) {
+    BV_UNROLL
+    for (int i = 0; i < 4; i++) {
+        pixels[taps] = image + c->offsets[i][lane];
+        weights[taps] = c->weights[i][lane];
+        taps -= c->counts[i][lane];
+    }
+    return taps;
+}
+
+BV_INLINE neighbours neighbours_in_levels(const float *coordinates, const int32_t *sizes,
+                                          const int32_t *strides) {
+    const vi32 size = (vi32)vf32_load(sizes);
+    return neighbours_of(between_edges(vf32_load(coordinates), size), size,
+                         (vi32)vf32_load(strides));
+}
+
 static void attend(const bv_point_images *images, const bv_query_points *points, float *out) {
     const float *pixels[4 * BV_MOST_QUERY_POINTS];
     float weights[4 * BV_MOST_QUERY_POINTS];
     int64_t taps = 0;
     for (int64_t first = 0; first < images->count; first += V_LANES) {
-        const neighbours x =
-            neighbours_of(points->x + first, images->widths + first, images->pixel_strides + first);
-        const neighbours y =
-            neighbours_of(points->y + first, images->heights + first, images->row_strides + first);
-        vi32 offsets[4], counts[4];
-        vf32 products[4];
-        BV_UNROLL
-        for (int corner = 0; corner < 4; corner++) {
-            const int column = corner & 1, row = corner >> 1;
-            offsets[corner] = y.offsets[row] + x.offsets[column];
-            products[corner] =
-                y.weights[row] * x.weights[column] * vf32_load(points->weights + first);
-            counts[corner] =
-                (y.is_inside[row] & x.is_inside[column]) | vf32_is_nan(products[corner]);
-        }
-        /* The taps that count are packed without a branch. */
-        for (int64_t lane = 0; lane < bv_min(V_LANES, images->count - first); lane++) {
-            BV_UNROLL
-            for (int corner = 0; corner < 4; corner++) {
-                pixels[taps] = points->images[first + lane] + offsets[corner][lane];
-                weights[taps] = products[corner][lane];
-                taps -= counts[corner][lane];
-            }
-        }
+        const neighbours x = neighbours_in_levels(points->x + first, images->widths + first,
+                                                  images->pixel_strides + first);
+        const neighbours y = neighbours_in_levels(points->y + first, images->heights + first,
+                                                  images->row_strides + first);
+        const corners c = corners_of(&x, &y, vf32_load(points->weights + first));
+        for (int64_t lane = 0; lane < bv_min(V_LANES, images->count - first); lane++)
+            taps = list_corners(&c, lane, points->images[first + lane], pixels, weights, taps);
     }
     blend(pixels, weights, taps, images->channels, out);
 }
 
-const bv_pixel_kernels BV_TIERED(bv_pixel_kernels) = {max_pool, average_pool, blend, filter_row,
-                                                      attend};
+BV_INLINE neighbours neighbours_along(const bv_sampled_image *image, int axis, vf32 coordinates) {
+    const vi32 size = (vi32){0} + image->sizes[axis];
+    const float last = (float)image->sizes[axis] - 1;
+    const vf32 exact =
+        image->aligns_corners ? (coordinates + 1) * 0.5F * last : between_edges(coordinates, size);
+    return neighbours_of(image->clamps ? vf32_clamp(exact, 0, last) : exact, size,
+                         (vi32){0} + image->strides[axis]);
+}
+
+/* One channel of all the points. */
+BV_INLINE vf32 blend_corners(const corners *c, const float *channel) {
+    vf32 sum = {0};
+    BV_UNROLL
+    for (int i = 0; i < 4; i++) {
+        vf32 x = {0};
+        BV_UNROLL
+        for (int lane = 0; lane < V_LANES; lane++)
+            x[lane] = channel[c->offsets[i][lane]];
+        sum = vf32_fma(c->weights[i], (vf32)((vi32)x & c->counts[i]), sum);
+    }
+    return sum;
+}
+
+static void sample(const bv_sampled_image *image, const float *pairs, int64_t count, float *out) {
+    const int64_t channels = image->channels;
+    for (; count > 0; count -= V_LANES) {
+        const int64_t lanes = bv_min(V_LANES, count);
+        vf32 across = {0}, down = {0};
+        for (int64_t lane = 0; lane < lanes; lane++, pairs += 2) {
+            across[lane] = pairs[0];
+            down[lane] = pairs[1];
+        }
+        const neighbours x = neighbours_along(image, 0, across);
+        const neighbours y = neighbours_along(image, 1, down);
+        const corners c = corners_of(&x, &y, vf32_splat(1));
+        for (int64_t channel = 0; channel < channels && channels <= FEW_CHANNELS; channel++) {
+            const vf32 sums = blend_corners(&c, image->pixels + channel);
+            for (int64_t lane = 0; lane < lanes; lane++)
+                out[lane * channels + channel] = sums[lane];
+        }
+        for (int64_t lane = 0; lane < lanes && channels > FEW_CHANNELS; lane++) {
+            const float *pixels[4];
+            float weights[4];
+            const int64_t taps = list_corners(&c, lane, image->pixels, pixels, weights, 0);
+            blend(pixels, weights, taps, channels, out + lane * channels);
+        }
+        out += lanes * channels;
+    }
+}
+
+const bv_pixel_kernels BV_TIERED(bv_pixel_kernels) = {max_pool,   average_pool, blend,
+                                                      filter_row, attend,       sample};

@@ -35,6 +35,15 @@ typedef struct bv_query_points {
     float x[BV_MOST_QUERY_POINTS], y[BV_MOST_QUERY_POINTS], weights[BV_MOST_QUERY_POINTS];
 } bv_query_points;
 
+/* Pairs are {horizontal, vertical}, as a grid's are. Its offsets fit int32. */
+typedef struct bv_sampled_image {
+    const float *pixels;
+    int64_t channels;
+    int32_t sizes[2], strides[2];
+    bool aligns_corners; /* -1 and 1 are the centres of the outer pixels */
+    bool clamps;         /* to the border, in place of zeros around the image */
+} bv_sampled_image;
+
 typedef struct bv_pixel_kernels {
     void (*max_pool)(const bv_float_pool_row *row);
     void (*average_pool)(const bv_float_pool_row *row);
@@ -45,4 +54,6 @@ typedef struct bv_pixel_kernels {
     void (*filter_row)(const bv_filter *filter, const float *row, int64_t channels, float *out);
     /* The weighted sum of bilinear samples, with zeros around the images. */
     void (*attend)(const bv_point_images *images, const bv_query_points *points, float *out);
+    /* A bilinear sample at each of `count` pairs. */
+    void (*sample)(const bv_sampled_image *image, const float *pairs, int64_t count, float *out);
 } bv_pixel_kernels;

@@ -67,20 +67,21 @@ BV_INLINE void spread_tile(int side, const bv_float_conv *conv, const float *x, 
                            float *points, int64_t stride) {
     static const float zeros[CHUNK];
     _Alignas(BV_CACHE_LINE) float half[MOST * MOST * CHUNK];
-    const int64_t top = at.y * conv->tile - conv->padding[0];
-    const int64_t left = at.x * conv->tile - conv->padding[1];
+    const int64_t top = at.y - conv->padding[0], left = at.x - conv->padding[1];
     const int64_t height = conv->in[0], width = conv->in[1], pixel = conv->x_pixel;
+    const int64_t step = conv->dilation[0];
     for (int64_t first = 0; first < conv->in_channels; first += CHUNK) {
         const int64_t count = bv_min(CHUNK, conv->in_channels - first);
         for (int64_t j = 0; j < side; j++) {
-            const uint64_t rows = (uint64_t)(left + j) < (uint64_t)width ? height : 0;
-            int64_t offset = ((at.image * height + top) * width + left + j) * pixel + first, c = 0;
+            const int64_t column = left + j * step;
+            const uint64_t rows = (uint64_t)column < (uint64_t)width ? height : 0;
+            int64_t offset = ((at.image * height + top) * width + column) * pixel + first, c = 0;
             const float *pixels[MOST];
             BV_UNROLL
-            for (int i = 0; i < side; i++, offset += width * pixel)
-                pixels[i] = (uint64_t)(top + i) < rows ? x + offset : zeros;
+            for (int i = 0; i < side; i++, offset += step * width * pixel)
+                pixels[i] = (uint64_t)(top + i * step) < rows ? x + offset : zeros;
             for (int64_t i = side - conv->tile; i < side && j >= side - conv->tile; i++)
-                prefetch_next(pixels[i], conv->tile * pixel, count);
+                prefetch_next(pixels[i], conv->tile * step * pixel, count);
             for (; c + V_LANES <= count; c += V_LANES)
                 spread_column(side, pixels, c, V_LANES, half + j * CHUNK);
             if (c < count)
@@ -125,13 +126,18 @@ BV_INLINE void gather_line(int side, int tile, const float *from, int64_t stride
     y[tile - 1] += vf32_load(from + stride);
 }
 
+BV_INLINE int64_t count_inside(int tile, int64_t step, int64_t room) {
+    return (tile - 1) * step < room ? tile : bv_ceil_div(room, step);
+}
+
 BV_INLINE void gather_tile(int side, int tile, const bv_float_conv *conv,
                            const bv_float_conv_operands *o, bv_conv_position at, int64_t first,
                            int64_t end, const float *points, int64_t stride) {
     _Alignas(BV_CACHE_LINE) float half[MOST * MOST / 2 * CHUNK];
-    const int64_t rows = bv_min(tile, conv->out[0] - at.y * tile);
-    const int64_t columns = bv_min(tile, conv->out[1] - at.x * tile);
-    const int64_t pixel = (at.image * conv->out[0] + at.y * tile) * conv->out[1] + at.x * tile;
+    const int64_t step = conv->dilation[0];
+    const int64_t rows = count_inside(tile, step, conv->out[0] - at.y);
+    const int64_t columns = count_inside(tile, step, conv->out[1] - at.x);
+    const int64_t pixel = (at.image * conv->out[0] + at.y) * conv->out[1] + at.x;
     const float *bias = o->bias;
     vf32 y[MOST / 2];
     for (; first < end; first += CHUNK, points += CHUNK) {
@@ -144,10 +150,12 @@ BV_INLINE void gather_tile(int side, int tile, const bv_float_conv *conv,
                     vf32_store(half + (i * side + j) * CHUNK + c, y[i]);
             }
         for (int64_t i = 0; i < rows; i++) {
-            bv_output_run run = output_run_at(conv, o, pixel + i * conv->out[1], columns);
+            bv_output_run run = output_run_at(conv, o, pixel + i * step * conv->out[1], columns);
+            run.y_step *= step;
+            run.residual_step *= step;
             const bool is_deferred = defer_activation(&run, count);
             for (int64_t j = 0; j < tile; j++)
-                prefetch_next(run.y + first, (tile + j) * conv->out_channels, count);
+                prefetch_next(run.y + first, (tile + j) * run.y_step, count);
             for (int64_t c = 0; c < count; c += V_LANES) {
                 const vf32 shift = bias ? vf32_load_part(bias + first + c, count - c) : (vf32){0};
                 gather_line(side, tile, half + i * side * CHUNK + c, CHUNK, y);

@@ -22,8 +22,8 @@ static inline int64_t bv_patch_side(const bv_float_conv *conv) {
     return conv->tile + conv->kernel[0] - 1;
 }
 
-/* `at` counts tiles. A transformed tile is [n * n][channels], with `stride` between its points and
- * room for whole vectors. */
+/* `at` is a tile's first output, and the others lie a dilation apart. A transformed tile is [n *
+ * n][channels], with `stride` between its points and room for whole vectors. */
 typedef struct bv_float_winograd_kernels {
     void (*transform_input)(const bv_float_conv *conv, const float *x, bv_conv_position at,
                             float *points, int64_t stride);

@@ -5,8 +5,9 @@
  *     PackedConv(x, packed, bias?, residual?) gives after(activation(conv(x) + bias) + residual).
  *
  * `tile` is the side of Winograd's output tiles, or 0. PackedDeformConv also takes the offsets and
- * the mask. `skips_zeros` promises finite weights, and expects many zeros in x. PackConvTranspose
- * packs a pointwise convolution to [groups][taps][channels]. */
+ * the mask. `skips_zeros` promises finite weights, and expects many zeros in x. `skips_padding`
+ * promises them too, and leaves out the taps in the padding. PackConvTranspose packs a pointwise
+ * convolution to [groups][taps][channels]. */
 #include "deform/packed_conv.h"
 #include "dense/conv_transpose.h"
 #include "dense/conv_weights.h"
@@ -382,7 +383,8 @@ static bevel_status plan_packed(bv_planner *p, const bv_node *node, const bv_val
                              .in_channels = bv_int_attribute(node, "in_channels", 0),
                              .out_channels = bv_int_attribute(node, "out_channels", 0),
                              .tile = bv_int_attribute(node, "tile", 0),
-                             .skips_zeros = bv_int_attribute(node, "skips_zeros", 0)}};
+                             .skips_zeros = bv_int_attribute(node, "skips_zeros", 0),
+                             .skips_padding = bv_int_attribute(node, "skips_padding", 0)}};
     BV_TRY(bv_read_node_window(context, node, axes, NULL, &l.window));
     bv_set_conv_window(&l.conv, &l.window);
     BV_TRY(check_weights(context, &l));
@@ -407,8 +409,8 @@ static bevel_status plan_packed(bv_planner *p, const bv_node *node, const bv_val
 #define TRANSPOSE CONV " output_padding:ints output_shape:ints"
 #define DEFORM CONV " offset_group:int"
 #define PACKED                                                                                     \
-    " in_channels:int! out_channels:int! tile:int skips_zeros:int " BV_ACTIVATION_ATTRIBUTES       \
-    " " BV_NAMED_ACTIVATION_ATTRIBUTES("after")
+    " in_channels:int! out_channels:int! tile:int skips_zeros:int "                                \
+    "skips_padding:int " BV_ACTIVATION_ATTRIBUTES " " BV_NAMED_ACTIVATION_ATTRIBUTES("after")
 
 const bv_node_kind bv_conv_nodes[] = {
     {"Conv", plan_conv, 2, 3, 1, CONV, PLAIN},

@@ -183,6 +183,19 @@ static bevel_status plan_gather_nd(bv_planner *p, const bv_node *node, const bv_
 
 /* ---- Elements ---- */
 
+/* The usual line, with no branch but its check. Returns how many elements it took. */
+static int64_t gather_words(const char *from, int64_t step, int64_t stride, int64_t size,
+                            const char *list, int64_t list_step, int64_t width, char *to) {
+    int64_t i = 0;
+    for (; i < width; i++, from += step, list += list_step) {
+        const int64_t index = bv_load_index(BV_I64, list);
+        if ((uint64_t)index >= (uint64_t)size)
+            break;
+        memcpy(to + 4 * i, from + index * stride, 4);
+    }
+    return i;
+}
+
 static void gather_elements(int64_t begin, int64_t end, void *argument) {
     gather_job *job = argument;
     const bv_view *data = job->data, *indices = job->indices;
@@ -195,7 +208,12 @@ static void gather_elements(int64_t begin, int64_t end, void *argument) {
         const char *from = data->data + bv_offset_in(&beside, last, row);
         const char *list = indices->data + bv_offset_in(indices, last, row);
         char *to = job->out->data + row * width * size;
-        for (int64_t i = 0, index; i < width; i += run) {
+        const int64_t done =
+            run == 1 && size == 4 && indices->type == BV_I64
+                ? gather_words(from, beside.strides[last], data->strides[axis], data->shape[axis],
+                               list, indices->strides[last], width, to)
+                : 0;
+        for (int64_t i = done, index; i < width; i += run) {
             if (!find_index(job, list + i * indices->strides[last], data->shape[axis], &index))
                 return;
             bv_move_bytes(to + i * size,

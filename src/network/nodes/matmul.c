@@ -1,6 +1,6 @@
 /* MatMul and Gemm, and the two kinds that passes/linear.c makes of them where B is constant:
  *
- *     PackMatrix(B[K, N]) gives the panels that dense/panels.h describes.
+ *     PackMatrix(B[..., K, N]) gives the panels that dense/panels.h describes.
  *     Linear(x[..., K], panels, bias[..., N]?, residual?) gives
  *         Transpose(activation(x B + bias), perm) + residual,
  * where `columns` is N, the bias has no other size but 1, and the Transpose needs a `perm`.
@@ -8,6 +8,7 @@
 #include "dense/matmul.h"
 #include "network/activation.h"
 #include "network/linear_rows.h"
+#include "network/nodes/indexing.h"
 
 static int64_t size_from_end(const bv_value *x, int back) {
     return x->view.shape[x->view.ndim - back];
@@ -40,9 +41,12 @@ static bevel_status run_pack(bevel_context *context, const void *plan, const bv_
 static bevel_status plan_pack(bv_planner *p, const bv_node *node, const bv_value *in,
                               bv_value *out) {
     BV_TRY(bv_expect_type(p, in, BV_F32));
-    BV_TRY(bv_expect_ndim(bv_context_of(p), &in->view, 2, "[K, N]"));
-    const int64_t shape[] = {bv_panel_count(in->view.shape[1]), in->view.shape[0], BV_PANEL};
-    BV_TRY(bv_new_value(p, BV_F32, 3, shape, NULL, out));
+    BV_TRY(bv_expect_dims(p, in, 2, BEVEL_MAX_DIMS));
+    bevel_shape shape = {0};
+    const int64_t panels[] = {bv_panel_count(size_from_end(in, 1)), size_from_end(in, 2), BV_PANEL};
+    BV_TRY(bv_append_sizes(p, &shape, in->view.shape, in->view.ndim - 2));
+    BV_TRY(bv_append_sizes(p, &shape, panels, 3));
+    BV_TRY(bv_new_value(p, BV_F32, shape.ndim, shape.sizes, NULL, out));
     return bv_emit(p, &(bv_step_spec){run_pack, BV_OPERANDS(in, out)});
 }
 
@@ -160,7 +164,8 @@ static bevel_status run_batch(bevel_context *context, const void *argument, cons
     return BEVEL_OK;
 }
 
-/* Gives [...][1][floats]. A matrix that is broadcast is packed once. */
+/* Gives [...][1][floats]. A matrix that is broadcast is packed once, and a known one while
+ * planning. */
 static bevel_status pack_batch(bv_planner *p, const bv_value *b, bv_value *panels) {
     const int axes = b->view.ndim - 2;
     bv_value distinct = *b;
@@ -170,8 +175,8 @@ static bevel_status pack_batch(bv_planner *p, const bv_value *b, bv_value *panel
     bv_view packed = distinct.view;
     packed.shape[axes] = 1;
     packed.shape[axes + 1] = bv_panel_floats(size_from_end(b, 2), size_from_end(b, 1));
-    BV_TRY(bv_new_value(p, BV_F32, axes + 2, packed.shape, NULL, panels));
-    BV_TRY(bv_emit(p, &(bv_step_spec){run_pack, BV_OPERANDS(&distinct, panels)}));
+    BV_TRY(bv_apply(p, &(bv_application){"PackMatrix", BV_OPERANDS(&distinct)}, panels));
+    BV_TRY(bv_reshape(p, panels, axes + 2, packed.shape, panels));
     memcpy(packed.shape, b->view.shape, axes * sizeof(int64_t));
     return bv_broadcast(p, panels, axes + 2, packed.shape, panels);
 }

@@ -16,14 +16,11 @@ static bevel_status read_window(bevel_context *context, const bv_node *node, con
                                 depth_window *w) {
     int mode;
     BV_TRY(bv_choice_attribute(context, node, "auto_pad", bv_auto_pad_names, &mode));
-    *w = (depth_window){bv_int_attribute(node, "kernel", 0),
-                        bv_int_attribute(node, "stride", 1),
-                        bv_int_attribute(node, "dilation", 1),
-                        bv_int_attribute(node, "before", 0),
-                        bv_int_attribute(node, "after", 0),
-                        bv_int_attribute(node, "group", 1),
-                        bv_int_attribute(node, "transposed", 0) != 0,
-                        x->shape[2]};
+    *w = (depth_window){
+        bv_int_attribute(node, "kernel", 0),          bv_int_attribute(node, "stride", 1),
+        bv_int_attribute(node, "dilation", 1),        bv_int_attribute(node, "before", 0),
+        bv_int_attribute(node, "after", 0),           bv_int_attribute(node, "group", 1),
+        bv_int_attribute(node, "transposed", 0) != 0, x->shape[2]};
     const int64_t least = bv_min(bv_min(w->kernel, w->stride), w->dilation);
     const int64_t most = bv_max(bv_max(bv_max(w->kernel, w->stride), bv_max(w->dilation, w->in)),
                                 bv_max(w->before, w->after));

@@ -6,6 +6,8 @@
 #include "network/passes/passes.h"
 #include "network/window.h"
 
+enum { WIDE_PADDING = 3 }; /* with less, few tiles have a tap that lies wholly in it */
+
 typedef struct conv_layer {
     bv_node *node;
     bool is_transposed, is_deformable;
@@ -122,6 +124,7 @@ static bevel_status write_layer(const bv_rewriter *r, const conv_layer *l) {
         BV_INT("out_channels", l->conv.out_channels),
         BV_INT("tile", l->conv.tile),
         BV_INT("skips_zeros", l->conv.skips_zeros),
+        BV_INT("skips_padding", l->conv.skips_padding),
         BV_ACTIVATION(l->tail.activation),
         BV_NAMED_ACTIVATION("after", l->conv.after)};
     static const char *const kept[] = {"group",        "strides",        "dilations",
@@ -141,6 +144,16 @@ static bevel_status write_layer(const bv_rewriter *r, const conv_layer *l) {
     return bv_rewrite_node(r->context, r->network, l->tail.last,
                            &(bv_node_spec){kind, *node->name ? node->name : NULL,
                                            l->is_deformable ? 6 : 4, inputs, count, attributes});
+}
+
+static void choose_skipping(const bv_rewriter *r, conv_layer *l) {
+    const bool is_rectified = bv_is_rectified(r->context, l->x);
+    const bool is_padded = bv_max(l->window.before[0], l->window.before[1]) >= WIDE_PADDING;
+    if (l->conv.tile || l->is_deformable || l->is_transposed || !(is_rectified || is_padded) ||
+        !bv_is_finite_constant(l->packed))
+        return;
+    l->conv.skips_zeros = is_rectified;
+    l->conv.skips_padding = is_padded;
 }
 
 static bevel_status fuse_layer(const bv_rewriter *r, conv_layer *l, packed_weights *remembered) {
@@ -163,8 +176,7 @@ static bevel_status fuse_layer(const bv_rewriter *r, conv_layer *l, packed_weigh
         return BEVEL_OK;
     if (is_shared)
         *known = (packed_weights){weights, node->kind, l->conv.groups, l->conv.tile, l->packed};
-    l->conv.skips_zeros = !l->conv.tile && !l->is_deformable && !l->is_transposed &&
-                          bv_is_rectified(r->context, l->x) && bv_is_finite_constant(l->packed);
+    choose_skipping(r, l);
     BV_TRY(write_layer(r, l));
     /* This frees the weights at once, which keeps the peak of memory low. */
     for (int i = 0; l->tail.last != node && i < node->input_count; i++)

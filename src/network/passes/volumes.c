@@ -1,4 +1,5 @@
-/* Turns convolutions of volumes into those of images, so that the later passes pack and fuse them. */
+/* Turns convolutions of volumes into those of images, so that the later passes pack and fuse them.
+ */
 #include "network/volumes.h"
 
 #include "network/passes/layer.h"

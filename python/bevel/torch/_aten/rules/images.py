@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from bevel.torch._aten.nodes import same
 from bevel.torch._aten.rules.views import count_up
-from bevel.torch._aten.values import Call, Size, Unsupported, Value, decomposes, translates
+from bevel.torch._aten.values import Call, Size, Unsupported, Value, translates
 
 _SMALL_SIDES = 128  # together
 

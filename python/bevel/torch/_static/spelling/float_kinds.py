@@ -61,7 +61,7 @@ def _conv(w: Writer, x: str, packed: str, *others: str, **given: Any) -> str:
     kind = w.source.kind.removeprefix("Packed")
     bias, residual, offsets, mask = (*others, "", "", "", "")[:4]
     weights = _plain_weights(kind, w.constants[packed], given)
-    own = "in_channels", "out_channels", "tile", "skips_zeros", "activation", "after"
+    own = "in_channels", "out_channels", "tile", "skips_", "activation", "after"
     window = {key: value for key, value in given.items() if not key.startswith(own)}
     y = w.node(kind, x, weights, *([offsets, bias, mask] if offsets else [bias]), **window)
     return w.activate(w.optional("Add", w.activate(y, given), residual), given, "after")
