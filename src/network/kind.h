@@ -22,7 +22,8 @@ struct bv_node_kind {
     /* Those that it understands, as in "axis:int perm:ints mode:text alpha:float scales:floats
      * body:graph"; or NULL. One that must be given ends with '!'. */
     const char *attributes;
-    int variant; /* for kinds that share a `plan` */
+    int variant;         /* for kinds that share a `plan` */
+    int sequence_inputs; /* how many of the first may be sequences */
 };
 
 /* NULL if there is none. */

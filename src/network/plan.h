@@ -9,12 +9,13 @@
 #include "network/padding.h"
 
 typedef struct bv_storage {
-    enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA, BV_PADDED, BV_IN_CHAIN } where;
+    enum { BV_KNOWN, BV_OF_INPUT, BV_IN_ARENA, BV_PADDED, BV_IN_CHAIN, BV_SEQUENCE } where;
     char *data;       /* if it is known */
     bv_blob *blob;    /* which may hold that */
     bool is_constant; /* of the network, and not just of this plan */
     int64_t at;       /* the input's index, or the offset in the arena; -1 until it is laid out */
     bv_padded_rows *padded; /* see padding.h */
+    const bv_sequence *sequence;
     int64_t bytes;
     int64_t last_step, last_node; /* that use it, as far as planning has come */
     struct bv_storage *next;      /* among the live ones, by offset; or those with new blobs */

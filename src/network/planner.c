@@ -106,6 +106,25 @@ bevel_status bv_known_value(bv_planner *p, bv_type type, int ndim, const int64_t
 
 bool bv_is_known(const bv_value *x) { return x->storage->where == BV_KNOWN; }
 
+bevel_status bv_sequence_value(bv_planner *p, bv_sequence sequence, bv_value *out) {
+    bv_sequence *kept;
+    BV_TRY(bv_scratch_take(p->context, 1, sizeof *kept, &kept));
+    *kept = sequence;
+    *out = (bv_value){{.name = "a sequence", .type = BV_U8, .count = 1}};
+    return new_storage(p, (bv_storage){.where = BV_SEQUENCE, .sequence = kept}, &out->storage);
+}
+
+const bv_sequence *bv_sequence_of(const bv_value *x) {
+    return bv_is_given(x) ? x->storage->sequence : NULL;
+}
+
+static bevel_status expect_tensor(bv_planner *p, const bv_value *x) {
+    if (!x || !bv_sequence_of(x))
+        return BEVEL_OK;
+    return BV_FAIL(p->context, BEVEL_ERROR_TYPE, "'%.100s' is a sequence, expected a tensor",
+                   x->view.name);
+}
+
 bool bv_is_spent(const bv_planner *p, const bv_value *x) {
     const bv_storage *storage = x->storage;
     return p->graph == &p->network->graph && storage->where == BV_IN_ARENA &&
@@ -128,8 +147,8 @@ static bevel_status value_of_constant(bv_planner *p, const bv_edge *edge, bv_val
 
 /* ---- Steps ---- */
 
-static bevel_status count_one(bv_planner *p) {
-    if (++p->planned <= MOST_PLANNED)
+bevel_status bv_count_planned(bv_planner *p, int64_t count) {
+    if ((p->planned += count) <= MOST_PLANNED)
         return BEVEL_OK;
     return BV_FAIL(p->context, BEVEL_ERROR_OVERFLOW,
                    "one run would take more than %d nodes and steps, with loops unrolled",
@@ -158,7 +177,7 @@ static bevel_status run_now(bv_planner *p, const bv_step_spec *spec) {
 
 static bevel_status append_step(bv_planner *p, const bv_step_spec *spec, bv_step **made) {
     const int count = spec->operand_count;
-    BV_TRY(count_one(p));
+    BV_TRY(bv_count_planned(p, 1));
     BV_TRY(bv_scratch_take(p->context, 1, sizeof **made, made));
     bv_step *step = *made;
     *step = (bv_step){.run = spec->run,
@@ -182,6 +201,7 @@ static bevel_status append_step(bv_planner *p, const bv_step_spec *spec, bv_step
         const bool is_given = x && bv_is_given(x);
         if (is_given && x->storage->padded)
             return BV_PADDING_IS_SEEN(p);
+        BV_TRY(expect_tensor(p, x));
         step->operands[i] = is_given ? x->view : (bv_view){.name = ""};
         step->places[i] =
             is_given ? (struct bv_place){x->storage, x->offset} : (struct bv_place){0};
@@ -302,7 +322,9 @@ static bool can_run_now(const bv_node *node, const bv_value *in) {
 static bevel_status plan_node(bv_planner *p, const bv_node *node, const bv_value *in,
                               bv_value *out) {
     const bool was_eager = p->eager;
-    BV_TRY(count_one(p));
+    BV_TRY(bv_count_planned(p, 1));
+    for (int i = node->kind->sequence_inputs; i < node->input_count; i++)
+        BV_TRY(expect_tensor(p, &in[i]));
     p->eager = was_eager || can_run_now(node, in);
     bevel_status status =
         (p->padding.has_skipped ? bv_plan_on_live_rows : node->kind->plan)(p, node, in, out);
@@ -358,13 +380,23 @@ static bevel_status value_of(bv_planner *p, const bv_edge *edge, bv_value *value
     return BEVEL_OK;
 }
 
-static void bind(bv_planner *p, const bv_edge *edge, const bv_value *value) {
+static void keep_until(const bv_value *value, int64_t node) {
+    const bv_padded_rows *padded = value->storage->padded;
+    bv_storage *storage = padded ? padded->rows.storage : value->storage;
+    storage->last_node = bv_max(storage->last_node, node);
+}
+
+static bevel_status bind(bv_planner *p, const bv_edge *edge, const bv_value *value) {
     p->values[edge->id] = *value;
     if (*edge->name)
         p->values[edge->id].view.name = edge->name;
-    const bv_padded_rows *padded = value->storage->padded;
-    bv_storage *storage = padded ? padded->rows.storage : value->storage;
-    storage->last_node = bv_max(storage->last_node, edge->last_use);
+    const bv_sequence *sequence = bv_sequence_of(value);
+    const int64_t items =
+        sequence && edge->last_use > value->storage->last_node ? sequence->count : 0;
+    for (int64_t i = 0; i < items; i++)
+        keep_until(&sequence->items[i], edge->last_use);
+    keep_until(value, edge->last_use);
+    return bv_count_planned(p, items);
 }
 
 static bevel_status plan_graph_node(bv_planner *p, const bv_node *node) {
@@ -377,7 +409,7 @@ static bevel_status plan_graph_node(bv_planner *p, const bv_node *node) {
     p->node = node;
     BV_TRY(bv_blame(p->context, plan_node(p, node, in, out), node->kind->name, node->name));
     for (int i = 0; i < node->output_count; i++)
-        bind(p, node->outputs[i], &out[i]);
+        BV_TRY(bind(p, node->outputs[i], &out[i]));
     bv_rewind_stack(p->temporary, mark);
     return BEVEL_OK;
 }
@@ -385,9 +417,9 @@ static bevel_status plan_graph_node(bv_planner *p, const bv_node *node) {
 bevel_status bv_apply_graph(bv_planner *p, const bv_graph *graph, const bv_value *in,
                             bv_value *out) {
     const bv_node *caller = p->node;
-    BV_TRY(count_one(p));
+    BV_TRY(bv_count_planned(p, 1));
     for (int64_t i = 0; i < graph->inputs.count; i++)
-        bind(p, graph->inputs.edges[i], &in[i]);
+        BV_TRY(bind(p, graph->inputs.edges[i], &in[i]));
     for (const bv_node *node = graph->first; node; node = node->next) {
         p->graph = graph;
         BV_TRY(plan_graph_node(p, node));
@@ -509,6 +541,8 @@ static bevel_status fold(bv_planner *p, const bv_node *node, bool *folded) {
     if (status != BEVEL_OK)
         return p->over_budget ? BEVEL_OK
                               : bv_blame(p->context, status, node->kind->name, node->name);
+    if (bv_sequence_of(out))
+        return BEVEL_OK;
     for (int i = 0; i < node->output_count; i++) {
         out[i].view.data = out[i].storage->data + out[i].offset;
         BV_TRY(bv_set_constant(p->context, p->folding, node->outputs[i], &out[i].view,

@@ -72,6 +72,16 @@ bv_value bv_sliced(const bv_value *x, int axis, int64_t start, int64_t count, in
     return out;
 }
 
+bv_value bv_without_axis(const bv_value *x, int axis) {
+    bv_value out = *x;
+    out.view.ndim--;
+    for (int d = axis; d < out.view.ndim; d++) {
+        out.view.shape[d] = x->view.shape[d + 1];
+        out.view.strides[d] = x->view.strides[d + 1];
+    }
+    return out;
+}
+
 static bevel_status refuse_broadcast(bv_planner *planner, const bv_view *v, int ndim,
                                      const int64_t *shape) {
     return BV_FAIL(bv_context_of(planner), BEVEL_ERROR_VALUE,

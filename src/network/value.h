@@ -41,6 +41,8 @@ bool bv_has_rows(const bv_value *x, const int *order, int inner, int64_t *row_st
 bv_value bv_permuted(const bv_value *x, const int *axes);
 /* The elements must exist. `step` may be negative. */
 bv_value bv_sliced(const bv_value *x, int axis, int64_t start, int64_t count, int64_t step);
+/* The axis has a size of 1. */
+bv_value bv_without_axis(const bv_value *x, int axis);
 
 bevel_status bv_broadcast(bv_planner *planner, const bv_value *x, int ndim, const int64_t *shape,
                           bv_value *out);
@@ -87,6 +89,20 @@ bevel_status bv_known_value(bv_planner *planner, bv_type type, int ndim, const i
                             const void *elements, bv_value *out);
 
 bool bv_is_known(const bv_value *x);
+
+/* Tensors, in the plan's memory. */
+typedef struct bv_sequence {
+    bv_value *items;
+    int64_t count, room;
+} bv_sequence;
+
+/* No step can read it, and only the kinds with `sequence_inputs` get it. */
+bevel_status bv_sequence_value(bv_planner *planner, bv_sequence sequence, bv_value *out);
+/* NULL for a tensor. */
+const bv_sequence *bv_sequence_of(const bv_value *x);
+
+/* Counts work, as that of so many nodes, against a plan's limit. */
+bevel_status bv_count_planned(bv_planner *planner, int64_t count);
 
 /* Whether x is as large as its storage, which no later node uses, so that this node may treat it as
  * its own. The node's other inputs may still share it. */

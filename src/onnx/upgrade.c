@@ -185,6 +185,27 @@ static void lower_roi_align(bv_lowering *l) {
     bv_lower_as_is(l);
 }
 
+/* The mean square over neighbouring channels is a pooling, in which they are the rows. */
+static void lower_response_norm(bv_lowering *l) {
+    const int64_t size = bv_clamp(bv_take_int(l, "size", 0), 0, INT32_MAX);
+    const int64_t window[] = {size, 1}, pads[] = {(size - 1) / 2, 0, size / 2, 0};
+    bv_edge *x = l->node.inputs[0], *y = BV_LOWER(l, "Mul", BV_INPUTS(x, x));
+    y = BV_LOWER(l, "Reshape", BV_INPUTS(y, BV_LOWER_INTS(l, 0, 0, -1, 1)));
+    y = BV_LOWER(l, "Transpose", BV_INPUTS(y),
+                 BV_ATTRIBUTES({"perm", BEVEL_ATTRIBUTE_INTS, 4, (int64_t[]){0, 2, 1, 3}}));
+    y = BV_LOWER(l, "AveragePool", BV_INPUTS(y),
+                 BV_ATTRIBUTES({"kernel_shape", BEVEL_ATTRIBUTE_INTS, 2, window},
+                               {"pads", BEVEL_ATTRIBUTE_INTS, 4, pads},
+                               BV_INT("count_include_pad", 1)));
+    y = BV_LOWER(l, "Transpose", BV_INPUTS(y),
+                 BV_ATTRIBUTES({"perm", BEVEL_ATTRIBUTE_INTS, 4, (int64_t[]){0, 2, 1, 3}}));
+    y = BV_LOWER(l, "Reshape", BV_INPUTS(y, BV_LOWER(l, "Shape", BV_INPUTS(x))));
+    y = BV_LOWER(l, "Mul", BV_INPUTS(y, bv_lower_float(l, bv_take_float(l, "alpha", 1e-4F))));
+    y = BV_LOWER(l, "Add", BV_INPUTS(y, bv_lower_float(l, bv_take_float(l, "bias", 1))));
+    y = BV_LOWER(l, "Pow", BV_INPUTS(y, bv_lower_float(l, bv_take_float(l, "beta", 0.75F))));
+    l->node.outputs[0] = BV_LOWER(l, "Div", BV_INPUTS(x, y));
+}
+
 /* ONNX Runtime's, though it has the standard domain. */
 static void lower_simplified_norm(bv_lowering *l) {
     l->node.output_count = 1;
@@ -204,6 +225,7 @@ const bv_lowering_rule bv_standard_rules[] = {
     {"GridSample", 20, lower_grid_sample},
     {"GroupNormalization", 21, lower_group_norm, 3, 1},
     {"LogSoftmax", 13, lower_softmax, 1, 1},
+    {"LRN", BV_ANY_OPSET, lower_response_norm, 1, 1},
     {"Pad", 11, lower_pad},
     {"PRelu", 7, refuse_old_form},
     {"ReduceL1", 18, lower_axes},
@@ -219,6 +241,7 @@ const bv_lowering_rule bv_standard_rules[] = {
     {"Resize", 11, refuse_old_form},
     {"RoiAlign", 16, lower_roi_align},
     {"SimplifiedLayerNormalization", BV_ANY_OPSET, lower_simplified_norm, 2, 2},
+    {"Scan", 9, refuse_old_form},
     {"Slice", 10, lower_slice},
     {"Softmax", 13, lower_softmax, 1, 1},
     {"Split", 13, lower_split},

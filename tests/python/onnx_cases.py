@@ -58,6 +58,15 @@ def is_training(n, case):
     return n.op_type == "Dropout" and len(n.input) == 3
 
 
+def folds_volumes(n, case):
+    return n.op_type == "Col2Im" and len(inputs_of(case)[n.input[1]]) > 2
+
+
+def scans_batches(n, case):
+    """As Scan did in opset 8."""
+    return n.op_type == "Scan" and case.model.opset_import[0].version < 9
+
+
 def needs_float64_kernels(n, case):
     return n.op_type in FLOAT32_ONLY and TensorProto.DOUBLE in types_of(case.model.graph)
 
@@ -76,6 +85,8 @@ def counts_the_overhang(n, case):
 FLOAT32_ONLY = {"Softmax", "LogSoftmax"}
 LIMITS = [
     is_training,
+    folds_volumes,
+    scans_batches,
     needs_float64_kernels,
     lacks_the_precision,
     counts_the_overhang,
@@ -109,4 +120,6 @@ def cases_of(operator):
     return [case for case in node_cases._NodeTestCases[start:] if is_claimed(case)]
 
 
-TESTED = sorted(operator for operator in OPERATORS if operator.lower() in MODULES)
+# Their own cases have sequences as inputs or outputs, so test_network_sequences.py has others.
+ON_SEQUENCES = {operator for operator in OPERATORS if "Sequence" in operator}
+TESTED = sorted(operator for operator in OPERATORS - ON_SEQUENCES if operator.lower() in MODULES)

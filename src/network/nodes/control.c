@@ -1,5 +1,5 @@
-/* If and Loop. The branch that is taken, and each trip, is planned in place. A condition that comes
- * from the data is a guard, so the rest is planned again when it changes. */
+/* If, Loop and Scan. The branch that is taken, and each trip, is planned in place. A condition that
+ * comes from the data is a guard, so the rest is planned again when it changes. */
 #include "network/nodes/indexing.h"
 
 enum { MOST_TRIPS = 10000, MOST_RESULTS = 1 << 20 /* of all the trips */ };
@@ -37,6 +37,23 @@ typedef struct trip {
     struct trip *previous;
     bv_value slices[];
 } trip;
+
+static bevel_status record_trip(bv_planner *p, const bv_value *slices, int count, trip **last) {
+    trip *next;
+    BV_TRY(bv_scratch_take(bv_context_of(p), 1, (int64_t)(sizeof *next + count * sizeof *slices),
+                           &next));
+    next->previous = *last;
+    memcpy(next->slices, slices, count * sizeof *slices);
+    *last = next;
+    return BEVEL_OK;
+}
+
+static bevel_status check_trips(bv_planner *p, const bv_graph *body, int64_t trips) {
+    const int64_t most = bv_min(MOST_TRIPS, MOST_RESULTS / bv_max(body->outputs.count, 1));
+    return trips <= most ? BEVEL_OK
+                         : BV_FAIL(bv_context_of(p), BEVEL_ERROR_OVERFLOW,
+                                   "it takes more than %" PRId64 " trips", most);
+}
 
 /* Scan output `index` of all the trips. Without any, not even its type is known. */
 static bevel_status stack(bv_planner *p, const trip *last, int64_t trips, int index,
@@ -82,24 +99,17 @@ static bevel_status plan_loop(bv_planner *p, const bv_node *node, const bv_value
     if (!has_condition)
         BV_TRY(bv_known_value(p, BV_BOOL, 0, NULL, &(uint8_t){1}, &state[1]));
 
-    const int64_t most = bv_min(MOST_TRIPS, MOST_RESULTS / body->outputs.count);
-    trip *last = NULL, *next;
+    trip *last = NULL;
     for (bool goes_on = true; trips < limit; trips++) {
         if (has_condition)
             BV_TRY(read_condition(p, &state[1], &goes_on));
         if (!goes_on)
             break;
-        if ((has_condition ? trips + 1 : limit) > most)
-            return BV_FAIL(context, BEVEL_ERROR_OVERFLOW, "it takes more than %" PRId64 " trips",
-                           most);
+        BV_TRY(check_trips(p, body, has_condition ? trips + 1 : limit));
         BV_TRY(bv_known_value(p, BV_I64, 0, NULL, &trips, &state[0]));
         BV_TRY(bv_apply_graph(p, body, state, results));
         memcpy(state + 1, results, (1 + carried) * sizeof *state);
-        BV_TRY(
-            bv_scratch_take(context, 1, (int64_t)(sizeof *next + scans * sizeof *results), &next));
-        next->previous = last;
-        memcpy(next->slices, results + 1 + carried, scans * sizeof *results);
-        last = next;
+        BV_TRY(record_trip(p, results + 1 + carried, scans, &last));
     }
     for (int i = 0; i < node->output_count; i++)
         if (i < carried)
@@ -109,8 +119,81 @@ static bevel_status plan_loop(bv_planner *p, const bv_node *node, const bv_value
     return BEVEL_OK;
 }
 
+/* ---- Scan ---- */
+
+static int64_t entry_of(const bv_node *node, const char *name, int index) {
+    const int64_t *values;
+    return index < bv_ints_attribute(node, name, &values) ? values[index] : 0;
+}
+
+static bevel_status slice_input(bv_planner *p, const bv_node *node, int index, const bv_value *x,
+                                int64_t trips, int64_t at, bv_value *slice) {
+    int axis;
+    BV_TRY(bv_read_axis(p, x->view.ndim, entry_of(node, "scan_input_axes", index), &axis));
+    if (x->view.shape[axis] != trips)
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
+                       "'%.100s' has %" PRId64 " steps, but the first scanned input has %" PRId64,
+                       x->view.name, x->view.shape[axis], trips);
+    const bool is_reversed = entry_of(node, "scan_input_directions", index);
+    *slice = bv_sliced(x, axis, is_reversed ? trips - 1 - at : at, 1, 1);
+    *slice = bv_without_axis(slice, axis);
+    return BEVEL_OK;
+}
+
+/* From trips along the first axis. */
+static bevel_status place_output(bv_planner *p, const bv_node *node, int index, bv_value *y) {
+    int axis, axes[BEVEL_MAX_DIMS];
+    BV_TRY(bv_read_axis(p, y->view.ndim, entry_of(node, "scan_output_axes", index), &axis));
+    if (entry_of(node, "scan_output_directions", index))
+        *y = bv_sliced(y, 0, y->view.shape[0] - 1, y->view.shape[0], -1);
+    for (int d = 0; d < y->view.ndim; d++)
+        axes[d] = d == axis ? 0 : d + (d < axis);
+    *y = bv_permuted(y, axes);
+    return BEVEL_OK;
+}
+
+/* The body takes the carried values and a slice of each other input. It gives the carried values
+ * and the scan outputs. */
+static bevel_status plan_scan(bv_planner *p, const bv_node *node, const bv_value *in,
+                              bv_value *out) {
+    bevel_context *context = bv_context_of(p);
+    const bv_graph *body = bv_graph_attribute(node, "body");
+    const int64_t scanned = bv_int_attribute(node, "num_scan_inputs", 0);
+    if (scanned < 1 || scanned > node->input_count)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "num_scan_inputs is %" PRId64 ", of %d inputs",
+                       scanned, node->input_count);
+    const int carried = node->input_count - (int)scanned;
+    const int scans = (int)bv_max(bv_max(body->outputs.count, node->output_count) - carried, 0);
+    BV_TRY(expect_ports(p, body, node->input_count, carried + scans));
+    int axis;
+    BV_TRY(bv_read_axis(p, in[carried].view.ndim, entry_of(node, "scan_input_axes", 0), &axis));
+    const int64_t trips = in[carried].view.shape[axis];
+    BV_TRY(check_trips(p, body, trips));
+    bv_value *state, *results;
+    BV_TRY(bv_scratch_take(context, node->input_count, sizeof *state, &state));
+    BV_TRY(bv_scratch_take(context, carried + scans, sizeof *results, &results));
+    memcpy(state, in, carried * sizeof *state);
+    trip *last = NULL;
+    for (int64_t at = 0; at < trips; at++) {
+        for (int i = carried; i < node->input_count; i++)
+            BV_TRY(slice_input(p, node, i - carried, &in[i], trips, at, &state[i]));
+        BV_TRY(bv_apply_graph(p, body, state, results));
+        memcpy(state, results, carried * sizeof *state);
+        BV_TRY(record_trip(p, results + carried, scans, &last));
+    }
+    memcpy(out, state, bv_min(carried, node->output_count) * sizeof *out);
+    for (int i = carried; i < node->output_count; i++) {
+        BV_TRY(stack(p, last, trips, i - carried, &out[i]));
+        BV_TRY(place_output(p, node, i - carried, &out[i]));
+    }
+    return BEVEL_OK;
+}
+
 const bv_node_kind bv_control_nodes[] = {
     {"If", plan_if, 1, 1, BV_MANY, "else_branch:graph! then_branch:graph!"},
-    {"Loop", plan_loop, 0, BV_MANY, BV_MANY, "body:graph!"},
+    {"Loop", plan_loop, 0, BV_MANY, BV_MANY, "body:graph!", .sequence_inputs = BV_MANY},
+    {"Scan", plan_scan, 1, BV_MANY, BV_MANY,
+     "body:graph! num_scan_inputs:int! scan_input_axes:ints scan_input_directions:ints "
+     "scan_output_axes:ints scan_output_directions:ints"},
     {0},
 };

@@ -1,4 +1,4 @@
-/* GridSample, and the deformable attention that exporters make of it.
+/* GridSample, AffineGrid, and the deformable attention that exporters make of it.
  *
  * That is ReduceSum(Mul(levels, weights), `sum_axis`), where `levels` joins a bilinear GridSample
  * of each level along `axis`, each unsqueezed first at `new_axis` if there is one, and may then be
@@ -7,6 +7,8 @@
  * contents; DeformableAttention(weights, levels, images..., grids...) reads only the shape of
  * `levels`. */
 #include "dense/grid_sample.h"
+
+#include <math.h>
 
 #include "core/axes.h"
 #include "network/nodes/indexing.h"
@@ -65,6 +67,49 @@ static bevel_status plan_grid_sample(bv_planner *p, const bv_node *node, const b
     BV_TRY(like_image(p, &in[1], &x, &grid));
     BV_TRY(bv_in_order(p, &grid, NULL, &grid));
     return bv_emit(p, &(bv_step_spec){run_grid_sample, BV_PLAN(plan), BV_OPERANDS(&x, &grid, out)});
+}
+
+/* ---- AffineGrid ---- */
+
+/* Of each pixel: its coordinates, the last axis first, and then 1. */
+static bevel_status run_centres(bevel_context *context, const void *plan, const bv_view *out,
+                                void *scratch) {
+    const bool aligns = *(const bool *)plan;
+    const int axes = out->ndim - 1;
+    float *to = (float *)out->data;
+    for (int64_t pixel = 0; pixel < out->count / (axes + 1); pixel++) {
+        int64_t rest = pixel;
+        for (int d = axes - 1; d >= 0; rest /= out->shape[d--]) {
+            const double size = (double)out->shape[d], at = (double)(rest % out->shape[d]);
+            *to++ = (float)(aligns ? 2 * at / fmax(size - 1, 1) - 1 : (2 * at + 1) / size - 1);
+        }
+        *to++ = 1;
+    }
+    return BEVEL_OK;
+}
+
+static bevel_status plan_affine_grid(bv_planner *p, const bv_node *node, const bv_value *in,
+                                     bv_value *out) {
+    int64_t sizes[BEVEL_MAX_DIMS];
+    int count;
+    BV_TRY(bv_read_ints(p, &in[1], 2 + BV_MOST_GRID_DIMS, sizes, &count));
+    if (count < 4)
+        return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE, "size has %d entries, expected 4 or 5",
+                       count);
+    const int axes = count - 2;
+    const bool aligns = bv_int_attribute(node, "align_corners", 0) != 0;
+    BV_TRY(bv_expect_shape(bv_context_of(p), &in->view, 3, (int64_t[]){sizes[0], axes, axes + 1},
+                           "[N, axes, axes + 1]"));
+    bv_value centres, theta = bv_permuted(in, (int[]){0, 2, 1});
+    sizes[count] = axes + 1;
+    BV_TRY(bv_new_value(p, BV_F32, axes + 1, sizes + 2, NULL, &centres));
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_centres, BV_PLAN(aligns), BV_OPERANDS(&centres)}));
+    BV_TRY(bv_reshape(p, &centres, 2, (int64_t[]){centres.view.count / (axes + 1), axes + 1},
+                      &centres));
+    BV_TRY(bv_apply(p, &(bv_application){"MatMul", BV_OPERANDS(&centres, &theta)}, out));
+    sizes[1] = sizes[0];
+    sizes[count] = axes;
+    return bv_reshape(p, out, count, sizes + 1, out);
 }
 
 /* ---- Deformable attention ---- */
@@ -197,6 +242,7 @@ static bevel_status plan_deformable_attention(bv_planner *p, const bv_node *node
 }
 
 const bv_node_kind bv_grid_sample_nodes[] = {
+    {"AffineGrid", plan_affine_grid, 2, 2, 1, "align_corners:int"},
     {"DeformableAttention", plan_deformable_attention, 4, BV_MANY, 1,
      "axis:int! new_axis:int sum_axis:int!"},
     {"GridSample", plan_grid_sample, 2, 2, 1, "align_corners:int mode:text padding_mode:text"},

@@ -191,7 +191,7 @@ static bevel_status plan_split(bv_planner *p, const bv_node *node, const bv_valu
 const bv_node_kind bv_views_nodes[] = {
     {"Expand", plan_expand, 2, 2, 1},
     {"Flatten", plan_flatten, 1, 1, 1, "axis:int"},
-    {"Identity", plan_identity, 1, 1, 1},
+    {"Identity", plan_identity, 1, 1, 1, .sequence_inputs = 1},
     {"Require", plan_require, 2, 2, 1, "what:text"},
     {"Reshape", plan_reshape, 2, 2, 1, "allowzero:int"},
     {"Shape", plan_shape, 1, 1, 1, "start:int end:int"},

@@ -18,8 +18,8 @@ static bevel_status read_window(bevel_context *context, const bv_node *node, con
     BV_TRY(bv_choice_attribute(context, node, "auto_pad", bv_auto_pad_names, &mode));
     *w = (depth_window){
         bv_int_attribute(node, "kernel", 0),          bv_int_attribute(node, "stride", 1),
-        bv_int_attribute(node, "dilation", 1),        bv_int_attribute(node, "before", 0),
-        bv_int_attribute(node, "after", 0),           bv_int_attribute(node, "group", 1),
+        bv_int_attribute(node, "dilation", 1),        bv_int_attribute(node, "pad_before", 0),
+        bv_int_attribute(node, "pad_after", 0),       bv_int_attribute(node, "group", 1),
         bv_int_attribute(node, "transposed", 0) != 0, x->shape[2]};
     const int64_t least = bv_min(bv_min(w->kernel, w->stride), w->dilation);
     const int64_t most = bv_max(bv_max(bv_max(w->kernel, w->stride), bv_max(w->dilation, w->in)),
@@ -157,8 +157,8 @@ bevel_status bv_split_volume_window(bevel_context *context, const bv_node *node,
     *w = (bv_volume_window){
         .is_transposed = is_transposed,
         .of_input = {number("kernel", &w->kernel), number("stride", &w->stride),
-                     number("dilation", &w->dilation), number("before", &w->before),
-                     number("after", &w->after), number("group", &w->group),
+                     number("dilation", &w->dilation), number("pad_before", &w->before),
+                     number("pad_after", &w->after), number("group", &w->group),
                      number("transposed", &w->transposed), BV_TEXT("auto_pad", auto_pad)},
         .of_weights = {number("kernel", &w->kernel), number("group", &w->weight_group)},
         .of_plane = {number("group", &w->group),
@@ -208,7 +208,7 @@ bevel_status bv_plan_volume_conv(bv_planner *p, const bv_node *node, const bv_va
 const bv_node_kind bv_volumes_nodes[] = {
     {"FoldDepth", plan_fold, 2, 2, 1},
     {"UnfoldDepth", plan_unfold, 1, 1, 2,
-     "kernel:int! stride:int dilation:int before:int after:int group:int transposed:int "
+     "kernel:int! stride:int dilation:int pad_before:int pad_after:int group:int transposed:int "
      "auto_pad:text"},
     {0},
 };

@@ -68,12 +68,13 @@ def _conv(w: Writer, x: str, packed: str, *others: str, **given: Any) -> str:
 
 
 def _pad_depth(w: Writer, x: str, axis: int, before: int, after: int) -> Any:
-    return w.node("Pad", x, [before, after], "", [axis])
+    """Two axes follow it."""
+    return w.node("Pad", x, [*[0] * axis, before, 0, 0, *[0] * axis, after, 0, 0])
 
 
 @spells("UnfoldDepth")
 def _unfold_depth(w: Writer, x: str, **given: Any) -> Any:
-    names = "kernel", "stride", "dilation", "before", "after", "group"
+    names = "kernel", "stride", "dilation", "pad_before", "pad_after", "group"
     kernel, stride, dilation, before, after, groups = (given[name][0] for name in names)
     last = (kernel - 1) * dilation
     starts = list(range(0, last + 1, dilation))
