@@ -43,7 +43,7 @@ ASSORTED = Table(
     `bench/zoo.py` has each.""",
     peers=PEERS,
     unit="ms",
-    headline=True,
+    headline=SPEED.headline,
     on_page=True,
 )
 STARTING = Table(

@@ -246,13 +246,6 @@ bevel_status bv_read_axes(bv_planner *planner, int ndim, const int64_t *axes, in
     return BEVEL_OK;
 }
 
-bevel_status bv_new_value_like(bv_planner *planner, bv_type type, const bv_value *like,
-                               bv_value *out) {
-    int order[BEVEL_MAX_DIMS];
-    bv_order_of(like, order);
-    return bv_new_value(planner, type, like->view.ndim, like->view.shape, order, out);
-}
-
 bevel_status bv_read_ints(bv_planner *planner, const bv_value *x, int most, int64_t *values,
                           int *count) {
     *count = 0;

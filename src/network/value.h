@@ -80,9 +80,6 @@ bevel_status bv_read_axes(bv_planner *planner, int ndim, const int64_t *axes, in
 /* Dense in that order, and aligned to a cache line. The node's steps must fill it. */
 bevel_status bv_new_value(bv_planner *planner, bv_type type, int ndim, const int64_t *shape,
                           const int *order, bv_value *out);
-/* With the shape and the order of `like`. */
-bevel_status bv_new_value_like(bv_planner *planner, bv_type type, const bv_value *like,
-                               bv_value *out);
 
 /* A small value in C order, with a copy of these elements. */
 bevel_status bv_known_value(bv_planner *planner, bv_type type, int ndim, const int64_t *shape,

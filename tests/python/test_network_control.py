@@ -49,7 +49,7 @@ def test_non_max_suppression(centred, names):
         {"b": np.abs(sample(2, 200, 4, seed=i)), "s": sample(2, 3, 200, seed=i).round(1)}
         for i in range(3)
     ]
-    constants = {"most": np.int64([25]), "overlap": np.float32([0.3]), "least": np.float32([0.5])}
+    constants = {"most": np.int64([70]), "overlap": np.float32([0.3]), "least": np.float32([0.5])}
     check_runs([node("NonMaxSuppression", names, "y", center_point_box=centred)], runs, constants)
 
 

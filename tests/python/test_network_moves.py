@@ -269,3 +269,13 @@ def test_eye_like():
 def test_bytes_are_interpolated_as_floats():
     x, sizes = np.uint8([[0, 10, 255]]), ints(1, 6)
     expect("Resize", x, None, None, sizes, mode="linear", gives=np.uint8([[0, 2, 8, 71, 194, 255]]))
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_scatter_of_whole_slices(reduction):
+    nodes = [
+        node("Expand", "i shape", "wide"),
+        node("ScatterElements", "x wide u", "y", reduction=reduction),
+    ]
+    inputs = {"x": sample((5, 4, 3)), "i": ints([[3]], [[-5]]), "u": sample((2, 4, 3), seed=1)}
+    check(nodes, inputs, {"shape": ints(2, 4, 3)})

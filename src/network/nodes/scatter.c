@@ -114,10 +114,25 @@ static bevel_status plan_scatter_nd(bv_planner *p, const bv_node *node, const bv
         p, &(bv_step_spec){run_slices, BV_PLAN(plan), BV_OPERANDS(&indices, &updates, out)});
 }
 
+/* Exporters write whole slices by expanding one index over each. */
+static bool picks_slices(const bv_view *data, const bv_view *indices, int axis) {
+    bool picks = axis == 0 && indices->count > 0;
+    for (int d = 1; d < data->ndim; d++)
+        picks &= indices->strides[d] == 0 && indices->shape[d] == data->shape[d];
+    return picks;
+}
+
 static bevel_status plan_scatter_elements(bv_planner *p, const bv_node *node, const bv_value *in,
                                           bv_value *out) {
     scatter_plan plan = {0};
     BV_TRY(bv_check_element_indices(p, node, &in[0], &in[1], &plan.axis));
+    if (picks_slices(&in->view, &in[1].view, plan.axis)) {
+        bv_value operands[] = {in[0], in[1], in[2]};
+        for (int d = 1; d < in->view.ndim; d++)
+            operands[1] = bv_sliced(&operands[1], d, 0, 1, 1);
+        BV_TRY(bv_reshape(p, &operands[1], 2, (int64_t[]){in[1].view.shape[0], 1}, &operands[1]));
+        return plan_scatter_nd(p, node, operands, out);
+    }
     BV_TRY(begin_scatter(p, node, in, in[1].view.ndim, in[1].view.shape, &plan, out));
     return bv_emit(p,
                    &(bv_step_spec){run_elements, BV_PLAN(plan), BV_OPERANDS(&in[1], &in[2], out)});

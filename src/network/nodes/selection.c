@@ -76,6 +76,12 @@ typedef struct box {
     float low[2], high[2], area;
 } box;
 
+/* Boxes side by side, so that the compiler tests them as vectors. */
+enum { BATCH = 32 };
+typedef struct box_batch {
+    float low[2][BATCH], high[2][BATCH], area[BATCH];
+} box_batch;
+
 typedef struct suppression_plan {
     int64_t most; /* for each class */
     float most_overlap, least_score;
@@ -96,15 +102,44 @@ static box box_at(const float *given, bool is_centred) {
     return b;
 }
 
-static bool overlaps_any(const box *b, const box *kept, int64_t count, float most_overlap) {
-    for (const box *other = kept; other < kept + count; other++) {
-        float common = 1;
-        for (int d = 0; d < 2; d++)
-            common *=
-                larger(smaller(b->high[d], other->high[d]) - larger(b->low[d], other->low[d]), 0);
-        if (common > 0 && common / (b->area + other->area - common) > most_overlap)
-            return true;
+static void keep_box(box b, int64_t place, box_batch *kept) {
+    box_batch *batch = &kept[place / BATCH];
+    if (place % BATCH == 0)
+        *batch = (box_batch){0};
+    for (int d = 0; d < 2; d++) {
+        batch->low[d][place % BATCH] = b.low[d];
+        batch->high[d][place % BATCH] = b.high[d];
     }
+    batch->area[place % BATCH] = b.area;
+}
+
+/* Most do not, since exporters move each class's boxes to a region of their own. */
+static bool meets_any(box b, const box_batch *others) {
+    int meets = 0;
+    for (int i = 0; i < BATCH; i++)
+        meets |= -(b.low[0] < others->high[0][i]) & -(others->low[0][i] < b.high[0]);
+    return meets;
+}
+
+static bool overlaps_any(box b, const box_batch *others, float most_overlap) {
+    int overlaps = 0;
+    for (int i = 0; i < BATCH; i++) {
+        float sides[2];
+        BV_UNROLL
+        for (int d = 0; d < 2; d++)
+            sides[d] = smaller(b.high[d], others->high[d][i]) - larger(b.low[d], others->low[d][i]);
+        const float common = sides[0] * sides[1];
+        overlaps |= -(sides[0] > 0) & -(common > 0) &
+                    -(common / (b.area + others->area[i] - common) > most_overlap);
+    }
+    return overlaps;
+}
+
+/* The places past `count` hold boxes without area. */
+static bool is_suppressed(box b, const box_batch *kept, int64_t count, float most_overlap) {
+    for (; count > 0; count -= BATCH, kept++)
+        if (meets_any(b, kept) && overlaps_any(b, kept, most_overlap))
+            return true;
     return false;
 }
 
@@ -112,7 +147,7 @@ static bool overlaps_any(const box *b, const box *kept, int64_t count, float mos
 static int64_t suppress(const suppression_plan *plan, const float *boxes, const float *scores,
                         int64_t size, void *scratch, int64_t *out) {
     bv_candidate *heap = bv_slot_at(scratch, plan->heap);
-    box *kept = bv_slot_at(scratch, plan->kept);
+    box_batch *kept = bv_slot_at(scratch, plan->kept);
     int64_t left = 0, count = 0;
     /* In reverse, so that the best is on top. */
     for (int64_t i = 0; i < size; i++)
@@ -123,9 +158,11 @@ static int64_t suppress(const suppression_plan *plan, const float *boxes, const 
     while (left-- > 0 && count < plan->most) {
         const int64_t index = -heap->index;
         bv_sift_down(heap, left, 0, heap[left]);
-        kept[count] = box_at(boxes + 4 * index, plan->is_centred);
-        if (!overlaps_any(&kept[count], kept, count, plan->most_overlap))
-            out[3 * count++] = index;
+        const box b = box_at(boxes + 4 * index, plan->is_centred);
+        if (is_suppressed(b, kept, count, plan->most_overlap))
+            continue;
+        keep_box(b, count, kept);
+        out[3 * count++] = index;
     }
     return count;
 }
@@ -170,7 +207,7 @@ static bevel_status plan_suppression(bv_planner *p, const bv_node *node, const b
     if (room == 0)
         return BEVEL_OK;
     plan.heap = bv_reserve(&scratch, shape[2], sizeof(bv_candidate));
-    plan.kept = bv_reserve(&scratch, plan.most, sizeof(box));
+    plan.kept = bv_reserve(&scratch, bv_ceil_div(plan.most, BATCH), sizeof(box_batch));
     bv_value boxes, scores, counter;
     BV_TRY(bv_in_order(p, &in[0], NULL, &boxes));
     BV_TRY(bv_in_order(p, &in[1], NULL, &scores));
