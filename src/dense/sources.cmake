@@ -1,5 +1,5 @@
 bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c depthwise.c
-  elementwise.c grid_sample.c interaction.c lines.c matmul.c panels.c pool.c recurrent.c
+  elementwise.c fourier.c grid_sample.c interaction.c lines.c matmul.c panels.c pool.c recurrent.c
   resample.c winograd.c)
 bevel_loop_sources(conv_weights.c kernels/elementwise_types.c)
 

@@ -59,7 +59,7 @@ struct bv_graph {
     int depth; /* 0 for the main graph */
 };
 
-/* See packing.h. It is the one part of a finished network that changes. */
+/* See packing.h. It and `draws` are all of a finished network that changes. */
 enum { BV_PACKED_BUCKETS = 256 };
 typedef struct bv_packed_weights bv_packed_weights;
 typedef struct bv_packed_cache {
@@ -87,6 +87,7 @@ struct bevel_network {
     bevel_network_node *nodes;
     int64_t node_count;
     bv_packed_cache *packed;
+    _Atomic uint64_t *draws; /* how many its random nodes have made */
 };
 
 /* ---- network.c ---- */

@@ -24,6 +24,7 @@ struct bv_node_kind {
     const char *attributes;
     int variant;         /* for kinds that share a `plan` */
     int sequence_inputs; /* how many of the first may be sequences */
+    bool is_random;      /* so it is never folded, or merged with its like */
 };
 
 /* NULL if there is none. */

@@ -189,6 +189,7 @@ bevel_status bv_network_finish(bevel_context *context, bevel_network *network) {
     for (int64_t i = 0; i < graph->outputs.count; i++)
         graph->outputs.edges[i]->last_use = INT64_MAX;
     BV_TRY(bv_network_take(context, network, 1, sizeof *network->packed, &network->packed));
+    BV_TRY(bv_network_take(context, network, 1, sizeof *network->draws, &network->draws));
     network->id = ++last_id;
     return BEVEL_OK;
 }

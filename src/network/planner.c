@@ -316,7 +316,7 @@ static bool can_run_now(const bv_node *node, const bv_value *in) {
     for (int i = 0; i < node->attribute_count; i++)
         if (bv_subgraph_at(node, i)) /* which may use any value around it */
             return false;
-    return true;
+    return !node->kind->is_random;
 }
 
 static bevel_status plan_node(bv_planner *p, const bv_node *node, const bv_value *in,

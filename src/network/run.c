@@ -152,6 +152,8 @@ bevel_status bv_read_network_inputs(bevel_context *context, const bevel_network 
 
 /* ---- Plans ---- */
 
+enum { MOST_MENTIONED_INPUTS = 4 };
+
 static bv_network_plan *find_plan(runner *r, const bv_execution *run) {
     for (bv_network_plan *plan = r->plans; plan < r->plans + r->plan_count; plan++) {
         bool fits = plan->network_id == run->network->id;
@@ -175,6 +177,19 @@ static bv_network_plan *least_recently_run(runner *r) {
     return oldest;
 }
 
+/* A node deep inside refuses sizes that follow from these, such as more tokens than positions. */
+static bevel_status mention_inputs(bevel_context *context, const bv_execution *run,
+                                   bevel_status status) {
+    const int64_t count = bv_min(run->network->graph.inputs.count, MOST_MENTIONED_INPUTS);
+    for (int64_t i = 0; i < count && status == BEVEL_ERROR_VALUE; i++) {
+        const bv_view *x = &run->inputs[i];
+        status = BV_FAIL(context, status, "%s%s '%.100s' of shape %s", context->message,
+                         i == 0 ? "; given" : ",", run->network->inputs[i].name,
+                         bv_shape_text(x->ndim, x->shape).letters);
+    }
+    return status;
+}
+
 static bevel_status run_planned(bevel_context *context, runner *r, const bv_execution *run,
                                 bv_network_plan **ran) {
     bv_network_plan *found = *ran = find_plan(r, run);
@@ -187,7 +202,7 @@ static bevel_status run_planned(bevel_context *context, runner *r, const bv_exec
     }
     *ran = least_recently_run(r);
     (*ran)->last_run = 0;
-    BV_TRY(bv_plan_and_run(context, run, found, step, *ran));
+    BV_TRY(mention_inputs(context, run, bv_plan_and_run(context, run, found, step, *ran)));
     context->message[0] = '\0'; /* of an attempt that was given up */
     (*ran)->last_run = ++r->runs;
     if (found) /* its memory serves the next failed guard */

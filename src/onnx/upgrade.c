@@ -60,7 +60,7 @@ static void lower_cast(bv_lowering *l) {
     l->node.outputs[0] = x;
 }
 
-static void lower_eye_like(bv_lowering *l) {
+static void lower_dtype(bv_lowering *l) {
     const int64_t dtype = bv_take_int(l, "dtype", 0);
     const bevel_attribute held = BV_INT("dtype", bv_onnx_is_half(dtype) ? BV_ONNX_FLOAT : dtype);
     if (dtype)
@@ -130,6 +130,11 @@ static void lower_slice(bv_lowering *l) {
 
 static void lower_top_k(bv_lowering *l) {
     move(l, "k", BEVEL_ATTRIBUTE_INTS, true, 1);
+    bv_lower_as_is(l);
+}
+
+static void lower_dft(bv_lowering *l) {
+    bv_give_input(l, 2, bv_lower_constant(l, BV_I64, -1, &(int64_t){bv_take_int(l, "axis", 1)}));
     bv_lower_as_is(l);
 }
 
@@ -218,9 +223,10 @@ const bv_lowering_rule bv_standard_rules[] = {
     {"Clip", 11, lower_clip},
     {"Constant", BV_ANY_OPSET, lower_constant, 0, 1},
     {"ConstantOfShape", BV_ANY_OPSET, lower_constant_of_shape},
+    {"DFT", 20, lower_dft},
     {"DequantizeLinear", BV_ANY_OPSET, lower_dequantize},
     {"Dropout", BV_ANY_OPSET, lower_dropout, 1, 2},
-    {"EyeLike", BV_ANY_OPSET, lower_eye_like},
+    {"EyeLike", BV_ANY_OPSET, lower_dtype},
     {"Gemm", 29, lower_gemm},
     {"GridSample", 20, lower_grid_sample},
     {"GroupNormalization", 21, lower_group_norm, 3, 1},
@@ -228,6 +234,10 @@ const bv_lowering_rule bv_standard_rules[] = {
     {"LRN", BV_ANY_OPSET, lower_response_norm, 1, 1},
     {"Pad", 11, lower_pad},
     {"PRelu", 7, refuse_old_form},
+    {"RandomNormal", BV_ANY_OPSET, lower_dtype},
+    {"RandomNormalLike", BV_ANY_OPSET, lower_dtype},
+    {"RandomUniform", BV_ANY_OPSET, lower_dtype},
+    {"RandomUniformLike", BV_ANY_OPSET, lower_dtype},
     {"ReduceL1", 18, lower_axes},
     {"ReduceL2", 18, lower_axes},
     {"ReduceLogSum", 18, lower_axes},

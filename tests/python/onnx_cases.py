@@ -67,6 +67,11 @@ def scans_batches(n, case):
     return n.op_type == "Scan" and case.model.opset_import[0].version < 9
 
 
+def expects_rounding_noise(n, case):
+    """Where the result is 0, they ask for the 2e-7 that NumPy's float32 transform left."""
+    return n.op_type == "DFT" and case.name.startswith("test_dft_inverse")
+
+
 def needs_float64_kernels(n, case):
     return n.op_type in FLOAT32_ONLY and TensorProto.DOUBLE in types_of(case.model.graph)
 
@@ -87,6 +92,7 @@ LIMITS = [
     is_training,
     folds_volumes,
     scans_batches,
+    expects_rounding_noise,
     needs_float64_kernels,
     lacks_the_precision,
     counts_the_overhang,
@@ -120,6 +126,6 @@ def cases_of(operator):
     return [case for case in node_cases._NodeTestCases[start:] if is_claimed(case)]
 
 
-# Their own cases have sequences as inputs or outputs, so test_network_sequences.py has others.
-ON_SEQUENCES = {operator for operator in OPERATORS if "Sequence" in operator}
-TESTED = sorted(operator for operator in OPERATORS - ON_SEQUENCES if operator.lower() in MODULES)
+# onnx has no cases of these with tensors alone as inputs and outputs, so other files test them.
+UNLISTED = {operator for operator in OPERATORS if "Sequence" in operator or "Random" in operator}
+TESTED = sorted(operator for operator in OPERATORS - UNLISTED if operator.lower() in MODULES)

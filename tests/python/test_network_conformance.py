@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_cases import ON_SEQUENCES, OPERATORS, TESTED, as_array, cases_of, inputs_of
+from onnx_cases import OPERATORS, TESTED, UNLISTED, as_array, cases_of, inputs_of
 from onnx_mutants import mutants
 from onnx_support import assert_same_bits, load, run
 
@@ -20,9 +20,9 @@ def check_case(case):
 
 
 def test_no_operator_or_case_goes_missing():
-    assert set(TESTED) == OPERATORS - ON_SEQUENCES
-    assert len(OPERATORS) >= 149
-    assert sum(len(cases_of(operator)) for operator in TESTED) >= 1393
+    assert set(TESTED) == OPERATORS - UNLISTED
+    assert len(OPERATORS) >= 167
+    assert sum(len(cases_of(operator)) for operator in TESTED) >= 1422
 
 
 @pytest.mark.parametrize("operator", TESTED)

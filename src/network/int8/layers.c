@@ -25,10 +25,25 @@ static int64_t count_layers(const bv_graph *graph) {
     return count;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): subgraphs nest at most BV_MOST_NESTING deep
+static bool draws_noise(const bv_graph *graph) {
+    bool draws = false;
+    for (const bv_node *node = graph->first; node; node = node->next) {
+        draws |= node->kind->is_random;
+        for (int i = 0; i < node->attribute_count; i++)
+            draws |= bv_subgraph_at(node, i) && draws_noise(bv_subgraph_at(node, i));
+    }
+    return draws;
+}
+
 bevel_status bv_check_convertible(bevel_context *context, const bevel_network *network) {
     if (network->layer_count > 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the network was converted to int8 already: convert the float one");
+    if (draws_noise(&network->graph))
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "the network draws random numbers, so no error could be measured: export "
+                       "it with the noise as an input");
     if (count_layers(&network->graph) == 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the network has nothing to convert: no matrix product, convolution or "

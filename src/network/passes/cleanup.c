@@ -68,6 +68,8 @@ static bevel_status merge_constant(cleaner *c, bv_edge *edge) {
 
 /* The graph is in the key, since a subgraph's edges cannot be seen from outside it. */
 static bevel_status merge_node(cleaner *c, const bv_graph *graph, bv_node *node) {
+    if (node->kind->is_random)
+        return BEVEL_OK;
     key k;
     k.length = 0;
     append_number(&k, (intptr_t)graph);

@@ -1,0 +1,113 @@
+/* Mixed-radix Cooley-Tukey, by decimation in time. A line costs its length times the sum of that
+ * length's prime factors. */
+#include "dense/fourier.h"
+
+#include "core/parallel.h"
+
+enum { POINTS_PER_WORKER = 2048, TAYLOR_TERMS = 10 };
+
+typedef struct point {
+    double re, im;
+} point;
+
+static point add_product(point sum, point a, point b) {
+    return (point){sum.re + (a.re * b.re - a.im * b.im), sum.im + (a.re * b.im + a.im * b.re)};
+}
+
+/* exp(2 pi i k / n), from its nearest axis, since the C library's sines differ between systems.
+ * Its angle is rounded first, as in other FFTs. Exact roots would cancel a constant signal to exact
+ * zeros, and exporters write a bin's phase as atan(im / re). */
+static point root_of_unity(int64_t k, int64_t n) {
+    const double half_pi = 1.5707963267948966, rest_of_half_pi = 6.123233995736766e-17;
+    const int64_t quarter = (8 * k + n) / (2 * n);
+    const double x =
+        half_pi * (double)(4 * k - quarter * n) / (double)n - rest_of_half_pi * (double)quarter;
+    point z = {1, 1};
+    for (int t = 2 * TAYLOR_TERMS; t > 0; t -= 2)
+        z = (point){1 - z.re * x * x / (t * (t - 1)), 1 - z.im * x * x / (t * (t + 1))};
+    z.im *= x;
+    for (int64_t turn = 0; turn < quarter; turn++)
+        z = (point){-z.im, z.re};
+    return z;
+}
+
+static int64_t smallest_factor(int64_t n) {
+    for (int64_t factor = 2; factor * factor <= n; factor++)
+        if (n % factor == 0)
+            return factor;
+    return n;
+}
+
+/* Of the n points that lie `step` apart in x, where roots[step] is the n-th root. `y` and `spare`
+ * have room for n, and change roles at each level. */
+// NOLINTNEXTLINE(misc-no-recursion): once for each prime factor
+static void transform(const point *x, const point *roots, int64_t n, int64_t step, point *y,
+                      point *spare) {
+    const int64_t radix = smallest_factor(n), part = n / radix;
+    for (int64_t r = 0; r < radix; r++)
+        if (part == 1)
+            spare[r] = x[r * step];
+        else
+            transform(x + r * step, roots, part, radix * step, spare + r * part, y + r * part);
+    for (int64_t first = 0; first < n; first += part)
+        for (int64_t i = 0, k = first; i < part; i++, k++) {
+            point sum = spare[i];
+            for (int64_t r = 1, power = k; r < radix; r++, power += k - (power + k >= n ? n : 0))
+                sum = add_product(sum, spare[r * part + i], roots[power * step]);
+            y[k] = sum;
+        }
+}
+
+void bv_plan_fourier(const bevel_context *context, int64_t lines, bv_fourier_plan *plan) {
+    plan->workers =
+        (int)bv_min(bv_workers(context, bv_product(lines, plan->length), POINTS_PER_WORKER), lines);
+    plan->scratch = bv_product(plan->length, (1 + 3 * plan->workers) * (int64_t)sizeof(point));
+}
+
+typedef struct fourier_job {
+    const bv_fourier_plan *plan;
+    const bv_view *x, *y;
+    point *roots; /* and then three lines for each worker */
+} fourier_job;
+
+static float *part_of(const bv_view *v, char *line, int64_t index, int64_t part) {
+    return (float *)(line + index * v->strides[v->ndim - 2] + part * v->strides[v->ndim - 1]);
+}
+
+static char *line_of(const bv_view *v, int64_t index) {
+    char *line = v->data;
+    for (int d = v->ndim - 3; d >= 0; index /= v->shape[d--])
+        line += index % v->shape[d] * v->strides[d];
+    return line;
+}
+
+static void transform_line(void *argument, int64_t index, int worker) {
+    const fourier_job *job = argument;
+    const bv_view *x = job->x, *y = job->y;
+    const int64_t n = job->plan->length, *given = x->shape + x->ndim - 2;
+    point *in = job->roots + (1 + 3 * worker) * n, *out = in + n;
+    char *line = line_of(x, index);
+    for (int64_t i = 0; i < n; i++)
+        if (job->plan->is_hermitian && 2 * i > n)
+            in[i] = (point){in[n - i].re, -in[n - i].im};
+        else if (i < given[0])
+            in[i] = (point){*part_of(x, line, i, 0), given[1] > 1 ? *part_of(x, line, i, 1) : 0};
+        else
+            in[i] = (point){0};
+    transform(in, job->roots, n, 1, out, out + n);
+    const double scale = job->plan->is_inverse ? 1 / (double)n : 1;
+    line = line_of(y, index);
+    for (int64_t i = 0; i < y->shape[y->ndim - 2]; i++)
+        for (int64_t part = 0; part < y->shape[y->ndim - 1]; part++)
+            *part_of(y, line, i, part) = (float)(scale * (part ? out[i].im : out[i].re));
+}
+
+void bv_run_fourier(bevel_context *context, const bv_fourier_plan *plan, const bv_view *x,
+                    const bv_view *y, void *scratch) {
+    fourier_job job = {plan, x, y, scratch};
+    const int64_t n = plan->length;
+    for (int64_t k = 0; k < n; k++)
+        job.roots[k] = root_of_unity(plan->is_inverse ? k : (n - k) % n, n);
+    bv_parallel(context, plan->workers, y->count / y->shape[y->ndim - 2] / y->shape[y->ndim - 1],
+                transform_line, &job);
+}

@@ -1,0 +1,21 @@
+/* Discrete Fourier transforms of float32 lines, computed in float64. */
+#pragma once
+
+#include "core/view.h"
+
+typedef struct bv_fourier_plan {
+    int64_t length;
+    bool is_inverse;
+    bool is_hermitian; /* the input has the first half of a real signal's spectrum */
+    /* bv_plan_fourier sets the rest. */
+    int workers;
+    int64_t scratch;
+} bv_fourier_plan;
+
+void bv_plan_fourier(const bevel_context *context, int64_t lines, bv_fourier_plan *plan);
+
+/* Both are [..., points, parts] with any strides, where one part is a real number and two are a
+ * complex one. x is cut to the length or padded with zeros, and y takes the first of the results.
+ */
+void bv_run_fourier(bevel_context *context, const bv_fourier_plan *plan, const bv_view *x,
+                    const bv_view *y, void *scratch);
