@@ -122,7 +122,8 @@ static void depthwise(trial *t) {
 }
 
 static void winograd(trial *t) {
-    convolution c = {"Conv", 1, named(t, "C", ONE_OF(t, 16, 19, 32)), .stride = 1};
+    convolution c = {"Conv", named(t, "groups", ONE_OF(t, 1, 1, 1, 2)), .stride = 1};
+    c.inputs = named(t, "C", ONE_OF(t, 16, 19, 32));
     c.outputs = named(t, "N", ONE_OF(t, 16, 5, 19));
     c.side = named(t, "kernel", ONE_OF(t, 3, 3, 5, 7));
     c.dilation = named(t, "dilation", c.side == 3 ? ONE_OF(t, 1, 1, 2, 3) : 1);

@@ -25,16 +25,19 @@ enum {
 };
 
 bool bv_suits_winograd(const bv_float_conv *conv, int64_t tile) {
-    return conv->groups == 1 && conv->in_channels > 0 && conv->kernel[0] == conv->kernel[1] &&
+    return conv->in_channels > 0 && !bv_is_depthwise(conv) && conv->kernel[0] == conv->kernel[1] &&
            bv_has_winograd_tile(conv->kernel[0], tile) && conv->stride[0] == 1 &&
            conv->stride[1] == 1 && conv->dilation[0] == conv->dilation[1] &&
            conv->dilation[0] <= WIDEST_DILATION;
 }
 
 int64_t bv_choose_winograd_tile(const bv_float_conv *conv) {
-    if (conv->in_channels < FEWEST_CHANNELS || !bv_suits_winograd(conv, 2))
+    const int64_t inputs = conv->in_channels / conv->groups;
+    const int64_t outputs = conv->out_channels / conv->groups;
+    if (inputs < FEWEST_CHANNELS || (conv->groups > 1 && outputs < FEWEST_CHANNELS) ||
+        !bv_suits_winograd(conv, 2))
         return 0;
-    const bool is_narrow = conv->in_channels * conv->out_channels <= MOST_FOR_LARGE_TILES;
+    const bool is_narrow = inputs * conv->out_channels <= MOST_FOR_LARGE_TILES;
     return is_narrow && bv_suits_winograd(conv, 4) ? 4 : 2;
 }
 
@@ -53,9 +56,10 @@ static int64_t tiles_along(const bv_float_conv *conv, int axis) {
 static int64_t spread_stride(int64_t floats) { return (floats / BV_PANEL | 1) * BV_PANEL; }
 
 /* Workers share out tiles where each gets enough, and otherwise the weights. */
-static void plan_tasks(bv_float_winograd_plan *plan, int workers) {
+static void plan_tasks(bv_float_winograd_plan *plan, int all_workers) {
     const bv_float_conv *conv = &plan->conv;
-    const int64_t columns = bv_round_up(conv->out_channels, BV_PANEL);
+    const int64_t columns = bv_round_up(plan->columns, BV_PANEL);
+    const int64_t workers = bv_ceil_div(all_workers, conv->groups); /* of each group */
     plan->part_columns = bv_even_block(columns, PART_COLUMNS, BV_PANEL);
     const int64_t tile_bytes =
         points_of(conv) * (plan->input_row + plan->part_columns) * (int64_t)sizeof(float);
@@ -68,12 +72,14 @@ static void plan_tasks(bv_float_winograd_plan *plan, int workers) {
         plan->tiles / (has_few_parts ? BV_MATMUL_TILE_ROWS : FEWEST_SHARED_TILES), 1, workers);
     plan->blocks =
         bv_min(row_tiles, bv_round_up(bv_ceil_div(row_tiles, most / BV_MATMUL_TILE_ROWS), sharing));
-    const int64_t wanted = workers > 1 ? bv_ceil_div(workers * TASKS_PER_WORKER, plan->blocks) : 1;
+    const int64_t wanted = all_workers > 1 ? bv_ceil_div((int64_t)all_workers * TASKS_PER_WORKER,
+                                                         conv->groups * plan->blocks)
+                                           : 1;
     const int64_t least = has_few_parts && plan->blocks < workers ? BV_PANEL : usual_part;
     plan->part_columns =
         bv_min(plan->part_columns, bv_round_up(bv_ceil_div(columns, wanted), least));
     plan->parts = bv_ceil_div(columns, plan->part_columns);
-    plan->workers = (int)bv_min(workers, plan->blocks * plan->parts);
+    plan->workers = (int)bv_min(all_workers, conv->groups * plan->blocks * plan->parts);
 }
 
 void bv_plan_float_winograd(const bevel_context *context, const bv_float_conv *conv,
@@ -83,10 +89,12 @@ void bv_plan_float_winograd(const bevel_context *context, const bv_float_conv *c
                                      .kernels = bv_float_winograd_kernels_for(context->tiers),
                                      .matmul = bv_matmul_kernel_for(context->tiers),
                                      .grid = {tiles_along(conv, 0), tiles_along(conv, 1)},
-                                     .input_row = bv_round_up(conv->in_channels, BV_PANEL)};
+                                     .depth = conv->in_channels / conv->groups,
+                                     .columns = conv->out_channels / conv->groups};
+    plan->input_row = bv_round_up(plan->depth, BV_PANEL);
     plan->tiles = conv->images * plan->grid[0] * plan->grid[1];
     const int64_t points = points_of(conv);
-    const int64_t weights = points * conv->in_channels * conv->out_channels;
+    const int64_t weights = points * plan->depth * conv->out_channels;
     plan_tasks(plan, bv_workers(context, bv_product(plan->tiles, weights), PRODUCTS_PER_WORKER));
 
     const int64_t row_tiles = bv_ceil_div(plan->tiles, BV_MATMUL_TILE_ROWS);
@@ -123,11 +131,12 @@ static bv_conv_position corner_of(const bv_float_conv *conv, bv_conv_position ti
                               tile.x + tile.x / step * step * others};
 }
 
-static void multiply_points(const winograd_job *job, int64_t tiles, int64_t first, int64_t end,
-                            const float *inputs, float *products) {
+static void multiply_points(const winograd_job *job, int64_t group, int64_t tiles, int64_t first,
+                            int64_t end, const float *inputs, float *products) {
     const bv_float_winograd_plan *plan = job->plan;
-    const int64_t points = points_of(&plan->conv), depth = plan->conv.in_channels;
-    const float *weights = job->operands.weights + first * points * depth;
+    const int64_t points = points_of(&plan->conv), depth = plan->depth;
+    const float *weights = job->operands.weights +
+                           (group * bv_round_up(plan->columns, BV_PANEL) + first) * points * depth;
     bv_matmul_block block = {.rows = tiles,
                              .columns = bv_round_up(end - first, plan->kernels->lanes),
                              .depth = depth,
@@ -151,22 +160,26 @@ static void run_task(void *argument, int64_t task, int worker) {
                                      plan->worker_scratch, worker);
     int64_t *loaded = bv_slot_at(own, plan->block);
     float *inputs = bv_slot_at(own, plan->inputs), *products = bv_slot_at(own, plan->products);
-    const int64_t block = task / plan->parts, tile = first_tile(plan, block);
-    const int64_t tiles = first_tile(plan, block + 1) - tile;
+    const int64_t block = task / plan->parts, group = block % conv->groups;
+    const int64_t tile = first_tile(plan, block / conv->groups);
+    const int64_t tiles = first_tile(plan, block / conv->groups + 1) - tile;
     const int64_t first = task % plan->parts * plan->part_columns;
-    const int64_t end = bv_min(first + plan->part_columns, conv->out_channels);
+    const int64_t end = bv_min(first + plan->part_columns, plan->columns);
+    const int64_t before = group * plan->columns;
     const bv_conv_position start = bv_conv_position_of(plan->grid, tile);
 
     bv_conv_position at = start;
     for (int64_t i = 0; i < tiles && *loaded != block; i++, bv_next_conv_position(plan->grid, &at))
-        plan->kernels->transform_input(conv, job->operands.x, corner_of(conv, at),
-                                       inputs + i * plan->input_row, plan->input_point);
+        plan->kernels->transform_input(conv, job->operands.x + group * plan->depth, plan->depth,
+                                       corner_of(conv, at), inputs + i * plan->input_row,
+                                       plan->input_point);
     *loaded = block;
-    multiply_points(job, tiles, first, end, inputs, products);
+    multiply_points(job, group, tiles, first, end, inputs, products);
     at = start;
     for (int64_t i = 0; i < tiles; i++, bv_next_conv_position(plan->grid, &at))
-        plan->kernels->transform_output(conv, &job->operands, corner_of(conv, at), first, end,
-                                        products + i * plan->part_columns, plan->product_point);
+        plan->kernels->transform_output(conv, &job->operands, corner_of(conv, at), before + first,
+                                        before + end, products + i * plan->part_columns,
+                                        plan->product_point);
 }
 
 void bv_run_float_winograd(bevel_context *context, const bv_float_winograd_plan *plan,
@@ -176,6 +189,6 @@ void bv_run_float_winograd(bevel_context *context, const bv_float_winograd_plan 
             bv_scratch_of_worker(context, scratch, plan->workers, plan->worker_scratch, worker);
         *(int64_t *)bv_slot_at(own, plan->block) = -1;
     }
-    bv_parallel(context, plan->workers, plan->blocks * plan->parts, run_task,
+    bv_parallel(context, plan->workers, plan->conv.groups * plan->blocks * plan->parts, run_task,
                 &(winograd_job){context, plan, operands, scratch});
 }

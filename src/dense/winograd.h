@@ -5,12 +5,13 @@
 #include "dense/kernels/matmul.h"
 #include "dense/kernels/winograd.h"
 
-/* A task is one block of tiles, against one part of the output channels. */
+/* A task is one block of tiles, against one part of a group's output channels. */
 typedef struct bv_float_winograd_plan {
     bv_float_conv conv;
     const bv_float_winograd_kernels *kernels;
     const bv_matmul_kernel *matmul;
     int workers;
+    int64_t depth, columns; /* a group's input and output channels */
     int64_t grid[2], tiles, blocks, part_columns, parts;
     int64_t input_row, input_point, product_point; /* strides */
     bv_slot block, inputs, products;

@@ -35,6 +35,12 @@ BV_INLINE bv_output_run output_run_at(const bv_float_conv *conv, const bv_float_
                            is_light ? channels & -V_LANES : 0};
 }
 
+/* For a group's channels, which need not start at a whole vector. */
+BV_INLINE void end_run_at(bv_output_run *run, int64_t end) {
+    run->end = end;
+    run->in_registers = run->in_registers > 0 ? end - V_LANES + 1 : 0;
+}
+
 /* An exponential takes twice as long on a few vectors at a time. So where nothing follows it, it
  * can wait until `count` channels of the run are stored. The caller then owes activate_stored. */
 BV_INLINE bool defer_activation(bv_output_run *run, int64_t count) {
@@ -42,7 +48,7 @@ BV_INLINE bool defer_activation(bv_output_run *run, int64_t count) {
         count % V_LANES != 0)
         return false;
     run->activation.kind = BV_ACTIVATION_NONE;
-    run->in_registers = run->conv->out_channels & -V_LANES;
+    run->in_registers = run->end - V_LANES + 1;
     return true;
 }
 

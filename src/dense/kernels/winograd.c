@@ -63,15 +63,15 @@ BV_INLINE void spread_column(int side, const float *const *pixels, int64_t c, in
     spread_line(side, d, to + c, (int64_t)side * CHUNK);
 }
 
-BV_INLINE void spread_tile(int side, const bv_float_conv *conv, const float *x, bv_conv_position at,
-                           float *points, int64_t stride) {
+BV_INLINE void spread_tile(int side, const bv_float_conv *conv, const float *x, int64_t channels,
+                           bv_conv_position at, float *points, int64_t stride) {
     static const float zeros[CHUNK];
     _Alignas(BV_CACHE_LINE) float half[MOST * MOST * CHUNK];
     const int64_t top = at.y - conv->padding[0], left = at.x - conv->padding[1];
     const int64_t height = conv->in[0], width = conv->in[1], pixel = conv->x_pixel;
     const int64_t step = conv->dilation[0];
-    for (int64_t first = 0; first < conv->in_channels; first += CHUNK) {
-        const int64_t count = bv_min(CHUNK, conv->in_channels - first);
+    for (int64_t first = 0; first < channels; first += CHUNK) {
+        const int64_t count = bv_min(CHUNK, channels - first);
         for (int64_t j = 0; j < side; j++) {
             const int64_t column = left + j * step;
             const uint64_t rows = (uint64_t)column < (uint64_t)width ? height : 0;
@@ -98,14 +98,14 @@ BV_INLINE void spread_tile(int side, const bv_float_conv *conv, const float *x, 
     }
 }
 
-static void transform_input(const bv_float_conv *conv, const float *x, bv_conv_position at,
-                            float *points, int64_t stride) {
+static void transform_input(const bv_float_conv *conv, const float *x, int64_t channels,
+                            bv_conv_position at, float *points, int64_t stride) {
     if (bv_patch_side(conv) == 4)
-        spread_tile(4, conv, x, at, points, stride);
+        spread_tile(4, conv, x, channels, at, points, stride);
     else if (bv_patch_side(conv) == 6)
-        spread_tile(6, conv, x, at, points, stride);
+        spread_tile(6, conv, x, channels, at, points, stride);
     else
-        spread_tile(8, conv, x, at, points, stride);
+        spread_tile(8, conv, x, channels, at, points, stride);
 }
 
 /* ---- Outputs ---- */
@@ -151,6 +151,7 @@ BV_INLINE void gather_tile(int side, int tile, const bv_float_conv *conv,
             }
         for (int64_t i = 0; i < rows; i++) {
             bv_output_run run = output_run_at(conv, o, pixel + i * step * conv->out[1], columns);
+            end_run_at(&run, end);
             run.y_step *= step;
             run.residual_step *= step;
             const bool is_deferred = defer_activation(&run, count);

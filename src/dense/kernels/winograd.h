@@ -25,8 +25,8 @@ static inline int64_t bv_patch_side(const bv_float_conv *conv) {
 /* `at` is a tile's first output, and the others lie a dilation apart. A transformed tile is [n *
  * n][channels], with `stride` between its points and room for whole vectors. */
 typedef struct bv_float_winograd_kernels {
-    void (*transform_input)(const bv_float_conv *conv, const float *x, bv_conv_position at,
-                            float *points, int64_t stride);
+    void (*transform_input)(const bv_float_conv *conv, const float *x, int64_t channels,
+                            bv_conv_position at, float *points, int64_t stride);
     /* For output channels [first, end), with the epilogue. */
     void (*transform_output)(const bv_float_conv *conv, const bv_float_conv_operands *operands,
                              bv_conv_position at, int64_t first, int64_t end, const float *points,

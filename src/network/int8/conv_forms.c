@@ -93,7 +93,8 @@ static bool suits(const bv_conv_layer *l, const bv_float_layer *layer, int varia
          layer->input->elements < FEWEST_STATIC_PIXELS * channels->count))
         return false;
     if (variant & BV_CONV_POINTS)
-        return l->conv.tile && l->conv.kernel[0] == 3 && l->conv.dilation[0] == 1;
+        return l->conv.tile && l->conv.groups == 1 && l->conv.kernel[0] == 3 &&
+               l->conv.dilation[0] == 1;
     if (!(variant & BV_SMALL_CONV_CODES))
         return true;
     return l->packing.channels >= BV_BOUNDED_GROUP && is_mostly_positive(channels) &&
