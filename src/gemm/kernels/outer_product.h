@@ -37,27 +37,37 @@ BV_INLINE vu32 first_sums(const bv_gemm_strip *strip, const tile_epilogue *fused
                           int v) {
     const char *c = (char *)strip->c + row * strip->c_stride;
 #ifdef FLOAT_SUMS
-    if (strip->biases || strip->carried) /* then C may be a result, far from the cache */
-        __builtin_prefetch(c + v * V_BYTES, 1);
+    /* C may be a result, far from the cache. A test for that would have GCC copy each tile. */
+    __builtin_prefetch(c + v * V_BYTES, 1);
 #endif
     return strip->accumulate ? vu32_load(c + v * V_BYTES) : (vu32){0};
 }
 
+#ifdef FLOAT_SUMS
+/* Adds a matrix, or one value for each row. */
+BV_INLINE void add_to_tile(const char *from, int64_t stride, bool broadcasts, int rows, int vectors,
+                           vu32 sums[][TILE_VECTORS]) {
+    BV_UNROLL
+    for (int r = 0; r < rows; r++, from += stride) {
+        BV_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] = add(sums[r][v], broadcasts ? load_a(from) : vu8_load(from + v * V_BYTES));
+    }
+}
+#endif
+
 BV_INLINE void end_tile(const bv_gemm_strip *strip, const tile_epilogue *fused, int64_t row,
                         int rows, int vectors, vu32 sums[][TILE_VECTORS]) {
     char *c = (char *)strip->c + row * strip->c_stride;
+#ifdef FLOAT_SUMS
+    if (strip->carried)
+        add_to_tile(strip->carried + row * strip->carried_stride, strip->carried_stride, false,
+                    rows, vectors, sums);
+    else if (strip->biases)
+        add_to_tile(strip->biases + row * C_SIZE, C_SIZE, true, rows, vectors, sums);
+#endif
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
-#ifdef FLOAT_SUMS
-        BV_UNROLL
-        for (int v = 0; v < vectors; v++)
-            if (strip->carried)
-                sums[r][v] =
-                    add(sums[r][v],
-                        vu8_load(strip->carried + (row + r) * strip->carried_stride + v * V_BYTES));
-            else if (strip->biases)
-                sums[r][v] = add(sums[r][v], load_a(strip->biases + (row + r) * C_SIZE));
-#endif
         BV_UNROLL
         for (int v = 0; v < vectors; v++)
             vu32_store(c + r * strip->c_stride + v * V_BYTES, sums[r][v]);
