@@ -1,6 +1,6 @@
 bevel_sources(aggregate.c attention.c conv.c conv_backward.c conv_depthwise.c conv_forward.c
-  conv_weights.c dcn.c field.c int8_conv.c packed_conv.c sampler.c sampler_backward.c
-  gpu/conv.c gpu/sampler.c gpu/tables.c gpu/tensor_cores.c)
+  conv_weights.c dcn.c field.c int8_conv.c packed_conv.c sampler.c sampler_backward.c)
+bevel_control_sources(-Os gpu/conv.c gpu/sampler.c gpu/tables.c gpu/tensor_cores.c)
 bevel_gpu_sources(gpu/deform_backward.cl gpu/deform_locate.cl gpu/deform_product.cl
   gpu/deform_relay.cl gpu/deform_sums.cl gpu/deform_tensor_cores.cl)
 

@@ -1,7 +1,7 @@
 bevel_sources(backward.c batch.c contributions.c direct.c files.c noise.c patch.c plan.c
   rows.c search.c sort.c step.c table.c)
 bevel_loop_sources(lookup.c)
-bevel_sources(gpu/features.c gpu/lookup.c gpu/sort.c gpu/step.c)
+bevel_control_sources(-Os gpu/features.c gpu/lookup.c gpu/sort.c gpu/step.c)
 bevel_gpu_sources(gpu/embedding_contributions.cl gpu/embedding_join.cl gpu/embedding_lookup.cl
   gpu/embedding_sort.cl gpu/embedding_update.cl)
 

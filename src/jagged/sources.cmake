@@ -1,6 +1,6 @@
 bevel_sources(arithmetic.c attention.c bounds.c bucketize.c keys.c offsets.c operands.c padded.c
   reduce.c regroup.c select.c)
-bevel_sources(gpu/reduce.c gpu/segments.c gpu/select.c)
+bevel_control_sources(-Os gpu/reduce.c gpu/segments.c gpu/select.c)
 bevel_gpu_sources(gpu/jagged_gather.cl gpu/jagged_lists.cl gpu/jagged_reduce.cl gpu/jagged_scan.cl)
 
 foreach(element f32 f64 i32 i64)

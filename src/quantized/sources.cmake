@@ -1,6 +1,7 @@
 bevel_sources(activation.c binary.c channel_runs.c choose.c concat.c fake_quantize.c float_qparams.c
   lookup.c moments.c operands.c packed.c pooling.c prelu.c quantize.c reduce.c resize.c
-  scale_shift.c softmax.c top_k.c gpu/elementwise.c gpu/quantize.c)
+  scale_shift.c softmax.c top_k.c)
+bevel_control_sources(-Os gpu/elementwise.c gpu/quantize.c)
 bevel_loop_sources(norms.c)
 bevel_gpu_sources(gpu/elementwise.cl gpu/quantize.cl)
 

@@ -1,3 +1,3 @@
-bevel_sources(chunks.c dlrm.c dlrm_graph.c entries.c format.c gather.c open.c parts.c request.c
-  save.c score.c wiring.c)
-bevel_control_sources(-O2 delta_apply.c delta_format.c delta_save.c id_map.c live.c raw_id.c store.c tables.c)
+bevel_sources(chunks.c gather.c parts.c request.c score.c)
+bevel_control_sources(-O2 delta_apply.c delta_save.c dlrm.c id_map.c live.c raw_id.c store.c)
+bevel_control_sources(-Os delta_format.c dlrm_graph.c entries.c format.c open.c save.c tables.c wiring.c)
