@@ -67,12 +67,15 @@ BV_INLINE void finish_rows(const bv_qlinear_epilogue *e, const bv_raw_sums *raw,
         s.scales[v] = vf32_load(terms->scales + first + v * V_LANES);
         s.bias[v] = vf32_load(terms->bias + first + v * V_LANES);
     }
-    const bool activates = s.e.activation.kind != BV_ACTIVATION_NONE;
+    const bv_activation a = s.e.activation;
+    const bool activates = a.kind > BV_ACTIVATION_CLAMP; /* in a pass of its own */
     float *values = (float *)raw->sums; /* dense, and so never ahead of the sums they replace */
     vf32 y[MOST_VECTORS];
     for (int64_t r = 0; r < s.raw.rows; r++) {
         for (int64_t v = 0; v < vectors; v++)
             y[v] = values_of(&s, is_rotated, r, v);
+        for (int64_t v = 0; v < vectors && a.kind == BV_ACTIVATION_CLAMP; v++)
+            y[v] = vf32_clamp(y[v], a.alpha, a.beta);
         for (int64_t v = 0; v < vectors && activates; v++)
             vf32_store(values + (r * vectors + v) * V_LANES, y[v]);
         if (!activates)
@@ -80,7 +83,7 @@ BV_INLINE void finish_rows(const bv_qlinear_epilogue *e, const bv_raw_sums *raw,
     }
     if (!activates)
         return;
-    BV_TIERED(bv_activate_vectors)(s.e.activation, values, values, s.raw.rows * vectors);
+    BV_TIERED(bv_activate_vectors)(a, values, values, s.raw.rows * vectors);
     for (int64_t r = 0; r < s.raw.rows; r++) {
         for (int64_t v = 0; v < vectors; v++)
             y[v] = vf32_load(values + (r * vectors + v) * V_LANES);
