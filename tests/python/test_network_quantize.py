@@ -132,6 +132,21 @@ def test_only_the_layers_that_cost_accuracy_stay_in_float():
     assert 0 < other.local_error < 0.1
 
 
+@pytest.mark.parametrize("seed", [2, 3])
+def test_an_output_that_jumps_keeps_no_needless_layer_in_float(seed):
+    """Its error does not follow the sum of the layers', so corrections in proportion overshoot."""
+    noisy = 2, 7, 11, 16
+    constants = {"edge": np.float32(2), "jump": np.float32(4), "thousand": np.float32(2)}
+    for i in noisy:
+        large = weights(1000 + i)
+        constants[f"layer{i}.w"] = np.hstack([large + weights(i) / 8, large])
+    tail = [node("Greater", "y edge", "over"), node("Add", "y jump", "up")]
+    net = mlp(20, noisy, [*tail, node("Where", "over up y", "z")], **constants)
+    quantized = net.quantize(batches(seed, 2, 96))
+    assert set(in_float(quantized)) < {f"layer{i}" for i in noisy}
+    assert errors(quantized, net, batches(99, 1, 2000)[0])["z"] <= 0.1
+
+
 def test_a_deep_network_is_probed_in_groups():
     net, reports = mlp(400, brittle=(50,)), []
     quantized = net.quantize(batches(0, 1, 8), 0.3, progress=lambda *report: reports.append(report))

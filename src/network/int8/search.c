@@ -13,7 +13,8 @@ enum {
     MOST_GROUPS = 128,
     FEWEST_PROBE_RUNS = 96,
     USUAL_PROBE_PIECES = 6,
-    USUAL_ROUNDS = 5, /* after these, the first choice that passes is kept */
+    USUAL_ROUNDS = 5,
+    FEWEST_ROUNDS_TO_LOOSEN = 2, /* after the first choice that passes */
     MOST_ROUNDS = 24,
 };
 
@@ -237,14 +238,17 @@ static void keep_as_best(form_search *s) {
     s->best.cost = total_cost(c);
 }
 
-/* `bound` is that of the fastest forms. */
+/* `bound` is that of the fastest forms. Where outputs jump, as a detector's boxes do, it is far
+ * from proportional to the sum of the errors. So once an allowance has passed and a greater one
+ * failed, the next lies between them. */
 static bevel_status refine(form_search *s, double bound) {
     bv_conversion *c = s->conversion;
     const double aim = s->limit * (1 + close_enough) / 2;
     double allowance = total_error(s) * aim / bound, verified_cost = total_cost(c), caution = 1;
+    double passing = 0, failing = INFINITY;
     bool has_passed = false;
     s->least_price = insurance * verified_cost / (allowance + least_error);
-    for (int round = 0; round < (has_passed ? USUAL_ROUNDS : MOST_ROUNDS); round++) {
+    for (int round = 0, rounds = MOST_ROUNDS; round < rounds; round++) {
         BV_TRY(choose_and_probe(s, allowance));
         const double cost = total_cost(c), error = total_error(s);
         if (has_passed && cost > s->best.cost * (1 - least_saving))
@@ -255,14 +259,21 @@ static bevel_status refine(form_search *s, double bound) {
         BV_TRY(bv_report_progress(c, 0.97 - 0.12 / (round + 1)));
         if (bound <= s->limit) {
             keep_as_best(s);
+            if (!has_passed)
+                rounds = (int)bv_max(USUAL_ROUNDS, round + 1 + FEWEST_ROUNDS_TO_LOOSEN);
             has_passed = true;
+            passing = allowance;
             if (bound >= close_enough * s->limit)
                 break;
             allowance = fmax(error, allowance / 2) * fmin(aim / bound, 4);
         } else {
+            failing = error;
             allowance = error * fmin(aim / bound, 0.95) * caution;
             caution *= has_passed ? 1 : 0.85; /* in case what fails is not what the probes saw */
         }
+        if (has_passed && passing < failing && failing < INFINITY &&
+            !(passing < allowance && allowance < failing))
+            allowance = sqrt(passing * failing);
     }
     return BEVEL_OK;
 }
