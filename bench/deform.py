@@ -128,7 +128,8 @@ def _torchvision(enabled: bool, backward: bool, layer: Layer, threads: int) -> P
 
 def _direct(layer: Layer, threads: int) -> Prepared:
     bevel.set_num_threads(threads)
-    return Prepared(partial(bevel.deform.conv2d, **_arrays(layer), padding=layer.kernel // 2))
+    arrays: dict[str, Any] = _arrays(layer)
+    return Prepared(partial(bevel.deform.conv2d, **arrays, padding=layer.kernel // 2))
 
 
 def _dense(backward: bool, layer: Layer, threads: int) -> Prepared:
