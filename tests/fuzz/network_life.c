@@ -235,6 +235,8 @@ static uint64_t live(chapter c) {
 static bool survives(chapter c) {
     requests.target = -1;
     requests.target_count = 0;
+    if (given.mode != COSTS) /* the library's first probes of the system would shift the requests */
+        live(c);
     requests.is_choosing = given.mode != COSTS;
     const uint64_t undisturbed = live(c);
     requests.is_choosing = false;
