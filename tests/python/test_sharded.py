@@ -76,9 +76,14 @@ def test_an_error_on_one_rank_is_raised_on_all(launch, ranks):
     launch(ranks, scenarios.shares_errors)
 
 
-@pytest.mark.parametrize("scenario", [exports.bevels_collection, exports.torchrecs_model])
-def test_export_and_deltas(launch, scenario, tmp_path):
-    launch(2, scenario, tmp_path)
+def test_export_and_deltas(launch, tmp_path):
+    launch(2, exports.bevels_collection, tmp_path)
+
+
+def test_export_and_deltas_of_torchrec(launch, tmp_path):
+    from sharded_torchrec_exports import torchrecs_model  # tests/install runs the rest without it
+
+    launch(2, torchrecs_model, tmp_path)
 
 
 @pytest.mark.large
