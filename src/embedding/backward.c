@@ -93,9 +93,9 @@ static void sum_span(void *argument, const bv_span *span) {
             group_from(job, span->segment + done, span->count - done, span->worker);
         const bv_row_format format = bv_float_row_format(BV_F32, group.dim);
         float *out = span->is_piece ? job->pieces + span->slot * job->plan->widest : group.sums;
-        job->kernels->sum(&format, &(bv_row_bags){job->gradients, job->weights, span->bounds + done,
-                                                  group.count, out, group.dim, 0, BV_PREFETCH_ROWS,
-                                                  false, NULL});
+        job->kernels->sum(&format, &(bv_row_bags){bv_rows_at(job->gradients), job->weights,
+                                                  span->bounds + done, group.count, out, group.dim,
+                                                  0, BV_PREFETCH_ROWS, false, NULL});
         if (!span->is_piece)
             job->consume(job->argument, &group);
         else if (span->skipped == 0)

@@ -1,25 +1,33 @@
-/* Bags of one table, where they are few or the table is in cache. Such a call is too quick to repay
- * a plan and private copies of its lists, which other cores would have to fetch. Whatever is
+/* Plain bags of one table. The kernel reads and checks the caller's ids itself, which spares a
+ * plan, a list of addresses, and private copies that other cores would have to fetch. Whatever is
  * unusual or wrong is left to the general path, which gives the same bits. */
 #include "embedding/direct.h"
 
+#include "dispatch/copy_kernels.h"
 #include "dispatch/optimizer_kernels.h"
 #include "embedding/gpu/lookup_params.h"
 #include "embedding/lookup.h"
 
-enum { FEW_IDS = BV_PIECE_IDS, FEW_VALUES = 64 << 10 }; /* a second thread would gain nothing */
+enum { STAGED_VALUES = 4096 }; /* of 16-bit results, on their way from float32 */
+
+/* A row that is not in cache may also miss the TLB, which takes as long as moving this many bytes.
+ */
+enum { PAGE_WALK_COST = 2048 };
+
+/* Wide rows are prefetched less far ahead, or they would evict each other from L1. */
+enum { BYTES_AHEAD = 6 << 10, FEWEST_ROWS_AHEAD = 16 };
 
 typedef struct direct_job {
+    const bevel_context *context;
     bv_embedding_table table;
     bv_indices ids, offsets;
-    bv_partition partition;
+    bv_partition partition; /* without a last bag that no offset closes */
     const float *weights;
-    float *out;
+    bv_matrix out;
     int64_t bags;
     int pooling;
     bool is_cached;
-    const bv_optimizer_kernels *steps;
-    atomic_bool gave_up; /* at a bad id, or at a bag that must be cut into pieces */
+    atomic_bool gave_up; /* at a bad id */
 } direct_job;
 
 /* ---- Which calls ---- */
@@ -29,7 +37,7 @@ static bool is_plain(const bevel_collection *c, const bevel_batch *b) {
         c->feature_count != 1 || !c->features || c->rounds_as_fbgemm ||
         (unsigned)c->on_bad_id > BEVEL_BAD_ID_ROW_0)
         return false;
-    if (!b || b->size != sizeof *b || b->keys != 1 || b->lengths || !b->offsets == !b->starts ||
+    if (!b || b->size != sizeof *b || b->keys != 1 || b->lengths || (b->offsets && b->starts) ||
         b->stride_per_key || b->inverse_indices || !b->ids ||
         b->ids->device.type != BEVEL_DEVICE_CPU)
         return false;
@@ -47,104 +55,154 @@ static bool view_dense(bevel_context *context, const bevel_tensor *tensor, unsig
            bv_is_dense(view);
 }
 
-static bool read_list(bevel_context *context, const bevel_tensor *tensor, const bv_view *results,
-                      bv_indices *list) {
+static bool read_list(bevel_context *context, const bevel_tensor *tensor, int ndim,
+                      const bv_view *results, bv_indices *list) {
     bv_view view;
-    if (!view_dense(context, tensor, BV_INDICES, 1, &view) || bv_overlap(&view, results))
+    if (!view_dense(context, tensor, BV_INDICES, ndim, &view) || bv_overlap(&view, results))
         return false;
     *list = bv_indices_like(context, &view);
     list->data = view.data;
     return true;
 }
 
-static bool read_weights(bevel_context *context, const bevel_tensor *tensor, const bv_view *results,
+static bool read_weights(bevel_context *context, const bevel_batch *batch, const bv_view *results,
                          direct_job *job) {
     bv_view view;
     job->weights = NULL;
-    if (!tensor)
+    if (!batch->weights)
         return true;
-    if (!view_dense(context, tensor, BV_FLOATS, 1, &view) || view.type != BV_F32 ||
-        view.count != job->ids.count || bv_overlap(&view, results))
+    if (!view_dense(context, batch->weights, BV_FLOATS, batch->ids->ndim, &view) ||
+        view.type != BV_F32 || view.count != job->ids.count ||
+        view.shape[0] != batch->ids->shape[0] || bv_overlap(&view, results))
         return false;
     job->weights = (const float *)view.data;
     return true;
 }
 
-static bool offsets_are_sound(const direct_job *job) {
+/* Such a bag must be pooled in pieces. The offsets rise, so a short run of bags has none. */
+static bool has_long_bag(const bv_partition *p) {
+    enum { RUN = 32 };
+    for (int64_t run = 0; run < p->segments; run += RUN) {
+        const int64_t end = bv_min(run + RUN, p->segments);
+        if (bv_segment_start(p, end) - bv_segment_start(p, run) <= BV_PIECE_IDS)
+            continue;
+        for (int64_t bag = run; bag < end; bag++)
+            if (bv_segment_start(p, bag + 1) - bv_segment_start(p, bag) > BV_PIECE_IDS)
+                return true;
+    }
+    return false;
+}
+
+static bool read_bags(bevel_context *context, const bevel_batch *batch, const bv_view *results,
+                      direct_job *job) {
+    const bevel_tensor *given = batch->offsets ? batch->offsets : batch->starts;
     const bv_indices *offsets = &job->offsets;
+    if (!read_list(context, batch->ids, given ? 1 : 2, results, &job->ids))
+        return false;
+    if (!given) {
+        job->bags = batch->ids->shape[0];
+        job->partition = bv_even_partition(job->bags, batch->ids->shape[1], 1);
+        return job->bags > 0 && batch->ids->shape[1] <= BV_PIECE_IDS;
+    }
+    if (!read_list(context, given, 1, results, &job->offsets) ||
+        (job->bags = offsets->count - (batch->offsets != NULL)) <= 0)
+        return false;
     const int64_t last = bv_index_at(offsets, offsets->count - 1);
-    return bv_index_at(offsets, 0) == 0 &&
-           (offsets->count > job->bags ? last == job->ids.count : last <= job->ids.count) &&
-           offsets->kernels->ascends(offsets->data, offsets->count - 1);
+    if (bv_index_at(offsets, 0) != 0 || last > job->ids.count ||
+        last < job->ids.count - (batch->starts ? BV_PIECE_IDS : 0) ||
+        !offsets->kernels->ascends(offsets->data, offsets->count - 1))
+        return false;
+    const bv_partition planned = bv_plan_partition(offsets->count - 1, job->ids.count, 1);
+    job->partition = bv_partition_over(&planned, offsets);
+    return !has_long_bag(&job->partition);
 }
 
 static bool read_operands(bevel_context *context, const bevel_table *table,
                           const bevel_batch *batch, const bevel_tensor *out, direct_job *job) {
     bv_view results;
-    if (!view_dense(context, out, BV_FLOATS, 2, &results) || results.type != BV_F32 ||
-        !read_list(context, batch->ids, &results, &job->ids) ||
-        !read_list(context, batch->offsets ? batch->offsets : batch->starts, &results,
-                   &job->offsets) ||
-        !read_weights(context, batch->weights, &results, job) ||
+    if (!view_dense(context, out, BV_FLOATS, 2, &results) || results.type == BV_F64 ||
+        !read_bags(context, batch, &results, job) || !read_weights(context, batch, &results, job) ||
         bv_read_table(context, table, &job->table) != BEVEL_OK)
         return false;
-    job->bags = job->offsets.count - (batch->offsets != NULL);
-    job->out = (float *)results.data;
+    const int64_t dim = job->table.format.dim;
+    job->out = bv_row_major(results.data, results.type, dim * bv_type_size(results.type));
     job->is_cached = bv_table_bytes(&job->table) <= BV_CACHED_TABLE_BYTES;
-    return job->bags > 0 && results.shape[0] == job->bags &&
-           results.shape[1] == job->table.format.dim && !bv_overlap(&results, &job->table.view);
+    return job->table.count > 0 && results.shape[0] == job->bags && results.shape[1] == dim &&
+           (results.type == BV_F32 || dim <= STAGED_VALUES) &&
+           !bv_overlap(&results, &job->table.view);
 }
 
 /* ---- Pooling ---- */
 
 static void take_means(const direct_job *job, const bv_row_bags *bags) {
+    const bv_optimizer_kernels *steps = bv_optimizer_kernels_for(job->context->tiers);
     for (int64_t i = 0; i < bags->count; i++)
         if (bags->bounds[i + 1] - bags->bounds[i] > 1)
-            job->steps->divide(bags->out + i * bags->stride, bags->stride,
-                               (float)(bags->bounds[i + 1] - bags->bounds[i]));
+            steps->divide(bags->out + i * bags->stride, bags->stride,
+                          (float)(bags->bounds[i + 1] - bags->bounds[i]));
 }
 
-/* Of BV_PIECE_IDS ids at most. The list runs on into later bags, for the kernel's prefetching. */
-static bool pool_bags(const direct_job *job, int64_t first, int64_t count, const int64_t *bounds) {
+/* The kernel prefetches along the ids, but must not read them at `reach` or later. So it gets a
+ * padded copy of the last ones, as it does of int32. */
+static bool pool_bags(const direct_job *job, int64_t first, int64_t count, const int64_t *bounds,
+                      int64_t reach) {
     const bv_embedding_table *table = &job->table;
-    const int64_t begin = bounds[0], ids = bounds[count] - begin;
-    const int64_t lead = job->is_cached ? BV_PREFETCH_CACHED_ROWS : BV_PREFETCH_ROWS;
-    const int64_t listed = bv_min(ids + lead, job->ids.count - begin);
-    const char *rows[BV_PIECE_IDS + BV_PREFETCH_ROWS];
-    if (!job->ids.kernels->locate(bv_index_address(&job->ids, begin), listed, table->view.data,
-                                  table->view.strides[0], table->count, rows))
+    const int64_t begin = bounds[0], ids = bounds[count] - begin, dim = table->format.dim;
+    const int64_t lead = bv_clamp(BYTES_AHEAD / table->format.bytes, FEWEST_ROWS_AHEAD,
+                                  job->is_cached ? BV_PREFETCH_CACHED_ROWS : BV_PREFETCH_ROWS);
+    int64_t own_ids[BV_PIECE_IDS + BV_PREFETCH_ROWS], own_bounds[BV_MOST_BOUNDS];
+    _Alignas(BV_CACHE_LINE) float staged[STAGED_VALUES];
+    const bv_matrix out = bv_matrix_from(job->out, first, 0);
+    bv_row_bags bags = {.rows = bv_rows_of(table, (const int64_t *)job->ids.data),
+                        .weights = job->weights,
+                        .bounds = bounds,
+                        .count = count,
+                        .out = out.type == BV_F32 ? out.data : staged,
+                        .stride = dim,
+                        .lead = lead,
+                        .cached = job->is_cached};
+    if (!job->ids.wide || bounds[count] + lead > reach) {
+        const int64_t listed = bv_min(ids + lead, reach - begin);
+        job->ids.kernels->widen(bv_index_address(&job->ids, begin), listed, 1, own_ids);
+        memset(own_ids + listed, 0, (ids + lead - listed) * sizeof *own_ids);
+        for (int64_t i = 0; i <= count; i++)
+            own_bounds[i] = bounds[i] - begin;
+        bags.rows.entries = own_ids;
+        bags.weights = job->weights ? job->weights + begin : NULL;
+        bags.bounds = own_bounds;
+    }
+    if (!(job->pooling == BEVEL_POOL_MAX ? table->kernels->max
+                                         : table->kernels->sum)(&table->format, &bags))
         return false;
-    for (int64_t i = 0; i < bv_min(ids, lead) && !job->is_cached; i++)
-        bv_prefetch_row(rows[i], table->format.bytes);
-    for (int64_t i = listed; i < ids + lead; i++)
-        rows[i] = (const char *)rows;
-    int64_t own_bounds[BV_MOST_BOUNDS];
-    for (int64_t i = 0; i <= count && begin > 0; i++)
-        own_bounds[i] = bounds[i] - begin;
-    const bv_row_bags bags = {.rows = rows,
-                              .weights = job->weights ? job->weights + begin : NULL,
-                              .bounds = begin > 0 ? own_bounds : bounds,
-                              .count = count,
-                              .out = job->out + first * table->format.dim,
-                              .stride = table->format.dim,
-                              .lead = lead,
-                              .cached = job->is_cached,
-                              .later_ids = bv_index_address(&job->ids, begin + listed)};
-    (job->pooling == BEVEL_POOL_MAX ? table->kernels->max : table->kernels->sum)(&table->format,
-                                                                                 &bags);
     if (job->pooling == BEVEL_POOL_MEAN)
         take_means(job, &bags);
+    if (out.type != BV_F32)
+        bv_copy_kernels_for(job->context->tiers)->narrow(out.type, staged, count * dim, out.data);
     return true;
 }
 
+static void prefetch_rows(const direct_job *job, int64_t begin, int64_t end) {
+    const bv_row_list rows = bv_rows_of(&job->table, NULL);
+    for (int64_t i = begin; i < end; i++)
+        bv_prefetch_row(bv_row_address(rows, bv_index_at(&job->ids, i)), job->table.format.bytes);
+}
+
 static void pool_span(void *argument, const bv_span *span) {
-    enum { IDS_AT_ONCE = 512 };
     direct_job *job = argument;
+    /* In a long call, a worker mostly goes on with the bags after these. In a short one those are
+     * another's, and nothing has prefetched the first of these. */
+    const bool is_short = job->ids.count <= BV_PIECE_IDS;
+    const int64_t reach = is_short ? span->bounds[span->count] : job->ids.count;
+    if (is_short && !job->is_cached)
+        prefetch_rows(job, span->bounds[0], bv_min(span->bounds[0] + BV_PREFETCH_ROWS, reach));
+    const int64_t most_bags =
+        job->out.type == BV_F32 ? span->count : STAGED_VALUES / job->table.format.dim;
     for (int64_t first = 0, count; first < span->count && !job->gave_up; first += count) {
         const int64_t *bounds = span->bounds + first;
-        count = bv_bags_within(bounds, span->count - first, IDS_AT_ONCE);
+        count = bv_bags_within(bounds, bv_min(span->count - first, most_bags), BV_PIECE_IDS);
+        /* Another thread may have made a bag long since the check. */
         if (span->is_piece || bounds[count] - bounds[0] > BV_PIECE_IDS ||
-            !pool_bags(job, span->segment + first, count, bounds))
+            !pool_bags(job, span->segment + first, count, bounds, reach))
             job->gave_up = true;
     }
 }
@@ -152,40 +210,32 @@ static void pool_span(void *argument, const bv_span *span) {
 /* From bag `first` on, which leaves no more than a span has. */
 static void pool_rest(direct_job *job, int64_t first) {
     int64_t bounds[BV_MOST_BOUNDS];
-    const bv_indices *offsets = &job->offsets;
-    offsets->kernels->read_bounds(bv_index_address(offsets, first), job->bags - first, 0,
-                                  job->ids.count, 1, bounds);
+    bv_read_bounds(&job->partition, first, job->bags - first - 1, bounds);
     bounds[job->bags - first] = job->ids.count;
     pool_span(job, &(bv_span){.segment = first, .count = job->bags - first, .bounds = bounds});
 }
 
-static void pool_on_threads(bevel_context *context, direct_job *job) {
-    const bv_row_format *format = &job->table.format;
-    const bv_partition planned = bv_plan_partition(job->offsets.count - 1, job->ids.count, 1);
-    job->partition = bv_partition_over(&planned, &job->offsets);
-    bv_share_out_bags(context, format->bytes + format->dim, format->dim * (int64_t)sizeof(float),
-                      true, &job->partition);
-    bv_for_each_span(context, &job->partition, pool_span, job);
-    if (job->partition.segments < job->bags) /* the last has no closing offset */
-        pool_rest(job, job->bags - 1);
-}
-
 bool bv_try_direct_lookup(bevel_context *context, const bevel_collection *collection,
                           const bevel_batch *batch, const bevel_tensor *out) {
+    enum { LEAST_SHARED_COST = 128 << 10 }; /* below this, sharing out takes longer than it saves */
     direct_job job;
     if (!is_plain(collection, batch) ||
         !read_operands(context, collection->tables, batch, out, &job))
         return false;
-    const bool is_few = job.ids.count <= FEW_IDS && job.bags <= BV_MOST_SPAN_SEGMENTS &&
-                        (job.ids.count + job.bags) * job.table.format.dim <= FEW_VALUES;
-    if (!(is_few || job.is_cached) || !offsets_are_sound(&job))
-        return false;
+    job.context = context;
     job.pooling = collection->features->pooling;
-    job.steps = job.pooling == BEVEL_POOL_MEAN ? bv_optimizer_kernels_for(context->tiers) : NULL;
     atomic_init(&job.gave_up, false);
-    if (is_few)
+    const bv_row_format *format = &job.table.format;
+    const int64_t id_cost = format->bytes + format->dim + (job.is_cached ? 0 : PAGE_WALK_COST),
+                  bag_cost = format->dim * (int64_t)sizeof(float);
+    if (job.bags <= BV_MOST_SPAN_SEGMENTS &&
+        job.ids.count * id_cost + job.bags * bag_cost <= LEAST_SHARED_COST) {
         pool_rest(&job, 0);
-    else
-        pool_on_threads(context, &job);
+        return !job.gave_up;
+    }
+    bv_share_out_bags(context, id_cost, bag_cost, true, &job.partition);
+    bv_for_each_span(context, &job.partition, pool_span, &job);
+    if (job.partition.segments < job.bags)
+        pool_rest(&job, job.bags - 1);
     return !job.gave_up;
 }

@@ -166,7 +166,7 @@ static void list_share(void *argument, const bv_embedding_feature *f, const bv_s
         bv_follow_patches(f->table, list->rows + before, list->count - before);
         share *s = &list->shares[list->share_count++];
         *s = (share){f,
-                     {list->rows, plan->batch->weights ? list->weights : NULL,
+                     {bv_rows_at(list->rows), plan->batch->weights ? list->weights : NULL,
                       list->bounds + list->bound_count, count,
                       pooled_row(list->job, f, span->segment + first),
                       plan->layouts[f->number].stride, plan->collection->pooled ? 0.0F : -0.0F,

@@ -85,16 +85,6 @@ void bv_share_out_bags(const bevel_context *context, int64_t id_bytes, int64_t b
 
 /* ---- For runs in both directions ---- */
 
-/* How many of these bags hold no more than `most_ids` together. At least one. */
-static inline int64_t bv_bags_within(const int64_t *bounds, int64_t count, int64_t most_ids) {
-    if (bounds[count] - bounds[0] <= most_ids)
-        return count;
-    int64_t taken = 1;
-    while (taken < count && bounds[taken + 1] - bounds[0] <= most_ids)
-        taken++;
-    return taken;
-}
-
 /* Calls `function` on each feature's share of a span, whose `segment` is then a bag of its key. */
 void bv_for_each_feature(const bv_embedding_plan *plan, const bv_span *span,
                          void (*function)(void *job, const bv_embedding_feature *f,

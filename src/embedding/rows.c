@@ -3,6 +3,8 @@
 #include <math.h>
 
 enum { VALUES_PER_TASK = 16 << 10, MOST_DRAWN_ROWS = 256 };
+/* Rows are quantized in blocks, a step at a time, so that their divisions overlap. */
+enum { MOST_BLOCK_ROWS = 16, BLOCK_VALUES = 2048 };
 
 typedef struct row_scale {
     float scale, bias, inverse;
@@ -39,18 +41,31 @@ static void store_scale(const bv_row_format *f, float scale, float bias, char *r
         memcpy(row + f->scale_at, (float[]){scale, bias}, 8);
 }
 
-static void store_row(const bevel_context *context, const bv_embedding_table *table, int64_t row,
-                      const float *values) {
+static int64_t block_rows(int64_t dim) { return bv_clamp(BLOCK_VALUES / dim, 1, MOST_BLOCK_ROWS); }
+
+/* Of a dense block. */
+static void store_rows(const bevel_context *context, const bv_embedding_table *table, int64_t first,
+                       int64_t count, const float *values) {
     const bv_row_format *f = &table->format;
     if (f->type != BV_U8) {
-        bv_copy_matrix(context, 1, f->dim, bv_row_major(values, BV_F32, 0),
-                       bv_row_matrix(table, row));
+        bv_matrix rows = bv_row_matrix(table, first);
+        rows.row_stride = table->view.strides[0];
+        bv_copy_matrix(context, count, f->dim,
+                       bv_row_major(values, BV_F32, f->dim * (int64_t)sizeof(float)), rows);
         return;
     }
-    char *to = bv_table_row(table, row);
-    const row_scale s = choose_scale(f, table->kernels->extent(values, f->dim));
-    table->kernels->encode(values, f->dim, s.bias, s.inverse, f->bits, (uint8_t *)to + f->codes_at);
-    store_scale(f, s.scale, s.bias, to);
+    bv_row_extent extents[MOST_BLOCK_ROWS];
+    row_scale scales[MOST_BLOCK_ROWS];
+    for (int64_t i = 0; i < count; i++)
+        extents[i] = table->kernels->extent(values + i * f->dim, f->dim);
+    for (int64_t i = 0; i < count; i++)
+        scales[i] = choose_scale(f, extents[i]);
+    for (int64_t i = 0; i < count; i++) {
+        char *to = bv_table_row(table, first + i);
+        table->kernels->encode(values + i * f->dim, f->dim, scales[i].bias, scales[i].inverse,
+                               f->bits, (uint8_t *)to + f->codes_at);
+        store_scale(f, scales[i].scale, scales[i].bias, to);
+    }
 }
 
 static bv_row_write_plan plan_write(const bevel_context *context, int64_t count,
@@ -64,7 +79,7 @@ static bv_row_write_plan plan_write(const bevel_context *context, int64_t count,
 }
 
 bv_row_write_plan bv_plan_table_write(const bevel_context *context, int64_t count, int64_t dim) {
-    return plan_write(context, count, bv_ceil_div(VALUES_PER_TASK, dim), dim);
+    return plan_write(context, count, bv_ceil_div(VALUES_PER_TASK, dim), block_rows(dim) * dim);
 }
 
 bv_row_write_plan bv_plan_table_initialize(const bevel_context *context, int64_t count,
@@ -93,14 +108,16 @@ static bevel_status run_tasks(bevel_context *context, bv_task_function function,
                                      function, job);
 }
 
-static const float *values_of(const write_job *job, int64_t i, int worker) {
+/* A block of rows, dense. */
+static const float *values_of(const write_job *job, int64_t first, int64_t count, int worker) {
     const bv_view *v = job->values;
-    const bv_matrix row = {v->data + i * v->strides[0], v->type, 0, v->strides[1]};
-    if (row.type == BV_F32 && row.column_stride == sizeof(float) &&
-        (uintptr_t)row.data % sizeof(float) == 0)
-        return row.data;
+    const bv_matrix rows = {v->data + first * v->strides[0], v->type, v->strides[0], v->strides[1]};
+    const int64_t row_bytes = v->shape[1] * (int64_t)sizeof(float);
+    if (rows.type == BV_F32 && rows.column_stride == sizeof(float) &&
+        (count == 1 || rows.row_stride == row_bytes) && (uintptr_t)rows.data % sizeof(float) == 0)
+        return rows.data;
     float *buffer = job->buffers + worker * job->plan->buffer_floats;
-    bv_copy_matrix(job->context, 1, v->shape[1], row, bv_row_major(buffer, BV_F32, 0));
+    bv_copy_matrix(job->context, count, v->shape[1], rows, bv_row_major(buffer, BV_F32, row_bytes));
     return buffer;
 }
 
@@ -124,24 +141,34 @@ static bool always_fits(bv_type values, bv_type rows) {
 }
 
 static void check_rows(void *argument, int64_t task, int worker) {
+    const float safe = 0x1p14F; /* even a float16 holds twice this */
     write_job *job = argument;
     const bv_row_format *f = &job->table->format;
-    const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task);
-    for (int64_t i = task * job->plan->rows_per_task; i < end; i++) {
-        const float *values = values_of(job, i, worker);
-        if (!is_representable(f, job->table->kernels->extent(values, f->dim)) &&
-            (f->type == BV_U8 || overflows(job, i, values))) {
-            bv_atomic_min(&job->first_unfit, i);
-            return;
-        }
+    const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task),
+                  step = block_rows(f->dim);
+    for (int64_t first = task * job->plan->rows_per_task; first < end; first += step) {
+        const int64_t count = bv_min(step, end - first);
+        const float *values = values_of(job, first, count, worker);
+        const bv_row_extent all = job->table->kernels->extent(values, count * f->dim);
+        if (all.least >= -safe && all.most <= safe)
+            continue;
+        for (int64_t i = first; i < first + count; i++, values += f->dim)
+            if (!is_representable(f, job->table->kernels->extent(values, f->dim)) &&
+                (f->type == BV_U8 || overflows(job, i, values))) {
+                bv_atomic_min(&job->first_unfit, i);
+                return;
+            }
     }
 }
 
 static void write_in_turn(void *argument, int64_t task, int worker) {
     const write_job *job = argument;
-    const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task);
-    for (int64_t i = task * job->plan->rows_per_task; i < end; i++)
-        store_row(job->context, job->table, i, values_of(job, i, worker));
+    const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task),
+                  step = block_rows(job->table->format.dim);
+    for (int64_t first = task * job->plan->rows_per_task; first < end; first += step) {
+        const int64_t count = bv_min(step, end - first);
+        store_rows(job->context, job->table, first, count, values_of(job, first, count, worker));
+    }
 }
 
 /* Each task owns some rows, by a hash, and writes them in the order of the ids. */
@@ -151,7 +178,7 @@ static void write_by_id(void *argument, int64_t task, int worker) {
         const int64_t row = bv_index_at(job->ids, i);
         const uint64_t hash = (uint32_t)((uint64_t)row * 0x9E3779B9);
         if ((int64_t)(hash * job->plan->workers >> 32) == task)
-            store_row(job->context, job->table, row, values_of(job, i, worker));
+            store_rows(job->context, job->table, row, 1, values_of(job, i, 1, worker));
     }
 }
 
@@ -235,7 +262,7 @@ static void initialize_rows(void *argument, int64_t task, int worker) {
         rows[i] = first + i;
     bv_draw_noise(job->context, job->noise, job->table, rows, count, blocks, values);
     for (int64_t i = 0; i < count; i++)
-        store_row(job->context, job->table, first + i, values + 4 * blocks * i);
+        store_rows(job->context, job->table, first + i, 1, values + 4 * blocks * i);
 }
 
 bevel_status bv_run_table_initialize(bevel_context *context, const bv_row_write_plan *plan,
@@ -283,8 +310,22 @@ typedef struct read_job {
 
 static void decode_rows(int64_t begin, int64_t end, void *argument) {
     const read_job *job = argument;
-    for (int64_t row = begin; row < end; row++)
-        bv_decode_row(job->table, row, job->out + row * job->table->format.dim);
+    const bv_embedding_table *table = job->table;
+    enum { ROWS_AT_ONCE = 256 };
+    int64_t numbers[ROWS_AT_ONCE + 1]; /* both the ids and the bounds of bags of one row */
+    for (int64_t i = 0; i <= bv_min(end - begin, ROWS_AT_ONCE); i++)
+        numbers[i] = i;
+    for (int64_t row = begin; row < end; row += ROWS_AT_ONCE) {
+        bv_row_bags bags = {.rows = bv_rows_of(table, numbers),
+                            .bounds = numbers,
+                            .count = bv_min(end - row, ROWS_AT_ONCE),
+                            .out = job->out + row * table->format.dim,
+                            .stride = table->format.dim,
+                            .zero = -0.0F,
+                            .cached = true};
+        bags.rows.first = (uintptr_t)bv_table_row(table, row);
+        table->kernels->sum(&table->format, &bags);
+    }
 }
 
 bevel_status bv_run_table_read(bevel_context *context, const bv_embedding_table *table,

@@ -8,6 +8,10 @@ bevel_gpu_sources(gpu/embedding_contributions.cl gpu/embedding_join.cl gpu/embed
 bevel_kernels(row_kernels
   embedding/kernels/rows_reference.c scalar
   embedding/kernels/rows.c ${BEVEL_VECTOR_TIERS})
+# At -O3, GCC copies each pooling loop for each of its invariant branches.
+if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+  set_source_files_properties(embedding/kernels/rows.c PROPERTIES COMPILE_OPTIONS -fno-unswitch-loops)
+endif()
 bevel_kernels(optimizer_kernels embedding/kernels/optimizer.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(search_kernels
   embedding/kernels/search_reference.c scalar

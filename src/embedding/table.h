@@ -24,6 +24,12 @@ static inline char *bv_table_row(const bv_embedding_table *table, int64_t row) {
     return table->view.data + row * table->view.strides[0];
 }
 
+/* For the pooling kernels, which know nothing of patches. */
+static inline bv_row_list bv_rows_of(const bv_embedding_table *table, const int64_t *ids) {
+    return (bv_row_list){ids, (uintptr_t)table->view.data, (uint64_t)table->view.strides[0],
+                         (uint64_t)table->count};
+}
+
 static inline int64_t bv_table_bytes(const bv_embedding_table *table) {
     return bv_product(table->count, table->format.bytes);
 }

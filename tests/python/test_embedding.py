@@ -108,6 +108,23 @@ def test_a_cached_table_gives_the_bits_of_small_batches(tier, dtype, mode):
     assert collection(KeyedJagged(["f"], ids, lengths)).tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("rows", [20, 1 << 16], ids=["cached", "large"])
+def test_plain_bags_check_every_id_and_equal_a_collections(tier, rows, dtype, index):
+    table = Table.random(rows, 136, dtype, seed=0)
+    ids, lengths, starts, _ = draw_bags(0, rows, 700)
+    ids, collection = ids.astype(index), Collection({"t": table}, {"f": "t"})
+    expected = collection(KeyedJagged(["f"], ids, lengths))
+    assert bag(table, ids, starts).tobytes() == expected.tobytes()
+    assert bag(table, ids, starts, dtype="float16").tobytes() == expected.astype("f2").tobytes()
+    expected = collection(KeyedJagged(["f"], ids[:1500], np.full(500, 3)))
+    assert bag(table, ids[:1500].reshape(500, 3)).tobytes() == expected.tobytes()
+    for at, bad in [(0, -1), (starts[300] + 1, rows), (len(ids) - 1, np.iinfo(index).max)]:
+        with pytest.raises(IndexError, match=f"position {at} is {bad}"):
+            bag(table, np.where(np.arange(len(ids)) == at, bad, ids), starts)
+
+
 @pytest.mark.parametrize(("dtype", "kind"), [("int8", "byte"), ("int4", "4bit"), ("int2", "2bit")])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_quantized_sums_have_torchs_bits(tier, dtype, kind, weighted):

@@ -3,8 +3,9 @@
 #include <math.h>
 
 #include "embedding/kernels/row_vectors.h"
+#include "simd/lanes.h"
 
-enum { MOST_VECTORS = V_REGISTERS / 2, BAGS_AHEAD = 4 };
+enum { MOST_VECTORS = 16, BAGS_AHEAD = 4, ROWS_PER_PASS = 16, STRIPS_AT_ONCE = 8 };
 
 /* The constants that select a variant. */
 typedef struct variant {
@@ -22,24 +23,26 @@ BV_INLINE void *as_base(const void *p) {
     return (void *)p;
 }
 
-BV_INLINE void load_factors(variant v, const char *scale, const float *weights, int64_t i,
-                            vf32 *factor, vf32 *bias) {
+BV_INLINE void load_factors(variant v, const char *scale, float weight, vf32 *factor, vf32 *bias) {
     if (v.type == BV_U8)
         broadcast_scale_and_bias(v.half_scale, scale, factor, bias);
     else
         *factor = vf32_splat(1);
     if (v.weighted) {
-        *factor = v.type == BV_U8 ? *factor * weights[i] : vf32_splat(weights[i]);
-        *bias *= weights[i];
+        *factor = v.type == BV_U8 ? *factor * weight : vf32_splat(weight);
+        *bias *= weight;
     }
 }
 
-/* Some columns of each row. The last vector starts `last` columns in, so that it can overlap the
- * one before it and end with the row. */
+/* Some columns of the rows of some bags. The last vector starts `last` columns in, so that it can
+ * overlap the one before it and end with the row. */
 typedef struct strip {
-    int vectors;
-    int64_t column, last;
-    int64_t count; /* less than the lanes only for a single vector */
+    int64_t first_bag, end_bag;
+    int64_t vectors, column, last;
+    int64_t count;   /* less than the lanes only for a single vector */
+    int64_t skipped; /* the bytes of the columns before it */
+    int64_t end;     /* the offset of one more byte to prefetch, or 0 */
+    bool *is_sound;
 } strip;
 
 BV_INLINE void prefetch_line(const char *address, bool to_l1) {
@@ -49,146 +52,171 @@ BV_INLINE void prefetch_line(const char *address, bool to_l1) {
         bv_prefetch_to_l2(address);
 }
 
-/* `end` is the offset of one more byte to fetch, or 0. In cache that is not worth a branch. */
-BV_INLINE void prefetch_strip(const char *start, int64_t bytes, int64_t end, bool cached) {
+BV_INLINE void prefetch_strip(const char *start, int64_t bytes, int64_t end, bool has_codes,
+                              bool cached) {
     BV_UNROLL
     for (int64_t at = 0; at < bytes; at += BV_CACHE_LINE)
         prefetch_line(start + at, cached);
-    if (cached || end)
+    if (__builtin_expect(end != 0, has_codes))
         prefetch_line(start + end, cached);
 }
 
-/* Of the bags from `bag` up to `end_bag`. */
-BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *bags, int64_t bag,
-                          int64_t end_bag, strip s, bool cached) {
-    const int64_t vector_bytes = V_LANES * v.bits / 8;
-    const int64_t skipped = (int64_t)((uint64_t)s.column * v.bits / 8),
-                  last_at = (int64_t)((uint64_t)s.last * v.bits / 8);
-    int64_t i = bags->bounds[bag];
-    /* An unaligned row's last line goes with the strip that first needs it, for its scale or for
-     * its values. Prefetching a line twice is not free. */
-    const bool aligned =
-        i == bags->bounds[end_bag] || ((uintptr_t)bags->rows[i] | f->bytes) % BV_CACHE_LINE == 0;
-    const bool fetches_end =
-        v.type == BV_U8 ? s.column == 0 : !aligned && s.column + s.vectors * V_LANES >= f->dim;
-    const int64_t end = fetches_end ? f->bytes - 1 - skipped : 0;
-    const char *const *rows = bags->rows, *const *later_rows = rows + bags->lead;
+BV_INLINE vf32 pool_vector(variant v, vf32 pooled, vf32 values, vf32 factor, vf32 bias, vf32 zero) {
+    const vf32 start = v.sums ? pooled : zero;
+    const vf32 x = v.type == BV_U8 ? vf32_fma(factor, values, start + bias)
+                   : v.weighted    ? vf32_fma(factor, values, start)
+                                   : start + values;
+    return v.sums ? x : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled));
+}
+
+/* A strip's way along the rows, in copies that no store can alias. */
+typedef struct cursor {
+    bv_row_list rows, later_rows; /* `rows.entries` moves on */
+    const float *weight;
+    int64_t lead, end, scale_at, last_at;
+    const strip *strip;
+} cursor;
+
+BV_INLINE cursor cursor_at(variant v, const bv_row_format *f, const bv_row_bags *bags,
+                           const strip *s) {
+    const int64_t first = bags->bounds[s->first_bag];
+    cursor c = {.rows = bags->rows,
+                .later_rows = bags->rows,
+                .strip = s,
+                .weight = v.weighted ? bags->weights + first : NULL,
+                .lead = bags->lead,
+                .end = s->end,
+                .scale_at = f->scale_at - f->codes_at - s->skipped,
+                .last_at = (int64_t)((uint64_t)s->last * v.bits / 8)};
+    c.rows.entries += first;
+    c.rows.first += f->codes_at + s->skipped;
+    c.later_rows.first += s->skipped;
+    return c;
+}
+
+BV_INLINE void pool_row(variant v, cursor *c, int vectors, int64_t count, bool cached, vf32 zero,
+                        vf32 *pooled) {
+    const int64_t vector_bytes = V_LANES * v.bits / 8, *next = c->rows.entries;
+    uint64_t entry = bv_load_entry(next);
+    if (__builtin_expect(entry >= c->rows.limit, 0)) { /* leaving the loop would cost it a jump */
+        *c->strip->is_sound = false;
+        entry = 0;
+    }
+    const char *values = as_base(bv_row_address(c->rows, entry));
+    prefetch_strip(as_base(bv_row_address(c->later_rows, bv_load_entry(next + c->lead))),
+                   vectors * vector_bytes, c->end, v.type == BV_U8, cached);
+    vf32 factor, bias = {0};
+    load_factors(v, values + c->scale_at, v.weighted ? *c->weight++ : 1, &factor, &bias);
+    BV_UNROLL
+    for (int k = 0; k < vectors; k++) {
+        const int64_t at = k < vectors - 1 || k == 0 ? k * vector_bytes : c->last_at;
+        pooled[k] = pool_vector(v, pooled[k], load_row_values(v.type, v.bits, values + at, count),
+                                factor, bias, zero);
+    }
+    c->rows.entries = as_base(next + 1);
+}
+
+/* With `peels`, a bag's first row has code of its own, which adds its bias to 0 only once. */
+BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *bags,
+                          const strip *s, int vectors, int64_t count, bool cached, bool peels) {
+    const int64_t last = s->last, stride = bags->stride, *entries = bags->rows.entries;
+    const bool is_scattered = stride != f->dim; /* and so beyond the hardware prefetcher */
     const vf32 zero = vf32_splat(bags->zero);
-    for (float *out = bags->out + bag * bags->stride + s.column; bag < end_bag; bag++) {
-        const int64_t stop = bags->bounds[bag + 1];
+    const int64_t *bound = bags->bounds + s->first_bag, *last_bound = bags->bounds + s->end_bag;
+    float *out = bags->out + s->first_bag * stride + s->column;
+    for (cursor c = cursor_at(v, f, bags, s); bound != last_bound; out += stride) {
+        const int64_t *stop = entries + *++bound;
         vf32 pooled[MOST_VECTORS];
-        BV_UNROLL
-        for (int k = 0; k < s.vectors; k++)
-            pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
-        if (__builtin_expect(i == stop, 0)) {
+        if (__builtin_expect(c.rows.entries == stop, 0)) {
             BV_UNROLL
-            for (int k = 0; k < s.vectors; k++)
+            for (int k = 0; k < vectors; k++)
                 pooled[k] = (vf32){0};
-        }
-        for (; i < stop; i++) {
-            const char *row = rows[i], *values = as_base(row + (f->codes_at + skipped));
-            prefetch_strip(as_base(later_rows[i] + skipped), s.vectors * vector_bytes, end, cached);
-            if (cached)
-                __builtin_prefetch(bags->later_ids + i * sizeof(int64_t));
-            vf32 factor, bias = {0};
-            load_factors(v, row + f->scale_at, bags->weights, i, &factor, &bias);
+        } else {
             BV_UNROLL
-            for (int k = 0; k < s.vectors; k++) {
-                const int64_t at = k < s.vectors - 1 ? k * vector_bytes : last_at;
-                const vf32 start = v.sums ? pooled[k] : zero;
-                const vf32 x =
-                    vf32_fma(factor, load_row_values(v.type, v.bits, values + at, s.count),
-                             v.type == BV_U8 ? start + bias : start);
-                pooled[k] =
-                    v.sums ? x
-                           : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled[k]));
-            }
+            for (int k = 0; k < vectors; k++)
+                pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
+            if (peels)
+                pool_row(v, &c, vectors, count, cached, zero, pooled);
+            if (!peels || c.rows.entries != stop)
+                do
+                    pool_row(v, &c, vectors, count, cached, zero, pooled);
+                while (c.rows.entries != stop);
         }
         out = as_base(out);
         BV_UNROLL
-        for (int k = 0; k < s.vectors; k++)
-            vf32_store_part(out + (k < s.vectors - 1 ? k * V_LANES : s.last),
-                            v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k], s.count);
-        if (bags->stride != f->dim) { /* too far apart for the hardware prefetcher */
-            const char *later = as_base(out + BAGS_AHEAD * bags->stride);
+        for (int k = 0; k < vectors; k++)
+            vf32_store_part(out + (k < vectors - 1 || k == 0 ? k * V_LANES : last),
+                            v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k], count);
+        if (__builtin_expect(is_scattered, 0)) {
+            const char *later = as_base(out + BAGS_AHEAD * stride);
             BV_UNROLL
-            for (int at = 0; at < s.vectors * V_BYTES; at += BV_CACHE_LINE)
+            for (int at = 0; at < vectors * V_BYTES; at += BV_CACHE_LINE)
                 __builtin_prefetch(later + at, 1);
+            if (cached)
+                __builtin_prefetch(bags->later_ids + (stop - entries) * sizeof(int64_t));
         }
-        out += bags->stride;
     }
 }
 
 /* Plain sums of the commonest types get a copy of each loop for cached rows. The others branch. */
 BV_INLINE void pool_strip_anywhere(variant v, const bv_row_format *f, const bv_row_bags *bags,
-                                   int64_t bag, int64_t end_bag, strip s) {
+                                   const strip *s, int vectors) {
     if (v.sums && !v.weighted && v.bits != 16 && v.bits != 2 && bags->cached)
-        pool_strip(v, f, bags, bag, end_bag, s, true);
+        pool_strip(v, f, bags, s, vectors, V_LANES, true, v.type == BV_U8);
     else
-        pool_strip(v, f, bags, bag, end_bag, s, bags->cached);
+        pool_strip(v, f, bags, s, vectors, V_LANES, bags->cached, false);
 }
 
-/* Takes as few strips as it can, since a narrow one is bound by FMA latency. A partial load is the
- * last resort: it is slow, or when masked stalls on a line that it does not need. */
-BV_INLINE void pool_bags(variant v, const bv_row_format *format, const bv_row_bags *given) {
-    const bv_row_format f = *format; /* copies, which no store can alias */
-    const bv_row_bags bags = *given;
-    const int widest = v.sums ? MOST_VECTORS : 4, widest_rest = v.sums ? 8 : 4;
-    const bool overlaps = f.dim >= V_LANES && f.dim * v.bits % 8 == 0;
-    const int64_t end = overlaps ? f.dim : f.dim & -V_LANES;
-    /* Where one strip is the whole row, it is chosen once for all the bags. */
-    const bool is_whole = f.dim <= V_LANES || (overlaps && f.dim <= widest_rest * V_LANES);
-    const int64_t step = is_whole ? bags.count : 1;
-    for (int64_t first = 0; first < bags.count; first += step) {
-        for (int64_t column = 0, vectors; column < end; column += vectors * V_LANES) {
-            const int64_t left = bv_ceil_div(end - column, V_LANES);
-            vectors = left >= widest ? widest : bv_min(left, widest_rest);
-            const int64_t last = bv_min(column + vectors * V_LANES, end) - V_LANES;
-            if (vectors == 1)
-                pool_strip_anywhere(v, &f, &bags, first, first + step,
-                                    (strip){1, last, 0, V_LANES});
-            BV_UNROLL
-            for (int i = 2; i <= widest_rest + (widest > widest_rest); i++) {
-                const int n = i > widest_rest ? widest : i;
-                if (n == vectors)
-                    pool_strip_anywhere(v, &f, &bags, first, first + step,
-                                        (strip){n, column, last - column, V_LANES});
-            }
-        }
-        if (end < f.dim)
-            pool_strip_anywhere(v, &f, &bags, first, first + step, (strip){1, end, 0, f.dim - end});
+/* A strip has the most vectors that the registers hold, or any number up to a smaller limit. A
+ * plain sum of float32 needs no other register. */
+BV_INLINE int widest_strip(variant v) {
+    return !v.sums ? 4 : v.type == BV_F32 && !v.weighted ? MOST_VECTORS : V_REGISTERS / 2;
+}
+
+BV_INLINE int widest_rest(variant v) { return v.sums ? 8 : 4; }
+
+BV_INLINE void pool_any_strip(variant v, const bv_row_format *f, const bv_row_bags *bags,
+                              const strip *s) {
+    if (s->count < V_LANES) {
+        pool_strip(v, f, bags, s, 1, s->count, bags->cached, false);
+        return;
     }
+    const int64_t wanted = s->vectors;
+    BV_UNROLL
+    for (int vectors = widest_strip(v); vectors > 0; vectors--)
+        if (vectors == wanted && (vectors <= widest_rest(v) || vectors == widest_strip(v)))
+            pool_strip_anywhere(v, f, bags, s, vectors);
 }
 
-typedef struct pool_functions {
-    void (*sum)(const bv_row_format *, const bv_row_bags *);
-    void (*weighted_sum)(const bv_row_format *, const bv_row_bags *);
-    void (*max)(const bv_row_format *, const bv_row_bags *);
-} pool_functions;
+typedef void strip_function(const bv_row_format *f, const bv_row_bags *bags, const strip *s);
 
-/* Each variant is a function, because GCC allocates registers by loop for only a hundred
- * loops of a function. The arguments are a variant's first three fields. */
-#define DEFINE_POOL_FUNCTIONS(name, ...)                                                           \
-    static void sum_##name(const bv_row_format *f, const bv_row_bags *bags) {                      \
-        pool_bags((variant){__VA_ARGS__, true, false}, f, bags);                                   \
-    }                                                                                              \
-    static void weighted_sum_##name(const bv_row_format *f, const bv_row_bags *bags) {             \
-        pool_bags((variant){__VA_ARGS__, true, true}, f, bags);                                    \
-    }                                                                                              \
-    static void max_##name(const bv_row_format *f, const bv_row_bags *bags) {                      \
-        pool_bags((variant){__VA_ARGS__, false, false}, f, bags);                                  \
-    }                                                                                              \
-    static const pool_functions name##_functions = {sum_##name, weighted_sum_##name, max_##name}
+typedef struct strip_functions {
+    strip_function *sum, *weighted_sum, *max;
+} strip_functions;
 
-DEFINE_POOL_FUNCTIONS(f32, BV_F32, 32, false);
-DEFINE_POOL_FUNCTIONS(f16, BV_F16, 16, false);
-DEFINE_POOL_FUNCTIONS(bf16, BV_BF16, 16, false);
-DEFINE_POOL_FUNCTIONS(u8, BV_U8, 8, false);
-DEFINE_POOL_FUNCTIONS(u8_half_scale, BV_U8, 8, true);
-DEFINE_POOL_FUNCTIONS(u4, BV_U8, 4, true);
-DEFINE_POOL_FUNCTIONS(u2, BV_U8, 2, true);
+/* The arguments are a variant's first three fields. */
+#define DEFINE_STRIP_FUNCTIONS(name, ...)                                                          \
+    static void sum_##name(const bv_row_format *f, const bv_row_bags *bags, const strip *s) {      \
+        pool_any_strip((variant){__VA_ARGS__, true, false}, f, bags, s);                           \
+    }                                                                                              \
+    static void weighted_sum_##name(const bv_row_format *f, const bv_row_bags *bags,               \
+                                    const strip *s) {                                              \
+        pool_any_strip((variant){__VA_ARGS__, true, true}, f, bags, s);                            \
+    }                                                                                              \
+    static void max_##name(const bv_row_format *f, const bv_row_bags *bags, const strip *s) {      \
+        pool_any_strip((variant){__VA_ARGS__, false, false}, f, bags, s);                          \
+    }                                                                                              \
+    static const strip_functions name##_functions = {sum_##name, weighted_sum_##name, max_##name}
 
-static const pool_functions *functions_for(const bv_row_format *f) {
+DEFINE_STRIP_FUNCTIONS(f32, BV_F32, 32, false);
+DEFINE_STRIP_FUNCTIONS(f16, BV_F16, 16, false);
+DEFINE_STRIP_FUNCTIONS(bf16, BV_BF16, 16, false);
+DEFINE_STRIP_FUNCTIONS(u8, BV_U8, 8, false);
+DEFINE_STRIP_FUNCTIONS(u8_half_scale, BV_U8, 8, true);
+DEFINE_STRIP_FUNCTIONS(u4, BV_U8, 4, true);
+DEFINE_STRIP_FUNCTIONS(u2, BV_U8, 2, true);
+
+static const strip_functions *functions_for(const bv_row_format *f) {
     BV_ASSERT(f->type == BV_U8 || (f->type != BV_F64 && f->step == bv_type_size(f->type)));
     BV_ASSERT(f->type != BV_U8 || f->half_scale || f->bits == 8);
     return f->type == BV_F32    ? &f32_functions
@@ -200,64 +228,131 @@ static const pool_functions *functions_for(const bv_row_format *f) {
                                 : &u2_functions;
 }
 
-static void sum(const bv_row_format *format, const bv_row_bags *bags) {
-    const pool_functions *functions = functions_for(format);
-    (bags->weights ? functions->weighted_sum : functions->sum)(format, bags);
+static bool has_aligned_rows(const bv_row_format *f, const bv_row_bags *bags) {
+    if (bags->bounds[0] == bags->bounds[bags->count])
+        return true;
+    const char *row =
+        bv_row_address(bags->rows, bv_load_entry(bags->rows.entries + bags->bounds[0]));
+    return ((uintptr_t)row | f->bytes) % BV_CACHE_LINE == 0;
 }
 
-static void max(const bv_row_format *format, const bv_row_bags *bags) {
+/* Takes as few strips as it can, since a narrow one is bound by FMA latency. A partial load is the
+ * last resort: it is slow, or when masked stalls on a line that it does not need. Gives the
+ * next column. */
+static int64_t place_strip(variant v, const bv_row_format *f, bool aligned, int64_t column,
+                           strip *s) {
+    const bool overlaps = f->dim >= V_LANES && f->dim * f->bits % 8 == 0;
+    const int64_t whole = overlaps ? f->dim : f->dim & -V_LANES;
+    const int64_t left = bv_ceil_div(whole - column, V_LANES);
+    s->vectors = left >= widest_strip(v) ? widest_strip(v) : bv_clamp(left, 1, widest_rest(v));
+    s->count = left > 0 ? V_LANES : f->dim - whole;
+    const int64_t last = left > 0 ? bv_min(column + s->vectors * V_LANES, whole) - V_LANES : column;
+    s->column = bv_min(column, last);
+    s->last = last - s->column;
+    s->skipped = s->column * f->bits / 8;
+    /* The line of a row's last byte goes with the strip that first needs it, for its scale or for
+     * its values. Prefetching a line twice is not free. */
+    const bool fetches_end = f->type == BV_U8 ? column == 0 : !aligned && last + s->count == f->dim;
+    s->end = fetches_end ? f->bytes - 1 - s->skipped : 0;
+    return last + s->count;
+}
+
+static bool pool_bags(strip_function *pool, bool sums, const bv_row_format *f,
+                      const bv_row_bags *bags) {
+    const variant v = {f->type, f->bits, f->half_scale, sums, bags->weights != NULL};
+    const bool aligned = has_aligned_rows(f, bags);
+    bool is_sound = true;
+    for (int64_t column = 0; column < f->dim;) {
+        strip strips[STRIPS_AT_ONCE];
+        int count = 0;
+        for (; count < STRIPS_AT_ONCE && column < f->dim; count++) {
+            column = place_strip(v, f, aligned, column, &strips[count]);
+            strips[count].is_sound = &is_sound;
+        }
+        /* Strips share lines, so a pass is shorter than the prefetch distance. */
+        for (int64_t first = 0, taken; first < bags->count; first += taken) {
+            taken = count == 1
+                        ? bags->count
+                        : bv_bags_within(bags->bounds + first, bags->count - first, ROWS_PER_PASS);
+            for (strip *s = strips; s < strips + count; s++) {
+                s->first_bag = first;
+                s->end_bag = first + taken;
+                pool(f, bags, s);
+            }
+        }
+    }
+    return is_sound;
+}
+
+static bool sum(const bv_row_format *format, const bv_row_bags *bags) {
+    const strip_functions *functions = functions_for(format);
+    return pool_bags(bags->weights ? functions->weighted_sum : functions->sum, true, format, bags);
+}
+
+static bool max(const bv_row_format *format, const bv_row_bags *bags) {
     BV_ASSERT(!bags->weights);
-    functions_for(format)->max(format, bags);
+    return pool_bags(functions_for(format)->max, false, format, bags);
 }
 
 static bv_row_extent extent(const float *values, int64_t count) {
     BV_ASSERT(count > 0);
     vf32 least = vf32_splat(values[0]), most = least;
-    vi32 unordered = {0};
-    for (int64_t i = 0; i < count; i += count < V_LANES ? 1 : V_LANES) { /* the last overlaps */
-        const vf32 x = count < V_LANES ? vf32_splat(values[i])
-                                       : vf32_load(values + bv_min(i, count - V_LANES));
+    vf32 marks = {0}; /* where there is a NaN */
+    for (int64_t i = 0; i < count; i += V_LANES) {
+        const vf32 x = __builtin_expect(i + V_LANES <= count, 1)
+                           ? vf32_load(values + i)
+                           : (vf32)vi32_keep_first((vi32)vf32_load_part(values + i, count - i),
+                                                   count - i, (vi32)least);
         least = vf32_min(x, least);
         most = vf32_max(x, most);
-        unordered |= are_nan(x);
+        marks = (vf32)((vi32)marks | are_nan(x));
     }
-    bv_row_extent e = {least[0], most[0]};
-    for (int lane = 1; lane < V_LANES; lane++) {
-        e.least = least[lane] < e.least ? least[lane] : e.least;
-        e.most = most[lane] > e.most ? most[lane] : e.most;
+    BV_UNROLL
+    for (int stride = V_LANES / 2; stride > 0; stride /= 2) {
+        least = vf32_min(vf32_swap_lanes(least, stride), least);
+        most = vf32_max(vf32_swap_lanes(most, stride), most);
     }
-    return vu32_sum((vu32)unordered) ? (bv_row_extent){NAN, NAN} : e;
+    const vi32 both = (vi32)marks | (vi32)vf32_swap_lanes(marks, 1);
+    return vf64_signs((vf64)both) ? (bv_row_extent){NAN, NAN} : (bv_row_extent){least[0], most[0]};
+}
+
+/* Of V_BYTES values, or of the `count` that are left. */
+BV_INLINE void encode_vectors(const float *values, int64_t count, float bias, float inverse,
+                              int bits, uint8_t *codes) {
+    const vf32 top = vf32_splat((float)((1 << bits) - 1));
+    vi32 rounded[4];
+    BV_UNROLL
+    for (int k = 0; k < 4; k++) {
+        const vf32 x =
+            k * V_LANES < count ? vf32_load_part(values + k * V_LANES, count - k * V_LANES) : top;
+        rounded[k] = vf32_round(vf32_min(vf32_max((x - bias) * inverse, (vf32){0}), top));
+    }
+    if (bits == 8) {
+        vu8_store_part(codes, vu8_pack(rounded), count);
+        return;
+    }
+    /* A lane holds four codes, a byte apart. Shifts bring them together. */
+    const vu32 spread = (vu32)vu8_pack(rounded), pairs = spread | spread >> (8 - bits);
+    const uint32_t pair_mask = (1 << 2 * bits) - 1;
+    const vu32 quads = (pairs & pair_mask) | (pairs >> 16 & pair_mask) << 2 * bits;
+    const vu8 bytes = vu8_pack((vi32[4]){(vi32)quads});
+    const vu16_half words = vu32_to_u16(quads);
+    const int64_t size = bv_ceil_div(count * bits, 8);
+    memcpy(codes, bits == 4 ? (const void *)&words : &bytes, size);
+    codes[size - 1] &= 0xff >> (size * 8 - count * bits);
 }
 
 static void encode(const float *values, int64_t count, float bias, float inverse, int bits,
                    uint8_t *codes) {
     BV_ASSERT(bits == 8 || bits == 4 || bits == 2);
-    const vf32 top = vf32_splat((float)((1 << bits) - 1));
-    for (int64_t i = 0; i < count; i += V_BYTES) {
-        const int64_t left = bv_min(count - i, V_BYTES);
-        vi32 rounded[4];
-        BV_UNROLL
-        for (int k = 0; k < 4; k++) {
-            const vf32 x = k * V_LANES < left
-                               ? vf32_load_part(values + i + k * V_LANES, left - k * V_LANES)
-                               : top;
-            rounded[k] = vf32_round(vf32_min(vf32_max((x - bias) * inverse, (vf32){0}), top));
-        }
-        if (bits == 8) {
-            vu8_store_part(codes + i, vu8_pack(rounded), left);
-            continue;
-        }
-        /* A lane holds four codes, a byte apart. Shifts bring them together. */
-        const vu32 spread = (vu32)vu8_pack(rounded), pairs = spread | spread >> (8 - bits);
-        const uint32_t pair_mask = (1 << 2 * bits) - 1;
-        const vu32 quads = (pairs & pair_mask) | (pairs >> 16 & pair_mask) << 2 * bits;
-        const vu8 bytes = vu8_pack((vi32[4]){(vi32)quads});
-        const vu16_half words = vu32_to_u16(quads);
-        uint8_t *to = codes + i * bits / 8;
-        const int64_t size = bv_ceil_div(left * bits, 8);
-        memcpy(to, bits == 4 ? (const void *)&words : &bytes, size);
-        to[size - 1] &= 0xff >> (size * 8 - left * bits);
-    }
+    int64_t i = 0;
+    for (; bits == 8 && i + V_BYTES <= count; i += V_BYTES)
+        encode_vectors(values + i, V_BYTES, bias, inverse, 8, codes + i);
+    for (; bits == 4 && i + V_BYTES <= count; i += V_BYTES)
+        encode_vectors(values + i, V_BYTES, bias, inverse, 4, codes + i / 2);
+    for (; i < count; i += V_BYTES)
+        encode_vectors(values + i, bv_min(count - i, V_BYTES), bias, inverse, bits,
+                       codes + i * bits / 8);
 }
 
 const bv_row_kernels BV_TIERED(bv_row_kernels) = {sum, max, extent, encode};

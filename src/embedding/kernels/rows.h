@@ -22,9 +22,33 @@ static inline bv_row_format bv_float_row_format(bv_type type, int64_t dim) {
  * a shorter one for rows that are in cache, which leaves room in L1. */
 enum { BV_PREFETCH_ROWS = 48, BV_PREFETCH_CACHED_ROWS = 24 };
 
-/* Bag i is rows[bounds[i]] up to rows[bounds[i + 1]], and goes to out + i * stride. */
+/* Row i is at first + entries[i] * stride. So the entries may be a caller's ids, which another
+ * thread may be writing: each is checked against `limit` as it is used. */
+typedef struct bv_row_list {
+    const int64_t *entries;
+    uintptr_t first;
+    uint64_t stride, limit;
+} bv_row_list;
+
+/* Rows from anywhere, each entry being an address. */
+static inline bv_row_list bv_rows_at(const char *const *addresses) {
+    _Static_assert(sizeof *addresses == sizeof(int64_t), "an address is read as an entry");
+    return (bv_row_list){(const int64_t *)addresses, 0, 1, UINT64_MAX};
+}
+
+BV_INLINE uint64_t bv_load_entry(const int64_t *entry) {
+    typedef uint64_t any_entry __attribute__((may_alias));
+    return *(const volatile any_entry *)entry;
+}
+
+/* In numbers, since a bad id must not make a pointer overflow. */
+BV_INLINE const char *bv_row_address(bv_row_list list, uint64_t entry) {
+    return (const char *)(list.first + entry * list.stride); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* Bag i is the rows from bounds[i] up to bounds[i + 1], and goes to out + i * stride. */
 typedef struct bv_row_bags {
-    const char *const *rows;
+    bv_row_list rows;
     const float *weights; /* beside the rows, or NULL */
     const int64_t *bounds;
     int64_t count;
@@ -34,10 +58,20 @@ typedef struct bv_row_bags {
     float zero;
     int64_t lead; /* the prefetch distance, and so the spare entries that the list needs */
     bool cached;  /* the rows are likely in L2 or L3, and are prefetched into L1 */
-    /* With cached rows, row i also prefetches from here + 8 i. A burst of those prefetches
-     * before the kernel would stall, since nothing else hides the ids' way from memory. */
+    /* With cached rows and scattered results, a bag that ends at row i also prefetches from here +
+     * 8 i. A burst before the kernel would stall, since nothing hides the ids' way from memory. */
     const char *later_ids;
 } bv_row_bags;
+
+/* How many of these bags hold no more than `most_ids` together. At least one. */
+static inline int64_t bv_bags_within(const int64_t *bounds, int64_t count, int64_t most_ids) {
+    if (bounds[count] - bounds[0] <= most_ids)
+        return count;
+    int64_t taken = 1;
+    while (taken < count && bounds[taken + 1] - bounds[0] <= most_ids)
+        taken++;
+    return taken;
+}
 
 /* L2 tracks more outstanding misses than L1. */
 BV_INLINE void bv_prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
@@ -56,9 +90,10 @@ typedef struct bv_row_extent {
 
 typedef struct bv_row_kernels {
     /* A row of floats adds fma(weight, x, sum), and one of codes fma(weight * scale, q, sum +
-     * weight * bias). An empty bag gives 0. */
-    void (*sum)(const bv_row_format *format, const bv_row_bags *bags);
-    void (*max)(const bv_row_format *format, const bv_row_bags *bags);
+     * weight * bias). An empty bag gives 0. Both give false if an entry is past the limit, and
+     * may then read the row of entry 0. */
+    bool (*sum)(const bv_row_format *format, const bv_row_bags *bags);
+    bool (*max)(const bv_row_format *format, const bv_row_bags *bags);
     bv_row_extent (*extent)(const float *values, int64_t count);
     /* Packs round((x - bias) * inverse), clamped to the codes' range. */
     void (*encode)(const float *values, int64_t count, float bias, float inverse, int bits,

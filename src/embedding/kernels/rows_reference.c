@@ -33,25 +33,34 @@ static float add_value(const bv_row_format *f, const char *row, int64_t column, 
     return fmaf(weight * scale, (float)code, sum + weight * bias);
 }
 
-static void pool(const bv_row_format *f, const bv_row_bags *bags, bool sums) {
+static bool pool(const bv_row_format *f, const bv_row_bags *bags, bool sums) {
     for (int64_t bag = 0; bag < bags->count; bag++) {
         const int64_t begin = bags->bounds[bag], end = bags->bounds[bag + 1];
         float *out = bags->out + bag * bags->stride;
         for (int64_t column = 0; column < f->dim; column++)
             out[column] = begin < end ? bags->zero : 0;
-        for (int64_t i = begin; i < end; i++)
+        for (int64_t i = begin; i < end; i++) {
+            const uint64_t entry = bv_load_entry(bags->rows.entries + i);
+            if (entry >= bags->rows.limit)
+                return false;
             for (int64_t column = 0; column < f->dim; column++) {
-                const float x =
-                    add_value(f, bags->rows[i], column, bags->weights ? bags->weights[i] : 1,
-                              sums ? out[column] : bags->zero);
+                const float x = add_value(f, bv_row_address(bags->rows, entry), column,
+                                          bags->weights ? bags->weights[i] : 1,
+                                          sums ? out[column] : bags->zero);
                 if (sums || i == begin || x > out[column] || x != x)
                     out[column] = x;
             }
+        }
     }
+    return true;
 }
 
-static void sum(const bv_row_format *format, const bv_row_bags *bags) { pool(format, bags, true); }
-static void max(const bv_row_format *format, const bv_row_bags *bags) { pool(format, bags, false); }
+static bool sum(const bv_row_format *format, const bv_row_bags *bags) {
+    return pool(format, bags, true);
+}
+static bool max(const bv_row_format *format, const bv_row_bags *bags) {
+    return pool(format, bags, false);
+}
 
 static bv_row_extent extent(const float *values, int64_t count) {
     bv_row_extent e = {INFINITY, -INFINITY};
