@@ -142,6 +142,26 @@ static void visit_segments(const walk *w, int64_t task, int64_t segment, int64_t
     }
 }
 
+/* A run of empty segments needs few of its offsets read. Gives the segment after those spans,
+ * which is before `end`. */
+static int64_t visit_empty_spans(const walk *w, int64_t task, int64_t segment, int64_t end) {
+    enum { SPAN = BV_MOST_SPAN_SEGMENTS };
+    const bv_partition *p = w->partition;
+    const int64_t start = bv_segment_start(p, segment);
+    int64_t bounds[BV_MOST_BOUNDS];
+    for (int64_t first = segment;
+         segment + SPAN < end && bv_segment_start(p, segment + SPAN) == start; segment += SPAN) {
+        for (int i = 0; i <= SPAN && segment == first; i++)
+            bounds[i] = start;
+        w->function(w->job, &(bv_span){.task = task,
+                                       .segment = segment,
+                                       .count = SPAN,
+                                       .bounds = bounds,
+                                       .worker = w->worker});
+    }
+    return segment;
+}
+
 static void visit_task(void *argument, int64_t task, int worker) {
     walk own = *(const walk *)argument;
     own.worker = worker;
@@ -156,14 +176,20 @@ static void visit_task(void *argument, int64_t task, int worker) {
     if (begin.skipped > 0)
         visit_pieces(w, task, begin.segment, begin.skipped, INT64_MAX);
     for (int64_t at = begin.segment + (begin.skipped > 0); at < end.segment;
-         at += BV_MOST_SPAN_SEGMENTS)
+         at += BV_MOST_SPAN_SEGMENTS) {
+        at = visit_empty_spans(w, task, at, end.segment);
         visit_segments(w, task, at, bv_min(BV_MOST_SPAN_SEGMENTS, end.segment - at));
+    }
     if (end.skipped > 0)
         visit_pieces(w, task, end.segment, 0, end.skipped);
 }
 
 void bv_for_each_span(bevel_context *context, const bv_partition *p,
                       void (*function)(void *job, const bv_span *span), void *job) {
+    if (p->segments > 0 && p->segments <= BV_MOST_SPAN_SEGMENTS && total_cost(p) <= TASK_COST) {
+        visit_segments(&(walk){p, function, job, 0}, 0, 0, p->segments); /* spares the searches */
+        return;
+    }
     const int workers =
         bv_workers(context, bv_ceil_div(total_cost(p), TASK_COST), TASKS_PER_WORKER);
     bv_parallel(context, workers, bv_partition_tasks(p), visit_task, &(walk){p, function, job, 0});

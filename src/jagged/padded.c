@@ -24,16 +24,12 @@ static void pad_span(void *argument, const bv_span *span) {
         held[i] = bv_min(starts[i + 1] - starts[i], wanted);
         all_held &= held[i] == wanted;
     }
-    if (all_held) {
+    if (all_held)
         job->kernels->gather(job->from, job->from_rows, job->row_bytes, starts, span->bounds,
                              span->count, job->to);
-        return;
-    }
-    for (int64_t i = 0; i < span->count; i++)
-        job->kernels->copy_padded(job->from + starts[i] * job->row_bytes, held[i] * job->row_bytes,
-                                  job->pattern,
-                                  (span->bounds[i + 1] - span->bounds[i]) * job->row_bytes,
-                                  job->to + span->bounds[i] * job->row_bytes);
+    else
+        job->kernels->copy_padded(job->from, job->row_bytes, starts, held, span->bounds,
+                                  span->count, job->pattern, job->to);
 }
 
 bevel_status bv_plan_padded(bevel_context *context, const bv_view *jagged, const bv_view *offsets,

@@ -2,6 +2,8 @@
 
 #include "bevel/jagged.h"
 #include "core/context.h"
+#include "dispatch/segment_copy_kernels.h"
+#include "jagged/kernels/segment_copy.h"
 
 typedef struct bv_column_block {
     int64_t matrix, source, column, width; /* `column` is in the output */
@@ -37,19 +39,37 @@ typedef struct regroup_job {
     bv_matrix out;
 } regroup_job;
 
+/* Blocks without gaps are copied a row at a time, so that both sides stream through memory. */
 static void copy_blocks(void *argument, const bv_span *span) {
+    enum { MOST_RUNS = 128 };
     const regroup_job *job = argument;
     const int64_t begin = span->skipped, end = begin + span->bounds[1] - span->bounds[0];
     const block *b = job->plan->blocks, *stop = b + job->plan->block_count;
     for (int64_t count = stop - b; count > 1; count -= count / 2) /* to a piece's first block */
         b += b[count / 2].column <= begin ? count / 2 : 0;
-    for (; b < stop && b->column < end; b++) {
-        const int64_t first = bv_max(b->column, begin), last = bv_min(b->column + b->width, end);
-        if (first < last)
-            bv_copy_matrix(job->context, span->count, last - first,
-                           bv_matrix_from(job->matrices[b->matrix], span->segment,
-                                          b->source + first - b->column),
+    const int64_t size = bv_type_size(job->out.type);
+    bv_strided_run runs[MOST_RUNS];
+    for (int64_t count = 0, runs_begin = begin; b < stop && b->column < end; b++) {
+        const int64_t first = bv_max(b->column, begin),
+                      last = bv_clamp(b->column + b->width, first, end);
+        const bv_matrix from =
+            bv_matrix_from(job->matrices[b->matrix], span->segment, b->source + first - b->column);
+        const bool is_run = from.type == job->out.type && from.column_stride == size &&
+                            job->out.column_stride == size;
+        if (is_run)
+            runs[count++] = (bv_strided_run){from.data, from.row_stride, (last - first) * size};
+        else
+            bv_copy_matrix(job->context, span->count, last - first, from,
                            bv_matrix_from(job->out, span->segment, first));
+        if (is_run && count < MOST_RUNS && last < end)
+            continue;
+        if (count > 0)
+            bv_segment_copy_kernels_for(job->context->tiers)
+                ->interleave(runs, count, span->count,
+                             bv_matrix_from(job->out, span->segment, runs_begin).data,
+                             job->out.row_stride);
+        count = 0;
+        runs_begin = last;
     }
 }
 

@@ -370,10 +370,10 @@ def test_regroup_borrows_a_matrix_only_for_the_groups_that_use_it(monkeypatch):
 
 def test_regroup_takes_any_number_of_matrices():
     regroup = jagged.Regroup(
-        [{str(i): 1} for i in range(100)], [[str(i) for i in range(99, -1, -1)], []]
+        [{str(i): 1} for i in range(300)], [[str(i) for i in range(299, -1, -1)], []]
     )
-    reverse, nothing = regroup([np.full((2, 1), i) for i in range(100)])
-    assert (reverse[1].tolist(), nothing.shape) == (list(range(99, -1, -1)), (2, 0))
+    reverse, nothing = regroup([np.full((2, 1), i) for i in range(300)])
+    assert (reverse[1].tolist(), nothing.shape) == (list(range(299, -1, -1)), (2, 0))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

@@ -10,8 +10,15 @@ enum { PIECE = 16 };
 
 enum { STRETCH = 128, PREFETCH_SEGMENTS = 8, LONG_COPY = 2048 };
 
+typedef char piece __attribute__((vector_size(sizeof(char[PIECE])), aligned(1), may_alias));
+
+/* Keeps the compiler from turning a loop into a call of memcpy, or into many versions of itself. */
+BV_INLINE char *opaque(const char *p) {
+    __asm__("" : "+r"(p));
+    return (char *)p;
+}
+
 BV_INLINE void copy_stretch(const char *from, char *to) {
-    typedef char piece __attribute__((vector_size(sizeof(char[PIECE])), aligned(1), may_alias));
     BV_UNROLL
     for (int at = 0; at < STRETCH; at += PIECE)
         *(piece *)(to + at) = *(const piece *)(from + at);
@@ -41,17 +48,64 @@ static void gather(const char *from, int64_t from_rows, int64_t row_bytes, const
     }
 }
 
-static void copy_padded(const char *from, int64_t bytes, uint64_t pattern, int64_t padded_bytes,
-                        char *to) {
-    BV_ASSERT(bytes >= 0 && bytes <= padded_bytes);
-    memcpy(to, from, bytes);
-    if (pattern == 0) {
-        memset(to + bytes, 0, padded_bytes - bytes);
+/* Unlike memcpy, it needs no call, and no `rep movsb`, which is slow to start. */
+BV_INLINE void copy_bytes(const char *from, int64_t bytes, char *to) {
+    if (bytes < PIECE) {
+        int64_t at = 0;
+        for (; at + 4 <= bytes; at += 4)
+            memcpy(to + at, opaque(from + at), 4);
+        for (; at < bytes; at++)
+            to[at] = *opaque(from + at);
         return;
     }
-    for (; bytes + 8 <= padded_bytes; bytes += 8)
-        memcpy(to + bytes, &pattern, 8);
-    memcpy(to + bytes, &pattern, padded_bytes - bytes);
+    int64_t at = 0;
+    for (; at + STRETCH <= bytes; at += STRETCH)
+        copy_stretch(opaque(from + at), to + at);
+    for (; at < bytes; at += PIECE) {
+        const int64_t within = bv_min(at, bytes - PIECE); /* the last piece overlaps */
+        *(piece *)(to + within) = *(const piece *)(from + within);
+    }
 }
 
-const bv_segment_copy_kernels BV_TIERED(bv_segment_copy_kernels) = {gather, copy_padded};
+/* Of whole elements. */
+BV_INLINE void fill_bytes(piece pattern, int64_t bytes, char *to) {
+    if (bytes < PIECE) {
+        copy_bytes((const char *)&pattern, bytes, to);
+        return;
+    }
+    int64_t at = 0;
+    for (; at + STRETCH < bytes; at += STRETCH) {
+        char *stretch = opaque(to + at);
+        BV_UNROLL
+        for (int within = 0; within < STRETCH; within += PIECE)
+            *(piece *)(stretch + within) = pattern;
+    }
+    for (; at < bytes; at += PIECE)
+        *(piece *)(to + bv_min(at, bytes - PIECE)) = pattern;
+}
+
+static void copy_padded(const char *from, int64_t row_bytes, const int64_t *starts,
+                        const int64_t *held, const int64_t *bounds, int64_t count, uint64_t pattern,
+                        char *to) {
+    typedef uint64_t words __attribute__((vector_size(sizeof(piece))));
+    const piece patterns = (piece)((words){0} + pattern);
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t bytes = held[i] * row_bytes, padded = (bounds[i + 1] - bounds[i]) * row_bytes;
+        char *target = to + bounds[i] * row_bytes;
+        BV_ASSERT(bytes >= 0 && bytes <= padded);
+        copy_bytes(from + starts[i] * row_bytes, bytes, target);
+        fill_bytes(patterns, padded - bytes, target + bytes);
+    }
+}
+
+static void interleave(const bv_strided_run *runs, int64_t count, int64_t rows, char *to,
+                       int64_t to_stride) {
+    for (int64_t row = 0; row < rows; row++) {
+        char *target = to + row * to_stride;
+        for (const bv_strided_run *run = runs; run < runs + count; target += run++->bytes)
+            copy_bytes(run->from + row * run->stride, run->bytes, target);
+    }
+}
+
+const bv_segment_copy_kernels BV_TIERED(bv_segment_copy_kernels) = {gather, copy_padded,
+                                                                    interleave};
