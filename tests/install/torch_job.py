@@ -24,6 +24,6 @@ stock = bags(ids), pack(bags.weight)
 bevel.torch.enable()
 torch.testing.assert_close((bags(ids), pack(bags.weight)), stock)
 served = sum(counts["served"] for counts in bevel.torch.stats().values())
-assert served == (2 if torch.__version__ >= "2.13" else 1)
+assert served == (2 if torch.__version__ >= "2.13" else 0)
 
 print(torch.__version__)

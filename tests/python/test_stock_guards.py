@@ -253,11 +253,19 @@ def test_room_after_the_permuted_values_is_zeroed():
     assert [part.abs().tolist() for part in parts] == [[2, 3, 4, 0, 1, 0, 0]] * 2
 
 
-def test_a_row_that_is_not_finite_quantizes_as_before():
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda row: ops.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(row, 4),
+        lambda row: quantized.embedding_bag_4bit_prepack(row),
+    ],
+    ids=["FBGEMM", "torch"],
+)
+def test_a_row_that_is_not_finite_quantizes_as_before(pack):
     row = torch.tensor([[torch.inf, 0, 1, 2]])
-    expected = ops.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(row, 4)
+    expected = pack(row)
     bevel.torch.enable()
-    assert torch.equal(ops.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(row, 4), expected)
+    assert torch.equal(pack(row), expected)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])

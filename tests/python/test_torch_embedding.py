@@ -221,6 +221,7 @@ def test_quantized_operators(kind):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("kind", "config"), [("byte", ""), ("4bit", "_4bit")])
+@served_from_c
 def test_torchs_quantized_modules(kind, config):
     float_module = nn.EmbeddingBag(8, 12, mode="sum", include_last_offset=True)
     float_module.qconfig = getattr(

@@ -197,6 +197,12 @@ def test_sums_of_matrices_and_inverse_permutations(dtype, shape):
             ops.invert_permute(integers(order, dtype))
 
 
+def test_a_short_sum_that_wraps_to_a_small_number_is_refused():
+    bevel.torch.enable()
+    with pytest.raises(RuntimeError, match="overflows int32"):
+        ops.segment_sum_csr(1, integers([0, 4096]), integers([1 << 20] * 4096))
+
+
 def test_sums_that_are_left_to_fbgemm():
     for lengths in [[1, 2], [3, -4]], [1, -2]:
         falls_back("asynchronous_complete_cumsum", integers(lengths))

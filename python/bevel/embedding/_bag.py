@@ -128,15 +128,14 @@ def bag(
         bags = ids.shape[0]
     else:
         offsets = as_ids(offsets, "offsets")
-        bags = (
-            max(offsets.shape[0] - (1 if include_last_offset else 0), 0)
-            if offsets.ndim == 1
-            else None
-        )
+        shape = offsets.shape
+        bags = shape[0] if len(shape) == 1 else None
+        if bags and include_last_offset:
+            bags -= 1
     feature = _only_feature(table, mode, padding_idx, pruned, remap)
-    if isinstance(per_sample_weights, (list, tuple)):
+    if per_sample_weights is not None and isinstance(per_sample_weights, (list, tuple)):
         per_sample_weights = as_numpy(per_sample_weights, "per_sample_weights", np.float32)
-    given = ids if isinstance(indices, (list, tuple)) else indices
+    given = ids if ids is indices or isinstance(indices, (list, tuple)) else indices
     batch = bag_parts(given, offsets, per_sample_weights, include_last_offset)
     return _look_up(table, feature, batch, bags, dtype, out)
 

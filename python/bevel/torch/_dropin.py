@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from bevel import _native
@@ -27,7 +27,7 @@ def _count(operator: str, served: int = 0, fell_back: int = 0) -> None:
 
 
 class Tally:
-    """Counts the runs of some compiled operators, which ``stats`` credits to each of them."""
+    """Counts the runs of some operators without a lock. ``stats`` credits them to each."""
 
     def __init__(self, operators: Iterable[str]) -> None:
         self.served = self.fell_back = 0
@@ -45,18 +45,23 @@ class Tally:
             _count(operator, *(times * (a - b) for a, b in zip(self._taken, before, strict=True)))
 
 
-def _serve(operator: str, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
+@cache
+def _tally(operator: str) -> Tally:
+    return Tally([operator])
+
+
+def _serve(tally: Tally, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
     if not _enabled:
         return stock(*args)
     try:
         result = kernel(*args)
     except (TypeError, ValueError, OverflowError) as refusal:
-        _count(operator, fell_back=1)
+        tally.fall_back()
         try:
             return stock(*args)
         except RuntimeError as error:  # the type that callers expect, with both reasons
             raise type(error)(f"{error} (Bevel: {refusal})") from None
-    _count(operator, served=1)
+    tally.served += 1
     return result
 
 
@@ -64,7 +69,7 @@ def _override(kernels: dict[str, Kernel]) -> None:
     for name in kernels:
         _count(name)
     _changes.append(
-        Overrides({name: partial(_serve, name, kernel) for name, kernel in kernels.items()})
+        Overrides({name: partial(_serve, _tally(name), kernel) for name, kernel in kernels.items()})
     )
 
 

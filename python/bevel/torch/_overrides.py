@@ -13,6 +13,9 @@ Kernel = Callable[..., Any]
 
 Library: Any = torch.library.Library  # which has no annotations
 
+CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+"""For a CPU kernel, after which no key matters. Receiving a call's own keys takes microseconds."""
+
 
 @contextmanager
 def overriding() -> Iterator[None]:
@@ -41,7 +44,9 @@ class Overrides:
                 self._libraries.append(library)
                 # All are looked up first, since one key's kernel can hide another's.
                 for key, stock in [(key, torch.library.get_kernel(operator, key)) for key in keys]:
-                    library.impl(operator, partial(_call, kernel, stock), key, with_keyset=True)
+                    known = [CPU_KEYS] if key == "CPU" else []
+                    call = partial(_call, kernel, stock, *known)
+                    library.impl(operator, call, key, with_keyset=not known)
 
     def remove(self) -> None:
         while self._libraries:

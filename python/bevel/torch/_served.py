@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from bevel import _native
-from bevel.torch._overrides import Library, overriding
+from bevel.torch._overrides import CPU_KEYS, Library, overriding
 
 _stock: dict[str, Any] = {}
 
@@ -56,13 +56,13 @@ def _signature(operator: str) -> str:
 
 @cache
 def _define_fallback(operator: str) -> None:
-    def fall_back(keys: Any, *args: Any) -> Any:
-        return _stock[operator].call_boxed(keys, *args)
+    def fall_back(*args: Any) -> Any:
+        return _stock[operator].call_boxed(CPU_KEYS, *args)
 
     arguments, arrow, results = _signature(operator).partition(" -> ")
     results = re.sub(r"Tensor(?![?[])", "Tensor?", results)  # see fall_back in request.c
     _library().define(f"stock_{_name(operator)}{arguments}{arrow}{results}")
-    _library().impl(f"stock_{_name(operator)}", fall_back, "CPU", with_keyset=True)
+    _library().impl(f"stock_{_name(operator)}", fall_back, "CPU")
 
 
 @cache
@@ -74,9 +74,23 @@ def _through_python(operator: str) -> Any:
     """
     _library().define(_name(operator) + _signature(operator))
     _native.served_register("bevel", operator)
+    return _shortcut(operator, getattr(torch.ops.bevel, _name(operator)))
+
+
+def _shortcut(operator: str, otherwise: Any, counts: bool = True) -> Any:
     defaults = tuple(argument.default_value for argument in _schema(operator).arguments)
-    dispatch = getattr(torch.ops.bevel, _name(operator)).default._op
-    return _native.served_shortcut(operator, defaults, dispatch)
+    return _native.served_shortcut(operator, defaults, otherwise.default._op, counts)
+
+
+def is_served(operator: str) -> bool:
+    return operator in _stock
+
+
+def shortcut(operator: str, counts: bool = True) -> Any:
+    """The operator, for a kernel to call. What Bevel serves then skips torch's dispatcher."""
+    space, _, name = operator.partition("::")
+    overloads = getattr(getattr(torch.ops, space), name)
+    return _shortcut(operator, overloads, counts) if is_served(operator) else overloads
 
 
 def is_possible() -> bool:

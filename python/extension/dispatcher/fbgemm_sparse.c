@@ -60,8 +60,10 @@ static void invert_permute(request *r, const slot *args) {
     const bevel_tensor *given = request_tensor(r, args[0], ANY_DIMS);
     const bool wide = has_dtype(given, BEVEL_INT64);
     request_covers(r, wide || has_dtype(given, BEVEL_INT32));
-    const integer_list order = guard_list(r, args[0], "permute");
     const bevel_tensor *out = request_output(r, 0, given->ndim, given->shape, given->dtype);
+    if (r->outcome != SERVED || short_invert(given, out))
+        return;
+    const integer_list order = guard_list(r, args[0], "permute");
     if (!guard_range(r, order, 0, order.count - 1) || order.count == 0)
         return;
     int64_t *longs = memset(out->data, -1, order.count * (given->dtype.bits / 8));

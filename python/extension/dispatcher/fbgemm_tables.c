@@ -1,7 +1,6 @@
 /* FBGEMM's operators on embedding tables. */
 #include "fbgemm_tables.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -231,40 +230,3 @@ static void guard_bounds_check_indices(request *r, const slot *args) {
     guard_offsets(r, first_bags, offsets - 1);
 }
 FBGEMM_OPERATOR(bounds_check_indices, "TTTnT?T?Tn?Tnnnn", "");
-
-/* Of a matrix of float32 or float16. */
-static bool is_finite(const bevel_tensor *matrix) {
-    enum { HALF_EXPONENT = 0x7c00 };
-    bool finite = true;
-    for (int64_t row = 0; row < matrix->shape[0] && finite; row++)
-        for (int64_t column = 0; column < matrix->shape[1]; column++) {
-            const int64_t at = row * matrix->strides[0] + column * matrix->strides[1];
-            finite &= matrix->dtype.bits == 32
-                          ? isfinite(((const float *)matrix->data)[at])
-                          : (((const uint16_t *)matrix->data)[at] & HALF_EXPONENT) != HALF_EXPONENT;
-        }
-    return finite;
-}
-
-static void FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(request *r, const slot *args) {
-    const bevel_tensor *values = request_tensor(r, args[0], 2);
-    const int64_t bits = (int64_t)args[1], dim = values->shape[1];
-    if (!request_covers(r, (has_dtype(values, BEVEL_FLOAT32) || has_dtype(values, BEVEL_FLOAT16)) &&
-                               (bits == 8 || bits == 4 || bits == 2) && dim % (16 / bits) == 0))
-        return;
-    const bevel_tensor *rows = request_output(
-        r, 0, 2, (int64_t[]){values->shape[0], dim / (8 / bits) + SCALE_BYTES}, BEVEL_UINT8);
-    const bevel_table table = bevel_packed_table(*rows, (int32_t)bits, BEVEL_LAYOUT_SBHALF, dim);
-    if (!request_covers(r, dim >= 1 && dim <= BEVEL_MAX_TABLE_DIM))
-        return;
-    const bevel_status status = bevel_table_write(r->context, &table, NULL, values);
-    /* FBGEMM makes a row of NaN. That is right for one that is not finite, but not for an overflow.
-     */
-    request_covers(r, status == BEVEL_OK || is_finite(values));
-    request_check(r, status);
-}
-
-static void guard_FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(request *r, const slot *args) {
-    request_requires(r, args[1] == 8 || args[1] == 4 || args[1] == 2, "bit_rate is not 8, 4 or 2");
-}
-FBGEMM_OPERATOR(FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf, "Tn", "T");

@@ -9,7 +9,7 @@
 
 enum { STACK_ROOM = 8 << 10 }; /* enough for a lookup in a few dozen tables */
 
-enum { LARGE_RESULT = 32 << 10 }; /* elements */
+enum { LARGE_RESULT = 32 << 10, HUGE_RESULT = 512 << 10 }; /* elements */
 
 static const int64_t no_sizes[BEVEL_MAX_DIMS];
 static const bevel_tensor no_tensor = {.shape = no_sizes, .strides = no_sizes};
@@ -224,14 +224,15 @@ void *request_writable(request *r, slot argument) {
 /* glibc (its bug 30723) cuts small pieces off both ends of an aligned block, and keeps them in a
  * cache if that has room, which the handles of our arguments have just made. The block cannot then
  * be used again at its own size, so calls in a loop would grow the heap. This fills the cache
- * first.
- */
-static void fill_malloc_cache(void) {
+ * first. Doing so for pieces of every size takes microseconds, so a smaller result gets only a
+ * handle's. */
+static void fill_malloc_cache(bool every_size) {
     enum { PIECE_SIZES = 7, CACHED = 7 };
+    const int count = every_size ? PIECE_SIZES * CACHED : CACHED;
     void *volatile pieces[PIECE_SIZES * CACHED];
-    for (int i = 0; i < PIECE_SIZES * CACHED; i++)
-        pieces[i] = malloc(24 + 16 * (i % PIECE_SIZES));
-    for (int i = 0; i < PIECE_SIZES * CACHED; i++)
+    for (int i = 0; i < count; i++)
+        pieces[i] = malloc(24 + 16 * (i / CACHED));
+    for (int i = 0; i < count; i++)
         free(pieces[i]);
 }
 
@@ -241,7 +242,7 @@ static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype d
     for (int d = 0; d < ndim; d++)
         elements *= (double)shape[d];
     if (elements >= LARGE_RESULT)
-        fill_malloc_cache();
+        fill_malloc_cache(elements >= HUGE_RESULT);
     const slot handle = r->outcome == SERVED ? torch_new_tensor(ndim, shape, dtype, ndim - 1) : 0;
     request_covers(r, handle != 0);
     return handle;
@@ -412,7 +413,7 @@ static atomic_bool is_on;
 
 void request_switch(bool on) { is_on = on; }
 
-static bool serve(served_operator *op, slot *stack, refusal *why) {
+static bool serve(served_operator *op, slot *stack, bool counts, refusal *why) {
     why->reason[0] = '\0';
     request r = {.op = op, .context = torch_kernel_context(), .refusal = why};
     if (request_covers(&r, r.context != NULL))
@@ -425,20 +426,20 @@ static bool serve(served_operator *op, slot *stack, refusal *why) {
     const slot *result = r.results;
     for (const char *kinds = op->results; *kinds; kinds = next_kind(kinds))
         *stack++ = *result++;
-    atomic_fetch_add_explicit(&op->served, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&op->served, counts, memory_order_relaxed);
     return true;
 }
 
-bool request_try(served_operator *op, slot *stack) {
+bool request_try(served_operator *op, slot *stack, bool counts) {
     refusal why;
-    return is_on && serve(op, stack, &why);
+    return is_on && serve(op, stack, counts, &why);
 }
 
 void request_serve(served_operator *op, slot *stack) {
     refusal why;
     if (!is_on)
         fall_back(op, stack);
-    else if (!serve(op, stack, &why))
+    else if (!serve(op, stack, true, &why))
         refuse_or_fall_back(op, stack, &why);
 }
 

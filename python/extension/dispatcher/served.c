@@ -48,6 +48,12 @@ static served_operator *const operators[] = {
     &bag_of_8_bits_operator,
     &bag_of_4_bits_operator,
     &bag_of_2_bits_operator,
+    &prepack_8_bits_operator,
+    &prepack_4_bits_operator,
+    &prepack_2_bits_operator,
+    &unpack_8_bits_operator,
+    &unpack_4_bits_operator,
+    &unpack_2_bits_operator,
 };
 enum { OPERATOR_COUNT = sizeof operators / sizeof operators[0] };
 
@@ -83,10 +89,11 @@ void py_served_register(call *c, const char *space, const char *name) {
 }
 
 BINDING("Any")
-void py_served_shortcut(call *c, const char *name, PyObject *defaults, PyObject *dispatch) {
+void py_served_shortcut(call *c, const char *name, PyObject *defaults, PyObject *dispatch,
+                        bool counts) {
     served_operator *op = find_operator(c, name);
     if (op)
-        call_add_result(c, shortcut_to(op, defaults, dispatch));
+        call_add_result(c, shortcut_to(op, defaults, dispatch, counts));
 }
 
 BINDING("None")

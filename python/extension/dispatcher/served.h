@@ -11,7 +11,12 @@
 
 /* fbgemm_tables.c */
 extern served_operator int_nbit_split_embedding_codegen_lookup_function_operator,
-    bounds_check_indices_operator, FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf_operator;
+    bounds_check_indices_operator;
+
+/* packed_rows.c */
+extern served_operator FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf_operator,
+    prepack_8_bits_operator, prepack_4_bits_operator, prepack_2_bits_operator,
+    unpack_8_bits_operator, unpack_4_bits_operator, unpack_2_bits_operator;
 
 /* fbgemm_training.c */
 extern served_operator split_embedding_codegen_forward_cpu_operator,

@@ -17,9 +17,9 @@ static bool is_dense(const bevel_tensor *t) {
     return true;
 }
 
-static list list_of(const bevel_tensor *t) {
-    return (list){t->data, count_of(t), t->dtype.bits == 64};
-}
+/* A constant for `wide` takes the branches on it out of a loop. */
+static list list_as(const bevel_tensor *t, bool wide) { return (list){t->data, count_of(t), wide}; }
+static list list_of(const bevel_tensor *t) { return list_as(t, t->dtype.bits == 64); }
 
 static bool is_short(const bevel_tensor *t, int64_t most) {
     return (has_dtype(t, BEVEL_INT64) || has_dtype(t, BEVEL_INT32)) && count_of(t) > 0 &&
@@ -82,38 +82,92 @@ bool short_cumsum(const bevel_tensor *lengths, const bevel_tensor *out) {
     return (bits | sum) <= INT32_MAX;
 }
 
+/* Gives the ORed bits of the values. */
+static uint64_t sum_segments(list from, const int64_t *bounds, int64_t scale, list to) {
+    const uint32_t *ints = from.data;
+    const uint64_t *longs = from.data;
+    uint32_t int_bits = 0;
+    uint64_t long_bits = 0;
+    for (int64_t segment = 0; segment < to.count; segment++) {
+        const int64_t begin = bounds[segment] * scale, end = bounds[segment + 1] * scale;
+        uint32_t int_sum = 0;
+        uint64_t long_sum = 0;
+        if (from.wide)
+            for (int64_t i = begin; i < end; i++) {
+                long_bits |= longs[i];
+                long_sum += longs[i];
+            }
+        else
+            for (int64_t i = begin; i < end; i++) {
+                int_bits |= ints[i];
+                int_sum += ints[i];
+            }
+        if (from.wide)
+            ((uint64_t *)to.data)[segment] = long_sum;
+        else
+            ((uint32_t *)to.data)[segment] = int_sum;
+    }
+    return int_bits | long_bits;
+}
+
 bool short_segment_sum(const bevel_tensor *values, const bevel_tensor *offsets, int64_t scale,
                        const bevel_tensor *out) {
     int64_t bounds[MOST_SHORT_SEGMENTS];
-    if (!is_short(values, MOST_SCANNED) || !is_short(offsets, MOST_SHORT_SEGMENTS) ||
-        !read_offsets(list_of(offsets), values->shape[0] / scale, bounds))
-        return false;
-    const list from = list_of(values), to = list_of(out);
-    uint64_t bits = 0;
-    for (int64_t segment = 0; segment < to.count; segment++) {
-        uint64_t sum = 0;
-        for (int64_t i = bounds[segment] * scale; i < bounds[segment + 1] * scale; i++) {
-            bits |= (uint64_t)get(from, i);
-            sum += (uint64_t)get(from, i);
-        }
-        bits |= sum;
-        set(to, segment, (int64_t)sum);
+    return is_short(values, MOST_VALUES) && is_short(offsets, MOST_SHORT_SEGMENTS) &&
+           read_offsets(list_of(offsets), values->shape[0] / scale, bounds) &&
+           sum_segments(list_of(values), bounds, scale, list_of(out)) <= INT32_MAX / MOST_VALUES;
+}
+
+/* Most segments are short, so each begins with a run of fixed length, whose excess the next ones
+ * overwrite. */
+static inline bool number_segments(list starts, list to) {
+    enum { RUN = 8 };
+    static const int32_t ints[RUN] = {0, 1, 2, 3, 4, 5, 6, 7};
+    static const int64_t longs[RUN] = {0, 1, 2, 3, 4, 5, 6, 7};
+    int64_t begin = 0;
+    for (int64_t segment = 1; segment <= starts.count; segment++) {
+        const int64_t end = segment < starts.count ? get_once(starts, segment) : to.count;
+        if (end < begin || end > to.count)
+            return false;
+        const bool has_room = begin + RUN <= to.count;
+        if (has_room && to.wide)
+            memcpy((int64_t *)to.data + begin, longs, sizeof longs);
+        else if (has_room)
+            memcpy((int32_t *)to.data + begin, ints, sizeof ints);
+        for (int32_t at = has_room ? RUN : 0, length = (int32_t)(end - begin); at < length; at++)
+            set(to, begin + at, at);
+        begin = end;
     }
-    return bits <= INT32_MAX;
+    return true;
 }
 
 bool short_offsets_range(const bevel_tensor *starts, const bevel_tensor *out) {
-    int64_t bounds[MOST_SHORT_SEGMENTS + 1];
-    const list to = list_of(out);
-    if (to.count > MOST_SCANNED || !is_short(starts, MOST_SHORT_SEGMENTS) ||
-        !read_offsets(list_of(starts), to.count, bounds) || bounds[0] != 0)
-        return false;
-    const int64_t segments = starts->shape[0];
-    bounds[segments] = to.count;
-    for (int64_t segment = 0; segment < segments; segment++)
-        for (int64_t i = bounds[segment]; i < bounds[segment + 1]; i++)
-            set(to, i, i - bounds[segment]);
-    return true;
+    return out->shape[0] <= MOST_VALUES && is_short(starts, MOST_SHORT_SEGMENTS) &&
+           get(list_of(starts), 0) == 0 &&
+           (starts->dtype.bits == 64
+                ? number_segments(list_as(starts, true), list_as(out, true))
+                : number_segments(list_as(starts, false), list_as(out, false)));
+}
+
+/* An entry that repeats leaves a -1. */
+static inline bool invert(list order, list to) {
+    memset(to.data, -1, to.count * (to.wide ? sizeof(int64_t) : sizeof(int32_t)));
+    for (int64_t i = 0; i < order.count; i++) {
+        const uint64_t at = get_once(order, i);
+        if (at >= (uint64_t)order.count)
+            return false;
+        set(to, (int64_t)at, i);
+    }
+    int32_t signs = 0;
+    for (int64_t i = 0; i < to.count; i++)
+        signs |= (int32_t)get(to, i);
+    return signs >= 0;
+}
+
+bool short_invert(const bevel_tensor *order, const bevel_tensor *out) {
+    return is_short(order, INT32_MAX) &&
+           (order->dtype.bits == 64 ? invert(list_as(order, true), list_as(out, true))
+                                    : invert(list_as(order, false), list_as(out, false)));
 }
 
 bool short_ids_are_in_bounds(const bevel_tensor *ids, const bevel_tensor *offsets,

@@ -94,8 +94,9 @@ static PyObject *call_kernel(PyObject *closure, PyObject *arguments) {
     slot stack[MOST_ARGUMENTS] = {0};
     bool is_served = read_arguments(op->arguments, arguments, PyTuple_GetItem(closure, 1), stack);
     if (is_served) {
+        const bool counts = PyTuple_GetItem(closure, 3) == Py_True;
         PyThreadState *thread = PyEval_SaveThread();
-        is_served = request_try(op, stack);
+        is_served = request_try(op, stack, counts);
         PyEval_RestoreThread(thread);
     }
     PyObject *results = is_served ? to_results(op->results, stack) : NULL;
@@ -106,12 +107,13 @@ static PyObject *call_kernel(PyObject *closure, PyObject *arguments) {
     return PyObject_Call(PyTuple_GetItem(closure, 2), arguments, NULL);
 }
 
-PyObject *shortcut_to(served_operator *op, PyObject *defaults, PyObject *dispatch) {
+PyObject *shortcut_to(served_operator *op, PyObject *defaults, PyObject *dispatch, bool counts) {
     static PyMethodDef definition = {"call_kernel", call_kernel, METH_VARARGS, NULL};
     if (!torch_api.from_python || !torch_api.to_python || !PyTuple_Check(defaults) ||
         PyTuple_Size(defaults) > MOST_ARGUMENTS)
         return Py_NewRef(dispatch);
-    PyObject *closure = Py_BuildValue("(NOO)", PyCapsule_New(op, NULL, NULL), defaults, dispatch);
+    PyObject *closure = Py_BuildValue("(NOOO)", PyCapsule_New(op, NULL, NULL), defaults, dispatch,
+                                      counts ? Py_True : Py_False);
     PyObject *function = closure ? PyCFunction_New(&definition, closure) : NULL;
     Py_XDECREF(closure);
     return function;

@@ -33,7 +33,6 @@ static const struct {
     {&torch_api.empty, "aoti_torch_empty_strided"},
     {&torch_api.fill, "aoti_torch_aten_fill__Scalar"},
     {&torch_api.delete_tensor, "aoti_torch_delete_tensor_object"},
-    {&torch_api.cpu, "aoti_torch_device_type_cpu"},
     {&torch_api.new_list, "torch_new_list_reserve_size"},
     {&torch_api.list_size, "torch_list_size"},
     {&torch_api.list_item, "torch_list_get_item"},
@@ -79,6 +78,9 @@ bool torch_abi_load(void) {
     loaded = true;
     for (size_t i = 0; i < sizeof functions / sizeof functions[0] && loaded; i++)
         loaded = find(torch_library, functions[i].symbol, functions[i].field);
+    int32_t (*cpu)(void);
+    if ((loaded = loaded && find(torch_library, "aoti_torch_device_type_cpu", &cpu)))
+        torch_api.cpu = cpu();
     for (int i = 0; i < DTYPE_COUNT && loaded; i++)
         loaded = load_dtype(torch_library, i);
     find(torch_library, "torch_tensor_from_pyobject", &torch_api.from_python);
@@ -182,7 +184,7 @@ bool torch_describe(uint64_t tensor, bevel_tensor *view) {
     int32_t dtype, device;
     *view = bevel_dense(NULL, BEVEL_UINT8, 0, NULL);
     if (torch_api.is_defined(tensor, &defined) || !defined ||
-        torch_api.get_device_type(tensor, &device) || device != torch_api.cpu() ||
+        torch_api.get_device_type(tensor, &device) || device != torch_api.cpu ||
         torch_api.get_dim(tensor, &ndim))
         return false;
     view->ndim = (int32_t)ndim;
@@ -204,5 +206,5 @@ uint64_t torch_new_tensor(int ndim, const int64_t *shape, bevel_dtype dtype, int
         if (__builtin_mul_overflow(stride, shape[d] ? shape[d] : 1, &stride))
             return 0;
     }
-    return torch_api.empty(ndim, shape, strides, number, torch_api.cpu(), -1, &handle) ? 0 : handle;
+    return torch_api.empty(ndim, shape, strides, number, torch_api.cpu, -1, &handle) ? 0 : handle;
 }

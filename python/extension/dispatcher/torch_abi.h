@@ -37,7 +37,7 @@ typedef struct torch_abi {
                      int32_t device_type, int32_t device_index, uint64_t *tensor);
     int32_t (*fill)(uint64_t tensor, double value);
     int32_t (*delete_tensor)(uint64_t tensor);
-    int32_t (*cpu)(void); /* the device type */
+    int32_t cpu; /* the device type */
     /* NULL before 2.14. They give new references, and need the GIL. */
     int32_t (*from_python)(void *object, uint64_t *tensor);
     int32_t (*to_python)(uint64_t tensor, void *type, void **object);
