@@ -259,6 +259,8 @@ typedef struct buckets {
     uint32_t new_ids[MOST_VALUES];
 } buckets;
 
+// NOLINTBEGIN(clang-analyzer-core.uninitialized.*): the keys cover the segments, and those the ids
+
 /* Only for ids that their key's blocks hold. Those divide in 32 bits, which is faster. */
 static bool find_shards(list ids, list sizes, bool keeps_ids, list lengths, buckets *b) {
     const int64_t segments = b->segments, samples = segments / sizes.count;
@@ -329,7 +331,6 @@ bool short_bucketize(const bevel_jagged *input, const bevel_tensor *block_sizes,
     int64_t cursors[MOST_SHARDS];
     find_cursors(lengths, &b, cursors);
     for (int64_t i = 0; i < total; i++)
-        // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.ArraySubscript): the keys cover the ids
         set(values, cursors[b.shard_of[i]]++, b.new_ids[i]);
     if (input->weights || o->positions || o->inverse || o->shard_of) {
         find_cursors(lengths, &b, cursors);
@@ -337,3 +338,5 @@ bool short_bucketize(const bevel_jagged *input, const bevel_tensor *block_sizes,
     }
     return true;
 }
+
+// NOLINTEND(clang-analyzer-core.uninitialized.*)
