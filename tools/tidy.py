@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GCC_ONLY_FLAGS = [
     "-fno-schedule-insns",
     "-fno-tree-pre",
+    "-fno-unswitch-loops",
     "-fno-tree-ter",
     "--param=align-threshold=65536",
 ]
