@@ -263,8 +263,8 @@ _torchvision, _of_timm = partial(_generated, "torchvision"), partial(_generated,
 
 
 def _encoder(family: str, shape: tuple[int, ...], **settings: Any) -> Callable[[], Specimen]:
-    names = f"{family}Model", f"{family.removesuffix('Encoder')}Config", *_HIDDEN
-    return partial(_generated_transformer, *names, shape, **settings)
+    kind, config = f"{family}Model", f"{family.removesuffix('Encoder')}Config"
+    return partial(_generated_transformer, kind, config, _HIDDEN[0], shape, **settings)
 
 
 # As unlike each other as could be found, with generated weights.
