@@ -63,7 +63,9 @@ function(bevel_control_sources level)
   bevel_loop_sources(${ARGN})
   list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
   if(CMAKE_C_FLAGS_RELEASE MATCHES -O3)
-    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:${level}>")
+    # Clang, unlike GCC, also unrolls at -O2.
+    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS
+      "$<$<CONFIG:Release>:${level};$<$<C_COMPILER_ID:Clang,AppleClang>:-fno-unroll-loops>>")
   endif()
 endfunction()
 

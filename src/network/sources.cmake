@@ -1,6 +1,12 @@
 file(GLOB network_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_LIST_DIR} ${CMAKE_CURRENT_LIST_DIR}/*.c
   ${CMAKE_CURRENT_LIST_DIR}/nodes/*.c ${CMAKE_CURRENT_LIST_DIR}/int8/*.c)
-bevel_control_sources(-O2 ${network_sources})
+# These build, store and convert graphs, and never touch a tensor's elements in a loop.
+set(cold builder.c constants.c graph.c load.c network.c save.c summary.c int8/conv_costs.c int8/conv_expansions.c
+  int8/conv_handover.c int8/layers.c int8/quantize.c int8/search.c int8/variant.c)
+set(warm ${network_sources})
+list(REMOVE_ITEM warm ${cold})
+bevel_control_sources(-O2 ${warm})
+bevel_control_sources(-Os ${cold})
 file(GLOB passes CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_LIST_DIR} ${CMAKE_CURRENT_LIST_DIR}/passes/*.c)
 bevel_control_sources(-Os ${passes})
 

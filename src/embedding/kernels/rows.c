@@ -181,11 +181,26 @@ BV_INLINE void pool_any_strip(variant v, const bv_row_format *f, const bv_row_ba
         pool_strip(v, f, bags, s, 1, s->count, bags->cached, false);
         return;
     }
-    const int64_t wanted = s->vectors;
-    BV_UNROLL
-    for (int vectors = widest_strip(v); vectors > 0; vectors--)
-        if (vectors == wanted && (vectors <= widest_rest(v) || vectors == widest_strip(v)))
-            pool_strip_anywhere(v, f, bags, s, vectors);
+    /* Not a loop, which Clang would unroll too late to keep the accumulators in registers. */
+    const bool has_wide_rests = widest_rest(v) == 8;
+    if (s->vectors == widest_strip(v))
+        pool_strip_anywhere(v, f, bags, s, widest_strip(v));
+    else if (s->vectors == 8 && has_wide_rests)
+        pool_strip_anywhere(v, f, bags, s, 8);
+    else if (s->vectors == 7 && has_wide_rests)
+        pool_strip_anywhere(v, f, bags, s, 7);
+    else if (s->vectors == 6 && has_wide_rests)
+        pool_strip_anywhere(v, f, bags, s, 6);
+    else if (s->vectors == 5 && has_wide_rests)
+        pool_strip_anywhere(v, f, bags, s, 5);
+    else if (s->vectors == 4)
+        pool_strip_anywhere(v, f, bags, s, 4);
+    else if (s->vectors == 3)
+        pool_strip_anywhere(v, f, bags, s, 3);
+    else if (s->vectors == 2)
+        pool_strip_anywhere(v, f, bags, s, 2);
+    else
+        pool_strip_anywhere(v, f, bags, s, 1);
 }
 
 typedef void strip_function(const bv_row_format *f, const bv_row_bags *bags, const strip *s);
