@@ -131,7 +131,7 @@ static bevel_status run_copy(bevel_context *context, const void *plan, const bv_
 bevel_status bv_copy_into(bv_planner *planner, const bv_value *from, const bv_value *to) {
     if (to->view.count == 0)
         return BEVEL_OK;
-    int order[BEVEL_MAX_DIMS];
+    int order[BEVEL_MAX_DIMS] = {0};
     bv_order_of(to, order);
     const bv_value source = bv_permuted(from, order), target = bv_permuted(to, order);
     return bv_emit(planner, &(bv_step_spec){run_copy, BV_OPERANDS(&source, &target)});
