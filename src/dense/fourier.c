@@ -1,17 +1,22 @@
-/* Mixed-radix Cooley-Tukey, by decimation in time. A line costs its length times the sum of that
- * length's prime factors. */
+/* Mixed-radix Cooley-Tukey, by decimation in time. A length with a large prime factor becomes a
+ * convolution with a chirp, as Bluestein showed, which takes transforms of a power of two. */
 #include "dense/fourier.h"
 
 #include "core/parallel.h"
 
-enum { POINTS_PER_WORKER = 2048, TAYLOR_TERMS = 10 };
+enum { POINTS_PER_WORKER = 2048, TAYLOR_TERMS = 10, LARGEST_RADIX = 127 };
 
 typedef struct point {
     double re, im;
 } point;
 
+static point multiply(point a, point b) {
+    return (point){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
+
 static point add_product(point sum, point a, point b) {
-    return (point){sum.re + (a.re * b.re - a.im * b.im), sum.im + (a.re * b.im + a.im * b.re)};
+    const point product = multiply(a, b);
+    return (point){sum.re + product.re, sum.im + product.im};
 }
 
 /* exp(2 pi i k / n), from its nearest axis, since the C library's sines differ between systems.
@@ -58,17 +63,56 @@ static void transform(const point *x, const point *roots, int64_t n, int64_t ste
         }
 }
 
+static int64_t size_of_transforms(int64_t length) {
+    int64_t rest = length, size = 1;
+    while (rest > 1 && smallest_factor(rest) <= LARGEST_RADIX)
+        rest /= smallest_factor(rest);
+    while (size < 2 * length)
+        size *= 2;
+    return rest == 1 ? length : size;
+}
+
 void bv_plan_fourier(const bevel_context *context, int64_t lines, bv_fourier_plan *plan) {
+    plan->size = size_of_transforms(plan->length);
     plan->workers =
-        (int)bv_min(bv_workers(context, bv_product(lines, plan->length), POINTS_PER_WORKER), lines);
-    plan->scratch = bv_product(plan->length, (1 + 3 * plan->workers) * (int64_t)sizeof(point));
+        (int)bv_min(bv_workers(context, bv_product(lines, plan->size), POINTS_PER_WORKER), lines);
+    plan->scratch =
+        bv_product(plan->size, 3 * (1 + (int64_t)plan->workers) * (int64_t)sizeof(point));
 }
 
 typedef struct fourier_job {
     const bv_fourier_plan *plan;
     const bv_view *x, *y;
-    point *roots; /* and then three lines for each worker */
+    point *roots, *chirp, *filter;
+    point *lines; /* three for each worker */
 } fourier_job;
+
+static point root_for(const bv_fourier_plan *plan, int64_t k, int64_t n) {
+    return root_of_unity(plan->is_inverse ? k : (n - k) % n, n);
+}
+
+static void make_chirp(const fourier_job *job) {
+    const int64_t n = job->plan->length, size = job->plan->size;
+    point *taps = memset(job->lines, 0, size * sizeof(point));
+    for (int64_t k = 0; k < n; k++) {
+        const point z = job->chirp[k] = root_for(job->plan, k * k % (2 * n), 2 * n);
+        taps[k] = taps[(size - k) % size] = (point){z.re / (double)size, -z.im / (double)size};
+    }
+    transform(taps, job->roots, size, 1, job->filter, taps + size);
+}
+
+/* Transforming a reversed spectrum undoes the first transform. */
+static void convolve_with_chirp(const fourier_job *job, point *in, point *out) {
+    const int64_t n = job->plan->length, size = job->plan->size;
+    for (int64_t k = 0; k < size; k++)
+        in[k] = k < n ? multiply(in[k], job->chirp[k]) : (point){0};
+    transform(in, job->roots, size, 1, out, out + size);
+    for (int64_t k = 0; k < size; k++)
+        in[(size - k) % size] = multiply(out[k], job->filter[k]);
+    transform(in, job->roots, size, 1, out, out + size);
+    for (int64_t k = 0; k < n; k++)
+        out[k] = multiply(out[k], job->chirp[k]);
+}
 
 static float *part_of(const bv_view *v, char *line, int64_t index, int64_t part) {
     return (float *)(line + index * v->strides[v->ndim - 2] + part * v->strides[v->ndim - 1]);
@@ -85,7 +129,8 @@ static void transform_line(void *argument, int64_t index, int worker) {
     const fourier_job *job = argument;
     const bv_view *x = job->x, *y = job->y;
     const int64_t n = job->plan->length, *given = x->shape + x->ndim - 2;
-    point *in = job->roots + (1 + 3 * worker) * n, *out = in + n;
+    const int64_t size = job->plan->size;
+    point *in = job->lines + 3 * size * worker, *out = in + size;
     char *line = line_of(x, index);
     for (int64_t i = 0; i < n; i++)
         if (job->plan->is_hermitian && 2 * i > n)
@@ -94,7 +139,10 @@ static void transform_line(void *argument, int64_t index, int worker) {
             in[i] = (point){*part_of(x, line, i, 0), given[1] > 1 ? *part_of(x, line, i, 1) : 0};
         else
             in[i] = (point){0};
-    transform(in, job->roots, n, 1, out, out + n);
+    if (size == n)
+        transform(in, job->roots, n, 1, out, out + n);
+    else
+        convolve_with_chirp(job, in, out);
     const double scale = job->plan->is_inverse ? 1 / (double)n : 1;
     line = line_of(y, index);
     for (int64_t i = 0; i < y->shape[y->ndim - 2]; i++)
@@ -104,10 +152,13 @@ static void transform_line(void *argument, int64_t index, int worker) {
 
 void bv_run_fourier(bevel_context *context, const bv_fourier_plan *plan, const bv_view *x,
                     const bv_view *y, void *scratch) {
-    fourier_job job = {plan, x, y, scratch};
-    const int64_t n = plan->length;
-    for (int64_t k = 0; k < n; k++)
-        job.roots[k] = root_of_unity(plan->is_inverse ? k : (n - k) % n, n);
+    const int64_t size = plan->size;
+    point *points = scratch;
+    fourier_job job = {plan, x, y, points, points + size, points + 2 * size, points + 3 * size};
+    for (int64_t k = 0; k < size; k++)
+        job.roots[k] = root_for(plan, k, size);
+    if (size != plan->length)
+        make_chirp(&job);
     bv_parallel(context, plan->workers, y->count / y->shape[y->ndim - 2] / y->shape[y->ndim - 1],
                 transform_line, &job);
 }

@@ -8,6 +8,7 @@ typedef struct bv_fourier_plan {
     bool is_inverse;
     bool is_hermitian; /* the input has the first half of a real signal's spectrum */
     /* bv_plan_fourier sets the rest. */
+    int64_t size; /* of the transforms that it takes */
     int workers;
     int64_t scratch;
 } bv_fourier_plan;

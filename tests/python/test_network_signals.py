@@ -28,7 +28,7 @@ def dft(x, length, axis, **attributes):
     return run_everywhere(proto, {"x": x})[1]
 
 
-@pytest.mark.parametrize("length", [1, 2, 7, 12, 49, 101, 400, 1024])
+@pytest.mark.parametrize("length", [1, 2, 7, 12, 49, 101, 131, 400, 514, 1024])
 @pytest.mark.parametrize("axis", [0, -2])
 def test_dft_agrees_with_numpy(length, axis):
     x = RANDOM.normal(size=(60, 3, 20, 2)).astype(np.float32)
@@ -40,6 +40,13 @@ def test_dft_agrees_with_numpy(length, axis):
         (dft(x, length, axis, inverse=1, onesided=1), parts(np.fft.irfft(z, length, own))[..., :1]),
     ]:
         assert_close(got, [expected], rtol=2e-7, atol=1e-12)
+
+
+def test_a_long_prime_length():
+    """Summing term by term would take many minutes."""
+    x = RANDOM.normal(size=(200_003, 1)).astype(np.float32)
+    (y,) = run(load(model([node("DFT", "x", "y", onesided=1)], {"x": x})), {"x": x})
+    assert_close([y], [parts(np.fft.rfft(x[:, 0].astype(np.float64)))], rtol=2e-7, atol=1e-9)
 
 
 @pytest.mark.parametrize("names", ["x step window", "x step _ length"])
