@@ -3,6 +3,7 @@
 #include "dense/fourier.h"
 
 #include "core/parallel.h"
+#include "core/strides.h"
 
 enum { POINTS_PER_WORKER = 2048, TAYLOR_TERMS = 10, LARGEST_RADIX = 127 };
 
@@ -76,53 +77,53 @@ void bv_plan_fourier(const bevel_context *context, int64_t lines, bv_fourier_pla
     plan->size = size_of_transforms(plan->length);
     plan->workers =
         (int)bv_min(bv_workers(context, bv_product(lines, plan->size), POINTS_PER_WORKER), lines);
-    plan->scratch =
-        bv_product(plan->size, 3 * (1 + (int64_t)plan->workers) * (int64_t)sizeof(point));
+    plan->table_doubles = 2 * (plan->size == plan->length ? 1 : 3) * plan->size;
+    plan->scratch = bv_product(plan->size, 3 * (int64_t)plan->workers * (int64_t)sizeof(point));
 }
-
-typedef struct fourier_job {
-    const bv_fourier_plan *plan;
-    const bv_view *x, *y;
-    point *roots, *chirp, *filter;
-    point *lines; /* three for each worker */
-} fourier_job;
 
 static point root_for(const bv_fourier_plan *plan, int64_t k, int64_t n) {
     return root_of_unity(plan->is_inverse ? k : (n - k) % n, n);
 }
 
-static void make_chirp(const fourier_job *job) {
-    const int64_t n = job->plan->length, size = job->plan->size;
-    point *taps = memset(job->lines, 0, size * sizeof(point));
+/* The tables are the roots, the chirp and its filter, with room for `size` points each. */
+void bv_fill_fourier_tables(const bv_fourier_plan *plan, double *tables, void *scratch) {
+    const int64_t n = plan->length, size = plan->size;
+    point *roots = (point *)tables;
+    for (int64_t k = 0; k < size; k++)
+        roots[k] = root_for(plan, k, size);
+    if (size == n)
+        return;
+    point *chirp = roots + size, *taps = memset(scratch, 0, size * sizeof(point));
     for (int64_t k = 0; k < n; k++) {
-        const point z = job->chirp[k] = root_for(job->plan, k * k % (2 * n), 2 * n);
+        const point z = chirp[k] = root_for(plan, k * k % (2 * n), 2 * n);
         taps[k] = taps[(size - k) % size] = (point){z.re / (double)size, -z.im / (double)size};
     }
-    transform(taps, job->roots, size, 1, job->filter, taps + size);
+    transform(taps, roots, size, 1, chirp + size, taps + size);
 }
+
+typedef struct fourier_job {
+    const bv_fourier_plan *plan;
+    const bv_view *x, *y;
+    const point *roots;
+    point *lines; /* three for each worker */
+} fourier_job;
 
 /* Transforming a reversed spectrum undoes the first transform. */
 static void convolve_with_chirp(const fourier_job *job, point *in, point *out) {
     const int64_t n = job->plan->length, size = job->plan->size;
+    const point *chirp = job->roots + size, *filter = chirp + size;
     for (int64_t k = 0; k < size; k++)
-        in[k] = k < n ? multiply(in[k], job->chirp[k]) : (point){0};
+        in[k] = k < n ? multiply(in[k], chirp[k]) : (point){0};
     transform(in, job->roots, size, 1, out, out + size);
     for (int64_t k = 0; k < size; k++)
-        in[(size - k) % size] = multiply(out[k], job->filter[k]);
+        in[(size - k) % size] = multiply(out[k], filter[k]);
     transform(in, job->roots, size, 1, out, out + size);
     for (int64_t k = 0; k < n; k++)
-        out[k] = multiply(out[k], job->chirp[k]);
+        out[k] = multiply(out[k], chirp[k]);
 }
 
 static float *part_of(const bv_view *v, char *line, int64_t index, int64_t part) {
     return (float *)(line + index * v->strides[v->ndim - 2] + part * v->strides[v->ndim - 1]);
-}
-
-static char *line_of(const bv_view *v, int64_t index) {
-    char *line = v->data;
-    for (int d = v->ndim - 3; d >= 0; index /= v->shape[d--])
-        line += index % v->shape[d] * v->strides[d];
-    return line;
 }
 
 static void transform_line(void *argument, int64_t index, int worker) {
@@ -131,7 +132,7 @@ static void transform_line(void *argument, int64_t index, int worker) {
     const int64_t n = job->plan->length, *given = x->shape + x->ndim - 2;
     const int64_t size = job->plan->size;
     point *in = job->lines + 3 * size * worker, *out = in + size;
-    char *line = line_of(x, index);
+    char *line = bv_address_in(x, x->ndim - 2, index);
     for (int64_t i = 0; i < n; i++)
         if (job->plan->is_hermitian && 2 * i > n)
             in[i] = (point){in[n - i].re, -in[n - i].im};
@@ -144,21 +145,15 @@ static void transform_line(void *argument, int64_t index, int worker) {
     else
         convolve_with_chirp(job, in, out);
     const double scale = job->plan->is_inverse ? 1 / (double)n : 1;
-    line = line_of(y, index);
+    line = bv_address_in(y, y->ndim - 2, index);
     for (int64_t i = 0; i < y->shape[y->ndim - 2]; i++)
         for (int64_t part = 0; part < y->shape[y->ndim - 1]; part++)
             *part_of(y, line, i, part) = (float)(scale * (part ? out[i].im : out[i].re));
 }
 
-void bv_run_fourier(bevel_context *context, const bv_fourier_plan *plan, const bv_view *x,
-                    const bv_view *y, void *scratch) {
-    const int64_t size = plan->size;
-    point *points = scratch;
-    fourier_job job = {plan, x, y, points, points + size, points + 2 * size, points + 3 * size};
-    for (int64_t k = 0; k < size; k++)
-        job.roots[k] = root_for(plan, k, size);
-    if (size != plan->length)
-        make_chirp(&job);
+void bv_run_fourier(bevel_context *context, const bv_fourier_plan *plan, const double *tables,
+                    const bv_view *x, const bv_view *y, void *scratch) {
+    fourier_job job = {plan, x, y, (const point *)tables, scratch};
     bv_parallel(context, plan->workers, y->count / y->shape[y->ndim - 2] / y->shape[y->ndim - 1],
                 transform_line, &job);
 }

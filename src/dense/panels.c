@@ -1,6 +1,7 @@
 #include "dense/panels.h"
 
 #include "core/parallel.h"
+#include "core/strides.h"
 
 enum {
     TASK_PANELS = 8, /* so that a task reads several cache lines of each row of a row-major B */
@@ -27,10 +28,8 @@ typedef struct pack_job {
 } pack_job;
 
 static bv_matrix matrix_at(const bv_view *b, int64_t index) {
-    char *data = b->data;
-    for (int d = b->ndim - 3; d >= 0; index /= b->shape[d--])
-        data += index % b->shape[d] * b->strides[d];
-    return (bv_matrix){data, BV_F32, b->strides[b->ndim - 2], b->strides[b->ndim - 1]};
+    return (bv_matrix){bv_address_in(b, b->ndim - 2, index), BV_F32, b->strides[b->ndim - 2],
+                       b->strides[b->ndim - 1]};
 }
 
 static void pack_part(void *argument, int64_t task, int worker) {

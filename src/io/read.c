@@ -45,12 +45,6 @@ static void read_task(void *argument, int64_t task, int worker) {
     }
 }
 
-static bevel_status check_read(bevel_context *context, bv_error error) {
-    if (error == BV_END_OF_FILE)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "it was truncated while it was being read");
-    return bv_check_os(context, error, "read it", NULL);
-}
-
 static bevel_status check_sum(bevel_context *context, const bv_file_extent *extent, uint64_t sum) {
     if (!extent->has_checksum || extent->checksum == sum)
         return BEVEL_OK;
@@ -66,7 +60,7 @@ static bevel_status read_slice(bevel_context *context, read_job *job, int64_t be
     job->first_task = begin / TASK_BYTES;
     bv_parallel(context, bv_workers(context, end - begin, TASK_BYTES),
                 bv_ceil_div(end, TASK_BYTES) - job->first_task, read_task, job);
-    return check_read(context, job->error);
+    return bv_check_read(context, job->error, "read it");
 }
 
 static bevel_status read_all(bevel_context *context, read_job *job, bv_read_progress *progress) {
@@ -119,8 +113,8 @@ bevel_status bv_file_read_paced(bevel_context *context, const bevel_file *file,
         bytes = bv_min(PACED_BYTES - at % PACED_BYTES, end - at);
         bv_pace(pacer);
         BV_TRY(bv_note_work(context, bytes));
-        BV_TRY(
-            check_read(context, bv_os_read(file->descriptor, file->data_start + at, bytes, block)));
+        BV_TRY(bv_check_read(
+            context, bv_os_read(file->descriptor, file->data_start + at, bytes, block), "read it"));
         sum += bv_checksum(context, block, at, bytes);
     }
     const int64_t index = bv_extent_after(header->extents, header->tensor_count, begin);
@@ -134,8 +128,9 @@ static bevel_status checksum_ends(bevel_context *context, const bevel_file *file
     const int64_t starts[] = {extent->begin, extent->end - bytes};
     *checksum = 0;
     for (int i = 0; i < 2; i++) {
-        BV_TRY(check_read(
-            context, bv_os_read(file->descriptor, file->data_start + starts[i], bytes, sample[i])));
+        BV_TRY(bv_check_read(
+            context, bv_os_read(file->descriptor, file->data_start + starts[i], bytes, sample[i]),
+            "read it"));
         *checksum += bv_checksum(context, sample[i], (int64_t)i * END_BYTES, bytes);
     }
     return BEVEL_OK;

@@ -22,6 +22,14 @@ static inline bevel_status bv_check_os(bevel_context *context, bv_error error, c
     return error ? BEVEL_ERROR_OS : BEVEL_OK;
 }
 
+/* For a read within the size that the file had when it was examined. */
+static inline bevel_status bv_check_read(bevel_context *context, bv_error error,
+                                         const char *action) {
+    if (error == BV_END_OF_FILE)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE, "it was truncated while it was being read");
+    return bv_check_os(context, error, action, NULL);
+}
+
 /* Refuses a folder, a pipe or a device. */
 bevel_status bv_check_regular(bevel_context *context, const bv_file_facts *facts, const char *path);
 /* Likewise for an open file, which it examines first. */

@@ -152,6 +152,10 @@ bevel_status bv_append_output(bevel_context *context, bevel_network *network, bv
 
 /* ---- graph.c: nodes ---- */
 
+static inline bv_edge *bv_input_or_null(const bv_node *node, int index) {
+    return index < node->input_count ? node->inputs[index] : NULL;
+}
+
 /* All of it is copied, but subgraphs. */
 typedef struct bv_node_spec {
     const char *kind, *name;

@@ -222,6 +222,19 @@ bevel_status bv_emit(bv_planner *p, const bv_step_spec *spec) {
     return p->eager ? run_now(p, spec) : append_step(p, spec, &step);
 }
 
+bevel_status bv_precompute(bv_planner *p, bv_type type, int ndim, const int64_t *shape,
+                           const bv_step_spec *fill, bv_value *out) {
+    bv_view view;
+    BV_TRY(bv_view_of_shape(p->context, "a result", type, ndim, shape, &view));
+    const bool was_eager = p->eager;
+    p->eager |= view.count * bv_type_size(type) <= p->budget - fill->scratch;
+    bevel_status status = bv_new_value(p, type, ndim, shape, NULL, out);
+    if (status == BEVEL_OK)
+        status = bv_emit(p, fill);
+    p->eager = was_eager;
+    return status;
+}
+
 bool bv_can_chain(const bv_planner *p, int64_t rows) {
     return !p->eager && rows >= (int64_t)BV_FEWEST_CHAINED_ROWS * p->context->threads;
 }

@@ -77,15 +77,14 @@ static bevel_status count_variants(bevel_context *context, kind_count *kind, con
     if (bv_int_attribute(node, "tile", 0))
         count_variant(kind, "Winograd's algorithm");
     for (int i = 0; i < BV_COUNT(residuals); i++)
-        if (bv_is_kind(node, residuals[i].kind) && node->input_count > residuals[i].input &&
-            node->inputs[residuals[i].input])
+        if (bv_is_kind(node, residuals[i].kind) && bv_input_or_null(node, residuals[i].input))
             count_variant(kind, "a residual");
     return BEVEL_OK;
 }
 
 static bool follows(const bv_node *node, const char *kind) {
     for (int step = 0; step < STEPS_UPSTREAM && node; step++) {
-        node = node->input_count > 0 && node->inputs[0] ? node->inputs[0]->producer : NULL;
+        node = bv_input_or_null(node, 0) ? node->inputs[0]->producer : NULL;
         if (bv_is_kind(node, kind))
             return true;
     }

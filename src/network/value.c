@@ -63,22 +63,19 @@ bv_value bv_permuted(const bv_value *x, const int *axes) {
     return out;
 }
 
+bv_value bv_last_axes_swapped(const bv_value *x) {
+    int axes[BEVEL_MAX_DIMS];
+    for (int d = 0, ndim = x->view.ndim; d < ndim; d++)
+        axes[d] = d < ndim - 2 ? d : 2 * ndim - 3 - d;
+    return bv_permuted(x, axes);
+}
+
 bv_value bv_sliced(const bv_value *x, int axis, int64_t start, int64_t count, int64_t step) {
     bv_value out = *x;
     out.view.count = x->view.count ? x->view.count / x->view.shape[axis] * count : 0;
     out.view.shape[axis] = count;
     out.offset += out.view.count ? start * x->view.strides[axis] : 0;
     out.view.strides[axis] *= count > 1 ? step : 1;
-    return out;
-}
-
-bv_value bv_without_axis(const bv_value *x, int axis) {
-    bv_value out = *x;
-    out.view.ndim--;
-    for (int d = axis; d < out.view.ndim; d++) {
-        out.view.shape[d] = x->view.shape[d + 1];
-        out.view.strides[d] = x->view.strides[d + 1];
-    }
     return out;
 }
 
@@ -116,6 +113,21 @@ bevel_status bv_join_shape(bv_planner *planner, const bv_value *x, bevel_shape *
         joined.sizes[joined.ndim - back] = a == 1 ? b : a;
     }
     *shape = joined;
+    return BEVEL_OK;
+}
+
+bevel_status bv_shape_of_product(bv_planner *planner, const bv_value *a, const bv_value *b,
+                                 bevel_shape *shape) {
+    *shape = (bevel_shape){0};
+    for (int i = 0; i < 2; i++) {
+        bv_value batch = i ? *b : *a;
+        batch.view.ndim = (int)bv_max(batch.view.ndim - 2, 0);
+        BV_TRY(bv_join_shape(planner, &batch, shape));
+    }
+    if (a->view.ndim > 1)
+        shape->sizes[shape->ndim++] = a->view.shape[a->view.ndim - 2];
+    if (b->view.ndim > 1)
+        shape->sizes[shape->ndim++] = b->view.shape[b->view.ndim - 1];
     return BEVEL_OK;
 }
 

@@ -39,15 +39,17 @@ bool bv_has_rows(const bv_value *x, const int *order, int inner, int64_t *row_st
 
 /* Axis d of the result is axes[d] of x. */
 bv_value bv_permuted(const bv_value *x, const int *axes);
+bv_value bv_last_axes_swapped(const bv_value *x);
 /* The elements must exist. `step` may be negative. */
 bv_value bv_sliced(const bv_value *x, int axis, int64_t start, int64_t count, int64_t step);
-/* The axis has a size of 1. */
-bv_value bv_without_axis(const bv_value *x, int axis);
 
 bevel_status bv_broadcast(bv_planner *planner, const bv_value *x, int ndim, const int64_t *shape,
                           bv_value *out);
 /* Widens `shape` by NumPy's rules, so that x can be broadcast to it. Start from no dimensions. */
 bevel_status bv_join_shape(bv_planner *planner, const bv_value *x, bevel_shape *shape);
+/* Of a times b, by NumPy's rules. It checks only that their batches broadcast. */
+bevel_status bv_shape_of_product(bv_planner *planner, const bv_value *a, const bv_value *b,
+                                 bevel_shape *shape);
 
 /* ---- value.c: layouts, which emit a copy if they must ---- */
 
@@ -142,6 +144,11 @@ typedef struct bv_step_spec {
 
 /* A step writes only values that its node has made. It runs even if they are empty. */
 bevel_status bv_emit(bv_planner *planner, const bv_step_spec *step);
+
+/* A new value in C order that depends on shapes alone. `fill` has it as its one operand, and runs
+ * at once if the plan has room to keep the value, or else in every run. */
+bevel_status bv_precompute(bv_planner *planner, bv_type type, int ndim, const int64_t *shape,
+                           const bv_step_spec *fill, bv_value *out);
 
 /* A node that is not in the graph. */
 typedef struct bv_application {

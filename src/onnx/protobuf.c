@@ -44,10 +44,7 @@ bevel_status bv_proto_append(bv_proto_file *file, void *list, int64_t item_size,
 
 static bevel_status read_file(bv_proto_file *file, int64_t offset, int64_t bytes, void *to) {
     const bv_error error = bv_os_read(file->descriptor, offset, bytes, to);
-    if (error == BV_END_OF_FILE)
-        return BV_FAIL(file->context, BEVEL_ERROR_VALUE,
-                       "it was truncated while it was being read");
-    return bv_check_os(file->context, error, "read it", NULL);
+    return bv_check_read(file->context, error, "read it");
 }
 
 static bevel_status move_window(bv_proto_file *file, int64_t begin, int64_t end) {

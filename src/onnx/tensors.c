@@ -85,12 +85,6 @@ static bv_error read_part(const bevel_context *context, const bv_onnx_read *read
     return error;
 }
 
-static bevel_status check_read(bevel_context *context, bv_error error) {
-    if (error == BV_END_OF_FILE)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE, "it was truncated while it was being read");
-    return bv_check_os(context, error, "read its weights", NULL);
-}
-
 typedef struct read_job {
     const bevel_context *context;
     const bv_onnx_read *reads;
@@ -115,14 +109,14 @@ bevel_status bv_onnx_finish_reads(bv_onnx_reader *r) {
         r->reads_done += count;
         BV_TRY(bv_note_work(r->context, bytes));
         bv_parallel(r->context, bv_workers(r->context, bytes, READ_BYTES), count, read_task, &job);
-        BV_TRY(check_read(r->context, job.error));
+        BV_TRY(bv_check_read(r->context, job.error, "read its weights"));
     }
     return BEVEL_OK;
 }
 
 static bevel_status request(bv_onnx_reader *r, bv_onnx_read whole) {
     if (whole.bytes <= BV_ONNX_SMALL_BYTES)
-        return check_read(r->context, read_part(r->context, &whole));
+        return bv_check_read(r->context, read_part(r->context, &whole), "read its weights");
     const int64_t growth = whole.type & BV_HALVES ? 2 : 1;
     for (int64_t at = 0; at < whole.bytes; at += READ_BYTES) {
         bv_onnx_read *part;

@@ -200,4 +200,3 @@ BV_INLINE vf32 vf32_log(vf32 x) {
 static inline float bv_exp(float x) { return vf32_exp(vf32_splat(x))[0]; }
 static inline float bv_log(float x) { return vf32_log(vf32_splat(x))[0]; }
 static inline float bv_tanh(float x) { return vf32_tanh(vf32_splat(x))[0]; }
-static inline float bv_sigmoid(float x) { return vf32_sigmoid(vf32_splat(x))[0]; }

@@ -104,6 +104,7 @@ BV_INLINE void slide_narrow(window *given, int64_t first, int64_t end, sliding s
     const uintptr_t pixel = w.run.conv->x_strides[3] * sizeof(float);
     const uintptr_t plane = w.run.conv->x_strides[1] * sizeof(float);
     const int64_t tap_stride = w.depth * BV_PANEL, packed = bv_round_up(w.columns, BV_PANEL);
+    /* end_run_at would test this for each group, which costs grouped layers about 3%. */
     const bool is_light = w.run.in_registers > 0;
     /* A stem reads more streams than the hardware follows, and each miss stalls many broadcasts. */
     const uintptr_t ahead = w.run.conv->stride[0] * w.run.conv->x_strides[2] * sizeof(float);

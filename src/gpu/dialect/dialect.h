@@ -65,7 +65,6 @@ BV_INLINE void sync_wave(void) { sync_group(); }
 BV_INLINE int count_bits(uint32_t bits) { return (int)popcount(bits); }
 BV_INLINE void add_local(LOCAL uint32_t *to, uint32_t n) { atomic_add(to, n); }
 BV_INLINE uint32_t fetch_add(GLOBAL uint32_t *to, uint32_t n) { return atomic_add(to, n); }
-BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return mul_hi(a, b); }
 
 BV_INLINE void raise_to(GLOBAL uint32_t *to, uint32_t n) { atomic_max(to, n); }
 /* 64-bit atomics are an extension. Two words and a carry are right once the kernel has ended. */
@@ -157,7 +156,6 @@ BV_INLINE void sync_wave(void) {
 BV_INLINE int count_bits(uint32_t bits) { return (int)__popc(bits); }
 BV_INLINE void add_local(uint32_t *to, uint32_t n) { atomicAdd(to, n); }
 BV_INLINE uint32_t fetch_add(uint32_t *to, uint32_t n) { return atomicAdd(to, n); }
-BV_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 
 BV_INLINE void raise_to(uint32_t *to, uint32_t n) { atomicMax(to, n); }
 BV_INLINE void add_wide(uint64_t *to, uint64_t n) {

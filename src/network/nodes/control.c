@@ -136,7 +136,7 @@ static bevel_status slice_input(bv_planner *p, const bv_node *node, int index, c
                        x->view.name, x->view.shape[axis], trips);
     const bool is_reversed = entry_of(node, "scan_input_directions", index);
     *slice = bv_sliced(x, axis, is_reversed ? trips - 1 - at : at, 1, 1);
-    *slice = bv_without_axis(slice, axis);
+    bv_drop_axes(&slice->view, 1U << axis);
     return BEVEL_OK;
 }
 

@@ -6,9 +6,16 @@
 #include "network/nodes/elementwise.h"
 #include "network/nodes/indexing.h"
 
+static bevel_status fill_tables(bevel_context *context, const void *plan, const bv_view *tables,
+                                void *scratch) {
+    bv_fill_fourier_tables(plan, (double *)tables->data, scratch);
+    return BEVEL_OK;
+}
+
 static bevel_status run_fourier(bevel_context *context, const void *plan, const bv_view *operands,
                                 void *scratch) {
-    bv_run_fourier(context, plan, &operands[0], &operands[1], scratch);
+    bv_run_fourier(context, plan, (const double *)operands[0].data, &operands[1], &operands[2],
+                   scratch);
     return BEVEL_OK;
 }
 
@@ -46,8 +53,11 @@ static bevel_status transform(bv_planner *p, bv_fourier_plan plan, bool is_one_s
     const bv_value y = bv_permuted(out, order.axes);
     x = bv_permuted(&x, order.axes);
     bv_plan_fourier(bv_context_of(p), y.view.count / shape.sizes[axis] / shape.sizes[last], &plan);
-    return bv_emit(p,
-                   &(bv_step_spec){run_fourier, BV_PLAN(plan), plan.scratch, BV_OPERANDS(&x, &y)});
+    bv_value tables;
+    const bv_step_spec fill = {fill_tables, BV_PLAN(plan), plan.scratch, BV_OPERANDS(&tables)};
+    BV_TRY(bv_precompute(p, BV_F64, 1, &plan.table_doubles, &fill, &tables));
+    return bv_emit(
+        p, &(bv_step_spec){run_fourier, BV_PLAN(plan), plan.scratch, BV_OPERANDS(&tables, &x, &y)});
 }
 
 static bevel_status plan_dft(bv_planner *p, const bv_node *node, const bv_value *in,

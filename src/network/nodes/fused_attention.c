@@ -17,13 +17,6 @@ typedef struct program {
 
 static void advance(program *rest) { rest->operand += bv_score_step_operands(*rest->step++); }
 
-static bv_value transposed(const bv_value *x) {
-    int axes[BEVEL_MAX_DIMS];
-    for (int d = 0, ndim = x->view.ndim; d < ndim; d++)
-        axes[d] = d < ndim - 2 ? d : 2 * ndim - 3 - d;
-    return bv_permuted(x, axes);
-}
-
 static bevel_status reshape(bv_planner *p, const bv_value *shape, bool allows_zero, bv_value *x) {
     return bv_apply(p,
                     &(bv_application){"Reshape", BV_OPERANDS(x, shape),
@@ -37,18 +30,11 @@ static bevel_status stand_in(bv_planner *p, int ndim, const int64_t *shape, bv_v
     return bv_broadcast(p, out, ndim, shape, out);
 }
 
-/* Both have two dimensions or more. */
 static bevel_status stand_in_for_product(bv_planner *p, const bv_value *a, const bv_value *b,
                                          bv_value *out) {
-    bevel_shape shape = {0};
-    for (int i = 0; i < 2; i++) {
-        bv_value batch = i ? *b : *a;
-        batch.view.ndim -= 2;
-        BV_TRY(bv_join_shape(p, &batch, &shape));
-    }
-    shape.sizes[shape.ndim] = a->view.shape[a->view.ndim - 2];
-    shape.sizes[shape.ndim + 1] = b->view.shape[b->view.ndim - 1];
-    return stand_in(p, shape.ndim + 2, shape.sizes, out);
+    bevel_shape shape;
+    BV_TRY(bv_shape_of_product(p, a, b, &shape));
+    return stand_in(p, shape.ndim, shape.sizes, out);
 }
 
 static bool has_same_shape(const bv_view *a, const bv_view *b) {
@@ -280,7 +266,7 @@ static bevel_status plan_fused_attention(bv_planner *p, const bv_node *node, con
     if (!f.fits || !has_same_shape(&f.scores.view, &result) ||
         (axis != -1 && axis != result.ndim - 1))
         return plan_unfused(p, node, steps, &a, out);
-    f.values.k = transposed(&a.k);
+    f.values.k = bv_last_axes_swapped(&a.k);
     BV_TRY(as_heads(p, &f, &f.values.q));
     BV_TRY(as_heads(p, &f, &f.values.k));
     BV_TRY(as_heads(p, &f, &f.values.v));
@@ -305,7 +291,7 @@ static bevel_status transpose_merged(bv_planner *p, const bv_value *in, bv_value
     BV_TRY(reshape(p, &in[1], false, x));
     BV_TRY(bv_expect_ndim(bv_context_of(p), &x->view, 3, "[matrices, rows, columns]"));
     *merged = x->view;
-    *x = transposed(x);
+    *x = bv_last_axes_swapped(x);
     return reshape(p, &in[2], false, x);
 }
 
@@ -316,7 +302,7 @@ static bevel_status plan_transpose_matrices(bv_planner *p, const bv_node *node, 
     bv_view merged;
     BV_TRY(stand_in(p, ndim, in->view.shape, &result));
     BV_TRY(transpose_merged(p, in, &result, &merged));
-    *out = ndim >= 2 ? transposed(in) : *in;
+    *out = ndim >= 2 ? bv_last_axes_swapped(in) : *in;
     if (ndim >= 2 && has_same_shape(&result.view, &out->view) &&
         merged.shape[1] == in->view.shape[ndim - 2] && merged.shape[2] == in->view.shape[ndim - 1])
         return BEVEL_OK;

@@ -54,7 +54,7 @@ static void gather_rows(int64_t begin, int64_t end, void *argument) {
     for (int64_t row = begin; row < end;) {
         const int64_t outer = row / plan.tuples, stop = bv_min(end, (outer + 1) * plan.tuples);
         const int64_t first = plan.is_batched ? row : row % plan.tuples;
-        const char *base = data->data + bv_offset_in(data, plan.outer, outer);
+        const char *base = bv_address_in(data, plan.outer, outer);
         const char *next = job->indices->data + first * plan.depth * index_size;
         for (; row < stop; row++) {
             const char *from = base;
@@ -206,7 +206,7 @@ static void gather_elements(int64_t begin, int64_t end, void *argument) {
     const int64_t run = indices->strides[last] == 0 && beside.strides[last] == size ? width : 1;
     for (int64_t row = begin; row < end; row++) {
         const char *from = data->data + bv_offset_in(&beside, last, row);
-        const char *list = indices->data + bv_offset_in(indices, last, row);
+        const char *list = bv_address_in(indices, last, row);
         char *to = job->out->data + row * width * size;
         const int64_t done =
             run == 1 && size == 4 && indices->type == BV_I64

@@ -72,8 +72,8 @@ static bevel_status plan_grid_sample(bv_planner *p, const bv_node *node, const b
 /* ---- AffineGrid ---- */
 
 /* Of each pixel: its coordinates, the last axis first, and then 1. */
-static bevel_status run_centres(bevel_context *context, const void *plan, const bv_view *out,
-                                void *scratch) {
+static bevel_status fill_centres(bevel_context *context, const void *plan, const bv_view *out,
+                                 void *scratch) {
     const bool aligns = *(const bool *)plan;
     const int axes = out->ndim - 1;
     float *to = (float *)out->data;
@@ -102,8 +102,8 @@ static bevel_status plan_affine_grid(bv_planner *p, const bv_node *node, const b
                            "[N, axes, axes + 1]"));
     bv_value centres, theta = bv_permuted(in, (int[]){0, 2, 1});
     sizes[count] = axes + 1;
-    BV_TRY(bv_new_value(p, BV_F32, axes + 1, sizes + 2, NULL, &centres));
-    BV_TRY(bv_emit(p, &(bv_step_spec){run_centres, BV_PLAN(aligns), BV_OPERANDS(&centres)}));
+    const bv_step_spec fill = {fill_centres, BV_PLAN(aligns), BV_OPERANDS(&centres)};
+    BV_TRY(bv_precompute(p, BV_F32, axes + 1, sizes + 2, &fill, &centres));
     BV_TRY(bv_reshape(p, &centres, 2, (int64_t[]){centres.view.count / (axes + 1), axes + 1},
                       &centres));
     BV_TRY(bv_apply(p, &(bv_application){"MatMul", BV_OPERANDS(&centres, &theta)}, out));

@@ -2,15 +2,8 @@
 #pragma once
 
 #include "core/numbers.h"
+#include "core/strides.h"
 #include "network/value.h"
-
-/* In bytes, of the element at `index` in C order over the axes [0, ndim) of the view. */
-static inline int64_t bv_offset_in(const bv_view *view, int ndim, int64_t index) {
-    int64_t offset = 0;
-    for (int d = ndim - 1; d > 0; index /= view->shape[d--])
-        offset += index % view->shape[d] * view->strides[d];
-    return ndim > 0 ? offset + index * view->strides[0] : 0;
-}
 
 /* A memcpy that makes no call for one element. */
 static inline void bv_move_bytes(char *to, const char *from, int64_t bytes) {

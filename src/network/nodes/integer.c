@@ -73,21 +73,6 @@ static bevel_status run_product(bevel_context *context, const void *argument,
     return BEVEL_OK;
 }
 
-static bevel_status new_product(bv_planner *p, const bv_value *a, const bv_value *b, bv_type type,
-                                bv_value *out) {
-    bevel_shape shape = {0};
-    for (int i = 0; i < 2; i++) {
-        bv_value batch = i ? *b : *a;
-        batch.view.ndim = (int)bv_max(batch.view.ndim - 2, 0);
-        BV_TRY(bv_join_shape(p, &batch, &shape));
-    }
-    if (a->view.ndim > 1)
-        shape.sizes[shape.ndim++] = a->view.shape[a->view.ndim - 2];
-    if (b->view.ndim > 1)
-        shape.sizes[shape.ndim++] = b->view.shape[b->view.ndim - 1];
-    return bv_new_value(p, type, shape.ndim, shape.sizes, NULL, out);
-}
-
 /* The scales are known, or left out. */
 static bevel_status multiply_on_kernels(bv_planner *p, const operand *a, const operand *b,
                                         bv_qgemm_operand result, bv_value *out) {
@@ -98,7 +83,9 @@ static bevel_status multiply_on_kernels(bv_planner *p, const operand *a, const o
     bv_channel_qparams columns = {BV_NO_AXIS, {1, 1, 1}};
     if (w->ndim > 1)
         columns = (bv_channel_qparams){w->ndim - 1, bv_split_at(w, w->ndim - 1)};
-    BV_TRY(new_product(p, &a->codes, &b->codes, result.type, out));
+    bevel_shape shape;
+    BV_TRY(bv_shape_of_product(p, &a->codes, &b->codes, &shape));
+    BV_TRY(bv_new_value(p, result.type, shape.ndim, shape.sizes, NULL, out));
     BV_TRY(bv_known_tensor_qparams(p, options.x.type, &a->scale, &none, &options.x.qparams));
     BV_TRY(bv_known_qparams(p, w->type, &b->scale, is_new ? &none : &b->zero_point, &columns));
     if (is_new) /* any but int8's 0, so that the plan sums the rows of a */

@@ -16,13 +16,6 @@ static int64_t size_from_end(const bv_value *x, int back) {
 
 static int64_t floats_of(int64_t bytes) { return bytes / (int64_t)sizeof(float); }
 
-static bv_value with_last_axes_swapped(const bv_value *x) {
-    int axes[BEVEL_MAX_DIMS];
-    for (int d = 0, ndim = x->view.ndim; d < ndim; d++)
-        axes[d] = d < ndim - 2 ? d : 2 * ndim - 3 - d;
-    return bv_permuted(x, axes);
-}
-
 static bevel_status refuse_shapes(bv_planner *p, const bv_value *a, int ndim, const int64_t *b) {
     return BV_FAIL(bv_context_of(p), BEVEL_ERROR_VALUE,
                    "'%.100s' has shape %s, which cannot be multiplied by %s", a->view.name,
@@ -112,14 +105,6 @@ static bevel_status plan_linear(bv_planner *p, const bv_node *node, const bv_val
 
 /* ---- Batches. Their operands have one batch shape. ---- */
 
-/* Of the matrix at `index` among the first `axes`. */
-static char *address_in_batch(const bv_view *x, int axes, int64_t index) {
-    char *data = x->data;
-    for (int d = axes - 1; d >= 0; index /= x->shape[d--])
-        data += index % x->shape[d] * x->strides[d];
-    return data;
-}
-
 /* Sums wrap, as NumPy's do. */
 static bevel_status run_integers(bevel_context *context, const void *plan, const bv_view *operands,
                                  void *scratch) {
@@ -128,8 +113,8 @@ static bevel_status run_integers(bevel_context *context, const void *plan, const
     const int64_t rows = c->shape[axes], columns = c->shape[axes + 1];
     const bool is_wide = bv_type_size(c->type) == 8;
     for (int64_t i = 0; i < c->count; i++) {
-        const char *x = address_in_batch(a, axes + 1, i / columns);
-        const char *w = address_in_batch(b, axes, i / columns / rows);
+        const char *x = bv_address_in(a, axes + 1, i / columns);
+        const char *w = bv_address_in(b, axes, i / columns / rows);
         w += i % columns * b->strides[axes + 1];
         uint64_t sum = 0;
         for (int64_t k = 0; k < b->shape[axes];
@@ -157,9 +142,9 @@ static bevel_status run_batch(bevel_context *context, const void *argument, cons
     for (int64_t i = 0; i < plan->outer_count; i++)
         bv_run_matmul(context, &plan->matmul,
                       (bv_matmul_operands){
-                          .a = (const float *)address_in_batch(&operands[0], plan->outer_axes, i),
-                          .b = (const float *)address_in_batch(&operands[1], plan->outer_axes, i),
-                          .c = (float *)address_in_batch(&operands[2], plan->outer_axes, i)},
+                          .a = (const float *)bv_address_in(&operands[0], plan->outer_axes, i),
+                          .b = (const float *)bv_address_in(&operands[1], plan->outer_axes, i),
+                          .c = (float *)bv_address_in(&operands[2], plan->outer_axes, i)},
                       scratch);
     return BEVEL_OK;
 }
@@ -234,20 +219,15 @@ static bevel_status multiply_matrices(bv_planner *p, bv_value a, bv_value b, bv_
     const int64_t columns = size_from_end(&b, 1);
     if (a.view.type == BV_F32 && b.view.count > 0 && b.view.count == depth * columns)
         return multiply_by_one_matrix(p, &a, &b, out);
-    bevel_shape shape = {0};
-    for (int i = 0; i < 2; i++) {
-        bv_value batch = i ? b : a;
-        batch.view.ndim -= 2;
-        BV_TRY(bv_join_shape(p, &batch, &shape));
-    }
-    int64_t *matrix = shape.sizes + shape.ndim;
+    bevel_shape shape;
+    BV_TRY(bv_shape_of_product(p, &a, &b, &shape));
+    int64_t *matrix = shape.sizes + shape.ndim - 2;
     matrix[0] = depth;
-    matrix[1] = columns;
-    BV_TRY(bv_broadcast(p, &b, shape.ndim + 2, shape.sizes, &b));
+    BV_TRY(bv_broadcast(p, &b, shape.ndim, shape.sizes, &b));
     matrix[0] = rows;
-    BV_TRY(bv_new_value(p, a.view.type, shape.ndim + 2, shape.sizes, NULL, out));
+    BV_TRY(bv_new_value(p, a.view.type, shape.ndim, shape.sizes, NULL, out));
     matrix[1] = depth;
-    BV_TRY(bv_broadcast(p, &a, shape.ndim + 2, shape.sizes, &a));
+    BV_TRY(bv_broadcast(p, &a, shape.ndim, shape.sizes, &a));
     if (out->view.count == 0)
         return BEVEL_OK;
     return a.view.type == BV_F32
@@ -261,13 +241,13 @@ static bevel_status plan_matmul(bv_planner *p, const bv_node *node, const bv_val
     BV_TRY(bv_expect_type(p, &in[1], in[0].view.type));
     const bool is_row = in[0].view.ndim == 1, is_column = in[1].view.ndim == 1;
     const bv_value a = bv_with_ndim(&in[0], 2), wide = bv_with_ndim(&in[1], 2);
-    const bv_value b = is_column ? with_last_axes_swapped(&wide) : wide;
+    const bv_value b = is_column ? bv_last_axes_swapped(&wide) : wide;
     if (in[0].view.ndim == 0 || in[1].view.ndim == 0 ||
         size_from_end(&a, 1) != size_from_end(&b, 2))
         return refuse_shapes(p, &in[0], in[1].view.ndim, in[1].view.shape);
     BV_TRY(multiply_matrices(p, a, b, out));
     if (is_row) /* then its axis is dropped from the end */
-        *out = with_last_axes_swapped(out);
+        *out = bv_last_axes_swapped(out);
     out->view.ndim -= is_row + is_column;
     return BEVEL_OK;
 }
@@ -286,8 +266,8 @@ static bevel_status plan_gemm(bv_planner *p, const bv_node *node, const bv_value
         BV_TRY(bv_expect_ndim(bv_context_of(p), &in[0].view, 2, "[M, K]"));
     BV_TRY(bv_expect_ndim(bv_context_of(p), &in[1].view, 2, "[K, N]"));
     const bool turns_a = bv_int_attribute(node, "transA", 0) && in[0].view.ndim > 1;
-    const bv_value a = turns_a ? with_last_axes_swapped(&in[0]) : in[0];
-    const bv_value b = bv_int_attribute(node, "transB", 0) ? with_last_axes_swapped(&in[1]) : in[1];
+    const bv_value a = turns_a ? bv_last_axes_swapped(&in[0]) : in[0];
+    const bv_value b = bv_int_attribute(node, "transB", 0) ? bv_last_axes_swapped(&in[1]) : in[1];
     BV_TRY(bv_apply(p, &(bv_application){"MatMul", BV_OPERANDS(&a, &b)}, out));
     BV_TRY(scale(p, bv_float_attribute(node, "alpha", 1), out));
     const float beta = bv_float_attribute(node, "beta", 1);

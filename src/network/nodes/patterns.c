@@ -147,7 +147,7 @@ static bevel_status run_one_hot(bevel_context *context, const void *plan, const 
     const int64_t size = bv_type_size(out->type);
     for (int64_t i = 0; i < indices->count; i++) {
         const double given =
-            bv_load_number(indices->type, indices->data + bv_offset_in(indices, indices->ndim, i));
+            bv_load_number(indices->type, bv_address_in(indices, indices->ndim, i));
         int64_t index = fabs(given) < 0x1p62 ? (int64_t)given : INT64_MAX;
         if (!bv_wrap_index(&index, shape.count))
             continue;
@@ -202,7 +202,7 @@ static bevel_status run_cum_sum(bevel_context *context, const void *plan, const 
     const bv_split_shape shape = bv_split_at(out, axis);
     const int64_t step = out->strides[axis];
     for (int64_t outer = 0; outer < shape.outer; outer++) {
-        char *line = out->data + bv_offset_in(out, axis, outer);
+        char *line = bv_address_in(out, axis, outer);
         for (int64_t i = 1; i < shape.count; i++)
             add_to(out->type, line + i * step, line + (i - 1) * step, shape.inner);
     }

@@ -3,6 +3,7 @@
 
 #include <float.h>
 
+#include "core/strides.h"
 #include "network/nodes/elementwise.h"
 
 enum { IMAGE_BANDS = 4, FEWEST_BANDED_PIXELS = 128 };
@@ -66,16 +67,6 @@ bevel_status bv_new_value_per_line(bv_planner *p, const bv_lined_value *lined, b
 bevel_status bv_expect_channels(bv_planner *p, const bv_value *x) {
     return x->view.ndim >= 2 ? BEVEL_OK
                              : bv_expect_ndim(bv_context_of(p), &x->view, 2, "[N, C, ...]");
-}
-
-static void drop_axes(bv_view *x, unsigned axes) {
-    const int ndim = x->ndim;
-    x->ndim = 0;
-    for (int d = 0; d < ndim; d++)
-        if (!(axes >> d & 1)) {
-            x->shape[x->ndim] = x->shape[d];
-            x->strides[x->ndim++] = x->strides[d];
-        }
 }
 
 /* ---- Reductions ---- */
@@ -176,7 +167,7 @@ static bevel_status plan_reduce(bv_planner *p, const bv_node *node, const bv_val
     if (count == 0 && !bv_int_attribute(node, "noop_with_empty_axes", 0))
         axes = bv_axes_from(0, in->view.ndim);
     BV_TRY(reduce_any(p, node->kind->variant, in, axes, out));
-    drop_axes(&out->view, bv_int_attribute(node, "keepdims", 1) ? 0 : axes);
+    bv_drop_axes(&out->view, bv_int_attribute(node, "keepdims", 1) ? 0 : axes);
     return BEVEL_OK;
 }
 
@@ -204,7 +195,7 @@ static bevel_status plan_search(bv_planner *p, const bv_node *node, const bv_val
     BV_TRY(bv_read_axis(p, in->view.ndim, bv_int_attribute(node, "axis", 0), &axis));
     BV_TRY(bv_line_up(p, in, 1U << axis, &lined));
     BV_TRY(bv_new_value_per_line(p, &lined, BV_I64, out));
-    drop_axes(&out->view, bv_int_attribute(node, "keepdims", 1) ? 0 : lined.axes);
+    bv_drop_axes(&out->view, bv_int_attribute(node, "keepdims", 1) ? 0 : lined.axes);
     if (out->view.count == 0)
         return BEVEL_OK;
     if (in->view.count == 0)

@@ -68,8 +68,8 @@ static bevel_status run_elements(bevel_context *context, const void *argument,
     const bv_view beside = bv_beside_indices(out, indices, axis);
     const int64_t width = indices->shape[last];
     for (int64_t row = 0; row * width < indices->count; row++) {
-        const char *list = indices->data + bv_offset_in(indices, last, row);
-        const char *from = updates->data + bv_offset_in(updates, last, row);
+        const char *list = bv_address_in(indices, last, row);
+        const char *from = bv_address_in(updates, last, row);
         char *to = out->data + bv_offset_in(&beside, last, row);
         for (int64_t i = 0; i < width; i++) {
             int64_t index = bv_load_index(indices->type, list + i * indices->strides[last]);

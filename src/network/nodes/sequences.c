@@ -70,7 +70,7 @@ static bevel_status plan_split(bv_planner *p, const bv_node *node, const bv_valu
                        "the parts do not add up to the size %" PRId64 " of '%.100s'", size,
                        in->view.name);
     for (int64_t i = 0; i < count && squeezes; i++)
-        sequence.items[i] = bv_without_axis(&sequence.items[i], axis);
+        bv_drop_axes(&sequence.items[i].view, 1U << axis);
     return bv_sequence_value(p, sequence, out);
 }
 

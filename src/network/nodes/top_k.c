@@ -32,14 +32,14 @@ static void select_line(void *argument, int64_t row, int worker) {
     const bv_view *x = job->x, *values = job->values, *indices = job->indices;
     const int last = x->ndim - 1;
     const int64_t k = values->shape[last], stride = x->strides[last];
-    const char *line = x->data + bv_offset_in(x, last, row);
+    const char *line = bv_address_in(x, last, row);
     bv_candidate *heap = job->heaps + worker * k;
     if (x->type == BV_F32)
         select_best(BV_F32, line, stride, x->shape[last], job->plan->flip, k, heap);
     else
         select_best(x->type, line, stride, x->shape[last], job->plan->flip, k, heap);
-    char *to = values->data + bv_offset_in(values, last, row);
-    char *list = indices->data + bv_offset_in(indices, last, row);
+    char *to = bv_address_in(values, last, row);
+    char *list = bv_address_in(indices, last, row);
     for (int64_t i = k - 1; i >= 0; i--) {
         bv_move_bytes(to + i * values->strides[last], line + heap->index * stride,
                       bv_type_size(x->type));

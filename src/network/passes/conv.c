@@ -26,11 +26,9 @@ typedef struct packed_weights {
     bv_edge *packed;
 } packed_weights;
 
-static bv_edge *input_at(const bv_node *node, int index) {
-    return index < node->input_count ? node->inputs[index] : NULL;
+static bv_edge *bias_of(const conv_layer *l) {
+    return bv_input_or_null(l->node, l->is_deformable ? 3 : 2);
 }
-
-static bv_edge *bias_of(const conv_layer *l) { return input_at(l->node, l->is_deformable ? 3 : 2); }
 
 static bool read_layer(bevel_context *context, conv_layer *l) {
     const bv_edge *weights = l->node->inputs[1], *bias = bias_of(l);
@@ -59,9 +57,9 @@ static bool is_zero(const bv_edge *edge) {
 static void take_padding(conv_layer *l) {
     const bv_node *pad = l->x->producer;
     if (!bv_is_kind(pad, "Pad") || l->is_transposed || l->is_deformable ||
-        l->window.auto_pad > BV_PAD_VALID || input_at(pad, 3) ||
+        l->window.auto_pad > BV_PAD_VALID || bv_input_or_null(pad, 3) ||
         strcmp(bv_text_attribute(pad, "mode", "constant"), "constant") != 0 ||
-        (input_at(pad, 2) && !is_zero(pad->inputs[2])))
+        (bv_input_or_null(pad, 2) && !is_zero(pad->inputs[2])))
         return;
     const bv_view *pads = pad->inputs[1]->constant;
     const int64_t ndim = l->axes + 2;
@@ -136,7 +134,8 @@ static bevel_status write_layer(const bv_rewriter *r, const conv_layer *l) {
         if (bv_find_attribute(node, kept[i]))
             attributes[count++] = *bv_find_attribute(node, kept[i]);
 
-    bv_edge *inputs[] = {l->x, l->packed, NULL, l->residual, input_at(node, 2), input_at(node, 4)};
+    bv_edge *inputs[] = {
+        l->x, l->packed, NULL, l->residual, bv_input_or_null(node, 2), bv_input_or_null(node, 4)};
     BV_TRY(new_vector(r, l->tail.bias, l->tail.channels, &inputs[2]));
     const char *kind = l->is_transposed   ? "PackedConvTranspose"
                        : l->is_deformable ? "PackedDeformConv"

@@ -15,8 +15,7 @@ typedef struct pattern {
 } pattern;
 
 static bool is_one_axis(const bv_node *node, int64_t *axis) {
-    const bv_view *axes =
-        node->input_count > 1 && node->inputs[1] ? node->inputs[1]->constant : NULL;
+    const bv_view *axes = bv_input_or_null(node, 1) ? node->inputs[1]->constant : NULL;
     if (!axes || axes->count != 1 || !(axes->type & BV_INDICES))
         return false;
     *axis = bv_load_integer(axes->type, axes->data);

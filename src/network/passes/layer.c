@@ -146,7 +146,7 @@ bool bv_is_rectified(bevel_context *context, const bv_edge *edge) {
         node = node->inputs[0]->producer;
     bv_activation last = {BV_ACTIVATION_NONE};
     if (node && !bv_is_activation(node, &last)) {
-        const bool has_residual = node->input_count > 3 && node->inputs[3];
+        const bool has_residual = bv_input_or_null(node, 3) != NULL;
         bv_read_named_activation(context, node, has_residual ? "after" : "activation", &last);
     }
     return last.kind == BV_ACTIVATION_CLAMP && last.alpha == 0;

@@ -90,7 +90,7 @@ static bevel_status fuse_product(const bv_rewriter *r, bv_node *node, packed_wei
     const bool is_transposed = bv_int_attribute(node, "transB", 0);
     const float alpha = bv_float_attribute(node, "alpha", 1);
     const float beta = bv_float_attribute(node, "beta", 1);
-    bv_edge *addend = node->input_count > 2 && beta != 0 ? node->inputs[2] : NULL;
+    bv_edge *addend = beta != 0 ? bv_input_or_null(node, 2) : NULL;
     layer l = {.tail = {.last = node,
                         .channels = weights->constant->shape[!is_transposed],
                         .ndim = bv_int_attribute(node, "is_matrix", 0) ? 2 : 0},

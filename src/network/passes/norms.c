@@ -85,8 +85,8 @@ static bevel_status try_norm(bevel_context *context, bevel_network *network, bv_
 static bevel_status rename_norm(bevel_context *context, bevel_network *network, bv_node *node) {
     const int64_t *axes, count = bv_ints_attribute(node, "axes", &axes);
     const bool is_centered = bv_int_attribute(node, "centered", 1);
-    bool is_standard = count > 0 && node->input_count >= 2 && node->inputs[1] &&
-                       (is_centered || node->input_count == 2);
+    bool is_standard =
+        count > 0 && bv_input_or_null(node, 1) && (is_centered || node->input_count == 2);
     for (int64_t i = 0; i < count; i++)
         is_standard = is_standard && axes[i] == i - count;
     if (!is_standard)

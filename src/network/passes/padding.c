@@ -65,7 +65,7 @@ static bv_node *projection_of(const bv_edge *edge) {
         bv_node *node = edge->producer;
         if (bv_is_linear(node))
             return node;
-        edge = node->input_count > 0 ? node->inputs[0] : NULL;
+        edge = bv_input_or_null(node, 0);
     }
     return NULL;
 }

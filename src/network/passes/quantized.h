@@ -10,13 +10,14 @@ typedef struct bv_coded {
     bv_edge *x, *scale, *zero_point;
 } bv_coded;
 
-static inline bv_edge *bv_input_or_null(const bv_node *node, int index) {
-    return index < node->input_count ? node->inputs[index] : NULL;
-}
-
 static inline bv_coded bv_coded_at(const bv_node *node, int first) {
     return (bv_coded){node->inputs[first], node->inputs[first + 1],
                       bv_input_or_null(node, first + 2)};
+}
+
+/* Whether the edge, which may be NULL, is `count` constants of one of `types`. */
+static inline bool bv_is_constant(const bv_edge *edge, unsigned types, int64_t count) {
+    return edge && edge->constant && edge->constant->type & types && edge->constant->count == count;
 }
 
 /* NULL unless the edge comes from a DequantizeLinear that gives float32. */

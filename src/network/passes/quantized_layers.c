@@ -28,14 +28,10 @@ typedef struct layer {
 
 /* ---- Operands ---- */
 
-static bool is_constant(const bv_edge *edge, unsigned types, int64_t count) {
-    return edge && edge->constant && edge->constant->type & types && edge->constant->count == count;
-}
-
 /* One constant, or that output of a DynamicQuantizeLinear. */
 static bool is_single(const bv_edge *edge, unsigned types, int output) {
     const bv_node *node = edge->producer;
-    return is_constant(edge, types, 1) ||
+    return bv_is_constant(edge, types, 1) ||
            (bv_is_kind(node, "DynamicQuantizeLinear") && output < node->output_count &&
             node->outputs[output] == edge);
 }
@@ -47,8 +43,8 @@ static bool has_single_qparams(bv_coded x) {
 
 /* A constant with one value, or a list of `count`. */
 static bool is_list(const bv_edge *edge, unsigned types, int64_t count) {
-    return is_constant(edge, types, 1) ||
-           (is_constant(edge, types, count) && edge->constant->ndim == 1);
+    return bv_is_constant(edge, types, 1) ||
+           (bv_is_constant(edge, types, count) && edge->constant->ndim == 1);
 }
 
 static const char *list_entry(const bv_edge *edge, int64_t index) {
@@ -77,7 +73,7 @@ static bool read_weights(layer *l, bv_coded weights) {
 /* Whether it has one scale, or one for each index along that axis. */
 static bool is_along(const bv_node *node, int axis, int ndim) {
     const int64_t given = bv_int_attribute(node, "axis", 1);
-    return is_constant(node->inputs[1], BV_F32, 1) ||
+    return bv_is_constant(node->inputs[1], BV_F32, 1) ||
            ((given == axis || given == axis - ndim) && !bv_int_attribute(node, "block_size", 0));
 }
 
@@ -173,7 +169,7 @@ static bevel_status read_dequantized(const bv_rewriter *r, layer *l) {
     if (!l->x.zero_point || !(has_single_qparams(l->x) || take_channel_scales(l, x)))
         return BEVEL_OK;
     if (addend && l->is_conv &&
-        !(is_constant(addend, BV_F32, l->tail.channels) && addend->constant->ndim == 1))
+        !(bv_is_constant(addend, BV_F32, l->tail.channels) && addend->constant->ndim == 1))
         return BEVEL_OK;
     if (addend && !l->is_conv && !bv_is_per_channel(&l->tail, addend)) {
         if (beta != 1)
@@ -191,9 +187,9 @@ static bevel_status read_qlinear(const bv_rewriter *r, layer *l) {
     l->x = bv_coded_at(node, 0);
     l->out = bv_coded_at(node, 5);
     if (!has_single_qparams(l->x) || !read_weights(l, bv_coded_at(node, 3)) ||
-        !has_usable_scales(l->out.scale, 1) || !is_constant(l->out.zero_point, BV_BYTES, 1))
+        !has_usable_scales(l->out.scale, 1) || !bv_is_constant(l->out.zero_point, BV_BYTES, 1))
         return BEVEL_OK;
-    if (bias && !(l->x.scale->constant && is_constant(bias, BV_I32, l->tail.channels) &&
+    if (bias && !(l->x.scale->constant && bv_is_constant(bias, BV_I32, l->tail.channels) &&
                   bias->constant->ndim == 1))
         return BEVEL_OK;
     BV_TRY(begin_tail(r, l, 1, NULL, 1));

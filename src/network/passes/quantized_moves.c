@@ -13,16 +13,12 @@ bv_node *bv_dequantizer_of(const bv_edge *edge) {
                : NULL;
 }
 
-static bool is_single(const bv_edge *edge, unsigned types) {
-    return edge && edge->constant && edge->constant->type & types && edge->constant->count == 1;
-}
-
 bool bv_has_fixed_qparams(const bv_node *node, const char *kind) {
     if (!bv_is_kind(node, kind))
         return false;
     const bv_coded c = bv_coded_at(node, 0);
     const int64_t result = bv_int_attribute(node, "output_dtype", 0);
-    return is_single(c.scale, BV_F32) && is_single(c.zero_point, BV_BYTES) &&
+    return bv_is_constant(c.scale, BV_F32, 1) && bv_is_constant(c.zero_point, BV_BYTES, 1) &&
            bv_is_usable_scale(*(const float *)c.scale->constant->data) &&
            (!result || bv_cast_type(result) == c.zero_point->constant->type);
 }
@@ -43,7 +39,7 @@ static bevel_status give_zero_point(const bv_rewriter *r, bv_node *node) {
                : given->constant ? given->constant->type
                                  : 0;
     }
-    if (c.zero_point || !(type & BV_BYTES) || !is_single(c.scale, BV_F32))
+    if (c.zero_point || !(type & BV_BYTES) || !bv_is_constant(c.scale, BV_F32, 1))
         return BEVEL_OK;
     bv_edge *zero;
     BV_TRY(bv_new_constant(r->context, r->network, NULL, type, 0, NULL, &zero));
@@ -57,7 +53,8 @@ static bevel_status give_zero_point(const bv_rewriter *r, bv_node *node) {
 
 static bool pads_with_zeros(const bv_node *node) {
     const bv_edge *value = bv_input_or_null(node, 2);
-    return !value || (is_single(value, BV_F32) && *(const float *)value->constant->data == 0);
+    return !value ||
+           (bv_is_constant(value, BV_F32, 1) && *(const float *)value->constant->data == 0);
 }
 
 /* Whether each of its results is an element of input 0, or for Pad a zero. */

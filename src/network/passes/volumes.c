@@ -35,7 +35,7 @@ static bool commutes(const bv_node *node, const bv_node *before) {
 }
 
 static bevel_status flatten(const bv_rewriter *r, bv_node *node) {
-    bv_edge *weights = node->inputs[1], *bias = node->input_count > 2 ? node->inputs[2] : NULL;
+    bv_edge *weights = node->inputs[1], *bias = bv_input_or_null(node, 2);
     bv_volume_window w;
     if (bv_split_volume_window(r->context, node, weights->constant->shape + 2, &w) != BEVEL_OK)
         return BEVEL_OK;
