@@ -1,4 +1,4 @@
-/* The kernel of drivers.c. */
+/* The kernels of the tests in drivers/. */
 #include "gpu/dialect/dialect.h"
 
 #include "gpu/faults.h"
