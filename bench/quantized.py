@@ -86,25 +86,33 @@ def _bevel(case: Case, threads: int) -> Prepared:
     return Prepared(lambda: layer(d.qx, d.out_scale, d.out_zero_point), lambda y: y.values)
 
 
+def torch_quantized(q: QTensor) -> Any:
+    """Weights are symmetric, with a scale for each output."""
+    import torch
+
+    codes = torch.from_numpy(q.values)
+    if q.axis is None:
+        return torch._make_per_tensor_quantized_tensor(codes, q.scale, q.zero_point)
+    scales, zero_points = (
+        torch.from_numpy(q.scale).double(),
+        torch.zeros(len(codes), dtype=torch.int64),
+    )
+    return torch._make_per_channel_quantized_tensor(codes, scales, zero_points, 0)
+
+
 def _torch_engine(engine: str, case: Case, threads: int) -> Prepared:
     import torch
 
     machine.limit_torch(threads)
     torch.backends.quantized.engine = engine
     d = _data(case)
-    weight = torch._make_per_channel_quantized_tensor(
-        torch.from_numpy(d.weight.values),
-        torch.from_numpy(d.weight.scale).double(),
-        torch.zeros(case.n, dtype=torch.int64),
-        0,
-    )
+    weight = torch_quantized(d.weight)
     ops = torch.ops.quantized
     packed = ops.linear_prepack(weight, torch.from_numpy(d.bias))
     if case.dynamic:
         x, dynamic = torch.from_numpy(d.x), ops.linear_dynamic.default
         return Prepared(lambda: dynamic(x, packed, False))
-    codes, static = torch.from_numpy(d.qx.values), ops.linear.default
-    qx = torch._make_per_tensor_quantized_tensor(codes, d.qx.scale, d.qx.zero_point)
+    qx, static = torch_quantized(d.qx), ops.linear.default
     return Prepared(
         lambda: static(qx, packed, d.out_scale, d.out_zero_point), lambda y: y.int_repr().numpy()
     )

@@ -19,6 +19,7 @@ import bevel
 from bench import machine, onnx_peers
 from bench.harness import Contender, Prepared, Result, Values, largest_difference
 from bench.plan import Dice, Family, Plan
+from bench.quantized import torch_quantized
 from bench.tables import Row, Table, over, over_exact
 from bevel.quantized import Conv2d, QTensor, choose_parameters, quantize
 
@@ -133,17 +134,10 @@ def _torch_engine(engine: str, case: Case, threads: int) -> Prepared:
     machine.limit_torch(threads)
     torch.backends.quantized.engine = engine
     d = _data(case)
-    weight = torch._make_per_channel_quantized_tensor(
-        torch.from_numpy(d.weight.values),
-        torch.from_numpy(d.weight.scale).double(),
-        torch.zeros(case.columns, dtype=torch.int64),
-        0,
-    )
+    weight = torch_quantized(d.weight)
     ops = torch.ops.quantized
     packed = ops.conv2d_prepack(weight, torch.from_numpy(d.bias), *_torch_window(case))
-    x = torch._make_per_tensor_quantized_tensor(
-        torch.from_numpy(d.x.values), d.x.scale, d.x.zero_point
-    ).contiguous(memory_format=torch.channels_last)
+    x = torch_quantized(d.x).contiguous(memory_format=torch.channels_last)
     run = partial(ops.conv2d.new, x, packed, d.out_scale, d.out_zero_point)
     return Prepared(run, lambda y: y.int_repr().numpy())
 

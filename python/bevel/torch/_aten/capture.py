@@ -1,8 +1,8 @@
 """A whole model as a graph of ATen operators, by ``torch.export``, and as a network."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -228,6 +228,19 @@ class Capture:
         return names
 
 
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"torch.export cannot capture the model: {type(error).__name__}: {reason}"
+        ) from error
+
+
 def _export(flat: _Flat, tensors: list[Tensor], free_axes: int) -> Capture:
     """``free_axes`` is for images. Other tensors have all theirs free, if it is over 1."""
     counts = (
@@ -289,15 +302,8 @@ def _capture(flat: _Flat, has_free_sizes: bool) -> Capture:
     if has_free_sizes:
         with suppress(Exception):
             return _with_free_sizes(flat, tensors)
-    try:
+    with _explaining_failure():
         return _export(flat, tensors, 0)
-    except Unsupported:
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"torch.export cannot capture the model: {type(error).__name__}: {reason}"
-        ) from error
 
 
 def capture(

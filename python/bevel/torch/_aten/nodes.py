@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 aten = torch.ops.aten
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+DTYPE_OF_SYMBOLIC = dict(zip(SYMBOLIC, (torch.int64, torch.float64, torch.bool), strict=True))
 NUMBERS = int, float, bool, *SYMBOLIC
 
 # Their schemas do not say that they update running statistics. The flag that makes them do so:

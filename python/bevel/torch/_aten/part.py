@@ -9,21 +9,15 @@ from torch import Tensor, fx
 
 from bevel._graph import Graph, Shape
 from bevel.network import Network
-from bevel.torch._aten.nodes import evaluate, fake_of
+from bevel.torch._aten.nodes import DTYPE_OF_SYMBOLIC, evaluate, fake_of
 from bevel.torch._aten.translation import Translation, leaves_of
 from bevel.torch._aten.values import Fold, Operation, Symbol, Value
-
-_NUMBER_TYPES = {
-    torch.SymInt: torch.int64,
-    torch.SymFloat: torch.float64,
-    torch.SymBool: torch.bool,
-}
 
 
 def dtype_of(node: fx.Node) -> torch.dtype:
     """As an input of a network. A number goes in as a tensor without dimensions."""
     fake = fake_of(node)
-    return fake.dtype if isinstance(fake, Tensor) else _NUMBER_TYPES[type(fake)]
+    return fake.dtype if isinstance(fake, Tensor) else DTYPE_OF_SYMBOLIC[type(fake)]
 
 
 def _expressions(fake: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from bevel.jagged import KeyedJagged
 from bevel.network import Network
 from bevel.torch._aten import Call, Capture, Unsupported, Value
-from bevel.torch._aten.capture import _export, _Flat, _tensors_by_name
+from bevel.torch._aten.capture import _explaining_failure, _export, _Flat, _tensors_by_name
 from bevel.torch._aten.nodes import fake_of, same
 from bevel.torch._aten.values import RULES, Rule
 from bevel.torch._recommender.example import Example, Request
@@ -233,16 +233,8 @@ def trace(owner: nn.Module, model: Callable[..., Any], example: Example) -> tupl
                 "network without tables by to_network"
             )
         flat = _FlatRecommender(owner, model, example, recorder)
-        try:
-            with exportable(owner):
-                captured = _export(flat, list(flat.inputs.values()), 1)
-        except Unsupported:
-            raise
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"torch.export cannot capture the model: {type(error).__name__}: {reason}"
-            ) from error
+        with _explaining_failure(), exportable(owner):
+            captured = _export(flat, list(flat.inputs.values()), 1)
     _admit_small_sizes(captured)
     hoist_picks(captured.graph)
     results: Any = captured.graph.output_node().args[0]

@@ -10,19 +10,13 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from bevel.torch._aten import Capture, capture, conditions
-from bevel.torch._aten.nodes import SYMBOLIC, fake_of, is_check, written_by
+from bevel.torch._aten.nodes import DTYPE_OF_SYMBOLIC, SYMBOLIC, fake_of, is_check, written_by
 from bevel.torch._aten.translation import faking
 from bevel.torch._aten.writes import remove_writes
 from bevel.torch._static.program import LEAVES, Input, Ref, plain
 from bevel.torch._static.signature import formula_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-_NUMBER_TYPES = {
-    torch.SymInt: torch.int64,
-    torch.SymFloat: torch.float64,
-    torch.SymBool: torch.bool,
-}
 
 
 class Graph(Capture):
@@ -122,7 +116,7 @@ def trace(model: nn.Module, call: Call) -> Traced:
     results = []
 
     def as_tensor(number: Any) -> Tensor:
-        return torch.scalar_tensor(number, dtype=_NUMBER_TYPES[type(number)])
+        return torch.scalar_tensor(number, dtype=DTYPE_OF_SYMBOLIC[type(number)])
 
     def on_result(result: Any) -> Any:
         if torch.compiler.is_exporting():
