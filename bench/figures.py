@@ -50,7 +50,11 @@ class Figures:
     ratios: dict[str, Ratios] = field(default_factory=dict)  # by pass
     losses: list[list[str]] = field(default_factory=list)
     gaps: list[list[str]] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)  # the listed ones, if the page shows them
+    rows: list[Row] = field(default_factory=list)  # the listed ones, if the page needs them
+
+
+def _needs_rows(table: Table) -> bool:
+    return table.on_page or bool(table.key_figures)
 
 
 def _loss(table: Table, key: str, row: Row) -> list[str]:
@@ -77,7 +81,7 @@ def _of_table(table: Table, records: Mapping[str, Record]) -> Figures:
             for row in rows
             for name, reason in row.failures.items()
         ]
-        if key == "listed" and table.on_page:
+        if key == "listed" and _needs_rows(table):
             figures.rows = rows
     return figures
 
@@ -87,7 +91,7 @@ def of_family(family: Family, records: Mapping[str, Record]) -> dict[str, Figure
     return {
         table.title: _of_table(table, records)
         for table in family.tables
-        if (table.peers or table.on_page) and any(r.rows_of(table) for r in records.values())
+        if (table.peers or _needs_rows(table)) and any(r.rows_of(table) for r in records.values())
     }
 
 

@@ -29,7 +29,8 @@ _table = partial(Table, peers=PEERS, beside=OTHERS, unit="ms", errors=_ERRORS, o
 SPEED = _table("Whole networks in int8", headline="Networks in int8", charted=True)
 SKIPPING = _table("A padded batch in int8 with skip_padding")
 MORE = _table("More networks in int8", headline=SPEED.headline, charted=True)
-CONVERTING = Table("Converting to int8", columns=[figure("seconds", "Seconds")], on_page=True)
+_SECONDS = [figure("seconds", "Seconds")]
+CONVERTING = Table("Converting to int8", columns=_SECONDS, key_figures=_SECONDS)
 
 MORE_CASES = [
     Case("ResNet-18", "resnet18"),

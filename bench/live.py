@@ -17,7 +17,7 @@ import numpy as np
 import bevel
 from bench.harness import Values, in_new_process
 from bench.plan import Family, Plan
-from bench.tables import Row, Table, figure
+from bench.tables import Row, Table, figure, times
 from bevel.jagged import KeyedJagged
 
 NAMES = [f"t{i}" for i in range(8)]
@@ -32,7 +32,10 @@ TABLE = Table(
         figure("ratio", "Ratio"),
         figure("apply", "One delta, ms"),
     ],
-    on_page=True,
+    key_figures=[
+        figure("ratio", "99th percentile of latency, over that without deltas", times),
+        figure("apply", f"A delta of {CHANGED:,} rows, ms"),
+    ],
 )
 
 

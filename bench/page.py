@@ -110,15 +110,36 @@ def _summary(shown: Shown) -> Iterator[str]:
 def _whole_models(sections: Sequence[Section], shown: Shown) -> Iterator[str]:
     yield "## Whole models"
     yield f"![The speed of whole networks on Bevel and its peers]({CHART})"
-    yield "On two threads. The peers' times are in the unit of Bevel's."
+    yield (
+        "On two threads, and on the machine that the summary names. The peers' times are in the "
+        "unit of Bevel's."
+    )
     for family in (section.family for section in sections):
-        tables = [(table, each) for table, each in shown if each.rows and table in family.tables]
+        tables = [(t, each) for t, each in shown if t.on_page and each.rows and t in family.tables]
         for index, (table, each) in enumerate(tables):
             yield f"### {escape(table.title)}"
             about = [family.about] * (index == 0) + [table.about]
             yield from filter(None, map(inspect.cleandoc, about))
-            yield f"On machine {_machines(shown)[each.machine]}."
+            if not each.ratios:  # so it is not in the summary
+                yield f"On machine {_machines(shown)[each.machine]}."
             yield _cases(table, each.rows)
+
+
+def _key_figures(shown: Shown) -> Iterator[str]:
+    lines = [
+        [
+            table.title,
+            measure.title,
+            markdown.spread(measure, each.rows),
+            _machines(shown)[each.machine],
+        ]
+        for table, each in shown
+        for measure in table.key_figures
+    ]
+    if lines:
+        yield "## Other figures"
+        yield "Geometric means and ranges. The report has each case, and how it was measured."
+        yield grid(["Work", "Figure", "Value", "Machine"], lines)
 
 
 def _losses(shown: Shown) -> Iterator[str]:
@@ -168,6 +189,7 @@ def performance(sections: Sequence[Section], shown: Shown) -> str:
         "machine's ceilings, and the accuracy and memory of whole models.",
         *_summary(shown),
         *_whole_models(sections, shown),
+        *_key_figures(shown),
         *_losses(shown),
         *_gaps(shown),
         "## Method",

@@ -14,23 +14,32 @@ from typing import Any
 import bevel
 from bench.harness import Prepared, Values, relative_error
 from bench.plan import Dice, Family, Plan
-from bench.tables import Measure, Row, Table, three_digits
+from bench.tables import Measure, Row, Table, over, three_digits
 
 K = 10
 QUANTIZERS = {"float16": "QT_fp16", "bfloat16": "QT_bf16", "int8": "QT_8bit", "int4": "QT_4bit"}
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2, "int8": 2e-2, "int4": 0.25}
+
+
+def _has_one_query(row: Row) -> bool:
+    return row.case.endswith(" 1 query")
+
+
+BANDWIDTH = Measure(
+    "Bevel's GB/s",
+    lambda row: row.figures["bytes"] / row.seconds["Bevel"] / 1e9 if row.seconds else nan,
+    three_digits,
+)
 TABLE = Table(
     "Exact search",
     peers=["faiss"],
     unit="ms",
-    columns=[
-        Measure(
-            "Bevel's GB/s",
-            lambda row: row.figures["bytes"] / row.seconds["Bevel"] / 1e9 if row.seconds else nan,
-            three_digits,
-        )
+    columns=[BANDWIDTH],
+    key_figures=[
+        BANDWIDTH.where("one query", _has_one_query),
+        over("faiss").where("one query", _has_one_query),
+        over("faiss").where("64 queries", lambda row: not _has_one_query(row)),
     ],
-    on_page=True,
 )
 
 

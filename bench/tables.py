@@ -105,6 +105,7 @@ class Table:
     headline: str = ""  # the README's result that it counts towards, with others of that name
     on_page: bool = False  # its listed cases are on the performance page, and not only reported
     charted: bool = False  # and in its chart, in the panel of its headline
+    key_figures: Sequence[Measure] = ()  # the page has only their mean and range over those cases
     plot: Plot | None = None  # shown in place of the cases
 
     @property

@@ -15,10 +15,12 @@ from bench import harness, int8_networks, markdown, page
 from bench.harness import Prepared, Race, Result, largest_difference
 from bench.plan import Family, Plan
 from bench.records import Record, record_path
-from bench.tables import Row, Table, figure
+from bench.tables import Row, Table, figure, over
 
 ODD_TEXT = r"a|b <i>*c*</i> $\d$ & _e_"
-TABLE = Table(ODD_TEXT, peers=["slow", "fast"], beside=["other"], headline="Both")
+TABLE = Table(
+    ODD_TEXT, peers=["slow", "fast"], beside=["other"], headline="Both", key_figures=[over("slow")]
+)
 SHOWN = Table("Shown", peers=["slow", "fast"], headline="Both", on_page=True, charted=True)
 README = f"before\n{page.BEGIN}\nstale\n{page.END}\nafter\n"
 
@@ -90,6 +92,11 @@ def test_single_cases_go_to_the_report_and_only_if_asked_to_the_page(written):
     assert table_under("Whole models", written) == [[ODD_TEXT, "1.00", "12.0", "3.00", "3.00x"]]
     assert "| won |" in (written / page.REPORT).read_text()
     assert "| won |" not in (written / "docs/performance.md").read_text()
+
+
+def test_a_key_figure_covers_the_listed_cases(written):
+    expected = [ODD_TEXT, "vs slow", "4.00x (2.00x to 8.00x)", "A"]
+    assert table_under("Other figures", written) == [expected]
 
 
 def test_the_chart_keeps_text_as_text(written):
