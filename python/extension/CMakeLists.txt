@@ -7,7 +7,7 @@ set(sources arguments.c borrow.c call.c contexts.c module.c qtensor.c streams.c 
   bindings/quantized_fake.c bindings/quantized_images.c bindings/quantized_operators.c
   bindings/network_builder.c bindings/network_contents.c bindings/network_int8.c
   bindings/quantized_packed.c bindings/quantized_statistics.c bindings/random.c
-  dispatcher/fbgemm_jagged.c dispatcher/fbgemm_regroup.c dispatcher/fbgemm_sparse.c
+  dispatcher/boxed.c dispatcher/fbgemm_jagged.c dispatcher/fbgemm_regroup.c dispatcher/fbgemm_sparse.c
   dispatcher/fbgemm_tables.c dispatcher/fbgemm_training.c dispatcher/guard.c
   dispatcher/packed_rows.c dispatcher/request.c dispatcher/served.c dispatcher/short_lists.c
   dispatcher/shortcut.c dispatcher/torch_abi.c dispatcher/torch_bags.c)

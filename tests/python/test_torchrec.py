@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torchrec
-from fbgemm_support import LOOKUP, assert_identical, compare, integers, take_counts
+from fbgemm_support import LOOKUP, assert_identical, compare, take_counts
 from processes import python_output
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -219,15 +219,6 @@ def test_a_captured_model_is_served(capture):
     captured = capture(model)
     assert_identical(captured(*inputs), expected)
     assert LOOKUP in compare(lambda: captured(*inputs))
-
-
-def test_torchscript_keeps_its_lists():
-    script = torch.jit.CompilationUnit(
-        "def pad(values: Tensor, offsets: List[Tensor]):\n"
-        f"    return torch.ops.fbgemm.{PAD}(values, offsets, [2]), offsets\n"
-    )
-    with torch.inference_mode():
-        assert compare(lambda: script.pad(torch.ones(3), [integers([0, 1, 3])])) == {PAD}
 
 
 @pytest.mark.parametrize("mode", [partial(torch.device, "meta"), FakeTensorMode])

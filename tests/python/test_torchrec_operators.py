@@ -32,6 +32,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["boxed", "stable"])
+def interface(request, monkeypatch):
+    """Each way from torch to a kernel. Any other torch than the tested one takes the second."""
+    assert bevel._native.served_can_be_boxed("fbgemm::offsets_range"), "check boxed.c's layouts"
+    if request.param == "stable":
+        monkeypatch.setattr(bevel._native, "served_can_be_boxed", lambda operator: False)
+
+
 def served(name, *args, **options):
     assert compare(lambda: getattr(ops, name)(*args, **options)) == {name}
 
@@ -279,7 +287,7 @@ def test_bucketize_one_request(dtype, samples):
         )
 
 
-def test_bucketize_an_empty_batch_and_what_is_left_to_fbgemm():
+def test_bucketize_an_empty_batch_and_what_is_left_to_fbgemm(interface):
     name, settings = "block_bucketize_sparse_features", (True, True, integers([5]), 2)
     served(name, integers([]), integers([]), *settings)
     batch = integers([2]), integers([7, 3])
@@ -333,7 +341,7 @@ def with_gradients(function, *inputs):
     return call
 
 
-def test_gradients():
+def test_gradients(interface):
     offsets, lengths, order = integers([0, 3, 3, 9]), integers([[3], [0], [6]]), integers([2, 0, 1])
     forward, backward = "jagged_to_padded_dense_forward", "jagged_to_padded_dense_backward"
     for values in torch.randn(9), torch.randn(9, 2):
@@ -469,7 +477,7 @@ def test_an_error_of_fbgemms_keeps_its_words():
     ],
     ids=["served", "declined", "refused"],
 )
-def test_no_tensor_is_kept(count, boundaries, outcome):
+def test_no_tensor_is_kept(interface, count, boundaries, outcome):
     bevel.torch.enable()
     tensors = [*map(integers, [[count], [1, 2], [5], boundaries]), torch.ones(2)]
     with outcome():
@@ -482,7 +490,18 @@ def test_no_tensor_is_kept(count, boundaries, outcome):
     assert all(storage() is None for storage in storages)
 
 
-def test_a_loop_reuses_the_memory_of_its_results():
+@pytest.mark.parametrize("first", [0, 1], ids=["served", "declined"])
+def test_torchscript_keeps_its_arguments(interface, first):
+    name = "dense_to_jagged_forward"
+    script = torch.jit.CompilationUnit(
+        "def unpad(dense: Tensor, offsets: List[Tensor]):\n"
+        f"    return torch.ops.fbgemm.{name}(dense, offsets)[{first}:], dense, offsets\n"
+    )
+    with torch.inference_mode():
+        compare(lambda: script.unpad(torch.ones(1, 3, 2), [integers([first, 3])]), [name] * first)
+
+
+def test_a_loop_reuses_the_memory_of_its_results(interface):
     bevel.torch.enable()
     pad = partial(ops.jagged_to_padded_dense, torch.ones(1, 16), [integers([0, 1])], [1 << 16])
     assert len({pad().data_ptr() for _ in range(100)}) < 12

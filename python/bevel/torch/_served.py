@@ -67,13 +67,13 @@ def _define_fallback(operator: str) -> None:
 
 @cache
 def _through_python(operator: str) -> Any:
-    """A way to a kernel that takes a list of tensors.
+    """A way to a kernel that takes a list of tensors, where it cannot be boxed.
 
     torch's C interface moves the tensors out of a list, and TorchScript goes on using the list that
     it passed. Python copies it.
     """
     _library().define(_name(operator) + _signature(operator))
-    _native.served_register("bevel", operator)
+    _native.served_register("bevel", operator, False)
     return _shortcut(operator, getattr(torch.ops.bevel, _name(operator)))
 
 
@@ -124,10 +124,11 @@ class NativeKernels:
             for operator, takes_list in operators:
                 _stock[operator] = torch.library.get_kernel(operator, "CPU")
                 _define_fallback(operator)
-                if takes_list:
+                boxed = _native.served_can_be_boxed(operator)
+                if takes_list and not boxed:
                     self._python.impl(operator, _through_python(operator), "CPU")
                 else:
-                    self._registrations.append(_native.served_register(space, operator))
+                    self._registrations.append(_native.served_register(space, operator, boxed))
 
     def remove(self) -> None:
         self._python._destroy()

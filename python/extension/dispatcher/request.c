@@ -320,27 +320,69 @@ static bool has_memory(const char *kind, slot value) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
-void request_release(const char *kind, slot value) {
+static void release(const char *kind, slot value, tensor_tenure tenure) {
     if (!value)
         return;
-    if (*kind == 'T') {
+    if (*kind == 'T' && tenure == OWNED) {
         torch_api.delete_tensor(value);
     } else if (*kind == '?') {
-        request_release(kind + 1, *slot_inside(value));
+        release(kind + 1, *slot_inside(value), tenure);
         torch_api.delete_optional(slot_inside(value));
     } else if (*kind == '[') {
         size_t size = 0;
         slot item;
-        torch_api.list_size(value, &size);
+        if (kind[1] == 'T' && tenure == OWNED)
+            torch_api.list_size(value, &size);
         for (size_t i = 0; i < size && !torch_api.list_item(value, i, &item); i++)
-            request_release(kind + 1, item);
+            torch_api.delete_tensor(item);
         torch_api.delete_list(value);
     }
 }
 
+static void release_all(const char *kinds, const slot *values, tensor_tenure tenure) {
+    for (; *kinds; kinds = next_kind(kinds), values++)
+        if (*kinds != 'n' && (*kinds != 'T' || tenure == OWNED))
+            release(kinds, *values, tenure);
+}
+
+void request_release(const char *kind, slot value) { release(kind, value, OWNED); }
 void request_release_all(const char *kinds, const slot *values) {
-    for (; *kinds; kinds = next_kind(kinds))
-        request_release(kinds, *values++);
+    release_all(kinds, values, OWNED);
+}
+void request_give_back(const char *kinds, const slot *values) { release_all(kinds, values, LENT); }
+
+/* Puts handles of our own in the place of lent ones, or 0 for want of memory. */
+// NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
+static bool retain(const char *kind, slot *value) {
+    if (!*value || *kind == 'n')
+        return true;
+    if (*kind == '?')
+        return retain(kind + 1, (slot *)slot_inside(*value));
+    if (*kind == 'T') {
+        const slot lent = *value;
+        *value = 0;
+        return !torch_api.share_tensor(lent, value);
+    }
+    bool is_retained = true;
+    size_t size = 0;
+    slot item;
+    torch_api.list_size(*value, &size);
+    for (size_t i = 0; i < size && !torch_api.list_item(*value, i, &item); i++) {
+        is_retained &= retain(kind + 1, &item);
+        torch_api.set_item(*value, i, item);
+    }
+    return is_retained;
+}
+
+static void retain_all(const char *kinds, slot *values) {
+    bool is_retained = true;
+    slot *value = values;
+    for (const char *kind = kinds; *kind; kind = next_kind(kind))
+        is_retained &= retain(kind, value++);
+    if (is_retained)
+        return;
+    request_release_all(kinds, values);
+    torch_throw(OUT_OF_MEMORY_ERROR, "there is no memory for a call's arguments");
 }
 
 static void run(request *r, void (*function)(request *, const slot *), const slot *arguments) {
@@ -413,7 +455,8 @@ static atomic_bool is_on;
 
 void request_switch(bool on) { is_on = on; }
 
-static bool serve(served_operator *op, slot *stack, bool counts, refusal *why) {
+static bool serve(served_operator *op, slot *stack, tensor_tenure tenure, bool counts,
+                  refusal *why) {
     why->reason[0] = '\0';
     request r = {.op = op, .context = torch_kernel_context(), .refusal = why};
     if (request_covers(&r, r.context != NULL))
@@ -422,7 +465,7 @@ static bool serve(served_operator *op, slot *stack, bool counts, refusal *why) {
         request_release_all(op->results, r.results);
         return false;
     }
-    request_release_all(op->arguments, stack);
+    release_all(op->arguments, stack, tenure);
     const slot *result = r.results;
     for (const char *kinds = op->results; *kinds; kinds = next_kind(kinds))
         *stack++ = *result++;
@@ -432,22 +475,29 @@ static bool serve(served_operator *op, slot *stack, bool counts, refusal *why) {
 
 bool request_try(served_operator *op, slot *stack, bool counts) {
     refusal why;
-    return is_on && serve(op, stack, counts, &why);
+    return is_on && serve(op, stack, OWNED, counts, &why);
 }
 
-void request_serve(served_operator *op, slot *stack) {
+void request_serve(served_operator *op, slot *stack, tensor_tenure tenure) {
     refusal why;
-    if (!is_on)
-        fall_back(op, stack);
-    else if (!serve(op, stack, true, &why))
+    const bool was_on = is_on;
+    if (was_on && serve(op, stack, tenure, true, &why))
+        return;
+    if (tenure == LENT)
+        retain_all(op->arguments, stack);
+    if (was_on)
         refuse_or_fall_back(op, stack, &why);
+    else
+        fall_back(op, stack);
 }
 
-void *request_register(const served_operator *op, const char *space) {
+void *request_register(const served_operator *op, const char *space, bool is_boxed) {
     void *library;
     if (torch_api.open_library(space, "CPU", "bevel._native", 0, &library))
         return NULL;
-    if (!torch_api.add_kernel(library, op->name, op->entry, TORCH_ABI_VERSION))
+    if (is_boxed)
+        boxed_add_kernel(library, op);
+    if (is_boxed || !torch_api.add_kernel(library, op->name, op->entry, TORCH_ABI_VERSION))
         return library;
     request_unregister(library);
     return NULL;

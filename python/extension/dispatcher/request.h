@@ -1,5 +1,6 @@
-/* Kernels that torch's dispatcher calls directly, through its stable C interface. They run without
- * the GIL, on any thread. A kernel reads its arguments, makes its results and calls the library:
+/* Kernels that torch's dispatcher calls directly, with the values of its stable C interface. They
+ * run without the GIL, on any thread. A kernel reads its arguments, makes its results and calls the
+ * library:
  *
  *     const bevel_tensor *x = request_tensor(r, args[0], 1);
  *     const bevel_tensor *out = request_output(r, 0, 1, x->shape, x->dtype);
@@ -14,6 +15,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "boxed.h"
 #include "torch_abi.h"
 
 /* One argument or result, as torch's StableIValue. An integer or a bool is the slot itself. */
@@ -25,7 +27,7 @@ typedef enum request_outcome {
     REFUSED,  /* for bad input, which might crash the stock kernel: the call raises */
 } request_outcome;
 
-enum { MOST_REQUEST_RESULTS = 6, ANY_DIMS = -1 };
+enum { MOST_REQUEST_ARGUMENTS = 32, MOST_REQUEST_RESULTS = 6, ANY_DIMS = -1 };
 
 typedef struct request {
     struct served_operator *op;
@@ -44,8 +46,10 @@ typedef struct served_operator {
     const char *arguments, *results;
     void (*kernel)(request *r, const slot *args);
     void (*guard)(request *r, const slot *args); /* see guard.h */
-    /* What torch calls, which must be request_serve on this struct. */
+    /* What torch calls: request_serve or boxed_serve, on this struct. */
     void (*entry)(slot *stack, uint64_t argument_count, uint64_t result_count);
+    void (*boxed_entry)(void *functor, const void *handle, uint64_t keys,
+                        struct ivalue_vector *stack);
     _Atomic int64_t served, fell_back;
 } served_operator;
 
@@ -53,20 +57,29 @@ typedef struct served_operator {
  */
 #define SERVED_OPERATOR(symbol, space, name, kernel, guard, arguments, results)                    \
     static void enter_##symbol(slot *stack, uint64_t argument_count, uint64_t result_count) {      \
-        request_serve(&symbol##_operator, stack);                                                  \
+        request_serve(&symbol##_operator, stack, OWNED);                                           \
     }                                                                                              \
-    served_operator symbol##_operator = {name,  space "::" name, arguments, results, kernel,       \
-                                         guard, enter_##symbol,  0,         0}
+    static void enter_boxed_##symbol(void *functor, const void *handle, uint64_t keys,             \
+                                     struct ivalue_vector *stack) {                                \
+        boxed_serve(&symbol##_operator, stack);                                                    \
+    }                                                                                              \
+    served_operator symbol##_operator = {                                                          \
+        name,   space "::" name, arguments,      results,                                          \
+        kernel, guard,           enter_##symbol, enter_boxed_##symbol}
 
 /* Makes `op` the CPU kernel of its name in a namespace. NULL if torch refuses. */
-void *request_register(const served_operator *op, const char *space);
+void *request_register(const served_operator *op, const char *space, bool is_boxed);
 void request_unregister(void *registration);
 /* While they are off, registered kernels pass every call to the stock ones, uncounted. */
 void request_switch(bool on);
 
+/* Whether a call takes over the tensors among its arguments. It always does their lists and
+ * optionals. */
+typedef enum tensor_tenure { OWNED, LENT } tensor_tenure;
+
 /* Runs the kernel, or else the guard and the operator bevel::stock_NAME. An error is thrown as
  * torch's. */
-void request_serve(served_operator *op, slot *stack);
+void request_serve(served_operator *op, slot *stack, tensor_tenure tenure);
 /* Only the kernel. Unless that serves the call, the stack keeps its arguments. */
 bool request_try(served_operator *op, slot *stack, bool counts);
 
@@ -76,9 +89,18 @@ static inline const char *next_kind(const char *kinds) {
     return kinds + 1;
 }
 
+static inline int count_kinds(const char *kinds) {
+    int count = 0;
+    for (; *kinds; kinds++)
+        count += *kinds != '?' && *kinds != '[';
+    return count;
+}
+
 /* Frees a value of that kind, or one of each of those. They may be 0. */
 void request_release(const char *kind, slot value);
 void request_release_all(const char *kinds, const slot *values);
+/* Likewise, but their tensors were lent. */
+void request_give_back(const char *kinds, const slot *values);
 
 /* Declines unless `condition` holds. Returns whether the request is still being served. */
 static inline bool request_covers(request *r, bool condition) {

@@ -76,10 +76,16 @@ static served_operator *find_operator(call *c, const char *name) {
     return NULL;
 }
 
-BINDING("Handle")
-void py_served_register(call *c, const char *space, const char *name) {
+BINDING("bool")
+void py_served_can_be_boxed(call *c, const char *name) {
     const served_operator *op = find_operator(c, name);
-    void *registration = op ? request_register(op, space) : NULL;
+    call_add_value(c, "O", op && boxed_is_possible(op) ? Py_True : Py_False);
+}
+
+BINDING("Handle")
+void py_served_register(call *c, const char *space, const char *name, bool boxed) {
+    const served_operator *op = find_operator(c, name);
+    void *registration = op ? request_register(op, space, boxed && boxed_is_possible(op)) : NULL;
     if (registration)
         call_add_result(c, PyCapsule_New(registration, capsule_name, NULL));
     else if (op)

@@ -2,8 +2,6 @@
  * call a second pass through torch's dispatcher, which takes longer than a small one's work. */
 #include "shortcut.h"
 
-enum { MOST_ARGUMENTS = 32 };
-
 /* After a failure too, *value is to be released. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
 static bool to_slot(const char *kind, PyObject *object, slot *value) {
@@ -66,9 +64,7 @@ static PyObject *to_object(const char *kind, slot value) { // NOLINT(misc-no-rec
 }
 
 static PyObject *to_results(const char *kinds, const slot *values) {
-    Py_ssize_t count = 0;
-    for (const char *kind = kinds; *kind; kind = next_kind(kind))
-        count++;
+    const int count = count_kinds(kinds);
     if (count <= 1)
         return count ? to_object(kinds, *values) : Py_NewRef(Py_None);
     PyObject *tuple = PyTuple_New(count);
@@ -91,7 +87,7 @@ static bool read_arguments(const char *kinds, PyObject *given, PyObject *default
 
 static PyObject *call_kernel(PyObject *closure, PyObject *arguments) {
     served_operator *op = PyCapsule_GetPointer(PyTuple_GetItem(closure, 0), NULL);
-    slot stack[MOST_ARGUMENTS] = {0};
+    slot stack[MOST_REQUEST_ARGUMENTS] = {0};
     bool is_served = read_arguments(op->arguments, arguments, PyTuple_GetItem(closure, 1), stack);
     if (is_served) {
         const bool counts = PyTuple_GetItem(closure, 3) == Py_True;
@@ -110,7 +106,7 @@ static PyObject *call_kernel(PyObject *closure, PyObject *arguments) {
 PyObject *shortcut_to(served_operator *op, PyObject *defaults, PyObject *dispatch, bool counts) {
     static PyMethodDef definition = {"call_kernel", call_kernel, METH_VARARGS, NULL};
     if (!torch_api.from_python || !torch_api.to_python || !PyTuple_Check(defaults) ||
-        PyTuple_Size(defaults) > MOST_ARGUMENTS)
+        PyTuple_Size(defaults) > MOST_REQUEST_ARGUMENTS)
         return Py_NewRef(dispatch);
     PyObject *closure = Py_BuildValue("(NOOO)", PyCapsule_New(op, NULL, NULL), defaults, dispatch,
                                       counts ? Py_True : Py_False);

@@ -32,10 +32,12 @@ static const struct {
     {&torch_api.get_writable_data, "torch_get_mutable_data_ptr"},
     {&torch_api.empty, "aoti_torch_empty_strided"},
     {&torch_api.fill, "aoti_torch_aten_fill__Scalar"},
+    {&torch_api.share_tensor, "aoti_torch_new_tensor_handle"},
     {&torch_api.delete_tensor, "aoti_torch_delete_tensor_object"},
     {&torch_api.new_list, "torch_new_list_reserve_size"},
     {&torch_api.list_size, "torch_list_size"},
     {&torch_api.list_item, "torch_list_get_item"},
+    {&torch_api.set_item, "torch_list_set_item"},
     {&torch_api.append, "torch_list_push_back"},
     {&torch_api.delete_list, "torch_delete_list"},
     {&torch_api.new_optional, "torch_new_stable_ivalue"},
@@ -51,7 +53,7 @@ static struct {
               {.name = "int16"},    {.name = "bool"}};
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
-static bool find(void *library, const char *symbol, void *function) {
+bool torch_find(void *library, const char *symbol, void *function) {
     void *address = torch_symbol(library, symbol);
     memcpy(function, &address, sizeof address);
     return address != NULL;
@@ -63,7 +65,7 @@ static bool load_dtype(void *library, int i) {
     snprintf(symbol, sizeof symbol, "aoti_torch_dtype_%s", dtypes[i].name);
     PyObject *name = PyUnicode_FromString(dtypes[i].name);
     const bool known =
-        name && parse_dtype(name, &dtypes[i].dtype) && find(library, symbol, &number);
+        name && parse_dtype(name, &dtypes[i].dtype) && torch_find(library, symbol, &number);
     Py_XDECREF(name);
     dtypes[i].number = known ? number() : -1;
     return known;
@@ -77,14 +79,14 @@ bool torch_abi_load(void) {
         return loaded;
     loaded = true;
     for (size_t i = 0; i < sizeof functions / sizeof functions[0] && loaded; i++)
-        loaded = find(torch_library, functions[i].symbol, functions[i].field);
+        loaded = torch_find(torch_library, functions[i].symbol, functions[i].field);
     int32_t (*cpu)(void);
-    if ((loaded = loaded && find(torch_library, "aoti_torch_device_type_cpu", &cpu)))
+    if ((loaded = loaded && torch_find(torch_library, "aoti_torch_device_type_cpu", &cpu)))
         torch_api.cpu = cpu();
     for (int i = 0; i < DTYPE_COUNT && loaded; i++)
         loaded = load_dtype(torch_library, i);
-    find(torch_library, "torch_tensor_from_pyobject", &torch_api.from_python);
-    find(torch_library, "torch_tensor_to_pyobject", &torch_api.to_python);
+    torch_find(torch_library, "torch_tensor_from_pyobject", &torch_api.from_python);
+    torch_find(torch_library, "torch_tensor_to_pyobject", &torch_api.to_python);
     return loaded;
 }
 
@@ -119,15 +121,16 @@ static void throw_subclass(const char *name, const char *message) {
     void *type, *string[STRING_WORDS], *no_backtrace[2] = {0};
     char type_symbol[60];
     snprintf(type_symbol, sizeof type_symbol, "_ZTIN3c10%zu%sE", strlen(name), name);
-    if (!find(torch_library, type_symbol, &type) ||
-        !find(torch_library, "__cxa_allocate_exception", &allocate) ||
-        !find(torch_library, "__cxa_throw", &throw) ||
-        !find(torch_library, STRING_MEMBER "C1EPKcRKS3_", &make_string) ||
-        !find(torch_library, STRING_MEMBER "D1Ev", &destroy_string) ||
-        !find(torch_library,
-              "_ZN3c105ErrorC1ENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESt10shared_"
-              "ptrIKNS_9LazyValueIS6_EEEPKv",
-              &make_error))
+    if (!torch_find(torch_library, type_symbol, &type) ||
+        !torch_find(torch_library, "__cxa_allocate_exception", &allocate) ||
+        !torch_find(torch_library, "__cxa_throw", &throw) ||
+        !torch_find(torch_library, STRING_MEMBER "C1EPKcRKS3_", &make_string) ||
+        !torch_find(torch_library, STRING_MEMBER "D1Ev", &destroy_string) ||
+        !torch_find(
+            torch_library,
+            "_ZN3c105ErrorC1ENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESt10shared_"
+            "ptrIKNS_9LazyValueIS6_EEEPKv",
+            &make_error))
         return;
     void *error = allocate(ERROR_BYTES);
     make_string(string, message, "");

@@ -36,6 +36,7 @@ typedef struct torch_abi {
     int32_t (*empty)(int64_t ndim, const int64_t *sizes, const int64_t *strides, int32_t dtype,
                      int32_t device_type, int32_t device_index, uint64_t *tensor);
     int32_t (*fill)(uint64_t tensor, double value);
+    int32_t (*share_tensor)(uint64_t tensor, uint64_t *another);
     int32_t (*delete_tensor)(uint64_t tensor);
     int32_t cpu; /* the device type */
     /* NULL before 2.14. They give new references, and need the GIL. */
@@ -45,6 +46,7 @@ typedef struct torch_abi {
     int32_t (*new_list)(size_t room, uint64_t *list);
     int32_t (*list_size)(uint64_t list, size_t *size);
     int32_t (*list_item)(uint64_t list, size_t index, uint64_t *item);
+    int32_t (*set_item)(uint64_t list, size_t index, uint64_t item);
     int32_t (*append)(uint64_t list, uint64_t item);
     int32_t (*delete_list)(uint64_t list); /* but not its items */
     int32_t (*new_optional)(uint64_t **inside);
@@ -55,6 +57,8 @@ extern torch_abi torch_api;
 
 /* False if torch is not loaded, or lacks a function. Needs the GIL. */
 bool torch_abi_load(void);
+/* Stores the address of a symbol in the pointer at `function`. False if there is none. */
+bool torch_find(void *library, const char *symbol, void *function);
 
 typedef enum torch_error {
     RUNTIME_ERROR,
