@@ -1,5 +1,7 @@
-/* Random numbers by (seed, step, table, row, column). The key is the seed, and the counter is the
- * row's low half, the step, the column's block under the row's high half, and the table's id. */
+/* Random numbers by (seed, step, table, row, column). One block of Philox4x32-10 serves 4 initial
+ * values or 8 roundings of neighbouring columns. The key is the seed, and the counter's words are:
+ * the low 32 bits of the row's number; the step, from 1, or 0 for initial values; the row's high 16
+ * bits, above 16 for the block within the row; and the table's id. */
 #pragma once
 
 #include "core/kernels/philox.h"
