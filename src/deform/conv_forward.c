@@ -10,6 +10,9 @@
 enum {
     SLICE_BYTES = BV_CACHE_LINE, /* of a pixel, sampled with all the taps before the next */
     PANEL_DEPTH = 576,           /* to stay in L2, unless a single slice is deeper */
+    /* A block of outputs takes all the strips before the next. So few channels of an NCHW result
+     * are written at a time, each in a run of lines, and their weights stay near. */
+    BLOCK_OUTPUTS = 36,
     FEWEST_SPLIT_OUTPUTS = 48,
     ROW_UNIT = 16, /* the most lanes of a vector */
     PRODUCTS_PER_WORKER = 256 << 10
@@ -52,10 +55,10 @@ static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
             bv_locate_taps(&t->job->sampler, &t->tile, t->located, 0, s->tap_count, false,
                            t->samples);
         }
-        const int64_t ahead = bytes_to_next_slice(s, plane, within + count);
+        const int64_t to_next = bytes_to_next_slice(s, plane, within + count);
         for (int64_t row = 0; row < rows; row += width)
             s->kernels->sample_across(
-                bv_plane_part(&t->job->sampler, plane, within, count), ahead,
+                bv_plane_part(&t->job->sampler, plane, within, count), to_next,
                 (bv_tap_samples *)t->samples, s->tap_count, row, bv_min(row + width, rows),
                 (bv_real_rows){strip_at(t, row) + filled * s->tap_count * plan->line_bytes,
                                plan->line_bytes});
@@ -64,17 +67,20 @@ static void fill_panel(forward_task *t, int64_t channel, int64_t channels) {
         s->kernels->pair_lines(strip_at(t, row), channels * s->tap_count, width);
 }
 
-/* Where the kernel can write a strip of the result by itself, or NULL. */
-static char *place_in_out(const forward_task *t, int64_t output, int64_t row) {
-    const bv_deform_field *out = t->job->out;
+/* How many of the tile's rows the kernel can write to the result by itself: the whole strips in its
+ * first image, or none. */
+static int64_t place_in_out(const forward_task *t, int64_t output, bv_matrix *place) {
     const bv_sampler_plan *s = &t->plan->sampler;
-    const int64_t width = t->plan->conv->gemm->tile_columns;
-    const int64_t image = (t->tile.row + row) / s->positions;
-    const int64_t position = (t->tile.row + row) % s->positions;
-    if (out->matrix.type != s->type || out->matrix.row_stride != s->size ||
-        row + width > t->tile.rows || position + width > s->positions)
-        return NULL;
-    return (char *)bv_matrix_from(out->matrix, position, output).data + image * out->image_stride;
+    const int64_t rows = bv_min(t->tile.rows, s->positions - t->tile.row % s->positions);
+    *place = bv_field_in_place(t->job->out, (bv_field_tile){t->tile.row, rows, 0, output}, s->type);
+    return place->data ? rows - rows % t->plan->conv->gemm->tile_columns : 0;
+}
+
+/* A register tile of one or two rows would wait for its multiply-adds, so it gets two more. */
+static int64_t next_block(const bv_microkernel *kernel, int64_t outputs) {
+    const int64_t odd = outputs % kernel->tile_rows;
+    const bool ends_thinly = outputs > kernel->tile_rows && (odd == 1 || odd == 2);
+    return bv_min(ends_thinly ? outputs - odd - 2 : outputs, BLOCK_OUTPUTS);
 }
 
 /* Adds the panel, which is `depth` deep from `k`, to some outputs of one group. */
@@ -83,28 +89,31 @@ static void multiply_panel(const forward_task *t, int64_t output, int64_t output
     const bevel_deform_conv *conv = t->plan->conv;
     const bv_sampler_plan *s = &t->plan->sampler;
     const bv_microkernel *kernel = conv->gemm;
-    const int64_t stride = BV_SAMPLER_ROWS * s->size;
+    const bv_matrix sums = bv_lines_matrix(s, t->sums);
     const bool ends = k + depth == conv->layer.depth;
-    for (int64_t row = 0; row < t->tile.rows; row += kernel->tile_columns) {
-        char *sums = t->sums + row * s->size, *out = ends ? place_in_out(t, output, row) : NULL;
-        const bv_gemm_strip strip = {
-            .rows = outputs,
-            .columns = bv_min(kernel->tile_columns, t->tile.rows - row),
-            .depth = bv_round_up(depth, kernel->k_step),
-            .a = (char *)conv->weights + output * conv->weight_stride + k * kernel->a_size,
-            .a_stride = conv->weight_stride,
-            .b = strip_at(t, row),
-            .c = out ? out : sums,
-            .c_stride = out ? t->job->out->matrix.column_stride : stride,
-            .biases = k == 0 && conv->bias ? (char *)conv->bias + output * s->size : NULL,
-            .carried = k > 0 ? sums : NULL,
-            .carried_stride = stride};
-        kernel->multiply(&strip);
-        if (ends && !out)
-            bv_field_store(t->job->sampler.context, t->job->out,
-                           (bv_field_tile){t->tile.row + row, strip.columns, 0, output, outputs},
-                           bv_transposed(bv_row_major(sums, s->type, stride)));
+    bv_matrix out = {0};
+    const int64_t rows = t->tile.rows, placed = ends ? place_in_out(t, output, &out) : 0;
+    bv_gemm_strip strip = {.depth = bv_round_up(depth, kernel->k_step),
+                           .a_stride = conv->weight_stride,
+                           .carried_stride = sums.column_stride};
+    for (int64_t done = 0; done < outputs; done += strip.rows) {
+        strip.rows = next_block(kernel, outputs - done);
+        strip.a = (char *)conv->weights + (output + done) * strip.a_stride + k * kernel->a_size;
+        strip.biases = k == 0 && conv->bias ? (char *)conv->bias + (output + done) * s->size : NULL;
+        for (int64_t row = 0; row < rows; row += kernel->tile_columns) {
+            const bv_matrix c = bv_matrix_from(row < placed ? out : sums, row, done);
+            strip.columns = bv_min(kernel->tile_columns, rows - row);
+            strip.b = strip_at(t, row);
+            strip.c = c.data;
+            strip.c_stride = c.column_stride;
+            strip.carried = k > 0 ? bv_matrix_from(sums, row, done).data : NULL;
+            kernel->multiply(&strip);
+        }
     }
+    if (ends)
+        bv_field_store(t->job->sampler.context, t->job->out,
+                       (bv_field_tile){t->tile.row + placed, rows - placed, 0, output, outputs},
+                       bv_matrix_from(sums, placed, 0));
 }
 
 static int64_t tile_begin(const bv_deform_conv_plan *plan, int64_t tile) {

@@ -67,15 +67,29 @@ bevel_status bv_field_to_write(bevel_context *context, const bv_view *view, bv_f
     return BEVEL_OK;
 }
 
+static bv_matrix tile_in_image(const bv_deform_field *field, bv_field_tile tile, int64_t image,
+                               int64_t position) {
+    bv_matrix there = bv_matrix_from(field->matrix, position, tile.channel);
+    there.data =
+        (char *)there.data + image * field->image_stride + tile.group * field->group_stride;
+    return there;
+}
+
+bv_matrix bv_field_in_place(const bv_deform_field *field, bv_field_tile tile, bv_type type) {
+    const int64_t image = tile.row / field->positions, position = tile.row % field->positions;
+    if (field->matrix.type != type || field->matrix.row_stride != bv_type_size(type) ||
+        position + tile.rows > field->positions)
+        return (bv_matrix){0};
+    return tile_in_image(field, tile, image, position);
+}
+
 static void transfer(const bevel_context *context, const bv_deform_field *field, bv_field_tile tile,
                      bv_matrix buffer, bool store) {
     for (int64_t done = 0, rows; done < tile.rows && tile.channels > 0; done += rows) {
         const int64_t image = (tile.row + done) / field->positions;
         const int64_t position = tile.row + done - image * field->positions;
         rows = bv_min(tile.rows - done, field->positions - position);
-        bv_matrix there = bv_matrix_from(field->matrix, position, tile.channel);
-        there.data =
-            (char *)there.data + image * field->image_stride + tile.group * field->group_stride;
+        const bv_matrix there = tile_in_image(field, tile, image, position);
         const bv_matrix here = bv_matrix_from(buffer, done, 0);
         bv_copy_matrix(context, rows, tile.channels, store ? here : there, store ? there : here);
     }

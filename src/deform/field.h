@@ -42,6 +42,10 @@ typedef struct bv_field_tile {
     int64_t group, channel, channels;
 } bv_field_tile;
 
+/* The tile as [rows][channels] where it lies, if it is within one image and each channel's rows
+ * are an array of `type`. Otherwise a matrix without data. */
+bv_matrix bv_field_in_place(const bv_deform_field *field, bv_field_tile tile, bv_type type);
+
 /* `buffer` is [rows][channels]. */
 void bv_field_load(const bevel_context *context, const bv_deform_field *field, bv_field_tile tile,
                    bv_matrix buffer);

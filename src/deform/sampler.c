@@ -128,30 +128,41 @@ void bv_sampler_tile_at(const bv_sampler_plan *s, int64_t row, int64_t end, bv_s
     }
 }
 
+/* Some channels of a field, as lines of a tile's rows: in place if they can be, or else in `spare`.
+ * Kernels compute on whole vectors of rows, so a copy ends in zeros. */
+static bv_matrix read_lines(const bv_sampler *sampler, const bv_deform_field *field,
+                            bv_field_tile tile, char *spare) {
+    const bv_sampler_plan *s = sampler->plan;
+    if (!field->matrix.data)
+        return (bv_matrix){0};
+    if (tile.rows % s->kernels->lanes == 0) {
+        const bv_matrix there = bv_field_in_place(field, tile, s->type);
+        if (there.data && ((uintptr_t)there.data | there.column_stride) % s->size == 0)
+            return there;
+    } else {
+        memset(spare, 0, tile.channels * BV_SAMPLER_ROWS * s->size);
+    }
+    bv_field_load(sampler->context, field, tile, bv_lines_matrix(s, spare));
+    return bv_lines_matrix(s, spare);
+}
+
 void bv_locate_taps(const bv_sampler *sampler, const bv_sampler_tile *tile, int64_t group,
                     int64_t tap, int64_t taps, bool for_gradients, void *samples) {
     const bv_sampler_plan *s = sampler->plan;
-    const bool masked = sampler->fields->mask.matrix.data != NULL;
-    bv_tap_lines lines;
-    if (tile->rows < BV_SAMPLER_ROWS) { /* kernels compute on whole vectors of rows */
-        const int64_t bytes = bv_min(taps, BV_TAP_BATCH) * BV_SAMPLER_ROWS * s->size;
-        memset(lines.offsets, 0, 2 * bytes);
-        memset(lines.masks, 0, bytes);
-    }
+    bv_tap_lines spare;
     for (int64_t done = 0; done < taps; done += BV_TAP_BATCH) {
         const int64_t first = tap + done, count = bv_min(BV_TAP_BATCH, taps - done);
-        bv_field_load(sampler->context, &sampler->fields->offset,
-                      (bv_field_tile){tile->row, tile->rows, group, 2 * first, 2 * count},
-                      bv_lines_matrix(s, lines.offsets));
-        if (masked)
-            bv_field_load(sampler->context, &sampler->fields->mask,
-                          (bv_field_tile){tile->row, tile->rows, group, first, count},
-                          bv_lines_matrix(s, lines.masks));
+        const bv_matrix offsets = read_lines(
+            sampler, &sampler->fields->offset,
+            (bv_field_tile){tile->row, tile->rows, group, 2 * first, 2 * count}, spare.offsets);
+        const bv_matrix masks =
+            read_lines(sampler, &sampler->fields->mask,
+                       (bv_field_tile){tile->row, tile->rows, group, first, count}, spare.masks);
         for (int64_t t = 0; t < count; t++)
             s->kernels->locate(&s->taps[first + t], &tile->origins,
-                               bv_tap_line(s, lines.offsets, 2 * t + s->x_first),
-                               bv_tap_line(s, lines.offsets, 2 * t + !s->x_first),
-                               masked ? bv_tap_line(s, lines.masks, t) : NULL, tile->rows,
+                               bv_matrix_from(offsets, 0, 2 * t + s->x_first).data,
+                               bv_matrix_from(offsets, 0, 2 * t + !s->x_first).data,
+                               masks.data ? bv_matrix_from(masks, 0, t).data : NULL, tile->rows,
                                for_gradients, bv_samples_at(s, samples, done + t));
     }
 }

@@ -3,7 +3,11 @@
 #include "deform/kernels/samples.h"
 #include "simd/real.h"
 
-enum { SLICE_VECTORS = BV_CACHE_LINE / V_BYTES };
+enum {
+    SLICE_VECTORS = BV_CACHE_LINE / V_BYTES,
+    /* Ahead, at least, to hide L3. A whole slice ahead is slower on Zen 3. */
+    PREFETCH_SAMPLES = 32
+};
 
 BV_INLINE vreal coordinate(const int32_t *origin, double tap, const real *offset, double scale) {
     return (vreal_from_index(vindex_load(origin)) + (real)tap) + vreal_load(offset) * (real)scale;
@@ -13,6 +17,7 @@ BV_INLINE void locate_rows(bv_deform_tap tap, const bv_tile_origins *origins, co
                            const real *dx, const real *mask, int64_t rows, bool for_gradients,
                            bv_tap_samples *samples) {
     const int32_t pitch = (int32_t)(samples->pitch = bv_level_pitch(tap.level));
+    samples->rows = bv_round_up(rows, R_LANES);
     for (int64_t r = 0; r < rows; r += R_LANES) {
         vreal y = coordinate(origins->y + r, tap.y, dy + r, tap.scale_y);
         vreal x = coordinate(origins->x + r, tap.x, dx + r, tap.scale_x);
@@ -25,6 +30,12 @@ BV_INLINE void locate_rows(bv_deform_tap tap, const bv_tile_origins *origins, co
             vindex_load(origins->first_pixel + r) + tap.level.first_pixel +
             (((top + 2) * pitch + left + 1) & __builtin_convertvector(inside, vindex));
         memcpy(samples->pixels + r, &pixels, sizeof pixels);
+
+        /* Lines that are read in place go on with the next tile's. */
+        __builtin_prefetch(dy + r + BV_SAMPLER_ROWS, 0, 2);
+        __builtin_prefetch(dx + r + BV_SAMPLER_ROWS, 0, 2);
+        if (mask)
+            __builtin_prefetch(mask + r + BV_SAMPLER_ROWS, 0, 2);
 
         const vreal down = y - vreal_from_index(top), right = x - vreal_from_index(left);
         const vreal factor = mask ? vreal_load(mask + r) : vreal_splat(1);
@@ -106,18 +117,25 @@ static void sample(bv_padded_plane plane, const bv_tap_samples *samples, int64_t
         sample_channels(plane, plane.channels, samples, taps, rows, to);
 }
 
+/* The vector of rows whose corners are prefetched, and the pixels that it samples. */
+typedef struct later_rows {
+    int64_t row;
+    char *data;
+} later_rows;
+
 /* A square is a vector of channels for a vector of rows. Its weights take as many loads as its
  * pixels, so the `count` squares of a cache line share them. */
-BV_INLINE void sample_squares(bv_padded_plane plane, int count, int64_t ahead,
-                              const bv_tap_samples *samples, int64_t row_bytes, int64_t row,
-                              bv_real_rows to) {
+BV_INLINE void sample_squares(bv_padded_plane plane, int count, const bv_tap_samples *samples,
+                              int64_t row_bytes, int64_t row, later_rows later, bv_real_rows to) {
+    const bv_padded_plane later_plane = {later.data, plane.pixel_bytes};
     vreal squares[SLICE_VECTORS][R_LANES];
     BV_UNROLL
     for (int r = 0; r < R_LANES; r++) {
         const corners c = corners_of(plane, samples, row_bytes, row + r);
+        const corners wanted = corners_of(later_plane, samples, row_bytes, later.row + r);
         BV_UNROLL
-        for (int i = 0; i<4; i += count> 1 ? 1 : 2) /* one for every two loads */
-            __builtin_prefetch((char *)c.at[i] + ahead, 0, 2);
+        for (int i = 0; i < 4; i += (count > 1 ? 1 : 2)) /* one for every two loads */
+            __builtin_prefetch(wanted.at[i], 0, 2);
         BV_UNROLL
         for (int v = 0; v < count; v++)
             squares[v][r] = blend(&c, v * R_LANES);
@@ -132,24 +150,35 @@ BV_INLINE void sample_squares(bv_padded_plane plane, int count, int64_t ahead,
     }
 }
 
-static void sample_across(bv_padded_plane plane, int64_t ahead, const bv_tap_samples *samples,
+static void sample_across(bv_padded_plane plane, int64_t to_next, const bv_tap_samples *samples,
                           int64_t taps, int64_t first, int64_t end, bv_real_rows to) {
-    BV_ASSERT(first % R_LANES == 0 && end <= BV_SAMPLER_ROWS);
+    BV_ASSERT(first % R_LANES == 0 && end <= samples->rows && taps > 0);
     const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
     const bool is_slice = SLICE_VECTORS > 1 && plane.channels == SLICE_VECTORS * R_LANES;
-    for (int64_t row = first; row < end; row += R_LANES)
+    /* Most planes have this width, and as a constant it halves the addressing. */
+    const bv_padded_plane narrow = {plane.data, BV_CACHE_LINE, SLICE_VECTORS * R_LANES};
+    const int64_t lead =
+        bv_min(bv_round_up(bv_ceil_div(PREFETCH_SAMPLES, taps), R_LANES), samples->rows);
+    for (int64_t row = first; row < end; row += R_LANES) {
+        const later_rows later =
+            row + lead < samples->rows
+                ? (later_rows){row + lead, plane.data}
+                : (later_rows){row + lead - samples->rows, plane.data + to_next};
         for (int64_t tap = 0; tap < taps; tap++) {
             bv_real_rows lines = {bv_real_row(to, tap) + row - first, taps * to.stride};
-            if (is_slice) {
-                sample_squares(plane, SLICE_VECTORS, ahead, &samples[tap], row_bytes, row, lines);
-                continue;
-            }
-            for (bv_padded_plane rest = plane; rest.channels > 0; rest.channels -= R_LANES) {
-                sample_squares(rest, 1, ahead, &samples[tap], row_bytes, row, lines);
-                rest.data += V_BYTES;
-                lines.data = bv_real_row(lines, R_LANES);
+            if (is_slice && plane.pixel_bytes == narrow.pixel_bytes) {
+                sample_squares(narrow, SLICE_VECTORS, &samples[tap], row_bytes, row, later, lines);
+            } else if (is_slice) {
+                sample_squares(plane, SLICE_VECTORS, &samples[tap], row_bytes, row, later, lines);
+            } else {
+                for (bv_padded_plane rest = plane; rest.channels > 0; rest.channels -= R_LANES) {
+                    sample_squares(rest, 1, &samples[tap], row_bytes, row, later, lines);
+                    rest.data += V_BYTES;
+                    lines.data = bv_real_row(lines, R_LANES);
+                }
             }
         }
+    }
 }
 
 static void pair_lines(void *lines, int64_t count, int64_t width) {

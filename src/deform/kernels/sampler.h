@@ -49,7 +49,7 @@ typedef struct bv_real_rows {
 
 typedef struct bv_sampler_kernels {
     int64_t samples_size, lanes;
-    /* `dy`, `dx` and `mask`, which may be NULL, have room for a whole tile. A sample at exactly -1
+    /* `dy`, `dx` and `mask`, which may be NULL, have room for whole vectors. A sample at exactly -1
      * is 0 but has a slope, so it is inside only `for_gradients`. */
     void (*locate)(const bv_deform_tap *tap, const bv_tile_origins *origins, const void *dy,
                    const void *dx, const void *mask, int64_t rows, bool for_gradients,
@@ -59,9 +59,9 @@ typedef struct bv_sampler_kernels {
     void (*sample)(bv_padded_plane plane, const bv_tap_samples *samples, int64_t taps, int64_t rows,
                    bv_real_rows to);
     /* Likewise for rows [first, end), but as columns: line `channel * taps + tap` of `to` gets
-     * those samples. Whole vectors of rows are written. What lies `ahead` bytes past each corner is
-     * prefetched. */
-    void (*sample_across)(bv_padded_plane plane, int64_t ahead, const bv_tap_samples *samples,
+     * those samples. Whole vectors of rows are written. Later rows are prefetched, and
+     * after the last the first again, from the pixels `to_next` bytes on. */
+    void (*sample_across)(bv_padded_plane plane, int64_t to_next, const bv_tap_samples *samples,
                           int64_t taps, int64_t first, int64_t end, bv_real_rows to);
     /* Rounds dense lines of `width` floats to bfloat16, and interleaves each two into one, in
      * place. */

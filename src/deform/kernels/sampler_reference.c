@@ -46,7 +46,7 @@ static void sample(bv_padded_plane plane, const bv_tap_samples *samples, int64_t
                 bv_real_row(to, r)[t * plane.channels + c] = blend(plane, &samples[t], r, c);
 }
 
-static void sample_across(bv_padded_plane plane, int64_t ahead, const bv_tap_samples *samples,
+static void sample_across(bv_padded_plane plane, int64_t to_next, const bv_tap_samples *samples,
                           int64_t taps, int64_t first, int64_t end, bv_real_rows to) {
     for (int64_t r = first; r < end; r++)
         for (int64_t t = 0; t < taps; t++)

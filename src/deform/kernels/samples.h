@@ -9,6 +9,7 @@ struct bv_tap_samples {
     _Alignas(BV_CACHE_LINE) int32_t pixels[BV_SAMPLER_ROWS]; /* of the top left corner */
     real weights[4][BV_SAMPLER_ROWS];                        /* of the corners, times the mask */
     int64_t pitch;
+    int64_t rows; /* located, in whole vectors; the reference leaves it unset */
     /* Set only for gradients. */
     _Alignas(BV_CACHE_LINE) real down[BV_SAMPLER_ROWS], right[BV_SAMPLER_ROWS],
         mask[BV_SAMPLER_ROWS];
