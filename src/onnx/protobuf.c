@@ -55,7 +55,7 @@ static bevel_status move_window(bv_proto_file *file, int64_t begin, int64_t end)
     return read_file(file, begin, file->window_end - begin, file->window);
 }
 
-bevel_status bv_proto_read(bv_proto_file *file, bv_proto_span span, void *to) {
+static bevel_status read_span(bv_proto_file *file, bv_proto_span span, void *to) {
     const int64_t bytes = span.end - span.begin;
     if (bytes > BV_PROTO_WINDOW_BYTES)
         return read_file(file, span.begin, bytes, to);
@@ -138,7 +138,7 @@ static bevel_status read_text(bv_proto_file *file, bv_proto_span span, const cha
     char *letters;
     BV_TRY(bv_proto_take(file, span.end - span.begin + 1, 1, &letters));
     *text = letters;
-    return bv_proto_read(file, span, letters);
+    return read_span(file, span, letters);
 }
 
 static bevel_status read_numbers(bv_proto_file *file, bv_proto_span span, bool floats, void *list) {
@@ -147,7 +147,7 @@ static bevel_status read_numbers(bv_proto_file *file, bv_proto_span span, bool f
     while (span.begin < span.end) {
         void *item;
         BV_TRY(bv_proto_append(file, list, floats ? 4 : 8, &item));
-        BV_TRY(floats ? bv_proto_read(file, (bv_proto_span){span.begin, span.begin + 4}, item)
+        BV_TRY(floats ? read_span(file, (bv_proto_span){span.begin, span.begin + 4}, item)
                       : bv_proto_varint(file, &span, item));
         span.begin += floats ? 4 : 0;
     }
@@ -185,7 +185,7 @@ static bevel_status decode_field(bv_proto_file *file, bv_proto_span span,
     case BV_PROTO_INT:
         return bv_proto_varint(file, &span, member);
     case BV_PROTO_FLOAT:
-        return bv_proto_read(file, span, member);
+        return read_span(file, span, member);
     case BV_PROTO_TEXT:
         return read_text(file, span, member);
     case BV_PROTO_MESSAGE:

@@ -69,8 +69,6 @@ bevel_status bv_proto_decode(bv_proto_file *file, const bv_proto_schema *schema,
 /* Takes one varint from the start of the span. */
 bevel_status bv_proto_varint(bv_proto_file *file, bv_proto_span *span, uint64_t *value);
 
-bevel_status bv_proto_read(bv_proto_file *file, bv_proto_span span, void *to);
-
 /* Zeroed memory that lasts as long as the messages. */
 bevel_status bv_proto_take(bv_proto_file *file, int64_t count, int64_t item_size, void *pointer);
 

@@ -43,8 +43,8 @@ static bool has_single_qparams(bv_coded x) {
 
 /* A constant with one value, or a list of `count`. */
 static bool is_list(const bv_edge *edge, unsigned types, int64_t count) {
-    return bv_is_constant(edge, types, 1) ||
-           (bv_is_constant(edge, types, count) && edge->constant->ndim == 1);
+    const bool is_vector = edge && edge->constant && edge->constant->ndim == 1;
+    return bv_is_constant(edge, types, 1) || (is_vector && bv_is_constant(edge, types, count));
 }
 
 static const char *list_entry(const bv_edge *edge, int64_t index) {
