@@ -43,11 +43,13 @@ struct bv_address_range bv_range_of(const bv_view *view) {
     const uintptr_t first = (uintptr_t)view->data;
     if (view->count == 0)
         return (struct bv_address_range){0, 0};
-    struct bv_address_range range = {first, first + bv_type_size(view->type)};
-    for (int d = 0; d < view->ndim; d++)
-        *(view->strides[d] < 0 ? &range.begin : &range.end) +=
-            view->strides[d] * (view->shape[d] - 1);
-    return range;
+    int64_t before = 0, after = bv_type_size(view->type);
+    for (int d = 0; d < view->ndim; d++) {
+        const int64_t reach = view->strides[d] * (view->shape[d] - 1);
+        before += bv_min(reach, 0);
+        after += bv_max(reach, 0);
+    }
+    return (struct bv_address_range){first + before, first + after};
 }
 
 void bv_read_in_place(bevel_context *context, const bv_view *view) {

@@ -6,19 +6,17 @@
 
 enum { INDICES_PER_TASK = 16 << 10 };
 
-static bv_indices describe(const bevel_context *context, const char *name, int64_t count,
-                           bool wide) {
-    return (bv_indices){.name = name,
-                        .count = count,
-                        .wide = wide,
-                        .kernels = wide ? bv_index_kernels_i64_for(context->tiers)
-                                        : bv_index_kernels_i32_for(context->tiers)};
+static const bv_index_kernels *kernels_for(const bevel_context *context, bool wide) {
+    return wide ? bv_index_kernels_i64_for(context->tiers)
+                : bv_index_kernels_i32_for(context->tiers);
 }
 
+/* Each list is built in one expression. To change a field and then copy the struct would stall on
+ * store forwarding, which a tiny call feels. */
 bv_indices bv_indices_like(const bevel_context *context, const bv_view *view) {
-    bv_indices list = describe(context, view->name, view->count, view->type == BV_I64);
-    list.on_gpu = view->on_gpu;
-    return list;
+    const bool wide = view->type == BV_I64;
+    return (bv_indices){
+        view->name, NULL, view->count, wide, kernels_for(context, wide), .on_gpu = view->on_gpu};
 }
 
 bevel_status bv_indices_to_read(bevel_context *context, const bv_view *view, bv_indices *indices) {
@@ -33,17 +31,16 @@ bevel_status bv_indices_to_write(bevel_context *context, const bv_view *view, bv
 
 bevel_status bv_take_indices(bevel_context *context, const char *name, int64_t count, bool wide,
                              bv_indices *indices) {
-    *indices = describe(context, name, count, wide);
-    indices->is_private = true;
+    *indices =
+        (bv_indices){name, NULL, count, wide, kernels_for(context, wide), .is_private = true};
     return bv_scratch_take(context, count, bv_index_size(indices), &indices->data);
 }
 
 bv_index_slot bv_reserve_indices(const bevel_context *context, int64_t *scratch, const char *name,
                                  int64_t count, bool wide) {
-    bv_index_slot slot = {describe(context, name, count, wide),
-                          bv_reserve(scratch, count, wide ? 8 : 4)};
-    slot.list.is_private = true;
-    return slot;
+    const bv_slot slot = bv_reserve(scratch, count, wide ? 8 : 4);
+    return (bv_index_slot){
+        {name, NULL, count, wide, kernels_for(context, wide), .is_private = true}, slot};
 }
 
 static void copy_range(int64_t begin, int64_t end, void *argument) {

@@ -4,6 +4,9 @@
 
 #ifdef BV_HAS_VECTORS
 #include "simd/simd.h"
+enum { PIECE = V_BYTES };
+#else
+enum { PIECE = 16 };
 #endif
 
 static bv_length_sum sum(const void *lengths, int64_t count) {
@@ -145,23 +148,39 @@ static bool locate(const void *indices, int64_t count, const char *first, int64_
     return signs >> 63 == 0;
 }
 
-BV_INLINE void count_up(element first, element count, element *to) {
-    for (element j = 0; j < count; j++)
-        to[j] = first + j;
+/* Segments are written in stretches of a fixed size, whose excess the next ones overwrite. That
+ * avoids most of the unpredictable branches on their lengths. */
+BV_INLINE int64_t number_in_stretches(const int64_t *bounds, int64_t count, int pieces,
+                                      element *out) {
+    enum { LANES = PIECE / sizeof(element) };
+    typedef element piece __attribute__((vector_size(sizeof(char[PIECE])), aligned(1), may_alias));
+    piece lanes;
+    for (int lane = 0; lane < LANES; lane++)
+        lanes[lane] = lane;
+    const int64_t last_end = bounds[count] - pieces * LANES;
+    int64_t i = 0;
+    for (; i < count && bounds[i + 1] <= last_end; i++) {
+        element *to = out + bounds[i], *const end = out + bounds[i + 1];
+        piece numbers = lanes;
+        do {
+            BV_UNROLL
+            for (int p = 0; p < pieces; p++, to += LANES, numbers += LANES)
+                *(piece *)to = numbers;
+        } while (to < end);
+    }
+    return i;
 }
 
-/* A short segment is written with a fixed-size store, whose excess the next ones overwrite. That
- * avoids an unpredictable branch on its length. */
 static void number(const int64_t *bounds, int64_t count, int64_t first, void *out) {
-    enum { STRETCH = 128 / sizeof(element) };
-    const int64_t end = bounds[count];
-    for (int64_t i = 0; i < count; i++) {
+    BV_ASSERT(first == 0 || count == 1);
+    const int64_t bytes = (bounds[count] - bounds[0]) * (int64_t)sizeof(element);
+    int64_t i = 2 * bytes <= PIECE * count ? number_in_stretches(bounds, count, 1, out)
+                : bytes <= PIECE * count   ? number_in_stretches(bounds, count, 2, out)
+                                           : number_in_stretches(bounds, count, 128 / PIECE, out);
+    for (; i < count; i++) {
         element *to = (element *)out + bounds[i];
-        const int64_t length = bounds[i + 1] - bounds[i];
-        if (first == 0 && length <= STRETCH && bounds[i] + STRETCH <= end)
-            count_up(0, STRETCH, to);
-        else
-            count_up((element)first, (element)length, to);
+        for (element j = 0, length = (element)(bounds[i + 1] - bounds[i]); j < length; j++)
+            to[j] = (element)first + j;
     }
 }
 

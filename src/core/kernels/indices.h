@@ -31,7 +31,7 @@ typedef struct bv_index_kernels {
      * is loaded once. */
     bool (*locate)(const void *indices, int64_t count, const char *first, int64_t stride,
                    int64_t limit, const char **to);
-    /* Numbers the positions of each segment from `first`. */
+    /* Numbers the positions of each segment from 0, or of a lone one from `first`. */
     void (*number)(const int64_t *bounds, int64_t count, int64_t first, void *out);
 } bv_index_kernels;
 

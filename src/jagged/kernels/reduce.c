@@ -6,7 +6,10 @@
 #include "jagged/kernels/reduce.h"
 #include "simd/simd.h"
 
-enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element), PREFETCH_BYTES = 8192 };
+enum { LANES = V_BYTES / sizeof(element), BITS = 8 * sizeof(element) };
+
+/* How far ahead to prefetch, for values that may be in L2 and for those that cannot. */
+enum { NEAR_BYTES = 1024, FAR_BYTES = 8192, CACHED_BYTES = 512 << 10 };
 
 typedef element vec __attribute__((vector_size(sizeof(vf32))));
 typedef element_bits vbits __attribute__((vector_size(sizeof(vf32))));
@@ -18,6 +21,7 @@ static const element_bits safe_magnitude = (element_bits)1
 typedef struct reducer {
     bevel_reduction reduction; /* a constant after inlining; a mean is a sum here */
     const element *end;        /* of the values */
+    int64_t ahead;             /* in bytes */
     vbits magnitudes;          /* of the integers summed, ORed */
 } reducer;
 
@@ -50,7 +54,12 @@ BV_INLINE vec noted(reducer *r, vec x) {
     return x;
 }
 
-BV_INLINE vec load(reducer *r, const element *x) { return noted(r, (vec)vu8_load(x)); }
+/* An integer has two uses, and the compiler would load it for each. */
+BV_INLINE vec load(reducer *r, const element *x) {
+    typedef vec unaligned __attribute__((aligned(1), may_alias));
+    return noted(r, BV_ELEMENT_IS_FLOAT ? (vec)vu8_load(x)
+                                        : (vec)(vbits) * (const volatile unaligned *)x);
+}
 
 BV_INLINE vec keep_first(reducer *r, vec x, int64_t count) {
     return noted(r,
@@ -62,8 +71,8 @@ BV_INLINE vec load_first(reducer *r, const element *x, int64_t count) {
     return keep_first(r, (vec)vu8_load_part(x, (const char *)r->end - (const char *)x), count);
 }
 
-BV_INLINE void prefetch_vectors(const element *x) {
-    const uintptr_t ahead = (uintptr_t)x + PREFETCH_BYTES; /* a number, as it may be past the end */
+BV_INLINE void prefetch_vectors(const reducer *r, const element *x) {
+    const uintptr_t ahead = (uintptr_t)x + r->ahead; /* a number, as it may be past the end */
     BV_UNROLL
     for (int at = 0; at < 4 * V_BYTES; at += BV_CACHE_LINE)
         __builtin_prefetch((const void *)(ahead + at)); // NOLINT(performance-no-int-to-ptr)
@@ -76,12 +85,12 @@ BV_INLINE vec reduce_long(reducer *r, const element *x, int64_t length) {
                     identity(r->reduction)};
     int64_t at = 0;
     for (; at + 4 * LANES <= length; at += 4 * LANES) {
-        prefetch_vectors(x + at);
+        prefetch_vectors(r, x + at);
         BV_UNROLL
         for (int v = 0; v < 4; v++)
             parts[v] = combine(r->reduction, parts[v], load(r, x + at + v * LANES));
     }
-    prefetch_vectors(x + at);
+    prefetch_vectors(r, x + at);
     BV_UNROLL
     for (int v = 0; v < 4; v++) { /* masked, to spare a branch */
         const int64_t from = bv_min(at + v * LANES, length);
@@ -90,6 +99,12 @@ BV_INLINE vec reduce_long(reducer *r, const element *x, int64_t length) {
     }
     return combine(r->reduction, combine(r->reduction, parts[0], parts[1]),
                    combine(r->reduction, parts[2], parts[3]));
+}
+
+/* The same bits, for a segment of two vectors, which may both be loaded whole. */
+BV_INLINE vec reduce_two(reducer *r, const element *x, int64_t length) {
+    return combine(r->reduction, combine(r->reduction, identity(r->reduction), load(r, x)),
+                   keep_first(r, (vec)vu8_load(x + LANES), length - LANES));
 }
 
 /* Lane i gets the reduction of the lanes of rows[i], as a tree of neighbours. Each level joins two
@@ -125,7 +140,7 @@ BV_INLINE vec reduce_group(reducer *r, const element *x, const int64_t *bounds, 
 BV_INLINE vec reduce_mostly_short(reducer *r, const element *x, const int64_t *bounds,
                                   unsigned long_ones) {
     vec rows[LANES];
-    prefetch_vectors(x + bounds[0]);
+    prefetch_vectors(r, x + bounds[0]);
     BV_UNROLL
     for (int i = 0; i < LANES; i++)
         rows[i] = keep_first(r, (vec)vu8_load(x + bounds[i]),
@@ -136,7 +151,9 @@ BV_INLINE vec reduce_mostly_short(reducer *r, const element *x, const int64_t *b
     memcpy(mended, rows, sizeof rows);
     for (; long_ones != 0; long_ones &= long_ones - 1) {
         const int i = __builtin_ctz(long_ones);
-        mended[i] = reduce_long(r, x + bounds[i], bounds[i + 1] - bounds[i]);
+        const int64_t length = bounds[i + 1] - bounds[i];
+        mended[i] = length <= 2 * LANES ? reduce_two(r, x + bounds[i], length)
+                                        : reduce_long(r, x + bounds[i], length);
     }
     return reduce_across(r->reduction, mended);
 }
@@ -151,6 +168,34 @@ BV_INLINE unsigned find_long_ones(const int64_t *bounds) {
                                            (vbounds)vu8_load(bounds + i))))
                 << i;
     return bits;
+}
+
+enum { MOST_RUNNING_SUMS = (16 << 10) / sizeof(element) };
+
+/* Sums of integers may be taken in any order, and wrap. So those of short segments are differences
+ * of running sums, at a cost that no pattern of lengths changes. */
+BV_INLINE void subtract_running_sums(reducer *r, const element *x, const int64_t *bounds,
+                                     int64_t count, element *out) {
+    _Alignas(V_BYTES) element_bits room[LANES + MOST_RUNNING_SUMS];
+    element_bits *const ends = room + LANES - 1;
+    ends[0] = 0;
+    const int64_t first = bounds[0], values = bounds[count] - first;
+    element_bits magnitudes = 0;
+    vu32 before = {0};
+    int64_t at = 0;
+    for (; BITS == 32 && at + LANES <= values; at += LANES) {
+        const vu32 sums = vu32_running_sums((vu32)load(r, x + first + at));
+        vu32_store(ends + 1 + at, before + sums);
+        before += sums[LANES - 1];
+    }
+    for (element_bits end = before[0]; at < values; at++) {
+        const element_bits value = x[first + at];
+        magnitudes |= value + safe_magnitude;
+        ends[1 + at] = end += value;
+    }
+    r->magnitudes |= magnitudes;
+    for (int64_t i = 0; i < count; i++)
+        out[i] = (element)(ends[bounds[i + 1] - first] - ends[bounds[i] - first]);
 }
 
 BV_INLINE void reduce_values(reducer *r, const element *x, const int64_t *bounds, int64_t count,
@@ -203,8 +248,13 @@ BV_INLINE bool reduce_with(bevel_reduction reduction, bv_segment_values values,
                            const int64_t *bounds, int64_t count, element *out) {
     const element *x = values.data;
     BV_ASSERT(bounds[0] >= 0 && bounds[count] <= values.rows);
-    reducer r = {.reduction = reduction, .end = x + values.rows * values.width};
-    if (values.width == 1)
+    const int64_t elements = values.rows * values.width;
+    reducer r = {reduction, x + elements,
+                 elements <= CACHED_BYTES / (BITS / 8) ? NEAR_BYTES : FAR_BYTES};
+    if (!BV_ELEMENT_IS_FLOAT && reduction == BEVEL_REDUCE_SUM && values.width == 1 &&
+        bounds[count] - bounds[0] <= bv_min(2 * LANES * count, MOST_RUNNING_SUMS))
+        subtract_running_sums(&r, x, bounds, count, out);
+    else if (values.width == 1)
         reduce_values(&r, x, bounds, count, out);
     else
         for (int64_t i = 0; i < count; i++)

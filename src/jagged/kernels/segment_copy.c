@@ -8,7 +8,7 @@ enum { PIECE = V_BYTES };
 enum { PIECE = 16 };
 #endif
 
-enum { STRETCH = 128, PREFETCH_SEGMENTS = 8, LONG_COPY = 2048 };
+enum { STRETCH = 128, PREFETCH_SEGMENTS = 8, CACHED_BYTES = 256 << 10, LONG_COPY = 2048 };
 
 typedef char piece __attribute__((vector_size(sizeof(char[PIECE])), aligned(1), may_alias));
 
@@ -18,34 +18,50 @@ BV_INLINE char *opaque(const char *p) {
     return (char *)p;
 }
 
-BV_INLINE void copy_stretch(const char *from, char *to) {
+BV_INLINE void copy_stretch(const char *from, int bytes, char *to) {
     BV_UNROLL
-    for (int at = 0; at < STRETCH; at += PIECE)
+    for (int at = 0; at < bytes; at += PIECE)
         *(piece *)(to + at) = *(const piece *)(from + at);
 }
 
 /* Short segments go in fixed-size copies, whose excess the next ones overwrite. That avoids most
  * of the unpredictable branches on their lengths. */
-static void gather(const char *from, int64_t from_rows, int64_t row_bytes, const int64_t *starts,
-                   const int64_t *bounds, int64_t count, char *to) {
-    const int64_t from_end = from_rows * row_bytes, to_end = bounds[count] * row_bytes;
-    for (int64_t i = 0; i < count; i++) {
-        const char *later = from + starts[bv_min(i + PREFETCH_SEGMENTS, count - 1)] * row_bytes;
-        __builtin_prefetch(later);
-        __builtin_prefetch(later + BV_CACHE_LINE);
-        const int64_t source = starts[i] * row_bytes, target = bounds[i] * row_bytes;
-        const int64_t bytes = bounds[i + 1] * row_bytes - target;
-        BV_ASSERT(source >= 0 && bytes >= 0 && source + bytes <= from_end);
-        if (bytes > LONG_COPY || source + bytes + STRETCH > from_end ||
-            target + bytes + STRETCH > to_end) {
+BV_INLINE void gather_in_stretches(const char *from, int64_t from_rows, int64_t row_bytes,
+                                   const int64_t *starts, const int64_t *bounds, int64_t count,
+                                   int stretch, char *to) {
+    const int64_t from_end = from_rows * row_bytes - stretch,
+                  to_end = bounds[count] * row_bytes - stretch,
+                  prefetched = from_end > CACHED_BYTES ? count - PREFETCH_SEGMENTS : 0;
+    for (int64_t i = 0, target = bounds[0] * row_bytes, end; i < count; i++, target = end) {
+        if (i < prefetched) {
+            const char *later = from + starts[i + PREFETCH_SEGMENTS] * row_bytes;
+            __builtin_prefetch(later);
+            __builtin_prefetch(later + bv_min(stretch - 1, BV_CACHE_LINE));
+        }
+        end = bounds[i + 1] * row_bytes;
+        const int64_t source = starts[i] * row_bytes, bytes = end - target;
+        BV_ASSERT(source >= 0 && bytes >= 0 && source + bytes <= from_end + stretch);
+        if (__builtin_expect(bytes > LONG_COPY || source + bytes > from_end || end > to_end, 0)) {
             memcpy(to + target, from + source, bytes);
             continue;
         }
         int64_t at = 0;
         do
-            copy_stretch(from + source + at, to + target + at);
-        while ((at += STRETCH) < bytes);
+            copy_stretch(from + source + at, stretch, to + target + at);
+        while ((at += stretch) < bytes);
     }
+}
+
+/* A stretch should hold most segments, and no more: unaligned stores are what takes the time. */
+static void gather(const char *from, int64_t from_rows, int64_t row_bytes, const int64_t *starts,
+                   const int64_t *bounds, int64_t count, char *to) {
+    const int64_t bytes = (bounds[count] - bounds[0]) * row_bytes;
+    if (2 * bytes <= PIECE * count)
+        gather_in_stretches(from, from_rows, row_bytes, starts, bounds, count, PIECE, to);
+    else if (2 * bytes <= 3 * PIECE * count)
+        gather_in_stretches(from, from_rows, row_bytes, starts, bounds, count, 2 * PIECE, to);
+    else
+        gather_in_stretches(from, from_rows, row_bytes, starts, bounds, count, STRETCH, to);
 }
 
 /* Unlike memcpy, it needs no call, and no `rep movsb`, which is slow to start. */
@@ -60,7 +76,7 @@ BV_INLINE void copy_bytes(const char *from, int64_t bytes, char *to) {
     }
     int64_t at = 0;
     for (; at + STRETCH <= bytes; at += STRETCH)
-        copy_stretch(opaque(from + at), to + at);
+        copy_stretch(opaque(from + at), STRETCH, to + at);
     for (; at < bytes; at += PIECE) {
         const int64_t within = bv_min(at, bytes - PIECE); /* the last piece overlaps */
         *(piece *)(to + within) = *(const piece *)(from + within);
