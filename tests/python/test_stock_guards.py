@@ -169,6 +169,7 @@ REFUSALS = {
         ),
         lambda: ops.jagged_dense_bmm(MATRIX, ints([0, FAR]), MATRIX[None], FAR),
         lambda: ops.jagged_jagged_bmm(MATRIX, MATRIX, ints([0, FAR]), FAR),
+        lambda: ops.jagged_softmax(MATRIX, ints([0, FAR]), FAR),
         lambda: float8_lookup([0, 0], [0, FAR, 2]),
         lambda: reorder([0, 2, 5], [FAR]),
         lambda: reorder([0, FAR, 5], [1, 0]),

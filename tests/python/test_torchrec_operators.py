@@ -211,6 +211,17 @@ def test_a_short_sum_that_wraps_to_a_small_number_is_refused():
         ops.segment_sum_csr(1, integers([0, 4096]), integers([1 << 20] * 4096))
 
 
+@pytest.mark.parametrize("dtype", INDEX_TYPES)
+@pytest.mark.parametrize("odd", [-1, 1 << 24])
+@pytest.mark.parametrize("at", [0, 1, 18])
+def test_short_sums_of_negative_and_large_values(dtype, odd, at):
+    """In each half of a pair, and after the last vector."""
+    values = torch.randint(9, (256,), dtype=dtype)
+    values[at] = odd
+    values[at + 2 :: 2] = abs(odd) // 2
+    served("segment_sum_csr", 1, integers([0, 19, 19, 256]), values)
+
+
 def test_sums_that_are_left_to_fbgemm():
     for lengths in [[1, 2], [3, -4]], [1, -2]:
         falls_back("asynchronous_complete_cumsum", integers(lengths))
@@ -229,6 +240,20 @@ def test_permutes(dtype, order, samples):
         if samples:
             flat = lengths.flatten()
             served("permute_2D_sparse_data_input1D", order, flat, values, samples, weights, hint)
+
+
+@pytest.mark.parametrize("count", [9, 900])
+def test_a_permutes_promised_size_may_be_wrong(count):
+    order, lengths = torch.randperm(count).int(), torch.randint(1, 5, (count,))
+    values = torch.randint(1, 99, (lengths.sum(),))
+    permute = partial(ops.permute_1D_sparse_data, order, lengths, values, values.float())
+    expected = permute()
+    bevel.torch.enable()
+    padded = [torch.nn.functional.pad(x, (0, 3)) for x in expected[1:]]
+    assert_identical(permute(len(values) + 3), (expected[0], *padded))
+    for too_few in len(values) - 1, -1:
+        with pytest.raises(RuntimeError, match="permuted_lengths_sum is less"):
+            permute(too_few)
 
 
 def test_values_past_the_lengths_are_left_to_fbgemm():
@@ -299,10 +324,11 @@ def test_bucketize_an_empty_batch_and_what_is_left_to_fbgemm(interface):
     falls_back(name, *far, 1, total_num_blocks=integers([5]))
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [*INDEX_TYPES, torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("width", [(), (1,), (5,)])
 def test_padding(dtype, width):
-    for lengths, limit, padding in ([3, 0, 9, 1], 4, -1.7), ([2], 0, 0), ([0, 0], 2, 3), ([], 2, 0):
+    cases = [([3, 0, 9, 1], 4, padding) for padding in (-1.7, 0)]
+    for lengths, limit, padding in *cases, ([2], 0, 0), ([0, 0], 2, 3), ([], 2, 0):
         offsets = [offsets_of(integers(lengths))]
         values = torch.randint(99, (sum(lengths), *width)).to(dtype)
         served("jagged_to_padded_dense_forward", values, offsets, [limit], padding)
@@ -368,7 +394,7 @@ def test_arithmetic_with_a_dense_operand(dtype, lengths):
     add, multiply = "jagged_dense_elementwise_add_jagged_output", "jagged_dense_elementwise_mul"
     add_two = "jagged_dense_dense_elementwise_add_jagged_output"
     for name, operands, kernel in [
-        (add, [y], "dense_to_jagged_forward"),
+        (add, [y], add),
         (add_two, [y, z], f"{add_two}_forward"),
         (multiply, [y], f"{multiply}_backward"),
     ]:
@@ -396,6 +422,22 @@ def test_batched_products():
 
     assert [compare(call) for call in calls(37)] == [both, both]
     assert not any(compare(call, both) for call in calls(36))
+
+
+def test_softmax():
+    name, offsets, x = "jagged_softmax_forward", integers([0, 3, 3, 40, 41]), torch.randn(41, 11)
+    train = with_gradients(lambda x: ops.jagged_softmax(x, offsets, 37)[:1], x)
+    assert compare(train, check=partial(torch.testing.assert_close, rtol=1e-5, atol=1e-4)) == {name}
+    assert not compare(lambda: ops.jagged_softmax_forward(x, offsets, 36)[:39], [name])
+    falls_back(name, x.half(), offsets, 37)
+
+
+def test_a_sum_that_bevel_does_not_fuse_is_guarded():
+    add, x = ops.jagged_dense_elementwise_add_jagged_output, torch.randint(9, (3, 2))
+    with torch.inference_mode():
+        assert "dense_to_jagged_forward" in compare(partial(add, x, [integers([0, 3])], x[None]))
+        with pytest.raises(RuntimeError, match="offsets"):
+            add(x.float(), [integers([0, 9, 3])], torch.ones(2, 3, 2))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

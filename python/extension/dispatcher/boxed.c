@@ -139,8 +139,9 @@ static void store(const char *kind, slot result, ivalue *place) {
     *place = (ivalue){.tag = NONE};
     if (!result)
         return;
-    *place = (ivalue){.bits = *slot_inside(torch.undefined), .tag = TENSOR};
-    torch.assign(*kind == '?' ? *slot_inside(result) : result, (uintptr_t)place);
+    slot *tensor = (slot *)slot_inside(*kind == '?' ? *slot_inside(result) : result);
+    *place = (ivalue){.bits = *tensor, .tag = TENSOR};
+    *tensor = *slot_inside(torch.undefined); /* which makes that a move */
     request_release(kind, result);
 }
 

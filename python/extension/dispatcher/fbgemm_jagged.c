@@ -2,6 +2,8 @@
  * level at a time. */
 #include "served.h"
 
+#include "short_lists.h"
+
 enum { MOST_LEVELS = 5 }; /* in FBGEMM */
 
 typedef struct levels {
@@ -79,14 +81,19 @@ static const bevel_tensor *result(request *r, int index, bevel_shape shape, beve
 
 /* ---- Padding ---- */
 
+/* `values` has one dimension or two. */
 static void pad(request *r, const bevel_tensor *values, levels l, const int64_t *max_lengths,
                 const bevel_tensor *padding, int index) {
     if (r->outcome != SERVED)
         return;
-    int64_t sizes[MOST_LEVELS + 1] = {segments_of(l.offsets)};
-    memcpy(sizes + 1, max_lengths, l.count * sizeof *sizes);
+    int64_t sizes[MOST_LEVELS + 2] = {segments_of(l.offsets)};
+    for (int64_t level = 0; level < l.count; level++)
+        sizes[1 + level] = max_lengths[level];
+    sizes[1 + l.count] = values->shape[values->ndim - 1];
     const bevel_tensor *out =
-        result(r, index, with_leading(values, 1, (int)l.count + 1, sizes), values->dtype);
+        request_output(r, index, (int)l.count + values->ndim, sizes, values->dtype);
+    if (r->outcome != SERVED || (l.count == 1 && !padding && short_pad(values, l.offsets, out)))
+        return;
     const double most = (double)count_of(out) + (double)count_of(values);
     for (int64_t level = l.count - 1; level > 0 && r->outcome == SERVED; level--) {
         const int64_t leading[] = {segments_of(&l.offsets[level]), max_lengths[level]};
@@ -208,6 +215,15 @@ static void guard_elementwise_product(request *r, const slot *args) {
 }
 FBGEMM_OPERATOR_AS(jagged_dense_elementwise_mul_forward, elementwise_product, "T[TT", "T");
 
+/* FBGEMM's operator also returns its offsets, so _fbgemm.py wraps this, and guards it. */
+static void sum_of_two(request *r, const slot *args) {
+    const levels l = read_levels(r, args[1]);
+    const bevel_tensor *x = read_values(r, args[0], innermost(l)),
+                       *y = read_dense(r, args[2], l, x), *out = result_like(r, 0, x);
+    REQUEST_TRY(r, bevel_jagged_add_dense(r->context, x, innermost(l), y, out));
+}
+SERVED_OPERATOR(add_dense, "bevel", "add_dense", sum_of_two, NULL, "T[TT", "T");
+
 static void sum_of_three(request *r, const slot *args) {
     const levels l = read_levels(r, args[1]);
     const bevel_tensor *x = read_values(r, args[0], innermost(l)),
@@ -256,7 +272,7 @@ static void guard_jagged_dense_elementwise_mul_backward(request *r, const slot *
 }
 FBGEMM_OPERATOR(jagged_dense_elementwise_mul_backward, "T[TTT", "TT");
 
-/* ---- Batched products ---- */
+/* ---- Softmax and batched products ---- */
 
 /* Segments that max_L cuts are left to FBGEMM. */
 static const bevel_tensor *read_uncut_offsets(request *r, slot argument, int64_t max_length) {
@@ -269,12 +285,26 @@ static const bevel_tensor *read_uncut_offsets(request *r, slot argument, int64_t
 }
 
 /* Gives the number of segments. */
-static int64_t guard_product(request *r, const bevel_tensor *x, slot argument) {
+static int64_t guard_segments(request *r, const bevel_tensor *x, slot argument) {
     const integer_list offsets = guard_list(r, argument, "offsets");
     if (request_covers(r, x->ndim == 2 && offsets.count > 0))
         guard_offsets(r, offsets, x->shape[0]);
     return offsets.count - 1;
 }
+
+/* FBGEMM rounds 16-bit floats after every step. */
+static void jagged_softmax_forward(request *r, const slot *args) {
+    const bevel_tensor *offsets = read_uncut_offsets(r, args[1], (int64_t)args[2]),
+                       *x = read_values(r, args[0], offsets);
+    request_covers(r, x->dtype.bits >= 32);
+    const bevel_tensor *out = result_like(r, 0, x);
+    REQUEST_RUN(r, bevel_segment_softmax(r->context, x, offsets, out));
+}
+
+static void guard_jagged_softmax_forward(request *r, const slot *args) {
+    guard_segments(r, request_outline(r, args[0]), args[1]);
+}
+FBGEMM_OPERATOR(jagged_softmax_forward, "TTn", "T");
 
 static void jagged_dense_bmm_forward(request *r, const slot *args) {
     const bevel_tensor *offsets = read_uncut_offsets(r, args[1], (int64_t)args[3]),
@@ -287,7 +317,7 @@ static void jagged_dense_bmm_forward(request *r, const slot *args) {
 
 static void guard_jagged_dense_bmm_forward(request *r, const slot *args) {
     const bevel_tensor *x = request_outline(r, args[0]), *y = request_outline(r, args[2]);
-    const int64_t segments = guard_product(r, x, args[1]);
+    const int64_t segments = guard_segments(r, x, args[1]);
     if (request_covers(r, y->ndim == 3))
         request_requires(r, y->shape[0] >= segments && y->shape[1] >= x->shape[1],
                          "y lacks a matrix for each segment, or a row for each column of x");
@@ -304,6 +334,6 @@ static void jagged_jagged_bmm_forward(request *r, const slot *args) {
 
 static void guard_jagged_jagged_bmm_forward(request *r, const slot *args) {
     for (int i = 0; i < 2; i++)
-        guard_product(r, request_outline(r, args[i]), args[2]);
+        guard_segments(r, request_outline(r, args[i]), args[2]);
 }
 FBGEMM_OPERATOR(jagged_jagged_bmm_forward, "TTTn", "T");

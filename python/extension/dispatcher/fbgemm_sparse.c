@@ -158,49 +158,57 @@ static const bevel_tensor *vector_like(request *r, int result, int64_t count,
     return like ? request_output(r, result, 1, &count, like->dtype) : NULL;
 }
 
-/* Likewise, but gives only the first `used`. The rest are zeros. */
-static const bevel_tensor *padded_like(request *r, int result, int64_t count, int64_t used,
-                                       const bevel_tensor *like) {
-    const bevel_tensor *vector = vector_like(r, result, count, like);
-    if (!vector || count == used || r->outcome != SERVED)
+/* Gives the first `used` elements, and makes the rest zeros. */
+static const bevel_tensor *zero_after(request *r, const bevel_tensor *vector, int64_t used) {
+    if (!vector || r->outcome != SERVED || vector->shape[0] == used)
         return vector;
-    const int64_t size = like->dtype.bits / 8;
-    memset((char *)vector->data + used * size, 0, (count - used) * size);
+    const int64_t size = vector->dtype.bits / 8;
+    memset((char *)vector->data + used * size, 0, (vector->shape[0] - used) * size);
     return request_prefix(r, vector, used);
 }
 
-/* `optional` is the weights and the caller's count of the chosen values. */
+static int64_t count_chosen(request *r, const bevel_jagged *input,
+                            const bevel_selection *selection) {
+    bevel_shape shape;
+    int64_t total = 0;
+    if (r->outcome == SERVED)
+        check_selection(
+            r, input,
+            bevel_jagged_select_output_shape(r->context, input, selection, &shape, &total));
+    return total;
+}
+
+/* `optional` is the weights and the caller's count of the chosen values. That is nearly always
+ * exact, so it is tried before they are counted. */
 static void permute(request *r, const slot *args, const bevel_tensor *lengths,
                     const slot optional[2], bool flattens) {
     const bevel_selection selection = bevel_selection_of(request_tensor(r, args[0], 1));
     const bevel_jagged input = {request_tensor(r, args[2], 1), lengths,
                                 request_optional_tensor(r, optional[0], 1)};
-    bevel_shape shape;
-    int64_t total;
     if (r->outcome != SERVED)
         return;
     short_permutation plan;
-    const bool is_short = short_plan_permute(&input, selection.indices, &plan);
-    if (is_short) {
-        shape = (bevel_shape){lengths->ndim, {plan.count, lengths->shape[lengths->ndim - 1]}};
-        total = plan.total;
-    } else {
-        check_selection(
-            r, &input,
-            bevel_jagged_select_output_shape(r->context, &input, &selection, &shape, &total));
+    const bool is_short = short_plan_permute(&input, selection.indices, &plan),
+               is_counted = is_short || slot_integer_or(optional[1], -1) < 0;
+    int64_t total = is_short ? plan.total : is_counted ? count_chosen(r, &input, &selection) : 0;
+    const int64_t promised = slot_integer_or(optional[1], total),
+                  shape[] = {selection.indices->shape[0], lengths->shape[lengths->ndim - 1]};
+    bevel_jagged out = {vector_like(r, 1, Py_MAX(promised, 0), input.values), NULL,
+                        vector_like(r, 2, Py_MAX(promised, 0), input.weights)};
+    int64_t count;
+    if (!flattens)
+        out.lengths = request_output(r, 0, lengths->ndim, shape, lengths->dtype);
+    else if (request_covers(r, !__builtin_mul_overflow(shape[0], shape[1], &count)))
+        out.lengths = request_folded(r, vector_like(r, 0, count, lengths), 2, shape);
+    if (!is_counted) {
+        if (r->outcome != SERVED ||
+            bevel_jagged_select(r->context, &input, &selection, &out) == BEVEL_OK)
+            return;
+        total = count_chosen(r, &input, &selection);
     }
-    if (r->outcome != SERVED)
-        return;
-    const int64_t promised = slot_integer_or(optional[1], total);
     request_requires(r, promised >= total, "permuted_lengths_sum is less than the chosen values");
-    bevel_jagged out = {padded_like(r, 1, promised, total, input.values), NULL,
-                        padded_like(r, 2, promised, total, input.weights)};
-    if (flattens) {
-        const int64_t count = shape.sizes[0] * shape.sizes[1];
-        out.lengths = request_folded(r, vector_like(r, 0, count, lengths), 2, shape.sizes);
-    } else {
-        out.lengths = request_output(r, 0, shape.ndim, shape.sizes, lengths->dtype);
-    }
+    out.values = zero_after(r, out.values, total);
+    out.weights = zero_after(r, out.weights, total);
     if (is_short && r->outcome == SERVED)
         short_permute(&input, &plan, &out);
     else

@@ -248,19 +248,35 @@ static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype d
     return handle;
 }
 
+/* Where C converts as torch does, which spares making a tensor. */
+static bool convert_plainly(double value, const bevel_tensor *scalar) {
+    if (!(value > INT32_MIN && value < INT32_MAX))
+        return false;
+    if (has_dtype(scalar, BEVEL_INT64))
+        return memcpy(scalar->data, &(int64_t){(int64_t)value}, sizeof(int64_t));
+    if (has_dtype(scalar, BEVEL_INT32))
+        return memcpy(scalar->data, &(int32_t){(int32_t)value}, sizeof(int32_t));
+    return has_dtype(scalar, BEVEL_FLOAT32) &&
+           memcpy(scalar->data, &(float){(float)value}, sizeof(float));
+}
+
 const bevel_tensor *request_scalar(request *r, double value, bevel_dtype dtype) {
     struct {
         bevel_tensor tensor;
         int64_t bits;
     } *scalar = request_allocate(r, 1, sizeof *scalar);
+    if (!scalar)
+        return &no_tensor;
+    scalar->tensor = bevel_dense(&scalar->bits, dtype, 0, no_sizes);
+    if (convert_plainly(value, &scalar->tensor))
+        return &scalar->tensor;
     const slot handle = new_tensor(r, 0, no_sizes, dtype);
-    if (!scalar || !handle)
+    if (!handle)
         return &no_tensor;
     const void *data = request_writable(r, handle);
     if (request_covers(r, !torch_api.fill(handle, value)))
         memcpy(&scalar->bits, data, dtype.bits / 8);
     torch_api.delete_tensor(handle);
-    scalar->tensor = bevel_dense(&scalar->bits, dtype, 0, no_sizes);
     return &scalar->tensor;
 }
 

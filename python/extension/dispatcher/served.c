@@ -35,6 +35,8 @@ static served_operator *const operators[] = {
     &jagged_dense_elementwise_mul_forward_operator,
     &jagged_dense_elementwise_mul_backward_operator,
     &jagged_dense_dense_elementwise_add_jagged_output_forward_operator,
+    &add_dense_operator,
+    &jagged_softmax_forward_operator,
     &jagged_dense_bmm_forward_operator,
     &jagged_jagged_bmm_forward_operator,
     &permute_pooled_embs_operator,

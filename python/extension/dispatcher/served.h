@@ -40,8 +40,9 @@ extern served_operator invert_permute_operator, asynchronous_batched_complete_cu
 extern served_operator jagged_to_padded_dense_forward_operator,
     jagged_to_padded_dense_backward_operator, dense_to_jagged_forward_operator,
     jagged_dense_elementwise_mul_forward_operator, jagged_dense_elementwise_mul_backward_operator,
-    jagged_dense_dense_elementwise_add_jagged_output_forward_operator,
-    jagged_dense_bmm_forward_operator, jagged_jagged_bmm_forward_operator;
+    jagged_dense_dense_elementwise_add_jagged_output_forward_operator, add_dense_operator,
+    jagged_softmax_forward_operator, jagged_dense_bmm_forward_operator,
+    jagged_jagged_bmm_forward_operator;
 
 /* fbgemm_regroup.c */
 extern served_operator permute_pooled_embs_operator, permute_pooled_embs_split_operator,

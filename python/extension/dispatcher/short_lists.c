@@ -1,7 +1,16 @@
 /* Another thread may write the arguments, so what becomes an address is loaded once. */
 #include "short_lists.h"
 
-enum { MOST_VALUES = 4096, MOST_SCANNED = 512, MOST_SHARDS = 64 };
+/* Past these, the library's wider vectors or its threads win. */
+enum {
+    MOST_VALUES = 4096,
+    MOST_SCANNED = 512,
+    MOST_ACCUMULATED = 2048,
+    MOST_SUMMED = 6 << 10,
+    MOST_MOVED = 64 << 10,
+    MOST_PADDED_BYTES = 16 << 10,
+    MOST_SHARDS = 64
+};
 
 typedef struct list {
     void *data;
@@ -9,9 +18,9 @@ typedef struct list {
     bool wide;
 } list;
 
-static bool is_dense(const bevel_tensor *t) {
+static inline bool is_dense(const bevel_tensor *t) {
     int64_t stride = 1;
-    for (int d = t->ndim - 1; d >= 0; stride *= t->shape[d--])
+    for (int d = t->ndim - 1; d >= 0 && t->strides; stride *= t->shape[d--])
         if (t->shape[d] > 1 && t->strides[d] != stride)
             return false;
     return true;
@@ -21,10 +30,10 @@ static bool is_dense(const bevel_tensor *t) {
 static list list_as(const bevel_tensor *t, bool wide) { return (list){t->data, count_of(t), wide}; }
 static list list_of(const bevel_tensor *t) { return list_as(t, t->dtype.bits == 64); }
 
-static bool is_short(const bevel_tensor *t, int64_t most) {
-    return (has_dtype(t, BEVEL_INT64) || has_dtype(t, BEVEL_INT32)) && count_of(t) > 0 &&
-           count_of(t) <= most && is_dense(t) &&
-           ((uintptr_t)t->data & (t->dtype.bits / 8 - 1)) == 0;
+static inline bool is_short(const bevel_tensor *t, int64_t most) {
+    const int64_t count = count_of(t);
+    return (has_dtype(t, BEVEL_INT64) || has_dtype(t, BEVEL_INT32)) && count > 0 && count <= most &&
+           is_dense(t) && ((uintptr_t)t->data & (t->dtype.bits / 8 - 1)) == 0;
 }
 
 static int64_t get(list x, int64_t i) {
@@ -53,69 +62,114 @@ static bool read_offsets(list offsets, int64_t limit, int64_t *bounds) {
     return rises && last <= limit;
 }
 
-/* Where each run of `run` lengths starts. They must add up to `total`. */
-static bool read_lengths(list lengths, int64_t run, int64_t total, int64_t *starts) {
-    uint64_t sum = 0, bits = 0;
-    *starts++ = 0;
-    for (int64_t i = 0, end = run; i < lengths.count; end += run) {
-        for (; i < end; i++) {
-            const uint64_t length = get_once(lengths, i);
-            bits |= length;
-            sum += length;
+typedef uint64_t words __attribute__((vector_size(16), aligned(4), may_alias));
+
+/* The ORed bits of what has been summed. */
+typedef struct summed_bits {
+    words of_vectors;
+    uint64_t of_others;
+} summed_bits;
+
+/* int32 are summed in pairs, as 64-bit words. That is right if is_plain_sum then holds. */
+static inline uint64_t sum_of(list x, int64_t at, int64_t end, summed_bits *bits) {
+    const int64_t size = x.wide ? 8 : 4, step = 2 * (int64_t)sizeof(words) / size;
+    uint64_t sum = 0;
+    if (at + step <= end) {
+        words sums = {0};
+        for (; at + step <= end; at += step) {
+            const volatile words *pair = (const volatile words *)((char *)x.data + at * size);
+            const words first = pair[0], second = pair[1];
+            sums += first + second;
+            bits->of_vectors |= first | second;
         }
-        *starts++ = (int64_t)sum;
+        sum = sums[0] + sums[1];
+        sum = x.wide ? sum : (uint32_t)(sum + (sum >> 32));
     }
-    return bits <= INT32_MAX && sum == (uint64_t)total;
+    for (; at < end; at++) {
+        const uint64_t value = get_once(x, at);
+        bits->of_others |= value;
+        sum += value;
+    }
+    return sum;
 }
 
-bool short_cumsum(const bevel_tensor *lengths, const bevel_tensor *out) {
-    if (!is_short(lengths, MOST_SCANNED))
-        return false;
-    const list from = list_of(lengths), to = list_of(out);
+/* Whether no value was negative, and no sum of them overflowed. */
+static inline bool is_plain_sum(list x, const summed_bits *bits) {
+    const uint64_t vectors = bits->of_vectors[0] | bits->of_vectors[1];
+    const uint64_t bound =
+        bits->of_others | (x.wide ? vectors : (uint32_t)(vectors | vectors >> 32));
+    return bound <= INT32_MAX && (x.wide || bound * x.count <= INT32_MAX);
+}
+
+static inline bool sum_runs(list lengths, int64_t run, int64_t total, int64_t *starts) {
+    summed_bits bits = {0};
+    uint64_t sum = *starts++ = 0;
+    for (int64_t at = 0; at < lengths.count; at += run)
+        *starts++ = (int64_t)(sum += sum_of(lengths, at, at + run, &bits));
+    return is_plain_sum(lengths, &bits) && sum == (uint64_t)total;
+}
+
+/* Where each run of `run` lengths starts. They must add up to `total`. */
+static bool read_lengths(const bevel_tensor *lengths, int64_t run, int64_t total, int64_t *starts) {
+    return lengths->dtype.bits == 64 ? sum_runs(list_as(lengths, true), run, total, starts)
+                                     : sum_runs(list_as(lengths, false), run, total, starts);
+}
+
+static inline bool accumulate(list from, list to) {
     uint64_t sum = 0, bits = 0;
     set(to, 0, 0);
+#pragma GCC unroll 8
     for (int64_t i = 0; i < from.count; i++) {
-        bits |= (uint64_t)get(from, i);
-        sum += (uint64_t)get(from, i);
-        set(to, i + 1, (int64_t)sum);
+        const uint64_t length = get(from, i);
+        bits |= length;
+        set(to, i + 1, (int64_t)(sum += length));
     }
     return (bits | sum) <= INT32_MAX;
 }
 
-/* Gives the ORed bits of the values. */
-static uint64_t sum_segments(list from, const int64_t *bounds, int64_t scale, list to) {
-    const uint32_t *ints = from.data;
-    const uint64_t *longs = from.data;
-    uint32_t int_bits = 0;
-    uint64_t long_bits = 0;
-    for (int64_t segment = 0; segment < to.count; segment++) {
-        const int64_t begin = bounds[segment] * scale, end = bounds[segment + 1] * scale;
-        uint32_t int_sum = 0;
-        uint64_t long_sum = 0;
-        if (from.wide)
-            for (int64_t i = begin; i < end; i++) {
-                long_bits |= longs[i];
-                long_sum += longs[i];
-            }
-        else
-            for (int64_t i = begin; i < end; i++) {
-                int_bits |= ints[i];
-                int_sum += ints[i];
-            }
-        if (from.wide)
-            ((uint64_t *)to.data)[segment] = long_sum;
-        else
-            ((uint32_t *)to.data)[segment] = int_sum;
+bool short_cumsum(const bevel_tensor *lengths, const bevel_tensor *out) {
+    return is_short(lengths, MOST_ACCUMULATED) &&
+           (lengths->dtype.bits == 64 ? accumulate(list_as(lengths, true), list_as(out, true))
+                                      : accumulate(list_as(lengths, false), list_as(out, false)));
+}
+
+static inline bool sum_segments(list from, list offsets, int64_t scale, list to) {
+    summed_bits bits = {0};
+    const int64_t limit = from.count / scale;
+    int64_t begin = get_once(offsets, 0);
+    for (int64_t segment = 0, end; segment < to.count; segment++, begin = end) {
+        end = get_once(offsets, segment + 1);
+        if ((uint64_t)end > (uint64_t)limit || (uint64_t)begin > (uint64_t)end)
+            return false;
+        set(to, segment, (int64_t)sum_of(from, begin * scale, end * scale, &bits));
     }
-    return int_bits | long_bits;
+    return to.count > 0 && is_plain_sum(from, &bits);
 }
 
 bool short_segment_sum(const bevel_tensor *values, const bevel_tensor *offsets, int64_t scale,
                        const bevel_tensor *out) {
+    if (!is_short(values, MOST_SUMMED) || !is_short(offsets, MOST_SHORT_SEGMENTS))
+        return false;
+    return values->dtype.bits == 64
+               ? sum_segments(list_as(values, true), list_of(offsets), scale, list_as(out, true))
+               : sum_segments(list_as(values, false), list_of(offsets), scale, list_as(out, false));
+}
+
+bool short_pad(const bevel_tensor *values, const bevel_tensor *offsets, const bevel_tensor *out) {
     int64_t bounds[MOST_SHORT_SEGMENTS];
-    return is_short(values, MOST_VALUES) && is_short(offsets, MOST_SHORT_SEGMENTS) &&
-           read_offsets(list_of(offsets), values->shape[0] / scale, bounds) &&
-           sum_segments(list_of(values), bounds, scale, list_of(out)) <= INT32_MAX / MOST_VALUES;
+    const int64_t size = out->dtype.bits / 8, bytes = count_of(out) * size;
+    if (bytes == 0 || bytes > MOST_PADDED_BYTES || values->shape[0] == 0 || !is_dense(values) ||
+        !is_short(offsets, MOST_SHORT_SEGMENTS) ||
+        !read_offsets(list_of(offsets), values->shape[0], bounds))
+        return false;
+    const int64_t max_length = out->shape[1], row_bytes = out->strides[1] * size;
+    char *to = memset(out->data, 0, bytes);
+    for (int64_t segment = 0; segment < out->shape[0]; segment++, to += max_length * row_bytes) {
+        const int64_t length = bounds[segment + 1] - bounds[segment];
+        memcpy(to, (const char *)values->data + bounds[segment] * row_bytes,
+               Py_MIN(length, max_length) * row_bytes);
+    }
+    return true;
 }
 
 /* Most segments are short, so each begins with a run of fixed length, whose excess the next ones
@@ -149,19 +203,19 @@ bool short_offsets_range(const bevel_tensor *starts, const bevel_tensor *out) {
                 : number_segments(list_as(starts, false), list_as(out, false)));
 }
 
-/* An entry that repeats leaves a -1. */
+/* An entry that repeats finds its place without the -1. */
 static inline bool invert(list order, list to) {
+    int64_t all_were_free = -1;
     memset(to.data, -1, to.count * (to.wide ? sizeof(int64_t) : sizeof(int32_t)));
+#pragma GCC unroll 4
     for (int64_t i = 0; i < order.count; i++) {
         const uint64_t at = get_once(order, i);
         if (at >= (uint64_t)order.count)
             return false;
+        all_were_free &= get(to, (int64_t)at);
         set(to, (int64_t)at, i);
     }
-    int32_t signs = 0;
-    for (int64_t i = 0; i < to.count; i++)
-        signs |= (int32_t)get(to, i);
-    return signs >= 0;
+    return all_were_free < 0;
 }
 
 bool short_invert(const bevel_tensor *order, const bevel_tensor *out) {
@@ -193,18 +247,17 @@ bool short_ids_are_in_bounds(const bevel_tensor *ids, const bevel_tensor *offset
 /* ---- Permuting ---- */
 
 static bool is_payload(const bevel_tensor *t, int64_t count) {
-    return t->shape[0] == count && count > 0 && count <= MOST_VALUES && is_dense(t);
+    return t->shape[0] == count && count > 0 && is_dense(t);
 }
 
 bool short_plan_permute(const bevel_jagged *input, const bevel_tensor *order,
                         short_permutation *p) {
     const bevel_tensor *lengths = input->lengths;
     const int64_t values = input->values->shape[0], items = lengths->shape[0];
-    if (!is_short(lengths, MOST_SHORT_SEGMENTS) || !is_short(order, MOST_SHORT_SEGMENTS) ||
-        !is_payload(input->values, values) ||
+    if (items > MOST_SHORT_SEGMENTS || !is_short(lengths, MOST_SUMMED) ||
+        !is_short(order, MOST_SHORT_SEGMENTS) || !is_payload(input->values, values) ||
         (input->weights && !is_payload(input->weights, values)) ||
-        !read_lengths(list_of(lengths), lengths->ndim == 2 ? lengths->shape[1] : 1, values,
-                      p->starts))
+        !read_lengths(lengths, lengths->ndim == 2 ? lengths->shape[1] : 1, values, p->starts))
         return false;
     const list chosen = list_of(order);
     p->count = chosen.count;
@@ -215,7 +268,7 @@ bool short_plan_permute(const bevel_jagged *input, const bevel_tensor *order,
             return false;
         p->total += p->starts[item + 1] - p->starts[item];
     }
-    return p->total > 0;
+    return p->total > 0 && p->total <= MOST_MOVED;
 }
 
 /* Most runs have one element, which is not worth a call. */
@@ -322,7 +375,7 @@ bool short_bucketize(const bevel_jagged *input, const bevel_tensor *block_sizes,
         !is_short(input->lengths, MOST_SHORT_SEGMENTS) || !is_short(input->values, MOST_VALUES) ||
         !is_short(block_sizes, MOST_SHORT_SEGMENTS) ||
         (input->weights && !is_payload(input->weights, total)) ||
-        !read_lengths(list_of(input->lengths), 1, total, b.starts))
+        !read_lengths(input->lengths, 1, total, b.starts))
         return false;
     const list lengths = list_of(out->lengths), values = list_of(out->values);
     memset(lengths.data, 0, lengths.count * (out->lengths->dtype.bits / 8));

@@ -14,6 +14,8 @@ bool short_cumsum(const bevel_tensor *lengths, const bevel_tensor *out);
 bool short_segment_sum(const bevel_tensor *values, const bevel_tensor *offsets, int64_t scale,
                        const bevel_tensor *out);
 bool short_offsets_range(const bevel_tensor *starts, const bevel_tensor *out);
+/* With zeros. */
+bool short_pad(const bevel_tensor *values, const bevel_tensor *offsets, const bevel_tensor *out);
 /* Of any length, since the library has no such operator. */
 bool short_invert(const bevel_tensor *order, const bevel_tensor *out);
 bool short_ids_are_in_bounds(const bevel_tensor *ids, const bevel_tensor *offsets,
