@@ -60,9 +60,9 @@ def _torch(size: int) -> dict[str, Callable[[], Any]]:
 
     x = torch.ones(size)
     out, integers = torch.empty_like(x), torch.empty(size, dtype=torch.int64)
-    return {
-        "uniform": out.uniform_,
-        "normal": out.normal_,
+    return {  # each in a lambda, like the others, since that takes 5% of a short draw
+        "uniform": lambda: out.uniform_(),
+        "normal": lambda: out.normal_(),
         "Bernoulli": lambda: out.bernoulli_(P),
         "dropout": lambda: torch.native_dropout(x, P, True)[0],  # faster than F.dropout
         "integers": lambda: integers.random_(0, 1000),

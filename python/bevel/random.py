@@ -63,23 +63,15 @@ def _check_length(array: Array, name: str, length: int) -> None:
         raise ValueError(f"{name} has {actual} elements, but the part has {length}")
 
 
-def _plan(
-    shape: Shape | None, part: Part | None, out: Array | None
-) -> tuple[tuple[int, int] | None, tuple[int, ...] | None]:
-    """The part and the shape, as the extension takes them."""
+def _cut(shape: Shape | None, part: Part, out: Array | None) -> tuple[Part, int | None]:
+    """The part as the extension takes it, and the shape of a new result."""
     if shape is None:
-        if out is None or part is not None:
-            raise TypeError("shape is needed, unless out is given and holds the whole draw")
-        return None, None
-    sizes = (shape,) if type(shape) is int and shape >= 0 else sizes_of(shape)
-    if part is None:
-        if out is not None and (actual := tuple(sliceable(out).shape)) != sizes:
-            raise ValueError(f"out has shape {actual}, expected {sizes}")
-        return None, sizes
-    start, length, total = _locate(part, sizes)
-    if out is not None:
-        _check_length(out, "out", length)
-    return (start, total), (length,)
+        raise TypeError("shape is needed, since part is given")
+    start, length, total = _locate(part, sizes_of(shape))
+    if out is None:
+        return (start, total), length
+    _check_length(out, "out", length)
+    return (start, total), None
 
 
 def _copy_flat(whole: DeviceArray, start: int, out: DeviceArray) -> None:
@@ -255,8 +247,9 @@ class Generator(_native.GeneratorState):
         out: Array | None = None,
     ) -> Array:
         """Uniform floats in [low, high), by default float32."""
-        where, sizes = _plan(shape, part, out)
-        return _native.random_uniform((self, where), low, high, sizes, dtype, out)
+        if part is not None:
+            part, shape = _cut(shape, part, out)
+        return _native.random_uniform(self, part, low, high, shape, dtype, out=out)
 
     def randn(
         self,
@@ -269,8 +262,9 @@ class Generator(_native.GeneratorState):
         out: Array | None = None,
     ) -> Array:
         """Normal floats, by default float32. They differ from torch's in the last digits."""
-        where, sizes = _plan(shape, part, out)
-        return _native.random_normal((self, where), mean, std, sizes, dtype, out)
+        if part is not None:
+            part, shape = _cut(shape, part, out)
+        return _native.random_normal(self, part, mean, std, shape, dtype, out=out)
 
     def randint(
         self,
@@ -291,8 +285,9 @@ class Generator(_native.GeneratorState):
             raise ValueError(f"low is {low} and high is {high}, expected -2**63 to 2**63")
         if low >= high:
             raise ValueError(f"the range from low {low} to high {high} is empty")
-        where, sizes = _plan(shape, part, out)
-        return _native.random_integers((self, where), low, high - 1, sizes, dtype, out)
+        if part is not None:
+            part, shape = _cut(shape, part, out)
+        return _native.random_integers(self, part, low, high - 1, shape, dtype, out=out)
 
     def bernoulli(
         self,
@@ -309,17 +304,18 @@ class Generator(_native.GeneratorState):
         the GPU, an array takes other words than a number does, even if it has no dimensions.
         """
         if type(p) is float or isinstance(p, numbers.Real):
-            where, sizes = _plan(shape, part, out)
-            return _native.random_bernoulli((self, where), float(p), sizes, dtype, out)
+            if part is not None:
+                part, shape = _cut(shape, part, out)
+            return _native.random_bernoulli(self, part, float(p), shape, dtype, out)
         each = checked(p, "p")
         if shape is None:
             shape = (each if out is None or part is not None else sliceable(out)).shape
-        where, sizes = _plan(shape, part, out)
         cut = _probabilities(each, sizes_of(shape), part)
-        if part is not None and out is not None:
-            cut = cut.reshape(sliceable(out).shape)
+        if part is not None:
+            part, shape = _cut(shape, part, out)
+            cut = cut if out is None else cut.reshape(sliceable(out).shape)
         p = p if cut is each else cut  # a foreign array decides the kind of the result
-        return _native.random_bernoulli((self, where), p, sizes, dtype, out)
+        return _native.random_bernoulli(self, part, p, shape, dtype, out)
 
     def dropout(
         self,

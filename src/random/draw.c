@@ -211,6 +211,22 @@ static void walk_spread(int64_t block, int64_t last_block, void *argument) {
     }
 }
 
+/* The same where each element has a thread of its own, which spares a short draw the divisions. */
+static void walk_first_row(int64_t block, int64_t last_block, void *argument) {
+    const bv_draw_launch *l = argument;
+    const bv_draw_plan *plan = l->job.plan;
+    bv_philox_blocks blocks;
+    bv_prefetch_list ahead;
+    for (int64_t count; block < last_block; block += count) {
+        const int64_t thread = l->begin + block, at[] = {l->position + block, -1};
+        count = threads_in_tile(l, thread, bv_min(last_block - block, BV_PHILOX_BATCH));
+        ahead.count = 0;
+        prefetch_row(&l->job, at[0], &ahead);
+        plan->philox->generate(l->seed, l->first_step, thread, count, &ahead, &blocks);
+        plan->transform(&l->job, blocks.lanes[0], count, at);
+    }
+}
+
 /* A group is the neighbours that one thread takes at a time, so a tile is one long row. */
 static void walk_groups(int64_t first, int64_t last, void *argument) {
     const bv_draw_launch *l = argument;
@@ -244,7 +260,9 @@ void bv_run_draw(bevel_context *context, const bv_draw_plan *plan, uint64_t seed
         return;
     }
     while (bv_next_launch(&l))
-        if (width == 1)
+        if (width == 1 && l.end <= l.threads)
+            bv_parallel_ranges(context, l.end - l.begin, BLOCKS_PER_TASK, walk_first_row, &l);
+        else if (width == 1)
             bv_parallel_ranges(context, spread_blocks(&l), BLOCKS_PER_TASK, walk_spread, &l);
         else
             bv_parallel_ranges(context, bv_ceil_div(l.end, width) - l.begin / width,

@@ -1,6 +1,8 @@
 /* The bindings of bevel.random. */
 #include "extension.h"
 
+#include <string.h>
+
 /* The base of bevel.random.Generator, so that its offset costs what an attribute does. */
 struct generator_object {
     PyObject head;
@@ -216,62 +218,91 @@ static bool is_short(const call *c, const bevel_tensor *out) {
             CALL_RUN(c, expression);                                                               \
     } while (0)
 
-/* Without a shape, `out` is taken as it is. */
-static const bevel_tensor *draw_output(call *c, const placed_draw *from, const bevel_shape *shape,
+static void expect_out_shape(call *c, const bevel_tensor *out, const bevel_shape *shape) {
+    if (c->failed || (out->ndim == shape->ndim &&
+                      memcmp(out->shape, shape->sizes, shape->ndim * sizeof *shape->sizes) == 0))
+        return;
+    PyObject *actual = shape_tuple(out->ndim, out->shape);
+    PyObject *wanted = actual ? shape_tuple(shape->ndim, shape->sizes) : NULL;
+    c->failed = !wanted;
+    call_fail(c, PyExc_ValueError, "out has shape %R, expected %R", actual, wanted);
+    Py_XDECREF(actual);
+    Py_XDECREF(wanted);
+}
+
+/* Without a shape, `out` is taken as it is. Shapes are checked here, since in Python that would
+ * take longer than a short draw. */
+static const bevel_tensor *draw_output(call *c, const placed_draw *from, PyObject *sizes,
                                        const bevel_dtype *dtype, PyObject *out, bevel_dtype usual) {
     place_result(c, from, out);
-    return call_typed_output(c, dtype, out, shape ? shape->ndim : 0, shape ? shape->sizes : NULL,
-                             usual);
+    if (!sizes) {
+        if (!out)
+            call_fail(c, PyExc_TypeError, "shape is needed, unless out is given");
+        return call_typed_output(c, dtype, out, 0, NULL, usual);
+    }
+    const bevel_shape shape = call_shape(c, sizes, "shape");
+    for (int d = 0; d < shape.ndim; d++)
+        if (shape.sizes[d] < 0)
+            call_fail(c, PyExc_ValueError, "shape is %R, expected no negative size", sizes);
+    const bevel_tensor *y = call_typed_output(c, dtype, out, shape.ndim, shape.sizes, usual);
+    if (out)
+        expect_out_shape(c, y, &shape);
+    return y;
 }
 
 BINDING("Array")
-void py_random_uniform(call *c, const placed_draw *draw, double low, double high,
-                       OPTIONAL const bevel_shape *shape, OPTIONAL const bevel_dtype *dtype,
+void py_random_uniform(call *c, generator_object *g, OPTIONAL const draw_part *part, double low,
+                       double high, OPTIONAL PyObject *shape, OPTIONAL const bevel_dtype *dtype,
                        OPTIONAL PyObject *out) {
-    const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
+    const placed_draw from = group_draw(c, g, part);
+    const bevel_tensor *y = draw_output(c, &from, shape, dtype, out, BEVEL_FLOAT32);
     bevel_drawn drawn = {0};
     CALL_DRAW(c, y,
-              bevel_random_uniform(c->context, &draw->draw, low, high, y, wanted(draw, &drawn)));
-    follow(draw, drawn);
+              bevel_random_uniform(c->context, &from.draw, low, high, y, wanted(&from, &drawn)));
+    follow(&from, drawn);
 }
 
 BINDING("Array")
-void py_random_normal(call *c, const placed_draw *draw, double mean, double std,
-                      OPTIONAL const bevel_shape *shape, OPTIONAL const bevel_dtype *dtype,
+void py_random_normal(call *c, generator_object *g, OPTIONAL const draw_part *part, double mean,
+                      double std, OPTIONAL PyObject *shape, OPTIONAL const bevel_dtype *dtype,
                       OPTIONAL PyObject *out) {
-    const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
+    const placed_draw from = group_draw(c, g, part);
+    const bevel_tensor *y = draw_output(c, &from, shape, dtype, out, BEVEL_FLOAT32);
     bevel_drawn drawn = {0};
     CALL_DRAW(c, y,
-              bevel_random_normal(c->context, &draw->draw, mean, std, y, wanted(draw, &drawn)));
-    follow(draw, drawn);
+              bevel_random_normal(c->context, &from.draw, mean, std, y, wanted(&from, &drawn)));
+    follow(&from, drawn);
 }
 
 BINDING("Array")
-void py_random_integers(call *c, const placed_draw *draw, NAMED("low") int64_t lowest,
-                        NAMED("high - 1") int64_t highest, OPTIONAL const bevel_shape *shape,
-                        OPTIONAL const bevel_dtype *dtype, OPTIONAL PyObject *out) {
-    const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_INT64);
+void py_random_integers(call *c, generator_object *g, OPTIONAL const draw_part *part,
+                        NAMED("low") int64_t lowest, NAMED("high - 1") int64_t highest,
+                        OPTIONAL PyObject *shape, OPTIONAL const bevel_dtype *dtype,
+                        OPTIONAL PyObject *out) {
+    const placed_draw from = group_draw(c, g, part);
+    const bevel_tensor *y = draw_output(c, &from, shape, dtype, out, BEVEL_INT64);
     bevel_drawn drawn = {0};
     CALL_DRAW(
         c, y,
-        bevel_random_integers(c->context, &draw->draw, lowest, highest, y, wanted(draw, &drawn)));
-    follow(draw, drawn);
+        bevel_random_integers(c->context, &from.draw, lowest, highest, y, wanted(&from, &drawn)));
+    follow(&from, drawn);
 }
 
 /* `p` is a float, or an array with one for each element. */
 BINDING("Array")
-void py_random_bernoulli(call *c, const placed_draw *draw, PyObject *p,
-                         OPTIONAL const bevel_shape *shape, OPTIONAL const bevel_dtype *dtype,
+void py_random_bernoulli(call *c, generator_object *g, OPTIONAL const draw_part *part, PyObject *p,
+                         OPTIONAL PyObject *shape, OPTIONAL const bevel_dtype *dtype,
                          OPTIONAL PyObject *out) {
     const bevel_tensor *each = PyFloat_Check(p) ? NULL : call_input(c, p, "p");
     const double for_all = each ? 0 : call_double(c, p, "p");
-    const bevel_tensor *y = draw_output(c, draw, shape, dtype, out, BEVEL_FLOAT32);
+    const placed_draw from = group_draw(c, g, part);
+    const bevel_tensor *y = draw_output(c, &from, shape, dtype, out, BEVEL_FLOAT32);
     bevel_drawn drawn = {0};
     CALL_DRAW(
         c, y,
-        each ? bevel_random_bernoulli_each(c->context, &draw->draw, each, y, wanted(draw, &drawn))
-             : bevel_random_bernoulli(c->context, &draw->draw, for_all, y, wanted(draw, &drawn)));
-    follow(draw, drawn);
+        each ? bevel_random_bernoulli_each(c->context, &from.draw, each, y, wanted(&from, &drawn))
+             : bevel_random_bernoulli(c->context, &from.draw, for_all, y, wanted(&from, &drawn)));
+    follow(&from, drawn);
 }
 
 /* With a `mask` of False, the draw's seed and offset come in the mask's place. */

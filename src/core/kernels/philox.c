@@ -41,6 +41,13 @@ BV_INLINE void expand_key(uint64_t key, schedule *s) {
     }
 }
 
+BV_INLINE void store_blocks(words x, int64_t at, bv_philox_blocks *blocks) {
+    vu32_store(&blocks->lanes[0][at], x.a);
+    vu32_store(&blocks->lanes[1][at], vu32_cross(x.b));
+    vu32_store(&blocks->lanes[2][at], x.c);
+    vu32_store(&blocks->lanes[3][at], vu32_cross(x.d));
+}
+
 /* `b` and `d` come in crossed. */
 BV_INLINE void finish_group(words x[CHAINS], const schedule *s, int64_t first,
                             bv_philox_blocks *blocks) {
@@ -48,26 +55,38 @@ BV_INLINE void finish_group(words x[CHAINS], const schedule *s, int64_t first,
     for (int round = 0; round < BV_PHILOX_ROUNDS; round++) {
         EACH(i, CHAINS) { x[i] = next_round(x[i], s->keys[round][0], s->keys[round][1]); }
     }
-    EACH(i, CHAINS) {
-        const int64_t at = first + i * V_LANES;
-        vu32_store(&blocks->lanes[0][at], x[i].a);
-        vu32_store(&blocks->lanes[1][at], vu32_cross(x[i].b));
-        vu32_store(&blocks->lanes[2][at], x[i].c);
-        vu32_store(&blocks->lanes[3][at], vu32_cross(x[i].d));
+    EACH(i, CHAINS) { store_blocks(x[i], first + i * V_LANES, blocks); }
+}
+
+/* For a draw so short that a whole group and its key schedule would be most of its time. */
+BV_INLINE void generate_few(uint64_t key, words counter, int64_t count, bv_philox_blocks *blocks) {
+    for (int64_t at = 0; at < count; at += V_LANES, counter.c += V_LANES) {
+        vu32 key_0 = (vu32){0} + (uint32_t)key, key_1 = (vu32){0} + (uint32_t)(key >> 32);
+        words x = counter;
+        for (int round = 0; round < BV_PHILOX_ROUNDS; round++) {
+            x = next_round(x, key_0, key_1);
+            key_0 += BV_PHILOX_KEY_STEP_0;
+            key_1 += BV_PHILOX_KEY_STEP_1;
+        }
+        store_blocks(x, at, blocks);
     }
 }
 
 static void generate(uint64_t key, uint64_t step, uint64_t subsequence, int64_t count,
                      const bv_prefetch_list *ahead, bv_philox_blocks *blocks) {
     BV_ASSERT(count <= BV_PHILOX_BATCH && (uint32_t)subsequence + count <= INT64_C(1) << 32);
-    schedule s;
     vu32 numbers;
-    expand_key(key, &s);
     for (int lane = 0; lane < V_LANES; lane++)
         numbers[lane] = lane;
-    /* Only `c` varies, so the compiler lifts half of the first two rounds out of the loop. */
     words counter = {(vu32){0} + (uint32_t)step, (vu32){0} + (uint32_t)(step >> 32),
                      numbers + (uint32_t)subsequence, (vu32){0} + (uint32_t)(subsequence >> 32)};
+    if (count <= GROUP / 2) {
+        generate_few(key, counter, count, blocks);
+        return;
+    }
+    schedule s;
+    expand_key(key, &s);
+    /* Only `c` varies, so the compiler lifts half of the first two rounds out of the loop. */
     for (int64_t first = 0; first < count; first += GROUP) {
         words x[CHAINS];
         prefetch(ahead, first);
