@@ -155,8 +155,6 @@ static void sample_across(bv_padded_plane plane, int64_t to_next, const bv_tap_s
     BV_ASSERT(first % R_LANES == 0 && end <= samples->rows && taps > 0);
     const int64_t row_bytes = samples->pitch * plane.pixel_bytes;
     const bool is_slice = SLICE_VECTORS > 1 && plane.channels == SLICE_VECTORS * R_LANES;
-    /* Most planes have this width, and as a constant it halves the addressing. */
-    const bv_padded_plane narrow = {plane.data, BV_CACHE_LINE, SLICE_VECTORS * R_LANES};
     const int64_t lead =
         bv_min(bv_round_up(bv_ceil_div(PREFETCH_SAMPLES, taps), R_LANES), samples->rows);
     for (int64_t row = first; row < end; row += R_LANES) {
@@ -166,7 +164,9 @@ static void sample_across(bv_padded_plane plane, int64_t to_next, const bv_tap_s
                 : (later_rows){row + lead - samples->rows, plane.data + to_next};
         for (int64_t tap = 0; tap < taps; tap++) {
             bv_real_rows lines = {bv_real_row(to, tap) + row - first, taps * to.stride};
-            if (is_slice && plane.pixel_bytes == narrow.pixel_bytes) {
+            if (is_slice && plane.pixel_bytes == BV_CACHE_LINE) {
+                /* Most planes have this width, and as a constant it halves the addressing. */
+                const bv_padded_plane narrow = {plane.data, BV_CACHE_LINE, plane.channels};
                 sample_squares(narrow, SLICE_VECTORS, &samples[tap], row_bytes, row, later, lines);
             } else if (is_slice) {
                 sample_squares(plane, SLICE_VECTORS, &samples[tap], row_bytes, row, later, lines);
