@@ -45,11 +45,11 @@ def spoiled(call, bad_values):
             yield partial(call, **{name: bad})
 
 
-def least_changes(levels):
-    """Its array grows with the spells, so it must be freed before the next is measured."""
+def least_changes(levels, spells):
+    """Its arrays have one size for any spells, since NumPy keeps a small block of each size."""
     changes = np.diff(levels, axis=0)
     changes[:, :-2] = abs(changes[:, :-2])  # a reference may also be dropped too often
-    return changes.min(axis=0)
+    return changes[:spells].min(axis=0)
 
 
 def growth(calls):
@@ -71,7 +71,7 @@ def growth(calls):
         sys._clear_type_cache()  # which holds the names of attributes that were looked up
         level[:-2] = [sys.getrefcount(value) for value in watched]
         level[-2:] = sys.getallocatedblocks(), heap_bytes() // SMALLEST_CHUNK
-        if spell and (least := least_changes(levels[: spell + 1])).max() < ROUNDS:
+        if spell and (least := least_changes(levels, spell)).max() < ROUNDS:
             break
     names = [*(f"{id(value)}: {value!r:.80}" for value in watched), "blocks", "chunks"]
     return {name: count for name, count in zip(names, least, strict=True) if count >= ROUNDS}
