@@ -4,6 +4,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import bevel.torch
@@ -234,3 +235,12 @@ def test_torchs_quantized_modules(kind, config):
     _with_and_without(
         lambda: [module(IDS, offsets), module(IDS, offsets)], f"quantized::embedding_bag_{kind}"
     )
+    bevel.torch.enable()
+    traced = torch.jit.trace(module, (IDS, offsets), check_trace=False)
+    graph = make_fx(lambda ids: module(ids, offsets))(IDS)
+    recorded = [torch.jit.script(module), traced, torch.compile(module, backend="eager")]
+    for program in traced.code, recorded[0].code, graph.code:
+        assert f"embedding_bag_{kind}" in program
+        assert "rowwise" not in program
+    for model in recorded:
+        assert torch.equal(model(IDS, offsets), module(IDS, offsets))

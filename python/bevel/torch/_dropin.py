@@ -10,11 +10,13 @@ from bevel import _native
 from bevel._locks import LOCK
 from bevel.torch import _embedding_kernels, _fbgemm, _served, _torchvision
 from bevel.torch._imports import AfterImport
-from bevel.torch._overrides import Kernel, Overrides, can_remove_kernels
+from bevel.torch._overrides import EagerOverrides, Kernel, Overrides, can_remove_kernels
 from bevel.torch._transforms import tangent_checks
 
 _enabled = False
-_changes: list[Overrides | _served.NativeKernels | AfterImport] = []  # for disable() to undo
+_changes: list[
+    Overrides | EagerOverrides | _served.NativeKernels | AfterImport
+] = []  # for disable() to undo
 _counts: dict[str, dict[str, int]] = {}
 _tallies: list["Tally"] = []
 
@@ -50,26 +52,28 @@ def _tally(operator: str) -> Tally:
     return Tally([operator])
 
 
-def _serve(tally: Tally, kernel: Kernel, stock: Kernel, *args: Any) -> Any:
+def _serve(tally: Tally, kernel: Kernel, stock: Kernel, /, *args: Any, **options: Any) -> Any:
     if not _enabled:
-        return stock(*args)
+        return stock(*args, **options)
     try:
-        result = kernel(*args)
+        result = kernel(*args, **options)
     except (TypeError, ValueError, OverflowError) as refusal:
         tally.fall_back()
         try:
-            return stock(*args)
+            return stock(*args, **options)
         except RuntimeError as error:  # the type that callers expect, with both reasons
             raise type(error)(f"{error} (Bevel: {refusal})") from None
     tally.served += 1
     return result
 
 
-def _override(kernels: dict[str, Kernel]) -> None:
+def _override(
+    kernels: dict[str, Kernel], kind: type[Overrides | EagerOverrides] = Overrides
+) -> None:
     for name in kernels:
         _count(name)
     _changes.append(
-        Overrides({name: partial(_serve, _tally(name), kernel) for name, kernel in kernels.items()})
+        kind({name: partial(_serve, _tally(name), kernel) for name, kernel in kernels.items()})
     )
 
 
@@ -118,7 +122,7 @@ def enable() -> None:
         if _changes:
             return
         _changes.extend(map(_served.NativeKernels, ["aten", "quantized"]))
-        _override(_embedding_kernels.kernels())
+        _override(_embedding_kernels.kernels(), EagerOverrides)
         _once_loaded(_torchvision.PACKAGE, _torchvision.is_loaded, _override_torchvision)
         _once_loaded(_fbgemm.PACKAGE, _fbgemm.is_loaded, _override_fbgemm)
 

@@ -1,7 +1,8 @@
 """The bags behind torch's quantized modules, whose rows are hidden in an object.
 
-torch's C interface cannot pass that object. So these find a copy of its rows, and call the kernel
-of the operator that takes rows.
+torch's C interface cannot pass that object, and a kernel in Python would slow every small call. So
+these stand in for Python's calls of the two operators, find a copy of the rows, and call the
+kernel of the operator that takes rows.
 """
 
 import time
@@ -59,12 +60,28 @@ def forget_copies() -> None:
         _copies.clear()
 
 
-def _bag(bits: int, pool: Kernel, packed: Any, *batch: Any) -> Any:
+def _bag(
+    bits: int,
+    pool: Kernel,
+    packed: Any,
+    /,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    pruned_weights: bool = False,
+    per_sample_weights: Tensor | None = None,
+    compressed_indices_mapping: Tensor | None = None,
+    include_last_offset: bool = False,
+) -> Any:
     copy = _copies.get(hash(packed)) or _make_copy(packed)
     copy.last_used = time.monotonic()
     if copy.bits != bits:
         raise RuntimeError(f"embedding_bag: the rows are int{copy.bits}, expected int{bits}")
-    return pool(copy.rows, *batch)
+    pooling = scale_grad_by_freq, mode, pruned_weights, per_sample_weights
+    return pool(
+        copy.rows, indices, offsets, *pooling, compressed_indices_mapping, include_last_offset
+    )
 
 
 def kernels() -> dict[str, Kernel]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
 
 Kernel = Callable[..., Any]
 
@@ -51,6 +52,44 @@ class Overrides:
     def remove(self) -> None:
         while self._libraries:
             self._libraries.pop()._destroy()
+
+
+class EagerOverrides:
+    """Likewise, but only for Python's calls of ``torch.ops`` that begin with a ScriptObject.
+
+    These never reach the dispatcher. Calls that something records or transforms are left to it.
+    """
+
+    def __init__(self, kernels: dict[str, Kernel]) -> None:
+        self._packets: list[Any] = []
+        for operator, kernel in kernels.items():
+            space, _, name = operator.partition("::")
+            packet = getattr(getattr(torch.ops, space), name)
+            packet.__class__ = _packet_class(kernel)
+            self._packets.append(packet)
+
+    def remove(self) -> None:
+        while self._packets:
+            self._packets.pop().__class__ = OpOverloadPacket
+
+
+def _packet_class(kernel: Kernel) -> type:
+    class Packet(OpOverloadPacket):
+        def __call__(self, /, *args: Any, **options: Any) -> Any:
+            stock = super().__call__
+            if args and type(args[0]) is torch.ScriptObject and not _is_watched(args[1:]):
+                return kernel(stock, *args, **options)
+            return stock(*args, **options)
+
+    return Packet
+
+
+def _is_watched(args: tuple[Any, ...]) -> bool:
+    return bool(
+        torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.overrides.has_torch_function(args)
+    )
 
 
 def _call(kernel: Kernel, stock: Any, keys: Any, /, *args: Any, **options: Any) -> Any:
