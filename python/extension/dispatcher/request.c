@@ -222,8 +222,8 @@ void *request_writable(request *r, slot argument) {
 /* ---- Results ---- */
 
 /* glibc (its bug 30723) cuts small pieces off both ends of an aligned block, and keeps them in a
- * cache if that has room, which the handles of our arguments have just made. The block cannot then
- * be used again at its own size, so calls in a loop would grow the heap. This fills the cache
+ * cache if that has room, which the handles of owned arguments have just made. The block cannot
+ * then be used again at its own size, so calls in a loop would grow the heap. This fills the cache
  * first. Doing so for pieces of every size takes microseconds, so a smaller result gets only a
  * handle's. */
 static void fill_malloc_cache(bool every_size) {
@@ -241,7 +241,7 @@ static slot new_tensor(request *r, int ndim, const int64_t *shape, bevel_dtype d
     double elements = 1;
     for (int d = 0; d < ndim; d++)
         elements *= (double)shape[d];
-    if (elements >= LARGE_RESULT)
+    if (elements >= LARGE_RESULT && r->tenure == OWNED)
         fill_malloc_cache(elements >= HUGE_RESULT);
     const slot handle = r->outcome == SERVED ? torch_new_tensor(ndim, shape, dtype, ndim - 1) : 0;
     request_covers(r, handle != 0);
@@ -474,7 +474,7 @@ void request_switch(bool on) { is_on = on; }
 static bool serve(served_operator *op, slot *stack, tensor_tenure tenure, bool counts,
                   refusal *why) {
     why->reason[0] = '\0';
-    request r = {.op = op, .context = torch_kernel_context(), .refusal = why};
+    request r = {.op = op, .context = torch_kernel_context(), .tenure = tenure, .refusal = why};
     if (request_covers(&r, r.context != NULL))
         run(&r, op->kernel, stack);
     if (r.outcome != SERVED) {

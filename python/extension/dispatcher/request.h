@@ -29,9 +29,14 @@ typedef enum request_outcome {
 
 enum { MOST_REQUEST_ARGUMENTS = 32, MOST_REQUEST_RESULTS = 6, ANY_DIMS = -1 };
 
+/* Whether a call takes over the tensors among its arguments. It always does their lists and
+ * optionals. */
+typedef enum tensor_tenure { OWNED, LENT } tensor_tenure;
+
 typedef struct request {
     struct served_operator *op;
     bevel_context *context;
+    tensor_tenure tenure;
     request_outcome outcome;
     struct refusal *refusal;
     slot results[MOST_REQUEST_RESULTS];
@@ -72,10 +77,6 @@ void *request_register(const served_operator *op, const char *space, bool is_box
 void request_unregister(void *registration);
 /* While they are off, registered kernels pass every call to the stock ones, uncounted. */
 void request_switch(bool on);
-
-/* Whether a call takes over the tensors among its arguments. It always does their lists and
- * optionals. */
-typedef enum tensor_tenure { OWNED, LENT } tensor_tenure;
 
 /* Runs the kernel, or else the guard and the operator bevel::stock_NAME. An error is thrown as
  * torch's. */
