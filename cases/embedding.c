@@ -72,6 +72,12 @@ static void write_rows(trial *t) {
     RUN(t, bevel_table_write(t->context, table, ids, floats(t, SHAPE(count, f.dim))));
 }
 
+static void fill_rows(trial *t) {
+    const table_format f = any_format(t);
+    const bevel_table *table = given_table(t, CHANGED, f);
+    RUN(t, bevel_table_fill(t->context, table, floats(t, SHAPE(f.rows, f.dim))));
+}
+
 static void read_rows(trial *t) {
     const table_format f = any_format(t);
     const bevel_table *table = given_table(t, READ, f);
@@ -390,6 +396,7 @@ static const char hot_and_wide[] =
 const operator_case embedding_cases[] = {
     {"table_initialize", initialize, 7},
     {"table_write", write_rows, 42},
+    {"table_fill", fill_rows, 42},
     {"table_read", read_rows, 14},
     {"table_copy", copy_rows, 7},
     {"table_files", table_files},

@@ -65,6 +65,11 @@ BEVEL_API bevel_status bevel_row_bytes(bevel_context *context, int32_t bits,
 BEVEL_API bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
                                          const bevel_tensor *ids, const bevel_tensor *values);
 
+/* Likewise for all rows of a new table. It reads the values only once, so a refused call leaves
+ * some rows written. */
+BEVEL_API bevel_status bevel_table_fill(bevel_context *context, const bevel_table *table,
+                                        const bevel_tensor *values);
+
 /* All rows as float `out` [rows, dim]. For some, look them up unpooled. */
 BEVEL_API bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
                                         const bevel_tensor *out);

@@ -146,7 +146,7 @@ class _ServedTable:
                 _native.table_copy(block._parts(), self.table_of(packed)._parts())
             else:
                 floats = block.dequantize() if block.dtype in BITS else block.rows
-                _native.table_write(floats, self.table_of(packed)._parts())
+                _native.table_fill(floats, self.table_of(packed)._parts())
             old = self._between(first_row + start, first_row + start + len(block))
             differs = np.ones(len(block), bool)
             differs[: len(old)] = (packed[: len(old)] != old).any(1)

@@ -95,7 +95,7 @@ static void sum_span(void *argument, const bv_span *span) {
         float *out = span->is_piece ? job->pieces + span->slot * job->plan->widest : group.sums;
         job->kernels->sum(&format, &(bv_row_bags){bv_rows_at(job->gradients), job->weights,
                                                   span->bounds + done, group.count, out, group.dim,
-                                                  0, BV_PREFETCH_ROWS, false, NULL});
+                                                  0, BV_PREFETCH_ROWS, false, NULL, NULL});
         if (!span->is_piece)
             job->consume(job->argument, &group);
         else if (span->skipped == 0)

@@ -22,11 +22,13 @@ typedef struct direct_job {
     bv_embedding_table table;
     bv_indices ids, offsets;
     bv_partition partition; /* without a last bag that no offset closes */
-    const float *weights;
+    const char *weights;
+    bv_type weight_type;
     bv_matrix out;
     int64_t bags;
     int pooling;
     bool is_cached;
+    bool is_staged;      /* results pass through float32 */
     atomic_bool gave_up; /* at a bad id */
 } direct_job;
 
@@ -72,18 +74,21 @@ static bool read_weights(bevel_context *context, const bevel_batch *batch, const
     if (!batch->weights)
         return true;
     if (!view_dense(context, batch->weights, BV_FLOATS, batch->ids->ndim, &view) ||
-        view.type != BV_F32 || view.count != job->ids.count ||
+        view.type == BV_F64 || view.count != job->ids.count ||
         view.shape[0] != batch->ids->shape[0] || bv_overlap(&view, results))
         return false;
-    job->weights = (const float *)view.data;
+    job->weights = view.data;
+    job->weight_type = view.type;
     return true;
 }
 
 /* Such a bag must be pooled in pieces. The offsets rise, so a short run of bags has none. */
 static bool has_long_bag(const bv_partition *p) {
-    enum { RUN = 32 };
-    for (int64_t run = 0; run < p->segments; run += RUN) {
-        const int64_t end = bv_min(run + RUN, p->segments);
+    if (p->last <= BV_PIECE_IDS)
+        return false;
+    const int64_t step = bv_max(BV_PIECE_IDS / 2 / (p->last / (p->segments + 1) + 1), 1);
+    for (int64_t run = 0; run < p->segments; run += step) {
+        const int64_t end = bv_min(run + step, p->segments);
         if (bv_segment_start(p, end) - bv_segment_start(p, run) <= BV_PIECE_IDS)
             continue;
         for (int64_t bag = run; bag < end; bag++)
@@ -127,9 +132,11 @@ static bool read_operands(bevel_context *context, const bevel_table *table,
     const int64_t dim = job->table.format.dim;
     job->out = bv_row_major(results.data, results.type, dim * bv_type_size(results.type));
     job->is_cached = bv_table_bytes(&job->table) <= BV_CACHED_TABLE_BYTES;
+    job->is_staged = results.type != BV_F32 &&
+                     (results.type != job->table.format.type || job->pooling != BEVEL_POOL_SUM ||
+                      (job->weights && job->weight_type != results.type));
     return job->table.count > 0 && results.shape[0] == job->bags && results.shape[1] == dim &&
-           (results.type == BV_F32 || dim <= STAGED_VALUES) &&
-           !bv_overlap(&results, &job->table.view);
+           (!job->is_staged || dim <= STAGED_VALUES) && !bv_overlap(&results, &job->table.view);
 }
 
 /* ---- Pooling ---- */
@@ -142,8 +149,12 @@ static void take_means(const direct_job *job, const bv_row_bags *bags) {
                           (float)(bags->bounds[i + 1] - bags->bounds[i]));
 }
 
+static bool needs_copies(const direct_job *job) {
+    return !job->ids.wide || (job->weights && job->weight_type != BV_F32);
+}
+
 /* The kernel prefetches along the ids, but must not read them at `reach` or later. So it gets a
- * padded copy of the last ones, as it does of int32. */
+ * padded copy of the last ones, as it does of int32, and of those with 16-bit weights. */
 static bool pool_bags(const direct_job *job, int64_t first, int64_t count, const int64_t *bounds,
                       int64_t reach) {
     const bv_embedding_table *table = &job->table;
@@ -151,24 +162,33 @@ static bool pool_bags(const direct_job *job, int64_t first, int64_t count, const
     const int64_t lead = bv_clamp(BYTES_AHEAD / table->format.bytes, FEWEST_ROWS_AHEAD,
                                   job->is_cached ? BV_PREFETCH_CACHED_ROWS : BV_PREFETCH_ROWS);
     int64_t own_ids[BV_PIECE_IDS + BV_PREFETCH_ROWS], own_bounds[BV_MOST_BOUNDS];
-    _Alignas(BV_CACHE_LINE) float staged[STAGED_VALUES];
+    _Alignas(BV_CACHE_LINE) float staged[STAGED_VALUES], own_weights[BV_PIECE_IDS];
+    const bv_copy_kernels *copies = bv_copy_kernels_for(job->context->tiers);
     const bv_matrix out = bv_matrix_from(job->out, first, 0);
     bv_row_bags bags = {.rows = bv_rows_of(table, (const int64_t *)job->ids.data),
-                        .weights = job->weights,
+                        .weights = (const float *)job->weights,
                         .bounds = bounds,
                         .count = count,
-                        .out = out.type == BV_F32 ? out.data : staged,
+                        .out = job->is_staged ? staged : out.data,
+                        .halves = job->is_staged || out.type == BV_F32 ? NULL : out.data,
                         .stride = dim,
                         .lead = lead,
                         .cached = job->is_cached};
-    if (!job->ids.wide || bounds[count] + lead > reach) {
+    if (needs_copies(job) || bounds[count] + lead > reach) {
+        if (ids > BV_PIECE_IDS) /* another thread has made a bag long since the check */
+            return false;
         const int64_t listed = bv_min(ids + lead, reach - begin);
         job->ids.kernels->widen(bv_index_address(&job->ids, begin), listed, 1, own_ids);
         memset(own_ids + listed, 0, (ids + lead - listed) * sizeof *own_ids);
         for (int64_t i = 0; i <= count; i++)
             own_bounds[i] = bounds[i] - begin;
         bags.rows.entries = own_ids;
-        bags.weights = job->weights ? job->weights + begin : NULL;
+        const bool widens_weights = job->weights && job->weight_type != BV_F32;
+        if (widens_weights)
+            copies->widen(job->weight_type, job->weights + begin * sizeof(uint16_t), ids,
+                          own_weights);
+        if (job->weights)
+            bags.weights = widens_weights ? own_weights : bags.weights + begin;
         bags.bounds = own_bounds;
     }
     if (!(job->pooling == BEVEL_POOL_MAX ? table->kernels->max
@@ -176,9 +196,19 @@ static bool pool_bags(const direct_job *job, int64_t first, int64_t count, const
         return false;
     if (job->pooling == BEVEL_POOL_MEAN)
         take_means(job, &bags);
-    if (out.type != BV_F32)
-        bv_copy_kernels_for(job->context->tiers)->narrow(out.type, staged, count * dim, out.data);
+    if (job->is_staged)
+        copies->narrow(out.type, staged, count * dim, out.data);
     return true;
+}
+
+/* How many of these to pool in one call: as many as need no copy, or else as fit in one. */
+static int64_t bags_to_pool(const direct_job *job, const int64_t *bounds, int64_t count,
+                            int64_t reach) {
+    enum { IDS_WORTH_A_CALL = 256 };
+    int64_t direct = needs_copies(job) || bounds[count] - bounds[0] < IDS_WORTH_A_CALL ? 0 : count;
+    while (direct > 0 && bounds[direct] + BV_PREFETCH_ROWS > reach)
+        direct--;
+    return direct > 0 ? direct : bv_bags_within(bounds, count, BV_PIECE_IDS);
 }
 
 static void prefetch_rows(const direct_job *job, int64_t begin, int64_t end) {
@@ -195,14 +225,11 @@ static void pool_span(void *argument, const bv_span *span) {
     const int64_t reach = is_short ? span->bounds[span->count] : job->ids.count;
     if (is_short && !job->is_cached)
         prefetch_rows(job, span->bounds[0], bv_min(span->bounds[0] + BV_PREFETCH_ROWS, reach));
-    const int64_t most_bags =
-        job->out.type == BV_F32 ? span->count : STAGED_VALUES / job->table.format.dim;
+    const int64_t most_bags = job->is_staged ? STAGED_VALUES / job->table.format.dim : span->count;
     for (int64_t first = 0, count; first < span->count && !job->gave_up; first += count) {
         const int64_t *bounds = span->bounds + first;
-        count = bv_bags_within(bounds, bv_min(span->count - first, most_bags), BV_PIECE_IDS);
-        /* Another thread may have made a bag long since the check. */
-        if (span->is_piece || bounds[count] - bounds[0] > BV_PIECE_IDS ||
-            !pool_bags(job, span->segment + first, count, bounds, reach))
+        count = bags_to_pool(job, bounds, bv_min(span->count - first, most_bags), reach);
+        if (span->is_piece || !pool_bags(job, span->segment + first, count, bounds, reach))
             job->gave_up = true;
     }
 }
@@ -219,11 +246,12 @@ bool bv_try_direct_lookup(bevel_context *context, const bevel_collection *collec
                           const bevel_batch *batch, const bevel_tensor *out) {
     enum { LEAST_SHARED_COST = 128 << 10 }; /* below this, sharing out takes longer than it saves */
     direct_job job;
-    if (!is_plain(collection, batch) ||
-        !read_operands(context, collection->tables, batch, out, &job))
+    if (!is_plain(collection, batch))
         return false;
     job.context = context;
     job.pooling = collection->features->pooling;
+    if (!read_operands(context, collection->tables, batch, out, &job))
+        return false;
     atomic_init(&job.gave_up, false);
     const bv_row_format *format = &job.table.format;
     const int64_t id_cost = format->bytes + format->dim + (job.is_cached ? 0 : PAGE_WALK_COST),

@@ -171,7 +171,7 @@ static void list_share(void *argument, const bv_embedding_feature *f, const bv_s
                       pooled_row(list->job, f, span->segment + first),
                       plan->layouts[f->number].stride, plan->collection->pooled ? 0.0F : -0.0F,
                       cached ? BV_PREFETCH_CACHED_ROWS : BV_PREFETCH_ROWS, cached,
-                      later_ids - before * (int64_t)sizeof(int64_t)},
+                      later_ids - before * (int64_t)sizeof(int64_t), NULL},
                      f->given.pooling == BEVEL_POOL_MEAN && !span->is_piece};
         list->bounds[list->bound_count + count] = list->count;
         if (span->is_piece) {

@@ -2,27 +2,14 @@
 
 #include <math.h>
 
-enum { VALUES_PER_TASK = 16 << 10, MOST_DRAWN_ROWS = 256 };
-/* Rows are quantized in blocks, a step at a time, so that their divisions overlap. */
-enum { MOST_BLOCK_ROWS = 16, BLOCK_VALUES = 2048 };
+#include "dispatch/quantizer_kernels.h"
+#include "embedding/kernels/quantizer.h"
 
-typedef struct row_scale {
-    float scale, bias, inverse;
-} row_scale;
-
-static float to_half(float x) { return bv_from_f16(bv_to_f16(x)); }
-
-/* torch's and FBGEMM's two rules. Adding 0 makes the two zeros one. */
-static row_scale choose_scale(const bv_row_format *f, bv_row_extent e) {
-    const float top = (float)((1 << f->bits) - 1), least = e.least + 0.0F, most = e.most + 0.0F;
-    if (!f->half_scale)
-        return (row_scale){(most - least) / top, least, top / (most - least + 1e-8F)};
-    const float bias = to_half(least), scale = to_half((most - bias) / top);
-    return scale == 0 ? (row_scale){1, bias, 1} : (row_scale){scale, bias, 1 / scale};
-}
+enum { VALUES_PER_TASK = 8 << 10, MOST_DRAWN_ROWS = 256 };
+enum { BLOCK_VALUES = 2048 }; /* which stay in L1 from their check to their store */
 
 static bool stays_finite(bv_type type, float x) {
-    return isfinite(type == BV_F16    ? to_half(x)
+    return isfinite(type == BV_F16    ? bv_from_f16(bv_to_f16(x))
                     : type == BV_BF16 ? bv_from_bf16(bv_to_bf16(x))
                                       : x);
 }
@@ -30,18 +17,11 @@ static bool stays_finite(bv_type type, float x) {
 static bool is_representable(const bv_row_format *f, bv_row_extent e) {
     if (f->type != BV_U8)
         return stays_finite(f->type, e.least) && stays_finite(f->type, e.most);
-    const row_scale s = choose_scale(f, e);
+    const bv_row_scale s = bv_choose_row_scale(f, e);
     return isfinite(s.scale) && isfinite(s.bias);
 }
 
-static void store_scale(const bv_row_format *f, float scale, float bias, char *row) {
-    if (f->half_scale)
-        memcpy(row + f->scale_at, (uint16_t[]){bv_to_f16(scale), bv_to_f16(bias)}, 4);
-    else
-        memcpy(row + f->scale_at, (float[]){scale, bias}, 8);
-}
-
-static int64_t block_rows(int64_t dim) { return bv_clamp(BLOCK_VALUES / dim, 1, MOST_BLOCK_ROWS); }
+static int64_t block_rows(int64_t dim) { return bv_max(BLOCK_VALUES / dim, 1); }
 
 /* Of a dense block. */
 static void store_rows(const bevel_context *context, const bv_embedding_table *table, int64_t first,
@@ -54,18 +34,8 @@ static void store_rows(const bevel_context *context, const bv_embedding_table *t
                        bv_row_major(values, BV_F32, f->dim * (int64_t)sizeof(float)), rows);
         return;
     }
-    bv_row_extent extents[MOST_BLOCK_ROWS];
-    row_scale scales[MOST_BLOCK_ROWS];
-    for (int64_t i = 0; i < count; i++)
-        extents[i] = table->kernels->extent(values + i * f->dim, f->dim);
-    for (int64_t i = 0; i < count; i++)
-        scales[i] = choose_scale(f, extents[i]);
-    for (int64_t i = 0; i < count; i++) {
-        char *to = bv_table_row(table, first + i);
-        table->kernels->encode(values + i * f->dim, f->dim, scales[i].bias, scales[i].inverse,
-                               f->bits, (uint8_t *)to + f->codes_at);
-        store_scale(f, scales[i].scale, scales[i].bias, to);
-    }
+    bv_quantizer_kernels_for(context->tiers)
+        ->quantize(f, values, count, bv_table_row(table, first), table->view.strides[0]);
 }
 
 static bv_row_write_plan plan_write(const bevel_context *context, int64_t count,
@@ -73,7 +43,7 @@ static bv_row_write_plan plan_write(const bevel_context *context, int64_t count,
     bv_row_write_plan plan = {.count = count,
                               .rows_per_task = rows_per_task,
                               .buffer_floats = bv_round_up(buffer_floats, BV_CACHE_LINE),
-                              .workers = bv_workers(context, count, 2 * rows_per_task)};
+                              .workers = bv_workers(context, count, rows_per_task)};
     plan.buffers = bv_reserve(&plan.scratch, plan.workers * plan.buffer_floats, sizeof(float));
     return plan;
 }
@@ -96,6 +66,7 @@ typedef struct write_job {
     const bv_view *values;
     const bv_indices *ids;
     const bv_row_noise *noise;
+    bool checks, stores; /* in this pass */
     _Atomic int64_t first_unfit;
 } write_job;
 
@@ -140,34 +111,34 @@ static bool always_fits(bv_type values, bv_type rows) {
            (values == rows || values == BV_F16 || !(rows & BV_HALVES));
 }
 
-static void check_rows(void *argument, int64_t task, int worker) {
-    const float safe = 0x1p14F; /* even a float16 holds twice this */
-    write_job *job = argument;
+/* Notes the first row of a block that the table cannot hold. */
+static bool block_fits(write_job *job, int64_t first, int64_t count, const float *values) {
     const bv_row_format *f = &job->table->format;
-    const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task),
-                  step = block_rows(f->dim);
-    for (int64_t first = task * job->plan->rows_per_task; first < end; first += step) {
-        const int64_t count = bv_min(step, end - first);
-        const float *values = values_of(job, first, count, worker);
-        const bv_row_extent all = job->table->kernels->extent(values, count * f->dim);
-        if (all.least >= -safe && all.most <= safe)
-            continue;
-        for (int64_t i = first; i < first + count; i++, values += f->dim)
-            if (!is_representable(f, job->table->kernels->extent(values, f->dim)) &&
-                (f->type == BV_U8 || overflows(job, i, values))) {
-                bv_atomic_min(&job->first_unfit, i);
-                return;
-            }
-    }
+    const bv_quantizer_kernels *kernels = bv_quantizer_kernels_for(job->context->tiers);
+    /* The format holds twice this, which is the widest range. */
+    const float safe = f->half_scale || f->type == BV_F16 ? 0x1p14F : 0x1p126F;
+    if (kernels->largest_magnitude(values, count * f->dim) <= safe)
+        return true;
+    for (int64_t i = first; i < first + count; i++, values += f->dim)
+        if (!is_representable(f, bv_extent_of_row(values, f->dim)) &&
+            (f->type == BV_U8 || overflows(job, i, values))) {
+            bv_atomic_min(&job->first_unfit, i);
+            return false;
+        }
+    return true;
 }
 
-static void write_in_turn(void *argument, int64_t task, int worker) {
-    const write_job *job = argument;
+static void pass_over_rows(void *argument, int64_t task, int worker) {
+    write_job *job = argument;
     const int64_t end = bv_min(job->plan->count, (task + 1) * job->plan->rows_per_task),
                   step = block_rows(job->table->format.dim);
     for (int64_t first = task * job->plan->rows_per_task; first < end; first += step) {
         const int64_t count = bv_min(step, end - first);
-        store_rows(job->context, job->table, first, count, values_of(job, first, count, worker));
+        const float *values = values_of(job, first, count, worker);
+        if (job->checks && !block_fits(job, first, count, values))
+            return;
+        if (job->stores)
+            store_rows(job->context, job->table, first, count, values);
     }
 }
 
@@ -182,9 +153,29 @@ static void write_by_id(void *argument, int64_t task, int worker) {
     }
 }
 
+static bevel_status run_pass(bevel_context *context, write_job *job, bool checks, bool stores) {
+    job->checks = checks;
+    job->stores = stores;
+    BV_TRY(run_tasks(context, pass_over_rows, job));
+    const bv_row_format *f = &job->table->format;
+    const int64_t unfit = job->first_unfit;
+    if (unfit == INT64_MAX)
+        return BEVEL_OK;
+    if (f->type != BV_U8)
+        return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                       "row %" PRId64 " of the values is too large for %s", unfit,
+                       f->type == BV_F16    ? "float16"
+                       : f->type == BV_BF16 ? "bfloat16"
+                                            : "float32");
+    return BV_FAIL(context, BEVEL_ERROR_VALUE,
+                   "row %" PRId64
+                   " of the values is not finite, or too large for a float%d scale and bias",
+                   unfit, f->half_scale ? 16 : 32);
+}
+
 bevel_status bv_run_table_write(bevel_context *context, const bv_row_write_plan *plan,
                                 const bv_embedding_table *table, const bv_indices *ids,
-                                const bv_view *values, void *scratch) {
+                                const bv_view *values, bool is_new, void *scratch) {
     write_job job = {context,
                      plan,
                      table,
@@ -192,23 +183,11 @@ bevel_status bv_run_table_write(bevel_context *context, const bv_row_write_plan 
                      values,
                      ids,
                      .first_unfit = INT64_MAX};
-    const bv_row_format *f = &table->format;
-    if (!always_fits(values->type, f->type))
-        BV_TRY(run_tasks(context, check_rows, &job));
-    const int64_t unfit = job.first_unfit;
-    if (unfit < INT64_MAX && f->type != BV_U8)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "row %" PRId64 " of the values is too large for %s", unfit,
-                       f->type == BV_F16    ? "float16"
-                       : f->type == BV_BF16 ? "bfloat16"
-                                            : "float32");
-    if (unfit < INT64_MAX)
-        return BV_FAIL(context, BEVEL_ERROR_VALUE,
-                       "row %" PRId64
-                       " of the values is not finite, or too large for a float%d scale and bias",
-                       unfit, f->half_scale ? 16 : 32);
+    const bool may_not_fit = !always_fits(values->type, table->format.type);
+    if (may_not_fit && !is_new)
+        BV_TRY(run_pass(context, &job, true, false));
     if (!ids)
-        return run_tasks(context, write_in_turn, &job);
+        return run_pass(context, &job, may_not_fit && is_new, true);
     bv_parallel(context, plan->workers, plan->workers, write_by_id, &job); /* never half done */
     return BEVEL_OK;
 }
@@ -231,13 +210,12 @@ static bevel_status read_target(bevel_context *context, const bevel_table *given
     return bv_check_writable(context, &table->view);
 }
 
-bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
-                               const bevel_tensor *ids, const bevel_tensor *values) {
+static bevel_status write_rows(bevel_context *context, const bevel_table *table,
+                               const bevel_tensor *ids, const bevel_tensor *values, bool is_new) {
     bv_embedding_table to;
     bv_indices rows;
     bv_view view;
     void *scratch;
-    BV_CALL(context);
     BV_TRY(read_target(context, table, &to));
     if (ids)
         BV_TRY(read_ids(context, ids, to.count, &rows));
@@ -247,8 +225,20 @@ bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
     const bv_row_write_plan plan = bv_plan_table_write(context, shape[0], shape[1]);
     BV_TRY(bv_set_apart(context, &view, &to.view));
     BV_TRY(bv_scratch_take(context, plan.scratch, 1, &scratch));
-    BV_TRY(bv_run_table_write(context, &plan, &to, ids ? &rows : NULL, &view, scratch));
+    BV_TRY(bv_run_table_write(context, &plan, &to, ids ? &rows : NULL, &view, is_new, scratch));
     return bv_call_end(context);
+}
+
+bevel_status bevel_table_write(bevel_context *context, const bevel_table *table,
+                               const bevel_tensor *ids, const bevel_tensor *values) {
+    BV_CALL(context);
+    return write_rows(context, table, ids, values, false);
+}
+
+bevel_status bevel_table_fill(bevel_context *context, const bevel_table *table,
+                              const bevel_tensor *values) {
+    BV_CALL(context);
+    return write_rows(context, table, NULL, values, true);
 }
 
 static void initialize_rows(void *argument, int64_t task, int worker) {
@@ -365,7 +355,8 @@ static void repack_rows(int64_t begin, int64_t end, void *argument) {
         } else {
             uint16_t halves[2];
             memcpy(halves, source + f->scale_at, sizeof halves);
-            store_scale(t, bv_from_f16(halves[0]), bv_from_f16(halves[1]), target);
+            memcpy(target + t->scale_at, (float[]){bv_from_f16(halves[0]), bv_from_f16(halves[1])},
+                   8);
         }
     }
 }
@@ -393,7 +384,7 @@ bevel_status bv_run_table_copy(bevel_context *context, const bv_embedding_table 
     if (f->type != BV_U8)
         return copy_floats(context, from, to);
     return bv_parallel_ranges_interruptible(context, from->count,
-                                            bv_ceil_div(8 * VALUES_PER_TASK, f->bytes), f->bytes,
+                                            bv_ceil_div(16 * VALUES_PER_TASK, f->bytes), f->bytes,
                                             repack_rows, (bv_embedding_table[]){*from, *to});
 }
 

@@ -18,10 +18,10 @@ bv_row_write_plan bv_plan_table_initialize(const bevel_context *context, int64_t
                                            int64_t dim);
 
 /* `ids` is NULL for all rows in turn, or private and checked. If a row of `values` does not fit the
- * table's type, none is written. */
+ * table's type, none is written, unless the table `is_new`. */
 bevel_status bv_run_table_write(bevel_context *context, const bv_row_write_plan *plan,
                                 const bv_embedding_table *table, const bv_indices *ids,
-                                const bv_view *values, void *scratch);
+                                const bv_view *values, bool is_new, void *scratch);
 bevel_status bv_run_table_initialize(bevel_context *context, const bv_row_write_plan *plan,
                                      const bv_embedding_table *table, const bv_row_noise *noise,
                                      void *scratch);

@@ -12,6 +12,9 @@ bevel_kernels(row_kernels
 if(CMAKE_C_COMPILER_ID STREQUAL GNU)
   set_source_files_properties(embedding/kernels/rows.c PROPERTIES COMPILE_OPTIONS -fno-unswitch-loops)
 endif()
+bevel_kernels(quantizer_kernels
+  embedding/kernels/quantizer_reference.c scalar
+  embedding/kernels/quantizer.c ${BEVEL_VECTOR_TIERS})
 bevel_kernels(optimizer_kernels embedding/kernels/optimizer.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(search_kernels
   embedding/kernels/search_reference.c scalar

@@ -92,5 +92,5 @@ void bv_patch_table(bv_embedding_table *table, const bv_table_patches *patches) 
 void bv_decode_row_at(const bv_embedding_table *table, const char *address, float *out) {
     const char *rows[] = {address};
     table->kernels->sum(&table->format, &(bv_row_bags){bv_rows_at(rows), NULL, (int64_t[]){0, 1}, 1,
-                                                       out, 0, -0.0F, 0, true, address});
+                                                       out, 0, -0.0F, 0, true, address, NULL});
 }

@@ -68,7 +68,7 @@ static bevel_status check_finite(bevel_context *context, const bv_embedding_tabl
 static bevel_status convert_values(bevel_context *context, const bv_embedding_table *given,
                                    const bevel_table *to) {
     return given->given.bits ? bevel_table_copy(context, &given->given, to)
-                             : bevel_table_write(context, to, NULL, &given->given.rows);
+                             : bevel_table_fill(context, to, &given->given.rows);
 }
 
 static bevel_status fill_rows(bevel_context *context, const bevel_table_delta *given,

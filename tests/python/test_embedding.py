@@ -125,6 +125,23 @@ def test_plain_bags_check_every_id_and_equal_a_collections(tier, rows, dtype, in
             bag(table, np.where(np.arange(len(ids)) == at, bad, ids), starts)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_sums_in_the_rows_own_type_are_rounded_once(tier, dtype, weighted):
+    ids, _, starts, weights = map(torch.from_numpy, draw_bags(0, 400, 700))
+    weights = weights.to(dtype) if weighted else None
+    patterns = np.random.default_rng(0).integers(-(1 << 15), 1 << 15, (40, 300), np.int16)
+    rows = torch.cat([torch.from_numpy(patterns).view(dtype), torch.from_numpy(normal(360, 300))])
+    for dim in 3, 8, 61, 64, 300:
+        table = Table.wrap(rows[:, :dim].to(dtype).contiguous())
+        wide = bag(
+            table, ids, starts, "sum", weights.float() if weighted else None, dtype="float32"
+        )
+        narrow = bag(table, ids, starts, "sum", weights, dtype=dtype)
+        assert wide.isnan().any() or dim < 61
+        torch.testing.assert_close(narrow, wide.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(("dtype", "kind"), [("int8", "byte"), ("int4", "4bit"), ("int2", "2bit")])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_quantized_sums_have_torchs_bits(tier, dtype, kind, weighted):

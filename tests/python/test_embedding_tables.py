@@ -141,6 +141,32 @@ REFUSED = [
 ]
 
 
+@pytest.mark.parametrize("layout", ["torch", "fbgemm"])
+@pytest.mark.parametrize("dtype", list(KINDS))
+def test_every_width_has_the_references_bytes(tier, dtype, layout):
+    """Rows far from 0 lie outside their float16 bias and scale, and so are clamped."""
+    spreads, centres = np.float32([[1], [1e-4], [0]]), np.float32([[[0]], [[3.3]], [[-16000.7]]])
+    rows = [
+        (normal(2, 3, 3, dim) * spreads + centres).reshape(-1, dim)
+        for dim in [*range(1, 140), 5000]
+    ]
+
+    def packed():
+        return [Table(values, dtype, layout=layout).to_packed().tobytes() for values in rows]
+
+    actual = packed()
+    bevel.set_isa("scalar")
+    assert actual == packed()
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 3e38])
+def test_a_new_table_names_its_first_bad_row(tier, bad):
+    values = normal(3000, 37)
+    values[[1234, 2999], 35:] = bad, -3e38
+    with pytest.raises(ValueError, match="row 1234 of the values"):
+        Table(values, "int8")
+
+
 @pytest.mark.parametrize(("call", "error", "message"), REFUSED)
 def test_a_refusal_changes_nothing(tier, call, error, message):
     table = Table(normal(3, 4), "int4")

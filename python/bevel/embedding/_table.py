@@ -94,7 +94,7 @@ class Table:
         count, dim = values.shape
         self._allocate(count, dim, dtype, layout, id, first_row, **memory_options)
         place = _place_of(values)
-        _native.table_write(
+        _native.table_fill(
             values if place == "cpu" else gpu.to_device(values, "cpu"), self._parts()
         )
         if place != "cpu" and not memory_options:
@@ -250,7 +250,7 @@ class Table:
         if dtype == self.dtype:
             _native.table_copy(self._parts(), twin._parts())
         else:
-            _native.table_write(self.rows, twin._parts())
+            _native.table_fill(self.rows, twin._parts())
         return twin
 
     def to(self, device: str, kind: str | None = None, **memory_options: Any) -> Self:

@@ -220,8 +220,14 @@ void py_row_bytes(call *c, int32_t bits, int32_t layout, int64_t dim) {
 
 BINDING("None")
 void py_table_write(call *c, NAMED("the values") const bevel_tensor *values,
-                    const mutable_table *table, OPTIONAL const bevel_tensor *ids) {
+                    const mutable_table *table, const bevel_tensor *ids) {
     CALL_RUN(c, bevel_table_write(c->context, table, ids, values));
+}
+
+BINDING("None")
+void py_table_fill(call *c, NAMED("the values") const bevel_tensor *values,
+                   const mutable_table *table) {
+    CALL_RUN(c, bevel_table_fill(c->context, table, values));
 }
 
 BINDING("Array")

@@ -31,7 +31,7 @@ static void pack(request *r, const bevel_tensor *values, int bits, bevel_row_lay
         bevel_packed_table(*request_output(r, 0, 2, shape, BEVEL_UINT8), bits, layout, dim);
     if (r->outcome != SERVED)
         return;
-    const bevel_status status = bevel_table_write(r->context, &table, NULL, values);
+    const bevel_status status = bevel_table_fill(r->context, &table, values);
     /* The stock kernels make a row of NaN. That is right for one that is not finite, but not for an
      * overflow. */
     request_covers(r, status == BEVEL_OK || is_finite(values));

@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "embedding/kernels/row_vectors.h"
-#include "simd/lanes.h"
 
 enum { MOST_VECTORS = 16, BAGS_AHEAD = 4, ROWS_PER_PASS = 16, STRIPS_AT_ONCE = 8 };
 
@@ -61,9 +60,14 @@ BV_INLINE void prefetch_strip(const char *start, int64_t bytes, int64_t end, boo
         prefetch_line(start + end, cached);
 }
 
-BV_INLINE vf32 pool_vector(variant v, vf32 pooled, vf32 values, vf32 factor, vf32 bias, vf32 zero) {
-    const vf32 start = v.sums ? pooled : zero;
-    const vf32 x = v.type == BV_U8 ? vf32_fma(factor, values, start + bias)
+/* Zen converts on the ports that add. So a wide strip gives half of its additions to the ports that
+ * multiply, which round them the same. */
+BV_INLINE vf32 add_bias(vf32 sums, vf32 bias, vf32 one, bool by_fma) {
+    return by_fma ? vf32_fma(bias, one, sums) : sums + bias;
+}
+
+BV_INLINE vf32 pool_vector(variant v, vf32 pooled, vf32 start, vf32 values, vf32 factor) {
+    const vf32 x = v.type == BV_U8 ? vf32_fma(factor, values, start)
                    : v.weighted    ? vf32_fma(factor, values, start)
                                    : start + values;
     return v.sums ? x : (vf32)vi32_select(are_nan(x), (vi32)x, (vi32)vf32_max(x, pooled));
@@ -75,6 +79,7 @@ typedef struct cursor {
     const float *weight;
     int64_t lead, end, scale_at, last_at;
     const strip *strip;
+    vf32 one;
 } cursor;
 
 BV_INLINE cursor cursor_at(variant v, const bv_row_format *f, const bv_row_bags *bags,
@@ -88,14 +93,16 @@ BV_INLINE cursor cursor_at(variant v, const bv_row_format *f, const bv_row_bags 
                 .end = s->end,
                 .scale_at = f->scale_at - f->codes_at - s->skipped,
                 .last_at = (int64_t)((uint64_t)s->last * v.bits / 8)};
+    static const volatile float one = 1; /* or compilers would turn its products into sums again */
+    c.one = vf32_splat(v.type == BV_U8 ? one : 1);
     c.rows.entries += first;
     c.rows.first += f->codes_at + s->skipped;
     c.later_rows.first += s->skipped;
     return c;
 }
 
-BV_INLINE void pool_row(variant v, cursor *c, int vectors, int64_t count, bool cached, vf32 zero,
-                        vf32 *pooled) {
+BV_INLINE void pool_row(variant v, cursor *c, int vectors, int64_t count, bool cached,
+                        bool is_first, vf32 zero, vf32 *pooled) {
     const int64_t vector_bytes = V_LANES * v.bits / 8, *next = c->rows.entries;
     uint64_t entry = bv_load_entry(next);
     if (__builtin_expect(entry >= c->rows.limit, 0)) { /* leaving the loop would cost it a jump */
@@ -110,10 +117,20 @@ BV_INLINE void pool_row(variant v, cursor *c, int vectors, int64_t count, bool c
     BV_UNROLL
     for (int k = 0; k < vectors; k++) {
         const int64_t at = k < vectors - 1 || k == 0 ? k * vector_bytes : c->last_at;
-        pooled[k] = pool_vector(v, pooled[k], load_row_values(v.type, v.bits, values + at, count),
-                                factor, bias, zero);
+        vf32 start = v.sums ? pooled[k] : zero;
+        if (v.type == BV_U8)
+            start = add_bias(start, bias, c->one, !is_first && vectors >= 6 && k % 2);
+        pooled[k] = pool_vector(v, pooled[k], start,
+                                load_row_values(v.type, v.bits, values + at, count), factor);
     }
     c->rows.entries = as_base(next + 1);
+}
+
+/* A NaN among sums of bfloat16 is quiet and has no low bits, so rounding needs no care for it. */
+BV_INLINE vu16_half narrow_sums(bv_type type, vf32 sums) {
+    const vu32 bits = (vu32)sums;
+    return type == BV_F16 ? vf32_to_f16(sums)
+                          : vu32_to_u16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 /* With `peels`, a bag's first row has code of its own, which adds its bias to 0 only once. */
@@ -123,8 +140,11 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *
     const bool is_scattered = stride != f->dim; /* and so beyond the hardware prefetcher */
     const vf32 zero = vf32_splat(bags->zero);
     const int64_t *bound = bags->bounds + s->first_bag, *last_bound = bags->bounds + s->end_bag;
-    float *out = bags->out + s->first_bag * stride + s->column;
-    for (cursor c = cursor_at(v, f, bags, s); bound != last_bound; out += stride) {
+    const bool narrows = v.sums && v.bits == 16 && bags->halves;
+    const int64_t size = narrows ? sizeof *bags->halves : sizeof *bags->out;
+    char *out = (narrows ? (char *)bags->halves : (char *)bags->out) +
+                (s->first_bag * stride + s->column) * size;
+    for (cursor c = cursor_at(v, f, bags, s); bound != last_bound; out += stride * size) {
         const int64_t *stop = entries + *++bound;
         vf32 pooled[MOST_VECTORS];
         if (__builtin_expect(c.rows.entries == stop, 0)) {
@@ -136,19 +156,26 @@ BV_INLINE void pool_strip(variant v, const bv_row_format *f, const bv_row_bags *
             for (int k = 0; k < vectors; k++)
                 pooled[k] = v.sums ? zero : vf32_splat(-INFINITY);
             if (peels)
-                pool_row(v, &c, vectors, count, cached, zero, pooled);
+                pool_row(v, &c, vectors, count, cached, true, zero, pooled);
             if (!peels || c.rows.entries != stop)
                 do
-                    pool_row(v, &c, vectors, count, cached, zero, pooled);
+                    pool_row(v, &c, vectors, count, cached, false, zero, pooled);
                 while (c.rows.entries != stop);
         }
         out = as_base(out);
+        if (narrows) {
+            BV_UNROLL
+            for (int k = 0; k < vectors; k++)
+                vu16_half_store((uint16_t *)out + (k < vectors - 1 || k == 0 ? k * V_LANES : last),
+                                narrow_sums(v.type, pooled[k]), count);
+            continue;
+        }
         BV_UNROLL
         for (int k = 0; k < vectors; k++)
-            vf32_store_part(out + (k < vectors - 1 || k == 0 ? k * V_LANES : last),
+            vf32_store_part((float *)out + (k < vectors - 1 || k == 0 ? k * V_LANES : last),
                             v.bits < 8 ? vf32_order_fields(pooled[k], v.bits) : pooled[k], count);
         if (__builtin_expect(is_scattered, 0)) {
-            const char *later = as_base(out + BAGS_AHEAD * stride);
+            const char *later = as_base(out + BAGS_AHEAD * stride * size);
             BV_UNROLL
             for (int at = 0; at < vectors * V_BYTES; at += BV_CACHE_LINE)
                 __builtin_prefetch(later + at, 1);
@@ -309,65 +336,4 @@ static bool max(const bv_row_format *format, const bv_row_bags *bags) {
     return pool_bags(functions_for(format)->max, false, format, bags);
 }
 
-static bv_row_extent extent(const float *values, int64_t count) {
-    BV_ASSERT(count > 0);
-    vf32 least = vf32_splat(values[0]), most = least;
-    vf32 marks = {0}; /* where there is a NaN */
-    for (int64_t i = 0; i < count; i += V_LANES) {
-        const vf32 x = __builtin_expect(i + V_LANES <= count, 1)
-                           ? vf32_load(values + i)
-                           : (vf32)vi32_keep_first((vi32)vf32_load_part(values + i, count - i),
-                                                   count - i, (vi32)least);
-        least = vf32_min(x, least);
-        most = vf32_max(x, most);
-        marks = (vf32)((vi32)marks | are_nan(x));
-    }
-    BV_UNROLL
-    for (int stride = V_LANES / 2; stride > 0; stride /= 2) {
-        least = vf32_min(vf32_swap_lanes(least, stride), least);
-        most = vf32_max(vf32_swap_lanes(most, stride), most);
-    }
-    const vi32 both = (vi32)marks | (vi32)vf32_swap_lanes(marks, 1);
-    return vf64_signs((vf64)both) ? (bv_row_extent){NAN, NAN} : (bv_row_extent){least[0], most[0]};
-}
-
-/* Of V_BYTES values, or of the `count` that are left. */
-BV_INLINE void encode_vectors(const float *values, int64_t count, float bias, float inverse,
-                              int bits, uint8_t *codes) {
-    const vf32 top = vf32_splat((float)((1 << bits) - 1));
-    vi32 rounded[4];
-    BV_UNROLL
-    for (int k = 0; k < 4; k++) {
-        const vf32 x =
-            k * V_LANES < count ? vf32_load_part(values + k * V_LANES, count - k * V_LANES) : top;
-        rounded[k] = vf32_round(vf32_min(vf32_max((x - bias) * inverse, (vf32){0}), top));
-    }
-    if (bits == 8) {
-        vu8_store_part(codes, vu8_pack(rounded), count);
-        return;
-    }
-    /* A lane holds four codes, a byte apart. Shifts bring them together. */
-    const vu32 spread = (vu32)vu8_pack(rounded), pairs = spread | spread >> (8 - bits);
-    const uint32_t pair_mask = (1 << 2 * bits) - 1;
-    const vu32 quads = (pairs & pair_mask) | (pairs >> 16 & pair_mask) << 2 * bits;
-    const vu8 bytes = vu8_pack((vi32[4]){(vi32)quads});
-    const vu16_half words = vu32_to_u16(quads);
-    const int64_t size = bv_ceil_div(count * bits, 8);
-    memcpy(codes, bits == 4 ? (const void *)&words : &bytes, size);
-    codes[size - 1] &= 0xff >> (size * 8 - count * bits);
-}
-
-static void encode(const float *values, int64_t count, float bias, float inverse, int bits,
-                   uint8_t *codes) {
-    BV_ASSERT(bits == 8 || bits == 4 || bits == 2);
-    int64_t i = 0;
-    for (; bits == 8 && i + V_BYTES <= count; i += V_BYTES)
-        encode_vectors(values + i, V_BYTES, bias, inverse, 8, codes + i);
-    for (; bits == 4 && i + V_BYTES <= count; i += V_BYTES)
-        encode_vectors(values + i, V_BYTES, bias, inverse, 4, codes + i / 2);
-    for (; i < count; i += V_BYTES)
-        encode_vectors(values + i, bv_min(count - i, V_BYTES), bias, inverse, bits,
-                       codes + i * bits / 8);
-}
-
-const bv_row_kernels BV_TIERED(bv_row_kernels) = {sum, max, extent, encode};
+const bv_row_kernels BV_TIERED(bv_row_kernels) = {sum, max};

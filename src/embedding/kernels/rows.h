@@ -1,4 +1,4 @@
-/* Pooling and quantizing rows of an embedding table. */
+/* Pooling rows of an embedding table. */
 #pragma once
 
 #include "core/types.h"
@@ -61,6 +61,9 @@ typedef struct bv_row_bags {
     /* With cached rows and scattered results, a bag that ends at row i also prefetches from here +
      * 8 i. A burst before the kernel would stall, since nothing hides the ids' way from memory. */
     const char *later_ids;
+    /* Sums of 16-bit rows may go here instead, rounded to the rows' type. Their weights must have
+     * been of that type. */
+    uint16_t *halves;
 } bv_row_bags;
 
 /* How many of these bags hold no more than `most_ids` together. At least one. */
@@ -84,18 +87,10 @@ BV_INLINE void bv_prefetch_row(const void *row, int64_t bytes) {
     bv_prefetch_to_l2((const char *)row + last);
 }
 
-typedef struct bv_row_extent {
-    float least, most; /* one is NaN if any value is */
-} bv_row_extent;
-
 typedef struct bv_row_kernels {
     /* A row of floats adds fma(weight, x, sum), and one of codes fma(weight * scale, q, sum +
      * weight * bias). An empty bag gives 0. Both give false if an entry is past the limit, and
      * may then read the row of entry 0. */
     bool (*sum)(const bv_row_format *format, const bv_row_bags *bags);
     bool (*max)(const bv_row_format *format, const bv_row_bags *bags);
-    bv_row_extent (*extent)(const float *values, int64_t count);
-    /* Packs round((x - bias) * inverse), clamped to the codes' range. */
-    void (*encode)(const float *values, int64_t count, float bias, float inverse, int bits,
-                   uint8_t *codes);
 } bv_row_kernels;

@@ -33,25 +33,41 @@ static float add_value(const bv_row_format *f, const char *row, int64_t column, 
     return fmaf(weight * scale, (float)code, sum + weight * bias);
 }
 
-static bool pool(const bv_row_format *f, const bv_row_bags *bags, bool sums) {
-    for (int64_t bag = 0; bag < bags->count; bag++) {
-        const int64_t begin = bags->bounds[bag], end = bags->bounds[bag + 1];
-        float *out = bags->out + bag * bags->stride;
-        for (int64_t column = 0; column < f->dim; column++)
-            out[column] = begin < end ? bags->zero : 0;
-        for (int64_t i = begin; i < end; i++) {
-            const uint64_t entry = bv_load_entry(bags->rows.entries + i);
-            if (entry >= bags->rows.limit)
-                return false;
-            for (int64_t column = 0; column < f->dim; column++) {
-                const float x = add_value(f, bv_row_address(bags->rows, entry), column,
-                                          bags->weights ? bags->weights[i] : 1,
-                                          sums ? out[column] : bags->zero);
-                if (sums || i == begin || x > out[column] || x != x)
-                    out[column] = x;
-            }
+enum { COLUMNS_AT_ONCE = 256 };
+
+static bool pool_columns(const bv_row_format *f, const bv_row_bags *bags, bool sums, int64_t bag,
+                         int64_t first, int64_t count, float *pooled) {
+    const int64_t begin = bags->bounds[bag], end = bags->bounds[bag + 1];
+    for (int64_t c = 0; c < count; c++)
+        pooled[c] = begin < end ? bags->zero : 0;
+    for (int64_t i = begin; i < end; i++) {
+        const uint64_t entry = bv_load_entry(bags->rows.entries + i);
+        if (entry >= bags->rows.limit)
+            return false;
+        for (int64_t c = 0; c < count; c++) {
+            const float x =
+                add_value(f, bv_row_address(bags->rows, entry), first + c,
+                          bags->weights ? bags->weights[i] : 1, sums ? pooled[c] : bags->zero);
+            if (sums || i == begin || x > pooled[c] || x != x)
+                pooled[c] = x;
         }
     }
+    return true;
+}
+
+static bool pool(const bv_row_format *f, const bv_row_bags *bags, bool sums) {
+    float pooled[COLUMNS_AT_ONCE];
+    for (int64_t bag = 0; bag < bags->count; bag++)
+        for (int64_t first = 0; first < f->dim; first += COLUMNS_AT_ONCE) {
+            const int64_t count = bv_min(f->dim - first, COLUMNS_AT_ONCE),
+                          at = bag * bags->stride + first;
+            if (!pool_columns(f, bags, sums, bag, first, count,
+                              bags->halves ? pooled : bags->out + at))
+                return false;
+            for (int64_t c = 0; c < count && bags->halves; c++)
+                bags->halves[at + c] =
+                    f->type == BV_F16 ? bv_to_f16(pooled[c]) : bv_to_bf16(pooled[c]);
+        }
     return true;
 }
 
@@ -62,22 +78,4 @@ static bool max(const bv_row_format *format, const bv_row_bags *bags) {
     return pool(format, bags, false);
 }
 
-static bv_row_extent extent(const float *values, int64_t count) {
-    bv_row_extent e = {INFINITY, -INFINITY};
-    for (int64_t i = 0; i < count; i++) {
-        e.least = values[i] < e.least || values[i] != values[i] ? values[i] : e.least;
-        e.most = values[i] > e.most ? values[i] : e.most;
-    }
-    return e;
-}
-
-static void encode(const float *values, int64_t count, float bias, float inverse, int bits,
-                   uint8_t *codes) {
-    memset(codes, 0, bv_ceil_div(count * bits, 8));
-    for (int64_t i = 0; i < count; i++) {
-        const float x = fminf(fmaxf((values[i] - bias) * inverse, 0), (float)((1 << bits) - 1));
-        codes[i * bits / 8] |= (uint8_t)((int)nearbyintf(x) << i * bits % 8);
-    }
-}
-
-const bv_row_kernels BV_TIERED(bv_row_kernels) = {sum, max, extent, encode};
+const bv_row_kernels BV_TIERED(bv_row_kernels) = {sum, max};

@@ -54,7 +54,7 @@ def converted(name: str, rows: Array, dtype: DType, folder: Path) -> Table:
         return Table.wrap(rows)
     try:
         table = table_of(form, empty_rows(form, folder))
-        _native.table_write(rows, table._parts())
+        _native.table_fill(rows, table._parts())
     except (TypeError, ValueError) as error:
         raise type(error)(f"table {name!r}: {error}") from None
     return table
