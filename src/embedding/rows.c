@@ -5,7 +5,8 @@
 #include "dispatch/quantizer_kernels.h"
 #include "embedding/kernels/quantizer.h"
 
-enum { VALUES_PER_TASK = 8 << 10, MOST_DRAWN_ROWS = 256 };
+enum { VALUES_PER_TASK = 16 << 10, MOST_DRAWN_ROWS = 256 };
+enum { SCALE_COST = 32 };     /* finding that of a row takes as long as so many values */
 enum { BLOCK_VALUES = 2048 }; /* which stay in L1 from their check to their store */
 
 static bool stays_finite(bv_type type, float x) {
@@ -38,18 +39,25 @@ static void store_rows(const bevel_context *context, const bv_embedding_table *t
         ->quantize(f, values, count, bv_table_row(table, first), table->view.strides[0]);
 }
 
+/* A small table has one task a thread. Finer ones would move its rows between the cores' caches. */
+static bv_schedule schedule_rows(const bevel_context *context, int64_t count, int64_t cost) {
+    enum { LEAST_COST = 16 << 10, MOST_COST = 128 << 10 }; /* in values */
+    return bv_even_schedule(context, count, LEAST_COST / cost + 1, MOST_COST / cost + 1, 1);
+}
+
 static bv_row_write_plan plan_write(const bevel_context *context, int64_t count,
                                     int64_t rows_per_task, int64_t buffer_floats) {
     bv_row_write_plan plan = {.count = count,
                               .rows_per_task = rows_per_task,
                               .buffer_floats = bv_round_up(buffer_floats, BV_CACHE_LINE),
-                              .workers = bv_workers(context, count, rows_per_task)};
+                              .workers = bv_workers(context, bv_ceil_div(count, rows_per_task), 1)};
     plan.buffers = bv_reserve(&plan.scratch, plan.workers * plan.buffer_floats, sizeof(float));
     return plan;
 }
 
 bv_row_write_plan bv_plan_table_write(const bevel_context *context, int64_t count, int64_t dim) {
-    return plan_write(context, count, bv_ceil_div(VALUES_PER_TASK, dim), block_rows(dim) * dim);
+    return plan_write(context, count, schedule_rows(context, count, dim + SCALE_COST).block,
+                      block_rows(dim) * dim);
 }
 
 bv_row_write_plan bv_plan_table_initialize(const bevel_context *context, int64_t count,
@@ -296,11 +304,14 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
 typedef struct read_job {
     const bv_embedding_table *table;
     float *out;
+    int64_t rows_per_task;
 } read_job;
 
-static void decode_rows(int64_t begin, int64_t end, void *argument) {
+static void decode_rows(void *argument, int64_t task, int worker) {
     const read_job *job = argument;
     const bv_embedding_table *table = job->table;
+    const int64_t begin = task * job->rows_per_task,
+                  end = bv_min(begin + job->rows_per_task, table->count);
     enum { ROWS_AT_ONCE = 256 };
     int64_t numbers[ROWS_AT_ONCE + 1]; /* both the ids and the bounds of bags of one row */
     for (int64_t i = 0; i <= bv_min(end - begin, ROWS_AT_ONCE); i++)
@@ -321,9 +332,10 @@ static void decode_rows(int64_t begin, int64_t end, void *argument) {
 bevel_status bv_run_table_read(bevel_context *context, const bv_embedding_table *table,
                                float *out) {
     const int64_t dim = table->format.dim;
-    return bv_parallel_ranges_interruptible(
-        context, table->count, bv_ceil_div(VALUES_PER_TASK, dim), dim * (int64_t)sizeof(float),
-        decode_rows, &(read_job){table, out});
+    const bv_schedule s = schedule_rows(context, table->count, dim);
+    return bv_parallel_interruptible(context, s.workers, bv_ceil_div(s.count, s.block),
+                                     s.block * dim * (int64_t)sizeof(float), decode_rows,
+                                     &(read_job){table, out, s.block});
 }
 
 bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
@@ -384,7 +396,7 @@ bevel_status bv_run_table_copy(bevel_context *context, const bv_embedding_table 
     if (f->type != BV_U8)
         return copy_floats(context, from, to);
     return bv_parallel_ranges_interruptible(context, from->count,
-                                            bv_ceil_div(16 * VALUES_PER_TASK, f->bytes), f->bytes,
+                                            bv_ceil_div(8 * VALUES_PER_TASK, f->bytes), f->bytes,
                                             repack_rows, (bv_embedding_table[]){*from, *to});
 }
 

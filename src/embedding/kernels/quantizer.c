@@ -1,10 +1,12 @@
-/* Rows are taken a few at a time, so that their scales are found together, one in each lane. */
+/* Rows are taken in groups, a step at a time. So their scales are found one in each lane, and the
+ * latencies of their reductions and divisions overlap. */
 #include "embedding/kernels/quantizer.h"
 
 #include "simd/bytes.h"
 #include "simd/lanes.h"
 
-enum { GROUP_VALUES = 4096 }; /* which stay in L1 from their extents to their codes */
+/* A group stays in L1 from its extents to its codes. */
+enum { GROUP_VALUES = 4096, GROUP_ROWS = 32 };
 
 /* Encoding reads only what is in L1, so it has time to fetch the values of later calls. */
 enum { PREFETCH_BYTES = 8 << 10 };
@@ -31,10 +33,15 @@ BV_INLINE bv_row_extent extent_of(const float *row, int64_t dim) {
             ? vf32_load(row + dim - V_LANES)
             : (vf32)vi32_keep_first((vi32)vf32_load_part(row, dim), dim, vi32_broadcast(row));
     vf32 most = least;
-    for (int64_t i = 0; i + V_LANES < dim; i += 2 * V_LANES) {
-        const vf32 x = vf32_load(row + i), y = vf32_load(row + bv_min(i + V_LANES, dim - V_LANES));
+    int64_t i = 0;
+    for (; i + 2 * V_LANES < dim; i += 2 * V_LANES) {
+        const vf32 x = vf32_load(row + i), y = vf32_load(row + i + V_LANES);
         least = vf32_min(vf32_min(x, y), least);
         most = vf32_max(vf32_max(x, y), most);
+    }
+    if (i + V_LANES < dim) {
+        least = vf32_min(vf32_load(row + i), least);
+        most = vf32_max(vf32_load(row + i), most);
     }
     BV_UNROLL
     for (int stride = V_LANES / 2; stride > 0; stride /= 2) {
@@ -44,30 +51,31 @@ BV_INLINE bv_row_extent extent_of(const float *row, int64_t dim) {
     return (bv_row_extent){least[0], most[0]};
 }
 
-/* Of a row in each lane. */
-typedef struct scales {
-    float scale[V_LANES], bias[V_LANES], inverse[V_LANES];
-    uint32_t halves[V_LANES]; /* the scale and the bias, if the format stores them so */
-} scales;
+typedef struct group {
+    float least[GROUP_ROWS], most[GROUP_ROWS];
+    float scale[GROUP_ROWS], bias[GROUP_ROWS], inverse[GROUP_ROWS];
+    uint32_t halves[GROUP_ROWS]; /* the scale and the bias, if the format stores them so */
+} group;
 
-/* As bv_choose_row_scale. */
-BV_INLINE void choose_scales(bool half_scale, float top, vf32 least, vf32 most, scales *s) {
-    vf32 bias = least + 0.0F, scale, inverse;
-    most += 0.0F;
+/* As bv_choose_row_scale, for a vector of rows from `i` on. */
+BV_INLINE void choose_scales(bool half_scale, float top, group *g, int64_t i) {
+    const vf32 most = vf32_load(g->most + i) + 0.0F;
+    vf32 bias = vf32_load(g->least + i) + 0.0F, scale, inverse;
     if (half_scale) {
         const vu16_half half_bias = vf32_to_f16(bias);
         bias = vf32_from_f16(half_bias);
         scale = vf32_from_f16(vf32_to_f16((most - bias) / top));
         scale = (vf32)vi32_select(scale == 0, (vi32)vf32_splat(1), (vi32)scale);
         inverse = 1 / scale;
-        vu32_store(s->halves, vu32_from_u16(vf32_to_f16(scale)) | vu32_from_u16(half_bias) << 16);
+        vu32_store(g->halves + i, vu32_from_u16(vf32_to_f16(scale)) | vu32_from_u16(half_bias)
+                                                                          << 16);
     } else {
         scale = (most - bias) / top;
         inverse = top / (most - bias + BV_ROW_RANGE_EPSILON);
     }
-    vf32_store(s->scale, scale);
-    vf32_store(s->bias, bias);
-    vf32_store(s->inverse, inverse);
+    vf32_store(g->scale + i, scale);
+    vf32_store(g->bias + i, bias);
+    vf32_store(g->inverse + i, inverse);
 }
 
 /* Of V_BYTES values, or of the `count` that are left. No product leaves int32: a bias in float16
@@ -102,11 +110,11 @@ BV_INLINE void encode(int bits, const float *values, int64_t count, vf32 bias, v
 }
 
 BV_INLINE void encode_rows(int bits, const bv_row_format *f, const float *values, int64_t count,
-                           const scales *s, char *row, int64_t stride) {
+                           const group *g, char *row, int64_t stride) {
     const int64_t dim = f->dim, codes_at = f->codes_at, scale_at = f->scale_at;
     const bool half_scale = bits < 8 || f->half_scale;
     for (int64_t i = 0; i < count; i++, row += stride) {
-        const vf32 bias = vf32_splat(s->bias[i]), inverse = vf32_splat(s->inverse[i]);
+        const vf32 bias = vf32_splat(g->bias[i]), inverse = vf32_splat(g->inverse[i]);
         char *to = row + codes_at;
         int64_t left = dim;
         for (; left >= V_BYTES; left -= V_BYTES, values += V_BYTES, to += V_BYTES * bits / 8) {
@@ -119,34 +127,35 @@ BV_INLINE void encode_rows(int bits, const bv_row_format *f, const float *values
             encode(bits, values, left, bias, inverse, to);
         values += left;
         if (half_scale)
-            memcpy(row + scale_at, &s->halves[i], 4);
+            memcpy(row + scale_at, &g->halves[i], 4);
         else
-            memcpy(row + scale_at, (float[]){s->scale[i], s->bias[i]}, 8);
+            memcpy(row + scale_at, (float[]){g->scale[i], g->bias[i]}, 8);
     }
 }
 
 static void quantize(const bv_row_format *f, const float *values, int64_t count, char *rows,
                      int64_t stride) {
     BV_ASSERT(f->bits == 8 || (f->half_scale && (f->bits == 4 || f->bits == 2)));
-    const int64_t dim = f->dim, most_rows = bv_clamp(GROUP_VALUES / dim, 1, V_LANES);
+    const int64_t dim = f->dim, most_rows = bv_clamp(GROUP_VALUES / dim, 1, GROUP_ROWS);
+    group g;
+    memset(g.least, 0, sizeof g.least); /* for the lanes past the last row */
+    memset(g.most, 0, sizeof g.most);
     for (int64_t first = 0; first < count; first += most_rows) {
-        const int64_t group = bv_min(most_rows, count - first);
+        const int64_t taken = bv_min(most_rows, count - first);
         const float *from = values + first * dim;
-        float least[V_LANES] = {0}, most[V_LANES] = {0};
-        for (int64_t i = 0; i < group; i++) {
+        for (int64_t i = 0; i < taken; i++) {
             const bv_row_extent e = extent_of(from + i * dim, dim);
-            least[i] = e.least;
-            most[i] = e.most;
+            g.least[i] = e.least;
+            g.most[i] = e.most;
         }
-        scales s;
-        choose_scales(f->half_scale, (float)((1 << f->bits) - 1), vf32_load(least), vf32_load(most),
-                      &s);
+        for (int64_t i = 0; i < taken; i += V_LANES)
+            choose_scales(f->half_scale, (float)((1 << f->bits) - 1), &g, i);
         if (f->bits == 8)
-            encode_rows(8, f, from, group, &s, rows + first * stride, stride);
+            encode_rows(8, f, from, taken, &g, rows + first * stride, stride);
         else if (f->bits == 4)
-            encode_rows(4, f, from, group, &s, rows + first * stride, stride);
+            encode_rows(4, f, from, taken, &g, rows + first * stride, stride);
         else
-            encode_rows(2, f, from, group, &s, rows + first * stride, stride);
+            encode_rows(2, f, from, taken, &g, rows + first * stride, stride);
     }
 }
 
