@@ -31,6 +31,9 @@ static struct {
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, bevel_range_function body,
                             void *argument);
     int32_t (*get_threads)(uint32_t *threads);
+    /* Under OMP_PROC_BIND, loading torch confines a thread to one core, and with it any that we
+     * would start. Then these are the process's cores, which only torch's threads reach. */
+    int bound_cores;
 } torch;
 
 static void note_fork(void) { torch.forked = true; }
@@ -38,11 +41,12 @@ static void note_fork(void) { torch.forked = true; }
 /* torch exports these from version 2.10. */
 static void seek_torch(void) {
     void *library = loaded_torch();
-    void *parallel_for = library ? torch_symbol(library, "torch_parallel_for") : NULL;
-    void *get_threads = library ? torch_symbol(library, "torch_get_num_threads") : NULL;
-    memcpy(&torch.parallel_for, &parallel_for, sizeof parallel_for);
-    memcpy(&torch.get_threads, &get_threads, sizeof get_threads);
-    torch.sought = true;
+    int (*binding)(void), (*cores)(void);
+    if (library && torch_find(library, "torch_parallel_for", &torch.parallel_for) &&
+        torch_find(library, "torch_get_num_threads", &torch.get_threads) &&
+        torch_find(library, "omp_get_proc_bind", &binding) && binding() &&
+        torch_find(library, "omp_get_num_procs", &cores))
+        torch.bound_cores = cores() < BEVEL_MAX_THREADS ? cores() : BEVEL_MAX_THREADS;
 }
 
 static void run_here(void *user, int64_t count, bevel_range_function body, void *argument) {
@@ -55,12 +59,15 @@ static void run_on_torch(void *user, int64_t count, bevel_range_function body, v
 }
 
 static bevel_executor executor_for_torch(void) {
-    if (!torch.sought)
+    if (!torch.sought) {
         seek_torch();
+        torch.sought = true;
+    }
     if (!torch.forked)
         return torch.parallel_for ? run_on_torch : NULL;
     uint32_t threads; /* a data loader's workers set one */
-    return torch.get_threads && torch.get_threads(&threads) == 0 && threads == 1 ? run_here : NULL;
+    const bool is_alone = torch.get_threads && torch.get_threads(&threads) == 0 && threads == 1;
+    return is_alone || torch.bound_cores ? run_here : NULL;
 }
 
 bool call_back(bool (*function)(void *argument), void *argument) {
@@ -157,7 +164,10 @@ void raise_status(bevel_status status, const bevel_context *context) {
 
 static bevel_context *create_context(int32_t threads, const char *isa) {
     bevel_context_options options = bevel_context_defaults();
-    options.threads = threads;
+    if (!torch.sought)
+        seek_torch();
+    const char *asked = getenv("BEVEL_NUM_THREADS");
+    options.threads = threads || (asked && *asked) ? threads : torch.bound_cores;
     options.isa = isa;
     bevel_context *context;
     const bevel_status status = bevel_context_create(&options, &context);
@@ -184,7 +194,8 @@ bevel_context *thread_context(bool on_torch) {
         bevel_context_set_interrupt(state->context, check_signals, state);
     }
     state->in_torch_kernel = false;
-    bevel_context_set_executor(state->context, on_torch ? executor_for_torch() : NULL, NULL);
+    bevel_context_set_executor(state->context,
+                               on_torch || torch.bound_cores ? executor_for_torch() : NULL, NULL);
     return state->context;
 }
 

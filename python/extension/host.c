@@ -42,16 +42,23 @@ int64_t milliseconds_now(void) {
 #ifdef __linux__
 
 #include <dlfcn.h>
+#include <string.h>
 #include <sys/mman.h>
 
 void *loaded_torch(void) { return dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD); }
-void *torch_symbol(void *torch, const char *name) { return dlsym(torch, name); }
+
+bool torch_find(void *torch, const char *symbol, void *function) {
+    void *address = dlsym(torch, symbol);
+    memcpy(function, &address, sizeof address);
+    return address != NULL;
+}
+
 void wish_for_huge_pages(void *start, size_t bytes) { madvise(start, bytes, MADV_HUGEPAGE); }
 
 #else
 
 void *loaded_torch(void) { return NULL; }
-void *torch_symbol(void *torch, const char *name) { return NULL; }
+bool torch_find(void *torch, const char *symbol, void *function) { return false; }
 void wish_for_huge_pages(void *start, size_t bytes) {}
 
 #endif

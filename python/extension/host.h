@@ -16,7 +16,8 @@ int64_t milliseconds_now(void);
 
 /* NULL unless torch is loaded, and on Linux: the dispatcher relies on its C++ ABI. */
 void *loaded_torch(void);
-void *torch_symbol(void *torch, const char *name);
+/* Stores the address of a symbol in the pointer at `function`. False if there is none. */
+bool torch_find(void *torch, const char *symbol, void *function);
 
 /* Only advice, for whole huge pages. */
 void wish_for_huge_pages(void *start, size_t bytes);

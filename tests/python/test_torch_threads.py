@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from processes import python_output
 from torch.nn import functional as F
 
 import bevel.torch
@@ -82,3 +83,20 @@ def test_enable_and_disable_leave_the_calls_of_other_threads_whole():
         bevel.torch.enable()
         calls()
         assert sum(counts["served"] for counts in bevel.torch.stats().values()) == 2
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_binding_torchs_threads_leaves_bevel_every_core():
+    source = """
+import os
+cores = len(os.sched_getaffinity(0))
+import bevel, numpy as np, torch
+assert len(os.sched_getaffinity(0)) < cores == bevel.info()["threads"]
+torch.set_num_threads(2)
+before = set(os.listdir("/proc/self/task"))
+bevel.embedding.Table(np.ones((1 << 16, 64), np.float32), "int8")
+masks = [os.sched_getaffinity(int(task)) for task in set(os.listdir("/proc/self/task")) - before]
+print(len(masks), os.sched_getaffinity(0) in masks)
+"""
+    settings = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads", "BEVEL_NUM_THREADS": ""}
+    assert python_output(source, **settings).split() == ["1", "False"]

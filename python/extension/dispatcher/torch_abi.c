@@ -53,12 +53,6 @@ static struct {
               {.name = "int16"},    {.name = "bool"}};
 enum { DTYPE_COUNT = sizeof dtypes / sizeof dtypes[0] };
 
-bool torch_find(void *library, const char *symbol, void *function) {
-    void *address = torch_symbol(library, symbol);
-    memcpy(function, &address, sizeof address);
-    return address != NULL;
-}
-
 static bool load_dtype(void *library, int i) {
     char symbol[40];
     int32_t (*number)(void);

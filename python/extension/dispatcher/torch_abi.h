@@ -57,9 +57,6 @@ extern torch_abi torch_api;
 
 /* False if torch is not loaded, or lacks a function. Needs the GIL. */
 bool torch_abi_load(void);
-/* Stores the address of a symbol in the pointer at `function`. False if there is none. */
-bool torch_find(void *library, const char *symbol, void *function);
-
 typedef enum torch_error {
     RUNTIME_ERROR,
     INDEX_ERROR,
