@@ -1,7 +1,5 @@
 #include "request.h"
 
-#include "host.h"
-
 /* ---- torch's classes ---- */
 
 /* The first and the last version that have these layouts. */
@@ -53,10 +51,20 @@ static struct {
                           void **schema);
     void (*destroy_function)(void *function);
     void *(*add_function)(void *library, const char *name, void *function, int only_verifies);
-    slot undefined; /* a handle, once all of those are found */
+    slot undefined;            /* a handle */
+    PyTypeObject *tensor_type; /* once all the others are there */
 } torch;
 
-static void load(void *library) {
+static PyTypeObject *find_tensor_type(void) {
+    PyObject *module = PyImport_ImportModule("torch._C");
+    PyObject *type = module ? PyObject_GetAttrString(module, "TensorBase") : NULL;
+    Py_XDECREF(module);
+    if (!type)
+        PyErr_Clear();
+    return (PyTypeObject *)type;
+}
+
+void boxed_load(void *library) {
     if (torch_find(library, "aoti_torch_abi_version", &torch.version) &&
         torch.version() >> 48 >= OLDEST_TORCH && torch.version() >> 48 <= NEWEST_TORCH &&
         torch_find(library, "aoti_torch_new_uninitialized_tensor", &torch.new_undefined) &&
@@ -69,15 +77,23 @@ static void load(void *library) {
                    &torch.make_function) &&
         torch_find(library, "_ZN5torch11CppFunctionD1Ev", &torch.destroy_function) &&
         torch_find(library, "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
-                   &torch.add_function))
-        torch.new_undefined(&torch.undefined);
+                   &torch.add_function) &&
+        !torch.new_undefined(&torch.undefined))
+        torch.tensor_type = find_tensor_type();
+}
+
+bool boxed_is_loaded(void) { return torch.tensor_type; }
+
+/* THPVariable, from torch/csrc/autograd/python_variable.h, has its at::Tensor first. */
+slot boxed_tensor_in(PyObject *object) {
+    return boxed_is_loaded() && PyObject_TypeCheck(object, torch.tensor_type)
+               ? (uintptr_t)(object + 1)
+               : 0;
 }
 
 /* Results take the places of the arguments, and only C++ could make a list of them. */
 bool boxed_is_possible(const served_operator *op) {
-    if (!torch.version && torch_abi_load())
-        load(loaded_torch());
-    return torch.undefined && !strchr(op->results, '[') &&
+    return boxed_is_loaded() && !strchr(op->results, '[') &&
            count_kinds(op->results) <= count_kinds(op->arguments) &&
            count_kinds(op->arguments) <= MOST_REQUEST_ARGUMENTS;
 }
@@ -93,7 +109,7 @@ void boxed_add_kernel(void *library, const served_operator *op) {
 
 /* ---- A call ---- */
 
-/* After a failure too, *value is to be given back. */
+/* After a failure too, *value is to be released. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
 static bool lend(const char *kind, const ivalue *given, slot *value) {
     *value = 0;
@@ -142,7 +158,7 @@ static void store(const char *kind, slot result, ivalue *place) {
     slot *tensor = (slot *)slot_inside(*kind == '?' ? *slot_inside(result) : result);
     *place = (ivalue){.bits = *tensor, .tag = TENSOR};
     *tensor = *slot_inside(torch.undefined); /* which makes that a move */
-    request_release(kind, result);
+    request_release(kind, result, OWNED);
 }
 
 void boxed_serve(served_operator *op, ivalue_vector *stack) {
@@ -154,7 +170,7 @@ void boxed_serve(served_operator *op, ivalue_vector *stack) {
     for (int i = 0; i < count; i++, kind = next_kind(kind))
         is_lent &= lend(kind, &first[i], &values[i]);
     if (!is_lent) {
-        request_give_back(op->arguments, values);
+        request_release_all(op->arguments, values, LENT);
         torch_throw(RUNTIME_ERROR, "an argument is symbolic, or there is no memory to read it");
     }
     request_serve(op, values, LENT);

@@ -336,13 +336,13 @@ static bool has_memory(const char *kind, slot value) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
-static void release(const char *kind, slot value, tensor_tenure tenure) {
+void request_release(const char *kind, slot value, tensor_tenure tenure) {
     if (!value)
         return;
     if (*kind == 'T' && tenure == OWNED) {
         torch_api.delete_tensor(value);
     } else if (*kind == '?') {
-        release(kind + 1, *slot_inside(value), tenure);
+        request_release(kind + 1, *slot_inside(value), tenure);
         torch_api.delete_optional(slot_inside(value));
     } else if (*kind == '[') {
         size_t size = 0;
@@ -355,17 +355,11 @@ static void release(const char *kind, slot value, tensor_tenure tenure) {
     }
 }
 
-static void release_all(const char *kinds, const slot *values, tensor_tenure tenure) {
+void request_release_all(const char *kinds, const slot *values, tensor_tenure tenure) {
     for (; *kinds; kinds = next_kind(kinds), values++)
         if (*kinds != 'n' && (*kinds != 'T' || tenure == OWNED))
-            release(kinds, *values, tenure);
+            request_release(kinds, *values, tenure);
 }
-
-void request_release(const char *kind, slot value) { release(kind, value, OWNED); }
-void request_release_all(const char *kinds, const slot *values) {
-    release_all(kinds, values, OWNED);
-}
-void request_give_back(const char *kinds, const slot *values) { release_all(kinds, values, LENT); }
 
 /* Puts handles of our own in the place of lent ones, or 0 for want of memory. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
@@ -397,7 +391,7 @@ static void retain_all(const char *kinds, slot *values) {
         is_retained &= retain(kind, value++);
     if (is_retained)
         return;
-    request_release_all(kinds, values);
+    request_release_all(kinds, values, OWNED);
     torch_throw(OUT_OF_MEMORY_ERROR, "there is no memory for a call's arguments");
 }
 
@@ -463,7 +457,7 @@ static void refuse_or_fall_back(served_operator *op, slot *stack, refusal *why) 
         snprintf(text, sizeof text, "%s (Bevel: %s)", why->quote, why->reason);
     else
         snprintf(text, sizeof text, "%s: %s", op->name, why->reason);
-    request_release_all(op->arguments, stack);
+    request_release_all(op->arguments, stack, OWNED);
     torch_throw(why->type, text);
 }
 
@@ -478,10 +472,10 @@ static bool serve(served_operator *op, slot *stack, tensor_tenure tenure, bool c
     if (request_covers(&r, r.context != NULL))
         run(&r, op->kernel, stack);
     if (r.outcome != SERVED) {
-        request_release_all(op->results, r.results);
+        request_release_all(op->results, r.results, OWNED);
         return false;
     }
-    release_all(op->arguments, stack, tenure);
+    request_release_all(op->arguments, stack, tenure);
     const slot *result = r.results;
     for (const char *kinds = op->results; *kinds; kinds = next_kind(kinds))
         *stack++ = *result++;
@@ -489,9 +483,9 @@ static bool serve(served_operator *op, slot *stack, tensor_tenure tenure, bool c
     return true;
 }
 
-bool request_try(served_operator *op, slot *stack, bool counts) {
+bool request_try(served_operator *op, slot *stack, tensor_tenure tenure, bool counts) {
     refusal why;
-    return is_on && serve(op, stack, OWNED, counts, &why);
+    return is_on && serve(op, stack, tenure, counts, &why);
 }
 
 void request_serve(served_operator *op, slot *stack, tensor_tenure tenure) {

@@ -82,7 +82,7 @@ void request_switch(bool on);
  * torch's. */
 void request_serve(served_operator *op, slot *stack, tensor_tenure tenure);
 /* Only the kernel. Unless that serves the call, the stack keeps its arguments. */
-bool request_try(served_operator *op, slot *stack, bool counts);
+bool request_try(served_operator *op, slot *stack, tensor_tenure tenure, bool counts);
 
 static inline const char *next_kind(const char *kinds) {
     while (*kinds == '?' || *kinds == '[')
@@ -98,10 +98,8 @@ static inline int count_kinds(const char *kinds) {
 }
 
 /* Frees a value of that kind, or one of each of those. They may be 0. */
-void request_release(const char *kind, slot value);
-void request_release_all(const char *kinds, const slot *values);
-/* Likewise, but their tensors were lent. */
-void request_give_back(const char *kinds, const slot *values);
+void request_release(const char *kind, slot value, tensor_tenure tenure);
+void request_release_all(const char *kinds, const slot *values, tensor_tenure tenure);
 
 /* Declines unless `condition` holds. Returns whether the request is still being served. */
 static inline bool request_covers(request *r, bool condition) {

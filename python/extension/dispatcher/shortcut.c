@@ -2,6 +2,8 @@
  * call a second pass through torch's dispatcher, which takes longer than a small one's work. */
 #include "shortcut.h"
 
+static tensor_tenure tenure(void) { return boxed_is_loaded() ? LENT : OWNED; }
+
 /* After a failure too, *value is to be released. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
 static bool to_slot(const char *kind, PyObject *object, slot *value) {
@@ -9,7 +11,8 @@ static bool to_slot(const char *kind, PyObject *object, slot *value) {
     if (object == Py_None)
         return *kind == '?';
     if (*kind == 'T')
-        return torch_api.from_python(object, value) == 0;
+        return tenure() == LENT ? (*value = boxed_tensor_in(object)) != 0
+                                : torch_api.from_python(object, value) == 0;
     if (*kind == '?') {
         slot *inside;
         if (torch_api.new_optional(&inside))
@@ -24,7 +27,7 @@ static bool to_slot(const char *kind, PyObject *object, slot *value) {
             slot item;
             if (!to_slot(kind + 1, PyList_GetItem(object, i), &item) ||
                 torch_api.append(*value, item)) {
-                request_release(kind + 1, item);
+                request_release(kind + 1, item, tenure());
                 return false;
             }
         }
@@ -92,11 +95,12 @@ static PyObject *call_kernel(PyObject *closure, PyObject *arguments) {
     if (is_served) {
         const bool counts = PyTuple_GetItem(closure, 3) == Py_True;
         PyThreadState *thread = PyEval_SaveThread();
-        is_served = request_try(op, stack, counts);
+        is_served = request_try(op, stack, tenure(), counts);
         PyEval_RestoreThread(thread);
     }
     PyObject *results = is_served ? to_results(op->results, stack) : NULL;
-    request_release_all(is_served ? op->results : op->arguments, stack);
+    request_release_all(is_served ? op->results : op->arguments, stack,
+                        is_served ? OWNED : tenure());
     if (is_served)
         return results;
     PyErr_Clear();

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "boxed.h"
 #include "host.h"
 #include "torch_abi.h"
 
@@ -81,6 +82,8 @@ bool torch_abi_load(void) {
         loaded = load_dtype(torch_library, i);
     torch_find(torch_library, "torch_tensor_from_pyobject", &torch_api.from_python);
     torch_find(torch_library, "torch_tensor_to_pyobject", &torch_api.to_python);
+    if (loaded)
+        boxed_load(torch_library);
     return loaded;
 }
 
