@@ -11,20 +11,23 @@ enum {
     SEGMENT_COST = 48
 };
 
-bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes) {
+static bv_partition partition_for_moves(int64_t segments, int64_t scale, int64_t last,
+                                        int64_t row_bytes) {
     row_bytes = bv_max(row_bytes, 1);
     return (bv_partition){.segments = segments,
-                          .scale = length,
-                          .last = segments,
+                          .scale = scale,
+                          .last = last,
                           .block = bv_ceil_div(MOVE_BLOCK_BYTES, row_bytes),
                           .value_cost = row_bytes,
                           .segment_cost = SEGMENT_COST};
 }
 
+bv_partition bv_even_partition(int64_t segments, int64_t length, int64_t row_bytes) {
+    return partition_for_moves(segments, length, segments, row_bytes);
+}
+
 bv_partition bv_plan_partition(int64_t segments, int64_t limit, int64_t row_bytes) {
-    bv_partition p = bv_even_partition(segments, 1, row_bytes);
-    p.last = limit;
-    return p;
+    return partition_for_moves(segments, 1, limit, row_bytes);
 }
 
 bv_partition bv_partition_over(const bv_partition *planned, const bv_indices *offsets) {

@@ -47,7 +47,7 @@ def python_kernels() -> dict[str, Kernel]:
     add = _add_in_two_steps
     if _served.is_possible():
         add = _native.served_shortcut("bevel::add_dense", (None,) * 3, add, False)
-    kernels = {
+    kernels: dict[str, Kernel] = {
         "regroup_keyed_tensor": partial(
             _regroup, _served.shortcut("fbgemm::permute_multi_embedding")
         ),

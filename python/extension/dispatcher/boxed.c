@@ -13,7 +13,14 @@ typedef struct ivalue {
         bool flag;
         const struct list_impl *list;
     };
-    enum { NONE = 0, TENSOR = 1, DOUBLE = 3, INT = 5, BOOL = 10, LIST = 14 } tag;
+    enum {
+        TAG_NONE = 0,
+        TAG_TENSOR = 1,
+        TAG_DOUBLE = 3,
+        TAG_INT = 5,
+        TAG_BOOL = 10,
+        TAG_LIST = 14
+    } tag;
 } ivalue;
 
 typedef struct ivalue_vector {
@@ -115,20 +122,20 @@ static bool lend(const char *kind, const ivalue *given, slot *value) {
     *value = 0;
     if (*kind == 'T') {
         *value = (uintptr_t)given;
-        return given->tag == TENSOR;
+        return given->tag == TAG_TENSOR;
     }
     if (*kind == 'n') {
-        *value = given->tag == BOOL ? given->flag : given->bits;
-        return given->tag == INT || given->tag == DOUBLE || given->tag == BOOL;
+        *value = given->tag == TAG_BOOL ? given->flag : given->bits;
+        return given->tag == TAG_INT || given->tag == TAG_DOUBLE || given->tag == TAG_BOOL;
     }
     if (*kind == '?') {
         slot *inside;
-        if (given->tag == NONE || torch_api.new_optional(&inside))
-            return given->tag == NONE;
+        if (given->tag == TAG_NONE || torch_api.new_optional(&inside))
+            return given->tag == TAG_NONE;
         *value = (uintptr_t)inside;
         return lend(kind + 1, given, inside);
     }
-    if (given->tag != LIST)
+    if (given->tag != TAG_LIST)
         return false;
     const ivalue_vector items = given->list->items;
     bool is_lent = !torch_api.new_list(items.end - items.begin, value);
@@ -142,9 +149,9 @@ static bool lend(const char *kind, const ivalue *given, slot *value) {
 /* Leaves nothing in it that needs destroying. */
 static void clear(ivalue *value) {
     ivalue *owner;
-    if (value->tag == TENSOR) {
+    if (value->tag == TAG_TENSOR) {
         torch.assign(torch.undefined, (uintptr_t)value);
-    } else if (value->tag == LIST && !torch.new_ivalue(0, &owner)) {
+    } else if (value->tag == TAG_LIST && !torch.new_ivalue(0, &owner)) {
         *owner = *value;
         torch.delete_ivalue(owner);
     }
@@ -152,11 +159,11 @@ static void clear(ivalue *value) {
 
 /* Takes over a result, which is a tensor or an optional one. */
 static void store(const char *kind, slot result, ivalue *place) {
-    *place = (ivalue){.tag = NONE};
+    *place = (ivalue){.tag = TAG_NONE};
     if (!result)
         return;
     slot *tensor = (slot *)slot_inside(*kind == '?' ? *slot_inside(result) : result);
-    *place = (ivalue){.bits = *tensor, .tag = TENSOR};
+    *place = (ivalue){.bits = *tensor, .tag = TAG_TENSOR};
     *tensor = *slot_inside(torch.undefined); /* which makes that a move */
     request_release(kind, result, OWNED);
 }

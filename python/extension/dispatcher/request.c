@@ -468,7 +468,14 @@ void request_switch(bool on) { is_on = on; }
 static bool serve(served_operator *op, slot *stack, tensor_tenure tenure, bool counts,
                   refusal *why) {
     why->reason[0] = '\0';
-    request r = {.op = op, .context = torch_kernel_context(), .tenure = tenure, .refusal = why};
+    request r; /* an initializer would become `rep stos`, which is slow to start */
+    r.op = op;
+    r.context = torch_kernel_context();
+    r.tenure = tenure;
+    r.outcome = SERVED;
+    r.refusal = why;
+    r.blocks = NULL;
+    memset(r.results, 0, sizeof r.results);
     if (request_covers(&r, r.context != NULL))
         run(&r, op->kernel, stack);
     if (r.outcome != SERVED) {

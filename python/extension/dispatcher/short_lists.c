@@ -118,8 +118,9 @@ static bool read_lengths(const bevel_tensor *lengths, int64_t run, int64_t total
 static inline bool accumulate(list from, list to) {
     uint64_t sum = 0, bits = 0;
     set(to, 0, 0);
+    const int64_t count = from.count;
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < from.count; i++) {
+    for (int64_t i = 0; i < count; i++) {
         const uint64_t length = get(from, i);
         bits |= length;
         set(to, i + 1, (int64_t)(sum += length));
