@@ -24,15 +24,20 @@ static bool is_representable(const bv_row_format *f, bv_row_extent e) {
 
 static int64_t block_rows(int64_t dim) { return bv_max(BLOCK_VALUES / dim, 1); }
 
+static bv_matrix float_rows(const bv_embedding_table *table, int64_t first) {
+    bv_matrix rows = bv_row_matrix(table, first);
+    rows.row_stride = table->view.strides[0];
+    return rows;
+}
+
 /* Of a dense block. */
 static void store_rows(const bevel_context *context, const bv_embedding_table *table, int64_t first,
                        int64_t count, const float *values) {
     const bv_row_format *f = &table->format;
     if (f->type != BV_U8) {
-        bv_matrix rows = bv_row_matrix(table, first);
-        rows.row_stride = table->view.strides[0];
         bv_copy_matrix(context, count, f->dim,
-                       bv_row_major(values, BV_F32, f->dim * (int64_t)sizeof(float)), rows);
+                       bv_row_major(values, BV_F32, f->dim * (int64_t)sizeof(float)),
+                       float_rows(table, first));
         return;
     }
     bv_quantizer_kernels_for(context->tiers)
@@ -302,6 +307,7 @@ bevel_status bevel_table_initialize(bevel_context *context, const bevel_table *t
 }
 
 typedef struct read_job {
+    const bevel_context *context;
     const bv_embedding_table *table;
     float *out;
     int64_t rows_per_task;
@@ -310,23 +316,16 @@ typedef struct read_job {
 static void decode_rows(void *argument, int64_t task, int worker) {
     const read_job *job = argument;
     const bv_embedding_table *table = job->table;
-    const int64_t begin = task * job->rows_per_task,
-                  end = bv_min(begin + job->rows_per_task, table->count);
-    enum { ROWS_AT_ONCE = 256 };
-    int64_t numbers[ROWS_AT_ONCE + 1]; /* both the ids and the bounds of bags of one row */
-    for (int64_t i = 0; i <= bv_min(end - begin, ROWS_AT_ONCE); i++)
-        numbers[i] = i;
-    for (int64_t row = begin; row < end; row += ROWS_AT_ONCE) {
-        bv_row_bags bags = {.rows = bv_rows_of(table, numbers),
-                            .bounds = numbers,
-                            .count = bv_min(end - row, ROWS_AT_ONCE),
-                            .out = job->out + row * table->format.dim,
-                            .stride = table->format.dim,
-                            .zero = -0.0F,
-                            .cached = true};
-        bags.rows.first = (uintptr_t)bv_table_row(table, row);
-        table->kernels->sum(&table->format, &bags);
-    }
+    const int64_t first = task * job->rows_per_task, dim = table->format.dim,
+                  count = bv_min(job->rows_per_task, table->count - first);
+    float *out = job->out + first * dim;
+    if (table->format.type == BV_U8)
+        bv_quantizer_kernels_for(job->context->tiers)
+            ->dequantize(&table->format, bv_table_row(table, first), table->view.strides[0], count,
+                         out);
+    else
+        bv_copy_matrix(job->context, count, dim, float_rows(table, first),
+                       bv_row_major(out, BV_F32, dim * (int64_t)sizeof(float)));
 }
 
 bevel_status bv_run_table_read(bevel_context *context, const bv_embedding_table *table,
@@ -335,7 +334,7 @@ bevel_status bv_run_table_read(bevel_context *context, const bv_embedding_table 
     const bv_schedule s = schedule_rows(context, table->count, dim);
     return bv_parallel_interruptible(context, s.workers, bv_ceil_div(s.count, s.block),
                                      s.block * dim * (int64_t)sizeof(float), decode_rows,
-                                     &(read_job){table, out, s.block});
+                                     &(read_job){context, table, out, s.block});
 }
 
 bevel_status bevel_table_read(bevel_context *context, const bevel_table *table,
@@ -365,10 +364,9 @@ static void repack_rows(int64_t begin, int64_t end, void *argument) {
         if (f->half_scale == t->half_scale) {
             memcpy(target + t->scale_at, source + f->scale_at, scale_bytes);
         } else {
-            uint16_t halves[2];
-            memcpy(halves, source + f->scale_at, sizeof halves);
-            memcpy(target + t->scale_at, (float[]){bv_from_f16(halves[0]), bv_from_f16(halves[1])},
-                   8);
+            float pair[2];
+            bv_read_row_scale(f, source, &pair[0], &pair[1]);
+            memcpy(target + t->scale_at, pair, sizeof pair);
         }
     }
 }

@@ -152,7 +152,8 @@ def test_every_width_has_the_references_bytes(tier, dtype, layout):
     ]
 
     def packed():
-        return [Table(values, dtype, layout=layout).to_packed().tobytes() for values in rows]
+        tables = [Table(values, dtype, layout=layout) for values in rows]
+        return [(table.to_packed().tobytes(), table.dequantize().tobytes()) for table in tables]
 
     actual = packed()
     bevel.set_isa("scalar")

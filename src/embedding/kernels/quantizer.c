@@ -2,6 +2,7 @@
  * latencies of their reductions and divisions overlap. */
 #include "embedding/kernels/quantizer.h"
 
+#include "embedding/kernels/row_vectors.h"
 #include "simd/bytes.h"
 #include "simd/lanes.h"
 
@@ -159,4 +160,41 @@ static void quantize(const bv_row_format *f, const float *values, int64_t count,
     }
 }
 
-const bv_quantizer_kernels BV_TIERED(bv_quantizer_kernels) = {largest_magnitude, quantize};
+BV_INLINE void decode(int bits, const char *codes, int64_t count, vf32 scale, vf32 bias,
+                      float *to) {
+    const vf32 x = vf32_fma(scale, load_row_values(BV_U8, bits, codes, count), bias);
+    vf32_store_part(to, bits < 8 ? vf32_order_fields(x, bits) : x, count);
+}
+
+BV_INLINE void decode_rows(int bits, const bv_row_format *f, const char *row, int64_t stride,
+                           int64_t count, float *values) {
+    const int64_t dim = f->dim, codes_at = f->codes_at, scale_at = f->scale_at;
+    const bool half_scale = bits < 8 || f->half_scale;
+    for (int64_t i = 0; i < count; i++, row += stride) {
+        vf32 scale, bias;
+        broadcast_scale_and_bias(half_scale, row + scale_at, &scale, &bias);
+        const char *codes = row + codes_at;
+        int64_t left = dim;
+        for (; left >= V_BYTES; left -= V_BYTES) {
+            BV_UNROLL
+            for (int k = 0; k < 4; k++, codes += V_LANES * bits / 8, values += V_LANES)
+                decode(bits, codes, V_LANES, scale, bias, values);
+        }
+        for (int64_t at = 0; at < left; at += V_LANES, codes += V_LANES * bits / 8)
+            decode(bits, codes, left - at, scale, bias, values + at);
+        values += left;
+    }
+}
+
+static void dequantize(const bv_row_format *f, const char *rows, int64_t stride, int64_t count,
+                       float *values) {
+    if (f->bits == 8)
+        decode_rows(8, f, rows, stride, count, values);
+    else if (f->bits == 4)
+        decode_rows(4, f, rows, stride, count, values);
+    else
+        decode_rows(2, f, rows, stride, count, values);
+}
+
+const bv_quantizer_kernels BV_TIERED(bv_quantizer_kernels) = {largest_magnitude, quantize,
+                                                              dequantize};

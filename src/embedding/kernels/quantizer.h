@@ -1,4 +1,4 @@
-/* Quantizing rows of an embedding table, to the bytes that torch and FBGEMM give. */
+/* Quantizing rows of an embedding table, to the bytes that torch and FBGEMM give, and back. */
 #pragma once
 
 #include "embedding/kernels/rows.h"
@@ -40,4 +40,7 @@ typedef struct bv_quantizer_kernels {
     /* Turns `count` dense rows, whose scales and biases are finite, into rows `stride` apart. */
     void (*quantize)(const bv_row_format *format, const float *values, int64_t count, char *rows,
                      int64_t stride);
+    /* The other way, as fma(scale, code, bias). */
+    void (*dequantize)(const bv_row_format *format, const char *rows, int64_t stride, int64_t count,
+                       float *values);
 } bv_quantizer_kernels;

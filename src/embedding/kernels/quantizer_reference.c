@@ -25,4 +25,16 @@ static void quantize(const bv_row_format *f, const float *values, int64_t count,
     }
 }
 
-const bv_quantizer_kernels BV_TIERED(bv_quantizer_kernels) = {largest_magnitude, quantize};
+static void dequantize(const bv_row_format *f, const char *rows, int64_t stride, int64_t count,
+                       float *values) {
+    for (int64_t row = 0; row < count; row++) {
+        const char *from = rows + row * stride;
+        float scale, bias;
+        bv_read_row_scale(f, from, &scale, &bias);
+        for (int64_t column = 0; column < f->dim; column++)
+            *values++ = fmaf(scale, (float)bv_row_code(f, from, column), bias);
+    }
+}
+
+const bv_quantizer_kernels BV_TIERED(bv_quantizer_kernels) = {largest_magnitude, quantize,
+                                                              dequantize};

@@ -18,6 +18,25 @@ static inline bv_row_format bv_float_row_format(bv_type type, int64_t dim) {
         .type = type, .bits = (int)(8 * size), .dim = dim, .bytes = dim * size, .step = size};
 }
 
+static inline int bv_row_code(const bv_row_format *f, const char *row, int64_t column) {
+    const int64_t bit = column * f->bits;
+    return (uint8_t)row[f->codes_at + bit / 8] >> bit % 8 & ((1 << f->bits) - 1);
+}
+
+static inline void bv_read_row_scale(const bv_row_format *f, const char *row, float *scale,
+                                     float *bias) {
+    union {
+        uint16_t halves[2];
+        float singles[2];
+    } pair;
+    if (f->half_scale)
+        memcpy(pair.halves, row + f->scale_at, sizeof pair.halves);
+    else
+        memcpy(pair.singles, row + f->scale_at, sizeof pair.singles);
+    *scale = f->half_scale ? bv_from_f16(pair.halves[0]) : pair.singles[0];
+    *bias = f->half_scale ? bv_from_f16(pair.halves[1]) : pair.singles[1];
+}
+
 /* The prefetch distance that keeps a core's miss buffers full even for rows of one cache line, and
  * a shorter one for rows that are in cache, which leaves room in L1. */
 enum { BV_PREFETCH_ROWS = 48, BV_PREFETCH_CACHED_ROWS = 24 };

@@ -25,12 +25,9 @@ static float add_value(const bv_row_format *f, const char *row, int64_t column, 
                        float sum) {
     if (f->type != BV_U8)
         return fmaf(weight, float_at(f->type, row + column * f->step), sum);
-    const bv_type type = f->half_scale ? BV_F16 : BV_F32;
-    const float scale = float_at(type, row + f->scale_at);
-    const float bias = float_at(type, row + f->scale_at + bv_type_size(type));
-    const int64_t bit = column * f->bits;
-    const int code = (uint8_t)row[f->codes_at + bit / 8] >> bit % 8 & ((1 << f->bits) - 1);
-    return fmaf(weight * scale, (float)code, sum + weight * bias);
+    float scale, bias;
+    bv_read_row_scale(f, row, &scale, &bias);
+    return fmaf(weight * scale, (float)bv_row_code(f, row, column), sum + weight * bias);
 }
 
 enum { COLUMNS_AT_ONCE = 256 };
