@@ -4,7 +4,6 @@
 
 #include <string.h>
 
-#include "boxed.h"
 #include "dlpack_abi.h"
 #include "torch_abi.h"
 
@@ -228,10 +227,9 @@ static bool try_exchange(borrowed *array, PyObject *object, const dlpack_exchang
 }
 
 static bool try_torch(borrowed *array, PyObject *object, const dlpack_exchange *table) {
-    const uint64_t lent = boxed_tensor_in(object);
-    uint64_t handle = lent;
+    uint64_t handle = 0;
     bevel_tensor view;
-    if (!lent && torch_api.from_python && torch_api.from_python(object, &handle) != 0)
+    if (torch_api.from_python && torch_api.from_python(object, &handle) != 0)
         handle = 0;
     /* DLPack is the slower way, but also serves GPUs, rare types and torch before 2.14. */
     const bool is_viewed = handle && torch_describe(handle, &view)
@@ -239,7 +237,7 @@ static bool try_torch(borrowed *array, PyObject *object, const dlpack_exchange *
                                : try_exchange(array, object, table) &&
                                      describe_versioned(array, array->exchanged, "", false) &&
                                      tensor_fits_its_storage(object, &array->tensor);
-    if (handle != lent)
+    if (handle)
         torch_api.delete_tensor(handle);
     if (is_viewed && !tensor_is_negated(object)) {
         array->owner = Py_NewRef(object);

@@ -98,6 +98,11 @@ def is_possible() -> bool:
     return bool(_native.served_operators())
 
 
+def _is_release() -> bool:
+    """A nightly build has the number of the next release, but maybe not its class layouts."""
+    return re.fullmatch(r"[\d.]+(\+.*)?", torch.__version__) is not None
+
+
 def _matching_operators(space: str) -> Iterator[tuple[str, bool]]:
     """Each one of a namespace, and whether it takes a list of tensors."""
     for operator, kinds in _native.served_operators():
@@ -124,7 +129,7 @@ class NativeKernels:
             for operator, takes_list in operators:
                 _stock[operator] = torch.library.get_kernel(operator, "CPU")
                 _define_fallback(operator)
-                boxed = _native.served_can_be_boxed(operator)
+                boxed = _is_release() and _native.served_can_be_boxed(operator)
                 if takes_list and not boxed:
                     self._python.impl(operator, _through_python(operator), "CPU")
                 else:

@@ -1,5 +1,7 @@
 #include "request.h"
 
+#include "host.h"
+
 /* ---- torch's classes ---- */
 
 /* The first and the last version that have these layouts. */
@@ -58,18 +60,8 @@ static struct {
                           void **schema);
     void (*destroy_function)(void *function);
     void *(*add_function)(void *library, const char *name, void *function, int only_verifies);
-    slot undefined;            /* a handle */
-    PyTypeObject *tensor_type; /* once all the others are there */
+    slot undefined; /* a handle, once all the others are there */
 } torch;
-
-static PyTypeObject *find_tensor_type(void) {
-    PyObject *module = PyImport_ImportModule("torch._C");
-    PyObject *type = module ? PyObject_GetAttrString(module, "TensorBase") : NULL;
-    Py_XDECREF(module);
-    if (!type)
-        PyErr_Clear();
-    return (PyTypeObject *)type;
-}
 
 void boxed_load(void *library) {
     if (torch_find(library, "aoti_torch_abi_version", &torch.version) &&
@@ -84,23 +76,13 @@ void boxed_load(void *library) {
                    &torch.make_function) &&
         torch_find(library, "_ZN5torch11CppFunctionD1Ev", &torch.destroy_function) &&
         torch_find(library, "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
-                   &torch.add_function) &&
-        !torch.new_undefined(&torch.undefined))
-        torch.tensor_type = find_tensor_type();
-}
-
-bool boxed_is_loaded(void) { return torch.tensor_type; }
-
-/* THPVariable, from torch/csrc/autograd/python_variable.h, has its at::Tensor first. */
-slot boxed_tensor_in(PyObject *object) {
-    return boxed_is_loaded() && PyObject_TypeCheck(object, torch.tensor_type)
-               ? (uintptr_t)(object + 1)
-               : 0;
+                   &torch.add_function))
+        torch.new_undefined(&torch.undefined);
 }
 
 /* Results take the places of the arguments, and only C++ could make a list of them. */
 bool boxed_is_possible(const served_operator *op) {
-    return boxed_is_loaded() && !strchr(op->results, '[') &&
+    return torch.undefined && !strchr(op->results, '[') &&
            count_kinds(op->results) <= count_kinds(op->arguments) &&
            count_kinds(op->arguments) <= MOST_REQUEST_ARGUMENTS;
 }

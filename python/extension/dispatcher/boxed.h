@@ -5,20 +5,13 @@
 #ifndef BEVEL_BOXED_H
 #define BEVEL_BOXED_H
 
-#include <Python.h>
 #include <stdbool.h>
-#include <stdint.h>
 
 struct served_operator;
 struct ivalue_vector;
 
 /* For torch_abi_load. */
 void boxed_load(void *library);
-bool boxed_is_loaded(void);
-
-/* A handle that lasts as long as the torch.Tensor does. 0 for any other object, or if not loaded.
- */
-uint64_t boxed_tensor_in(PyObject *object);
 
 /* Whether `op` can be called so. */
 bool boxed_is_possible(const struct served_operator *op);

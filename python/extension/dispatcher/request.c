@@ -490,9 +490,9 @@ static bool serve(served_operator *op, slot *stack, tensor_tenure tenure, bool c
     return true;
 }
 
-bool request_try(served_operator *op, slot *stack, tensor_tenure tenure, bool counts) {
+bool request_try(served_operator *op, slot *stack, bool counts) {
     refusal why;
-    return is_on && serve(op, stack, tenure, counts, &why);
+    return is_on && serve(op, stack, OWNED, counts, &why);
 }
 
 void request_serve(served_operator *op, slot *stack, tensor_tenure tenure) {

@@ -82,7 +82,7 @@ void request_switch(bool on);
  * torch's. */
 void request_serve(served_operator *op, slot *stack, tensor_tenure tenure);
 /* Only the kernel. Unless that serves the call, the stack keeps its arguments. */
-bool request_try(served_operator *op, slot *stack, tensor_tenure tenure, bool counts);
+bool request_try(served_operator *op, slot *stack, bool counts);
 
 static inline const char *next_kind(const char *kinds) {
     while (*kinds == '?' || *kinds == '[')

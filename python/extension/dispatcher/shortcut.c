@@ -2,8 +2,6 @@
  * call a second pass through torch's dispatcher, which takes longer than a small one's work. */
 #include "shortcut.h"
 
-static tensor_tenure tenure(void) { return boxed_is_loaded() ? LENT : OWNED; }
-
 /* After a failure too, *value is to be released. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as `kind`
 static bool to_slot(const char *kind, PyObject *object, slot *value) {
@@ -11,8 +9,7 @@ static bool to_slot(const char *kind, PyObject *object, slot *value) {
     if (object == Py_None)
         return *kind == '?';
     if (*kind == 'T')
-        return tenure() == LENT ? (*value = boxed_tensor_in(object)) != 0
-                                : torch_api.from_python(object, value) == 0;
+        return torch_api.from_python(object, value) == 0;
     if (*kind == '?') {
         slot *inside;
         if (torch_api.new_optional(&inside))
@@ -27,7 +24,7 @@ static bool to_slot(const char *kind, PyObject *object, slot *value) {
             slot item;
             if (!to_slot(kind + 1, PyList_GetItem(object, i), &item) ||
                 torch_api.append(*value, item)) {
-                request_release(kind + 1, item, tenure());
+                request_release(kind + 1, item, OWNED);
                 return false;
             }
         }
@@ -95,12 +92,11 @@ static PyObject *call_kernel(PyObject *closure, PyObject *arguments) {
     if (is_served) {
         const bool counts = PyTuple_GetItem(closure, 3) == Py_True;
         PyThreadState *thread = PyEval_SaveThread();
-        is_served = request_try(op, stack, tenure(), counts);
+        is_served = request_try(op, stack, counts);
         PyEval_RestoreThread(thread);
     }
     PyObject *results = is_served ? to_results(op->results, stack) : NULL;
-    request_release_all(is_served ? op->results : op->arguments, stack,
-                        is_served ? OWNED : tenure());
+    request_release_all(is_served ? op->results : op->arguments, stack, OWNED);
     if (is_served)
         return results;
     PyErr_Clear();
