@@ -24,8 +24,8 @@ void bv_plan_float_depthwise(const bevel_context *context, const bv_float_conv *
     const bool splits_channels = bv_conv_pixels(conv) < (int64_t)workers * PIXELS_PER_WORKER;
     const int64_t wanted = workers > 1 ? bv_ceil_div((int64_t)workers * TASKS_PER_WORKER, rows) : 1;
     const int64_t parts = splits_channels ? bv_round_up(wanted, workers) : wanted;
-    const int64_t unit =
-        bv_is_narrow(conv) && conv->groups > 1 ? channels / conv->groups : BV_PANEL;
+    const bool has_own_panels = bv_is_narrow(conv) && !bv_shares_vectors(conv);
+    const int64_t unit = has_own_panels && conv->groups > 1 ? channels / conv->groups : BV_PANEL;
     const int64_t each = bv_round_up(bv_ceil_div(channels, parts), unit);
     *plan = (bv_float_depthwise_plan){*conv,
                                       bv_float_depthwise_kernel_for(context->tiers),

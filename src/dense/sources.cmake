@@ -1,6 +1,6 @@
 bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c depthwise.c
-  elementwise.c fourier.c grid_sample.c interaction.c lines.c matmul.c panels.c pool.c recurrent.c
-  resample.c winograd.c)
+  elementwise.c fourier.c grid_sample.c interaction.c lines.c matmul.c panels.c planar_conv.c pool.c
+  recurrent.c resample.c winograd.c)
 bevel_loop_sources(conv_weights.c kernels/elementwise_types.c)
 
 bevel_kernels(attention_kernel
@@ -30,4 +30,5 @@ bevel_kernels(col2im_kernel dense/kernels/col2im.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(elementwise_kernel dense/kernels/elementwise.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(float_winograd_kernels dense/kernels/winograd.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(lines_kernel dense/kernels/lines.c scalar ${BEVEL_VECTOR_TIERS})
+bevel_kernels(planar_conv_kernel dense/kernels/planar_conv.c scalar ${BEVEL_VECTOR_TIERS})
 bevel_kernels(pixel_kernels dense/kernels/pixels.c scalar ${BEVEL_VECTOR_TIERS})

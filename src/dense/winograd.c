@@ -4,6 +4,7 @@
 
 #include "core/context.h"
 #include "dense/panels.h"
+#include "dense/planar_conv.h"
 #include "dispatch/float_winograd_kernels.h"
 #include "dispatch/matmul_kernel.h"
 
@@ -35,7 +36,7 @@ int64_t bv_choose_winograd_tile(const bv_float_conv *conv) {
     const int64_t inputs = conv->in_channels / conv->groups;
     const int64_t outputs = conv->out_channels / conv->groups;
     if (inputs < FEWEST_CHANNELS || (conv->groups > 1 && outputs < FEWEST_CHANNELS) ||
-        !bv_suits_winograd(conv, 2))
+        !bv_suits_winograd(conv, 2) || bv_planar_beats_winograd(conv))
         return 0;
     const bool is_narrow = inputs * conv->out_channels <= MOST_FOR_LARGE_TILES;
     return is_narrow && bv_suits_winograd(conv, 4) ? 4 : 2;

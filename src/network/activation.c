@@ -7,13 +7,13 @@ const char *const bv_activation_names[] = {"None",        "Clip",  "LeakyRelu", 
                                            "GeluTanh",    "Swish", "Sigmoid",   "HardSwish",
                                            "HardSigmoid", "Tanh",  NULL};
 
-static bool read_bound(const bv_node *clip, int index, float *bound) {
-    if (index >= clip->input_count || !clip->inputs[index])
+static bool read_number(const bv_node *node, int index, float *number) {
+    if (index >= node->input_count || !node->inputs[index])
         return true;
-    const bv_view *constant = clip->inputs[index]->constant;
+    const bv_view *constant = node->inputs[index]->constant;
     if (!constant || constant->type != BV_F32 || constant->count != 1)
         return false;
-    memcpy(bound, constant->data, sizeof *bound);
+    memcpy(number, constant->data, sizeof *number);
     return true;
 }
 
@@ -23,10 +23,14 @@ bool bv_is_activation(const bv_node *node, bv_activation *activation) {
         a = (bv_activation){BV_ACTIVATION_CLAMP, 0, INFINITY};
     } else if (bv_is_kind(node, "Clip")) {
         a = (bv_activation){BV_ACTIVATION_CLAMP, -INFINITY, INFINITY};
-        if (!read_bound(node, 1, &a.alpha) || !read_bound(node, 2, &a.beta))
+        if (!read_number(node, 1, &a.alpha) || !read_number(node, 2, &a.beta))
             return false;
     } else if (bv_is_kind(node, "LeakyRelu")) {
         a = (bv_activation){BV_ACTIVATION_LEAKY_RELU, bv_float_attribute(node, "alpha", 0.01F)};
+    } else if (bv_is_kind(node, "PRelu")) {
+        a.kind = BV_ACTIVATION_LEAKY_RELU;
+        if (!read_number(node, 1, &a.alpha))
+            return false;
     } else if (bv_is_kind(node, "Gelu")) {
         const char *form = bv_text_attribute(node, "approximate", "none");
         a.kind = strcmp(form, "none") == 0   ? BV_ACTIVATION_GELU

@@ -89,6 +89,9 @@ BV_INLINE void vf32_transpose(vf32 rows[V_LANES]) {
     rows[3] = vzip2q_f32(b, d);
 }
 
+/* bytes[indices]. */
+BV_INLINE vu8 vu8_shuffle_16(vu8 bytes, vu8 indices) { return vqtbl1q_u8(bytes, indices); }
+
 BV_INLINE vf32 vf32_row_sums(const vf32 rows[V_LANES]) {
     return vpaddq_f32(vpaddq_f32(rows[0], rows[1]), vpaddq_f32(rows[2], rows[3]));
 }

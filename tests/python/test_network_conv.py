@@ -42,6 +42,18 @@ CONVOLUTIONS = {
         (60, 3, 2, 3),
         {"group": 3, "strides": [1, 2], "pads": [2] * 4},
     ),
+    "groups of 4": ((2, 48, 5, 23), (48, 4, 3, 3), {"group": 12, "pads": [1, 1, 4, 3]}),
+    "groups of 2": (
+        (2, 32, 7, 30),
+        (32, 2, 2, 3),
+        {"group": 16, "strides": [1, 2], "pads": [2] * 4},
+    ),
+    "one output": ((2, 100, 37, 21), (1, 100, 3, 3), {"pads": [1] * 4}),
+    "three outputs": ((2, 16, 35, 140), (3, 16, 5, 5), {"pads": [9, 0, 2, 7]}),
+    "seven outputs": ((2, 5, 12, 33), (7, 5, 3, 2), {"dilations": [2, 3], "pads": [4, 1, 2, 5]}),
+    "blocks of padding": ((1, 6, 3, 3), (2, 6, 2, 2), {"pads": [70, 0, 0, 300]}),
+    "long sequence": ((2, 9, 4200), (2, 9, 7), {"dilations": [3], "pads": [18, 0]}),
+    "wide depthwise": ((2, 20, 50), (20, 1, 33), {"group": 20, "pads": [16, 16]}),
     "wide groups": ((2, 34, 5, 4), (10, 17, 3, 3), {"group": 2, "pads": [1] * 4}),
     "pointwise groups": ((2, 12, 6, 6), (36, 6, 1, 1), {"group": 2}),
     "multiplier": ((2, 6, 6, 9), (18, 1, 3, 3), {"group": 6, "pads": [1] * 4}),
@@ -114,6 +126,9 @@ def test_depthwise(side, stride):
         ((2, 8, 5, 6), (8, 19, 2, 2), {"strides": [2, 2]}),
         ((2, 6, 5, 4), (6, 5, 3, 4), {"strides": [2, 3], "pads": [1, 0, 2, 1], "group": 2}),
         ((2, 9, 5, 4), (9, 1, 4, 4), {"strides": [2, 2], "pads": [1] * 4, "group": 9}),
+        ((2, 35, 3, 4), (35, 1, 5, 4), {"strides": [2, 3], "dilations": [1, 2], "group": 35}),
+        ((2, 4, 3, 4), (4, 2, 2, 2), {"strides": [2, 2], "group": 4}),
+        ((2, 7, 4, 5), (7, 1, 9, 9), {"strides": [3, 3], "pads": [4, 10, 4, 2]}),
         ((2, 3, 4, 4), (3, 2, 3, 3), {"strides": [3, 2], "output_padding": [2, 1]}),
         ((2, 3, 4, 4), (3, 2, 3, 3), {"strides": [3, 2], "output_shape": [11, 10]}),
         ((2, 3, 4, 4), (3, 2, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
@@ -163,6 +178,7 @@ LAYERS = {
     "depthwise": ("Conv", "x w", (20, 1, 3, 3), {"pads": [1] * 4, "group": 20}),
     "narrow": ("Conv", "x w", (20, 10, 3, 3), {"pads": [1] * 4, "group": 2}),
     "transposed": ("ConvTranspose", "x w", (20, 10, 3, 3), {"pads": [1] * 4, "group": 2}),
+    "transposed depthwise": ("ConvTranspose", "x w", (20, 1, 3, 3), {"pads": [1] * 4, "group": 20}),
     "deformable": ("DeformConv", "x w o", (20, 20, 3, 3), {"pads": [1] * 4}),
 }
 
@@ -191,6 +207,35 @@ def test_epilogue(name, activation, has_residual):
         nodes += [node("Add", "x y", "r"), node("LeakyRelu", "r", "z")]
     net, _ = check(nodes, inputs, constants, atol=5e-5)
     assert kinds(net) == ["Packed" + first.op_type]
+
+
+@pytest.mark.parametrize(
+    ("w", "attributes"), [((3, 16, 5, 3), {"pads": [2, 1] * 2}), ((16, 4, 1, 3), {"group": 4})]
+)
+def test_epilogue_of_few_channels(w, attributes):
+    """The input and the first residual are slices. The second residual is overwritten."""
+    attributes = {"pads": [0, 1] * 2} | attributes
+    nodes = [
+        node("Conv", "image v", "wide"),
+        node("Split", "wide sizes", "r x", axis=1),
+        node("Conv", "x w", "c", **attributes),
+        node("Tanh", "c", "a"),
+        node("Add", "a r", "s"),
+        node("Conv", "x w", "d", **attributes, dilations=[1, 1]),
+        node("Add", "d s", "t"),
+        node("LeakyRelu", "t", "y"),
+    ]
+    constants = {"v": weights(w[0] + 16, 3, 1, 1), "w": weights(*w), "sizes": np.int64([w[0], 16])}
+    net, _ = check(nodes, {"image": normal(2, 3, 40, 19)}, constants, atol=5e-5)
+    assert kinds(net).count("PackedConv") == 3 == len(kinds(net)) - 1
+
+
+@pytest.mark.parametrize(("slopes", "rest"), [(1, []), (20, ["PRelu"])])
+def test_one_slope_is_an_epilogue(slopes, rest):
+    first, inputs, constants = layer("direct")
+    constants["s"] = normal(slopes, 1, 1)
+    net, _ = check([first, node("PRelu", "c s", "y")], inputs, constants)
+    assert kinds(net) == ["PackedConv", *rest]
 
 
 @pytest.mark.parametrize("shape", [(7,), (2, 20, 1, 1), (3, 1, 1, 1, 1)])

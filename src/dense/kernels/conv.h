@@ -44,6 +44,13 @@ static inline bool bv_is_narrow(const bv_float_conv *conv) {
            !bv_is_depthwise(conv) && channels > 0 && channels <= (conv->groups > 1 ? 16 : 4);
 }
 
+/* A narrow layer whose groups are so small that they share vectors, and so panels of weights. */
+static inline bool bv_shares_vectors(const bv_float_conv *conv) {
+    const int64_t channels = conv->in_channels;
+    return (channels == 2 * conv->groups || channels == 4 * conv->groups) &&
+           conv->out_channels == channels && channels % 16 == 0 && bv_is_narrow(conv);
+}
+
 /* An output pixel, for loops that step through them without dividing. */
 typedef struct bv_conv_position {
     int64_t image, y, x;

@@ -1,6 +1,7 @@
 /* A register tile is a run of outputs along a row, by one vector of channels. For the usual widths
  * and strides a row of weights stays in registers, and each input is loaded once for all the
- * outputs that it reaches: as a vector in a depthwise layer, and broadcast in a narrow one. */
+ * outputs that it reaches: as a vector in a depthwise layer, broadcast in a narrow one, and
+ * broadcast within each group where groups share a vector. */
 #include "dense/kernels/depthwise.h"
 
 #include "dense/kernels/conv_epilogue.h"
@@ -31,7 +32,10 @@ typedef struct sliding {
     int width, stride;
     bool is_narrow;
     uint32_t sure; /* a bit for each column known to be in the image. With any, the run is whole */
+    const vu8 *picks; /* where groups share a vector, the input that each lane takes; or NULL */
 } sliding;
+
+BV_INLINE int columns_of(sliding s) { return (RUN - 1) * s.stride + s.width; }
 
 BV_INLINE const float *weights_at(const window *w, uint64_t channel) {
     return w->weights + channel / BV_PANEL * w->panel_stride + channel % BV_PANEL;
@@ -63,12 +67,14 @@ BV_INLINE void add_row(sliding s, uint32_t inside, uintptr_t at, uintptr_t pixel
         weights[j] = vf32_load(taps + j * tap_stride);
     __asm__ volatile("" : "+r"(inside)); /* or the compiler keeps each bit apart, in memory */
     BV_UNROLL
-    for (int column = 0; column < (RUN - 1) * s.stride + s.width; column++, at += pixel) {
+    for (int column = 0; column < columns_of(s); column++, at += pixel) {
         __asm__("" : "+r"(at)); /* and likewise each column's address */
         if (!(s.sure >> column & 1) && __builtin_expect(!(inside >> column & 1), 0))
             continue;
         const float *x = (const float *)at; // NOLINT(performance-no-int-to-ptr)
-        const vf32 value = s.is_narrow ? vf32_splat(*x) : vf32_load(x);
+        const vf32 value = s.picks       ? (vf32)vu8_shuffle_16(vu8_load(x), *s.picks)
+                           : s.is_narrow ? vf32_splat(*x)
+                                         : vf32_load(x);
         BV_UNROLL
         for (int i = 0; i < RUN; i++)
             if (column >= i * s.stride && column < i * s.stride + s.width)
@@ -133,14 +139,17 @@ BV_INLINE void slide_narrow(window *given, int64_t first, int64_t end, sliding s
     }
 }
 
+BV_INLINE uint32_t columns_inside(const window *w, sliding s) {
+    const int64_t begin = bv_clamp(-w->left, 0, columns_of(s));
+    const int64_t past = bv_clamp(w->run.conv->in[1] - w->left, begin, columns_of(s));
+    return (1U << past) - (1U << begin);
+}
+
 /* With the usual padding, a whole run can miss only the columns at its ends. */
 BV_INLINE void slide(window *w, int64_t first, int64_t end, sliding s) {
-    const int columns = (RUN - 1) * s.stride + s.width;
-    const int64_t begin = bv_clamp(-w->left, 0, columns);
-    const int64_t past = bv_clamp(w->run.conv->in[1] - w->left, begin, columns);
-    const uint32_t inside = (1U << past) - (1U << begin);
+    const uint32_t inside = columns_inside(w, s);
     const sliding usual = {s.width, s.stride, s.is_narrow,
-                           (1U << (columns - s.width / 2)) - (1U << s.width / 2)};
+                           (1U << (columns_of(s) - s.width / 2)) - (1U << s.width / 2)};
     const bool is_usual = w->run.pixels == RUN && (inside & usual.sure) == usual.sure;
     if (s.is_narrow && is_usual)
         slide_narrow(w, first, end, usual, inside);
@@ -159,6 +168,41 @@ static __attribute__((noinline)) void convolve_narrow(window *w, int64_t first, 
         slide(w, first, end, (sliding){3, 2, true});
 }
 
+/* Groups of 2 or 4 lie within 16 bytes, where a shuffle is cheap. */
+static __attribute__((noinline)) void convolve_shared(window *given, int64_t first, int64_t end) {
+    const window w = *given;
+    const uintptr_t pixel = w.run.conv->x_strides[3] * sizeof(float);
+    const int64_t tap_stride = w.depth * BV_PANEL;
+    const int stride = (int)w.run.conv->stride[1];
+    const uint32_t inside = columns_inside(&w, (sliding){3, stride});
+    vu8 starts; /* the bytes of each group's first input */
+    for (int i = 0; i < V_BYTES; i++)
+        starts[i] = (uint8_t)(i % 16);
+    starts &= (uint8_t)(w.depth == 2 ? 0xb : 0x3);
+    for (int64_t c = first; c < end; c += V_LANES) {
+        vf32 sums[RUN];
+        start_sums(&w, c, V_LANES, sums);
+        if (w.prefetches) {
+            prefetch_share(&given->next_x, RUN);
+            prefetch_share(&given->next_y, RUN);
+        }
+        const float *taps = weights_at(&w, c);
+        uintptr_t line = (uintptr_t)w.x + c * sizeof(float) + w.left * pixel;
+        for (int64_t row = w.rows; row > 0; row--, line += w.row_stride * sizeof(float)) {
+            vu8 picks = starts;
+            for (int64_t k = 0; k < tap_stride; k += BV_PANEL, picks += (uint8_t)sizeof(float))
+                if (stride == 1)
+                    add_row((sliding){3, 1, .picks = &picks}, inside, line, pixel, taps + k,
+                            tap_stride, sums);
+                else
+                    add_row((sliding){3, 2, .picks = &picks}, inside, line, pixel, taps + k,
+                            tap_stride, sums);
+            taps += 3 * tap_stride;
+        }
+        finish_pixels(&w.run, c, sums, RUN);
+    }
+}
+
 /* Whole vectors of channels. Returns false for other shapes. */
 static bool convolve_usual(window *w, int64_t first, int64_t end) {
     const bv_float_conv *conv = w->run.conv;
@@ -175,29 +219,37 @@ static bool convolve_usual(window *w, int64_t first, int64_t end) {
         slide(w, first, end, (sliding){5, 2});
     else if (width == 7 && stride == 1)
         slide(w, first, end, (sliding){7, 1});
-    else if (width == 7 && stride == 2)
-        slide(w, first, end, (sliding){7, 2});
     else
         return false;
     return true;
 }
 
+/* Only the taps for which the run reaches into the padding test their columns. */
 static void convolve_any(const window *w, int64_t first, int64_t end) {
     const bv_float_conv *conv = w->run.conv;
+    const int64_t width = conv->kernel[1], dilation = conv->dilation[1], stride = conv->stride[1];
+    const int64_t pixel = conv->x_strides[3], step = stride * pixel;
+    const uint64_t starts = bv_max(conv->in[1] - (RUN - 1) * stride, 0);
     for (int64_t c = first; c < end; c += V_LANES) {
         vf32 sums[RUN];
         start_sums(w, c, end - c, sums);
         const float *taps = weights_at(w, c);
+        const uint64_t inside = c + V_LANES <= end ? starts : 0;
         for (int64_t row = 0; row < w->rows; row++)
-            for (int64_t j = 0; j < conv->kernel[1]; j++, taps += BV_PANEL) {
+            for (int64_t j = 0; j < width; j++, taps += BV_PANEL) {
                 const float *x = w->x + row * w->row_stride + c;
                 const vf32 weight = vf32_load(taps);
-                int64_t column = w->left + j * conv->dilation[1];
+                int64_t column = w->left + j * dilation;
+                if (__builtin_expect((uint64_t)column < inside, 1)) {
+                    x += column * pixel;
+                    V_EACH(i, RUN) sums[i] = vf32_fma(vf32_load(x + i * step), weight, sums[i]);
+                    continue;
+                }
                 BV_UNROLL
-                for (int i = 0; i < RUN; i++, column += conv->stride[1])
+                for (int i = 0; i < RUN; i++, column += stride)
                     if ((uint64_t)column < (uint64_t)conv->in[1])
-                        sums[i] = vf32_fma(vf32_load_part(x + column * conv->x_strides[3], end - c),
-                                           weight, sums[i]);
+                        sums[i] =
+                            vf32_fma(vf32_load_part(x + column * pixel, end - c), weight, sums[i]);
             }
         finish_pixels(&w->run, c, sums, RUN);
     }
@@ -205,8 +257,8 @@ static void convolve_any(const window *w, int64_t first, int64_t end) {
 
 static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands *o, int64_t row,
                          int64_t first, int64_t end) {
-    const bool is_narrow = bv_is_narrow(conv);
-    BV_ASSERT(is_narrow || first % BV_PANEL == 0);
+    const bool is_narrow = bv_is_narrow(conv), is_shared = bv_shares_vectors(conv);
+    BV_ASSERT((is_narrow && !is_shared) || first % BV_PANEL == 0);
     const int64_t *strides = conv->x_strides, depth = conv->in_channels / conv->groups;
     const int64_t top = row % conv->out[0] * conv->stride[0] - conv->padding[0];
     const int64_t above = bv_taps_before(0, top, conv->dilation[0], conv->kernel[0]);
@@ -231,7 +283,9 @@ static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands
         w.left = x * conv->stride[1] - conv->padding[1];
         w.run = output_run_at(conv, o, row * conv->out[1] + x, bv_min(RUN, conv->out[1] - x));
         const bool is_deferred = defer_activation(&w.run, end - first);
-        if (is_narrow) {
+        if (is_shared) {
+            convolve_shared(&w, first, end);
+        } else if (is_narrow) {
             convolve_narrow(&w, first, end);
         } else {
             const int64_t done = convolve_usual(&w, first, whole) ? whole : first;

@@ -6,7 +6,8 @@
 
 typedef struct bv_float_depthwise_kernel {
     /* Channels [first, end) of one row of outputs, counted through the batch. They are whole groups
-     * of a narrow layer that has several, and otherwise `first` begins a panel. */
+     * of a narrow layer that has several with panels of their own, and otherwise `first` begins a
+     * panel. */
     void (*convolve_row)(const bv_float_conv *conv, const bv_float_conv_operands *operands,
                          int64_t row, int64_t first, int64_t end);
 } bv_float_depthwise_kernel;

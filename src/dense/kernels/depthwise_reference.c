@@ -7,8 +7,9 @@ static float sum_at(const bv_float_conv *conv, const bv_float_conv_operands *o, 
                     int64_t c) {
     const int64_t *s = conv->x_strides, depth = conv->in_channels / conv->groups;
     const int64_t columns = conv->out_channels / conv->groups;
+    const bool has_own_panels = bv_is_narrow(conv) && !bv_shares_vectors(conv);
     const int64_t packed =
-        bv_is_narrow(conv) ? c / columns * bv_round_up(columns, BV_PANEL) + c % columns : c;
+        has_own_panels ? c / columns * bv_round_up(columns, BV_PANEL) + c % columns : c;
     const float *w =
         o->weights + packed / BV_PANEL * bv_conv_taps(conv) * depth * BV_PANEL + packed % BV_PANEL;
     float sum = o->bias ? o->bias[c] : 0;

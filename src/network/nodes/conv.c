@@ -12,6 +12,7 @@
 #include "dense/conv_transpose.h"
 #include "dense/conv_weights.h"
 #include "dense/depthwise.h"
+#include "dense/planar_conv.h"
 #include "dense/winograd.h"
 #include "network/activation.h"
 #include "network/convolution.h"
@@ -146,6 +147,14 @@ static bevel_status read_pixels(bv_planner *p, bv_value *image, int64_t *stride)
     return BEVEL_OK;
 }
 
+/* Of a view of weights. As a node of its own, the copy is made while planning if they are known. */
+static bevel_status make_dense(bv_planner *p, bv_value *w) {
+    bv_value shape;
+    BV_TRY(bv_known_value(p, BV_I64, 1, &(int64_t){1}, &w->view.count, &shape));
+    BV_TRY(bv_apply(p, &(bv_application){"Reshape", BV_OPERANDS(w, &shape)}, w));
+    return bv_in_order(p, w, NULL, w);
+}
+
 static bevel_status run_direct(bevel_context *context, const void *plan, const bv_view *operands,
                                void *scratch) {
     bv_run_direct_conv(context, plan, &operands[0], pointers_of(operands), scratch);
@@ -175,6 +184,19 @@ static bevel_status emit_winograd(bv_planner *p, conv_layer *l) {
                                       BV_OPERANDS(LAYER_OPERANDS(l))});
 }
 
+static bevel_status run_planar(bevel_context *context, const void *plan, const bv_view *operands,
+                               void *scratch) {
+    bv_run_planar_conv(context, plan, &operands[0], pointers_of(operands), scratch);
+    return BEVEL_OK;
+}
+
+static bevel_status emit_planar(bv_planner *p, conv_layer *l) {
+    bv_planar_conv_plan plan;
+    bv_plan_planar_conv(bv_context_of(p), &l->conv, &plan);
+    return bv_emit(p, &(bv_step_spec){run_planar, BV_PLAN(plan), .scratch = plan.scratch,
+                                      BV_OPERANDS(LAYER_OPERANDS(l))});
+}
+
 static bevel_status run_depthwise(bevel_context *context, const void *plan, const bv_view *operands,
                                   void *scratch) {
     bv_run_float_depthwise(context, plan, pointers_of(operands));
@@ -191,6 +213,25 @@ static bevel_status emit_sliding(bv_planner *p, conv_layer *l) {
     bv_plan_float_depthwise(bv_context_of(p), &l->conv, &plan);
     return bv_emit(p,
                    &(bv_step_spec){run_depthwise, BV_PLAN(plan), BV_OPERANDS(LAYER_OPERANDS(l))});
+}
+
+/* From a panel for each group, to panels that neighbouring groups fill. */
+static bevel_status share_panels(bv_planner *p, conv_layer *l) {
+    const bv_float_conv *c = &l->conv;
+    const int64_t each = c->out_channels / c->groups;
+    const int64_t shape[] = {c->out_channels / BV_PANEL, BV_PANEL / each, bv_conv_taps(c) * each,
+                             BV_PANEL};
+    bv_value *w = &l->packed;
+    BV_TRY(bv_reshape(p, w, 4, shape, w));
+    *w = bv_sliced(w, 3, 0, each, 1);
+    *w = bv_permuted(w, (int[]){0, 2, 1, 3});
+    return make_dense(p, w);
+}
+
+static bevel_status emit_narrow(bv_planner *p, conv_layer *l) {
+    if (bv_shares_vectors(&l->conv))
+        BV_TRY(share_panels(p, l));
+    return emit_sliding(p, l);
 }
 
 /* With several outputs in a group, each gets a copy of its input channel. */
@@ -239,7 +280,8 @@ static bevel_status run_transposed(bevel_context *context, const void *plan,
     return BEVEL_OK;
 }
 
-static bevel_status emit_transposed(bv_planner *p, conv_layer *l) {
+/* Replaces x by its products with every tap. */
+static bevel_status multiply_taps(bv_planner *p, conv_layer *l) {
     const bv_float_conv *c = &l->conv;
     const int64_t shape[] = {c->images, c->out_channels * bv_conv_taps(c), c->in[0], c->in[1]};
     conv_layer taps = {.conv = {c->images,
@@ -256,6 +298,28 @@ static bevel_status emit_transposed(bv_planner *p, conv_layer *l) {
     BV_TRY(bv_new_value(p, BV_F32, 4, shape, channels_last, &taps.y));
     BV_TRY(emit_direct(p, &taps));
     l->x = taps.y;
+    l->packed = (bv_value){0};
+    return BEVEL_OK;
+}
+
+/* From [channels][panels][1][1][16], whose columns are the taps, to [taps][channels]. */
+static bevel_status order_depthwise_taps(bv_planner *p, conv_layer *l) {
+    const int64_t channels = l->conv.groups;
+    bv_value *w = &l->packed;
+    BV_TRY(bv_reshape(p, w, 2, (int64_t[]){channels, w->view.count / channels}, w));
+    *w = bv_sliced(w, 1, 0, bv_conv_taps(&l->conv), 1);
+    *w = bv_last_axes_swapped(w);
+    return make_dense(p, w);
+}
+
+static bevel_status emit_transposed(bv_planner *p, conv_layer *l) {
+    bv_float_conv *c = &l->conv;
+    if (bv_is_depthwise(c) && c->out_channels == c->groups) {
+        BV_TRY(order_depthwise_taps(p, l));
+        BV_TRY(read_pixels(p, &l->x, &c->x_pixel));
+    } else {
+        BV_TRY(multiply_taps(p, l));
+    }
     return bv_emit(p, &(bv_step_spec){run_transposed, BV_PLAN(*c), BV_OPERANDS(LAYER_OPERANDS(l))});
 }
 
@@ -310,7 +374,9 @@ static bevel_status emit_layer(bv_planner *p, const bv_node *node, conv_layer *l
     if (l->conv.tile)
         return emit_winograd(p, l);
     if (bv_is_narrow(&l->conv))
-        return emit_sliding(p, l);
+        return emit_narrow(p, l);
+    if (bv_suits_planar_conv(&l->conv))
+        return emit_planar(p, l);
     return bv_is_depthwise(&l->conv) ? emit_depthwise(p, l) : emit_direct(p, l);
 }
 
