@@ -64,8 +64,7 @@ static double products(const bv_conv_layer *l, layer_sizes s, int variant) {
                0.3 * (s.inputs + s.outputs);
     if (variant & BV_SMALL_CONV_CODES)
         return 0.0079 * outputs * (ceil(s.depth / BV_BOUNDED_GROUP) * BV_BOUNDED_GROUP + 4);
-    if (c->tile && c->groups == 1 && c->kernel[0] == 3 && c->dilation[0] == 1 &&
-        bv_min(c->in_channels, columns) >= BV_FEWEST_WINOGRAD_CHANNELS)
+    if (bv_suits_int8_winograd(c) && bv_min(c->in_channels, columns) >= BV_FEWEST_WINOGRAD_CHANNELS)
         return (c->in_channels * columns <= 256 * 256 ? 0.0054 : 0.0087) * outputs * s.depth;
     return 0.0094 * outputs * (s.depth + 4) + 2 * s.pixels;
 }

@@ -93,8 +93,7 @@ static bool suits(const bv_conv_layer *l, const bv_float_layer *layer, int varia
          layer->input->elements < FEWEST_STATIC_PIXELS * channels->count))
         return false;
     if (variant & BV_CONV_POINTS)
-        return l->conv.tile && l->conv.groups == 1 && l->conv.kernel[0] == 3 &&
-               l->conv.dilation[0] == 1;
+        return bv_suits_int8_winograd(&l->conv);
     if (!(variant & BV_SMALL_CONV_CODES))
         return true;
     return l->packing.channels >= BV_BOUNDED_GROUP && is_mostly_positive(channels) &&

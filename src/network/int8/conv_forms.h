@@ -24,6 +24,11 @@ typedef struct bv_conv_layer {
     bv_conv_packing packing;
 } bv_conv_layer;
 
+/* Of the layers that are Winograd in float, int8 has kernels for the plain 3x3 ones. */
+static inline bool bv_suits_int8_winograd(const bv_float_conv *c) {
+    return c->tile && c->groups == 1 && c->kernel[0] == 3 && c->dilation[0] == 1;
+}
+
 /* False for a node that its plan would refuse, or that has no weights. */
 bool bv_read_conv_layer(bevel_context *context, const bv_node *node, bv_conv_layer *layer);
 

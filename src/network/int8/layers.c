@@ -14,37 +14,29 @@ const char *bv_name_of_layer(const bv_node *node) {
     return *node->name ? node->name : node->outputs[0]->name;
 }
 
+static bool is_layer(const bv_node *node) { return bv_family_of(node); }
+static bool draws_noise(const bv_node *node) { return node->kind->is_random; }
+
 // NOLINTBEGIN(misc-no-recursion): subgraphs nest at most BV_MOST_NESTING deep
-static int64_t count_layers(const bv_graph *graph) {
+static int64_t count_nodes(const bv_graph *graph, bool (*counts)(const bv_node *)) {
     int64_t count = 0;
     for (const bv_node *node = graph->first; node; node = node->next) {
-        count += bv_family_of(node) != NULL;
+        count += counts(node);
         for (int i = 0; i < node->attribute_count; i++)
-            count += bv_subgraph_at(node, i) ? count_layers(bv_subgraph_at(node, i)) : 0;
+            count += bv_subgraph_at(node, i) ? count_nodes(bv_subgraph_at(node, i), counts) : 0;
     }
     return count;
-}
-
-// NOLINTNEXTLINE(misc-no-recursion): subgraphs nest at most BV_MOST_NESTING deep
-static bool draws_noise(const bv_graph *graph) {
-    bool draws = false;
-    for (const bv_node *node = graph->first; node; node = node->next) {
-        draws |= node->kind->is_random;
-        for (int i = 0; i < node->attribute_count; i++)
-            draws |= bv_subgraph_at(node, i) && draws_noise(bv_subgraph_at(node, i));
-    }
-    return draws;
 }
 
 bevel_status bv_check_convertible(bevel_context *context, const bevel_network *network) {
     if (network->layer_count > 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the network was converted to int8 already: convert the float one");
-    if (draws_noise(&network->graph))
+    if (count_nodes(&network->graph, draws_noise) > 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the network draws random numbers, so no error could be measured: export "
                        "it with the noise as an input");
-    if (count_layers(&network->graph) == 0)
+    if (count_nodes(&network->graph, is_layer) == 0)
         return BV_FAIL(context, BEVEL_ERROR_VALUE,
                        "the network has nothing to convert: no matrix product, convolution or "
                        "embedding table with constant float weights");
@@ -220,8 +212,8 @@ bevel_status bv_find_layers(bv_conversion *c) {
     const bv_graph *graph = &c->network->graph;
     const int64_t edges = c->network->edge_count;
     uint8_t *flags;
-    BV_TRY(
-        bv_take_from(c->context, &c->memory, count_layers(graph), sizeof *c->layers, &c->layers));
+    BV_TRY(bv_take_from(c->context, &c->memory, count_nodes(graph, is_layer), sizeof *c->layers,
+                        &c->layers));
     BV_TRY(bv_take_from(c->context, &c->memory, edges, sizeof(void *), &c->layer_of_edge));
     BV_TRY(bv_take_from(c->context, &c->memory, edges, 1, &flags));
     memset(c->layer_of_edge, 0, edges * sizeof(void *));
