@@ -2,7 +2,8 @@ file(GLOB network_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_LIST_DIR} $
   ${CMAKE_CURRENT_LIST_DIR}/nodes/*.c ${CMAKE_CURRENT_LIST_DIR}/int8/*.c)
 # These build, store and convert graphs, and never touch a tensor's elements in a loop.
 set(cold builder.c constants.c graph.c load.c network.c save.c summary.c int8/conv_costs.c int8/conv_expansions.c
-  int8/conv_handover.c int8/layers.c int8/quantize.c int8/search.c int8/variant.c)
+  int8/conv_handover.c int8/knapsack.c int8/layers.c int8/probes.c int8/quantize.c
+  int8/search.c int8/variant.c)
 set(warm ${network_sources})
 list(REMOVE_ITEM warm ${cold})
 bevel_control_sources(-O2 ${warm})

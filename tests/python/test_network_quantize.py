@@ -132,26 +132,64 @@ def test_only_the_layers_that_cost_accuracy_stay_in_float():
     assert 0 < other.local_error < 0.1
 
 
-@pytest.mark.parametrize("seed", [2, 3])
-def test_an_output_that_jumps_keeps_no_needless_layer_in_float(seed):
-    """Its error does not follow the sum of the layers', so corrections in proportion overshoot."""
-    noisy = 2, 7, 11, 16
+NOISY = 2, 7, 11, 16
+
+
+def jumping():
+    """Values of y that rounding moves across an edge jump in z."""
     constants = {"edge": np.float32(2), "jump": np.float32(4), "thousand": np.float32(2)}
-    for i in noisy:
+    for i in NOISY:
         large = weights(1000 + i)
         constants[f"layer{i}.w"] = np.hstack([large + weights(i) / 8, large])
     tail = [node("Greater", "y edge", "over"), node("Add", "y jump", "up")]
-    net = mlp(20, noisy, [*tail, node("Where", "over up y", "z")], **constants)
-    quantized = net.quantize(batches(seed, 2, 96))
-    assert set(in_float(quantized)) < {f"layer{i}" for i in noisy}
-    assert errors(quantized, net, batches(99, 1, 2000)[0])["z"] <= 0.1
+    return mlp(20, NOISY, [*tail, node("Where", "over up y", "z")], **constants)
 
 
-def test_a_deep_network_is_probed_in_groups():
-    net, reports = mlp(400, brittle=(50,)), []
-    quantized = net.quantize(batches(0, 1, 8), 0.3, progress=lambda *report: reports.append(report))
-    assert in_float(quantized) == ["layer50"]
-    assert len(reports) < 400  # each probe makes one
+@pytest.mark.parametrize("max_error", [0.1, 0.07])
+def test_an_output_that_jumps_keeps_few_needless_layers_in_float(max_error):
+    """Its error does not follow the sum of the layers', and chance decides what a probe shows."""
+    net, needless = jumping(), 0
+    for seed in range(6):
+        quantized = net.quantize(batches(seed, 2, 96), max_error)
+        needless += len(set(in_float(quantized)) - {f"layer{i}" for i in NOISY})
+        assert errors(quantized, net, batches(99, 1, 2000)[0])["z"] <= max_error
+    assert needless <= (4 if max_error < 0.1 else 0)
+
+
+def test_few_samples_of_an_output_that_jumps_seldom_pass_by_luck():
+    net, unseen = jumping(), batches(99, 1, 2000)[0]
+    found = [errors(net.quantize(batches(i, 1, 32), 0.07), net, unseen)["z"] for i in range(16)]
+    assert sum(error > 0.07 for error in found) <= 1
+
+
+def test_holding_out_more_leaves_the_calibration_as_it_was(tmp_path):
+    net, samples = jumping(), batches(0, 1, 32)
+    calibration = bevel.network._Calibration(net)
+    calibration.add(samples[0])
+    for max_error in 0.07, 10:
+        expected = saved_bytes(net.quantize(samples, max_error), tmp_path)
+        assert saved_bytes(calibration.quantize(max_error), tmp_path) == expected
+
+
+def with_trials(net, *arguments):
+    """The int8 network, and about how often the search ran all layers: each trial is reported."""
+    reports = []
+    return net.quantize(*arguments, progress=lambda *report: reports.append(report)), len(reports)
+
+
+def test_ten_times_the_depth_takes_few_more_trials():
+    """The bound is so tight that every layer's error matters."""
+    trials = [with_trials(mlp(depth), batches(0, 1, 8), 0.01)[1] for depth in (40, 400)]
+    assert 40 < trials[0] < trials[1] < trials[0] * np.log(400) / np.log(40)
+
+
+@pytest.mark.parametrize(("depth", "brittle"), [(400, [50]), (160, range(1, 160, 4))])
+def test_groups_of_a_deep_network_are_split_down_to_the_layers_at_fault(depth, brittle):
+    """Those of one shape are found together, though there are more than bisection could find."""
+    net = mlp(depth, brittle)
+    quantized, trials = with_trials(net, batches(0, 1, 8), 0.3)
+    assert set(in_float(quantized)) <= {f"layer{i}" for i in brittle}
+    assert trials < depth / 2
     assert errors(quantized, net, batches(9, 1, 8)[0])["y"] <= 0.3
 
 

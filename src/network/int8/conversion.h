@@ -6,7 +6,7 @@
  *     ranges.c       widens the ranges of channels, for inputs unlike the samples
  *     layers.c       finds the layers and their forms, and builds the network for any choice
  *     trials.c       measures such a network against the float one
- *     search.c       looks for the fastest choice within max_error
+ *     search.h       looks for the fastest choice within max_error
  *     quantize.c     the public call, and its report */
 #pragma once
 
@@ -94,9 +94,10 @@ typedef struct bv_convertible_layer {
     bevel_network *fragment; /* in the last form that was built */
     int fragment_form;
     /* For each form; NaN until measured. */
-    double local_errors[BV_MOST_FORMS]; /* of its own result */
-    double errors[BV_MOST_FORMS];       /* of the outputs, with the other layers in float */
-    double gain;                        /* the latest ratio of the two */
+    double local_errors[BV_MOST_FORMS];  /* of its own result */
+    double probed_errors[BV_MOST_FORMS]; /* of the outputs, with the other layers in float */
+    double errors[BV_MOST_FORMS];        /* the same, or the typical ones where outputs jump */
+    double gain;                         /* the latest ratio of these to the local ones */
 } bv_convertible_layer;
 
 typedef struct bv_conversion {
@@ -105,8 +106,9 @@ typedef struct bv_conversion {
     const bevel_network *network;
     bevel_quantize_options options;
     bevel_calibration *calibration; /* NULL without samples, and `seen` too */
-    const bv_observations *seen;
+    bv_observations *seen;
     bool is_generated; /* the samples are stand-ins */
+    bool outputs_jump; /* as probes have found */
     int64_t held_out;
     bv_convertible_layer *layers, **layer_of_edge; /* the second by the id of its output */
     int64_t layer_count;
@@ -124,16 +126,16 @@ bevel_status bv_check_convertible(bevel_context *context, const bevel_network *n
 
 /* Lists the layers and the forms that they may take, and gives each its fastest. */
 bevel_status bv_find_layers(bv_conversion *c);
+/* They may then be found again. */
 void bv_free_layers(bv_conversion *c);
 
 /* Appends the layer in that form. A layer holds one form at a time, so older variants must go. */
 bevel_status bv_splice_form(bv_conversion *c, bv_copier *copier, bv_convertible_layer *layer,
                             int form, bv_edge **output);
 
-/* The layers from `first` to before `end` have their forms, and the others are float. Otherwise as
- * bv_copy_network. */
-bevel_status bv_build_variant(bv_conversion *c, int64_t first, int64_t end,
-                              const bv_edge_list *more_outputs, bevel_network **variant);
+/* As bv_copy_network, with the layers in their present forms. */
+bevel_status bv_build_variant(bv_conversion *c, const bv_edge_list *more_outputs,
+                              bevel_network **variant);
 
 /* ---- trials.c ---- */
 
@@ -141,23 +143,38 @@ typedef struct bv_trials bv_trials;
 
 /* Runs the float network on the pieces that trials will use. */
 bevel_status bv_begin_trials(bv_conversion *c, bv_trials **trials);
+/* How many of those are held out. */
+int64_t bv_held_out_pieces(const bv_trials *trials);
 
 /* Measures the whole network with the layers' present forms, and sets c->errors. *bound is what the
- * worst output's error may be expected to stay under. */
-bevel_status bv_verify(bv_trials *trials, double *bound);
+ * worst output's error may be expected to stay under. It stops early once that is over `limit`. */
+bevel_status bv_verify(bv_trials *trials, double limit, double *bound);
 
-/* Probes will run on up to `wanted` pieces, those that the last bv_verify found worst. */
-bevel_status bv_choose_probe_pieces(bv_trials *trials, int64_t wanted, int64_t *count);
+/* Probes will run on up to `wanted` pieces, those that the last bv_verify found worst. *error is
+ * what it found on them. */
+bevel_status bv_choose_probe_pieces(bv_trials *trials, int64_t wanted, double *error);
 
-/* The worst output's error with only those layers in their forms. */
-bevel_status bv_probe(bv_trials *trials, int64_t first, int64_t end, double *error);
+/* The worst output's error. The typical one hardly sees a few large differences. It is scaled to
+ * equal the actual one for the forms that bv_choose_probe_pieces saw. */
+typedef struct bv_probed {
+    double actual, typical;
+} bv_probed;
+
+/* Measures the layers' present forms. */
+bevel_status bv_probe(bv_trials *trials, bv_probed *error);
 
 /* Sets local_errors[form] of each layer that has such a form. */
 bevel_status bv_measure_local_errors(bv_trials *trials, int form);
 
 /* ---- search.c ---- */
 
-bevel_status bv_search_forms(bv_conversion *c);
+/* Where outputs jump, one piece can have most of the error of a dozen, so chance would decide which
+ * choice passes. More are then held out, if enough are left to calibrate. */
+enum { BV_HELD_OUT_FOR_JUMPS = 24, BV_FEWEST_CALIBRATING = 8 };
+
+/* Gives each layer its form, and sets *wanted to 0. Or it stops, and asks for so many pieces to be
+ * held out. */
+bevel_status bv_search_forms(bv_conversion *c, int64_t *wanted);
 
 /* ---- quantize.c ---- */
 

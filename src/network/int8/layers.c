@@ -193,7 +193,7 @@ static void keep_faster_forms(bv_conversion *c) {
 static bevel_status list_forms(bv_conversion *c, bv_convertible_layer *layer) {
     bv_ladder *ladder = &layer->ladder;
     for (int form = 0; form < BV_MOST_FORMS; form++)
-        layer->local_errors[form] = layer->errors[form] = NAN;
+        layer->local_errors[form] = layer->probed_errors[form] = layer->errors[form] = NAN;
     if (c->seen && !find_statistics(c->seen, layer)) {
         ladder->reason = "no sample gave it finite values";
         return BEVEL_OK;
@@ -233,6 +233,8 @@ bevel_status bv_find_layers(bv_conversion *c) {
 void bv_free_layers(bv_conversion *c) {
     for (int64_t i = 0; i < c->layer_count; i++)
         bevel_network_close(c->layers[i].fragment);
+    c->layer_count = 0;
+    c->float_cost = 0;
 }
 
 /* ---- Variants ---- */
@@ -264,18 +266,13 @@ bevel_status bv_splice_form(bv_conversion *c, bv_copier *copier, bv_convertible_
     return bv_splice_fragment(copier, layer->facts.node, layer->fragment, output);
 }
 
-typedef struct variant_job {
-    bv_conversion *conversion;
-    const bv_convertible_layer *first, *end;
-} variant_job;
-
 static bevel_status copy_in_form(bv_copier *copier, const bv_node *node) {
-    const variant_job *job = copier->user;
+    bv_conversion *c = copier->user;
     const int64_t id = node->outputs[0]->id;
-    bv_convertible_layer *layer = job->conversion->layer_of_edge[id];
-    if (!layer || layer < job->first || layer >= job->end || layer->form == layer->ladder.count)
+    bv_convertible_layer *layer = c->layer_of_edge[id];
+    if (!layer || layer->form == layer->ladder.count)
         return bv_copy_node(copier, node);
-    BV_TRY(bv_splice_form(job->conversion, copier, layer, layer->form, &copier->edges[id]));
+    BV_TRY(bv_splice_form(c, copier, layer, layer->form, &copier->edges[id]));
     copier->edges[id]->id = id; /* by which handovers find its statistics */
     return BEVEL_OK;
 }
@@ -296,9 +293,8 @@ static bevel_status hand_over(const bv_conversion *c, bevel_network *variant, bv
     return BEVEL_OK;
 }
 
-bevel_status bv_build_variant(bv_conversion *c, int64_t first, int64_t end,
-                              const bv_edge_list *more_outputs, bevel_network **variant) {
-    variant_job job = {c, c->layers + first, c->layers + end};
-    BV_TRY(bv_copy_network(c->context, c->network, copy_in_form, &job, more_outputs, variant));
-    return first < end ? hand_over(c, *variant, &(*variant)->graph) : BEVEL_OK;
+bevel_status bv_build_variant(bv_conversion *c, const bv_edge_list *more_outputs,
+                              bevel_network **variant) {
+    BV_TRY(bv_copy_network(c->context, c->network, copy_in_form, c, more_outputs, variant));
+    return hand_over(c, *variant, &(*variant)->graph);
 }

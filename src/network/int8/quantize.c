@@ -48,7 +48,7 @@ static bevel_status write_report(const bv_conversion *c, bevel_network *result) 
         const bv_convertible_layer *l = &c->layers[i];
         const bool is_float = l->form == l->ladder.count;
         int form = l->form - is_float;
-        while (is_float && form > 0 && isnan(l->errors[form]))
+        while (is_float && form > 0 && isnan(l->probed_errors[form]))
             form--;
         const char *name = bv_name_of_layer(l->facts.node);
         bevel_network_layer *report = &result->layers[i];
@@ -59,8 +59,8 @@ static bevel_status write_report(const bv_conversion *c, bevel_network *result) 
                                         .error = NAN};
         if (form >= 0 && !isnan(l->local_errors[form]))
             report->local_error = (float)sqrt(l->local_errors[form]);
-        if (form >= 0 && !isnan(l->errors[form]))
-            report->error = (float)sqrt(l->errors[form]);
+        if (form >= 0 && !isnan(l->probed_errors[form]))
+            report->error = (float)sqrt(l->probed_errors[form]);
         BV_TRY(bv_network_text(c->context, result, name, (int64_t)strlen(name), &report->name));
     }
     if (!c->errors || c->is_generated)
@@ -68,6 +68,34 @@ static bevel_status write_report(const bv_conversion *c, bevel_network *result) 
     BV_TRY(bv_network_take(c->context, result, outputs, sizeof(float), &result->errors));
     memcpy(result->errors, c->errors, outputs * sizeof(float));
     return BEVEL_OK;
+}
+
+/* The calibration's own statistics stay, for other conversions. */
+static bevel_status hold_out_more(bv_conversion *c, int64_t held_out) {
+    const bevel_calibration *calibration = c->calibration;
+    c->held_out = held_out;
+    BV_TRY(bv_begin_observations(c->context, c->network, &c->memory, &c->seen));
+    for (int64_t i = held_out; i < calibration->piece_count; i++) {
+        const bv_piece *piece = calibration->pieces[i];
+        BV_TRY(bv_observe(c->context, c->seen, piece->inputs, piece->hash));
+    }
+    return BEVEL_OK;
+}
+
+static bevel_status choose_forms(bv_conversion *c) {
+    if (!c->calibration)
+        return bv_find_layers(c);
+    for (int64_t wanted = c->held_out;;) {
+        if (wanted > c->held_out)
+            BV_TRY(hold_out_more(c, wanted));
+        BV_TRY(bv_settle_observations(c->context, c->seen, c->options.ranges == BEVEL_RANGES_MSE));
+        BV_TRY(bv_report_progress(c, 0.1));
+        BV_TRY(bv_find_layers(c));
+        BV_TRY(bv_search_forms(c, &wanted));
+        if (wanted == 0)
+            return BEVEL_OK;
+        bv_free_layers(c);
+    }
 }
 
 static bevel_status convert(bv_conversion *c, bevel_network **quantized) {
@@ -79,17 +107,12 @@ static bevel_status convert(bv_conversion *c, bevel_network **quantized) {
         BV_TRY(bv_generate_samples(c->context, c->network, &c->calibration));
     if (c->calibration) {
         BV_TRY(bv_hold_out(c->context, c->calibration, &c->held_out));
-        BV_TRY(bv_settle_observations(c->context, c->calibration->seen,
-                                      c->options.ranges == BEVEL_RANGES_MSE));
         c->seen = c->calibration->seen;
-        BV_TRY(bv_report_progress(c, 0.1));
     }
     /* Without pieces to hold out, nothing could show that a range or an outlier was missed. */
     c->options.only_safe |= c->held_out == 0 || c->is_generated;
-    BV_TRY(bv_find_layers(c));
-    if (c->calibration)
-        BV_TRY(bv_search_forms(c));
-    BV_TRY(bv_build_variant(c, 0, c->layer_count, NULL, &result));
+    BV_TRY(choose_forms(c));
+    BV_TRY(bv_build_variant(c, NULL, &result));
     BV_TRY(bv_own_constants(c->context, result));
     BV_TRY(write_report(c, result));
     BV_TRY(bv_network_finish(c->context, result));
@@ -120,6 +143,8 @@ bevel_status bevel_network_quantize(bevel_context *context, const bevel_network 
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "the calibration is that of another network");
     c.is_generated = !calibration;
     const bevel_status status = convert(&c, quantized);
+    if (c.calibration && c.seen != c.calibration->seen)
+        bv_end_observations(c.seen);
     if (c.is_generated)
         bevel_calibration_destroy(c.calibration);
     bv_free_layers(&c);

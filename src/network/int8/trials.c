@@ -25,12 +25,14 @@ typedef struct reference {
     bool is_float;
     double spread;     /* the squared norm, less the mean of all pieces */
     double difference; /* squared, in the last trial */
+    double typical;    /* the same, if all that differ did so by their power mean of order 1/4 */
 } reference;
 
 struct bv_trials {
     bv_conversion *conversion;
-    bv_edge_list compared; /* the edges that stand for the outputs */
-    int64_t *output_of;    /* each of them */
+    bv_edge_list compared;  /* the edges that stand for the outputs */
+    int64_t *output_of;     /* each of them */
+    double *typical_scales; /* of each of them */
     int64_t piece_count, held_out, probe_count;
     int64_t *pieces;       /* their indices, those of the probes first */
     reference *references; /* [piece][compared edge] */
@@ -111,16 +113,21 @@ static bevel_status record(const bv_trials *t, const bv_view *x, reference *r) {
 
 static bevel_status compare(const bv_trials *t, const bv_view *x, reference *r) {
     if (x->count != r->elements) { /* a selection came out otherwise */
-        r->difference = r->spread;
+        r->difference = r->typical = r->spread;
         return BEVEL_OK;
     }
-    double sum = 0;
+    double sum = 0, roots = 0, changed = 0;
     for (int64_t i = 0; i < r->count; i++) {
         const double expected = r->values[i], found = kept_value(r, x, i);
         if (found == expected || !isfinite(expected))
             continue;
-        sum += !r->is_float ? 1 : isnan(found) ? INFINITY : (found - expected) * (found - expected);
+        const double difference = !r->is_float ? 1 : isnan(found) ? INFINITY : found - expected;
+        sum += difference * difference;
+        roots += sqrtf(sqrtf(fabsf((float)difference)));
+        changed++;
     }
+    const double root = roots / fmax(changed, 1), mean = root * root * root * root;
+    r->typical = mean * mean * changed * (double)r->stride;
     r->difference = sum * (double)r->stride;
     return BEVEL_OK;
 }
@@ -168,29 +175,36 @@ static bevel_status run_piece(const bv_trials *t, const bevel_network *variant, 
         piece->sample);
 }
 
-static bevel_status run_trial(const bv_trials *t, int64_t first, int64_t end, int64_t piece_count,
-                              bevel_status (*use)(const bv_trials *, const bv_view *,
-                                                  reference *)) {
-    bv_conversion *c = t->conversion;
-    BV_CLOSED_ON_RETURN bevel_network *variant = NULL;
-    BV_TRY(bv_build_variant(c, first, end, &t->compared, &variant));
-    BV_TRY(bv_network_finish(c->context, variant));
-    for (int64_t i = 0; i < piece_count; i++) {
+/* Takes t->pieces from `first` to before `end`, or without `is_reordered` the calibration's. */
+static bevel_status run_pieces(const bv_trials *t, const bevel_network *variant, int64_t first,
+                               int64_t end, bool is_reordered,
+                               bevel_status (*use)(const bv_trials *, const bv_view *,
+                                                   reference *)) {
+    const bv_conversion *c = t->conversion;
+    for (int64_t i = first; i < end; i++) {
+        const int64_t piece = is_reordered ? t->pieces[i] : i;
         const bevel_named_tensor *outputs;
-        BV_TRY(run_piece(t, variant, t->pieces[i], &outputs));
+        BV_TRY(run_piece(t, variant, piece, &outputs));
         outputs += c->network->graph.outputs.count;
         for (int64_t edge = 0; edge < t->compared.count; edge++) {
             bv_view x;
             BV_TRY(bv_view_of(c->context, &outputs[edge].tensor, "an output", BV_ANY, &x));
-            BV_TRY(use(t, &x, reference_at(t, t->pieces[i], edge)));
+            BV_TRY(use(t, &x, reference_at(t, piece, edge)));
         }
     }
     return BEVEL_OK;
 }
 
+static bevel_status build_trial(const bv_trials *t, bevel_network **variant) {
+    BV_TRY(bv_build_variant(t->conversion, &t->compared, variant));
+    return bv_network_finish(t->conversion->context, *variant);
+}
+
 bevel_status bv_begin_trials(bv_conversion *c, bv_trials **made) {
     const int64_t kept = c->calibration->piece_count;
-    const double affordable = fmax(verification_cost / c->float_cost, FEWEST_PIECES);
+    const int fewest = c->outputs_jump ? BV_HELD_OUT_FOR_JUMPS : FEWEST_PIECES;
+    const double affordable = fmax(verification_cost / c->float_cost, fewest);
+    BV_CLOSED_ON_RETURN bevel_network *in_float = NULL;
     BV_CALL(c->context);
     BV_TRY(take(c, 1, sizeof **made, made));
     bv_trials *t = *made;
@@ -198,15 +212,20 @@ bevel_status bv_begin_trials(bv_conversion *c, bv_trials **made) {
     /* Pieces that set no range are as good as held out. */
     t->held_out = c->options.only_safe ? t->piece_count : bv_min(c->held_out, t->piece_count);
     BV_TRY(choose_compared_edges(t));
+    BV_TRY(take(c, t->compared.count, sizeof *t->typical_scales, &t->typical_scales));
     BV_TRY(take(c, t->piece_count, sizeof *t->pieces, &t->pieces));
     BV_TRY(take(c, t->piece_count * t->compared.count, sizeof *t->references, &t->references));
     for (int64_t i = 0; i < t->piece_count; i++)
         t->pieces[i] = i;
-    BV_TRY(run_trial(t, 0, 0, t->piece_count, record));
+    BV_TRY(bv_copy_network(c->context, c->network, bv_copy_node, NULL, &t->compared, &in_float));
+    BV_TRY(bv_network_finish(c->context, in_float));
+    BV_TRY(run_pieces(t, in_float, 0, t->piece_count, false, record));
     for (int64_t edge = 0; edge < t->compared.count; edge++)
         measure_spreads(t, edge);
     return BEVEL_OK;
 }
+
+int64_t bv_held_out_pieces(const bv_trials *t) { return t->held_out; }
 
 /* Over the first `count` of t->pieces, or without `is_reordered` of the calibration's. */
 static reference sum_over(const bv_trials *t, int64_t edge, int64_t count, bool is_reordered) {
@@ -214,6 +233,7 @@ static reference sum_over(const bv_trials *t, int64_t edge, int64_t count, bool 
     for (int64_t i = 0; i < count; i++) {
         const reference *r = reference_at(t, is_reordered ? t->pieces[i] : i, edge);
         sum.difference += r->difference;
+        sum.typical += r->typical;
         sum.spread += r->spread;
     }
     return sum;
@@ -235,21 +255,28 @@ static double bound_for_unseen(const bv_trials *t, int64_t edge, double error, d
            margin * fmax(sqrt(squares * count / fmax(count - 1, 1)), error * (0.02 + 0.5 / count));
 }
 
-bevel_status bv_verify(bv_trials *t, double *bound) {
+bevel_status bv_verify(bv_trials *t, double limit, double *bound) {
     const bv_conversion *c = t->conversion;
     const bv_edge_list *outputs = &c->network->graph.outputs;
-    BV_TRY(run_trial(t, 0, c->layer_count, t->piece_count, compare));
+    BV_CLOSED_ON_RETURN bevel_network *variant = NULL;
+    BV_TRY(build_trial(t, &variant));
+    BV_TRY(run_pieces(t, variant, 0, t->held_out, false, compare));
     memset(c->errors, 0, outputs->count * sizeof *c->errors);
     *bound = 0;
     for (int64_t edge = 0; edge < t->compared.count; edge++) {
         const reference unseen = sum_over(t, edge, t->held_out, false);
-        const reference all = sum_over(t, edge, t->piece_count, false);
         const double error = error_of(unseen.difference, unseen.spread);
         *bound = fmax(*bound, bound_for_unseen(t, edge, error, unseen.spread));
-        *bound = fmax(*bound, error_of(all.difference, all.spread));
         for (int64_t i = 0; i < outputs->count; i++)
             if (i == t->output_of[edge] || outputs->edges[i] == t->compared.edges[edge])
                 c->errors[i] = fmaxf(c->errors[i], (float)sqrt(error));
+    }
+    if (*bound > limit)
+        return BEVEL_OK;
+    BV_TRY(run_pieces(t, variant, t->held_out, t->piece_count, false, compare));
+    for (int64_t edge = 0; edge < t->compared.count; edge++) {
+        const reference all = sum_over(t, edge, t->piece_count, false);
+        *bound = fmax(*bound, error_of(all.difference, all.spread));
     }
     return BEVEL_OK;
 }
@@ -264,8 +291,19 @@ static double harm_of(const bv_trials *t, int64_t piece, const double *spreads) 
     return harm;
 }
 
+static bv_probed error_of_probe(const bv_trials *t) {
+    bv_probed worst = {0};
+    for (int64_t edge = 0; edge < t->compared.count; edge++) {
+        const reference sum = sum_over(t, edge, t->probe_count, true);
+        worst.actual = fmax(worst.actual, error_of(sum.difference, sum.spread));
+        worst.typical =
+            fmax(worst.typical, error_of(sum.typical * t->typical_scales[edge], sum.spread));
+    }
+    return worst;
+}
+
 /* The worst pieces show what the others hide: a value that is clipped, or a branch that is rare. */
-bevel_status bv_choose_probe_pieces(bv_trials *t, int64_t wanted, int64_t *count) {
+bevel_status bv_choose_probe_pieces(bv_trials *t, int64_t wanted, double *error) {
     double *spreads, *harms;
     BV_TRY(take(t->conversion, t->compared.count, sizeof *spreads, &spreads));
     BV_TRY(take(t->conversion, t->piece_count, sizeof *harms, &harms));
@@ -278,17 +316,21 @@ bevel_status bv_choose_probe_pieces(bv_trials *t, int64_t wanted, int64_t *count
             t->pieces[place] = t->pieces[place - 1];
         t->pieces[place] = piece;
     }
-    *count = t->probe_count = bv_clamp(wanted, 1, t->piece_count);
+    t->probe_count = bv_clamp(wanted, 1, t->piece_count);
+    for (int64_t edge = 0; edge < t->compared.count; edge++) {
+        const reference sum = sum_over(t, edge, t->probe_count, true);
+        t->typical_scales[edge] =
+            sum.typical > 0 && sum.typical < INFINITY ? sum.difference / sum.typical : 1;
+    }
+    *error = error_of_probe(t).actual;
     return BEVEL_OK;
 }
 
-bevel_status bv_probe(bv_trials *t, int64_t first, int64_t end, double *error) {
-    BV_TRY(run_trial(t, first, end, t->probe_count, compare));
-    *error = 0;
-    for (int64_t edge = 0; edge < t->compared.count; edge++) {
-        const reference sum = sum_over(t, edge, t->probe_count, true);
-        *error = fmax(*error, error_of(sum.difference, sum.spread));
-    }
+bevel_status bv_probe(bv_trials *t, bv_probed *error) {
+    BV_CLOSED_ON_RETURN bevel_network *variant = NULL;
+    BV_TRY(build_trial(t, &variant));
+    BV_TRY(run_pieces(t, variant, 0, t->probe_count, true, compare));
+    *error = error_of_probe(t);
     return BEVEL_OK;
 }
 
