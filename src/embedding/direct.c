@@ -14,7 +14,8 @@ enum { STAGED_VALUES = 4096 }; /* of 16-bit results, on their way from float32 *
  */
 enum { PAGE_WALK_COST = 2048 };
 
-/* Wide rows are prefetched less far ahead, or they would evict each other from L1. */
+/* Wide rows are prefetched less far ahead, or they would evict each other from L1. So are those
+ * of a short call, whose first burst would stall with nothing to pool. */
 enum { BYTES_AHEAD = 6 << 10, FEWEST_ROWS_AHEAD = 16 };
 
 typedef struct direct_job {
@@ -25,7 +26,7 @@ typedef struct direct_job {
     const char *weights;
     bv_type weight_type;
     bv_matrix out;
-    int64_t bags;
+    int64_t bags, lead;
     int pooling;
     bool is_cached;
     bool is_staged;      /* results pass through float32 */
@@ -149,6 +150,14 @@ static void take_means(const direct_job *job, const bv_row_bags *bags) {
                           (float)(bags->bounds[i + 1] - bags->bounds[i]));
 }
 
+static bool is_short(const direct_job *job) { return job->ids.count <= BV_PIECE_IDS; }
+
+static int64_t prefetch_distance(const direct_job *job) {
+    const int64_t most = job->is_cached ? BV_PREFETCH_CACHED_ROWS : BV_PREFETCH_ROWS;
+    return is_short(job) ? FEWEST_ROWS_AHEAD
+                         : bv_clamp(BYTES_AHEAD / job->table.format.bytes, FEWEST_ROWS_AHEAD, most);
+}
+
 static bool needs_copies(const direct_job *job) {
     return !job->ids.wide || (job->weights && job->weight_type != BV_F32);
 }
@@ -159,8 +168,7 @@ static bool pool_bags(const direct_job *job, int64_t first, int64_t count, const
                       int64_t reach) {
     const bv_embedding_table *table = &job->table;
     const int64_t begin = bounds[0], ids = bounds[count] - begin, dim = table->format.dim;
-    const int64_t lead = bv_clamp(BYTES_AHEAD / table->format.bytes, FEWEST_ROWS_AHEAD,
-                                  job->is_cached ? BV_PREFETCH_CACHED_ROWS : BV_PREFETCH_ROWS);
+    const int64_t lead = job->lead;
     int64_t own_ids[BV_PIECE_IDS + BV_PREFETCH_ROWS], own_bounds[BV_MOST_BOUNDS];
     _Alignas(BV_CACHE_LINE) float staged[STAGED_VALUES], own_weights[BV_PIECE_IDS];
     const bv_copy_kernels *copies = bv_copy_kernels_for(job->context->tiers);
@@ -206,7 +214,7 @@ static int64_t bags_to_pool(const direct_job *job, const int64_t *bounds, int64_
                             int64_t reach) {
     enum { IDS_WORTH_A_CALL = 256 };
     int64_t direct = needs_copies(job) || bounds[count] - bounds[0] < IDS_WORTH_A_CALL ? 0 : count;
-    while (direct > 0 && bounds[direct] + BV_PREFETCH_ROWS > reach)
+    while (direct > 0 && bounds[direct] + job->lead > reach)
         direct--;
     return direct > 0 ? direct : bv_bags_within(bounds, count, BV_PIECE_IDS);
 }
@@ -221,10 +229,9 @@ static void pool_span(void *argument, const bv_span *span) {
     direct_job *job = argument;
     /* In a long call, a worker mostly goes on with the bags after these. In a short one those are
      * another's, and nothing has prefetched the first of these. */
-    const bool is_short = job->ids.count <= BV_PIECE_IDS;
-    const int64_t reach = is_short ? span->bounds[span->count] : job->ids.count;
-    if (is_short && !job->is_cached)
-        prefetch_rows(job, span->bounds[0], bv_min(span->bounds[0] + BV_PREFETCH_ROWS, reach));
+    const int64_t reach = is_short(job) ? span->bounds[span->count] : job->ids.count;
+    if (is_short(job) && !job->is_cached)
+        prefetch_rows(job, span->bounds[0], bv_min(span->bounds[0] + job->lead, reach));
     const int64_t most_bags = job->is_staged ? STAGED_VALUES / job->table.format.dim : span->count;
     for (int64_t first = 0, count; first < span->count && !job->gave_up; first += count) {
         const int64_t *bounds = span->bounds + first;
@@ -252,6 +259,7 @@ bool bv_try_direct_lookup(bevel_context *context, const bevel_collection *collec
     job.pooling = collection->features->pooling;
     if (!read_operands(context, collection->tables, batch, out, &job))
         return false;
+    job.lead = prefetch_distance(&job);
     atomic_init(&job.gave_up, false);
     const bv_row_format *format = &job.table.format;
     const int64_t id_cost = format->bytes + format->dim + (job.is_cached ? 0 : PAGE_WALK_COST),
