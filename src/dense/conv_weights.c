@@ -19,15 +19,22 @@ typedef struct pack_job {
     float transform[MOST][MOST]; /* G */
 } pack_job;
 
+/* The taps along an axis that one transform takes. */
+static int64_t reach_of(const bv_conv_packing *packing) {
+    return bv_is_line_kernel(packing->kernel) ? BV_SEGMENT_TAPS : packing->kernel[0];
+}
+
 static int64_t side_of(const bv_conv_packing *packing) {
-    return packing->tile + packing->kernel[0] - 1;
+    return packing->tile + reach_of(packing) - 1;
 }
 
 void bv_packed_conv_shape(const bv_conv_packing *packing, int64_t shape[BV_PACKED_CONV_DIMS]) {
     shape[0] = packing->groups;
     shape[1] = bv_panel_count(packing->columns);
-    shape[2] = packing->tile ? side_of(packing) * side_of(packing)
-                             : packing->kernel[0] * packing->kernel[1];
+    shape[2] = !packing->tile ? packing->kernel[0] * packing->kernel[1]
+               : bv_is_line_kernel(packing->kernel)
+                   ? side_of(packing) * bv_segments_of(packing->kernel)
+                   : side_of(packing) * side_of(packing);
     shape[3] = packing->channels;
     shape[4] = BV_PANEL;
 }
@@ -54,6 +61,18 @@ BV_INLINE void transform_line(const pack_job *job, int side, int kernel, const p
         for (int j = 1; j < kernel; j++)
             sum += job->transform[i][j] * from[j * from_stride];
         to[i * to_stride] = sum;
+    }
+}
+
+static void transform_segments(const pack_job *job, const panel_row *taps, panel_row *points) {
+    const int64_t segments = bv_segments_of(job->packing->kernel);
+    for (int64_t point = 0; point < job->points; point++) {
+        const int64_t first = point % segments * BV_SEGMENT_TAPS;
+        panel_row sum = {0};
+#pragma GCC unroll 1
+        for (int64_t tap = first; tap < bv_min(first + BV_SEGMENT_TAPS, job->taps); tap++)
+            sum += job->transform[point / segments][tap - first] * taps[tap];
+        points[point * job->packing->channels] = sum;
     }
 }
 
@@ -90,7 +109,8 @@ static void pack_part(void *argument, int64_t task, int worker) {
     }
     panel_row *to = job->packed + panel * job->points * packing->channels + first / job->taps;
     for (int64_t i = 0; i < count && packing->tile; i += job->taps)
-        transform_taps(job, rows + i, to++);
+        (bv_is_line_kernel(packing->kernel) ? transform_segments : transform_taps)(job, rows + i,
+                                                                                   to++);
     for (int64_t i = 0, tap = first % job->taps; i < count && !packing->tile; i++) {
         to[tap * packing->channels] = rows[i];
         if (++tap == job->taps) {
@@ -112,12 +132,12 @@ void bv_pack_conv(bevel_context *context, const bv_conv_packing *packing, const 
     job.task_rows = packing->tile ? TASK_ROWS / job.taps * job.taps : TASK_ROWS;
     job.parts = bv_ceil_div(w->shape[2], job.task_rows);
     if (packing->tile)
-        make_transform(side_of(packing), packing->kernel[0], job.transform);
+        make_transform(side_of(packing), reach_of(packing), job.transform);
     bv_parallel(context, bv_workers(context, w->count, FLOATS_PER_WORKER),
                 shape[0] * shape[1] * job.parts, pack_part, &job);
 }
 
-/* ---- Unpacking ---- */
+/* ---- Unpacking, which takes too little of the time to be worth unrolling ---- */
 
 typedef struct unpack_job {
     const bv_conv_packing *packing;
@@ -144,6 +164,7 @@ static void invert_transform(int64_t side, int64_t kernel, float inverse[MOST][M
     for (int pivot = 0; pivot < kernel; pivot++)
         for (int i = 0; i < kernel; i++) {
             const double factor = i == pivot ? 0 : rows[i][pivot] / rows[pivot][pivot];
+#pragma GCC unroll 1
             for (int j = 0; j < 2 * MOST; j++)
                 rows[i][j] -= factor * rows[pivot][j];
         }
@@ -152,14 +173,28 @@ static void invert_transform(int64_t side, int64_t kernel, float inverse[MOST][M
             inverse[i][point] = (float)(rows[i][MOST + point] / rows[i][i]);
 }
 
+static void recover_segments(const unpack_job *job, const panel_row *points, panel_row *taps) {
+    const int64_t segments = bv_segments_of(job->packing->kernel);
+    for (int64_t tap = 0; tap < job->taps; tap++) {
+        panel_row sum = {0};
+#pragma GCC unroll 1
+        for (int64_t point = tap / BV_SEGMENT_TAPS; point < job->points; point += segments)
+            sum += job->inverse[tap % BV_SEGMENT_TAPS][point / segments] *
+                   points[point * job->packing->channels];
+        taps[tap] = sum;
+    }
+}
+
 static void recover_taps(const unpack_job *job, const panel_row *points, panel_row *taps) {
     const int64_t side = side_of(job->packing), kernel = job->packing->kernel[0];
     memset(taps, 0, kernel * kernel * sizeof *taps);
     for (int64_t i = 0; i < side; i++)
         for (int64_t x = 0; x < kernel; x++) {
             panel_row half = {0};
+#pragma GCC unroll 1
             for (int64_t j = 0; j < side; j++)
                 half += job->inverse[x][j] * points[(i * side + j) * job->packing->channels];
+#pragma GCC unroll 1
             for (int64_t y = 0; y < kernel; y++)
                 taps[y * kernel + x] += job->inverse[y][i] * half;
         }
@@ -178,7 +213,8 @@ static void unpack_panels(int64_t begin, int64_t end, void *argument) {
         for (int64_t c = 0; c < channels; c++) {
             panel_row recovered[MOST * MOST];
             if (packing->tile)
-                recover_taps(job, from + c, recovered);
+                (bv_is_line_kernel(packing->kernel) ? recover_segments
+                                                    : recover_taps)(job, from + c, recovered);
             for (int64_t tap = 0; tap < job->taps; tap++) {
                 const panel_row *row = packing->tile ? &recovered[tap] : &from[tap * channels + c];
                 for (int64_t n = 0; n < columns; n++)
@@ -195,7 +231,7 @@ void bv_unpack_conv(bevel_context *context, const bv_conv_packing *packing, cons
     unpack_job job = {packing, (const panel_row *)packed, weights,
                       packing->kernel[0] * packing->kernel[1], shape[2]};
     if (packing->tile)
-        invert_transform(side_of(packing), packing->kernel[0], job.inverse);
+        invert_transform(side_of(packing), reach_of(packing), job.inverse);
     bv_parallel_ranges(context, shape[0] * shape[1],
                        bv_ceil_div(FLOATS_PER_WORKER / BV_PANEL, job.points * packing->channels),
                        unpack_panels, &job);

@@ -3,8 +3,9 @@
  *
  *     float32 [groups][ceil(output channels of a group / 16)][taps][input channels of a group][16]
  *
- * Taps go row by row. For Winograd's algorithm, the points of G g G^T take their place. Depthwise
- * weights are packed as one group that has one input channel. */
+ * Taps go row by row. For Winograd's algorithm, the points of G g G^T take their place, or for a
+ * kernel of one row those of G g, as [points][segments]. Depthwise weights are packed as one group
+ * that has one input channel. */
 #pragma once
 
 #include "core/view.h"

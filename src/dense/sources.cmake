@@ -1,6 +1,6 @@
 bevel_sources(attention.c attention_mask.c conv.c conv_transpose.c depthwise.c
   elementwise.c fourier.c grid_sample.c interaction.c lines.c matmul.c panels.c planar_conv.c pool.c
-  recurrent.c resample.c winograd.c)
+  recurrent.c resample.c ungroup.c winograd.c)
 bevel_loop_sources(conv_weights.c kernels/elementwise_types.c)
 
 bevel_kernels(attention_kernel

@@ -16,6 +16,11 @@ enum {
     /* A dilated layer is a plain one on each of its interleaved grids. Past this they are so small
      * that tiles would mostly hang over their edges. */
     WIDEST_DILATION = 8,
+    /* Lines are long, but their transform saves only half. */
+    WIDEST_LINE_DILATION = 32,
+    FEWEST_LINE_CHANNELS = 32,
+    MOST_FOR_LINES = 512 * 512,
+    MOST_LINE_TAPS = 24,
     BLOCK_BYTES = 320 << 10, /* of transformed inputs and products, which should stay in L2 */
     FEWEST_BLOCK_TILES = 48, /* fewer would not repay streaming the weights once more */
     FEWEST_SHARED_TILES = 24,
@@ -26,15 +31,29 @@ enum {
 };
 
 bool bv_suits_winograd(const bv_float_conv *conv, int64_t tile) {
-    return conv->in_channels > 0 && !bv_is_depthwise(conv) && conv->kernel[0] == conv->kernel[1] &&
-           bv_has_winograd_tile(conv->kernel[0], tile) && conv->stride[0] == 1 &&
-           conv->stride[1] == 1 && conv->dilation[0] == conv->dilation[1] &&
-           conv->dilation[0] <= WIDEST_DILATION;
+    if (conv->in_channels <= 0 || bv_is_depthwise(conv) || conv->stride[0] > 1 ||
+        conv->stride[1] > 1)
+        return false;
+    if (bv_is_line_kernel(conv->kernel))
+        return tile == BV_LINE_TILE && conv->kernel[1] >= BV_SEGMENT_TAPS &&
+               conv->kernel[1] <= MOST_LINE_TAPS && conv->dilation[1] <= WIDEST_LINE_DILATION &&
+               conv->in_channels / conv->groups % BV_PANEL == 0;
+    return conv->kernel[0] == conv->kernel[1] && bv_has_winograd_tile(conv->kernel[0], tile) &&
+           conv->dilation[0] == conv->dilation[1] && conv->dilation[0] <= WIDEST_DILATION;
+}
+
+/* A layer without padding may be one that streams, a few outputs at a time. Those would only wait
+ * for weights that are twice as large. */
+static bool is_worth_lines(const bv_float_conv *conv, int64_t inputs, int64_t outputs) {
+    return conv->padding[1] > 0 && bv_min(inputs, outputs) >= FEWEST_LINE_CHANNELS &&
+           inputs * conv->out_channels <= MOST_FOR_LINES;
 }
 
 int64_t bv_choose_winograd_tile(const bv_float_conv *conv) {
     const int64_t inputs = conv->in_channels / conv->groups;
     const int64_t outputs = conv->out_channels / conv->groups;
+    if (bv_suits_winograd(conv, BV_LINE_TILE) && bv_is_line_kernel(conv->kernel))
+        return is_worth_lines(conv, inputs, outputs) ? BV_LINE_TILE : 0;
     if (inputs < FEWEST_CHANNELS || (conv->groups > 1 && outputs < FEWEST_CHANNELS) ||
         !bv_suits_winograd(conv, 2) || bv_planar_beats_winograd(conv))
         return 0;
@@ -45,11 +64,14 @@ int64_t bv_choose_winograd_tile(const bv_float_conv *conv) {
 /* ---- The plan ---- */
 
 static int64_t points_of(const bv_float_conv *conv) {
-    return bv_patch_side(conv) * bv_patch_side(conv);
+    return bv_is_line_kernel(conv->kernel) ? BV_LINE_POINTS
+                                           : bv_patch_side(conv) * bv_patch_side(conv);
 }
 
 static int64_t tiles_along(const bv_float_conv *conv, int axis) {
-    const int64_t step = conv->dilation[0], period = conv->tile * step;
+    if (conv->kernel[axis] == 1)
+        return conv->out[axis];
+    const int64_t step = conv->dilation[1], period = conv->tile * step;
     return conv->out[axis] / period * step + bv_min(conv->out[axis] % period, step);
 }
 
@@ -90,8 +112,9 @@ void bv_plan_float_winograd(const bevel_context *context, const bv_float_conv *c
                                      .kernels = bv_float_winograd_kernels_for(context->tiers),
                                      .matmul = bv_matmul_kernel_for(context->tiers),
                                      .grid = {tiles_along(conv, 0), tiles_along(conv, 1)},
-                                     .depth = conv->in_channels / conv->groups,
+                                     .channels = conv->in_channels / conv->groups,
                                      .columns = conv->out_channels / conv->groups};
+    plan->depth = plan->channels * bv_segments_of(conv->kernel);
     plan->input_row = bv_round_up(plan->depth, BV_PANEL);
     plan->tiles = conv->images * plan->grid[0] * plan->grid[1];
     const int64_t points = points_of(conv);
@@ -124,12 +147,14 @@ static int64_t first_tile(const bv_float_winograd_plan *plan, int64_t block) {
     return bv_min((int64_t)(row_tiles * block / plan->blocks) * BV_MATMUL_TILE_ROWS, plan->tiles);
 }
 
+static int64_t corner_along(const bv_float_conv *conv, int axis, int64_t tile) {
+    const int64_t step = conv->dilation[1], others = conv->kernel[axis] > 1 ? conv->tile - 1 : 0;
+    return tile + (step == 1 ? tile : tile / step * step) * others;
+}
+
 static bv_conv_position corner_of(const bv_float_conv *conv, bv_conv_position tile) {
-    const int64_t step = conv->dilation[0], others = conv->tile - 1;
-    if (step == 1)
-        return (bv_conv_position){tile.image, tile.y * conv->tile, tile.x * conv->tile};
-    return (bv_conv_position){tile.image, tile.y + tile.y / step * step * others,
-                              tile.x + tile.x / step * step * others};
+    return (bv_conv_position){tile.image, corner_along(conv, 0, tile.y),
+                              corner_along(conv, 1, tile.x)};
 }
 
 static void multiply_points(const winograd_job *job, int64_t group, int64_t tiles, int64_t first,
@@ -171,9 +196,9 @@ static void run_task(void *argument, int64_t task, int worker) {
 
     bv_conv_position at = start;
     for (int64_t i = 0; i < tiles && *loaded != block; i++, bv_next_conv_position(plan->grid, &at))
-        plan->kernels->transform_input(conv, job->operands.x + group * plan->depth, plan->depth,
-                                       corner_of(conv, at), inputs + i * plan->input_row,
-                                       plan->input_point);
+        plan->kernels->transform_input(conv, job->operands.x + group * plan->channels,
+                                       plan->channels, corner_of(conv, at),
+                                       inputs + i * plan->input_row, plan->input_point);
     *loaded = block;
     multiply_points(job, group, tiles, first, end, inputs, products);
     at = start;

@@ -11,15 +11,16 @@ typedef struct bv_float_winograd_plan {
     const bv_float_winograd_kernels *kernels;
     const bv_matmul_kernel *matmul;
     int workers;
-    int64_t depth, columns; /* a group's input and output channels */
+    int64_t channels, columns; /* a group's inputs and outputs */
+    int64_t depth;             /* of each point's product */
     int64_t grid[2], tiles, blocks, part_columns, parts;
     int64_t input_row, input_point, product_point; /* strides */
     bv_slot block, inputs, products;
     int64_t worker_scratch, scratch;
 } bv_float_winograd_plan;
 
-/* The side of the output tiles for that kernel, stride, dilation and channels; or 0 where direct
- * convolution is better. */
+/* The side of the output tiles for that kernel, stride, dilation, padding and channels; or 0 where
+ * direct convolution is better. */
 int64_t bv_choose_winograd_tile(const bv_float_conv *conv);
 bool bv_suits_winograd(const bv_float_conv *conv, int64_t tile);
 

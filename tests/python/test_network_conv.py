@@ -66,6 +66,16 @@ CONVOLUTIONS = {
     "sparse F(4, 3)": ((1, 16, 5, 19), (8, 16, 3, 3), {"dilations": [8, 8], "pads": [8, 0, 9, 1]}),
     "atrous": ((2, 20, 14, 15), (35, 20, 3, 3), {"dilations": [12, 12], "pads": [12] * 4}),
     "F(4, 3) in groups": ((2, 57, 9, 14), (63, 19, 3, 3), {"group": 3, "pads": [1] * 4}),
+    "line of 3": ((2, 80, 45), (35, 80, 3), {"pads": [1, 1]}),
+    "line of 7": ((2, 32, 700), (150, 32, 7), {"pads": [30, 0], "dilations": [5]}),
+    "lines of 11": ((2, 96, 3, 9), (66, 48, 1, 11), {"pads": [1, 5, 2, 5], "group": 2}),
+    "groups to 1": ((2, 57, 6, 11), (19, 3, 3, 3), {"group": 19, "pads": [1, 1, 2, 0]}),
+    "groups to 2": (
+        (2, 15, 9, 12),
+        (10, 3, 4, 5),
+        {"group": 5, "pads": [2, 3, 0, 1], "strides": [1, 2], "dilations": [2, 1]},
+    ),
+    "groups to 4": ((2, 12, 60), (12, 4, 21), {"group": 3, "pads": [10, 10], "strides": [4]}),
     "F(2, 3)": ((2, 330, 3, 4), (324, 330, 3, 3), {"pads": [1] * 4}),
     "F(2, 5)": ((2, 17, 9, 8), (20, 17, 5, 5), {"pads": [2] * 4}),
     "F(2, 7)": ((2, 16, 9, 8), (19, 16, 7, 7), {"pads": [3] * 4}),
@@ -176,6 +186,7 @@ LAYERS = {
     "direct": ("Conv", "x w", (20, 20, 1, 3), {"pads": [0, 1, 0, 1]}),
     "winograd": ("Conv", "x w", (20, 20, 3, 3), {"pads": [1] * 4}),
     "depthwise": ("Conv", "x w", (20, 1, 3, 3), {"pads": [1] * 4, "group": 20}),
+    "ungrouped": ("Conv", "x w", (20, 2, 3, 5), {"pads": [1, 2] * 2, "group": 10}),
     "narrow": ("Conv", "x w", (20, 10, 3, 3), {"pads": [1] * 4, "group": 2}),
     "transposed": ("ConvTranspose", "x w", (20, 10, 3, 3), {"pads": [1] * 4, "group": 2}),
     "transposed depthwise": ("ConvTranspose", "x w", (20, 1, 3, 3), {"pads": [1] * 4, "group": 20}),
@@ -210,9 +221,14 @@ def test_epilogue(name, activation, has_residual):
 
 
 @pytest.mark.parametrize(
-    ("w", "attributes"), [((3, 16, 5, 3), {"pads": [2, 1] * 2}), ((16, 4, 1, 3), {"group": 4})]
+    ("w", "attributes"),
+    [
+        ((37, 32, 1, 5), {"pads": [0, 2] * 2}),
+        ((3, 16, 5, 3), {"pads": [2, 1] * 2}),
+        ((16, 4, 1, 3), {"group": 4}),
+    ],
 )
-def test_epilogue_of_few_channels(w, attributes):
+def test_epilogue_of_other_shapes(w, attributes):
     """The input and the first residual are slices. The second residual is overwritten."""
     attributes = {"pads": [0, 1] * 2} | attributes
     nodes = [
@@ -225,7 +241,8 @@ def test_epilogue_of_few_channels(w, attributes):
         node("Add", "d s", "t"),
         node("LeakyRelu", "t", "y"),
     ]
-    constants = {"v": weights(w[0] + 16, 3, 1, 1), "w": weights(*w), "sizes": np.int64([w[0], 16])}
+    sizes = np.int64([w[0], w[1] * attributes.get("group", 1)])
+    constants = {"v": weights(sizes.sum(), 3, 1, 1), "w": weights(*w), "sizes": sizes}
     net, _ = check(nodes, {"image": normal(2, 3, 40, 19)}, constants, atol=5e-5)
     assert kinds(net).count("PackedConv") == 3 == len(kinds(net)) - 1
 
@@ -354,6 +371,17 @@ def test_zeros_that_matter_are_not_skipped(first, rest, expected):
     x[:, 0, 2:], w[:, 0] = 1e-30, first
     net = load(model([node("Relu", "x", "h"), node("Conv", "h w", "y")], {"x": x}, {"w": w}))
     assert_same_bits(run(net, {"x": x}), [np.full_like(x, expected)])
+
+
+@pytest.mark.parametrize("taps", [3, 7, 11])
+def test_the_weights_of_lines_come_back_for_int8(taps):
+    nodes = [node("Conv", "x v", "h"), node("Conv", "h w", "y", pads=[taps - 1, 0])]
+    inputs = {"x": normal(2, 8, 90)}
+    constants = {"v": weights(48, 8, 1), "w": weights(40, 48, taps)}
+    net, (expected,) = check(nodes, inputs, constants, atol=5e-5)
+    converted = net.quantize(max_error=1)
+    assert converted.layers[1].form != "float"
+    assert np.linalg.norm(run(converted, inputs)[0] - expected) < 0.03 * np.linalg.norm(expected)
 
 
 def test_shared_weights():

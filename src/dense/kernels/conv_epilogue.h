@@ -83,7 +83,7 @@ BV_INLINE void activate_pixels(bv_activation_kind kind, bv_activation a, vf32 *s
 /* `most` is a constant, and at least the run's pixels. */
 BV_INLINE void finish_pixels(const bv_output_run *run, int64_t channel, vf32 *sums, int most) {
     const int64_t step = run->y_step, pixels = run->pixels;
-    if (__builtin_expect(channel >= run->in_registers, 0)) {
+    if (V_LANES == 1 || __builtin_expect(channel >= run->in_registers, 0)) {
         vf32 spilled[BV_MOST_RUN_PIXELS];
         BV_UNROLL
         for (int i = 0; i < most; i++)

@@ -2,7 +2,7 @@
 
 #include "dense/kernels/activate.h"
 
-enum { MOST_VECTORS = 16, MOST_UNITS = MOST_VECTORS * V_LANES };
+enum { MOST_VECTORS = V_LANES > 1 ? 16 : 2, MOST_UNITS = MOST_VECTORS * V_LANES };
 
 /* The units that take each stage together, so that their activations overlap. */
 typedef struct units {

@@ -6,6 +6,8 @@
 
 enum { MOST = BV_LARGEST_PATCH, CHUNK = 64 };
 
+static const float zeros[CHUNK];
+
 /* The next tile is along the row, so a pixel's counterpart is `floats` on. It may pass the end. */
 BV_INLINE void prefetch_next(const float *pixel, int64_t floats, int64_t count) {
     const uintptr_t next = (uintptr_t)pixel + floats * sizeof(float);
@@ -65,7 +67,6 @@ BV_INLINE void spread_column(int side, const float *const *pixels, int64_t c, in
 
 BV_INLINE void spread_tile(int side, const bv_float_conv *conv, const float *x, int64_t channels,
                            bv_conv_position at, float *points, int64_t stride) {
-    static const float zeros[CHUNK];
     _Alignas(BV_CACHE_LINE) float half[MOST * MOST * CHUNK];
     const int64_t top = at.y - conv->padding[0], left = at.x - conv->padding[1];
     const int64_t height = conv->in[0], width = conv->in[1], pixel = conv->x_pixel;
@@ -98,9 +99,34 @@ BV_INLINE void spread_tile(int side, const bv_float_conv *conv, const float *x, 
     }
 }
 
+static void spread_segments(const bv_float_conv *conv, const float *x, int64_t channels,
+                            bv_conv_position at, float *points, int64_t stride) {
+    const int64_t y = at.y - conv->padding[0], step = conv->dilation[1];
+    const uint64_t width = y >= 0 && y < conv->in[0] ? conv->in[1] : 0;
+    const int64_t line = (at.image * conv->in[0] + y) * conv->in[1];
+    for (int64_t tap = 0; tap < conv->kernel[1]; tap += BV_SEGMENT_TAPS, points += channels)
+        for (int64_t first = 0; first < channels; first += CHUNK) {
+            const float *pixels[BV_LINE_POINTS];
+            V_EACH(j, BV_LINE_POINTS) {
+                const int64_t column = at.x - conv->padding[1] + (tap + j) * step;
+                pixels[j] =
+                    (uint64_t)column < width ? x + (line + column) * conv->x_pixel + first : zeros;
+            }
+            const int64_t count = bv_min(CHUNK, channels - first);
+#pragma GCC unroll 1 /* or a chunk's few vectors would each get code of their own */
+            for (int64_t c = 0; c < count; c += V_LANES) {
+                vf32 d[MOST];
+                V_EACH(j, BV_LINE_POINTS) d[j] = vf32_load(pixels[j] + c);
+                spread_line(BV_LINE_POINTS, d, points + first + c, stride);
+            }
+        }
+}
+
 static void transform_input(const bv_float_conv *conv, const float *x, int64_t channels,
                             bv_conv_position at, float *points, int64_t stride) {
-    if (bv_patch_side(conv) == 4)
+    if (bv_is_line_kernel(conv->kernel))
+        spread_segments(conv, x, channels, at, points, stride);
+    else if (bv_patch_side(conv) == 4)
         spread_tile(4, conv, x, channels, at, points, stride);
     else if (bv_patch_side(conv) == 6)
         spread_tile(6, conv, x, channels, at, points, stride);
@@ -171,11 +197,35 @@ BV_INLINE void gather_tile(int side, int tile, const bv_float_conv *conv,
     }
 }
 
+static void gather_segments(const bv_float_conv *conv, const bv_float_conv_operands *o,
+                            bv_conv_position at, int64_t first, int64_t end, const float *points,
+                            int64_t stride) {
+    const int64_t step = conv->dilation[1];
+    bv_output_run run =
+        output_run_at(conv, o, (at.image * conv->out[0] + at.y) * conv->out[1] + at.x,
+                      count_inside(BV_LINE_TILE, step, conv->out[1] - at.x));
+    end_run_at(&run, end);
+    run.y_step *= step;
+    run.residual_step *= step;
+    const bool is_deferred = defer_activation(&run, end - first);
+    for (int64_t c = first; c < end; c += V_LANES) {
+        const vf32 shift = o->bias ? vf32_load_part(o->bias + c, end - c) : (vf32){0};
+        vf32 y[BV_LINE_TILE];
+        gather_line(BV_LINE_POINTS, BV_LINE_TILE, points + c - first, stride, y);
+        V_EACH(j, BV_LINE_TILE) y[j] += shift;
+        finish_pixels(&run, c, y, BV_LINE_TILE);
+    }
+    if (is_deferred)
+        activate_stored(&run, first, end - first);
+}
+
 static void transform_output(const bv_float_conv *conv, const bv_float_conv_operands *operands,
                              bv_conv_position at, int64_t first, int64_t end, const float *points,
                              int64_t stride) {
-    BV_ASSERT(bv_has_winograd_tile(conv->kernel[0], conv->tile));
-    if (conv->tile == 4)
+    BV_ASSERT(bv_is_line_kernel(conv->kernel) || bv_has_winograd_tile(conv->kernel[0], conv->tile));
+    if (bv_is_line_kernel(conv->kernel))
+        gather_segments(conv, operands, at, first, end, points, stride);
+    else if (conv->tile == 4)
         gather_tile(6, 4, conv, operands, at, first, end, points, stride);
     else if (bv_patch_side(conv) == 4)
         gather_tile(4, 2, conv, operands, at, first, end, points, stride);

@@ -13,6 +13,7 @@
 #include "dense/conv_weights.h"
 #include "dense/depthwise.h"
 #include "dense/planar_conv.h"
+#include "dense/ungroup.h"
 #include "dense/winograd.h"
 #include "network/activation.h"
 #include "network/convolution.h"
@@ -234,19 +235,41 @@ static bevel_status emit_narrow(bv_planner *p, conv_layer *l) {
     return emit_sliding(p, l);
 }
 
-/* With several outputs in a group, each gets a copy of its input channel. */
-static bevel_status emit_depthwise(bv_planner *p, conv_layer *l) {
-    bv_float_conv *c = &l->conv;
-    int64_t shape[] = {c->images, c->groups, 1, c->in[0], c->in[1]};
-    if (c->out_channels > c->groups) {
-        BV_TRY(bv_reshape(p, &l->x, 5, shape, &l->x));
-        shape[2] = c->out_channels / c->groups;
-        BV_TRY(bv_broadcast(p, &l->x, 5, shape, &l->x));
-        BV_TRY(bv_in_order(p, &l->x, (int[]){0, 3, 4, 1, 2}, &l->x));
-        c->groups = c->in_channels = c->out_channels;
-        BV_TRY(
-            bv_reshape(p, &l->x, 4, (int64_t[]){c->images, c->groups, c->in[0], c->in[1]}, &l->x));
-    }
+static bevel_status run_ungroup(bevel_context *context, const void *plan, const bv_view *operands,
+                                void *scratch) {
+    bv_run_ungrouping(context, plan, (const float *)operands[0].data, (float *)operands[1].data);
+    return BEVEL_OK;
+}
+
+/* From [groups][1][taps][inputs][16] to those of the depthwise layer. */
+static bevel_status ungroup_weights(bv_planner *p, conv_layer *l, const bv_ungrouping *plan) {
+    const bv_float_conv *c = &l->conv, *after = &plan->depthwise;
+    const int64_t shape[] = {c->groups, c->kernel[0], c->kernel[1], plan->inputs, BV_PANEL};
+    bv_value *w = &l->packed;
+    BV_TRY(bv_reshape(p, w, 5, shape, w));
+    *w = bv_sliced(w, 4, 0, plan->outputs, 1);
+    *w = bv_permuted(w, plan->axis == 0 ? (int[]){0, 4, 1, 3, 2} : (int[]){0, 4, 1, 2, 3});
+    BV_TRY(make_dense(p, w));
+    BV_TRY(
+        bv_reshape(p, w, 4, (int64_t[]){after->groups, 1, after->kernel[0], after->kernel[1]}, w));
+    return bv_apply(p,
+                    &(bv_application){"PackConv", BV_OPERANDS(w),
+                                      BV_ATTRIBUTES(BV_INT("group", after->groups))},
+                    w);
+}
+
+static bevel_status emit_ungrouped(bv_planner *p, conv_layer *l) {
+    bv_ungrouping plan;
+    BV_TRY(read_pixels(p, &l->x, &l->conv.x_pixel));
+    bv_plan_ungrouping(&l->conv, &plan);
+    if (plan.inputs > 1)
+        BV_TRY(ungroup_weights(p, l, &plan));
+    const bv_float_conv *c = &plan.depthwise;
+    const bv_value x = l->x;
+    BV_TRY(bv_new_value(p, BV_F32, 4, (int64_t[]){c->images, c->groups, c->in[0], c->in[1]},
+                        channels_last, &l->x));
+    BV_TRY(bv_emit(p, &(bv_step_spec){run_ungroup, BV_PLAN(plan), BV_OPERANDS(&x, &l->x)}));
+    l->conv = *c;
     return emit_sliding(p, l);
 }
 
@@ -373,11 +396,13 @@ static bevel_status emit_layer(bv_planner *p, const bv_node *node, conv_layer *l
         return emit_deformable(p, l, offset_groups);
     if (l->conv.tile)
         return emit_winograd(p, l);
+    if (bv_suits_ungrouping(&l->conv))
+        return emit_ungrouped(p, l);
     if (bv_is_narrow(&l->conv))
         return emit_narrow(p, l);
     if (bv_suits_planar_conv(&l->conv))
         return emit_planar(p, l);
-    return bv_is_depthwise(&l->conv) ? emit_depthwise(p, l) : emit_direct(p, l);
+    return bv_is_depthwise(&l->conv) ? emit_sliding(p, l) : emit_direct(p, l);
 }
 
 static bevel_status add_and_activate(bv_planner *p, const bv_value *residual, bv_activation after,

@@ -42,9 +42,6 @@ static bool read_layer(bevel_context *context, conv_layer *l) {
     l->conv = (bv_float_conv){.groups = groups,
                               .in_channels = l->is_transposed ? shape[0] : shape[1] * groups,
                               .out_channels = l->is_transposed ? shape[1] * groups : shape[0]};
-    bv_set_conv_window(&l->conv, &l->window);
-    if (!l->is_transposed && !l->is_deformable)
-        l->conv.tile = bv_choose_winograd_tile(&l->conv);
     return !bias || (bv_is_float_constant(bias) && bias->constant->ndim == 1 &&
                      bias->constant->count == l->conv.out_channels);
 }
@@ -163,6 +160,9 @@ static bevel_status fuse_layer(const bv_rewriter *r, conv_layer *l, packed_weigh
     l->tail = (bv_layer_tail){node, l->conv.out_channels, l->axes, l->axes + 2};
     BV_TRY(bv_begin_tail(r->context, &l->tail, 1, bias_of(l), 1));
     take_padding(l);
+    bv_set_conv_window(&l->conv, &l->window);
+    if (!l->is_transposed && !l->is_deformable)
+        l->conv.tile = bv_choose_winograd_tile(&l->conv);
     bv_extend_tail(&l->tail, !is_shared);
     take_residual(l);
 
