@@ -97,6 +97,19 @@ def test_every_shape_of_strip_has_the_references_bits(tier, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dim", [65, 132, 301, 520])
+def test_bags_of_one_id_are_their_rows(tier, dtype, dim):
+    table, ids = Table(normal(20, dim), dtype), np.arange(300) * 7 % 20
+    rows, own = table.dequantize(), dtype if "float" in dtype else "float32"
+    sums = bag(table, torch.from_numpy(ids[:, None]), dtype=own)
+    np.testing.assert_array_equal(sums.float(), rows[ids])
+    two_and_none = bag(table, ids[:3], np.array([0, 0, 2]))
+    np.testing.assert_allclose(two_and_none, [0 * rows[0], rows[0] + rows[7], rows[14]], atol=1e-5)
+    with pytest.raises(IndexError, match="position 299 is 20"):
+        bag(table, np.append(ids[1:], 20)[:, None])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_a_cached_table_gives_the_bits_of_small_batches(tier, dtype, mode):
     """A few bags, many bags and a collection's bags each take a path of their own."""

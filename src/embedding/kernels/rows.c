@@ -33,6 +33,11 @@ BV_INLINE void load_factors(variant v, const char *scale, float weight, vf32 *fa
     }
 }
 
+/* Whether a whole vector can end with the row. */
+BV_INLINE bool can_overlap_vectors(const bv_row_format *f) {
+    return f->dim >= V_LANES && f->dim * f->bits % 8 == 0;
+}
+
 /* Some columns of the rows of some bags. The last vector starts `last` columns in, so that it can
  * overlap the one before it and end with the row. */
 typedef struct strip {
@@ -230,14 +235,85 @@ BV_INLINE void pool_any_strip(variant v, const bv_row_format *f, const bv_row_ba
         pool_strip_anywhere(v, f, bags, s, 1);
 }
 
+/* ---- Bags of one row ---- */
+
+BV_INLINE void gather_vector(variant v, bool narrows, const char *values, int64_t column,
+                             vf32 factor, vf32 start, void *out) {
+    const vf32 loaded =
+        load_row_values(v.type, v.bits, values + (uint64_t)column * v.bits / 8, V_LANES);
+    const vf32 x = pool_vector(v, start, start, loaded, factor);
+    if (narrows)
+        vu16_half_store((uint16_t *)out + column, narrow_sums(v.type, x), V_LANES);
+    else
+        vf32_store((float *)out + column, v.bits < 8 ? vf32_order_fields(x, v.bits) : x);
+}
+
+/* These need no accumulators. So a row of several strips is written in one stream instead. */
+BV_INLINE bool gather_rows(variant v, bool narrows, const bv_row_format *f,
+                           const bv_row_bags *bags) {
+    enum { RUN = 8 * V_LANES };
+    const bv_row_list rows = bags->rows;
+    const int64_t dim = f->dim, codes_at = f->codes_at, scale_at = f->scale_at, lead = bags->lead,
+                  last_byte = f->bytes - 1, stride = bags->stride * (narrows ? 2 : 4);
+    const int64_t *next = rows.entries + bags->bounds[0], *end = next + bags->count;
+    const vf32 zero = vf32_splat(bags->zero);
+    for (char *out = narrows ? (char *)bags->halves : (char *)bags->out; next != end;
+         next++, out += stride) {
+        const uint64_t entry = bv_load_entry(next);
+        if (__builtin_expect(entry >= rows.limit, 0))
+            return false;
+        const char *row = bv_row_address(rows, entry), *values = row + codes_at,
+                   *later = bv_row_address(rows, bv_load_entry(next + lead));
+        vf32 factor, bias = {0};
+        load_factors(v, row + scale_at, 1, &factor, &bias);
+        const vf32 start = v.type == BV_U8 ? zero + bias : zero;
+        __builtin_prefetch(later + last_byte);
+        int64_t column = 0;
+        for (; column + RUN <= dim; column += RUN) {
+            const int64_t skipped = (int64_t)((uint64_t)column * v.bits / 8);
+            prefetch_strip(as_base(later + skipped), RUN * v.bits / 8, 0, false, true);
+            const char *from = as_base(values + skipped);
+            char *to = as_base(out + column * (narrows ? 2 : 4));
+            BV_UNROLL
+            for (int at = 0; at < RUN; at += V_LANES)
+                gather_vector(v, narrows, from, at, factor, start, to);
+        }
+        for (; column < dim; column += V_LANES) {
+            __builtin_prefetch(later + (uint64_t)column * v.bits / 8);
+            gather_vector(v, narrows, values, bv_min(column, dim - V_LANES), factor, start, out);
+        }
+    }
+    return true;
+}
+
+BV_INLINE bool gather_any_rows(variant v, const bv_row_format *f, const bv_row_bags *bags) {
+    return v.bits == 16 && bags->halves ? gather_rows(v, true, f, bags)
+                                        : gather_rows(v, false, f, bags);
+}
+
+static bool can_gather(const bv_row_format *f, const bv_row_bags *bags) {
+    const int64_t *bounds = bags->bounds;
+    const variant v = {f->type, f->bits, f->half_scale, true, false};
+    if (f->dim <= widest_strip(v) * V_LANES || !can_overlap_vectors(f) || bags->weights ||
+        !bags->cached || bags->stride != f->dim || bounds[bags->count] - bounds[0] != bags->count)
+        return false;
+    int64_t differences = 0;
+    for (int64_t i = 0; i < bags->count; i++)
+        differences |= bounds[i + 1] - bounds[i] - 1;
+    return differences == 0;
+}
+
+/* ---- Choosing ---- */
+
 typedef void strip_function(const bv_row_format *f, const bv_row_bags *bags, const strip *s);
 
-typedef struct strip_functions {
+typedef struct row_functions {
     strip_function *sum, *weighted_sum, *max;
-} strip_functions;
+    bool (*gather)(const bv_row_format *f, const bv_row_bags *bags);
+} row_functions;
 
 /* The arguments are a variant's first three fields. */
-#define DEFINE_STRIP_FUNCTIONS(name, ...)                                                          \
+#define DEFINE_ROW_FUNCTIONS(name, ...)                                                            \
     static void sum_##name(const bv_row_format *f, const bv_row_bags *bags, const strip *s) {      \
         pool_any_strip((variant){__VA_ARGS__, true, false}, f, bags, s);                           \
     }                                                                                              \
@@ -248,17 +324,21 @@ typedef struct strip_functions {
     static void max_##name(const bv_row_format *f, const bv_row_bags *bags, const strip *s) {      \
         pool_any_strip((variant){__VA_ARGS__, false, false}, f, bags, s);                          \
     }                                                                                              \
-    static const strip_functions name##_functions = {sum_##name, weighted_sum_##name, max_##name}
+    static bool gather_##name(const bv_row_format *f, const bv_row_bags *bags) {                   \
+        return gather_any_rows((variant){__VA_ARGS__, true, false}, f, bags);                      \
+    }                                                                                              \
+    static const row_functions name##_functions = {sum_##name, weighted_sum_##name, max_##name,    \
+                                                   gather_##name}
 
-DEFINE_STRIP_FUNCTIONS(f32, BV_F32, 32, false);
-DEFINE_STRIP_FUNCTIONS(f16, BV_F16, 16, false);
-DEFINE_STRIP_FUNCTIONS(bf16, BV_BF16, 16, false);
-DEFINE_STRIP_FUNCTIONS(u8, BV_U8, 8, false);
-DEFINE_STRIP_FUNCTIONS(u8_half_scale, BV_U8, 8, true);
-DEFINE_STRIP_FUNCTIONS(u4, BV_U8, 4, true);
-DEFINE_STRIP_FUNCTIONS(u2, BV_U8, 2, true);
+DEFINE_ROW_FUNCTIONS(f32, BV_F32, 32, false);
+DEFINE_ROW_FUNCTIONS(f16, BV_F16, 16, false);
+DEFINE_ROW_FUNCTIONS(bf16, BV_BF16, 16, false);
+DEFINE_ROW_FUNCTIONS(u8, BV_U8, 8, false);
+DEFINE_ROW_FUNCTIONS(u8_half_scale, BV_U8, 8, true);
+DEFINE_ROW_FUNCTIONS(u4, BV_U8, 4, true);
+DEFINE_ROW_FUNCTIONS(u2, BV_U8, 2, true);
 
-static const strip_functions *functions_for(const bv_row_format *f) {
+static const row_functions *functions_for(const bv_row_format *f) {
     BV_ASSERT(f->type == BV_U8 || (f->type != BV_F64 && f->step == bv_type_size(f->type)));
     BV_ASSERT(f->type != BV_U8 || f->half_scale || f->bits == 8);
     return f->type == BV_F32    ? &f32_functions
@@ -283,8 +363,7 @@ static bool has_aligned_rows(const bv_row_format *f, const bv_row_bags *bags) {
  * next column. */
 static int64_t place_strip(variant v, const bv_row_format *f, bool aligned, int64_t column,
                            strip *s) {
-    const bool overlaps = f->dim >= V_LANES && f->dim * f->bits % 8 == 0;
-    const int64_t whole = overlaps ? f->dim : f->dim & -V_LANES;
+    const int64_t whole = can_overlap_vectors(f) ? f->dim : f->dim & -V_LANES;
     const int64_t left = bv_ceil_div(whole - column, V_LANES);
     s->vectors = left >= widest_strip(v) ? widest_strip(v) : bv_clamp(left, 1, widest_rest(v));
     s->count = left > 0 ? V_LANES : f->dim - whole;
@@ -327,7 +406,9 @@ static bool pool_bags(strip_function *pool, bool sums, const bv_row_format *f,
 }
 
 static bool sum(const bv_row_format *format, const bv_row_bags *bags) {
-    const strip_functions *functions = functions_for(format);
+    const row_functions *functions = functions_for(format);
+    if (can_gather(format, bags))
+        return functions->gather(format, bags);
     return pool_bags(bags->weights ? functions->weighted_sum : functions->sum, true, format, bags);
 }
 
