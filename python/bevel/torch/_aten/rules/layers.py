@@ -114,14 +114,18 @@ def _attention(t: Call, q: Value, k: Value, v: Value, mask: Value | None, *rest:
     if dropout != 0:
         raise Unsupported("it is random")
     ndim = t.result.ndim
-    if ndim > 4 or any(x.ndim != ndim for x in (q, k, v)) or not same(k.shape[:-1], v.shape[:-1]):
+    if ndim > 4 or any(x.ndim != ndim for x in (q, k, v)):
+        return NotImplemented
+    # Only heads are compared: a cache's keys and values each have a symbol for their one length.
+    if not same(k.shape[-3:-2], v.shape[-3:-2]):
         return NotImplemented
     if mask is not None and not same(mask.shape[-1:], k.shape[-2:-1]):
         mask = t.expand(mask, k.shape[-2:-1])  # a short mask would hide the other keys
     if not same(q.shape[:-2], t.result.shape[:-2]):
         q = t.expand(q, [*t.result.shape[:-2], 1, 1])
-    if ndim == 4 and not same(k.shape[0], t.result.shape[0]):
-        k, v = (t.expand(x, [t.result.shape[0], 1, 1, 1]) for x in (k, v))
+    if ndim == 4:
+        batch = t.result.shape[0]
+        k, v = (x if same(x.shape[0], batch) else t.expand(x, [batch, 1, 1, 1]) for x in (k, v))
     added = range(4 - ndim)
     attributes = {"is_causal": bool(is_causal)} | ({} if scale is None else {"scale": float(scale)})
     attended = t.node("Attention", *(t.unsqueeze(x, *added) for x in (q, k, v)), mask, **attributes)
