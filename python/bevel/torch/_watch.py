@@ -19,6 +19,7 @@ is_clean = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 address = torch._C._data_address  # type: ignore[attr-defined]
 
 _watches: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
+_written: "weakref.WeakSet[Any]" = weakref.WeakSet()  # storages, while they were watched
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -46,18 +47,20 @@ def _is_whole_vector(tensor: Tensor) -> bool:
 
 
 def flag(alias: Tensor, watch: Any) -> bool:
-    """Marks a tensor as clean, for something with ``is_over``. Returns whether it was ever watched.
+    """Marks a tensor as clean, for something with ``is_over``. Returns whether it was ever dirtied.
 
-    Then its version counts too: another thread may still be in the write that ended the last watch.
+    Then its version counts too: another thread may still be in the write that ended a watch.
     """
     with LOCK:  # setting the flag replaces a storage's deleter
         earlier = _watches.get(storage := alias.untyped_storage())
         if not is_clean(alias):
-            for other in earlier or ():  # which would miss the write once the flag is set
-                other.is_over = True
+            if earlier is not None:
+                _written.add(storage)
+                for other in earlier:  # which would miss the write once the flag is set
+                    other.is_over = True
             torch._lazy_clone(alias)
         _watches.setdefault(storage, weakref.WeakSet()).add(watch)
-    return earlier is not None
+        return storage in _written
 
 
 class Watch:

@@ -16,9 +16,17 @@ from bevel.torch import _watch
 _OWN_USES = 2  # of a storage: its one tensor, and the Python object that asks. A view adds its base
 
 
+def _first_element(tensor: Tensor) -> int:
+    """Its address. ``data_ptr`` would count as a write."""
+    return int(_watch.address(tensor) + tensor.storage_offset() * tensor.element_size())
+
+
+_address_of = getattr(Tensor, "const_data_ptr", _first_element)  # which an older torch lacks
+
+
 def key_of(weights: Sequence[Tensor]) -> tuple[int, ...]:
-    """Dynamo's guards hold their shapes, strides and types."""
-    return tuple(map(_watch.address, weights))
+    """Dynamo's guards hold their shapes, strides and types, but not their offsets."""
+    return tuple(map(_address_of, weights))
 
 
 def _private_file_mappings() -> list[range]:
