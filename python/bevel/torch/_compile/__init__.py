@@ -15,7 +15,7 @@ from bevel.torch._aten import Unsupported, nodes
 from bevel.torch._aten.partition import Group, partition
 from bevel.torch._aten.translation import Translation
 from bevel.torch._aten.writes import remove_writes
-from bevel.torch._compile import tracing
+from bevel.torch._compile import hooks, tracing
 from bevel.torch._compile.int8 import Options
 from bevel.torch._compile.region import Region, log
 from bevel.torch._compile.running import Program
@@ -74,6 +74,7 @@ def backend(
     """``mode`` chooses among Inductor's settings, and means nothing here."""
     settings = Options.of(options or {})
     tracing.fix_floats(module)
+    hooks.guard_against_new_hooks()
     try:
         return _compiled(module, inputs, settings)
     except Unsupported as refusal:
