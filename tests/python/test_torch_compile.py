@@ -130,6 +130,55 @@ def test_changed_weights_are_noticed():
 
 
 @torch.no_grad()
+def test_new_values_are_noticed_without_the_guards_on_modules():
+    model, x = Block(), image()
+    unguarded = torch.compiler.skip_guard_on_all_nn_modules_unsafe
+    fast = compiled(model, options={"guard_filter_fn": unguarded})
+    for name in "in place", "new parameter":
+        fast(x)
+        CHANGES[name](model)
+        assert_close(fast(x), model(x), msg=name)
+
+
+@torch.no_grad()
+def test_weights_that_are_slices_of_one_tensor_are_told_apart():
+    model, x, stacked = nn.Linear(4, 4), torch.randn(3, 4), torch.randn(2, 4, 4)
+    fast = compiled(model)
+    for index in 0, 1, 0:
+        model.weight.data = stacked[index]
+        assert_close(fast(x), model(x))
+    assert not counted("fell_back")
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre"])
+@torch.no_grad()
+def test_a_hook_may_come_and_go(kind):
+    model, x = Block(), image()
+    fast, plain = compiled(model), model(x)
+    fast(x)
+    with getattr(model.norm, f"register_{kind}_hook")(lambda _, inputs, *result: inputs[0] * 2):
+        assert not torch.allclose(model(x), plain)
+        assert_close(fast(x), model(x))
+    assert_close(fast(x), plain)
+
+
+@torch.no_grad()
+def test_a_hook_belongs_to_its_own_instance():
+    plain, hooked, x = Block(), Block(), image()
+    hooked.conv.register_forward_hook(lambda _, inputs, result: -result)
+    for model in plain, hooked, plain:
+        assert_close(compiled(model)(x), model(x))
+
+
+def test_a_backward_hook_may_come_later():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(3, 4, requires_grad=True)
+    fast = compiled(model)
+    fast(x)
+    model[1].register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 2,))
+    assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (fast, model)))
+
+
+@torch.no_grad()
 def test_weights_that_numpy_holds_are_read_in_each_call():
     model, x = Block(), image()
     foreign = np.ones((5, 4), np.float32)
@@ -317,6 +366,68 @@ def test_numbers_may_change():
     for count, scale, norm.eps in (2, 0.5, 1e-5), (3, 0.5, 1e-5), (4, 0.25, 1e-5), (4, 0.25, 1.0):
         assert_close(fast(x, count, scale), model(x, count, scale))
     assert counted("served")["aten::layer_norm"] == 4
+
+
+@torch.no_grad()
+def test_attention_is_served_as_a_cache_grows():
+    def step(token, keys, values):
+        keys, values = torch.cat([keys, token], 2), torch.cat([values, -token], 2)
+        return F.scaled_dot_product_attention(token, keys, values)
+
+    fast = compiled(step)
+    for batch, length in (2, 3), (2, 4), (2, 5), (3, 6):
+        inputs = [torch.randn(batch, 2, n, 8) for n in (1, length, length)]
+        assert_close(fast(*inputs), step(*inputs))
+    assert not counted("fell_back")
+
+
+def test_a_size_is_not_asked_for_a_gradient():
+    def model(x, count):
+        return x.repeat(count, 1).relu()
+
+    x = torch.randn(3, 4)
+    assert_close(compiled(model, dynamic=True)(x, 2), model(x, 2))
+
+
+@torch.no_grad()
+def test_a_result_that_bevel_lacks_may_go_unused():
+    def model(x):
+        return F.max_pool2d(x, 2, return_indices=True)[0].relu()
+
+    x = image()
+    assert_close(compiled(model)(x), model(x))
+    assert not counted("fell_back")
+
+
+def test_vmap_is_served_without_gradients():
+    block, x = Block(), image()
+
+    def model(x):
+        y = block(x)
+        return torch.vmap(lambda row: row @ row.detach())(y)
+
+    fast = compiled(model)
+    with torch.no_grad():
+        assert_close(fast(x), model(x))
+    assert not counted("fell_back")
+    assert_close(*(torch.autograd.grad(run(x).sum(), block.head.bias) for run in (fast, model)))
+    assert counted("fell_back") == {"torch.func": 1}
+
+
+@torch.no_grad()
+def test_a_refused_graph_leaves_no_mode_on():
+    def mixed(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    x = torch.randn(2, 4, 4)
+    for model in lambda x: torch.vmap(mixed)(x), lambda x: torch.func.grad(torch.sum)(x):
+        assert_close(compiled(model)(x), model(x))
+    with torch.autograd.graph.save_on_cpu():  # which torch.func forbids
+        pass
+    depth = torch.autocast_increment_nesting() - 1  # above 0, autocast keeps stale weights
+    torch.autocast_decrement_nesting()
+    assert depth == 0
 
 
 @pytest.mark.parametrize("wrong", [-1, 5])

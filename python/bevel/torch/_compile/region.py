@@ -44,7 +44,10 @@ def _memory_order(fake: Tensor) -> list[int]:
 
 def _gradient_sources(group: Group, arguments: Sequence[fx.Node]) -> list[set[int]]:
     """For each output, the arguments to which it passes a gradient."""
-    sources = {node: {index} for index, node in enumerate(arguments)}
+    sources = {
+        node: {index} if isinstance(fake_of(node), Tensor) else set()
+        for index, node in enumerate(arguments)
+    }
     for node in group.nodes:
         name, fake = nodes.base_name(node.target), fake_of(node)
         is_float = isinstance(fake, list | tuple) or (

@@ -28,6 +28,8 @@ _IGNORED = {
     "_check_is_size",
     "_check_tensor_all_with",
 }
+_VMAP = {"lazy_load_decompositions", "_vmap_increment_nesting", "_vmap_decrement_nesting"}
+_GRADIENT_MODES = {"_set_grad_enabled", "_enter_inference_mode"}
 _RECORDED = {"setitem", "__setitem__", "_set_grad_enabled", "_assert", "_assert_async"}
 # These have a tensor for a result, and yet do what no operator does.
 _REFUSED = {"requires_grad_", "register_hook", "retain_grad", "grad", "trace_wrapped", "_make_dual"}
@@ -68,9 +70,12 @@ class _Tracer(fx.Interpreter):
             return args[0].__exit__(None, None, None)
         if isinstance(node.target, HigherOrderOperator) or name in _REFUSED:
             raise Unsupported(name)
-        result = super().run_node(node)
+        is_known = name in _RECORDED | _VMAP or name.startswith(("aten::", "getattr"))
+        # A switch of global state is refused without being run, since nothing would undo it.
+        is_switch = not node.all_input_nodes and "example_value" not in node.meta
+        result = super().run_node(node) if is_known or not is_switch else None
         is_data = any(isinstance(x, (Tensor, *nodes.NUMBERS)) for x in pytree.tree_leaves(result))
-        if not (is_data or name in _RECORDED or name.startswith(("aten::", "getattr"))):
+        if not (is_data or is_known):
             raise Unsupported("autocast" if "autocast" in name else name)
         return result
 
@@ -83,6 +88,14 @@ def _expect_plain(inputs: Sequence[Any]) -> None:
     for x in inputs:
         if not (type(x) in (Tensor, nn.Parameter) or isinstance(x, nodes.NUMBERS)):
             raise Unsupported(type(x).__name__)
+
+
+def _has_vmap(graph: fx.Graph) -> bool:
+    """Then it is traced after dispatch, where batching is done, but what autograd needs is lost."""
+    names = {nodes.operator_name(node) for node in graph.nodes}
+    if names & _VMAP and (torch.is_grad_enabled() or names & _GRADIENT_MODES):
+        raise Unsupported("torch.func")
+    return bool(names & _VMAP)
 
 
 def _note_gradient_modes(graph: fx.Graph, has_gradients: bool) -> None:
@@ -115,6 +128,7 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule
     if mode is None:
         raise Unsupported("a graph without tensors")
     has_gradients = torch.is_grad_enabled()
+    pre_dispatch = not _has_vmap(module.graph)
     try:
         with (
             mode,
@@ -123,16 +137,22 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule
             fx.traceback.preserve_node_meta(),
             torch.set_grad_enabled(has_gradients),
         ):
-            traced = make_fx(lambda *args: _Tracer(module).run(*args), pre_dispatch=True)(*fakes)
+            traced = make_fx(lambda *xs: _Tracer(module).run(*xs), pre_dispatch=pre_dispatch)(
+                *fakes
+            )
     except Unsupported as refusal:
         raise Unsupported(refusal.args[0].partition("\n")[0]) from None
     except RuntimeError as error:  # torch will run it, or raise the error in its own words
         raise Unsupported("a graph that cannot be traced") from error
+    finally:  # a refusal may come from inside a vmap
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
     _note_gradient_modes(traced.graph, has_gradients)
     for node in list(traced.graph.nodes):
         if node.op == "get_attr" and type(getattr(traced, node.target)) is not Tensor:
             raise Unsupported("a graph that cannot be traced")
-        if nodes.base_name(node.target) == "_assert_tensor_metadata":  # the guards do that
+        is_guarded = nodes.base_name(node.target) == "_assert_tensor_metadata"  # by Dynamo
+        is_unused_result = nodes.is_selection(node) and not node.users  # which Bevel may lack
+        if is_guarded or is_unused_result:
             traced.graph.erase_node(node)
         elif node.op == "call_function" and not (
             isinstance(node.target, OpOverload) or nodes.is_selection(node) or nodes.is_size(node)
