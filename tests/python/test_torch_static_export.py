@@ -73,7 +73,8 @@ def test_onnx_of_volumes():
     def make():
         down = nn.Conv3d(1, 6, 3, (2, 1, 1), 1), nn.ReLU(), nn.Conv3d(6, 4, 2, 1, 2, 2, groups=2)
         up = nn.ConvTranspose3d(4, 6, (3, 1, 2), (2, 1, 1), (1, 0, 0), (1, 0, 0), groups=2)
-        return nn.Sequential(nn.Unflatten(1, (1, 3)), *down, up)
+        depthwise = nn.Conv3d(6, 6, 3, (1, 2, 1), 1, groups=6)
+        return nn.Sequential(nn.Unflatten(1, (1, 3)), *down, up, depthwise)
 
     model, x = quantize_static(trained(make), batches(), progress=False), images(seed=5)
     assert error(*on_onnxruntime(exported(model, x), input=x), model(x)) < 0.01

@@ -71,6 +71,18 @@ void BV_TIERED(bv_activate_vectors)(bv_activation activation, const void *from, 
 #undef CASE
 }
 
+void BV_TIERED(bv_activate_floats)(bv_activation activation, float *x, int64_t count) {
+    const int64_t rest = count % V_LANES;
+    if (activation.kind == BV_ACTIVATION_NONE)
+        return;
+    BV_TIERED(bv_activate_vectors)(activation, x, x, count / V_LANES);
+    if (rest == 0)
+        return;
+    vf32 last = vf32_load_part(x + count - rest, rest);
+    activate_vectors(activation, &last, 1);
+    vf32_store_part(x + count - rest, last, rest);
+}
+
 #ifndef BV_HAS_VECTORS
 float bv_activate(bv_activation activation, float x) {
     bv_activate_vectors_scalar(activation, &x, &x, 1);

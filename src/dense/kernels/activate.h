@@ -46,6 +46,9 @@ BV_INLINE vf32 vf32_activate(bv_activation_kind kind, float alpha, float beta, v
 void BV_TIERED(bv_activate_vectors)(bv_activation activation, const void *from, void *to,
                                     int64_t count);
 
+/* In place, on any number. */
+void BV_TIERED(bv_activate_floats)(bv_activation activation, float *x, int64_t count);
+
 BV_INLINE void activate_vectors(bv_activation activation, vf32 *vectors, int64_t count) {
     if (activation.kind != BV_ACTIVATION_NONE)
         BV_TIERED(bv_activate_vectors)(activation, vectors, vectors, count);

@@ -51,16 +51,6 @@ static void add_weighted_taps(const bv_float_conv *conv, const float *inputs, co
         }
 }
 
-static void activate_floats(bv_activation activation, float *y, int64_t count) {
-    const int64_t rest = count % V_LANES;
-    if (activation.kind == BV_ACTIVATION_NONE)
-        return;
-    BV_TIERED(bv_activate_vectors)(activation, y, y, count / V_LANES);
-    vf32 last = vf32_load_part(y + count - rest, rest);
-    activate_vectors(activation, &last, 1);
-    vf32_store_part(y + count - rest, last, rest);
-}
-
 static void sum_row(const bv_float_conv *conv, const bv_float_conv_operands *o, int64_t row) {
     const int64_t channels = conv->out_channels, count = conv->out[1] * channels;
     float *y = memset(o->y + row * count, 0, channels * sizeof(float));
@@ -79,11 +69,11 @@ static void sum_row(const bv_float_conv *conv, const bv_float_conv_operands *o, 
         else
             add_taps(conv, o->x + from * conv->in[1] * bv_conv_taps(conv) * channels, i, y);
     }
-    activate_floats(conv->activation, y, count);
+    BV_TIERED(bv_activate_floats)(conv->activation, y, count);
     for (int64_t x = 0; x < conv->out[1] && o->residual; x++)
         add_floats(o->residual + (row * conv->out[1] + x) * conv->residual_pixel, channels,
                    y + x * channels);
-    activate_floats(conv->after, y, count);
+    BV_TIERED(bv_activate_floats)(conv->after, y, count);
 }
 
 const bv_col2im_kernel BV_TIERED(bv_col2im_kernel) = {sum_row};

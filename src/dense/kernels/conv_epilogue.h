@@ -45,7 +45,7 @@ BV_INLINE void end_run_at(bv_output_run *run, int64_t end) {
  * can wait until `count` channels of the run are stored. The caller then owes activate_stored. */
 BV_INLINE bool defer_activation(bv_output_run *run, int64_t count) {
     if (run->in_registers > 0 || run->residual || run->conv->after.kind != BV_ACTIVATION_NONE ||
-        count % V_LANES != 0)
+        (count % V_LANES != 0 && count != run->y_step))
         return false;
     run->activation.kind = BV_ACTIVATION_NONE;
     run->in_registers = run->end - V_LANES + 1;
@@ -56,7 +56,7 @@ BV_INLINE void activate_stored(const bv_output_run *run, int64_t first, int64_t 
     const int64_t together = count == run->y_step ? run->pixels : 1;
     for (int64_t i = 0; i < run->pixels; i += together) {
         float *y = run->y + i * run->y_step + first;
-        BV_TIERED(bv_activate_vectors)(run->conv->activation, y, y, together * count / V_LANES);
+        BV_TIERED(bv_activate_floats)(run->conv->activation, y, together * count);
     }
 }
 

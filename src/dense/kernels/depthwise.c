@@ -234,7 +234,10 @@ static void convolve_any(const window *w, int64_t first, int64_t end) {
         vf32 sums[RUN];
         start_sums(w, c, end - c, sums);
         const float *taps = weights_at(w, c);
-        const uint64_t inside = c + V_LANES <= end ? starts : 0;
+        /* Lanes past the channels may read the next pixel's, if there is one. */
+        const uint64_t inside = c + V_LANES <= end           ? starts
+                                : pixel >= V_LANES && starts ? starts - 1
+                                                             : 0;
         for (int64_t row = 0; row < w->rows; row++)
             for (int64_t j = 0; j < width; j++, taps += BV_PANEL) {
                 const float *x = w->x + row * w->row_stride + c;

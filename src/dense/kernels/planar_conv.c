@@ -38,10 +38,6 @@ BV_INLINE void convolve_outputs(int outputs, int vectors, const bv_float_conv *c
     }
 }
 
-static void activate(bv_activation activation, float *sums, int64_t count) {
-    activate_vectors(activation, (vf32 *)sums, bv_ceil_div(count, V_LANES));
-}
-
 static void convolve(const bv_float_conv *conv, const bv_float_conv_operands *o,
                      const bv_planar_block *block) {
     BV_ASSERT(conv->groups == 1 && conv->out_channels <= BV_PANEL);
@@ -57,4 +53,5 @@ static void convolve(const bv_float_conv *conv, const bv_float_conv_operands *o,
     }
 }
 
-const bv_planar_conv_kernel BV_TIERED(bv_planar_conv_kernel) = {convolve, activate};
+const bv_planar_conv_kernel BV_TIERED(bv_planar_conv_kernel) = {convolve,
+                                                                BV_TIERED(bv_activate_floats)};

@@ -19,6 +19,5 @@ typedef struct bv_planar_conv_kernel {
     /* Leaves bias + conv(x) in the sums. */
     void (*convolve)(const bv_float_conv *conv, const bv_float_conv_operands *operands,
                      const bv_planar_block *block);
-    /* In place, on whole vectors. */
     void (*activate)(bv_activation activation, float *sums, int64_t count);
 } bv_planar_conv_kernel;

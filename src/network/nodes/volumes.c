@@ -76,11 +76,13 @@ static bevel_status copy_tap(bv_planner *p, const depth_window *w, int64_t tap, 
 }
 
 /* Both are [N, D, groups, taps, channels, H, W]. */
-static bevel_status unfold(bv_planner *p, const depth_window *w, bv_value x, bv_value *out) {
+static bevel_status unfold(bv_planner *p, const depth_window *w, bool stacks, bv_value x,
+                           bv_value *out) {
     bv_view like = x.view;
     like.shape[1] = w->out;
     like.shape[3] = w->kernel;
-    BV_TRY(bv_new_value(p, BV_F32, 7, like.shape, (int[]){0, 1, 5, 6, 2, 3, 4}, out));
+    BV_TRY(bv_new_value(p, BV_F32, 7, like.shape,
+                        stacks ? (int[]){0, 1, 5, 3, 6, 2, 4} : (int[]){0, 1, 5, 6, 2, 3, 4}, out));
     for (int64_t tap = 0; tap < w->kernel && out->view.count > 0; tap++) {
         const bv_value to = bv_sliced(out, 3, tap, 1, 1);
         BV_TRY(copy_tap(p, w, tap, &x, &to));
@@ -91,6 +93,7 @@ static bevel_status unfold(bv_planner *p, const depth_window *w, bv_value x, bv_
 static bevel_status plan_unfold(bv_planner *p, const bv_node *node, const bv_value *in,
                                 bv_value *out) {
     const int64_t *s = in->view.shape;
+    const bool stacks = bv_int_attribute(node, "stacks", 0);
     depth_window w;
     BV_TRY(bv_expect_type(p, in, BV_F32));
     BV_TRY(bv_expect_ndim(bv_context_of(p), &in->view, 5, "[N, C, D, H, W]"));
@@ -99,9 +102,12 @@ static bevel_status plan_unfold(bv_planner *p, const bv_node *node, const bv_val
     if (w.kernel > 1 || w.stride > 1 || w.before != 0 || w.out != w.in) {
         BV_TRY(bv_reshape(p, &x, 7,
                           (int64_t[]){s[0], w.in, w.groups, 1, s[1] / w.groups, s[3], s[4]}, &x));
-        BV_TRY(unfold(p, &w, x, &x));
+        BV_TRY(unfold(p, &w, stacks, x, &x));
+        if (stacks)
+            x = bv_permuted(&x, (int[]){0, 1, 2, 4, 5, 3, 6});
     }
-    const int64_t frames[] = {bv_product(s[0], w.out), bv_product(w.kernel, s[1]), s[3], s[4]};
+    int64_t frames[] = {bv_product(s[0], w.out), s[1], s[3], s[4]};
+    frames[1 + stacks] = bv_product(frames[1 + stacks], w.kernel);
     BV_TRY(bv_reshape(p, &x, 4, frames, out));
     return node->output_count == 1
                ? BEVEL_OK
@@ -139,8 +145,30 @@ static bevel_attribute number(const char *name, const int64_t *value) {
     return (bevel_attribute){name, BEVEL_ATTRIBUTE_INTS, 1, value};
 }
 
+/* The plane's vertical stride and pads then count the lines of every slice. Its strides, if it has
+ * any, are its last attribute. */
+static void stack_slices(const bv_node *node, bv_volume_window *w) {
+    const int64_t *dilations, *strides;
+    const bool has_strides = bv_ints_attribute(node, "strides", &strides) > 0;
+    int64_t *vertical[] = {&w->strides[0], &w->pads[0], &w->pads[2]};
+    w->strides[0] = has_strides ? strides[1] : 1;
+    w->strides[1] = has_strides ? strides[2] : 1;
+    if (w->kernel < 2 || (bv_ints_attribute(node, "dilations", &dilations) && dilations[1] != 1))
+        return;
+    for (int i = 0; i < BV_COUNT(vertical); i++)
+        if (*vertical[i] < 0 || *vertical[i] > BV_LONGEST_SIDE / w->kernel)
+            return;
+    for (int i = 0; i < BV_COUNT(vertical); i++)
+        *vertical[i] *= w->kernel;
+    w->plane_count += !has_strides;
+    w->of_plane[w->plane_count - 1] =
+        (bevel_attribute){"strides", BEVEL_ATTRIBUTE_INTS, 2, w->strides};
+    w->stacks = true;
+}
+
 bevel_status bv_split_volume_window(bevel_context *context, const bv_node *node,
-                                    const int64_t *kernel, bv_volume_window *w) {
+                                    const int64_t *shape, bv_volume_window *w) {
+    const int64_t *kernel = shape + 2;
     const char *auto_pad = bv_text_attribute(node, "auto_pad", "NOTSET");
     const bool is_transposed = bv_is_kind(node, "ConvTranspose");
     const int64_t group = bv_int_attribute(node, "group", 1);
@@ -159,8 +187,10 @@ bevel_status bv_split_volume_window(bevel_context *context, const bv_node *node,
         .of_input = {number("kernel", &w->kernel), number("stride", &w->stride),
                      number("dilation", &w->dilation), number("pad_before", &w->before),
                      number("pad_after", &w->after), number("group", &w->group),
-                     number("transposed", &w->transposed), BV_TEXT("auto_pad", auto_pad)},
-        .of_weights = {number("kernel", &w->kernel), number("group", &w->weight_group)},
+                     number("transposed", &w->transposed), BV_TEXT("auto_pad", auto_pad),
+                     number("stacks", &w->stacks)},
+        .of_weights = {number("kernel", &w->kernel), number("group", &w->weight_group),
+                       number("stacks", &w->stacks)},
         .of_plane = {number("group", &w->group),
                      BV_TEXT("auto_pad", auto_pad),
                      {"pads", BEVEL_ATTRIBUTE_INTS, 4, w->pads}},
@@ -177,12 +207,14 @@ bevel_status bv_split_volume_window(bevel_context *context, const bv_node *node,
         memcpy(w->pads, (int64_t[]){pads[1], pads[2], pads[4], pads[5]}, sizeof w->pads);
     }
     int64_t extra = 0;
-    BV_TRY(split_list(context, node, "strides", &w->stride, w));
     BV_TRY(split_list(context, node, "dilations", &w->dilation, w));
     BV_TRY(split_list(context, node, "output_padding", &extra, w));
     if (w->after < 0 || extra < 0 || extra > BV_LONGEST_SIDE)
         return BV_FAIL(context, BEVEL_ERROR_VALUE, "along the depth, a pad is out of range");
     w->after -= extra;
+    BV_TRY(split_list(context, node, "strides", &w->stride, w));
+    if (!is_transposed && group > 1 && shape[1] == 1 && strcmp(auto_pad, "NOTSET") == 0)
+        stack_slices(node, w);
     return BEVEL_OK;
 }
 
@@ -190,12 +222,14 @@ bevel_status bv_plan_volume_conv(bv_planner *p, const bv_node *node, const bv_va
                                  bv_value *out) {
     static const int swapped[] = {1, 0, 2, 3, 4};
     bv_volume_window w;
-    BV_TRY(bv_split_volume_window(bv_context_of(p), node, in[1].view.shape + 2, &w));
+    BV_TRY(bv_split_volume_window(bv_context_of(p), node, in[1].view.shape, &w));
     bv_value frames[2], weights = w.is_transposed ? bv_permuted(&in[1], swapped) : in[1];
     BV_TRY(bv_apply(
         p, &(bv_application){"UnfoldDepth", BV_OPERANDS(in), BV_DEPTH_ATTRIBUTES, w.of_input, 2},
         frames));
-    BV_TRY(bv_apply(p, &(bv_application){"UnfoldDepth", BV_OPERANDS(&weights), 2, w.of_weights},
+    BV_TRY(bv_apply(p,
+                    &(bv_application){"UnfoldDepth", BV_OPERANDS(&weights),
+                                      BV_WEIGHT_DEPTH_ATTRIBUTES, w.of_weights},
                     &weights));
     weights = w.is_transposed ? bv_permuted(&weights, swapped) : weights;
     BV_TRY(bv_apply(p,
@@ -209,6 +243,6 @@ const bv_node_kind bv_volumes_nodes[] = {
     {"FoldDepth", plan_fold, 2, 2, 1},
     {"UnfoldDepth", plan_unfold, 1, 1, 2,
      "kernel:int! stride:int dilation:int pad_before:int pad_after:int group:int transposed:int "
-     "auto_pad:text"},
+     "auto_pad:text stacks:int"},
     {0},
 };

@@ -19,7 +19,9 @@ static bevel_status unfold_weights(const bv_rewriter *r, const bv_volume_window 
     if (w->is_transposed)
         BV_TRY(swap_axes(r, 5, weights));
     if (*weights)
-        BV_TRY(bv_evaluate(r, &(bv_node_spec){"UnfoldDepth", BV_INPUTS(*weights), 2, w->of_weights},
+        BV_TRY(bv_evaluate(r,
+                           &(bv_node_spec){"UnfoldDepth", BV_INPUTS(*weights),
+                                           BV_WEIGHT_DEPTH_ATTRIBUTES, w->of_weights},
                            weights));
     return *weights && w->is_transposed ? swap_axes(r, 4, weights) : BEVEL_OK;
 }
@@ -37,7 +39,7 @@ static bool commutes(const bv_node *node, const bv_node *before) {
 static bevel_status flatten(const bv_rewriter *r, bv_node *node) {
     bv_edge *weights = node->inputs[1], *bias = bv_input_or_null(node, 2);
     bv_volume_window w;
-    if (bv_split_volume_window(r->context, node, weights->constant->shape + 2, &w) != BEVEL_OK)
+    if (bv_split_volume_window(r->context, node, weights->constant->shape, &w) != BEVEL_OK)
         return BEVEL_OK;
     BV_TRY(unfold_weights(r, &w, &weights));
     if (!weights)

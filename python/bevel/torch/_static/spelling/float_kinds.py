@@ -89,6 +89,11 @@ def _unfold_depth(w: Writer, x: str, **given: Any) -> Any:
     taps = [w.node("Slice", x, [at], [at - last or 2**62], [1], [stride]) for at in starts]
     shape = w.node("Concat", [-1], channels, plane, axis=0)
     frames = w.node("Reshape", w.node("Concat", *taps, axis=3), shape)
+    if given.get("stacks", [0])[0]:
+        apart = w.node("Reshape", frames, w.node("Concat", [0, -1, kernel], plane, axis=0))
+        lines = w.node("Mul", plane, [kernel, 1])
+        turns = w.node("Transpose", apart, perm=[0, 1, 3, 2, 4])
+        frames = w.node("Reshape", turns, w.node("Concat", [0, 0], lines, axis=0))
     return frames, w.node("Shape", taps[0], end=2)
 
 
