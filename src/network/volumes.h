@@ -9,6 +9,7 @@
  * depthwise layer then stays one. */
 #pragma once
 
+#include "dense/kernels/conv.h"
 #include "network/kind.h"
 
 enum { BV_DEPTH_ATTRIBUTES = 9, BV_WEIGHT_DEPTH_ATTRIBUTES = 3, BV_PLANE_ATTRIBUTES = 6 };
@@ -26,6 +27,13 @@ typedef struct bv_volume_window {
 /* `shape` has the five sizes of the weights. */
 bevel_status bv_split_volume_window(bevel_context *context, const bv_node *node,
                                     const int64_t *shape, bv_volume_window *window);
+
+/* An UnfoldDepth that stacks for a PackedConv alone leaves the volume as it is, and its work to
+ * that layer. This gives such a node before the layer, or NULL. */
+const bv_node *bv_deferred_unfolding(const bv_node *layer);
+/* Its window, but for x_slice. */
+bevel_status bv_read_slice_window(bevel_context *context, const bv_node *unfolding,
+                                  const bv_view *x, bv_slice_window *window);
 
 /* For a Conv or ConvTranspose whose weights have five dimensions. */
 bevel_status bv_plan_volume_conv(bv_planner *planner, const bv_node *node, const bv_value *in,

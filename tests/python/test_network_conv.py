@@ -97,6 +97,7 @@ def test_conv(name):
         ("Conv", (9, 2, 3, 2, 3), {"group": 3, "dilations": [2, 1, 2], "pads": [0, 1, 2] * 2}),
         ("Conv", (6, 1, 4, 3, 3), {"group": 6, "auto_pad": "SAME_LOWER", "strides": [2, 2, 1]}),
         ("Conv", (6, 1, 3, 2, 3), {"group": 6, "pads": [1, 2, 0, 2, 1, 1], "strides": [1, 2, 2]}),
+        ("Conv", (6, 1, 5, 14, 1), {"group": 6, "pads": [2, 4, 0] * 2}),
         ("Conv", (12, 1, 5, 1, 1), {"group": 6, "pads": [2, 0, 0] * 2}),
         ("Conv", (6, 1, 2, 3, 3), {"group": 6, "dilations": [2, 2, 1]}),
         ("Conv", (4, 6, 2, 2, 2), {"auto_pad": "SAME_UPPER"}),
@@ -111,6 +112,14 @@ def test_volumes(kind, w, attributes):
     outputs = w[0] if kind == "Conv" else w[1] * attributes.get("group", 1)
     x, fused = normal(2, 6, 5, 7, 8), ["UnfoldDepth", "Packed" + kind, "FoldDepth"]
     check_both(kind, x, weights(*w), normal(outputs), fused, **attributes)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_volumes_are_read_in_place(stride):
+    attributes = {"group": 21, "pads": [4, 1, 1, 3, 1, 1], "dilations": [2, 1, 1]}
+    x, w = normal(2, 21, 4, 3, 33), weights(21, 1, 3, 3, 3)
+    fused = ["UnfoldDepth", "PackedConv", "FoldDepth"]
+    check_both("Conv", x, w, normal(21), fused, strides=[stride] * 3, **attributes)
 
 
 def test_a_layer_of_volumes_takes_its_norm_and_activation():

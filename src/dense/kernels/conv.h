@@ -8,12 +8,22 @@
 #include "core/base.h"
 #include "dense/activation.h"
 
+/* A window along the depth of volumes, whose slices take turns in the lines of images. */
+typedef struct bv_slice_window {
+    int64_t kernel, stride, dilation, before;
+    int64_t in, out; /* depths */
+    int64_t x_slice; /* from one slice to the next */
+} bv_slice_window;
+
 typedef struct bv_float_conv {
     int64_t images, groups, in_channels, out_channels;
     int64_t in[2], out[2], kernel[2], stride[2], dilation[2], padding[2]; /* padding before */
     int64_t tile;                    /* of outputs, for Winograd's algorithm; or 0 */
     int64_t x_pixel, residual_pixel; /* from one pixel to the next. y is dense */
     int64_t x_strides[4];            /* of [N, C, H, W], for the layers that take any layout */
+    /* With a kernel, a depthwise layer reads its images in place from volumes. x_strides are then
+     * those of [N, C, H, W] in a volume. */
+    bv_slice_window slices;
     bv_activation activation, after;
     bool skips_zeros;   /* x comes from a ReLU, and the weights are finite */
     bool skips_padding; /* many taps fall in the padding, and the weights are finite */

@@ -14,12 +14,18 @@ enum {
     CACHED_FLOATS = 216 << 10, /* an input this small is in the workers' L2 already */
 };
 
+/* One row of taps, in bytes from a window's x and weights. */
+typedef struct tap_row {
+    int64_t x, weights;
+} tap_row;
+
 /* A run's window, cut to the rows inside the image. */
 typedef struct window {
     const float *x;       /* the first of those rows */
     const float *weights; /* likewise */
     const float *bias;
     int64_t rows, row_stride, panel_stride;
+    const tap_row *listed;  /* a depthwise layer's rows, unless they are too many */
     int64_t depth, columns; /* a group's input and output channels */
     int64_t left;           /* the first column, which may be in the padding */
     bv_output_run run;
@@ -86,7 +92,6 @@ BV_INLINE void slide_depthwise(window *given, int64_t first, int64_t end, slidin
                                uint32_t inside) {
     window w = *given;
     const uintptr_t pixel = w.run.conv->x_strides[3] * sizeof(float);
-    const uintptr_t row_bytes = w.row_stride * sizeof(float);
     w.run.pixels = s.sure ? RUN : w.run.pixels;
     for (int64_t c = first; c < end; c += V_LANES) {
         vf32 sums[RUN];
@@ -95,12 +100,11 @@ BV_INLINE void slide_depthwise(window *given, int64_t first, int64_t end, slidin
             prefetch_share(&given->next_x, RUN * s.stride * s.stride);
             prefetch_share(&given->next_y, RUN);
         }
-        const float *taps = weights_at(&w, c);
-        uintptr_t line = (uintptr_t)w.x + c * sizeof(float) + w.left * pixel;
-        for (int64_t row = w.rows; row > 0; row--, line += row_bytes) {
-            add_row(s, inside, line, pixel, taps, BV_PANEL, sums);
-            taps += (int64_t)s.width * BV_PANEL;
-        }
+        const char *taps = (const char *)weights_at(&w, c);
+        const uintptr_t corner = (uintptr_t)w.x + c * sizeof(float) + w.left * pixel;
+        for (const tap_row *row = w.listed; row < w.listed + w.rows; row++)
+            add_row(s, inside, corner + row->x, pixel, (const float *)(taps + row->weights),
+                    BV_PANEL, sums);
         finish_pixels(&w.run, c, sums, RUN);
     }
 }
@@ -207,7 +211,7 @@ static __attribute__((noinline)) void convolve_shared(window *given, int64_t fir
 static bool convolve_usual(window *w, int64_t first, int64_t end) {
     const bv_float_conv *conv = w->run.conv;
     const int64_t width = conv->kernel[1], stride = conv->stride[1];
-    if (conv->dilation[1] > 1)
+    if (conv->dilation[1] > 1 || !w->listed)
         return false;
     if (width == 3 && stride == 1)
         slide(w, first, end, (sliding){3, 1});
@@ -233,14 +237,18 @@ static void convolve_any(const window *w, int64_t first, int64_t end) {
     for (int64_t c = first; c < end; c += V_LANES) {
         vf32 sums[RUN];
         start_sums(w, c, end - c, sums);
-        const float *taps = weights_at(w, c);
         /* Lanes past the channels may read the next pixel's, if there is one. */
         const uint64_t inside = c + V_LANES <= end           ? starts
                                 : pixel >= V_LANES && starts ? starts - 1
                                                              : 0;
-        for (int64_t row = 0; row < w->rows; row++)
+        for (int64_t row = 0; row < w->rows; row++) {
+            const int64_t size = sizeof(float);
+            const float *line =
+                w->x + c + (w->listed ? w->listed[row].x / size : row * w->row_stride);
+            const float *taps = weights_at(w, c) + (w->listed ? w->listed[row].weights / size
+                                                              : row * width * BV_PANEL);
             for (int64_t j = 0; j < width; j++, taps += BV_PANEL) {
-                const float *x = w->x + row * w->row_stride + c;
+                const float *x = line;
                 const vf32 weight = vf32_load(taps);
                 int64_t column = w->left + j * dilation;
                 if (__builtin_expect((uint64_t)column < inside, 1)) {
@@ -254,8 +262,19 @@ static void convolve_any(const window *w, int64_t first, int64_t end) {
                         sums[i] =
                             vf32_fma(vf32_load_part(x + column * pixel, end - c), weight, sums[i]);
             }
+        }
         finish_pixels(&w->run, c, sums, RUN);
     }
+}
+
+/* The lines of a volume's window are not evenly spaced, and any of them may be missing. */
+static void list_volume_rows(const bv_float_conv *conv, int64_t image, int64_t top, window *w,
+                             tap_row *rows) {
+    w->rows = 0;
+    for (int64_t i = 0, at; i < conv->kernel[0]; i++)
+        if (bv_find_line(conv, image, top + i * conv->dilation[0], &at))
+            rows[w->rows++] = (tap_row){at * (int64_t)sizeof(float),
+                                        i * conv->kernel[1] * (int64_t)sizeof(float[BV_PANEL])};
 }
 
 static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands *o, int64_t row,
@@ -275,8 +294,19 @@ static void convolve_row(const bv_float_conv *conv, const bv_float_conv_operands
                 .depth = depth,
                 .columns = conv->out_channels / conv->groups,
                 .prefetches = conv->images * conv->in[0] * strides[2] > CACHED_FLOATS};
-    if (w.rows > 0)
+    tap_row rows[BV_MOST_VOLUME_ROWS];
+    if (!is_narrow && conv->kernel[0] <= BV_MOST_VOLUME_ROWS)
+        w.listed = rows;
+    for (int64_t i = 0; i < w.rows && w.listed; i++)
+        rows[i] = (tap_row){i * w.row_stride * (int64_t)sizeof(float),
+                            i * conv->kernel[1] * (int64_t)sizeof(float[BV_PANEL])};
+    if (conv->slices.kernel) {
+        w.weights = o->weights;
+        w.prefetches = false;
+        list_volume_rows(conv, row / conv->out[0], top, &w, rows);
+    } else if (w.rows > 0) {
         w.x += row / conv->out[0] * strides[0] + (top + above * conv->dilation[0]) * strides[2];
+    }
     const uintptr_t skipped = first * conv->out[1];
     w.next_x = (uintptr_t)w.x + sizeof(float) * (w.rows * w.row_stride +
                                                  skipped * conv->stride[1] * conv->stride[1]);

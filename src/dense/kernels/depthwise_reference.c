@@ -18,9 +18,9 @@ static float sum_at(const bv_float_conv *conv, const bv_float_conv_operands *o, 
             for (int64_t j = 0; j < conv->kernel[1]; j++) {
                 const int64_t y = at.y * conv->stride[0] - conv->padding[0] + i * conv->dilation[0];
                 const int64_t x = at.x * conv->stride[1] - conv->padding[1] + j * conv->dilation[1];
-                if (y >= 0 && y < conv->in[0] && x >= 0 && x < conv->in[1])
-                    sum = fmaf(o->x[at.image * s[0] + (c / columns * depth + k) * s[1] + y * s[2] +
-                                    x * s[3]],
+                int64_t line;
+                if (x >= 0 && x < conv->in[1] && bv_find_line(conv, at.image, y, &line))
+                    sum = fmaf(o->x[line + (c / columns * depth + k) * s[1] + x * s[3]],
                                w[((i * conv->kernel[1] + j) * depth + k) * BV_PANEL], sum);
             }
     return sum;

@@ -32,6 +32,7 @@ typedef struct conv_layer {
     bv_node_window window;
     bv_float_conv conv;
     bv_value x, packed, bias, residual, y;
+    bv_value volume; /* which is read in place of x, if it is given */
     const bv_value *offsets, *mask;
 } conv_layer;
 
@@ -207,10 +208,13 @@ static bevel_status run_depthwise(bevel_context *context, const void *plan, cons
 /* A stem's few channels are read where they lie. */
 static bevel_status emit_sliding(bv_planner *p, conv_layer *l) {
     bv_float_depthwise_plan plan;
-    if (l->conv.groups > 1)
+    if (bv_is_given(&l->volume))
+        l->x = l->volume;
+    else if (l->conv.groups > 1)
         BV_TRY(read_pixels(p, &l->x, &l->conv.x_pixel));
     for (int d = 0; d < 4; d++)
-        l->conv.x_strides[d] = l->x.view.strides[d] / (int64_t)sizeof(float);
+        l->conv.x_strides[d] =
+            l->x.view.strides[d + (d >= 2 && l->x.view.ndim == 5)] / (int64_t)sizeof(float);
     bv_plan_float_depthwise(bv_context_of(p), &l->conv, &plan);
     return bv_emit(p,
                    &(bv_step_spec){run_depthwise, BV_PLAN(plan), BV_OPERANDS(LAYER_OPERANDS(l))});
@@ -447,6 +451,26 @@ static bevel_status convolve(bv_planner *p, const bv_node *node, conv_layer *l, 
     return emit_layer(p, node, l);
 }
 
+/* Does the work of an UnfoldDepth, or else gives the frames only as a shape. */
+static bevel_status read_volume(bv_planner *p, const bv_node *unfolding, conv_layer *l,
+                                bv_value *x) {
+    bv_float_conv *c = &l->conv;
+    if (!bv_is_depthwise(c) || c->out_channels != c->groups || c->kernel[0] > BV_MOST_VOLUME_ROWS ||
+        x->view.count == 0)
+        return bv_apply(p,
+                        &(bv_application){"UnfoldDepth", BV_OPERANDS(x), unfolding->attribute_count,
+                                          unfolding->attributes},
+                        x);
+    BV_TRY(bv_read_slice_window(bv_context_of(p), unfolding, &x->view, &c->slices));
+    BV_TRY(bv_in_order(p, x, (int[]){0, 2, 3, 4, 1}, &l->volume));
+    const int64_t *s = l->volume.view.shape;
+    c->slices.x_slice = l->volume.view.strides[2] / (int64_t)sizeof(float);
+    *x = l->volume;
+    const int64_t frames[] = {bv_product(s[0], c->slices.out), s[1],
+                              bv_product(s[3], c->slices.kernel), s[4]};
+    return bv_view_of_shape(bv_context_of(p), x->view.name, BV_F32, 4, frames, &x->view);
+}
+
 static bevel_status plan_conv(bv_planner *p, const bv_node *node, const bv_value *in,
                               bv_value *out) {
     const bv_value none = {0};
@@ -493,7 +517,11 @@ static bevel_status plan_packed(bv_planner *p, const bv_node *node, const bv_val
         l.offsets = &in[4];
         l.mask = &in[5];
     }
-    return convolve(p, node, &l, &in[0], &in[2], &in[3], out);
+    const bv_node *unfolding = bv_deferred_unfolding(node);
+    bv_value x = in[0];
+    if (unfolding)
+        BV_TRY(read_volume(p, unfolding, &l, &x));
+    return convolve(p, node, &l, &x, &in[2], &in[3], out);
 }
 
 #define CONV BV_WINDOW_ATTRIBUTES " group:int"

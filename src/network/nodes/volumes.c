@@ -90,25 +90,51 @@ static bevel_status unfold(bv_planner *p, const depth_window *w, bool stacks, bv
     return BEVEL_OK;
 }
 
+/* The unfolding of a constant may be folded, and then leaves no node to find. */
+const bv_node *bv_deferred_unfolding(const bv_node *layer) {
+    const bv_node *node = layer ? layer->previous : NULL;
+    const bool defers = bv_is_kind(node, "UnfoldDepth") && bv_is_kind(layer, "PackedConv") &&
+                        layer->inputs[0] == node->outputs[0] && node->outputs[0]->uses == 1 &&
+                        !node->inputs[0]->constant && bv_int_attribute(node, "stacks", 0) &&
+                        !bv_int_attribute(node, "transposed", 0);
+    return defers ? node : NULL;
+}
+
+bevel_status bv_read_slice_window(bevel_context *context, const bv_node *unfolding,
+                                  const bv_view *x, bv_slice_window *window) {
+    depth_window w;
+    BV_TRY(read_window(context, unfolding, x, &w));
+    *window = (bv_slice_window){w.kernel, w.stride, w.dilation, w.before, w.in, w.out};
+    return BEVEL_OK;
+}
+
+static bevel_status make_frames(bv_planner *p, const depth_window *w, bool stacks,
+                                const bv_value *in, bv_value *out) {
+    const int64_t *s = in->view.shape;
+    bv_value x = bv_permuted(in, (int[]){0, 2, 1, 3, 4});
+    if (w->kernel > 1 || w->stride > 1 || w->before != 0 || w->out != w->in) {
+        BV_TRY(bv_reshape(
+            p, &x, 7, (int64_t[]){s[0], w->in, w->groups, 1, s[1] / w->groups, s[3], s[4]}, &x));
+        BV_TRY(unfold(p, w, stacks, x, &x));
+        if (stacks)
+            x = bv_permuted(&x, (int[]){0, 1, 2, 4, 5, 3, 6});
+    }
+    int64_t frames[] = {bv_product(s[0], w->out), s[1], s[3], s[4]};
+    frames[1 + stacks] = bv_product(frames[1 + stacks], w->kernel);
+    return bv_reshape(p, &x, 4, frames, out);
+}
+
 static bevel_status plan_unfold(bv_planner *p, const bv_node *node, const bv_value *in,
                                 bv_value *out) {
     const int64_t *s = in->view.shape;
-    const bool stacks = bv_int_attribute(node, "stacks", 0);
     depth_window w;
     BV_TRY(bv_expect_type(p, in, BV_F32));
     BV_TRY(bv_expect_ndim(bv_context_of(p), &in->view, 5, "[N, C, D, H, W]"));
     BV_TRY(read_window(bv_context_of(p), node, &in->view, &w));
-    bv_value x = bv_permuted(in, (int[]){0, 2, 1, 3, 4});
-    if (w.kernel > 1 || w.stride > 1 || w.before != 0 || w.out != w.in) {
-        BV_TRY(bv_reshape(p, &x, 7,
-                          (int64_t[]){s[0], w.in, w.groups, 1, s[1] / w.groups, s[3], s[4]}, &x));
-        BV_TRY(unfold(p, &w, stacks, x, &x));
-        if (stacks)
-            x = bv_permuted(&x, (int[]){0, 1, 2, 4, 5, 3, 6});
-    }
-    int64_t frames[] = {bv_product(s[0], w.out), s[1], s[3], s[4]};
-    frames[1 + stacks] = bv_product(frames[1 + stacks], w.kernel);
-    BV_TRY(bv_reshape(p, &x, 4, frames, out));
+    if (bv_deferred_unfolding(node->next))
+        *out = *in;
+    else
+        BV_TRY(make_frames(p, &w, bv_int_attribute(node, "stacks", 0), in, out));
     return node->output_count == 1
                ? BEVEL_OK
                : bv_known_value(p, BV_I64, 1, &(int64_t){2}, (int64_t[]){s[0], w.out}, &out[1]);
