@@ -8,10 +8,9 @@ bevel_gpu_sources(gpu/embedding_contributions.cl gpu/embedding_join.cl gpu/embed
 bevel_kernels(row_kernels
   embedding/kernels/rows_reference.c scalar
   embedding/kernels/rows.c ${BEVEL_VECTOR_TIERS})
-# At -O3, GCC copies each pooling loop for each of its invariant branches.
-if(CMAKE_C_COMPILER_ID STREQUAL GNU)
-  set_source_files_properties(embedding/kernels/rows.c PROPERTIES COMPILE_OPTIONS -fno-unswitch-loops)
-endif()
+# At -O3, compilers copy each pooling loop for each of its invariant branches.
+set_source_files_properties(embedding/kernels/rows.c PROPERTIES COMPILE_OPTIONS
+  "$<IF:$<C_COMPILER_ID:GNU>,-fno-unswitch-loops,$<$<CONFIG:Release>:-O2>>")
 bevel_kernels(quantizer_kernels
   embedding/kernels/quantizer_reference.c scalar
   embedding/kernels/quantizer.c ${BEVEL_VECTOR_TIERS})

@@ -205,7 +205,7 @@ BV_INLINE int widest_strip(variant v) {
     return !v.sums ? 4 : v.type == BV_F32 && !v.weighted ? MOST_VECTORS : V_REGISTERS / 2;
 }
 
-BV_INLINE int widest_rest(variant v) { return v.sums ? 8 : 4; }
+BV_INLINE int widest_rest(variant v) { return v.sums && v.bits > 2 ? 8 : 4; }
 
 BV_INLINE void pool_any_strip(variant v, const bv_row_format *f, const bv_row_bags *bags,
                               const strip *s) {
