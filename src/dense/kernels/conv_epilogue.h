@@ -80,9 +80,9 @@ BV_INLINE void activate_pixels(bv_activation_kind kind, bv_activation a, vf32 *s
         sums[i] = vf32_activate(kind, a.alpha, a.beta, sums[i]);
 }
 
-/* `most` is a constant, and at least the run's pixels. */
+/* `most` is a constant, and at least the run's pixels. The scalar tier gains nothing from
+ * registers. */
 BV_INLINE void finish_pixels(const bv_output_run *run, int64_t channel, vf32 *sums, int most) {
-    const int64_t step = run->y_step, pixels = run->pixels;
     if (V_LANES == 1 || __builtin_expect(channel >= run->in_registers, 0)) {
         vf32 spilled[BV_MOST_RUN_PIXELS];
         BV_UNROLL
@@ -92,6 +92,7 @@ BV_INLINE void finish_pixels(const bv_output_run *run, int64_t channel, vf32 *su
         finish_spilled_pixels(&copy, channel, spilled);
         return;
     }
+    const int64_t step = run->y_step, pixels = run->pixels;
     activate_pixels(BV_ACTIVATION_CLAMP, run->activation, sums, most);
     activate_pixels(BV_ACTIVATION_HARD_SWISH, run->activation, sums, most);
     float *y = run->y + channel;

@@ -65,7 +65,11 @@ BV_INLINE void reduce_rows(bv_line_reduction reduction, int rows, const bv_line_
     }
     BV_UNROLL
     for (int r = 0; r < rows; r++) {
-#pragma GCC unroll 4 /* all the vectors, but not the sixteen lanes of the scalar tier */
+#ifdef BV_HAS_VECTORS
+        BV_UNROLL
+#else
+#pragma GCC unroll 1 /* sixteen copies for each reduction would only be large */
+#endif
         for (int64_t v = 0; v < VECTORS; v++)
             if (v * V_LANES < rest) {
                 const vf32 last =
