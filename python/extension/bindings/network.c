@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { LONG_COPY_BYTES = 1 << 20 }; /* worth letting go of the GIL */
+enum { LONG_COPY_BYTES = 256 << 10 }; /* worth threads, and letting go of the GIL */
 
 static void close_network(void *handle) { bevel_network_close(handle); }
 
@@ -67,11 +67,10 @@ static void append_copy(call *c, const bevel_tensor *from) {
     size_t bytes = from->dtype.bits / 8;
     for (int d = 0; d < from->ndim; d++)
         bytes *= (size_t)from->shape[d];
-    PyThreadState *thread = bytes >= LONG_COPY_BYTES ? PyEval_SaveThread() : NULL;
-    if (!c->failed && bytes > 0)
+    if (bytes >= LONG_COPY_BYTES)
+        CALL_RUN(c, bevel_copy(c->context, from, to));
+    else if (!c->failed && bytes > 0)
         memcpy(to->data, from->data, bytes);
-    if (thread)
-        PyEval_RestoreThread(thread);
     call_convert_results(c);
     if (!c->failed)
         call_append(c, "N", c->results[--c->result_count]);
