@@ -42,8 +42,11 @@ double bv_float_conv_cost(const bv_conv_layer *l, const bv_float_layer *layer) {
     const bv_float_conv *c = &l->conv;
     const layer_sizes s = sizes_of(l, layer);
     const double side = (double)bv_patch_side(c);
-    const double points = c->tile ? side * side / (double)bv_conv_taps(c) : 1;
-    const double product = c->tile           ? 0.04 * points / (double)(c->tile * c->tile)
+    const bool is_line = bv_is_line_kernel(c->kernel);
+    const double points = c->tile ? side * (is_line ? (double)bv_segments_of(c->kernel) : side) /
+                                        (double)bv_conv_taps(c)
+                                  : 1;
+    const double product = c->tile ? 0.04 * points / (double)(c->tile * (is_line ? 1 : c->tile))
                            : is_depthwise(l) ? 0.028
                            : c->skips_zeros  ? 0.025
                                              : 0.028;

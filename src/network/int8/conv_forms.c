@@ -19,10 +19,6 @@ static const float most_coarsening = 2.5F;
 /* For a layer that is not measured. A network is deep with so many convolutions. */
 enum { FEWEST_SAFE_CHANNELS = 16, DEEP = 20, TYPICAL_PIXELS = 14 * 14 };
 
-static bv_edge *input_at(const bv_node *node, int index) {
-    return index < node->input_count ? node->inputs[index] : NULL;
-}
-
 static bool has_layer(const bv_node *node) {
     return (bv_is_kind(node, "PackedConv") || bv_is_kind(node, "PackedDeformConv")) &&
            bv_is_float_constant(node->inputs[BV_CONV_PACKED]);
@@ -67,7 +63,7 @@ bool bv_read_conv_layer(bevel_context *context, const bv_node *node, bv_conv_lay
     int64_t shape[BV_PACKED_CONV_DIMS];
     bv_packed_conv_shape(&l->packing, shape);
     return is_dense_floats(node->inputs[BV_CONV_PACKED], BV_PACKED_CONV_DIMS, shape) &&
-           (!input_at(node, BV_CONV_BIAS) ||
+           (!bv_input_or_null(node, BV_CONV_BIAS) ||
             is_dense_floats(node->inputs[BV_CONV_BIAS], 1, &c->out_channels));
 }
 
@@ -241,14 +237,15 @@ static bevel_status rewrite(const bv_rewriter *r, const bv_float_layer *layer, c
     bv_float_layer facts = *layer;
     facts.channels = form->is_calibrated ? layer->channels : NULL;
     bv_edge *inputs[BV_INT8_DEFORM_CONV_INPUTS] = {
-        node->inputs[BV_CONV_X], [BV_INT8_CONV_RESIDUAL] = input_at(node, BV_CONV_RESIDUAL),
-        [BV_INT8_CONV_OFFSETS] = input_at(node, BV_CONV_OFFSETS), input_at(node, BV_CONV_MASK)};
+        node->inputs[BV_CONV_X], [BV_INT8_CONV_RESIDUAL] = bv_input_or_null(node, BV_CONV_RESIDUAL),
+        [BV_INT8_CONV_OFFSETS] = bv_input_or_null(node, BV_CONV_OFFSETS),
+        bv_input_or_null(node, BV_CONV_MASK)};
     BV_TRY(choose_input_scales(r, &facts, &filters, form->variant, inputs));
     if (form->variant & BV_CONV_POINTS)
         BV_TRY(bv_filters_to_points(r->context, &filters));
     /* A mask changes the samples' means. */
     const float *means = facts.channels && !l.is_deformable ? facts.channels->mean : NULL;
-    BV_TRY(round_weights(r, &l, &filters, input_at(node, BV_CONV_BIAS), means, inputs));
+    BV_TRY(round_weights(r, &l, &filters, bv_input_or_null(node, BV_CONV_BIAS), means, inputs));
 
     static const char *const kept[] = {
         "auto_pad",     "dilations",  "kernel_shape",          "pads",  "strides",         "group",

@@ -18,10 +18,6 @@ enum { MOST_HEAD_COLUMNS = 4, FEWEST_HEAD_FEATURES = 64 };
 static const double FLOAT_PRODUCT = 0.022, BOUNDED_PRODUCT = 0.0075, PRECISE_PRODUCT = 0.0115,
                     ROTATED_FEATURE = 0.3, ROTATED_ROW = 20, WEIGHT_BYTE = 0.03;
 
-static bv_edge *input_of(const bv_node *node, int index) {
-    return index < node->input_count ? node->inputs[index] : NULL;
-}
-
 static bool is_dense_float(const bv_edge *edge) {
     return bv_is_float_constant(edge) && bv_is_dense(edge->constant);
 }
@@ -53,7 +49,7 @@ static bool is_linear_layer(const bv_node *node) {
     if (!bv_is_kind(node, "Linear") || !is_dense_float(node->inputs[LINEAR_PANELS]))
         return false;
     const bv_view *panels = node->inputs[LINEAR_PANELS]->constant;
-    const bv_edge *bias = input_of(node, LINEAR_BIAS);
+    const bv_edge *bias = bv_input_or_null(node, LINEAR_BIAS);
     const int64_t columns = bv_int_attribute(node, "columns", 0);
     return panels->ndim == 3 && panels->count > 0 && columns > 0 && columns <= panels->count &&
            panels->shape[0] == bv_panel_count(columns) && panels->shape[2] == BV_PANEL &&
@@ -132,7 +128,7 @@ static bevel_status rewrite_linear(const bv_rewriter *r, const bv_float_layer *l
                                    const bv_form *form, bv_node *node) {
     const bv_view *panels = node->inputs[LINEAR_PANELS]->constant;
     const int64_t columns = bv_int_attribute(node, "columns", 0);
-    bv_edge *rotated[3], *bias = input_of(node, LINEAR_BIAS);
+    bv_edge *rotated[3], *bias = bv_input_or_null(node, LINEAR_BIAS);
     bv_rotated_matrix matrix;
     float *weights;
     BV_TRY(unpack_weights(r->context, panels, columns, &weights));
@@ -158,7 +154,7 @@ static bevel_status rewrite_linear(const bv_rewriter *r, const bv_float_layer *l
                                               [BV_INT8_LINEAR_SCALES] = rotated[1],
                                               [BV_INT8_LINEAR_BIAS] = bias,
                                               [BV_INT8_LINEAR_RESIDUAL] =
-                                                  input_of(node, LINEAR_RESIDUAL),
+                                                  bv_input_or_null(node, LINEAR_RESIDUAL),
                                               [BV_INT8_LINEAR_ROTATION] = rotated[2]};
     return bv_rewrite_node(
         r->context, r->network, node,
@@ -182,9 +178,10 @@ static bv_node *attention_behind(const bv_edge *x) {
 /* Attention can have int16 products where its result is rounded to int8 anyway. */
 static bevel_status round_attention(const bv_rewriter *r, const bv_observations *seen) {
     for (const bv_node *layer = r->graph->first; layer; layer = layer->next) {
-        bv_node *node = bv_is_kind(layer, "Int8Linear") && input_of(layer, BV_INT8_LINEAR_ROTATION)
-                            ? attention_behind(layer->inputs[BV_INT8_LINEAR_X])
-                            : NULL;
+        bv_node *node =
+            bv_is_kind(layer, "Int8Linear") && bv_input_or_null(layer, BV_INT8_LINEAR_ROTATION)
+                ? attention_behind(layer->inputs[BV_INT8_LINEAR_X])
+                : NULL;
         if (!node || bv_find_attribute(node, "int16"))
             continue;
         const int count = node->attribute_count;
