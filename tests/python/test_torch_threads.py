@@ -55,6 +55,7 @@ def test_a_fork_waits_for_the_thread_that_has_the_lock():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 def test_enable_and_disable_leave_the_calls_of_other_threads_whole():
     bag, weight, done = quantized_bag(), torch.arange(32.0).view(4, 8), threading.Event()
 

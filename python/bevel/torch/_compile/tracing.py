@@ -80,6 +80,15 @@ class _Tracer(fx.Interpreter):
         return result
 
 
+def _interpret(module: fx.GraphModule, *inputs: Any) -> Any:
+    transforms: Any = torch._C._functorch
+    depth = transforms.get_dynamic_layer_stack_depth()
+    try:
+        return _Tracer(module).run(*inputs)
+    finally:  # a refusal may come from inside a vmap
+        transforms.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
 def _expect_plain(inputs: Sequence[Any]) -> None:
     if torch.is_autocast_enabled("cpu"):
         raise Unsupported("autocast")
@@ -137,15 +146,11 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule
             fx.traceback.preserve_node_meta(),
             torch.set_grad_enabled(has_gradients),
         ):
-            traced = make_fx(lambda *xs: _Tracer(module).run(*xs), pre_dispatch=pre_dispatch)(
-                *fakes
-            )
+            traced = make_fx(lambda *xs: _interpret(module, *xs), pre_dispatch=pre_dispatch)(*fakes)
     except Unsupported as refusal:
         raise Unsupported(refusal.args[0].partition("\n")[0]) from None
     except RuntimeError as error:  # torch will run it, or raise the error in its own words
         raise Unsupported("a graph that cannot be traced") from error
-    finally:  # a refusal may come from inside a vmap
-        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
     _note_gradient_modes(traced.graph, has_gradients)
     for node in list(traced.graph.nodes):
         if node.op == "get_attr" and type(getattr(traced, node.target)) is not Tensor:
