@@ -9,14 +9,6 @@ enum { ELEMENTS_PER_TASK = 64 << 10, LONGEST_EXPANSION = 256 };
 static float at_least(float x, float floor) { return x < floor ? floor : x; }
 static float at_most(float x, float ceiling) { return x > ceiling ? ceiling : x; }
 
-bv_qparams bv_choose_as_onnx(float low, float high) {
-    if (low == high)
-        return bv_qparams_of(1, 0, 0);
-    const float span = high - low;
-    const float scale = at_least(isinf(span) ? high / 255 - low / 255 : span / 255, FLT_MIN);
-    return bv_qparams_of(scale, (int32_t)bv_min(lrintf(-low / scale), 255), 0);
-}
-
 /* torch._choose_qparams_per_tensor works in float64, and keeps the scale normal in float16. */
 static bv_qparams choose_as_torch(float low, float high) {
     const double scale = ((double)high - low) / 255;

@@ -1,12 +1,22 @@
 /* Min-max calibration: from a range of values to qparams. */
 #pragma once
 
+#include <float.h>
+#include <math.h>
+
 #include "quantized/channel_runs.h"
 #include "quantized/kernels/quantize.h"
 #include "quantized/operands.h"
 
-/* The rule of ONNX's DynamicQuantizeLinear, except that the scale stays normal and finite. */
-bv_qparams bv_choose_as_onnx(float low, float high);
+/* The rule of ONNX's DynamicQuantizeLinear, except that the scale stays normal and finite. It is
+ * inline because compilers return this struct through the stack, which stalls each short row. */
+static inline bv_qparams bv_choose_as_onnx(float low, float high) {
+    if (low == high)
+        return bv_qparams_of(1, 0, 0);
+    const float span = high - low, step = isinf(span) ? high / 255 - low / 255 : span / 255;
+    const float scale = step < FLT_MIN ? FLT_MIN : step;
+    return bv_qparams_of(scale, (int32_t)bv_min(lrintf(-low / scale), 255), 0);
+}
 
 /* A dynamic layer's rule. A range that is not finite gets a scale that makes every output NaN. */
 static inline bv_qparams bv_choose_dynamically(bv_value_range range) {
