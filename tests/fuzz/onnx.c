@@ -134,8 +134,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
         return 0;
     sample s;
     make_sample(network, (int64_t)(size / 2 % 4), &s);
-    const uint64_t hash = run(network, &s);
-    PROMISE(!hash || run(network, &s) == hash); /* on the plan of the first */
+    const uint64_t hash = run(network, &s), again = hash ? run(network, &s) : 0;
+    /* The second run is on the plan of the first, but a random operator draws anew. */
+    PROMISE(again == hash || (again && memmem(bytes, size, "Random", strlen("Random"))));
     if (size % 3 == 0)
         describe_and_save(network, &options, &s, hash);
     bevel_network *quantized = size % 5 == 0 ? convert(network, &s, hash && size % 7 > 0) : NULL;
